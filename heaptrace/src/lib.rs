@@ -1,0 +1,11 @@
+//! Shows where a running Linux process's native memory is going. `ARCHITECTURE.md` maps the modules.
+
+pub mod cli;
+pub mod memory;
+pub mod profile;
+pub mod report;
+pub mod symbols;
+pub mod target;
+pub mod text;
+pub mod tracer;
+pub mod units;

@@ -1,0 +1,1 @@
+//! Read-only access to a target's memory, whether it is a live process or a core file.

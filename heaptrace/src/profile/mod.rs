@@ -1,0 +1,185 @@
+//! The symbolized model that every report reads. Its JSON form is the saved recording.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+/// The version of the JSON form that this build writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// What a trace saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Profile {
+    pub format_version: u32,
+    pub tracked_frees: bool,
+    pub totals: Totals,
+    pub lost: Lost,
+    #[serde(default)]
+    pub capture: Capture,
+    #[serde(default)]
+    pub processes: Vec<Process>,
+    /// What the trace could not see, or saw only in part: whole sentences, shown by every format.
+    #[serde(default)]
+    pub notes: Vec<String>,
+    #[serde(default)]
+    pub overhead: Option<Overhead>,
+    /// heaptrace's own figures, for `--internal-stats`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub internal: Option<Internal>,
+    pub sites: Vec<Site>,
+}
+
+/// Requested bytes and blocks. Under sampling they are scaled estimates.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Totals {
+    pub alloc_count: u64,
+    pub alloc_bytes: u64,
+    /// `None` unless frees were tracked.
+    pub live_count: Option<u64>,
+    pub live_bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Lost {
+    /// Calls that never reached the collector. Any at all make the live figures uncertain.
+    pub events: u64,
+    /// Allocations that are counted, but whose stack lost frames to a full buffer.
+    pub stacks: u64,
+}
+
+/// How the trace was taken.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Capture {
+    pub started_unix_ms: u64,
+    pub duration_ms: u64,
+    /// Sites are system calls that grew the address space, not allocator calls.
+    pub growth: bool,
+    /// Processes were chosen by `--all`, `--cgroup` or `--comm`.
+    pub system_wide: bool,
+    pub sampling: Option<Sampling>,
+    pub stack_depth: u32,
+    pub min_size: Option<u64>,
+    pub max_size: Option<u64>,
+    /// Younger blocks are left out of the live figures.
+    pub min_age_ms: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Sampling {
+    /// One allocation in this many, at random.
+    OnlyNth(u64),
+    /// One allocation for this many bytes, on average.
+    SampleBytes(u64),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Process {
+    /// Zero for the entry that sums the exited processes which a long trace no longer lists.
+    pub pid: u32,
+    pub name: String,
+    pub command: String,
+    pub exited: bool,
+    pub allocators: Vec<String>,
+    pub totals: Totals,
+    /// Allocations that returned null.
+    pub failed_allocs: u64,
+    /// Frees of blocks from before the trace or the fork. `None` when frees are not all seen.
+    pub earlier_frees: Option<u64>,
+}
+
+/// An estimate of the CPU time that tracing took from the traced processes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Overhead {
+    pub cpu_ms: f64,
+    /// The mean over the trace, as a share of one CPU.
+    pub percent: f64,
+    /// Names a cheaper mode, when the cost is high.
+    pub advice: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Internal {
+    pub counters: BTreeMap<String, u64>,
+    /// A line for each probe: where it sits, and why.
+    pub probes: Vec<String>,
+}
+
+/// One call stack of one process.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Site {
+    pub pid: u32,
+    #[serde(flatten)]
+    pub totals: Totals,
+    pub min_size: u64,
+    pub max_size: u64,
+    /// The walk reached the thread's first frame, by unwind tables alone.
+    pub complete: bool,
+    /// Why the walk ended as it did, when the stack is not complete.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub incomplete: Option<Incomplete>,
+    /// Present when the site has live blocks.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ages: Option<Ages>,
+    /// Present when the figures are estimates.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimate: Option<Estimate>,
+    /// From the allocator's caller outward. An inlined call is a frame.
+    pub frames: Vec<Arc<Frame>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Incomplete {
+    /// Cut at `--stack-depth`.
+    Depth,
+    /// Passed through code with no unwind table by its frame pointers, which can skip a caller.
+    FramePointers,
+    /// Met code with no usable unwind table, or stack memory that could not be read.
+    Stuck,
+    /// The buffer had no room for the copy of the stack that the walk needed.
+    Lost,
+}
+
+/// The ages of a site's live blocks.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Ages {
+    pub oldest_ms: u64,
+    pub newest_ms: u64,
+}
+
+/// How far sampled figures can be trusted. Errors are one standard error, and add in quadrature.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Estimate {
+    pub samples: u64,
+    pub alloc_count_error: f64,
+    pub alloc_bytes_error: f64,
+    pub live_count_error: f64,
+    pub live_bytes_error: f64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Frame {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    /// The path of the file that holds the code, as the target saw it.
+    pub module: Option<String>,
+    pub build_id: Option<String>,
+    /// The return address in the target.
+    pub address: u64,
+    /// The return address as the module's own symbols count it, whatever the load address.
+    pub offset: Option<u64>,
+    /// The distance of the return address from the start of `function`.
+    pub function_offset: Option<u64>,
+    /// The compiler inlined this call into the next frame.
+    pub inlined: bool,
+}

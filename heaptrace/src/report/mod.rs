@@ -1,0 +1,1 @@
+//! Renders a profile: one file for each format.

@@ -1,0 +1,101 @@
+//! An ELF file, held open so that it outlives its name on disk and the process that mapped it.
+
+use std::fs::File;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use object::{Architecture, Object, ObjectSegment, ReadCache};
+
+/// Tells files apart, and a file from its own later contents.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct FileId {
+    pub device: u64,
+    pub inode: u64,
+    size: u64,
+    modified: (i64, i64),
+}
+
+impl FileId {
+    pub fn of(file: &File) -> std::io::Result<Self> {
+        let stat = file.metadata()?;
+        Ok(Self {
+            device: stat.dev(),
+            inode: stat.ino(),
+            size: stat.size(),
+            modified: (stat.mtime(), stat.mtime_nsec()),
+        })
+    }
+}
+
+#[derive(Debug)]
+pub struct Module {
+    pub id: FileId,
+    /// The path that the target saw. It is for showing; [`Module::open_path`] is for opening.
+    pub path: PathBuf,
+    /// In lower-case hex.
+    pub build_id: Option<String>,
+    pub architecture: Architecture,
+    /// The root directory of a process that mapped the file, where its debug files would be.
+    pub root: Option<Arc<File>>,
+    pub file: File,
+    segments: Vec<Segment>,
+}
+
+#[derive(Debug)]
+struct Segment {
+    address: u64,
+    offset: u64,
+    size: u64,
+}
+
+impl Module {
+    pub fn new(file: File, path: PathBuf, root: Option<Arc<File>>) -> Result<Self> {
+        let cache = ReadCache::new(&file);
+        let elf = object::File::parse(&cache)
+            .with_context(|| format!("{} is not a readable ELF file", path.display()))?;
+        let build_id = elf.build_id().ok().flatten();
+        let segments = elf.segments().map(|segment| {
+            let (offset, size) = segment.file_range();
+            Segment { address: segment.address(), offset, size }
+        });
+        Ok(Self {
+            id: FileId::of(&file)?,
+            build_id: build_id.map(|id| id.iter().map(|byte| format!("{byte:02x}")).collect()),
+            architecture: elf.architecture(),
+            segments: segments.collect(),
+            path,
+            root,
+            file,
+        })
+    }
+
+    /// A path that opens the held file, with a read position of its own.
+    pub fn open_path(&self) -> PathBuf {
+        fd_path(&self.file)
+    }
+
+    /// The file still has the contents that it had when it was opened.
+    pub fn unchanged(&self) -> bool {
+        FileId::of(&self.file).is_ok_and(|now| now == self.id)
+    }
+
+    /// The address that the file's symbols give to the byte at `offset`.
+    pub fn address_of(&self, offset: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|s| offset.wrapping_sub(s.offset) < s.size)?;
+        segment.address.checked_add(offset - segment.offset)
+    }
+
+    /// The inverse of [`Module::address_of`].
+    pub fn offset_of(&self, address: u64) -> Option<u64> {
+        let segment = self.segments.iter().find(|s| address.wrapping_sub(s.address) < s.size)?;
+        segment.offset.checked_add(address - segment.address)
+    }
+}
+
+/// A path that leads to an open file or directory, whatever became of its name.
+pub fn fd_path(file: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+}
