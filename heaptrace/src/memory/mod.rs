@@ -1,1 +1,64 @@
 //! Read-only access to a target's memory, whether it is a live process or a core file.
+
+mod machine;
+
+use std::fs::File;
+use std::io;
+
+pub use machine::{Cpu, Machine, Thread};
+
+use crate::target::maps::Mapping;
+
+/// An address space, with the threads that run in it.
+pub trait Memory: Sync {
+    fn machine(&self) -> Machine;
+
+    fn pid(&self) -> Option<u32>;
+
+    /// The command line, its words joined by spaces. The target controls this text.
+    fn command(&self) -> String;
+
+    /// In address order. A core may list a mapping whose bytes it does not hold.
+    fn mappings(&self) -> &[Mapping];
+
+    fn threads(&self) -> &[Thread];
+
+    /// Fills `buffer` up to the first byte that cannot be read, and returns how far that is.
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize;
+
+    /// Opens the file behind a mapping. Fails rather than open another build of it.
+    fn open(&self, mapping: &Mapping) -> io::Result<File>;
+
+    /// Lends bytes without a copy where that is possible, from `address` to the end of the piece
+    /// that holds it. `None` only means that [`Memory::read`] must be used.
+    fn borrow(&self, _address: u64) -> Option<&[u8]> {
+        None
+    }
+
+    /// Reads each `(address, length)` into the next `length` bytes of `buffer`. Returns how many
+    /// pieces, from the first on, were read whole.
+    fn read_pieces(&self, pieces: &[(u64, usize)], mut buffer: &mut [u8]) -> usize {
+        let whole = |&&(address, length): &&(u64, usize)| {
+            buffer.split_off_mut(..length).is_some_and(|piece| self.read(address, piece) == length)
+        };
+        pieces.iter().take_while(whole).count()
+    }
+
+    /// `length` bytes, or `None` if any of them cannot be read.
+    fn bytes(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        (self.read(address, &mut bytes) == length).then_some(bytes)
+    }
+
+    /// One pointer-sized word.
+    fn word(&self, address: u64) -> Option<u64> {
+        let machine = self.machine();
+        let bytes = &mut [0; 8][..machine.word_size];
+        (self.read(address, bytes) == bytes.len()).then(|| machine.word(bytes))?
+    }
+
+    fn mapping_at(&self, address: u64) -> Option<&Mapping> {
+        let mappings = self.mappings();
+        mappings.get(mappings.partition_point(|m| m.end <= address)).filter(|m| m.start <= address)
+    }
+}
