@@ -1,1 +1,33 @@
-fn main() {}
+//! Development tasks: `cargo xtask --help`.
+
+mod bench;
+mod cargo;
+mod setup;
+mod shell;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask", about)]
+enum Task {
+    /// Install the Debian packages that a job needs
+    Setup(setup::Args),
+    /// Run benchmarks
+    Bench(bench::Args),
+}
+
+fn main() -> ExitCode {
+    let outcome = match Task::parse() {
+        Task::Setup(args) => setup::run(args),
+        Task::Bench(args) => bench::run(args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            shell::note(format!("error: {error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

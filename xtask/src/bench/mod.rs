@@ -1,0 +1,128 @@
+//! `cargo xtask bench`: one file for each benchmark, listed in [`BENCHMARKS`].
+//!
+//! A benchmark starts programs with the test harness, whose `Finished` has the elapsed time, the
+//! CPU time and the peak resident size. It fails when a run is not valid. A missed target is printed.
+
+#![allow(dead_code)]
+
+mod samples;
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+
+pub use samples::Samples;
+
+use crate::shell::{note, say};
+
+struct Benchmark {
+    name: &'static str,
+    about: &'static str,
+    /// Whether it runs when no benchmark is named.
+    by_default: bool,
+    run: fn(&Bench) -> Result<()>,
+}
+
+const BENCHMARKS: &[Benchmark] = &[];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The benchmarks to run [default: all but the long ones]
+    names: Vec<String>,
+    /// List the benchmarks
+    #[arg(long)]
+    list: bool,
+    /// Use small workloads: shows that a benchmark works, but gives no figure worth quoting
+    #[arg(long)]
+    quick: bool,
+    /// How often to measure each contender [default: 5, or 1 with --quick]
+    #[arg(long, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: Option<u32>,
+}
+
+/// What every benchmark is given.
+pub struct Bench {
+    /// The release build, or `$HEAPTRACE_BIN`.
+    pub binary: PathBuf,
+    pub quick: bool,
+    pub rounds: u32,
+}
+
+impl Bench {
+    pub fn heaptrace(&self) -> Command {
+        Command::new(&self.binary)
+    }
+
+    /// The size of a workload: `full`, or `quick` under `--quick`.
+    pub fn size<T>(&self, full: T, quick: T) -> T {
+        if self.quick { quick } else { full }
+    }
+
+    /// Measures every contender once a round, so that a drift in the machine's speed meets them
+    /// all alike. Returns each contender's results, in the order of `contenders`.
+    pub fn interleave<C, T>(
+        &self,
+        contenders: &[C],
+        mut measure: impl FnMut(&C) -> Result<T>,
+    ) -> Result<Vec<Vec<T>>> {
+        let mut results: Vec<Vec<T>> = contenders.iter().map(|_| Vec::new()).collect();
+        for round in 0..self.rounds as usize {
+            // Each round starts with another contender, so that none is always first.
+            for turn in 0..contenders.len() {
+                let index = (round + turn) % contenders.len();
+                results[index].push(measure(&contenders[index])?);
+            }
+        }
+        Ok(results)
+    }
+
+    /// [`Self::interleave`], for a measurement that is one number.
+    pub fn compare<C>(
+        &self,
+        contenders: &[C],
+        measure: impl FnMut(&C) -> Result<f64>,
+    ) -> Result<Vec<Samples>> {
+        Ok(self.interleave(contenders, measure)?.into_iter().map(Samples::from_iter).collect())
+    }
+}
+
+/// Prints one figure.
+pub fn row(label: &str, figure: impl std::fmt::Display) {
+    say(format!("  {label:<52} {figure}"));
+}
+
+/// Prints one figure beside its target.
+pub fn verdict(label: &str, figure: impl std::fmt::Display, target: &str, met: bool) {
+    row(label, format!("{figure}  [{target}: {}]", if met { "met" } else { "MISSED" }));
+}
+
+pub fn run(args: Args) -> Result<()> {
+    if args.list {
+        for Benchmark { name, about, by_default, .. } in BENCHMARKS {
+            say(format!("{name:<12} {about}{}", if *by_default { "" } else { " (only when named)" }));
+        }
+        return Ok(());
+    }
+    let mut chosen = Vec::new();
+    for name in &args.names {
+        let known = BENCHMARKS.iter().find(|benchmark| benchmark.name == name);
+        chosen.push(known.with_context(|| format!("no benchmark is named {name}: see --list"))?);
+    }
+    if chosen.is_empty() {
+        chosen.extend(BENCHMARKS.iter().filter(|benchmark| benchmark.by_default));
+    }
+    let rounds = args.rounds.unwrap_or(if args.quick { 1 } else { 5 });
+    let bench = Bench { binary: crate::cargo::release_binary()?, quick: args.quick, rounds };
+    say(format!("Each figure is a median (least to greatest); rounds: {rounds}."));
+    let mut failed = Vec::new();
+    for benchmark in chosen {
+        say(format!("\n{}: {}", benchmark.name, benchmark.about));
+        if let Err(error) = (benchmark.run)(&bench) {
+            note(format!("{} failed: {error:#}", benchmark.name));
+            failed.push(benchmark.name);
+        }
+    }
+    ensure!(failed.is_empty(), "no valid result from: {}", failed.join(", "));
+    Ok(())
+}

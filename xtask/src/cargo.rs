@@ -1,0 +1,52 @@
+//! Runs cargo, and finds what it built.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use heaptrace_tests::workspace;
+use serde_json::Value;
+
+use crate::shell::Run;
+
+/// `cargo SUBCOMMAND`, at the root of the workspace.
+pub fn cargo(subcommand: &str) -> Command {
+    let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
+    command.current_dir(workspace()).arg(subcommand);
+    // Build scripts watch some of the variables that describe xtask, and would run again.
+    for (name, _) in std::env::vars_os() {
+        if name
+            .to_str()
+            .is_some_and(|name| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+        {
+            command.env_remove(name);
+        }
+    }
+    command
+}
+
+/// Runs a cargo build, and returns the name and path of each executable.
+pub fn executables(build: &mut Command) -> Result<Vec<(String, PathBuf)>> {
+    let output = build.arg("--message-format=json-render-diagnostics").read()?;
+    let messages = output.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let mut built: Vec<(String, PathBuf)> = messages
+        .filter_map(|message| {
+            Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
+        })
+        .collect();
+    built.sort();
+    Ok(built)
+}
+
+/// Runs a cargo build that makes one executable, and returns its path.
+pub fn executable(build: &mut Command) -> Result<PathBuf> {
+    Ok(executables(build)?.pop().with_context(|| format!("{build:?} built no executable"))?.1)
+}
+
+/// Builds heaptrace as users do. `$HEAPTRACE_BIN` names a binary to use in its place.
+pub fn release_binary() -> Result<PathBuf> {
+    match std::env::var_os("HEAPTRACE_BIN") {
+        Some(path) => Ok(workspace().join(path)),
+        None => executable(cargo("build").args(["--release", "--package=heaptrace"])),
+    }
+}
