@@ -1,9 +1,29 @@
 //! Return addresses to frames.
+//!
+//! Parsed debug information is large, so files are read one at a time and only the answers are kept.
 
-use std::sync::Arc;
+pub mod debug_file;
+mod demangle;
+mod dwarf;
+mod dwz;
+mod file;
+mod jit;
+mod root;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::{Arc, Weak};
+
+pub use demangle::demangle;
+pub use jit::JitMap;
 
 use crate::profile::Frame;
 use crate::target::module::Module;
+
+/// A system-wide trace can meet any number of files.
+const MAX_WARNINGS: usize = 50;
 
 /// Where a return address points.
 #[derive(Clone, Debug)]
@@ -29,32 +49,143 @@ pub enum Code {
     Unmapped,
 }
 
-/// The names that one process's JIT gives to its code.
-#[derive(Debug)]
-pub struct JitMap {}
-
-impl JitMap {
-    /// `root` is the process's root directory and `inner_pid` its pid in its own namespace.
-    /// Reads nothing yet: the map may appear later, and is still found after the process exits.
-    pub fn new(_root: Option<Arc<std::fs::File>>, _inner_pid: u32, _uid: u32) -> Self {
-        Self {}
-    }
-}
-
 /// Remembers its answers, so that asking again is cheap.
 #[derive(Default)]
-pub struct Symbolizer {}
+pub struct Symbolizer {
+    /// By [`identity`]. An entry goes when its module does.
+    files: HashMap<usize, Answers>,
+    warnings: BTreeMap<String, String>,
+    more_warnings: bool,
+}
+
+struct Answers {
+    /// Also keeps another module from taking this one's identity.
+    module: Weak<Module>,
+    by_offset: HashMap<u64, Vec<Arc<Frame>>>,
+}
 
 impl Symbolizer {
     /// The frames of each location, innermost first: never empty, and more than one where calls
-    /// were inlined.
+    /// were inlined. Each call reads a file at most once, so ask for many locations at a time.
     pub fn resolve(&mut self, locations: &[Location]) -> Vec<Vec<Arc<Frame>>> {
-        let bare = |at: &Location| Frame { address: at.address, ..Frame::default() };
-        locations.iter().map(|at| vec![Arc::new(bare(at))]).collect()
+        self.files.retain(|_, answers| answers.module.strong_count() > 0);
+        self.read_files(locations);
+        let generated = name_generated(locations);
+        let frames_of = |at: &Location| {
+            let bare = Frame { address: at.address, ..Frame::default() };
+            let frame = match &at.code {
+                Code::File { module, offset } => match self.remembered(module, *offset) {
+                    Some(frames) => return frames.iter().map(|frame| moved(frame, at.address)).collect(),
+                    None => bare,
+                },
+                Code::Generated(map) => generated.get(&(identity(map), at.address)).cloned().unwrap_or(bare),
+                Code::Unreadable { path } => Frame { module: Some(path.to_string_lossy().into()), ..bare },
+                Code::Unmapped => bare,
+            };
+            vec![Arc::new(frame)]
+        };
+        locations.iter().map(frames_of).collect()
     }
 
     /// A sentence for each file whose names are missing or in doubt.
     pub fn warnings(&self) -> Vec<String> {
-        Vec::new()
+        let more = self.more_warnings.then(|| "Names are missing or in doubt in further files.".to_owned());
+        self.warnings.values().cloned().chain(more).collect()
+    }
+
+    fn remembered(&self, module: &Arc<Module>, offset: u64) -> Option<&Vec<Arc<Frame>>> {
+        self.files.get(&identity(module))?.by_offset.get(&offset)
+    }
+
+    fn read_files(&mut self, locations: &[Location]) {
+        let mut wanted = BTreeMap::new();
+        for at in locations {
+            if let Code::File { module, offset } = &at.code
+                && self.remembered(module, *offset).is_none()
+            {
+                let (_, addresses) = wanted.entry(identity(module)).or_insert((module, BTreeMap::new()));
+                addresses.insert(*offset, at.address);
+            }
+        }
+        for (key, (module, addresses)) in wanted {
+            let offsets: Vec<u64> = addresses.keys().copied().collect();
+            let (stacks, warning) = file::frames(module, &offsets);
+            release_freed_memory();
+            if let Some(warning) = warning {
+                self.warn(module, warning);
+            }
+            let answers = self
+                .files
+                .entry(key)
+                .or_insert_with(|| Answers { module: Arc::downgrade(module), by_offset: HashMap::new() });
+            for ((offset, address), frames) in addresses.into_iter().zip(stacks) {
+                let frames = frames.into_iter().map(|frame| Arc::new(Frame { address, ..frame }));
+                answers.by_offset.insert(offset, frames.collect());
+            }
+        }
+    }
+
+    /// A file's latest warning takes the place of its earlier one.
+    fn warn(&mut self, module: &Module, warning: String) {
+        let file = format!("{} {}", module.path.display(), module.build_id.as_deref().unwrap_or_default());
+        if self.warnings.len() < MAX_WARNINGS || self.warnings.contains_key(&file) {
+            self.warnings.insert(file, crate::text::printable(&warning).into_owned());
+        } else {
+            self.more_warnings = true;
+        }
+    }
+}
+
+/// The named frames in generated code, by the map's identity and the return address.
+fn name_generated(locations: &[Location]) -> HashMap<(usize, u64), Frame> {
+    let mut wanted = HashMap::new();
+    for at in locations {
+        if let Code::Generated(map) = &at.code {
+            wanted.entry(identity(map)).or_insert((map, BTreeSet::new())).1.insert(at.address);
+        }
+    }
+    let mut named = HashMap::new();
+    for (key, (map, addresses)) in wanted {
+        let addresses: Vec<u64> = addresses.into_iter().collect();
+        for (&address, symbol) in addresses.iter().zip(map.symbols(&addresses)) {
+            if let Some(Symbol { name, start }) = symbol {
+                let (function, function_offset) = (Some(name), Some(address - start));
+                named
+                    .insert((key, address), Frame { function, function_offset, address, ..Frame::default() });
+            }
+        }
+    }
+    named
+}
+
+/// A function that holds the call before some return address.
+#[derive(Clone, Debug, PartialEq)]
+struct Symbol {
+    name: String,
+    start: u64,
+}
+
+/// Which of the sorted `return_addresses` follow a call in the `size` bytes from `start`. A call can be
+/// its function's last instruction, so the byte that counts is the one before the return address.
+fn calls_within(return_addresses: &[u64], start: u64, size: u64) -> std::ops::Range<usize> {
+    let after = |bound: u64| return_addresses.partition_point(|&address| address <= bound);
+    after(start)..after(start.saturating_add(size))
+}
+
+fn identity<T>(shared: &Arc<T>) -> usize {
+    Arc::as_ptr(shared).addr()
+}
+
+/// The same frame in a process that may have loaded the file elsewhere.
+fn moved(frame: &Arc<Frame>, address: u64) -> Arc<Frame> {
+    if frame.address == address { frame.clone() } else { Arc::new(Frame { address, ..Frame::clone(frame) }) }
+}
+
+/// glibc keeps what a parser freed, and the next file's large buffers would come on top of it.
+fn release_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes no pointer, and locks the arenas itself.
+    unsafe {
+        libc::malloc_trim(0);
     }
 }

@@ -1,0 +1,125 @@
+//! Files, lines and inlined calls, read by blazesym.
+//!
+//! Left alone, blazesym follows a file's links to other files, in our own root and whatever they lead to.
+//! So it is given a private folder that holds the checked files under the names that it tries first.
+
+use std::ffi::OsStr;
+use std::fs::File;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, symlink};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use blazesym::helper::ElfResolver;
+use blazesym::symbolize::{CodeInfo, FindSymOpts, ResolvedSym, Symbolize};
+use object::{Object, ObjectSection};
+
+use super::debug_file::{self, DebugFile, reader};
+use super::{demangle, dwz};
+use crate::profile::Frame;
+use crate::target::module::{Module, fd_path};
+
+/// blazesym does not look up shorter build ids.
+const MIN_BUILD_ID: usize = 8;
+
+pub(super) fn is_in(file: &File) -> bool {
+    let Some(reader) = reader(file) else { return false };
+    let Ok(elf) = object::File::parse(&reader) else { return false };
+    elf.section_by_name(".debug_info").is_some_and(|section| section.file_range().is_some())
+}
+
+/// For each return address, the frames that `source` gives it, innermost first; perhaps none.
+/// One damaged unit fails them all, since it leaves the rest in doubt.
+pub(super) fn frames(
+    module: &Module,
+    source: &DebugFile,
+    return_addresses: &[u64],
+) -> Result<Vec<Vec<Frame>>> {
+    let read = || {
+        let (resolver, shared) = open(module, source)?;
+        let frames_at = |address: &u64| {
+            let Some(call) = address.checked_sub(1) else { return Ok(Vec::new()) };
+            Ok(resolver.find_sym(call, &FindSymOpts::CodeInfoAndInlined)?.map(convert).unwrap_or_default())
+        };
+        let mut stacks = return_addresses.iter().map(frames_at).collect::<Result<Vec<_>>>()?;
+        drop(resolver);
+        if let Some(shared) = shared {
+            dwz::name_inlined(&source.file, &shared, return_addresses, &mut stacks)?;
+        }
+        Ok(stacks)
+    };
+    catch_unwind(AssertUnwindSafe(read)).unwrap_or_else(|_| Err(anyhow!("its reader failed")))
+}
+
+/// Also gives the dwz file, if `source` has one.
+fn open(module: &Module, source: &DebugFile) -> Result<(ElfResolver, Option<File>)> {
+    let reader = reader(&source.file).context("it cannot be opened")?;
+    let elf = object::File::parse(&reader)?;
+    let shared = match elf.gnu_debugaltlink()? {
+        Some((link, id)) => {
+            ensure!(id.len() >= MIN_BUILD_ID, "its link to a dwz file is damaged");
+            let (link, id) = (Path::new(OsStr::from_bytes(link)), debug_file::hex(id));
+            let file = debug_file::shared_part(module, source, link, &id)
+                .with_context(|| format!("its dwz file {} is missing or of another build", link.display()))?;
+            Some((file, id))
+        }
+        None if elf.section_by_name(".debug_sup").is_some() => bail!(".debug_sup is not supported"),
+        None => None,
+    };
+    let unlinked = without_debug_link(&source.file, &elf).context("no temporary copy of it could be made")?;
+    let path = fd_path(unlinked.as_ref().unwrap_or(&source.file));
+    let package = debug_file::package(module);
+    if shared.is_none() && package.is_none() {
+        return Ok((ElfResolver::open_with_debug_dirs(path, None::<&Path>)?, None));
+    }
+
+    let folder = tempfile::tempdir().context("no temporary folder could be made")?;
+    let folder = folder.path();
+    symlink(path, folder.join("module"))?;
+    if let Some(package) = &package {
+        symlink(fd_path(package), folder.join("module.dwp"))?;
+    }
+    if let Some((file, id)) = &shared {
+        let dir = folder.join(".build-id").join(&id[..2]);
+        std::fs::create_dir_all(&dir)?;
+        symlink(fd_path(file), dir.join(format!("{}.debug", &id[2..])))?;
+    }
+    Ok((ElfResolver::open_with_debug_dirs(folder.join("module"), [folder])?, shared.map(|(file, _)| file)))
+}
+
+/// blazesym prefers a `.gnu_debuglink` to a file's own debug information. Few files have both; this gives
+/// a nameless copy of such a file, in which the section has another name.
+fn without_debug_link<'a>(
+    file: &File,
+    elf: &object::File<'a, impl object::ReadRef<'a>>,
+) -> Result<Option<File>> {
+    const NAME: &str = ".gnu_debuglink";
+    if elf.section_by_name(NAME).is_none() {
+        return Ok(None);
+    }
+    let names = elf.section_by_name(".shstrtab").context("it has no .shstrtab")?;
+    let (start, _) = names.file_range().context("its .shstrtab is empty")?;
+    let mut copy = tempfile::tempfile()?;
+    std::io::copy(&mut File::open(fd_path(file))?, &mut copy)?;
+    for at in memchr::memmem::find_iter(names.data()?, NAME) {
+        copy.write_all_at(b"_", start + at as u64)?;
+    }
+    Ok(Some(copy))
+}
+
+fn convert(symbol: ResolvedSym) -> Vec<Frame> {
+    let frame = |name: &str, code: Option<&CodeInfo>, inlined| Frame {
+        function: (!name.is_empty()).then(|| demangle(name).into_owned()),
+        file: code
+            .map(|code| code.to_path().components().collect::<std::path::PathBuf>().to_string_lossy().into()),
+        line: code.and_then(|code| code.line).filter(|&line| line != 0),
+        inlined,
+        ..Frame::default()
+    };
+    // With no source position, the name may be blazesym's guess from the nearest symbol.
+    let Some(code) = symbol.code_info.as_deref() else { return Vec::new() };
+    let name = if symbol.size.is_some() { symbol.name } else { "" };
+    let inlined = symbol.inlined.iter().rev().map(|call| frame(&call.name, call.code_info.as_ref(), true));
+    inlined.chain([frame(name, Some(code), false)]).collect()
+}

@@ -1,0 +1,71 @@
+//! Joins what a module, its debug file and their symbol tables say about its addresses.
+
+use super::debug_file::{self, DebugFile};
+use super::{Symbol, demangle, dwarf, table};
+use crate::profile::Frame;
+use crate::target::module::Module;
+
+/// The frames of each of the sorted `offsets`, less their addresses in the target; and at most one warning.
+pub(super) fn frames(module: &Module, offsets: &[u64]) -> (Vec<Vec<Frame>>, Option<String>) {
+    let intact = module.unchanged();
+    let answer = read(module, offsets, intact);
+    if intact && !module.unchanged() { read(module, offsets, false) } else { answer }
+}
+
+/// A module that is no longer `intact` still has its old build id, which can find a debug file.
+fn read(module: &Module, offsets: &[u64], intact: bool) -> (Vec<Vec<Frame>>, Option<String>) {
+    let own = intact.then(|| module.file.try_clone().ok()).flatten();
+    let own = own.map(|file| DebugFile { file, path: module.path.clone() });
+    let separate = match &own {
+        Some(own) if dwarf::is_in(&own.file) => Err(None),
+        _ => debug_file::search(module),
+    };
+    let sources: Vec<&DebugFile> = own.iter().chain(&separate).collect();
+
+    let names = table::look_up(&sources.iter().map(|source| &source.file).collect::<Vec<_>>(), offsets);
+    let source = sources.iter().find(|source| dwarf::is_in(&source.file));
+    let (mut lines, damage) = match source.map(|source| (source, dwarf::frames(module, source, offsets))) {
+        Some((_, Ok(lines))) => (lines, None),
+        Some((source, Err(error))) => (Vec::new(), Some((&source.path, error))),
+        None => (Vec::new(), None),
+    };
+    lines.resize(offsets.len(), Vec::new());
+    let stacks: Vec<Vec<Frame>> = (offsets.iter().zip(names.symbols).zip(lines))
+        .map(|((&offset, symbol), frames)| join(module, offset, symbol, frames))
+        .collect();
+
+    let path = module.path.display();
+    let unnamed = stacks.iter().flatten().any(|frame| frame.function.is_none());
+    let warning = if sources.is_empty() {
+        Some(format!("{path} was overwritten while in use, so its functions are not named."))
+    } else if let Some((source, error)) = damage {
+        let source = source.display();
+        Some(format!(
+            "The debug information in {source} is unusable ({error:#}), so its frames have no lines."
+        ))
+    } else if let Err(Some(stale)) = &separate {
+        Some(format!("{} is not the debug file of this build of {path}, and was not used.", stale.display()))
+    } else if unnamed && !names.full {
+        let id = module.build_id.as_ref().map(|id| format!(" (build id {id})")).unwrap_or_default();
+        Some(format!("{path} is stripped; install its debug symbols{id} to name all its functions."))
+    } else {
+        None
+    };
+    (stacks, warning)
+}
+
+fn join(module: &Module, offset: u64, symbol: Option<Symbol>, mut frames: Vec<Frame>) -> Vec<Frame> {
+    let mut outermost = frames.pop().unwrap_or_default();
+    // The table's name is the public one (`strdup`, not `__GI___strdup`), and has a static function's scope.
+    if let Some(Symbol { name, start }) = symbol {
+        outermost.function = Some(demangle(&name).into_owned());
+        outermost.function_offset = Some(offset - start);
+    }
+    frames.push(outermost);
+    for frame in &mut frames {
+        frame.module = Some(module.path.to_string_lossy().into_owned());
+        frame.build_id.clone_from(&module.build_id);
+        frame.offset = Some(offset);
+    }
+    frames
+}
