@@ -1,5 +1,6 @@
 //! From arguments to a plan: one file for each command.
 
+pub mod core_file;
 mod trace;
 
 use std::process::ExitCode;

@@ -1,9 +1,11 @@
 //! Read-only access to a target's memory, whether it is a live process or a core file.
 
+pub mod core;
 mod machine;
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 
 pub use machine::{Cpu, Machine, Thread};
 
@@ -33,6 +35,17 @@ pub trait Memory: Sync {
     /// that holds it. `None` only means that [`Memory::read`] must be used.
     fn borrow(&self, _address: u64) -> Option<&[u8]> {
         None
+    }
+
+    /// The parts of `range`, in order, that may hold anything but zeros. Reading only these saves
+    /// time, and keeps a live process from mapping pages that it never used.
+    fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        vec![range]
+    }
+
+    /// How many bytes of `range` a core does not hold, because it left them out or was cut short.
+    fn absent(&self, _range: Range<u64>) -> u64 {
+        0
     }
 
     /// Reads each `(address, length)` into the next `length` bytes of `buffer`. Returns how many

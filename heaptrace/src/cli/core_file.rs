@@ -1,0 +1,22 @@
+//! The flags of the commands that read a core file.
+
+use std::path::PathBuf;
+
+use crate::memory::core::Search;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "When the core's files have moved")]
+pub struct SearchArgs {
+    /// The executable that the core came from
+    #[arg(long, value_name = "FILE")]
+    exe: Option<PathBuf>,
+    /// A copy of the process's root directory, or a directory that holds its libraries
+    #[arg(long, value_name = "DIR")]
+    sysroot: Option<PathBuf>,
+}
+
+impl From<SearchArgs> for Search {
+    fn from(args: SearchArgs) -> Self {
+        Self { exe: args.exe, sysroot: args.sysroot }
+    }
+}
