@@ -1,6 +1,7 @@
 //! From arguments to a plan: one file for each command.
 
 pub mod core_file;
+pub mod report_args;
 mod trace;
 
 use std::process::ExitCode;

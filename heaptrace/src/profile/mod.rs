@@ -1,9 +1,20 @@
 //! The symbolized model that every report reads. Its JSON form is the saved recording.
 
+mod figures;
+pub(crate) mod frame;
+mod group;
+mod select;
+#[cfg(test)]
+pub(crate) mod testing;
+mod wrappers;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+
+pub use figures::{Change, Metric};
+pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
 
 /// The version of the JSON form that this build writes.
 pub const FORMAT_VERSION: u32 = 1;
@@ -27,6 +38,12 @@ pub struct Profile {
     /// heaptrace's own figures, for `--internal-stats`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub internal: Option<Internal>,
+    /// The errors of `totals`, when they are estimates. [`Selection::apply`] sums them from the sites.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub estimate: Option<Estimate>,
+    /// How the sites were ranked and what was left out. [`Selection::apply`] fills it.
+    #[serde(default)]
+    pub view: View,
     pub sites: Vec<Site>,
 }
 
@@ -129,8 +146,27 @@ pub struct Site {
     /// Present when the figures are estimates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub estimate: Option<Estimate>,
+    /// The index in `frames` of the first frame outside allocator wrappers, once selected.
+    #[serde(default)]
+    pub caller: usize,
+    /// Present when the site sums several stacks. `frames` is then the heaviest of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub merged: Option<Merged>,
+    /// The change since the previous report or the base.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub change: Option<Change>,
+    /// In a difference, where `totals` is the growth: the figures of the base.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base: Option<Totals>,
     /// From the allocator's caller outward. An inlined call is a frame.
     pub frames: Vec<Arc<Frame>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Merged {
+    pub stacks: u64,
+    /// The figures of the stack that is shown.
+    pub heaviest: Totals,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

@@ -1,1 +1,129 @@
-//! Renders a profile: one file for each format.
+//! Profiles to reports: one file for each format.
+
+mod destination;
+mod summary;
+mod text;
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Result, anyhow};
+use serde::{Deserialize, Serialize};
+
+pub use destination::Destination;
+
+use crate::profile::{Baseline, Profile, Selection};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Format {
+    /// The ranked sites, for reading
+    #[default]
+    Text,
+    /// The whole profile, which `heaptrace report` reads back
+    Json,
+    /// One line for each stack, for flame graph tools
+    Folded,
+    /// Gzipped protocol buffers, for `go tool pprof`
+    Pprof,
+    /// A flame graph
+    Svg,
+    /// One page that works offline: flame graph, table and history
+    Html,
+}
+
+impl Format {
+    /// The format that a file's extension names.
+    pub fn of_file(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
+        match name.rsplit_once('.')?.1 {
+            "json" => Some(Self::Json),
+            "folded" | "collapsed" => Some(Self::Folded),
+            "pprof" | "pb" | "prof" => Some(Self::Pprof),
+            "gz" if [".pb.gz", ".pprof.gz", ".prof.gz"].iter().any(|end| name.ends_with(end)) => {
+                Some(Self::Pprof)
+            }
+            "svg" => Some(Self::Svg),
+            "html" | "htm" => Some(Self::Html),
+            _ => None,
+        }
+    }
+}
+
+/// What a report shows, and how.
+#[derive(Clone, Debug, Default)]
+pub struct Style {
+    pub format: Format,
+    pub selection: Selection,
+    /// Text shows every frame, and shortens no name or path.
+    pub full_stacks: bool,
+}
+
+impl Style {
+    /// Selects from `profile`, and writes the report.
+    pub fn render(&self, profile: &Profile, baseline: Baseline, out: &mut dyn Write) -> io::Result<()> {
+        let shown = self.selection.apply(profile, baseline);
+        match self.format {
+            Format::Text => text::write(&shown, self.full_stacks, out),
+            Format::Json => {
+                let mut out = io::BufWriter::new(out);
+                serde_json::to_writer(&mut out, &shown)?;
+                out.write_all(b"\n")?;
+                out.flush()
+            }
+            _ => Err(io::Error::other("this format is not built yet")),
+        }
+    }
+}
+
+/// A report's style and its place, ready for any number of reports.
+pub struct Output {
+    style: Style,
+    destination: Destination,
+    written: bool,
+}
+
+impl Output {
+    pub fn new(style: Style, destination: Destination) -> Self {
+        Self { style, destination, written: false }
+    }
+
+    /// Whether a second report would still be readable: a file is replaced each time, but on a
+    /// stream only text and JSON can follow themselves.
+    pub fn can_repeat(&self) -> bool {
+        !self.destination.is_stream() || matches!(self.style.format, Format::Text | Format::Json)
+    }
+
+    /// Writes one report, with each site's change since `previous`.
+    pub fn write(&mut self, profile: &Profile, previous: Option<&Profile>) -> Result<()> {
+        let written = self.write_against(profile, previous.map_or(Baseline::None, Baseline::Previous));
+        written
+            .map_err(|error| if self.destination.is_stream() { error } else { self.rescue(profile, error) })
+    }
+
+    /// Like [`Self::write`], for a profile that is safe elsewhere.
+    pub fn write_against(&mut self, profile: &Profile, baseline: Baseline) -> Result<()> {
+        let repeated = std::mem::replace(&mut self.written, true) && self.destination.is_stream();
+        self.destination.write(|out| {
+            if repeated && self.style.format == Format::Text {
+                writeln!(out, "\n{}\n", "=".repeat(78))?;
+            }
+            self.style.render(profile, baseline, out)
+        })
+    }
+
+    /// A trace cannot be taken again, so when its file fails the answer goes to stderr.
+    fn rescue(&self, profile: &Profile, error: anyhow::Error) -> anyhow::Error {
+        let selection = Selection {
+            group_by: crate::profile::GroupBy::Caller,
+            max_entries: Some(10),
+            only_live: true,
+            ..self.style.selection.clone()
+        };
+        let style = Style { selection, ..Style::default() };
+        match style.render(profile, Baseline::None, &mut io::BufWriter::new(io::stderr())) {
+            Ok(()) => error.context(anyhow!("the report went to stderr as text instead")),
+            Err(_) => error,
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Sums and differences of a profile's figures. All of them saturate, since a file can hold anything.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Ages, Estimate, Profile, Site, Totals};
+
+/// One of the four figures that a site has.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Metric {
+    LiveBytes,
+    LiveCount,
+    #[default]
+    AllocBytes,
+    AllocCount,
+}
+
+impl Metric {
+    pub(crate) fn new(live: bool, by_count: bool) -> Self {
+        match (live, by_count) {
+            (true, false) => Self::LiveBytes,
+            (true, true) => Self::LiveCount,
+            (false, false) => Self::AllocBytes,
+            (false, true) => Self::AllocCount,
+        }
+    }
+
+    pub(crate) fn is_live(self) -> bool {
+        matches!(self, Self::LiveBytes | Self::LiveCount)
+    }
+
+    pub(crate) fn is_count(self) -> bool {
+        matches!(self, Self::LiveCount | Self::AllocCount)
+    }
+
+    /// Orders by this figure, and breaks ties with the others.
+    pub(crate) fn rank(self, totals: &Totals) -> [u64; 4] {
+        let (live, count) = (self.is_live(), self.is_count());
+        [(live, count), (live, !count), (!live, count), (!live, !count)]
+            .map(|(live, count)| totals.get(Self::new(live, count)))
+    }
+}
+
+/// A later [`Totals`] less an earlier one.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Change {
+    pub alloc_count: i64,
+    pub alloc_bytes: i64,
+    pub live_count: Option<i64>,
+    pub live_bytes: Option<i64>,
+}
+
+impl Change {
+    pub fn get(&self, metric: Metric) -> i64 {
+        match metric {
+            Metric::LiveBytes => self.live_bytes.unwrap_or(0),
+            Metric::LiveCount => self.live_count.unwrap_or(0),
+            Metric::AllocBytes => self.alloc_bytes,
+            Metric::AllocCount => self.alloc_count,
+        }
+    }
+
+    /// The figures that rose. Those that fell are zero.
+    pub(super) fn growth(&self) -> Totals {
+        let rise = |change: i64| change.max(0).unsigned_abs();
+        Totals {
+            alloc_count: rise(self.alloc_count),
+            alloc_bytes: rise(self.alloc_bytes),
+            live_count: self.live_count.map(rise),
+            live_bytes: self.live_bytes.map(rise),
+        }
+    }
+}
+
+impl Totals {
+    pub(crate) fn zero(tracked_frees: bool) -> Self {
+        let live = tracked_frees.then_some(0);
+        Self { live_count: live, live_bytes: live, ..Self::default() }
+    }
+
+    /// A live figure that was not tracked is zero.
+    pub fn get(&self, metric: Metric) -> u64 {
+        match metric {
+            Metric::LiveBytes => self.live_bytes.unwrap_or(0),
+            Metric::LiveCount => self.live_count.unwrap_or(0),
+            Metric::AllocBytes => self.alloc_bytes,
+            Metric::AllocCount => self.alloc_count,
+        }
+    }
+
+    pub(crate) fn absorb(&mut self, other: &Self) {
+        let sum = |a: Option<u64>, b: Option<u64>| b.map(|b| b.saturating_add(a.unwrap_or(0))).or(a);
+        self.alloc_count = self.alloc_count.saturating_add(other.alloc_count);
+        self.alloc_bytes = self.alloc_bytes.saturating_add(other.alloc_bytes);
+        self.live_count = sum(self.live_count, other.live_count);
+        self.live_bytes = sum(self.live_bytes, other.live_bytes);
+    }
+
+    pub(super) fn since(&self, earlier: &Self) -> Change {
+        let less = |now: u64, then: u64| {
+            (i128::from(now) - i128::from(then)).clamp(-i128::from(i64::MAX), i64::MAX.into()) as i64
+        };
+        Change {
+            alloc_count: less(self.alloc_count, earlier.alloc_count),
+            alloc_bytes: less(self.alloc_bytes, earlier.alloc_bytes),
+            live_count: self.live_count.map(|now| less(now, earlier.live_count.unwrap_or(0))),
+            live_bytes: self.live_bytes.map(|now| less(now, earlier.live_bytes.unwrap_or(0))),
+        }
+    }
+}
+
+impl Estimate {
+    /// Half the width of the figure's 95% confidence interval.
+    pub fn margin(&self, metric: Metric) -> f64 {
+        1.96 * match metric {
+            Metric::LiveBytes => self.live_bytes_error,
+            Metric::LiveCount => self.live_count_error,
+            Metric::AllocBytes => self.alloc_bytes_error,
+            Metric::AllocCount => self.alloc_count_error,
+        }
+    }
+
+    /// The errors of a sum, or of a difference, of independent estimates.
+    pub(crate) fn combine(a: Option<Self>, b: Option<Self>) -> Option<Self> {
+        let (Some(a), Some(b)) = (a, b) else { return a.or(b) };
+        let both = |a: f64, b: f64| a.hypot(b).min(f64::MAX);
+        Some(Self {
+            samples: a.samples.saturating_add(b.samples),
+            alloc_count_error: both(a.alloc_count_error, b.alloc_count_error),
+            alloc_bytes_error: both(a.alloc_bytes_error, b.alloc_bytes_error),
+            live_count_error: both(a.live_count_error, b.live_count_error),
+            live_bytes_error: both(a.live_bytes_error, b.live_bytes_error),
+        })
+    }
+}
+
+impl Site {
+    /// How many stacks the site sums.
+    pub fn stacks(&self) -> u64 {
+        self.merged.map_or(1, |merged| merged.stacks)
+    }
+
+    /// Adds another site's figures, and keeps this one's stack.
+    pub(super) fn absorb(&mut self, other: &Self) {
+        let mut merged = self.merged.unwrap_or(super::Merged { stacks: 1, heaviest: self.totals });
+        merged.stacks = merged.stacks.saturating_add(other.stacks());
+        self.merged = Some(merged);
+        self.totals.absorb(&other.totals);
+        self.min_size = self.min_size.min(other.min_size);
+        self.max_size = self.max_size.max(other.max_size);
+        self.estimate = Estimate::combine(self.estimate, other.estimate);
+        if let Some(theirs) = &other.ages {
+            match &mut self.ages {
+                Some(ages) => ages.absorb(theirs),
+                None => self.ages = Some(theirs.clone()),
+            }
+        }
+    }
+}
+
+impl Ages {
+    fn absorb(&mut self, other: &Self) {
+        self.oldest_ms = self.oldest_ms.max(other.oldest_ms);
+        self.newest_ms = self.newest_ms.min(other.newest_ms);
+    }
+}
+
+impl Profile {
+    /// Everything but the sites.
+    pub(super) fn header(&self) -> Self {
+        Self {
+            capture: self.capture.clone(),
+            processes: self.processes.clone(),
+            notes: self.notes.clone(),
+            overhead: self.overhead.clone(),
+            internal: self.internal.clone(),
+            view: self.view.clone(),
+            sites: Vec::new(),
+            ..*self
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! What to call a frame, and when two frames are the same place.
+
+use std::borrow::Cow;
+
+use super::{Frame, Site};
+
+/// A frame's identity, as precise as what is known of it.
+#[derive(PartialEq, Eq, Hash)]
+pub(super) enum Place<'a> {
+    Exact(&'a Frame),
+    Line {
+        module: Option<&'a str>,
+        function: &'a str,
+        file: Option<&'a str>,
+        line: u32,
+    },
+    InFunction {
+        module: Option<&'a str>,
+        function: &'a str,
+        offset: Option<u64>,
+    },
+    InModule {
+        module: Option<&'a str>,
+        offset: u64,
+    },
+    Address(u64),
+    /// Nameless code whose address means nothing in another run.
+    Unknown,
+}
+
+impl Frame {
+    /// The function, else `module+0xOFFSET`, else the address.
+    pub fn label(&self) -> Cow<'_, str> {
+        match (&self.function, self.module_name(), self.offset) {
+            (Some(function), ..) => Cow::Borrowed(function),
+            (None, Some(module), Some(offset)) => format!("{module}+{offset:#x}").into(),
+            (None, Some(module), None) => format!("{:#x} in {module}", self.address).into(),
+            (None, None, _) => format!("{:#x}", self.address).into(),
+        }
+    }
+
+    /// `file:line`, or as much of it as is known.
+    pub fn source(&self) -> Option<String> {
+        let file = self.file.as_deref()?;
+        Some(self.line.map_or_else(|| file.to_owned(), |line| format!("{file}:{line}")))
+    }
+
+    /// The module's file name, without its directory.
+    pub fn module_name(&self) -> Option<&str> {
+        self.module.as_deref().map(file_name)
+    }
+
+    /// Two calls on one source line are one place. Without lines, each return address is its own.
+    pub(super) fn place(&self, across_runs: bool) -> Place<'_> {
+        let module = if across_runs { self.module_name() } else { self.module.as_deref() };
+        match (self.function.as_deref(), self.line.filter(|line| *line > 0), self.offset) {
+            (Some(function), Some(line), _) => {
+                let file = self.file.as_deref().map(|file| if across_runs { file_name(file) } else { file });
+                Place::Line { module, function, file, line }
+            }
+            // A JIT lays a function out differently in each run.
+            (Some(function), None, _) if across_runs => Place::InFunction {
+                module,
+                function,
+                offset: module.and(self.function_offset.or(self.offset)),
+            },
+            (Some(function), None, offset) => {
+                Place::InFunction { module, function, offset: offset.or(Some(self.address)) }
+            }
+            (None, _, Some(offset)) => Place::InModule { module, offset },
+            (None, _, None) if across_runs => Place::Unknown,
+            (None, _, None) => Place::Address(self.address),
+        }
+    }
+}
+
+impl Site {
+    /// The first frame outside allocator wrappers, once the profile is selected.
+    pub fn caller_frame(&self) -> Option<&Frame> {
+        self.frames.get(self.caller).map(|frame| &**frame)
+    }
+}
+
+pub(crate) fn file_name(path: &str) -> &str {
+    let path = path.strip_suffix(" (deleted)").unwrap_or(path);
+    path.rsplit('/').next().unwrap_or(path)
+}

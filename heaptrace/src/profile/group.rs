@@ -1,0 +1,129 @@
+//! Merges the stacks that belong together, and matches them with those of an earlier profile.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::frame::Place;
+use super::wrappers::Wrappers;
+use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Site, Totals};
+
+/// Stacks of one process that read as one entry.
+pub(super) struct Group<'a> {
+    /// Whether the stacks pass `--filter`.
+    pub wanted: bool,
+    /// Each site with the index of its caller. Empty when only the earlier profile has the group.
+    members: Vec<(&'a Site, usize)>,
+    pub earlier: Totals,
+    pub earlier_estimate: Option<Estimate>,
+}
+
+impl Group<'_> {
+    /// The sum of the members, with the heaviest one's stack.
+    pub fn merge(&self, metric: Metric) -> Option<Site> {
+        let weight = |site: &Site| metric.rank(site.merged.as_ref().map_or(&site.totals, |m| &m.heaviest));
+        let &(heaviest, caller) = self
+            .members
+            .iter()
+            .max_by(|(a, _), (b, _)| weight(a).cmp(&weight(b)).then_with(|| b.frames.cmp(&a.frames)))?;
+        let mut merged = Site { caller, ..heaviest.clone() };
+        for (site, _) in self.members.iter().filter(|(site, _)| !std::ptr::eq(*site, heaviest)) {
+            merged.absorb(site);
+        }
+        Some(merged)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Owner<'a> {
+    Pid(u32),
+    Name(&'a str),
+    Only,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Key<'a> {
+    owner: Owner<'a>,
+    wanted: bool,
+    places: Box<[u32]>,
+}
+
+/// Numbers the distinct places, so that a stack's key is small and quick to hash.
+struct Places<'a> {
+    exact: bool,
+    across_runs: bool,
+    numbers: HashMap<Place<'a>, u32>,
+    seen: HashMap<*const Frame, u32>,
+}
+
+impl<'a> Places<'a> {
+    fn number(&mut self, frame: &'a Arc<Frame>) -> u32 {
+        *self.seen.entry(Arc::as_ptr(frame)).or_insert_with(|| {
+            let place = if self.exact { Place::Exact(frame) } else { frame.place(self.across_runs) };
+            let next = self.numbers.len() as u32;
+            *self.numbers.entry(place).or_insert(next)
+        })
+    }
+}
+
+/// With `across_runs`, pids and addresses of `earlier` need not be those of `profile`.
+pub(super) fn group<'a>(
+    profile: &'a Profile,
+    earlier: Option<&'a Profile>,
+    across_runs: bool,
+    selection: &'a Selection,
+) -> Vec<Group<'a>> {
+    let both = || [profile].into_iter().chain(earlier);
+    let mut wrappers = Wrappers::learn(&selection.wrappers, both().flat_map(|profile| &profile.sites));
+    let by_caller = selection.group_by == GroupBy::Caller;
+    let exact = !by_caller && !across_runs;
+    let mut places = Places { exact, across_runs, numbers: HashMap::default(), seen: HashMap::default() };
+    let mut passes = HashMap::<*const Frame, bool>::default();
+    let by_pid = !across_runs || earlier.is_some_and(|earlier| profile.is_same_trace(earlier));
+    let alone = both().all(|profile| profile.processes.len() <= 1);
+
+    let mut index = HashMap::<Key, usize>::default();
+    let mut groups = Vec::new();
+    for (source, is_earlier) in both().zip([false, true]) {
+        let names: HashMap<u32, &str> = source.processes.iter().map(|p| (p.pid, &*p.name)).collect();
+        for site in &source.sites {
+            let owner = match names.get(&site.pid) {
+                _ if by_pid => Owner::Pid(site.pid),
+                Some(name) if !alone => Owner::Name(name),
+                _ => Owner::Only,
+            };
+            let wanted = selection.filter.as_deref().is_none_or(|text| {
+                site.frames.iter().any(|frame| {
+                    *passes.entry(Arc::as_ptr(frame)).or_insert_with(|| frame.label().contains(text))
+                })
+            });
+            // A stack that never leaves the wrappers has no known caller to share with another.
+            let caller = wrappers.caller(&site.frames);
+            let telling = match caller {
+                Some(caller) if by_caller => &site.frames[caller..=caller],
+                _ => &site.frames[..],
+            };
+            let key =
+                Key { owner, wanted, places: telling.iter().map(|frame| places.number(frame)).collect() };
+            let at = *index.entry(key).or_insert_with(|| {
+                let earlier = Totals::zero(profile.tracked_frees);
+                groups.push(Group { wanted, members: Vec::new(), earlier, earlier_estimate: None });
+                groups.len() - 1
+            });
+            let group = &mut groups[at];
+            if is_earlier {
+                group.earlier.absorb(&site.totals);
+                group.earlier_estimate = Estimate::combine(group.earlier_estimate, site.estimate);
+            } else {
+                group.members.push((site, caller.unwrap_or(0)));
+            }
+        }
+    }
+    groups
+}
+
+impl Profile {
+    fn is_same_trace(&self, other: &Self) -> bool {
+        self.capture.started_unix_ms != 0 && self.capture.started_unix_ms == other.capture.started_unix_ms
+    }
+}

@@ -1,0 +1,204 @@
+//! From all that a trace saw to what a report shows: filtered, grouped, ranked and cut.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::group::group;
+use super::{Change, Estimate, Incomplete, Metric, Profile, Site, Totals};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum GroupBy {
+    /// One entry for each call stack
+    #[default]
+    Stack,
+    /// One entry for the stacks that share their first frame outside allocator wrappers
+    Caller,
+}
+
+/// Which sites to show, and in what order. The default keeps every stack.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub group_by: GroupBy,
+    pub sort_by_count: bool,
+    /// Keep the stacks in which a function's name contains this.
+    pub filter: Option<String>,
+    /// Keep the top sites that together make up this share of those that pass the filter.
+    pub percentage: Option<f64>,
+    pub max_entries: Option<usize>,
+    /// Leave out the sites with no live block, when frees were tracked.
+    pub only_live: bool,
+    /// More wrappers: functions, `module+0xOFFSET` or modules, where `*` stands for any text.
+    pub wrappers: Vec<String>,
+    pub internal_stats: bool,
+}
+
+/// The earlier profile that changes are measured from.
+#[derive(Clone, Copy, Default)]
+pub enum Baseline<'a> {
+    #[default]
+    None,
+    /// An earlier report of the same trace. Sites keep their figures and gain a `change`.
+    Previous(&'a Profile),
+    /// A profile of any run. The figures become what grew since.
+    Base(&'a Profile),
+}
+
+/// How a profile was selected.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct View {
+    pub ranked_by: Metric,
+    pub group_by: GroupBy,
+    /// With the sites, these add up to the profile's totals.
+    pub omitted: Vec<Omitted>,
+    /// The allocations whose stack is not complete, by cause, omitted sites included.
+    pub incomplete: BTreeMap<Incomplete, u64>,
+    /// The net change of the totals since the previous report or the base.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub change: Option<Change>,
+    /// Present in a difference: the totals of the base.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub base: Option<Totals>,
+}
+
+/// Sites that were left out for one reason.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Omitted {
+    pub reason: Reason,
+    pub sites: u64,
+    #[serde(flatten)]
+    pub totals: Totals,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reason {
+    Filter,
+    NothingLive,
+    NoGrowth,
+    Percentage,
+    MaxEntries,
+}
+
+impl View {
+    fn omit(&mut self, reason: Reason, totals: &Totals) {
+        match self.omitted.iter_mut().find(|omitted| omitted.reason == reason) {
+            Some(omitted) => {
+                omitted.sites = omitted.sites.saturating_add(1);
+                omitted.totals.absorb(totals);
+            }
+            None => self.omitted.push(Omitted { reason, sites: 1, totals: *totals }),
+        }
+    }
+
+    fn cut(&mut self, sites: &mut Vec<Site>, keep: usize, reason: Reason) {
+        for site in sites.drain(keep.min(sites.len())..) {
+            self.omit(reason, &site.totals);
+        }
+    }
+}
+
+impl Selection {
+    /// The profile that a report shows: processes and sites in rank order, and `view` filled.
+    pub fn apply(&self, profile: &Profile, baseline: Baseline) -> Profile {
+        let metric = Metric::new(profile.tracked_frees, self.sort_by_count);
+        let mut shown = self.header(profile, metric);
+        let (earlier, is_difference) = match baseline {
+            Baseline::None => (None, false),
+            Baseline::Previous(previous) => (Some(previous), false),
+            Baseline::Base(base) => (Some(base), true),
+        };
+        if let Some(earlier) = earlier {
+            shown.view.change = Some(profile.totals.since(&earlier.totals));
+            if is_difference {
+                shown.view.base = Some(earlier.totals);
+                shown.view.omitted.clear();
+                shown.totals = Totals::zero(profile.tracked_frees);
+                shown.estimate = None;
+            }
+        }
+
+        for group in group(profile, earlier, is_difference, self) {
+            let Some(mut site) = group.merge(metric) else { continue };
+            if earlier.is_some() {
+                let change = site.totals.since(&group.earlier);
+                site.change = Some(change);
+                if is_difference {
+                    site.base = Some(group.earlier);
+                    site.totals = change.growth();
+                    site.estimate = Estimate::combine(site.estimate, group.earlier_estimate);
+                    shown.totals.absorb(&site.totals);
+                    shown.estimate = Estimate::combine(shown.estimate, site.estimate);
+                }
+            } else if site.merged.is_some() && site.base.is_none() {
+                // A saved change is that of one stack, not of the group.
+                site.change = None;
+            }
+            if !group.wanted {
+                shown.view.omit(Reason::Filter, &site.totals);
+            } else if is_difference && site.totals.get(metric) == 0 {
+                shown.view.omit(Reason::NoGrowth, &site.totals);
+            } else if self.only_live && site.totals.live_count == Some(0) && site.totals.get(metric) == 0 {
+                shown.view.omit(Reason::NothingLive, &site.totals);
+            } else {
+                shown.sites.push(site);
+            }
+        }
+
+        shown.sites.sort_unstable_by(|a, b| {
+            let by_weight = metric.rank(&b.totals).cmp(&metric.rank(&a.totals));
+            by_weight.then(a.pid.cmp(&b.pid)).then_with(|| a.frames.cmp(&b.frames))
+        });
+        if let Some(percentage) = self.percentage {
+            let keep = covering(&shown.sites, metric, percentage);
+            shown.view.cut(&mut shown.sites, keep, Reason::Percentage);
+        }
+        shown.view.cut(&mut shown.sites, self.max_entries.unwrap_or(usize::MAX), Reason::MaxEntries);
+        shown
+    }
+
+    /// What holds for the whole trace is summed here once, and then survives every later cut.
+    fn header(&self, profile: &Profile, metric: Metric) -> Profile {
+        let mut shown = profile.header();
+        shown.view.ranked_by = metric;
+        if self.group_by == GroupBy::Caller {
+            shown.view.group_by = GroupBy::Caller;
+        }
+        shown.processes.sort_by_key(|process| (Reverse(metric.rank(&process.totals)), process.pid));
+        if !self.internal_stats {
+            shown.internal = None;
+        }
+        if shown.estimate.is_none() {
+            shown.estimate =
+                profile.sites.iter().fold(None, |sum, site| Estimate::combine(sum, site.estimate));
+        }
+        if shown.view.incomplete.is_empty() {
+            for site in profile.sites.iter().filter(|site| !site.complete) {
+                let count = shown.view.incomplete.entry(site.incomplete.unwrap_or(Incomplete::Stuck));
+                let count = count.or_default();
+                *count = count.saturating_add(site.totals.alloc_count);
+            }
+        }
+        shown
+    }
+}
+
+/// How many of the ranked sites it takes to make up `percentage` of them all.
+fn covering(sites: &[Site], metric: Metric, percentage: f64) -> usize {
+    let weights = || sites.iter().map(|site| u128::from(site.totals.get(metric)));
+    let goal = weights().sum::<u128>() as f64 * percentage;
+    let mut sum = 0;
+    weights()
+        .take_while(|weight| {
+            let short = ((sum * 100) as f64) < goal;
+            sum += weight;
+            short
+        })
+        .count()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,290 @@
+//! The sentences that every format shares: the answer, what puts it in doubt, and what is left out.
+
+use std::time::Duration;
+
+use crate::profile::frame::file_name;
+use crate::profile::{Change, Estimate, Incomplete, Metric, Profile, Reason, Sampling, Site, Totals};
+use crate::units::{bytes, count, duration};
+
+pub fn time(ms: u64) -> String {
+    duration(Duration::from_millis(ms))
+}
+
+/// `1 block`, `2,000 blocks`.
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+pub fn amount(metric: Metric, value: u64) -> String {
+    if metric.is_count() { count(value) } else { bytes(value) }
+}
+
+/// Never rounds a part up to the whole, or down to nothing.
+pub fn share(part: u64, whole: u64) -> String {
+    match part as f64 * 100.0 / whole.max(1) as f64 {
+        _ if part == 0 => "0%".into(),
+        _ if part >= whole => "100%".into(),
+        ..0.1 => "<0.1%".into(),
+        percent => format!("{:.1}%", percent.min(99.9)),
+    }
+}
+
+pub fn signed(metric: Metric, change: i64) -> String {
+    format!("{}{}", if change < 0 { '-' } else { '+' }, amount(metric, change.unsigned_abs()))
+}
+
+/// Figures as they are read out: `~1.5 MiB ±4% (+200 B)`.
+pub struct Figures<'a> {
+    profile: &'a Profile,
+    totals: &'a Totals,
+    estimate: Option<Estimate>,
+    change: Option<Change>,
+}
+
+impl<'a> Figures<'a> {
+    pub fn plain(profile: &'a Profile, totals: &'a Totals) -> Self {
+        Self { profile, totals, estimate: None, change: None }
+    }
+
+    pub fn whole(profile: &'a Profile) -> Self {
+        Self { profile, totals: &profile.totals, estimate: profile.estimate, change: profile.view.change }
+    }
+
+    pub fn of(profile: &'a Profile, site: &'a Site) -> Self {
+        Self { profile, totals: &site.totals, estimate: site.estimate, change: site.change }
+    }
+
+    fn one(&self, metric: Metric, noun: Option<&str>) -> String {
+        let value = self.totals.get(metric);
+        let mut text = noun.map_or_else(|| amount(metric, value), |noun| counted(value, noun));
+        if self.profile.capture.sampling.is_some() {
+            text.insert(0, '~');
+        }
+        if let Some(estimate) = self.estimate.filter(|_| value > 0 && metric == self.profile.view.ranked_by) {
+            text += &format!(" ±{:.0}%", (estimate.margin(metric) * 100.0 / value as f64).ceil());
+        }
+        match self.change {
+            _ if self.profile.view.base.is_some() => format!("+{text}"),
+            Some(change) => format!("{text} ({})", signed(metric, change.get(metric))),
+            None => text,
+        }
+    }
+
+    /// `1.5 MiB live in 300 blocks`.
+    pub fn live(&self) -> String {
+        let (state, noun) =
+            if self.profile.capture.growth { ("still mapped", "region") } else { ("live", "block") };
+        format!(
+            "{} {state} in {}",
+            self.one(Metric::LiveBytes, None),
+            self.one(Metric::LiveCount, Some(noun))
+        )
+    }
+
+    /// `2.0 MiB allocated in 400 calls`.
+    pub fn allocated(&self) -> String {
+        let verb = if self.profile.capture.growth { "mapped" } else { "allocated" };
+        let calls = self.one(Metric::AllocCount, Some("call"));
+        format!("{} {verb} in {calls}", self.one(Metric::AllocBytes, None))
+    }
+
+    /// The figures that the report ranks by.
+    pub fn ranked(&self) -> String {
+        if self.profile.tracked_frees { self.live() } else { self.allocated() }
+    }
+}
+
+/// `app (pid 12)`, or `3 processes`.
+pub fn subject(profile: &Profile) -> String {
+    match &profile.processes[..] {
+        [] => "heaptrace".into(),
+        [only] => format!("{} (pid {})", only.name, only.pid),
+        several => format!("{} processes", count(several.len() as u64)),
+    }
+}
+
+/// `leak at app.c:12`, or as near to that as is known.
+pub fn caller(site: &Site) -> String {
+    let Some(frame) = site.caller_frame() else { return "an unknown stack".into() };
+    let name = super::text::shorten(&frame.label()).into_owned();
+    match (&frame.file, frame.line, frame.module_name()) {
+        (Some(file), Some(line), _) => format!("{name} at {}:{line}", file_name(file)),
+        (_, _, Some(module)) if frame.function.is_some() => match frame.function_offset {
+            Some(offset) => format!("{name}+{offset:#x} in {module}"),
+            None => format!("{name} in {module}"),
+        },
+        _ => name,
+    }
+}
+
+/// How much memory there is.
+pub fn headline(profile: &Profile) -> String {
+    let when = match profile.capture.duration_ms {
+        _ if profile.view.base.is_some() => " since the base".into(),
+        0 => String::new(),
+        ms => format!(" after {} of tracing", time(ms)),
+    };
+    format!("{}: {}{when}.", subject(profile), Figures::whole(profile).ranked())
+}
+
+/// Who holds most of it, or why nobody does.
+pub fn answer(profile: &Profile) -> String {
+    let metric = profile.view.ranked_by;
+    let omitted = |reason| profile.view.omitted.iter().any(|omitted| omitted.reason == reason);
+    let whole = profile.totals.get(metric);
+    match profile.sites.first() {
+        Some(top) if top.totals.get(metric) > 0 => {
+            let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
+            format!("{} {what} from {}.", share(top.totals.get(metric), whole), caller(top))
+        }
+        None if omitted(Reason::Filter) && whole > 0 => {
+            "No stack with anything to show has a function that matches --filter.".into()
+        }
+        _ if whole > 0 => "The report options leave no site to show.".into(),
+        _ if profile.view.base.is_some() => "No site grew.".into(),
+        _ if profile.totals.alloc_count == 0 => why_empty(profile),
+        _ if profile.totals.get(Metric::new(metric.is_live(), true)) > 0 => "Every block is empty.".into(),
+        _ if profile.capture.min_age_ms > 0 => {
+            format!(
+                "No live block is older than {}; trace for longer or lower --min-age.",
+                time(profile.capture.min_age_ms)
+            )
+        }
+        _ if profile.capture.sampling.is_some() => "Every sampled block was freed again.".into(),
+        _ => "Everything that was allocated during the trace was freed again.".into(),
+    }
+}
+
+fn why_empty(profile: &Profile) -> String {
+    let capture = &profile.capture;
+    if capture.system_wide && profile.processes.is_empty() {
+        "No matching process allocated during the trace. Check the name or the cgroup, or trace for longer."
+    } else if capture.growth {
+        "The address space did not grow. Trace for longer, or use --track-free to look inside the heap."
+    } else if capture.min_size.is_some() || capture.max_size.is_some() {
+        "No allocation of the chosen sizes was seen. Widen --min-size and --max-size, or trace for longer."
+    } else if capture.sampling.is_some() {
+        "No allocation was sampled. Sample more often, or trace for longer."
+    } else {
+        "No allocation was seen: the process was idle, or takes memory some other way. Trace for longer, or try --growth."
+    }
+    .into()
+}
+
+/// What a reader must know before trusting any figure.
+pub fn warnings(profile: &Profile) -> Vec<String> {
+    let mut lines = Vec::new();
+    if profile.lost.events > 0 {
+        let effect = if profile.tracked_frees {
+            "the live figures are uncertain: a lost free looks like a leak"
+        } else {
+            "the figures are too low"
+        };
+        lines.push(format!(
+            "Lost {}, so {effect}. Use --sample-bytes to send fewer.",
+            counted(profile.lost.events, "event")
+        ));
+    }
+    if let Some(sampling) = profile.capture.sampling {
+        let rate = match sampling {
+            Sampling::OnlyNth(nth) => format!("one allocation in {}", count(nth)),
+            Sampling::SampleBytes(size) => format!("one allocation per {}", bytes(size)),
+        };
+        let samples =
+            profile.estimate.map(|e| format!(", {}", counted(e.samples, "sample"))).unwrap_or_default();
+        lines.push(format!(
+            "Figures are estimates (sampled {rate}{samples}); ± is the 95% confidence interval."
+        ));
+    }
+    lines
+}
+
+/// A sentence for each kind of site that the report leaves out.
+pub fn omissions(profile: &Profile) -> Vec<String> {
+    let line = |omitted: &crate::profile::Omitted| {
+        let (sites, figures) = (counted(omitted.sites, "site"), Figures::plain(profile, &omitted.totals));
+        match omitted.reason {
+            Reason::Filter => format!("Not shown: {sites} outside --filter, with {}.", figures.ranked()),
+            Reason::Percentage => {
+                format!("Not shown: {sites} beyond --percentage, with {}.", figures.ranked())
+            }
+            Reason::MaxEntries => {
+                format!("Not shown: {sites} beyond --max-entries, with {}.", figures.ranked())
+            }
+            Reason::NothingLive => {
+                format!("Not shown: {sites} with nothing live, after {}.", figures.allocated())
+            }
+            Reason::NoGrowth => format!("Not shown: {sites} that did not grow."),
+        }
+    };
+    profile.view.omitted.iter().map(line).collect()
+}
+
+pub fn why_incomplete(cause: Incomplete) -> &'static str {
+    match cause {
+        Incomplete::Depth => "cut at --stack-depth",
+        Incomplete::FramePointers => "walked by frame pointers, which can skip a caller",
+        Incomplete::Stuck => "stopped at code that could not be unwound",
+        Incomplete::Lost => "frames lost to a full buffer",
+    }
+}
+
+/// What the figures mean, what the trace could not see, and what it cost.
+pub fn remarks(profile: &Profile) -> Vec<String> {
+    let (capture, metric) = (&profile.capture, profile.view.ranked_by);
+    let mut lines = Vec::new();
+    let mut calls = profile.totals.alloc_count;
+    if let (Some(base), Some(change)) = (profile.view.base, profile.view.change) {
+        calls = base.alloc_count.saturating_add_signed(change.alloc_count);
+        let (then, net) = (base.get(metric), change.get(metric));
+        lines.push(format!(
+            "Figures are what grew since the base. With what shrank, the total went from {} to {} ({}).",
+            amount(metric, then),
+            amount(metric, then.saturating_add_signed(net)),
+            signed(metric, net)
+        ));
+    }
+    for (cause, affected) in &profile.view.incomplete {
+        let part = share(*affected, calls);
+        lines.push(format!("{part} of allocations have an incomplete stack: {}.", why_incomplete(*cause)));
+    }
+    if profile.lost.stacks > 0 {
+        let stacks = counted(profile.lost.stacks, "stack");
+        lines.push(format!("{stacks} lost frames to a full buffer; their bytes are still counted."));
+    }
+    let sum = |of: fn(&crate::profile::Process) -> u64| {
+        profile.processes.iter().map(of).fold(0, u64::saturating_add)
+    };
+    if let failed @ 1.. = sum(|process| process.failed_allocs) {
+        lines.push(format!("Not counted: {} that failed.", counted(failed, "allocation")));
+    }
+    if let earlier @ 1.. = sum(|process| process.earlier_frees.unwrap_or(0)) {
+        lines.push(format!("Not counted: {} of memory from before the trace.", counted(earlier, "free")));
+    }
+    match (capture.min_size.map(bytes), capture.max_size.map(bytes)) {
+        (Some(min), Some(max)) => lines.push(format!("Only sizes from {min} to {max} were recorded.")),
+        (Some(min), None) => lines.push(format!("Only sizes of {min} and more were recorded.")),
+        (None, Some(max)) => lines.push(format!("Only sizes up to {max} were recorded.")),
+        (None, None) => {}
+    }
+    if capture.min_age_ms > 0 {
+        lines.push(format!("Only blocks older than {} count as live.", time(capture.min_age_ms)));
+    }
+    lines.extend(profile.notes.iter().cloned());
+    lines.push(if capture.growth {
+        "Bytes are address space, not resident memory. The call that grows a heap is not always the one that leaks."
+    } else {
+        "Bytes are those requested during the trace, not resident memory."
+    }.into());
+    if !profile.tracked_frees && !capture.growth {
+        lines.push(
+            "Frees were not followed, so these are busy sites, not leaks. Add --track-free to find leaks."
+                .into(),
+        );
+    }
+    if let Some(overhead) = &profile.overhead {
+        lines.push(format!("Tracing cost the target about {:.1}% of one CPU.", overhead.percent));
+        lines.extend(overhead.advice.clone());
+    }
+    lines
+}

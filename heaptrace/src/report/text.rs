@@ -1,0 +1,226 @@
+//! The report for reading: the answer, then processes, sites and totals.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::ops::Range;
+
+use super::summary::{self, Figures, counted, share, time};
+use crate::profile::{Frame, Incomplete, Profile, Site};
+use crate::text::printable;
+use crate::units::{bytes, count};
+
+const PROCESSES: usize = 10;
+/// Frames shown from the caller outward, and at the thread's end of a longer stack.
+const INNER_FRAMES: usize = 10;
+const OUTER_FRAMES: usize = 4;
+/// A longer name loses its template arguments and parameters.
+const LONG_NAME: usize = 72;
+const LONG_PATH: usize = 48;
+
+pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<()> {
+    let names = profile.processes.iter().map(|process| (process.pid, &*process.name)).collect();
+    let mut page = Page { profile, names, full, out };
+    page.line(&summary::headline(profile))?;
+    page.line(&summary::answer(profile))?;
+    for warning in summary::warnings(profile) {
+        page.line(&format!("Warning: {warning}"))?;
+    }
+    page.processes()?;
+    for (index, site) in profile.sites.iter().enumerate() {
+        page.site(index + 1, site)?;
+    }
+    page.footer()?;
+    page.out.flush()
+}
+
+struct Page<'a> {
+    profile: &'a Profile,
+    names: BTreeMap<u32, &'a str>,
+    full: bool,
+    out: &'a mut dyn Write,
+}
+
+impl Page<'_> {
+    /// All text goes through here, so no name can drive the terminal.
+    fn line(&mut self, text: &str) -> io::Result<()> {
+        writeln!(self.out, "{}", printable(text))
+    }
+
+    fn processes(&mut self) -> io::Result<()> {
+        let profile = self.profile;
+        if profile.processes.len() < 2 || profile.view.base.is_some() {
+            return Ok(());
+        }
+        self.line("")?;
+        self.line("    PID  Processes")?;
+        let listed = profile.processes.len().min(PROCESSES.max(profile.sites.len()));
+        for process in &profile.processes[..listed] {
+            let pid = if process.pid == 0 { "-".into() } else { process.pid.to_string() };
+            let figures = Figures::plain(profile, &process.totals).ranked();
+            let state = if process.exited { ", exited" } else { "" };
+            self.line(&format!("{pid:>7}  {:<15}  {figures}{state}", process.name))?;
+        }
+        if let rest @ [first, ..] = &profile.processes[listed..] {
+            let mut totals = first.totals;
+            rest[1..].iter().for_each(|process| totals.absorb(&process.totals));
+            let more = format!("{} more", count(rest.len() as u64));
+            self.line(&format!("{:>7}  {more:<15}  {}", "", Figures::plain(profile, &totals).ranked()))?;
+        }
+        Ok(())
+    }
+
+    fn site(&mut self, rank: usize, site: &Site) -> io::Result<()> {
+        let (profile, metric) = (self.profile, self.profile.view.ranked_by);
+        let figures = Figures::of(profile, site);
+        let part = share(site.totals.get(metric), profile.totals.get(metric));
+        let mut title = format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::caller(site));
+        if self.names.len() > 1 {
+            title += &format!(" [{} {}]", self.names.get(&site.pid).unwrap_or(&"pid"), site.pid);
+        }
+        self.line("")?;
+        self.line(&title)?;
+
+        let mut facts = Vec::new();
+        if let Some(base) = site.base {
+            facts.push(format!("was {}", summary::amount(metric, base.get(metric))));
+        } else if profile.tracked_frees {
+            facts.push(figures.allocated());
+        }
+        facts.push(match (bytes(site.min_size), bytes(site.max_size)) {
+            (min, max) if min == max => format!("{min} each"),
+            (min, max) => format!("{min} to {max} each"),
+        });
+        facts.extend(site.ages.as_ref().map(|ages| match (time(ages.newest_ms), time(ages.oldest_ms)) {
+            (newest, oldest) if newest == oldest => format!("{oldest} old"),
+            (newest, oldest) => format!("{newest} to {oldest} old"),
+        }));
+        facts.extend(site.estimate.map(|estimate| counted(estimate.samples, "sample")));
+        self.line(&format!("    {}", facts.join("; ")))?;
+        if let Some(merged) = site.merged {
+            let part = share(merged.heaviest.get(metric), site.totals.get(metric));
+            let part = if site.base.is_some() { String::new() } else { format!(" has {part}") };
+            self.line(&format!("    {} merged; the heaviest{part}:", counted(merged.stacks, "stack")))?;
+        }
+        self.stack(site)
+    }
+
+    fn stack(&mut self, site: &Site) -> io::Result<()> {
+        let inside = 1..site.caller.saturating_sub(1);
+        let middle = site.caller + INNER_FRAMES..site.frames.len().saturating_sub(OUTER_FRAMES);
+        let gaps: Vec<(Range<usize>, &str)> = [(inside, "wrapper frame"), (middle, "more frame")]
+            .into_iter()
+            .filter(|(gap, _)| !self.full && gap.len() > 1)
+            .collect();
+        for (index, frame) in site.frames.iter().enumerate() {
+            match gaps.iter().find(|(gap, _)| gap.contains(&index)) {
+                Some((gap, noun)) if gap.start == index => {
+                    self.line(&format!("      ... {} (--full-stacks)", counted(gap.len() as u64, noun)))?;
+                }
+                Some(_) => {}
+                None => {
+                    let mark = if index == site.caller { '>' } else { ' ' };
+                    self.line(&format!("    {mark} {}", self.frame(frame)))?;
+                }
+            }
+        }
+        if !site.complete {
+            let cause = summary::why_incomplete(site.incomplete.unwrap_or(Incomplete::Stuck));
+            self.line(&format!("      [incomplete stack: {cause}]"))?;
+        }
+        Ok(())
+    }
+
+    fn frame(&self, frame: &Frame) -> String {
+        let mut text =
+            if frame.inlined { format!("{:<14}", "(inlined)") } else { format!("{:#014x}", frame.address) };
+        if frame.function.is_none() && frame.offset.is_none() {
+            text += " ??";
+        } else {
+            let label = frame.label();
+            text += " ";
+            text += &if self.full { Cow::Borrowed(&*label) } else { shorten(&label) };
+        }
+        if let Some(offset) = frame.function_offset.filter(|_| frame.function.is_some() && !frame.inlined) {
+            text += &format!("+{offset:#x}");
+        }
+        if let Some(source) = frame.source() {
+            text += " at ";
+            text += &if self.full { Cow::Borrowed(&*source) } else { tail(&source) };
+        }
+        let labelled_by_module = frame.function.is_none() && frame.offset.is_some();
+        if let Some(module) = frame.module_name().filter(|_| !labelled_by_module && !frame.inlined) {
+            text += &format!(" ({module})");
+        }
+        text
+    }
+
+    fn footer(&mut self) -> io::Result<()> {
+        let profile = self.profile;
+        let figures = Figures::whole(profile);
+        let live = if profile.tracked_frees { format!("{}; ", figures.live()) } else { String::new() };
+        let (events, stacks) = (counted(profile.lost.events, "event"), counted(profile.lost.stacks, "stack"));
+        self.line("")?;
+        self.line(&format!("Total: {live}{}. Lost: {events}, {stacks}.", figures.allocated()))?;
+        for line in summary::omissions(profile).iter().chain(&summary::remarks(profile)) {
+            self.line(line)?;
+        }
+        let frames = profile.sites.iter().flat_map(|site| &site.frames);
+        let nameless: BTreeMap<_, _> = frames
+            .filter(|frame| frame.function.is_none())
+            .filter_map(|frame| Some(((frame.module.as_deref()?, frame.build_id.as_deref()?), ())))
+            .collect();
+        for (module, build_id) in nameless.keys() {
+            self.line(&format!("Frames without a name are in {module}, build id {build_id}."))?;
+        }
+        if let Some(internal) = &profile.internal {
+            self.line("")?;
+            self.line("Internal statistics")?;
+            let width = internal.counters.keys().map(String::len).max().unwrap_or(0).min(LONG_NAME);
+            for (name, value) in &internal.counters {
+                self.line(&format!("  {name:<width$}  {:>15}", count(*value)))?;
+            }
+            for probe in &internal.probes {
+                self.line(&format!("  {probe}"))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A long name without what is nested in its brackets.
+pub fn shorten(name: &str) -> Cow<'_, str> {
+    if name.len() <= LONG_NAME {
+        return name.into();
+    }
+    // Rust's `<Type as Trait>::method` keeps its outer brackets.
+    let kept = usize::from(name.starts_with('<'));
+    let mut short = String::from(&name[..kept]);
+    let mut depth = 0usize;
+    for c in name[kept..].chars() {
+        let in_operator = short.trim_end_matches('<').ends_with("operator");
+        match c {
+            '<' | '(' if depth > 0 => depth += 1,
+            '<' | '(' if !in_operator => {
+                depth = 1;
+                short.extend([c, '…']);
+            }
+            '>' | ')' if depth > 1 => depth -= 1,
+            '>' | ')' if depth == 1 => {
+                depth = 0;
+                short.push(c);
+            }
+            _ if depth == 0 => short.push(c),
+            _ => {}
+        }
+    }
+    if depth == 0 { short.into() } else { name.into() }
+}
+
+/// The last directory and the file name of a long path.
+fn tail(path: &str) -> Cow<'_, str> {
+    match path.rmatch_indices('/').nth(1) {
+        Some((at, _)) if path.len() > LONG_PATH => format!("…{}", &path[at..]).into(),
+        _ => path.into(),
+    }
+}
