@@ -1,12 +1,17 @@
 //! Read-only access to a target's memory, whether it is a live process or a core file.
 
 pub mod core;
+mod live;
 mod machine;
+pub(crate) mod pages;
+mod stop;
+mod tasks;
 
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 
+pub use live::{Held, Live};
 pub use machine::{Cpu, Machine, Thread};
 
 use crate::target::maps::Mapping;

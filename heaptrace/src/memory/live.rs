@@ -1,0 +1,282 @@
+//! The memory of a running process.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::io::{self, Read};
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::pages::Pagemap;
+use super::stop::{Stop, already_traced};
+use super::tasks::{self, Status, Waiting};
+use super::{Cpu, Machine, Memory, Thread};
+use crate::target::maps::{self, Mapping};
+
+/// The most pieces that one `process_vm_readv` takes.
+const IOV_MAX: usize = 1024;
+
+/// A process. It runs on while it is read, unless it is stopped; dropping this resumes it.
+pub struct Live {
+    pid: u32,
+    /// A thread that is alive. The main thread may not be, and then its `/proc` files are empty.
+    reader: u32,
+    started: Option<u64>,
+    machine: Machine,
+    mappings: Vec<Mapping>,
+    threads: Vec<Thread>,
+    stop: Option<Stop>,
+    /// The threads that were left alone, as they were when the others stopped.
+    watched: Vec<(u32, Status)>,
+}
+
+/// Which threads to stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hold {
+    All,
+    /// All but those asleep in a call, such as `epoll_wait`, that a stop would make fail.
+    #[expect(dead_code)]
+    Gently,
+    None,
+}
+
+/// What happened between a stop and its end.
+#[derive(Clone, Copy, Debug)]
+pub struct Held {
+    pub pause: Duration,
+    /// No thread ran, so all that was read belongs to one moment.
+    pub still: bool,
+}
+
+impl Live {
+    /// Checks that the process can be read. Stops nothing.
+    pub fn open(pid: u32) -> Result<Self> {
+        let started = tasks::start_time(pid);
+        ensure!(started.is_some(), "there is no process {pid}; check the pid with ps");
+        if let Some(Status { process, .. }) = Status::of(pid, pid).filter(|status| status.process != pid) {
+            bail!("{pid} is a thread of process {process}; use -p {process}");
+        }
+        let page_size = rustix::param::page_size() as u64;
+        let mut live = Self {
+            pid,
+            reader: pid,
+            started,
+            machine: Machine { cpu: Cpu::Other, word_size: size_of::<usize>(), big_endian: false, page_size },
+            mappings: Vec::new(),
+            threads: Vec::new(),
+            stop: None,
+            watched: Vec::new(),
+        };
+        live.refresh()?;
+        Ok(live)
+    }
+
+    /// Lists the threads and the mappings again.
+    pub fn refresh(&mut self) -> Result<()> {
+        let pid = self.pid;
+        let tids = self.tids()?;
+        let alive = tids.iter().find(|tid| Status::of(pid, **tid).is_some());
+        self.reader = *alive.with_context(|| format!("process {pid} has exited"))?;
+        self.mappings = maps::read(&self.directory()).map_err(|error| self.explain(error))?;
+        let readable = self.mappings.iter().find(|m| m.readable && m.writable && !m.shared);
+        let probe = readable
+            .with_context(|| format!("process {pid} has no memory: it is a kernel thread, or exiting"))?;
+        if let Err(error) = self.transfer(&[(probe.start, 1)], &mut [0])
+            && error.raw_os_error() != Some(libc::EFAULT)
+        {
+            return Err(self.explain(error));
+        }
+        let mut header = [0; 20];
+        let program =
+            File::open(self.directory().join("exe")).and_then(|mut file| file.read_exact(&mut header));
+        program.map_err(|error| self.explain(error))?;
+        self.machine.word_size = if header[4] == object::elf::ELFCLASS32 { 4 } else { 8 };
+        self.machine.big_endian = header[5] == object::elf::ELFDATA2MSB;
+        self.machine.cpu = Cpu::from_elf(self.machine.u16(&header[18..]).unwrap_or_default());
+        if self.stop.is_none() {
+            let from_reader = tids.into_iter().skip_while(|tid| *tid != self.reader);
+            self.threads = from_reader.map(unstopped).collect();
+        }
+        Ok(())
+    }
+
+    /// Stops every thread, reads their registers, and lists the mappings again.
+    pub fn stop(&mut self) -> Result<()> {
+        self.hold(Hold::All)?;
+        self.refresh()
+    }
+
+    /// Stops threads and watches the rest, until [`Live::resume`].
+    pub(crate) fn hold(&mut self, hold: Hold) -> Result<()> {
+        self.resume();
+        let pid = self.pid;
+        if hold != Hold::None {
+            ensure!(pid != std::process::id(), "heaptrace cannot stop itself");
+            if let Some(status) = Status::of(pid, self.reader).filter(|status| status.tracer != 0) {
+                return Err(already_traced(pid, status.tracer));
+            }
+        }
+        // A 32-bit process on a 64-bit kernel numbers its calls otherwise.
+        let native = self.machine.word_size == size_of::<usize>();
+        let mut threads = Vec::new();
+        for tid in self.tids()? {
+            let waiting = (hold != Hold::All).then(|| Waiting::of(pid, tid)).flatten();
+            let fragile = || native && waiting.as_ref().is_some_and(|call| call.is_fragile(pid, tid));
+            if (hold == Hold::None || fragile())
+                && let Some(status) = Status::of(pid, tid)
+            {
+                self.watched.push((tid, status));
+                threads
+                    .push(Thread { program_counter: waiting.map(|at| at.program_counter), ..unstopped(tid) });
+            }
+        }
+        if hold != Hold::None {
+            let spared: BTreeSet<u32> = self.watched.iter().map(|(tid, _)| *tid).collect();
+            let (stop, stopped) = Stop::new(pid, self.machine, spared)?;
+            self.stop = Some(stop);
+            threads
+                .extend(stopped.into_iter().map(|t| Thread { robust_list: tasks::robust_list(t.tid), ..t }));
+        }
+        threads.sort_by_key(|thread| (thread.tid != pid, thread.tid));
+        self.reader = threads.first().with_context(|| format!("process {pid} has exited"))?.tid;
+        self.threads = threads;
+        Ok(())
+    }
+
+    pub fn resume(&mut self) -> Held {
+        let slept =
+            |(tid, before): (u32, Status)| before.state != 'R' && Status::of(self.pid, tid) == Some(before);
+        let still = self.watched.drain(..).all(slept);
+        Held { still, pause: self.stop.take().map_or(Duration::ZERO, |mut stop| stop.end()) }
+    }
+
+    pub fn has_exited(&self) -> bool {
+        !self.tids().is_ok_and(|tids| tids.iter().any(|tid| Status::of(self.pid, *tid).is_some()))
+    }
+
+    /// The process's directory in `/proc`, by way of a thread that is alive.
+    pub(crate) fn directory(&self) -> PathBuf {
+        format!("/proc/{}", self.reader).into()
+    }
+
+    fn tids(&self) -> Result<Vec<u32>> {
+        let tids = tasks::list(self.pid).ok().filter(|_| tasks::start_time(self.pid) == self.started);
+        tids.with_context(|| format!("process {} has exited", self.pid))
+    }
+
+    fn explain(&self, error: io::Error) -> anyhow::Error {
+        let pid = self.pid;
+        if self.has_exited() {
+            return anyhow!("process {pid} has exited");
+        }
+        if error.kind() != io::ErrorKind::PermissionDenied {
+            return anyhow!("cannot read process {pid}: {error}");
+        }
+        let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+        let remedy = match scope.trim() {
+            "" | "0" => "run as its user or as root (in a container, with CAP_SYS_PTRACE)",
+            "3" => "kernel.yama.ptrace_scope is 3, which forbids that to everyone; use a core file",
+            _ => "kernel.yama.ptrace_scope restricts that; run as root (in a container, with CAP_SYS_PTRACE)",
+        };
+        anyhow!("not allowed to read the memory of process {pid}: {remedy}")
+    }
+
+    /// Reads pieces into `buffer`, back to back, up to the first unreadable page.
+    fn transfer(&self, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
+        let piece = |&(address, length): &(u64, usize)| {
+            Some(libc::iovec { iov_base: usize::try_from(address).ok()? as *mut _, iov_len: length })
+        };
+        let remote: Vec<libc::iovec> = pieces.iter().map_while(piece).collect();
+        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        // SAFETY: the kernel writes only within `buffer`; the other addresses are the target's.
+        let done = unsafe {
+            libc::process_vm_readv(
+                self.reader as libc::pid_t,
+                &local,
+                1,
+                remote.as_ptr(),
+                remote.len() as _,
+                0,
+            )
+        };
+        usize::try_from(done).map_err(|_| io::Error::last_os_error())
+    }
+}
+
+fn unstopped(tid: u32) -> Thread {
+    Thread { tid, robust_list: tasks::robust_list(tid), ..Thread::default() }
+}
+
+impl Memory for Live {
+    fn machine(&self) -> Machine {
+        self.machine
+    }
+
+    fn pid(&self) -> Option<u32> {
+        Some(self.pid)
+    }
+
+    fn command(&self) -> String {
+        let line = std::fs::read(self.directory().join("cmdline")).unwrap_or_default();
+        String::from_utf8_lossy(&line).trim_end_matches('\0').replace('\0', " ")
+    }
+
+    fn mappings(&self) -> &[Mapping] {
+        &self.mappings
+    }
+
+    fn threads(&self) -> &[Thread] {
+        &self.threads
+    }
+
+    fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        let mut done = 0;
+        // One call moves less than 2 GiB.
+        for part in buffer.chunks_mut(1 << 30) {
+            let moved =
+                self.transfer(&[(address.saturating_add(done as u64), part.len())], part).unwrap_or(0);
+            done += moved;
+            if moved < part.len() {
+                break;
+            }
+        }
+        done
+    }
+
+    fn read_pieces(&self, pieces: &[(u64, usize)], mut buffer: &mut [u8]) -> usize {
+        let mut whole = 0;
+        for batch in pieces.chunks(IOV_MAX) {
+            let Some(part) = buffer.split_off_mut(..batch.iter().map(|piece| piece.1).sum()) else { break };
+            let mut left = self.transfer(batch, part).unwrap_or(0);
+            if left < part.len() {
+                let covered =
+                    |piece: &&(u64, usize)| left.checked_sub(piece.1).map(|rest| left = rest).is_some();
+                return whole + batch.iter().take_while(covered).count();
+            }
+            whole += batch.len();
+        }
+        whole
+    }
+
+    fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        let runs = Pagemap::open(self).and_then(|pages| pages.touched(range.clone()));
+        runs.unwrap_or_else(|_| vec![range])
+    }
+
+    fn open(&self, mapping: &Mapping) -> io::Result<File> {
+        let directory = self.directory();
+        let by_name = directory.join("root").join(mapping.path.strip_prefix("/").unwrap_or(&mapping.path));
+        // Only root may follow `map_files`; the other two ways can lead to another file.
+        let exact = directory.join(format!("map_files/{:x}-{:x}", mapping.start, mapping.end));
+        let usable = |(path, sure): &(PathBuf, bool)| {
+            path.metadata().is_ok_and(|file| file.is_file() && (*sure || file.ino() == mapping.inode))
+        };
+        match [(exact, true), (by_name, false), (directory.join("exe"), false)].into_iter().find(usable) {
+            Some((path, _)) => File::open(path),
+            None => Err(io::Error::new(io::ErrorKind::NotFound, "the mapped file was deleted or replaced")),
+        }
+    }
+}

@@ -1,0 +1,108 @@
+//! What `/proc` tells about threads without disturbing them.
+
+use std::io;
+use std::path::PathBuf;
+
+pub(super) fn directory(pid: u32, tid: u32) -> PathBuf {
+    format!("/proc/{pid}/task/{tid}").into()
+}
+
+pub(super) fn list(pid: u32) -> io::Result<Vec<u32>> {
+    let entries = std::fs::read_dir(format!("/proc/{pid}/task"))?;
+    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
+}
+
+/// Two equal readings of a thread that is not running prove that it did not run in between.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Status {
+    pub state: char,
+    pub process: u32,
+    pub tracer: u32,
+    switches: (u64, u64),
+}
+
+impl Status {
+    /// `None` once the thread has exited.
+    pub fn of(pid: u32, tid: u32) -> Option<Self> {
+        let text = std::fs::read(directory(pid, tid).join("status")).ok()?;
+        let text = String::from_utf8_lossy(&text);
+        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let number = |name| field(name).and_then(|value| value.parse::<u64>().ok());
+        Some(Self {
+            state: field("State:")?.chars().next().filter(|state| !matches!(state, 'Z' | 'X'))?,
+            process: number("Tgid:")? as u32,
+            tracer: number("TracerPid:")? as u32,
+            switches: (number("voluntary_ctxt_switches:")?, number("nonvoluntary_ctxt_switches:")?),
+        })
+    }
+}
+
+/// Where a thread that is off the processor waits.
+pub(super) struct Waiting {
+    /// The system call's number and first argument.
+    call: Option<(libc::c_long, u64)>,
+    pub program_counter: u64,
+}
+
+impl Waiting {
+    pub fn of(pid: u32, tid: u32) -> Option<Self> {
+        let line = std::fs::read_to_string(directory(pid, tid).join("syscall")).ok()?;
+        let hex = |field: &str| u64::from_str_radix(field.strip_prefix("0x")?, 16).ok();
+        let mut fields = line.split_ascii_whitespace();
+        let number = fields.next()?.parse().ok().filter(|number| *number >= 0);
+        Some(Self {
+            program_counter: hex(fields.next_back()?)?,
+            call: number.zip(fields.next().and_then(hex)),
+        })
+    }
+
+    /// The call would fail with `EINTR` after a stop, rather than go on. signal(7) lists these.
+    pub fn is_fragile(&self, pid: u32, tid: u32) -> bool {
+        let Some((number, first)) = self.call else { return false };
+        if matches!(number, libc::SYS_read | libc::SYS_readv | libc::SYS_write | libc::SYS_writev) {
+            let file = std::fs::read_link(directory(pid, tid).join(format!("fd/{first}")));
+            return file.is_ok_and(|file| file.to_string_lossy().starts_with("socket:"));
+        }
+        FRAGILE.contains(&number) || FRAGILE_HERE.contains(&number)
+    }
+}
+
+const FRAGILE: &[libc::c_long] = &[
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_rt_sigtimedwait,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+    libc::SYS_io_getevents,
+    libc::SYS_io_uring_enter,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+    libc::SYS_connect,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmsg,
+    libc::SYS_recvmmsg,
+    libc::SYS_sendto,
+    libc::SYS_sendmsg,
+    libc::SYS_sendmmsg,
+];
+
+#[cfg(target_arch = "x86_64")]
+const FRAGILE_HERE: &[libc::c_long] = &[libc::SYS_epoll_wait];
+/// The numbers are the 64-bit time forms of `recvmmsg`, `semtimedop` and `rt_sigtimedwait`.
+#[cfg(target_arch = "arm")]
+const FRAGILE_HERE: &[libc::c_long] = &[libc::SYS_epoll_wait, libc::SYS_recv, libc::SYS_send, 417, 420, 421];
+#[cfg(not(any(target_arch = "x86_64", target_arch = "arm")))]
+const FRAGILE_HERE: &[libc::c_long] = &[];
+
+pub(super) fn robust_list(tid: u32) -> Option<u64> {
+    let (mut head, mut length) = (0usize, 0usize);
+    // SAFETY: the kernel writes one word through each pointer, and both point at a word.
+    let failed = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
+    (failed == 0 && head != 0).then_some(head as u64)
+}
+
+/// When the process started, in clock ticks since boot. It tells a process from a later one with its pid.
+pub(super) fn start_time(pid: u32) -> Option<u64> {
+    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
+    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_ascii_whitespace().nth(19)?.parse().ok()
+}
