@@ -1,7 +1,10 @@
 //! Development tasks: `cargo xtask --help`.
 
 mod bench;
+mod cache;
 mod cargo;
+mod debian;
+mod guest;
 mod setup;
 mod shell;
 
@@ -14,6 +17,9 @@ use clap::Parser;
 enum Task {
     /// Install the Debian packages that a job needs
     Setup(setup::Args),
+    /// Run tests or a command in qemu, on other kernels and architectures
+    #[command(subcommand)]
+    Guest(guest::Task),
     /// Run benchmarks
     Bench(bench::Args),
 }
@@ -21,6 +27,7 @@ enum Task {
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Setup(args) => setup::run(args),
+        Task::Guest(task) => guest::run(task),
         Task::Bench(args) => bench::run(args),
     };
     match outcome {

@@ -1,0 +1,169 @@
+//! `cargo xtask guest`: runs tests or any command on other kernels and architectures, in qemu.
+
+mod cross;
+mod image;
+mod overlay;
+mod qemu;
+mod system;
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+
+use self::cross::{Builder, Compilers};
+use self::overlay::{Overlay, quote};
+use self::system::{Arch, Release, System};
+use crate::setup::{self, Job};
+use crate::shell::note;
+
+#[derive(clap::Subcommand)]
+pub enum Task {
+    /// Run a command, with heaptrace on its PATH
+    Run(RunArgs),
+    /// Run end-to-end tests
+    Test(TestArgs),
+    /// Run the tests that xtask/guests.txt lists
+    Ci,
+}
+
+#[derive(clap::Args)]
+struct Machine {
+    /// The architectures to boot, with commas between
+    #[arg(long, value_delimiter = ',', default_value = "x86_64")]
+    arch: Vec<Arch>,
+    /// The Debian releases to boot, with commas between
+    #[arg(long, value_delimiter = ',', default_value = "bookworm")]
+    debian: Vec<Release>,
+    /// One more Debian package to unpack in the guest, with its dependencies
+    #[arg(long = "package", value_name = "NAME")]
+    packages: Vec<String>,
+    /// A directory that the guest can read and write as /share
+    #[arg(long, value_name = "DIR")]
+    share: Option<PathBuf>,
+    /// The guest's memory
+    #[arg(long, default_value = "2G")]
+    memory: String,
+    /// End a guest that runs longer than this
+    #[arg(long, value_name = "SECONDS", default_value_t = 1200)]
+    timeout: u64,
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    #[command(flatten)]
+    machine: Machine,
+    /// A file or directory to copy into the guest's working directory
+    #[arg(long = "file", value_name = "PATH")]
+    files: Vec<PathBuf>,
+    /// Do not build heaptrace
+    #[arg(long)]
+    no_heaptrace: bool,
+    /// A command of the guest, or the path of a program or script here, and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    command: Vec<String>,
+}
+
+#[derive(Parser)]
+pub struct TestArgs {
+    #[command(flatten)]
+    machine: Machine,
+    /// Files of tests/tests, without `.rs` [default: all]
+    files: Vec<String>,
+    /// Arguments for each test binary: names to run, `--skip NAME`, `--nocapture`
+    #[arg(last = true)]
+    arguments: Vec<String>,
+}
+
+pub fn run(task: Task) -> Result<()> {
+    setup::install(&[Job::Guest])?;
+    let failures = match task {
+        Task::Run(args) => command(&args)?,
+        Task::Test(args) => tests(&args)?,
+        Task::Ci => plan()?.iter().map(tests).collect::<Result<Vec<_>>>()?.concat(),
+    };
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
+fn plan() -> Result<Vec<TestArgs>> {
+    let lines =
+        include_str!("../../guests.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let parse = |line: &str| {
+        let args = TestArgs::try_parse_from(["test"].into_iter().chain(line.split_whitespace()));
+        args.with_context(|| format!("guests.txt: {line}"))
+    };
+    lines.map(parse).collect()
+}
+
+fn command(args: &RunArgs) -> Result<Vec<String>> {
+    boot_each(&args.machine, |arch, overlay| {
+        if !args.no_heaptrace {
+            let builder = Builder::new(arch)?;
+            builder.install(&builder.heaptrace()?, &overlay.payload("heaptrace"))?;
+        }
+        for file in &args.files {
+            overlay.add(file)?;
+        }
+        let mut words = args.command.clone();
+        if words[0].contains('/') {
+            words[0] = format!("./{}", overlay.add(Path::new(&words[0]))?);
+        }
+        Ok(quote(&words))
+    })
+}
+
+fn tests(args: &TestArgs) -> Result<Vec<String>> {
+    // A guest of the host's architecture borrows the host's compilers and libraries.
+    setup::install(&[Job::Test])?;
+    boot_each(&args.machine, |arch, overlay| {
+        let builder = Builder::new(arch)?;
+        builder.install(&builder.heaptrace()?, &overlay.payload("heaptrace"))?;
+        let arguments = quote(&args.arguments);
+        let mut script = String::from("failed=0\n");
+        for (name, path) in builder.tests(&args.files)? {
+            builder.install(&path, &overlay.payload(format!("test-{name}")))?;
+            script += &format!("echo 'Running {name}'\n");
+            script += &format!(
+                "test-{name} --color=never --include-ignored --skip host_only {arguments} || failed=1\n"
+            );
+        }
+        Ok(script + "exit $failed")
+    })
+}
+
+/// Boots every system asked for, and returns a line for each that failed. `prepare` fills the
+/// overlay for an architecture and returns the script to run.
+fn boot_each(machine: &Machine, prepare: impl Fn(Arch, &Overlay) -> Result<String>) -> Result<Vec<String>> {
+    if let Some(share) = machine.share.as_ref().filter(|share| !share.is_dir()) {
+        bail!("--share {} is not a directory", share.display());
+    }
+    let mut failures = Vec::new();
+    for &arch in &machine.arch {
+        let overlay = Overlay::new()?;
+        overlay.set_job(&prepare(arch, &overlay)?)?;
+        let compilers = Compilers::new(arch)?;
+        for &release in &machine.debian {
+            let (system, start) = (System { arch, release }, Instant::now());
+            note(format!("Booting {system}"));
+            match qemu::boot(system, machine, overlay.path(), &|compiler| compilers.command(compiler)) {
+                Ok(0) => note(format!("{system}: passed in {:.0?}", start.elapsed())),
+                Ok(status) => failures.push(format!("{system}: exit status {status}")),
+                Err(error) => failures.push(format!("{system}: {error:#}")),
+            }
+        }
+    }
+    Ok(failures)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn the_plan_for_ci_names_test_files_that_exist() {
+        for file in super::plan().unwrap().into_iter().flat_map(|args| args.files) {
+            let path = heaptrace_tests::workspace().join("tests/tests").join(&file);
+            assert!(path.with_extension("rs").exists() || path.join("main.rs").exists(), "{file}");
+        }
+    }
+}
