@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use crate::memory::core::Search;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Default)]
 #[command(next_help_heading = "When the core's files have moved")]
 pub struct SearchArgs {
     /// The executable that the core came from

@@ -1,7 +1,9 @@
 //! From arguments to a plan: one file for each command.
 
 pub mod core_file;
+mod progress;
 pub mod report_args;
+mod scan;
 mod trace;
 
 use std::process::ExitCode;
@@ -27,7 +29,10 @@ pub struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// List the most frequent words of a core or any file: a leaked class shows by its vtable
+    Scan(scan::Args),
+}
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
@@ -51,6 +56,7 @@ pub fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
+        Some(Command::Scan(args)) => scan::run(args),
         None => trace::run(cli.trace),
     }
 }

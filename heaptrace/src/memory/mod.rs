@@ -36,6 +36,11 @@ pub trait Memory: Sync {
     /// Opens the file behind a mapping. Fails rather than open another build of it.
     fn open(&self, mapping: &Mapping) -> io::Result<File>;
 
+    /// The target's root directory, where its debug files would be, if that is not simply ours.
+    fn root(&self) -> Option<std::sync::Arc<File>> {
+        None
+    }
+
     /// Lends bytes without a copy where that is possible, from `address` to the end of the piece
     /// that holds it. `None` only means that [`Memory::read`] must be used.
     fn borrow(&self, _address: u64) -> Option<&[u8]> {

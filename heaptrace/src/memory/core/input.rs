@@ -25,7 +25,11 @@ pub struct Input {
 impl Input {
     /// Unpacks zstd, and refuses other compression with the command that undoes it.
     pub fn open(path: &Path) -> Result<Self> {
-        let mut input = Self::open_raw(path, None)?;
+        Self::open_raw(path, None)?.unpacked()
+    }
+
+    pub(crate) fn unpacked(self) -> Result<Self> {
+        let (path, mut input) = (&self.path.clone(), self);
         let head = input.part(0, 6)?;
         let tool = match head[..] {
             [0x28, 0xb5, 0x2f, 0xfd, ..] => "zstd",

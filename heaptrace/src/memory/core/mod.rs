@@ -18,7 +18,7 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, bail, ensure};
 use object::elf::{ET_CORE, PF_W, PF_X, PN_XNUM, PT_NOTE};
@@ -196,13 +196,11 @@ impl Core {
         self.warnings.iter().chain(files).cloned().collect()
     }
 
-    #[allow(dead_code)]
     pub(crate) fn input(&self) -> &Input {
         &self.input
     }
 
     /// In address order.
-    #[allow(dead_code)]
     pub(crate) fn segments(&self) -> &[Segment] {
         &self.segments
     }
@@ -320,6 +318,10 @@ impl Memory for Core {
             Some(Err(why)) => Err(io::Error::other(why.clone())),
             None => Err(io::Error::other("no file backs the mapping")),
         }
+    }
+
+    fn root(&self) -> Option<Arc<File>> {
+        File::open(self.search.sysroot.as_ref()?).ok().map(Arc::new)
     }
 
     fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {

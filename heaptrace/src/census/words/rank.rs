@@ -1,0 +1,283 @@
+//! The most frequent values, with exact counts, in bounded memory.
+//!
+//! A sample picks the values that look frequent. One pass counts those exactly, and counts all the
+//! others only by hash bucket. A bucket's total bounds the count of any value in it, so usually every
+//! bucket is then out of the race. The rest are gathered and counted, the fullest first, in as many
+//! more passes as the memory budget demands. The sample and the hash affect the time, never the answer.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+use foldhash::HashMap;
+
+use super::source::Values;
+use crate::census::work::{Progress, lock, spread};
+
+const FAVOURITE_BITS: u32 = 12;
+const FAVOURITES: usize = 1 << FAVOURITE_BITS;
+const BUCKET_BITS: u32 = 16;
+const BUCKETS: usize = 1 << BUCKET_BITS;
+/// How many values a thread holds back for each bin, so that it seldom takes the bin's lock.
+const STAGED: usize = 128;
+/// Each thread has about 2 MiB of tables, and this many already saturate the memory bus.
+const MOST_THREADS: usize = 128;
+
+#[derive(Clone, Copy)]
+pub(super) struct Budget {
+    /// The values gathered in one pass.
+    pub pass: usize,
+    /// The values of one bin, which should fit the processor's cache.
+    pub bin: usize,
+    /// The bytes sampled from one piece.
+    pub sample: usize,
+}
+
+impl Default for Budget {
+    fn default() -> Self {
+        Self { pass: 72 << 20, bin: 128 << 10, sample: 512 }
+    }
+}
+
+/// The `size` best so far. Of equal counts, the lower value wins.
+struct Best {
+    size: usize,
+    /// The worst is on top.
+    heap: BinaryHeap<(Reverse<u64>, u64)>,
+}
+
+impl Best {
+    /// What a newcomer must sort before.
+    fn bar(&self) -> (Reverse<u64>, u64) {
+        self.heap.peek().copied().filter(|_| self.heap.len() == self.size).unwrap_or((Reverse(0), 0))
+    }
+
+    fn offer(&mut self, value: u64, count: u64) {
+        if (Reverse(count), value) < self.bar() {
+            self.heap.push((Reverse(count), value));
+            if self.heap.len() > self.size {
+                self.heap.pop();
+            }
+        }
+    }
+}
+
+/// Seeded anew for each run, so that no file can be made to crowd one bucket.
+#[derive(Clone, Copy)]
+struct Hash(u64);
+
+impl Hash {
+    #[inline(always)]
+    fn of(self, value: u64) -> u64 {
+        (value ^ value >> 29).wrapping_mul(self.0)
+    }
+
+    #[inline(always)]
+    fn slot(self, value: u64) -> usize {
+        (self.of(value) >> (64 - FAVOURITE_BITS)) as usize
+    }
+
+    #[inline(always)]
+    fn bucket(self, value: u64) -> usize {
+        (self.of(value) >> (64 - BUCKET_BITS)) as usize
+    }
+}
+
+/// The values of some buckets. Those beyond its capacity are repeats, and go into `counted`.
+#[derive(Default)]
+struct Bin {
+    values: Vec<u64>,
+    counted: HashMap<u64, u64>,
+}
+
+impl Bin {
+    fn add(&mut self, values: &[u64]) {
+        if self.values.len() + values.len() > self.values.capacity() {
+            self.fold();
+        }
+        self.values.extend_from_slice(values);
+    }
+
+    fn fold(&mut self) {
+        for run in self.values.chunk_by(|a, b| a == b) {
+            *self.counted.entry(run[0]).or_default() += run.len() as u64;
+        }
+        self.values.clear();
+    }
+
+    /// Offers every value that could win, and leaves the bin empty.
+    fn settle(&mut self, hash: Hash, filter: &mut Vec<u8>, best: &Mutex<Best>) {
+        if !self.counted.is_empty() {
+            self.fold();
+            let mut best = lock(best);
+            std::mem::take(&mut self.counted).into_iter().for_each(|(value, count)| best.offer(value, count));
+            return;
+        }
+        // Counting by a finer hash first spares the sort nearly all the values that occur once.
+        filter.clear();
+        filter.resize((self.values.len() * 8).next_power_of_two().min(1 << 20), 0);
+        let mask = filter.len() - 1;
+        let cell = |value: u64| (hash.of(value) >> (64 - BUCKET_BITS - 20)) as usize & mask;
+        for value in &self.values {
+            filter[cell(*value)] = filter[cell(*value)].saturating_add(1);
+        }
+        let (Reverse(least), last) = lock(best).bar();
+        let mut kept = 0;
+        for index in 0..self.values.len() {
+            let value = self.values[index];
+            let most = u64::from(filter[cell(value)]);
+            self.values[kept] = value;
+            kept += usize::from((most == 255) | (most > least) | (most == least) & (value < last));
+        }
+        self.values.truncate(kept);
+        self.values.sort_unstable();
+        let mut best = lock(best);
+        self.values.chunk_by(|a, b| a == b).for_each(|run| best.offer(run[0], run.len() as u64));
+        self.values.clear();
+    }
+}
+
+struct Race<'a> {
+    values: &'a Values<'a>,
+    progress: &'a Progress,
+    hash: Hash,
+    /// The value that each slot counts exactly.
+    favourites: Box<[u64; FAVOURITES]>,
+}
+
+/// The `size` most frequent values with their counts, best first, and the number of all values.
+pub(super) fn rank(
+    values: &Values,
+    size: usize,
+    budget: Budget,
+    progress: &Progress,
+) -> Result<(Vec<(u64, u64)>, u64)> {
+    let hash = Hash(RandomState::new().hash_one(0) | 1);
+    let mut race = Race { values, progress, hash, favourites: Box::new([0; FAVOURITES]) };
+    race.pick_favourites(budget.sample)?;
+    values.unreadable.store(0, Relaxed);
+    let mut counts = race.count()?;
+    let unreadable = values.unreadable.load(Relaxed);
+    if values.member.is_none() {
+        counts[hash.slot(0)] += values.words.in_holes;
+    }
+    let total = counts.iter().sum();
+    let (exact, totals) = counts.split_at(FAVOURITES);
+    let mut best = Best { size, heap: BinaryHeap::new() };
+    race.favourites.iter().zip(exact).for_each(|(value, count)| best.offer(*value, *count));
+
+    let mut waiting: Vec<usize> = (0..BUCKETS).filter(|bucket| totals[*bucket] > 0).collect();
+    waiting.sort_unstable_by_key(|bucket| totals[*bucket]);
+    // Any bucket's distinct values fit a bin several times over.
+    let capacity = budget.bin.max((4 * totals.iter().sum::<u64>() / BUCKETS as u64) as usize);
+    let (best, mut bins) = (Mutex::new(best), Vec::<Mutex<Bin>>::new());
+    for pass in 2.. {
+        let Reverse(least) = lock(&best).bar().0;
+        waiting.retain(|bucket| totals[*bucket] >= least);
+        if waiting.is_empty() || size == 0 {
+            break;
+        }
+        let (routes, loads) = plan(&mut waiting, totals, capacity, budget.pass);
+        bins.resize_with(loads.len(), Default::default);
+        bins.iter().zip(loads).for_each(|(bin, load)| lock(bin).values.reserve_exact(load.min(capacity)));
+        progress.begin(format!("counting rarer words, pass {pass}"), values.words.pieces.len() as u64);
+        race.gather(&routes, &bins)?;
+        spread(bins.len(), MOST_THREADS, Vec::new, |filter, index| {
+            lock(&bins[index]).settle(hash, filter, &best);
+            Ok(())
+        })?;
+    }
+    values.unreadable.store(unreadable, Relaxed);
+    let ranked = std::mem::take(&mut lock(&best).heap).into_sorted_vec();
+    Ok((ranked.into_iter().map(|(Reverse(count), value)| (value, count)).collect(), total))
+}
+
+/// Takes the fullest buckets that one pass has room for. Returns each bucket's bin, counted from 1,
+/// and each bin's load.
+fn plan(waiting: &mut Vec<usize>, totals: &[u64], capacity: usize, room: usize) -> (Vec<u16>, Vec<usize>) {
+    let (mut routes, mut loads, mut spent) = (vec![0; BUCKETS], Vec::<usize>::new(), 0);
+    while let Some(&bucket) = waiting.last() {
+        let total = usize::try_from(totals[bucket]).unwrap_or(usize::MAX);
+        match loads.last_mut() {
+            Some(load) if load.saturating_add(total) <= capacity => *load += total,
+            _ if spent >= room => break,
+            _ => {
+                // A bin that overflows keeps a hash table too.
+                spent += if total > capacity { 3 * capacity } else { capacity };
+                loads.push(total);
+            }
+        }
+        routes[bucket] = loads.len() as u16;
+        waiting.pop();
+    }
+    (routes, loads)
+}
+
+impl Race<'_> {
+    fn pick_favourites(&mut self, sample: usize) -> Result<()> {
+        let pieces = self.values.words.pieces.len();
+        let (mut seen, mut buffer) = (HashMap::<u64, u32>::default(), Vec::new());
+        for piece in (0..pieces).step_by(pieces / 2048 + 1) {
+            let most = sample * (256 / pieces).max(1);
+            self.values.visit(piece, most, &mut buffer, |value| *seen.entry(value).or_default() += 1)?;
+        }
+        let mut seen = Vec::from_iter(seen);
+        seen.sort_unstable_by_key(|(_, count)| *count);
+        // Zero goes last, to keep its slot: the holes are added there. It also marks unused slots,
+        // where no zero can arrive.
+        for value in seen.into_iter().map(|(value, _)| value).chain([0]) {
+            self.favourites[self.hash.slot(value)] = value;
+        }
+        Ok(())
+    }
+
+    /// The count of each favourite, then the total of each bucket.
+    fn count(&self) -> Result<Vec<u64>> {
+        let (hash, favourites, pieces) = (self.hash, &*self.favourites, self.values.words.pieces.len());
+        self.progress.begin("counting words", pieces as u64);
+        let new_state = || (vec![0u64; FAVOURITES + BUCKETS], Vec::new());
+        let states = spread(pieces, MOST_THREADS, new_state, |(counts, buffer), piece| {
+            self.progress.advance(1);
+            let counts = &mut counts[..FAVOURITES + BUCKETS];
+            self.values.visit(piece, usize::MAX, buffer, |value| {
+                let (slot, bucket) = (hash.slot(value), FAVOURITES + hash.bucket(value));
+                counts[std::hint::select_unpredictable(favourites[slot] == value, slot, bucket)] += 1;
+            })
+        })?;
+        Ok((0..FAVOURITES + BUCKETS).map(|at| states.iter().map(|(counts, _)| counts[at]).sum()).collect())
+    }
+
+    /// Puts the values of the routed buckets into their bins.
+    fn gather(&self, routes: &[u16], bins: &[Mutex<Bin>]) -> Result<()> {
+        let (hash, favourites, routes) = (self.hash, &*self.favourites, &routes[..BUCKETS]);
+        let new_state = || (vec![Vec::with_capacity(STAGED); bins.len()], Vec::new(), Vec::new());
+        let pieces = self.values.words.pieces.len();
+        let states = spread(pieces, MOST_THREADS, new_state, |(staged, wanted, buffer), piece| {
+            self.progress.advance(1);
+            wanted.resize(wanted.len().max(self.values.words.pieces[piece].length / 4 + 1), 0);
+            // Without a branch, which would be mispredicted half of the time.
+            let mut kept = 0;
+            self.values.visit(piece, usize::MAX, buffer, |value| {
+                wanted[kept] = value;
+                kept +=
+                    usize::from((routes[hash.bucket(value)] != 0) & (favourites[hash.slot(value)] != value));
+            })?;
+            for value in &wanted[..kept] {
+                let bin = usize::from(routes[hash.bucket(*value)]) - 1;
+                staged[bin].push(*value);
+                if staged[bin].len() == STAGED {
+                    lock(&bins[bin]).add(&staged[bin]);
+                    staged[bin].clear();
+                }
+            }
+            Ok(())
+        })?;
+        for (staged, ..) in states {
+            bins.iter().zip(staged).for_each(|(bin, values)| lock(bin).add(&values));
+        }
+        Ok(())
+    }
+}
