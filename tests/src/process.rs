@@ -40,7 +40,7 @@ pub struct Finished {
     pub elapsed: Duration,
     /// User and system time together.
     pub cpu: Duration,
-    /// In bytes. The kernel never gives less than the parent's own peak at the time of the spawn.
+    /// In bytes. The kernel never gives less than the parent's own size at the time of the spawn.
     pub peak_rss: u64,
     command: String,
 }
@@ -59,6 +59,8 @@ impl Process {
     /// Starts a command with the streams that the caller set. Those that are not piped read as empty.
     pub fn spawn_as_is(command: &mut Command) -> Result<Self> {
         let shown = format!("{command:?}");
+        // A child's peak resident size starts at its parent's, so bring ours down to the present size.
+        let _ = fs::write("/proc/self/clear_refs", "5");
         let started = Instant::now();
         let mut child = command.spawn().with_context(|| {
             format!("cannot start {shown} (`cargo xtask setup` installs what tests need)")

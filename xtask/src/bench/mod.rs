@@ -3,9 +3,12 @@
 //! A benchmark starts programs with the test harness, whose `Finished` has the elapsed time, the
 //! CPU time and the peak resident size. It fails when a run is not valid. A missed target is printed.
 
-#![allow(dead_code)]
-
+mod footprint;
+mod overhead;
+mod peers;
 mod samples;
+mod traced;
+mod workload;
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -24,7 +27,33 @@ struct Benchmark {
     run: fn(&Bench) -> Result<()>,
 }
 
-const BENCHMARKS: &[Benchmark] = &[];
+const BENCHMARKS: &[Benchmark] = &[
+    Benchmark {
+        name: "pairs",
+        about: "the cost of tracing a malloc/free pair, beside other tracers",
+        by_default: true,
+        run: overhead::pairs,
+    },
+    Benchmark {
+        name: "programs",
+        about: "the slowdown of python3 and redis-server, beside other tracers",
+        by_default: true,
+        run: overhead::programs,
+    },
+    Benchmark { name: "growth", about: "the cost of --growth", by_default: true, run: overhead::growth },
+    Benchmark {
+        name: "footprint",
+        about: "the tracer's time to start and to report, and its memory",
+        by_default: true,
+        run: footprint::run,
+    },
+    Benchmark {
+        name: "steady",
+        about: "the tracer's memory over ten minutes",
+        by_default: false,
+        run: footprint::steady,
+    },
+];
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -1,0 +1,90 @@
+//! heaptrace as a contender, and the checks that make its run count.
+
+use anyhow::{Context, Result, ensure};
+use heaptrace_tests::Trace;
+use serde_json::Value;
+
+use super::Bench;
+use super::workload::{LOOP_DEPTH, Target, Workload};
+
+/// `--sample-bytes 512k` records one in this many of the loop's 64-byte blocks.
+const BLOCKS_PER_SAMPLE: f64 = 8192.0;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Exact,
+    Sampled,
+    Growth,
+}
+
+impl Mode {
+    pub fn flags(self) -> &'static [&'static str] {
+        match self {
+            Self::Exact => &["--track-free"],
+            Self::Sampled => &["--track-free", "--sample-bytes", "512k"],
+            Self::Growth => &["--growth"],
+        }
+    }
+
+    pub fn attach(self, bench: &Bench, target: &Target) -> Result<Trace> {
+        let pid = target.process.pid().to_string();
+        Trace::start(bench.heaptrace().args(["-p", &pid, "--format", "json"]).args(self.flags()))
+    }
+
+    /// Fails unless the profile lost nothing, and agrees with the operations that the workload counted.
+    pub fn check(self, profile: &Value, workload: Workload, operations: u64) -> Result<()> {
+        ensure!(profile["lost"]["events"] == 0, "heaptrace lost events: {}", profile["lost"]);
+        let sites = profile["sites"].as_array().context("the profile has no sites")?;
+        let count = |wanted: &dyn Fn(&Value) -> bool| -> u64 {
+            sites.iter().filter(|site| wanted(site)).filter_map(|site| site["alloc_count"].as_u64()).sum()
+        };
+        let (all, complete) = (count(&|_| true), count(&|site| site["complete"] == true));
+        let in_loop = count(&is_whole_loop_stack);
+        let is_loop = matches!(workload, Workload::Loop { .. });
+        let valid = match self {
+            Self::Exact if is_loop => in_loop == operations,
+            Self::Exact => all >= operations && complete * 100 >= all * 99,
+            // Five standard errors.
+            Self::Sampled if is_loop => {
+                in_loop > 0
+                    && in_loop.abs_diff(operations) as f64
+                        <= 5.0 * (operations as f64 * BLOCKS_PER_SAMPLE).sqrt()
+            }
+            Self::Sampled => all > 0,
+            Self::Growth => profile["capture"]["growth"] == true && (in_loop > 0 || !is_loop),
+        };
+        ensure!(
+            valid,
+            "heaptrace {} saw {all} allocations in {operations} operations: {complete} with complete stacks, \
+             {in_loop} with the loop's whole stack",
+            self.flags().join(" ")
+        );
+        Ok(())
+    }
+}
+
+fn is_whole_loop_stack(site: &Value) -> bool {
+    let names =
+        site["frames"].as_array().into_iter().flatten().filter_map(|frame| frame["function"].as_str());
+    let own = names.filter(|name| *name == "churn" || name.starts_with("level"));
+    site["complete"] == true && own.count() == LOOP_DEPTH
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_loss_a_miscount_or_a_short_stack_spoils_a_run() {
+        let check = |lost: u64, count: u64, depth: usize| {
+            let site = json!({"alloc_count": count, "complete": true, "frames": vec![json!({"function": "level"}); depth]});
+            Mode::Exact.check(&json!({"lost": {"events": lost}, "sites": [site]}), Workload::PLAIN_LOOP, 100)
+        };
+        check(0, 100, LOOP_DEPTH).unwrap();
+        assert!(check(1, 100, LOOP_DEPTH).is_err());
+        assert!(check(0, 99, LOOP_DEPTH).is_err());
+        assert!(check(0, 100, LOOP_DEPTH - 1).is_err());
+    }
+}
