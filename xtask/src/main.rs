@@ -7,6 +7,7 @@ mod debian;
 mod guest;
 mod setup;
 mod shell;
+mod test;
 
 use std::process::ExitCode;
 
@@ -17,6 +18,8 @@ use clap::Parser;
 enum Task {
     /// Install the Debian packages that a job needs
     Setup(setup::Args),
+    /// Install what tests need, then run the unit tests and the end-to-end tests
+    Test(test::Args),
     /// Run tests or a command in qemu, on other kernels and architectures
     #[command(subcommand)]
     Guest(guest::Task),
@@ -28,6 +31,7 @@ fn main() -> ExitCode {
     let outcome = match Task::parse() {
         Task::Setup(args) => setup::run(args),
         Task::Guest(task) => guest::run(task),
+        Task::Test(args) => test::run(args),
         Task::Bench(args) => bench::run(args),
     };
     match outcome {

@@ -19,7 +19,11 @@ prepare() {
         echo '127.0.0.1 localhost' >/etc/hosts &&
         ip link set lo up &&
         depmod || return
-    # Each kernel has one of the two transports built in or not at all.
+    # Programs are linked against mimalloc 2, whose interface mimalloc 3 keeps.
+    for library in /usr/lib/*/libmimalloc.so.3; do
+        [ ! -e "$library" ] || ln -s "$library" "${library%3}2"
+    done
+    # A kernel may have a transport built in.
     modprobe -q virtio_pci
     modprobe -q virtio_mmio
     modprobe 9pnet_virtio && modprobe 9p && share host || return

@@ -19,7 +19,7 @@ use crate::debian::Archive;
 const KERNEL_FAULTS: u32 = 1 << 5 | 1 << 7 | 1 << 9;
 
 /// The watchdogs are off because a busy host can stall a guest's CPU for long.
-const KERNEL_ARGUMENTS: &str = "loglevel=4 panic=-1 oops=panic mitigations=off cryptomgr.notests \
+const KERNEL_ARGUMENTS: &str = "loglevel=3 panic=-1 oops=panic mitigations=off cryptomgr.notests \
     nowatchdog no_timer_check rcupdate.rcu_cpu_stall_suppress=1";
 
 /// Runs the `/job` script of `overlay`, and returns its exit status.
