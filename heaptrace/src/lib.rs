@@ -4,6 +4,8 @@ pub mod census;
 pub mod cli;
 pub mod memory;
 pub mod profile;
+#[allow(dead_code, unused_imports)]
+mod ptmalloc;
 pub mod report;
 pub mod symbols;
 pub mod target;
