@@ -6,12 +6,14 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use object::{Object, ReadCache};
+use object::{Object, ObjectSection, ReadCache};
+use rustix::fs::MemfdFlags;
 
 use super::root;
 use crate::target::module::{Module, fd_path};
 
 const DEBUG_DIR: &str = "/usr/lib/debug";
+const MAX_EMBEDDED: u64 = 128 << 20;
 
 /// An open file that was checked to belong to a module.
 #[derive(Debug)]
@@ -64,6 +66,15 @@ pub(super) fn shared_part(module: &Module, linker: &DebugFile, link: &Path, id: 
 pub(super) fn package(module: &Module) -> Option<File> {
     let paths = [module.path.with_added_extension("dwp")];
     candidates(module, &paths).map(|found| found.file).find(is_elf)
+}
+
+/// The symbol table that Fedora and RHEL pack into a stripped file's `.gnu_debugdata`, as an ELF file.
+pub(super) fn embedded(file: &File) -> Option<File> {
+    let reader = reader(file)?;
+    let packed = object::File::parse(&reader).ok()?.section_by_name(".gnu_debugdata")?.data().ok()?;
+    let mut unpacked = File::from(rustix::fs::memfd_create("symbols", MemfdFlags::CLOEXEC).ok()?);
+    std::io::copy(&mut lzma_rust2::XzReader::new(packed, false).take(MAX_EMBEDDED), &mut unpacked).ok()?;
+    Some(unpacked)
 }
 
 fn build_id_path(id: &str) -> Option<PathBuf> {

@@ -22,7 +22,9 @@ fn read(module: &Module, offsets: &[u64], intact: bool) -> (Vec<Vec<Frame>>, Opt
     };
     let sources: Vec<&DebugFile> = own.iter().chain(&separate).collect();
 
-    let names = table::look_up(&sources.iter().map(|source| &source.file).collect::<Vec<_>>(), offsets);
+    let embedded = own.as_ref().filter(|_| separate.is_err()).and_then(|own| debug_file::embedded(&own.file));
+    let tables: Vec<_> = sources.iter().map(|source| &source.file).chain(&embedded).collect();
+    let names = table::look_up(&tables, offsets);
     let source = sources.iter().find(|source| dwarf::is_in(&source.file));
     let (mut lines, damage) = match source.map(|source| (source, dwarf::frames(module, source, offsets))) {
         Some((_, Ok(lines))) => (lines, None),

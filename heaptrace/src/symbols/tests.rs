@@ -49,7 +49,7 @@ impl Built {
     fn sh(&self, script: &str) -> String {
         let output = Command::new("sh").args(["-ec", script]).current_dir(&self.dir).output().unwrap();
         let said = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success(), "{script} (needs gcc, binutils and dwz): {said}");
+        assert!(output.status.success(), "{script} (needs gcc, binutils, dwz and xz): {said}");
         String::from_utf8(output.stdout).unwrap()
     }
 
@@ -129,6 +129,16 @@ fn a_stripped_function_does_not_take_its_neighbours_name() {
     built.sh("strip app");
     let module = built.module();
     assert_warns(built.see(&module), None, module.build_id.as_ref().unwrap());
+}
+
+#[test]
+fn a_packed_symbol_table_names_a_stripped_function() {
+    let built = Built::new("");
+    built.sh("objcopy --only-keep-debug app mini; strip -g mini; xz mini; strip app");
+    built.sh("objcopy --add-section .gnu_debugdata=mini.xz app");
+    assert_eq!(built.see(&built.module()), (vec![(Some("hidden".into()), None)], Vec::new()));
+    built.sh("truncate -s 200 mini.xz; objcopy --update-section .gnu_debugdata=mini.xz app");
+    assert_warns(built.see(&built.module()), None, "is stripped");
 }
 
 #[test]
