@@ -17,6 +17,7 @@
 //! left out there: use that for tests that need gdb, valgrind or a server. A test that must never
 //! run on the host is marked `#[ignore = "runs in a guest"]` and starts with [`require_guest`].
 
+mod browser;
 pub mod guest;
 mod process;
 mod program;
@@ -26,6 +27,7 @@ mod wait;
 
 use std::path::Path;
 
+pub use browser::Browser;
 pub use guest::{in_guest, require_guest};
 pub use process::{Finished, Process, run};
 pub use program::{Compiler, Program, Toolchain, copy_executable, program_source};

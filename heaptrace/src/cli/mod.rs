@@ -2,6 +2,7 @@
 
 pub mod core_file;
 mod progress;
+mod report;
 pub mod report_args;
 mod scan;
 mod trace;
@@ -32,6 +33,8 @@ pub struct Cli {
 enum Command {
     /// List the most frequent words of a core or any file: a leaked class shows by its vtable
     Scan(scan::Args),
+    /// Render a saved profile, or what grew since another
+    Report(report::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -57,6 +60,7 @@ pub fn main() -> ExitCode {
 fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Some(Command::Scan(args)) => scan::run(args),
+        Some(Command::Report(args)) => report::run(args),
         None => trace::run(cli.trace),
     }
 }

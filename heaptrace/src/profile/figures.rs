@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ages, Estimate, Profile, Site, Totals};
+use super::{Ages, Bucket, Estimate, Profile, Site, Totals};
 
 /// One of the four figures that a site has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -141,7 +141,7 @@ impl Site {
     }
 
     /// Adds another site's figures, and keeps this one's stack.
-    pub(super) fn absorb(&mut self, other: &Self) {
+    pub(crate) fn absorb(&mut self, other: &Self) {
         let mut merged = self.merged.unwrap_or(super::Merged { stacks: 1, heaviest: self.totals });
         merged.stacks = merged.stacks.saturating_add(other.stacks());
         self.merged = Some(merged);
@@ -149,6 +149,13 @@ impl Site {
         self.min_size = self.min_size.min(other.min_size);
         self.max_size = self.max_size.max(other.max_size);
         self.estimate = Estimate::combine(self.estimate, other.estimate);
+        self.bytes_at_peak = self.bytes_at_peak.saturating_add(other.bytes_at_peak);
+        self.temporary_count = self.temporary_count.saturating_add(other.temporary_count);
+        Bucket::add_all(&mut self.live_sizes, &other.live_sizes);
+        self.history.resize(self.history.len().max(other.history.len()), 0);
+        for (ours, theirs) in self.history.iter_mut().zip(&other.history) {
+            *ours = ours.saturating_add(*theirs);
+        }
         if let Some(theirs) = &other.ages {
             match &mut self.ages {
                 Some(ages) => ages.absorb(theirs),
@@ -162,12 +169,13 @@ impl Ages {
     fn absorb(&mut self, other: &Self) {
         self.oldest_ms = self.oldest_ms.max(other.oldest_ms);
         self.newest_ms = self.newest_ms.min(other.newest_ms);
+        Bucket::add_all(&mut self.buckets, &other.buckets);
     }
 }
 
 impl Profile {
     /// Everything but the sites.
-    pub(super) fn header(&self) -> Self {
+    pub(crate) fn header(&self) -> Self {
         Self {
             capture: self.capture.clone(),
             processes: self.processes.clone(),
@@ -175,6 +183,8 @@ impl Profile {
             overhead: self.overhead.clone(),
             internal: self.internal.clone(),
             view: self.view.clone(),
+            history: self.history.clone(),
+            sizes: self.sizes.clone(),
             sites: Vec::new(),
             ..*self
         }

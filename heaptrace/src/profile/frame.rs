@@ -1,12 +1,13 @@
 //! What to call a frame, and when two frames are the same place.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
-use super::{Frame, Site};
+use super::{Frame, GroupBy, Site};
 
 /// A frame's identity, as precise as what is known of it.
 #[derive(PartialEq, Eq, Hash)]
-pub(super) enum Place<'a> {
+pub(crate) enum Place<'a> {
     Exact(&'a Frame),
     Line {
         module: Option<&'a str>,
@@ -51,7 +52,7 @@ impl Frame {
     }
 
     /// Two calls on one source line are one place. Without lines, each return address is its own.
-    pub(super) fn place(&self, across_runs: bool) -> Place<'_> {
+    pub(crate) fn place(&self, across_runs: bool) -> Place<'_> {
         let module = if across_runs { self.module_name() } else { self.module.as_deref() };
         match (self.function.as_deref(), self.line.filter(|line| *line > 0), self.offset) {
             (Some(function), Some(line), _) => {
@@ -75,6 +76,12 @@ impl Frame {
 }
 
 impl Site {
+    /// The frames that all of the site's figures passed through: of stacks merged by caller, only that.
+    pub(crate) fn common_frames(&self, group_by: GroupBy) -> &[Arc<Frame>] {
+        let caller = self.frames.get(self.caller..=self.caller);
+        caller.filter(|_| group_by == GroupBy::Caller && self.merged.is_some()).unwrap_or(&self.frames)
+    }
+
     /// The first frame outside allocator wrappers, once the profile is selected.
     pub fn caller_frame(&self) -> Option<&Frame> {
         self.frames.get(self.caller).map(|frame| &**frame)

@@ -29,6 +29,9 @@ impl Group<'_> {
         let mut merged = Site { caller, ..heaviest.clone() };
         for (site, _) in self.members.iter().filter(|(site, _)| !std::ptr::eq(*site, heaviest)) {
             merged.absorb(site);
+            // A change that was saved is that of one stack, not of the group.
+            merged.change = None;
+            merged.base.iter_mut().zip(&site.base).for_each(|(ours, theirs)| ours.absorb(theirs));
         }
         Some(merged)
     }
@@ -75,7 +78,9 @@ pub(super) fn group<'a>(
 ) -> Vec<Group<'a>> {
     let both = || [profile].into_iter().chain(earlier);
     let mut wrappers = Wrappers::learn(&selection.wrappers, both().flat_map(|profile| &profile.sites));
-    let by_caller = selection.group_by == GroupBy::Caller;
+    // Stacks that were merged when they were saved cannot be told apart again.
+    let by_caller =
+        selection.group_by == GroupBy::Caller || both().any(|p| p.view.group_by == GroupBy::Caller);
     let exact = !by_caller && !across_runs;
     let mut places = Places { exact, across_runs, numbers: HashMap::default(), seen: HashMap::default() };
     let mut passes = HashMap::<*const Frame, bool>::default();

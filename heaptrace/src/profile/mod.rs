@@ -1,8 +1,13 @@
 //! The symbolized model that every report reads. Its JSON form is the saved recording.
 
+mod compare;
+mod distribution;
 mod figures;
 pub(crate) mod frame;
 mod group;
+mod highlights;
+mod history;
+pub(crate) mod load;
 mod select;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -13,7 +18,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use distribution::Bucket;
+pub(crate) use distribution::{age_bucket, size_bucket};
 pub use figures::{Change, Metric};
+pub use highlights::{Highlight, Highlights};
+pub use history::{History, Peak, Trend};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
 
 /// The version of the JSON form that this build writes.
@@ -22,6 +31,7 @@ pub const FORMAT_VERSION: u32 = 1;
 /// What a trace saw.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Profile {
+    #[serde(deserialize_with = "load::version")]
     pub format_version: u32,
     pub tracked_frees: bool,
     pub totals: Totals,
@@ -44,6 +54,15 @@ pub struct Profile {
     /// How the sites were ranked and what was left out. [`Selection::apply`] fills it.
     #[serde(default)]
     pub view: View,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub history: Option<History>,
+    /// Present when frees were tracked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak: Option<Peak>,
+    /// Every allocation, by size.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub sizes: Vec<Bucket>,
+    #[serde(deserialize_with = "load::sites")]
     pub sites: Vec<Site>,
 }
 
@@ -146,6 +165,21 @@ pub struct Site {
     /// Present when the figures are estimates.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub estimate: Option<Estimate>,
+    /// The site's part of each point of the profile's history. Empty when they are all zero.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub history: Vec<u64>,
+    /// What `history` says, once selected.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub trend: Option<Trend>,
+    /// The site's live bytes at the moment of the profile's peak.
+    #[serde(default)]
+    pub bytes_at_peak: u64,
+    /// Blocks that were freed at once.
+    #[serde(default)]
+    pub temporary_count: u64,
+    /// The live blocks, by size.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub live_sizes: Vec<Bucket>,
     /// The index in `frames` of the first frame outside allocator wrappers, once selected.
     #[serde(default)]
     pub caller: usize,
@@ -188,6 +222,8 @@ pub enum Incomplete {
 pub struct Ages {
     pub oldest_ms: u64,
     pub newest_ms: u64,
+    /// The live blocks, by age in milliseconds.
+    pub buckets: Vec<Bucket>,
 }
 
 /// How far sampled figures can be trusted. Errors are one standard error, and add in quadrature.

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::group::group;
-use super::{Change, Estimate, Incomplete, Metric, Profile, Site, Totals};
+use super::{Change, Estimate, Highlights, Incomplete, Metric, Profile, Site, Totals};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -56,6 +56,7 @@ pub struct View {
     pub omitted: Vec<Omitted>,
     /// The allocations whose stack is not complete, by cause, omitted sites included.
     pub incomplete: BTreeMap<Incomplete, u64>,
+    pub highlights: Highlights,
     /// The net change of the totals since the previous report or the base.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub change: Option<Change>,
@@ -114,10 +115,7 @@ impl Selection {
         if let Some(earlier) = earlier {
             shown.view.change = Some(profile.totals.since(&earlier.totals));
             if is_difference {
-                shown.view.base = Some(earlier.totals);
-                shown.view.omitted.clear();
-                shown.totals = Totals::zero(profile.tracked_frees);
-                shown.estimate = None;
+                shown.begin_difference(profile, earlier);
             }
         }
 
@@ -127,27 +125,33 @@ impl Selection {
                 let change = site.totals.since(&group.earlier);
                 site.change = Some(change);
                 if is_difference {
-                    site.base = Some(group.earlier);
-                    site.totals = change.growth();
+                    site.become_difference(group.earlier);
                     site.estimate = Estimate::combine(site.estimate, group.earlier_estimate);
                     shown.totals.absorb(&site.totals);
                     shown.estimate = Estimate::combine(shown.estimate, site.estimate);
                 }
-            } else if site.merged.is_some() && site.base.is_none() {
-                // A saved change is that of one stack, not of the group.
-                site.change = None;
             }
+            site.trend = shown.trend_of(&site.history);
             if !group.wanted {
                 shown.view.omit(Reason::Filter, &site.totals);
             } else if is_difference && site.totals.get(metric) == 0 {
                 shown.view.omit(Reason::NoGrowth, &site.totals);
-            } else if self.only_live && site.totals.live_count == Some(0) && site.totals.get(metric) == 0 {
-                shown.view.omit(Reason::NothingLive, &site.totals);
             } else {
                 shown.sites.push(site);
             }
         }
 
+        // Sites that were cut before the profile was saved are in the saved highlights alone.
+        if profile.view.omitted.is_empty() || self.filter.is_some() {
+            shown.view.highlights = Highlights::of(&shown.sites);
+        }
+        if self.only_live {
+            let is_empty =
+                |site: &mut Site| site.totals.live_count == Some(0) && site.totals.get(metric) == 0;
+            for site in shown.sites.extract_if(.., is_empty) {
+                shown.view.omit(Reason::NothingLive, &site.totals);
+            }
+        }
         shown.sites.sort_unstable_by(|a, b| {
             let by_weight = metric.rank(&b.totals).cmp(&metric.rank(&a.totals));
             by_weight.then(a.pid.cmp(&b.pid)).then_with(|| a.frames.cmp(&b.frames))

@@ -43,6 +43,10 @@ impl Destination {
         matches!(self.kind, Kind::Stream(_))
     }
 
+    pub(super) fn wants_gzip(&self) -> bool {
+        self.name.ends_with(".gz")
+    }
+
     pub fn is_terminal(&self) -> bool {
         matches!(&self.kind, Kind::Stream(file) if file.is_terminal())
     }

@@ -1,13 +1,20 @@
 //! Profiles to reports: one file for each format.
 
 mod destination;
-mod summary;
+mod folded;
+mod html;
+pub mod input;
+mod pprof;
+pub(crate) mod summary;
+mod svg;
 mod text;
 
 use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 
 pub use destination::Destination;
@@ -36,13 +43,10 @@ impl Format {
     /// The format that a file's extension names.
     pub fn of_file(path: &Path) -> Option<Self> {
         let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
-        match name.rsplit_once('.')?.1 {
+        match name.strip_suffix(".gz").unwrap_or(&name).rsplit_once('.')?.1 {
             "json" => Some(Self::Json),
             "folded" | "collapsed" => Some(Self::Folded),
             "pprof" | "pb" | "prof" => Some(Self::Pprof),
-            "gz" if [".pb.gz", ".pprof.gz", ".prof.gz"].iter().any(|end| name.ends_with(end)) => {
-                Some(Self::Pprof)
-            }
             "svg" => Some(Self::Svg),
             "html" | "htm" => Some(Self::Html),
             _ => None,
@@ -62,16 +66,22 @@ pub struct Style {
 impl Style {
     /// Selects from `profile`, and writes the report.
     pub fn render(&self, profile: &Profile, baseline: Baseline, out: &mut dyn Write) -> io::Result<()> {
-        let shown = self.selection.apply(profile, baseline);
+        self.encode(&self.selection.apply(profile, baseline), out)
+    }
+
+    fn encode(&self, shown: &Profile, out: &mut dyn Write) -> io::Result<()> {
         match self.format {
-            Format::Text => text::write(&shown, self.full_stacks, out),
+            Format::Text => text::write(shown, self.full_stacks, out),
             Format::Json => {
                 let mut out = io::BufWriter::new(out);
-                serde_json::to_writer(&mut out, &shown)?;
+                serde_json::to_writer(&mut out, shown)?;
                 out.write_all(b"\n")?;
                 out.flush()
             }
-            _ => Err(io::Error::other("this format is not built yet")),
+            Format::Folded => folded::write(shown, out),
+            Format::Pprof => pprof::write(shown, out),
+            Format::Svg => svg::write(shown, out),
+            Format::Html => html::write(shown, &self.selection.wrappers, out),
         }
     }
 }
@@ -104,11 +114,23 @@ impl Output {
     /// Like [`Self::write`], for a profile that is safe elsewhere.
     pub fn write_against(&mut self, profile: &Profile, baseline: Baseline) -> Result<()> {
         let repeated = std::mem::replace(&mut self.written, true) && self.destination.is_stream();
+        let shown = self.style.selection.apply(profile, baseline);
+        let format = self.style.format;
+        // The tools that read these formats would show none of this.
+        if matches!(format, Format::Folded | Format::Pprof | Format::Svg) {
+            summary::caveats(&shown).iter().for_each(|line| crate::cli::say(line));
+        }
+        let compress = format != Format::Pprof && self.destination.wants_gzip();
         self.destination.write(|out| {
-            if repeated && self.style.format == Format::Text {
+            if compress {
+                let mut packed = GzEncoder::new(out, Compression::fast());
+                self.style.encode(&shown, &mut packed)?;
+                return packed.try_finish();
+            }
+            if repeated && format == Format::Text {
                 writeln!(out, "\n{}\n", "=".repeat(78))?;
             }
-            self.style.render(profile, baseline, out)
+            self.style.encode(&shown, out)
         })
     }
 

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use crate::profile::frame::file_name;
-use crate::profile::{Change, Estimate, Incomplete, Metric, Profile, Reason, Sampling, Site, Totals};
+use crate::profile::{
+    Change, Estimate, Frame, Highlight, Incomplete, Metric, Profile, Reason, Sampling, Site, Totals, Trend,
+};
 use crate::units::{bytes, count, duration};
 
 pub fn time(ms: u64) -> String {
@@ -104,8 +106,8 @@ pub fn subject(profile: &Profile) -> String {
 }
 
 /// `leak at app.c:12`, or as near to that as is known.
-pub fn caller(site: &Site) -> String {
-    let Some(frame) = site.caller_frame() else { return "an unknown stack".into() };
+pub fn caller(frame: Option<&Frame>) -> String {
+    let Some(frame) = frame else { return "an unknown stack".into() };
     let name = super::text::shorten(&frame.label()).into_owned();
     match (&frame.file, frame.line, frame.module_name()) {
         (Some(file), Some(line), _) => format!("{name} at {}:{line}", file_name(file)),
@@ -135,7 +137,7 @@ pub fn answer(profile: &Profile) -> String {
     match profile.sites.first() {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
-            format!("{} {what} from {}.", share(top.totals.get(metric), whole), caller(top))
+            format!("{} {what} from {}.", share(top.totals.get(metric), whole), caller(top.caller_frame()))
         }
         None if omitted(Reason::Filter) && whole > 0 => {
             "No stack with anything to show has a function that matches --filter.".into()
@@ -218,6 +220,67 @@ pub fn omissions(profile: &Profile) -> Vec<String> {
         }
     };
     profile.view.omitted.iter().map(line).collect()
+}
+
+/// All that a format with no room for sentences must still say somewhere.
+pub fn caveats(profile: &Profile) -> Vec<String> {
+    let empty = profile.sites.first().is_none_or(|top| top.totals.get(profile.view.ranked_by) == 0);
+    let why_empty = empty.then(|| answer(profile));
+    why_empty
+        .into_iter()
+        .chain(warnings(profile))
+        .chain(omissions(profile))
+        .chain(profile.notes.clone())
+        .collect()
+}
+
+/// `1.5 MiB/s`, or by the minute or hour when that is slow.
+pub fn rate(bytes_per_second: f64) -> String {
+    let (scale, unit) = match bytes_per_second {
+        10.0.. => (1.0, "s"),
+        0.2.. => (60.0, "min"),
+        _ => (3600.0, "h"),
+    };
+    format!("{}/{unit}", bytes((bytes_per_second * scale).round() as u64))
+}
+
+pub fn trend(trend: Trend) -> String {
+    match trend {
+        Trend::Growing { bytes_per_second } => format!("still growing, {}", rate(bytes_per_second)),
+        Trend::Levelled { since_ms } => format!("levelled off after {}", time(since_ms)),
+        Trend::Fell => "fell from its high".into(),
+        Trend::Fluctuating => "rises and falls".into(),
+    }
+}
+
+/// A heading, and under it each caller with its figure.
+pub struct Finding {
+    pub title: String,
+    pub rows: Vec<(String, String)>,
+}
+
+/// What the history shows: who still grows, who made the peak, and who frees at once.
+pub fn findings(profile: &Profile) -> Vec<Finding> {
+    let about = if profile.capture.sampling.is_some() { "~" } else { "" };
+    let finding = |title: String, highlights: &[Highlight], figure: &dyn Fn(f64) -> String| {
+        let row = |highlight: &Highlight| {
+            let pid =
+                if profile.processes.len() > 1 { format!(" [{}]", highlight.pid) } else { String::new() };
+            (format!("{about}{}", figure(highlight.value)), caller(highlight.caller.as_deref()) + &pid)
+        };
+        Finding { title, rows: highlights.iter().map(row).collect() }
+    };
+    let highlights = &profile.view.highlights;
+    let mut found = vec![finding("Still growing at the end".into(), &highlights.growing, &rate)];
+    if let Some(peak) = profile.peak {
+        let title = format!("Peak: {about}{} after {}", bytes(peak.bytes), time(peak.at_ms));
+        found.push(finding(title, &highlights.peak, &|held| bytes(held as u64)));
+    }
+    found.push(finding("Freed at once".into(), &highlights.temporary, &|blocks| {
+        counted(blocks as u64, "block")
+    }));
+    found.retain(|finding| !finding.rows.is_empty());
+    found
 }
 
 pub fn why_incomplete(cause: Incomplete) -> &'static str {

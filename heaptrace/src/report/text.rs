@@ -30,6 +30,7 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     for (index, site) in profile.sites.iter().enumerate() {
         page.site(index + 1, site)?;
     }
+    page.findings()?;
     page.footer()?;
     page.out.flush()
 }
@@ -74,7 +75,8 @@ impl Page<'_> {
         let (profile, metric) = (self.profile, self.profile.view.ranked_by);
         let figures = Figures::of(profile, site);
         let part = share(site.totals.get(metric), profile.totals.get(metric));
-        let mut title = format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::caller(site));
+        let mut title =
+            format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::caller(site.caller_frame()));
         if self.names.len() > 1 {
             title += &format!(" [{} {}]", self.names.get(&site.pid).unwrap_or(&"pid"), site.pid);
         }
@@ -97,6 +99,9 @@ impl Page<'_> {
         }));
         facts.extend(site.estimate.map(|estimate| counted(estimate.samples, "sample")));
         self.line(&format!("    {}", facts.join("; ")))?;
+        if let Some(trend) = site.trend {
+            self.line(&format!("    {} {}", sparkline(&site.history), summary::trend(trend)))?;
+        }
         if let Some(merged) = site.merged {
             let part = share(merged.heaviest.get(metric), site.totals.get(metric));
             let part = if site.base.is_some() { String::new() } else { format!(" has {part}") };
@@ -155,6 +160,17 @@ impl Page<'_> {
         text
     }
 
+    fn findings(&mut self) -> io::Result<()> {
+        for finding in summary::findings(self.profile) {
+            self.line("")?;
+            self.line(&finding.title)?;
+            for (figure, caller) in &finding.rows {
+                self.line(&format!("  {figure:>18}  {caller}"))?;
+            }
+        }
+        Ok(())
+    }
+
     fn footer(&mut self) -> io::Result<()> {
         let profile = self.profile;
         let figures = Figures::whole(profile);
@@ -186,6 +202,14 @@ impl Page<'_> {
         }
         Ok(())
     }
+}
+
+/// The shape of a history, from zero to its highest point.
+fn sparkline(history: &[u64]) -> String {
+    const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
+    let high = history.iter().copied().max().unwrap_or(0).max(1) as f64;
+    let bar = |points: &[u64]| BARS[(points[points.len() - 1] as f64 / high * 7.0).round() as usize];
+    history.chunks(history.len().div_ceil(20).max(1)).map(bar).collect()
 }
 
 /// A long name without what is nested in its brackets.

@@ -6,6 +6,7 @@
 mod footprint;
 mod overhead;
 mod peers;
+mod reports;
 mod samples;
 mod traced;
 mod workload;
@@ -52,6 +53,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the tracer's memory over ten minutes",
         by_default: false,
         run: footprint::steady,
+    },
+    Benchmark {
+        name: "reports",
+        about: "time and memory to render 100,000 sites in each format",
+        by_default: true,
+        run: reports::run,
     },
 ];
 

@@ -1,0 +1,56 @@
+//! `heaptrace report`: renders a saved profile, or what grew since another.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use super::report_args::ReportArgs;
+use super::usage_error;
+use crate::profile::{Baseline, Profile};
+use crate::report::input;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heaptrace report heap.json                       the top sites, as text
+  heaptrace report heap.json -o heap.html          a page to explore
+  heaptrace report after.json --base before.json   what grew")]
+pub struct Args {
+    /// A profile saved as JSON, gzipped or not; `-` is the standard input
+    file: PathBuf,
+    /// Show what grew since this profile, which may be of another run
+    #[arg(long, value_name = "FILE")]
+    base: Option<PathBuf>,
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if args.file == Path::new("-") && args.base.as_ref() == Some(&args.file) {
+        return Err(usage_error("only one of the two profiles can come from the standard input"));
+    }
+    let mut output = args.report.open(None)?;
+    let read = |path: &Path| -> Result<Profile> {
+        let mut profile = input::read(path)?;
+        if let Some(min_age) = args.report.min_age {
+            let failed = || format!("cannot apply --min-age to `{}`", path.display());
+            profile.keep_older_than(min_age).with_context(failed)?;
+        }
+        Ok(profile)
+    };
+    let mut profile = read(&args.file)?;
+    if args.report.internal_stats && profile.internal.is_none() {
+        profile.notes.push("The profile was saved without --internal-stats, so it has none.".into());
+    }
+    if args.report.filter.is_some() && profile.view.group_by == crate::profile::GroupBy::Caller {
+        profile
+            .notes
+            .push("The profile was saved by caller, so --filter sees only each heaviest stack.".into());
+    }
+    let base = args.base.as_deref().map(read).transpose()?;
+    if let Some(base) = &base {
+        profile.check_base(base).context("cannot compare the two profiles")?;
+    }
+    output.write_against(&profile, base.as_ref().map_or(Baseline::None, Baseline::Base))?;
+    Ok(ExitCode::SUCCESS)
+}

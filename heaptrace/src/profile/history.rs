@@ -1,0 +1,149 @@
+//! Memory over time, and what its shape says: a leak keeps growing, a cache levels off.
+
+use serde::{Deserialize, Serialize};
+
+use super::Profile;
+
+/// A shorter history has no shape worth naming.
+const FEWEST_POINTS: usize = 10;
+
+/// Live bytes over time, or the bytes allocated so far when frees were not tracked.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct History {
+    pub step_ms: u64,
+    /// Point `i` is at `i * step_ms`, but the last one is at the end of the trace.
+    pub bytes: Vec<u64>,
+}
+
+/// The moment when most bytes were live.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Peak {
+    pub at_ms: u64,
+    pub bytes: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub enum Trend {
+    /// Still reaching new highs at the end. The rate is that of the second half of its rise.
+    Growing {
+        bytes_per_second: f64,
+    },
+    /// Within a tenth of its last value from this moment on.
+    Levelled {
+        since_ms: u64,
+    },
+    /// Gave most of its memory back, and stayed low.
+    Fell,
+    Fluctuating,
+}
+
+impl Profile {
+    /// What the shape of `points`, a site's history or the total's, says.
+    pub fn trend_of(&self, points: &[u64]) -> Option<Trend> {
+        let step_ms = self.history.as_ref().filter(|_| self.tracked_frees)?.step_ms;
+        let time_of = |index: usize| step_ms.saturating_mul(index as u64).min(self.capture.duration_ms);
+        let (n, high) = (points.len(), *points.iter().max()?);
+        if n < FEWEST_POINTS || high == 0 {
+            return None;
+        }
+        let last = points[n - 1];
+        if keeps_growing(points) {
+            let from = (points.iter().position(|bytes| *bytes > 0)? + n - 2) / 2;
+            let seconds = (self.capture.duration_ms - time_of(from)).max(1) as f64 / 1000.0;
+            let bytes_per_second = last.saturating_sub(points[from]) as f64 / seconds;
+            if bytes_per_second > 0.0 {
+                return Some(Trend::Growing { bytes_per_second });
+            }
+        }
+        let level = points.iter().rev().take_while(|bytes| bytes.abs_diff(last) <= last / 10).count();
+        if points[n - n / 5..].iter().all(|bytes| *bytes <= high / 2) {
+            Some(Trend::Fell)
+        } else if level >= n / 5 && last > 0 {
+            Some(Trend::Levelled { since_ms: time_of(n - level) })
+        } else if points.is_sorted() {
+            // It rose too late, or too seldom, to tell.
+            None
+        } else {
+            Some(Trend::Fluctuating)
+        }
+    }
+}
+
+fn keeps_growing(points: &[u64]) -> bool {
+    let n = points.len();
+    let (mut high, mut new_highs) = (0, Vec::new());
+    for (at, &bytes) in points.iter().enumerate() {
+        if bytes > high {
+            high = bytes;
+            new_highs.push(at);
+        }
+    }
+    let [_, _, .., latest] = new_highs[..] else { return false };
+    // A leak that comes in steps may pause for as long as it usually does.
+    let mut gaps: Vec<usize> = new_highs.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    gaps.sort_unstable();
+    let allowed_pause = (gaps[gaps.len() / 2] * 3 / 2).clamp(n / 5, n / 3);
+    let high_by = |end: usize| points[..end].iter().copied().max().unwrap_or(0);
+    let (early, middle) = (high_by(n / 3), high_by(2 * n / 3));
+    let not_tailing_off = high - middle > (middle - early) / 3;
+    let stays_up = points[n - n.div_ceil(8)..].iter().all(|bytes| *bytes > early);
+    n - 1 - latest < allowed_pause && not_tailing_off && stays_up
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    type Shape = (&'static str, fn(u64) -> u64);
+
+    /// The trend of a minute in which `bytes` gives the value at each second.
+    fn trend(bytes: impl Fn(u64) -> u64) -> Option<Trend> {
+        let mut profile = crate::profile::testing::profile([]);
+        profile.capture.duration_ms = 60_000;
+        profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
+        profile.trend_of(&(0..=60).map(bytes).collect::<Vec<_>>())
+    }
+
+    fn noise(second: u64) -> u64 {
+        (second + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(17) % 100
+    }
+
+    #[test]
+    fn leaks_of_many_shapes_grow() {
+        assert_eq!(trend(|t| t * 500), Some(Trend::Growing { bytes_per_second: 500.0 }));
+        let shapes: [Shape; 5] = [
+            ("noisy", |t| t * 10 + noise(t)),
+            ("in steps", |t| (t + 9) / 14 * 1000),
+            ("late", |t| t.saturating_sub(50) * 100),
+            ("slow, on top of much", |t| t.min(1) * 1_000_000 + t),
+            ("under a collector", |t| t * 50 + t % 10 * 100),
+        ];
+        for (name, shape) in shapes {
+            assert!(matches!(trend(shape), Some(Trend::Growing { .. })), "{name}");
+        }
+    }
+
+    #[test]
+    fn caches_level_off() {
+        assert_eq!(trend(|t| t.min(20) * 100), Some(Trend::Levelled { since_ms: 18_000 }));
+        let shapes: [Shape; 4] = [
+            ("late", |t| t.min(45) * 100),
+            ("noisy", |t| t.min(30) * 100 + noise(t)),
+            ("ever more slowly", |t| (1e6 * (1.0 - (t as f64 / -10.0).exp())) as u64),
+            ("at once", |t| t.min(1) * 4096),
+        ];
+        for (name, shape) in shapes {
+            assert!(matches!(trend(shape), Some(Trend::Levelled { .. })), "{name}");
+        }
+    }
+
+    #[test]
+    fn other_shapes_are_neither() {
+        assert_eq!(trend(|t| if (10..20).contains(&t) { 1000 } else { 5 }), Some(Trend::Fell));
+        assert_eq!(trend(|t| t % 8 * 100), Some(Trend::Fluctuating));
+        assert_eq!(trend(noise), Some(Trend::Fluctuating));
+        assert_eq!(trend(|t| t / 59 * 100), None);
+        assert_eq!(trend(|_| 0), None);
+    }
+}

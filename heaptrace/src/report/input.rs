@@ -1,0 +1,62 @@
+//! The files that `heaptrace report` reads. [`recognise`] is the one place that tells them apart.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use flate2::read::MultiGzDecoder;
+
+use crate::profile::Profile;
+
+/// How much of a file's start decides what it is.
+const HEAD: u64 = 64 << 10;
+
+enum Kind {
+    Profile,
+    Gzip,
+    /// Not readable. The words complete "it is".
+    Other(&'static str),
+}
+
+fn recognise(head: &[u8]) -> Kind {
+    match head.trim_ascii_start() {
+        [] | [b'{', ..] => Kind::Profile,
+        [0x1f, 0x8b, ..] => Kind::Gzip,
+        [0x7f, b'E', b'L', b'F', ..] => {
+            Kind::Other("a program or a core file (for a core, see `heaptrace objects`)")
+        }
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+            Kind::Other("UTF-16 text (convert it with `iconv -f UTF-16 -t UTF-8`)")
+        }
+        [b'<', ..] => Kind::Other("HTML or SVG, which is for a browser"),
+        _ => Kind::Other("not a heaptrace profile"),
+    }
+}
+
+/// Reads a file, or the standard input for `-`.
+pub fn read(path: &Path) -> Result<Profile> {
+    let profile = if path == Path::new("-") {
+        parse(&mut io::stdin(), false)
+    } else {
+        File::open(path).map_err(Into::into).and_then(|mut file| parse(&mut file, false))
+    };
+    profile.with_context(|| format!("cannot read `{}`", path.display()))
+}
+
+fn parse(source: &mut dyn Read, unpacked: bool) -> Result<Profile> {
+    let mut head = Vec::new();
+    match source.take(HEAD).read_to_end(&mut head) {
+        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => bail!("it is truncated; copy it again"),
+        other => other?,
+    };
+    let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
+    let whole = BufReader::with_capacity(HEAD as usize, head.chain(source));
+    let what = match recognise(head) {
+        Kind::Profile => return crate::profile::load::load(whole),
+        Kind::Gzip if !unpacked => return parse(&mut MultiGzDecoder::new(whole), true),
+        Kind::Other(what) if !unpacked => what,
+        _ => "compressed, but not JSON (a pprof file is for `go tool pprof`)",
+    };
+    bail!("it is {what}; `report` reads what a trace saves with -o FILE.json")
+}
