@@ -38,11 +38,14 @@ impl Image {
     pub fn prepare(system: System, extra_packages: &[String]) -> Result<Self> {
         let kernel =
             cache::once(&format!("kernel-{system}"), MODULES, |directory| kernel(system, directory))?;
-        let mut packages = PACKAGES.to_vec();
-        packages.extend(match system.release {
-            Release::Bookworm => ["libmimalloc2.0", "libtcmalloc-minimal4"],
-            Release::Trixie => ["libmimalloc3", "libtcmalloc-minimal4t64"],
-        });
+        let (release, allocators) = match system.release {
+            Release::Bookworm => (Release::Bookworm, ["libmimalloc2.0", "libtcmalloc-minimal4"]),
+            Release::Trixie | Release::TrixieBackports => {
+                (Release::Trixie, ["libmimalloc3", "libtcmalloc-minimal4t64"])
+            }
+        };
+        let system = System { release, ..system };
+        let mut packages = [PACKAGES, &allocators].concat();
         packages.extend(extra_packages.iter().map(String::as_str));
         let root = cache::once(&format!("root-{system}"), &packages, |directory| {
             let tree = tempfile::tempdir_in(directory)?;
@@ -72,10 +75,16 @@ fn kernel(system: System, directory: &Path) -> Result<()> {
     let packages = archive.dependencies(system.arch.names().kernel)?;
     let package =
         packages.iter().find(|name| name.starts_with("linux-image-")).context("no kernel package")?;
-    let tree = tempfile::tempdir_in(directory)?;
-    archive.unpack(&[package], &["--exclude=drivers/[a-u]*", "--exclude=*.dtb"], tree.path())?;
     let version = package.trim_start_matches("linux-image-");
-    fs::rename(tree.path().join(format!("boot/vmlinuz-{version}")), directory.join("vmlinuz"))?;
+    // Newer kernels keep the image and the modules in packages of their own.
+    let parts = archive.dependencies(package)?;
+    let parts = parts.iter().filter(|name| name.ends_with(version));
+    let parts: Vec<&str> = parts.chain([package]).map(String::as_str).collect();
+    let tree = tempfile::tempdir_in(directory)?;
+    archive.unpack(&parts, &["--exclude=drivers/[a-u]*", "--exclude=*.dtb"], tree.path())?;
+    let places = [format!("usr/lib/modules/{version}/vmlinuz"), format!("boot/vmlinuz-{version}")];
+    let image = places.iter().map(|place| tree.path().join(place)).find(|path| path.is_file());
+    fs::rename(image.with_context(|| format!("{package} holds no kernel"))?, directory.join("vmlinuz"))?;
     let mut prune = Command::new("find");
     prune.arg(tree.path()).args(["-type", "f"]);
     for module in MODULES {

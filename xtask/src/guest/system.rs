@@ -65,6 +65,8 @@ pub enum Release {
     Bookworm,
     /// Linux 6.12, glibc 2.41
     Trixie,
+    /// The newest kernel that Debian offers for trixie
+    TrixieBackports,
 }
 
 impl Release {
@@ -72,6 +74,7 @@ impl Release {
         match self {
             Self::Bookworm => "bookworm",
             Self::Trixie => "trixie",
+            Self::TrixieBackports => "trixie-backports",
         }
     }
 }
