@@ -141,7 +141,7 @@ impl Site {
     }
 
     /// Adds another site's figures, and keeps this one's stack.
-    pub(crate) fn absorb(&mut self, other: &Self) {
+    pub(super) fn absorb(&mut self, other: &Self) {
         let mut merged = self.merged.unwrap_or(super::Merged { stacks: 1, heaviest: self.totals });
         merged.stacks = merged.stacks.saturating_add(other.stacks());
         self.merged = Some(merged);
@@ -175,7 +175,7 @@ impl Ages {
 
 impl Profile {
     /// Everything but the sites.
-    pub(crate) fn header(&self) -> Self {
+    pub(super) fn header(&self) -> Self {
         Self {
             capture: self.capture.clone(),
             processes: self.processes.clone(),

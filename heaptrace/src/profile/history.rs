@@ -48,7 +48,10 @@ impl Profile {
             return None;
         }
         let last = points[n - 1];
-        if keeps_growing(points) {
+        let floor = steady_floor(points);
+        if let Some(points) =
+            [Some(points), floor.as_deref()].into_iter().flatten().find(|p| keeps_growing(p))
+        {
             let from = (points.iter().position(|bytes| *bytes > 0)? + n - 2) / 2;
             let seconds = (self.capture.duration_ms - time_of(from)).max(1) as f64 / 1000.0;
             let bytes_per_second = last.saturating_sub(points[from]) as f64 / seconds;
@@ -68,6 +71,17 @@ impl Profile {
             Some(Trend::Fluctuating)
         }
     }
+}
+
+/// The memory that was never given back after each point, if that rose at most points. It shows a leak
+/// that an earlier spike towers over.
+fn steady_floor(points: &[u64]) -> Option<Vec<u64>> {
+    let mut floor = points.to_vec();
+    for at in (1..floor.len()).rev() {
+        floor[at - 1] = floor[at - 1].min(floor[at]);
+    }
+    let rises = floor.windows(2).filter(|pair| pair[0] < pair[1]).count();
+    (rises >= points.len() / 2).then_some(floor)
 }
 
 fn keeps_growing(points: &[u64]) -> bool {
@@ -112,7 +126,8 @@ mod tests {
     #[test]
     fn leaks_of_many_shapes_grow() {
         assert_eq!(trend(|t| t * 500), Some(Trend::Growing { bytes_per_second: 500.0 }));
-        let shapes: [Shape; 5] = [
+        let shapes: [Shape; 6] = [
+            ("after a spike", |t| t * 10 + if (25..35).contains(&t) { 5000 } else { 0 }),
             ("noisy", |t| t * 10 + noise(t)),
             ("in steps", |t| (t + 9) / 14 * 1000),
             ("late", |t| t.saturating_sub(50) * 100),

@@ -137,7 +137,8 @@ pub fn answer(profile: &Profile) -> String {
     match profile.sites.first() {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
-            format!("{} {what} from {}.", share(top.totals.get(metric), whole), caller(top.caller_frame()))
+            let part = share(top.totals.get(metric), whole);
+            format!("{part} {what} from {}{}.", caller(top.caller_frame()), outlook(profile, top))
         }
         None if omitted(Reason::Filter) && whole > 0 => {
             "No stack with anything to show has a function that matches --filter.".into()
@@ -154,6 +155,17 @@ pub fn answer(profile: &Profile) -> String {
         }
         _ if profile.capture.sampling.is_some() => "Every sampled block was freed again.".into(),
         _ => "Everything that was allocated during the trace was freed again.".into(),
+    }
+}
+
+/// The largest site may be a cache, and the leak a smaller one.
+fn outlook(profile: &Profile, top: &Site) -> String {
+    let own = top.trend.map(|own| format!(" ({})", trend(own))).unwrap_or_default();
+    match profile.view.highlights.growing.first() {
+        Some(fastest) if !matches!(top.trend, Some(Trend::Growing { .. })) => {
+            format!("{own}. Still growing by {}: {}", rate(fastest.value), caller(fastest.caller.as_deref()))
+        }
+        _ => own,
     }
 }
 

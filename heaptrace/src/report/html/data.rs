@@ -88,8 +88,13 @@ struct Row {
 
 impl<'a> Page<'a> {
     pub fn new(profile: &'a Profile, wrappers: &[String]) -> Self {
-        let by_caller =
-            Selection { group_by: GroupBy::Caller, wrappers: wrappers.into(), ..Selection::default() };
+        let sort_by_count = profile.view.ranked_by.is_count();
+        let by_caller = Selection {
+            group_by: GroupBy::Caller,
+            sort_by_count,
+            wrappers: wrappers.into(),
+            ..Selection::default()
+        };
         let by_caller = by_caller.apply(profile, Baseline::None);
         let mut names = Names::default();
         let (callers, unlisted) = names.rows(&by_caller.sites, CALLERS, |site| &site.frames);
@@ -135,7 +140,7 @@ impl<'a> Page<'a> {
         Self {
             subject: text(&summary::subject(profile)),
             headline: text(&summary::headline(profile)),
-            answer: text(&summary::answer(&Profile { sites: top(&by_caller, profile), ..profile.header() })),
+            answer: text(&summary::answer(&by_caller)),
             warnings: sentences(warnings),
             remarks: sentences(summary::remarks(profile)),
             findings: summary::findings(&by_caller).into_iter().map(finding).collect(),
@@ -164,12 +169,6 @@ impl<'a> Page<'a> {
             strings: names.strings,
         }
     }
-}
-
-/// The caller that leads by the figure that `profile` is ranked by.
-fn top(by_caller: &Profile, profile: &Profile) -> Vec<Site> {
-    let sites = by_caller.sites.iter().rev();
-    sites.max_by_key(|site| site.totals.get(profile.view.ranked_by)).into_iter().cloned().collect()
 }
 
 fn sum_by_caller(sites: &[&Site]) -> Vec<Site> {
