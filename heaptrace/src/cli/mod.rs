@@ -1,5 +1,6 @@
 //! From arguments to a plan: one file for each command.
 
+mod arenas;
 pub mod core_file;
 mod progress;
 mod report;
@@ -31,6 +32,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what glibc's malloc holds, in a process or a core: is it a leak, or freed memory?
+    Arenas(arenas::Args),
     /// List the most frequent words of a core or any file: a leaked class shows by its vtable
     Scan(scan::Args),
     /// Render a saved profile, or what grew since another
@@ -59,6 +62,7 @@ pub fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
+        Some(Command::Arenas(args)) => arenas::run(args),
         Some(Command::Scan(args)) => scan::run(args),
         Some(Command::Report(args)) => report::run(args),
         None => trace::run(cli.trace),

@@ -38,7 +38,6 @@ pub struct Live {
 pub(crate) enum Hold {
     All,
     /// All but those asleep in a call, such as `epoll_wait`, that a stop would make fail.
-    #[expect(dead_code)]
     Gently,
     None,
 }

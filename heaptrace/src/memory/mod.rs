@@ -11,6 +11,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
+pub(crate) use live::Hold;
 pub use live::{Held, Live};
 pub use machine::{Cpu, Machine, Thread};
 

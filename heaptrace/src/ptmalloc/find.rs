@@ -224,26 +224,30 @@ fn find_params(memory: &dyn Memory, layout: &Layout, arena: &Fields, near: Range
             }
         }
     }
-    if found.len() > 1 && arena.system_mem() == 0 {
+    if found.len() > 1 {
+        let spans_arena =
+            |base: u64| arena.top().wrapping_sub(base) < arena.system_mem() || !arena.is_contiguous();
         // With no heap to point at, only the defaults tell `mp_` from other small numbers.
-        found.retain(|(.., params)| params.top_pad == 128 << 10);
+        let unused = arena.system_mem() == 0;
+        found.retain(
+            |(.., params)| if unused { params.top_pad == 128 << 10 } else { spans_arena(params.sbrk_base) },
+        );
     }
     found.into_iter().map(|(address, form, _)| (address, form)).collect()
 }
 
+/// `sbrk_base` is where the arena's first chunk is. Either of two signs will do, as one may be overwritten.
 fn suits(memory: &dyn Memory, layout: &Layout, arena: &Fields, params: &Params) -> bool {
     if arena.system_mem() == 0 {
         return params.sbrk_base == 0 && params.trim_threshold | params.mmap_threshold >= 4096;
     }
-    if !memory.mapping_at(params.sbrk_base).is_some_and(|heap| heap.writable) {
-        return false;
-    }
-    if arena.is_contiguous() {
-        return (params.sbrk_base..params.sbrk_base.saturating_add(arena.system_mem()))
-            .contains(&arena.top());
-    }
-    let first_size = memory.word(layout.first_chunk(params.sbrk_base) + layout.word());
-    first_size.is_some_and(|size| size & FLAGS == PREV_INUSE)
+    let holds_top = arena.is_contiguous() && arena.top().wrapping_sub(params.sbrk_base) < arena.system_mem();
+    let first_size = || memory.word(layout.first_chunk(params.sbrk_base) + layout.word());
+    let is_first = |size: u64| {
+        size & FLAGS == PREV_INUSE && (layout.min_chunk()..=arena.system_mem()).contains(&(size - 1))
+    };
+    memory.mapping_at(params.sbrk_base).is_some_and(|heap| heap.writable)
+        && (holds_top || first_size().is_some_and(is_first))
 }
 
 fn other_allocator(memory: &dyn Memory) -> Option<&'static str> {
@@ -255,7 +259,7 @@ fn other_allocator(memory: &dyn Memory) -> Option<&'static str> {
     })
 }
 
-pub(super) fn not_glibc(allocator: &str) -> String {
+fn not_glibc(allocator: &str) -> String {
     format!(
         "the process uses {allocator}, not glibc's malloc, so it has no arenas to read; a trace \
          (heaptrace -p PID --track-free) does not need them"

@@ -92,9 +92,10 @@ impl Heap {
         }
         exceptions.sort_unstable_by_key(|(address, _)| *address);
 
+        let listed: Vec<&Arena> = arenas.iter().collect();
         let worth_reading = &|range| memory.touched(range);
         let (regions, notes) =
-            Search { memory, layout, params: &params, arenas: &arenas, worth_reading, deadline: None }.run();
+            Search { memory, layout, params: &params, arenas: &listed, worth_reading, deadline: None }.run();
         warnings.extend(faults.iter().map(|fault| format!("The heap is damaged or incomplete: {fault}.")));
         warnings.extend(notes);
         Ok(Self { allocator, arenas, regions, exceptions, warnings })

@@ -4,15 +4,23 @@
 //! and what is wrong is reported as a [`Fault`] that names the place.
 
 mod arena;
+mod code;
 mod find;
 mod headers;
 mod heap;
 mod layout;
 mod params;
 mod regions;
+mod resident;
+mod snapshot;
+mod statistics;
 mod tcache;
+mod verdict;
 
 pub(crate) use heap::{Chunk, Heap, State};
+pub(crate) use resident::{Kind, Outside, Resident};
+pub(crate) use statistics::{Options, Statistics};
+pub(crate) use verdict::{Growth, Verdict};
 
 /// What is wrong with a structure, and where.
 type Fault = String;

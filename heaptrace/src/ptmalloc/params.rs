@@ -42,6 +42,8 @@ pub(super) struct Params {
     pub huge_page_size: u64,
     pub mmapped_chunks: u64,
     pub mmapped_bytes: u64,
+    /// `max_total_mem`, where there is one.
+    pub most_total: u64,
     /// Where the main arena's first memory starts.
     pub sbrk_base: u64,
     /// Means nothing before 2.26.
@@ -83,6 +85,7 @@ impl Params {
             huge_page_size: page_sizes[1],
             mmapped_chunks: int(counts)?,
             mmapped_bytes: word(sums)?,
+            most_total: if form == Form::Total { word(base - w)? } else { 0 },
             sbrk_base: word(base)?,
             tcache_count: word(base + 3 * w).unwrap_or(0),
         };

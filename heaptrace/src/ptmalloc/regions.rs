@@ -30,7 +30,7 @@ pub(super) struct Search<'a> {
     pub memory: &'a dyn Memory,
     pub layout: &'a Layout,
     pub params: &'a Params,
-    pub arenas: &'a [Arena],
+    pub arenas: &'a [&'a Arena],
     /// The parts of a range in which a header is worth looking for.
     pub worth_reading: &'a dyn Fn(Range<u64>) -> Vec<Range<u64>>,
     pub deadline: Option<Instant>,

@@ -1,5 +1,6 @@
 //! Profiles to reports: one file for each format.
 
+pub(crate) mod arenas;
 mod destination;
 mod folded;
 mod html;

@@ -1,0 +1,186 @@
+//! Splits a live process's resident memory into in use, held free by malloc, and outside malloc.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+
+use super::arena::{Arena, Free};
+use super::regions::{Region, Search};
+use super::snapshot::Snapshot;
+use crate::memory::pages::{self, Pagemap, Usage};
+use crate::memory::{Live, Memory};
+
+/// The parts add up to `bytes`.
+#[derive(Clone, Debug, Default, Serialize)]
+pub(crate) struct Resident {
+    pub bytes: u64,
+    /// malloc's own headers count here too.
+    pub in_use_bytes: u64,
+    /// In bins, tops and tcaches.
+    pub held_free_bytes: u64,
+    /// Mapped files, and shared memory.
+    pub file_bytes: u64,
+    pub stack_bytes: u64,
+    /// Anonymous memory that is neither malloc's nor a stack.
+    pub anonymous_bytes: u64,
+    /// The part of `held_free_bytes` that `malloc_trim(0)` would give back.
+    pub trimmable_bytes: u64,
+    /// Not resident, and so not in `bytes`.
+    pub swapped_bytes: u64,
+    /// The mappings outside malloc, the largest first.
+    #[serde(skip)]
+    pub outside: Vec<Outside>,
+    /// For each arena: its resident bytes, and those of them that are in its bins and its top.
+    #[serde(skip)]
+    pub arenas: Vec<(u64, u64)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Kind {
+    File,
+    Stack,
+    Anonymous,
+}
+
+/// An anonymous mapping, or all the mappings of a file.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Outside {
+    pub kind: Kind,
+    /// A path or a label. Empty for plain anonymous memory.
+    pub name: String,
+    pub start: u64,
+    pub end: u64,
+    pub bytes: u64,
+}
+
+/// Sorted ranges, and how many bytes come before each.
+struct Runs(Vec<(Range<u64>, u64)>);
+
+impl Runs {
+    fn below(&self, address: u64) -> u64 {
+        let last = self.0[..self.0.partition_point(|(run, _)| run.start < address)].last();
+        last.map_or(0, |(run, before)| before + run.end.min(address) - run.start)
+    }
+
+    fn within(&self, range: Range<u64>) -> u64 {
+        self.below(range.end).saturating_sub(self.below(range.start))
+    }
+
+    fn of_chunks(&self, chunks: &[Free]) -> u64 {
+        chunks.iter().map(|chunk| self.within(chunk.address..chunk.address + chunk.size)).sum()
+    }
+}
+
+impl Resident {
+    pub fn outside_bytes(&self) -> u64 {
+        self.file_bytes + self.stack_bytes + self.anonymous_bytes
+    }
+
+    /// Never stops the process. The notes name memory of malloc's that had to count as outside it.
+    pub(super) fn measure(
+        live: &Live,
+        snapshot: &Snapshot,
+        deadline: Instant,
+    ) -> Result<(Self, Vec<String>)> {
+        let pagemap = Pagemap::open(live).context("cannot open its pagemap")?;
+        let (layout, params) = (&snapshot.allocator.layout, &snapshot.allocator.params(live)?);
+        let arenas: Vec<&Arena> = snapshot.arenas.iter().map(|(arena, _)| arena).collect();
+        // Reading a page that is in swap would bring it back.
+        let worth_reading = &|range| pagemap.present(range, false).unwrap_or_default();
+        let search =
+            Search { memory: live, layout, params, arenas: &arenas, worth_reading, deadline: Some(deadline) };
+        let (regions, notes) = search.run();
+
+        let mut split = Self::default();
+        let runs = split.share_out(live, &pagemap, &regions).context("cannot read its smaps and pagemap")?;
+        for (index, arena) in arenas.iter().enumerate() {
+            let own = regions.iter().filter(|region| region.arena == Some(index));
+            let free = runs.of_chunks(&arena.free) + runs.within(arena.top.clone());
+            split.arenas.push((own.map(|region| runs.within(region.range.clone())).sum(), free));
+            split.held_free_bytes += free;
+            split.trimmable_bytes += trimmable(arena, layout.machine.page_size, &runs);
+        }
+        split.trimmable_bytes += runs.within(snapshot.releasable_top());
+        split.held_free_bytes += snapshot.tcaches.as_ref().map_or(0, |caches| runs.of_chunks(&caches.chunks));
+        split.held_free_bytes = split.held_free_bytes.min(split.in_use_bytes);
+        split.trimmable_bytes = split.trimmable_bytes.min(split.held_free_bytes);
+        split.in_use_bytes -= split.held_free_bytes;
+        Ok((split, notes))
+    }
+
+    /// Counts all of malloc's pages as in use, and gives them.
+    fn share_out(&mut self, live: &Live, pagemap: &Pagemap, regions: &[Region]) -> std::io::Result<Runs> {
+        let (mut runs, mut total) = (Vec::new(), 0);
+        let mut files: BTreeMap<String, Outside> = BTreeMap::new();
+        let stacks = stack_anchors(live);
+        for Usage { mapping, resident, shared, swapped } in pages::usage(live)? {
+            let before = total;
+            let first = regions.partition_point(|region| region.range.end <= mapping.start);
+            for region in regions[first..].iter().take_while(|region| region.range.start < mapping.end) {
+                let part = region.range.start.max(mapping.start)..region.range.end.min(mapping.end);
+                for run in pagemap.present(part, !shared)? {
+                    runs.push((run.clone(), total));
+                    total += run.end - run.start;
+                }
+            }
+            let bytes = resident.saturating_sub(total - before);
+            self.bytes += resident;
+            self.swapped_bytes += swapped;
+            self.in_use_bytes += resident - bytes;
+
+            let name = mapping.path.to_string_lossy().into_owned();
+            let anchor = stacks.get(stacks.partition_point(|address| *address < mapping.start));
+            let (kind, sum) = match () {
+                () if mapping.inode != 0 => (Kind::File, &mut self.file_bytes),
+                () if name == "[stack]" || anchor.is_some_and(|at| *at < mapping.end) => {
+                    (Kind::Stack, &mut self.stack_bytes)
+                }
+                () => (Kind::Anonymous, &mut self.anonymous_bytes),
+            };
+            *sum += bytes;
+            let outside = Outside { kind, name, start: mapping.start, end: mapping.end, bytes };
+            if kind == Kind::File {
+                let file = files.entry(outside.name.clone()).or_insert(Outside { bytes: 0, ..outside });
+                (file.end, file.bytes) = (mapping.end, file.bytes + bytes);
+            } else {
+                self.outside.push(outside);
+            }
+        }
+        self.outside.extend(files.into_values());
+        self.outside.retain(|outside| outside.bytes > 0);
+        self.outside.sort_by_key(|outside| std::cmp::Reverse(outside.bytes));
+        Ok(Runs(runs))
+    }
+}
+
+/// An address in the stack of each thread but the main one: glibc keeps a thread's record at the top.
+fn stack_anchors(live: &Live) -> Vec<u64> {
+    let others = live.threads().iter().filter(|thread| Some(thread.tid) != live.pid());
+    let mut anchors: Vec<u64> =
+        others.filter_map(|thread| thread.robust_list.or(thread.stack_pointer)).collect();
+    anchors.sort_unstable();
+    anchors
+}
+
+/// `malloc_trim` merges the fast chunks with their neighbours, then drops the whole pages inside each chunk.
+fn trimmable(arena: &Arena, page: u64, runs: &Runs) -> u64 {
+    /// The header and the four links, which stay.
+    const KEPT: u64 = 48;
+    let mut chunks = arena.free.clone();
+    if arena.fast_chunks > 0 {
+        chunks.sort_unstable_by_key(|chunk| chunk.address);
+        chunks.dedup_by(|next, merged| {
+            let touches = merged.address + merged.size == next.address;
+            merged.size += if touches { next.size } else { 0 };
+            touches
+        });
+    }
+    let pages = |chunk: &Free| {
+        (chunk.address + KEPT).next_multiple_of(page)..(chunk.address + chunk.size) / page * page
+    };
+    chunks.iter().filter(|chunk| chunk.size > page).map(|chunk| runs.within(pages(chunk))).sum()
+}

@@ -1,0 +1,272 @@
+//! Reads every arena at a moment when no thread is changing it.
+//!
+//! Like `mallinfo`, which locks one arena after another, it may take each from a different moment.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+
+use super::Fault;
+use super::arena::{self, Arena, Fields, Free};
+use super::code::{is_in_malloc, is_waiting, malloc_code};
+use super::find::Allocator;
+use super::headers::{Expected, Headers};
+use super::params::Params;
+use super::tcache::{Slot, Tcaches};
+use crate::memory::{Hold, Live, Memory};
+
+/// Tries that are always made while an arena is in doubt, and the limits on further ones.
+const FIRST_TRIES: usize = 3;
+const MOST_TRIES: usize = 40;
+const MOST_PAUSED: Duration = Duration::from_millis(40);
+const MOST_ELAPSED: Duration = Duration::from_millis(250);
+/// How long a stop may spend on chunks that the rehearsal did not meet: at first, and at last.
+const SHORT_SEARCH: Duration = Duration::from_millis(50);
+const LONG_SEARCH: Duration = Duration::from_secs(2);
+
+pub(super) struct Snapshot {
+    pub allocator: Allocator,
+    pub params: Params,
+    /// From the oldest on. The flag says that no thread was changing the arena.
+    pub arenas: Vec<(Arena, bool)>,
+    pub tcaches: Option<Tcaches>,
+    /// Some thread ran while it was read.
+    pub ran: bool,
+    pub pauses: Vec<Duration>,
+}
+
+fn corrupt(fault: &Fault) -> anyhow::Error {
+    anyhow!("the heap is corrupt: {fault}; valgrind or AddressSanitizer can find the write that did it")
+}
+
+impl Snapshot {
+    pub fn of_core(memory: &dyn Memory, allocator: Allocator) -> Result<Self> {
+        let params = allocator.params(memory)?;
+        let (ring, fault) = arena::ring(memory, &allocator.layout, allocator.main_arena);
+        let is_cut = |m: &crate::target::maps::Mapping| {
+            m.writable && m.inode == 0 && memory.absent(m.start..m.end) > 0
+        };
+        let damaged = |fault: &Fault| match memory.mappings().iter().any(is_cut) {
+            true => anyhow!("the heap is corrupt, or not all in this core: {fault}"),
+            false => corrupt(fault),
+        };
+        fault.map_or(Ok(()), |fault| Err(damaged(&fault)))?;
+        let busy = is_in_malloc(memory, &malloc_code(memory, &allocator));
+        let mut headers = Headers::new(memory);
+        let mut arenas = Vec::new();
+        for &address in &ring {
+            let fields = Fields::read(memory, &allocator.layout, address).map_err(|fault| damaged(&fault))?;
+            let mut arena = Arena::outline(memory, &allocator, &params, &fields);
+            arena.read_lists(&allocator, &fields, &mut headers);
+            match (&arena.fault, !busy && !fields.is_locked()) {
+                (Some(fault), true) => return Err(damaged(fault)),
+                (_, settled) => arenas.push((arena, settled)),
+            }
+        }
+        let slot = Slot::find(memory, &allocator.layout, &params, &ring);
+        let tcaches = slot.map(|slot| slot.read(memory, &allocator, &params, &mut headers));
+        if let Some(fault) =
+            tcaches.as_ref().and_then(|caches| caches.fault.as_ref()).filter(|_| is_calm(memory))
+        {
+            return Err(damaged(fault));
+        }
+        Ok(Self { allocator, params, arenas, tcaches, ran: false, pauses: Vec::new() })
+    }
+
+    /// With `stop` false the process is never stopped. `deadline` then bounds the walks.
+    pub fn of_process(
+        live: &mut Live,
+        allocator: Allocator,
+        stop: bool,
+        deadline: Option<Instant>,
+    ) -> Result<Self> {
+        let code = if live.threads().len() == 1 { malloc_code(live, &allocator) } else { 0..0 };
+        let params = allocator.params(live)?;
+        let (arenas, tcaches) = Default::default();
+        let mut reader = Reader { allocator, params, code, slot: None, ring: Vec::new(), arenas, tcaches };
+        let (mut pauses, mut disturbed, mut ran) = (Vec::new(), 0, false);
+        let mut begun = None;
+        for tries in 1.. {
+            reader.prepare(live, stop);
+            let begun = *begun.get_or_insert_with(Instant::now);
+            let hold = match (stop, disturbed < FIRST_TRIES - 1) {
+                (false, _) => Hold::None,
+                (true, true) => Hold::Gently,
+                (true, false) => Hold::All,
+            };
+            live.hold(hold)?;
+            let search = if tries < FIRST_TRIES { SHORT_SEARCH } else { LONG_SEARCH };
+            let pass = reader.pass(live, || if stop { Some(Instant::now() + search) } else { deadline });
+            let held = live.resume();
+            if live.has_exited() {
+                bail!("process {} exited while it was read", live.pid().unwrap_or_default());
+            }
+            pauses.extend(stop.then_some(held.pause));
+            disturbed += usize::from(!held.still);
+            ran = !stop && (ran || !held.still);
+            let done = reader.judge(pass?, held.still, stop)?;
+            let spent = tries >= MOST_TRIES
+                || begun.elapsed() > MOST_ELAPSED
+                || pauses.iter().sum::<Duration>() > MOST_PAUSED;
+            if done || (spent && tries >= FIRST_TRIES) || deadline.is_some_and(|end| Instant::now() > end) {
+                break;
+            }
+            // Each thread needs a turn on a processor to leave malloc.
+            std::thread::sleep(Duration::from_micros(250) * live.threads().len().min(32) as u32);
+        }
+        let Reader { allocator, params, ring, mut arenas, tcaches, .. } = reader;
+        let arenas = ring.iter().filter_map(|address| arenas.remove(address)?.best).collect();
+        Ok(Self { allocator, params, arenas, tcaches: tcaches.best.map(|(caches, _)| caches), ran, pauses })
+    }
+}
+
+/// Every thread waits in a system call, so none is changing its tcache.
+fn is_calm(memory: &dyn Memory) -> bool {
+    memory.threads().iter().all(|thread| is_waiting(memory, thread))
+}
+
+/// What the tries so far have made of an arena, or of the tcaches.
+#[derive(Default)]
+struct Progress<T> {
+    expected: Option<Expected>,
+    /// The rehearsal's list. Filling it again costs the stop no page faults.
+    room: Vec<Free>,
+    /// The flag says that no thread was changing it.
+    best: Option<(T, bool)>,
+    /// A fault that no thread explains. Seen twice, it is corruption.
+    suspect: Option<Fault>,
+}
+
+impl<T> Progress<T> {
+    fn is_settled(&self) -> bool {
+        matches!(self.best, Some((_, true)))
+    }
+
+    fn headers<'a>(&'a mut self, memory: &'a dyn Memory) -> Headers<'a> {
+        match &mut self.expected {
+            Some(expected) => Headers::expecting(memory, expected),
+            None => Headers::new(memory),
+        }
+    }
+
+    fn suspect(&mut self, fault: &Fault) -> Result<()> {
+        if self.suspect.replace(fault.clone()).as_ref() == Some(fault) { Err(corrupt(fault)) } else { Ok(()) }
+    }
+}
+
+struct Reader {
+    allocator: Allocator,
+    params: Params,
+    code: Range<u64>,
+    slot: Option<Slot>,
+    ring: Vec<u64>,
+    arenas: BTreeMap<u64, Progress<Arena>>,
+    tcaches: Progress<Tcaches>,
+}
+
+/// What one stop saw.
+struct Pass {
+    /// Each with whether a thread may have been changing it, and whether its walk ran out of time.
+    arenas: Vec<(Arena, bool, bool)>,
+    tcaches: Option<Tcaches>,
+    calm: bool,
+}
+
+impl Reader {
+    /// Does all that can be done while the process runs.
+    fn prepare(&mut self, live: &Live, rehearse: bool) {
+        let (allocator, params) = (&self.allocator, &self.params);
+        let (ring, _) = arena::ring(live, &allocator.layout, allocator.main_arena);
+        if self.ring.is_empty() {
+            self.slot = Slot::find(live, &allocator.layout, params, &ring);
+        }
+        if !rehearse {
+            return;
+        }
+        let expect = |chunks: &[Free]| Some(Expected::new(chunks.iter().map(|chunk| chunk.address)));
+        for address in ring {
+            let progress = self.arenas.entry(address).or_default();
+            if progress.expected.is_none()
+                && !progress.is_settled()
+                && let Ok(fields) = Fields::read(live, &allocator.layout, address)
+            {
+                let mut arena = Arena::outline(live, allocator, params, &fields);
+                arena.read_lists(allocator, &fields, &mut Headers::new(live));
+                (progress.expected, progress.room) = (expect(&arena.free), arena.free);
+            }
+        }
+        if let (Some(slot), None) = (self.slot, &self.tcaches.expected) {
+            self.tcaches.expected =
+                expect(&slot.read(live, allocator, params, &mut Headers::new(live)).chunks);
+        }
+    }
+
+    fn pass(&mut self, live: &Live, deadline: impl Fn() -> Option<Instant>) -> Result<Pass> {
+        let (allocator, first) = (&self.allocator, self.ring.is_empty());
+        let params = allocator.params(live)?;
+        let (ring, fault) = arena::ring(live, &allocator.layout, allocator.main_arena);
+        fault.map_or(Ok(()), |fault| Err(corrupt(&fault)))?;
+        let in_malloc = is_in_malloc(live, &self.code);
+        let mut arenas = Vec::new();
+        for &address in &ring {
+            let progress = self.arenas.entry(address).or_default();
+            if progress.is_settled() {
+                continue;
+            }
+            let fields = Fields::read(live, &allocator.layout, address).map_err(|fault| corrupt(&fault))?;
+            let busy = in_malloc || fields.is_locked();
+            if busy && progress.best.as_ref().is_some_and(|(best, _)| best.fault.is_none()) {
+                continue;
+            }
+            let mut arena = Arena::outline(live, allocator, &params, &fields);
+            arena.free = std::mem::take(&mut progress.room);
+            arena.free.clear();
+            let mut headers = progress.headers(live).until(deadline());
+            arena.read_lists(allocator, &fields, &mut headers);
+            arenas.push((arena, busy, headers.gave_up));
+        }
+        // The kernel does not give us a 32-bit thread's robust list, so there the search needs registers.
+        if first && self.slot.is_none() && live.threads().iter().all(|thread| thread.robust_list.is_none()) {
+            self.slot = Slot::find(live, &allocator.layout, &params, &ring);
+        }
+        let slot = self.slot.filter(|_| !self.tcaches.is_settled());
+        let tcaches = slot.map(|slot| slot.read(live, allocator, &params, &mut self.tcaches.headers(live)));
+        let calm = tcaches.as_ref().is_some_and(|caches| caches.fault.is_some()) && is_calm(live);
+        (self.params, self.ring) = (params, ring);
+        Ok(Pass { arenas, tcaches, calm })
+    }
+
+    /// Keeps the best reading of each part, and tells whether another try is needless.
+    fn judge(&mut self, pass: Pass, still: bool, stopping: bool) -> Result<bool> {
+        for (arena, busy, gave_up) in pass.arenas {
+            let progress = self.arenas.entry(arena.address).or_default();
+            let quiet = still && !busy && !gave_up;
+            if let Some(fault) = arena.fault.as_ref().filter(|_| quiet) {
+                progress.suspect(fault)?;
+            }
+            if gave_up {
+                progress.expected = None;
+            }
+            let whole = arena.fault.is_none();
+            let beaten = |(best, _): &(Arena, bool)| {
+                whole || (best.fault.is_some() && best.free.len() <= arena.free.len())
+            };
+            if progress.best.as_ref().is_none_or(beaten) {
+                progress.best = Some((arena, quiet && whole));
+            }
+        }
+        if let Some(caches) = pass.tcaches {
+            if let Some(fault) = caches.fault.as_ref().filter(|_| still && pass.calm) {
+                self.tcaches.suspect(fault)?;
+            }
+            let settled = caches.fault.is_none() && (still || !stopping);
+            self.tcaches.best = Some((caches, settled));
+        }
+        // Without a stop, no further try can do better than lists that are whole.
+        let is_done = |(arena, settled): &(Arena, bool)| *settled || (!stopping && arena.fault.is_none());
+        let arenas_done = self.arenas.values().all(|progress| progress.best.as_ref().is_some_and(is_done));
+        Ok(arenas_done && (self.slot.is_none() || self.tcaches.is_settled()))
+    }
+}

@@ -1,0 +1,116 @@
+//! What cannot be read gets a quick answer that names the cause.
+
+use std::fs::OpenOptions;
+use std::os::unix::fs::FileExt;
+use std::process::Command;
+
+use anyhow::Result;
+use heaptrace_tests::{Process, Program, heaptrace, run, wait_until};
+
+use crate::{Target, assert_contains, number, program};
+
+fn refusal(target: &Target, arguments: &[&str]) -> Result<String> {
+    let finished = target.arenas(arguments)?.exited_with(1)?;
+    assert_eq!(finished.stdout, "");
+    Ok(finished.stderr)
+}
+
+#[test]
+fn a_corrupt_list_is_named_with_its_chunk() -> Result<()> {
+    let mut cases = vec![
+        ("bin loop", "the unsorted bin has a loop"),
+        ("bin wild", "the unsorted bin has a wild pointer"),
+        ("bin size", "the unsorted bin has a chunk"),
+        ("tcache loop", "has a loop"),
+        ("tcache wild", "in the tcache of thread"),
+    ];
+    if number(&Target::new(&[])?.info()?["minor"]) < 43 {
+        cases.extend([
+            ("fast loop", "has a loop"),
+            ("fast wild", "has a wild pointer"),
+            ("fast size", "fast bin"),
+        ]);
+    }
+    for (how, expected) in cases {
+        let mut target = Target::new(&[])?;
+        let chunk = target.ask(&format!("corrupt {how}"))?;
+        target.wait_for_state("S")?;
+        let message = refusal(&target, &[])?;
+        for part in ["the heap is corrupt", expected, &chunk] {
+            assert_contains(&message, part);
+        }
+        assert_eq!(target.ask("interruptions")?, "0", "{how}: the target must live on");
+    }
+    Ok(())
+}
+
+#[test]
+fn an_unknown_layout_is_refused() -> Result<()> {
+    // Each structure moves by a word, as it would if glibc gave it a new field.
+    for (structure, from, length) in [("mp", 8, 120), ("main_arena", 200, 2000)] {
+        let target = Target::new(&["mix 100 1"])?;
+        let found = target.reading()?["found"].clone();
+        let (at, word) = (number(&found[structure]) + from, number(&found["word_size"]));
+        let memory =
+            OpenOptions::new().read(true).write(true).open(format!("/proc/{}/mem", target.0.pid()))?;
+        let mut bytes = vec![0; length * word as usize / 8];
+        memory.read_exact_at(&mut bytes, at + 3 * word)?;
+        memory.write_all_at(&bytes, at + 4 * word)?;
+        assert_contains(&refusal(&target, &[])?, "unknown layout");
+    }
+    Ok(())
+}
+
+#[test]
+fn other_allocators_are_named() -> Result<()> {
+    let jemalloc = Target::start(program().command()?.env("LD_PRELOAD", "libjemalloc.so.2"), &["mix 100 1"])?;
+    assert_contains(&refusal(&jemalloc, &[])?, "uses jemalloc, not glibc's malloc");
+    let musl = Target::start(&mut Program::musl("arenas.c").command()?, &["mix 100 1"])?;
+    assert_contains(&refusal(&musl, &[])?, "uses musl's malloc");
+    let alone = Target::start(&mut Program::musl("arenas.c").flags(["-static"]).command()?, &["mix 100 1"])?;
+    assert_contains(&refusal(&alone, &[])?, "linked statically with musl");
+    Ok(())
+}
+
+#[test]
+fn host_only_a_target_under_gdb_is_read_without_a_stop() -> Result<()> {
+    let mut target = Target::new(&["mix 300 1"])?;
+    let own = target.info()?;
+    target.wait_for_state("S")?;
+    let mut gdb = Command::new("gdb");
+    let gdb = Process::spawn(gdb.args(["-nx", "-q", "--readnever", "-p", &target.0.pid().to_string()]))?;
+    target.wait_for_state("t")?;
+    let message = refusal(&target, &[])?;
+    assert_contains(&message, &format!("already under a debugger (gdb, pid {})", gdb.pid()));
+    assert_contains(&message, "--no-stop");
+    let reading = wait_until("gdb to settle", || {
+        let reading = target.arenas(&["--no-stop", "--format=json"])?.success()?.json()?;
+        Ok(Some(reading).filter(|reading| reading["exact"] == true))
+    })?;
+    crate::assert_agrees(&reading, &own);
+    Ok(())
+}
+
+#[test]
+fn wrong_targets_and_arguments() -> Result<()> {
+    let arenas = |arguments: &[&str], code| {
+        Ok::<_, anyhow::Error>(run(heaptrace()?.arg("arenas").args(arguments))?.exited_with(code)?.stderr)
+    };
+    assert_contains(&arenas(&["-p", "4194305"], 1)?, "there is no process 4194305");
+    assert_contains(&arenas(&["/dev/null"], 1)?, "/dev/null");
+    for wrong in [
+        &[][..],
+        &["core", "-p", "4194305"],
+        &["core", "--interval=1"],
+        &["core", "-t", "jemalloc"],
+        &["core", "-P", "x"],
+    ] {
+        arenas(wrong, 2)?;
+    }
+    let target = Target::new(&["thread mix 10 1"])?;
+    let tids = std::fs::read_dir(format!("/proc/{}/task", target.0.pid()))?;
+    let tid = tids.last().unwrap()?.file_name().into_string().unwrap();
+    assert_contains(&arenas(&["-p", &tid], 1)?, &format!("use -p {}", target.0.pid()));
+    assert_contains(&refusal(&target, &["-P", "0x1000"])?, "mp_ is not at offset 0x1000");
+    Ok(())
+}
