@@ -76,6 +76,12 @@ impl<'a> Names<'a> {
         words.iter().zip(self.symbols(words)).map(describe).collect()
     }
 
+    /// About how much thread-local storage each thread has, with room for alignment.
+    pub(super) fn thread_local_size(&self) -> u64 {
+        let sizes = self.modules.iter().map(|module| module.image.thread_local_size).filter(|size| *size > 0);
+        sizes.map(|size| size.min(1 << 30).next_multiple_of(64)).sum()
+    }
+
     #[inline]
     pub(super) fn module_at(&self, address: u64) -> Option<&Loaded<'a>> {
         let module = self.modules.get(self.modules.partition_point(|module| module.range.end <= address));
@@ -111,10 +117,11 @@ impl<'a> Names<'a> {
         // A `type_info` is itself an object with a vtable, followed by the address of its name.
         self.module_at(type_info)?;
         let (own_vtable, name) = (memory.word(type_info)?, memory.word(type_info.checked_add(word)?)?);
-        let in_library = memory.mapping_at(own_vtable).is_none() || self.module_at(own_vtable).is_some();
-        self.module_at(name).filter(|_| own_vtable != 0 && in_library)?;
+        self.module_at(name).filter(|_| own_vtable != 0)?;
         let Some(mangled) = self.string(name) else {
-            return (memory.word(own_vtable.checked_sub(2 * word)?) == Some(0)).then_some(Vtable::Nameless);
+            let to_top = memory.word(own_vtable.checked_sub(2 * word)?);
+            let is_vtable = to_top.map_or(memory.mapping_at(own_vtable).is_some(), |distance| distance == 0);
+            return is_vtable.then_some(Vtable::Nameless);
         };
         // GCC puts a star before the names of classes that are local to one source file.
         let mangled = str::from_utf8(&mangled).ok()?.trim_start_matches('*');
@@ -178,11 +185,9 @@ impl<'a> Names<'a> {
 
 impl<'a> Loaded<'a> {
     fn at(memory: &dyn Memory, mapping: &'a Mapping) -> Option<Self> {
-        memory
-            .touched(mapping.start..mapping.start + 1)
-            .first()
-            .map(drop)
-            .or((mapping.inode != 0).then_some(()))?;
+        if mapping.inode == 0 && memory.touched(mapping.start..mapping.start + 1).is_empty() {
+            return None;
+        }
         let mut head = [0; Image::HEAD];
         let length = memory.read(mapping.start, &mut head);
         let image = Image::parse(&head[..length])?;

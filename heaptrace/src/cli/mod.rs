@@ -2,6 +2,7 @@
 
 mod arenas;
 pub mod core_file;
+mod objects;
 mod progress;
 mod report;
 pub mod report_args;
@@ -38,6 +39,8 @@ enum Command {
     Scan(scan::Args),
     /// Render a saved profile, or what grew since another
     Report(report::Args),
+    /// Group the heap blocks of a core or a process by type, and show which nothing points to
+    Objects(objects::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -63,6 +66,7 @@ pub fn main() -> ExitCode {
 fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
         Some(Command::Arenas(args)) => arenas::run(args),
+        Some(Command::Objects(args)) => objects::run(args),
         Some(Command::Scan(args)) => scan::run(args),
         Some(Command::Report(args)) => report::run(args),
         None => trace::run(cli.trace),

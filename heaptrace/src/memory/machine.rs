@@ -75,7 +75,7 @@ pub struct Thread {
     /// Thread-local storage lies just below this address on x86, and just above it on arm.
     pub thread_pointer: Option<u64>,
     /// The head of the thread's robust futex list, which glibc keeps at a fixed distance from
-    /// thread-local storage. The kernel tells it without a stop; a core does not record it.
+    /// thread-local storage. The kernel tells it without a stop; in a core it is searched for if need be.
     pub robust_list: Option<u64>,
 }
 

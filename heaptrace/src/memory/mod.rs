@@ -59,6 +59,11 @@ pub trait Memory: Sync {
         0
     }
 
+    /// How many of the absent bytes were lost because the core was cut short.
+    fn cut(&self, _range: Range<u64>) -> u64 {
+        0
+    }
+
     /// Reads each `(address, length)` into the next `length` bytes of `buffer`. Returns how many
     /// pieces, from the first on, were read whole.
     fn read_pieces(&self, pieces: &[(u64, usize)], mut buffer: &mut [u8]) -> usize {

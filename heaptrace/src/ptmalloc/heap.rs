@@ -41,12 +41,12 @@ pub(crate) struct Chunk {
 
 /// glibc's heap in a core, or in a process that is stopped.
 pub(crate) struct Heap {
-    allocator: Allocator,
-    arenas: Vec<Arena>,
-    regions: Vec<Region>,
+    pub(super) allocator: Allocator,
+    pub(super) arenas: Vec<Arena>,
+    pub(super) regions: Vec<Region>,
     /// The chunks that look used to their neighbours but are not the program's, by address.
-    exceptions: Vec<(u64, State)>,
-    warnings: Vec<String>,
+    pub(super) exceptions: Vec<(u64, State)>,
+    pub(super) warnings: Vec<String>,
 }
 
 impl Heap {
@@ -99,6 +99,11 @@ impl Heap {
         warnings.extend(faults.iter().map(|fault| format!("The heap is damaged or incomplete: {fault}.")));
         warnings.extend(notes);
         Ok(Self { allocator, arenas, regions, exceptions, warnings })
+    }
+
+    /// Fails as [`Heap::read`] would, but needs no stop and reads little.
+    pub fn check(memory: &dyn Memory) -> Result<()> {
+        Allocator::find(memory, None).map(drop)
     }
 
     /// Whole sentences on what could not be read.

@@ -12,6 +12,7 @@ mod layout;
 mod params;
 mod regions;
 mod resident;
+mod salvage;
 mod snapshot;
 mod statistics;
 mod tcache;

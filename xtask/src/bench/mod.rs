@@ -3,6 +3,7 @@
 //! A benchmark starts programs with the test harness, whose `Finished` has the elapsed time, the
 //! CPU time and the peak resident size. It fails when a run is not valid. A missed target is printed.
 
+mod census;
 mod footprint;
 mod overhead;
 mod peers;
@@ -59,6 +60,18 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "time and memory to render 100,000 sites in each format",
         by_default: true,
         run: reports::run,
+    },
+    Benchmark {
+        name: "scan",
+        about: "scan on a 2 GiB core, beside sorting its words",
+        by_default: true,
+        run: census::scan,
+    },
+    Benchmark {
+        name: "objects",
+        about: "objects on 10 million blocks, beside reading the core",
+        by_default: true,
+        run: census::objects,
     },
 ];
 

@@ -91,6 +91,7 @@ pub(crate) fn notes(machine: Machine, mut bytes: &[u8]) -> impl Iterator<Item = 
 pub(crate) struct Image {
     pub segments: Vec<ProgramHeader>,
     pub build_id: Option<Vec<u8>>,
+    pub thread_local_size: u64,
 }
 
 impl Image {
@@ -109,8 +110,10 @@ impl Image {
             .flat_map(|bytes| notes(header.machine, bytes))
             .find(|note| note.owner == b"GNU" && note.kind == elf::NT_GNU_BUILD_ID)
             .map(|note| note.body.to_vec());
+        let storage = entries.iter().find(|entry| entry.kind == elf::PT_TLS);
+        let thread_local_size = storage.map_or(0, |entry| entry.memory_size);
         let segments = entries.into_iter().filter(|entry| entry.kind == elf::PT_LOAD).collect();
-        Some(Self { segments, build_id })
+        Some(Self { segments, build_id, thread_local_size })
     }
 
     /// By build id, or for files that have none by the place and size of every segment.

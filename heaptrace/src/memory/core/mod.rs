@@ -3,6 +3,7 @@
 //! The file is read, not mapped: its size then adds nothing to heaptrace's own memory, and a core
 //! that shrinks meanwhile gives a short read rather than `SIGBUS`.
 
+mod anchors;
 pub(crate) mod elf;
 mod files;
 mod input;
@@ -104,6 +105,13 @@ impl Core {
         let mut core = Self { input, machine, notes, segments, mappings, search, files, warnings };
         core.list_mappings()?;
         core.note_what_is_missing(&entries);
+        if core.threads().iter().any(|thread| thread.thread_pointer.is_none()) {
+            let heads = anchors::robust_lists(&core);
+            core.notes
+                .threads
+                .iter_mut()
+                .for_each(|thread| thread.robust_list = heads.get(&thread.tid).copied());
+        }
         Ok(core)
     }
 
@@ -208,6 +216,13 @@ impl Core {
     fn segment_at(&self, address: u64) -> Option<&Segment> {
         let index = self.segments.partition_point(|segment| segment.address <= address).checked_sub(1)?;
         self.segments.get(index).filter(|segment| address - segment.address < segment.dumped)
+    }
+
+    /// How much of `range` lies in the first `length` bytes of any segment.
+    fn overlap(&self, range: &Range<u64>, length: fn(&Segment) -> u64) -> u64 {
+        let first = self.segments.partition_point(|segment| segment.address + length(segment) <= range.start);
+        let near = self.segments[first..].iter().take_while(|segment| segment.address < range.end);
+        near.map(|s| (s.address + length(s)).min(range.end).saturating_sub(s.address.max(range.start))).sum()
     }
 
     /// Reads from the one segment that holds `address`. `None` if none was meant to.
@@ -338,9 +353,10 @@ impl Memory for Core {
     }
 
     fn absent(&self, range: Range<u64>) -> u64 {
-        let first = self.segments.partition_point(|segment| segment.address + segment.present <= range.start);
-        let overlapping = self.segments[first..].iter().take_while(|segment| segment.address < range.end);
-        let held = |s: &Segment| (s.address + s.present).min(range.end) - s.address.max(range.start);
-        range.end - range.start - overlapping.map(held).sum::<u64>()
+        range.end.saturating_sub(range.start) - self.overlap(&range, |segment| segment.present)
+    }
+
+    fn cut(&self, range: Range<u64>) -> u64 {
+        self.overlap(&range, |segment| segment.dumped) - self.overlap(&range, |segment| segment.present)
     }
 }

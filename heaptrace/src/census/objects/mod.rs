@@ -1,0 +1,136 @@
+//! The blocks of glibc's heap by type, and what points to them.
+//!
+//! [`Reading::take`] needs memory that holds still, and reads each byte of it once. [`Reading::census`]
+//! then needs only what never changes, so a live process can run again between the two.
+
+mod blocks;
+mod groups;
+mod holders;
+mod mark;
+mod report;
+mod roots;
+mod stacks;
+mod survey;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use anyhow::Result;
+
+use self::blocks::Blocks;
+pub use self::report::{Census, Example, Group, Holder, Kind, Tally};
+use self::roots::Roots;
+use self::survey::Survey;
+use super::{Names, Progress};
+use crate::memory::Memory;
+use crate::ptmalloc::{Heap, State};
+use crate::units;
+
+/// The blocks in use and the pointers to them, at one moment.
+pub struct Reading {
+    blocks: Blocks,
+    survey: Survey,
+    roots: Roots,
+    /// What is wrong with the heap.
+    faults: Vec<String>,
+}
+
+impl Reading {
+    /// Fails if there is no glibc heap to read. The memory need not hold still for this.
+    pub fn check(memory: &dyn Memory) -> Result<()> {
+        Heap::check(memory)
+    }
+
+    pub fn take(memory: &dyn Memory, progress: &Progress) -> Result<Self> {
+        progress.begin("finding the arenas", 0);
+        let heap = Heap::read(memory).or_else(|error| Heap::salvage(memory).ok_or(error))?;
+        let (own, mut faults) = (heap.owned(), heap.warnings().to_vec());
+        progress
+            .begin("walking the heap", own.iter().map(|range| range.end - range.start).sum::<u64>() >> 10);
+        let (mut blocks, mut refused, mut walked) = (Blocks::default(), 0u64, 0);
+        faults.extend(heap.walk(memory, |chunk| {
+            refused += u64::from(chunk.state == State::InUse && !blocks.push(chunk.address, chunk.size));
+            walked += chunk.size;
+            if walked > 1 << 24 {
+                progress.advance(std::mem::take(&mut walked) >> 10);
+            }
+        }));
+        if refused > 0 {
+            faults.push(format!(
+                "{refused} blocks overlap others, or are too many to number, and are left out."
+            ));
+        }
+        Self::of_blocks(memory, blocks, &own, faults, progress)
+    }
+
+    fn of_blocks(
+        memory: &dyn Memory,
+        mut blocks: Blocks,
+        own: &[Range<u64>],
+        faults: Vec<String>,
+        progress: &Progress,
+    ) -> Result<Self> {
+        blocks.seal();
+        let names = Names::new(memory);
+        let survey = survey::survey(memory, &names, &blocks, progress)?;
+        let roots = roots::find(memory, &names, &blocks, own, progress)?;
+        Ok(Self { blocks, survey, roots, faults })
+    }
+
+    /// Names the types and follows the pointers. `memory` is the one that was read.
+    pub fn census(self, memory: &dyn Memory, progress: &Progress) -> Census {
+        let (heap_complete, mut warnings) = (self.faults.is_empty(), self.faults);
+        let Survey { mut graph, sightings, unread } = self.survey;
+        let unread = unread + self.roots.unread;
+        if unread > 0 {
+            let size = units::bytes(unread);
+            warnings
+                .push(format!("{size} of memory could not be read, so what it points to looks unreachable."));
+        }
+        if self.roots.left_out > 0 {
+            warnings.push(format!(
+                "The core leaves out {} of writable memory. That is harmless if it was never used; if it \
+                 was marked MADV_DONTDUMP, what it points to looks unreachable.",
+                units::bytes(self.roots.left_out)
+            ));
+        }
+        let threads = memory.threads();
+        let has_registers = !threads.is_empty() && threads.iter().all(|thread| !thread.registers.is_empty());
+        if !has_registers {
+            warnings.push("Registers are missing, so what only they point to looks unreachable.".into());
+        }
+
+        progress.begin("naming types and globals", 0);
+        let names = Names::new(memory);
+        let (mut types, group_of) = groups::group(&names, sightings);
+        graph.tags().for_each(|tag| *tag = group_of[*tag as usize]);
+        let roots = self.roots.named(memory, &names, |block| graph.tag(block));
+        let paths = mark::mark(&mut graph, self.blocks.len(), &roots, progress);
+        holders::add_up(&mut types, &self.blocks, &mut graph, &paths, &roots);
+        types.sort_by_key(|group| Reverse(group.tally.bytes));
+
+        let sum = |figure: fn(&Tally) -> u64| types.iter().map(|group| figure(&group.tally)).sum();
+        let totals = Tally {
+            count: sum(|tally| tally.count),
+            bytes: sum(|tally| tally.bytes),
+            unreachable_count: sum(|tally| tally.unreachable_count),
+            unreachable_bytes: sum(|tally| tally.unreachable_bytes),
+            interior_count: sum(|tally| tally.interior_count),
+            interior_bytes: sum(|tally| tally.interior_bytes),
+        };
+        Census {
+            format_version: 1,
+            pid: memory.pid(),
+            command: memory.command(),
+            threads: threads.len(),
+            heap_complete,
+            reachability_complete: heap_complete && unread == 0 && has_registers,
+            totals,
+            types,
+            warnings,
+        }
+    }
+}

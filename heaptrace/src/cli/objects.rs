@@ -1,0 +1,103 @@
+//! `heaptrace objects`: the heap's blocks by type, and which of them nothing points to.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+
+use super::core_file::SearchArgs;
+use super::{progress, say};
+use crate::census::objects::{Census, Reading};
+use crate::memory::Live;
+use crate::memory::core::Core;
+use crate::report::Destination;
+use crate::units;
+
+#[derive(clap::Args)]
+#[command(group(clap::ArgGroup::new("target").required(true).args(["core", "pid"])))]
+pub struct Args {
+    /// A core file
+    core: Option<PathBuf>,
+    /// A running process, which is stopped while its memory is read
+    #[arg(short, long, conflicts_with_all = ["exe", "sysroot"], value_parser = clap::value_parser!(u32).range(1..))]
+    pid: Option<u32>,
+    /// The report's format [default: json for a file named *.json, else text]
+    #[arg(long, value_enum, value_name = "F")]
+    format: Option<Format>,
+    /// Write to this file, whole or not at all; `stdout` and `stderr` name the streams
+    #[arg(short = 'o', long, value_name = "FILE")]
+    dump_file: Option<PathBuf>,
+    /// Groups shown; 0 shows all [default: 10 in text, all in JSON]
+    #[arg(short = 'n', long, value_name = "N")]
+    max_entries: Option<usize>,
+    /// Rank by number of blocks, not bytes
+    #[arg(long)]
+    sort_by_count: bool,
+    /// Rank by what is unreachable
+    #[arg(long)]
+    sort_by_unreachable: bool,
+    #[command(flatten)]
+    search: SearchArgs,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut destination = Destination::open(args.dump_file.as_deref(), None)?;
+    let mut census = match args.pid {
+        Some(pid) => of_process(pid)?,
+        None => of_core(&Core::open(&args.core.unwrap_or_default(), args.search.into())?)?,
+    };
+    census.types.sort_by_key(|group| {
+        std::cmp::Reverse(match (args.sort_by_unreachable, args.sort_by_count) {
+            (false, false) => group.tally.bytes,
+            (false, true) => group.tally.count,
+            (true, false) => group.tally.unreachable_bytes,
+            (true, true) => group.tally.unreachable_count,
+        })
+    });
+    warn(&census.warnings);
+    let named_json = args.dump_file.is_some_and(|path| path.extension().is_some_and(|end| end == "json"));
+    let most = args.max_entries.map(|most| if most == 0 { usize::MAX } else { most });
+    destination.write(|out| {
+        match args.format.unwrap_or(if named_json { Format::Json } else { Format::Text }) {
+            Format::Text => census.write_text(most.unwrap_or(10), out),
+            Format::Json => {
+                census.types.truncate(most.unwrap_or(usize::MAX));
+                writeln!(out, "{}", serde_json::to_string_pretty(&census)?)
+            }
+        }
+    })?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn of_core(core: &Core) -> Result<Census> {
+    let census =
+        progress::showing(|progress| Reading::take(core, progress).map(|read| read.census(core, progress)));
+    let mut census = census.inspect_err(|_| warn(&core.warnings()))?;
+    census.warnings.splice(..0, core.warnings());
+    Ok(census)
+}
+
+fn of_process(pid: u32) -> Result<Census> {
+    let mut process = Live::open(pid)?;
+    let (census, pause) = progress::showing(|progress| {
+        // A process that has no heap to read is told so without being stopped.
+        Reading::check(&process)?;
+        process.stop()?;
+        let reading = Reading::take(&process, progress);
+        let pause = process.resume().pause;
+        anyhow::Ok((reading?.census(&process, progress), pause))
+    })?;
+    ensure!(!process.has_exited(), "process {pid} exited before its types could be named");
+    say(&format!("Process {pid} was stopped for {}.", units::duration(pause)));
+    Ok(census)
+}
+
+fn warn(warnings: &[String]) {
+    warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
+}

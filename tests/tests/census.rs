@@ -1,0 +1,329 @@
+//! `scan` and `objects` on real processes and their cores.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+use heaptrace_tests::cores::{gcore, kernel_core, wait_until_idle};
+use heaptrace_tests::{Finished, Process, Program, copy_executable, heaptrace, run, workspace};
+use serde_json::Value;
+use tempfile::{TempDir, tempdir};
+
+fn sessions(flags: &[&str]) -> Result<PathBuf> {
+    Program::cxx("sessions.cpp").flags(["-O2"]).flags(flags).build()
+}
+
+fn core_of(program: &Path) -> Result<(TempDir, PathBuf)> {
+    let directory = tempdir()?;
+    let core = kernel_core(program, &[], directory.path())?;
+    Ok((directory, core))
+}
+
+fn start(command: &mut Command) -> Result<Process> {
+    let mut process = Process::spawn(command)?;
+    wait_until_idle(&mut process)?;
+    Ok(process)
+}
+
+fn scan(file: &Path, flags: &[&str]) -> Result<Finished> {
+    run(heaptrace()?.arg("scan").arg(file).args(flags))?.success()
+}
+
+fn objects(core: &Path, flags: &[&str]) -> Result<Value> {
+    run(heaptrace()?.args(["objects", "--format", "json"]).arg(core).args(flags))?.success()?.json()
+}
+
+fn objects_of(process: &Process) -> Result<Value> {
+    run(heaptrace()?.args(["objects", "--format", "json", "-p", &process.pid().to_string()]))?
+        .success()?
+        .json()
+}
+
+fn groups(census: &Value) -> &[Value] {
+    census["types"].as_array().unwrap()
+}
+
+#[track_caller]
+fn class<'a>(census: &'a Value, name: &str) -> &'a Value {
+    groups(census)
+        .iter()
+        .find(|group| group["name"] == name)
+        .unwrap_or_else(|| panic!("no {name} in {census:#}"))
+}
+
+fn number(value: &Value) -> u64 {
+    value.as_u64().unwrap()
+}
+
+/// `scan` ranks the vtable, and the member query counts the instances.
+fn check_scan(core: &Path, flags: &[&str], word_size: u64) -> Result<()> {
+    let top = scan(core, flags)?.stdout;
+    let line = top.lines().take(5).find(|line| line.ends_with(" vtable for Session")).context(top.clone())?;
+    let find = format!("-f{}", &line[..18]);
+    let member = if word_size == 8 { "--memberType=uint64" } else { "--memberType=uint32" };
+    let values = scan(core, &[&find, "--memberOffset=8", member])?.stdout;
+    assert_eq!(values.lines().next(), Some("0x000000000000000f : 10001"));
+    Ok(())
+}
+
+/// All that `sessions.cpp` does is found.
+fn check_objects(census: &Value, word_size: u64) {
+    assert_eq!(census["reachability_complete"], true, "{:#}", census["warnings"]);
+    let session = class(census, "Session");
+    assert_eq!(session["count"], 10_001);
+    assert_eq!(session["bytes"], 10_001 * if word_size == 8 { 24 } else { 20 });
+    // A stale pointer may hold the newest of each thread.
+    assert!((9_998..=10_001).contains(&number(&session["unreachable_count"])), "{session:#}");
+    for (name, count, root) in [
+        ("cache::Entry", 300, "global cache::entries"),
+        ("OnStack", 1, "stack of thread"),
+        ("PerThread", 2, "thread-local storage of thread"),
+        ("InMapping", 1, "anonymous mapping"),
+        ("Element[]", 1, "global elements"),
+    ] {
+        let group = class(census, name);
+        assert_eq!((number(&group["count"]), number(&group["unreachable_count"])), (count, 0), "{name}");
+        assert!(group["holders"][0]["root"].as_str().unwrap().starts_with(root), "{group:#}");
+    }
+    let keys = groups(census).iter().find(|group| group["kind"] == "text").unwrap();
+    assert_eq!(keys["examples"][0]["text"], "a key that is too long to be stored inline");
+    assert_eq!(keys["holders"][0]["chain"][1], "cache::Entry");
+    let large = groups(census).iter().filter(|group| number(&group["min_size"]) >= 1 << 20);
+    assert_eq!(large.map(|group| number(&group["count"])).sum::<u64>(), 2);
+    // The program's 10,608 blocks, a vector of thread-local blocks for each new thread, and the pool
+    // that libstdc++ keeps for exceptions. So none of the 300 that were freed is counted.
+    assert!((10_611..=10_616).contains(&number(&census["totals"]["count"])), "{census:#}");
+}
+
+const WORD: u64 = size_of::<usize>() as u64;
+
+#[test]
+fn a_kernel_core_shows_the_leak() -> Result<()> {
+    let (_directory, core) = core_of(&sessions(&[])?)?;
+    check_scan(&core, &[], WORD)?;
+    check_objects(&objects(&core, &[])?, WORD);
+    let text = run(heaptrace()?.args(["objects", "--sort-by-unreachable"]).arg(&core))?.success()?.stdout;
+    let first = text.lines().find(|line| line.starts_with("#1 ")).context(text.clone())?;
+    assert!(first.contains(" in 10,001 blocks ") && first.ends_with(": Session"), "{text}");
+    Ok(())
+}
+
+#[test]
+fn a_live_process_shows_the_leak_and_runs_on() -> Result<()> {
+    let process = start(&mut Command::new(sessions(&[])?))?;
+    let resident = process.memory("RssAnon")?;
+    check_objects(&objects_of(&process)?, WORD);
+    assert_eq!(process.memory("RssAnon")?, resident);
+    process.finish()?.success().map(drop)
+}
+
+#[test]
+fn classes_are_named_however_the_program_was_built() -> Result<()> {
+    for flags in [&["-s"][..], &["-s", "-no-pie"], &["-fno-rtti"], &["-static", "-s"]] {
+        let (_directory, core) = core_of(&sessions(flags)?)?;
+        check_scan(&core, &[], WORD).with_context(|| format!("{flags:?}"))?;
+        assert_eq!(class(&objects(&core, &[])?, "Session")["count"], 10_001, "{flags:?}");
+    }
+    let (_directory, core) = core_of(&sessions(&["-s", "-fno-rtti"])?)?;
+    let census = objects(&core, &["--sort-by-count"])?;
+    assert_eq!((&groups(&census)[0]["name"], number(&groups(&census)[0]["count"])), (&Value::Null, 10_001));
+    assert!(groups(&census)[0]["description"].as_str().unwrap().contains("vtable at sessions+0x"));
+    Ok(())
+}
+
+#[test]
+fn a_moved_executable_is_used_only_if_it_is_the_same_build() -> Result<()> {
+    let (home, original) = (tempdir()?, sessions(&[])?);
+    let program = home.path().join("sessions");
+    copy_executable(&original, &program)?;
+    let (_directory, core) = core_of(&program)?;
+    copy_executable(&sessions(&["-DANOTHER", "-Wl,--build-id=0x0123456789abcdef"])?, &program)?;
+
+    let census = objects(&core, &["--sort-by-count"])?;
+    assert!(groups(&census).iter().all(|group| group["name"].is_null()), "{census:#}");
+    assert_eq!(groups(&census)[0]["count"], 10_001);
+    assert!(
+        census["warnings"].to_string().contains("another build (build id 0123456789abcdef"),
+        "{census:#}"
+    );
+    assert!(!scan(&core, &[])?.stdout.contains("Session"));
+
+    check_objects(&objects(&core, &["--exe", original.to_str().unwrap()])?, WORD);
+    let root = tempdir()?;
+    let inside = root.path().join(program.strip_prefix("/")?);
+    std::fs::create_dir_all(inside.parent().unwrap())?;
+    copy_executable(&original, &inside)?;
+    check_scan(&core, &["--sysroot", root.path().to_str().unwrap()], WORD)
+}
+
+#[test]
+fn a_truncated_core_gives_its_main_heap_and_says_what_is_missing() -> Result<()> {
+    let (_directory, core) = core_of(&sessions(&[])?)?;
+    let bytes = std::fs::read(&core)?;
+    let key = b"a key that is too long";
+    let last_key = bytes[..2 << 20].windows(key.len()).rposition(|window| window == key).unwrap();
+    std::fs::write(&core, &bytes[..last_key + 4096])?;
+    assert!(scan(&core, &[])?.stderr.contains("is truncated at"));
+    let census = objects(&core, &[])?;
+    assert_eq!((&census["heap_complete"], &census["reachability_complete"]), (&false.into(), &false.into()));
+    assert_eq!(class(&census, "Session")["count"], 8_001);
+    assert_eq!(class(&census, "cache::Entry")["unreachable_count"], 0);
+    Ok(())
+}
+
+#[test]
+fn any_file_is_scanned_and_only_a_core_has_objects() -> Result<()> {
+    let directory = tempdir()?;
+    let file = directory.path().join("words");
+    let words: Vec<u8> = [7u64, 9, 7, 9, 7, 1].into_iter().flat_map(u64::to_le_bytes).collect();
+    std::fs::write(&file, [b"abc", &words[..]].concat())?;
+    assert_eq!(scan(&file, &["-s3", "-n2"])?.stdout, "0x0000000000000007 : 3\n0x0000000000000009 : 2\n");
+    assert_eq!(scan(&file, &["-s3", "-l1"])?.stdout, "0x0000000000000007 : 1\n");
+    let around = scan(&file, &["-s3", "-f", "9", "-a1", "-n1", "-t"])?.stdout;
+    assert!(around.starts_with("0x0000000000000007 0x0000000000000009 0x0000000000000007 at 0xb\nDone in "));
+
+    let mut piped = Process::spawn(heaptrace()?.args(["scan", "/dev/stdin", "-n1"]))?;
+    piped.write(&words)?;
+    assert_eq!(piped.finish()?.success()?.stdout, "0x0000000000000007 : 3\n");
+    assert_eq!(scan(Path::new("/dev/zero"), &["-l5"])?.stdout, "0x0000000000000000 : 5\n");
+
+    let refusal = |command: &str, path: &Path| -> Result<String> {
+        Ok(run(heaptrace()?.arg(command).arg(path))?.exited_with(1)?.stderr)
+    };
+    assert!(refusal("objects", &file)?.contains("not an ELF core"));
+    assert!(refusal("scan", Path::new("/dev/zero"))?.contains("may never end"));
+    assert!(refusal("scan", directory.path())?.contains("is a directory"));
+    std::fs::write(&file, "")?;
+    assert_eq!(scan(&file, &[])?.stdout, "");
+    assert!(refusal("objects", &file)?.contains("is empty"));
+    Ok(())
+}
+
+mod host_only {
+    use super::*;
+
+    #[test]
+    fn a_gcore_shows_the_leak_and_gdb_takes_the_commands() -> Result<()> {
+        let (directory, program) = (tempdir()?, sessions(&[])?);
+        let core = gcore(&start(&mut Command::new(&program))?, directory.path())?;
+        check_scan(&core, &[], WORD)?;
+        check_objects(&objects(&core, &[])?, WORD);
+
+        let mut gdb = Process::spawn(Command::new("gdb").args(["-nx", "-q"]).arg(&program).arg(&core))?;
+        gdb.write(scan(&core, &["-o", "gdb", "-t"])?.stdout.as_bytes())?;
+        let said = gdb.finish()?;
+        assert!(said.stdout.contains("vtable for Session + 16"), "{}", said.stdout);
+        assert!(said.stdout.contains("$10 = ") && !said.stderr.contains("Undefined command"), "{said:?}");
+
+        // gdb writes the notes last.
+        let file = std::fs::File::options().write(true).open(&core)?;
+        file.set_len(file.metadata()?.len() / 2)?;
+        let census = objects(&core, &["--exe", program.to_str().unwrap()])?;
+        assert!(number(&class(&census, "Session")["count"]) >= 8_001);
+        Ok(())
+    }
+
+    #[test]
+    fn compressed_cores_of_other_machines_are_read() -> Result<()> {
+        for (machine, word_size) in [("aarch64", 8), ("armhf", 4)] {
+            let (samples, directory) = (workspace().join("tests/samples/cores"), tempdir()?);
+            let program = directory.path().join("sessions");
+            let packed = samples.join(format!("{machine}.exe.zst"));
+            run(Command::new("zstd").arg("-d").arg(packed).arg("-o").arg(&program))?.success()?;
+            let (core, flags) =
+                (samples.join(format!("{machine}.core.zst")), ["--exe", program.to_str().unwrap()]);
+            check_scan(&core, &flags, word_size)?;
+            check_objects(&objects(&core, &flags)?, word_size);
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn unreachable_blocks_agree_with_valgrind() -> Result<()> {
+        let program = Program::c("lost.c").flags(["-O2"]).build()?;
+        // Each of the 16 threads may keep a stale pointer to its newest node, which has a name.
+        for (shape, stale) in [("lists", 0), ("cycles", 0), ("interior", 0), ("threads", 32)] {
+            let mut valgrind = Command::new("valgrind");
+            let said = run(valgrind.arg("--run-libc-freeres=no").arg(&program).arg(shape))?.success()?.stderr;
+            let blocks = |label: &str| -> Result<u64> {
+                let line = said.lines().find(|line| line.contains(label)).context(said.clone())?;
+                Ok(line.rsplit(' ').nth(1).unwrap().replace(',', "").parse()?)
+            };
+            let totals = &objects_of(&start(Command::new(&program).arg(shape))?)?["totals"];
+            let lost = blocks("definitely lost")? + blocks("indirectly lost")?;
+            assert!(
+                lost >= 3000 && number(&totals["unreachable_count"]).abs_diff(lost) <= stale,
+                "{said}{totals}"
+            );
+            assert_eq!(totals["count"], blocks("in use at exit")?, "{shape}");
+            assert_eq!(totals["interior_count"], blocks("possibly lost")?, "{shape}");
+        }
+        Ok(())
+    }
+
+    /// The census of a real program's core, which must be whole and hold most of its blocks.
+    fn real(process: &Process) -> Result<Value> {
+        let directory = tempdir()?;
+        let census = objects(&gcore(process, directory.path())?, &[])?;
+        assert_eq!(census["reachability_complete"], true, "{:#}", census["warnings"]);
+        Ok(census)
+    }
+
+    #[test]
+    fn python_has_lost_only_what_it_was_made_to_lose() -> Result<()> {
+        let script = "import ctypes, sys\n\
+                      kept = [bytes([65]) * 3000 for _ in range(2000)]\n\
+                      for _ in range(1000): ctypes.CDLL(None).calloc(1, 5000)\n\
+                      print('ready', flush=True); sys.stdin.read()";
+        let census = real(&start(Command::new("/usr/bin/python3").args(["-c", script]))?)?;
+        let (kept, lost) = (&groups(&census)[0], &groups(&census)[1]);
+        // A few of the strings got a slightly larger chunk.
+        assert!((1900..2010).contains(&number(&kept["count"])) && kept["unreachable_count"] == 0, "{kept:#}");
+        assert_eq!(lost["description"], "zeros (5,000 B)");
+        assert!((980..=1020).contains(&number(&census["totals"]["unreachable_count"])), "{census:#}");
+        Ok(())
+    }
+
+    #[test]
+    fn a_jvm_shows_its_own_classes() -> Result<()> {
+        let directory = tempdir()?;
+        let source = directory.path().join("Idle.java");
+        let main = r#"System.out.println("ready"); System.in.read();"#;
+        std::fs::write(
+            &source,
+            format!("class Idle {{ public static void main(String[] a) throws Exception {{ {main} }} }}"),
+        )?;
+        let small = [
+            "-Xint",
+            "-Xmx32m",
+            "-XX:+UseSerialGC",
+            "-XX:CompressedClassSpaceSize=16m",
+            "-XX:ReservedCodeCacheSize=8m",
+        ];
+        let census =
+            real(&start(Command::new("java").env("MALLOC_ARENA_MAX", "2").args(small).arg(&source))?)?;
+        assert!(groups(&census).iter().filter(|group| group["kind"] == "class").count() > 20, "{census:#}");
+        let totals = &census["totals"];
+        assert!(
+            number(&totals["count"]) > 2000
+                && number(&totals["unreachable_bytes"]) < number(&totals["bytes"]) / 20,
+            "{totals}"
+        );
+        Ok(())
+    }
+
+    #[test]
+    fn a_large_stripped_cxx_program_shows_its_classes() -> Result<()> {
+        let directory = tempdir()?;
+        let mut gdb = Command::new("gdb");
+        gdb.args(["-nx", "-q", "-ex", "break main", "-ex", "break work", "-ex", r"echo ready\n"])
+            .arg(sessions(&[])?);
+        let census = real(&start(gdb.current_dir(directory.path()))?)?;
+        let is_breakpoint =
+            |group: &&Value| group["name"].as_str().is_some_and(|name| name.ends_with("breakpoint"));
+        let breakpoints: u64 =
+            groups(&census).iter().filter(is_breakpoint).map(|group| number(&group["count"])).sum();
+        assert_eq!(breakpoints, 2, "{census:#}");
+        Ok(())
+    }
+}
