@@ -2,26 +2,12 @@
 
 use std::ops::Range;
 
+use super::graph::{Edge, MOST_BLOCKS, prefer_huge_pages};
+
 /// A larger gap between two blocks starts a new span, so that no index covers it.
 const WIDEST_GAP: u64 = 1 << 20;
 
-/// A pointer into a block: the block's number, and whether it points past the block's start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Edge(u32);
-
-impl Edge {
-    #[inline]
-    pub fn block(self) -> usize {
-        (self.0 >> 1) as usize
-    }
-
-    #[inline]
-    pub fn is_interior(self) -> bool {
-        self.0 & 1 != 0
-    }
-}
-
-/// Eight bytes a block, and at most four more for the index.
+/// Eight bytes a block, and at most eight more for the index.
 #[derive(Default)]
 pub(super) struct Blocks {
     spans: Vec<Span>,
@@ -32,10 +18,12 @@ pub(super) struct Blocks {
 struct Span {
     start: u64,
     end: u64,
-    first: usize,
-    /// For each stretch of `1 << shift` bytes, and one more: the last block that starts at or before it.
-    index: Vec<u32>,
+    blocks: Range<usize>,
+    /// Every block starts at a multiple of `1 << shift` from the span's start.
     shift: u32,
+    /// For each 32 such places: a bit for each where a block starts, and how many blocks start
+    /// before them. Empty where blocks are so large that a binary search is cheap beside reading them.
+    index: Vec<[u32; 2]>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,20 +42,38 @@ impl Span {
 }
 
 impl Blocks {
-    /// Adds a block above all the others. Refuses one that is not, and any beyond the 2^31st.
-    #[inline]
+    /// Reserves address space for a heap of this size. Only what is used becomes memory.
+    pub fn for_heap(bytes: u64) -> Self {
+        let mut blocks = Self::default();
+        if blocks.slots.try_reserve_exact((bytes / 32).min(1 << 27) as usize).is_ok() {
+            prefer_huge_pages(&mut blocks.slots);
+        }
+        blocks
+    }
+
+    /// Adds a block above all the others. Refuses one that is not, or that is one too many.
+    #[inline(always)]
     pub fn push(&mut self, start: u64, size: u64) -> bool {
-        let Some(end) = start.checked_add(size).filter(|_| size > 0 && self.slots.len() < 1 << 31) else {
+        let number = self.slots.len();
+        let Some(end) = start.checked_add(size).filter(|_| size > 0 && number < MOST_BLOCKS) else {
             return false;
         };
         let offset = match self.spans.last_mut() {
             Some(span) if start < span.end => return false,
             Some(span) if start - span.end < WIDEST_GAP && end - span.start < u32::MAX.into() => {
-                span.end = end;
-                (start - span.start) as u32
+                let offset = (start - span.start) as u32;
+                (span.end, span.blocks.end, span.shift) =
+                    (end, number + 1, span.shift.min(offset.trailing_zeros()));
+                offset
             }
             _ => {
-                self.spans.push(Span { start, end, first: self.slots.len(), index: Vec::new(), shift: 0 });
+                self.spans.push(Span {
+                    start,
+                    end,
+                    blocks: number..number + 1,
+                    shift: 12,
+                    index: Vec::new(),
+                });
                 0
             }
         };
@@ -75,22 +81,24 @@ impl Blocks {
         true
     }
 
-    /// Builds the index that [`Blocks::find`] needs, after the last `push`.
+    /// Builds the index that speeds up [`Blocks::find`], after the last `push`.
     pub fn seal(&mut self) {
-        let mut next = self.slots.len();
-        for span in self.spans.iter_mut().rev() {
-            let slots = &self.slots[span.first..std::mem::replace(&mut next, span.first)];
-            let length = span.end - span.start;
-            span.shift = ((length / slots.len() as u64).max(1).ilog2() + 1).min(63);
-            let mut last = 0;
-            let entry = |stretch: u64| {
-                let start = stretch.saturating_mul(1 << span.shift);
-                while slots.get(last + 1).is_some_and(|slot| u64::from(slot.offset) <= start) {
-                    last += 1;
-                }
-                (span.first + last) as u32
-            };
-            span.index = (0..(length >> span.shift) + 2).map(entry).collect();
+        for span in &mut self.spans {
+            let cells = ((span.end - span.start) >> span.shift) / 32 + 1;
+            if cells > span.blocks.len() as u64 {
+                continue;
+            }
+            span.index = vec![[0; 2]; cells as usize];
+            prefer_huge_pages(&mut span.index);
+            for slot in &self.slots[span.blocks.clone()] {
+                let place = slot.offset >> span.shift;
+                span.index[place as usize / 32][0] |= 1 << (place % 32);
+            }
+            let mut before = span.blocks.start as u32;
+            for [starts, count] in &mut span.index {
+                *count = before;
+                before += starts.count_ones();
+            }
         }
     }
 
@@ -98,40 +106,55 @@ impl Blocks {
         self.slots.len()
     }
 
-    /// The usable bytes of some blocks.
-    pub fn ranges(&self, blocks: Range<usize>) -> impl Iterator<Item = Range<u64>> {
-        let mut span = self.spans.partition_point(|span| span.first <= blocks.start).saturating_sub(1);
-        blocks.map(move |block| {
-            span += usize::from(self.spans.get(span + 1).is_some_and(|next| next.first == block));
-            self.spans[span].range(self.slots[block])
-        })
+    /// From the first block's start to the last one's end.
+    pub fn extent(&self) -> Range<u64> {
+        self.spans.first().zip(self.spans.last()).map_or(0..0, |(first, last)| first.start..last.end)
     }
 
-    #[inline]
-    fn span(&self, address: u64) -> Option<&Span> {
-        // Most words are not addresses at all.
-        if address < self.spans.first()?.start || address >= self.spans.last()?.end {
-            return None;
+    /// Calls `each` with the number and the usable bytes of some blocks.
+    #[inline(always)]
+    pub fn each(&self, numbers: Range<usize>, mut each: impl FnMut(usize, Range<u64>)) {
+        let first = self.spans.partition_point(|span| span.blocks.end <= numbers.start);
+        for span in self.spans[first..].iter().take_while(|span| span.blocks.start < numbers.end) {
+            let inside = span.blocks.start.max(numbers.start)..span.blocks.end.min(numbers.end);
+            for (number, slot) in inside.clone().zip(&self.slots[inside]) {
+                each(number, span.range(*slot));
+            }
         }
-        let span = &self.spans[self.spans.partition_point(|span| span.end <= address)];
+    }
+
+    #[inline(always)]
+    fn span(&self, address: u64) -> Option<&Span> {
+        let span = self.spans.get(self.spans.partition_point(|span| span.end <= address))?;
         (span.start <= address).then_some(span)
     }
 
     /// The address is in a block, or in the free space between two.
+    #[inline]
     pub fn is_near(&self, address: u64) -> bool {
         self.span(address).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, address: u64) -> Option<Edge> {
         let span = self.span(address)?;
         let offset = address - span.start;
-        let stretch = (offset >> span.shift) as usize;
-        let (low, high) = (span.index[stretch] as usize, span.index[stretch + 1] as usize);
-        let block =
-            low + self.slots[low + 1..high + 1].partition_point(|slot| u64::from(slot.offset) <= offset);
+        let place = offset >> span.shift;
+        let block = if span.index.is_empty() {
+            let slots = &self.slots[span.blocks.clone()];
+            span.blocks.start + slots.partition_point(|slot| u64::from(slot.offset) <= offset) - 1
+        } else {
+            let [starts, before] = span.index[(place / 32) as usize];
+            let so_far = starts << (31 - place % 32);
+            let block = (before + so_far.count_ones() - 1) as usize;
+            // The usual pointer needs no look at the slots, which are far larger than the index.
+            if so_far >> 31 != 0 && place << span.shift == offset {
+                return Some(Edge::new(block, false));
+            }
+            block
+        };
         let range = span.range(self.slots[block]);
-        (address < range.end).then_some(Edge((block as u32) << 1 | u32::from(address != range.start)))
+        (address < range.end).then(|| Edge::new(block, address != range.start))
     }
 }
 
@@ -151,9 +174,11 @@ mod tests {
                 prop_oneof![8 => 0..64u64, 1 => 0..3u64 << 20],
                 prop_oneof![20 => 1..200u64, 2 => 1..1u64 << 31, 1 => (1u64 << 32) - 2..(1 << 32) + 2, 1 => 1..1u64 << 40],
             ), 1..80),
+            dense: bool,
         ) {
-            let (mut blocks, mut ranges, mut end) = (Blocks::default(), Vec::new(), 16);
+            let (mut blocks, mut ranges, mut end) = (Blocks::default(), Vec::new(), 16u64);
             for (gap, size) in layout {
+                let (gap, size) = if dense { (end.next_multiple_of(16) - end + gap % 3 * 16, size % 300 + 1) } else { (gap, size) };
                 prop_assert!(blocks.push(end + gap, size));
                 ranges.push(end + gap..end + gap + size);
                 end += gap + size;
@@ -161,7 +186,9 @@ mod tests {
             prop_assert!(!blocks.push(end - 1, 8));
             blocks.seal();
             let half = ranges.len() / 2;
-            prop_assert_eq!(&blocks.ranges(half..ranges.len()).collect::<Vec<_>>(), &ranges[half..]);
+            let mut listed = Vec::new();
+            blocks.each(half..ranges.len(), |_, range| listed.push(range));
+            prop_assert_eq!(&listed, &ranges[half..]);
             for address in ranges.iter().flat_map(|r| [r.start - 1, r.start, r.start.midpoint(r.end), r.end - 1, r.end]) {
                 let expected = ranges.iter().position(|range| range.contains(&address));
                 let found = blocks.find(address).map(|edge| (edge.block(), edge.is_interior()));

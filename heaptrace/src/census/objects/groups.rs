@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::looks::{EXAMPLES, Sighting};
 use super::report::{Group, Kind};
-use super::survey::{EXAMPLES, Sighting};
 use crate::census::Names;
 use crate::census::names::Vtable;
 use crate::units;

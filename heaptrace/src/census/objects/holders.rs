@@ -4,10 +4,11 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::blocks::Blocks;
-use super::mark::{Path, Reach, Start};
+use super::graph::{Node, TAG};
+use super::looks::EXAMPLES;
+use super::mark::{MARKED, Path, Reach, Start};
 use super::report::{Group, Holder};
 use super::roots::Root;
-use super::survey::{EXAMPLES, Graph};
 
 /// How many holders a group lists.
 const LISTED: usize = 5;
@@ -18,15 +19,10 @@ struct Sum {
     count: u64,
 }
 
-pub(super) fn add_up(
-    groups: &mut [Group],
-    blocks: &Blocks,
-    graph: &mut Graph,
-    paths: &[Path],
-    roots: &[Root],
-) {
+pub(super) fn add_up(groups: &mut [Group], blocks: &Blocks, nodes: &[Node], paths: &[Path], roots: &[Root]) {
     let mut sums = vec![Sum::default(); paths.len()];
-    for (path, block) in graph.tags().map(|tag| *tag as usize).zip(blocks.ranges(0..blocks.len())) {
+    blocks.each(0..blocks.len(), |number, block| {
+        let path = (nodes[number][TAG] & !MARKED) as usize;
         let sum = &mut sums[path];
         sum.count += 1;
         sum.bytes += block.end - block.start;
@@ -34,7 +30,7 @@ pub(super) fn add_up(
             let examples = &mut groups[paths[path].group as usize].unreachable_examples;
             examples.extend((examples.len() < EXAMPLES).then_some(block.start));
         }
-    }
+    });
 
     // The sum over all the ways from one start to one group, and the heaviest of those ways.
     let mut shares = BTreeMap::new();

@@ -2,18 +2,20 @@
 //! path, so a mark costs no more than the tag that it replaces.
 
 use std::collections::VecDeque;
+use std::hint::black_box;
 use std::mem::discriminant;
 
 use foldhash::HashMap;
 
+use super::graph::{Edge, Lists, Node, TAG};
 use super::roots::Root;
-use super::survey::Graph;
 use crate::census::work::Progress;
 
-/// The tag holds a path, no longer a group.
-const MARKED: u32 = 1 << 31;
-/// Another unreachable block points to this one.
-const POINTED_AT: u32 = 1 << 30;
+/// The tag holds a path, no longer a sighting.
+pub(super) const MARKED: u32 = 1 << 31;
+/// Blocks are visited this many at a time, so that their cache misses overlap.
+const BATCH: usize = 128;
+const RECENT: usize = 1024;
 /// A longer chain keeps its first `KEPT` steps and its last.
 const LONGEST: u8 = 5;
 const KEPT: u8 = 3;
@@ -73,12 +75,8 @@ impl Paths {
         self.number(Path { start, reach, group, parent: None, elided: false, depth: 1 })
     }
 
-    #[inline]
+    #[inline(never)]
     fn extend(&mut self, from: u32, group: u32, reach: Reach) -> u32 {
-        let last = &self.all[from as usize];
-        if last.group == group && last.reach == reach {
-            return from;
-        }
         self.steps.get(&(from, group, reach)).copied().unwrap_or_else(|| self.add_step(from, group, reach))
     }
 
@@ -106,112 +104,193 @@ impl Paths {
     }
 }
 
-struct Marker<'a> {
-    graph: &'a mut Graph,
-    progress: &'a Progress,
+/// Gives out the marks.
+struct Marks<'a> {
+    nodes: &'a mut [Node],
+    /// The group of each sighting.
+    group_of: &'a [u32],
     paths: Paths,
+    /// The kind of search that is running.
+    reach: Reach,
+    /// Answers of [`Paths::extend`] in this search: a mark and a sighting, and the mark that they give.
+    recent: Vec<([u32; 2], u32)>,
+    /// Edges to follow, each with the mark of the block that it leaves.
+    pending: Vec<(Edge, u32)>,
+    /// Marked blocks whose edges are still to be followed.
     queue: VecDeque<u32>,
-    marked: usize,
     /// A search for direct pointers passed by an interior one.
     skipped: bool,
 }
 
-impl Marker<'_> {
-    fn seed(&mut self, block: usize, start: Start, reach: Reach) {
-        let tag = self.graph.tag(block);
-        if tag & MARKED == 0 {
-            self.graph.set_tag(block, MARKED | self.paths.begin(start, tag & !POINTED_AT, reach));
-            self.queue.push_back(block as u32);
+impl Marks<'_> {
+    fn flush(&mut self) {
+        black_box(self.pending.iter().fold(0, |any, (edge, _)| any | self.nodes[edge.block()][TAG]));
+        for (edge, from) in self.pending.drain(..) {
+            let tag = &mut self.nodes[edge.block()][TAG];
+            if *tag & MARKED != 0 {
+                continue;
+            }
+            if self.reach == Reach::Direct && edge.is_interior() {
+                self.skipped = true;
+                continue;
+            }
+            let recent = &mut self.recent[from.wrapping_mul(37).wrapping_add(*tag) as usize % RECENT];
+            if recent.0 != [from, *tag] {
+                let path = self.paths.extend(from & !MARKED, self.group_of[*tag as usize], self.reach);
+                *recent = ([from, *tag], MARKED | path);
+            }
+            *tag = recent.1;
+            self.queue.push_back(edge.block() as u32);
         }
     }
 
+    #[inline]
+    fn seed(&mut self, block: usize, start: Start, last: &mut Option<(u32, u32)>) {
+        let tag = &mut self.nodes[block][TAG];
+        if *tag & MARKED == 0 {
+            let mark = match *last {
+                Some((same, mark)) if same == *tag => mark,
+                _ => MARKED | self.paths.begin(start, self.group_of[*tag as usize], self.reach),
+            };
+            *last = Some((std::mem::replace(tag, mark), mark));
+            self.queue.push_back(block as u32);
+        }
+    }
+}
+
+struct Marker<'a> {
+    marks: Marks<'a>,
+    lists: &'a Lists,
+    progress: &'a Progress,
+    batch: Vec<(usize, Node)>,
+    done: usize,
+}
+
+impl Marker<'_> {
+    fn begin(&mut self, reach: Reach) {
+        self.marks.reach = reach;
+        self.marks.recent = vec![([0; 2], 0); RECENT];
+    }
+
     #[inline(always)]
-    fn expand(&mut self, block: usize, reach: Reach) {
-        let from = self.graph.tag(block) & !MARKED;
-        self.graph.follow(block, |edge, tag| {
-            if *tag & MARKED != 0 {
-            } else if reach == Reach::Direct && edge.is_interior() {
-                self.skipped = true;
-            } else {
-                *tag = MARKED | self.paths.extend(from, *tag & !POINTED_AT, reach);
-                self.queue.push_back(edge.block() as u32);
+    fn expand(marks: &mut Marks, lists: &Lists, block: usize, node: Node) {
+        lists.follow(block, node, |edge| {
+            marks.pending.push((edge, node[TAG]));
+            if marks.pending.len() == 4 * BATCH {
+                marks.flush();
             }
         });
     }
 
     /// Breadth first, which finds the shortest chains.
-    fn drain(&mut self, reach: Reach) {
-        while let Some(block) = self.queue.pop_front() {
-            self.expand(block as usize, reach);
-            self.marked += 1;
-            if self.marked.is_multiple_of(1 << 16) {
+    fn drain(&mut self) {
+        let Self { marks, lists, batch, .. } = self;
+        while !marks.queue.is_empty() {
+            let blocks = marks.queue.drain(..marks.queue.len().min(BATCH));
+            batch.extend(blocks.map(|block| (block as usize, marks.nodes[block as usize])));
+            black_box(batch.iter().fold(0, |any, (block, node)| any | lists.touch(*block, *node)));
+            if (self.done + batch.len()) >> 16 != self.done >> 16 {
                 self.progress.advance(1 << 16);
             }
+            self.done += batch.len();
+            batch.drain(..).for_each(|(block, node)| Self::expand(marks, lists, block, node));
+            marks.flush();
         }
     }
 
     /// One kind of root after another, so that a global gets the credit before a passing stack frame.
-    fn search(&mut self, roots: &[Root], reach: Reach) {
+    fn search(&mut self, roots: &[Root]) {
+        let any = self.marks.reach != Reach::Direct;
         for (number, root) in roots.iter().enumerate() {
-            for edge in root.edges.iter().filter(|edge| reach != Reach::Direct || !edge.is_interior()) {
-                self.seed(edge.block(), Start::Root(number as u32), reach);
+            let mut last = None;
+            for edge in root.edges.iter().filter(|edge| any || !edge.is_interior()) {
+                self.marks.seed(edge.block(), Start::Root(number as u32), &mut last);
             }
             if roots
                 .get(number + 1)
                 .is_none_or(|next| discriminant(&next.origin) != discriminant(&root.origin))
             {
-                self.drain(reach);
+                self.drain();
             }
         }
     }
 
-    fn lose_the_rest(&mut self, count: usize) {
-        for block in 0..count {
-            if self.graph.tag(block) & MARKED == 0 {
-                self.graph.follow(block, |_, tag| *tag |= if *tag & MARKED == 0 { POINTED_AT } else { 0 });
+    fn follow_interior_pointers(&mut self) {
+        for block in 0..self.marks.nodes.len() {
+            let node = self.marks.nodes[block];
+            if node[TAG] & MARKED != 0 {
+                self.lists.follow(block, node, |edge| {
+                    self.marks.pending.extend(edge.is_interior().then_some((edge, node[TAG])));
+                    if self.marks.pending.len() == 4 * BATCH {
+                        self.marks.flush();
+                    }
+                });
             }
         }
-        for (start, excluded) in [(Start::Nothing, MARKED | POINTED_AT), (Start::Cycle, MARKED)] {
+        self.marks.flush();
+        self.drain();
+    }
+
+    fn lose_the_rest(&mut self) {
+        let count = self.marks.nodes.len();
+        let (mut lost, mut pointed_at) = (vec![0u64; count.div_ceil(64)], vec![0u64; count.div_ceil(64)]);
+        for (word, nodes) in lost.iter_mut().zip(self.marks.nodes.chunks(64)) {
+            *word = nodes.iter().rev().fold(0, |word, node| word << 1 | u64::from(node[TAG] & MARKED == 0));
+        }
+        for block in ones(&lost) {
+            let mut note = |edge: Edge| pointed_at[edge.block() / 64] |= 1 << (edge.block() % 64);
+            self.lists.follow(block, self.marks.nodes[block], &mut note);
+        }
+        let heads: Vec<u64> =
+            lost.iter().zip(&pointed_at).map(|(lost, pointed_at)| lost & !pointed_at).collect();
+        for (start, blocks, at_once) in [(Start::Nothing, heads, BATCH), (Start::Cycle, lost, 1)] {
             let mut last = None;
-            for block in 0..count {
-                let tag = self.graph.tag(block);
-                if tag & excluded != 0 {
-                    continue;
+            for block in ones(&blocks) {
+                self.marks.seed(block, start, &mut last);
+                if self.marks.queue.len() >= at_once {
+                    self.drain();
                 }
-                let path = match last {
-                    Some((same, path)) if same == tag => path,
-                    _ => self.paths.begin(start, tag & !POINTED_AT, Reach::Lost),
-                };
-                last = Some((tag, path));
-                self.graph.set_tag(block, MARKED | path);
-                self.queue.push_back(block as u32);
-                self.drain(Reach::Lost);
             }
-            if self.marked == count {
+            self.drain();
+            if self.done == count {
                 break;
             }
         }
     }
 }
 
-/// Turns each of the `count` tags from a group into an index into the paths that are returned.
-pub(super) fn mark(graph: &mut Graph, count: usize, roots: &[Root], progress: &Progress) -> Vec<Path> {
+/// The positions of the bits that are set.
+fn ones(words: &[u64]) -> impl Iterator<Item = usize> {
+    words.iter().enumerate().flat_map(|(index, &word)| {
+        let rests = std::iter::successors(Some(word), |rest| Some(rest & rest.wrapping_sub(1)));
+        rests.take_while(|rest| *rest != 0).map(move |rest| index * 64 + rest.trailing_zeros() as usize)
+    })
+}
+
+/// Turns each tag from a sighting into [`MARKED`] and an index into the paths that are returned.
+pub(super) fn mark(
+    nodes: &mut [Node],
+    lists: &Lists,
+    group_of: &[u32],
+    roots: &[Root],
+    progress: &Progress,
+) -> Vec<Path> {
+    let count = nodes.len();
     progress.begin("following pointers", count as u64);
-    let (paths, queue) = Default::default();
-    let mut marker = Marker { graph, progress, paths, queue, marked: 0, skipped: false };
-    marker.search(roots, Reach::Direct);
-    if marker.skipped {
-        for block in 0..count {
-            if marker.graph.tag(block) & MARKED != 0 {
-                marker.expand(block, Reach::Interior);
-                marker.drain(Reach::Interior);
-            }
-        }
+    let (paths, recent, pending, queue) = Default::default();
+    let marks =
+        Marks { nodes, group_of, paths, reach: Reach::Direct, recent, pending, queue, skipped: false };
+    let mut marker = Marker { marks, lists, progress, batch: Vec::new(), done: 0 };
+    marker.begin(Reach::Direct);
+    marker.search(roots);
+    marker.begin(Reach::Interior);
+    if marker.marks.skipped {
+        marker.follow_interior_pointers();
     }
-    marker.search(roots, Reach::Interior);
-    if marker.marked < count {
-        marker.lose_the_rest(count);
+    marker.search(roots);
+    if marker.done < count {
+        marker.begin(Reach::Lost);
+        marker.lose_the_rest();
     }
-    marker.graph.tags().for_each(|tag| *tag &= !MARKED);
-    marker.paths.all
+    marker.marks.paths.all
 }

@@ -4,8 +4,10 @@
 //! then needs only what never changes, so a live process can run again between the two.
 
 mod blocks;
+mod graph;
 mod groups;
 mod holders;
+mod looks;
 mod mark;
 mod report;
 mod roots;
@@ -48,16 +50,20 @@ impl Reading {
         progress.begin("finding the arenas", 0);
         let heap = Heap::read(memory).or_else(|error| Heap::salvage(memory).ok_or(error))?;
         let (own, mut faults) = (heap.owned(), heap.warnings().to_vec());
-        progress
-            .begin("walking the heap", own.iter().map(|range| range.end - range.start).sum::<u64>() >> 10);
-        let (mut blocks, mut refused, mut walked) = (Blocks::default(), 0u64, 0);
-        faults.extend(heap.walk(memory, |chunk| {
-            refused += u64::from(chunk.state == State::InUse && !blocks.push(chunk.address, chunk.size));
-            walked += chunk.size;
-            if walked > 1 << 24 {
-                progress.advance(std::mem::take(&mut walked) >> 10);
-            }
-        }));
+        let size = own.iter().map(|range| range.end - range.start - memory.absent(range.clone())).sum();
+        progress.begin("walking the heap", size >> 20);
+        let (mut blocks, mut refused, mut walked) = (Blocks::for_heap(size), 0u64, 0);
+        faults.extend(heap.walk(
+            memory,
+            #[inline(always)]
+            |chunk| {
+                refused += u64::from(chunk.state == State::InUse && !blocks.push(chunk.address, chunk.size));
+                walked += chunk.size;
+                if walked > 1 << 26 {
+                    progress.advance(std::mem::take(&mut walked) >> 20);
+                }
+            },
+        ));
         if refused > 0 {
             faults.push(format!(
                 "{refused} blocks overlap others, or are too many to number, and are left out."
@@ -83,7 +89,7 @@ impl Reading {
     /// Names the types and follows the pointers. `memory` is the one that was read.
     pub fn census(self, memory: &dyn Memory, progress: &Progress) -> Census {
         let (heap_complete, mut warnings) = (self.faults.is_empty(), self.faults);
-        let Survey { mut graph, sightings, unread } = self.survey;
+        let Survey { mut nodes, lists, sightings, unread } = self.survey;
         let unread = unread + self.roots.unread;
         if unread > 0 {
             let size = units::bytes(unread);
@@ -106,10 +112,9 @@ impl Reading {
         progress.begin("naming types and globals", 0);
         let names = Names::new(memory);
         let (mut types, group_of) = groups::group(&names, sightings);
-        graph.tags().for_each(|tag| *tag = group_of[*tag as usize]);
-        let roots = self.roots.named(memory, &names, |block| graph.tag(block));
-        let paths = mark::mark(&mut graph, self.blocks.len(), &roots, progress);
-        holders::add_up(&mut types, &self.blocks, &mut graph, &paths, &roots);
+        let roots = self.roots.named(memory, &names, |block| group_of[nodes[block][graph::TAG] as usize]);
+        let paths = mark::mark(&mut nodes, &lists, &group_of, &roots, progress);
+        holders::add_up(&mut types, &self.blocks, &nodes, &paths, &roots);
         types.sort_by_key(|group| Reverse(group.tally.bytes));
 
         let sum = |figure: fn(&Tally) -> u64| types.iter().map(|group| figure(&group.tally)).sum();

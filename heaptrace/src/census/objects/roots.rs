@@ -6,11 +6,12 @@ use std::ops::Range;
 use anyhow::Result;
 use object::elf::PF_W;
 
-use super::blocks::{Blocks, Edge};
+use super::blocks::Blocks;
+use super::graph::Edge;
 use super::stacks;
-use super::survey::read_touched;
+use super::survey::{Sieve, read_touched};
 use crate::census::Names;
-use crate::census::work::{Progress, each_word, spread};
+use crate::census::work::{Progress, spread};
 use crate::memory::{Cpu, Memory};
 use crate::target::maps::Mapping;
 
@@ -93,24 +94,29 @@ pub(super) fn find(
     }
 
     progress.begin("reading globals, stacks and other mappings", jobs.len() as u64);
-    let states = spread(jobs.len(), 64, Vec::new, |found, index| {
-        let (origin, range) = jobs[index].clone();
-        let (mut globals, mut edges) = (Vec::new(), Vec::new());
-        let unread = read_touched(memory, range, |address, bytes| {
-            each_word(machine, bytes, |index, word| match (blocks.find(word), origin) {
-                (None, _) => {}
-                (Some(edge), Origin::Global) => {
-                    globals.push((address + (index * machine.word_size) as u64, edge))
+    let states = spread(
+        jobs.len(),
+        64,
+        || (Sieve::new(machine, blocks), Vec::new()),
+        |(sieve, found), index| {
+            let (origin, range) = jobs[index].clone();
+            let (mut globals, mut edges) = (Vec::new(), Vec::new());
+            let unread = read_touched(memory, range, |address, bytes| {
+                for &(offset, edge) in sieve.sift(bytes) {
+                    let word = || machine.word(&bytes[offset as usize..]).unwrap_or(0);
+                    match origin {
+                        Origin::Global => globals.push((address + u64::from(offset), edge)),
+                        Origin::Stack(_) if is_free_chunk(blocks, word(), machine.word_size) => {}
+                        _ => edges.extend((edges.last() != Some(&edge)).then_some(edge)),
+                    }
                 }
-                (Some(_), Origin::Stack(_)) if is_free_chunk(blocks, word, machine.word_size) => {}
-                (Some(edge), _) => edges.extend((edges.last() != Some(&edge)).then_some(edge)),
             });
-        });
-        found.push((index, globals, edges, unread));
-        progress.advance(1);
-        Ok(())
-    })?;
-    let mut found: Vec<_> = states.into_iter().flatten().collect();
+            found.push((index, globals, edges, unread));
+            progress.advance(1);
+            Ok(())
+        },
+    )?;
+    let mut found: Vec<_> = states.into_iter().flat_map(|(_, found)| found).collect();
     found.sort_unstable_by_key(|(index, ..)| *index);
     for (index, mut globals, mut edges, unread) in found {
         roots.globals.append(&mut globals);

@@ -1,0 +1,133 @@
+//! What a block looks like: a C++ object, text, pointers, zeros or other data.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use foldhash::HashMap;
+
+use super::blocks::Blocks;
+use super::report::{Example, Kind};
+use crate::census::Names;
+use crate::memory::{Cpu, Machine};
+
+/// How many looks a thread finds again without hashing them in full.
+const RECENT: usize = 256;
+pub(super) const EXAMPLES: usize = 3;
+
+/// What can be told about a block without looking anything up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(super) struct Look {
+    /// What may be a vtable pointer, or zero.
+    pub vtable: u64,
+    /// It follows the element count that `new[]` stores, and the second element has it too.
+    pub array: bool,
+    pub size: u64,
+    pub content: Kind,
+}
+
+/// The blocks of one look that one thread met.
+pub(super) struct Sighting {
+    pub number: u32,
+    pub look: Look,
+    pub count: u64,
+    pub examples: Vec<Example>,
+}
+
+/// The looks that one thread has met.
+pub(super) struct Looks<'a> {
+    machine: Machine,
+    names: &'a Names<'a>,
+    blocks: &'a Blocks,
+    /// How many sightings all the threads have.
+    numbered: &'a AtomicU32,
+    pub sightings: Vec<Sighting>,
+    by_look: HashMap<Look, usize>,
+    recent: [usize; RECENT],
+}
+
+impl<'a> Looks<'a> {
+    pub fn new(machine: Machine, names: &'a Names, blocks: &'a Blocks, numbered: &'a AtomicU32) -> Self {
+        let (sightings, by_look) = Default::default();
+        Self { machine, names, blocks, numbered, sightings, by_look, recent: [0; RECENT] }
+    }
+
+    /// `head` is the block, or the start of a large one.
+    #[inline(always)]
+    pub fn look(&self, block: &Range<u64>, head: &[u8], is_zero: bool, has_pointers: bool) -> Look {
+        let (size, first) = (block.end - block.start, self.machine.word(head).unwrap_or(0));
+        let (mut vtable, mut array) = (0, false);
+        let mut content = if has_pointers { Kind::Pointers } else { Kind::Data };
+        if is_zero {
+            content = Kind::Zeros;
+        } else if first == 0 {
+        } else if self.names.module_at(first).is_some() {
+            vtable = first;
+        } else if let Some(element) = self.array_element(size, head) {
+            (vtable, array) = (element, true);
+        } else if !self.blocks.is_near(first) && starts_with_text(head) {
+            content = Kind::Text;
+        }
+        Look { vtable, array, size, content }
+    }
+
+    /// The word that starts both the first and the second element of an array from `new[]`. Their
+    /// count comes first, and on 32-bit arm their size before that.
+    #[inline(always)]
+    fn array_element(&self, size: u64, head: &[u8]) -> Option<u64> {
+        let word = self.machine.word_size;
+        let cookie = if self.machine.cpu == Cpu::Arm { 2 * word } else { word };
+        let at = |offset: usize| self.machine.word(head.get(offset..)?);
+        let count = at(cookie - word).filter(|count| (2..size / 4).contains(count))?;
+        let first = at(cookie).filter(|first| self.names.module_at(*first).is_some())?;
+        let widest = usize::try_from((size - cookie as u64) / count).ok()? & !(word - 1);
+        let repeats = |stride: usize| stride > 0 && at(cookie + stride) == Some(first);
+        (repeats(widest) || repeats(widest.saturating_sub(word))).then_some(first)
+    }
+
+    /// Returns the number of the look's sighting.
+    #[inline(always)]
+    pub fn count(&mut self, look: Look, address: u64, head: &[u8]) -> u32 {
+        let recent = &mut self.recent[((look.vtable ^ look.size) >> 3)
+            .wrapping_mul(5)
+            .wrapping_add(look.content as u64) as usize
+            % RECENT];
+        if self.sightings.get(*recent).is_none_or(|sighting| sighting.look != look) {
+            *recent = *self.by_look.entry(look).or_insert_with(|| {
+                let number = self.numbered.fetch_add(1, Relaxed);
+                self.sightings.push(Sighting { number, look, count: 0, examples: Vec::new() });
+                self.sightings.len() - 1
+            });
+        }
+        let sighting = &mut self.sightings[*recent];
+        sighting.count += 1;
+        if sighting.examples.len() < EXAMPLES {
+            sighting.examples.push(Example { address, text: excerpt(head, look.content) });
+        }
+        sighting.number
+    }
+}
+
+/// The printable characters at the start of `bytes`.
+fn text_prefix(bytes: &[u8]) -> &str {
+    let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    valid.split(|c: char| c.is_control() && !c.is_ascii_whitespace()).next().unwrap_or_default()
+}
+
+/// A string of at least five bytes, or sixteen printable ones whatever follows them.
+#[inline(always)]
+fn starts_with_text(bytes: &[u8]) -> bool {
+    let start = &bytes[..bytes.len().min(20)];
+    let ascii = start.iter().take_while(|byte| matches!(byte, b' '..=b'~' | b'\t' | b'\n' | b'\r')).count();
+    let length =
+        if start.get(ascii).is_some_and(|byte| *byte >= 0xc2) { text_prefix(start).len() } else { ascii };
+    length >= 16 || (length >= 5 && bytes.get(length).is_none_or(|next| *next == 0))
+}
+
+/// The first stretch of text near a block's start. Pointers can look like up to six letters.
+#[cold]
+fn excerpt(head: &[u8], content: Kind) -> Option<String> {
+    let head = &head[..head.len().min(256)];
+    let least = if content == Kind::Text { 5 } else { 7 };
+    let text = (0..head.len()).map(|start| text_prefix(&head[start..])).find(|text| text.len() >= least)?;
+    Some(text.chars().take(60).collect())
+}
