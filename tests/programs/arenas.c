@@ -15,6 +15,9 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <gnu/libc-version.h>
+#endif
 
 #define MOST_BLOCKS (4 << 20)
 #define WORD sizeof(size_t)
@@ -248,6 +251,10 @@ static void obey(const char *line) {
 }
 
 int main(void) {
+#ifdef __GLIBC__
+    // It must run on the glibc that it was built for.
+    if (atoi(gnu_get_libc_version() + 2) != __GLIBC_MINOR__) abort();
+#endif
     blocks = map(NULL, MOST_BLOCKS * WORD, MAP_NORESERVE);
     // Lets the same user trace it where Yama would not.
     prctl(0x59616d61, -1L, 0, 0, 0);

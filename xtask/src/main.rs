@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod cargo;
 mod debian;
+mod glibc;
 mod guest;
 mod setup;
 mod shell;
@@ -23,6 +24,8 @@ enum Task {
     /// Run tests or a command in qemu, on other kernels and architectures
     #[command(subcommand)]
     Guest(guest::Task),
+    /// Check the arena statistics against other releases of glibc
+    Glibc(glibc::Args),
     /// Run benchmarks
     Bench(bench::Args),
 }
@@ -32,6 +35,7 @@ fn main() -> ExitCode {
         Task::Setup(args) => setup::run(args),
         Task::Guest(task) => guest::run(task),
         Task::Test(args) => test::run(args),
+        Task::Glibc(args) => glibc::run(args),
         Task::Bench(args) => bench::run(args),
     };
     match outcome {

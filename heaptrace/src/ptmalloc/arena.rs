@@ -331,11 +331,12 @@ fn follow_as(
     let (mut marked, mut steps) = (0, 0u64);
     while link != 0 {
         let at = link.wrapping_sub(list.bias);
+
+        let [size, next, _] = read_header(layout, headers, from, at, list.size)?;
+        chunks.push(Free { address: at, size });
         if link == marked {
             return Err(format!("has a loop through the chunk at {at:#x}, as a double free makes"));
         }
-        let [size, next, _] = read_header(layout, headers, from, at, list.size)?;
-        chunks.push(Free { address: at, size });
         steps += 1;
         if steps.is_power_of_two() {
             marked = link;

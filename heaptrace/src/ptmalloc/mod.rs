@@ -16,6 +16,8 @@ mod salvage;
 mod snapshot;
 mod statistics;
 mod tcache;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 pub(crate) use heap::{Chunk, Heap, State};

@@ -10,7 +10,7 @@ const DEFAULT_MMAP_MAX: u64 = 65536;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Form {
-    /// Up to 2.23: with `max_total_mem`.
+    /// Up to 2.23: with `max_total_mem`, which stays zero.
     Total,
     /// 2.24 to 2.34.
     Plain,
@@ -42,8 +42,7 @@ pub(super) struct Params {
     pub huge_page_size: u64,
     pub mmapped_chunks: u64,
     pub mmapped_bytes: u64,
-    /// `max_total_mem`, where there is one.
-    pub most_total: u64,
+
     /// Where the main arena's first memory starts.
     pub sbrk_base: u64,
     /// Means nothing before 2.26.
@@ -85,7 +84,7 @@ impl Params {
             huge_page_size: page_sizes[1],
             mmapped_chunks: int(counts)?,
             mmapped_bytes: word(sums)?,
-            most_total: if form == Form::Total { word(base - w)? } else { 0 },
+
             sbrk_base: word(base)?,
             tcache_count: word(base + 3 * w).unwrap_or(0),
         };
@@ -96,6 +95,7 @@ impl Params {
             |size: &u64| *size == 0 || (size.is_power_of_two() && (1 << 14..1 << 40).contains(size));
         // A count is raised a moment before its maximum is, so the two are not compared.
         let sound = (fixed == 1 || (fixed == 0 && untuned))
+            && (form != Form::Total || word(base - w)? == 0)
             && page_sizes.iter().all(is_page_size)
             && (params.mmapped_bytes | most_bytes).is_multiple_of(4096)
             && (params.mmapped_bytes | most_bytes | params.sbrk_base) < 1 << 60

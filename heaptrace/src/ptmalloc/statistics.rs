@@ -66,6 +66,7 @@ pub(crate) struct Mallinfo {
     pub smblks: u64,
     pub hblks: u64,
     pub hblkhd: u64,
+    /// glibc has this field but never sets it.
     pub usmblks: u64,
     pub fsmblks: u64,
     pub uordblks: u64,
@@ -160,7 +161,7 @@ impl Statistics {
             smblks: sum(|arena| arena.fast_chunks),
             hblks: params.mmapped_chunks,
             hblkhd: params.mmapped_bytes,
-            usmblks: params.most_total,
+            usmblks: 0,
             fsmblks: sum(|arena| arena.fast_bytes),
             uordblks: sum(|arena| arena.used_bytes),
             fordblks: sum(|arena| arena.free_bytes),

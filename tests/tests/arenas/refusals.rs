@@ -21,10 +21,12 @@ fn a_corrupt_list_is_named_with_its_chunk() -> Result<()> {
         ("bin loop", "the unsorted bin has a loop"),
         ("bin wild", "the unsorted bin has a wild pointer"),
         ("bin size", "the unsorted bin has a chunk"),
-        ("tcache loop", "has a loop"),
-        ("tcache wild", "in the tcache of thread"),
     ];
-    if number(&Target::new(&[])?.info()?["minor"]) < 43 {
+    let minor = number(&Target::new(&[])?.info()?["minor"]);
+    if minor >= 26 {
+        cases.extend([("tcache loop", "has a loop"), ("tcache wild", "in the tcache of thread")]);
+    }
+    if minor < 43 {
         cases.extend([
             ("fast loop", "has a loop"),
             ("fast wild", "has a wild pointer"),

@@ -4,6 +4,7 @@
 //! CPU time and the peak resident size. It fails when a run is not valid. A missed target is printed.
 
 mod census;
+mod arenas;
 mod footprint;
 mod overhead;
 mod peers;
@@ -41,6 +42,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the slowdown of python3 and redis-server, beside other tracers",
         by_default: true,
         run: overhead::programs,
+    },
+    Benchmark {
+        name: "arenas",
+        about: "how long `arenas` stops a process",
+        by_default: true,
+        run: arenas::run,
     },
     Benchmark { name: "growth", about: "the cost of --growth", by_default: true, run: overhead::growth },
     Benchmark {
