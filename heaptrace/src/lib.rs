@@ -4,7 +4,6 @@ pub mod census;
 pub mod cli;
 pub mod memory;
 pub mod profile;
-#[allow(dead_code, unused_imports)]
 mod ptmalloc;
 pub mod report;
 pub mod symbols;

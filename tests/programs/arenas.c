@@ -74,6 +74,12 @@ static void info(void) {
 #endif
 }
 
+static void held(void) {
+    size_t live = 0, bytes = 0;
+    for (size_t i = 0; i < count; i++) live += blocks[i] != NULL, bytes += malloc_usable_size(blocks[i]);
+    say("[%zu,%zu]", live, bytes);
+}
+
 // Leaves chunks of every kind in the bins.
 static void mix(size_t blocks_to_make, unsigned seed) {
     size_t first = count;
@@ -196,6 +202,7 @@ static void obey(const char *line) {
     sscanf(line, "%31s %ld %ld", verb, &a, &b);
 #define IS(name) (strcmp(verb, name) == 0)
     if (IS("info")) return info();
+    if (IS("held")) return held();
     if (IS("thread")) return start(obey_thread, (char *)line + 7);
     if (IS("corrupt")) return corrupt(line);
     if (IS("interruptions")) return say("%d", interruptions);

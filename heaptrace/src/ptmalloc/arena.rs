@@ -10,6 +10,7 @@ use super::layout::{BINS, FLAGS, IS_MMAPPED, Layout};
 use super::params::Params;
 use crate::memory::Memory;
 
+const WILD: &str = "has a wild pointer";
 const NONCONTIGUOUS: u32 = 2;
 const SMALL_BINS: Range<u64> = 2..64;
 
@@ -276,7 +277,7 @@ fn read_header(
             return Err("was too long to read in the time allowed".into());
         }
         let from = if from == 0 { "its head".into() } else { format!("{from:#x}") };
-        return Err(format!("has a wild pointer: {from} links to {at:#x}, where no chunk can be read"));
+        return Err(format!("{WILD}: {from} links to {at:#x}, where no chunk can be read"));
     };
     let size = field & !FLAGS;
     // The large tcache bins may hold mmapped chunks, whose sizes follow other rules.
@@ -304,15 +305,20 @@ pub(super) fn follow(
     chunks: &mut Vec<Free>,
 ) -> Result<(), Fault> {
     let start = chunks.len();
-    let mut furthest: Option<(Vec<Free>, Fault)> = None;
+    let mut failures = Vec::new();
     for &masked in allocator.masks() {
-        let Err(fault) = follow_as(&allocator.layout, headers, list, masked, chunks) else { return Ok(()) };
+        let Err(fault) = follow_as(&allocator.layout, headers, list, masked, chunks) else {
+            if chunks.len() > start {
+                allocator.seen_masked.get_or_init(|| masked);
+            }
+            return Ok(());
+        };
         let read = chunks.split_off(start);
-        if furthest.as_ref().is_none_or(|(best, _)| read.len() > best.len()) {
-            furthest = Some((read, fault));
-        }
+        // Read the wrong way, a list goes wild at its first link.
+        let merit = (allocator.seen_masked.get() == Some(&masked), read.len(), !fault.starts_with(WILD));
+        failures.push((merit, read, fault));
     }
-    let (mut read, fault) = furthest.unwrap_or_default();
+    let (_, mut read, fault) = failures.into_iter().max_by_key(|(merit, ..)| *merit).unwrap_or_default();
     read.sort_unstable_by_key(|chunk| chunk.address);
     read.dedup();
     chunks.append(&mut read);

@@ -1,6 +1,7 @@
 //! Finds `main_arena` and `mp_` by their structure, with no symbols and no version number.
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, bail, ensure};
 
@@ -38,6 +39,8 @@ pub(super) struct Allocator {
     /// The mapping that holds both.
     pub data: Mapping,
     pub notes: Vec<String>,
+    /// Whether the first sound list was masked. It tells how to read a broken one.
+    pub seen_masked: OnceLock<bool>,
 }
 
 impl Allocator {
@@ -138,7 +141,15 @@ impl Allocator {
                 found.len()
             );
         };
-        Ok(Self { layout, form, main_arena, params_at, data: data.clone(), notes: Vec::new() })
+        Ok(Self {
+            layout,
+            form,
+            main_arena,
+            params_at,
+            data: data.clone(),
+            notes: Vec::new(),
+            seen_masked: OnceLock::new(),
+        })
     }
 }
 

@@ -8,14 +8,11 @@ use super::Fault;
 use super::arena::{self, Arena, Fields};
 use super::find::Allocator;
 use super::headers::{Headers, Window};
-use super::layout::{FLAGS, Head, IS_MMAPPED, PREV_INUSE};
-use super::regions::{FENCE, Region, Search, fence_end, piece_end};
-use super::tcache::Slot;
+use super::layout::{FLAGS, IS_MMAPPED, PREV_INUSE};
+use super::regions::{FENCE, Region, Search, after_foreign, fence_end};
+use super::tcache::{Slot, Tcaches};
 use crate::memory::Memory;
 use crate::units;
-
-/// How many false starts are followed in the search for the chunks after another user's `sbrk`.
-const MOST_FALSE_STARTS: usize = 1 << 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum State {
@@ -79,16 +76,13 @@ impl Heap {
             faults.extend(arena.fault.take());
             arenas.push(arena);
         }
-        if let Some(slot) = Slot::find(memory, layout, &params, &ring) {
-            let caches = slot.read(memory, &allocator, &params, &mut headers);
+        let caches = Slot::find(memory, layout, &params, &ring)
+            .map(|slot| slot.read(memory, &allocator, &params, &mut headers));
+        warnings.extend(Tcaches::missing(caches.as_ref(), layout, &params));
+        if let Some(caches) = caches {
             exceptions.extend(caches.chunks.iter().map(|chunk| (chunk.address, State::Cached)));
             exceptions.extend(caches.blocks.iter().map(|block| (block - layout.header(), State::Internal)));
             faults.extend(caches.fault);
-        } else if layout.head == Head::Flagged
-            && params.tcache_count > 0
-            && arenas.iter().any(|a| a.system_bytes > 0)
-        {
-            warnings.push("No thread's tcache was found; freed blocks in one would count as in use.".into());
         }
         exceptions.sort_unstable_by_key(|(address, _)| *address);
 
@@ -154,7 +148,8 @@ impl Heap {
                     break;
                 };
                 if let Some(end) = fence_end(layout, &mut window, at).filter(|_| arena == 0) {
-                    from = self.after_foreign(&mut window, end..region.range.end, top);
+                    from = after_foreign(layout, &mut window, end..region.range.end, top)
+                        .map(|piece| piece.start);
                 }
                 let bytes = units::bytes(from.unwrap_or(region.range.end).saturating_sub(at));
                 skipped.push(match from {
@@ -207,22 +202,5 @@ impl Heap {
             );
             at += size;
         }
-    }
-
-    /// The first chunk after memory that the program took with `sbrk` itself.
-    fn after_foreign(&self, window: &mut Window, rest: Range<u64>, top: &Range<u64>) -> Option<u64> {
-        let layout = &self.allocator.layout;
-        let (mut at, mut tries) = (layout.first_chunk(rest.start), 0);
-        while at < rest.end && tries < MOST_FALSE_STARTS {
-            let [field] = window.words(at + layout.word())?;
-            if field & FLAGS == PREV_INUSE && (field & !FLAGS) <= rest.end - at {
-                if piece_end(layout, window, at..rest.end, top).is_some() {
-                    return Some(at);
-                }
-                tries += 1;
-            }
-            at += layout.align;
-        }
-        None
     }
 }

@@ -20,7 +20,7 @@ mod tcache;
 mod tests;
 mod verdict;
 
-pub(crate) use heap::{Chunk, Heap, State};
+pub(crate) use heap::{Heap, State};
 pub(crate) use resident::{Kind, Outside, Resident};
 pub(crate) use statistics::{Options, Statistics};
 pub(crate) use verdict::{Growth, Verdict};

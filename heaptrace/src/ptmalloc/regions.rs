@@ -16,6 +16,8 @@ use crate::units;
 
 /// The fenceposts that close a piece of an arena lie within this distance of its end.
 pub(super) const FENCE: u64 = 64;
+/// How many false starts are followed in the search for the chunks after the program's own `sbrk`.
+const MOST_FALSE_STARTS: usize = 1 << 16;
 const PAGES_AT_ONCE: u64 = 1024;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -52,7 +54,7 @@ impl Search<'_> {
             mmapped: self.params.mmapped_bytes,
         };
         if missing.main > 0 {
-            self.claim(self.params.sbrk_base, &mut missing, &mut regions);
+            self.claim_first_piece(&mut missing, &mut regions);
         }
         // Most regions start a mapping or follow one another. The kernel merges the rest into
         // their neighbours, so those are looked for page by page, in the small mappings first.
@@ -88,6 +90,20 @@ impl Search<'_> {
 
     fn is_over(&self, missing: &Missing) -> bool {
         missing.main | missing.mmapped == 0 || self.deadline.is_some_and(|deadline| Instant::now() > deadline)
+    }
+
+    /// What `brk` gave before it failed. glibc counts the program's own `sbrk` in there as the arena's.
+    fn claim_first_piece(&self, missing: &mut Missing, regions: &mut Vec<Region>) -> Option<()> {
+        let (base, top) = (self.params.sbrk_base, &self.arenas.first()?.top);
+        self.claim(base, missing, regions)?;
+        let (piece, limit) = (&mut regions.last_mut()?.range, self.memory.mapping_at(base)?.end);
+        while !self.is_over(missing) {
+            let rest = piece.end..limit.min(piece.end + missing.main);
+            let next = after_foreign(self.layout, &mut Window::new(self.memory), rest, top)?;
+            missing.main = missing.main.saturating_sub(next.end - piece.end);
+            piece.end = next.end;
+        }
+        Some(())
     }
 
     /// Claims the regions that follow one another from the start of `gap`, and gives their end.
@@ -186,12 +202,7 @@ impl Search<'_> {
 }
 
 /// Follows chunks from the start of `within` to the top or to fenceposts, and gives the end of that piece.
-pub(super) fn piece_end(
-    layout: &Layout,
-    window: &mut Window,
-    within: Range<u64>,
-    top: &Range<u64>,
-) -> Option<u64> {
+fn piece_end(layout: &Layout, window: &mut Window, within: Range<u64>, top: &Range<u64>) -> Option<u64> {
     let mut at = within.start;
     while at < within.end {
         if at == top.start {
@@ -203,6 +214,27 @@ pub(super) fn piece_end(
             return fence_end(layout, window, at).filter(|_| at > within.start);
         }
         at += size;
+    }
+    None
+}
+
+/// The next piece of the main arena after memory that the program took with `sbrk` itself.
+pub(super) fn after_foreign(
+    layout: &Layout,
+    window: &mut Window,
+    rest: Range<u64>,
+    top: &Range<u64>,
+) -> Option<Range<u64>> {
+    let (mut at, mut tries) = (layout.first_chunk(rest.start), 0);
+    while at < rest.end && tries < MOST_FALSE_STARTS {
+        let [field] = window.words(at + layout.word())?;
+        if field & FLAGS == PREV_INUSE && (field & !FLAGS) <= rest.end - at {
+            if let Some(end) = piece_end(layout, window, at..rest.end, top) {
+                return Some(at..end);
+            }
+            tries += 1;
+        }
+        at += layout.align;
     }
     None
 }

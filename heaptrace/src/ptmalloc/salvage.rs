@@ -49,7 +49,15 @@ impl Heap {
         regions.dedup_by(|later, kept| later.range.start < kept.range.end);
 
         let (data, notes) = Default::default();
-        let allocator = Allocator { layout, form: Form::Huge, main_arena: 0, params_at: 0, data, notes };
+        let allocator = Allocator {
+            layout,
+            form: Form::Huge,
+            main_arena: 0,
+            params_at: 0,
+            data,
+            notes,
+            seen_masked: Default::default(),
+        };
         let warning = "malloc's arenas are not in the core, so the heaps were found by their chunks. Heaps \
                        may be missing, and blocks freed into a tcache or a fast bin may count as in use.";
         let mut heap =

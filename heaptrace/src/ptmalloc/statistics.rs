@@ -9,9 +9,10 @@ use serde::Serialize;
 
 use super::arena::{Arena, total};
 use super::find::Allocator;
-use super::layout::Head;
+
 use super::resident::Resident;
 use super::snapshot::Snapshot;
+use super::tcache::Tcaches;
 use crate::memory::{Live, Memory};
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
@@ -174,13 +175,7 @@ impl Statistics {
                 "The tcache figures may be too low: a list was changing, or is corrupt: {fault}."
             ));
         }
-        if tcaches.is_none()
-            && allocator.layout.head == Head::Flagged
-            && params.tcache_count > 0
-            && mallinfo.arena > 0
-        {
-            notes.push("No thread's tcache was found; chunks in one would count as in use.".into());
-        }
+        notes.extend(Tcaches::missing(tcaches.as_ref(), &allocator.layout, params));
         let releasable = snapshot.releasable_top();
         Self {
             command: memory.command(),

@@ -50,7 +50,8 @@ impl Shape {
         let bytes = memory.bytes(address - layout.word(), machine.word_size + size)?;
         let (field, bytes) = (machine.word(&bytes)?, &bytes[machine.word_size..]);
         let least = (size as u64 + layout.word()).next_multiple_of(layout.align);
-        let fits = (least..least + layout.min_chunk()).contains(&(field & !FLAGS));
+        // 2.43 rounds the size up twice, and any chunk may keep a remainder too small to split off.
+        let fits = (least..least + layout.align + layout.min_chunk()).contains(&(field & !FLAGS));
         if !fits && field & IS_MMAPPED == 0 {
             return None;
         }
@@ -77,6 +78,23 @@ pub(super) struct Tcaches {
     pub blocks: Vec<u64>,
     pub chunks: Vec<Free>,
     pub fault: Option<Fault>,
+    /// Threads whose pointer leads to no tcache.
+    unread: usize,
+}
+
+impl Tcaches {
+    /// A sentence on the caches that were not found, if the figures may lack any.
+    pub fn missing(found: Option<&Self>, layout: &Layout, params: &Params) -> Option<String> {
+        let which = match found {
+            Some(caches) if caches.unread > 0 => format!("The tcache of {} threads was not", caches.unread),
+            // Later releases make a tcache only when it is needed, and most earlier ones have none.
+            None if layout.head == Head::Flagged && params.tcache_count > 0 && params.sbrk_base != 0 => {
+                "No thread's tcache was".into()
+            }
+            _ => return None,
+        };
+        Some(format!("{which} found; freed chunks in one would count as in use."))
+    }
 }
 
 fn anchor(thread: &Thread, by_robust_list: bool) -> Option<u64> {
@@ -148,12 +166,13 @@ impl Slot {
             let Some(block) = slot.and_then(|slot| memory.word(slot)) else { continue };
             // A thread with no cache has null here, or from 2.43 a constant in libc.
             let is_constant = memory.mapping_at(block).is_some_and(|m| !m.writable && m.inode != 0);
-            let Some(bins) = self.shape.read(memory, layout, params, block).filter(|_| !is_constant) else {
-                continue;
-            };
-            if caches.blocks.contains(&block) {
+            if block == 0 || is_constant || caches.blocks.contains(&block) {
                 continue;
             }
+            let Some(bins) = self.shape.read(memory, layout, params, block) else {
+                caches.unread += 1;
+                continue;
+            };
             caches.blocks.push(block);
             for (bin, (count, first)) in bins.into_iter().enumerate() {
                 let size = (bin < SMALL_BINS).then(|| layout.min_chunk() + bin as u64 * layout.align);

@@ -1,5 +1,6 @@
 //! `heaptrace arenas`, with the target's own `mallinfo2` as the witness.
 
+mod blocks;
 mod command;
 mod figures;
 mod harmless;

@@ -3,8 +3,8 @@
 //! A benchmark starts programs with the test harness, whose `Finished` has the elapsed time, the
 //! CPU time and the peak resident size. It fails when a run is not valid. A missed target is printed.
 
-mod census;
 mod arenas;
+mod census;
 mod footprint;
 mod overhead;
 mod peers;
