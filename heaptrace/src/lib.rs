@@ -2,7 +2,9 @@
 
 pub mod census;
 pub mod cli;
+pub mod ledger;
 pub mod memory;
+mod probe;
 pub mod profile;
 mod ptmalloc;
 pub mod report;
@@ -11,3 +13,4 @@ pub mod target;
 pub mod text;
 pub mod tracer;
 pub mod units;
+mod unwind;

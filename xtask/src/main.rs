@@ -6,6 +6,7 @@ mod cargo;
 mod debian;
 mod glibc;
 mod guest;
+mod probes;
 mod setup;
 mod shell;
 mod test;
@@ -26,6 +27,8 @@ enum Task {
     Guest(guest::Task),
     /// Check the arena statistics against other releases of glibc
     Glibc(glibc::Args),
+    /// Build the BPF objects that heaptrace embeds
+    Probes(probes::Args),
     /// Run benchmarks
     Bench(bench::Args),
 }
@@ -36,6 +39,7 @@ fn main() -> ExitCode {
         Task::Guest(task) => guest::run(task),
         Task::Test(args) => test::run(args),
         Task::Glibc(args) => glibc::run(args),
+        Task::Probes(args) => probes::run(args),
         Task::Bench(args) => bench::run(args),
     };
     match outcome {

@@ -1,12 +1,16 @@
 //! From arguments to a plan: one file for each command.
 
 mod arenas;
+pub mod capture_args;
 pub mod core_file;
+mod doctor;
 mod objects;
 mod progress;
 mod report;
 pub mod report_args;
 mod scan;
+mod signals;
+mod status_line;
 mod trace;
 
 use std::process::ExitCode;
@@ -41,6 +45,8 @@ enum Command {
     Report(report::Args),
     /// Group the heap blocks of a core or a process by type, and show which nothing points to
     Objects(objects::Args),
+    /// Show what works on this machine, and how to fix what does not
+    Doctor(doctor::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -69,8 +75,14 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Objects(args)) => objects::run(args),
         Some(Command::Scan(args)) => scan::run(args),
         Some(Command::Report(args)) => report::run(args),
+        Some(Command::Doctor(args)) => doctor::run(args),
         None => trace::run(cli.trace),
     }
+}
+
+/// One thread is enough: the collector has its own.
+fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use object::{Object, ObjectSection, ReadCache};
 use rustix::fs::MemfdFlags;
 
-use super::root;
 use crate::target::module::{Module, fd_path};
+use crate::target::root;
 
 const DEBUG_DIR: &str = "/usr/lib/debug";
 const MAX_EMBEDDED: u64 = 128 << 20;

@@ -9,8 +9,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use rustix::fs::{Mode, OFlags};
 
-use super::{Symbol, calls_within, root};
+use super::{Symbol, calls_within};
 use crate::target::module::FileId;
+use crate::target::root;
 
 const MAX_LINE: u64 = 64 << 10;
 

@@ -8,7 +8,6 @@ mod dwarf;
 mod dwz;
 mod file;
 mod jit;
-mod root;
 mod table;
 #[cfg(test)]
 mod tests;

@@ -1,4 +1,8 @@
 //! Processes, their mappings, and the ELF files behind them.
 
+pub(crate) mod launch;
 pub mod maps;
 pub mod module;
+pub(crate) mod process;
+pub(crate) mod root;
+pub(crate) mod user;

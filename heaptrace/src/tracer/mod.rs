@@ -1,1 +1,195 @@
 //! A running trace.
+//!
+//! The drain thread empties the kernel's rings, the collector keeps the books, and a [`Tracer`] is a
+//! handle through which any task can ask for a profile.
+
+mod code;
+mod collector;
+mod examine;
+mod exited;
+mod files;
+mod life;
+mod meter;
+mod options;
+mod probes;
+mod process;
+mod start;
+mod summary;
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use heaptrace_common::state::recording;
+use tokio::sync::{oneshot, watch};
+
+use self::collector::{Collector, Request};
+pub(crate) use self::examine::examine;
+pub use self::options::{Options, Scope};
+use crate::probe::drain::{Drain, raise_priority};
+use crate::probe::programs::Switches;
+pub use crate::probe::{PoolFunction, allocator::Pool, host::Unavailable};
+use crate::profile::{Profile, Totals};
+use crate::symbols::Symbolizer;
+
+/// Why a trace ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum End {
+    Asked,
+    TargetsExited,
+    /// It passed [`Options::max_overhead`].
+    TooCostly,
+}
+
+/// The state of a trace, renewed five times a second.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Status {
+    pub elapsed: Duration,
+    pub totals: Totals,
+    pub lost_events: u64,
+    /// The recent cost, as a share of one CPU.
+    pub overhead_percent: f64,
+    /// Names a cheaper mode, when that cost is high.
+    pub advice: Option<&'static str>,
+    pub paused: bool,
+    pub ended: Option<End>,
+    /// Things that the user should know, in the order in which they arose. The list only grows.
+    pub notes: Vec<String>,
+}
+
+/// A process that a trace was asked for.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Target {
+    pub pid: u32,
+    pub name: String,
+    pub allocators: Vec<&'static str>,
+}
+
+/// The trace ends when the last clone is dropped. Call [`Tracer::close`] to wait for that.
+#[derive(Clone)]
+pub struct Tracer(Arc<Inner>);
+
+struct Inner {
+    drain: Drain<Request>,
+    switches: Arc<Switches>,
+    status: watch::Receiver<Status>,
+    symbolizer: Arc<Mutex<Symbolizer>>,
+    options: Options,
+    targets: Vec<Target>,
+    rejected: Vec<String>,
+}
+
+impl Tracer {
+    /// Every call made after this returns is counted. The error is an [`Unavailable`] if no probe can
+    /// run on this machine or in that process.
+    pub fn start(options: Options, scope: &Scope) -> Result<Self> {
+        let start::Started { collector, drain, messages, rejected } = start::start(options, scope)?;
+        let describe = |process: &process::Process| Target {
+            pid: process.pid,
+            name: if process.name.is_empty() { process.command.clone() } else { process.name.clone() },
+            allocators: process.allocators.iter().copied().collect(),
+        };
+        let mut targets: Vec<Target> =
+            collector.processes.values().filter(|p| p.is_target).map(describe).collect();
+        targets.sort_by_key(|target| target.pid);
+        let inner = Inner {
+            drain,
+            switches: collector.programs.switches.clone(),
+            status: collector.status.subscribe(),
+            symbolizer: Arc::default(),
+            options: collector.options.clone(),
+            targets,
+            rejected,
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+        std::thread::Builder::new().name("collector".into()).spawn(move || {
+            raise_priority();
+            runtime.block_on(collector.run(messages));
+        })?;
+        Ok(Self(Arc::new(inner)))
+    }
+
+    pub fn options(&self) -> &Options {
+        &self.0.options
+    }
+
+    /// Empty for a system-wide trace.
+    pub fn targets(&self) -> &[Target] {
+        &self.0.targets
+    }
+
+    /// For each process that was asked for and is left out, the reason.
+    pub fn rejected(&self) -> &[String] {
+        &self.0.rejected
+    }
+
+    pub fn status(&self) -> watch::Receiver<Status> {
+        self.0.status.clone()
+    }
+
+    /// Runs `job` in the collector, once it has seen every call made so far.
+    async fn ask<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Collector) -> T + Send + 'static,
+    ) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        self.0.drain.request(Box::new(move |collector| drop(reply.send(job(collector)))));
+        answer.await.context("the collector has failed")
+    }
+
+    /// Everything so far, unranked. Blocks younger than `min_age` do not count as live.
+    pub async fn profile(&self, min_age: Duration) -> Result<Profile> {
+        let unnamed = self.ask(move |collector| collector.summarize(min_age)).await?;
+        let symbolizer = self.0.symbolizer.clone();
+        let name = move || unnamed.name(&mut symbolizer.lock().unwrap_or_else(PoisonError::into_inner));
+        Ok(tokio::task::spawn_blocking(name).await?)
+    }
+
+    /// Takes out the probes that only allocate. Frees are still followed, so no freed block looks live.
+    pub async fn pause(&self) -> Result<()> {
+        self.ask(Collector::pause).await
+    }
+
+    pub async fn resume(&self) -> Result<()> {
+        self.ask(Collector::resume).await?
+    }
+
+    /// Clears every figure.
+    pub async fn reset(&self) -> Result<()> {
+        self.ask(Collector::reset).await
+    }
+
+    /// Waits until the trace has ended, for any reason.
+    pub async fn ended(&self) -> End {
+        self.status()
+            .wait_for(|status| status.ended.is_some())
+            .await
+            .ok()
+            .and_then(|status| status.ended)
+            .unwrap_or(End::Asked)
+    }
+
+    /// Ends the recording at once, and starts to detach. Profiles can still be had.
+    pub async fn stop(&self) -> Result<()> {
+        self.0.switches.recording().store(recording::NOTHING, Relaxed);
+        self.ask(|collector| collector.stop(End::Asked)).await?;
+        self.0.drain.close();
+        Ok(())
+    }
+
+    /// Stops, and waits until every probe is out.
+    pub async fn close(&self) -> Result<()> {
+        self.stop().await?;
+        self.ask(|collector| collector.probes = None).await
+    }
+}
+
+/// The clock of the probes' events.
+pub(crate) fn monotonic_ns() -> u64 {
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
+}

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use crate::target::module::fd_path;
 
 /// Finds `path` without opening what is there. Links and `..` stay inside `root`; `None` is our own root.
-pub(super) fn locate(root: Option<&File>, path: &Path) -> Option<File> {
+pub(crate) fn locate(root: Option<&File>, path: &Path) -> Option<File> {
     let flags = OFlags::PATH | OFlags::CLOEXEC;
     let Some(root) = root else {
         return rustix::fs::open(path, flags, Mode::empty()).ok().map(File::from);
@@ -23,7 +23,7 @@ pub(super) fn locate(root: Option<&File>, path: &Path) -> Option<File> {
 }
 
 /// Opens a located file for reading, if it is a regular one. Those in `/proc` can block, and have no size.
-pub(super) fn open_regular(located: &File) -> Option<File> {
+pub(crate) fn open_regular(located: &File) -> Option<File> {
     let stat = located.metadata().ok()?;
     (stat.is_file() && stat.len() > 0).then(|| File::open(fd_path(located)).ok())?
 }

@@ -1,0 +1,151 @@
+//! The records in the ring. One ring carries them all, so their order is the order of cause and
+//! effect: a stack precedes its first use, and an allocation precedes its free.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::rule::Registers;
+
+/// The values of [`Header::kind`].
+pub mod kind {
+    /// A [`Call`](super::Call) that returned a block.
+    pub const ALLOC: u8 = 1;
+    /// A call that is about to free `address`.
+    pub const FREE: u8 = 2;
+    /// A call that is about to resize `address`. From here on another thread may get that address.
+    pub const SET_ASIDE: u8 = 3;
+    /// A resize that gave up the block set aside, and whose new block, if any, is not recorded.
+    pub const RELEASED: u8 = 4;
+    /// A call that returned no block. A block set aside stays live.
+    pub const FAILED: u8 = 5;
+    /// A [`Stack`](super::Stack), followed by its frames.
+    pub const STACK: u8 = 6;
+    /// A [`Page`](super::Page).
+    pub const PAGE: u8 = 7;
+
+    /// A [`Life`](super::Life) for a new process.
+    pub const FORK: u8 = 8;
+    /// A new process that is not followed.
+    pub const FORK_IGNORED: u8 = 9;
+    pub const EXEC: u8 = 10;
+    pub const EXIT: u8 = 11;
+    /// The main thread ended, and the process goes on.
+    pub const LEADER_EXIT: u8 = 12;
+
+    /// A `Call` for `size` bytes at `address` that are now anonymous, usable memory.
+    pub const MAPPED: u8 = 13;
+    /// The range is now anonymous memory with no access.
+    pub const RESERVED: u8 = 14;
+    /// The range now maps a file, or nothing.
+    pub const UNMAPPED: u8 = 15;
+    /// The range was made writable.
+    pub const OPENED: u8 = 16;
+    /// The range lost all access.
+    pub const CLOSED: u8 = 17;
+    /// The range is about to be unmapped or moved; `RELEASED`, `FAILED` or `MOVED` follows.
+    pub const UNMAPPING: u8 = 18;
+    /// `count` bytes at `old_address` became `size` bytes at `address`.
+    pub const MOVED: u8 = 19;
+}
+
+/// The bits of [`Header::flags`].
+pub mod flag {
+    /// The call ends a resize whose block was set aside.
+    pub const SETTLES: u16 = 1;
+    /// The stack is the one that this thread last sent unfinished, not the one under `stack`.
+    pub const UNFINISHED_STACK: u16 = 2;
+    /// The thread's last free had this address too, so one function may be forwarding to another.
+    pub const REPEATED: u16 = 4;
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Header {
+    pub kind: u8,
+    /// A [`Function`](crate::probe::Function).
+    pub function: u8,
+    pub flags: u16,
+    /// Both ids are as heaptrace's pid namespace sees them.
+    pub pid: u32,
+    pub tid: u32,
+    /// The low bits of the number of events lost so far, which places each loss in the stream.
+    pub lost: u32,
+    /// `CLOCK_MONOTONIC`, at the start of the call.
+    pub time_ns: u64,
+}
+
+/// A call. The ring carries only the fields that matter; the rest read as zero.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Call {
+    pub header: Header,
+    pub address: u64,
+    /// Requested bytes.
+    pub size: u64,
+    /// The hash of the stack.
+    pub stack: u64,
+    /// The block that a resize was given.
+    pub old_address: u64,
+    /// The number of elements, for functions that take one.
+    pub count: u64,
+    /// What `malloc_usable_size` would say, or zero where that is unknown.
+    pub usable: u64,
+}
+
+impl Call {
+    pub const UP_TO_ADDRESS: usize = core::mem::offset_of!(Call, size);
+    pub const UP_TO_STACK: usize = core::mem::offset_of!(Call, old_address);
+    pub const WHOLE: usize = size_of::<Call>();
+}
+
+/// The values of [`Stack::ending`].
+pub mod ending {
+    /// At the thread's first frame.
+    pub const ROOT: u32 = 1;
+    /// At the depth limit.
+    pub const DEPTH: u32 = 2;
+    /// At a frame that could not be unwound.
+    pub const STUCK: u32 = 3;
+    /// At a frame with no rule yet. The thread's pages came before, for the collector to go on.
+    pub const UNFINISHED: u32 = 4;
+    /// Likewise, but the ring had no room for the pages.
+    pub const LOST: u32 = 5;
+}
+
+/// The head of a stack. `depth` return addresses follow it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Stack {
+    pub header: Header,
+    pub hash: u64,
+    /// The key under which the walk looked for rules.
+    pub space: u64,
+    /// The registers in the last frame.
+    pub registers: Registers,
+    pub depth: u32,
+    pub ending: u32,
+    /// Not zero if a step relied on a frame pointer for want of a table.
+    pub guessed: u64,
+}
+
+pub const PAGE_BYTES: usize = 4096;
+
+/// A copy of one page of a thread's stack.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Page {
+    pub header: Header,
+    pub address: u64,
+    pub bytes: [u8; PAGE_BYTES],
+}
+
+/// A change in the life of the process `header.pid`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Life {
+    pub header: Header,
+    /// The [`seed`](crate::state::Process::seed) from here on.
+    pub seed: u64,
+    pub parent: u64,
+    /// The process's name: bytes, padded with zeros.
+    pub name: [u64; 2],
+}

@@ -1,0 +1,127 @@
+//! Safe forms of the kernel's helpers, and the fields of a task.
+
+use core::ffi::c_void;
+
+use aya_ebpf::helpers;
+
+use crate::maps::config;
+
+#[inline(always)]
+pub fn now() -> u64 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { helpers::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn random() -> u32 {
+    // SAFETY: the helper takes no arguments.
+    unsafe { helpers::bpf_get_prandom_u32() }
+}
+
+#[inline(always)]
+pub fn random_word() -> u64 {
+    u64::from(random()) << 32 | u64::from(random())
+}
+
+/// Reads kernel memory, or gives zero.
+#[inline(always)]
+pub fn read<T: Default>(base: u64, offset: u32) -> T {
+    let mut value = T::default();
+    let source = base.wrapping_add(offset.into());
+    // SAFETY: the helper checks the source and writes at most `value`, which is plain integers.
+    unsafe {
+        helpers::generated::bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, source as _)
+    };
+    value
+}
+
+/// Fills `value`, which is plain integers, from the target. It fails rather than fault a page in.
+#[inline(always)]
+pub fn read_user<T>(value: &mut T, address: u64) -> bool {
+    // SAFETY: the helper checks the source and writes at most `value`.
+    unsafe {
+        helpers::generated::bpf_probe_read_user((&raw mut *value).cast(), size_of::<T>() as u32, address as _)
+            == 0
+    }
+}
+
+#[inline(always)]
+pub fn user_word(address: u64) -> Option<u64> {
+    let mut word = 0;
+    read_user(&mut word, address).then_some(word)
+}
+
+/// Calls `body` up to `times` times, until it returns one. The verifier checks the body only once.
+#[inline(always)]
+pub fn repeat<T>(times: u32, body: extern "C" fn(u32, &mut T) -> i64, state: &mut T) {
+    // SAFETY: the helper passes `state` to `body`, whose type matches, and keeps neither.
+    unsafe { helpers::bpf_loop(times, body as *mut c_void, (&raw mut *state).cast(), 0) };
+}
+
+/// The address of a `task_struct`.
+#[derive(Clone, Copy)]
+pub struct Task(pub u64);
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper takes no arguments.
+        Self(unsafe { helpers::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub fn leader(self) -> Self {
+        Self(read(self.0, config!(offsets.task_leader)))
+    }
+
+    #[inline(always)]
+    pub fn is_leader(self) -> bool {
+        self.leader().0 == self.0
+    }
+
+    #[inline(always)]
+    pub fn mm(self) -> u64 {
+        read(self.0, config!(offsets.task_mm))
+    }
+
+    #[inline(always)]
+    pub fn name(self) -> [u64; 2] {
+        read(self.0, config!(offsets.task_comm))
+    }
+
+    /// Every thread of the process has begun to exit.
+    #[inline(always)]
+    pub fn group_is_dead(self) -> bool {
+        read::<u32>(read(self.0, config!(offsets.task_signal)), config!(offsets.signal_live)) == 0
+    }
+
+    /// The whole process is exiting, or about to.
+    #[inline(always)]
+    pub fn group_is_exiting(self) -> bool {
+        const SIGNAL_GROUP_EXIT: u32 = 4;
+        let signal = read(self.0, config!(offsets.task_signal));
+        read::<u32>(signal, config!(offsets.signal_flags)) & SIGNAL_GROUP_EXIT != 0
+    }
+
+    /// The thread's id in heaptrace's pid namespace, or zero if it is outside.
+    #[inline(always)]
+    pub fn local_id(self) -> u32 {
+        /// The size of a `struct upid`: a number and a pointer to its namespace.
+        const UPID_BYTES: u32 = 16;
+        if config!(pid_namespace) == 0 {
+            return read(self.0, config!(offsets.task_pid));
+        }
+        let pid: u64 = read(self.0, config!(offsets.task_thread_pid));
+        let deepest: u32 = read(pid, config!(offsets.pid_level));
+        for level in 1..=32 {
+            if level > deepest {
+                break;
+            }
+            let upid = config!(offsets.pid_numbers) + level * UPID_BYTES;
+            if read::<u32>(read(pid, upid + 8), config!(offsets.namespace_inode)) == config!(pid_namespace) {
+                return read(pid, upid);
+            }
+        }
+        0
+    }
+}

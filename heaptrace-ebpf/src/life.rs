@@ -1,0 +1,92 @@
+//! Follows processes through `fork`, `exec` and exit.
+
+use aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP;
+use aya_ebpf::helpers::bpf_get_current_pid_tgid;
+use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::programs::RawTracePointContext;
+use aya_log_ebpf::debug;
+use heaptrace_common::event::{Life, kind};
+use heaptrace_common::state::Process;
+
+use crate::kernel::{self, Task};
+use crate::maps::{self, PROCESSES, THREADS, borrow, config};
+
+#[inline(never)]
+fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
+    let Some(control) = maps::control() else { return };
+    let header = maps::header(kind, pid, pid, kernel::now(), control);
+    let life = Life { header, seed, parent: parent.into(), name: task.name() };
+    if !maps::send_with(&life, size_of::<Life>(), BPF_RB_FORCE_WAKEUP) {
+        maps::count_loss(control);
+    }
+}
+
+/// Runs before the child does.
+#[raw_tracepoint]
+pub fn process_fork(context: RawTracePointContext) -> u32 {
+    let child = Task(context.arg(1));
+    if !child.is_leader() {
+        return 0;
+    }
+    let parent = Task(context.arg(0)).leader().local_id();
+    let inherited = borrow(PROCESSES.get_ptr_mut(parent));
+    let pid = child.local_id();
+    if pid == 0 || (inherited.is_none() && config!(system_wide) == 0) {
+        return 0;
+    }
+    if config!(follow_forks) == 0 {
+        announce(kind::FORK_IGNORED, &child, pid, 0, parent);
+        return 0;
+    }
+    let seed = kernel::random_word();
+    let mut process = Process { seed, space: seed, code_pages: 0, borrowed_space: 0, matched: 0 };
+    // The parent's rules hold only if it has unmapped no code since it was last looked at.
+    process.code_pages = kernel::read(child.mm(), config!(offsets.mm_exec_vm));
+    if let Some(inherited) = inherited
+        && inherited.code_pages == process.code_pages
+    {
+        process.space = inherited.space;
+        process.borrowed_space = 1;
+    }
+    if PROCESSES.insert(pid, process, 0).is_ok() {
+        announce(kind::FORK, &child, pid, seed, parent);
+    } else if let Some(counters) = maps::counters() {
+        maps::add(&mut counters.lost_processes, 1);
+    }
+    0
+}
+
+#[raw_tracepoint]
+pub fn process_exec(context: RawTracePointContext) -> u32 {
+    let task = Task::current();
+    let pid = task.local_id();
+    let Some(process) = borrow(PROCESSES.get_ptr_mut(pid)) else { return 0 };
+    // A thread that is not the main one takes the main one's id; the argument is its old id.
+    let _ = THREADS.remove(context.arg::<u64>(1) as u32);
+    let _ = THREADS.remove(bpf_get_current_pid_tgid() as u32);
+    let seed = kernel::random_word();
+    *process = Process { seed, space: seed, code_pages: 0, borrowed_space: 0, matched: 0 };
+    if config!(debug) != 0 {
+        debug!(&context, "pid {} has a new image with seed {:x}", pid, seed);
+    }
+    announce(kind::EXEC, &task, pid, seed, 0);
+    0
+}
+
+/// Runs for every thread.
+#[raw_tracepoint]
+pub fn process_exit(_context: RawTracePointContext) -> u32 {
+    let _ = THREADS.remove(bpf_get_current_pid_tgid() as u32);
+    let task = Task::current();
+    let leader = task.leader();
+    let pid = leader.local_id();
+    if task.group_is_dead() {
+        // Two threads can get here; the one that removes the entry speaks for both.
+        if PROCESSES.remove(pid).is_ok() {
+            announce(kind::EXIT, &leader, pid, 0, 0);
+        }
+    } else if task.0 == leader.0 && PROCESSES.get_ptr(pid).is_some() && !task.group_is_exiting() {
+        announce(kind::LEADER_EXIT, &leader, pid, 0, 0);
+    }
+    0
+}

@@ -1,0 +1,172 @@
+//! The options that choose what to trace and how.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use heaptrace_common::MAX_FRAMES;
+use heaptrace_common::sampling::MAX_SAMPLE_BYTES;
+use serde::{Deserialize, Serialize};
+
+use super::usage_error;
+use crate::profile::Sampling;
+use crate::target::launch::Launched;
+use crate::tracer::{Options, Pool, PoolFunction, Scope};
+use crate::units::parse_size;
+
+const SAMPLE_BYTES_FOR_ALL: u64 = 512 << 10;
+/// For each CPU of the host.
+const SYSTEM_WIDE_OVERHEAD_PERCENT: f64 = 10.0;
+
+#[derive(clap::Args, Clone, Debug)]
+#[command(next_help_heading = "What to trace")]
+#[group(id = "scope", required = true, multiple = true)]
+pub struct ScopeArgs {
+    /// Running processes
+    #[arg(short, long, value_name = "PID[,PID...]", value_delimiter = ',', conflicts_with_all = ["all", "cgroup", "comm"])]
+    pub pid: Vec<u32>,
+    /// Every process, now and later; samples and limits its cost by default
+    #[arg(long, conflicts_with_all = ["cgroup", "comm"])]
+    all: bool,
+    /// The processes in this cgroup and below it
+    #[arg(long, value_name = "PATH")]
+    cgroup: Option<PathBuf>,
+    /// The processes with this name, as `ps -o comm` shows it
+    #[arg(long, value_name = "NAME")]
+    comm: Option<OsString>,
+    /// A command to run and trace from its first allocation
+    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["pid", "all", "cgroup", "comm"])]
+    command: Vec<OsString>,
+}
+
+impl ScopeArgs {
+    /// Forks the command, if there is one, and holds it until it is released.
+    pub(crate) fn prepare(&self) -> Result<(Scope, Option<Launched>)> {
+        if self.comm.as_ref().is_some_and(|name| name.is_empty()) {
+            return Err(usage_error("--comm needs a name"));
+        }
+        Ok(if !self.pid.is_empty() {
+            (Scope::Processes(self.pid.clone()), None)
+        } else if self.command.is_empty() {
+            (Scope::Host { cgroup: self.cgroup.clone(), name: self.comm.clone() }, None)
+        } else {
+            let child = Launched::start(&self.command)?;
+            (
+                Scope::Launched {
+                    pid: child.pid,
+                    command: child.command.clone(),
+                    files: child.files.clone(),
+                },
+                Some(child),
+            )
+        })
+    }
+}
+
+#[derive(clap::Args, Clone, Debug, Serialize, Deserialize)]
+#[command(next_help_heading = "Capture options")]
+pub struct CaptureArgs {
+    /// Follow frees, and rank by bytes still live; without it, rank by bytes allocated
+    #[arg(long)]
+    track_free: bool,
+    /// Frames kept for each stack
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=MAX_FRAMES as i64))]
+    stack_depth: u32,
+    /// Record one allocation in N, at random; figures become estimates
+    #[arg(long, value_name = "N", conflicts_with = "sample_bytes", value_parser = clap::value_parser!(u64).range(1..=10_000_000))]
+    only_nth: Option<u64>,
+    /// Record one allocation for every N bytes, on average; 0 records them all
+    #[arg(long, value_name = "N", value_parser = parse_sample_bytes)]
+    sample_bytes: Option<u64>,
+    /// Record only allocations of at least this size
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    min_size: Option<u64>,
+    /// Record only allocations of at most this size
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    max_size: Option<u64>,
+    /// Probe no allocator; show the stacks that grow the address space, at next to no cost
+    #[arg(long, conflicts_with_all = ["only_nth", "sample_bytes", "pool_alloc"])]
+    growth: bool,
+    /// Detach and report when tracing costs more than this share of a CPU; 0 sets no limit
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    max_overhead: Option<f64>,
+    /// Trace children too; the default for a command
+    #[arg(long, overrides_with = "no_follow_forks")]
+    follow_forks: bool,
+    /// Trace only the command's own process
+    #[arg(long)]
+    no_follow_forks: bool,
+    /// Trace a custom pool in place of malloc: its function that allocates, with the size as argument N (default 1)
+    #[arg(long, value_name = "NAME[:N]")]
+    pool_alloc: Vec<PoolFunction>,
+    /// The pool's function that frees, with the block as argument N (default 1)
+    #[arg(long, value_name = "NAME[:N]", requires = "pool_alloc")]
+    pool_free: Vec<PoolFunction>,
+    /// The kernel's buffer for events; raise it if events are lost
+    #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_buffer_size)]
+    buffer_size: u32,
+    /// Attach even on a kernel where a return probe could kill this target
+    #[arg(long)]
+    unsafe_probes: bool,
+}
+
+impl CaptureArgs {
+    /// The options for running processes that were named by pid.
+    pub fn options(&self) -> Result<Options> {
+        if self.min_size.zip(self.max_size).is_some_and(|(least, most)| least > most) {
+            return Err(usage_error("--min-size is above --max-size, so nothing would be recorded"));
+        }
+        if self.track_free && !self.pool_alloc.is_empty() && self.pool_free.is_empty() {
+            return Err(usage_error(
+                "--track-free on a pool needs --pool-free, or every block would look live",
+            ));
+        }
+        let by_count = self.only_nth.filter(|n| *n > 1).map(Sampling::OnlyNth);
+        Ok(Options {
+            track_free: self.track_free,
+            growth: self.growth,
+            stack_depth: self.stack_depth,
+            sampling: by_count.or(self.sample_bytes.filter(|mean| *mean > 0).map(Sampling::SampleBytes)),
+            min_size: self.min_size,
+            max_size: self.max_size,
+            max_overhead: self.max_overhead.filter(|limit| *limit > 0.0),
+            follow_forks: self.follow_forks,
+            pool: Pool { allocate: self.pool_alloc.clone(), free: self.pool_free.clone() },
+            buffer_bytes: self.buffer_size,
+            unsafe_probes: self.unsafe_probes,
+            ..Options::default()
+        })
+    }
+
+    /// The same, with the defaults that go with a command or a whole host.
+    pub fn options_for(&self, scope: &ScopeArgs) -> Result<Options> {
+        let mut options = self.options()?;
+        options.follow_forks |= !scope.command.is_empty() && !self.no_follow_forks;
+        if scope.all && !self.growth && self.only_nth.is_none() && self.sample_bytes.is_none() {
+            options.sampling = Some(Sampling::SampleBytes(SAMPLE_BYTES_FOR_ALL));
+        }
+        if scope.pid.is_empty() && scope.command.is_empty() && self.max_overhead.is_none() {
+            let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
+            options.max_overhead = Some(SYSTEM_WIDE_OVERHEAD_PERCENT * cpus as f64);
+        }
+        Ok(options)
+    }
+}
+
+fn parse_sample_bytes(text: &str) -> Result<u64, String> {
+    Some(parse_size(text)?)
+        .filter(|mean| *mean <= MAX_SAMPLE_BYTES)
+        .ok_or("the most is 1G; 512k suits most programs".into())
+}
+
+fn parse_percent(text: &str) -> Result<f64, String> {
+    let number = text.strip_suffix('%').unwrap_or(text).trim().parse::<f64>().ok();
+    number
+        .filter(|percent| percent.is_finite() && *percent >= 0.0)
+        .ok_or("write a percentage of one CPU, as in 5 or 2.5".into())
+}
+
+fn parse_buffer_size(text: &str) -> Result<u32, String> {
+    let size = Some(parse_size(text)?).filter(|size| (64 << 10..=1 << 30).contains(size));
+    size.map(|size| size.next_power_of_two() as u32).ok_or("it must be from 64k to 1G".into())
+}

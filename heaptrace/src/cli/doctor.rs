@@ -1,0 +1,145 @@
+//! `heaptrace doctor`: what works on this machine, and how to fix what does not.
+
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+
+use crate::probe::attach::Tracefs;
+use crate::probe::host::{self, Kernel};
+use crate::target::launch::Launched;
+use crate::text::printable;
+use crate::tracer::{Options, Scope, Tracer, examine};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Also check this process, without attaching to it
+    #[arg(short, long)]
+    pid: Option<u32>,
+    /// Be the process that the trial traces
+    #[arg(long, hide = true)]
+    allocate: bool,
+}
+
+const TRIAL_SIZE: u64 = 1_234_567;
+const TRIAL_CALLS: u64 = 10;
+
+struct Findings {
+    failed: bool,
+}
+
+impl Findings {
+    fn show(&mut self, verdict: &str, subject: &str, detail: &str) -> std::io::Result<()> {
+        self.failed |= verdict == "FAIL";
+        writeln!(
+            std::io::stdout(),
+            "{}",
+            format!("{verdict:<5} {subject:<15} {}", printable(detail)).trim_end()
+        )
+    }
+
+    /// `verdict` is for when it went wrong.
+    fn check(&mut self, verdict: &str, subject: &str, outcome: Result<String>) -> std::io::Result<()> {
+        match outcome {
+            Ok(detail) => self.show("ok", subject, &detail),
+            Err(error) => self.show(verdict, subject, &format!("{error:#}")),
+        }
+    }
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if args.allocate {
+        (0..TRIAL_CALLS).for_each(|_| {
+            std::mem::forget(std::hint::black_box(Vec::<u8>::with_capacity(TRIAL_SIZE as usize)))
+        });
+        return Ok(ExitCode::SUCCESS);
+    }
+    let mut findings = Findings { failed: false };
+    for need in host::requirements() {
+        findings.check(
+            "FAIL",
+            need.name,
+            need.problem.map_or(Ok(need.found), |problem| Err(anyhow::anyhow!(problem))),
+        )?;
+    }
+    findings.check(
+        "warn",
+        "return probes",
+        host::check_return_probes(None).map(|()| "safe under seccomp".into()),
+    )?;
+    if !findings.failed {
+        let verdict = if Kernel::running().has_sessions() { "warn" } else { "FAIL" };
+        findings.check(verdict, "tracefs", Tracefs::open().map(|_| "children can be followed".into()))?;
+        findings.check("FAIL", "trial trace", trial())?;
+    }
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    match (scope.trim(), rustix::process::geteuid().is_root()) {
+        ("3", _) => findings.show(
+            "warn",
+            "ptrace",
+            "switched off until a reboot, so `arenas` and `objects` need a core file",
+        )?,
+        ("1" | "2", false) => {
+            findings.show("warn", "ptrace", "restricted by Yama; run `arenas` and `objects` with sudo")?
+        }
+        _ => findings.show("ok", "ptrace", "`arenas` and `objects` can read a process")?,
+    }
+    if let Some(pid) = args.pid {
+        match examine(pid) {
+            Err(error) => findings.check("FAIL", "target", Err(error))?,
+            Ok(examination) => {
+                findings.show("ok", "target", &examination.command)?;
+                findings.check(
+                    "FAIL",
+                    "safety",
+                    examination.safety.map(|()| "probes cannot harm it".into()),
+                )?;
+                findings.check("FAIL", "allocator", examination.allocators)?;
+                examination
+                    .warnings
+                    .iter()
+                    .try_for_each(|warning| findings.show("warn", "coverage", warning))?;
+            }
+        }
+    }
+    Ok(ExitCode::from(u8::from(findings.failed)))
+}
+
+/// Traces a copy of heaptrace that makes a known set of allocations.
+fn trial() -> Result<String> {
+    let program = format!("/proc/{}/exe", std::process::id());
+    let mut child = Launched::start_as(&[program.into(), "doctor".into(), "--allocate".into()], None)?;
+    let scope =
+        Scope::Launched { pid: child.pid, command: child.command.clone(), files: child.files.clone() };
+    let options = Options {
+        track_free: true,
+        min_size: Some(TRIAL_SIZE),
+        max_size: Some(TRIAL_SIZE),
+        ..Options::default()
+    };
+    let profile = super::runtime()?.block_on(async {
+        let tracer = Tracer::start(options, &scope)?;
+        child.release()?;
+        let _ = tokio::time::timeout(Duration::from_secs(60), tracer.ended()).await;
+        tracer.close().await?;
+        tracer.profile(Duration::ZERO).await
+    })?;
+    let seen = profile.totals.live_count.unwrap_or(0);
+    ensure!(
+        seen == TRIAL_CALLS,
+        "the probes counted {seen} of {TRIAL_CALLS} blocks; do not trust traces on this kernel, and use `heaptrace arenas`"
+    );
+    ensure!(
+        profile.sites.iter().all(|site| site.complete),
+        "the counts are right, but the stacks are cut short; read traces by their first frames"
+    );
+    let price = |name: &str| {
+        profile.internal.as_ref().and_then(|internal| internal.counters.get(name).copied()).unwrap_or(0)
+    };
+    Ok(format!(
+        "exact, with whole stacks; a probe hit costs {} ns, or {} ns if single-stepped",
+        price("ns_per_emulated_hit"),
+        price("ns_per_stepped_hit")
+    ))
+}

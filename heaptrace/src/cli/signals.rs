@@ -1,0 +1,95 @@
+//! Takes the signals that end a trace, and passes signals on to a launched command.
+
+use std::io;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::unix::AsyncFd;
+
+use crate::target::launch::Launched;
+
+/// How long a command may take to end after a signal, and still be traced to its end.
+const GRACE: Duration = Duration::from_secs(1);
+
+const ENDING: [Signal; 3] = [Signal::INT, Signal::TERM, Signal::HUP];
+const ONLY_PASSED_ON: [Signal; 6] =
+    [Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::WINCH, Signal::CHILD];
+
+/// tokio's own handlers do not tell who sent a signal. One from the terminal has reached the command
+/// already, and must not reach it twice.
+pub(crate) struct Signals {
+    fd: AsyncFd<OwnedFd>,
+    child: Option<Launched>,
+    child_status: Option<u8>,
+}
+
+impl Signals {
+    /// Call it inside a runtime, and before starting any thread, which would otherwise take the signals.
+    pub fn take(child: Option<Launched>) -> io::Result<Self> {
+        let passed_on = if child.is_some() { &ONLY_PASSED_ON[..] } else { &[] };
+        // SAFETY: the calls get valid pointers to plain structures, and the descriptor is new and ours alone.
+        let fd = unsafe {
+            let (mut set, mut hangup): (libc::sigset_t, libc::sigaction) = std::mem::zeroed();
+            ENDING
+                .iter()
+                .chain(passed_on)
+                .for_each(|signal| _ = libc::sigaddset(&raw mut set, signal.as_raw()));
+            libc::sigaction(libc::SIGHUP, std::ptr::null(), &raw mut hangup);
+            if hangup.sa_sigaction == libc::SIG_IGN {
+                // Under nohup.
+                libc::sigdelset(&raw mut set, libc::SIGHUP);
+            }
+            // If it were ignored, the kernel would discard the command's status.
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &raw const set, std::ptr::null_mut());
+            match libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+                -1 => return Err(io::Error::last_os_error()),
+                fd => AsyncFd::register(OwnedFd::from_raw_fd(fd))?,
+            }
+        };
+        Ok(Self { fd, child, child_status: None })
+    }
+
+    /// Lets the command run, if there is one.
+    pub fn release_command(&mut self) -> anyhow::Result<()> {
+        self.child.as_mut().map_or(Ok(()), Launched::release)
+    }
+
+    /// Handles one signal, and says whether it asks for the end.
+    async fn next(&mut self) -> io::Result<bool> {
+        let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+        self.fd.async_io(tokio::io::Interest::READABLE, |fd| Ok(rustix::io::read(fd, &mut info)?)).await?;
+        let [number, _errno, code, ..] = bytemuck::pod_read_unaligned::<[i32; 32]>(&info);
+        let signal = Signal::from_named_raw(number).unwrap_or(Signal::TERM);
+        if let Some(child) = self.child.as_ref().filter(|_| self.child_status.is_none()) {
+            if signal == Signal::CHILD {
+                self.child_status = child.try_wait();
+            } else if let Some(pid) = Pid::from_raw(child.pid as i32).filter(|_| code != libc::SI_KERNEL) {
+                let _ = kill_process(pid, signal);
+            }
+        }
+        Ok(ENDING.contains(&signal))
+    }
+
+    /// Waits for a signal that ends the trace.
+    pub async fn interrupted(&mut self) {
+        while !self.next().await.unwrap_or(true) {}
+    }
+
+    /// After such a signal, gives the command a moment to act on it.
+    pub async fn let_command_end(&mut self) {
+        let _ = tokio::time::timeout(GRACE, self.command_status()).await;
+    }
+
+    pub fn command_is_running(&mut self) -> bool {
+        self.child_status = self.child_status.or_else(|| self.child.as_ref()?.try_wait());
+        self.child.is_some() && self.child_status.is_none()
+    }
+
+    /// Waits for the command to end. `None` if there is none.
+    pub async fn command_status(&mut self) -> Option<u8> {
+        while self.command_is_running() && self.next().await.is_ok() {}
+        self.child_status
+    }
+}

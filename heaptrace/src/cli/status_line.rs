@@ -1,0 +1,121 @@
+//! What a trace says on stderr while it runs.
+
+use std::io::{IsTerminal, Write};
+
+use super::say;
+use crate::profile::Sampling;
+use crate::tracer::{Scope, Status, Tracer};
+use crate::units::{bytes, count, duration};
+
+/// The line that tells scripts that every call from now on is counted.
+pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
+    let options = tracer.options();
+    let describe = |target: &crate::tracer::Target| {
+        let details = std::iter::once(target.name.as_str()).chain(target.allocators.iter().copied());
+        format!("{} ({})", target.pid, details.collect::<Vec<_>>().join(", "))
+    };
+    let whom = match scope {
+        Scope::Host { cgroup, name } => {
+            let named = name.iter().map(|name| format!(" named {}", name.display()));
+            let within = cgroup.iter().map(|path| format!(" in {}", path.display()));
+            format!("every process{}", named.chain(within).collect::<String>())
+        }
+        _ => {
+            let pids = tracer.targets().iter().map(describe).collect::<Vec<_>>().join(", ");
+            format!("pid {pids}{}", if options.follow_forks { " and its children" } else { "" })
+        }
+    };
+    let what = match (options.growth, options.track_free) {
+        (true, _) => "address space growth",
+        (_, true) => "allocations and frees",
+        _ => "allocations",
+    };
+    let mut line = format!("Tracing {what} of {whom}");
+    match options.sampling {
+        Some(Sampling::OnlyNth(n)) => line += &format!(", sampling 1 in {}", count(n)),
+        Some(Sampling::SampleBytes(mean)) => line += &format!(", sampling once per {}", bytes(mean)),
+        None => {}
+    }
+    if let Some(limit) = options.max_overhead {
+        line += &format!(", with an overhead limit of {limit}% of a CPU");
+    }
+    if scope.is_system_wide() {
+        line += ". This slows every process on the host";
+    }
+    line + "."
+}
+
+/// Shows notes as they arise and, on a terminal, a status line that it erases when dropped.
+pub(crate) struct StatusLine {
+    draws: bool,
+    is_drawn: bool,
+    notes_shown: usize,
+    advised: bool,
+    estimated: bool,
+}
+
+impl StatusLine {
+    /// A launched command shares the terminal, so it gets no status line.
+    pub fn new(tracer: &Tracer, scope: &Scope) -> Self {
+        let is_terminal =
+            std::io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+        let draws = is_terminal && !matches!(scope, Scope::Launched { .. });
+        Self {
+            draws,
+            is_drawn: false,
+            notes_shown: 0,
+            advised: false,
+            estimated: tracer.options().sampling.is_some(),
+        }
+    }
+
+    pub fn show(&mut self, status: &Status) {
+        for note in &status.notes[self.notes_shown..] {
+            self.erase();
+            say(note);
+        }
+        self.notes_shown = status.notes.len();
+        if let Some(advice) = status.advice.filter(|_| !self.advised && self.draws) {
+            self.erase();
+            say(&format!("The trace costs about {:.0}% of a CPU. {advice}", status.overhead_percent));
+            self.advised = true;
+        }
+        if self.draws && status.ended.is_none() && is_in_foreground() {
+            let width =
+                rustix::termios::tcgetwinsize(std::io::stderr()).map_or(0, |size| usize::from(size.ws_col));
+            let line: String =
+                self.line(status).chars().take(if width > 0 { width - 1 } else { 79 }).collect();
+            let _ = write!(std::io::stderr(), "\r{line}\x1b[K");
+            self.is_drawn = true;
+        }
+    }
+
+    fn line(&self, status: &Status) -> String {
+        let (totals, about) = (&status.totals, if self.estimated { "~" } else { "" });
+        let mut parts = vec![duration(status.elapsed)];
+        parts.extend((status.lost_events > 0).then(|| format!("LOST {} events", count(status.lost_events))));
+        parts.push(match totals.live_bytes.zip(totals.live_count) {
+            Some((live, blocks)) => format!("live {about}{} in {} blocks", bytes(live), count(blocks)),
+            None => format!("allocated {about}{}", bytes(totals.alloc_bytes)),
+        });
+        parts.push(format!("{about}{} calls", count(totals.alloc_count)));
+        parts.push(format!("cost {:.1}% of a CPU", status.overhead_percent));
+        parts.join(" | ")
+    }
+
+    pub fn erase(&mut self) {
+        if std::mem::take(&mut self.is_drawn) {
+            let _ = write!(std::io::stderr(), "\r\x1b[K");
+        }
+    }
+}
+
+impl Drop for StatusLine {
+    fn drop(&mut self) {
+        self.erase();
+    }
+}
+
+fn is_in_foreground() -> bool {
+    rustix::termios::tcgetpgrp(std::io::stderr()).map_or(true, |group| group == rustix::process::getpgrp())
+}

@@ -1,0 +1,300 @@
+//! The books of one process: its sites, and the blocks that are live.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use heaptrace_common::event::{Call, flag, kind};
+
+use super::Settings;
+use super::blocks::{Block, Blocks};
+use super::ranges::{Owner, Piece, Ranges};
+use super::weight::{Amount, Variance};
+
+/// The site of calls whose stack never arrived.
+pub const NO_STACK: u32 = 0;
+
+#[derive(Clone, Debug)]
+pub struct Site {
+    pub allocated: Amount,
+    pub live: Amount,
+    pub min_size: u64,
+    pub max_size: u64,
+    /// Of `allocated`, under sampling.
+    pub variance: Variance,
+}
+
+impl Default for Site {
+    fn default() -> Self {
+        let none = Amount::default();
+        Self { allocated: none, live: none, min_size: u64::MAX, max_size: 0, variance: Variance::default() }
+    }
+}
+
+impl Site {
+    pub fn merge(&mut self, other: &Self) {
+        self.allocated += other.allocated;
+        self.live += other.live;
+        self.min_size = self.min_size.min(other.min_size);
+        self.max_size = self.max_size.max(other.max_size);
+        self.variance.merge(other.variance);
+    }
+}
+
+/// What a pass over the live blocks tells about one site.
+#[derive(Clone, Debug, Default)]
+pub struct Live {
+    pub amount: Amount,
+    pub variance: Variance,
+    /// The first and the last birth.
+    pub born_ms: Option<(u64, u64)>,
+}
+
+pub struct Books {
+    sites: Vec<Site>,
+    by_hash: HashMap<u64, u32>,
+    /// The hashes before the last [`Books::retire_hashes`], for calls that were under way.
+    by_old_hash: HashMap<u64, u32>,
+    /// For each thread, the site of the stack that the collector last finished for it.
+    finished: HashMap<u32, u32>,
+    pub(super) blocks: Blocks,
+    /// Blocks that a thread is resizing. They are live, but their address is no longer theirs.
+    set_aside: HashMap<u32, (u64, Block)>,
+    pub(super) ranges: Ranges,
+    pub(super) unmapping: HashMap<u32, Vec<Piece>>,
+    pub failed_allocs: u64,
+    /// Frees of blocks that were not seen allocated.
+    pub unknown_frees: u64,
+    /// Blocks whose address was handed out again with no free seen in between.
+    pub missed_frees: u64,
+}
+
+impl Default for Books {
+    fn default() -> Self {
+        Self {
+            sites: vec![Site::default()],
+            by_hash: HashMap::default(),
+            by_old_hash: HashMap::default(),
+            finished: HashMap::default(),
+            blocks: Blocks::default(),
+            set_aside: HashMap::default(),
+            ranges: Ranges::default(),
+            unmapping: HashMap::default(),
+            failed_allocs: 0,
+            unknown_frees: 0,
+            missed_frees: 0,
+        }
+    }
+}
+
+impl Books {
+    /// By their numbers.
+    pub fn sites(&self) -> &[Site] {
+        &self.sites
+    }
+
+    /// All the sites as one.
+    pub fn sum(&self) -> Site {
+        let mut sum = Site::default();
+        self.sites.iter().for_each(|site| sum.merge(site));
+        sum
+    }
+
+    pub fn add_site(&mut self) -> u32 {
+        self.sites.push(Site::default());
+        self.sites.len() as u32 - 1
+    }
+
+    /// Calls with this stack hash belong to `site`. Several hashes can lead to one site.
+    pub fn name_hash(&mut self, hash: u64, site: u32) {
+        self.by_hash.insert(hash, site);
+    }
+
+    /// The thread's next call with an unfinished stack belongs to `site`.
+    pub fn name_next_call(&mut self, tid: u32, site: u32) {
+        self.finished.insert(tid, site);
+    }
+
+    /// The address space changed, so the hashes so far will soon be out of use.
+    pub fn retire_hashes(&mut self) {
+        const WORTH_DROPPING: usize = 1 << 14;
+        if self.by_hash.len() > WORTH_DROPPING.max(2 * self.sites.len()) {
+            self.by_old_hash = std::mem::take(&mut self.by_hash);
+        }
+    }
+
+    #[inline]
+    pub fn apply(&mut self, call: &Call, settings: &Settings) {
+        if settings.growth {
+            return self.apply_system_call(call, settings);
+        }
+        match call.header.kind {
+            kind::ALLOC => {
+                if call.header.flags & flag::SETTLES != 0 {
+                    self.settle(call.header.tid, settings);
+                }
+                let site = self.record(call, call.size, settings);
+                if settings.track_free {
+                    self.add_live(site, Amount::of(call.size, settings.sampling));
+                    self.insert(
+                        call.address,
+                        Block::new(call.size, site, settings.millisecond(call.header.time_ns)),
+                        settings,
+                    );
+                }
+            }
+            kind::FREE => match self.blocks.remove(call.address) {
+                Some(block) => self.release(block, settings),
+                None => self.unknown_frees += u64::from(call.header.flags & flag::REPEATED == 0),
+            },
+            kind::SET_ASIDE => {
+                // One left over means that the end of the last resize was lost. Most succeed.
+                if let Some((_, block)) = self.set_aside.remove(&call.header.tid) {
+                    self.release(block, settings);
+                }
+                if let Some(block) = self.blocks.remove(call.address) {
+                    self.set_aside.insert(call.header.tid, (call.address, block));
+                }
+            }
+            kind::RELEASED => self.settle(call.header.tid, settings),
+            kind::FAILED => {
+                self.failed_allocs += 1;
+                if call.header.flags & flag::SETTLES != 0
+                    && let Some((address, block)) = self.set_aside.remove(&call.header.tid)
+                {
+                    self.insert(address, block, settings);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    #[inline]
+    fn insert(&mut self, address: u64, block: Block, settings: &Settings) {
+        if let Some(replaced) = self.blocks.insert(address, block) {
+            self.missed_frees += 1;
+            self.release(replaced, settings);
+        }
+    }
+
+    /// A resize has given up its old block.
+    fn settle(&mut self, tid: u32, settings: &Settings) {
+        match self.set_aside.remove(&tid) {
+            Some((_, block)) => self.release(block, settings),
+            None => self.unknown_frees += 1,
+        }
+    }
+
+    #[inline]
+    fn release(&mut self, block: Block, settings: &Settings) {
+        self.remove_live(block.site, Amount::of(block.size(), settings.sampling));
+    }
+
+    #[inline]
+    pub(super) fn add_live(&mut self, site: u32, amount: Amount) {
+        self.sites[site as usize].live += amount;
+    }
+
+    #[inline]
+    pub(super) fn remove_live(&mut self, site: u32, amount: Amount) {
+        self.sites[site as usize].live -= amount;
+    }
+
+    /// False for a call made while allocations were not being recorded.
+    pub(super) fn has_stack(&self, call: &Call) -> bool {
+        call.stack != 0 || call.header.flags & flag::UNFINISHED_STACK != 0
+    }
+
+    /// The site of a call that has a stack.
+    #[inline]
+    pub fn site_of(&self, call: &Call) -> u32 {
+        let site = if call.header.flags & flag::UNFINISHED_STACK != 0 {
+            self.finished.get(&call.header.tid)
+        } else {
+            self.by_hash.get(&call.stack).or_else(|| self.by_old_hash.get(&call.stack))
+        };
+        site.copied().unwrap_or(NO_STACK)
+    }
+
+    /// Counts an allocation at its site.
+    #[inline]
+    pub(super) fn record(&mut self, call: &Call, size: u64, settings: &Settings) -> u32 {
+        let number = self.site_of(call);
+        if call.header.flags & flag::UNFINISHED_STACK != 0 {
+            self.finished.remove(&call.header.tid);
+        }
+        let site = &mut self.sites[number as usize];
+        site.allocated += Amount::of(size, settings.sampling);
+        site.min_size = site.min_size.min(size);
+        site.max_size = site.max_size.max(size);
+        if let Some(sampling) = settings.sampling {
+            site.variance.add(size, sampling);
+        }
+        number
+    }
+
+    /// Every live block, or range under `--growth`.
+    pub fn live_blocks(&self) -> impl Iterator<Item = Block> {
+        let pieces = self.ranges.iter().chain(self.unmapping.values().flatten().cloned());
+        let ranges = pieces.filter_map(|(range, owner)| match owner {
+            Owner::Site { site, born_ms } => Some(Block::new(range.end - range.start, site, born_ms)),
+            _ => None,
+        });
+        self.blocks.iter().chain(self.set_aside.values().copied()).map(|(_, block)| block).chain(ranges)
+    }
+
+    pub fn live_addresses(&self) -> impl Iterator<Item = u64> {
+        self.blocks.iter().map(|(address, _)| address)
+    }
+
+    /// For each site, its live blocks that were born by `born_by_ms`.
+    pub fn survey(&self, born_by_ms: Option<u64>, settings: &Settings) -> Vec<Live> {
+        let mut survey = vec![Live::default(); self.sites.len()];
+        for block in self.live_blocks().filter(|block| Some(block.born_ms()) <= born_by_ms) {
+            let (live, born) = (&mut survey[block.site as usize], block.born_ms());
+            live.amount += Amount::of(block.size(), settings.sampling);
+            live.born_ms =
+                Some(live.born_ms.map_or((born, born), |(first, last)| (first.min(born), last.max(born))));
+            if let Some(sampling) = settings.sampling {
+                live.variance.add(block.size(), sampling);
+            }
+        }
+        survey
+    }
+
+    /// The blocks in the table, and the bytes that it takes.
+    pub fn table_size(&self) -> (usize, usize) {
+        (self.blocks.len(), self.blocks.table_bytes())
+    }
+
+    /// Tells `--growth` of anonymous memory that is already there.
+    pub fn add_earlier_range(&mut self, range: Range<u64>, usable: bool) {
+        if self.ranges.overlapping(&range).is_empty() {
+            self.ranges.insert(range, if usable { Owner::Unlisted } else { Owner::Reserved });
+        }
+    }
+
+    /// The books of a forked child. Its parent's blocks stay in its parent's books alone.
+    pub fn forked(&self) -> Self {
+        let mut child = Self::default();
+        self.ranges
+            .iter()
+            .for_each(|(range, owner)| child.add_earlier_range(range, owner != Owner::Reserved));
+        child
+    }
+
+    /// The heap is gone, as after `exec`. What was allocated stays counted.
+    pub fn drop_heap(&mut self) {
+        (self.blocks, self.ranges) = Default::default();
+        (self.set_aside, self.unmapping) = Default::default();
+        (0..self.sites.len()).for_each(|site| self.remove_live(site as u32, self.sites[site].live));
+    }
+
+    /// Forgets every figure. Sites keep their numbers.
+    pub fn reset(&mut self) {
+        let ranges = self.forked().ranges;
+        self.drop_heap();
+        self.ranges = ranges;
+        self.sites.fill(Site::default());
+        (self.failed_allocs, self.unknown_frees, self.missed_frees) = (0, 0, 0);
+    }
+}

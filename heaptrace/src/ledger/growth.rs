@@ -1,0 +1,131 @@
+//! Keeps the books of `--growth`. A live "block" is a range that is still mapped, in whole pages.
+
+use std::ops::Range;
+
+use heaptrace_common::event::{Call, kind};
+
+use super::Settings;
+use super::books::Books;
+use super::ranges::{Owner, Piece};
+use super::weight::Amount;
+
+impl Books {
+    pub(super) fn apply_system_call(&mut self, call: &Call, settings: &Settings) {
+        let round = |address: u64| address.checked_next_multiple_of(settings.page_bytes).unwrap_or(u64::MAX);
+        // A break need not be aligned, and the page that holds it is already mapped.
+        let range = round(call.address)..round(call.address.saturating_add(call.size));
+        let tid = call.header.tid;
+        match call.header.kind {
+            kind::UNMAPPING => {
+                let pieces = self.cut(&range, |_| true);
+                self.restore_pieces(tid);
+                self.unmapping.insert(tid, pieces);
+            }
+            kind::FAILED => self.restore_pieces(tid),
+            kind::RELEASED => {
+                let pieces = self.unmapping.remove(&tid).unwrap_or_default();
+                self.release_pieces(pieces);
+            }
+            kind::MOVED => self.moved(call, range, round(call.count), settings),
+            kind::OPENED => {
+                let opened = self.cut(&range, |owner| owner == Owner::Reserved);
+                self.grow(call, opened.into_iter().map(|(range, _)| range).collect(), settings);
+            }
+            kind::CLOSED => {
+                let closed = self.cut(&range, |owner| owner != Owner::Reserved);
+                closed.iter().for_each(|(range, _)| self.ranges.insert(range.clone(), Owner::Reserved));
+                self.release_pieces(closed);
+            }
+            _ => {
+                self.clear_range(&range);
+                match call.header.kind {
+                    kind::MAPPED => self.grow(call, vec![range], settings),
+                    kind::RESERVED => self.ranges.insert(range, Owner::Reserved),
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    /// What was there keeps its owner. Only the added length is growth, at the stack of the `mremap`.
+    fn moved(&mut self, call: &Call, range: Range<u64>, old_length: u64, settings: &Settings) {
+        let pieces = self.unmapping.remove(&call.header.tid).unwrap_or_default();
+        let last = pieces.last().map(|(_, owner)| *owner);
+        self.clear_range(&range);
+        let shifted =
+            |address: u64| address.wrapping_sub(call.old_address).saturating_add(range.start).min(range.end);
+        for (old, owner) in pieces {
+            self.ranges.insert(shifted(old.start)..shifted(old.end), owner);
+            self.account(&(shifted(old.start)..shifted(old.end)), owner, true);
+            self.account(&old, owner, false);
+        }
+        let added = range.start.saturating_add(old_length)..range.end;
+        match last {
+            // With no pieces, the mapping is a file's.
+            None => {}
+            Some(Owner::Reserved) => self.ranges.insert(added, Owner::Reserved),
+            Some(_) => self.grow(call, vec![added], settings),
+        }
+    }
+
+    fn grow(&mut self, call: &Call, ranges: Vec<Range<u64>>, settings: &Settings) {
+        let bytes = ranges.iter().map(|range| range.end.saturating_sub(range.start)).sum();
+        if bytes == 0 {
+            return;
+        }
+        let mut owner = Owner::Unlisted;
+        if settings.sizes.contains(&bytes) && self.has_stack(call) {
+            let site = self.record(call, bytes, settings);
+            owner = Owner::Site { site, born_ms: settings.millisecond(call.header.time_ns) };
+        }
+        for range in ranges {
+            self.account(&range, owner, true);
+            self.ranges.insert(range, owner);
+        }
+    }
+
+    /// Takes out the parts within `range` of the chosen pieces. They count as live until released.
+    fn cut(&mut self, range: &Range<u64>, chosen: impl Fn(Owner) -> bool) -> Vec<Piece> {
+        let mut taken = Vec::new();
+        for (whole, owner) in self.ranges.overlapping(range).into_iter().filter(|(_, owner)| chosen(*owner)) {
+            let inside = whole.start.max(range.start)..whole.end.min(range.end);
+            self.ranges.remove(whole.start);
+            self.account(&whole, owner, false);
+            for rest in [whole.start..inside.start, inside.end..whole.end] {
+                self.account(&rest, owner, true);
+                self.ranges.insert(rest, owner);
+            }
+            self.account(&inside, owner, true);
+            taken.push((inside, owner));
+        }
+        taken
+    }
+
+    fn clear_range(&mut self, range: &Range<u64>) {
+        let replaced = self.cut(range, |_| true);
+        self.release_pieces(replaced);
+    }
+
+    fn release_pieces(&mut self, pieces: Vec<Piece>) {
+        pieces.iter().for_each(|(range, owner)| self.account(range, *owner, false));
+    }
+
+    fn restore_pieces(&mut self, tid: u32) {
+        for (range, owner) in self.unmapping.remove(&tid).unwrap_or_default() {
+            if self.ranges.overlapping(&range).is_empty() {
+                self.ranges.insert(range, owner);
+            } else {
+                self.account(&range, owner, false);
+            }
+        }
+    }
+
+    fn account(&mut self, range: &Range<u64>, owner: Owner, is_live: bool) {
+        if let Owner::Site { site, .. } = owner
+            && !range.is_empty()
+        {
+            let amount = Amount::one(range.end - range.start);
+            if is_live { self.add_live(site, amount) } else { self.remove_live(site, amount) }
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Turns calls into live blocks and per-site totals. It touches nothing outside itself, so tests and
+//! benchmarks can drive it without a kernel.
+
+mod blocks;
+mod books;
+mod growth;
+mod ranges;
+mod records;
+#[cfg(test)]
+mod tests;
+mod weight;
+
+use std::ops::RangeInclusive;
+
+use foldhash::HashMap;
+use heaptrace_common::event::kind;
+
+pub use blocks::Block;
+pub use books::{Books, Live, NO_STACK, Site};
+pub use records::{Cursor, Record, Records};
+pub use weight::{Amount, Variance};
+
+use crate::profile::Sampling;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub track_free: bool,
+    /// The calls are system calls.
+    pub growth: bool,
+    pub sampling: Option<Sampling>,
+    /// Applies to `growth`; the probes filter allocator calls themselves.
+    pub sizes: RangeInclusive<u64>,
+    pub page_bytes: u64,
+    /// When the trace began, by the clock of the events.
+    pub origin_ns: u64,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            track_free: true,
+            growth: false,
+            sampling: None,
+            sizes: 0..=u64::MAX,
+            page_bytes: 4096,
+            origin_ns: 0,
+        }
+    }
+}
+
+impl Settings {
+    /// Since the trace began.
+    #[inline]
+    pub fn millisecond(&self, time_ns: u64) -> u64 {
+        time_ns.saturating_sub(self.origin_ns) / 1_000_000
+    }
+}
+
+/// The books of every running process.
+#[derive(Default)]
+pub struct Ledger {
+    pub settings: Settings,
+    /// By pid.
+    pub books: HashMap<u32, Books>,
+    pub calls: u64,
+}
+
+/// How many records ahead to start fetching table slots.
+const LOOKAHEAD: usize = 16;
+
+impl Ledger {
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, ..Self::default() }
+    }
+
+    /// Applies calls, and returns the first record that needs more than that: one that is no call, or
+    /// whose process has no books.
+    pub fn apply_calls<'a>(&mut self, records: &mut Cursor<'a>) -> Option<Record<'a>> {
+        let mut ahead = records.clone();
+        let mut lead = 0;
+        let mut record = records.next()?;
+        loop {
+            let pid = record.header().pid;
+            let Some(books) = self.books.get_mut(&pid) else { return Some(record) };
+            while record.header().pid == pid {
+                if !is_call(record.header().kind) {
+                    return Some(record);
+                }
+                // Gains on the cursor a step at a time, which wastes little when runs are short.
+                for _ in 0..if lead < LOOKAHEAD { 2 } else { 1 } {
+                    ahead.next().inspect(|later| books.blocks.prefetch(later.call().address));
+                }
+                lead += 1;
+                books.apply(&record.call(), &self.settings);
+                self.calls += 1;
+                record = records.next()?;
+            }
+        }
+    }
+}
+
+/// Whether a record of this kind is a [`Call`](heaptrace_common::event::Call).
+#[inline]
+pub fn is_call(kind: u8) -> bool {
+    !(kind::STACK..=kind::LEADER_EXIT).contains(&kind)
+}

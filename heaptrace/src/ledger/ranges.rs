@@ -1,0 +1,63 @@
+//! The anonymous memory of one process, for `--growth`. Unlike a block, a range can be given back in part.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    /// Address space with no access, which is not growth until it is opened.
+    Reserved,
+    /// Usable, but from before the trace or the fork, or outside the size filter.
+    Unlisted,
+    Site {
+        site: u32,
+        born_ms: u64,
+    },
+}
+
+pub type Piece = (Range<u64>, Owner);
+
+/// Pieces never overlap.
+#[derive(Clone, Debug, Default)]
+pub struct Ranges(BTreeMap<u64, (u64, Owner)>);
+
+impl Ranges {
+    /// The range must be free. Neighbours that belong to no site are merged, to keep the map small.
+    pub fn insert(&mut self, mut range: Range<u64>, owner: Owner) {
+        if range.is_empty() {
+            return;
+        }
+        if !matches!(owner, Owner::Site { .. }) {
+            if let Some((&start, _)) =
+                self.0.range(..range.start).next_back().filter(|(_, before)| **before == (range.start, owner))
+            {
+                range.start = start;
+            }
+            if let Some(&(end, _)) = self.0.get(&range.end).filter(|(_, after)| *after == owner) {
+                self.0.remove(&range.end);
+                range.end = end;
+            }
+        }
+        self.0.insert(range.start, (range.end, owner));
+    }
+
+    /// The pieces that overlap `range`, whole, in order.
+    pub fn overlapping(&self, range: &Range<u64>) -> Vec<Piece> {
+        let before_end = self
+            .0
+            .range(..range.end)
+            .rev()
+            .take_while(|(_, (end, _))| *end > range.start && !range.is_empty());
+        let mut pieces: Vec<Piece> = before_end.map(|(&start, &(end, owner))| (start..end, owner)).collect();
+        pieces.reverse();
+        pieces
+    }
+
+    pub fn remove(&mut self, start: u64) {
+        self.0.remove(&start);
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Piece> {
+        self.0.iter().map(|(&start, &(end, owner))| (start..end, owner))
+    }
+}

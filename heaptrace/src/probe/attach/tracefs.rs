@@ -1,0 +1,189 @@
+//! Probes defined in tracefs's `uprobe_events`.
+//!
+//! Such a probe fires in every process that has a thread with a perf event on it, an *anchor*, and
+//! runs the program once however many anchors there are (kernel/trace/trace_uprobe.c). Anchors stay
+//! disabled, which makes no difference to that and spares each context switch their cost.
+
+use std::collections::HashSet;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use anyhow::{Context, Result};
+use aya_obj::generated::{bpf_attach_type, bpf_cmd};
+use heaptrace_common::probe::Cookie;
+use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+
+use super::Reach;
+use crate::probe::host::{Kernel, Unavailable, pid_namespace};
+use crate::probe::sys::{self, PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
+use crate::target::module::{Module, fd_path};
+use crate::target::process;
+
+const GROUP: &str = "heaptrace";
+
+pub struct Tracefs {
+    root: File,
+}
+
+impl Tracefs {
+    /// Uses the usual mount, or else one that is attached to no directory. It clears away the
+    /// definitions of a heaptrace that was killed, which are inert.
+    pub fn open() -> Result<Self> {
+        let mounted = File::open("/sys/kernel/tracing").map(|root| Self { root });
+        let tracefs = mounted.and_then(Self::usable).or_else(|_| {
+            let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+            fsconfig_create(&context)?;
+            Self { root: fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?.into() }
+                .usable()
+        });
+        let tracefs = tracefs.map_err(|error| {
+            Unavailable(format!(
+                "cannot use tracefs ({error}); run heaptrace as root, with tracefs mounted writable at /sys/kernel/tracing"
+            ))
+        })?;
+        let _lock = tracefs.lock()?;
+        for event in fs::read_dir(tracefs.path(&format!("events/{GROUP}"))).into_iter().flatten().flatten() {
+            // The kernel refuses to remove one that is in use.
+            let _ = tracefs.command(&format!("-:{GROUP}/{}", event.file_name().display()));
+        }
+        Ok(tracefs)
+    }
+
+    fn usable(self) -> io::Result<Self> {
+        self.definitions().map(|_| self)
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        fd_path(&self.root).join(name)
+    }
+
+    /// Opened to append, because truncating it would remove everyone's probes.
+    fn definitions(&self) -> io::Result<File> {
+        OpenOptions::new().append(true).open(self.path("uprobe_events"))
+    }
+
+    /// Keeps another heaptrace from clearing away a definition that is not yet in use.
+    fn lock(&self) -> io::Result<File> {
+        self.definitions().and_then(|file| file.lock().map(|()| file))
+    }
+
+    fn command(&self, line: &str) -> io::Result<()> {
+        self.definitions()?.write_all(format!("{line}\n").as_bytes())
+    }
+
+    /// Puts in a breakpoint at each offset.
+    pub(super) fn define(
+        self: &Arc<Self>,
+        module: &Module,
+        offsets: &[u64],
+        returns: bool,
+        reach: Reach<'_>,
+    ) -> Result<Event> {
+        static SERIAL: AtomicU32 = AtomicU32::new(0);
+        let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
+        let name = format!("{GROUP}/p{}_{:x}_{serial}", std::process::id(), pid_namespace());
+        let mut event = Event { tracefs: self.clone(), name, id: 0, anchors: Vec::new(), link: None };
+        let _lock = self.lock()?;
+        let mut define = || -> Result<()> {
+            let (kind, file) = (if returns { 'r' } else { 'p' }, module.open_path());
+            for offset in offsets {
+                self.command(&format!("{kind}:{} {}:{offset:#x}", event.name, file.display()))?;
+            }
+            event.id = fs::read_to_string(self.path(&format!("events/{}/id", event.name)))?.trim().parse()?;
+            event.anchor(reach)
+        };
+        define().with_context(|| format!("cannot attach to {}", module.path.display()))?;
+        Ok(event)
+    }
+}
+
+pub struct Event {
+    tracefs: Arc<Tracefs>,
+    name: String,
+    id: u64,
+    anchors: Vec<OwnedFd>,
+    link: Option<OwnedFd>,
+}
+
+impl Event {
+    pub fn anchor(&mut self, reach: Reach<'_>) -> Result<()> {
+        let pids = match reach {
+            Reach::Processes(pids) | Reach::Families(pids) => pids,
+            Reach::Thread(tid) => return self.anchor_at((tid as i32, -1), reach),
+            Reach::Everyone => return self.anchor_at((-1, 0), reach),
+        };
+        for &pid in pids {
+            // A thread that starts meanwhile inherits from its creator, or shows in the next listing.
+            let mut seen = HashSet::new();
+            for _ in 0..3 {
+                let fresh: Vec<u32> =
+                    process::threads(pid).into_iter().filter(|tid| seen.insert(*tid)).collect();
+                if fresh.is_empty() {
+                    break;
+                }
+                fresh.into_iter().try_for_each(|tid| self.anchor_at((tid as i32, -1), reach))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn anchor_at(&mut self, place: (i32, i32), reach: Reach<'_>) -> Result<()> {
+        const SAMPLE_TID_AND_READ: u64 = 2 | 16;
+        let inherited = matches!(reach, Reach::Processes(_) | Reach::Families(_));
+        // The scheduler may swap the events of two related tasks, and the first to exit then takes
+        // the other's anchor with it. From 6.12 this sample type forbids the swap. Before that, an
+        // event which is not inherited forbids it between a task and its children.
+        let forbids_swap = inherited && Kernel::running() >= Kernel(6, 12, 0);
+        let anchor = sys::perf_event_open(PERF_TYPE_TRACEPOINT, self.id, place, |event| {
+            event.set_disabled(1);
+            event.set_inherit(inherited.into());
+            event.set_inherit_thread(matches!(reach, Reach::Processes(_)).into());
+            event.sample_type = if forbids_swap { SAMPLE_TID_AND_READ } else { 0 };
+        });
+        match anchor {
+            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(()),
+            anchor => self.anchors.push(anchor?),
+        }
+        if inherited && !forbids_swap {
+            self.anchors.extend(keep_apart(place.0 as u32));
+        }
+        Ok(())
+    }
+
+    /// Has the probes run `program`. The link outlives the thread of the anchor that carries it.
+    pub fn run(&mut self, program: &OwnedFd, cookie: Cookie) -> Result<()> {
+        let Some(anchor) = self.anchors.first() else { return Ok(()) };
+        // SAFETY: the command is given no addresses.
+        let link = unsafe {
+            sys::bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
+                let link = &mut attributes.link_create;
+                link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+                link.__bindgen_anon_2.target_fd = anchor.as_raw_fd() as u32;
+                link.attach_type = bpf_attach_type::BPF_PERF_EVENT as u32;
+                link.__bindgen_anon_3.perf_event.bpf_cookie = cookie.0;
+            })
+        };
+        self.link = Some(link.context("cannot attach a program to a probe")?);
+        Ok(())
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        self.link = None;
+        self.anchors.clear();
+        let _ = self.tracefs.command(&format!("-:{}", self.name));
+    }
+}
+
+/// While the result is held, the scheduler swaps no events between the task and its later children.
+pub fn keep_apart(tid: u32) -> Option<OwnedFd> {
+    sys::perf_event_open(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, (tid as i32, -1), |event| {
+        event.set_disabled(1)
+    })
+    .ok()
+}

@@ -1,0 +1,56 @@
+//! aarch64 instructions. What the kernel emulates is in `arm_probe_decode_insn`, in
+//! arch/arm64/kernel/probes/decode-insn.c. An instruction that is not known here is never passed over.
+
+use super::Instruction;
+
+pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
+    let (words, []) = bytes.as_chunks::<4>() else { return None };
+    let addresses = (start..).step_by(4);
+    start.is_multiple_of(4).then(|| {
+        words.iter().zip(addresses).map(|(word, at)| describe(u32::from_le_bytes(*word), at)).collect()
+    })
+}
+
+fn describe(word: u32, address: u64) -> Instruction {
+    let is = |mask: u32, value: u32| word & mask == value;
+    // A signed field of `bits` at `shift`, counted in instructions.
+    let target = |shift: u32, bits: u32| {
+        Some(address.wrapping_add_signed(i64::from((word << (32 - shift - bits)) as i32 >> (32 - bits)) * 4))
+    };
+    let other = Instruction { address, ..Instruction::default() };
+    let (emulated, plain) = (Instruction { emulated: true, ..other }, Instruction { plain: true, ..other });
+    let (destination, base) = (word & 31, word >> 5 & 31);
+    // Register 31 is the stack pointer in some instructions, and nothing in the others.
+    let writes = |to_sp: bool| Instruction {
+        changes_arguments: if destination < 4 { 1 << destination } else { 0 },
+        changes_frame: destination == 30 || (destination == 31 && to_sp),
+        ..plain
+    };
+    match word {
+        _ if is(0xfc00_0000, 0x1400_0000) => Instruction { jumps_to: target(0, 26), ..emulated }, // b
+        _ if is(0xff00_0010, 0x5400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // b.cond
+        _ if is(0x7e00_0000, 0x3400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // cbz, cbnz
+        _ if is(0x7e00_0000, 0x3600_0000) => Instruction { jumps_to: target(5, 14), ..emulated }, // tbz, tbnz
+        _ if is(0x1f00_0000, 0x1000_0000) => emulated,                                            // adr, adrp
+        0xd65f_03c0 => Instruction { returns: true, ..emulated },                                 // ret
+        // A call through a pointer leaves by x16 or x17; a table uses any register.
+        _ if is(0xffff_fc1f, 0xd61f_0000) => {
+            Instruction { jumps_anywhere: true, reads_table: !matches!(base, 16 | 17), ..other }
+        }
+        0xd503_201f | 0xd503_241f | 0xd503_245f | 0xd503_249f | 0xd503_24df => plain, // nop, bti
+        0xd503_233f | 0xd503_237f => Instruction { changes_frame: true, ..plain },    // paciasp, pacibsp
+        // stp and str to the stack
+        _ if base == 31
+            && (is(0xfa40_0000, 0xa800_0000)
+                || is(0xffc0_0000, 0xf900_0000)
+                || is(0xffe0_0c00, 0xf800_0c00)) =>
+        {
+            Instruction { changes_frame: true, ..plain }
+        }
+        _ if is(0x1f80_0000, 0x1100_0000) => writes(is(1 << 29, 0)), // add, sub and cmp with a constant
+        _ if is(0x1f00_0000, 0x0a00_0000) || is(0x1f20_0000, 0x0b00_0000) => writes(false), // mov, tst, add, cmp
+        _ if is(0x1f80_0000, 0x1280_0000) => writes(false), // mov of a constant
+        _ if is(0xffff_ffe0, 0xd53b_d040) => writes(false), // mrs from tpidr_el0
+        _ => other,
+    }
+}

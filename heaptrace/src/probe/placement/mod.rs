@@ -1,0 +1,123 @@
+//! Chooses the instructions to probe.
+//!
+//! The kernel emulates a few kinds of instruction, and single-steps the rest at ten times the cost. So
+//! a probe moves from a function's entry to its first emulated instruction, but only when
+//!
+//! - the instructions before it run straight through, so that every call reaches it;
+//! - nothing in the function, or in the code that it jumps to, jumps back among them, so that no call
+//!   reaches it twice;
+//! - they change no argument and no memory but the stack, and, for a function whose result is read,
+//!   neither the stack pointer nor the return address.
+//!
+//! Every address comes from decoding forward from the start of a function, so it is an instruction's.
+
+mod arm64;
+#[cfg(test)]
+mod tests;
+mod x86;
+
+use std::ops::Range;
+
+use heaptrace_common::probe::{Cookie, Role};
+use object::Architecture;
+
+/// The code of a file.
+pub trait Text {
+    fn architecture(&self) -> Architecture;
+    fn function_at(&self, address: u64) -> Option<Range<u64>>;
+    fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>>;
+}
+
+/// What placement needs to know about an instruction.
+#[derive(Clone, Copy, Debug, Default)]
+struct Instruction {
+    address: u64,
+    emulated: bool,
+    /// It goes on to the next, and has no effect but those below.
+    plain: bool,
+    /// A bit for each of the first four arguments that it changes.
+    changes_arguments: u8,
+    /// It moves the stack pointer, or saves or signs the return address.
+    changes_frame: bool,
+    jumps_to: Option<u64>,
+    /// It may be part of a jump through a table.
+    reads_table: bool,
+    jumps_anywhere: bool,
+    returns: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub address: u64,
+    pub emulated: bool,
+    pub reason: &'static str,
+}
+
+/// Enough for any allocator; a limit keeps a strange file from taking long.
+const MOST_FUNCTIONS: usize = 64;
+const LONGEST_FUNCTION: u64 = 1 << 20;
+
+fn decode(text: &impl Text, function: Range<u64>) -> Option<Vec<Instruction>> {
+    let start = Some(function.start).filter(|start| function.end.wrapping_sub(*start) <= LONGEST_FUNCTION)?;
+    let bytes = text.bytes(function)?;
+    match text.architecture() {
+        Architecture::X86_64 => x86::decode(&bytes, start),
+        Architecture::Aarch64 => arm64::decode(&bytes, start),
+        _ => None,
+    }
+}
+
+/// The instructions of a function, then those of its cold parts and of the functions that it jumps to.
+fn reachable(text: &impl Text, function: Range<u64>) -> Option<Vec<Instruction>> {
+    let mut code = decode(text, function.clone())?;
+    let mut parts = vec![function];
+    let mut next = 0;
+    while let Some(instruction) = code.get(next) {
+        next += 1;
+        let outside = instruction.jumps_to.filter(|target| !parts.iter().any(|part| part.contains(target)));
+        if let Some(part) = outside.and_then(|target| text.function_at(target)) {
+            code.extend(decode(text, part.clone()).filter(|_| parts.len() < MOST_FUNCTIONS)?);
+            parts.push(part);
+        }
+    }
+    Some(code)
+}
+
+/// Where to probe the start of `function`.
+pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
+    let own = decode(text, function.clone()).unwrap_or_default();
+    let stay = |reason| Place { address: function.start, emulated: false, reason };
+    let arguments = [cookie.size(), cookie.count(), cookie.block(), cookie.out()];
+    let needed =
+        arguments.iter().filter_map(|argument| argument.index()).fold(0, |mask, index| mask | 1 << index);
+    let harmless = |instruction: &Instruction| {
+        instruction.plain
+            && instruction.changes_arguments & needed == 0
+            && (cookie.is(Role::Free) || !instruction.changes_frame)
+    };
+    let Some(found) = own.iter().find(|instruction| instruction.emulated || !harmless(instruction)) else {
+        return stay("its code could not be decoded");
+    };
+    if !found.emulated {
+        return stay("the arguments or the frame change before any emulated instruction");
+    }
+    if found.address == function.start {
+        return Place { emulated: true, ..stay("the entry is emulated") };
+    }
+    let skipped = function.start + 1..=found.address;
+    let jumps_back =
+        |instruction: &Instruction| instruction.jumps_to.is_some_and(|target| skipped.contains(&target));
+    let has_table = own.iter().any(|i| i.reads_table) && own.iter().any(|i| i.jumps_anywhere);
+    if has_table || reachable(text, function.clone()).is_none_or(|code| code.iter().any(jumps_back)) {
+        return stay("a jump may lead back to its first instructions");
+    }
+    Place { address: found.address, emulated: true, reason: "the first emulated instruction" }
+}
+
+/// The return instructions by which `function` can end. `None` if they cannot all be found.
+pub fn exits(text: &impl Text, function: Range<u64>) -> Option<Vec<Place>> {
+    let code = reachable(text, function)?;
+    let place =
+        |i: &Instruction| Place { address: i.address, emulated: i.emulated, reason: "a return instruction" };
+    Some(code.iter().filter(|instruction| instruction.returns).map(place).collect())
+}

@@ -1,0 +1,113 @@
+//! What `/proc` says about a process.
+
+use std::fs;
+use std::io;
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, Default)]
+pub struct Status {
+    /// Of the process, even when a thread was asked about.
+    pub pid: u32,
+    /// In the process's own pid namespace.
+    pub inner_pid: u32,
+    pub name: String,
+    pub uid: u32,
+    /// The thread has exited, though others may go on.
+    pub dead: bool,
+    pub kernel_thread: bool,
+    pub seccomp: bool,
+    pub shadow_stack: bool,
+}
+
+impl Status {
+    /// Of a process's main thread, or of the thread with this id.
+    pub fn read(id: u32) -> io::Result<Self> {
+        Ok(Self::parse(&String::from_utf8_lossy(&fs::read(format!("/proc/{id}/status"))?)))
+    }
+
+    fn parse(text: &str) -> Self {
+        let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+        let number = |name, nth| field(name)?.split_whitespace().rev().nth(nth)?.parse::<u32>().ok();
+        let pid = number("Tgid:", 0).unwrap_or(0);
+        let dead = field("State:").is_none_or(|state| state.starts_with(['Z', 'X']));
+        Self {
+            pid,
+            inner_pid: number("NStgid:", 0).unwrap_or(pid),
+            name: field("Name:").unwrap_or_default().into(),
+            uid: number("Uid:", 2).unwrap_or(0),
+            dead,
+            kernel_thread: !dead && field("VmSize:").is_none(),
+            seccomp: number("Seccomp:", 0).is_some_and(|mode| mode != 0),
+            shadow_stack: field("x86_Thread_features:").is_some_and(|features| features.contains("shstk")),
+        }
+    }
+}
+
+fn numbered_entries(directory: &str) -> Vec<u32> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// Every process in heaptrace's pid namespace and below.
+pub fn all() -> Vec<u32> {
+    numbered_entries("/proc")
+}
+
+/// Empty once the process is gone.
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+/// The directory of a thread that still runs. That of a main thread which has exited shows no memory.
+pub fn live_directory(pid: u32) -> Option<PathBuf> {
+    let is_live = |id: &u32| Status::read(*id).is_ok_and(|status| !status.dead);
+    let id = Some(pid).filter(is_live).or_else(|| threads(pid).into_iter().find(is_live))?;
+    Some(format!("/proc/{id}").into())
+}
+
+/// The arguments, joined by spaces and cut to a length that a report can show.
+pub fn command_line(directory: &std::path::Path) -> Option<String> {
+    use std::io::Read;
+    const LONGEST: u64 = 1024;
+    let mut bytes = Vec::new();
+    fs::File::open(directory.join("cmdline")).ok()?.take(LONGEST).read_to_end(&mut bytes).ok()?;
+    let cut = if bytes.len() as u64 == LONGEST { "…" } else { "" };
+    let text = String::from_utf8_lossy(&bytes).replace('\0', " ");
+    (!text.trim().is_empty()).then(|| format!("{}{cut}", text.trim()))
+}
+
+/// The last `exec` gave the process privileges, as a set-user-ID program's does.
+pub fn gained_privileges(pid: u32) -> bool {
+    const AT_SECURE: u64 = 23;
+    let vector = fs::read(format!("/proc/{pid}/auxv")).unwrap_or_default();
+    let (words, _) = vector.as_chunks::<8>();
+    words.chunks_exact(2).any(|pair| u64::from_ne_bytes(pair[0]) == AT_SECURE && pair[1] != [0; 8])
+}
+
+/// The process exists, and has run no program since it was forked.
+pub fn is_unchanged_fork(pid: u32) -> bool {
+    const PF_FORKNOEXEC: u64 = 0x40;
+    let stat =
+        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).unwrap_or_default()).into_owned();
+    let flags =
+        stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u64>().ok());
+    flags.is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Status;
+
+    #[test]
+    fn a_contained_thread_reads_as_its_process() {
+        let status = Status::parse(
+            "Name:\tweb server\nState:\tS (sleeping)\nTgid:\t40\nPid:\t44\nPPid:\t9\nUid:\t1\t33\t2\t3\n\
+             NStgid:\t40\t7\nVmSize:\t 9 kB\nSeccomp:\t2\nx86_Thread_features:\tshstk wrss\n",
+        );
+        assert_eq!((status.pid, status.inner_pid, status.uid), (40, 7, 33));
+        assert_eq!(status.name, "web server");
+        assert!(status.seccomp && status.shadow_stack && !status.dead && !status.kernel_thread);
+        assert!(Status::parse("State:\tI (idle)\nSeccomp:\t0\n").kernel_thread);
+        assert!(Status::parse("State:\tZ (zombie)\n").dead);
+    }
+}

@@ -1,0 +1,113 @@
+//! What to trace, and how.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use heaptrace_common::sampling;
+use heaptrace_common::state::Config;
+
+use crate::probe::allocator::Pool;
+use crate::profile::Sampling;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    pub track_free: bool,
+    /// Watch system calls in place of the allocator. It implies `track_free`.
+    pub growth: bool,
+    /// From 1 to [`heaptrace_common::MAX_FRAMES`].
+    pub stack_depth: u32,
+    pub sampling: Option<Sampling>,
+    pub min_size: Option<u64>,
+    pub max_size: Option<u64>,
+    /// End the trace when it costs more than this percentage of a CPU.
+    pub max_overhead: Option<f64>,
+    pub follow_forks: bool,
+    pub pool: Pool,
+    /// The size of the kernel's ring: a power of two.
+    pub buffer_bytes: u32,
+    /// Attach return probes even where they could kill the target.
+    pub unsafe_probes: bool,
+    /// Have the probes send calls whole, and walk the stacks of frees.
+    pub(crate) detailed: bool,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            track_free: false,
+            growth: false,
+            stack_depth: 64,
+            sampling: None,
+            min_size: None,
+            max_size: None,
+            max_overhead: None,
+            follow_forks: false,
+            pool: Pool::default(),
+            buffer_bytes: 16 << 20,
+            unsafe_probes: false,
+            detailed: false,
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Scope {
+    Processes(Vec<u32>),
+    /// A child that has not yet run its command, and the files that it is expected to map.
+    Launched {
+        pid: u32,
+        command: String,
+        files: Vec<PathBuf>,
+    },
+    /// Every process that passes both filters, now and later.
+    Host {
+        cgroup: Option<PathBuf>,
+        name: Option<OsString>,
+    },
+}
+
+impl Scope {
+    pub fn is_system_wide(&self) -> bool {
+        matches!(self, Self::Host { .. })
+    }
+}
+
+impl Options {
+    /// Some blocks go unrecorded, so their frees are kept out of the ring.
+    pub(super) fn is_selective(&self) -> bool {
+        let filtered = self.sampling.is_some() || self.min_size.is_some() || self.max_size.is_some();
+        self.track_free && filtered && !self.growth
+    }
+
+    pub(super) fn config(&self, scope: &Scope) -> Config {
+        let mut config = Config {
+            min_size: self.min_size.unwrap_or(0),
+            max_size: self.max_size.unwrap_or(u64::MAX),
+            stack_depth: self.stack_depth,
+            track_free: self.track_free.into(),
+            selective: self.is_selective().into(),
+            detailed: self.detailed.into(),
+            follow_forks: self.follow_forks.into(),
+            system_wide: scope.is_system_wide().into(),
+            pid_namespace: crate::probe::host::pid_namespace(),
+            debug: std::env::var_os("HEAPTRACE_DEBUG").is_some().into(),
+            ..Config::default()
+        };
+        match self.sampling {
+            Some(Sampling::OnlyNth(n)) => config.sample_below = ((1 << 32) + n / 2) / n.max(1),
+            Some(Sampling::SampleBytes(mean)) => config.sample_scale = sampling::scale(mean),
+            None => {}
+        }
+        if let Scope::Host { cgroup, name } = scope {
+            config.by_cgroup = cgroup.is_some().into();
+            // The kernel keeps the first 15 bytes of a name.
+            let slots = bytemuck::bytes_of_mut(&mut config.name).iter_mut().take(15);
+            slots
+                .zip(name.iter().flat_map(|name| name.as_encoded_bytes()))
+                .for_each(|(slot, byte)| *slot = *byte);
+        }
+        config
+    }
+}

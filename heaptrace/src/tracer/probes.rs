@@ -1,0 +1,179 @@
+//! The allocator probes of a trace: which files have them, and for which processes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+
+use super::files::Known;
+use crate::probe::Probe;
+use crate::probe::attach::{Attacher, Attachment, Detacher, Method, Reach};
+use crate::target::module::{FileId, Module};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Cover {
+    Processes,
+    Families,
+    Everyone,
+}
+
+impl Cover {
+    fn reach(self, pids: &[u32]) -> Reach<'_> {
+        match self {
+            Self::Processes => Reach::Processes(pids),
+            Self::Families => Reach::Families(pids),
+            Self::Everyone => Reach::Everyone,
+        }
+    }
+}
+
+struct Probed {
+    module: Arc<Module>,
+    /// Attached before the others and taken out after them, so that no block merely seems live.
+    releasing: Group,
+    allocating: Group,
+    holds: Vec<Attachment>,
+}
+
+struct Group {
+    probes: Vec<Probe>,
+    attachment: Attachment,
+}
+
+impl Probed {
+    fn probes(&self) -> Vec<Probe> {
+        [&self.releasing.probes[..], &self.allocating.probes].concat()
+    }
+}
+
+pub struct Probes {
+    pub attacher: Attacher,
+    pub detacher: Detacher,
+    cover: Cover,
+    track_free: bool,
+    paused: bool,
+    files: BTreeMap<FileId, Probed>,
+    /// Processes that a session covers, though their main thread has gone.
+    leaderless: Vec<u32>,
+}
+
+impl Probes {
+    pub fn new(attacher: Attacher, cover: Cover, track_free: bool) -> Self {
+        let (detacher, files, leaderless) = Default::default();
+        Self { attacher, detacher, cover, track_free, paused: false, files, leaderless }
+    }
+
+    /// Probes a file's allocator in all of `pids`, whether or not they map it yet. False if the file
+    /// has none, or is probed already.
+    pub fn add(&mut self, known: &Known, pids: impl FnOnce() -> Vec<u32>) -> Result<bool> {
+        if known.allocator.names.is_empty() || self.files.contains_key(&known.module.id) {
+            return Ok(false);
+        }
+        let (mut releasing, mut allocating) =
+            (known.allocator.releasing.clone(), known.allocator.allocating.clone());
+        if !self.track_free {
+            // Of these only the resizes matter, as allocations.
+            allocating.extend(
+                releasing.drain(..).filter(|probe| !probe.cookie.is(heaptrace_common::probe::Role::Free)),
+            );
+        }
+        let pids = pids();
+        let attach = |probes: Vec<Probe>, now: bool| {
+            let attachment = self.attacher.attach(
+                &known.module,
+                if now { &probes } else { &[] },
+                self.cover.reach(&pids),
+            )?;
+            anyhow::Ok(Group { probes, attachment })
+        };
+        let (releasing, allocating) = (attach(releasing, true)?, attach(allocating, !self.paused)?);
+        let mut probed = Probed { module: known.module.clone(), releasing, allocating, holds: Vec::new() };
+        for pid in &self.leaderless {
+            probed.holds.push(self.attacher.hold(&probed.module, &probed.probes(), *pid)?);
+        }
+        self.files.insert(known.module.id, probed);
+        Ok(true)
+    }
+
+    /// Whether the probes depend on each process's main thread, and stay in its children.
+    pub fn are_linked_by_process(&self) -> bool {
+        self.attacher.method() == Method::Sessions && self.cover == Cover::Processes
+    }
+
+    pub fn are_inherited(&self) -> bool {
+        self.cover == Cover::Families
+    }
+
+    /// Keeps a process probed after its main thread has exited.
+    pub fn hold(&mut self, pid: u32) -> Result<()> {
+        self.leaderless.push(pid);
+        for probed in self.files.values_mut() {
+            probed.holds.push(self.attacher.hold(&probed.module, &probed.probes(), pid)?);
+        }
+        Ok(())
+    }
+
+    pub fn is_held(&self, pid: u32) -> bool {
+        self.leaderless.contains(&pid)
+    }
+
+    /// Probes a process again after the kernel has dropped its perf events.
+    pub fn renew(&mut self, pid: u32) -> Result<()> {
+        let mut groups =
+            self.files.values_mut().flat_map(|probed| [&mut probed.releasing, &mut probed.allocating]);
+        groups.try_for_each(|group| group.attachment.extend(self.cover.reach(&[pid])))
+    }
+
+    /// Takes the breakpoints out of children that are not traced.
+    pub fn sweep(&mut self) {
+        for probed in self.files.values() {
+            let (attacher, module, probes) = (self.attacher.clone(), probed.module.clone(), probed.probes());
+            self.detacher.spawn(move || drop(attacher.sweeper(&module, &probes)));
+        }
+    }
+
+    pub fn pause(&mut self) {
+        self.paused = true;
+        for probed in self.files.values_mut() {
+            self.detacher.detach(std::mem::take(&mut probed.allocating.attachment));
+        }
+    }
+
+    pub fn resume(&mut self, pids: &[u32]) -> Result<()> {
+        // Two sets of probes at once would count each call twice.
+        self.detacher.wait();
+        for Probed { module, allocating, .. } in self.files.values_mut() {
+            allocating.attachment =
+                self.attacher.attach(module, &allocating.probes, self.cover.reach(pids))?;
+        }
+        self.paused = false;
+        Ok(())
+    }
+
+    pub fn remove(&mut self, file: FileId) {
+        if let Some(Probed { releasing, allocating, holds, .. }) = self.files.remove(&file) {
+            let attachments = [allocating.attachment, releasing.attachment].into_iter().chain(holds);
+            attachments.for_each(|attachment| self.detacher.detach(attachment));
+        }
+    }
+
+    /// Starts to take out every probe.
+    pub fn remove_all(&mut self) {
+        self.files.keys().copied().collect::<Vec<_>>().into_iter().for_each(|file| self.remove(file));
+    }
+
+    pub fn describe(&self) -> Vec<String> {
+        let method = match self.attacher.method() {
+            Method::Sessions => "attached by session links",
+            Method::Tracefs => "attached through tracefs",
+        };
+        let probes = self.files.values().flat_map(Probed::probes);
+        std::iter::once(method.into()).chain(probes.map(|probe| probe.description)).collect()
+    }
+}
+
+impl Drop for Probes {
+    fn drop(&mut self) {
+        self.remove_all();
+    }
+}

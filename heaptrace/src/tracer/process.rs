@@ -1,0 +1,164 @@
+//! A traced process: who it is, and the call paths of its sites.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::Path;
+use std::sync::{Arc, OnceLock};
+
+use anyhow::{Context, Result};
+use foldhash::HashMap;
+use heaptrace_common::event::ending;
+
+use super::code::CodeMap;
+use super::files::{Files, Known, Source};
+use crate::ledger::Books;
+use crate::profile::Incomplete;
+use crate::symbols::{Code, JitMap, Location};
+use crate::target::maps::{self, Mapping};
+use crate::target::process::{self, Status};
+use crate::unwind::Walk;
+
+/// Beyond this many sites in a process, new stacks keep only their first frames.
+pub const MOST_SITES: usize = 250_000;
+pub const FRAMES_WHEN_FULL: usize = 4;
+
+/// The stack of a site.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct CallPath {
+    /// Positions in [`Process::locations`].
+    pub frames: Arc<[u32]>,
+    pub incomplete: Option<Incomplete>,
+}
+
+#[derive(Default)]
+pub struct Process {
+    pub pid: u32,
+    pub name: String,
+    pub command: String,
+    /// The user named it, by its pid or its command.
+    pub is_target: bool,
+    pub seed: u64,
+    pub exited_ns: Option<u64>,
+    pub root: Option<Arc<File>>,
+    pub code: CodeMap,
+    pub allocators: BTreeSet<&'static str>,
+    pub blind_spots: BTreeSet<String>,
+    pub locations: Vec<Location>,
+    /// By the site's number less one: the first site has no stack.
+    pub paths: Vec<CallPath>,
+    /// The address space of its latest stack.
+    pub space: u64,
+    /// See [`keep_apart`](crate::probe::attach::keep_apart).
+    pub apart: Option<std::os::fd::OwnedFd>,
+    /// A place in a file is the same location wherever the file is loaded.
+    by_place: HashMap<(usize, u64), u32>,
+    by_path: HashMap<CallPath, u32>,
+    jit: OnceLock<Arc<JitMap>>,
+}
+
+impl Process {
+    pub fn new(pid: u32, seed: u64) -> Self {
+        Self { pid, seed, ..Self::default() }
+    }
+
+    pub fn forked(&self, pid: u32, seed: u64) -> Self {
+        Self {
+            command: self.command.clone(),
+            root: self.root.clone(),
+            code: self.code.clone(),
+            allocators: self.allocators.clone(),
+            blind_spots: self.blind_spots.clone(),
+            ..Self::new(pid, seed)
+        }
+    }
+
+    /// Reads its name and code from `/proc`, and gives all its mappings.
+    pub fn inspect(&mut self, files: &mut Files) -> Result<Vec<Mapping>> {
+        let pid = self.pid;
+        let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
+        let mappings = maps::read(&directory)
+            .with_context(|| format!("cannot read the mappings of process {pid}; run heaptrace as root"))?;
+        self.name = Status::read(pid).map(|status| status.name).unwrap_or_default();
+        self.command = process::command_line(&directory).unwrap_or_else(|| self.name.clone());
+        self.root = files.root(&directory);
+        for mapping in mappings.iter().filter(|mapping| mapping.executable) {
+            let source = files.open(&directory, self.root.as_ref(), mapping, true);
+            if let Source::File(known) = &source {
+                self.note_file(known);
+            }
+            self.code.map(mapping, source);
+        }
+        Ok(mappings)
+    }
+
+    pub fn note_file(&mut self, known: &Known) {
+        self.allocators.extend(&known.allocator.names);
+        self.blind_spots.extend(known.allocator.blind_spots.iter().cloned());
+    }
+
+    /// Drops what only a running process needs.
+    pub fn retire(&mut self, time_ns: u64) {
+        self.exited_ns = Some(time_ns);
+        (self.code, self.root, self.apart, self.by_place, self.by_path) = Default::default();
+    }
+
+    /// The site of a stack, whichever of the probes and the collector walked it.
+    pub fn site(&mut self, walk: &Walk, books: &mut Books) -> u32 {
+        let incomplete = match walk.ending {
+            ending::ROOT => walk.guessed.then_some(Incomplete::FramePointers),
+            ending::DEPTH => Some(Incomplete::Depth),
+            ending::STUCK => Some(Incomplete::Stuck),
+            _ => Some(Incomplete::Lost),
+        };
+        // A guess that leads outside all code found no caller, only data.
+        let mut frames = &walk.frames[..];
+        if let [kept @ .., last] = frames
+            && !kept.is_empty()
+            && self.code.find(*last).is_none()
+        {
+            frames = kept;
+        }
+        let mut path =
+            CallPath { frames: frames.iter().map(|address| self.location(*address)).collect(), incomplete };
+        if self.paths.len() >= MOST_SITES
+            && !self.by_path.contains_key(&path)
+            && frames.len() > FRAMES_WHEN_FULL
+        {
+            path = CallPath {
+                frames: path.frames[..FRAMES_WHEN_FULL].into(),
+                incomplete: Some(Incomplete::Depth),
+            };
+        }
+        *self.by_path.entry(path).or_insert_with_key(|path| {
+            self.paths.push(path.clone());
+            books.add_site()
+        })
+    }
+
+    fn location(&mut self, address: u64) -> u32 {
+        let found = self.code.find(address);
+        let place = match found {
+            Some((Source::File(known), offset)) => (Arc::as_ptr(&known.for_symbols).addr(), offset),
+            Some((Source::Unreadable(path), _)) => (Arc::<Path>::as_ptr(path).addr(), address),
+            Some((Source::Generated, _)) => (1, address),
+            None => (0, address),
+        };
+        *self.by_place.entry(place).or_insert_with(|| {
+            let jit = || {
+                let status =
+                    Status::read(self.pid).unwrap_or(Status { inner_pid: self.pid, ..Status::default() });
+                Arc::new(JitMap::new(self.root.clone(), status.inner_pid, status.uid))
+            };
+            let code = match found {
+                Some((Source::File(known), offset)) => {
+                    Code::File { module: known.for_symbols.clone(), offset }
+                }
+                Some((Source::Unreadable(path), _)) => Code::Unreadable { path: path.clone() },
+                Some((Source::Generated, _)) => Code::Generated(self.jit.get_or_init(jit).clone()),
+                None => Code::Unmapped,
+            };
+            self.locations.push(Location { address, code });
+            self.locations.len() as u32 - 1
+        })
+    }
+}

@@ -1,0 +1,91 @@
+//! Makes unwind rules from a file's call frame information, and finishes the walks that the probes
+//! could not.
+
+mod pages;
+mod table;
+
+use heaptrace_common::event::ending;
+use heaptrace_common::rule::{Base, Registers, Rule, Step};
+
+pub use pages::Pages;
+pub use table::Table;
+
+/// For code with no table: both architectures keep the caller's frame pointer and the return address
+/// side by side where the frame pointer points.
+pub fn frame_pointer_rule() -> Rule {
+    Rule::new(Base::GuessedFp, 16, -8, -16)
+}
+
+/// For code in the vDSO, `offset` bytes in. On arm64 a signal handler returns there, to a stub with no table.
+pub fn vdso_rule(offset: u64) -> Rule {
+    use std::os::unix::fs::FileExt;
+    /// `mov x8, #139`, the number of `rt_sigreturn`.
+    const SIGRETURN: u32 = 0xd280_1168;
+    if cfg!(target_arch = "aarch64") {
+        // Every process has the same vDSO, so ours will do.
+        // SAFETY: it only looks up a number.
+        let ours = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as usize;
+        let mut code = [0; 4];
+        let read = std::fs::File::open("/proc/self/mem")
+            .and_then(|own| own.read_exact_at(&mut code, ours as u64 + offset));
+        if read.is_ok() && u32::from_le_bytes(code) == SIGRETURN {
+            // In `struct rt_sigframe`: the saved sp, pc and x29.
+            return Rule::new(Base::Signal, 560, 568, 544);
+        }
+    }
+    frame_pointer_rule()
+}
+
+/// A stack, as far as it has been walked.
+#[derive(Debug, PartialEq)]
+pub struct Walk {
+    /// Return addresses, innermost first.
+    pub frames: Vec<u64>,
+    /// One of [`ending`].
+    pub ending: u32,
+    pub guessed: bool,
+}
+
+impl Walk {
+    /// Goes on from the last frame, whose registers are `at`, exactly as the probes would have.
+    pub fn finish(
+        &mut self,
+        mut at: Registers,
+        depth: usize,
+        pages: &Pages,
+        mut rule_for: impl FnMut(u64) -> Rule,
+    ) {
+        self.ending = loop {
+            let rule = rule_for(at.pc);
+            self.guessed |= rule.is(Base::GuessedFp);
+            match rule.step(&mut at, |address| pages.word(address)) {
+                Step::Root => break ending::ROOT,
+                Step::Stuck => break ending::STUCK,
+                Step::Caller if self.frames.len() >= depth => break ending::DEPTH,
+                Step::Caller => self.frames.push(at.pc),
+            }
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_walk_ends_at_the_root_the_limit_or_the_edge_of_its_pages() {
+        let mut words = [0u64; 512];
+        words[..3].copy_from_slice(&[0xb, 0xc, 0xd]);
+        let mut pages = Pages::default();
+        pages.add(1, 0x1000, bytemuck::cast_slice(&words));
+        let walk = |depth, last: Rule| {
+            let mut walk = Walk { frames: vec![0xa], ending: ending::UNFINISHED, guessed: false };
+            let at = Registers { pc: 0xa, sp: 0x1000, fp: 0x9000, lr: 0 };
+            walk.finish(at, depth, &pages, |pc| if pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) });
+            (walk.frames, walk.ending, walk.guessed)
+        };
+        assert_eq!(walk(4, Rule::ROOT), (vec![0xa, 0xb, 0xc, 0xd], ending::ROOT, false));
+        assert_eq!(walk(3, Rule::ROOT), (vec![0xa, 0xb, 0xc], ending::DEPTH, false));
+        assert_eq!(walk(9, frame_pointer_rule()), (vec![0xa, 0xb, 0xc, 0xd], ending::STUCK, true));
+    }
+}

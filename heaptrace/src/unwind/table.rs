@@ -1,0 +1,244 @@
+//! A file's call frame information, from `.eh_frame` or `.debug_frame`.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use gimli::{
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry,
+    LittleEndian, Operation, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
+};
+use heaptrace_common::rule::{Base, Rule};
+use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
+use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
+
+use crate::target::module::Module;
+
+type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+
+/// No real table is larger, and a damaged header must not make us allocate more.
+const LARGEST: u64 = 256 << 20;
+
+/// The file is read rather than mapped: a mapping would crash heaptrace if the file were truncated.
+pub struct Table {
+    sections: Vec<Section>,
+    arm64: bool,
+}
+
+struct Section {
+    bytes: Vec<u8>,
+    is_debug_frame: bool,
+    bases: BaseAddresses,
+    /// The start of each function and the offset of its entry, in order.
+    index: Vec<(u64, usize)>,
+}
+
+/// Runs `$body` with `$frame` bound to the section as gimli's type for its kind.
+macro_rules! with_frame {
+    ($section:expr, $frame:ident => $body:expr) => {
+        if $section.is_debug_frame {
+            let mut $frame = DebugFrame::new(&$section.bytes, LittleEndian);
+            $frame.set_address_size(8);
+            $frame.set_vendor(gimli::Vendor::AArch64);
+            $body
+        } else {
+            let mut $frame = EhFrame::new(&$section.bytes, LittleEndian);
+            $frame.set_vendor(gimli::Vendor::AArch64);
+            $body
+        }
+    };
+}
+
+impl Table {
+    /// A file with no usable information gives an empty table.
+    pub fn read(module: &Module) -> Self {
+        let mut sections: Vec<Section> = eh_frame(module).into_iter().collect();
+        // Builds without asynchronous tables, as musl's are, have a few entries at most.
+        if sections.first().is_none_or(|section| section.index.len() < 32) {
+            let separate = || debug_frame(&crate::symbols::debug_file::find(module)?.file);
+            sections.extend(debug_frame(&module.file).or_else(separate));
+        }
+        Self { sections, arm64: module.architecture == Architecture::Aarch64 }
+    }
+
+    /// A handful of entries come from the start-up files, whatever the rest was built with.
+    pub fn is_empty(&self) -> bool {
+        self.sections.iter().all(|section| section.index.len() <= 5)
+    }
+
+    /// The rule for the frame that `return_address` leads into. `None` if no entry covers it.
+    pub fn rule(&self, return_address: u64) -> Option<Rule> {
+        let address = return_address.checked_sub(1)?;
+        self.sections.iter().find_map(|section| {
+            with_frame!(section, frame => {
+                let entry = section.entry(&frame, address)?;
+                Some(self.translate(&frame, &section.bases, &entry, address).unwrap_or(Rule::STUCK))
+            })
+        })
+    }
+
+    /// The extent of the function, or the part of one, that holds `address`.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        self.sections.iter().find_map(|section| {
+            with_frame!(section, frame => section.entry(&frame, address).map(|e| e.initial_address()..e.end_address()))
+        })
+    }
+
+    fn translate<'a>(
+        &self,
+        frame: &impl UnwindSection<Bytes<'a>>,
+        bases: &BaseAddresses,
+        entry: &FrameDescriptionEntry<Bytes<'a>>,
+        address: u64,
+    ) -> Option<Rule> {
+        let (sp, fp) = if self.arm64 { (Register(31), Register(29)) } else { (Register(7), Register(6)) };
+        let mut context = UnwindContext::new();
+        let row = entry.unwind_info_for_address(frame, bases, &mut context, address).ok()?;
+        let (return_rule, fp_rule) = (row.register(entry.cie().return_address_register()), row.register(fp));
+        // The only expressions in practice are a register plus an offset, perhaps then read.
+        let based_on = |expression: &UnwindExpression<usize>, base: Register| {
+            let mut operations = expression.get(frame).ok()?.operations(entry.cie().encoding());
+            let Ok(Some(Operation::RegisterOffset { register, offset, .. })) = operations.next() else {
+                return None;
+            };
+            let is_read = match operations.next().ok()? {
+                None => false,
+                Some(Operation::Deref { .. }) if operations.next().ok()?.is_none() => true,
+                Some(_) => return None,
+            };
+            (register == base).then_some((offset, is_read))
+        };
+        let saved_at = |rule: &Option<RegisterRule<usize>>, base| match rule {
+            Some(RegisterRule::Expression(expression)) => {
+                based_on(expression, base).map(|(offset, _)| offset)
+            }
+            _ => None,
+        };
+        let from_cfa = |rule: &Option<RegisterRule<usize>>| match rule {
+            None | Some(RegisterRule::SameValue | RegisterRule::Undefined) => Some(0),
+            Some(RegisterRule::Offset(offset)) => Some(*offset),
+            Some(_) => None,
+        };
+        if return_rule == Some(RegisterRule::Undefined) {
+            return Some(Rule::ROOT);
+        }
+        match row.cfa() {
+            CfaRule::RegisterAndOffset { register, offset } => {
+                let base =
+                    [(sp, Base::Sp), (fp, Base::Fp)].into_iter().find(|(known, _)| known == register)?.1;
+                Some(Rule::new(base, *offset, from_cfa(&return_rule)?, from_cfa(&fp_rule)?))
+            }
+            CfaRule::Expression(cfa) => match (based_on(cfa, sp), based_on(cfa, fp)) {
+                (Some((offset, true)), _) if entry.is_signal_trampoline() => Some(Rule::new(
+                    Base::Signal,
+                    offset,
+                    saved_at(&return_rule, sp)?,
+                    saved_at(&fp_rule, sp)?,
+                )),
+                (_, Some((offset, true))) => {
+                    Some(Rule::new(Base::Realigned, offset, from_cfa(&return_rule)?, saved_at(&fp_rule, fp)?))
+                }
+                _ => None,
+            },
+        }
+    }
+}
+
+impl Section {
+    fn entry<'a, S: UnwindSection<Bytes<'a>>>(
+        &self,
+        frame: &S,
+        address: u64,
+    ) -> Option<FrameDescriptionEntry<Bytes<'a>>> {
+        let (_, offset) =
+            self.index[self.index.partition_point(|(start, _)| *start <= address).checked_sub(1)?];
+        let entry = frame.fde_from_offset(&self.bases, offset.into(), S::cie_from_offset).ok()?;
+        entry.contains(address).then_some(entry)
+    }
+
+    /// Makes the index by reading every entry.
+    fn scanned(mut self) -> Self {
+        fn scan<'a, S: UnwindSection<Bytes<'a>>>(frame: &S, bases: &BaseAddresses) -> Vec<(u64, usize)> {
+            let (mut index, mut entries) = (Vec::new(), frame.entries(bases));
+            while let Ok(Some(entry)) = entries.next() {
+                if let CieOrFde::Fde(partial) = entry
+                    && let Ok(entry) = partial.parse(S::cie_from_offset)
+                {
+                    index.push((entry.initial_address(), entry.offset()));
+                }
+            }
+            index.sort_unstable();
+            index
+        }
+        self.index = with_frame!(self, frame => scan(&frame, &self.bases));
+        self
+    }
+}
+
+fn read(file: &File, offset: u64, size: u64) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; Some(size).filter(|size| *size <= LARGEST)? as usize];
+    file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
+}
+
+/// Found as the runtime finds it, through the program headers, or else as a section.
+fn eh_frame(module: &Module) -> Option<Section> {
+    let cache = ReadCache::new(&module.file);
+    let header = elf::FileHeader64::<Endianness>::parse(&cache).ok()?;
+    let endian = header.endian().ok()?;
+    let segments = header.program_headers(endian, &cache).ok()?;
+    let file = ElfFile64::<Endianness, _>::parse(&cache).ok();
+    let named =
+        file.as_ref().and_then(|file| file.section_by_name(".eh_frame")).map(|s| (s.address(), s.size()));
+    let section = |address, size, index| {
+        let bytes = read(&module.file, module.offset_of(address)?, size)?;
+        Some(Section {
+            bytes,
+            is_debug_frame: false,
+            bases: BaseAddresses::default().set_eh_frame(address),
+            index,
+        })
+    };
+    let indexed = || {
+        let segment = segments.iter().find(|segment| segment.p_type(endian) == elf::PT_GNU_EH_FRAME)?;
+        let bytes = read(&module.file, segment.p_offset(endian), segment.p_filesz(endian))?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.p_vaddr(endian));
+        let parsed = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8).ok()?;
+        let (address, table) = (parsed.eh_frame_ptr().direct().ok()?, parsed.table()?);
+        let (mut index, mut rows) = (Vec::new(), table.iter(&bases));
+        while let Some((start, entry)) = rows.next().ok()? {
+            index.push((start.pointer(), entry.pointer().checked_sub(address)? as usize));
+        }
+        let rest_of_segment = || {
+            let mut loaded = segments.iter().filter(|segment| segment.p_type(endian) == elf::PT_LOAD);
+            loaded.find_map(|s| s.p_filesz(endian).checked_sub(address.checked_sub(s.p_vaddr(endian))?))
+        };
+        section(address, named.map(|(_, size)| size).or_else(rest_of_segment)?, index)
+    };
+    indexed().or_else(|| {
+        named.and_then(|(address, size)| section(address, size, Vec::new())).map(Section::scanned)
+    })
+}
+
+fn debug_frame(file: &File) -> Option<Section> {
+    let cache = ReadCache::new(file);
+    let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
+    let stored = elf
+        .section_by_name(".debug_frame")?
+        .compressed_data()
+        .ok()
+        .filter(|s| s.uncompressed_size <= LARGEST)?;
+    let mut bytes = Vec::new();
+    let unpack = |reader: &mut dyn std::io::Read, bytes: &mut Vec<u8>| {
+        std::io::copy(&mut std::io::Read::take(reader, stored.uncompressed_size), bytes).ok()
+    };
+    match stored.format {
+        object::CompressionFormat::None => unpack(&mut { stored.data }, &mut bytes)?,
+        object::CompressionFormat::Zlib => {
+            unpack(&mut flate2::read::ZlibDecoder::new(stored.data), &mut bytes)?
+        }
+        _ => unpack(&mut zstd::Decoder::new(stored.data).ok()?, &mut bytes)?,
+    };
+    Some(
+        Section { bytes, is_debug_frame: true, bases: BaseAddresses::default(), index: Vec::new() }.scanned(),
+    )
+}
