@@ -23,6 +23,7 @@ const LARGEST: u64 = 256 << 20;
 pub struct Table {
     sections: Vec<Section>,
     arm64: bool,
+    entry_point: u64,
 }
 
 struct Section {
@@ -58,7 +59,8 @@ impl Table {
             let separate = || debug_frame(&crate::symbols::debug_file::find(module)?.file);
             sections.extend(debug_frame(&module.file).or_else(separate));
         }
-        Self { sections, arm64: module.architecture == Architecture::Aarch64 }
+        let entry_point = object::File::parse(&ReadCache::new(&module.file)).map_or(0, |file| file.entry());
+        Self { sections, entry_point, arm64: module.architecture == Architecture::Aarch64 }
     }
 
     /// A handful of entries come from the start-up files, whatever the rest was built with.
@@ -68,13 +70,17 @@ impl Table {
 
     /// The rule for the frame that `return_address` leads into. `None` if no entry covers it.
     pub fn rule(&self, return_address: u64) -> Option<Rule> {
+        /// The start-up code of a loader or of musl is this short, and has no entry.
+        const START_UP_BYTES: u64 = 128;
         let address = return_address.checked_sub(1)?;
-        self.sections.iter().find_map(|section| {
+        let from_entry = self.sections.iter().find_map(|section| {
             with_frame!(section, frame => {
                 let entry = section.entry(&frame, address)?;
                 Some(self.translate(&frame, &section.bases, &entry, address).unwrap_or(Rule::STUCK))
             })
-        })
+        });
+        let starts_up = address.wrapping_sub(self.entry_point) < START_UP_BYTES;
+        from_entry.or((starts_up && self.function_at(self.entry_point).is_none()).then_some(Rule::ROOT))
     }
 
     /// The extent of the function, or the part of one, that holds `address`.

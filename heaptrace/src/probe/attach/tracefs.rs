@@ -134,6 +134,11 @@ impl Event {
     fn anchor_at(&mut self, place: (i32, i32), reach: Reach<'_>) -> Result<()> {
         const SAMPLE_TID_AND_READ: u64 = 2 | 16;
         let inherited = matches!(reach, Reach::Processes(_) | Reach::Families(_));
+        // The first anchor carries the program, and must not be inherited: from Linux 6.10 a copy
+        // takes the program along (`perf_event_alloc`), and detaches it for everyone when its task exits.
+        if inherited && self.anchors.is_empty() {
+            self.anchor_at(place, Reach::Thread(place.0 as u32))?;
+        }
         // The scheduler may swap the events of two related tasks, and the first to exit then takes
         // the other's anchor with it. From 6.12 this sample type forbids the swap. Before that, an
         // event which is not inherited forbids it between a task and its children.
