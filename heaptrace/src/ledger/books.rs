@@ -8,6 +8,7 @@ use heaptrace_common::event::{Call, flag, kind};
 use super::Settings;
 use super::blocks::{Block, Blocks};
 use super::ranges::{Owner, Piece, Ranges};
+use super::timeline::{Recorder, Trail};
 use super::weight::{Amount, Variance};
 
 /// The site of calls whose stack never arrived.
@@ -21,12 +22,20 @@ pub struct Site {
     pub max_size: u64,
     /// Of `allocated`, under sampling.
     pub variance: Variance,
+    pub trail: Trail,
 }
 
 impl Default for Site {
     fn default() -> Self {
         let none = Amount::default();
-        Self { allocated: none, live: none, min_size: u64::MAX, max_size: 0, variance: Variance::default() }
+        Self {
+            allocated: none,
+            live: none,
+            min_size: u64::MAX,
+            max_size: 0,
+            variance: Variance::default(),
+            trail: Trail::default(),
+        }
     }
 }
 
@@ -61,6 +70,7 @@ pub struct Books {
     set_aside: HashMap<u32, (u64, Block)>,
     pub(super) ranges: Ranges,
     pub(super) unmapping: HashMap<u32, Vec<Piece>>,
+    pub(super) recorder: Recorder,
     pub failed_allocs: u64,
     /// Frees of blocks that were not seen allocated.
     pub unknown_frees: u64,
@@ -79,6 +89,7 @@ impl Default for Books {
             set_aside: HashMap::default(),
             ranges: Ranges::default(),
             unmapping: HashMap::default(),
+            recorder: Recorder::default(),
             failed_allocs: 0,
             unknown_frees: 0,
             missed_frees: 0,
@@ -186,16 +197,20 @@ impl Books {
 
     #[inline]
     fn release(&mut self, block: Block, settings: &Settings) {
-        self.remove_live(block.site, Amount::of(block.size(), settings.sampling));
+        let amount = Amount::of(block.size(), settings.sampling);
+        self.recorder.freeing(&mut self.sites[block.site as usize], block.born_ms(), amount);
+        self.remove_live(block.site, amount);
     }
 
     #[inline]
     pub(super) fn add_live(&mut self, site: u32, amount: Amount) {
+        self.recorder.adding(&mut self.sites[site as usize], amount);
         self.sites[site as usize].live += amount;
     }
 
     #[inline]
     pub(super) fn remove_live(&mut self, site: u32, amount: Amount) {
+        self.recorder.removing(&mut self.sites[site as usize], amount);
         self.sites[site as usize].live -= amount;
     }
 
@@ -223,7 +238,9 @@ impl Books {
             self.finished.remove(&call.header.tid);
         }
         let site = &mut self.sites[number as usize];
-        site.allocated += Amount::of(size, settings.sampling);
+        let amount = Amount::of(size, settings.sampling);
+        self.recorder.allocating(site, size, amount, settings);
+        site.allocated += amount;
         site.min_size = site.min_size.min(size);
         site.max_size = site.max_size.max(size);
         if let Some(sampling) = settings.sampling {

@@ -6,8 +6,10 @@ mod books;
 mod growth;
 mod ranges;
 mod records;
+mod spread;
 #[cfg(test)]
 mod tests;
+mod timeline;
 mod weight;
 
 use std::ops::RangeInclusive;
@@ -18,6 +20,7 @@ use heaptrace_common::event::kind;
 pub use blocks::Block;
 pub use books::{Books, Live, NO_STACK, Site};
 pub use records::{Cursor, Record, Records};
+pub use timeline::Timeline;
 pub use weight::{Amount, Variance};
 
 use crate::profile::Sampling;
@@ -63,6 +66,7 @@ pub struct Ledger {
     /// By pid.
     pub books: HashMap<u32, Books>,
     pub calls: u64,
+    pub timeline: Timeline,
 }
 
 /// How many records ahead to start fetching table slots.
@@ -91,7 +95,9 @@ impl Ledger {
                     ahead.next().inspect(|later| books.blocks.prefetch(later.call().address));
                 }
                 lead += 1;
-                books.apply(&record.call(), &self.settings);
+                let call = record.call();
+                let now_ms = self.settings.millisecond(call.header.time_ns);
+                self.timeline.watch(books, now_ms, |books| books.apply(&call, &self.settings));
                 self.calls += 1;
                 record = records.next()?;
             }

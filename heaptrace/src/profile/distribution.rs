@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Profile, Totals};
+use super::{Profile, Site, Totals};
 use crate::units::{bytes, duration};
 
 const SECOND: u64 = 1000;
@@ -47,6 +47,7 @@ impl Bucket {
 }
 
 /// From one power of two to the next. Zero has a bucket of its own.
+#[inline]
 pub(crate) fn size_bucket(size: u64) -> Range<u64> {
     size.checked_ilog2().map_or(0..1, |log| 1 << log..(1u64 << log).saturating_mul(2))
 }
@@ -79,14 +80,16 @@ impl Profile {
         let omitted_live = self.view.omitted.iter().any(|omitted| omitted.totals.live_count != Some(0));
         ensure!(!omitted_live, "it was saved without some sites, whose ages are unknown; save all of them");
 
+        let has_ages = |site: &Site| site.ages.as_ref().is_some_and(|ages| !ages.buckets.is_empty());
+        // Pid 0, the sum of the processes that are no longer listed, has a note that it has no ages.
+        let mut with_blocks =
+            self.sites.iter().filter(|site| site.pid != 0 && site.totals.live_count != Some(0));
+        ensure!(with_blocks.all(has_ages), "it does not record the ages of its blocks; trace with --min-age");
+
         let mut young = HashMap::<u32, Bucket>::default();
         let mut in_doubt = 0u64;
-        for site in self.sites.iter_mut().filter(|site| site.totals.live_count != Some(0)) {
+        for site in self.sites.iter_mut().filter(|site| has_ages(site)) {
             let mut ages = site.ages.take().unwrap_or_default();
-            ensure!(
-                !ages.buckets.is_empty(),
-                "it does not record the ages of its blocks; trace with --min-age"
-            );
             if ages.newest_ms >= limit {
                 site.ages = Some(ages);
                 continue;
@@ -141,8 +144,8 @@ impl Totals {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::profile::Ages;
     use crate::profile::testing::{profile, site};
-    use crate::profile::{Ages, Site};
 
     fn aged(seconds: &[u64]) -> Site {
         let mut ages = Ages {

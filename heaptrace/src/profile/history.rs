@@ -6,6 +6,7 @@ use super::Profile;
 
 /// A shorter history has no shape worth naming.
 const FEWEST_POINTS: usize = 10;
+const SHORTEST_MS: u64 = 1000;
 
 /// Live bytes over time, or the bytes allocated so far when frees were not tracked.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,7 +45,7 @@ impl Profile {
         let step_ms = self.history.as_ref().filter(|_| self.tracked_frees)?.step_ms;
         let time_of = |index: usize| step_ms.saturating_mul(index as u64).min(self.capture.duration_ms);
         let (n, high) = (points.len(), *points.iter().max()?);
-        if n < FEWEST_POINTS || high == 0 {
+        if n < FEWEST_POINTS || self.capture.duration_ms < SHORTEST_MS || high == 0 {
             return None;
         }
         let last = points[n - 1];

@@ -268,6 +268,7 @@ impl Collector {
     /// Forgets every figure, and starts the clock again.
     pub fn reset(&mut self) {
         self.ledger.books.values_mut().for_each(|books| books.reset());
+        self.ledger.timeline = Default::default();
         self.exited = Exited::default();
         self.tally.forgiven_losses += self.lost_events();
         self.start_clock();

@@ -176,7 +176,11 @@ impl Collector {
         self.programs
             .forget_blocks(process.seed, books.live_addresses().filter(|_| self.options.is_selective()));
         let dropped = books.sum().live;
-        books.drop_heap();
+        self.ledger.timeline.watch(
+            books,
+            self.ledger.settings.millisecond(life.header.time_ns),
+            Books::drop_heap,
+        );
         books.retire_hashes();
         process.seed = life.seed;
         // A launched command is known already, and may be gone before it can be read.
@@ -213,7 +217,11 @@ impl Collector {
             .forget_blocks(process.seed, books.live_addresses().filter(|_| self.options.is_selective()));
         // What a target held at its exit is its leak. On a whole host, it is memory that came back.
         if self.system_wide {
-            books.drop_heap();
+            self.ledger.timeline.watch(
+                &mut books,
+                self.ledger.settings.millisecond(time_ns),
+                Books::drop_heap,
+            );
         }
         process.retire(time_ns);
         self.exited.add(process, books);

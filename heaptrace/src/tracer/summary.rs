@@ -103,6 +103,7 @@ impl Collector {
         }
         self.add_folded(&mut unnamed);
         let profile = &mut unnamed.profile;
+        self.ledger.timeline.describe(profile);
         profile.processes.iter().for_each(|process| profile.totals.absorb(&process.totals));
         unnamed
     }
@@ -116,6 +117,7 @@ impl Collector {
             0 => Some(u64::MAX),
             age => now_ms.checked_sub(age),
         };
+        let spreads = books.spreads(now_ms, born_by_ms, settings);
         let (first_site, mut totals) = (unnamed.stacks.len(), Totals::zero(self.options.track_free));
         for (number, (figures, live)) in
             books.sites().iter().zip(books.survey(born_by_ms, settings)).enumerate()
@@ -126,7 +128,7 @@ impl Collector {
             let path = number.checked_sub(1).map(|index| &process.paths[index]);
             let incomplete = path.map_or(Some(Incomplete::Lost), |path| path.incomplete);
             let age = |born_ms| now_ms.saturating_sub(born_ms);
-            let site = Site {
+            let mut site = Site {
                 pid: process.pid,
                 complete: incomplete.is_none(),
                 incomplete,
@@ -137,6 +139,8 @@ impl Collector {
                 }),
                 ..self.site(figures, &live)
             };
+            spreads[number].describe(&mut site);
+            self.ledger.timeline.describe_site(figures, &unnamed.profile, &mut site);
             totals.absorb(&site.totals);
             if incomplete == Some(Incomplete::Lost) {
                 unnamed.profile.lost.stacks += site.totals.alloc_count;

@@ -3,6 +3,7 @@
 mod host_only_consumers;
 mod input;
 mod options;
+mod traced;
 
 use std::path::PathBuf;
 

@@ -1,0 +1,262 @@
+//! Memory over time and at its peak, in total and for each site.
+//!
+//! Nothing here visits all sites. A site catches up only when it is about to change: its value has
+//! been the same since its last change, so that is its value at every point and peak in between.
+
+use super::Settings;
+use super::books::{Books, Site};
+use super::spread::Histogram;
+use super::weight::Amount;
+use crate::profile::{self, History, Peak, Profile};
+
+/// With the one at the end of the trace. When they run out, every other one is dropped.
+const MOST_POINTS: u64 = 64;
+/// A block is temporary if it is freed by this tick of the millisecond clock after its own.
+const TEMPORARY_MS: u64 = 1;
+
+/// Where the trace stands.
+#[derive(Clone, Copy, Debug, Default)]
+struct Moment {
+    now_ms: u64,
+    /// Points are `1 << shift` milliseconds apart.
+    shift: u32,
+    /// The time of the latest point.
+    point_ms: u64,
+    /// How often the peak has risen.
+    peaks: u64,
+}
+
+impl Moment {
+    /// Events of different threads can be a little out of order, and time does not follow them back.
+    #[inline]
+    fn advance(&mut self, now_ms: u64) {
+        if now_ms > self.now_ms {
+            while now_ms >> self.shift >= MOST_POINTS - 1 {
+                self.shift += 1;
+            }
+            (self.now_ms, self.point_ms) = (now_ms, now_ms >> self.shift << self.shift);
+        }
+    }
+
+    fn points_by(&self, time_ms: u64) -> usize {
+        (time_ms >> self.shift) as usize + 1
+    }
+}
+
+/// The past of one figure.
+#[derive(Clone, Debug, Default)]
+pub struct Trail {
+    /// The moment that it last caught up with.
+    point_ms: u64,
+    peaks: u64,
+    shift: u32,
+    at_peak: u64,
+    /// Those up to `point_ms`, less the zeros at their end.
+    points: Vec<u64>,
+    temporary: Amount,
+}
+
+impl Trail {
+    /// `value` is the figure before it changes.
+    #[inline]
+    fn catch_up(&mut self, value: u64, moment: &Moment) {
+        if self.peaks != moment.peaks {
+            (self.peaks, self.at_peak) = (moment.peaks, value);
+        }
+        if self.point_ms < moment.point_ms {
+            self.fill(value, moment);
+        }
+    }
+
+    #[cold]
+    fn fill(&mut self, value: u64, moment: &Moment) {
+        let (stride, mut indexes) = (1u64 << moment.shift.saturating_sub(self.shift), 0..);
+        self.points.retain(|_| indexes.next().is_some_and(|index| index % stride == 0));
+        if value != 0 {
+            let length = moment.points_by(moment.point_ms);
+            self.points.reserve_exact(length.next_power_of_two().saturating_sub(self.points.len()));
+            self.points.resize(moment.points_by(self.point_ms), 0);
+            self.points.resize(length, value);
+        }
+        (self.point_ms, self.shift) = (moment.point_ms, moment.shift);
+    }
+
+    /// Every point, then `value`, which is the figure now; and the figure at the peak.
+    fn read(&self, value: u64, moment: &Moment) -> (Vec<u64>, u64) {
+        let mut trail = self.clone();
+        trail.catch_up(value, moment);
+        trail.fill(value, moment);
+        trail.points.resize(moment.points_by(moment.point_ms), 0);
+        trail.points.push(value);
+        (trail.points, trail.at_peak)
+    }
+}
+
+/// Carries the timeline's moment to one process's sites, and their changes back.
+#[derive(Default)]
+pub(super) struct Recorder {
+    moment: Moment,
+    added: u64,
+    removed: u64,
+    /// The size of the latest allocation, and what it stands for.
+    allocated: Option<(u64, Amount)>,
+}
+
+/// Each is called before the site's figures change.
+impl Recorder {
+    #[inline]
+    pub fn allocating(&mut self, site: &mut Site, size: u64, amount: Amount, settings: &Settings) {
+        self.allocated = Some((size, amount));
+        if !settings.track_free {
+            site.trail.catch_up(site.allocated.bytes, &self.moment);
+            self.added = self.added.wrapping_add(amount.bytes);
+        }
+    }
+
+    #[inline]
+    pub fn adding(&mut self, site: &mut Site, amount: Amount) {
+        site.trail.catch_up(site.live.bytes, &self.moment);
+        self.added = self.added.wrapping_add(amount.bytes);
+    }
+
+    #[inline]
+    pub fn removing(&mut self, site: &mut Site, amount: Amount) {
+        if amount.bytes > 0 {
+            site.trail.catch_up(site.live.bytes, &self.moment);
+            self.removed = self.removed.wrapping_add(amount.bytes);
+        }
+    }
+
+    #[inline]
+    pub fn freeing(&self, site: &mut Site, born_ms: u64, amount: Amount) {
+        if self.moment.now_ms <= born_ms + TEMPORARY_MS {
+            site.trail.temporary += amount;
+        }
+    }
+}
+
+/// Live bytes over all processes, or the bytes allocated so far when frees are not tracked.
+#[derive(Default)]
+pub struct Timeline {
+    moment: Moment,
+    bytes: u64,
+    trail: Trail,
+    peak: Peak,
+    sizes: Histogram,
+}
+
+impl Timeline {
+    /// Every change to a site's figures must be made within this, to be seen at its proper time.
+    #[inline]
+    pub fn watch(&mut self, books: &mut Books, now_ms: u64, change: impl FnOnce(&mut Books)) {
+        self.moment.advance(now_ms);
+        books.recorder = Recorder { moment: self.moment, ..Recorder::default() };
+        change(books);
+        if let Some((size, amount)) = books.recorder.allocated {
+            self.sizes.add_size(size, amount);
+        }
+        if self.trail.point_ms < self.moment.point_ms {
+            self.trail.fill(self.bytes, &self.moment);
+        }
+        self.bytes = self.bytes.saturating_add(books.recorder.added).saturating_sub(books.recorder.removed);
+        if self.bytes > self.peak.bytes {
+            self.peak = Peak { at_ms: self.moment.now_ms, bytes: self.bytes };
+            self.moment.peaks += 1;
+        }
+    }
+
+    fn at_end_of(&self, profile: &Profile) -> Moment {
+        let mut moment = self.moment;
+        moment.advance(profile.capture.duration_ms);
+        moment
+    }
+
+    /// Fills in the history, the peak and the sizes. The profile must have its duration.
+    pub fn describe(&self, profile: &mut Profile) {
+        let moment = self.at_end_of(profile);
+        let bytes = self.trail.read(self.bytes, &moment).0;
+        profile.history = Some(History { step_ms: 1 << moment.shift, bytes });
+        profile.peak = profile.tracked_frees.then_some(self.peak);
+        profile.sizes = self.sizes.buckets();
+    }
+
+    /// The same for `shown`, which is `site` as `profile` will list it.
+    pub fn describe_site(&self, site: &Site, profile: &Profile, shown: &mut profile::Site) {
+        let value = if profile.tracked_frees { site.live.bytes } else { site.allocated.bytes };
+        let (history, at_peak) = site.trail.read(value, &self.at_end_of(profile));
+        if history.iter().any(|bytes| *bytes > 0) {
+            shown.history = history;
+        }
+        if profile.tracked_frees {
+            (shown.bytes_at_peak, shown.temporary_count) = (at_peak, site.trail.temporary.count());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// When, in which of two processes, at which of its sites, and the site's live bytes after it.
+    type Step = (u64, usize, usize, u64);
+
+    fn live_before(steps: &[Step], time_ms: u64) -> [[u64; 3]; 2] {
+        let mut live = [[0; 3]; 2];
+        steps
+            .iter()
+            .filter(|step| step.0 < time_ms)
+            .for_each(|&(_, pid, site, bytes)| live[pid][site] = bytes);
+        live
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn history_and_peak_are_those_of_a_full_replay(
+            mut steps in prop::collection::vec(
+                (prop_oneof![9 => 0..5u64, 3 => 0..200u64, 1 => 0..100_000u64], 0..2usize, 0..3usize, 0..4u64),
+                0..80,
+            ),
+            idle_ms in prop_oneof![Just(0u64), 0..1000u64, Just(1 << 40)],
+        ) {
+            let mut timeline = Timeline::default();
+            let mut processes = [(); 2].map(|()| Books::default());
+            processes.iter_mut().for_each(|books| (0..2).for_each(|_| _ = books.add_site()));
+            let (mut now_ms, mut live, mut at_peak, mut peak) = (0, [[0; 3]; 2], [[0; 3]; 2], Peak::default());
+            for (time_ms, pid, site, bytes) in &mut steps {
+                now_ms += *time_ms;
+                *time_ms = now_ms;
+                timeline.watch(&mut processes[*pid], now_ms, |books| {
+                    books.add_live(*site as u32, Amount::one(*bytes));
+                    books.remove_live(*site as u32, Amount::one(live[*pid][*site]));
+                });
+                live[*pid][*site] = *bytes;
+                if live.as_flattened().iter().sum::<u64>() > peak.bytes {
+                    (at_peak, peak) = (live, Peak { at_ms: now_ms, bytes: live.as_flattened().iter().sum() });
+                }
+            }
+
+            let mut profile = Profile { tracked_frees: true, ..Profile::default() };
+            profile.capture.duration_ms = now_ms + idle_ms;
+            timeline.describe(&mut profile);
+            let History { step_ms, bytes } = profile.history.clone().unwrap();
+            prop_assert!(bytes.len() as u64 <= MOST_POINTS);
+            let times = (0..=profile.capture.duration_ms).step_by(step_ms.try_into().unwrap_or(usize::MAX));
+            let expected: Vec<_> = times.map(|time| live_before(&steps, time)).chain([live]).collect();
+            let totals: Vec<u64> = expected.iter().map(|live| live.as_flattened().iter().sum()).collect();
+            prop_assert_eq!((bytes, profile.peak), (totals, Some(peak)));
+            for (pid, books) in processes.iter().enumerate() {
+                for (number, site) in books.sites().iter().enumerate() {
+                    prop_assert!(site.trail.points.capacity() as u64 <= MOST_POINTS);
+                    let mut shown = profile::Site { history: vec![0; expected.len()], ..Default::default() };
+                    timeline.describe_site(site, &profile, &mut shown);
+                    let history: Vec<u64> = expected.iter().map(|live| live[pid][number]).collect();
+                    prop_assert_eq!((shown.history, shown.bytes_at_peak), (history, at_peak[pid][number]));
+                }
+            }
+        }
+    }
+}
