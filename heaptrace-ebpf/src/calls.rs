@@ -2,7 +2,6 @@
 
 use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_func_ip};
-use aya_ebpf::macros::uprobe;
 use aya_ebpf::programs::ProbeContext;
 use heaptrace_common::event::{Call, flag, kind};
 use heaptrace_common::probe::{Argument, Cookie, Role};
@@ -17,8 +16,11 @@ use crate::{arch, kernel, walk};
 /// A pending call this old has left by `longjmp`; later calls are not nested in it.
 const ABANDONED_AFTER_NS: u64 = 5_000_000_000;
 
-#[uprobe]
-pub fn allocator_call(context: ProbeContext) -> u32 {
+/// Declared by hand, because aya's `#[uprobe]` discards the result.
+#[unsafe(no_mangle)]
+#[unsafe(link_section = "uprobe")]
+pub fn allocator_call(context: *mut core::ffi::c_void) -> u32 {
+    let context = ProbeContext::new(context);
     // From Linux 6.13 a program may get a per-CPU stack, which a second thread overwrites if it
     // preempts this one. The verifier gives none to a program that has a tail call
     // (`check_max_stack_depth` in kernel/bpf/verifier.c). The array is empty, so this falls through.

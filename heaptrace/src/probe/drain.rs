@@ -1,13 +1,14 @@
 //! A thread that does nothing but empty the kernel's rings into a queue, so that a collector which
 //! stops to read a library or grow a table loses nothing.
 
+use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd, poll};
+use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::programs::Switches;
@@ -62,10 +63,21 @@ impl<Request: Send + 'static> Drain<Request> {
         switches: Arc<Switches>,
     ) -> Result<(Self, UnboundedReceiver<Message<Request>>)> {
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+        // By edge, because the ring counts as readable whenever it is not empty.
+        let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        for fd in sideband.fds().chain([ring.as_fd(), wake.as_fd()]) {
+            epoll::add(
+                &wakeups,
+                fd,
+                epoll::EventData::new_u64(0),
+                epoll::EventFlags::IN | epoll::EventFlags::ET,
+            )?;
+        }
         let shared = Arc::new(Shared { queued: AtomicUsize::new(0), closed: AtomicBool::new(false), wake });
         let (requests, inbox) = mpsc::channel();
         let (queue, messages) = unbounded_channel();
-        let worker = Worker { rings: Some((ring, sideband)), switches, shared: shared.clone(), inbox, queue };
+        let worker =
+            Worker { rings: Some((ring, sideband)), switches, wakeups, shared: shared.clone(), inbox, queue };
         std::thread::Builder::new().name("drain".into()).spawn(move || worker.run())?;
         Ok((Self { requests, shared }, messages))
     }
@@ -92,6 +104,7 @@ struct Worker<Request> {
     rings: Option<(Ring, Sideband)>,
     switches: Arc<Switches>,
     shared: Arc<Shared>,
+    wakeups: OwnedFd,
     inbox: mpsc::Receiver<Request>,
     queue: UnboundedSender<Message<Request>>,
 }
@@ -109,6 +122,7 @@ impl<Request> Worker<Request> {
             }
             match request {
                 Ok(request) => drop(self.queue.send(Message::Request(request))),
+                Err(_) if closing => {}
                 Err(_) => self.wait(moved),
             }
         }
@@ -151,17 +165,8 @@ impl<Request> Worker<Request> {
 
     /// The probes wake us only for what is urgent. Calls are fetched on a timer, in batches.
     fn wait(&self, busy: bool) {
-        let Some((ring, sideband)) = &self.rings else { return };
-        let mut fds = vec![self.shared.wake.as_fd()];
-        fds.extend(sideband.fds());
-        // The ring counts as readable whenever it is not empty, so while calls flow it cannot be polled.
-        if !busy && ring.position() == ring.end() {
-            fds.push(ring.as_fd());
-        }
-        let mut fds: Vec<_> = fds.into_iter().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let timeout = Timespec { tv_sec: 0, tv_nsec: if busy { 2_000_000 } else { 20_000_000 } };
-        let _ = poll(&mut fds, Some(&timeout));
-        let _ = rustix::io::read(&self.shared.wake, &mut [0; 8]);
+        let timeout = Timespec { tv_sec: 0, tv_nsec: if busy { 4_000_000 } else { 20_000_000 } };
+        let _ = epoll::wait(&self.wakeups, &mut [MaybeUninit::uninit(); 16], Some(&timeout));
     }
 }
 
