@@ -110,7 +110,13 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         )));
     }
     let mut out = BufWriter::new(std::io::stdout().lock());
-    if !args.raw && Core::recognises(&input) {
+    let is_usable_core = Core::probe(&input).filter(|_| !args.raw);
+    if is_usable_core == Some(false) {
+        input
+            .warnings
+            .push("the core is truncated or corrupt in its headers, so it is read as plain bytes".into());
+    }
+    if is_usable_core == Some(true) {
         let core = Core::new(input, std::mem::take(&mut args.search).into())?;
         list(&args, &Words::of_core(&core, window), Some(&Names::new(&core)), &mut out)?;
         out.flush()?;

@@ -265,6 +265,10 @@ impl Memory for Live {
         runs.unwrap_or_else(|_| vec![range])
     }
 
+    fn root(&self) -> Option<std::sync::Arc<File>> {
+        File::open(self.directory().join("root")).ok().map(Into::into)
+    }
+
     fn open(&self, mapping: &Mapping) -> io::Result<File> {
         let directory = self.directory();
         let by_name = directory.join("root").join(mapping.path.strip_prefix("/").unwrap_or(&mapping.path));

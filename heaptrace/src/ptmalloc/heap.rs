@@ -121,14 +121,18 @@ impl Heap {
         let layout = &self.allocator.layout;
         let mut window = Window::new(memory);
         let mut exceptions = &self.exceptions[..];
-        let mut visit = |at: u64, size: u64, state: State, mmapped: bool| {
-            while exceptions.first().is_some_and(|(address, _)| *address < at) {
-                exceptions = &exceptions[1..];
-            }
-            let state =
-                exceptions.first().filter(|(address, _)| *address == at).map_or(state, |found| found.1);
-            visit(Chunk { address: at + layout.header(), size, state, mmapped });
-        };
+        // Only an argument may have an attribute.
+        let mut visit = std::convert::identity(
+            #[inline(always)]
+            |at: u64, size: u64, state: State, mmapped: bool| {
+                while exceptions.first().is_some_and(|(address, _)| *address < at) {
+                    exceptions = &exceptions[1..];
+                }
+                let state =
+                    exceptions.first().filter(|(address, _)| *address == at).map_or(state, |found| found.1);
+                visit(Chunk { address: at + layout.header(), size, state, mmapped });
+            },
+        );
         let mut skipped = Vec::new();
         for region in &self.regions {
             let Some(arena) = region.arena else {

@@ -1,7 +1,7 @@
 //! The pointers between blocks: eight bytes a block, and four for each pointer of a block that has several.
 
 /// The blocks whose longer lists of edges are stored together.
-pub(super) const PART: usize = 2048;
+pub(super) const PART: usize = 1024;
 /// An edge has 30 bits for its block.
 pub(super) const MOST_BLOCKS: usize = (1 << 30) - 1;
 /// In a link: the other bits are the offset of a list. In a list: more edges follow.
@@ -35,6 +35,11 @@ pub(super) type Node = [u32; 2];
 pub(super) const TAG: usize = 0;
 /// No edge, the only edge, or where the edges are.
 const LINK: usize = 1;
+
+#[inline(always)]
+pub(super) fn is_leaf(node: Node) -> bool {
+    node[LINK] == NO_EDGE
+}
 
 /// The lists of one part, as they are written.
 #[derive(Default)]
@@ -106,8 +111,9 @@ impl Lists {
     /// Reads the start of a block's list, or any word if it has none, without a branch to mispredict.
     #[inline(always)]
     pub fn touch(&self, block: usize, node: Node) -> u32 {
-        let start = std::hint::select_unpredictable(node[LINK] > NO_EDGE, node[LINK] & !MORE, 0);
-        self.0[block / PART].get(start as usize).copied().unwrap_or(0)
+        let start = (block / PART, (node[LINK] & !MORE) as usize);
+        let (part, start) = std::hint::select_unpredictable(node[LINK] > NO_EDGE, start, (0, 0));
+        self.0[part].get(start).copied().unwrap_or(0)
     }
 }
 

@@ -51,15 +51,13 @@ impl<'a> Looks<'a> {
         Self { machine, names, blocks, numbered, sightings, by_look, recent: [0; RECENT] }
     }
 
-    /// `head` is the block, or the start of a large one.
+    /// Refines `content` by the block's start, of which `head` may be any amount.
     #[inline(always)]
-    pub fn look(&self, block: &Range<u64>, head: &[u8], is_zero: bool, has_pointers: bool) -> Look {
+    pub fn look(&self, block: &Range<u64>, head: &[u8], mut content: Kind) -> Look {
         let (size, first) = (block.end - block.start, self.machine.word(head).unwrap_or(0));
         let (mut vtable, mut array) = (0, false);
-        let mut content = if has_pointers { Kind::Pointers } else { Kind::Data };
-        if is_zero {
-            content = Kind::Zeros;
-        } else if first == 0 {
+        if first == 0 {
+            // Neither a vtable, a count nor text.
         } else if self.names.module_at(first).is_some() {
             vtable = first;
         } else if let Some(element) = self.array_element(size, head) {

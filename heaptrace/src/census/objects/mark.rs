@@ -7,7 +7,7 @@ use std::mem::discriminant;
 
 use foldhash::HashMap;
 
-use super::graph::{Edge, Lists, Node, TAG};
+use super::graph::{Edge, Lists, Node, TAG, is_leaf};
 use super::roots::Root;
 use crate::census::work::Progress;
 
@@ -116,8 +116,9 @@ struct Marks<'a> {
     recent: Vec<([u32; 2], u32)>,
     /// Edges to follow, each with the mark of the block that it leaves.
     pending: Vec<(Edge, u32)>,
-    /// Marked blocks whose edges are still to be followed.
-    queue: VecDeque<u32>,
+    /// Marked blocks whose edges are still to be followed, with their nodes to spare a cache miss.
+    queue: VecDeque<(u32, Node)>,
+    marked: usize,
     /// A search for direct pointers passed by an interior one.
     skipped: bool,
 }
@@ -125,7 +126,8 @@ struct Marks<'a> {
 impl Marks<'_> {
     fn flush(&mut self) {
         black_box(self.pending.iter().fold(0, |any, (edge, _)| any | self.nodes[edge.block()][TAG]));
-        for (edge, from) in self.pending.drain(..) {
+        for index in 0..self.pending.len() {
+            let (edge, from) = self.pending[index];
             let tag = &mut self.nodes[edge.block()][TAG];
             if *tag & MARKED != 0 {
                 continue;
@@ -140,7 +142,16 @@ impl Marks<'_> {
                 *recent = ([from, *tag], MARKED | path);
             }
             *tag = recent.1;
-            self.queue.push_back(edge.block() as u32);
+            self.enqueue(edge.block());
+        }
+        self.pending.clear();
+    }
+
+    #[inline(always)]
+    fn enqueue(&mut self, block: usize) {
+        self.marked += 1;
+        if !is_leaf(self.nodes[block]) {
+            self.queue.push_back((block as u32, self.nodes[block]));
         }
     }
 
@@ -153,7 +164,7 @@ impl Marks<'_> {
                 _ => MARKED | self.paths.begin(start, self.group_of[*tag as usize], self.reach),
             };
             *last = Some((std::mem::replace(tag, mark), mark));
-            self.queue.push_back(block as u32);
+            self.enqueue(block);
         }
     }
 }
@@ -162,8 +173,8 @@ struct Marker<'a> {
     marks: Marks<'a>,
     lists: &'a Lists,
     progress: &'a Progress,
-    batch: Vec<(usize, Node)>,
-    done: usize,
+    /// How many marks the progress shows.
+    shown: usize,
 }
 
 impl Marker<'_> {
@@ -184,17 +195,24 @@ impl Marker<'_> {
 
     /// Breadth first, which finds the shortest chains.
     fn drain(&mut self) {
-        let Self { marks, lists, batch, .. } = self;
+        let Self { marks, lists, .. } = self;
         while !marks.queue.is_empty() {
-            let blocks = marks.queue.drain(..marks.queue.len().min(BATCH));
-            batch.extend(blocks.map(|block| (block as usize, marks.nodes[block as usize])));
-            black_box(batch.iter().fold(0, |any, (block, node)| any | lists.touch(*block, *node)));
-            if (self.done + batch.len()) >> 16 != self.done >> 16 {
-                self.progress.advance(1 << 16);
+            let length = marks.queue.len().min(BATCH);
+            black_box(
+                marks
+                    .queue
+                    .range(..length)
+                    .fold(0, |any, (block, node)| any | lists.touch(*block as usize, *node)),
+            );
+            for _ in 0..length {
+                let Some((block, node)) = marks.queue.pop_front() else { break };
+                Self::expand(marks, lists, block as usize, node);
             }
-            self.done += batch.len();
-            batch.drain(..).for_each(|(block, node)| Self::expand(marks, lists, block, node));
             marks.flush();
+            if marks.marked - self.shown > 1 << 16 {
+                self.progress
+                    .advance((marks.marked - std::mem::replace(&mut self.shown, marks.marked)) as u64);
+            }
         }
     }
 
@@ -252,7 +270,7 @@ impl Marker<'_> {
                 }
             }
             self.drain();
-            if self.done == count {
+            if self.marks.marked == count {
                 break;
             }
         }
@@ -278,9 +296,18 @@ pub(super) fn mark(
     let count = nodes.len();
     progress.begin("following pointers", count as u64);
     let (paths, recent, pending, queue) = Default::default();
-    let marks =
-        Marks { nodes, group_of, paths, reach: Reach::Direct, recent, pending, queue, skipped: false };
-    let mut marker = Marker { marks, lists, progress, batch: Vec::new(), done: 0 };
+    let marks = Marks {
+        nodes,
+        group_of,
+        paths,
+        reach: Reach::Direct,
+        recent,
+        pending,
+        queue,
+        marked: 0,
+        skipped: false,
+    };
+    let mut marker = Marker { marks, lists, progress, shown: 0 };
     marker.begin(Reach::Direct);
     marker.search(roots);
     marker.begin(Reach::Interior);
@@ -288,7 +315,7 @@ pub(super) fn mark(
         marker.follow_interior_pointers();
     }
     marker.search(roots);
-    if marker.done < count {
+    if marker.marks.marked < count {
         marker.begin(Reach::Lost);
         marker.lose_the_rest();
     }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use super::blocks::Blocks;
 use super::graph::{Edge, ListWriter, Lists, Node, PART, prefer_huge_pages};
 use super::looks::{Looks, Sighting};
+use super::report::Kind;
 use crate::census::Names;
 use crate::census::work::{PIECE, Progress, each_word, lock, spread};
 use crate::memory::{Machine, Memory};
@@ -114,12 +115,14 @@ impl<'a> Reader<'a> {
             for block in &rest[..rest.partition_point(|block| block.end <= end).max(1)] {
                 let (number, held) =
                     (first + done, (block.start - start) as usize..(block.end.min(end) - start) as usize);
+                let mut starts_with_pointer = false;
                 while let [(offset, edge), later @ ..] = pointers
                     && (*offset as usize) < held.end
                 {
                     if *offset as usize >= held.start && edge.block() != number {
                         self.lists.push(*edge);
                     }
+                    starts_with_pointer |= *offset as usize == held.start;
                     pointers = later;
                 }
                 let head = &bytes[held];
@@ -133,7 +136,12 @@ impl<'a> Reader<'a> {
                         edges.for_each(|(_, edge)| self.lists.push(*edge));
                     });
                 }
-                let look = looks.look(block, head, is_zero, self.lists.has_edges());
+                let content = match (is_zero, self.lists.has_edges()) {
+                    (true, _) => Kind::Zeros,
+                    (false, true) => Kind::Pointers,
+                    (false, false) => Kind::Data,
+                };
+                let look = looks.look(block, if starts_with_pointer { &[] } else { head }, content);
                 nodes[done] = self.lists.close(looks.count(look, block.start, head))?;
                 done += 1;
             }

@@ -2,7 +2,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 
 use super::*;
-use crate::memory::core::sample::{Sample, seeded};
+use crate::memory::core::sample::{Sample, input, seeded};
+use crate::memory::core::{Core, Search};
 
 const HEAP: u64 = 0x10_0000;
 const ROOTS: u64 = 0x8000;
@@ -77,4 +78,35 @@ fn a_long_list_is_one_step_of_a_chain() {
     assert_eq!((nodes.description.as_str(), nodes.holders[0].count), ("pointers (32 B)", 4999));
     assert_eq!(tail.holders[0].root, "anonymous mapping at 0x8000");
     assert_eq!(tail.holders[0].chain, ["pointers (32 B)"]);
+}
+
+/// A real core, and the offsets of its uncommon words.
+fn real_core(name: &str) -> (Vec<u8>, Vec<usize>) {
+    let path = format!("{}/../tests/samples/cores/{name}.core.zst", env!("CARGO_MANIFEST_DIR"));
+    let core = zstd::decode_all(std::fs::File::open(path).unwrap()).unwrap();
+    let mut seen = foldhash::HashSet::default();
+    let firsts = core.chunks_exact(4).enumerate().filter(|(_, word)| **word != [0; 4] && seen.insert(*word));
+    let places = firsts.map(|(index, _)| index * 4).collect();
+    (core, places)
+}
+
+#[test]
+fn a_damaged_heap_is_refused_or_adds_up() {
+    let cores = [real_core("aarch64"), real_core("armhf")];
+    let damage = vec((any::<prop::sample::Index>(), prop_oneof![0..256u32, any::<u32>()]), 0..60);
+    proptest!(seeded(24), |(which in 0..2usize, damage in damage, kept in 0.05..2.0)| {
+        let (mut bytes, places) = (cores[which].0.clone(), &cores[which].1);
+        for (place, word) in damage {
+            bytes[*place.get(places)..][..4].copy_from_slice(&word.to_le_bytes());
+        }
+        bytes.truncate((bytes.len() as f64 * kept) as usize);
+        let progress = Progress::default();
+        let Ok(core) = Core::new(input(&bytes), Search::default()) else { return Ok(()) };
+        let Ok(reading) = Reading::take(&core, &progress) else { return Ok(()) };
+        let blocks = reading.blocks.len() as u64;
+        let census = reading.census(&core, &progress);
+        prop_assert_eq!(census.totals.count, blocks);
+        prop_assert!(census.totals.unreachable_count + census.totals.interior_count <= blocks);
+        prop_assert!(census.reachability_complete || !census.warnings.is_empty());
+    });
 }

@@ -51,8 +51,10 @@ impl Search {
 
 pub(super) fn open_image(path: &Path) -> std::io::Result<(File, Image)> {
     // The path comes from the core. Opening a FIFO would block, and opening a device may act on it.
-    if !path.metadata()?.is_file() {
-        return Err(std::io::Error::other("not a regular file"));
+    // The files of /proc can block too, and have no size.
+    let stat = path.metadata()?;
+    if !stat.is_file() || stat.len() == 0 {
+        return Err(std::io::Error::other("not a regular file with contents"));
     }
     let file = File::open(path)?;
     let mut head = Vec::new();

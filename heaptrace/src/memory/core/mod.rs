@@ -67,9 +67,11 @@ impl Core {
         Self::new(Input::open(path)?, search)
     }
 
-    /// The input starts as an ELF core does.
-    pub fn recognises(input: &Input) -> bool {
-        input.part(0, 64).is_ok_and(|head| Header::parse(&head).is_some_and(|header| header.kind == ET_CORE))
+    /// `None` unless the input starts as an ELF core does; else whether its headers list any memory.
+    pub fn probe(input: &Input) -> Option<bool> {
+        let header = Header::parse(&input.part(0, 64).ok()?).filter(|header| header.kind == ET_CORE)?;
+        let entries = program_headers(input, &header, &mut Vec::new()).unwrap_or_default();
+        Some(!layout::segments(&entries, input.size()).0.is_empty())
     }
 
     pub fn new(mut input: Input, search: Search) -> Result<Self> {
