@@ -127,9 +127,10 @@ pub struct Stack {
     pub guessed: u64,
 }
 
-pub const PAGE_BYTES: usize = 4096;
+/// Smaller than the processor's pages, because most stacks are.
+pub const PAGE_BYTES: usize = 1024;
 
-/// A copy of one page of a thread's stack.
+/// A copy of one aligned piece of a thread's stack.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Page {

@@ -106,8 +106,8 @@ fn send_stack(thread: &Thread, wakeup: u32) -> bool {
 }
 
 /// Pages that were never touched cannot be read and are passed over, so a copy spans more than it holds.
-const MOST_PAGES_TRIED: u32 = 1024;
-const MOST_PAGES_SENT: u64 = 64;
+const MOST_PAGES_TRIED: u32 = 2048;
+const MOST_PAGES_SENT: u64 = 256;
 
 /// Sends the stack from the frame where the walk stopped. False if the ring had no room.
 #[inline(always)]
@@ -146,6 +146,8 @@ extern "C" fn send_page(_: u32, thread: &mut &mut Thread) -> i64 {
         if copy.end == 0 {
             return 1;
         }
+        // The rest of the processor's page is missing too.
+        copy.next |= 4096 - PAGE_BYTES as u64;
     }
     copy.next += PAGE_BYTES as u64;
     i64::from(copy.sent >= MOST_PAGES_SENT || (copy.end != 0 && copy.next > copy.end))

@@ -1,1 +1,201 @@
+use std::collections::BTreeMap;
 
+use heaptrace_common::event::{Call, Header, flag, kind};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::blocks::Blocks;
+use super::*;
+
+const PID: u32 = 7;
+const SITES: u64 = 3;
+const PAGE: u64 = 4096;
+
+fn seeded() -> Config {
+    Config { cases: 100, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+/// Site `n` has the hash `n`.
+fn ledger(settings: Settings) -> Ledger {
+    let (mut ledger, mut books) = (Ledger::new(settings), Books::default());
+    for hash in 1..=SITES {
+        let site = books.add_site();
+        books.name_hash(hash, site);
+    }
+    ledger.books.insert(PID, books);
+    ledger
+}
+
+fn call(kind: u8, tid: u32, address: u64, size: u64, stack: u64) -> Call {
+    Call {
+        header: Header { kind, pid: PID, tid, ..Header::default() },
+        address,
+        size,
+        stack,
+        ..Call::default()
+    }
+}
+
+fn settling(mut call: Call) -> Call {
+    call.header.flags = flag::SETTLES;
+    call
+}
+
+fn apply(ledger: &mut Ledger, calls: &[Call]) {
+    let mut records = Records::default();
+    calls.iter().for_each(|call| records.push(call, Call::WHOLE));
+    assert!(ledger.apply_calls(&mut records.iter()).is_none());
+}
+
+/// Each site's live count and bytes. The running figures must agree with a pass over the blocks.
+fn live(ledger: &Ledger) -> Vec<(u64, u64)> {
+    let books = &ledger.books[&PID];
+    let surveyed = books.survey(Some(u64::MAX), &ledger.settings).into_iter().map(|live| live.amount);
+    assert!(surveyed.eq(books.sites().iter().map(|site| site.live)));
+    books.sites()[1..].iter().map(|site| (site.live.count(), site.live.bytes)).collect()
+}
+
+proptest! {
+    #![proptest_config(seeded())]
+
+    #[test]
+    fn the_table_agrees_with_a_map(steps in prop::collection::vec((any::<bool>(), 1..900u64), 0..3000)) {
+        let (mut blocks, mut model) = (Blocks::default(), BTreeMap::new());
+        for (step, (inserts, slot)) in steps.into_iter().enumerate() {
+            let (address, block) = (slot * 16, Block::new(slot << 30, step as u32, slot << 28));
+            prop_assert_eq!((block.size(), block.born_ms()), (slot << 30, slot << 28));
+            if inserts {
+                prop_assert_eq!(blocks.insert(address, block), model.insert(address, block));
+            } else {
+                prop_assert_eq!(blocks.remove(address), model.remove(&address));
+            }
+        }
+        prop_assert_eq!(blocks.len(), model.len());
+        prop_assert_eq!(blocks.iter().collect::<BTreeMap<_, _>>(), model);
+    }
+
+    /// Threads allocate, free and resize in a heap so small that addresses are reused at once, also
+    /// while the resize that gave them up has yet to return.
+    #[test]
+    fn books_agree_with_the_heap(steps in prop::collection::vec((0..3u32, 0..4u8, 1..12u64, 0..1u64 << 33, 1..=SITES), 0..300)) {
+        let mut ledger = ledger(Settings::default());
+        let (mut heap, mut resizing) = (BTreeMap::new(), BTreeMap::new());
+        let (mut allocated, mut failures) = (0, 0);
+        for (tid, action, address, size, site) in steps {
+            let event = match (resizing.remove(&tid), heap.get(&address).copied(), action) {
+                (Some((old, block)), _, 0) if !heap.contains_key(&old) => {
+                    heap.insert(old, block);
+                    failures += 1;
+                    settling(call(kind::FAILED, tid, 0, size, 0))
+                }
+                (Some(_), Some(_), _) => settling(call(kind::RELEASED, tid, 0, 0, 0)),
+                (resized, None, _) => {
+                    heap.insert(address, (site, size));
+                    allocated += size;
+                    let event = call(kind::ALLOC, tid, address, size, site);
+                    if resized.is_some() { settling(event) } else { event }
+                }
+                (None, Some(block), _) => {
+                    heap.remove(&address);
+                    resizing.extend((action < 2).then_some((tid, (address, block))));
+                    call(if action < 2 { kind::SET_ASIDE } else { kind::FREE }, tid, address, 0, 0)
+                }
+            };
+            apply(&mut ledger, &[event]);
+            let mut expected = vec![(0, 0); SITES as usize];
+            for (site, size) in heap.values().chain(resizing.values().map(|(_, block)| block)) {
+                expected[*site as usize - 1].0 += 1;
+                expected[*site as usize - 1].1 += size;
+            }
+            prop_assert_eq!(live(&ledger), expected);
+        }
+        let books = &ledger.books[&PID];
+        prop_assert_eq!((books.sum().allocated.bytes, books.failed_allocs), (allocated, failures));
+        prop_assert_eq!((books.unknown_frees, books.missed_frees), (0, 0));
+    }
+
+    /// The model has an owner for each page: none, reserved (site zero) or a site.
+    #[test]
+    fn growth_agrees_with_a_page_table(steps in prop::collection::vec((0..7u8, 1..40u64, 1..9u64, 1..=SITES), 0..200)) {
+        let mut ledger = ledger(Settings { growth: true, ..Settings::default() });
+        let mut pages = [None; 48];
+        for (action, first, length, site) in steps {
+            let event = |kind| call(kind, 1, first * PAGE, length * PAGE - 5, site);
+            let (events, change): (_, &dyn Fn(Option<u64>) -> Option<u64>) = match action {
+                0 => (vec![event(kind::MAPPED)], &|_| Some(site)),
+                1 => (vec![event(kind::RESERVED)], &|_| Some(0)),
+                2 => (vec![event(kind::UNMAPPED)], &|_| None),
+                3 => (vec![event(kind::OPENED)], &|old| old.map(|old| if old == 0 { site } else { old })),
+                4 => (vec![event(kind::CLOSED)], &|old| old.map(|_| 0)),
+                5 => (vec![event(kind::UNMAPPING), event(kind::RELEASED)], &|_| None),
+                _ => (vec![event(kind::UNMAPPING), event(kind::FAILED)], &|old| old),
+            };
+            apply(&mut ledger, &events);
+            pages[first as usize..][..length as usize].iter_mut().for_each(|page| *page = change(*page));
+            let expected = (1..=SITES).map(|site| pages.iter().filter(|page| **page == Some(site)).count() as u64 * PAGE);
+            prop_assert!(live(&ledger).into_iter().map(|(_, bytes)| bytes).eq(expected));
+        }
+    }
+}
+
+#[test]
+fn a_range_mapped_again_before_its_munmap_returns_stays_live() {
+    let mut ledger = ledger(Settings { growth: true, ..Settings::default() });
+    let steps = [(kind::MAPPED, 1, 1), (kind::UNMAPPING, 1, 0), (kind::MAPPED, 2, 2), (kind::RELEASED, 1, 0)];
+    apply(&mut ledger, &steps.map(|(kind, tid, site)| call(kind, tid, PAGE, 2 * PAGE, site)));
+    assert_eq!(live(&ledger), [(0, 0), (1, 2 * PAGE), (0, 0)]);
+}
+
+#[test]
+fn mremap_is_charged_for_only_what_it_adds() {
+    let mut ledger = ledger(Settings { growth: true, ..Settings::default() });
+    let moved = Call { old_address: PAGE, count: 2 * PAGE, ..call(kind::MOVED, 1, 50 * PAGE, 5 * PAGE, 2) };
+    apply(
+        &mut ledger,
+        &[call(kind::MAPPED, 1, PAGE, 2 * PAGE, 1), call(kind::UNMAPPING, 1, PAGE, 2 * PAGE, 0), moved],
+    );
+    assert_eq!(live(&ledger), [(1, 2 * PAGE), (1, 3 * PAGE), (0, 0)]);
+}
+
+#[test]
+fn lost_events_leave_their_mark() {
+    let mut ledger = ledger(Settings::default());
+    let unknown_stack = call(kind::ALLOC, 1, 32, 9, 99);
+    apply(
+        &mut ledger,
+        &[
+            call(kind::ALLOC, 1, 16, 5, 1),
+            call(kind::ALLOC, 1, 16, 7, 2),
+            call(kind::FREE, 1, 64, 0, 0),
+            unknown_stack,
+        ],
+    );
+    assert_eq!(live(&ledger), [(0, 0), (1, 7), (0, 0)]);
+    let books = &ledger.books[&PID];
+    assert_eq!(
+        (books.missed_frees, books.unknown_frees, books.sites()[NO_STACK as usize].live.bytes),
+        (1, 1, 9)
+    );
+}
+
+#[test]
+fn each_sample_is_weighed_by_its_own_size() {
+    let mut ledger = ledger(Settings { sampling: Some(Sampling::SampleBytes(1000)), ..Settings::default() });
+    apply(&mut ledger, &[call(kind::ALLOC, 1, 16, 10, 1), call(kind::ALLOC, 1, 32, 1_000_000, 1)]);
+    // 1 / (1 - exp(-10 / 1000)) is 100.5, and the large block was certain to be sampled.
+    assert_eq!(live(&ledger)[0], (102, 1005 + 1_000_000));
+    apply(&mut ledger, &[call(kind::FREE, 1, 16, 0, 0), call(kind::FREE, 1, 32, 0, 0)]);
+    assert_eq!(live(&ledger)[0], (0, 0));
+}
+
+#[test]
+fn the_table_takes_at_most_48_bytes_a_block_and_shrinks_again() {
+    let mut blocks = Blocks::default();
+    for count in 1..=300_000 {
+        blocks.insert(count * 32, Block::default());
+        assert!(count < 1000 || blocks.table_bytes() as u64 <= 48 * count, "{count}");
+    }
+    let full = blocks.table_bytes();
+    (1..=300_000).for_each(|count| assert!(blocks.remove(count * 32).is_some()));
+    assert!(blocks.table_bytes() < full / 3);
+}

@@ -19,9 +19,9 @@ use crate::ledger::Records;
 /// Below the size at which malloc maps memory, so that batches reuse each other's.
 const BATCH_BYTES: usize = 96 << 10;
 /// With this much queued the probes send no pages of stack, which are the bulk of a burst.
-const NO_PAGES_ABOVE: usize = 24 << 20;
+const NO_PAGES_ABOVE: usize = 128 << 20;
 /// With this much queued the ring is left to fill, and the probes count what they lose.
-const QUEUE_LIMIT: usize = 256 << 20;
+const QUEUE_LIMIT: usize = 384 << 20;
 
 pub enum Message<Request> {
     /// Every mapping that the records refer to is among these notices or earlier ones.
@@ -112,6 +112,14 @@ struct Worker<Request> {
 impl<Request> Worker<Request> {
     fn run(mut self) {
         raise_priority();
+        // A nice value counts only within heaptrace's own cgroup or session. This thread does little
+        // work for each event, and sleeps between rounds, so it can safely go before everything.
+        // SAFETY: the parameters are plain integers, and are only read.
+        #[allow(clippy::needless_update, reason = "other C libraries have more fields")]
+        unsafe {
+            let parameters = libc::sched_param { sched_priority: 1, ..std::mem::zeroed() };
+            libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const parameters);
+        }
         while self.rings.is_some() && !self.queue.is_closed() {
             let request = self.inbox.try_recv();
             let closing =

@@ -8,7 +8,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::{Ordering, fence};
 
-use heaptrace_common::event::Page;
+use heaptrace_common::MAX_FRAMES;
+use heaptrace_common::event::{Page, Stack};
 
 use super::sys::SharedWords;
 use crate::ledger::Records;
@@ -16,7 +17,7 @@ use crate::ledger::Records;
 const BUSY: u64 = 1 << 31;
 const DISCARDED: u64 = 1 << 30;
 /// A record that starts at the end runs on into the kernel's second copy of the first pages.
-const OVERHANG: usize = 2 * size_of::<Page>();
+const OVERHANG: usize = size_of::<Page>() + size_of::<Stack>() + 8 * MAX_FRAMES;
 
 pub struct Ring {
     fd: OwnedFd,

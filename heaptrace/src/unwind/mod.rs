@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn a_walk_ends_at_the_root_the_limit_or_the_edge_of_its_pages() {
-        let mut words = [0u64; 512];
+        let mut words = [0u64; heaptrace_common::event::PAGE_BYTES / 8];
         words[..3].copy_from_slice(&[0xb, 0xc, 0xd]);
         let mut pages = Pages::default();
         pages.add(1, 0x1000, bytemuck::cast_slice(&words));
