@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use heaptrace_common::probe::{Cookie, Function, Role};
+use heaptrace_common::probe::{Cookie, Role};
 use object::read::elf::{FileHeader, Sym};
 use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
 
@@ -41,12 +41,9 @@ pub struct Allocator {
 type Symbols = HashMap<String, Range<u64>>;
 
 impl Allocator {
-    /// `is_program` allows the slower searches that only an executable is worth.
+    /// Only a [`NATIVE`] file's probes may be attached. `is_program` allows the slower searches that only an executable is worth.
     pub fn find<'a>(module: &Module, table: &dyn Fn() -> &'a Table, pool: &Pool, is_program: bool) -> Self {
         let mut found = Self::default();
-        if module.architecture != NATIVE {
-            return found;
-        }
         let (mut symbols, stripped) = read_symbols(&module.file, pool);
         if stripped
             && (is_program || !pool.allocate.is_empty())
@@ -144,7 +141,7 @@ impl Allocator {
                 .unwrap_or(function);
         }
         let name = demangle(name);
-        let mut places = vec![(placement::entry(code, function.clone(), cookie), cookie)];
+        let mut places = vec![placement::entry(code, function.clone(), cookie)];
         if cookie.is(Role::AllocUntilExit) {
             let Some(exits) = placement::exits(code, function.clone()) else {
                 let path = code.module.path.display();
@@ -152,11 +149,11 @@ impl Allocator {
                     "The code of {name} in {path} could not be decoded, so it is not traced."
                 ));
             };
-            places.extend(exits.into_iter().map(|exit| (exit, Cookie::new(Role::Exit, Function::Malloc))));
+            places.extend(exits);
         }
         let probes =
             if cookie.block().index().is_some() { &mut self.releasing } else { &mut self.allocating };
-        for (Place { address, emulated, reason }, cookie) in places {
+        for Place { address, emulated, reason, cookie } in places {
             let Some(offset) =
                 code.module.offset_of(address).filter(|at| probes.iter().all(|probe| probe.offset != *at))
             else {

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::fs::{AtFlags, MemfdFlags, StatxFlags};
 
-use crate::probe::allocator::{Allocator, Pool};
+use crate::probe::allocator::{Allocator, NATIVE, Pool};
 use crate::target::maps::Mapping;
 use crate::target::module::{FileId, Module};
 use crate::target::root;
@@ -106,7 +106,8 @@ impl Files {
         let table = OnceLock::new();
         let read_table = || table.get_or_init(|| Table::read(&module));
         let find = |pool| Allocator::find(&module, &read_table, pool, is_program(&module.path));
-        let allocator = self.pool.as_ref().map(find).unwrap_or_default();
+        let allocator =
+            self.pool.as_ref().filter(|_| module.architecture == NATIVE).map(find).unwrap_or_default();
         let for_symbols = self.copy(&module).unwrap_or_else(|| module.clone());
         let known = Arc::new(Known { module, for_symbols, allocator, table });
         self.known.insert(known.module.id, known.clone());

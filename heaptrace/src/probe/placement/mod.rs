@@ -6,8 +6,8 @@
 //! - the instructions before it run straight through, so that every call reaches it;
 //! - nothing in the function, or in the code that it jumps to, jumps back among them, so that no call
 //!   reaches it twice;
-//! - they change no argument and no memory but the stack, and, for a function whose result is read,
-//!   neither the stack pointer nor the return address.
+//! - they leave each needed argument in one of the first four argument registers, change no memory
+//!   but the stack and, in a function whose result is read, leave the frame alone too.
 //!
 //! Every address comes from decoding forward from the start of a function, so it is an instruction's.
 
@@ -18,7 +18,7 @@ mod x86;
 
 use std::ops::Range;
 
-use heaptrace_common::probe::{Cookie, Role};
+use heaptrace_common::probe::{Cookie, Function, Role};
 use object::Architecture;
 
 /// The code of a file.
@@ -37,6 +37,8 @@ struct Instruction {
     plain: bool,
     /// A bit for each of the first four arguments that it changes.
     changes_arguments: u8,
+    /// It copies one of those registers to another.
+    copies: Option<(usize, usize)>,
     /// It moves the stack pointer, or saves or signs the return address.
     changes_frame: bool,
     jumps_to: Option<u64>,
@@ -51,6 +53,8 @@ pub struct Place {
     pub address: u64,
     pub emulated: bool,
     pub reason: &'static str,
+    /// It names the registers that hold the arguments at this place.
+    pub cookie: Cookie,
 }
 
 /// Enough for any allocator; a limit keeps a strange file from taking long.
@@ -86,21 +90,13 @@ fn reachable(text: &impl Text, function: Range<u64>) -> Option<Vec<Instruction>>
 /// Where to probe the start of `function`.
 pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
     let own = decode(text, function.clone()).unwrap_or_default();
-    let stay = |reason| Place { address: function.start, emulated: false, reason };
-    let arguments = [cookie.size(), cookie.count(), cookie.block(), cookie.out()];
-    let needed =
-        arguments.iter().filter_map(|argument| argument.index()).fold(0, |mask, index| mask | 1 << index);
-    let harmless = |instruction: &Instruction| {
-        instruction.plain
-            && instruction.changes_arguments & needed == 0
-            && (cookie.is(Role::Free) || !instruction.changes_frame)
-    };
-    let Some(found) = own.iter().find(|instruction| instruction.emulated || !harmless(instruction)) else {
-        return stay("its code could not be decoded");
-    };
-    if !found.emulated {
+    let stay = |reason| Place { address: function.start, emulated: false, reason, cookie };
+    let harmless = |i: &&Instruction| i.plain && !i.emulated && (cookie.is(Role::Free) || !i.changes_frame);
+    let (passed, rest) = own.split_at(own.iter().take_while(harmless).count());
+    let Some(found) = rest.first() else { return stay("its code could not be decoded") };
+    let Some(cookie) = follow_arguments(passed, cookie).filter(|_| found.emulated) else {
         return stay("the arguments or the frame change before any emulated instruction");
-    }
+    };
     if found.address == function.start {
         return Place { emulated: true, ..stay("the entry is emulated") };
     }
@@ -111,13 +107,38 @@ pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
     if has_table || reachable(text, function.clone()).is_none_or(|code| code.iter().any(jumps_back)) {
         return stay("a jump may lead back to its first instructions");
     }
-    Place { address: found.address, emulated: true, reason: "the first emulated instruction" }
+    Place { address: found.address, emulated: true, reason: "the first emulated instruction", cookie }
+}
+
+/// The cookie that finds the same arguments after `code` has run. `None` if one is lost.
+fn follow_arguments(code: &[Instruction], mut cookie: Cookie) -> Option<Cookie> {
+    let mut holds = [0, 1, 2, 3].map(Some);
+    for instruction in code {
+        let before = holds;
+        (0..4)
+            .filter(|index| instruction.changes_arguments >> index & 1 != 0)
+            .for_each(|index| holds[index] = None);
+        instruction.copies.into_iter().for_each(|(from, to)| holds[to] = before[from]);
+    }
+    let arguments = [cookie.size(), cookie.count(), cookie.block(), cookie.out()];
+    let setters = [Cookie::with_size, Cookie::with_count, Cookie::with_block, Cookie::with_out];
+    for (argument, set) in arguments.into_iter().zip(setters) {
+        if let Some(index) = argument.index().filter(|index| holds[*index] != Some(*index)) {
+            cookie = set(cookie, holds.iter().position(|held| *held == Some(index))? as u8);
+        }
+    }
+    Some(cookie)
 }
 
 /// The return instructions by which `function` can end. `None` if they cannot all be found.
 pub fn exits(text: &impl Text, function: Range<u64>) -> Option<Vec<Place>> {
     let code = reachable(text, function)?;
-    let place =
-        |i: &Instruction| Place { address: i.address, emulated: i.emulated, reason: "a return instruction" };
+    let cookie = Cookie::new(Role::Exit, Function::Malloc);
+    let place = |i: &Instruction| Place {
+        address: i.address,
+        emulated: i.emulated,
+        reason: "a return instruction",
+        cookie,
+    };
     Some(code.iter().filter(|instruction| instruction.returns).map(place).collect())
 }

@@ -1,1 +1,162 @@
+use std::collections::HashMap;
+use std::fs::File;
+use std::process::Command;
 
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+
+use super::*;
+use crate::probe::allocator::{Allocator, Pool};
+use crate::probe::functions::standard;
+use crate::target::module::Module;
+use crate::unwind::Table;
+
+/// Functions laid end to end from address zero.
+struct Sample(Architecture, Vec<Vec<u8>>);
+
+impl Sample {
+    /// Each text is a function's instructions in hex, as objdump prints them.
+    fn new(architecture: Architecture, functions: &[&str]) -> Self {
+        let instruction = |hex: &str| {
+            let bytes = (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap());
+            if architecture == Architecture::Aarch64 {
+                bytes.rev().collect()
+            } else {
+                bytes.collect::<Vec<_>>()
+            }
+        };
+        Self(
+            architecture,
+            functions.iter().map(|text| text.split(' ').flat_map(instruction).collect()).collect(),
+        )
+    }
+
+    fn entry(&self, function: &str) -> Place {
+        entry(self, 0..self.1[0].len() as u64, standard(function).unwrap())
+    }
+}
+
+impl Text for Sample {
+    fn architecture(&self) -> Architecture {
+        self.0
+    }
+
+    fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let mut ranges =
+            self.1.iter().scan(0, |end, code| Some(std::mem::replace(end, *end + code.len() as u64)..*end));
+        ranges.find(|range| range.contains(&address))
+    }
+
+    fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {
+        self.1.concat().get(range.start as usize..range.end as usize).map(<[u8]>::to_vec)
+    }
+}
+
+#[test]
+fn real_prologues() {
+    let lines: Vec<&str> =
+        include_str!("prologues.txt").lines().filter(|line| !line.starts_with('#')).collect();
+    assert!(lines.len() > 40);
+    for line in lines {
+        let [build, function, at, register, code] = line.splitn(5, ' ').collect::<Vec<_>>()[..] else {
+            panic!("{line}")
+        };
+        let architecture =
+            if build.starts_with("x86") { Architecture::X86_64 } else { Architecture::Aarch64 };
+        let place = Sample::new(architecture, &[code]).entry(function);
+        assert_eq!((place.emulated, place.address), (at != "step", at.parse().unwrap_or(0)), "{line}");
+        assert_eq!(
+            place.cookie.size().index().or(place.cookie.block().index()),
+            register.parse().ok(),
+            "{line}"
+        );
+    }
+}
+
+#[test]
+fn a_probe_stays_at_the_entry_unless_moving_it_is_safe() {
+    use Architecture::{Aarch64, X86_64};
+    for (why, architecture, function, code) in [
+        ("a loop comes back to it", X86_64, "free", &["4885ff 7400 ebfc"][..]),
+        ("a cold part comes back to it", X86_64, "free", &["4885ff 7401 c3", "ebfb"]),
+        ("a table could lead to it", X86_64, "free", &["4885ff 7400 48630482 4801d0 ffe0"]),
+        ("the argument is overwritten", X86_64, "free", &["4883ef10 53 c3"]),
+        ("only half of the argument is copied", X86_64, "free", &["89fe 31ff 53 c3"]),
+        ("the block may be free by then", X86_64, "free", &["48893e 53 c3"]),
+        ("a call comes first", X86_64, "free", &["e800000000 53 c3"]),
+        ("the return address is no longer on top", X86_64, "malloc", &["4883ec18 53 c3"]),
+        ("the code does not decode", X86_64, "free", &["4885ff 7400 06"]),
+        ("the return address is signed", Aarch64, "malloc", &["d503233f 90000202"]),
+        ("the argument is overwritten", Aarch64, "free", &["d1004000 90000202"]),
+        ("a loop comes back to it", Aarch64, "free", &["d503245f b4000020 17ffffff"]),
+        ("an instruction is unknown", Aarch64, "free", &["f9400001 90000202"]),
+    ] {
+        let place = Sample::new(architecture, code).entry(function);
+        assert_eq!((place.address, place.emulated), (0, false), "{why}");
+    }
+    assert_eq!(Sample::new(X86_64, &["4883ec18 53 c3"]).entry("free").address, 4);
+}
+
+#[test]
+fn exits_include_those_of_a_tail_call() {
+    let sample = Sample::new(Architecture::X86_64, &["7402 c3", "c3", "90 c3"]);
+    assert_eq!(exits(&sample, 0..3).unwrap().iter().map(|exit| exit.address).collect::<Vec<_>>(), [2, 5]);
+}
+
+/// objdump is the witness that every probe in a whole library is on an instruction of the kind claimed.
+#[test]
+fn installed_allocators_agree_with_objdump() {
+    let native = |name: &str| format!("/usr/lib/{}-linux-gnu/{name}", std::env::consts::ARCH);
+    for (path, objdump, name) in [
+        (native("libc.so.6"), "objdump", "glibc"),
+        (format!("/usr/lib/{}-linux-musl/libc.so", std::env::consts::ARCH), "objdump", "musl"),
+        (native("libjemalloc.so.2"), "objdump", "jemalloc"),
+        (native("libtcmalloc_minimal.so.4"), "objdump", "tcmalloc"),
+        (native("libmimalloc.so.2"), "objdump", "mimalloc"),
+    ] {
+        let file =
+            File::open(&path).unwrap_or_else(|error| panic!("{path}: {error}; run `cargo xtask setup`"));
+        let module = Module::new(file, path.clone().into(), None).unwrap();
+        let table = Table::read(&module);
+        let found = Allocator::find(&module, &|| &table, &Pool::default(), false);
+        assert_eq!((&found.names[..], &found.blind_spots[..]), (&[name][..], &[][..]));
+
+        let listing =
+            Command::new(objdump).args(["-d", "--no-show-raw-insn", &path]).output().unwrap().stdout;
+        let mnemonics: HashMap<u64, &str> = str::from_utf8(&listing)
+            .unwrap()
+            .lines()
+            .filter_map(|line| line.trim().split_once(":\t"))
+            .filter_map(|(address, text)| {
+                Some((u64::from_str_radix(address, 16).ok()?, text.split_whitespace().next()?))
+            })
+            .collect();
+        assert!(found.releasing.len() >= 2 && found.allocating.len() >= 4, "{path}");
+        for probe in found.releasing.iter().chain(&found.allocating) {
+            let mnemonic = mnemonics.get(&module.address_of(probe.offset).unwrap());
+            let mnemonic = mnemonic.unwrap_or_else(|| panic!("inside an instruction: {}", probe.description));
+            if probe.cookie.is(Role::Exit) {
+                assert!(mnemonic.starts_with("re"), "{mnemonic}: {}", probe.description);
+            } else if !probe.cookie.has(Cookie::STEPPED) {
+                let kinds = ["push", "j", "b", "cb", "tb", "adr"];
+                assert!(
+                    kinds.iter().any(|kind| mnemonic.starts_with(kind)),
+                    "{mnemonic}: {}",
+                    probe.description
+                );
+            }
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn any_bytes_give_a_place_on_an_instruction(code in prop::collection::vec(any::<u8>(), 1..24), arm64: bool) {
+        let sample = Sample(if arm64 { Architecture::Aarch64 } else { Architecture::X86_64 }, vec![code.clone()]);
+        let starts = decode(&sample, 0..code.len() as u64).unwrap_or_default();
+        let address = sample.entry("free").address;
+        prop_assert!(address == 0 || starts.iter().any(|instruction| instruction.address == address));
+    }
+}

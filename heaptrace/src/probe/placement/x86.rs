@@ -28,6 +28,7 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
                 .iter()
                 .any(|used| writes(used.access()) && used.register().full_register() == register)
         };
+        let argument = |register| ARGUMENTS.iter().position(|known| *known == register);
         let flow = instruction.flow_control();
         let writes_off_stack =
             effects.used_memory().iter().any(|used| writes(used.access()) && used.base() != Register::RSP);
@@ -49,6 +50,9 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
                 .filter(|index| changes(ARGUMENTS[*index]))
                 .map(|index| 1 << index)
                 .sum(),
+            copies: (instruction.mnemonic() == Mnemonic::Mov)
+                .then(|| argument(instruction.op1_register()).zip(argument(instruction.op0_register())))
+                .flatten(),
             changes_frame: changes(Register::RSP)
                 || effects.used_memory().iter().any(|used| writes(used.access())),
             jumps_to: direct.then(|| instruction.near_branch_target()),
