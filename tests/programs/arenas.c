@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <malloc.h>
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -25,7 +26,7 @@
 static void *volatile *blocks;
 static size_t count;
 static sem_t done;
-static volatile int churning, interruptions;
+static volatile int churning, polite, interruptions;
 
 static void say(const char *format, ...) {
     char line[512];
@@ -104,12 +105,15 @@ static void churn(unsigned seed, void (*ready)(void)) {
     unsigned *slots[SLOTS], sent = 0;
     for (unsigned i = 0; i < SLOTS; i++) *(slots[i] = malloc((2 + i % 7) * 1024 - WORD)) = i;
     ready();
+    // Leaves the processor to the reader, and to the threads that it caught inside malloc.
+    if (polite && nice(10) < 0) abort();
     for (unsigned turn = 1; churning; turn++) {
         unsigned i = next(&seed) % SLOTS;
         if (*slots[i] != i) abort();
         free(slots[i]);
         *(slots[i] = malloc((2 + i % 7) * 1024 - WORD)) = i;
         if (turn % 256 == 0 && (raise(SIGUSR1) || signals_seen != ++sent)) abort();
+        if (turn % 256 == 0 && polite) sched_yield();
     }
 }
 
@@ -243,6 +247,7 @@ static void obey(const char *line) {
         start(epoll_thread, NULL);
     } else if (IS("churn")) {
         // In a threads, or in this one. The next line starts it, and SIGUSR2 ends it.
+        polite = b;
         for (long i = 0; i < a; i++) start(churn_thread, (void *)i);
         a ? wait_for_line() : churn(1, wait_for_line);
         while (a) a -= sem_wait(&done) == 0;

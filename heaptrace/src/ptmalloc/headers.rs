@@ -1,5 +1,6 @@
 //! Reads chunk headers with few system calls.
 
+use std::sync::{LazyLock, Mutex};
 use std::time::Instant;
 
 use crate::memory::{Machine, Memory};
@@ -10,7 +11,12 @@ const LARGEST_WINDOW: usize = 256 << 10;
 const LARGEST_GAP: u64 = 1024;
 const MOST_PIECES: usize = 1024;
 /// Fewer headers than this are not worth another thread.
-const HEADERS_PER_THREAD: usize = 32 << 10;
+const HEADERS_PER_THREAD: usize = 2048;
+/// How many headers a thread takes at a time.
+const SHARE: usize = 1024;
+
+static PROCESSORS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, |count| count.get().min(8)));
 
 /// A buffer over the target's memory. It reads further ahead for as long as it is moved forward.
 pub(super) struct Window<'a> {
@@ -86,21 +92,23 @@ impl Expected {
         for (rank, (_, step)) in sorted.iter().enumerate() {
             order[*step].1 = rank;
         }
+        LazyLock::force(&PROCESSORS);
         // Not zeros, so that the pages are in place before the target is stopped.
         let headers = vec![[0, 1, 1]; sorted.len()];
         Self { order, sorted, headers }
     }
 
-    fn read(&mut self, memory: &dyn Memory) {
-        if self.sorted.len() < 2 * HEADERS_PER_THREAD {
-            return read_sorted(memory, &self.sorted, &mut self.headers);
-        }
-        let threads = std::thread::available_parallelism().map_or(1, |count| count.get().min(8));
-        let share = self.sorted.len().div_ceil(threads).max(HEADERS_PER_THREAD);
-        let shares = std::sync::Mutex::new(self.sorted.chunks(share).zip(self.headers.chunks_mut(share)));
+    /// Reads the headers of every walk, on several processors: each page costs the kernel a cache miss.
+    pub fn read_all<'a>(memory: &dyn Memory, walks: impl Iterator<Item = &'a mut Self>) {
+        let shares = |walk: &'a mut Self| walk.sorted.chunks(SHARE).zip(walk.headers.chunks_mut(SHARE));
+        let shares: Vec<_> = walks.flat_map(shares).collect();
+        let headers: usize = shares.iter().map(|(addresses, _)| addresses.len()).sum();
+        let threads = (headers / HEADERS_PER_THREAD).min(*PROCESSORS);
+        let shares = Mutex::new(shares.into_iter());
         let work = || {
+            let mut buffer = Vec::new();
             while let Some((addresses, headers)) = shares.lock().ok().and_then(|mut shares| shares.next()) {
-                read_sorted(memory, addresses, headers);
+                read_sorted(memory, addresses, headers, &mut buffer);
             }
         };
         std::thread::scope(|scope| {
@@ -111,10 +119,14 @@ impl Expected {
     }
 }
 
-fn read_sorted(memory: &dyn Memory, addresses: &[(u64, usize)], headers: &mut [Header]) {
+fn read_sorted(
+    memory: &dyn Memory,
+    addresses: &[(u64, usize)],
+    headers: &mut [Header],
+    buffer: &mut Vec<u8>,
+) {
     let machine = memory.machine();
     let (word, size) = (machine.word_size as u64, 3 * machine.word_size);
-    let mut buffer = Vec::new();
     let (mut pieces, mut places) = (Vec::<(u64, usize)>::new(), Vec::new());
     let mut done = 0;
     while done < addresses.len() {
@@ -163,10 +175,9 @@ impl<'a> Headers<'a> {
         Self { window, expected: None, step: 0, deadline: None, gave_up: false }
     }
 
-    /// Reads the expected headers now.
-    pub fn expecting(memory: &'a dyn Memory, expected: &'a mut Expected) -> Self {
-        expected.read(memory);
-        Self { expected: Some(expected), ..Self::new(memory) }
+    /// `expected` must have been read since the target last ran.
+    pub fn expecting(memory: &'a dyn Memory, expected: Option<&'a Expected>) -> Self {
+        Self { expected, ..Self::new(memory) }
     }
 
     pub fn until(self, deadline: Option<Instant>) -> Self {

@@ -144,13 +144,6 @@ impl<T> Progress<T> {
         matches!(self.best, Some((_, true)))
     }
 
-    fn headers<'a>(&'a mut self, memory: &'a dyn Memory) -> Headers<'a> {
-        match &mut self.expected {
-            Some(expected) => Headers::expecting(memory, expected),
-            None => Headers::new(memory),
-        }
-    }
-
     fn suspect(&mut self, fault: &Fault) -> Result<()> {
         if self.suspect.replace(fault.clone()).as_ref() == Some(fault) { Err(corrupt(fault)) } else { Ok(()) }
     }
@@ -209,7 +202,7 @@ impl Reader {
         let (ring, fault) = arena::ring(live, &allocator.layout, allocator.main_arena);
         fault.map_or(Ok(()), |fault| Err(corrupt(&fault)))?;
         let in_malloc = is_in_malloc(live, &self.code);
-        let mut arenas = Vec::new();
+        let mut chosen = BTreeMap::new();
         for &address in &ring {
             let progress = self.arenas.entry(address).or_default();
             if progress.is_settled() {
@@ -220,10 +213,20 @@ impl Reader {
             if busy && progress.best.as_ref().is_some_and(|(best, _)| best.fault.is_none()) {
                 continue;
             }
+            chosen.insert(address, (fields, busy));
+        }
+        let tcaches_settled = self.tcaches.is_settled();
+        let walks = self.arenas.iter_mut().filter(|(address, _)| chosen.contains_key(address));
+        let walks = walks.filter_map(|(_, progress)| progress.expected.as_mut());
+        Expected::read_all(live, walks.chain(self.tcaches.expected.as_mut().filter(|_| !tcaches_settled)));
+
+        let (mut arenas, deadline) = (Vec::new(), deadline());
+        for (address, (fields, busy)) in chosen {
+            let progress = self.arenas.entry(address).or_default();
             let mut arena = Arena::outline(live, allocator, &params, &fields);
             arena.free = std::mem::take(&mut progress.room);
             arena.free.clear();
-            let mut headers = progress.headers(live).until(deadline());
+            let mut headers = Headers::expecting(live, progress.expected.as_ref()).until(deadline);
             arena.read_lists(allocator, &fields, &mut headers);
             arenas.push((arena, busy, headers.gave_up));
         }
@@ -231,8 +234,9 @@ impl Reader {
         if first && self.slot.is_none() && live.threads().iter().all(|thread| thread.robust_list.is_none()) {
             self.slot = Slot::find(live, &allocator.layout, &params, &ring);
         }
-        let slot = self.slot.filter(|_| !self.tcaches.is_settled());
-        let tcaches = slot.map(|slot| slot.read(live, allocator, &params, &mut self.tcaches.headers(live)));
+        let slot = self.slot.filter(|_| !tcaches_settled);
+        let mut headers = Headers::expecting(live, self.tcaches.expected.as_ref());
+        let tcaches = slot.map(|slot| slot.read(live, allocator, &params, &mut headers));
         let calm = tcaches.as_ref().is_some_and(|caches| caches.fault.is_some()) && is_calm(live);
         (self.params, self.ring) = (params, ring);
         Ok(Pass { arenas, tcaches, calm })

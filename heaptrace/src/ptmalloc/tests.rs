@@ -245,7 +245,8 @@ proptest! {
         let fake = Fake::new(layout, form, masked, &plan);
         let chunks = || fake.chunks.iter().map(|chunk| chunk.0);
         let mut expected = Expected::new(chunks().step_by(2).chain(guesses.iter().copied()));
-        let mut headers = Headers::expecting(&fake, &mut expected);
+        Expected::read_all(&fake, [&mut expected].into_iter());
+let mut headers = Headers::expecting(&fake, Some(&expected));
         for at in chunks().chain(guesses) {
             let real = [1, 2, 3].map(|index| fake.word(at + index * layout.word()));
             prop_assert_eq!(headers.get(at), real.iter().all(Option::is_some).then(|| real.map(Option::unwrap)));

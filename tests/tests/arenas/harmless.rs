@@ -10,9 +10,12 @@ use crate::{Target, number, program};
 
 /// The target's threads keep each arena's bytes in use within 8 KiB below where they began. A list
 /// that is caught mid-update lacks a free chunk, and so breaks that.
-fn read_while_churning(threads: usize, readings: usize) -> Result<()> {
+fn read_while_churning(threads: usize, polite: bool, readings: usize) -> Result<()> {
     let mut command = program().command()?;
-    let mut target = Target::start(command.env("MALLOC_ARENA_MAX", "32"), &[&format!("churn {threads}")])?;
+    let mut target = Target::start(
+        command.env("MALLOC_ARENA_MAX", "32"),
+        &[&format!("churn {threads} {}", u8::from(polite))],
+    )?;
     let used = |arena: &Value| number(&arena["used_bytes"]);
     let quiet: Vec<u64> = target.reading()?["arenas"].as_array().unwrap().iter().map(used).collect();
     assert_eq!(quiet.len(), threads + 1);
@@ -38,7 +41,10 @@ fn read_while_churning(threads: usize, readings: usize) -> Result<()> {
     }
     watch.finish()?.success()?;
     assert_eq!(seen, readings);
-    assert!(2 * exact > readings * quiet.len(), "only {exact} arenas were exact in {readings} readings");
+    assert!(
+        exact > if polite { readings * quiet.len() / 2 } else { readings / 2 },
+        "only {exact} arenas were exact in {readings} readings"
+    );
 
     // The target aborts if a block has changed or a signal was lost.
     target.0.signal(libc::SIGUSR2)?;
@@ -48,12 +54,17 @@ fn read_while_churning(threads: usize, readings: usize) -> Result<()> {
 
 #[test]
 fn a_thousand_readings_of_sixteen_busy_threads() -> Result<()> {
-    read_while_churning(16, if in_guest() { 5 } else { 1000 })
+    read_while_churning(16, true, if in_guest() { 5 } else { 1000 })
+}
+
+#[test]
+fn host_only_threads_that_are_preempted_with_their_locks_held() -> Result<()> {
+    read_while_churning(16, false, 10)
 }
 
 #[test]
 fn a_busy_process_with_one_thread_takes_no_locks() -> Result<()> {
-    read_while_churning(0, if in_guest() { 20 } else { 300 })
+    read_while_churning(0, false, if in_guest() { 20 } else { 300 })
 }
 
 #[test]
