@@ -8,6 +8,7 @@ mod objects;
 mod progress;
 mod report;
 pub mod report_args;
+mod resident;
 mod scan;
 mod signals;
 mod status_line;

@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::report_args::ReportArgs;
+use super::resident::{Start, fall_back};
 use super::signals::Signals;
 use super::status_line::{StatusLine, announcement};
 use super::{say, usage_error};
@@ -45,8 +46,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let (scope, child) = args.scope.prepare()?;
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(child)?;
-        let tracer = Tracer::start(options, &scope)?;
-        let reported = trace(&args, &tracer, &scope, &mut signals, &mut output).await;
+        let (tracer, start) = match Start::during(&scope, || Tracer::start(options, &scope)) {
+            Ok(started) => started,
+            Err(error) => return fall_back(error, &scope, &args.report),
+        };
+        let reported = trace(&args, &tracer, &scope, &start, &mut signals, &mut output).await;
         let closed = tracer.close().await;
         if signals.command_is_running() {
             say("The trace is over; waiting for the command to end.");
@@ -61,6 +65,7 @@ async fn trace(
     args: &Args,
     tracer: &Tracer,
     scope: &Scope,
+    start: &Start,
     signals: &mut Signals,
     output: &mut Output,
 ) -> Result<()> {
@@ -84,7 +89,7 @@ async fn trace(
             _ = tracer.ended() => break,
             () = reach(next_report) => {
                 let due = next_report.zip(args.interval).map(|(last, interval)| last + interval);
-                let profile = tracer.profile(args.report.min_age()).await?;
+                let profile = start.profile(tracer, args.report.min_age()).await?;
                 progress.erase();
                 output.write(&profile, previous.as_ref())?;
                 previous = Some(profile);
@@ -101,7 +106,7 @@ async fn trace(
     let last = status.borrow().clone();
     progress.show(&last);
     drop(progress);
-    output.write(&tracer.profile(args.report.min_age()).await?, previous.as_ref())
+    output.write(&start.profile(tracer, args.report.min_age()).await?, previous.as_ref())
 }
 
 /// With no time, it waits for ever.

@@ -29,6 +29,7 @@ impl Profile {
     pub(super) fn begin_difference(&mut self, now: &Self, base: &Self) {
         self.view.base = Some(base.totals);
         self.view.omitted.clear();
+        self.resident.clear();
         self.view.highlights = Highlights::default();
         self.totals = Totals::zero(self.tracked_frees);
         (self.estimate, self.history, self.peak, self.sizes) = (None, None, None, Vec::new());

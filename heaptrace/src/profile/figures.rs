@@ -185,6 +185,7 @@ impl Profile {
             view: self.view.clone(),
             history: self.history.clone(),
             sizes: self.sizes.clone(),
+            resident: self.resident.clone(),
             sites: Vec::new(),
             ..*self
         }

@@ -8,6 +8,7 @@ mod group;
 mod highlights;
 mod history;
 pub(crate) mod load;
+mod resident;
 mod select;
 #[cfg(test)]
 pub(crate) mod testing;
@@ -23,6 +24,7 @@ pub(crate) use distribution::{age_bucket, size_bucket};
 pub use figures::{Change, Metric};
 pub use highlights::{Highlight, Highlights};
 pub use history::{History, Peak, Trend};
+pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
 
 /// The version of the JSON form that this build writes.
@@ -62,6 +64,9 @@ pub struct Profile {
     /// Every allocation, by size.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sizes: Vec<Bucket>,
+    /// For each process that was named and still ran at the end.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub resident: Vec<ResidentChange>,
     #[serde(deserialize_with = "load::sites")]
     pub sites: Vec<Site>,
 }

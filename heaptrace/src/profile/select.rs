@@ -161,6 +161,7 @@ impl Selection {
             shown.view.cut(&mut shown.sites, keep, Reason::Percentage);
         }
         shown.view.cut(&mut shown.sites, self.max_entries.unwrap_or(usize::MAX), Reason::MaxEntries);
+        shown.sum_listed_sites();
         shown
     }
 

@@ -6,6 +6,7 @@
 mod arena;
 mod code;
 mod find;
+mod glance;
 mod headers;
 mod heap;
 mod layout;
@@ -20,6 +21,7 @@ mod tcache;
 mod tests;
 mod verdict;
 
+pub(crate) use glance::Glance;
 pub(crate) use heap::{Heap, State};
 pub(crate) use resident::{Kind, Outside, Resident};
 pub(crate) use statistics::{Options, Statistics};

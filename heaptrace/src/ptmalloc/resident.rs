@@ -30,6 +30,8 @@ pub(crate) struct Resident {
     pub trimmable_bytes: u64,
     /// Not resident, and so not in `bytes`.
     pub swapped_bytes: u64,
+    /// malloc's, but not found. What is resident of it counts as outside malloc.
+    pub unlocated_bytes: u64,
     /// The mappings outside malloc, the largest first.
     #[serde(skip)]
     pub outside: Vec<Outside>,
@@ -95,7 +97,9 @@ impl Resident {
             Search { memory: live, layout, params, arenas: &arenas, worth_reading, deadline: Some(deadline) };
         let (regions, notes) = search.run();
 
-        let mut split = Self::default();
+        let located: u64 = regions.iter().map(|region| region.range.end - region.range.start).sum();
+        let taken = params.mmapped_bytes + arenas.iter().map(|arena| arena.system_bytes).sum::<u64>();
+        let mut split = Self { unlocated_bytes: taken.saturating_sub(located), ..Self::default() };
         let runs = split.share_out(live, &pagemap, &regions).context("cannot read its smaps and pagemap")?;
         for (index, arena) in arenas.iter().enumerate() {
             let own = regions.iter().filter(|region| region.arena == Some(index));

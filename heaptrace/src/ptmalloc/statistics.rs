@@ -17,6 +17,7 @@ use crate::memory::{Live, Memory};
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
+const SHORTEST_SEARCH: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Options {
@@ -88,6 +89,8 @@ pub(crate) struct Tcache {
 pub(crate) struct ArenaFigures {
     pub address: u64,
     pub exact: bool,
+    /// Every list was read to its end.
+    pub whole: bool,
     /// Threads that allocate from it. glibc counts them from 2.23.
     pub threads: Option<u64>,
     pub system_bytes: u64,
@@ -136,7 +139,9 @@ impl Statistics {
         let allocator = find(live).or_else(|_| find(live))?;
         let snapshot = Snapshot::of_process(live, allocator, options.stop, options.deadline)?;
         let mut statistics = Self::new(live, &snapshot);
-        let deadline = options.deadline.unwrap_or_else(|| Instant::now() + LONGEST_SEARCH);
+        let deadline = options
+            .deadline
+            .map_or(Instant::now() + LONGEST_SEARCH, |end| end.max(Instant::now() + SHORTEST_SEARCH));
         match live.refresh().and_then(|()| Resident::measure(live, &snapshot, deadline)) {
             Ok((resident, notes)) => {
                 for (arena, (all, free)) in statistics.arenas.iter_mut().zip(&resident.arenas) {
@@ -221,6 +226,7 @@ impl ArenaFigures {
         Self {
             address: arena.address,
             exact,
+            whole: arena.fault.is_none(),
             threads: arena.threads,
             system_bytes: arena.system_bytes,
             peak_bytes: arena.peak_bytes,

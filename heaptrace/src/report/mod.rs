@@ -6,7 +6,8 @@ mod folded;
 mod html;
 pub mod input;
 mod pprof;
-pub(crate) mod summary;
+pub(crate) mod resident;
+mod summary;
 mod svg;
 mod text;
 

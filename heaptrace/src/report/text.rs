@@ -31,6 +31,10 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
         page.site(index + 1, site)?;
     }
     page.findings()?;
+    for change in profile.resident.iter().take(PROCESSES) {
+        page.line("")?;
+        super::resident::lines(profile, change).iter().try_for_each(|line| page.line(line))?;
+    }
     page.footer()?;
     page.out.flush()
 }

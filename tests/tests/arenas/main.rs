@@ -6,6 +6,7 @@ mod figures;
 mod harmless;
 mod refusals;
 mod resident;
+mod trace;
 
 use std::process::Command;
 

@@ -1,0 +1,54 @@
+//! A process's resident memory at the start of a trace and at its end.
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ResidentChange {
+    pub pid: u32,
+    pub start: Resident,
+    pub end: Resident,
+    /// The live bytes of this process's sites in the profile. [`super::Selection::apply`] fills it.
+    pub listed_live_bytes: Option<u64>,
+}
+
+/// Pages in memory, not requested bytes. The parts that are known add up to `bytes`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Resident {
+    pub bytes: u64,
+    /// Mapped files and shared memory. They are part of what is outside malloc.
+    pub file_bytes: u64,
+    /// `None`, like the next two, if the allocator is not glibc's or could not be read in time.
+    pub outside_malloc_bytes: Option<u64>,
+    /// `None`, like the next, also if the lists of free chunks were too long or kept changing.
+    pub in_use_bytes: Option<u64>,
+    pub held_free_bytes: Option<u64>,
+    /// The process ran while it was read.
+    pub approximate: bool,
+}
+
+impl Resident {
+    /// A process that has yet to start.
+    pub(crate) const NOTHING: Self = Self {
+        bytes: 0,
+        file_bytes: 0,
+        outside_malloc_bytes: Some(0),
+        in_use_bytes: Some(0),
+        held_free_bytes: Some(0),
+        approximate: false,
+    };
+}
+
+impl super::Profile {
+    pub(super) fn sum_listed_sites(&mut self) {
+        for change in &mut self.resident {
+            let live = self
+                .sites
+                .iter()
+                .filter(|site| site.pid == change.pid)
+                .filter_map(|site| site.totals.live_bytes);
+            change.listed_live_bytes = self.tracked_frees.then(|| live.fold(0, u64::saturating_add));
+        }
+    }
+}

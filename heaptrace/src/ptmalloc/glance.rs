@@ -1,0 +1,77 @@
+//! The split of resident memory for a trace's report: never with a stop, and always in time.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Receiver};
+use std::time::{Duration, Instant};
+
+use super::statistics::{Options, Statistics};
+use crate::memory::Live;
+use crate::profile::Resident;
+use crate::target::process::live_directory;
+
+/// Each takes a thread. Further processes get the kernel's figures alone.
+const MOST_READ: usize = 8;
+
+/// Readings that are under way.
+pub(crate) struct Glance {
+    /// The kernel's figures at first, and then the better ones that arrive.
+    known: BTreeMap<u32, Resident>,
+    readings: Receiver<(u32, Resident)>,
+    deadline: Instant,
+}
+
+impl Glance {
+    /// Starts to read the processes. [`Glance::finish`] waits until `limit` from now at most.
+    pub fn start(pids: impl IntoIterator<Item = u32>, limit: Duration) -> Self {
+        let begun = Instant::now();
+        let known: BTreeMap<_, _> =
+            pids.into_iter().filter_map(|pid| Some((pid, from_kernel(pid)?))).collect();
+        let (send, readings) = mpsc::channel();
+        for &pid in known.keys().take(MOST_READ) {
+            let send = send.clone();
+            // The walks get half of the time. The kernel's walk over the pages cannot be cut short.
+            let read =
+                move || from_allocator(pid, begun + limit / 2).map(|resident| send.send((pid, resident)));
+            drop(std::thread::Builder::new().name("resident".into()).spawn(read));
+        }
+        Self { known, readings, deadline: begun + limit }
+    }
+
+    /// A process that has exited is left out.
+    pub fn finish(mut self) -> BTreeMap<u32, Resident> {
+        while let Ok((pid, resident)) =
+            self.readings.recv_timeout(self.deadline.saturating_duration_since(Instant::now()))
+        {
+            self.known.insert(pid, resident);
+        }
+        self.known
+    }
+}
+
+fn from_kernel(pid: u32) -> Option<Resident> {
+    let statm = std::fs::read_to_string(live_directory(pid)?.join("statm")).ok()?;
+    let page_size = rustix::param::page_size() as u64;
+    let mut sizes = statm.split(' ').skip(1).map(|pages| Some(pages.parse::<u64>().ok()? * page_size));
+    let (bytes, file_bytes) = (sizes.next()??, sizes.next()??);
+    (bytes > 0).then_some(Resident { bytes, file_bytes, ..Resident::default() })
+}
+
+fn from_allocator(pid: u32, deadline: Instant) -> Option<Resident> {
+    let options = Options { stop: false, params_offset: None, deadline: Some(deadline) };
+    let statistics = Statistics::of_process(&mut Live::open(pid).ok()?, options).ok()?;
+    // What was not located would pass for memory outside malloc.
+    let split = statistics.resident.filter(|split| split.unlocated_bytes <= split.bytes / 100)?;
+    // glibc's malloc is there but idle, so the program has another.
+    if statistics.total_bytes == 0 && split.anonymous_bytes > 1 << 20 {
+        return None;
+    }
+    let whole = statistics.arenas.iter().all(|arena| arena.whole);
+    Some(Resident {
+        bytes: split.bytes,
+        file_bytes: split.file_bytes,
+        outside_malloc_bytes: Some(split.outside_bytes()),
+        in_use_bytes: whole.then_some(split.in_use_bytes),
+        held_free_bytes: whole.then_some(split.held_free_bytes),
+        approximate: !statistics.exact,
+    })
+}
