@@ -15,6 +15,7 @@ use super::stop::{Stop, already_traced};
 use super::tasks::{self, Status, Waiting};
 use super::{Cpu, Machine, Memory, Thread};
 use crate::target::maps::{self, Mapping};
+use crate::target::process;
 
 /// The most pieces that one `process_vm_readv` takes.
 const IOV_MAX: usize = 1024;
@@ -162,7 +163,7 @@ impl Live {
     }
 
     fn tids(&self) -> Result<Vec<u32>> {
-        let tids = tasks::list(self.pid).ok().filter(|_| tasks::start_time(self.pid) == self.started);
+        let tids = Some(process::threads(self.pid)).filter(|_| tasks::start_time(self.pid) == self.started);
         tids.with_context(|| format!("process {} has exited", self.pid))
     }
 

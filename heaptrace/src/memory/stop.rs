@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::tasks::{self, Status};
+use super::tasks::Status;
 use super::{Cpu, Machine, Thread};
+use crate::target::process;
 
 /// How long the threads that have stopped may be kept waiting for the others.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -90,9 +91,8 @@ fn stop_all(
     let mut threads = Vec::new();
     // A thread may start another before it stops, so go on until a listing shows no new one.
     loop {
-        let listed = tasks::list(pid).with_context(|| format!("process {pid} has exited"))?;
         let mut seized = Vec::new();
-        for tid in listed.into_iter().filter(|tid| seen.insert(*tid)) {
+        for tid in process::threads(pid).into_iter().filter(|tid| seen.insert(*tid)) {
             match request(libc::PTRACE_SEIZE as _, tid, 0, std::ptr::null_mut()) {
                 Ok(()) => seized.push(tid),
                 Err(error) => {
@@ -176,7 +176,7 @@ fn request(kind: u32, tid: u32, address: usize, data: *mut libc::c_void) -> io::
 /// An `exec` waits until its tracer has collected the threads that it killed, and a seize waits for
 /// the `exec`. Collecting them from another thread breaks that circle.
 fn reap_threads(pid: u32) {
-    for tid in tasks::list(pid).unwrap_or_default().into_iter().filter(|tid| *tid != pid) {
+    for tid in process::threads(pid).into_iter().filter(|tid| *tid != pid) {
         if Status::of(pid, tid).is_none() {
             // SAFETY: a null status pointer is allowed.
             unsafe { libc::waitpid(tid as libc::pid_t, std::ptr::null_mut(), libc::WNOHANG | libc::__WALL) };

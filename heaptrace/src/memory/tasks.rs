@@ -1,15 +1,9 @@
 //! What `/proc` tells about threads without disturbing them.
 
-use std::io;
 use std::path::PathBuf;
 
 pub(super) fn directory(pid: u32, tid: u32) -> PathBuf {
     format!("/proc/{pid}/task/{tid}").into()
-}
-
-pub(super) fn list(pid: u32) -> io::Result<Vec<u32>> {
-    let entries = std::fs::read_dir(format!("/proc/{pid}/task"))?;
-    Ok(entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect())
 }
 
 /// Two equal readings of a thread that is not running prove that it did not run in between.

@@ -118,6 +118,7 @@ impl Verdict {
         }
         let mut next_steps = steps(part, statistics);
         if part != Part::HeldFree && split.held_free_bytes > (split.bytes / 4).max(4 << 20) {
+            summary += &format!(" Another {} is {}.", bytes(split.held_free_bytes), Part::HeldFree.meaning());
             next_steps.extend(steps(Part::HeldFree, statistics));
         }
         Self { part: Some(part), summary, next_steps }
