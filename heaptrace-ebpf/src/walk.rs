@@ -51,8 +51,13 @@ pub fn attach_stack(traced: &mut Traced) {
 extern "C" fn step(_: u32, thread: &mut &mut Thread) -> i64 {
     let Thread { record, window, window_start, .. } = &mut **thread;
     let head = &mut record.head;
-    let pc = head.registers.pc;
-    record.frames[head.depth as usize % MAX_FRAMES] = pc;
+    // A stack is often the last one again. Going on with the old copy of an equal address lets the
+    // processor look up this frame's rule before it has finished reading the previous frame.
+    let slot = &mut record.frames[head.depth as usize % MAX_FRAMES];
+    if load(slot) != head.registers.pc {
+        *slot = head.registers.pc;
+    }
+    let pc = load(slot);
     head.depth += 1;
     head.hash = mix(head.hash, pc);
 
