@@ -32,6 +32,8 @@ pub struct Config {
     pub by_cgroup: u32,
     /// The inode of heaptrace's pid namespace, or zero for the host's.
     pub pid_namespace: u32,
+    /// The probes are on a custom pool.
+    pub pool: u32,
     pub debug: u32,
     pub offsets: Offsets,
 }
@@ -55,7 +57,6 @@ pub struct Offsets {
     pub pid_level: u32,
     pub pid_numbers: u32,
     pub namespace_inode: u32,
-    pub padding: u32,
 }
 
 /// The values of [`Control::recording`].

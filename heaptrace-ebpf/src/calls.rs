@@ -9,7 +9,7 @@ use heaptrace_common::rule::Registers;
 use heaptrace_common::sampling::next_distance;
 use heaptrace_common::state::recording;
 
-use crate::maps::{self, NO_PROGRAMS, RECORDED, config, load};
+use crate::maps::{self, NO_PROGRAMS, POOL_CALLS, RECORDED, config, load};
 use crate::thread::{Pending, Thread, Traced};
 use crate::{arch, kernel, walk};
 
@@ -178,6 +178,9 @@ fn remember(traced: &mut Traced, address: u64) {
 #[inline(never)]
 fn free(traced: &mut Traced, cookie: Cookie) {
     let address = argument(traced.thread, cookie.block(), 0);
+    if traced.thread.open_call.inner_result == address {
+        traced.thread.open_call.inner_result = 0;
+    }
     if !forget(traced, address) {
         return;
     }
@@ -232,7 +235,12 @@ fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
     let with_return_probe = cookie.is(Role::Alloc);
     let open = &traced.thread.open_call;
     let replaces_open_call = !with_return_probe && open.sp != 0 && open.generation == generation;
-    if replaces_open_call && open.inner_result == 0 && sp >= open.sp && cookie == open.cookie {
+    if config!(pool) == 0
+        && replaces_open_call
+        && open.inner_result == 0
+        && sp >= open.sp
+        && cookie == open.cookie
+    {
         count_unfinished();
     }
     *if with_return_probe { &mut traced.thread.call } else { &mut traced.thread.open_call } = Pending {
@@ -248,12 +256,43 @@ fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
         set_aside: set_aside.into(),
         accepted: decide_now.into(),
     };
+    if config!(pool) != 0 {
+        park(traced);
+    }
     with_return_probe
+}
+
+/// A pool may switch stacks, and come back on any thread, so its calls wait in a table.
+#[inline(always)]
+fn park(traced: &mut Traced) {
+    let call = &traced.thread.open_call;
+    let key = call.sp ^ traced.process.seed;
+    if maps::borrow(POOL_CALLS.get_ptr_mut(key)).is_some_and(|earlier| earlier.cookie == call.cookie) {
+        count_unfinished();
+    }
+    if POOL_CALLS.insert(key, call, 0).is_err() {
+        maps::count_loss(traced.control);
+    }
+}
+
+/// Makes the pool's call that began with this stack pointer, if any, the thread's open call.
+#[inline(always)]
+fn unpark(traced: &mut Traced) {
+    let key = traced.thread.record.head.registers.sp ^ traced.process.seed;
+    let open = &mut traced.thread.open_call;
+    open.sp = 0;
+    if let Some(parked) = maps::borrow(POOL_CALLS.get_ptr_mut(key)) {
+        *open = Pending { inner_result: open.inner_result, ..*parked };
+        let _ = POOL_CALLS.remove(key);
+    }
 }
 
 /// Matches a return, or a return instruction, with the call that it ends.
 #[inline(always)]
 fn leave(traced: &mut Traced, by_return_probe: bool, result: u64) {
+    if config!(pool) != 0 {
+        unpark(traced);
+    }
     let thread = &mut *traced.thread;
     let at = &mut thread.record.head.registers;
     if !by_return_probe {

@@ -8,7 +8,7 @@ use heaptrace_common::event::Header;
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS};
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
-use crate::thread::Thread;
+use crate::thread::{Pending, Thread};
 
 // SAFETY: `Config` is plain integers.
 #[unsafe(no_mangle)]
@@ -45,6 +45,9 @@ pub static SENT: Array<u64> = Array::with_max_entries(SENT_SLOTS, 0);
 /// The live blocks of a selective trace, each under its address xor its process's seed.
 #[map]
 pub static RECORDED: HashMap<u64, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+/// The calls of a custom pool that have yet to return, each under its stack pointer xor the seed.
+#[map]
+pub static POOL_CALLS: HashMap<u64, Pending> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
 #[map]
 pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 /// Stays empty; see `calls::allocator_call`.

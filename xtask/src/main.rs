@@ -4,6 +4,7 @@ mod bench;
 mod cache;
 mod cargo;
 mod debian;
+mod demo;
 mod glibc;
 mod guest;
 mod probes;
@@ -18,6 +19,8 @@ use clap::Parser;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask", about)]
 enum Task {
+    /// Build heaptrace, and trace a bundled program that leaks
+    Demo,
     /// Install the Debian packages that a job needs
     Setup(setup::Args),
     /// Install what tests need, then run the unit tests and the end-to-end tests
@@ -35,6 +38,7 @@ enum Task {
 
 fn main() -> ExitCode {
     let outcome = match Task::parse() {
+        Task::Demo => demo::run(),
         Task::Setup(args) => setup::run(args),
         Task::Guest(task) => guest::run(task),
         Task::Test(args) => test::run(args),

@@ -26,7 +26,6 @@ pub fn offsets() -> Result<Offsets> {
         pid_level: btf.offset("pid", "level")?,
         pid_numbers: btf.offset("pid", "numbers")?,
         namespace_inode: btf.offset("pid_namespace", "ns.inum")?,
-        padding: 0,
     })
 }
 

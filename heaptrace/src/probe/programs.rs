@@ -23,6 +23,7 @@ use super::sys::{SharedWords, bpf_create};
 pub const UPROBE_SESSION: u32 = 57;
 /// At the default sampling rate these stand for over a hundred gigabytes.
 const RECORDED_BLOCKS: u32 = 1 << 18;
+const POOL_CALLS: u32 = 1 << 16;
 
 fn object() -> &'static [u8] {
     cfg_select! {
@@ -79,6 +80,7 @@ impl Programs {
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
             .map_max_entries("EVENTS", ring_bytes)
             .map_max_entries("RECORDED", if config.selective != 0 { RECORDED_BLOCKS } else { 1 })
+            .map_max_entries("POOL_CALLS", if config.pool != 0 { POOL_CALLS } else { 1 })
             .load(object())
             .map_err(refused)?;
         let log = if config.debug != 0 {

@@ -89,6 +89,7 @@ impl Options {
             track_free: self.track_free.into(),
             selective: self.is_selective().into(),
             detailed: self.detailed.into(),
+            pool: (!self.pool.allocate.is_empty()).into(),
             follow_forks: self.follow_forks.into(),
             system_wide: scope.is_system_wide().into(),
             pid_namespace: crate::probe::host::pid_namespace(),
