@@ -287,6 +287,13 @@ fn map_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
 /// The kernel would not take part of the tracer.
 pub(super) fn refused(error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
+    let has_no_bpf = |cause: &(dyn std::error::Error + 'static)| {
+        cause.downcast_ref::<std::io::Error>().is_some_and(|cause| cause.raw_os_error() == Some(libc::ENOSYS))
+    };
+    if error.chain().any(has_no_bpf) {
+        let problem = "this kernel has no BPF, or a sandbox hides it; use a kernel with CONFIG_BPF_SYSCALL=y, or `heaptrace arenas`";
+        return Unavailable(problem.into()).into();
+    }
     Unavailable(format!(
         "the kernel refused the probes ({error:#}); run heaptrace as root on the host or in a privileged \
          container, and see `heaptrace doctor`"
