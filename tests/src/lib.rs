@@ -19,8 +19,10 @@
 
 mod browser;
 pub mod cores;
+pub mod counted;
 pub mod guest;
 mod process;
+pub mod profile;
 mod program;
 mod stream;
 mod trace;

@@ -1,0 +1,33 @@
+// with_seccomp no-bpf|no-probe-calls PROGRAM [ARGS]: runs the program under a system call filter.
+//
+// `no-bpf` makes the kernel look as if it had no BPF. `no-probe-calls` kills the process at the calls by
+// which x86_64 enters and leaves probes, as the filter of a container that does not know them might.
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <stddef.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { URETPROBE = 335, UPROBE = 336 };
+
+int main(int argc, char **argv) {
+    if (argc < 3)
+        return 2;
+    int no_bpf = !strcmp(argv[1], "no-bpf");
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, no_bpf ? SYS_bpf : URETPROBE, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, no_bpf ? SYS_bpf : UPROBE, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, no_bpf ? SECCOMP_RET_ERRNO | ENOSYS : SECCOMP_RET_KILL_PROCESS),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};
+    if (prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 && prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) == 0)
+        execv(argv[2], argv + 2);
+    perror("with_seccomp");
+    return 70;
+}

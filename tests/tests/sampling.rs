@@ -1,0 +1,71 @@
+//! Sampled figures are close to the truth, and say how close. Each site here expects at least 1,600
+//! samples, so a correct sampler misses the 15% less than once in ten thousand runs.
+
+use anyhow::Result;
+use heaptrace_tests::Trace;
+use heaptrace_tests::counted::{Attach, Books, start};
+
+fn check(scenario: &str, rounds: &str, sampling: [&str; 2]) -> Result<()> {
+    let mut target = start("sampled.c", &[scenario, rounds])?;
+    let (books, profile) = Attach::Best.watch(&mut target, &["--track-free", sampling[0], sampling[1]])?;
+    assert!(profile.lost_events == 0 && profile.json["capture"]["sampling"].is_object(), "{profile}");
+    for (name, entry) in &books.sites {
+        let (truth, estimate) = (entry.totals, profile.totals_through(name));
+        let error = |field: &str| {
+            let errors = profile.through(name).flat_map(|site| site.json["estimate"][field].as_f64());
+            errors.map(|error| error * error).sum::<f64>().sqrt()
+        };
+        for (field, truth, estimate) in [
+            ("alloc_bytes_error", truth.bytes, estimate.bytes),
+            ("alloc_count_error", truth.count, estimate.count),
+            ("live_bytes_error", truth.live_bytes.unwrap_or(0), estimate.live_bytes.unwrap_or(0)),
+            ("live_count_error", truth.live_count.unwrap_or(0), estimate.live_count.unwrap_or(0)),
+        ] {
+            let (miss, error, allowed) = (truth.abs_diff(estimate) as f64, error(field), truth as f64 * 0.15);
+            let seen = format!("{name}: {estimate} for {truth}, with {field} {error}\n{profile}");
+            assert!(miss <= 6.0 * error + 1.0 && error <= allowed / 2.0, "{seen}");
+            assert!(miss <= allowed, "{seen}");
+        }
+    }
+    let samples: u64 = profile.sites.iter().flat_map(|site| site.json["estimate"]["samples"].as_u64()).sum();
+    assert!(samples > 1000 && samples < books.totals().count / 3, "{samples} samples\n{profile}");
+    Ok(())
+}
+
+#[test]
+fn every_nth_call_of_a_periodic_program() -> Result<()> {
+    check("periodic", "32000", ["--only-nth", "20"])
+}
+
+#[test]
+fn bytes_of_a_periodic_program() -> Result<()> {
+    check("periodic", "32000", ["--sample-bytes", "4k"])
+}
+
+#[test]
+fn host_only_every_nth_call_of_mixed_sizes() -> Result<()> {
+    check("mixed", "150000", ["--only-nth", "4"])
+}
+
+#[test]
+fn host_only_bytes_of_mixed_sizes() -> Result<()> {
+    check("mixed", "200000", ["--sample-bytes", "8k"])
+}
+
+#[test]
+fn one_in_one_is_exact() -> Result<()> {
+    let mut target = start("exact_calls.c", &["functions"])?;
+    let (books, profile) = Attach::Best.watch(&mut target, &["--track-free", "--only-nth", "1"])?;
+    books.check(&profile)
+}
+
+#[test]
+fn the_text_marks_estimates() -> Result<()> {
+    let mut target = start("sampled.c", &["periodic", "1000"])?;
+    let trace = Trace::attach(target.pid(), &["--track-free", "--sample-bytes", "4k"])?;
+    Books::after_work(&mut target)?;
+    let report = trace.stop()?.success()?.stdout;
+    let headline = report.lines().next().unwrap_or_default();
+    assert!(headline.contains('~') && headline.contains('±') && report.contains("estimates"), "{report}");
+    Ok(())
+}

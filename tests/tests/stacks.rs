@@ -1,0 +1,122 @@
+//! Whole stacks with no frame pointers, through frames that are hard to walk.
+
+use anyhow::Result;
+use heaptrace_tests::counted::{Attach, program, ready, start};
+use heaptrace_tests::in_guest;
+use heaptrace_tests::profile::{Profile, Site};
+
+const PROGRAM: &str = "stack_shapes.c";
+
+/// The functions of the program itself, without libc's.
+fn own_functions(site: &Site) -> Vec<&str> {
+    let own = site
+        .frames()
+        .iter()
+        .filter(|frame| frame["module"].as_str().is_some_and(|path| path.ends_with("/stack_shapes")));
+    own.map(|frame| frame["function"].as_str().unwrap_or("?")).collect()
+}
+
+/// One call path is one site. A stack may fall short for 1% of the calls, but is never wrong.
+#[track_caller]
+fn assert_one_path(profile: &Profile, expected: &[&str]) {
+    assert!(profile.complete_share() >= 0.99, "{profile}");
+    assert_eq!(profile.sites.iter().filter(|site| site.complete).count(), 1, "{profile}");
+    for site in &profile.sites {
+        let functions = own_functions(site);
+        assert!(
+            if site.complete { functions == expected } else { expected.starts_with(&functions) },
+            "{profile}"
+        );
+    }
+}
+
+fn check_path(scenario: &str, inner: &[&str]) -> Result<()> {
+    let profile = Attach::Best.check_exact(PROGRAM, &[scenario, "1000"])?;
+    assert_one_path(&profile, &[inner, &["play", "main", "_start"]].concat());
+    Ok(())
+}
+
+#[test]
+fn frames_of_megabytes() -> Result<()> {
+    check_path("huge-frames", &["leaf", "large", "vast", "repeat", "huge_frames"])
+}
+
+#[test]
+fn frames_that_vary_in_size_or_realign_the_stack() -> Result<()> {
+    check_path("dynamic-frames", &["leaf", "variable", "realigned", "both", "repeat", "dynamic_frames"])
+}
+
+#[test]
+fn a_signal_handler_leads_on_to_the_interrupted_code() -> Result<()> {
+    check_path("signal", &["leaf", "handler", "interrupted", "repeat", "signals"])
+}
+
+#[test]
+fn so_does_one_on_a_stack_of_its_own() -> Result<()> {
+    check_path("signal-stack", &["leaf", "handler", "interrupted", "repeat", "signals"])
+}
+
+#[test]
+fn a_burst_in_several_threads_is_one_complete_site() -> Result<()> {
+    let profile =
+        Attach::Best.check_exact(PROGRAM, &["threads", if in_guest() { "2000" } else { "20000" }])?;
+    assert_one_path(&profile, &["leaf", "in_thread", "crew_member"]);
+    Ok(())
+}
+
+#[test]
+fn thousands_of_stacks_stay_apart() -> Result<()> {
+    let bits = if in_guest() { 10 } else { 14 };
+    let profile = Attach::Best.check_exact(PROGRAM, &["maze", &bits.to_string()])?;
+    assert!(profile.complete_share() >= 0.99, "{profile}");
+    for site in profile.sites.iter().filter(|site| site.complete) {
+        let turns = (0..=bits).map(|bit| if site.min_size >> bit & 1 == 1 { "one" } else { "zero" });
+        assert!(site.totals.count == 1 && site.functions[1..=bits + 1].iter().eq(turns), "{site}");
+    }
+    Ok(())
+}
+
+fn descend(levels: usize, args: &[&str]) -> Result<Profile> {
+    let (books, profile) = Attach::Best.watch(&mut start(PROGRAM, &["deep", &levels.to_string()])?, args)?;
+    books.with_live(None).check(&profile)?;
+    Ok(profile)
+}
+
+#[track_caller]
+fn assert_cut_at(profile: &Profile, depth: usize) {
+    let [site] = &profile.sites[..] else { panic!("{profile}") };
+    assert!(site.functions.len() == depth && !site.complete && site.json["incomplete"] == "depth", "{site}");
+}
+
+#[test]
+fn a_stack_is_cut_at_64_frames_unless_more_are_asked_for() -> Result<()> {
+    assert_cut_at(&descend(100, &[])?, 64);
+    assert_cut_at(&descend(100, &["--stack-depth", "1"])?, 1);
+    let expected = [&["leaf"], &["descend"; 100][..], &["deep", "play", "main", "_start"]].concat();
+    assert_one_path(&descend(100, &["--stack-depth", "128"])?, &expected);
+    Ok(())
+}
+
+#[test]
+fn a_stack_that_just_fits_is_complete() -> Result<()> {
+    let depth = descend(5, &[])?.sites[0].functions.len();
+    let fitting = descend(5, &["--stack-depth", &depth.to_string()])?;
+    assert_eq!(fitting.complete_share(), 1.0, "{fitting}");
+    assert_cut_at(&descend(5, &["--stack-depth", &(depth - 1).to_string()])?, depth - 1);
+    Ok(())
+}
+
+#[test]
+fn a_walk_by_frame_pointers_is_never_called_complete() -> Result<()> {
+    let flags = ["-fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-g0"];
+    let mut target = ready(program(PROGRAM).flags(flags).command()?.args(["deep", "3"]))?;
+    let (books, profile) = Attach::Best.watch(&mut target, &["--track-free"])?;
+    books.check(&profile)?;
+    assert_eq!(profile.complete_share(), 0.0, "{profile}");
+    assert_eq!(profile.sites[0].json["incomplete"], "frame_pointers", "{profile}");
+    assert!(
+        own_functions(&profile.sites[0]).starts_with(&["leaf", "descend", "descend", "descend", "deep"]),
+        "{profile}"
+    );
+    Ok(())
+}
