@@ -5,11 +5,11 @@
 
 use std::hint::black_box;
 use std::path::Path;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
 use heaptrace_common::probe::{Cookie, Function, Role};
 use heaptrace_common::state::Counters;
-use rustix::time::{ClockId, clock_gettime};
 
 use super::Probe;
 use super::attach::{Attacher, Attachment, Reach};
@@ -78,14 +78,10 @@ pub fn time_system_call() -> f64 {
 /// The best of several rounds, in nanoseconds a call.
 fn time(call: impl Fn()) -> f64 {
     const CALLS: u32 = 100;
-    let now = || {
-        let time = clock_gettime(ClockId::Monotonic);
-        time.tv_sec as f64 * 1e9 + time.tv_nsec as f64
-    };
     let round = |_| {
-        let start = now();
+        let start = Instant::now();
         (0..CALLS).for_each(|_| call());
-        (now() - start) / f64::from(CALLS)
+        start.elapsed().as_nanos() as f64 / f64::from(CALLS)
     };
     (0..5).map(round).fold(f64::INFINITY, f64::min)
 }

@@ -143,7 +143,7 @@ impl<Request> Worker<Request> {
     /// Queues what the ring holds now. With `all`, waits for records that are still being written.
     fn deliver(&mut self, all: bool) -> bool {
         let Some((ring, sideband)) = &mut self.rings else { return false };
-        let (now_ns, started) = (crate::tracer::monotonic_ns(), Instant::now());
+        let (now_ns, started) = (super::clock::monotonic_ns(), Instant::now());
         let (first, end) = (ring.position(), ring.end());
         loop {
             let queued = self.shared.queued.load(Relaxed);

@@ -3,6 +3,7 @@
 pub mod allocator;
 pub mod attach;
 mod btf;
+pub mod clock;
 pub mod cost;
 pub mod drain;
 mod functions;

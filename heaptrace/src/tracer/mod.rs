@@ -27,6 +27,7 @@ use tokio::sync::{oneshot, watch};
 use self::collector::{Collector, Request};
 pub(crate) use self::examine::examine;
 pub use self::options::{Options, Scope};
+pub(crate) use crate::probe::clock::monotonic_ns;
 use crate::probe::drain::{Drain, raise_priority};
 use crate::probe::programs::Switches;
 pub use crate::probe::{PoolFunction, allocator::Pool, host::Unavailable};
@@ -186,10 +187,4 @@ impl Tracer {
         self.stop().await?;
         self.ask(|collector| collector.probes = None).await
     }
-}
-
-/// The clock of the probes' events.
-pub(crate) fn monotonic_ns() -> u64 {
-    let now = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64
 }
