@@ -63,8 +63,13 @@ fn check_exec(attach: Attach, scenario: &str, at_once: bool) -> Result<()> {
     let mut command = program(PROGRAM).flags(["-no-pie"]).command()?;
     let mut target =
         ready(command.args([scenario, if at_once { "1" } else { "0" }]).env("NEXT_IMAGE", &next))?;
-    let trace = attach.trace(&target, &["--track-free"])?;
+    let mut trace = attach.trace(&target, &["--track-free"])?;
+    // A link belongs to the main thread, which this `exec` ends. The gap until probes are back is a stated limit.
+    let has_gap = scenario == "exec-in-thread" && has_uprobe_links(&trace)?;
     let mut books = Books::after_work(&mut target)?.with_live(Some(0));
+    if has_gap {
+        trace.stderr.wait_for_text("may be missing")?;
+    }
     if !at_once {
         target.stdout.wait_for("ready")?;
         target.send("")?;
@@ -72,11 +77,19 @@ fn check_exec(attach: Attach, scenario: &str, at_once: bool) -> Result<()> {
     books.sites.extend(Books::read(&mut target)?.sites);
     let profile = Profile::of(trace.stop()?)?;
     books.check(&profile)?;
+    assert_eq!(profile.notes("may be missing"), has_gap, "{profile}");
     for site in profile.through("second") {
         assert_eq!(site.frames()[0]["module"].as_str(), next.to_str());
         assert!(site.complete, "{profile}");
     }
     Ok(())
+}
+
+fn has_uprobe_links(trace: &Trace) -> Result<bool> {
+    let descriptors = std::fs::read_dir(format!("/proc/{}/fdinfo", trace.pid()))?.flatten();
+    Ok(descriptors
+        .flat_map(|entry| std::fs::read_to_string(entry.path()))
+        .any(|info| info.contains("probe_multi")))
 }
 
 fn a_failed_exec_ends_nothing(attach: Attach) -> Result<()> {
