@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Profile;
+use super::{Estimate, Profile, Totals};
 
 /// A shorter history has no shape worth naming.
 const FEWEST_POINTS: usize = 10;
@@ -72,6 +72,11 @@ impl Profile {
             Some(Trend::Fluctuating)
         }
     }
+}
+
+/// With under about sixteen live samples, the pauses between them pass for a shape.
+pub(crate) fn has_enough_samples(estimate: Option<Estimate>, totals: &Totals) -> bool {
+    estimate.is_none_or(|estimate| estimate.live_bytes_error <= totals.live_bytes.unwrap_or(0) as f64 / 4.0)
 }
 
 /// The memory that was never given back after each point, if that rose at most points. It shows a leak
@@ -152,6 +157,19 @@ mod tests {
         for (name, shape) in shapes {
             assert!(matches!(trend(shape), Some(Trend::Levelled { .. })), "{name}");
         }
+    }
+
+    #[test]
+    fn a_few_samples_get_no_verdict() {
+        let verdict = |live_bytes_error| {
+            let mut sampled = crate::profile::testing::site(10, "leak:1");
+            sampled.history = (0..=10).map(|second| second * 100).collect();
+            sampled.estimate = Some(Estimate { live_bytes_error, ..Estimate::default() });
+            let mut profile = crate::profile::testing::profile([sampled]);
+            profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
+            crate::profile::Selection::default().apply(&profile, Default::default()).sites[0].trend
+        };
+        assert!(verdict(100.0).is_some() && verdict(500.0).is_none());
     }
 
     #[test]

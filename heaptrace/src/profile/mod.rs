@@ -23,6 +23,7 @@ pub use distribution::Bucket;
 pub(crate) use distribution::{age_bucket, size_bucket};
 pub use figures::{Change, Metric};
 pub use highlights::{Highlight, Highlights};
+pub(crate) use history::has_enough_samples;
 pub use history::{History, Peak, Trend};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::group::group;
+use super::history::has_enough_samples;
 use super::{Change, Estimate, Highlights, Incomplete, Metric, Profile, Site, Totals};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -131,7 +132,8 @@ impl Selection {
                     shown.estimate = Estimate::combine(shown.estimate, site.estimate);
                 }
             }
-            site.trend = shown.trend_of(&site.history);
+            site.trend =
+                shown.trend_of(&site.history).filter(|_| has_enough_samples(site.estimate, &site.totals));
             if !group.wanted {
                 shown.view.omit(Reason::Filter, &site.totals);
             } else if is_difference && site.totals.get(metric) == 0 {

@@ -26,8 +26,31 @@ const RUNTIMES: &[&str] = &[
     "libtcmalloc*",
     "libmimalloc*",
 ];
-const STANDARD_NAMESPACES: &[&str] =
-    &["std::", "__gnu_cxx::", "__cxxabiv1::", "alloc::", "core::", "hashbrown::"];
+/// Growth mode sees an allocator from the inside. These are where that ends, under any prefix.
+const ENTRIES: &[&str] = &[
+    "malloc",
+    "calloc",
+    "realloc",
+    "posix_memalign",
+    "aligned_alloc",
+    "mallocx",
+    "rallocx",
+    "malloc_default",
+];
+const ENTRY_PREFIXES: &[&str] = &["_rjem_", "je_", "tc_", "mi_"];
+/// The last four are `std::` where the name could not be demangled.
+const STANDARD_NAMESPACES: &[&str] = &[
+    "std::",
+    "__gnu_cxx::",
+    "__cxxabiv1::",
+    "alloc::",
+    "core::",
+    "hashbrown::",
+    "_ZSt",
+    "_ZNSt",
+    "_ZNKSt",
+    "_ZNSa",
+];
 const STANDARD_SOURCES: &[&str] = &["*/include/c++/*", "/rustc/*", "/rust/deps/*", "*/rustlib/src/rust/*"];
 
 struct Known {
@@ -49,6 +72,8 @@ enum Kind {
     Library,
     /// A listed wrapper. What it calls in its own module is part of it.
     Allocator,
+    /// An allocator's own entry, or a function that the user named. All that it calls is part of it.
+    Entry,
 }
 
 pub(super) struct Wrappers<'a> {
@@ -70,7 +95,9 @@ impl<'a> Wrappers<'a> {
                     Kind::Caller if frame.function.is_none() && nameless.len() < HIDDEN_DEPTH => {
                         nameless.push(frame);
                     }
-                    Kind::Allocator if nameless.iter().all(|inner| inner.module == frame.module) => {
+                    Kind::Allocator | Kind::Entry
+                        if nameless.iter().all(|inner| inner.module == frame.module) =>
+                    {
                         wrappers.hidden.extend(nameless.drain(..).filter_map(code));
                     }
                     Kind::Library if nameless.is_empty() => {}
@@ -83,8 +110,10 @@ impl<'a> Wrappers<'a> {
 
     /// The index of the first frame outside wrappers, if there is one.
     pub fn caller(&mut self, frames: &'a [Arc<Frame>]) -> Option<usize> {
-        frames.iter().position(|frame| {
-            self.kind(frame) == Kind::Caller && !code(frame).is_some_and(|code| self.hidden.contains(&code))
+        let outside = frames.iter().rposition(|frame| self.kind(frame) == Kind::Entry).unwrap_or(0);
+        (outside..frames.len()).find(|&at| {
+            self.kind(&frames[at]) == Kind::Caller
+                && !code(&frames[at]).is_some_and(|code| self.hidden.contains(&code))
         })
     }
 
@@ -100,11 +129,13 @@ fn code(frame: &Frame) -> Option<(&str, u64)> {
 fn classify(frame: &Frame, extra: &[String]) -> Kind {
     let name = frame.function.as_deref().map(plain_name).unwrap_or_default();
     let module = frame.module_name().unwrap_or_default();
-    let named_by_user = |pattern: &String| {
-        [&*name, &*frame.label(), module].iter().any(|text| !text.is_empty() && matches(pattern, text))
-    };
+    let named_by_user = |text: &str| !text.is_empty() && extra.iter().any(|pattern| matches(pattern, text));
+    let unprefixed =
+        ENTRY_PREFIXES.iter().fold(&*name, |name, prefix| name.strip_prefix(prefix).unwrap_or(name));
     let any = |patterns: &[&str], text: &str| patterns.iter().any(|pattern| matches(pattern, text));
-    if extra.iter().any(named_by_user) || KNOWN.names.contains(&*name) || any(&KNOWN.patterns, &name) {
+    if ENTRIES.contains(&unprefixed) || named_by_user(&name) || named_by_user(&frame.label()) {
+        Kind::Entry
+    } else if named_by_user(module) || KNOWN.names.contains(&*name) || any(&KNOWN.patterns, &name) {
         Kind::Allocator
     } else if name.ends_with("operator new")
         || name.ends_with("operator new[]")
@@ -233,6 +264,14 @@ mod tests {
     }
 
     #[test]
+    fn what_an_allocator_calls_is_part_of_it() {
+        let sites = [site(1, "os_pages_map:1 je_malloc:1 xmalloc:1 ask:1"), site(1, "refill:1 get:1 ask:1")];
+        let extra = ["get".into()];
+        let mut wrappers = Wrappers::learn(&extra, sites.iter());
+        assert_eq!(sites.each_ref().map(|site| wrappers.caller(&site.frames)), [Some(3), Some(2)]);
+    }
+
+    #[test]
     fn the_user_names_functions_patterns_offsets_and_libraries() {
         for (pattern, spec) in [
             ("get", "get:1"),
@@ -240,7 +279,7 @@ mod tests {
             ("app+0x10", "app+10"),
             ("libp.so", "f@libp.so"),
         ] {
-            assert!(classify(&frame(spec), &[pattern.into()]) == Kind::Allocator, "{pattern}");
+            assert!(classify(&frame(spec), &[pattern.into()]) != Kind::Caller, "{pattern}");
             assert!(classify(&frame("getter:1"), &[pattern.into()]) == Kind::Caller, "{pattern}");
         }
     }

@@ -119,6 +119,19 @@ pub fn caller(frame: Option<&Frame>) -> String {
     }
 }
 
+/// The site's caller. One with no name is placed by the nearest function that has one, unless other
+/// stacks were merged in, which may have come another way.
+pub fn origin(site: &Site) -> String {
+    let text = caller(site.caller_frame());
+    let mut outward = site.frames.iter().skip(site.caller).take(3).map(|frame| frame.function.as_deref());
+    match (outward.next(), outward.flatten().next()) {
+        (Some(None), Some(named)) if site.merged.is_none() => {
+            format!("{text} under {}", super::text::shorten(named))
+        }
+        _ => text,
+    }
+}
+
 /// How much memory there is.
 pub fn headline(profile: &Profile) -> String {
     let when = match profile.capture.duration_ms {
@@ -138,7 +151,7 @@ pub fn answer(profile: &Profile) -> String {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
-            format!("{part} {what} from {}{}.", caller(top.caller_frame()), outlook(profile, top))
+            format!("{part} {what} from {}{}.", origin(top), outlook(profile, top))
         }
         None if omitted(Reason::Filter) && whole > 0 => {
             "No stack with anything to show has a function that matches --filter.".into()

@@ -1,7 +1,7 @@
 //! The report for reading: the answer, then processes, sites and totals.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 use std::ops::Range;
 
@@ -79,8 +79,7 @@ impl Page<'_> {
         let (profile, metric) = (self.profile, self.profile.view.ranked_by);
         let figures = Figures::of(profile, site);
         let part = share(site.totals.get(metric), profile.totals.get(metric));
-        let mut title =
-            format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::caller(site.caller_frame()));
+        let mut title = format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::origin(site));
         if self.names.len() > 1 {
             title += &format!(" [{} {}]", self.names.get(&site.pid).unwrap_or(&"pid"), site.pid);
         }
@@ -186,12 +185,14 @@ impl Page<'_> {
             self.line(line)?;
         }
         let frames = profile.sites.iter().flat_map(|site| &site.frames);
-        let nameless: BTreeMap<_, _> = frames
+        let nameless: BTreeSet<_> = frames
             .filter(|frame| frame.function.is_none())
-            .filter_map(|frame| Some(((frame.module.as_deref()?, frame.build_id.as_deref()?), ())))
+            .filter_map(|frame| frame.module.as_deref().zip(frame.build_id.as_deref()))
             .collect();
-        for (module, build_id) in nameless.keys() {
-            self.line(&format!("Frames without a name are in {module}, build id {build_id}."))?;
+        for (module, build_id) in nameless {
+            if !profile.notes.iter().any(|note| note.contains(build_id)) {
+                self.line(&format!("Frames without a name are in {module}, build id {build_id}."))?;
+            }
         }
         if let Some(internal) = &profile.internal {
             self.line("")?;

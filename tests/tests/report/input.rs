@@ -18,6 +18,40 @@ fn a_profile_reads_however_it_travelled() -> Result<()> {
     Ok(())
 }
 
+/// The sample was saved by the first release, from `trends.c`. It must never be regenerated.
+#[test]
+fn a_profile_of_format_1_keeps_reading() -> Result<()> {
+    let kept: Value = serde_json::from_str(include_str!("../../data/profile-v1.json"))?;
+    let saved = Saved::new(&kept)?;
+    let again = saved.report("--format json")?.json()?;
+    for field in ["totals", "lost", "capture", "history", "peak", "sizes"] {
+        assert_keeps(&again[field], &kept[field]);
+    }
+    let text = saved.report("")?.stdout;
+    for part in
+        ["from fill_cache at trends.c:", "/s: leak_request at trends.c:", "4.0 MiB  spike at trends.c:"]
+    {
+        assert_has(&text, part);
+    }
+    for (index, site) in kept["sites"].as_array().unwrap().iter().enumerate() {
+        for field in
+            ["live_bytes", "alloc_count", "frames", "ages", "history", "live_sizes", "temporary_count"]
+        {
+            assert_keeps(&again["sites"][index][field], &site[field]);
+        }
+    }
+    Ok(())
+}
+
+/// `now` may have gained fields, but has lost and changed none.
+fn assert_keeps(now: &Value, kept: &Value) {
+    match kept {
+        Value::Object(fields) => fields.iter().for_each(|(name, kept)| assert_keeps(&now[name], kept)),
+        Value::Array(items) => items.iter().enumerate().for_each(|(at, kept)| assert_keeps(&now[at], kept)),
+        _ => assert_eq!(now, kept),
+    }
+}
+
 #[test]
 fn a_stream_of_profiles_gives_its_last_whole_one() -> Result<()> {
     let saved = Saved::new(&server())?;

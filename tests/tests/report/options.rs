@@ -1,6 +1,6 @@
 //! What each format and option shows.
 
-use std::process::Stdio;
+use std::process::{Command, Stdio};
 
 use heaptrace_tests::Process;
 
@@ -149,6 +149,39 @@ fn the_extension_names_the_format() -> Result<()> {
     }
     assert_has(&saved.report("-o stderr")?.stderr, "#1 ");
     assert_has(&saved.report("-o /dev/stdout")?.stdout, "#1 ");
+    Ok(())
+}
+
+#[test]
+fn a_fifo_is_written_through() -> Result<()> {
+    let saved = Saved::new(&server())?;
+    run(Command::new("mkfifo").arg(saved.path("pipe")))?.success()?;
+    let reader = Process::spawn(Command::new("cat").arg(saved.path("pipe")))?;
+    saved.report("-o pipe")?;
+    assert_eq!(reader.finish()?.stdout, saved.report("")?.stdout);
+    assert!(!saved.path("pipe").is_file());
+    Ok(())
+}
+
+#[test]
+fn several_processes_are_ranked_before_their_sites() -> Result<()> {
+    let mut shared = server();
+    shared["sites"][3]["pid"] = 8.into();
+    let totals =
+        |bytes: u64| json!({ "alloc_count": 1, "alloc_bytes": bytes, "live_count": 1, "live_bytes": bytes });
+    shared["processes"] = json!([
+        { "pid": 7, "name": "master", "totals": totals(1024) },
+        { "pid": 8, "name": "worker", "totals": totals(2048), "exited": true },
+    ]);
+    let text = Saved::new(&shared)?.report("")?.stdout;
+    let parts = [
+        "8  worker           2.0 KiB live in 1 block, exited",
+        "7  master",
+        "app.c:50 [worker 8]",
+        "app.c:50 [master 7]",
+    ];
+    let places = parts.map(|part| text.find(part));
+    assert!(places[0].is_some() && places.is_sorted(), "{text}");
     Ok(())
 }
 

@@ -21,7 +21,7 @@ fn record(options: &[&str]) -> Result<Value> {
     trace.stop()?.success()?.json()
 }
 
-pub fn called_by<'a>(profile: &'a Value, function: &str) -> &'a Value {
+fn called_by<'a>(profile: &'a Value, function: &str) -> &'a Value {
     let mut sites = profile["sites"].as_array().unwrap().iter();
     let site = sites.find(|site| site["frames"][number(&site["caller"]) as usize]["function"] == function);
     site.unwrap_or_else(|| panic!("no site of {function} in {profile:#}"))
@@ -97,6 +97,28 @@ fn without_frees_the_history_is_of_bytes_allocated() -> Result<()> {
 }
 
 #[test]
+fn each_interval_adds_a_report_with_the_change() -> Result<()> {
+    let (_target, mut trace) =
+        start(&["--track-free", "--interval", "200ms", "--format", "json", "--filter", "leak_"])?;
+    let mut before = 0;
+    let mut compared = 0;
+    while compared < 3 {
+        let report: Value = serde_json::from_str(&trace.stdout.line()?)?;
+        let now = sum(&report["sites"], |site| &site["live_bytes"]);
+        if before > 0 {
+            assert_eq!(report["sites"][0]["change"]["live_bytes"], now - before);
+            compared += 1;
+        }
+        before = now;
+    }
+
+    let (_target, mut trace) = start(&["--track-free", "--interval", "200ms", "--filter", "leak_"])?;
+    trace.stdout.wait_for("====")?;
+    assert_has(&trace.stdout.wait_for("#1 ")?, "blocks (+");
+    Ok(())
+}
+
+#[test]
 fn a_killed_run_keeps_its_last_profile_which_serves_as_the_base_of_another_run() -> Result<()> {
     let saved = Saved::new(&record(&["--track-free"])?)?;
     let path = saved.path("base.json");
@@ -121,5 +143,19 @@ fn a_killed_run_keeps_its_last_profile_which_serves_as_the_base_of_another_run()
         grown["sites"].as_array().unwrap().iter().filter(|site| number(&site["live_bytes"]) > 64).count(),
         1
     );
+    Ok(())
+}
+
+#[test]
+fn a_report_that_cannot_be_saved_goes_to_stderr() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let path = directory.path().join("heap.html");
+    let (mut target, trace) = start(&["--track-free", "-o", path.to_str().unwrap()])?;
+    target.stdout.wait_for("steady")?;
+    directory.close()?;
+    let done = trace.stop()?.exited_with(1)?;
+    for part in ["leak_request at trends.c:", "went to stderr as text", "heap.html"] {
+        assert_has(&done.stderr, part);
+    }
     Ok(())
 }

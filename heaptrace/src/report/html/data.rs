@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::profile::{
     Baseline, Bucket, Frame, GroupBy, History, Incomplete, Metric, Peak, Profile, Selection, Site, Totals,
-    Trend, age_bucket, size_bucket,
+    Trend, age_bucket, has_enough_samples, size_bucket,
 };
 use crate::report::summary::{self, counted};
 use crate::report::text::shorten;
@@ -132,6 +132,8 @@ impl<'a> Page<'a> {
         let finding = |found: summary::Finding| {
             (found.title, found.rows.into_iter().map(|(figure, caller)| (figure, text(&caller))).collect())
         };
+        let history =
+            profile.history.as_ref().filter(|_| has_enough_samples(profile.estimate, &profile.totals));
         let processes = profile.processes.iter().take(PROCESSES);
         let internal = profile.internal.iter().flat_map(|internal| {
             let counters = internal.counters.iter().map(|(name, value)| format!("{name}: {}", count(*value)));
@@ -153,7 +155,7 @@ impl<'a> Page<'a> {
             started_ms: profile.capture.started_unix_ms,
             duration_ms: profile.capture.duration_ms,
             history: &profile.history,
-            trend: profile.history.as_ref().and_then(|history| profile.trend_of(&history.bytes)).map(badge),
+            trend: history.and_then(|history| profile.trend_of(&history.bytes)).map(badge),
             peak: profile.peak,
             sizes: bars(&profile.sizes, size_bucket),
             live_sizes: bars(&live_sizes, size_bucket),
