@@ -6,6 +6,7 @@
 mod arenas;
 mod census;
 mod footprint;
+mod ledger;
 mod overhead;
 mod peers;
 mod reports;
@@ -50,6 +51,12 @@ const BENCHMARKS: &[Benchmark] = &[
         run: arenas::run,
     },
     Benchmark { name: "growth", about: "the cost of --growth", by_default: true, run: overhead::growth },
+    Benchmark {
+        name: "ledger",
+        about: "the collector's bookkeeping, on replayed events",
+        by_default: true,
+        run: ledger::run,
+    },
     Benchmark {
         name: "footprint",
         about: "the tracer's time to start and to report, and its memory",
