@@ -5,11 +5,12 @@
 
 use std::collections::VecDeque;
 use std::io::Write;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace::ledger::{Books, Ledger, NO_STACK, Records};
 use heaptrace_common::event::{Call, Header, kind};
+use rustix::time::{ClockId, clock_gettime};
 
 const PID: u32 = 1;
 const SITES: u64 = 1000;
@@ -65,6 +66,10 @@ fn stack_hash(site: u64) -> u64 {
     (site + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
+fn cpu_time() -> Result<Duration> {
+    Ok(clock_gettime(ClockId::ThreadCPUTime).try_into()?)
+}
+
 /// Makes records in batches the size of the collector's, and returns the time spent applying them.
 fn replay(
     ledger: &mut Ledger,
@@ -75,9 +80,9 @@ fn replay(
     for first in (0..steps).step_by(BATCH_EVENTS / 2) {
         let mut records = Records::default();
         (first..steps).take(BATCH_EVENTS / 2).try_for_each(|_| step(&mut records))?;
-        let start = Instant::now();
+        let start = cpu_time()?;
         ensure!(ledger.apply_calls(&mut records.iter()).is_none(), "the ledger refused a record");
-        spent += start.elapsed();
+        spent += cpu_time()? - start;
     }
     Ok(spent)
 }

@@ -1,6 +1,7 @@
 // The benchmarks' malloc/free loop, 20 frames deep. Usage: loop THREADS
 //
 // It obeys one command a line, and answers each with "done OPERATIONS NANOSECONDS":
+//   warm MS      like "run", with smaller blocks that tell its calls apart
 //   run MS       allocate and free for that long, then leak one block and one mapping per thread
 //   hold BLOCKS  allocate that many blocks in each thread, and keep them
 //   syscall MS   make the cheapest system call for that long
@@ -15,7 +16,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { BLOCK = 64, LEAKED_BLOCK = 4321, LEAKED_MAPPING = 1 << 20, BATCH = 256 };
+enum { BLOCK = 64, LEAKED_MAPPING = 1 << 20, BATCH = 256 };
 
 struct worker {
     pthread_t thread;
@@ -46,10 +47,11 @@ __attribute__((noipa)) static void churn(struct worker *worker) {
             for (int i = 0; i < BATCH; i++)
                 getppid();
     } else {
+        size_t size = strcmp(verb, "warm") ? BLOCK : BLOCK - 1;
         for (; now() < end; operations += BATCH)
             for (int i = 0; i < BATCH; i++)
-                free(used(malloc(BLOCK)));
-        used(malloc(LEAKED_BLOCK));
+                free(used(malloc(size)));
+        used(malloc(size));
         used(mmap(NULL, LEAKED_MAPPING, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
         operations++;
     }

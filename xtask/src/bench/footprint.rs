@@ -57,7 +57,7 @@ fn per_live_block(bench: &Bench) -> Result<()> {
         let mut target = Workload::PLAIN_LOOP.start()?;
         let trace = Mode::Exact.attach(bench, &target)?;
         // Sends events through the ring, so that its pages count in the run with no blocks too.
-        target.work(Duration::from_secs(1))?;
+        target.warm_up(Duration::from_secs(1))?;
         if blocks > 0 {
             target.order(&format!("hold {blocks}"))?;
         }

@@ -42,7 +42,7 @@ impl Tool {
     /// The nanoseconds for one operation, in a new process under this tool.
     fn measure(self, bench: &Bench, workload: Workload) -> Result<f64> {
         let work = |target: &mut Target| {
-            target.work(period(bench) / 5)?;
+            target.warm_up(Duration::from_millis(200))?;
             target.work(period(bench))
         };
         let outcome = match self {
@@ -134,7 +134,7 @@ pub fn growth(bench: &Bench) -> Result<()> {
     let (mut target, mut bystander) = (Workload::PLAIN_LOOP.start()?, Workload::PLAIN_LOOP.start()?);
     let results = bench.interleave(&[false, true], |&traced| {
         let trace = traced.then(|| Mode::Growth.attach(bench, &target)).transpose()?;
-        target.work(period(bench) / 10)?;
+        target.warm_up(period(bench) / 10)?;
         let pair = target.work(period(bench) / 2)?;
         let call = bystander.order(&format!("syscall {}", period(bench).as_millis() / 5))?;
         if let Some(trace) = trace {

@@ -5,7 +5,7 @@ use heaptrace_tests::Trace;
 use serde_json::Value;
 
 use super::Bench;
-use super::workload::{LOOP_DEPTH, Target, Workload};
+use super::workload::{LOOP_BLOCK, LOOP_DEPTH, Target, Workload};
 
 /// `--sample-bytes 512k` records one in this many of the loop's 64-byte blocks.
 const BLOCKS_PER_SAMPLE: f64 = 8192.0;
@@ -42,11 +42,8 @@ impl Mode {
         let in_loop = count(&is_whole_loop_stack);
         let is_loop = matches!(workload, Workload::Loop { .. });
         let valid = match self {
-            // The first calls of a trace can lose frames, while the unwinder learns its rules.
-            Self::Exact if is_loop => {
-                count(&|site| site["frames"][0]["function"] == "churn") == operations
-                    && in_loop * 100 >= operations * 99
-            }
+            // Only in the warm-up may calls lose frames, while the unwinder learns its rules.
+            Self::Exact if is_loop => in_loop + count(&is_cut_in_warm_up) == operations && in_loop > 0,
             Self::Exact => all >= operations && complete * 100 >= all * 99,
             // Five standard errors.
             Self::Sampled if is_loop => {
@@ -73,6 +70,10 @@ fn is_whole_loop_stack(site: &Value) -> bool {
         site["frames"].as_array().into_iter().flatten().filter_map(|frame| frame["function"].as_str());
     let own = names.filter(|name| *name == "churn" || name.starts_with("level"));
     site["complete"] == true && own.count() == LOOP_DEPTH
+}
+
+fn is_cut_in_warm_up(site: &Value) -> bool {
+    !is_whole_loop_stack(site) && site["min_size"] == LOOP_BLOCK - 1 && site["max_size"] == LOOP_BLOCK - 1
 }
 
 #[cfg(test)]

@@ -13,6 +13,9 @@ use crate::shell::Run;
 /// How many of the loop's own functions are on its stack.
 pub const LOOP_DEPTH: usize = 20;
 
+/// The size of the blocks in the timed part of the loop.
+pub const LOOP_BLOCK: u64 = 64;
+
 /// About what an untraced server answers in a millisecond: it turns a time into a number of requests.
 const REQUESTS_PER_MS: u128 = 200;
 
@@ -76,6 +79,14 @@ pub struct Target {
 }
 
 impl Target {
+    /// Works untimed. The loop's blocks are then smaller than [`LOOP_BLOCK`].
+    pub fn warm_up(&mut self, time: Duration) -> Result<()> {
+        match self.workload {
+            Workload::Loop { .. } => self.order(&format!("warm {}", time.as_millis())).map(drop),
+            _ => self.work(time).map(drop),
+        }
+    }
+
     /// Works for about this long, and returns the nanoseconds that a thread took for one operation.
     pub fn work(&mut self, time: Duration) -> Result<f64> {
         if self.workload != Workload::Redis {
