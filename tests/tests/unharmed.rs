@@ -1,5 +1,6 @@
 //! A target behaves the same whatever happens to heaptrace, and no probe is left in it.
 
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -14,7 +15,7 @@ both_ways!(
     a_stopped_target_stays_stopped,
 );
 
-fn busy() -> Result<std::process::Command> {
+fn busy() -> Result<Command> {
     Program::cxx("busy.cpp").flags(["-O2", "-fno-builtin"]).command()
 }
 
@@ -104,4 +105,28 @@ fn a_stopped_target_stays_stopped(attach: Attach) -> Result<()> {
     assert!(stopped()?);
     target.signal(libc::SIGCONT)?;
     assert_ends_as_if_untraced(target)
+}
+
+/// The names of heaptrace's probe definitions start with its pid.
+fn definitions_of(pid: u32) -> Result<usize> {
+    let directory = tempfile::tempdir()?;
+    let script = r#"mount -t tracefs none "$0"; cat "$0/uprobe_events""#;
+    let listed = run(Command::new("unshare").args(["--mount", "sh", "-ec", script]).arg(directory.path()))?;
+    Ok(listed.success()?.stdout.matches(&format!("heaptrace/p{pid}_")).count())
+}
+
+/// Removing a definition that is in use can crash the kernel.
+#[test]
+fn a_new_trace_clears_the_definitions_of_a_killed_one_but_not_of_a_running_one() -> Result<()> {
+    let mut target = ready(program("exact_calls.c").command()?.arg("functions"))?;
+    let trace = || Attach::Tracefs.trace(&target, &["--track-free"]);
+    let (running, killed) = (trace()?, trace()?);
+    let (running_pid, killed_pid) = (running.pid(), killed.pid());
+    assert!(definitions_of(killed_pid)? > 0);
+    drop(killed);
+    trace()?.stop()?.success()?;
+    assert_eq!(definitions_of(killed_pid)?, 0);
+    Books::after_work(&mut target)?.check(&Profile::of(running.stop()?)?)?;
+    assert_eq!(definitions_of(running_pid)?, 0);
+    Ok(())
 }

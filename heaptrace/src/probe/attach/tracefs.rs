@@ -15,13 +15,16 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use anyhow::{Context, Result};
 use aya_obj::generated::{bpf_attach_type, bpf_cmd};
 use heaptrace_common::probe::Cookie;
+use rustix::io::Errno;
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
+use rustix::process::{Pid, test_kill_process};
 
 use super::Reach;
 use crate::probe::host::{Kernel, Unavailable, pid_namespace};
 use crate::probe::sys::{self, PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
 use crate::target::module::{Module, fd_path};
 use crate::target::process;
+use crate::tracer::monotonic_ns;
 
 const GROUP: &str = "heaptrace";
 
@@ -45,10 +48,10 @@ impl Tracefs {
                 "cannot use tracefs ({error}); run heaptrace as root, with tracefs mounted writable at /sys/kernel/tracing"
             ))
         })?;
-        let _lock = tracefs.lock()?;
         for event in fs::read_dir(tracefs.path(&format!("events/{GROUP}"))).into_iter().flatten().flatten() {
-            // The kernel refuses to remove one that is in use.
-            let _ = tracefs.command(&format!("-:{GROUP}/{}", event.file_name().display()));
+            if let Some(name) = event.file_name().to_str().filter(|name| is_abandoned(name)) {
+                let _ = tracefs.command(&format!("-:{GROUP}/{name}"));
+            }
         }
         Ok(tracefs)
     }
@@ -66,11 +69,6 @@ impl Tracefs {
         OpenOptions::new().append(true).open(self.path("uprobe_events"))
     }
 
-    /// Keeps another heaptrace from clearing away a definition that is not yet in use.
-    fn lock(&self) -> io::Result<File> {
-        self.definitions().and_then(|file| file.lock().map(|()| file))
-    }
-
     fn command(&self, line: &str) -> io::Result<()> {
         self.definitions()?.write_all(format!("{line}\n").as_bytes())
     }
@@ -85,9 +83,10 @@ impl Tracefs {
     ) -> Result<Event> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        let name = format!("{GROUP}/p{}_{:x}_{serial}", std::process::id(), pid_namespace());
+        // With the time, the name is not that of a leftover from an earlier process with our pid.
+        let name =
+            format!("{GROUP}/p{}_{:x}_{:x}_{serial}", std::process::id(), pid_namespace(), monotonic_ns());
         let mut event = Event { tracefs: self.clone(), name, id: 0, anchors: Vec::new(), link: None };
-        let _lock = self.lock()?;
         let mut define = || -> Result<()> {
             let (kind, file) = (if returns { 'r' } else { 'p' }, module.open_path());
             for offset in offsets {
@@ -99,6 +98,17 @@ impl Tracefs {
         define().with_context(|| format!("cannot attach to {}", module.path.display()))?;
         Ok(event)
     }
+}
+
+/// Whether the process that defined this event is gone, and with it every perf event on it.
+///
+/// The kernel cannot be left to refuse: `unregister_trace_uprobe` checks that an event is idle only for its
+/// last probe. It frees the others while they are in use, and crashes at their next hit.
+fn is_abandoned(name: &str) -> bool {
+    let mut fields = name.split('_');
+    let owner = fields.next().and_then(|pid| Pid::from_raw(pid.strip_prefix('p')?.parse().ok()?));
+    fields.next() == Some(&format!("{:x}", pid_namespace()))
+        && owner.is_some_and(|owner| test_kill_process(owner) == Err(Errno::SRCH))
 }
 
 pub struct Event {
