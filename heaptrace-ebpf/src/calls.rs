@@ -119,7 +119,11 @@ fn is_nested(traced: &mut Traced) -> bool {
     if call.sp == 0 {
         return false;
     }
-    if call.generation == load(&traced.control.generation) {
+    // While a trace is off only resizes keep their probes, so another call's return may never be seen.
+    let control = &traced.control;
+    let was_never_off =
+        call.generation == load(&control.generation) && load(&control.recording) == recording::ALL;
+    if was_never_off || call.cookie.block().index().is_some() {
         let deeper = traced.thread.record.head.registers.sp <= call.sp;
         if deeper && kernel::now() - call.time_ns < ABANDONED_AFTER_NS {
             return true;
@@ -312,7 +316,7 @@ fn leave(traced: &mut Traced, by_return_probe: bool, result: u64) {
     call.sp = 0;
     // When `operator new` got its block from `malloc`, that call has been counted.
     let counted = result != 0 && result == call.inner_result;
-    if call.generation == load(&traced.control.generation) && !counted {
+    if !counted {
         finish(traced, by_return_probe, result);
     }
 }

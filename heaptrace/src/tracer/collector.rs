@@ -232,7 +232,7 @@ impl Collector {
         self.programs.unwatch();
         if let Some(probes) = &mut self.probes {
             self.tally.placements = probes.describe();
-            probes.remove_all();
+            probes.remove(|_| true);
         }
         self.publish(0.0);
         self.status.send_modify(|status| status.ended = Some(reason));

@@ -235,7 +235,7 @@ impl Collector {
         self.pages.retain(|_, pages| !pages.are_older_than(now_ns.saturating_sub(10_000_000_000)));
         let unused = self.files.forget_unused();
         if let Some(probes) = &mut self.probes {
-            unused.into_iter().for_each(|file| probes.remove(file));
+            probes.remove(|file| unused.contains(file));
             if now_ns - self.tally.swept_ns > SWEEP_AFTER_NS {
                 let due = self
                     .tally

@@ -29,7 +29,7 @@ impl Cover {
 
 struct Probed {
     module: Arc<Module>,
-    /// Attached before the others and taken out after them, so that no block merely seems live.
+    /// Attached before the others, so that no block merely seems live.
     releasing: Group,
     allocating: Group,
     holds: Vec<Attachment>,
@@ -134,9 +134,8 @@ impl Probes {
 
     pub fn pause(&mut self) {
         self.paused = true;
-        for probed in self.files.values_mut() {
-            self.detacher.detach(std::mem::take(&mut probed.allocating.attachment));
-        }
+        self.detacher
+            .detach(self.files.values_mut().map(|probed| std::mem::take(&mut probed.allocating.attachment)));
     }
 
     pub fn resume(&mut self, pids: &[u32]) -> Result<()> {
@@ -150,16 +149,12 @@ impl Probes {
         Ok(())
     }
 
-    pub fn remove(&mut self, file: FileId) {
-        if let Some(Probed { releasing, allocating, holds, .. }) = self.files.remove(&file) {
-            let attachments = [allocating.attachment, releasing.attachment].into_iter().chain(holds);
-            attachments.for_each(|attachment| self.detacher.detach(attachment));
-        }
-    }
-
-    /// Starts to take out every probe.
-    pub fn remove_all(&mut self) {
-        self.files.keys().copied().collect::<Vec<_>>().into_iter().for_each(|file| self.remove(file));
+    /// Starts to take out the probes of the chosen files.
+    pub fn remove(&mut self, chosen: impl Fn(&FileId) -> bool) {
+        let removed = self.files.extract_if(.., |file, _| chosen(file)).map(|(_, probed)| probed);
+        self.detacher.detach(removed.flat_map(|probed| {
+            probed.holds.into_iter().chain([probed.releasing.attachment, probed.allocating.attachment])
+        }));
     }
 
     pub fn describe(&self) -> Vec<String> {
@@ -174,6 +169,6 @@ impl Probes {
 
 impl Drop for Probes {
     fn drop(&mut self) {
-        self.remove_all();
+        self.remove(|_| true);
     }
 }

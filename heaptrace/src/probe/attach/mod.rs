@@ -81,18 +81,16 @@ impl Attacher {
             attachment.links = session::attach(&self.program, module, probes, reach)?;
             return Ok(attachment);
         };
-        // Returns first, so that no call is left pending. An event has one cookie for all its probes.
-        let returning = probes.iter().filter(|p| p.cookie.is(Role::Alloc) || p.cookie.has(Cookie::RETURNS));
-        let is_idle = probes.iter().all(|probe| probe.cookie.is(Role::Idle));
-        let on_return = Cookie::new(if is_idle { Role::Idle } else { Role::Return }, Function::Malloc);
-        let mut events = vec![(on_return, returning.map(|p| p.offset).collect())];
-        let mut sorted: Vec<&Probe> = probes.iter().collect();
-        sorted.sort_by_key(|probe| (!probe.cookie.is(Role::Exit), probe.cookie));
-        for alike in sorted.chunk_by(|a, b| a.cookie == b.cookie) {
-            events.push((alike[0].cookie, alike.iter().map(|probe| probe.offset).collect::<Vec<_>>()));
-        }
-        for (cookie, offsets) in events.into_iter().filter(|(_, offsets)| !offsets.is_empty()) {
-            let mut event = tracefs.define(module, &offsets, cookie == on_return, reach)?;
+        // Returns and exits first, so that no call is left pending.
+        let on_return = |probe: &Probe| match probe.cookie {
+            cookie if cookie.is(Role::Alloc) => Some((probe.offset, cookie.with_role(Role::Return), true)),
+            cookie => cookie.has(Cookie::RETURNS).then_some((probe.offset, cookie, true)),
+        };
+        let mut events: Vec<_> = probes.iter().filter_map(on_return).collect();
+        events.extend(probes.iter().map(|probe| (probe.offset, probe.cookie, false)));
+        events.sort_by_key(|(_, cookie, returns)| !returns && !cookie.is(Role::Exit));
+        for (offset, cookie, returns) in events {
+            let mut event = tracefs.define(module, offset, returns, reach)?;
             event.run(&self.program, cookie)?;
             attachment.events.push(event);
         }
@@ -102,9 +100,10 @@ impl Attacher {
     /// Keeps the breakpoints of a session in a process whose main thread has gone. The kernel judges
     /// by that thread whether they are still wanted, whenever a library is mapped or anyone detaches.
     pub fn hold(&self, module: &Module, probes: &[Probe], pid: u32) -> Result<Attachment> {
-        let offsets: Vec<u64> = probes.iter().map(|probe| probe.offset).collect();
-        let event = Arc::new(Tracefs::open()?).define(module, &offsets, false, Reach::Processes(&[pid]))?;
-        Ok(Attachment { links: Vec::new(), events: vec![event] })
+        let tracefs = Arc::new(Tracefs::open()?);
+        let events =
+            probes.iter().map(|probe| tracefs.define(module, probe.offset, false, Reach::Processes(&[pid])));
+        Ok(Attachment { links: Vec::new(), events: events.collect::<Result<_>>()? })
     }
 
     /// Dropping the result clears a session's breakpoints out of children that copied them in `fork`.
@@ -123,10 +122,25 @@ impl Attacher {
 pub struct Detacher(Vec<JoinHandle<()>>);
 
 impl Detacher {
-    pub fn detach(&mut self, attachment: Attachment) {
+    pub fn detach(&mut self, attachments: impl IntoIterator<Item = Attachment>) {
+        /// The kernel takes events out one at a time, so more threads would only wait.
+        const THREADS_FOR_EVENTS: usize = 16;
         self.0.retain(|thread| !thread.is_finished());
-        attachment.links.into_iter().for_each(|link| self.spawn(move || drop(link)));
-        attachment.events.into_iter().rev().for_each(|event| self.spawn(move || drop(event)));
+        let mut events = Vec::new();
+        for attachment in attachments {
+            attachment.links.into_iter().for_each(|link| self.spawn(move || drop(link)));
+            events.extend(attachment.events);
+        }
+        events.iter_mut().for_each(tracefs::Event::stop_spreading);
+        let mut shares: [Vec<_>; THREADS_FOR_EVENTS] = Default::default();
+        events
+            .into_iter()
+            .enumerate()
+            .for_each(|(index, event)| shares[index % THREADS_FOR_EVENTS].push(event));
+        shares
+            .into_iter()
+            .filter(|share| !share.is_empty())
+            .for_each(|share| self.spawn(move || drop(share)));
     }
 
     /// If no thread can be made, what `job` owns is dropped here instead.

@@ -3,6 +3,11 @@
 //! Such a probe fires in every process that has a thread with a perf event on it, an *anchor*, and
 //! runs the program once however many anchors there are (kernel/trace/trace_uprobe.c). Anchors stay
 //! disabled, which makes no difference to that and spares each context switch their cost.
+//!
+//! Each probe is an event of its own, although an event could hold many and would be quicker to take
+//! out. The kernel checks that an event is idle only when it removes its last probe
+//! (`unregister_trace_uprobe`): it frees the others while in use, and crashes at their next hit. And we
+//! cannot know when an event is idle, since a thread that is exiting may still hold a copy of an anchor.
 
 use std::collections::HashSet;
 use std::fs::{self, File, OpenOptions};
@@ -49,7 +54,7 @@ impl Tracefs {
             ))
         })?;
         for event in fs::read_dir(tracefs.path(&format!("events/{GROUP}"))).into_iter().flatten().flatten() {
-            if let Some(name) = event.file_name().to_str().filter(|name| is_abandoned(name)) {
+            if let Some(name) = event.file_name().to_str().filter(|name| is_abandoned(name) == Some(true)) {
                 let _ = tracefs.command(&format!("-:{GROUP}/{name}"));
             }
         }
@@ -73,25 +78,23 @@ impl Tracefs {
         self.definitions()?.write_all(format!("{line}\n").as_bytes())
     }
 
-    /// Puts in a breakpoint at each offset.
+    /// Puts in one breakpoint.
     pub(super) fn define(
         self: &Arc<Self>,
         module: &Module,
-        offsets: &[u64],
+        offset: u64,
         returns: bool,
         reach: Reach<'_>,
     ) -> Result<Event> {
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
-        // With the time, the name is not that of a leftover from an earlier process with our pid.
+        // A name that is taken would add a second probe to that event, so the time makes it unique.
         let name =
-            format!("{GROUP}/p{}_{:x}_{:x}_{serial}", std::process::id(), pid_namespace(), monotonic_ns());
+            format!("{GROUP}/u{}_{:x}_{:x}_{serial}", std::process::id(), pid_namespace(), monotonic_ns());
         let mut event = Event { tracefs: self.clone(), name, id: 0, anchors: Vec::new(), link: None };
         let mut define = || -> Result<()> {
             let (kind, file) = (if returns { 'r' } else { 'p' }, module.open_path());
-            for offset in offsets {
-                self.command(&format!("{kind}:{} {}:{offset:#x}", event.name, file.display()))?;
-            }
+            self.command(&format!("{kind}:{} {}:{offset:#x}", event.name, file.display()))?;
             event.id = fs::read_to_string(self.path(&format!("events/{}/id", event.name)))?.trim().parse()?;
             event.anchor(reach)
         };
@@ -100,15 +103,17 @@ impl Tracefs {
     }
 }
 
-/// Whether the process that defined this event is gone, and with it every perf event on it.
-///
-/// The kernel cannot be left to refuse: `unregister_trace_uprobe` checks that an event is idle only for its
-/// last probe. It frees the others while they are in use, and crashes at their next hit.
-fn is_abandoned(name: &str) -> bool {
-    let mut fields = name.split('_');
-    let owner = fields.next().and_then(|pid| Pid::from_raw(pid.strip_prefix('p')?.parse().ok()?));
-    fields.next() == Some(&format!("{:x}", pid_namespace()))
-        && owner.is_some_and(|owner| test_kill_process(owner) == Err(Errno::SRCH))
+/// Whether to try to remove an event. The kernel refuses while it is in use, so this only has to spare
+/// one that another heaptrace has defined and is about to use.
+fn is_abandoned(name: &str) -> Option<bool> {
+    const IN_USE_WITHIN_NS: u64 = 600_000_000_000;
+    let [owner, namespace, defined_ns, _] = name.strip_prefix('u')?.split('_').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    if u32::from_str_radix(namespace, 16) == Ok(pid_namespace()) {
+        return Some(test_kill_process(Pid::from_raw(owner.parse().ok()?)?) == Err(Errno::SRCH));
+    }
+    Some(monotonic_ns().saturating_sub(u64::from_str_radix(defined_ns, 16).ok()?) > IN_USE_WITHIN_NS)
 }
 
 pub struct Event {
@@ -169,6 +174,12 @@ impl Event {
         Ok(())
     }
 
+    /// Closes all anchors but the first, which is quick. The last takes the kernel about a tenth of a
+    /// second, under a lock that a target would wait for if it still had anchors to pass to a new thread.
+    pub fn stop_spreading(&mut self) {
+        self.anchors.truncate(1);
+    }
+
     /// Has the probes run `program`. The link outlives the thread of the anchor that carries it.
     pub fn run(&mut self, program: &OwnedFd, cookie: Cookie) -> Result<()> {
         let Some(anchor) = self.anchors.first() else { return Ok(()) };
@@ -191,7 +202,15 @@ impl Drop for Event {
     fn drop(&mut self) {
         self.link = None;
         self.anchors.clear();
-        let _ = self.tracefs.command(&format!("-:{}", self.name));
+        // A thread that is exiting can keep it busy for a moment. After that, a later trace removes it.
+        let is_busy = || {
+            self.tracefs
+                .command(&format!("-:{}", self.name))
+                .is_err_and(|error| error.raw_os_error() == Some(libc::EBUSY))
+        };
+        (0..100)
+            .take_while(|_| is_busy())
+            .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(20)));
     }
 }
 
