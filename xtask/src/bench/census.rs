@@ -1,4 +1,4 @@
-//! `scan` and `objects` on large cores, which stay in the page cache.
+//! `scan` and `objects` on large cores, read from the page cache.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -22,6 +22,11 @@ fn core(kind: &str, size: u64) -> Result<(TempDir, PathBuf)> {
     Ok((directory, core))
 }
 
+/// Reads a file once. That also brings back what the kernel has dropped from the page cache.
+fn read(core: &Path) -> Result<Finished> {
+    run(Command::new("dd").arg(format!("if={}", core.display())).args(["of=/dev/null", "bs=256k"]))?.success()
+}
+
 fn seconds(runs: &[Finished]) -> Samples {
     runs.iter().map(|run| run.elapsed.as_secs_f64()).collect()
 }
@@ -39,9 +44,9 @@ pub fn scan(bench: &Bench) -> Result<()> {
     let mib = bench.size(2048, 64);
     for (kind, size, label) in [("ordered", mib << 14, "records"), ("noise", mib, "random words")] {
         let (_directory, core) = core(kind, size)?;
-        let runs = bench.interleave(&[false, true], |sort| match sort {
-            true => run(Command::new(&sorter).arg(&core))?.success(),
-            false => scan_of(bench, &core, &[]),
+        let runs = bench.interleave(&[false, true], |sort| {
+            read(&core)?;
+            if *sort { run(Command::new(&sorter).arg(&core))?.success() } else { scan_of(bench, &core, &[]) }
         })?;
         // The sorter also counts the core's headers.
         let raw = scan_of(bench, &core, &["--raw"])?.stdout;
@@ -68,13 +73,14 @@ pub fn objects(bench: &Bench) -> Result<()> {
         let mut per_block = Vec::new();
         for count in [most / 4, most] {
             let (_directory, core) = core(kind, count)?;
-            let runs = bench.interleave(&[false, true], |read| {
-                let mut command = if *read { Command::new("dd") } else { bench.heaptrace() };
-                match read {
-                    true => command.arg(format!("if={}", core.display())).args(["of=/dev/null", "bs=256k"]),
-                    false => command.args(["objects", "--format", "json"]).arg(&core),
-                };
-                run(&mut command)?.success()
+            let runs = bench.interleave(&[false, true], |only_read| {
+                read(&core)?;
+                match only_read {
+                    true => read(&core),
+                    false => {
+                        run(bench.heaptrace().args(["objects", "--format", "json"]).arg(&core))?.success()
+                    }
+                }
             })?;
             let lost = runs[0][0].json()?["totals"]["unreachable_count"].as_u64().context("no total")?;
             ensure!(lost.abs_diff(count / 2) <= 100, "{lost} of {count} blocks are unreachable, not half");

@@ -22,7 +22,7 @@ const FAVOURITES: usize = 1 << FAVOURITE_BITS;
 const BUCKET_BITS: u32 = 16;
 const BUCKETS: usize = 1 << BUCKET_BITS;
 /// How many values a thread holds back for each bin, so that it seldom takes the bin's lock.
-const STAGED: usize = 128;
+const STAGED: usize = 64;
 /// Each thread has about 2 MiB of tables, and this many already saturate the memory bus.
 const MOST_THREADS: usize = 128;
 
@@ -116,28 +116,44 @@ impl Bin {
             std::mem::take(&mut self.counted).into_iter().for_each(|(value, count)| best.offer(value, count));
             return;
         }
-        // Counting by a finer hash first spares the sort nearly all the values that occur once.
-        filter.clear();
-        filter.resize((self.values.len() * 8).next_power_of_two().min(1 << 20), 0);
-        let mask = filter.len() - 1;
-        let cell = |value: u64| (hash.of(value) >> (64 - BUCKET_BITS - 20)) as usize & mask;
-        for value in &self.values {
-            filter[cell(*value)] = filter[cell(*value)].saturating_add(1);
-        }
-        let (Reverse(least), last) = lock(best).bar();
-        let mut kept = 0;
-        for index in 0..self.values.len() {
-            let value = self.values[index];
-            let most = u64::from(filter[cell(value)]);
-            self.values[kept] = value;
-            kept += usize::from((most == 255) | (most > least) | (most == least) & (value < last));
-        }
+        let bar = lock(best).bar();
+        let kept = sift(&mut self.values, hash, filter, bar);
         self.values.truncate(kept);
         self.values.sort_unstable();
         let mut best = lock(best);
         self.values.chunk_by(|a, b| a == b).for_each(|run| best.offer(run[0], run.len() as u64));
         self.values.clear();
     }
+}
+
+/// Moves the values that could pass `bar` to the front, and returns their number. Counting by a finer
+/// hash, in two bits a cell, spares the sort nearly all the values that occur once.
+#[inline(never)]
+fn sift(values: &mut [u64], hash: Hash, filter: &mut Vec<u8>, bar: (Reverse<u64>, u64)) -> usize {
+    const CELL_BITS: u32 = 21;
+    filter.clear();
+    filter.resize((values.len() * 4).next_power_of_two().min(1 << CELL_BITS >> 2), 0);
+    let (mask, filter) = (filter.len() - 1, &mut filter[..]);
+    let cell = |value: u64| {
+        let cell = (hash.of(value) >> (64 - BUCKET_BITS - CELL_BITS)) as usize;
+        (cell >> 2 & mask, cell % 4 * 2)
+    };
+    // The low bit says "seen", the high one "seen again".
+    for (byte, shift) in values.iter().map(|value| cell(*value)) {
+        filter[byte] |= 1 << shift | (filter[byte] & 1 << shift) << 1;
+    }
+    let lowest_single = match bar {
+        (Reverse(0), _) => return values.len(),
+        (Reverse(1), last) => last,
+        _ => 0,
+    };
+    let mut kept = 0;
+    for index in 0..values.len() {
+        let (value, (byte, shift)) = (values[index], cell(values[index]));
+        values[kept] = value;
+        kept += usize::from((filter[byte] & 2 << shift != 0) | (value < lowest_single));
+    }
+    kept
 }
 
 struct Race<'a> {
@@ -252,32 +268,58 @@ impl Race<'_> {
 
     /// Puts the values of the routed buckets into their bins.
     fn gather(&self, routes: &[u16], bins: &[Mutex<Bin>]) -> Result<()> {
-        let (hash, favourites, routes) = (self.hash, &*self.favourites, &routes[..BUCKETS]);
-        let new_state = || (vec![Vec::with_capacity(STAGED); bins.len()], Vec::new(), Vec::new());
         let pieces = self.values.words.pieces.len();
-        let states = spread(pieces, MOST_THREADS, new_state, |(staged, wanted, buffer), piece| {
+        let new_state = || (Stage::new(self.hash, routes, bins.len()), Vec::new());
+        let states = spread(pieces, MOST_THREADS, new_state, |(stage, buffer), piece| {
             self.progress.advance(1);
-            wanted.resize(wanted.len().max(self.values.words.pieces[piece].length / 4 + 1), 0);
-            // Without a branch, which would be mispredicted half of the time.
-            let mut kept = 0;
-            self.values.visit(piece, usize::MAX, buffer, |value| {
-                wanted[kept] = value;
-                kept +=
-                    usize::from((routes[hash.bucket(value)] != 0) & (favourites[hash.slot(value)] != value));
-            })?;
-            for value in &wanted[..kept] {
-                let bin = usize::from(routes[hash.bucket(*value)]) - 1;
-                staged[bin].push(*value);
-                if staged[bin].len() == STAGED {
-                    lock(&bins[bin]).add(&staged[bin]);
-                    staged[bin].clear();
-                }
-            }
-            Ok(())
+            self.values.visit_batches(piece, buffer, |values| stage.take(values, &self.favourites, bins))
         })?;
-        for (staged, ..) in states {
-            bins.iter().zip(staged).for_each(|(bin, values)| lock(bin).add(&values));
+        for (stage, _) in states {
+            for ((bin, values), held) in bins.iter().zip(&stage.values).zip(stage.held) {
+                lock(bin).add(&values[..held.into()]);
+            }
         }
         Ok(())
+    }
+}
+
+/// One thread's values on their way to the bins.
+struct Stage<'a> {
+    hash: Hash,
+    routes: &'a [u16],
+    /// A bit for each routed bucket. Unlike `routes`, it fits the fastest cache.
+    routed: Box<[u64; BUCKETS / 64]>,
+    values: Vec<[u64; STAGED]>,
+    held: Vec<u8>,
+}
+
+impl<'a> Stage<'a> {
+    fn new(hash: Hash, routes: &'a [u16], bins: usize) -> Self {
+        let bits =
+            |routes: &[u16]| routes.iter().rev().fold(0, |bits, route| bits << 1 | u64::from(*route != 0));
+        let routed = Box::new(std::array::from_fn(|index| bits(&routes[index * 64..][..64])));
+        Self { hash, routes, routed, values: vec![[0; STAGED]; bins], held: vec![0; bins] }
+    }
+
+    #[inline(never)]
+    fn take(&mut self, values: &mut [u64], favourites: &[u64; FAVOURITES], bins: &[Mutex<Bin>]) {
+        let (hash, routed, routes) = (self.hash, &*self.routed, &self.routes[..BUCKETS]);
+        // Without a branch, which would be mispredicted half of the time.
+        let mut kept = 0;
+        for index in 0..values.len() {
+            let (value, bucket) = (values[index], hash.bucket(values[index]));
+            values[kept] = value;
+            kept += (routed[bucket / 64] >> (bucket % 64) & 1) as usize;
+        }
+        let (staged, held) = (&mut self.values[..], &mut self.held[..]);
+        for &value in values[..kept].iter().filter(|value| favourites[hash.slot(**value)] != **value) {
+            let bin = usize::from(routes[hash.bucket(value)]) - 1;
+            let place = usize::from(held[bin]) % STAGED;
+            staged[bin][place] = value;
+            held[bin] = ((place + 1) % STAGED) as u8;
+            if place == STAGED - 1 {
+                lock(&bins[bin]).add(&staged[bin]);
+            }
+        }
     }
 }

@@ -169,6 +169,28 @@ impl Values<'_> {
         Ok(())
     }
 
+    /// Gives `each` all the values of a piece, a few at a time, to overwrite as it likes.
+    pub fn visit_batches(
+        &self,
+        piece: usize,
+        buffer: &mut Vec<u8>,
+        mut each: impl FnMut(&mut [u64]),
+    ) -> Result<()> {
+        let (words, piece) = (self.words, self.words.pieces[piece]);
+        let bytes = words.read(piece, usize::MAX, buffer)?;
+        if let Some(member) = self.member {
+            each(&mut self.members(member, piece, bytes));
+            return Ok(());
+        }
+        let mut batch = [0; 512];
+        for bytes in bytes.chunks(batch.len() * words.word_size()) {
+            let batch = &mut batch[..bytes.len() / words.word_size()];
+            each_word(words.machine, bytes, |index, word| batch[index] = word);
+            each(batch);
+        }
+        Ok(())
+    }
+
     fn members(&self, member: Member, piece: Piece, bytes: &[u8]) -> Vec<u64> {
         let (words, mut values) = (self.words, Vec::new());
         each_word(words.machine, bytes, |index, word| {
