@@ -18,6 +18,10 @@ use crate::units::parse_period;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("target").required(true)))]
+#[command(after_help = "Examples:
+  heaptrace arenas -p 1234             how much malloc holds, and how much of it is free
+  heaptrace arenas -p 1234 --no-stop   the same, without holding the process still
+  heaptrace arenas core.1234           the same, from a core file")]
 pub struct Args {
     /// A core file to read
     #[arg(group = "target")]

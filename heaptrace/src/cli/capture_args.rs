@@ -1,6 +1,7 @@
 //! The options that choose what to trace and how.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::usage_error;
 use crate::profile::Sampling;
+use crate::serve::{Listener, parse_address};
 use crate::target::launch::Launched;
 use crate::tracer::{Options, Pool, PoolFunction, Scope};
 use crate::units::parse_size;
@@ -40,6 +42,10 @@ pub struct ScopeArgs {
 }
 
 impl ScopeArgs {
+    pub(crate) fn has_command(&self) -> bool {
+        !self.command.is_empty()
+    }
+
     /// Forks the command, if there is one, and holds it until it is released.
     pub(crate) fn prepare(&self) -> Result<(Scope, Option<Launched>)> {
         if self.comm.as_ref().is_some_and(|name| name.is_empty()) {
@@ -96,6 +102,9 @@ pub struct CaptureArgs {
     /// Trace only the command's own process
     #[arg(long)]
     no_follow_forks: bool,
+    /// Serve /metrics and /debug/pprof/heap at [IP:]PORT; a bare port means loopback
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    listen: Option<SocketAddr>,
     /// Trace a custom pool in place of malloc: its function that allocates, with the size as argument N (default 1)
     #[arg(long, value_name = "NAME[:N]")]
     pool_alloc: Vec<PoolFunction>,
@@ -111,6 +120,11 @@ pub struct CaptureArgs {
 }
 
 impl CaptureArgs {
+    /// Takes the port of `--listen`, if there is one.
+    pub(crate) fn bind(&self) -> Result<Option<Listener>> {
+        self.listen.map(Listener::bind).transpose()
+    }
+
     /// The options for running processes that were named by pid.
     pub fn options(&self) -> Result<Options> {
         if self.min_size.zip(self.max_size).is_some_and(|(least, most)| least > most) {

@@ -13,6 +13,9 @@ use crate::text::printable;
 use crate::tracer::{Options, Scope, Tracer, examine};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heaptrace doctor           can this machine trace?
+  heaptrace doctor -p 1234   can that process be traced?")]
 pub struct Args {
     /// Also check this process, without attaching to it
     #[arg(short, long)]

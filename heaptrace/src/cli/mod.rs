@@ -4,6 +4,7 @@ mod arenas;
 pub mod capture_args;
 pub mod core_file;
 mod doctor;
+mod manual;
 mod objects;
 mod progress;
 mod report;
@@ -12,6 +13,7 @@ mod resident;
 mod scan;
 mod signals;
 mod status_line;
+mod top;
 mod trace;
 
 use std::process::ExitCode;
@@ -19,7 +21,9 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 
+use crate::serve::{Listener, Server, Settings};
 use crate::text::printable;
+use crate::tracer::Tracer;
 
 /// Shows where a running process's native memory is going, without restarting it.
 #[derive(Parser)]
@@ -27,7 +31,17 @@ use crate::text::printable;
     name = "heaptrace",
     version,
     args_conflicts_with_subcommands = true,
-    subcommand_negates_reqs = true
+    subcommand_negates_reqs = true,
+    after_help = "Examples:
+  heaptrace -p 1234 --track-free --duration 1m   what it allocated and kept
+  heaptrace -p 1234 --duration 10s               who allocates most
+  heaptrace -p 1234 --growth                     the cheapest look, mmap included
+  heaptrace -p 1234 --track-free -o heap.html    a flame graph, after Ctrl-C
+  heaptrace -p 1234 --track-free --listen 9466   for Prometheus and pprof
+  heaptrace --track-free -- ./server --port 80   a command, from its start
+  heaptrace arenas -p 1234                       a leak, or freed memory?
+
+Tracing needs root. `heaptrace COMMAND --help` has examples for each command."
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -38,6 +52,8 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Watch the sites live in the terminal, ranked, with how fast each grows
+    Top(Box<top::Args>),
     /// Show what glibc's malloc holds, in a process or a core: is it a leak, or freed memory?
     Arenas(arenas::Args),
     /// List the most frequent words of a core or any file: a leaked class shows by its vtable
@@ -48,6 +64,11 @@ enum Command {
     Objects(objects::Args),
     /// Show what works on this machine, and how to fix what does not
     Doctor(doctor::Args),
+    /// Write the script that completes heaptrace's arguments in a shell
+    Completions(manual::CompletionsArgs),
+    /// Write the man pages
+    #[command(hide = true)]
+    ManPages(manual::PagesArgs),
 }
 
 /// Runs the command that the process's arguments name.
@@ -72,6 +93,9 @@ pub fn main() -> ExitCode {
 
 fn run(cli: Cli) -> Result<ExitCode> {
     match cli.command {
+        Some(Command::Top(args)) => top::run(*args),
+        Some(Command::Completions(args)) => manual::completions(args),
+        Some(Command::ManPages(args)) => manual::pages(args),
         Some(Command::Arenas(args)) => arenas::run(args),
         Some(Command::Objects(args)) => objects::run(args),
         Some(Command::Scan(args)) => scan::run(args),
@@ -84,6 +108,19 @@ fn run(cli: Cli) -> Result<ExitCode> {
 /// One thread is enough: the collector has its own.
 fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
+}
+
+/// Answers on the port of `--listen`, if there is one, until the server is dropped.
+fn serve(
+    listener: Option<Listener>,
+    tracer: &Tracer,
+    report: &report_args::ReportArgs,
+) -> Result<Option<Server>> {
+    let Some(listener) = listener else { return Ok(None) };
+    say(&listener.announcement());
+    listener
+        .serve(tracer, Settings { min_age: report.min_age(), wrappers: report.wrappers.clone() })
+        .map(Some)
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {

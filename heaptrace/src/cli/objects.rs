@@ -15,6 +15,10 @@ use crate::units;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("target").required(true).args(["core", "pid"])))]
+#[command(after_help = "Examples:
+  heaptrace objects -p 1234                 what fills the heap, with no trace
+  heaptrace objects core.1234               the same, from a core file
+  heaptrace objects -p 1234 --format json   for a script")]
 pub struct Args {
     /// A core file
     core: Option<PathBuf>,

@@ -17,6 +17,9 @@ use crate::text::printable;
 use crate::units;
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heaptrace scan core.1234                the ten commonest words
+  heaptrace scan core.1234 -n 30 -o gdb   thirty, as commands for gdb")]
 pub struct Args {
     /// A core file, or any other file
     file: PathBuf,

@@ -43,6 +43,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.interval.is_some() && !output.can_repeat() {
         return Err(usage_error("--interval with this format needs -o FILE, which it then refreshes"));
     }
+    let listener = args.capture.bind()?;
     let (scope, child) = args.scope.prepare()?;
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(child)?;
@@ -50,7 +51,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
             Ok(started) => started,
             Err(error) => return fall_back(error, &scope, &args.report),
         };
+        let server = super::serve(listener, &tracer, &args.report)?;
         let reported = trace(&args, &tracer, &scope, &start, &mut signals, &mut output).await;
+        drop(server);
         let closed = tracer.close().await;
         if signals.command_is_running() {
             say("The trace is over; waiting for the command to end.");

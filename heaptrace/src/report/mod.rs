@@ -7,9 +7,9 @@ mod html;
 pub mod input;
 mod pprof;
 pub(crate) mod resident;
-mod summary;
+pub(crate) mod summary;
 mod svg;
-mod text;
+pub(crate) mod text;
 
 use std::io::{self, Write};
 use std::path::Path;

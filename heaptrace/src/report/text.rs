@@ -103,7 +103,7 @@ impl Page<'_> {
         facts.extend(site.estimate.map(|estimate| counted(estimate.samples, "sample")));
         self.line(&format!("    {}", facts.join("; ")))?;
         if let Some(trend) = site.trend {
-            self.line(&format!("    {} {}", sparkline(&site.history), summary::trend(trend)))?;
+            self.line(&format!("    {} {}", sparkline(&site.history, 20), summary::trend(trend)))?;
         }
         if let Some(merged) = site.merged {
             let part = share(merged.heaviest.get(metric), site.totals.get(metric));
@@ -210,11 +210,11 @@ impl Page<'_> {
 }
 
 /// The shape of a history, from zero to its highest point.
-fn sparkline(history: &[u64]) -> String {
+pub fn sparkline(history: &[u64], width: usize) -> String {
     const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
     let high = history.iter().copied().max().unwrap_or(0).max(1) as f64;
     let bar = |points: &[u64]| BARS[(points[points.len() - 1] as f64 / high * 7.0).round() as usize];
-    history.chunks(history.len().div_ceil(20).max(1)).map(bar).collect()
+    history.chunks(history.len().div_ceil(width).max(1)).map(bar).collect()
 }
 
 /// A long name without what is nested in its brackets.

@@ -1,0 +1,102 @@
+//! `heaptrace top`: a live view in the terminal.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::capture_args::{CaptureArgs, ScopeArgs};
+use super::report_args::ReportArgs;
+use super::signals::Signals;
+use super::status_line::announcement;
+use super::{say, usage_error};
+use crate::profile::{GroupBy, Selection};
+use crate::target::user;
+use crate::top::{self, Settings};
+use crate::tracer::{End, Tracer};
+use crate::units::parse_period;
+
+#[derive(clap::Args)]
+#[command(
+    mut_arg("command", |command| command.hide(true)),
+    mut_arg("track_free", |flag| flag.help("Follow frees, and rank by bytes still live; the default here")),
+    after_help = "Examples:
+  heaptrace top -p 1234                       what is live, and how fast it grows
+  heaptrace top -p 1234 --sample-bytes 512k   the same for a busy process, at less cost
+  heaptrace top -p 1234 -o heap.html          keep a page to explore when it ends"
+)]
+pub struct Args {
+    /// The time between refreshes; it stretches when a refresh is slow
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = parse_period)]
+    interval: Duration,
+    /// End after this long, as in 30s or 5m
+    #[arg(long, value_name = "TIME", value_parser = parse_period)]
+    duration: Option<Duration>,
+    /// Follow no frees, and rank by bytes allocated
+    #[arg(long, conflicts_with_all = ["track_free", "min_age", "growth"])]
+    no_track_free: bool,
+    #[command(flatten)]
+    scope: ScopeArgs,
+    #[command(flatten)]
+    capture: CaptureArgs,
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if args.scope.has_command() {
+        return Err(usage_error(
+            "top cannot share its terminal with a command; start that first, and use -p",
+        ));
+    }
+    let mut options = args.capture.options_for(&args.scope)?;
+    let sees_frees = options.pool.allocate.is_empty() || !options.pool.free.is_empty();
+    options.track_free = sees_frees && !args.no_track_free;
+    if !options.track_free && !args.report.min_age().is_zero() {
+        return Err(usage_error("--min-age is about live blocks, so on a pool it needs --pool-free"));
+    }
+    top::check_terminal()?;
+    let mut output = args.report.open(user::owner())?;
+    let listener = args.capture.bind()?;
+    let (scope, _) = args.scope.prepare()?;
+    super::runtime()?.block_on(async {
+        let mut signals = Signals::take(None)?;
+        let tracer = Tracer::start(options, &scope)?;
+        let _server = super::serve(listener, &tracer, &args.report)?;
+        say(&announcement(&tracer, &scope));
+
+        let mut saved = Vec::new();
+        let shown = tokio::select! {
+            shown = top::show(&tracer, settings(&args), &mut saved) => shown,
+            () = signals.interrupted() => Ok(()),
+            () = tokio::time::sleep(args.duration.unwrap_or(Duration::MAX)) => Ok(()),
+            _ = tracer.ended() => Ok(()),
+        };
+        // Even if the terminal has gone, a file can still take the report.
+        let reported = async {
+            tracer.stop().await?;
+            output.write(&tracer.profile(args.report.min_age()).await?, None)
+        };
+        let (reported, closed) = (reported.await, tracer.close().await);
+        saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));
+        match tracer.ended().await {
+            End::TargetsExited => say("The trace ended because its last process exited."),
+            End::TooCostly => say("The trace ended because it cost more than --max-overhead allows."),
+            End::Asked => {}
+        }
+        shown.and(reported).and(closed)?;
+        Ok(ExitCode::from(u8::from(!tracer.rejected().is_empty())))
+    })
+}
+
+/// The screen scrolls, so the options that cut a report short apply only to the one at the end.
+fn settings(args: &Args) -> Settings {
+    let selection = Selection {
+        group_by: args.report.group_by.unwrap_or(GroupBy::Caller),
+        max_entries: None,
+        percentage: None,
+        only_live: false,
+        ..args.report.style().selection
+    };
+    Settings { selection, min_age: args.report.min_age(), interval: args.interval }
+}

@@ -1,0 +1,175 @@
+//! `--listen`: a running trace as Prometheus metrics and as a pprof heap profile.
+//!
+//! The server has its own thread, and clients get only bytes that are already rendered, so the trace
+//! never waits for one of them.
+
+mod connections;
+mod metrics;
+mod pages;
+
+use std::collections::HashMap;
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use axum::Router;
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use axum::http::header::{AGE, CONTENT_TYPE};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use tokio::sync::oneshot;
+
+use self::pages::{Kind, Pages};
+use crate::tracer::Tracer;
+
+const INDEX: &str = "heaptrace serves /metrics and /debug/pprof/heap\n";
+
+/// Reads `PORT`, `localhost:PORT`, `IPV4:PORT` or `[IPV6]:PORT`. A bare port is on loopback.
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.strip_prefix("localhost:").unwrap_or(text).parse::<u16>();
+    port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse()).map_err(|_| {
+        "write a port for loopback, as in 9466, or an IP address and a port, as in 0.0.0.0:9466".into()
+    })
+}
+
+/// The report options that also shape what is served.
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub min_age: Duration,
+    pub wrappers: Vec<String>,
+}
+
+/// A port that is ours, and that nothing answers on yet.
+pub struct Listener {
+    socket: TcpListener,
+    address: SocketAddr,
+}
+
+impl Listener {
+    /// Call it before the trace starts, so that a bad address costs the target nothing.
+    pub fn bind(address: SocketAddr) -> Result<Self> {
+        let socket = TcpListener::bind(address).map_err(|error| {
+            let remedy = match error.kind() {
+                ErrorKind::AddrInUse => "choose another port, or find its owner with `ss -ltnp`",
+                ErrorKind::PermissionDenied => "choose a port above 1023",
+                _ => "give --listen an address of this machine, or only a port",
+            };
+            anyhow!("cannot listen on {address}: {error}; {remedy}")
+        })?;
+        socket.set_nonblocking(true)?;
+        Ok(Self { address: socket.local_addr()?, socket })
+    }
+
+    /// A sentence that tells the user where to look.
+    pub fn announcement(&self) -> String {
+        let address = self.address;
+        let warning =
+            if address.ip().is_loopback() { "" } else { " to anyone who can reach it, with no password" };
+        format!("Serving http://{address}/metrics and http://{address}/debug/pprof/heap{warning}")
+    }
+
+    /// Starts a thread, which inherits the caller's signal mask.
+    pub fn serve(self, tracer: &Tracer, settings: Settings) -> Result<Server> {
+        let (stop, stopped) = oneshot::channel::<()>();
+        let (ready, started) = std::sync::mpsc::channel();
+        let tracer = tracer.clone();
+        let run = move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+            runtime.block_on(async {
+                let socket = tokio::net::TcpListener::from_std(self.socket)?;
+                let _ = ready.send(());
+                tokio::select! {
+                    _ = stopped => {}
+                    () = connections::accept(socket, routes(Pages::start(tracer, settings))) => {}
+                }
+                std::io::Result::Ok(())
+            })?;
+            runtime.shutdown_background();
+            Ok(())
+        };
+        let thread = std::thread::Builder::new().name("http".into()).spawn(run)?;
+        if started.recv().is_err() {
+            let cause = thread.join().ok().and_then(std::io::Result::err);
+            return Err(cause.map_or(anyhow!("it failed"), Into::into).context("cannot start the server"));
+        }
+        Ok(Server(Some((stop, thread))))
+    }
+}
+
+/// Dropping it closes every connection and frees the port.
+pub struct Server(Option<(oneshot::Sender<()>, JoinHandle<std::io::Result<()>>)>);
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.0.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn routes(pages: Pages) -> Router {
+    Router::new()
+        .route("/", get(INDEX))
+        .route("/metrics", get(|State(pages)| respond(pages, Kind::Metrics)))
+        .route("/debug/pprof/heap", get(heap))
+        // Go serves the same four sample types under this name, and some collectors ask for it.
+        .route("/debug/pprof/allocs", get(heap))
+        .fallback((StatusCode::NOT_FOUND, INDEX))
+        .with_state(pages)
+}
+
+async fn heap(State(pages): State<Pages>, Query(query): Query<HashMap<String, String>>) -> Response {
+    let asks = |name| query.get(name).is_some_and(|value| value != "0");
+    // To ignore it would pass off the whole trace as a few seconds of it.
+    if asks("seconds") {
+        let remedy = "`seconds` is not supported: fetch two profiles, and give the first to -diff_base";
+        return refuse(StatusCode::BAD_REQUEST, remedy);
+    }
+    if asks("debug") {
+        return refuse(StatusCode::BAD_REQUEST, "`debug` is not supported: use `go tool pprof -traces`");
+    }
+    respond(pages, Kind::Pprof).await
+}
+
+async fn respond(pages: Pages, kind: Kind) -> Response {
+    let content_type = match kind {
+        Kind::Metrics => "text/plain; version=0.0.4; charset=utf-8",
+        Kind::Pprof => "application/octet-stream",
+    };
+    match pages.get(kind).await {
+        Ok(page) => {
+            let headers = [(CONTENT_TYPE, content_type.into()), (AGE, page.age.as_secs().to_string())];
+            (headers, page.body).into_response()
+        }
+        Err(error) => refuse(StatusCode::SERVICE_UNAVAILABLE, &format!("{error:#}")),
+    }
+}
+
+/// pprof shows the reason only if this header is there.
+fn refuse(status: StatusCode, reason: &str) -> Response {
+    (status, [("x-go-pprof", "1")], format!("{reason}\n")).into_response()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_address;
+
+    #[test]
+    fn only_an_explicit_address_leaves_loopback() {
+        for (text, address) in [
+            ("9466", "127.0.0.1:9466"),
+            ("localhost:80", "127.0.0.1:80"),
+            ("0.0.0.0:9466", "0.0.0.0:9466"),
+            ("[::1]:9466", "[::1]:9466"),
+        ] {
+            assert_eq!(parse_address(text).unwrap().to_string(), address);
+        }
+        for text in ["", ":9466", "65536", "-1", "127.0.0.1", "::1:9466", "localhost:", "host:9466"] {
+            assert!(parse_address(text).is_err(), "{text}");
+        }
+    }
+}

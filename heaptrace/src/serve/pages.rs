@@ -1,0 +1,130 @@
+//! Renders what is served. One task does it for all clients, from a profile that they share, so
+//! neither their number nor their leaving early adds work.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use axum::body::Bytes;
+use foldhash::HashSet;
+use tokio::sync::{mpsc, oneshot};
+
+use super::{Settings, metrics};
+use crate::pace::Pace;
+use crate::profile::{Baseline, Profile, Selection, Totals};
+use crate::report::{Format, Style};
+use crate::tracer::{Status, Tracer};
+
+const SHORTEST_REUSE: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Metrics,
+    Pprof,
+}
+
+pub struct Page {
+    pub body: Bytes,
+    pub age: Duration,
+}
+
+#[derive(Clone)]
+pub struct Pages(mpsc::Sender<(Kind, oneshot::Sender<Result<Page>>)>);
+
+impl Pages {
+    pub fn start(tracer: Tracer, settings: Settings) -> Self {
+        let (orders, mut queue) = mpsc::channel::<(Kind, oneshot::Sender<_>)>(1);
+        let mut press = Press { tracer, settings, pace: Pace::new(SHORTEST_REUSE), latest: None, taken: 0 };
+        tokio::spawn(async move {
+            while let Some((kind, reply)) = queue.recv().await {
+                let _ = reply.send(press.page(kind).await);
+            }
+        });
+        Self(orders)
+    }
+
+    pub async fn get(&self, kind: Kind) -> Result<Page> {
+        let (reply, page) = oneshot::channel();
+        let _ = self.0.send((kind, reply)).await;
+        page.await.context("the trace has ended")?
+    }
+}
+
+struct Snapshot {
+    profile: Arc<Profile>,
+    status: Status,
+    taken_at: Instant,
+    /// By kind, once asked for.
+    bodies: [Option<Bytes>; 2],
+}
+
+struct Press {
+    tracer: Tracer,
+    settings: Settings,
+    pace: Pace,
+    latest: Option<Snapshot>,
+    taken: u64,
+}
+
+impl Press {
+    async fn page(&mut self, kind: Kind) -> Result<Page> {
+        let start = Instant::now();
+        let snapshot = match self.latest.take().filter(|_| !self.pace.wait(start).is_zero()) {
+            Some(snapshot) => snapshot,
+            None => self.take_snapshot(start).await?,
+        };
+        let snapshot = self.latest.insert(snapshot);
+        let body = match &snapshot.bodies[kind as usize] {
+            Some(body) => body.clone(),
+            None => {
+                let (profile, status, taken) =
+                    (snapshot.profile.clone(), snapshot.status.clone(), self.taken);
+                let selection =
+                    Selection { wrappers: self.settings.wrappers.clone(), ..Selection::default() };
+                let render = move || match kind {
+                    Kind::Metrics => Ok(metrics::render(&profile, selection, &status, taken).into_bytes()),
+                    Kind::Pprof => {
+                        let (style, mut body) =
+                            (Style { format: Format::Pprof, selection, full_stacks: true }, Vec::new());
+                        style.render(&profile, Baseline::None, &mut body).map(|()| body)
+                    }
+                };
+                let body = tokio::task::spawn_blocking(render).await??;
+                self.pace.charge(start.elapsed());
+                snapshot.bodies[kind as usize].insert(body.into()).clone()
+            }
+        };
+        Ok(Page { body, age: snapshot.taken_at.elapsed() })
+    }
+
+    async fn take_snapshot(&mut self, now: Instant) -> Result<Snapshot> {
+        self.pace.start_round(now);
+        self.taken += 1;
+        let mut profile = self.tracer.profile(self.settings.min_age).await?;
+        release_exited(&mut profile);
+        let status = self.tracer.status().borrow().clone();
+        Ok(Snapshot { profile: Arc::new(profile), status, taken_at: now, bodies: [None, None] })
+    }
+}
+
+/// A report shows what a process still held when it exited, since that is what it leaked. A monitor
+/// asks what is in use now.
+fn release_exited(profile: &mut Profile) {
+    let release = |totals: &mut Totals| {
+        (totals.live_count, totals.live_bytes) =
+            (totals.live_count.and(Some(0)), totals.live_bytes.and(Some(0)));
+    };
+    let (mut running, mut totals) = (HashSet::default(), Totals::zero(profile.tracked_frees));
+    for process in &mut profile.processes {
+        if process.exited {
+            release(&mut process.totals);
+        } else {
+            running.insert(process.pid);
+        }
+        totals.absorb(&process.totals);
+    }
+    profile.totals = totals;
+    for site in profile.sites.iter_mut().filter(|site| !running.contains(&site.pid)) {
+        release(&mut site.totals);
+    }
+}

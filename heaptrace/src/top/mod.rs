@@ -1,0 +1,104 @@
+//! `heaptrace top`: the sites of a running trace, ranked in the terminal.
+
+mod board;
+mod draw;
+mod state;
+mod table;
+mod terminal;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use ratatui::crossterm::event::Event;
+
+use self::board::Board;
+use self::state::{Action, State};
+pub use self::terminal::check as check_terminal;
+use crate::pace::Pace;
+use crate::profile::{Baseline, Profile, Selection};
+use crate::report::{Destination, Format, Output, Style};
+use crate::target::user;
+use crate::tracer::Tracer;
+
+pub struct Settings {
+    /// What is shown at first.
+    pub selection: Selection,
+    pub min_age: Duration,
+    pub interval: Duration,
+}
+
+/// Runs until the user quits. The terminal is given back then, or when the future is dropped.
+/// `saved` gains the name of each file that the user saves.
+pub async fn show(tracer: &Tracer, settings: Settings, saved: &mut Vec<PathBuf>) -> Result<()> {
+    let options = tracer.options();
+    let mut state = State::new(Board::new(settings.selection, options.track_free || options.growth));
+    let mut screen = terminal::Screen::take()?;
+    let mut events = terminal::events()?;
+
+    let (mut pace, mut status) = (Pace::new(settings.interval), tracer.status());
+    let fetch = |wait| async move {
+        tokio::time::sleep(wait).await;
+        (Instant::now(), tracer.profile(settings.min_age).await)
+    };
+    // Rates over a shorter time would be noise.
+    let mut next = Box::pin(fetch(settings.interval.min(Duration::from_millis(500))));
+    loop {
+        screen.draw(|frame| draw::draw(frame, &mut state))?;
+        tokio::select! {
+            (started, profile) = &mut next, if !state.paused => {
+                state.board.update(profile?);
+                state.status = status.borrow_and_update().clone();
+                pace.start_round(started);
+                pace.charge(started.elapsed());
+                next.set(fetch(pace.wait(Instant::now())));
+            }
+            event = events.recv() => {
+                // All the keys that are waiting, so that fast typing filters only once.
+                let waiting = std::iter::from_fn(|| events.try_recv().ok());
+                let (was_paused, mut must_select) = (state.paused, false);
+                for event in [event.context("cannot read from the terminal")?].into_iter().chain(waiting) {
+                    let Event::Key(key) = event else { continue };
+                    match state.press(key) {
+                        Some(Action::Quit) => return Ok(()),
+                        Some(Action::Clear) => screen.clear()?,
+                        Some(Action::Select) => must_select = true,
+                        Some(Action::Save) => state.message = Some(save(&state.board, saved)),
+                        None => {}
+                    }
+                }
+                if must_select {
+                    state.board.select();
+                }
+                if was_paused && !state.paused {
+                    next.set(fetch(pace.wait(Instant::now())));
+                }
+            }
+        }
+    }
+}
+
+/// Saves the figures that are on screen, and says how that went.
+fn save(board: &Board, saved: &mut Vec<PathBuf>) -> Result<String, String> {
+    if !board.has_figures() {
+        return Err("There is nothing to save yet.".into());
+    }
+    let path = unused_name(board.latest());
+    let selection = Selection { wrappers: board.selection.wrappers.clone(), ..Selection::default() };
+    let style = Style { format: Format::Json, selection, full_stacks: true };
+    Destination::open(Some(&path), user::owner())
+        .and_then(|file| Output::new(style, file).write_against(board.latest(), Baseline::None))
+        .map_err(|error| {
+            let cause = error.root_cause().to_string();
+            format!("Not saved: {}", cause.split(';').next().unwrap_or(&cause))
+        })?;
+    let message = format!("Saved {}; `heaptrace report` reads it.", path.display());
+    saved.push(path);
+    Ok(message)
+}
+
+fn unused_name(profile: &Profile) -> PathBuf {
+    let whose = if let [only] = &profile.processes[..] { format!("-{}", only.pid) } else { String::new() };
+    let mut names = (1u64..).map(|number| PathBuf::from(format!("heaptrace{whose}-{number}.json")));
+    names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default()
+}
