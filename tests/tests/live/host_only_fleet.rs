@@ -1,0 +1,119 @@
+//! The files in `packaging`, given to systemd and Prometheus.
+
+use std::fs;
+
+use anyhow::Context;
+use heaptrace_tests::{Trace, heaptrace_path, run, wait_until, workspace};
+use serde_json::Value;
+
+use super::host_only_listen::{address_in, get, listen, metrics_after};
+use super::*;
+
+fn shipped(name: &str) -> std::path::PathBuf {
+    workspace().join("packaging").join(name)
+}
+
+#[test]
+fn systemd_accepts_the_unit() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let unit = fs::read_to_string(shipped("heaptrace@.service"))?;
+    let unit = unit.replace("/usr/lib/heaptrace/trace-service", &shipped("trace-service").to_string_lossy());
+    fs::write(directory.path().join("heaptrace@.service"), unit)?;
+    fs::write(directory.path().join("app.service"), "[Service]\nExecStart=/bin/true\n")?;
+    let mut verify = Command::new("systemd-analyze");
+    verify.current_dir(&directory).args(["verify", "--man=no", "./heaptrace@app.service"]);
+    // A misspelt setting is only a warning.
+    assert_eq!(run(&mut verify)?.success()?.stderr, "");
+    Ok(())
+}
+
+/// Runs the unit's own command line. A stand-in for `systemctl` names a directory as the service's cgroup.
+#[test]
+fn the_units_command_traces_every_process_of_a_service() -> Result<()> {
+    let (directory, mut main, mut worker) = (tempfile::tempdir()?, Target::start()?, Target::start()?);
+    let at = |name: &str| directory.path().join(name);
+    fs::create_dir_all(at("group/workers"))?;
+    fs::write(at("group/cgroup.procs"), format!("{}\n", main.pid()))?;
+    fs::write(at("group/workers/cgroup.procs"), format!("{}\n", worker.pid()))?;
+    let answer = format!("case $* in *app.service) echo /../../..{};; esac", at("group").display());
+    fs::write(at("draft"), format!("#!/bin/sh\n{answer}\n"))?;
+    run(Command::new("install").arg(at("draft")).arg(at("systemctl")))?.success()?;
+    std::os::unix::fs::symlink(heaptrace_path()?, at("heaptrace"))?;
+
+    let unit = fs::read_to_string(shipped("heaptrace@.service"))?;
+    let setting = |prefix| unit.lines().find_map(|line| line.strip_prefix(prefix)).context(prefix);
+    let command = |service: &str| {
+        let line = setting("ExecStart=")?.replace("%i", service).replace("%S/heaptrace", ".");
+        let mut shell = Command::new("sh");
+        shell
+            .arg("-c")
+            .arg(format!("exec {}", line.replace("/usr/lib/heaptrace", "\"$0\"")))
+            .arg(shipped(""));
+        shell.current_dir(&directory).env("PATH", format!("{}:/usr/bin:/bin", directory.path().display()));
+        shell.env("LISTEN", "0").env("OPTIONS", setting("Environment=\"OPTIONS=")?.trim_end_matches('"'));
+        anyhow::Ok(shell)
+    };
+    assert_has(&run(&mut command("absent")?)?.exited_with(1)?.stderr, "absent.service has no process");
+
+    let trace = Trace::start(&mut command("app")?)?;
+    main.order("a")?;
+    worker.order("a")?;
+    let (_, page) = get(&address_in(&trace.stderr.text())?, "/metrics")?;
+    for target in [&main, &worker] {
+        assert_has(&page, &format!("pid=\"{}\",process=\"watched\",function=\"keep_large\"", target.pid()));
+    }
+    trace.signal(libc::SIGTERM)?;
+    trace.finish()?.success()?;
+    let saved: Value = serde_json::from_slice(&fs::read(at("app.json"))?)?;
+    assert_eq!(saved["processes"].as_array().map(Vec::len), Some(2));
+    Ok(())
+}
+
+#[test]
+fn prometheus_scrapes_with_the_shipped_configuration() -> Result<()> {
+    let checked = run(Command::new("promtool").args(["check", "config"]).arg(shipped("prometheus.yml")))?;
+    assert_has(&checked.success()?.stdout, "3 rules found");
+
+    let directory = tempfile::tempdir()?;
+    let mut target = Target::hostile(directory.path())?;
+    let (_trace, address) = listen(&target, &["--track-free"])?;
+    for order in ["a", "h", "m"] {
+        target.order(order)?;
+    }
+    metrics_after(&address, ALLOCATED.0 + 257)?;
+
+    let config = fs::read_to_string(shipped("prometheus.yml"))?;
+    assert_has(&config, "127.0.0.1:9466");
+    let config =
+        config.replace("127.0.0.1:9466", &address).replace("scrape_interval: 30s", "scrape_interval: 2s");
+    fs::write(directory.path().join("prometheus.yml"), config)?;
+    fs::copy(shipped("heaptrace.rules.yml"), directory.path().join("heaptrace.rules.yml"))?;
+    let mut server = Command::new("prometheus");
+    server.args([
+        "--config.file=prometheus.yml",
+        "--storage.tsdb.path=data",
+        "--web.listen-address=127.0.0.1:0",
+    ]);
+    let mut server = Process::spawn(server.current_dir(&directory))?;
+    let listening = server.stderr.wait_for_text("Listening on")?;
+    let web = listening.rsplit("address=").next().unwrap_or_default().trim().to_owned();
+
+    let query = |expression: &str| {
+        wait_until(expression, || {
+            let (_, body) = get(&web, &format!("/api/v1/query?query={expression}"))?;
+            let mut answer: Value = serde_json::from_str(&body).unwrap_or_default();
+            Ok(answer.pointer_mut("/data/result/0").map(Value::take))
+        })
+    };
+    assert_eq!(query("up")?["value"][1], "1");
+    let live = (LIVE.1 + 777 + 256 * 8).to_string();
+    assert_eq!(query("heaptrace_live_bytes")?["value"][1], live);
+    assert_eq!(
+        query("sum(heaptrace_site_live_bytes)%2Bsum(heaptrace_omitted_site_live_bytes)")?["value"][1],
+        live
+    );
+    let labels = &query("heaptrace_site_live_bytes%3D%3D777")?["metric"];
+    assert_eq!(labels["function"], r#"f<script>"} 1\n\u{1b}]2;owned\u{7}\;'#xy"#);
+    assert_eq!(labels["process"], r#"a"b\n\u{1b}]2;own\u{7}"#);
+    Ok(())
+}
