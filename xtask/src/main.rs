@@ -7,6 +7,7 @@ mod debian;
 mod demo;
 mod glibc;
 mod guest;
+mod package;
 mod probes;
 mod setup;
 mod shell;
@@ -32,6 +33,8 @@ enum Task {
     Glibc(glibc::Args),
     /// Build the BPF objects that heaptrace embeds
     Probes(probes::Args),
+    /// Build the Debian package
+    Package(package::Args),
     /// Run benchmarks
     Bench(bench::Args),
 }
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(args),
         Task::Glibc(args) => glibc::run(args),
         Task::Probes(args) => probes::run(args),
+        Task::Package(args) => package::run(args),
         Task::Bench(args) => bench::run(args),
     };
     match outcome {

@@ -15,6 +15,7 @@ pub enum Job {
     Guest,
     Lint,
     Bench,
+    Package,
 }
 
 #[derive(clap::Args)]

@@ -1,0 +1,106 @@
+//! Installs heaptrace as users do, in a temporary directory, and has it do its job there.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use heaptrace_tests::{Process, Program, Trace, copy_executable, run as finish, workspace};
+
+use super::{COMPLETIONS, DOC};
+use crate::cargo::cargo;
+use crate::setup::as_root;
+use crate::shell::{Run, say};
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Way {
+    /// Unpack the package
+    Deb,
+    /// `cargo install --git`, of the last commit
+    Git,
+}
+
+pub fn run(package: &Path, ways: &[Way]) -> Result<()> {
+    for way in if ways.is_empty() { &[Way::Deb, Way::Git] } else { ways } {
+        let root = tempfile::tempdir()?;
+        match way {
+            Way::Deb => unpack(package, root.path())?,
+            Way::Git => install_from_git(root.path())?,
+        }
+        traces(root.path()).with_context(|| format!("heaptrace from {way:?} failed"))?;
+        say(format!("{way:?}: installed, and traced a process"));
+    }
+    Ok(())
+}
+
+fn unpack(package: &Path, root: &Path) -> Result<()> {
+    Command::new("dpkg-deb").arg("--extract").arg(package).arg(root).run()?;
+    // apt reads the control file, and must find what it depends on.
+    Command::new("apt-get").args(["install", "--simulate", "--reinstall"]).arg(package).read()?;
+
+    let help = Command::new(root.join("usr/bin/heaptrace")).arg("--help").read()?;
+    let listed =
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let commands = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
+    let commands: Vec<&str> = commands.filter(|name| !["", "help"].contains(name)).collect();
+    ensure!(commands.contains(&"top"), "no commands in:\n{help}");
+    for page in commands.iter().map(|name| format!("heaptrace-{name}")).chain(["heaptrace".into()]) {
+        let mut man = Command::new("man");
+        man.env("MANPATH", root.join("usr/share/man")).env("LC_ALL", "C.UTF-8").args(["--warnings", &page]);
+        let shown = finish(&mut man)?.success()?;
+        ensure!(shown.stderr.is_empty(), "man {page}: {}", shown.stderr);
+        let examples =
+            shown.stdout.split("EXAMPLES").nth(1).and_then(|rest| rest.split("EXIT STATUS").next());
+        ensure!(examples.is_some_and(|text| text.contains("heaptrace")), "man {page} has no examples");
+    }
+
+    let [bash, zsh, fish] = COMPLETIONS.map(|(_, path)| root.join(path));
+    let complete = r#". "$0"; COMP_WORDS=(heaptrace top --track); COMP_CWORD=2
+        _heaptrace heaptrace --track top; echo "${COMPREPLY[@]}""#;
+    let offered = Command::new("bash").args(["-c", complete]).arg(bash).read()?;
+    ensure!(offered == "--track-free", "bash completes --track as {offered:?}");
+    Command::new("zsh").arg("-n").arg(zsh).run()?;
+    ensure!(fs::read_to_string(fish)?.contains("-l track-free"), "fish would not complete --track-free");
+
+    let unit = fs::read_to_string(root.join("lib/systemd/system/heaptrace@.service"))?;
+    let program = unit.lines().find_map(|line| line.strip_prefix("ExecStart=/")?.split(' ').next());
+    Command::new("test").arg("-x").arg(root.join(program.context("the unit has no ExecStart")?)).run()?;
+    let copyright = fs::read_to_string(root.join(DOC).join("copyright"))?;
+    ensure!(copyright.contains("Permission is hereby granted"), "the package has no licence");
+    Ok(())
+}
+
+fn install_from_git(root: &Path) -> Result<()> {
+    let mut install = cargo("install");
+    install.current_dir(root).args([
+        "--locked",
+        "--git",
+        &format!("file://{}", workspace().display()),
+        "heaptrace",
+    ]);
+    // The dependencies of the release build are not compiled again.
+    install.arg("--target-dir").arg(workspace().join("target")).arg("--root").arg(root.join("usr")).run()
+}
+
+/// The main job, with the checkout hidden under an empty file system.
+fn traces(root: &Path) -> Result<()> {
+    copy_executable(&Program::c("watched.c").flags(["-g", "-O0"]).build()?, &root.join("watched"))?;
+    let mut target = Process::spawn(Command::new(root.join("watched")).current_dir(root))?;
+    target.stdout.wait_for("ready")?;
+    let script = r#"mount -t tmpfs none "$0" && exec usr/bin/heaptrace -p "$1" --track-free --format json"#;
+    let mut hidden = as_root("unshare");
+    hidden
+        .current_dir(root)
+        .args(["--mount", "sh", "-c", script])
+        .arg(workspace())
+        .arg(target.pid().to_string());
+    let trace = Trace::start(&mut hidden)?;
+    target.send("a")?;
+    target.finish()?.success()?;
+    let top = &trace.finish()?.success()?.json()?["sites"][0];
+    ensure!(
+        top["live_bytes"] == 4 << 20 && top["frames"][0]["function"] == "keep_large",
+        "the top site is {top}"
+    );
+    Ok(())
+}
