@@ -112,7 +112,7 @@ fn definitions_of(pid: u32) -> Result<usize> {
     let directory = tempfile::tempdir()?;
     let script = r#"mount -t tracefs none "$0"; cat "$0/uprobe_events""#;
     let listed = run(Command::new("unshare").args(["--mount", "sh", "-ec", script]).arg(directory.path()))?;
-    Ok(listed.success()?.stdout.matches(&format!("heaptrace/p{pid}_")).count())
+    Ok(listed.success()?.stdout.matches(&format!("heaptrace/u{pid}_")).count())
 }
 
 /// Removing a definition that is in use can crash the kernel.
