@@ -63,7 +63,7 @@ function drawTable() {
   const zero = table.rows.length - ranked.length;
   const searched = table.rows === data.callers ? " whose heaviest stack matches" : " that match";
   byId("table-count").textContent = `${count(shown.length)} of ${count(found.length)}${state.query && searched}` +
-    `${zero ? `; ${count(zero)} more have no ${METRICS[state.metric].toLowerCase()}` : ""}. Click one for its stack.`;
+    `${zero ? `; ${count(zero)} more with no ${METRICS[state.metric].toLowerCase()}` : ""}. Click one for its stack.`;
   byId("more").hidden = shown.length === found.length;
 }
 
