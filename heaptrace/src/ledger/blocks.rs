@@ -1,9 +1,11 @@
 //! The live blocks of one process, by address.
 //!
 //! A table of our own, because with millions of blocks every access misses the cache: it can say where
-//! an address will fall, so that the line is fetched while earlier events are handled. It takes 32 to
-//! 48 bytes a block, and grows one shard at a time, so that growing needs neither a pause nor a
+//! an address will fall, so that the line is fetched while earlier events are handled. It takes 40 to
+//! 54 bytes a block, and grows one shard at a time, so that growing needs neither a pause nor a
 //! second copy.
+
+use rustix::mm::{Advice, madvise};
 
 /// When a block was made is kept to the millisecond, in the bits that its size leaves free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -65,8 +67,8 @@ impl Blocks {
     pub fn insert(&mut self, address: u64, block: Block) -> Option<Block> {
         let hash = hash(address);
         let shard = &mut self.shards[shard_of(hash)];
-        if shard.used * 4 >= shard.slots.len() * 3 {
-            shard.resize((shard.slots.len() * 3 / 2).max(8));
+        if shard.used * 5 >= shard.slots.len() * 3 {
+            shard.resize((shard.slots.len() * 4 / 3).max(8));
         }
         let index = shard.find(hash, address);
         let (occupant, old) = std::mem::replace(&mut shard.slots[index], (address, block));
@@ -151,10 +153,25 @@ impl Shard {
 
     #[cold]
     fn resize(&mut self, slots: usize) {
-        let old = std::mem::replace(&mut self.slots, vec![Default::default(); slots].into());
+        let mut new = Vec::with_capacity(slots);
+        prefer_huge_pages(new.spare_capacity_mut());
+        new.resize(slots, Default::default());
+        let old = std::mem::replace(&mut self.slots, new.into());
         for &(address, block) in old.iter().filter(|(address, _)| *address != 0) {
             self.slots[self.find(hash(address), address)] = (address, block);
         }
+    }
+}
+
+/// In a large table, finding the page costs as much as fetching the slot.
+fn prefer_huge_pages<T>(memory: &mut [T]) {
+    const HUGE: usize = 2 << 20;
+    let start = memory.as_mut_ptr().cast::<u8>();
+    let skipped = start.align_offset(HUGE);
+    let bytes = size_of_val(memory).saturating_sub(skipped) / HUGE * HUGE;
+    if bytes > 0 {
+        // SAFETY: the range is inside `memory`, and this advice changes no contents.
+        let _ = unsafe { madvise(start.add(skipped).cast(), bytes, Advice::LinuxHugepage) };
     }
 }
 

@@ -189,11 +189,11 @@ fn each_sample_is_weighed_by_its_own_size() {
 }
 
 #[test]
-fn the_table_takes_at_most_48_bytes_a_block_and_shrinks_again() {
+fn the_table_takes_at_most_54_bytes_a_block_and_shrinks_again() {
     let mut blocks = Blocks::default();
     for count in 1..=300_000 {
         blocks.insert(count * 32, Block::default());
-        assert!(count < 1000 || blocks.table_bytes() as u64 <= 48 * count, "{count}");
+        assert!(count < 1000 || blocks.table_bytes() as u64 <= 54 * count, "{count}");
     }
     let full = blocks.table_bytes();
     (1..=300_000).for_each(|count| assert!(blocks.remove(count * 32).is_some()));
