@@ -30,9 +30,9 @@ __attribute__((noipa)) static int churn(int depth) {
 int main(void) {
     write(1, "ready\n", 6);
     for (char c; read(0, &c, 1) == 1;) {
+        sort_two();
         for (int i = 0; i < 200; i++)
             churn(i % 20);
-        sort_two();
         write(1, "done\n", 5);
     }
 }

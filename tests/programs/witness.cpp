@@ -35,13 +35,13 @@ template <typename T> struct Cache {
 int main() {
     write(1, "ready\n", 6);
     for (char c; read(0, &c, 1) == 1;) {
+        shop::call([] { shop::Cache<int>().fill("key", 4242); });
         for (int round = 0; round < 200; round++) {
             try {
                 shop::churn(round);
             } catch (const std::runtime_error &) {
             }
         }
-        shop::call([] { shop::Cache<int>().fill("key", 4242); });
         write(1, "done\n", 5);
     }
 }

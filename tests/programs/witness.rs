@@ -34,8 +34,8 @@ fn main() {
     let lines = stdin().lock().bytes();
     println!("ready");
     for _ in lines {
-        (0..200).for_each(churn);
         Cache::fill(black_box(4242));
+        (0..200).for_each(churn);
         println!("done");
     }
 }
