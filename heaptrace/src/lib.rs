@@ -1,5 +1,6 @@
 //! Shows where a running Linux process's native memory is going. `ARCHITECTURE.md` maps the modules.
 
+mod background;
 pub mod census;
 pub mod cli;
 pub mod ledger;

@@ -1,6 +1,7 @@
 //! From arguments to a plan: one file for each command.
 
 mod arenas;
+mod background;
 pub mod capture_args;
 pub mod core_file;
 mod doctor;
@@ -54,6 +55,8 @@ pub struct Cli {
 enum Command {
     /// Watch the sites live in the terminal, ranked, with how fast each grows
     Top(Box<top::Args>),
+    #[command(flatten)]
+    Background(background::Command),
     /// Show what glibc's malloc holds, in a process or a core: is it a leak, or freed memory?
     Arenas(arenas::Args),
     /// List the most frequent words of a core or any file: a leaked class shows by its vtable
@@ -97,6 +100,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Completions(args)) => manual::completions(args),
         Some(Command::ManPages(args)) => manual::pages(args),
         Some(Command::Arenas(args)) => arenas::run(args),
+        Some(Command::Background(command)) => background::run(command),
         Some(Command::Objects(args)) => objects::run(args),
         Some(Command::Scan(args)) => scan::run(args),
         Some(Command::Report(args)) => report::run(args),

@@ -115,24 +115,28 @@ impl Output {
 
     /// Like [`Self::write`], for a profile that is safe elsewhere.
     pub fn write_against(&mut self, profile: &Profile, baseline: Baseline) -> Result<()> {
+        self.write_selected(&self.style.selection.apply(profile, baseline))
+    }
+
+    /// Writes a profile that the style's selection has already ranked and cut.
+    pub(crate) fn write_selected(&mut self, shown: &Profile) -> Result<()> {
         let repeated = std::mem::replace(&mut self.written, true) && self.destination.is_stream();
-        let shown = self.style.selection.apply(profile, baseline);
         let format = self.style.format;
         // The tools that read these formats would show none of this.
         if matches!(format, Format::Folded | Format::Pprof | Format::Svg) {
-            summary::caveats(&shown).iter().for_each(|line| crate::cli::say(line));
+            summary::caveats(shown).iter().for_each(|line| crate::cli::say(line));
         }
         let compress = format != Format::Pprof && self.destination.wants_gzip();
         self.destination.write(|out| {
             if compress {
                 let mut packed = GzEncoder::new(out, Compression::fast());
-                self.style.encode(&shown, &mut packed)?;
+                self.style.encode(shown, &mut packed)?;
                 return packed.try_finish();
             }
             if repeated && format == Format::Text {
                 writeln!(out, "\n{}\n", "=".repeat(78))?;
             }
-            self.style.encode(&shown, out)
+            self.style.encode(shown, out)
         })
     }
 

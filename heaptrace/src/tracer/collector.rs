@@ -199,7 +199,7 @@ impl Collector {
         self.publish(cost);
     }
 
-    fn publish(&mut self, cost: f64) {
+    pub fn publish(&mut self, cost: f64) {
         let (totals, lost_events, elapsed) = (self.totals(), self.lost_events(), self.elapsed());
         self.status.send_modify(|status| {
             (status.totals, status.lost_events, status.elapsed) = (totals, lost_events, elapsed);

@@ -27,6 +27,7 @@ use tokio::sync::{oneshot, watch};
 use self::collector::{Collector, Request};
 pub(crate) use self::examine::examine;
 pub use self::options::{Options, Scope};
+pub(crate) use self::start::find;
 pub(crate) use crate::probe::clock::monotonic_ns;
 use crate::probe::drain::{Drain, raise_priority};
 use crate::probe::programs::Switches;
@@ -130,6 +131,16 @@ impl Tracer {
 
     pub fn status(&self) -> watch::Receiver<Status> {
         self.0.status.clone()
+    }
+
+    /// The status with every call made so far counted.
+    pub(crate) async fn current_status(&self) -> Result<Status> {
+        self.ask(|collector| {
+            let cost = collector.status.borrow().overhead_percent;
+            collector.publish(cost);
+            collector.status.borrow().clone()
+        })
+        .await
     }
 
     /// Runs `job` in the collector, once it has seen every call made so far.

@@ -1,0 +1,55 @@
+//! The commands' end of a control socket.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::directory::is_trusted;
+use super::{Reply, Request, Summary};
+use crate::cli::report_args::ReportArgs;
+use crate::profile::Profile;
+
+const MISMATCH: &str = "the trace's daemon is another version of heaptrace; use that version's commands";
+
+/// Good for one request.
+pub struct Connection(BufReader<UnixStream>);
+
+impl Connection {
+    pub(super) fn new(stream: UnixStream) -> Result<Self> {
+        let peer = rustix::net::sockopt::socket_peercred(&stream);
+        // A daemon outside our pid namespace has no pid here, which is also an error.
+        let uid = peer.context("cannot tell whose control socket this is")?.uid.as_raw();
+        ensure!(is_trusted(uid), "the control socket is served by user {uid}, not by root; remove it");
+        Ok(Self(BufReader::new(stream)))
+    }
+
+    fn exchange(&mut self, request: &Request) -> Result<Reply> {
+        // A daemon that refuses us has hung up already, and its reason is still to be read.
+        let _ = self.0.get_mut().write_all((serde_json::to_string(request)? + "\n").as_bytes());
+        let mut line = Vec::new();
+        let _ = self.0.read_until(b'\n', &mut line);
+        ensure!(line.ends_with(b"\n"), "the trace's daemon ended without an answer; start another with `on`");
+        match serde_json::from_slice(&line).context(MISMATCH)? {
+            Reply::Refused(reason) => bail!(reason),
+            reply => Ok(reply),
+        }
+    }
+
+    /// Returns the state that the request left. After a stop, the daemon has exited.
+    pub fn ask(mut self, request: &Request) -> Result<Summary> {
+        let Reply::Done(summary) = self.exchange(request)? else { bail!(MISMATCH) };
+        let _ = self.0.read(&mut [0]);
+        Ok(*summary)
+    }
+
+    /// The report counts as the previous dump only if `write` succeeds.
+    pub fn dump(mut self, args: &ReportArgs, write: impl FnOnce(&Profile) -> Result<()>) -> Result<()> {
+        let args = ReportArgs { format: Some(args.format()), dump_file: None, ..args.clone() };
+        let Reply::Report(shown) = self.exchange(&Request::Dump(args))? else { bail!(MISMATCH) };
+        write(&shown)?;
+        // The daemon hangs up once it has taken note, so the next dump cannot overtake this one.
+        let _ = self.0.get_mut().write_all(b"\n").and_then(|()| self.0.read(&mut [0]));
+        Ok(())
+    }
+}

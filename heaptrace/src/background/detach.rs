@@ -1,0 +1,63 @@
+//! Forks a daemon that keeps nothing of its caller's, and hears how its start went.
+
+use std::fs::{self, File};
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::fd::{AsRawFd, RawFd};
+
+use anyhow::{Context, Result, anyhow};
+
+use super::Directory;
+
+pub enum Side {
+    /// The daemon has started, and this is what it has to say.
+    Caller(Vec<String>),
+    Daemon(Starting),
+}
+
+/// The daemon's line to the command that waits for it.
+pub struct Starting(PipeWriter);
+
+impl Starting {
+    /// Fails if the caller is gone.
+    pub fn report(mut self, outcome: Result<Vec<String>, String>) -> Result<()> {
+        Ok(self.0.write_all(&serde_json::to_vec(&outcome)?)?)
+    }
+}
+
+/// Call it before starting any thread, and with no file open but `directory`.
+pub fn detach(directory: &Directory) -> Result<Side> {
+    let (mut reader, writer) = io::pipe()?;
+    // SAFETY: there is only one thread, so the child may go on as usual.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()).context("cannot start the daemon"),
+        0 => {
+            drop(reader);
+            let_go(&[writer.as_raw_fd(), directory.handle.as_raw_fd()])?;
+            Ok(Side::Daemon(Starting(writer)))
+        }
+        _ => {
+            drop(writer);
+            let mut said = Vec::new();
+            reader.read_to_end(&mut said)?;
+            let outcome: Result<_, String> = serde_json::from_slice(&said)
+                .map_err(|_| anyhow!("the daemon died as it started; trace without `on` to see why"))?;
+            outcome.map(Side::Caller).map_err(|reason| anyhow!(reason))
+        }
+    }
+}
+
+/// Leaves the terminal and the working directory, and closes every descriptor that is not `kept`.
+fn let_go(kept: &[RawFd]) -> io::Result<()> {
+    rustix::process::setsid()?;
+    std::env::set_current_dir("/")?;
+    let entries = fs::read_dir("/proc/self/fd")?.flatten();
+    let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|fd| *fd > 2 && !kept.contains(fd)) {
+        // SAFETY: nothing in this program owns it: it was inherited, or was the listing's and is closed.
+        unsafe { libc::close(fd) };
+    }
+    let null = File::options().read(true).write(true).open("/dev/null")?;
+    rustix::stdio::dup2_stdin(&null)?;
+    rustix::stdio::dup2_stdout(&null)?;
+    Ok(rustix::stdio::dup2_stderr(&null)?)
+}

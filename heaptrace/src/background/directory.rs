@@ -1,0 +1,173 @@
+//! The directory of control sockets, and the names in it.
+
+use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::Connection;
+use crate::probe::host::pid_namespace;
+use crate::target::module::fd_path;
+use crate::target::process::Status;
+
+const DEFAULT: &str = "/run/heaptrace";
+const OVERRIDE: &str = "HEAPTRACE_STATE_DIR";
+
+/// A process, told apart from others that had or will have its pid.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Identity {
+    pub pid: u32,
+    /// In clock ticks since the boot.
+    started: u64,
+}
+
+impl Identity {
+    /// Of the process that now has this pid or thread id.
+    pub fn of(id: u32) -> Option<Self> {
+        let pid = Status::read(id).ok()?.pid;
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        Some(Self { pid, started: stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()? })
+    }
+
+    fn socket_name(self) -> String {
+        format!("{}-{}{}", self.pid, self.started, suffix())
+    }
+
+    fn from_socket_name(name: &str) -> Option<Self> {
+        let (pid, started) = name.strip_suffix(&suffix())?.split_once('-')?;
+        Some(Self { pid: pid.parse().ok()?, started: started.parse().ok()? })
+    }
+}
+
+/// Several pid namespaces may share the directory.
+fn suffix() -> String {
+    format!("-{:x}.sock", pid_namespace())
+}
+
+/// Whether a user may own the directory or run a daemon.
+pub(super) fn is_trusted(uid: u32) -> bool {
+    uid == 0 || uid == rustix::process::geteuid().as_raw()
+}
+
+/// Checked once and then held open, so that it cannot be swapped for another.
+pub struct Directory {
+    pub(super) handle: File,
+}
+
+impl Directory {
+    fn path() -> PathBuf {
+        std::env::var_os(OVERRIDE).filter(|path| !path.is_empty()).map_or(DEFAULT.into(), PathBuf::from)
+    }
+
+    /// `None` if no trace was ever started.
+    pub fn open() -> Result<Option<Self>> {
+        let path = Self::path();
+        let handle = match OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            handle => handle.map_err(|error| Self::unusable(&error))?,
+        };
+        let stat = handle.metadata()?;
+        ensure!(
+            is_trusted(stat.uid()) && stat.mode() & 0o022 == 0,
+            "{} cannot be trusted, because another user may write to it; make it root's, with mode 755",
+            path.display()
+        );
+        Ok(Some(Self { handle }))
+    }
+
+    pub fn create() -> Result<Self> {
+        let path = Self::path();
+        match DirBuilder::new().mode(0o755).create(&path) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
+            // Owners must get in, whatever the umask.
+            made => made
+                .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755)))
+                .map_err(|error| Self::unusable(&error))?,
+        }
+        Self::open()?.ok_or_else(|| Self::unusable(&ErrorKind::NotFound.into()))
+    }
+
+    fn unusable(error: &io::Error) -> anyhow::Error {
+        anyhow!(
+            "cannot use {} ({error}); run heaptrace with sudo, or name another directory in {OVERRIDE}",
+            Self::path().display()
+        )
+    }
+
+    /// It is short enough for a socket's address, however long the directory's own path.
+    fn socket(&self, target: Identity) -> PathBuf {
+        fd_path(&self.handle).join(target.socket_name())
+    }
+
+    /// The processes that have a socket, by pid and then by age. A daemon may be dead.
+    pub fn targets(&self) -> Vec<Identity> {
+        let entries = fs::read_dir(fd_path(&self.handle)).into_iter().flatten().flatten();
+        let mut targets: Vec<_> =
+            entries.filter_map(|entry| Identity::from_socket_name(entry.file_name().to_str()?)).collect();
+        targets.sort();
+        targets
+    }
+
+    /// `None` if the process has no daemon.
+    pub fn connect(&self, target: Identity) -> Result<Option<Connection>> {
+        match UnixStream::connect(self.socket(target)) {
+            Ok(stream) => Connection::new(stream).map(Some),
+            Err(error) if is_abandoned(&error) => Ok(None),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(anyhow!(not_yours(target.pid))),
+            Err(error) => Err(error).context(format!("cannot reach the trace of process {}", target.pid)),
+        }
+    }
+
+    /// Makes the socket of a trace, and clears away those of daemons that were killed.
+    pub fn claim(self, target: Identity, owner: u32) -> Result<(Claim, UnixListener)> {
+        let bind = || -> io::Result<UnixListener> {
+            let lock = fd_path(&self.handle).join("lock");
+            let lock = OpenOptions::new().append(true).create(true).mode(0o600).open(lock)?;
+            lock.lock()?;
+            for socket in self.targets().into_iter().map(|other| self.socket(other)) {
+                if UnixStream::connect(&socket).is_err_and(|error| is_abandoned(&error)) {
+                    let _ = fs::remove_file(socket);
+                }
+            }
+            let socket = self.socket(target);
+            let listener = UnixListener::bind(&socket)?;
+            fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+            chown(&socket, Some(owner), None)?;
+            Ok(listener)
+        };
+        match bind() {
+            Ok(listener) => Ok((Claim { directory: self, target }, listener)),
+            Err(error) if error.kind() == ErrorKind::AddrInUse => Err(anyhow!(already_traced(target.pid))),
+            Err(error) => Err(Self::unusable(&error)),
+        }
+    }
+}
+
+fn is_abandoned(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused)
+}
+
+pub(super) fn not_yours(pid: u32) -> String {
+    format!("the trace of process {pid} admits only root and the user who started it; use sudo")
+}
+
+pub(super) fn already_traced(pid: u32) -> String {
+    format!("process {pid} is already traced; add --force to drop its figures and start again")
+}
+
+/// Removes a socket when dropped. That must come before the listener closes, when another daemon may
+/// take the name.
+pub struct Claim {
+    directory: Directory,
+    target: Identity,
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let _ = fs::remove_file(self.directory.socket(self.target));
+    }
+}

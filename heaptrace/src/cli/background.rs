@@ -1,0 +1,249 @@
+//! `heaptrace on`, `off`, `dump`, `reset`, `status` and `stop`: a trace that runs in the background.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::{Args, FromArgMatches};
+
+use super::capture_args::CaptureArgs;
+use super::report_args::ReportArgs;
+use super::say;
+use super::signals::Signals;
+use super::status_line::announcement;
+use crate::background::{Connection, Daemon, Directory, Identity, Request, Side, State, Summary, detach};
+use crate::report::summary::{counted, time};
+use crate::target::user;
+use crate::text::printable;
+use crate::tracer::{self, Options, Scope, Tracer};
+use crate::units::bytes;
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Start a trace in the background, or go on with one that is off
+    On(On),
+    /// Stop recording allocations in a background trace, and keep its figures
+    Off(Which),
+    /// Write a background trace's report, with the change since the previous dump
+    Dump(Dump),
+    /// Clear a background trace's figures
+    Reset(Which),
+    /// Show the state of one background trace, or of all
+    Status(Show),
+    /// End a background trace, and drop its figures
+    Stop(Which),
+}
+
+#[derive(Args)]
+#[command(after_help = "Example:
+  sudo heaptrace on -p 4242 --track-free
+  heaptrace dump -p 4242                   now, and again later to see what grew
+  heaptrace stop -p 4242")]
+pub struct On {
+    /// The process to trace
+    #[arg(short, long)]
+    pid: u32,
+    /// If it is traced already, drop those figures and start again with these options
+    #[arg(long)]
+    force: bool,
+    #[command(flatten)]
+    capture: CaptureArgs,
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// The traced process
+    #[arg(short, long)]
+    pid: u32,
+    /// The trace of a process that has exited, when another now has its pid
+    #[arg(long)]
+    earlier: bool,
+}
+
+#[derive(Args)]
+pub struct Dump {
+    #[command(flatten)]
+    which: Which,
+    #[command(flatten)]
+    report: ReportArgs,
+}
+
+#[derive(Args)]
+pub struct Show {
+    /// The traced process [default: all]
+    #[arg(short, long)]
+    pid: Option<u32>,
+    /// The trace of a process that has exited, when another now has its pid
+    #[arg(long, requires = "pid")]
+    earlier: bool,
+    /// `json` writes one object a line
+    #[arg(long, value_name = "F", value_parser = ["text", "json"], default_value = "text")]
+    format: String,
+}
+
+pub fn run(command: Command) -> Result<ExitCode> {
+    match command {
+        Command::On(args) => on(&args)?,
+        Command::Off(which) => say(&headline(&which.connect()?.ask(&Request::Off)?)),
+        Command::Reset(which) => {
+            let pid = which.connect()?.ask(&Request::Reset)?.pid;
+            say(&format!("The figures of process {pid} are cleared."));
+        }
+        Command::Stop(which) => {
+            let pid = which.connect()?.ask(&Request::Stop)?.pid;
+            say(&format!("The trace of process {pid} is over, and its figures are dropped."));
+        }
+        Command::Dump(args) => {
+            let mut output = args.report.open(user::owner())?;
+            args.which.connect()?.dump(&args.report, |shown| output.write_selected(shown))?;
+        }
+        Command::Status(args) => status(&args)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Which {
+    fn connect(&self) -> Result<Connection> {
+        let running = Identity::of(self.pid);
+        let pid = running.map_or(self.pid, |running| running.pid);
+        let start = format!("start one with `heaptrace on -p {pid}`");
+        let Some(directory) = Directory::open()? else {
+            bail!("process {pid} has no background trace; {start}")
+        };
+        let mut targets = directory.targets();
+        targets.retain(|target| target.pid == pid);
+        let (wanted, others): (Vec<_>, Vec<_>) = (targets.into_iter().rev())
+            .partition(|target| running.is_none_or(|running| (running == *target) != self.earlier));
+        let first = |targets: &[Identity]| targets.iter().find_map(|it| directory.connect(*it).transpose());
+        match first(&wanted) {
+            Some(connection) => connection,
+            None if !wanted.is_empty() => {
+                bail!("the trace of process {pid} was lost when its daemon was killed; {start}")
+            }
+            None if self.earlier => {
+                bail!("no earlier process with pid {pid} left a trace; leave out --earlier")
+            }
+            None if first(&others).is_some() => bail!(
+                "process {pid} has no background trace, but an earlier process with its pid left one; \
+                 add --earlier for that, or {start}"
+            ),
+            None => bail!("process {pid} has no background trace; {start}"),
+        }
+    }
+}
+
+fn on(args: &On) -> Result<()> {
+    let options = args.capture.options()?;
+    let pid = tracer::find(args.pid)?.pid;
+    let target = Identity::of(pid).with_context(|| format!("process {pid} has exited"))?;
+    let given = serde_json::to_value(&args.capture)?;
+    if !args.force
+        && let Some(directory) = Directory::open()?
+        && let Some(connection) = directory.connect(target)?
+    {
+        let none = CaptureArgs::augment_args(clap::Command::new("on")).try_get_matches_from(["on"])?;
+        let defaults = serde_json::to_value(CaptureArgs::from_arg_matches(&none)?)?;
+        let summary = connection.ask(&Request::On(Some(given).filter(|given| *given != defaults)))?;
+        say(&format!("{} The figures so far are kept.", summary.description));
+        return Ok(());
+    }
+    crate::probe::host::check()?;
+    let directory = Directory::create()?;
+    let starting = match detach(&directory)? {
+        Side::Daemon(starting) => starting,
+        Side::Caller(lines) => {
+            lines.iter().for_each(|line| say(line));
+            return Ok(());
+        }
+    };
+    let runtime = super::runtime()?;
+    let served = runtime.block_on(async {
+        let mut signals = Signals::take(None)?;
+        let owner = user::owner().map_or(rustix::process::geteuid().as_raw(), |(uid, _)| uid);
+        let started = start(options, target, args.force, &directory)
+            .and_then(|started| Ok((started, directory.claim(target, owner)?)));
+        let ((tracer, description), socket) = match started {
+            Ok(started) => started,
+            Err(error) => return starting.report(Err(format!("{error:#}"))),
+        };
+        let mut lines = vec![format!("{description} `heaptrace dump -p {pid}` gives the report.")];
+        lines.extend(tracer.status().borrow().notes.iter().cloned());
+        starting.report(Ok(lines))?;
+        Daemon::new(tracer, pid, owner, description, given).run(socket, signals.interrupted()).await
+    });
+    // A dump may still be reading symbols.
+    runtime.shutdown_background();
+    served
+}
+
+/// The old trace goes only once the new one runs, so that a start which fails loses nothing.
+fn start(options: Options, target: Identity, force: bool, directory: &Directory) -> Result<(Tracer, String)> {
+    let scope = Scope::Processes(vec![target.pid]);
+    let tracer = Tracer::start(options, &scope)?;
+    ensure!(Identity::of(target.pid) == Some(target), "process {} has exited", target.pid);
+    if force && let Some(old) = directory.connect(target)? {
+        old.ask(&Request::Stop)?;
+    }
+    let description = announcement(&tracer, &scope);
+    Ok((tracer, description))
+}
+
+fn status(args: &Show) -> Result<()> {
+    let mut summaries = Vec::new();
+    if let Some(pid) = args.pid {
+        summaries.push(Which { pid, earlier: args.earlier }.connect()?.ask(&Request::Status)?);
+    } else if let Some(directory) = Directory::open()? {
+        let connections = directory.targets().into_iter().filter_map(|it| directory.connect(it).transpose());
+        for connection in connections {
+            match connection.and_then(|connection| connection.ask(&Request::Status)) {
+                Ok(summary) => summaries.push(summary),
+                Err(error) => say(&format!("Left out: {error:#}.")),
+            }
+        }
+    }
+    if summaries.is_empty() {
+        say("There is no background trace to show; start one with `heaptrace on -p PID`.");
+    }
+    let mut out = std::io::stdout().lock();
+    for summary in &summaries {
+        if args.format == "json" {
+            writeln!(out, "{}", serde_json::to_string(summary)?)?;
+        } else {
+            writeln!(out, "{}", printable(&headline(summary)))?;
+            details(summary).iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
+        }
+    }
+    Ok(())
+}
+
+fn headline(summary: &Summary) -> String {
+    let state = match summary.state {
+        State::On => "on",
+        State::Off if summary.totals.live_count.is_some() => "off; frees are still followed",
+        State::Off => "off",
+        State::Exited => "exited; `dump` gives the final report",
+        State::Ended => "ended; `dump` gives the final report",
+    };
+    format!("{} (pid {}): {state}", summary.name, summary.pid)
+}
+
+fn details(summary: &Summary) -> Vec<String> {
+    let (totals, about) = (&summary.totals, if summary.estimated { "~" } else { "" });
+    let live = totals.live_bytes.zip(totals.live_count);
+    let live = live.map(|(size, blocks)| {
+        format!("{about}{} live in {about}{}; ", bytes(size), counted(blocks, "block"))
+    });
+    let figures = format!(
+        "After {}: {}{about}{} allocated in {about}{}. Lost: {}.",
+        time(summary.duration_ms),
+        live.unwrap_or_default(),
+        bytes(totals.alloc_bytes),
+        counted(totals.alloc_count, "call"),
+        counted(summary.lost_events, "event")
+    );
+    let daemon = format!(
+        "It costs the target {:.1}% of a CPU. Its daemon is pid {}, and its owner is user {}.",
+        summary.overhead_percent, summary.daemon_pid, summary.owner_uid
+    );
+    [summary.description.clone(), figures, daemon].into_iter().chain(summary.notes.clone()).collect()
+}

@@ -1,0 +1,110 @@
+//! The daemon's start, its death, and what it holds.
+
+use std::os::unix::net::UnixStream;
+
+use heaptrace_tests::heaptrace_path;
+
+use super::*;
+
+#[test]
+fn the_daemon_keeps_nothing_of_its_caller() -> Result<()> {
+    let scene = Scene::new()?;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", r#"exec "$0" "$@" 7>&1 8>held"#]).arg(heaptrace_path()?);
+    // This returns only once every copy of the pipes is closed.
+    run(&mut scene.aim(shell, "on"))?.success()?;
+    let at = PathBuf::from(format!("/proc/{}", scene.daemon()?));
+    assert_eq!(fs::read_link(at.join("cwd"))?, PathBuf::from("/"));
+    for fd in 0..3 {
+        assert_eq!(fs::read_link(at.join(format!("fd/{fd}")))?, PathBuf::from("/dev/null"));
+    }
+    let mut open = fs::read_dir(at.join("fd"))?.flatten().flat_map(|fd| fs::read_link(fd.path()));
+    assert!(!open.any(|path| path.ends_with("held")));
+    let stat = fs::read_to_string(at.join("stat"))?;
+    let fields: Vec<&str> = stat.split(' ').collect();
+    assert_eq!((fields[5], fields[6]), (fields[0], "0"), "its own session, and no terminal: {stat}");
+    Ok(())
+}
+
+#[test]
+fn a_start_that_fails_is_reported_and_leaves_nothing() -> Result<()> {
+    let mut scene = Scene::new()?;
+    for command in ["off", "dump", "reset", "status", "stop"] {
+        scene.refuses(command, "start one with `heaptrace on")?;
+    }
+    scene.run("on --min-size 9 --max-size 1")?.exited_with(2)?;
+    scene.refuses("on --pool-alloc absent", "no function named absent")?;
+    assert!(scene.sockets()?.is_empty());
+    scene.target.close_stdin();
+    scene.target.wait()?;
+    scene.refuses("on", "there is no process")
+}
+
+#[test]
+fn a_killed_daemon_blocks_nothing() -> Result<()> {
+    let mut scene = Scene::traced("")?;
+    for (signal, reason) in [(libc::SIGKILL, "daemon was killed"), (libc::SIGTERM, "no background trace")] {
+        let daemon = scene.daemon()?;
+        // SAFETY: `kill` takes no pointers.
+        assert_eq!(unsafe { libc::kill(daemon, signal) }, 0);
+        await_exit(daemon)?;
+        wait_until("the probes to go", || Ok((patched_bytes(scene.target.pid())? == 0).then_some(())))?;
+        scene.refuses("dump", reason)?;
+        scene.run("on")?.success()?;
+        scene.order("keep 3")?;
+        assert_eq!(scene.counts()?, (3, None));
+    }
+    Ok(())
+}
+
+#[test]
+fn of_two_starts_at_once_one_wins() -> Result<()> {
+    let scene = Scene::new()?;
+    let start = || Process::spawn(&mut scene.aim(heaptrace()?, "on"));
+    let (first, second) = (start()?, start()?);
+    let mut codes = [first.finish()?.status.code(), second.finish()?.status.code()];
+    codes.sort();
+    assert_eq!(codes, [Some(0), Some(1)]);
+    assert_eq!(scene.json("status")?["state"], "on");
+    Ok(())
+}
+
+#[test]
+fn a_silent_or_confused_client_holds_up_no_other() -> Result<()> {
+    use std::io::{Read, Write};
+    let scene = Scene::traced("")?;
+    let _silent = UnixStream::connect(&scene.sockets()?[0])?;
+    let (mut confused, mut answer) = (UnixStream::connect(&scene.sockets()?[0])?, String::new());
+    confused.write_all(b"hello\n")?;
+    confused.read_to_string(&mut answer)?;
+    assert_has(&answer, "does not know this request");
+    scene.run("stop")?.success().map(drop)
+}
+
+/// A pid namespace of its own lets the script choose the next pid.
+#[test]
+fn a_reused_pid_is_another_process() -> Result<()> {
+    const SCRIPT: &str = r#"set -e
+        mkfifo in out
+        start() { echo 499 >/proc/sys/kernel/ns_last_pid; "$1" <in >out & exec 3>in 4<out; read -r _ <&4; }
+        start "$1"; "$0" on -p 500; echo keep 6 >&3; read -r _ <&4; exec 3>&- 4<&-; wait
+        start "$1"; echo $!
+        "$0" dump -p 500 || echo refused
+        "$0" on -p 500; echo keep 2 >&3; read -r _ <&4
+        "$0" dump -p 500 --format json
+        "$0" dump -p 500 --format json --earlier
+        "$0" stop -p 500; "$0" stop -p 500 --earlier"#;
+    let scene = Scene::new()?;
+    let mut command = Command::new("unshare");
+    command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", SCRIPT]);
+    command.arg(heaptrace_path()?).arg(Program::c("orders.c").flags(["-g"]).build()?);
+    let done = run(scene.prepare(&mut command))?.success()?;
+    let ["500", "refused", new, old] = done.stdout.lines().collect::<Vec<_>>()[..] else {
+        panic!("{done:?}")
+    };
+    assert_has(&done.stderr, "an earlier process with its pid left one");
+    for (dump, calls) in [(new, 2), (old, 6)] {
+        assert_eq!(serde_json::from_str::<Value>(dump)?["totals"]["alloc_count"], calls);
+    }
+    Ok(())
+}
