@@ -1,6 +1,7 @@
 //! Shows where a running Linux process's native memory is going. `ARCHITECTURE.md` maps the modules.
 
 mod background;
+mod calllog;
 pub mod census;
 pub mod cli;
 pub mod ledger;

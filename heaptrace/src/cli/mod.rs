@@ -6,6 +6,7 @@ pub mod capture_args;
 pub mod core_file;
 mod doctor;
 mod manual;
+mod log;
 mod objects;
 mod progress;
 mod report;
@@ -57,6 +58,8 @@ enum Command {
     Top(Box<top::Args>),
     #[command(flatten)]
     Background(background::Command),
+    /// Write every allocator call as a line, in order
+    Log(log::Args),
     /// Show what glibc's malloc holds, in a process or a core: is it a leak, or freed memory?
     Arenas(arenas::Args),
     /// List the most frequent words of a core or any file: a leaked class shows by its vtable
@@ -101,6 +104,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::ManPages(args)) => manual::pages(args),
         Some(Command::Arenas(args)) => arenas::run(args),
         Some(Command::Background(command)) => background::run(command),
+        Some(Command::Log(args)) => log::run(args),
         Some(Command::Objects(args)) => objects::run(args),
         Some(Command::Scan(args)) => scan::run(args),
         Some(Command::Report(args)) => report::run(args),

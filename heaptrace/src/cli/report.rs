@@ -16,7 +16,7 @@ use crate::report::input;
   heaptrace report heap.json -o heap.html          a page to explore
   heaptrace report after.json --base before.json   what grew")]
 pub struct Args {
-    /// A profile saved as JSON, gzipped or not; `-` is the standard input
+    /// A profile saved as JSON or a log of calls, gzipped or not; `-` is the standard input
     file: PathBuf,
     /// Show what grew since this profile, which may be of another run
     #[arg(long, value_name = "FILE")]

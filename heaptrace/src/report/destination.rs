@@ -51,6 +51,16 @@ impl Destination {
         matches!(&self.kind, Kind::Stream(file) if file.is_terminal())
     }
 
+    /// For output that is read while it grows. A file is replaced by an empty one now.
+    pub(crate) fn into_stream(self) -> Result<File> {
+        match self.kind {
+            Kind::Stream(file) => Ok(file),
+            Kind::File { path, owner } => {
+                replace(&path, owner, |_| Ok(())).with_context(|| format!("cannot write `{}`", self.name))
+            }
+        }
+    }
+
     /// Appends to a stream, or replaces a file once all of the new content is on disk.
     pub fn write(&mut self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         let fill = |file: &File| {
@@ -61,6 +71,7 @@ impl Destination {
         match &self.kind {
             Kind::Stream(file) => fill(file).with_context(|| format!("cannot write to `{}`", self.name)),
             Kind::File { path, owner } => replace(path, *owner, fill)
+                .map(drop)
                 .with_context(|| format!("cannot write `{}`, so it is left as it was", self.name)),
         }
     }
@@ -128,7 +139,7 @@ fn replace(
     path: &Path,
     owner: Option<(u32, u32)>,
     fill: impl FnOnce(&File) -> io::Result<()>,
-) -> io::Result<()> {
+) -> io::Result<File> {
     let draft = draft(path)?;
     let file = draft.as_file();
     let old = fs::metadata(path).ok();
@@ -141,7 +152,7 @@ fn replace(
     }
     fill(file)?;
     file.sync_all()?;
-    draft.persist(path).map(drop).map_err(|failure| failure.error)
+    draft.persist(path).map_err(|failure| failure.error)
 }
 
 #[cfg(test)]

@@ -15,14 +15,18 @@ const HEAD: u64 = 64 << 10;
 enum Kind {
     Profile,
     Gzip,
+    /// Or any other text, in which a log may yet start.
+    Log,
     /// Not readable. The words complete "it is".
     Other(&'static str),
 }
 
 fn recognise(head: &[u8]) -> Kind {
     match head.trim_ascii_start() {
-        [] | [b'{', ..] => Kind::Profile,
         [0x1f, 0x8b, ..] => Kind::Gzip,
+        [b'{', ..] if memchr::memmem::find(head, b"\"format_version\"").is_some() => Kind::Profile,
+        _ if crate::calllog::read::is_log(head) => Kind::Log,
+        [] | [b'{', ..] => Kind::Profile,
         [0x7f, b'E', b'L', b'F', ..] => {
             Kind::Other("a program or a core file (for a core, see `heaptrace objects`)")
         }
@@ -30,7 +34,8 @@ fn recognise(head: &[u8]) -> Kind {
             Kind::Other("UTF-16 text (convert it with `iconv -f UTF-16 -t UTF-8`)")
         }
         [b'<', ..] => Kind::Other("HTML or SVG, which is for a browser"),
-        _ => Kind::Other("not a heaptrace profile"),
+        _ if head.len() as u64 == HEAD && !head.contains(&0) => Kind::Log,
+        _ => Kind::Other("not a heaptrace profile, nor a log"),
     }
 }
 
@@ -47,16 +52,18 @@ pub fn read(path: &Path) -> Result<Profile> {
 fn parse(source: &mut dyn Read, unpacked: bool) -> Result<Profile> {
     let mut head = Vec::new();
     match source.take(HEAD).read_to_end(&mut head) {
-        Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => bail!("it is truncated; copy it again"),
-        other => other?,
-    };
+        Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => bail!(error),
+        Err(_) if !matches!(recognise(&head), Kind::Log) => bail!("it is truncated; copy it again"),
+        _ => {}
+    }
     let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
     let whole = BufReader::with_capacity(HEAD as usize, head.chain(source));
     let what = match recognise(head) {
         Kind::Profile => return crate::profile::load::load(whole),
+        Kind::Log => return crate::calllog::read::read(whole),
         Kind::Gzip if !unpacked => return parse(&mut MultiGzDecoder::new(whole), true),
         Kind::Other(what) if !unpacked => what,
         _ => "compressed, but not JSON (a pprof file is for `go tool pprof`)",
     };
-    bail!("it is {what}; `report` reads what a trace saves with -o FILE.json")
+    bail!("it is {what}; `report` reads what a trace saves with -o FILE.json, and what `log` writes")
 }

@@ -6,14 +6,23 @@ use crate::profile::Frame;
 use crate::target::module::Module;
 
 /// The frames of each of the sorted `offsets`, less their addresses in the target; and at most one warning.
-pub(super) fn frames(module: &Module, offsets: &[u64]) -> (Vec<Vec<Frame>>, Option<String>) {
+pub(super) fn frames(
+    module: &Module,
+    offsets: &[u64],
+    linker_names: bool,
+) -> (Vec<Vec<Frame>>, Option<String>) {
     let intact = module.unchanged();
-    let answer = read(module, offsets, intact);
-    if intact && !module.unchanged() { read(module, offsets, false) } else { answer }
+    let answer = read(module, offsets, intact, linker_names);
+    if intact && !module.unchanged() { read(module, offsets, false, linker_names) } else { answer }
 }
 
 /// A module that is no longer `intact` still has its old build id, which can find a debug file.
-fn read(module: &Module, offsets: &[u64], intact: bool) -> (Vec<Vec<Frame>>, Option<String>) {
+fn read(
+    module: &Module,
+    offsets: &[u64],
+    intact: bool,
+    linker_names: bool,
+) -> (Vec<Vec<Frame>>, Option<String>) {
     let own = intact.then(|| module.file.try_clone().ok()).flatten();
     let own = own.map(|file| DebugFile { file, path: module.path.clone() });
     let separate = match &own {
@@ -25,7 +34,7 @@ fn read(module: &Module, offsets: &[u64], intact: bool) -> (Vec<Vec<Frame>>, Opt
     let embedded = own.as_ref().filter(|_| separate.is_err()).and_then(|own| debug_file::embedded(&own.file));
     let tables: Vec<_> = sources.iter().map(|source| &source.file).chain(&embedded).collect();
     let names = table::look_up(&tables, offsets);
-    let source = sources.iter().find(|source| dwarf::is_in(&source.file));
+    let source = sources.iter().find(|source| !linker_names && dwarf::is_in(&source.file));
     let (mut lines, damage) = match source.map(|source| (source, dwarf::frames(module, source, offsets))) {
         Some((_, Ok(lines))) => (lines, None),
         Some((source, Err(error))) => (Vec::new(), Some((&source.path, error))),
@@ -33,7 +42,7 @@ fn read(module: &Module, offsets: &[u64], intact: bool) -> (Vec<Vec<Frame>>, Opt
     };
     lines.resize(offsets.len(), Vec::new());
     let stacks: Vec<Vec<Frame>> = (offsets.iter().zip(names.symbols).zip(lines))
-        .map(|((&offset, symbol), frames)| join(module, offset, symbol, frames))
+        .map(|((&offset, symbol), frames)| join(module, offset, symbol, frames, linker_names))
         .collect();
 
     let path = module.path.display();
@@ -56,11 +65,17 @@ fn read(module: &Module, offsets: &[u64], intact: bool) -> (Vec<Vec<Frame>>, Opt
     (stacks, warning)
 }
 
-fn join(module: &Module, offset: u64, symbol: Option<Symbol>, mut frames: Vec<Frame>) -> Vec<Frame> {
+fn join(
+    module: &Module,
+    offset: u64,
+    symbol: Option<Symbol>,
+    mut frames: Vec<Frame>,
+    linker_names: bool,
+) -> Vec<Frame> {
     let mut outermost = frames.pop().unwrap_or_default();
     // The table's name is the public one (`strdup`, not `__GI___strdup`), and has a static function's scope.
     if let Some(Symbol { name, start }) = symbol {
-        outermost.function = Some(demangle(&name).into_owned());
+        outermost.function = Some(if linker_names { name } else { demangle(&name).into_owned() });
         outermost.function_offset = Some(offset - start);
     }
     frames.push(outermost);

@@ -55,6 +55,7 @@ pub struct Symbolizer {
     files: HashMap<usize, Answers>,
     warnings: BTreeMap<String, String>,
     more_warnings: bool,
+    linker_names: bool,
 }
 
 struct Answers {
@@ -64,6 +65,11 @@ struct Answers {
 }
 
 impl Symbolizer {
+    /// Reads only symbol tables, which is far quicker, and leaves their names mangled.
+    pub(crate) fn of_linker_names() -> Self {
+        Self { linker_names: true, ..Self::default() }
+    }
+
     /// The frames of each location, innermost first: never empty, and more than one where calls
     /// were inlined. Each call reads a file at most once, so ask for many locations at a time.
     pub fn resolve(&mut self, locations: &[Location]) -> Vec<Vec<Arc<Frame>>> {
@@ -108,7 +114,7 @@ impl Symbolizer {
         }
         for (key, (module, addresses)) in wanted {
             let offsets: Vec<u64> = addresses.keys().copied().collect();
-            let (stacks, warning) = file::frames(module, &offsets);
+            let (stacks, warning) = file::frames(module, &offsets, self.linker_names);
             release_freed_memory();
             if let Some(warning) = warning {
                 self.warn(module, warning);

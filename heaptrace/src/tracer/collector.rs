@@ -18,7 +18,7 @@ use super::files::Files;
 use super::meter::{Meter, advice};
 use super::probes::Probes;
 use super::process::Process;
-use super::{End, Options, Status, monotonic_ns};
+use super::{End, Options, Status, Tap, monotonic_ns};
 use crate::ledger::{Ledger, Record};
 use crate::probe::drain::{Batch, Message};
 use crate::probe::programs::Programs;
@@ -47,6 +47,7 @@ pub struct Collector {
     pub pages: HashMap<u32, Pages>,
     pub meter: Meter,
     pub tally: Tally,
+    pub tap: Option<Box<dyn Tap>>,
     pub status: watch::Sender<Status>,
 }
 
@@ -95,7 +96,9 @@ impl Collector {
             self.notices.make_contiguous().sort_by_key(|notice| notice.time_ns);
         }
         let mut records = batch.records.iter();
-        while let Some(record) = self.ledger.apply_calls(&mut records) {
+        loop {
+            self.feed_tap(&records);
+            let Some(record) = self.ledger.apply_calls(&mut records) else { break };
             match record.header().kind {
                 kind::STACK => self.take_stack(record),
                 kind::PAGE => self.take_page(record),
@@ -105,6 +108,7 @@ impl Collector {
                 _ => self.tally.orphan_calls += 1,
             }
         }
+        self.tap.iter_mut().for_each(|tap| tap.flush());
         if let Some(time_ns) = batch.complete_until_ns {
             self.take_notices(time_ns);
         }
@@ -151,7 +155,7 @@ impl Collector {
                     &pages.unwrap_or_default(),
                     learn,
                 );
-                let site = process.site(&walk, books);
+                let site = process.site(&walk, books, self.options.detailed);
                 books.name_next_call(header.tid, site);
                 self.tally.snapshots += 1;
             }
@@ -160,7 +164,7 @@ impl Collector {
                 if ending == ending::LOST {
                     learn(stack.registers.pc);
                 }
-                let site = process.site(&walk, books);
+                let site = process.site(&walk, books, self.options.detailed);
                 books.name_hash(stack.hash, site);
                 self.tally.stacks += 1;
             }

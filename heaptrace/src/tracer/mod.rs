@@ -15,6 +15,7 @@ mod probes;
 mod process;
 mod start;
 mod summary;
+mod tap;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -28,6 +29,7 @@ use self::collector::{Collector, Request};
 pub(crate) use self::examine::examine;
 pub use self::options::{Options, Scope};
 pub(crate) use self::start::find;
+pub(crate) use self::tap::{Stacks, Tap};
 pub(crate) use crate::probe::clock::monotonic_ns;
 use crate::probe::drain::{Drain, raise_priority};
 use crate::probe::programs::Switches;
@@ -89,7 +91,26 @@ impl Tracer {
     /// Every call made after this returns is counted. The error is an [`Unavailable`] if no probe can
     /// run on this machine or in that process.
     pub fn start(options: Options, scope: &Scope) -> Result<Self> {
-        let start::Started { collector, drain, messages, rejected } = start::start(options, scope)?;
+        Self::run(start::start(options, scope)?)
+    }
+
+    /// Also shows `tap` every call, whole and with its stack.
+    pub(crate) fn start_tapped(options: Options, scope: &Scope, tap: Box<dyn Tap>) -> Result<Self> {
+        let mut started = start::start(Options { detailed: true, track_free: true, ..options }, scope)?;
+        started.collector.set_tap(tap);
+        Self::run(started)
+    }
+
+    /// Drops the tap once it has seen every call so far, and gives the notes that a report would have.
+    pub(crate) async fn drop_tap(&self) -> Result<Vec<String>> {
+        self.ask(|collector| {
+            collector.drop_tap();
+            collector.notes()
+        })
+        .await
+    }
+
+    fn run(start::Started { collector, drain, messages, rejected }: start::Started) -> Result<Self> {
         let describe = |process: &process::Process| Target {
             pid: process.pid,
             name: if process.name.is_empty() { process.command.clone() } else { process.name.clone() },

@@ -102,8 +102,9 @@ impl Process {
         (self.code, self.root, self.apart, self.by_place, self.by_path) = Default::default();
     }
 
-    /// The site of a stack, whichever of the probes and the collector walked it.
-    pub fn site(&mut self, walk: &Walk, books: &mut Books) -> u32 {
+    /// The site of a stack, whichever of the probes and the collector walked it. `by_address` keeps
+    /// apart the stacks of a file that was loaded in several places, so that their addresses are true.
+    pub fn site(&mut self, walk: &Walk, books: &mut Books, by_address: bool) -> u32 {
         let incomplete = match walk.ending {
             ending::ROOT => walk.guessed.then_some(Incomplete::FramePointers),
             ending::DEPTH => Some(Incomplete::Depth),
@@ -118,8 +119,10 @@ impl Process {
         {
             frames = kept;
         }
-        let mut path =
-            CallPath { frames: frames.iter().map(|address| self.location(*address)).collect(), incomplete };
+        let mut path = CallPath {
+            frames: frames.iter().map(|address| self.location(*address, by_address)).collect(),
+            incomplete,
+        };
         if self.paths.len() >= MOST_SITES
             && !self.by_path.contains_key(&path)
             && frames.len() > FRAMES_WHEN_FULL
@@ -135,9 +138,10 @@ impl Process {
         })
     }
 
-    fn location(&mut self, address: u64) -> u32 {
+    fn location(&mut self, address: u64, by_address: bool) -> u32 {
         let found = self.code.find(address);
         let place = match found {
+            Some((Source::File(known), _)) if by_address => (Arc::as_ptr(&known.for_symbols).addr(), address),
             Some((Source::File(known), offset)) => (Arc::as_ptr(&known.for_symbols).addr(), offset),
             Some((Source::Unreadable(path), _)) => (Arc::<Path>::as_ptr(path).addr(), address),
             Some((Source::Generated, _)) => (1, address),

@@ -99,6 +99,7 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         pages: Default::default(),
         meter: Default::default(),
         tally: Default::default(),
+        tap: None,
         status: watch::Sender::new(Status::default()),
         options,
     };

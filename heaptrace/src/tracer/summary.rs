@@ -214,7 +214,7 @@ impl Collector {
         unnamed.stacks.push((0, Arc::default()));
     }
 
-    fn notes(&self) -> Vec<String> {
+    pub fn notes(&self) -> Vec<String> {
         const MOST_BLIND_SPOTS: usize = 10;
         let mut notes = self.status.borrow().notes.clone();
         let is_listed = |(process, books): &(&Process, &Books)| process.is_target || books.sites().len() > 1;

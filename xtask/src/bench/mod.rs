@@ -7,6 +7,7 @@ mod arenas;
 mod census;
 mod footprint;
 mod ledger;
+mod log;
 mod overhead;
 mod peers;
 mod reports;
@@ -68,6 +69,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the tracer's memory over ten minutes",
         by_default: false,
         run: footprint::steady,
+    },
+    Benchmark {
+        name: "log",
+        about: "whether `log` keeps up with a thread that only allocates",
+        by_default: true,
+        run: log::run,
     },
     Benchmark {
         name: "reports",

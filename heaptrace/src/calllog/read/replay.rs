@@ -1,0 +1,256 @@
+//! Follows a log's calls to what they leave live.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use heaptrace_common::probe::Function;
+
+use super::line::{Call, Item};
+use crate::profile::{self, FORMAT_VERSION, Frame, Incomplete, Profile, Site, Totals};
+use crate::report::summary::counted;
+
+#[derive(Default)]
+struct Process {
+    shown: profile::Process,
+    /// Sizes and sites, by address.
+    blocks: HashMap<u64, (u64, usize)>,
+    /// The addresses and sizes of blocks whose address was handed out again. `realloc` is logged as it
+    /// returns, so another thread's use of the old address can come first.
+    displaced: HashMap<(u64, u64), u64>,
+    sites: Vec<Site>,
+    by_stack: HashMap<(Vec<u32>, Option<Incomplete>), usize>,
+    /// log-malloc2 mixes the programs that a process starts into its log, each with an `INIT`.
+    inits: u64,
+    finis: u64,
+    /// Requested bytes at the last `FINI`: as the log gives them, and as its records add up.
+    at_fini: Option<(u64, u64)>,
+}
+
+#[derive(Default)]
+pub struct Replay {
+    processes: Vec<Process>,
+    by_pid: HashMap<u32, usize>,
+    current: usize,
+    frames: Vec<Arc<Frame>>,
+    by_frame: HashMap<Arc<Frame>, u32>,
+    /// The address and size of the allocation whose stack is being read.
+    pending: Option<(u64, u64)>,
+    stack: (Vec<u32>, Option<Incomplete>),
+    /// Only our own logs give it.
+    depth: Option<u32>,
+    records: u64,
+    lost: u64,
+    double_frees: u64,
+    notes: Vec<String>,
+}
+
+impl Replay {
+    pub fn is_empty(&self) -> bool {
+        self.records == 0
+    }
+
+    pub fn number(&mut self, frame: Frame) -> u32 {
+        *self.by_frame.entry(Arc::new(frame)).or_insert_with_key(|frame| {
+            self.frames.push(frame.clone());
+            self.frames.len() as u32 - 1
+        })
+    }
+
+    pub fn add_frame(&mut self, number: u32) {
+        const MOST_FRAMES: usize = 4096;
+        if self.pending.is_some() && self.stack.0.len() < MOST_FRAMES {
+            self.stack.0.push(number);
+        }
+    }
+
+    fn process(&mut self) -> &mut Process {
+        if self.current >= self.processes.len() {
+            self.processes.push(Process::default());
+        }
+        &mut self.processes[self.current]
+    }
+
+    pub fn take(&mut self, item: Item) {
+        if !matches!(item, Item::Frames(_) | Item::Incomplete(_)) {
+            self.settle();
+        }
+        self.records += u64::from(matches!(item, Item::Call(_) | Item::Init | Item::Fini(_)));
+        match item {
+            Item::Frames(frames) => {
+                for frame in frames {
+                    let number = self.number(frame);
+                    self.add_frame(number);
+                }
+            }
+            Item::Incomplete(cause) => self.stack.1 = self.pending.and(Some(cause)),
+            Item::Call(call) => self.pending = self.process().call(&call),
+            Item::Init => {
+                // The pid is used again, or another log follows.
+                if self.process().is_finished() {
+                    self.current = self.processes.len();
+                }
+                self.process().inits += 1;
+            }
+            Item::Fini(requested) => {
+                let process = self.process();
+                let live = process.blocks.values().fold(0, |sum: u64, (size, _)| sum.wrapping_add(*size));
+                (process.finis, process.at_fini) = (process.finis + 1, Some((requested, live)));
+            }
+            Item::Process(pid) => {
+                self.current = *self.by_pid.entry(pid).or_insert(self.processes.len());
+                self.process().shown.pid = pid;
+            }
+            Item::Pid(pid) if self.process().shown.pid == 0 => {
+                self.process().shown.pid = pid;
+                self.by_pid.insert(pid, self.current);
+            }
+            Item::Name(name) if self.process().shown.name.is_empty() => self.process().shown.name = name,
+            Item::Exec(name) => {
+                let process = self.process();
+                (process.shown.name, process.blocks) = (name, HashMap::default());
+            }
+            Item::Depth(depth) => self.depth = Some(depth),
+            Item::Lost(count) => {
+                self.lost = self.lost.saturating_add(count);
+                self.process().displaced.clear();
+            }
+            Item::DoubleFree => self.double_frees += 1,
+            Item::Note(note) if self.notes.len() < 20 && !self.notes.contains(&note) => self.notes.push(note),
+            Item::Pid(_) | Item::Name(_) | Item::Note(_) => {}
+        }
+    }
+
+    /// The pending allocation's stack has ended.
+    fn settle(&mut self) {
+        let Some((address, size)) = self.pending.take() else { return };
+        let process = &mut self.processes[self.current];
+        let number = process.by_stack.get(&self.stack).copied().unwrap_or_else(|| {
+            process.by_stack.insert(self.stack.clone(), process.sites.len());
+            let frames = self.stack.0.iter().map(|number| self.frames[*number as usize].clone());
+            process.sites.push(new_site(frames, self.stack.1, self.depth));
+            process.sites.len() - 1
+        });
+        self.stack.0.clear();
+        self.stack.1 = None;
+        let site = &mut process.sites[number];
+        site.totals.absorb(&Totals { alloc_count: 1, alloc_bytes: size, ..Totals::default() });
+        (site.min_size, site.max_size) = (site.min_size.min(size), site.max_size.max(size));
+        if let Some((size, _)) = process.blocks.insert(address, (size, number)) {
+            *process.displaced.entry((address, size)).or_default() += 1;
+        }
+    }
+
+    pub fn finish(mut self) -> Profile {
+        // The end of the file may have taken frames with it.
+        self.stack.1 = self.stack.1.or(Some(Incomplete::Depth));
+        self.settle();
+        let mut profile = Profile {
+            format_version: FORMAT_VERSION,
+            tracked_frees: true,
+            totals: Totals::zero(true),
+            notes: self.caveats(),
+            ..Profile::default()
+        };
+        (profile.lost.events, profile.capture.stack_depth) = (self.lost, self.depth.unwrap_or(0));
+        for Process { mut shown, blocks, mut sites, .. } in self.processes {
+            for (size, site) in blocks.into_values() {
+                sites[site].totals.absorb(&Totals {
+                    live_count: Some(1),
+                    live_bytes: Some(size),
+                    ..Totals::default()
+                });
+            }
+            shown.totals = Totals::zero(true);
+            for site in &mut sites {
+                site.pid = shown.pid;
+                shown.totals.absorb(&site.totals);
+                if site.incomplete == Some(Incomplete::Lost) {
+                    profile.lost.stacks += site.totals.alloc_count;
+                }
+            }
+            if shown.name.is_empty() {
+                shown.name = "unknown".into();
+            }
+            shown.command.clone_from(&shown.name);
+            profile.totals.absorb(&shown.totals);
+            profile.processes.push(shown);
+            profile.sites.extend(sites);
+        }
+        profile
+    }
+
+    fn caveats(&self) -> Vec<String> {
+        let any = |test: &dyn Fn(&Process) -> bool| self.processes.iter().any(test);
+        let displaced: u64 = self.processes.iter().flat_map(|process| process.displaced.values()).sum();
+        // log-malloc2's totals have 32 bits.
+        let differs =
+            |it: &Process| it.inits == 1 && it.at_fini.is_some_and(|(said, sum)| said as u32 != sum as u32);
+        let caveats = [
+            (any(&|it| it.inits == 0), "The log has no INIT record, so its start is missing.".into()),
+            (
+                any(&|it| !it.is_finished()),
+                "The log has no FINI record, so it is cut off: blocks listed as live may have been freed later.".into(),
+            ),
+            (
+                self.lost == 0 && any(&differs),
+                "The records do not add up to FINI's total, so some are missing and the live figures are uncertain.".into(),
+            ),
+            (
+                any(&|it| it.inits > 1),
+                "The log mixes several programs that it cannot tell apart, so the live figures are uncertain.".into(),
+            ),
+            (
+                displaced > 0,
+                format!("The log lacks the free of {} whose address was handed out again.", counted(displaced, "block")),
+            ),
+            (self.double_frees > 0, format!("The log flags {}.", counted(self.double_frees, "double free"))),
+        ];
+        let caveats = caveats.into_iter().filter_map(|(applies, sentence)| applies.then_some(sentence));
+        caveats.chain(self.notes.iter().cloned()).collect()
+    }
+}
+
+impl Process {
+    fn is_finished(&self) -> bool {
+        self.finis >= self.inits.max(1)
+    }
+
+    /// Applies what the call gave up, and returns the address and size of what it got.
+    fn call(&mut self, call: &Call) -> Option<(u64, u64)> {
+        if call.function == Function::Free {
+            self.release(call.address);
+            return None;
+        }
+        if call.old_address != 0 && (call.address != 0 || call.size == 0 || call.shrank) {
+            let key = (call.old_address, call.old_size);
+            match self.displaced.remove(&key) {
+                Some(1) => {}
+                Some(several) => drop(self.displaced.insert(key, several - 1)),
+                None => self.release(call.old_address),
+            }
+        } else if call.address == 0 {
+            self.shown.failed_allocs += 1;
+        }
+        (call.address != 0 && !call.filtered).then_some((call.address, call.size))
+    }
+
+    fn release(&mut self, address: u64) {
+        if self.blocks.remove(&address).is_none() {
+            *self.shown.earlier_frees.get_or_insert(0) += 1;
+        }
+    }
+}
+
+fn new_site(frames: impl Iterator<Item = Arc<Frame>>, cause: Option<Incomplete>, depth: Option<u32>) -> Site {
+    let is_logger =
+        |frame: &Arc<Frame>| frame.module_name().is_some_and(|name| name.starts_with("liblog-malloc2"));
+    let mut frames: Vec<_> = frames.skip_while(is_logger).collect();
+    // log-malloc2 ends a stack that is shorter than its limit with a null address.
+    let has_end = frames.pop_if(|frame| frame.address == 0).is_some();
+    let is_short = depth.is_some_and(|depth| frames.iter().filter(|it| !it.inlined).count() < depth as usize);
+    let is_at_start = frames.last().is_some_and(|frame| frame.function.as_deref() == Some("_start"));
+    let is_whole = !frames.is_empty() && (has_end || is_short || is_at_start);
+    let incomplete = cause.or((!is_whole).then_some(Incomplete::Depth));
+    let totals = Totals::zero(true);
+    Site { totals, min_size: u64::MAX, complete: incomplete.is_none(), incomplete, frames, ..Site::default() }
+}

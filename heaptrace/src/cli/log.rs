@@ -1,0 +1,181 @@
+//! `heaptrace log`: every allocator call as a line.
+
+use std::fs::File;
+use std::io::{self, ErrorKind};
+use std::os::fd::FromRawFd;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use heaptrace_common::MAX_FRAMES;
+use tokio::time::{sleep, timeout};
+
+use super::capture_args::{CaptureArgs, ScopeArgs};
+use super::signals::Signals;
+use super::status_line::announcement;
+use super::{say, usage_error};
+use crate::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};
+use crate::probe::drain::raise_priority;
+use crate::report::Destination;
+use crate::report::summary::counted;
+use crate::target::user;
+use crate::tracer::Tracer;
+use crate::units::parse_period;
+
+/// Where log-malloc2 writes.
+const DESCRIPTOR: i32 = 1022;
+/// The queue for the writer, in sizes of the kernel's buffer.
+const QUEUE_BUFFERS: u64 = 4;
+/// Options of a trace that a log has no use for.
+const HIDDEN: [&str; 7] = ["all", "cgroup", "comm", "track_free", "only_nth", "sample_bytes", "growth"];
+
+#[derive(clap::Args)]
+#[command(
+    mut_args = |arg| if HIDDEN.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg },
+    mut_arg("stack_depth", |arg| arg
+        .help("Frames kept for each stack; 0 turns stacks off")
+        .value_parser(clap::value_parser!(u32).range(0..=MAX_FRAMES as i64))),
+    after_help = "Examples:
+  heaptrace log -p 4242 --min-size 1M          large blocks, as they come and go
+  heaptrace log -o calls.log -- ./app          then: heaptrace report calls.log"
+)]
+pub struct Args {
+    /// Write to this file [default: descriptor 1022 if it is open, else stdout]
+    #[arg(short = 'o', long, value_name = "FILE")]
+    dump_file: Option<PathBuf>,
+    /// The log's format [default: json for a file named .json or .jsonl, else text]
+    #[arg(long, value_name = "F")]
+    format: Option<Format>,
+    /// Stop after this long, as in 30s or 5m
+    #[arg(long, value_name = "TIME", value_parser = parse_period)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    scope: ScopeArgs,
+    #[command(flatten)]
+    capture: CaptureArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut options = args.capture.options_for(&args.scope)?;
+    let extension = args.dump_file.as_deref().and_then(Path::extension).unwrap_or_default();
+    if extension == "gz" {
+        return Err(usage_error("a log is written as it comes, not compressed; pipe it through gzip"));
+    }
+    if options.sampling.is_some() || options.growth {
+        return Err(usage_error(
+            "a log has every call of the processes that you name; narrow it with --min-size",
+        ));
+    }
+    if !options.pool.allocate.is_empty() && options.pool.free.is_empty() {
+        return Err(usage_error("a pool's log needs --pool-free, or every block would look live"));
+    }
+    let is_json = extension == "json" || extension == "jsonl";
+    let format = args.format.unwrap_or(if is_json { Format::Json } else { Format::Text });
+    let inherited = if args.dump_file.is_none() { inherited_descriptor()? } else { None };
+    let destination = Destination::open(args.dump_file.as_deref(), user::owner())?;
+    let (scope, child) = args.scope.prepare()?;
+    if scope.is_system_wide() {
+        return Err(usage_error("a log needs -p PID or -- COMMAND"));
+    }
+    let is_filtered = options.min_size.is_some() || options.max_size.is_some();
+    let settings = Settings {
+        stack_depth: options.stack_depth as usize,
+        sizes: is_filtered.then(|| options.min_size.unwrap_or(0)..=options.max_size.unwrap_or(u64::MAX)),
+        free_stacks: format == Format::Json,
+    };
+    options.stack_depth = (options.stack_depth + 1).min(MAX_FRAMES as u32);
+    let queue = Arc::new(Queue::new(u64::from(options.buffer_bytes) * QUEUE_BUFFERS));
+
+    let runtime = super::runtime()?;
+    let status = runtime.block_on(async {
+        let is_launched = child.is_some();
+        let mut signals = Signals::take(child)?;
+        let tracer = Tracer::start_tapped(options, &scope, Box::new(Recorder::new(settings, queue.clone())))?;
+        // Only now, so that a trace which cannot start leaves an older log alone.
+        let file = inherited.map_or_else(|| destination.into_stream(), Ok)?;
+        say(&announcement(&tracer, &scope));
+        let writing = tokio::task::spawn_blocking(move || {
+            raise_priority();
+            Writer::new(file, format, is_launched).run(&queue)
+        });
+        let logged = log(&tracer, &mut signals, args.duration, async { writing.await? }).await;
+        let closed = tracer.close().await;
+        if signals.command_is_running() {
+            say("The log is over; waiting for the command to end.");
+        }
+        let status = signals.command_status().await;
+        logged.and(closed)?;
+        Ok(ExitCode::from(status.unwrap_or(u8::from(!tracer.rejected().is_empty()))))
+    });
+    // The writer may be stuck on its reader.
+    runtime.shutdown_background();
+    status
+}
+
+async fn log(
+    tracer: &Tracer,
+    signals: &mut Signals,
+    duration: Option<Duration>,
+    writing: impl Future<Output = io::Result<Outcome>>,
+) -> Result<()> {
+    signals.release_command()?;
+    let (mut writing, mut written) = (std::pin::pin!(writing), None);
+    tokio::select! {
+        () = signals.interrupted() => signals.let_command_end().await,
+        () = sleep(duration.unwrap_or_default()), if duration.is_some() => {}
+        _ = tracer.ended() => {}
+        failed = &mut writing => written = Some(failed),
+    }
+    tracer.stop().await?;
+    let notes = tracer.drop_tap().await?;
+    if written.is_none() {
+        written = timeout(Duration::from_secs(2), &mut writing).await.ok();
+    }
+    let written = match written {
+        Some(written) => written,
+        None => {
+            say("Writing the rest of the log; press Ctrl-C to give up.");
+            tokio::select! {
+                written = writing => written,
+                () = signals.interrupted() => bail!("the log is cut short, because its reader did not take the rest"),
+            }
+        }
+    };
+    let outcome = match written {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),
+        written => {
+            written.context("the log is cut short; write it elsewhere, or less of it with --min-size")?
+        }
+    };
+    notes.iter().chain(&outcome.warnings).for_each(|line| say(line));
+    let lost = tracer.current_status().await?.lost_events + outcome.dropped;
+    let mut summary = format!("Logged {}", counted(outcome.calls, "call"));
+    if outcome.double_frees > 0 {
+        summary += &format!(", with {}", counted(outcome.double_frees, "double free"));
+    }
+    if lost > 0 {
+        summary += &format!(
+            ". Lost {}, marked in the log; use --stack-depth 0, --min-size or a larger --buffer-size",
+            counted(lost, "record")
+        );
+    }
+    say(&(summary + "."));
+    Ok(())
+}
+
+/// A launched command does not get it.
+fn inherited_descriptor() -> Result<Option<File>> {
+    // SAFETY: these take no pointers. This program has opened nothing yet, so if the descriptor is
+    // open it was inherited, and has no other owner.
+    let file = unsafe {
+        if libc::fcntl(DESCRIPTOR, libc::F_SETFD, libc::FD_CLOEXEC) == -1 {
+            return Ok(None);
+        }
+        File::from_raw_fd(DESCRIPTOR)
+    };
+    let is_writable = rustix::fs::fcntl_getfl(&file)?.bits() & libc::O_ACCMODE as u32 != 0;
+    ensure!(is_writable, "descriptor {DESCRIPTOR} is open only for reading; open it with {DESCRIPTOR}>FILE");
+    Ok(Some(file))
+}

@@ -1,0 +1,76 @@
+//! Lets one more consumer see the calls in order, beside the ledger.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use heaptrace_common::event::{Call, Life, kind};
+
+use super::collector::Collector;
+use super::process::Process;
+use crate::ledger::{Cursor, is_call};
+use crate::profile::Incomplete;
+use crate::symbols::Location;
+
+/// It runs in the collector, so it must never wait.
+pub(crate) trait Tap: Send {
+    /// A process that was running before the trace.
+    fn begin(&mut self, pid: u32, name: &str);
+    /// `site` numbers the call's stack within its process.
+    fn call(&mut self, call: &Call, site: u32, stacks: Stacks<'_>);
+    fn life(&mut self, life: &Life);
+    /// The kernel's count of lost events, for those that no later event has placed.
+    fn lost(&mut self, events: u64);
+    /// Ends a batch.
+    fn flush(&mut self);
+}
+
+/// The stacks of one process.
+#[derive(Clone, Copy)]
+pub(crate) struct Stacks<'a>(&'a Process);
+
+impl<'a> Stacks<'a> {
+    /// The numbers of a site's locations, and why they end where they do.
+    pub fn path(self, site: u32) -> (&'a [u32], Option<Incomplete>) {
+        let path = site.checked_sub(1).and_then(|index| self.0.paths.get(index as usize));
+        path.map_or((&[], Some(Incomplete::Lost)), |path| (&path.frames, path.incomplete))
+    }
+
+    pub fn process_name(self) -> &'a str {
+        &self.0.name
+    }
+
+    pub fn location(self, number: u32) -> &'a Location {
+        &self.0.locations[number as usize]
+    }
+}
+
+impl Collector {
+    pub fn set_tap(&mut self, mut tap: Box<dyn Tap>) {
+        // A launched command has no name yet, and begins with its `exec`.
+        let mut running: Vec<_> = self.processes.values().filter(|it| !it.name.is_empty()).collect();
+        running.sort_by_key(|process| process.pid);
+        running.iter().for_each(|process| tap.begin(process.pid, &process.name));
+        tap.flush();
+        self.tap = Some(tap);
+    }
+
+    pub fn drop_tap(&mut self) {
+        if let Some(mut tap) = self.tap.take() {
+            tap.lost(self.programs.switches.lost_events().load(Relaxed));
+        }
+    }
+
+    /// Shows the tap what the ledger is about to take, and the record at which it will stop.
+    pub fn feed_tap(&mut self, records: &Cursor<'_>) {
+        let Some(tap) = &mut self.tap else { return };
+        for record in records.clone() {
+            let header = record.header();
+            if (kind::FORK..=kind::LEADER_EXIT).contains(&header.kind) {
+                record.split().into_iter().for_each(|(life, _)| tap.life(life));
+            }
+            let known = self.processes.get(&header.pid).zip(self.ledger.books.get(&header.pid));
+            let Some((process, books)) = known.filter(|_| is_call(header.kind)) else { return };
+            let call = record.call();
+            tap.call(&call, books.site_of(&call), Stacks(process));
+        }
+    }
+}
