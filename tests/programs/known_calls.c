@@ -79,6 +79,8 @@ KEPT static void *shuffle(void *unused) {
         blocks[i % 8] = realloc(blocks[i % 8], 1100 + i * 7919 % 4000);
         free_once(malloc(1100 + i % 2000));
     }
+    // It stays in the thread's cache, which glibc frees as the thread exits.
+    free_once(make());
     return unused;
 }
 

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
-use heaptrace_common::event::{Call, Header, Life, kind};
+use heaptrace_common::event::{Call, Header, Life, flag, kind};
 use heaptrace_common::probe::Function;
 
 use super::Queue;
@@ -18,7 +18,7 @@ const STATM_EVERY_NS: u64 = 10_000_000;
 const NO_STATM: &str = "0 0 0 0 0 0 0";
 
 pub struct Settings {
-    /// The tracer must walk one frame more, since a free's stack starts inside `free`.
+    /// The tracer must walk one frame more, since a free's stack starts inside `free`, and at least two.
     pub stack_depth: usize,
     /// `None` when every size is recorded.
     pub sizes: Option<RangeInclusive<u64>>,
@@ -117,7 +117,11 @@ impl Tap for Recorder {
             self.begin(pid, stacks.process_name());
         }
         let Some(process) = self.processes.get_mut(&pid) else { return };
-        let Some((effect, first_free)) = process.heap.apply(call, site) else { return };
+        let mut call = *call;
+        if call.header.kind == kind::FREE && is_glibcs_own(site, stacks) {
+            call.header.flags |= flag::REPEATED;
+        }
+        let Some((effect, first_free)) = process.heap.apply(&call, site) else { return };
         if call.header.kind == kind::ALLOC
             && call.usable == 0
             && !std::mem::replace(&mut self.noted_usable, true)
@@ -174,6 +178,15 @@ impl Tap for Recorder {
             self.queue.send(self.ready.drain(..));
         }
     }
+}
+
+/// As a thread exits, glibc passes the blocks in its cache to `free` once more (`tcache_thread_shutdown`
+/// in malloc/malloc.c). A stripped libc does not name that caller, but it lies in the same object file.
+fn is_glibcs_own(site: u32, stacks: Stacks<'_>) -> bool {
+    const WITHIN_MALLOC_C: u64 = 16 << 10;
+    let ([free, caller, ..], _) = stacks.path(site) else { return false };
+    stacks.location(*free).address.abs_diff(stacks.location(*caller).address) < WITHIN_MALLOC_C
+        && stacks.has_glibc()
 }
 
 impl Process {

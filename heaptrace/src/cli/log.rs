@@ -85,7 +85,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         sizes: is_filtered.then(|| options.min_size.unwrap_or(0)..=options.max_size.unwrap_or(u64::MAX)),
         free_stacks: format == Format::Json,
     };
-    options.stack_depth = (options.stack_depth + 1).min(MAX_FRAMES as u32);
+    options.stack_depth = (options.stack_depth + 1).clamp(2, MAX_FRAMES as u32);
     let queue = Arc::new(Queue::new(u64::from(options.buffer_bytes) * QUEUE_BUFFERS));
 
     let runtime = super::runtime()?;

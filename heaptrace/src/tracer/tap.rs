@@ -34,6 +34,10 @@ impl<'a> Stacks<'a> {
         path.map_or((&[], Some(Incomplete::Lost)), |path| (&path.frames, path.incomplete))
     }
 
+    pub fn has_glibc(self) -> bool {
+        self.0.allocators.contains("glibc")
+    }
+
     pub fn process_name(self) -> &'a str {
         &self.0.name
     }

@@ -115,10 +115,11 @@ fn patched_bytes(pid: u32) -> Result<usize> {
     use std::os::unix::fs::FileExt;
     let maps = fs::read_to_string(format!("/proc/{pid}/maps"))?;
     let line = maps.lines().find(|line| line.contains(" r-xp ") && line.contains("/libc.so"));
-    let fields: Vec<&str> = line.context("no libc")?.split([' ', '-']).filter(|it| !it.is_empty()).collect();
-    let [start, end, offset] = [0, 1, 4].map(|index| u64::from_str_radix(fields[index], 16).unwrap());
+    let fields: Vec<&str> = line.context("no libc")?.split_whitespace().collect();
+    let (start, end) = fields[0].split_once('-').context("no range")?;
+    let [start, end, offset] = [start, end, fields[2]].map(|hex| u64::from_str_radix(hex, 16).unwrap());
     let mut memory = vec![0; (end - start) as usize];
     fs::File::open(format!("/proc/{pid}/mem"))?.read_exact_at(&mut memory, start)?;
-    let file = fs::read(fields[7])?;
+    let file = fs::read(fields[5])?;
     Ok(memory.iter().zip(&file[offset as usize..]).filter(|(ours, theirs)| ours != theirs).count())
 }
