@@ -102,7 +102,7 @@ impl Model {
                 stack,
             }));
         }
-        assert_eq!(heap.live.requested, self.leaks().iter().sum());
+        assert_eq!(heap.live.requested, self.leaks().iter().sum::<u64>());
         entries.push(Event::Fini { pid: 1, live: heap.live, calls: Default::default() }.into());
         let (mut out, mut text, json) = (Vec::new(), text::Text::default(), json::Json::new());
         for entry in &entries {

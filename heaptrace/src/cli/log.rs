@@ -33,6 +33,7 @@ const HIDDEN: [&str; 7] = ["all", "cgroup", "comm", "track_free", "only_nth", "s
 
 #[derive(clap::Args)]
 #[command(
+    override_usage = "heaptrace log [OPTIONS] -p PID[,PID...]\n       heaptrace log [OPTIONS] -- COMMAND [ARGS...]",
     mut_args = |arg| if HIDDEN.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg },
     mut_arg("stack_depth", |arg| arg
         .help("Frames kept for each stack; 0 turns stacks off")

@@ -55,6 +55,8 @@ fn a_damaged_log_still_reads_and_says_what_it_skipped() -> Result<()> {
     assert_eq!(whole["leak < sequence"], [3, 3 * 777]);
     assert_eq!(leaks(&report(format!("\u{feff}{}", log.replace('\n', "\r\n")))?), whole);
 
+    assert_eq!(leaks(&report(log.replace('\n', "\r"))?), whole);
+
     let mixed = log.replace("+ free", "working [1:2] + 3\n50%...+ free");
     let read = report(format!("{{\"level\": \"info\"}}\n{mixed}"))?;
     assert_eq!(leaks(&read), whole);

@@ -3,7 +3,7 @@
 mod line;
 mod replay;
 
-use std::io::{BufRead, ErrorKind, Read};
+use std::io::{self, BufRead, ErrorKind};
 
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
@@ -14,15 +14,36 @@ use crate::profile::Profile;
 use crate::report::summary::counted;
 
 /// A longer line is taken in pieces, and so skipped.
-const LONGEST_LINE: u64 = 16 << 20;
+const LONGEST_LINE: usize = 16 << 20;
 
 /// Whether the start of a file has a record of a log.
 pub fn is_log(head: &[u8]) -> bool {
     let mut items = Vec::new();
-    String::from_utf8_lossy(head).lines().any(|text| {
+    String::from_utf8_lossy(head).split(['\n', '\r']).any(|text| {
         line::parse(text.trim(), &mut items);
         items.drain(..).any(|item| matches!(item, Item::Call(_) | Item::Init | Item::Fini(_)))
     })
+}
+
+/// A line ends with LF, CRLF or CR, as a progress bar's does. False if the file ends first.
+fn read_line(source: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    while line.len() < LONGEST_LINE {
+        let available = source.fill_buf()?;
+        let length = memchr::memchr2(b'\n', b'\r', available).unwrap_or(available.len());
+        line.extend_from_slice(&available[..length]);
+        match available.get(length).copied() {
+            None if length == 0 => return Ok(false),
+            None => source.consume(length),
+            Some(end) => {
+                source.consume(length + 1);
+                if end == b'\r' && source.fill_buf().is_ok_and(|next| next.starts_with(b"\n")) {
+                    source.consume(1);
+                }
+                break;
+            }
+        }
+    }
+    Ok(true)
 }
 
 pub fn read(mut source: impl BufRead) -> Result<Profile> {
@@ -32,8 +53,8 @@ pub fn read(mut source: impl BufRead) -> Result<Profile> {
     let (mut skipped, mut first_skipped, mut is_cut) = (0, None, false);
     for number in 1u64.. {
         bytes.clear();
-        match (&mut source).take(LONGEST_LINE).read_until(b'\n', &mut bytes) {
-            Ok(0) => break,
+        let is_ended = match read_line(&mut source, &mut bytes) {
+            Ok(false) if bytes.is_empty() => break,
             // As a gzip file that is cut off ends.
             Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
                 is_cut = true;
@@ -48,7 +69,7 @@ pub fn read(mut source: impl BufRead) -> Result<Profile> {
         let text = String::from_utf8_lossy(&bytes);
         let text = text.trim_start_matches('\u{feff}').trim();
         if !line::parse(text, &mut items) {
-            if bytes.ends_with(b"\n") || !source.fill_buf().is_ok_and(<[u8]>::is_empty) {
+            if is_ended {
                 skipped += 1;
                 first_skipped.get_or_insert_with(|| format!("line {number}: \"{text:.60}\""));
             } else {
