@@ -21,9 +21,21 @@ use super::sys::{SharedWords, bpf_create};
 
 /// `BPF_TRACE_UPROBE_SESSION`, which aya's bindings predate.
 pub const UPROBE_SESSION: u32 = 57;
+pub const UPROBE_MULTI: u32 = 48;
 /// At the default sampling rate these stand for over a hundred gigabytes.
 const RECORDED_BLOCKS: u32 = 1 << 18;
 const POOL_CALLS: u32 = 1 << 16;
+
+fn empty_program_array() -> std::io::Result<OwnedFd> {
+    // SAFETY: the command is given no addresses.
+    unsafe {
+        bpf_create(bpf_cmd::BPF_MAP_CREATE, |attributes| {
+            let map = &mut attributes.__bindgen_anon_1;
+            map.map_type = aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY as u32;
+            (map.key_size, map.value_size, map.max_entries) = (4, 4, 1);
+        })
+    }
+}
 
 fn object() -> &'static [u8] {
     cfg_select! {
@@ -120,14 +132,18 @@ impl Programs {
 
     /// Loads the program behind the allocator probes. A session needs an attach type at load time,
     /// which aya cannot give, so this links the program to aya's maps and loads it itself.
-    pub fn load_uprobe(&self, for_sessions: bool) -> Result<OwnedFd> {
+    pub fn load_uprobe(&self, attach_type: u32) -> Result<OwnedFd> {
         let mut object = aya_obj::Object::parse(object())?;
         let features = aya::features().btf().ok_or_else(|| refused(anyhow!("it cannot load BTF")))?;
         let btf = object.fixup_and_sanitize_btf(features)?.context("the probes have no BTF")?.to_bytes();
         let maps = std::mem::take(&mut object.maps);
-        let linked = maps
-            .iter()
-            .filter_map(|(name, map)| Some((name.as_str(), map_fd(&self.ebpf, name).ok()?.as_raw_fd(), map)));
+        // Programs of different attach types cannot share a program array.
+        let no_programs = empty_program_array().map_err(refused)?;
+        let fd = |name| match name {
+            "NO_PROGRAMS" => Some(no_programs.as_raw_fd()),
+            _ => Some(map_fd(&self.ebpf, name).ok()?.as_raw_fd()),
+        };
+        let linked = maps.iter().filter_map(|(name, map)| Some((name.as_str(), fd(name.as_str())?, map)));
         let sections = object.functions.keys().map(|(section, _)| *section).collect();
         object.relocate_maps(linked, &sections)?;
         object.relocate_calls(&sections)?;
@@ -148,7 +164,7 @@ impl Programs {
             bpf_create(bpf_cmd::BPF_PROG_LOAD, |attributes| {
                 let load = &mut attributes.__bindgen_anon_3;
                 load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-                load.expected_attach_type = if for_sessions { UPROBE_SESSION } else { 0 };
+                load.expected_attach_type = attach_type;
                 load.prog_name = b"heaptrace\0\0\0\0\0\0\0".map(|byte| byte as _);
                 load.insns = function.instructions.as_ptr() as u64;
                 load.insn_cnt = function.instructions.len() as u32;

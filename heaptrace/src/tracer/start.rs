@@ -77,8 +77,7 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     let (mut programs, ring) = Programs::load(config, options.buffer_bytes)?;
     let (drain, messages) = Drain::start(ring, sideband, programs.switches.clone())?;
     cgroup.map_or(Ok(()), |cgroup| programs.set_cgroup(&cgroup))?;
-    let attacher =
-        (!options.growth).then(|| Attacher::new(method, programs.load_uprobe(method == Method::Sessions)?));
+    let attacher = (!options.growth).then(|| Attacher::new(method, &programs));
 
     let mut collector = Collector {
         system_wide: scope.is_system_wide(),

@@ -15,8 +15,10 @@ use std::thread::JoinHandle;
 use anyhow::Result;
 use heaptrace_common::probe::{Cookie, Function, Role};
 
+use self::session::Linker;
 use super::Probe;
 use super::host::Kernel;
+use super::programs::Programs;
 use crate::target::module::Module;
 pub use tracefs::{Tracefs, keep_apart};
 
@@ -60,26 +62,39 @@ impl Attachment {
 
 #[derive(Clone)]
 pub struct Attacher {
-    program: Arc<OwnedFd>,
-    /// `None` where sessions are used.
-    tracefs: Option<Arc<Tracefs>>,
+    way: Way,
+}
+
+#[derive(Clone)]
+enum Way {
+    Sessions(Arc<Linker>),
+    Tracefs(Arc<Tracefs>, Arc<OwnedFd>),
 }
 
 impl Attacher {
-    pub fn new(method: Method, program: OwnedFd) -> Result<Self> {
-        let tracefs = if method == Method::Tracefs { Some(Arc::new(Tracefs::open()?)) } else { None };
-        Ok(Self { program: Arc::new(program), tracefs })
+    pub fn new(method: Method, programs: &Programs) -> Result<Self> {
+        let way = match method {
+            Method::Sessions => Way::Sessions(Arc::new(Linker::load(programs)?)),
+            Method::Tracefs => {
+                let program = programs.load_uprobe(0)?;
+                Way::Tracefs(Arc::new(Tracefs::open()?), Arc::new(program))
+            }
+        };
+        Ok(Self { way })
     }
 
     pub fn method(&self) -> Method {
-        if self.tracefs.is_some() { Method::Tracefs } else { Method::Sessions }
+        if matches!(self.way, Way::Tracefs(..)) { Method::Tracefs } else { Method::Sessions }
     }
 
     pub fn attach(&self, module: &Module, probes: &[Probe], reach: Reach<'_>) -> Result<Attachment> {
         let mut attachment = Attachment::default();
-        let Some(tracefs) = &self.tracefs else {
-            attachment.links = session::attach(&self.program, module, probes, reach)?;
-            return Ok(attachment);
+        let (tracefs, program) = match &self.way {
+            Way::Tracefs(tracefs, program) => (tracefs, program),
+            Way::Sessions(linker) => {
+                attachment.links = linker.attach(module, probes, reach)?;
+                return Ok(attachment);
+            }
         };
         // Returns and exits first, so that no call is left pending.
         let on_return = |probe: &Probe| match probe.cookie {
@@ -91,7 +106,7 @@ impl Attacher {
         events.sort_by_key(|(_, cookie, returns)| !returns && !cookie.is(Role::Exit));
         for (offset, cookie, returns) in events {
             let mut event = tracefs.define(module, offset, returns, reach)?;
-            event.run(&self.program, cookie)?;
+            event.run(program, cookie)?;
             attachment.events.push(event);
         }
         Ok(attachment)

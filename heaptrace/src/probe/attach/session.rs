@@ -1,4 +1,9 @@
-//! One link for all the probes of a file, entries and returns alike. It needs Linux 6.13.
+//! Links that each hold many probes of a file. They need Linux 6.13.
+//!
+//! A session link serves an entry and its return, and lets the program decline the return probe. But a
+//! process that fails the link's pid filter gets a return probe at every breakpoint that it has, as a
+//! child has after `fork` (`uprobe_multi_link_handler` in kernel/trace/bpf_trace.c). So only the places
+//! that can bear one are in a session, and the others are in a plain link.
 
 use std::ffi::CString;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -6,17 +11,45 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result};
 use aya_obj::generated::bpf_cmd;
+use heaptrace_common::probe::{Cookie, Role};
 
 use super::Reach;
 use crate::probe::Probe;
-use crate::probe::programs::UPROBE_SESSION;
+use crate::probe::programs::{Programs, UPROBE_MULTI, UPROBE_SESSION};
 use crate::probe::sys::bpf_create;
 use crate::target::module::Module;
 
-pub fn attach(
+/// The same program, loaded for each kind of link.
+pub struct Linker {
+    plain: OwnedFd,
+    session: OwnedFd,
+}
+
+impl Linker {
+    pub fn load(programs: &Programs) -> Result<Self> {
+        Ok(Self {
+            plain: programs.load_uprobe(UPROBE_MULTI)?,
+            session: programs.load_uprobe(UPROBE_SESSION)?,
+        })
+    }
+
+    pub fn attach(&self, module: &Module, probes: &[Probe], reach: Reach<'_>) -> Result<Vec<OwnedFd>> {
+        let (returning, mut others): (Vec<_>, Vec<_>) = probes
+            .iter()
+            .partition(|probe| probe.cookie.is(Role::Alloc) || probe.cookie.has(Cookie::RETURNS));
+        // Exits first, so that no call is left pending.
+        others.sort_by_key(|probe| !probe.cookie.is(Role::Exit));
+        let mut links = link(&self.plain, UPROBE_MULTI, module, &others, reach)?;
+        links.extend(link(&self.session, UPROBE_SESSION, module, &returning, reach)?);
+        Ok(links)
+    }
+}
+
+fn link(
     program: &OwnedFd,
+    attach_type: u32,
     module: &Module,
-    probes: &[Probe],
+    probes: &[&Probe],
     reach: Reach<'_>,
 ) -> Result<Vec<OwnedFd>> {
     let pids = match reach {
@@ -35,7 +68,7 @@ pub fn attach(
             bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
                 let link = &mut attributes.link_create;
                 link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
-                link.attach_type = UPROBE_SESSION;
+                link.attach_type = attach_type;
                 let uprobes = &mut link.__bindgen_anon_3.uprobe_multi;
                 uprobes.path = path.as_ptr() as u64;
                 uprobes.offsets = offsets.as_ptr() as u64;
