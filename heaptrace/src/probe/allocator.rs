@@ -1,5 +1,6 @@
 //! Finds the allocator in a file by its symbols, and plans its probes.
 
+use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
@@ -7,7 +8,10 @@ use std::os::unix::fs::FileExt;
 
 use heaptrace_common::probe::{Cookie, Role};
 use object::read::elf::{FileHeader, Sym};
-use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
+use object::{
+    Architecture, Endianness, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, ReadCache, Relocation,
+    RelocationTarget, elf,
+};
 
 use super::placement::{self, Place, Text};
 use super::{PoolFunction, Probe, functions};
@@ -62,7 +66,8 @@ impl Allocator {
             };
             *kept = std::cmp::min_by_key(*kept, (name, cookie), |function| rank(*function));
         }
-        let code = Code { module, table };
+        let code =
+            Code { module, table, probed: by_address.keys().copied().collect(), slots: OnceCell::new() };
         for (name, cookie) in by_address.into_values() {
             found.place(&code, name, symbols[name].clone(), cookie);
         }
@@ -82,7 +87,9 @@ impl Allocator {
         let jemalloc: Vec<&str> = symbols
             .keys()
             .filter_map(|name| name.strip_suffix("rallocx"))
-            .filter(|prefix| has(&format!("{prefix}mallocx")))
+            .filter(|prefix| has(&format!("{prefix}mallocx")) && has(&format!("{prefix}sdallocx")))
+            // A linker may have dropped the functions that are not called.
+            .chain(["je_", "_rjem_"].into_iter().filter(|prefix| has(&format!("{prefix}malloc"))))
             .collect();
         // CPython's own copy of mimalloc is inlined into its callers, so its frees would be missed.
         let (tcmalloc, mimalloc) = (has("tc_malloc"), has("mi_malloc") && !has("PyObject_Malloc"));
@@ -143,6 +150,10 @@ impl Allocator {
         let name = demangle(name);
         let mut places = vec![placement::entry(code, function.clone(), cookie)];
         if cookie.is(Role::AllocUntilExit) {
+            // A pool's own function may change the size on the way, and the first is the one asked for.
+            if self.pool_functions.is_empty() && placement::only_forwards(code, function.clone()) {
+                return;
+            }
             let Some(exits) = placement::exits(code, function.clone()) else {
                 let path = code.module.path.display();
                 return self.blind_spots.push(format!(
@@ -171,6 +182,12 @@ impl Allocator {
 
     fn note_blind_spots(&mut self, module: &Module, symbols: &Symbols, is_program: bool) {
         let path = module.path.display();
+        // Its allocation is inlined, and no argument gives the size.
+        if self.names.contains(&"mimalloc") && symbols.contains_key("mi_strdup") {
+            let also = if symbols.contains_key("strdup") { ", which serves strdup here," } else { "" };
+            self.blind_spots
+                .push(format!("Strings that are copied by mimalloc's mi_strdup{also} are not counted."));
+        }
         if symbols.contains_key("PyObject_Malloc") {
             self.blind_spots.push(
                 "Python keeps objects of up to 512 bytes in pools of its own, which do not show here unless it was \
@@ -190,7 +207,8 @@ impl Allocator {
 
 /// The defined symbols that could matter, and whether the full table is missing.
 fn read_symbols(file: &File, pool: &Pool) -> (Symbols, bool) {
-    const MARKS: &[&str] = &["_rtld_global", "gnu_get_libc_version", "__libc_start_main", "PyObject_Malloc"];
+    const MARKS: &[&str] =
+        &["_rtld_global", "gnu_get_libc_version", "__libc_start_main", "PyObject_Malloc", "strdup"];
     const PARTS: &[&str] = &["alloc", "free", "memalign"];
     const STARTS: &[&str] = &["tc_", "mi_", "_Zn", "_Zd"];
     let matters = |name: &str| {
@@ -273,6 +291,20 @@ fn hidden_allocator(file: &File) -> Option<&'static str> {
 struct Code<'a, 'table> {
     module: &'a Module,
     table: &'a dyn Fn() -> &'table Table,
+    probed: Vec<u64>,
+    slots: OnceCell<HashMap<u64, u64>>,
+}
+
+/// The slots of the offset table whose symbols the file itself defines, with their addresses.
+fn read_slots(file: &File) -> Option<HashMap<u64, u64>> {
+    let cache = ReadCache::new(file);
+    let elf = object::File::parse(&cache).ok()?;
+    let symbols = elf.dynamic_symbol_table()?;
+    let defined = |(slot, relocation): (u64, Relocation)| {
+        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+        Some((slot, symbols.symbol_by_index(index).ok().filter(|symbol| symbol.is_definition())?.address()))
+    };
+    Some(elf.dynamic_relocations()?.filter_map(defined).collect())
 }
 
 impl Text for Code<'_, '_> {
@@ -282,6 +314,14 @@ impl Text for Code<'_, '_> {
 
     fn function_at(&self, address: u64) -> Option<Range<u64>> {
         (self.table)().function_at(address)
+    }
+
+    fn linked_at(&self, slot: u64) -> Option<u64> {
+        self.slots.get_or_init(|| read_slots(&self.module.file).unwrap_or_default()).get(&slot).copied()
+    }
+
+    fn is_probed(&self, address: u64) -> bool {
+        self.probed.contains(&address)
     }
 
     fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {

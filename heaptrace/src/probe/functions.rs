@@ -77,6 +77,9 @@ pub fn mimalloc(name: &str) -> Option<Cookie> {
         "heap_malloc" | "heap_zalloc" => MALLOC.with_size(1),
         "heap_calloc" | "heap_mallocn" => CALLOC.with_count(1).with_size(2),
         "heap_realloc" | "heap_rezalloc" => REALLOC.with_block(1).with_size(2),
+        "heap_reallocf" => REALLOC.with_block(1).with_size(2).with(Cookie::ALWAYS_FREES),
+        "heap_alloc_new" => throwing(MALLOC).with_size(1),
+        "heap_alloc_new_n" => throwing(CALLOC).with_count(1).with_size(2),
         "heap_reallocn" | "heap_recalloc" => REALLOC_ARRAY.with_block(1).with_count(2).with_size(3),
         _ => return standard(plain),
     })

@@ -63,14 +63,17 @@ pub struct Requirement {
     pub problem: Option<String>,
 }
 
+/// Otherwise a pid names one process to the kernel, and another in `/proc`.
+pub fn has_own_proc() -> bool {
+    std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()))
+}
+
 pub fn requirements() -> Vec<Requirement> {
     let kernel = Kernel::running();
     let capabilities =
         rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
     let privileged = capabilities.contains(CapabilitySet::SYS_ADMIN)
         || capabilities.contains(CapabilitySet::BPF | CapabilitySet::PERFMON | CapabilitySet::SYS_PTRACE);
-    let own_proc =
-        std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()));
     let need = |name, found: &str, met: bool, problem: &str| Requirement {
         name,
         found: found.into(),
@@ -113,7 +116,7 @@ pub fn requirements() -> Vec<Requirement> {
         need(
             "/proc",
             "of this pid namespace",
-            own_proc,
+            has_own_proc(),
             "/proc does not belong to heaptrace's pid namespace; mount one that does, as `unshare --mount-proc` would",
         ),
     ]

@@ -36,6 +36,9 @@ pub struct Started {
 pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     options.track_free |= options.growth;
     options.follow_forks |= scope.is_system_wide();
+    if !host::has_own_proc() {
+        host::check()?;
+    }
     let mut rejections = Rejections::default();
     let mut targets = match scope {
         Scope::Processes(pids) => rejections.sift(pids.iter().map(|pid| find(*pid)))?,

@@ -26,6 +26,16 @@ pub trait Text {
     fn architecture(&self) -> Architecture;
     fn function_at(&self, address: u64) -> Option<Range<u64>>;
     fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>>;
+
+    /// The file's own function that the loader would write into this slot of its offset table.
+    fn linked_at(&self, _slot: u64) -> Option<u64> {
+        None
+    }
+
+    /// A function that starts here is traced in its own right.
+    fn is_probed(&self, _address: u64) -> bool {
+        false
+    }
 }
 
 /// What placement needs to know about an instruction.
@@ -42,6 +52,8 @@ struct Instruction {
     /// It moves the stack pointer, or saves or signs the return address.
     changes_frame: bool,
     jumps_to: Option<u64>,
+    /// It jumps to the address that is stored at a fixed place.
+    jumps_through_slot: bool,
     /// It may be part of a jump through a table.
     reads_table: bool,
     jumps_anywhere: bool,
@@ -71,14 +83,38 @@ fn decode(text: &impl Text, function: Range<u64>) -> Option<Vec<Instruction>> {
     }
 }
 
+/// Where a jump leads. A library reaches its own exported functions through a stub, or straight
+/// through the offset table.
+fn destination(text: &impl Text, jump: &Instruction) -> Option<u64> {
+    const STUB_BYTES: u64 = 16;
+    let stub = jump.jumps_to.or(jump.jumps_through_slot.then_some(jump.address))?;
+    let slot = text.bytes(stub..stub.checked_add(STUB_BYTES)?).and_then(|bytes| match text.architecture() {
+        Architecture::X86_64 => x86::stub_slot(&bytes, stub),
+        _ => arm64::stub_slot(&bytes, stub),
+    });
+    slot.map_or(jump.jumps_to, |slot| text.linked_at(slot))
+}
+
+/// The function only jumps to another that is probed, which will see the same call.
+pub fn only_forwards(text: &impl Text, function: Range<u64>) -> bool {
+    let own = decode(text, function.clone()).unwrap_or_default();
+    let [before @ .., jump] = &own[..] else { return false };
+    before.iter().all(|i| i.plain && !i.changes_frame)
+        && destination(text, jump).is_some_and(|target| target != function.start && text.is_probed(target))
+}
+
 /// The instructions of a function, then those of its cold parts and of the functions that it jumps to.
-fn reachable(text: &impl Text, function: Range<u64>) -> Option<Vec<Instruction>> {
+fn reachable(
+    text: &impl Text,
+    function: Range<u64>,
+    follow: impl Fn(&Instruction) -> Option<u64>,
+) -> Option<Vec<Instruction>> {
     let mut code = decode(text, function.clone())?;
     let mut parts = vec![function];
     let mut next = 0;
     while let Some(instruction) = code.get(next) {
         next += 1;
-        let outside = instruction.jumps_to.filter(|target| !parts.iter().any(|part| part.contains(target)));
+        let outside = follow(instruction).filter(|target| !parts.iter().any(|part| part.contains(target)));
         if let Some(part) = outside.and_then(|target| text.function_at(target)) {
             code.extend(decode(text, part.clone()).filter(|_| parts.len() < MOST_FUNCTIONS)?);
             parts.push(part);
@@ -104,7 +140,9 @@ pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
     let jumps_back =
         |instruction: &Instruction| instruction.jumps_to.is_some_and(|target| skipped.contains(&target));
     let has_table = own.iter().any(|i| i.reads_table) && own.iter().any(|i| i.jumps_anywhere);
-    if has_table || reachable(text, function.clone()).is_none_or(|code| code.iter().any(jumps_back)) {
+    if has_table
+        || reachable(text, function.clone(), |i| i.jumps_to).is_none_or(|code| code.iter().any(jumps_back))
+    {
         return stay("a jump may lead back to its first instructions");
     }
     Place { address: found.address, emulated: true, reason: "the first emulated instruction", cookie }
@@ -132,7 +170,7 @@ fn follow_arguments(code: &[Instruction], mut cookie: Cookie) -> Option<Cookie> 
 
 /// The return instructions by which `function` can end. `None` if they cannot all be found.
 pub fn exits(text: &impl Text, function: Range<u64>) -> Option<Vec<Place>> {
-    let code = reachable(text, function)?;
+    let code = reachable(text, function, |jump| destination(text, jump).filter(|to| !text.is_probed(*to)))?;
     let cookie = Cookie::new(Role::Exit, Function::Malloc);
     let place = |i: &Instruction| Place {
         address: i.address,

@@ -56,6 +56,7 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
             changes_frame: changes(Register::RSP)
                 || effects.used_memory().iter().any(|used| writes(used.access())),
             jumps_to: direct.then(|| instruction.near_branch_target()),
+            jumps_through_slot: flow == FlowControl::IndirectBranch && instruction.is_ip_rel_memory_operand(),
             // A table of offsets, or one of addresses at a fixed place.
             reads_table: (instruction.mnemonic() == Mnemonic::Movsxd
                 && instruction.memory_index_scale() == 4)
@@ -67,4 +68,11 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
         })
     };
     decoder.into_iter().map(describe).collect()
+}
+
+/// The slot that the code jumps through, if it does nothing else.
+pub(super) fn stub_slot(bytes: &[u8], start: u64) -> Option<u64> {
+    let mut code = Decoder::with_ip(64, bytes, start, DecoderOptions::NONE).into_iter();
+    let jump = code.find(|instruction| instruction.code() != Code::Endbr64)?;
+    (jump.code() == Code::Jmp_rm64 && jump.is_ip_rel_memory_operand()).then(|| jump.ip_rel_memory_address())
 }

@@ -29,8 +29,8 @@ pub fn expected(program: &Path, arguments: &[OsString], user: Option<&User>) -> 
     let mut next = 0;
     while let Some(program) = programs.get(next).filter(|_| next < MOST_PROGRAMS).cloned() {
         next += 1;
-        let named = match interpreter_line(&program) {
-            Some(line) => vec![line],
+        let named = match script_commands(&program) {
+            Some(commands) => commands,
             None if RUNNERS.iter().any(|runner| program.ends_with(runner)) => std::mem::take(&mut line),
             None => Vec::new(),
         };
@@ -47,10 +47,19 @@ pub fn expected(program: &Path, arguments: &[OsString], user: Option<&User>) -> 
     files
 }
 
-fn interpreter_line(script: &Path) -> Option<Vec<u8>> {
-    let mut start = Vec::new();
-    script.is_file().then(|| File::open(script))?.ok()?.take(256).read_to_end(&mut start).ok()?;
-    Some(start.strip_prefix(b"#!")?.split(|byte| *byte == b'\n').next()?.into())
+/// The parts of a script that are likely to name programs. `None` if the file is no script.
+fn script_commands(script: &Path) -> Option<Vec<Vec<u8>>> {
+    let mut text = Vec::new();
+    script.is_file().then(|| File::open(script))?.ok()?.take(64 << 10).read_to_end(&mut text).ok()?;
+    if text.contains(&0) {
+        return None;
+    }
+    let lines = || text.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii_start);
+    let interpreter = lines().take(1).filter_map(|line| line.strip_prefix(b"#!"));
+    let replacements = lines().filter_map(|line| line.strip_prefix(b"exec "));
+    let first_words = lines().filter_map(|line| line.split(u8::is_ascii_whitespace).next());
+    let paths = first_words.filter(|word| word.contains(&b'/') && !word.starts_with(b"#"));
+    Some(interpreter.chain(replacements).chain(paths).map(Vec::from).collect())
 }
 
 /// Asks the program's loader, which knows every search rule and runs none of the program's code.
