@@ -18,8 +18,10 @@
 //! run on the host is marked `#[ignore = "runs in a guest"]` and starts with [`require_guest`].
 
 mod browser;
+pub mod container;
 pub mod cores;
 pub mod counted;
+pub mod family;
 pub mod guest;
 mod process;
 pub mod profile;

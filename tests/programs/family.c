@@ -1,0 +1,159 @@
+// Processes that fork and exec. Each prints "pid N" and its own books, which start empty.
+#include "counted.h"
+
+#include <spawn.h>
+#include <sys/wait.h>
+
+FRAME static struct block in_parent(size_t size) { return COUNT(malloc(size), size); }
+FRAME static struct block in_child(size_t size) { return COUNT(calloc(1, size), size); }
+FRAME static struct block in_thread(size_t size) { return COUNT(malloc(size), size); }
+FRAME static struct block after_exec(size_t size) { return COUNT(malloc(size), size); }
+
+// Which generation or sibling this is, so that no two processes have the same figures.
+static int rank;
+
+static void leak(struct block (*site)(size_t)) {
+    for (int i = 0; i < 8 + rank % 16; i++) {
+        struct block block = site(100 + rank + i);
+        if (i % 4)
+            release(block);
+    }
+}
+
+static void report(void) {
+    REQUIRE(lockf(1, F_LOCK, 0) == 0);
+    say("pid %d", getpid());
+    print_books();
+    REQUIRE(lockf(1, F_ULOCK, 0) == 0);
+}
+
+static void drop_heap(void) {
+    for (struct site *site = __start_sites; site < __stop_sites; site++)
+        site->live_count = site->live_bytes = 0;
+}
+
+static pid_t spawn(void (*life)(void)) {
+    rank++;
+    pid_t child = fork();
+    REQUIRE(child >= 0);
+    if (child)
+        return child;
+    for (struct site *site = __start_sites; site < __stop_sites; site++)
+        *site = (struct site){site->name, .min = UINT64_MAX};
+    life();
+    _exit(0);
+}
+
+static void reap(void) {
+    for (int status; wait(&status) > 0;)
+        REQUIRE(status == 0);
+}
+
+static void finish(void) { reap(), report(), _exit(0); }
+static void brief(void) { leak(in_child), report(); }
+
+static struct block inherited;
+static void frees_a_copy(void) { free(inherited.at), brief(); }
+
+// The pipe's end tells it that the parent and the brief siblings have gone.
+static int gone[2];
+static void late(void) {
+    leak(in_child);
+    close(gone[1]);
+    REQUIRE(read(gone[0], &(char){0}, 1) == 0);
+    brief();
+}
+
+static void siblings(void) {
+    inherited = in_parent(5000);
+    REQUIRE(pipe(gone) == 0);
+    for (int i = 0; i < 12; i++) {
+        spawn(i % 3 ? frees_a_copy : late);
+        leak(in_parent);
+    }
+    report();
+    _exit(0);
+}
+
+static void descend(void) {
+    leak(in_child);
+    if (rank < 4)
+        spawn(descend);
+    reap();
+    brief();
+}
+
+static void generations(void) { leak(in_parent), spawn(descend), finish(); }
+
+static void thread_job(long index) {
+    leak(in_thread);
+    if (index == 0)
+        spawn(brief);
+}
+
+static void threaded(void) { start_crew(3, thread_job), run_crew(), reap(), brief(); }
+static void threads(void) { spawn(threaded), spawn(threaded), leak(in_parent), finish(); }
+
+static char *next_image[] = {"/proc/self/exe", "new-image", NULL};
+static void new_image(void) { leak(after_exec), report(), _exit(0); }
+
+static void replace_image(void) {
+    leak(in_child);
+    drop_heap();
+    report();
+    execv(next_image[0], next_image);
+    REQUIRE(!"exec failed");
+}
+
+static void execs(void) {
+    next_image[0] = getenv("NEXT_IMAGE") ?: next_image[0];
+    for (int i = 0; i < 3; i++) {
+        spawn(replace_image);
+        REQUIRE(posix_spawn(&(pid_t){0}, next_image[0], NULL, NULL, next_image, environ) == 0);
+        leak(in_parent);
+    }
+    finish();
+}
+
+// `amount` children, four at a time, of which every fourth runs a new image.
+static void crowd(void) {
+    for (int i = 0; i < amount; i++) {
+        spawn(i % 4 ? brief : replace_image);
+        if (i % 4 == 3)
+            reap();
+    }
+    reap();
+    say("end");
+}
+
+static void unreported(void) { free(in_child(4321).at); }
+
+// For each line, `amount` children that allocate once.
+static void churn(void) {
+    do {
+        for (int i = 0; i < amount; i++)
+            spawn(unreported), reap();
+        say("end");
+    } while (await_line());
+    _exit(0);
+}
+
+static void leaker(void) {
+    for (int i = 0; i < 64; i++)
+        in_parent(1 << 20);
+    report();
+    while (await_line()) {}
+    _exit(0);
+}
+
+static void idle(void) {
+    say("child %d", getpid());
+    while (await_line())
+        free(malloc(7777)), say("allocated");
+}
+
+static void idle_child(void) { spawn(idle), leak(in_parent), finish(); }
+
+SCENARIOS({"siblings", siblings}, {"generations", generations}, {"threads", threads}, {"execs", execs},
+          {"new-image", NULL, new_image}, {"crowd", crowd}, {"churn", churn}, {"leaker", leaker},
+          {"idle-child", idle_child})

@@ -1,0 +1,171 @@
+//! `--all`, `--cgroup` and `--comm`. They put probes in every process, so they run only in a guest.
+
+use std::fs;
+use std::process::Command;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use heaptrace_tests::container::Container;
+use heaptrace_tests::counted::{Books, program, ready, start};
+use heaptrace_tests::family::Family;
+use heaptrace_tests::profile::Profile;
+use heaptrace_tests::{Process, Trace, heaptrace, require_guest};
+
+const PROGRAM: &str = "family.c";
+const EXACT: &[&str] = &["--track-free", "--sample-bytes", "0", "--max-overhead", "0", "--format", "json"];
+
+/// One test at a time has the machine.
+fn whole_machine() -> Result<MutexGuard<'static, ()>> {
+    static MACHINE: Mutex<()> = Mutex::new(());
+    require_guest()?;
+    Ok(MACHINE.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+fn trace(scope: &[&str]) -> Result<Trace> {
+    Trace::start(heaptrace()?.args(scope).args(EXACT))
+}
+
+/// Has a process of the `leaker` scenario leak, and reads its books.
+fn leak(leaker: &mut Process) -> Result<Books> {
+    leaker.send("")?;
+    leaker.stdout.wait_for("pid")?;
+    Books::read(leaker)
+}
+
+fn check_process(books: &Books, pid: u32, profile: &Profile) -> Result<()> {
+    Family([(pid, books.clone())].into()).check(profile)
+}
+
+fn listed_pids(profile: &Profile) -> Vec<u64> {
+    let processes = profile.json["processes"].as_array().into_iter().flatten();
+    processes.filter_map(|process| process["pid"].as_u64()).collect()
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn one_leaker_is_found_among_200_that_come_and_go() -> Result<()> {
+    let _machine = whole_machine()?;
+    let mut crowd = start(PROGRAM, &["crowd", "200"])?;
+    let trace = trace(&["--all"])?;
+    let own_pid = trace.pid();
+    let mut leaker = start(PROGRAM, &["leaker"])?;
+    let leaked = leak(&mut leaker)?;
+    let mut family = Family::after_work(&mut crowd)?;
+    let profile = Profile::of(trace.stop()?)?;
+
+    assert_eq!(family.0.len(), 200);
+    // What a process held has come back with its exit.
+    family.0.values_mut().for_each(|books| *books = books.clone().with_live(Some(0)));
+    family.check(&profile)?;
+    let own_sites = profile.through("main").filter(|site| site.pid == leaker.pid());
+    leaked.check_sites(own_sites).with_context(|| profile.to_string())?;
+    assert_eq!((listed_pids(&profile)[0], profile.sites[0].pid), (leaker.pid().into(), leaker.pid()));
+    assert!(!listed_pids(&profile).contains(&own_pid.into()), "{profile}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn each_containers_libc_is_covered() -> Result<()> {
+    let _machine = whole_machine()?;
+    let path = program(PROGRAM).build()?;
+    let mut earlier = Container::start(&path, &["leaker"])?;
+    let mut trace = trace(&["--comm", "server"])?;
+    let mut later = Container::start(&path, &["leaker"])?;
+    trace.stderr.wait_for_text("Now tracing glibc in /lib/libc.so.6")?;
+    let books = [leak(&mut earlier.process)?, leak(&mut later.process)?];
+    let profile = Profile::of(trace.stop()?)?;
+    check_process(&books[0], earlier.host_pid, &profile)?;
+    check_process(&books[1], later.host_pid, &profile)?;
+    assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn a_name_selects_processes_of_now_and_later() -> Result<()> {
+    let _machine = whole_machine()?;
+    let name = "longer-than-the-kernel-keeps";
+    let named = || ready(program(PROGRAM).named(name).command()?.arg("leaker"));
+    let (mut earlier, mut other) = (named()?, start(PROGRAM, &["leaker"])?);
+    let trace = trace(&["--comm", name])?;
+    let mut later = named()?;
+    let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
+    let profile = Profile::of(trace.stop()?)?;
+    check_process(&books[0], earlier.pid(), &profile)?;
+    check_process(&books[1], later.pid(), &profile)?;
+    assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn a_cgroup_selects_its_processes_and_those_below() -> Result<()> {
+    let _machine = whole_machine()?;
+    fs::create_dir_all("/sys/fs/cgroup/service/worker")?;
+    let join = |group: &str| -> Result<Process> {
+        let process = start(PROGRAM, &["leaker"])?;
+        fs::write(format!("/sys/fs/cgroup/{group}/cgroup.procs"), process.pid().to_string())?;
+        Ok(process)
+    };
+    let (mut earlier, mut other) = (join("service")?, join("")?);
+    let trace = trace(&["--cgroup", "/service"])?;
+    let mut later = join("service/worker")?;
+    let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
+    let profile = Profile::of(trace.stop()?)?;
+    check_process(&books[0], earlier.pid(), &profile)?;
+    check_process(&books[1], later.pid(), &profile)?;
+    assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn by_default_it_samples_limits_its_cost_and_says_so() -> Result<()> {
+    let _machine = whole_machine()?;
+    let mut leaker = start(PROGRAM, &["leaker"])?;
+    let trace = Trace::start(heaptrace()?.args(["--all", "--track-free"]))?;
+    leak(&mut leaker)?;
+    let finished = trace.stop()?.success()?;
+    for words in ["sampling once per 512", "overhead limit of", "slows every process"] {
+        assert!(finished.stderr.contains(words), "{}", finished.stderr);
+    }
+    let report = finished.stdout;
+    let place = |text: &str| report.find(text).with_context(|| format!("no {text} in {report}"));
+    assert!(place(&leaker.pid().to_string())? < place("family.c")? && report.contains('~'), "{report}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn heaptrace_does_not_trace_itself_even_by_name() -> Result<()> {
+    let _machine = whole_machine()?;
+    let trace = trace(&["--comm", "heaptrace"])?;
+    // Each new process makes the collector allocate.
+    Process::spawn(&mut Command::new("true"))?.finish()?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert_eq!(profile.totals.count, 0, "{profile}");
+    Ok(())
+}
+
+/// The first round fills the list of processes that have exited.
+#[test]
+#[ignore = "runs in a guest"]
+fn memory_is_bounded_and_totals_exact_as_processes_come_and_go() -> Result<()> {
+    const ROUND: u64 = 1100;
+    let _machine = whole_machine()?;
+    let mut parent = start(PROGRAM, &["churn", &ROUND.to_string()])?;
+    let trace = trace(&["--comm", "family"])?;
+    let mut sizes = Vec::new();
+    for _ in 0..3 {
+        parent.send("")?;
+        parent.stdout.wait_for("end")?;
+        sizes.push((trace.memory("RssAnon")?, fs::read_dir(format!("/proc/{}/fd", trace.pid()))?.count()));
+    }
+    let profile = Profile::of(trace.stop()?)?;
+    assert_eq!((profile.totals.count, profile.totals.bytes), (3 * ROUND, 3 * ROUND * 4321), "{profile}");
+    assert_eq!(listed_pids(&profile).len(), 1001);
+    assert!(profile.notes("2,300 lightest processes"), "{profile}");
+    assert!(sizes[2].0 < sizes[0].0 + (1 << 20) && sizes[2].1 < sizes[0].1 + 20, "{sizes:?}");
+    Ok(())
+}
