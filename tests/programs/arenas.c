@@ -71,7 +71,7 @@ static void info(void) {
     say("{\"arena\":%llu,\"ordblks\":%llu,\"smblks\":%llu,\"hblks\":%llu,\"hblkhd\":%llu,\"usmblks\":%llu,"
         "\"fsmblks\":%llu,\"uordblks\":%llu,\"fordblks\":%llu,\"keepcost\":%llu,\"bits\":%d,\"minor\":%d}",
         FIELD(arena), FIELD(ordblks), FIELD(smblks), FIELD(hblks), FIELD(hblkhd), FIELD(usmblks), FIELD(fsmblks),
-        FIELD(uordblks), FIELD(fordblks), FIELD(keepcost), (int)(8 * sizeof m.arena), __GLIBC_MINOR__);
+        FIELD(uordblks), FIELD(fordblks), FIELD(keepcost), (int)(8 * sizeof m.arena), atoi(gnu_get_libc_version() + 2));
 #endif
 }
 
@@ -263,7 +263,7 @@ static void obey(const char *line) {
 }
 
 int main(void) {
-#ifdef __GLIBC__
+#ifdef SAME_GLIBC
     // It must run on the glibc that it was built for.
     if (atoi(gnu_get_libc_version() + 2) != __GLIBC_MINOR__) abort();
 #endif

@@ -52,7 +52,7 @@ pub fn run(args: Args) -> Result<()> {
             test.args(["--quiet", "--package=heaptrace-tests", "--test=arenas", "--"]).args(&args.tests);
             // The kernel's headers are this machine's.
             let common = format!(
-                "--sysroot={}\n-idirafter/usr/include\n-idirafter/usr/include/x86_64-linux-gnu",
+                "-DSAME_GLIBC\n--sysroot={}\n-idirafter/usr/include\n-idirafter/usr/include/x86_64-linux-gnu",
                 root.display()
             );
             test.env("HEAPTRACE_BIN", &binary)

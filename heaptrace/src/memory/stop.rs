@@ -37,7 +37,7 @@ impl Stop {
         // SAFETY: ignoring a signal runs no code of ours.
         let suspend_action = unsafe { libc::signal(libc::SIGTSTP, libc::SIG_IGN) };
         let mut stop = Self { release: Some(release), tracer: None, suspend_action };
-        let tracer = std::thread::Builder::new().name("ptrace".into()).spawn(move || {
+        let tracer = std::thread::Builder::new().name("heaptrace".into()).spawn(move || {
             let mut since = None;
             let threads = stop_all(pid, machine, spared, &mut since);
             if threads.is_ok() & report.send(threads).is_ok() {

@@ -120,7 +120,7 @@ impl Resident {
     fn share_out(&mut self, live: &Live, pagemap: &Pagemap, regions: &[Region]) -> std::io::Result<Runs> {
         let (mut runs, mut total) = (Vec::new(), 0);
         let mut files: BTreeMap<String, Outside> = BTreeMap::new();
-        let stacks = stack_anchors(live);
+        let (stacks, page) = (stack_anchors(live), live.machine().page_size);
         for Usage { mapping, resident, shared, swapped } in pages::usage(live)? {
             let before = total;
             let first = regions.partition_point(|region| region.range.end <= mapping.start);
@@ -137,22 +137,35 @@ impl Resident {
             self.in_use_bytes += resident - bytes;
 
             let name = mapping.path.to_string_lossy().into_owned();
-            let anchor = stacks.get(stacks.partition_point(|address| *address < mapping.start));
-            let (kind, sum) = match () {
-                () if mapping.inode != 0 => (Kind::File, &mut self.file_bytes),
-                () if name == "[stack]" || anchor.is_some_and(|at| *at < mapping.end) => {
-                    (Kind::Stack, &mut self.stack_bytes)
-                }
-                () => (Kind::Anonymous, &mut self.anonymous_bytes),
-            };
-            *sum += bytes;
-            let outside = Outside { kind, name, start: mapping.start, end: mapping.end, bytes };
-            if kind == Kind::File {
-                let file = files.entry(outside.name.clone()).or_insert(Outside { bytes: 0, ..outside });
+            let mut outside =
+                Outside { kind: Kind::Anonymous, name, start: mapping.start, end: mapping.end, bytes };
+            if mapping.inode != 0 {
+                self.file_bytes += bytes;
+                let file = files.entry(outside.name.clone()).or_insert(Outside {
+                    kind: Kind::File,
+                    bytes: 0,
+                    ..outside
+                });
                 (file.end, file.bytes) = (mapping.end, file.bytes + bytes);
-            } else {
-                self.outside.push(outside);
+                continue;
             }
+            // On older kernels a thread's stack merges with an anonymous mapping above it.
+            let highest = stacks[..stacks.partition_point(|top| *top < mapping.end)].last();
+            let top =
+                highest.filter(|top| **top >= mapping.start).map(|top| (top + page).next_multiple_of(page));
+            if let Some(top) = top.or((outside.name == "[stack]").then_some(mapping.end)) {
+                let end = top.min(mapping.end);
+                let mut stack = Outside { kind: Kind::Stack, end, ..outside.clone() };
+                if end < mapping.end {
+                    let pages = pagemap.present(mapping.start..end, !shared)?;
+                    stack.bytes = bytes.min(pages.iter().map(|run| run.end - run.start).sum());
+                }
+                (outside.start, outside.bytes) = (end, bytes - stack.bytes);
+                self.stack_bytes += stack.bytes;
+                self.outside.push(stack);
+            }
+            self.anonymous_bytes += outside.bytes;
+            self.outside.push(outside);
         }
         self.outside.extend(files.into_values());
         self.outside.retain(|outside| outside.bytes > 0);
