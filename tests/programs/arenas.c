@@ -20,6 +20,10 @@
 #include <gnu/libc-version.h>
 #endif
 
+#ifndef PR_SET_THP_DISABLE
+#define PR_SET_THP_DISABLE 41
+#endif
+
 #define MOST_BLOCKS (4 << 20)
 #define WORD sizeof(size_t)
 
@@ -125,7 +129,8 @@ static void wait_for_go(void) {
 static void *churn_thread(void *seed) {
     churn((uintptr_t)seed, wait_for_go);
     sem_post(&done);
-    return NULL;
+    // An exit would free its tcache while the test is comparing figures.
+    for (;;) pause();
 }
 
 static void stop_churning(int number) {
@@ -270,6 +275,8 @@ int main(void) {
     blocks = map(NULL, MOST_BLOCKS * WORD, MAP_NORESERVE);
     // Lets the same user trace it where Yama would not.
     prctl(0x59616d61, -1L, 0, 0, 0);
+    // Huge pages would make untouched memory resident.
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
     sem_init(&done, 0, 0);
     signal(SIGUSR1, on_signal);
     signal(SIGUSR2, stop_churning);

@@ -153,8 +153,13 @@ impl Live {
         Held { still, pause: self.stop.take().map_or(Duration::ZERO, |mut stop| stop.end()) }
     }
 
+    /// A process gives up its memory a moment before it becomes a zombie, and that counts too.
     pub fn has_exited(&self) -> bool {
-        !self.tids().is_ok_and(|tids| tids.iter().any(|tid| Status::of(self.pid, *tid).is_some()))
+        let has_memory = |tid: &u32| {
+            let sizes = std::fs::read(tasks::directory(self.pid, *tid).join("statm"));
+            sizes.is_ok_and(|sizes| !sizes.starts_with(b"0 "))
+        };
+        !self.tids().is_ok_and(|tids| tids.iter().any(has_memory))
     }
 
     /// The process's directory in `/proc`, by way of a thread that is alive.

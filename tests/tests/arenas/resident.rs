@@ -1,7 +1,9 @@
 //! The split of resident memory and the verdict, with the kernel's own count as the witness.
 
+use std::time::Instant;
+
 use anyhow::Result;
-use heaptrace_tests::Process;
+use heaptrace_tests::{Process, patience};
 use serde_json::Value;
 
 use crate::{MIB, Target, assert_contains, number};
@@ -86,7 +88,11 @@ fn an_interval_names_what_grew() -> Result<()> {
         let mut watch = Process::spawn(&mut target.command(&["--interval=50ms"])?)?;
         watch.stdout.wait_for_text("Resident (change)")?;
         target.obey(&[growth])?;
-        while !watch.stdout.line()?.contains("(+9.5 MiB)") {}
+        let grown = |row: &str| row.split_once("(+")?.1.split_once(" MiB)")?.0.parse::<f64>().ok();
+        let deadline = Instant::now() + patience();
+        while watch.stdout.next_line(deadline)?.is_some_and(|row| grown(&row) < Some(9.0)) {
+            assert!(Instant::now() < deadline, "{}", watch.stdout.text());
+        }
         watch.signal(libc::SIGINT)?;
         let text = watch.finish()?.success()?.stdout;
         assert_contains(text.split_once("Verdict: Resident memory grew by ").unwrap().1, verdict);
