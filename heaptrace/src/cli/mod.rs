@@ -37,7 +37,7 @@ use crate::tracer::Tracer;
     after_help = "Examples:
   heaptrace -p 1234 --track-free --duration 1m   what it allocated and kept
   heaptrace -p 1234 --duration 10s               who allocates most
-  heaptrace -p 1234 --growth                     the cheapest look, mmap included
+  heaptrace -p 1234 --growth                     cheapest, and sees mmap too
   heaptrace -p 1234 --track-free -o heap.html    a flame graph, after Ctrl-C
   heaptrace -p 1234 --track-free --listen 9466   for Prometheus and pprof
   heaptrace --track-free -- ./server --port 80   a command, from its start

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::report_args::ReportArgs;
+use super::resident::Start;
 use super::signals::Signals;
 use super::status_line::announcement;
 use super::{say, usage_error};
@@ -18,6 +19,7 @@ use crate::units::parse_period;
 
 #[derive(clap::Args)]
 #[command(
+    override_usage = "heaptrace top [OPTIONS] <--pid <PID[,PID...]>|--all|--cgroup <PATH>|--comm <NAME>>",
     mut_arg("command", |command| command.hide(true)),
     mut_arg("track_free", |flag| flag.help("Follow frees, and rank by bytes still live; the default here")),
     after_help = "Examples:
@@ -61,7 +63,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let (scope, _) = args.scope.prepare()?;
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(None)?;
-        let tracer = Tracer::start(options, &scope)?;
+        let (tracer, start) = Start::during(&scope, || Tracer::start(options, &scope))?;
         let _server = super::serve(listener, &tracer, &args.report)?;
         say(&announcement(&tracer, &scope));
 
@@ -75,7 +77,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         // Even if the terminal has gone, a file can still take the report.
         let reported = async {
             tracer.stop().await?;
-            output.write(&tracer.profile(args.report.min_age()).await?, None)
+            output.write(&start.profile(&tracer, args.report.min_age()).await?, None)
         };
         let (reported, closed) = (reported.await, tracer.close().await);
         saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));

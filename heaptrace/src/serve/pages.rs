@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use axum::body::Bytes;
-use foldhash::HashSet;
+use foldhash::HashMap;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Settings, metrics};
@@ -114,17 +114,39 @@ fn release_exited(profile: &mut Profile) {
         (totals.live_count, totals.live_bytes) =
             (totals.live_count.and(Some(0)), totals.live_bytes.and(Some(0)));
     };
-    let (mut running, mut totals) = (HashSet::default(), Totals::zero(profile.tracked_frees));
+    let (mut running, mut totals) = (HashMap::default(), Totals::zero(profile.tracked_frees));
     for process in &mut profile.processes {
         if process.exited {
             release(&mut process.totals);
         } else {
-            running.insert(process.pid);
+            running.insert(process.pid, process.totals.alloc_count);
         }
         totals.absorb(&process.totals);
     }
     profile.totals = totals;
-    for site in profile.sites.iter_mut().filter(|site| !running.contains(&site.pid)) {
-        release(&mut site.totals);
+    // A pid can be reused. The running process's sites come first, and add up to its totals.
+    for site in &mut profile.sites {
+        match running.get_mut(&site.pid) {
+            Some(calls @ 1..) => *calls = calls.saturating_sub(site.totals.alloc_count),
+            _ => release(&mut site.totals),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::Process;
+    use crate::profile::testing::{profile, site};
+
+    #[test]
+    fn an_exited_process_holds_nothing_even_if_its_pid_runs_again() {
+        let (mut now, earlier) = (profile([site(1, "a:1"), site(2, "b:2")]), profile([site(4, "a:1")]));
+        now.processes.push(Process { exited: true, ..earlier.processes[0].clone() });
+        now.sites.extend(earlier.sites);
+        release_exited(&mut now);
+        let live: Vec<_> = now.sites.iter().map(|site| site.totals.live_count).collect();
+        assert_eq!(live, [Some(1), Some(2), Some(0)]);
+        assert_eq!((now.totals.live_count, now.totals.alloc_count), (Some(3), 10));
     }
 }

@@ -48,6 +48,7 @@ fn build(binary: &Path) -> Result<PathBuf> {
     stage(binary, &root)?;
 
     // dpkg-shlibdeps expects to run in a source package.
+    fs::create_dir(root.join("DEBIAN"))?;
     fs::write(
         work.path().join("debian/control"),
         "Source: heaptrace\n\nPackage: heaptrace\nArchitecture: any\n",
