@@ -71,15 +71,22 @@ fn unpack(package: &Path, root: &Path) -> Result<()> {
 }
 
 fn install_from_git(root: &Path) -> Result<()> {
+    // A copy of the release build saves compiling the dependencies. Our own crates must go from it:
+    // cargo holds a git source to be unchanging, and would take the checkout's builds for its own.
+    let (build, release) =
+        (tempfile::tempdir_in(workspace().join("target"))?, workspace().join("target/release"));
+    if release.exists() {
+        Command::new("cp").args(["-a", "--reflink=auto"]).arg(release).arg(build.path()).run()?;
+        for entry in fs::read_dir(build.path().join("release/.fingerprint"))? {
+            let entry = entry?;
+            if entry.file_name().to_string_lossy().starts_with("heaptrace-") {
+                fs::remove_dir_all(entry.path())?;
+            }
+        }
+    }
     let mut install = cargo("install");
-    install.current_dir(root).args([
-        "--locked",
-        "--git",
-        &format!("file://{}", workspace().display()),
-        "heaptrace",
-    ]);
-    // The dependencies of the release build are not compiled again.
-    install.arg("--target-dir").arg(workspace().join("target")).arg("--root").arg(root.join("usr")).run()
+    install.args(["--locked", "--git", &format!("file://{}", workspace().display()), "heaptrace"]);
+    install.current_dir(root).arg("--target-dir").arg(build.path()).arg("--root").arg(root.join("usr")).run()
 }
 
 /// The main job, with the checkout hidden under an empty file system.
