@@ -1,5 +1,6 @@
 //! Answers requests about one trace, until it is told to stop.
 
+use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,6 +24,7 @@ pub struct Daemon {
     owner: u32,
     description: String,
     options: serde_json::Value,
+    listen: Option<SocketAddr>,
     /// All of the last dump that a client wrote out.
     previous: Mutex<Option<Arc<Profile>>>,
 }
@@ -34,8 +36,9 @@ impl Daemon {
         owner: u32,
         description: String,
         options: serde_json::Value,
+        listen: Option<SocketAddr>,
     ) -> Self {
-        Self { tracer, pid, owner, description, options, previous: Mutex::default() }
+        Self { tracer, pid, owner, description, options, listen, previous: Mutex::default() }
     }
 
     /// Each client has a task of its own, so that one which stalls holds up no other.
@@ -170,6 +173,7 @@ impl Daemon {
             owner_uid: self.owner,
             description: self.description.clone(),
             options: self.options.clone(),
+            listen: self.listen,
             duration_ms: status.elapsed.as_millis() as u64,
             estimated: self.tracer.options().sampling.is_some(),
             totals: status.totals,

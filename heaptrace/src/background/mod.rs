@@ -60,6 +60,8 @@ pub struct Summary {
     /// The `Tracing` line.
     pub description: String,
     pub options: serde_json::Value,
+    /// Where `--listen` serves.
+    pub listen: Option<std::net::SocketAddr>,
     pub duration_ms: u64,
     pub estimated: bool,
     pub totals: Totals,

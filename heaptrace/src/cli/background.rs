@@ -1,6 +1,7 @@
 //! `heaptrace on`, `off`, `dump`, `reset`, `status` and `stop`: a trace that runs in the background.
 
 use std::io::Write;
+use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -13,6 +14,7 @@ use super::signals::Signals;
 use super::status_line::announcement;
 use crate::background::{Connection, Daemon, Directory, Identity, Request, Side, State, Summary, detach};
 use crate::report::summary::{counted, time};
+use crate::serve::{Listener, Server};
 use crate::target::user;
 use crate::text::printable;
 use crate::tracer::{self, Options, Scope, Tracer};
@@ -21,24 +23,39 @@ use crate::units::bytes;
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Start a trace in the background, or go on with one that is off
+    #[command(after_help = "Examples:
+  heaptrace on -p 1234 --track-free            start, as root
+  heaptrace dump -p 1234                       now, and later for changes
+  heaptrace stop -p 1234                       end it
+  heaptrace on -p 1234 --force --listen 9466   start again, and serve it")]
     On(On),
     /// Stop recording allocations in a background trace, and keep its figures
+    #[command(after_help = "Examples:
+  heaptrace off -p 1234   take out the probes that allocate
+  heaptrace on -p 1234    go on, with the same figures")]
     Off(Which),
     /// Write a background trace's report, with the change since the previous dump
+    #[command(after_help = "Examples:
+  heaptrace dump -p 1234                the top sites, as text
+  heaptrace dump -p 1234 -o heap.html   a page to explore")]
     Dump(Dump),
     /// Clear a background trace's figures
+    #[command(after_help = "Examples:
+  heaptrace reset -p 1234   count from now, as after a warm-up")]
     Reset(Which),
     /// Show the state of one background trace, or of all
+    #[command(after_help = "Examples:
+  heaptrace status                         every background trace
+  heaptrace status -p 1234 --format json   one, for a script")]
     Status(Show),
     /// End a background trace, and drop its figures
+    #[command(after_help = "Examples:
+  heaptrace dump -p 1234 -o heap.json   keep the figures
+  heaptrace stop -p 1234                then end the trace")]
     Stop(Which),
 }
 
 #[derive(Args)]
-#[command(after_help = "Example:
-  sudo heaptrace on -p 4242 --track-free
-  heaptrace dump -p 4242                   now, and again later to see what grew
-  heaptrace stop -p 4242")]
 pub struct On {
     /// The process to trace
     #[arg(short, long)]
@@ -160,32 +177,56 @@ fn on(args: &On) -> Result<()> {
     let served = runtime.block_on(async {
         let mut signals = Signals::take(None)?;
         let owner = user::owner().map_or(rustix::process::geteuid().as_raw(), |(uid, _)| uid);
-        let started = start(options, target, args.force, &directory)
+        let started = start(options, target, args, &directory)
             .and_then(|started| Ok((started, directory.claim(target, owner)?)));
-        let ((tracer, description), socket) = match started {
+        let (Started { tracer, description, listen, server: _server }, socket) = match started {
             Ok(started) => started,
             Err(error) => return starting.report(Err(format!("{error:#}"))),
         };
         let mut lines = vec![format!("{description} `heaptrace dump -p {pid}` gives the report.")];
         lines.extend(tracer.status().borrow().notes.iter().cloned());
         starting.report(Ok(lines))?;
-        Daemon::new(tracer, pid, owner, description, given).run(socket, signals.interrupted()).await
+        Daemon::new(tracer, pid, owner, description, given, listen).run(socket, signals.interrupted()).await
     });
     // A dump may still be reading symbols.
     runtime.shutdown_background();
     served
 }
 
+struct Started {
+    tracer: Tracer,
+    description: String,
+    listen: Option<SocketAddr>,
+    server: Option<Server>,
+}
+
 /// The old trace goes only once the new one runs, so that a start which fails loses nothing.
-fn start(options: Options, target: Identity, force: bool, directory: &Directory) -> Result<(Tracer, String)> {
+fn start(options: Options, target: Identity, args: &On, directory: &Directory) -> Result<Started> {
+    let old = || if args.force { directory.connect(target) } else { Ok(None) };
+    // The old trace's own port is free only once that has gone.
+    let (mut listener, takes_over) = match args.capture.bind() {
+        Ok(listener) => (listener, false),
+        Err(error) => {
+            let old = old()?.map(|old| old.ask(&Request::Status)).transpose()?;
+            ensure!(old.is_some_and(|old| old.listen == args.capture.listen), error);
+            (None, true)
+        }
+    };
+
     let scope = Scope::Processes(vec![target.pid]);
     let tracer = Tracer::start(options, &scope)?;
     ensure!(Identity::of(target.pid) == Some(target), "process {} has exited", target.pid);
-    if force && let Some(old) = directory.connect(target)? {
+    if let Some(old) = old()? {
         old.ask(&Request::Stop)?;
     }
-    let description = announcement(&tracer, &scope);
-    Ok((tracer, description))
+    if takes_over {
+        listener = args.capture.bind()?;
+    }
+    let mut description = announcement(&tracer, &scope);
+    description.extend(listener.iter().map(|listener| format!(" {}.", listener.announcement())));
+    let listen = listener.as_ref().map(Listener::address);
+    let server = listener.map(|listener| listener.serve(&tracer, Default::default())).transpose()?;
+    Ok(Started { tracer, description, listen, server })
 }
 
 fn status(args: &Show) -> Result<()> {

@@ -104,7 +104,7 @@ pub struct CaptureArgs {
     no_follow_forks: bool,
     /// Serve /metrics and /debug/pprof/heap at [IP:]PORT; a bare port means loopback
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
-    listen: Option<SocketAddr>,
+    pub(super) listen: Option<SocketAddr>,
     /// Trace a custom pool in place of malloc: its function that allocates, with the size as argument N (default 1)
     #[arg(long, value_name = "NAME[:N]")]
     pool_alloc: Vec<PoolFunction>,

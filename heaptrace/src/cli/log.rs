@@ -29,7 +29,8 @@ const DESCRIPTOR: i32 = 1022;
 /// The queue for the writer, in sizes of the kernel's buffer.
 const QUEUE_BUFFERS: u64 = 4;
 /// Options of a trace that a log has no use for.
-const HIDDEN: [&str; 7] = ["all", "cgroup", "comm", "track_free", "only_nth", "sample_bytes", "growth"];
+const HIDDEN: [&str; 8] =
+    ["listen", "all", "cgroup", "comm", "track_free", "only_nth", "sample_bytes", "growth"];
 
 #[derive(clap::Args)]
 #[command(
@@ -63,6 +64,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let extension = args.dump_file.as_deref().and_then(Path::extension).unwrap_or_default();
     if extension == "gz" {
         return Err(usage_error("a log is written as it comes, not compressed; pipe it through gzip"));
+    }
+    if args.capture.listen.is_some() {
+        return Err(usage_error("a log has no profile to serve; use `heaptrace -p PID --listen PORT`"));
     }
     if options.sampling.is_some() || options.growth {
         return Err(usage_error(

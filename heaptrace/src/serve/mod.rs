@@ -63,6 +63,10 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket })
     }
 
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
     /// A sentence that tells the user where to look.
     pub fn announcement(&self) -> String {
         let address = self.address;

@@ -152,6 +152,8 @@ fn a_port_in_use_is_found_before_anything_runs() -> Result<()> {
 
     let done = run(heaptrace()?.args(["--listen", "65536", "--", "true"]))?.exited_with(2)?;
     assert_has(&done.stderr, "write a port");
+    let done = run(heaptrace()?.args(["log", "--listen", "0", "--", "true"]))?.exited_with(2)?;
+    assert_has(&done.stderr, "no profile to serve");
     Ok(())
 }
 
@@ -195,4 +197,52 @@ fn many_clients_share_one_profile_a_second() -> Result<()> {
     let taken = values(&get(&address, "/metrics")?.1, "heaptrace_snapshots_total")[0];
     assert!(taken <= start.elapsed().as_secs() + 1, "{taken} profiles in {:?}", start.elapsed());
     Ok(())
+}
+
+/// Runs the commands of a background trace, and stops it when dropped.
+struct Background {
+    pid: u32,
+    state: tempfile::TempDir,
+}
+
+impl Background {
+    fn run(&self, words: &str) -> Result<heaptrace_tests::Finished> {
+        let mut command = heaptrace()?;
+        command.env("HEAPTRACE_STATE_DIR", self.state.path().join("state")).args(words.split(' '));
+        run(command.args(["-p", &self.pid.to_string()]))
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = self.run("stop");
+    }
+}
+
+#[test]
+fn a_background_trace_serves_until_it_stops() -> Result<()> {
+    let mut target = Target::start()?;
+    let trace = Background { pid: target.pid(), state: tempfile::tempdir()? };
+    let taken = TcpListener::bind("127.0.0.1:0")?;
+    let refused = |words: &str| {
+        let done = trace.run(&format!("{words} --listen {}", taken.local_addr()?))?.exited_with(1)?;
+        assert_has(&done.stderr, "choose another port");
+        anyhow::Ok(())
+    };
+    refused("on")?;
+    let address = address_in(&trace.run("on --track-free --listen 0")?.success()?.stderr)?;
+    target.order("a")?;
+    refused("on --force")?;
+    assert_eq!(values(&metrics_after(&address, ALLOCATED.0)?, "heaptrace_live_bytes"), [LIVE.1]);
+    assert_has(&trace.run("status")?.success()?.stdout, &address);
+
+    trace.run("off")?.success()?;
+    wait_until("the metrics to show that it is off", || {
+        Ok((values(&get(&address, "/metrics")?.1, "heaptrace_recording") == [0]).then_some(()))
+    })?;
+    trace.run(&format!("on --force --listen {address}"))?.success()?;
+    target.order("h")?;
+    metrics_after(&address, 1)?;
+    trace.run("stop")?.success()?;
+    TcpListener::bind(&address).map(drop).context("the port is still taken")
 }
