@@ -185,6 +185,17 @@ mod tests {
         assert_eq!(values(&page, "heaptrace_live_bytes"), [sites.iter().sum::<u64>() + rest]);
     }
 
+    /// The shipped scrape configuration has Prometheus refuse more.
+    #[test]
+    fn a_whole_host_has_at_most_300_series() {
+        let site_of = |pid| crate::profile::Site { pid, ..site(1, "f:1") };
+        let mut host = profile((1..=500).map(site_of));
+        host.processes = (1..=500).map(|pid| crate::profile::Process { pid, ..Default::default() }).collect();
+        let page = page(&host);
+        assert_eq!(values(&page, "heaptrace_omitted_processes"), [480]);
+        assert!(page.lines().filter(|line| !line.starts_with('#')).count() <= 300);
+    }
+
     #[test]
     fn sites_that_read_the_same_are_one_series() {
         let long = "f".repeat(LONGEST_LABEL);
