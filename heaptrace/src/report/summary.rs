@@ -347,7 +347,10 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
         lines.push(format!("Not counted: {} that failed.", counted(failed, "allocation")));
     }
     if let earlier @ 1.. = sum(|process| process.earlier_frees.unwrap_or(0)) {
-        lines.push(format!("Not counted: {} of memory from before the trace.", counted(earlier, "free")));
+        lines.push(format!(
+            "Not counted: {} of blocks that are not on record, such as those from before the trace.",
+            counted(earlier, "free")
+        ));
     }
     match (capture.min_size.map(bytes), capture.max_size.map(bytes)) {
         (Some(min), Some(max)) => lines.push(format!("Only sizes from {min} to {max} were recorded.")),

@@ -33,7 +33,7 @@ impl Status {
         Self {
             pid,
             inner_pid: number("NStgid:", 0).unwrap_or(pid),
-            name: field("Name:").unwrap_or_default().into(),
+            name: unescape(text.lines().find_map(|line| line.strip_prefix("Name:\t")).unwrap_or_default()),
             uid: number("Uid:", 2).unwrap_or(0),
             dead,
             kernel_thread: !dead && field("VmSize:").is_none(),
@@ -41,6 +41,11 @@ impl Status {
             shadow_stack: field("x86_Thread_features:").is_some_and(|features| features.contains("shstk")),
         }
     }
+}
+
+/// The kernel doubles the backslashes in a name, and spells out its newlines.
+fn unescape(name: &str) -> String {
+    name.split(r"\\").map(|part| part.replace(r"\n", "\n")).collect::<Vec<_>>().join(r"\")
 }
 
 fn numbered_entries(directory: &str) -> Vec<u32> {
@@ -108,6 +113,7 @@ mod tests {
         assert_eq!(status.name, "web server");
         assert!(status.seccomp && status.shadow_stack && !status.dead && !status.kernel_thread);
         assert!(Status::parse("State:\tI (idle)\nSeccomp:\t0\n").kernel_thread);
+        assert_eq!(Status::parse("Name:\ta\\\\n\\nb \n").name, "a\\n\nb ");
         assert!(Status::parse("State:\tZ (zombie)\n").dead);
     }
 }
