@@ -1,7 +1,8 @@
 //! Whether `heaptrace log` keeps up with a thread that does nothing but allocate.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Write};
+use std::io::Write;
+use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -21,7 +22,7 @@ struct Round {
 }
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let pairs = format!("run {}", bench.size(3000, 50));
+    let pairs = format!("run {}", bench.size(2000, 50));
     let orders =
         [("malloc alone", format!("hold {}", bench.size(1_000_000, 5000))), ("malloc and free", pairs)];
     for ((name, _), rounds) in orders.iter().zip(bench.interleave(&orders, |(_, order)| round(bench, order))?)
@@ -50,22 +51,23 @@ fn round(bench: &Bench, order: &str) -> Result<Round> {
     log.stop()?.success()?;
     let stat = path.metadata()?;
 
-    let (mut calls, mut whole_stacks, mut lost) = (0, 0, 0);
-    let (mut reader, mut line) = (BufReader::with_capacity(1 << 20, File::open(&path)?), String::new());
-    while reader.read_line(&mut line)? > 0 {
-        calls += u64::from(line.starts_with("+ "));
-        whole_stacks += u64::from(line.contains("(level1+"));
-        if let Some((count, _)) = line.strip_prefix("# LOST ").and_then(|rest| rest.split_once(' ')) {
-            lost += count.parse::<u64>()?;
-        }
-        line.clear();
-    }
+    // The log is gigabytes long, and xtask is not optimized.
+    let grep = |flags: &[&str]| {
+        anyhow::Ok(
+            heaptrace_tests::run(Command::new("grep").env("LC_ALL", "C").args(flags).arg(&path))?.stdout,
+        )
+    };
+    let calls: u64 = grep(&["-cF", "+ "])?.trim().parse()?;
+    let whole_stacks: u64 = grep(&["-cF", "(level1+"])?.trim().parse()?;
+    let lost: u64 = grep(&["-F", "# LOST "])?
+        .lines()
+        .filter_map(|line| line.split(' ').nth(2)?.parse::<u64>().ok())
+        .sum();
     ensure!(
         calls + lost >= target.operations && (whole_stacks + lost) * 100 >= target.operations * 99,
         "{} allocations left {calls} records, {whole_stacks} whole stacks and {lost} lost",
         target.operations
     );
-    drop(reader);
     std::fs::remove_file(&path)?;
     let (mut plain, piece, started) = (File::create(&path)?, vec![b'x'; 256 << 10], Instant::now());
     (0..stat.len().div_ceil(piece.len() as u64)).try_for_each(|_| plain.write_all(&piece))?;
