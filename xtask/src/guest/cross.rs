@@ -135,7 +135,11 @@ impl Compilers {
             Compiler::Gcc | Compiler::Gxx => {
                 command.arg("-I").arg(tree.join("usr/include")).arg("-L").arg(libraries)
             }
-            Compiler::MuslGcc => command.arg("-specs").arg(tree.join("musl.specs")),
+            // On aarch64 libgcc's out-of-line atomics call into glibc.
+            Compiler::MuslGcc => command
+                .args(gcc.starts_with("aarch64").then_some("-mno-outline-atomics"))
+                .arg("-specs")
+                .arg(tree.join("musl.specs")),
             Compiler::Rustc => {
                 command.args(["--target", names.rust, &format!("-Clinker={gcc}"), "-L"]).arg(libraries)
             }
