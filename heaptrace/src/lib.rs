@@ -4,6 +4,7 @@ mod background;
 mod calllog;
 pub mod census;
 pub mod cli;
+mod huge_pages;
 pub mod ledger;
 pub mod memory;
 mod pace;

@@ -5,7 +5,7 @@
 //! 54 bytes a block, and grows one shard at a time, so that growing needs neither a pause nor a
 //! second copy.
 
-use rustix::mm::{Advice, madvise};
+use crate::huge_pages::prefer_huge_pages;
 
 /// When a block was made is kept to the millisecond, in the bits that its size leaves free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -154,24 +154,12 @@ impl Shard {
     #[cold]
     fn resize(&mut self, slots: usize) {
         let mut new = Vec::with_capacity(slots);
-        prefer_huge_pages(new.spare_capacity_mut());
+        prefer_huge_pages(&mut new);
         new.resize(slots, Default::default());
         let old = std::mem::replace(&mut self.slots, new.into());
         for &(address, block) in old.iter().filter(|(address, _)| *address != 0) {
             self.slots[self.find(hash(address), address)] = (address, block);
         }
-    }
-}
-
-/// In a large table, finding the page costs as much as fetching the slot.
-fn prefer_huge_pages<T>(memory: &mut [T]) {
-    const HUGE: usize = 2 << 20;
-    let start = memory.as_mut_ptr().cast::<u8>();
-    let skipped = start.align_offset(HUGE);
-    let bytes = size_of_val(memory).saturating_sub(skipped) / HUGE * HUGE;
-    if bytes > 0 {
-        // SAFETY: the range is inside `memory`, and this advice changes no contents.
-        let _ = unsafe { madvise(start.add(skipped).cast(), bytes, Advice::LinuxHugepage) };
     }
 }
 

@@ -115,9 +115,9 @@ impl<Request> Worker<Request> {
         // A nice value counts only within heaptrace's own cgroup or session. This thread does little
         // work for each event, and sleeps between rounds, so it can safely go before everything.
         // SAFETY: the parameters are plain integers, and are only read.
-        #[allow(clippy::needless_update, reason = "other C libraries have more fields")]
         unsafe {
-            let parameters = libc::sched_param { sched_priority: 1, ..std::mem::zeroed() };
+            let mut parameters: libc::sched_param = std::mem::zeroed();
+            parameters.sched_priority = 1;
             libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const parameters);
         }
         while self.rings.is_some() && !self.queue.is_closed() {

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use super::graph::{Edge, MOST_BLOCKS, prefer_huge_pages};
+use super::graph::{Edge, MOST_BLOCKS};
+use crate::huge_pages::prefer_huge_pages;
 
 /// A larger gap between two blocks starts a new span, so that no index covers it.
 const WIDEST_GAP: u64 = 1 << 20;

@@ -8,11 +8,12 @@ use std::sync::atomic::AtomicU32;
 use anyhow::{Context, Result};
 
 use super::blocks::Blocks;
-use super::graph::{Edge, ListWriter, Lists, Node, PART, prefer_huge_pages};
+use super::graph::{Edge, ListWriter, Lists, Node, PART};
 use super::looks::{Looks, Sighting};
 use super::report::Kind;
 use crate::census::Names;
 use crate::census::work::{PIECE, Progress, each_word, lock, spread};
+use crate::huge_pages::prefer_huge_pages;
 use crate::memory::{Machine, Memory};
 
 pub(super) struct Survey {
