@@ -134,7 +134,7 @@ impl Rule {
     }
 }
 
-pub const RULE_BUCKETS: u32 = 1 << 15;
+pub const RULE_BUCKETS: u32 = 1 << 17;
 pub const RULE_WAYS: usize = 4;
 
 /// One cache line of the rule table. The collector writes it while the probes read, with no lock:
@@ -142,6 +142,12 @@ pub const RULE_WAYS: usize = 4;
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Bucket(pub [[u64; 2]; RULE_WAYS]);
+
+/// What rules are filed under: a process's `space`, in one `generation` of the trace.
+#[inline(always)]
+pub fn rule_space(space: u64, generation: u64) -> u64 {
+    crate::mix(space, generation)
+}
 
 /// The key of a return address in an address space, and its bucket.
 #[inline(always)]

@@ -2,7 +2,7 @@
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use heaptrace_common::event::{PAGE_BYTES, Page, Stack, ending, flag, kind};
-use heaptrace_common::rule::{Base, Rule, Step, rule_key};
+use heaptrace_common::rule::{Base, Rule, Step, rule_key, rule_space};
 use heaptrace_common::{MAX_FRAMES, mix};
 
 use crate::kernel::{self, Task};
@@ -15,7 +15,7 @@ use crate::thread::{Thread, Traced, WINDOW_WORDS};
 pub fn attach_stack(traced: &mut Traced) {
     let mut thread = &mut *traced.thread;
     let head = &mut thread.record.head;
-    head.space = mix(load(&traced.process.space), load(&traced.control.generation));
+    head.space = rule_space(load(&traced.process.space), load(&traced.control.generation));
     head.hash = mix(head.space, traced.process.seed);
     head.depth = 0;
     head.guessed = 0;

@@ -1,6 +1,7 @@
 //! The code that a process has mapped.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -61,6 +62,34 @@ impl CodeMap {
             (Source::Unreadable(path), offset) if **path == *Path::new("[vdso]") => unwind::vdso_rule(offset),
             _ => unwind::frame_pointer_rule(),
         })
+    }
+
+    /// Gives the rule of every call in as many files as `budget`, in bytes of code, has room for. The
+    /// allocator and the program come first, since nearly every stack passes through them.
+    pub fn each_call(&self, budget: &mut u64, mut found: impl FnMut(u64, Rule)) {
+        let regions = self.0.iter().filter_map(|(&start, region)| match &region.source {
+            Source::File(known) => Some((start, region.end - start, start.wrapping_add(region.bias), known)),
+            _ => None,
+        });
+        let mut regions: Vec<_> = regions.collect();
+        regions.sort_by_key(|(_, size, _, known)| {
+            (known.allocator.names.is_empty(), !known.is_program(), *size)
+        });
+        for (start, size, offset, known) in regions {
+            let Some(left) = budget.checked_sub(size) else { continue };
+            *budget = left;
+            let mut code = vec![0; size as usize];
+            let length = known.module.file.read_at(&mut code, offset).unwrap_or(0);
+            // A mapping can begin with the tail of the segment before, so ask about its middle.
+            let middle = length as u64 / 2;
+            let Some(first) = known.module.address_of(offset + middle).and_then(|at| at.checked_sub(middle))
+            else {
+                continue;
+            };
+            known
+                .table()
+                .each_call(&code[..length], first, |address, rule| found(start + (address - first), rule));
+        }
     }
 
     /// The process has only just started: it has no code yet, or a loader that has more to map.

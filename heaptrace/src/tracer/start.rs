@@ -5,6 +5,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
+use heaptrace_common::rule::rule_space;
 use heaptrace_common::state::recording;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -24,6 +25,10 @@ use crate::probe::host::{self, Unavailable};
 use crate::probe::programs::Programs;
 use crate::probe::sideband::Sideband;
 use crate::target::process;
+
+/// Rules for the calls in this much code are installed before a trace begins, so that its first burst
+/// needs no help from a collector that may be waiting for a CPU. They fill about a third of the table.
+const PRELOADED_CODE_BYTES: u64 = 8 << 20;
 
 pub struct Started {
     pub collector: Collector,
@@ -263,6 +268,11 @@ impl Collector {
             // Nearly every stack passes through these, and the first calls should not wait for them.
             let busy = files.iter().filter(|known| known.is_program() || !known.allocator.names.is_empty());
             busy.for_each(|known| _ = known.table());
+            let mut budget = PRELOADED_CODE_BYTES;
+            for process in self.processes.values() {
+                let space = rule_space(process.seed, 0);
+                process.code.each_call(&mut budget, |pc, rule| self.programs.install_rule(space, pc, rule));
+            }
         }
         let prices = self.meter.prices.clone();
         let Some(probes) = &mut self.probes else {

@@ -1,6 +1,7 @@
 //! Makes unwind rules from a file's call frame information, and finishes the walks that the probes
 //! could not.
 
+mod calls;
 mod pages;
 mod table;
 

@@ -7,11 +7,13 @@ use std::os::unix::fs::FileExt;
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry,
     LittleEndian, Operation, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
+    UnwindTableRow,
 };
 use heaptrace_common::rule::{Base, Rule};
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
 use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
 
+use super::calls::return_offsets;
 use crate::target::module::Module;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
@@ -76,11 +78,35 @@ impl Table {
         let from_entry = self.sections.iter().find_map(|section| {
             with_frame!(section, frame => {
                 let entry = section.entry(&frame, address)?;
-                Some(self.translate(&frame, &section.bases, &entry, address).unwrap_or(Rule::STUCK))
+                let mut context = UnwindContext::new();
+                let row = entry.unwind_info_for_address(&frame, &section.bases, &mut context, address).ok();
+                Some(row.and_then(|row| self.translate(&frame, &entry, row)).unwrap_or(Rule::STUCK))
             })
         });
         let starts_up = address.wrapping_sub(self.entry_point) < START_UP_BYTES;
         from_entry.or((starts_up && self.function_at(self.entry_point).is_none()).then_some(Rule::ROOT))
+    }
+
+    /// Gives each return address in `code`, which starts at `start`, with what [`Table::rule`] gives for it.
+    pub fn each_call(&self, code: &[u8], start: u64, mut found: impl FnMut(u64, Rule)) {
+        let mut context = UnwindContext::new();
+        let position = |address: u64| usize::try_from(address.checked_sub(start)?).ok();
+        // Where there are two, the first has nothing but the start-up code.
+        let Some(section) = self.sections.last() else { return };
+        with_frame!(section, frame => {
+            for entry in section.index.iter().filter_map(|(address, _)| section.entry(&frame, *address)) {
+                let Ok(mut rows) = entry.rows(&frame, &section.bases, &mut context) else { continue };
+                while let Ok(Some(row)) = rows.next_row() {
+                    let span = position(row.start_address()).zip(position(row.end_address()));
+                    let Some(bytes) = span.and_then(|(from, to)| code.get(from..to)) else { break };
+                    let mut rule = None;
+                    return_offsets(bytes, self.arm64, |end| {
+                        let rule = rule.get_or_insert_with(|| self.translate(&frame, &entry, row).unwrap_or(Rule::STUCK));
+                        found(row.start_address() + end as u64, *rule);
+                    });
+                }
+            }
+        });
     }
 
     /// The extent of the function, or the part of one, that holds `address`.
@@ -93,13 +119,10 @@ impl Table {
     fn translate<'a>(
         &self,
         frame: &impl UnwindSection<Bytes<'a>>,
-        bases: &BaseAddresses,
         entry: &FrameDescriptionEntry<Bytes<'a>>,
-        address: u64,
+        row: &UnwindTableRow<usize>,
     ) -> Option<Rule> {
         let (sp, fp) = if self.arm64 { (Register(31), Register(29)) } else { (Register(7), Register(6)) };
-        let mut context = UnwindContext::new();
-        let row = entry.unwind_info_for_address(frame, bases, &mut context, address).ok()?;
         let (return_rule, fp_rule) = (row.register(entry.cie().return_address_register()), row.register(fp));
         // The only expressions in practice are a register plus an offset, perhaps then read.
         let based_on = |expression: &UnwindExpression<usize>, base: Register| {
@@ -247,4 +270,25 @@ fn debug_frame(file: &File) -> Option<Section> {
     Some(
         Section { bytes, is_debug_frame: true, bases: BaseAddresses::default(), index: Vec::new() }.scanned(),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_rules_of_all_calls_are_those_looked_up_one_by_one() {
+        let path = format!("/usr/lib/{}-linux-gnu/libc.so.6", std::env::consts::ARCH);
+        let bytes = std::fs::read(&path).unwrap();
+        let table = Table::read(&Module::new(File::open(&path).unwrap(), path.into(), None).unwrap());
+        let elf = object::File::parse(&*bytes).unwrap();
+        let text = elf.section_by_name(".text").unwrap();
+        let (mut calls, mut stuck) = (0, 0);
+        table.each_call(text.data().unwrap(), text.address(), |address, rule| {
+            assert_eq!(table.rule(address), Some(rule), "{address:#x}");
+            calls += 1;
+            stuck += u32::from(rule == Rule::STUCK);
+        });
+        assert!(calls > 10_000 && stuck * 200 < calls, "{stuck} of {calls}");
+    }
 }
