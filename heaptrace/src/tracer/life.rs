@@ -24,6 +24,11 @@ fn directory(pid: u32) -> PathBuf {
     process::live_directory(pid).unwrap_or_else(|| format!("/proc/{pid}").into())
 }
 
+/// Rounded up, for a note on how long calls may have been missed.
+fn time_since(time_ns: u64) -> String {
+    units::duration(Duration::from_nanos(monotonic_ns().saturating_sub(time_ns)) + Duration::from_millis(1))
+}
+
 impl Collector {
     /// Starts to follow a process that is already running, as it is now.
     pub fn adopt(&mut self, pid: u32, is_target: bool) -> Result<()> {
@@ -82,9 +87,7 @@ impl Collector {
         match probes.add(known, || self.processes.keys().copied().collect()) {
             Ok(false) => {}
             Ok(true) => {
-                let gap = units::duration(
-                    Duration::from_nanos(monotonic_ns() - mapped_ns) + Duration::from_millis(1),
-                );
+                let gap = time_since(mapped_ns);
                 self.note(format!(
                     "Now tracing {} in {path}; calls in the {gap} after it was loaded were not seen.",
                     names()
@@ -128,11 +131,15 @@ impl Collector {
                     .probes
                     .as_mut()
                     .filter(|probes| probes.are_linked_by_process() && !probes.is_held(pid));
-                if let Some(Err(error)) = probes.map(|probes| probes.hold(pid)) {
-                    self.note(format!(
-                        "The main thread of process {pid} exited, and later calls may be missed: {error:#}."
-                    ));
-                }
+                let risk = match probes.map(|probes| probes.hold(pid)) {
+                    None => return,
+                    Some(Ok(())) => format!(
+                        "calls in the next {} were missed if another tracer detached from its allocator then",
+                        time_since(time_ns)
+                    ),
+                    Some(Err(error)) => format!("later calls may be missed: {error:#}"),
+                };
+                self.note(format!("The main thread of process {pid} exited; {risk}."));
             }
             _ => {
                 if let Some(process) = self.processes.get_mut(&pid) {
