@@ -76,7 +76,7 @@ extern "C" fn step(_: u32, thread: &mut &mut Thread) -> i64 {
         |address| {
             let start = address & !(WINDOW_WORDS as u64 * 8 - 8);
             if start != *window_start {
-                if start % 8 != 0 || !kernel::read_user(window, start) {
+                if !start.is_multiple_of(8) || !kernel::read_user(window, start) {
                     return None;
                 }
                 *window_start = start;
