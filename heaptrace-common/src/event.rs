@@ -55,6 +55,8 @@ pub mod flag {
     pub const UNFINISHED_STACK: u16 = 2;
     /// The thread's last free had this address too, so one function may be forwarding to another.
     pub const REPEATED: u16 = 4;
+    /// The mapping takes the place of whatever was at its address.
+    pub const REPLACES: u16 = 8;
 }
 
 #[repr(C)]

@@ -71,6 +71,8 @@ impl Cookie {
     pub const GLIBC: u64 = 1 << 52;
     /// An idle probe that still has a return probe, to measure what one costs.
     pub const RETURNS: u64 = 1 << 53;
+    /// The function returns a new string, whose length gives the block's size.
+    pub const STRING: u64 = 1 << 54;
 
     pub const fn new(role: Role, function: Function) -> Self {
         Self(role as u64 | (function as u64) << 8 | 0x0404_0404 << 16)

@@ -11,7 +11,7 @@ use heaptrace_common::state::recording;
 
 use crate::maps::{self, NO_PROGRAMS, POOL_CALLS, RECORDED, config, load};
 use crate::thread::{Pending, Thread, Traced};
-use crate::{arch, kernel, walk};
+use crate::{arch, kernel, string, walk};
 
 /// A pending call this old has left by `longjmp`; later calls are not nested in it.
 const ABANDONED_AFTER_NS: u64 = 5_000_000_000;
@@ -326,7 +326,7 @@ fn leave(traced: &mut Traced, by_return_probe: bool, result: u64) {
 fn finish(traced: &mut Traced, by_return_probe: bool, result: u64) {
     let thread = &mut *traced.thread;
     let call = if by_return_probe { &thread.call } else { &thread.open_call };
-    let Pending { cookie, size, block, time_ns, set_aside, accepted, .. } = *call;
+    let Pending { cookie, mut size, count, block, time_ns, set_aside, accepted, .. } = *call;
     let mut address = result;
     if cookie.has(Cookie::IN_PLACE) {
         address = if result >= size { block } else { 0 };
@@ -336,8 +336,11 @@ fn finish(traced: &mut Traced, by_return_probe: bool, result: u64) {
             let Some(stored) = kernel::user_word(call.out) else { return maps::count_loss(traced.control) };
             address = stored;
         }
+    } else if cookie.has(Cookie::STRING) && result != 0 {
+        let Some(measured) = string::size(thread, result) else { return maps::count_loss(traced.control) };
+        size = measured;
     }
-    (thread.event.size, thread.event.old_address, thread.event.count) = (size, block, call.count);
+    (thread.event.size, thread.event.old_address, thread.event.count) = (size, block, count);
     thread.event.usable = 0;
     thread.open_call.inner_result = address;
     thread.last_freed = 0;

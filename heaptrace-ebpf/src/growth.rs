@@ -3,7 +3,7 @@
 
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
-use heaptrace_common::event::{Call, kind};
+use heaptrace_common::event::{Call, flag, kind};
 use heaptrace_common::rule::Registers;
 use heaptrace_common::state::recording;
 
@@ -14,6 +14,7 @@ use crate::{kernel, walk};
 
 const PROT_ACCESS: u64 = 7;
 const PROT_WRITE: u64 = 2;
+const MAP_FIXED: u64 = 0x10;
 const MAP_ANONYMOUS: u64 = 0x20;
 const MREMAP_DONTUNMAP: u64 = 4;
 
@@ -114,6 +115,9 @@ fn report(traced: &mut Traced, saved: Saved, number: u32, result: u64) {
     };
     traced.begin(kind, kernel::now(), address);
     traced.thread.event.size = size;
+    if number == MMAP && saved.argument(3) & MAP_FIXED != 0 {
+        traced.thread.event.header.flags = flag::REPLACES;
+    }
     if matches!(kind, kind::MAPPED | kind::OPENED | kind::MOVED)
         && load(&traced.control.recording) == recording::ALL
     {

@@ -45,6 +45,15 @@ pub fn read_user<T>(value: &mut T, address: u64) -> bool {
     }
 }
 
+/// Like [`read_user`], but stops after a zero byte, and ends a full `buffer` with one. Returns the bytes written.
+#[inline(always)]
+pub fn read_user_string<T>(buffer: &mut T, address: u64) -> Option<u64> {
+    let (destination, room) = ((&raw mut *buffer).cast(), size_of::<T>() as u32);
+    // SAFETY: the helper checks the source and writes at most `buffer`.
+    u64::try_from(unsafe { helpers::generated::bpf_probe_read_user_str(destination, room, address as _) })
+        .ok()
+}
+
 #[inline(always)]
 pub fn user_word(address: u64) -> Option<u64> {
     let mut word = 0;

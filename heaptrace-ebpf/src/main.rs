@@ -13,7 +13,8 @@ cfg_select! {
         mod kernel;
         mod life;
         mod maps;
-        mod thread;
+        mod string;
+mod thread;
         mod walk;
 
         /// The helpers that read memory are open only to GPL-compatible programs.

@@ -97,6 +97,24 @@ SITE(mi_heap_alloc_new_n, mi_heap_alloc_new_n(mi_heap_get_backing(), n / 8, 8), 
 SITE(mi_new, mi_new(n), mi_free(p))
 SITE(mi_new_n, mi_new_n(n / 8, 8), mi_free(p))
 SITE(mi_new_realloc, mi_new_realloc(to_resize(), n), mi_free(p))
+
+// A string that takes this many bytes with its terminator.
+static const char *text(size_t size) {
+    static char letters[8 << 20];
+    return memset(letters + sizeof letters - size, 'x', size - 1);
+}
+
+SITE(mi_strdup, mi_strdup(text(n)), mi_free(p))
+SITE(mi_strndup, mi_strndup(text(n + 9), n - 1), mi_free(p))
+SITE(mi_heap_strdup, mi_heap_strdup(mi_heap_get_backing(), text(n)), mi_free(p))
+SITE(mi_heap_strndup, mi_heap_strndup(mi_heap_get_backing(), text(n), n + 9), mi_free(p))
+
+// The probe reads a string in pieces, so every place of its end within one matters.
+FRAME static void by_every_length(void) {
+    for (size_t n = 1; n < 1100; n++)
+        REQUIRE(COUNT(mi_strdup(text(n)), n).at);
+}
+static void (*const run_every_length)(void) __attribute__((used, section("cases"))) = by_every_length;
 #endif
 
 #ifdef OPERATORS

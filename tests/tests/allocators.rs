@@ -37,7 +37,6 @@ fn check(attach: Attach, program: Program, allocator: &str) -> Result<()> {
     assert!(found.contains(&allocator.into()), "{profile}");
     assert!(profile.sites.iter().all(|site| site.frame("main").is_some()), "{profile}");
     assert!(!profile.notes("seen") && !profile.notes("not traced"), "{profile}");
-    assert_eq!(profile.notes("mi_strdup"), allocator == "mimalloc", "{profile}");
     target.finish()?.success().map(drop)
 }
 

@@ -76,6 +76,8 @@ pub struct Books {
     pub unknown_frees: u64,
     /// Blocks whose address was handed out again with no free seen in between.
     pub missed_frees: u64,
+    /// Under `--growth`, how the usable bytes that belong to no site have changed.
+    pub unlisted_change: i64,
 }
 
 impl Default for Books {
@@ -93,6 +95,7 @@ impl Default for Books {
             failed_allocs: 0,
             unknown_frees: 0,
             missed_frees: 0,
+            unlisted_change: 0,
         }
     }
 }
@@ -293,16 +296,14 @@ impl Books {
     /// The books of a forked child. Its parent's blocks stay in its parent's books alone.
     pub fn forked(&self) -> Self {
         let mut child = Self::default();
-        self.ranges
-            .iter()
-            .for_each(|(range, owner)| child.add_earlier_range(range, owner != Owner::Reserved));
+        self.ranges.iter().for_each(|(range, owner)| child.add_earlier_range(range, owner.is_usable()));
         child
     }
 
     /// The heap is gone, as after `exec`. What was allocated stays counted.
     pub fn drop_heap(&mut self) {
         (self.blocks, self.ranges) = Default::default();
-        (self.set_aside, self.unmapping) = Default::default();
+        (self.set_aside, self.unmapping, self.unlisted_change) = Default::default();
         (0..self.sites.len()).for_each(|site| self.remove_live(site as u32, self.sites[site].live));
     }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use heaptrace_common::event::{Call, kind};
+use heaptrace_common::event::{Call, flag, kind};
 
 use super::Settings;
 use super::books::Books;
@@ -27,14 +27,16 @@ impl Books {
                 self.release_pieces(pieces);
             }
             kind::MOVED => self.moved(call, range, round(call.count), settings),
-            kind::OPENED => {
-                let opened = self.cut(&range, |owner| owner == Owner::Reserved);
-                self.grow(call, opened.into_iter().map(|(range, _)| range).collect(), settings);
-            }
-            kind::CLOSED => {
-                let closed = self.cut(&range, |owner| owner != Owner::Reserved);
-                closed.iter().for_each(|(range, _)| self.ranges.insert(range.clone(), Owner::Reserved));
-                self.release_pieces(closed);
+            kind::OPENED => self.open(call, &range, settings),
+            kind::CLOSED => self.close(&range),
+            // Allocators map over their own memory to purge it, or to commit it and give it up.
+            kind::MAPPED | kind::RESERVED if call.header.flags & flag::REPLACES != 0 => {
+                self.ranges.gaps(&range).into_iter().for_each(|gap| self.ranges.insert(gap, Owner::Reserved));
+                if call.header.kind == kind::MAPPED {
+                    self.open(call, &range, settings)
+                } else {
+                    self.close(&range)
+                }
             }
             _ => {
                 self.clear_range(&range);
@@ -44,6 +46,24 @@ impl Books {
                     _ => {}
                 }
             }
+        }
+    }
+
+    /// Only what was not usable, now or when the trace began, is growth.
+    fn open(&mut self, call: &Call, range: &Range<u64>, settings: &Settings) {
+        for (reopened, _) in self.cut(range, |owner| owner == Owner::Closed) {
+            self.account(&reopened, Owner::Unlisted, true);
+            self.ranges.insert(reopened, Owner::Unlisted);
+        }
+        let opened = self.cut(range, |owner| owner == Owner::Reserved);
+        self.grow(call, opened.into_iter().map(|(range, _)| range).collect(), settings);
+    }
+
+    fn close(&mut self, range: &Range<u64>) {
+        for (closed, owner) in self.cut(range, Owner::is_usable) {
+            self.account(&closed, owner, false);
+            self.ranges
+                .insert(closed, if owner == Owner::Unlisted { Owner::Closed } else { Owner::Reserved });
         }
     }
 
@@ -63,7 +83,7 @@ impl Books {
         match last {
             // With no pieces, the mapping is a file's.
             None => {}
-            Some(Owner::Reserved) => self.ranges.insert(added, Owner::Reserved),
+            Some(Owner::Reserved | Owner::Closed) => self.ranges.insert(added, Owner::Reserved),
             Some(_) => self.grow(call, vec![added], settings),
         }
     }
@@ -121,11 +141,12 @@ impl Books {
     }
 
     fn account(&mut self, range: &Range<u64>, owner: Owner, is_live: bool) {
-        if let Owner::Site { site, .. } = owner
-            && !range.is_empty()
-        {
-            let amount = Amount::one(range.end - range.start);
-            if is_live { self.add_live(site, amount) } else { self.remove_live(site, amount) }
+        let bytes = range.end.saturating_sub(range.start);
+        match owner {
+            Owner::Site { site, .. } if bytes > 0 && is_live => self.add_live(site, Amount::one(bytes)),
+            Owner::Site { site, .. } if bytes > 0 => self.remove_live(site, Amount::one(bytes)),
+            Owner::Unlisted => self.unlisted_change += if is_live { bytes as i64 } else { -(bytes as i64) },
+            _ => {}
         }
     }
 }

@@ -7,12 +7,20 @@ use std::ops::Range;
 pub enum Owner {
     /// Address space with no access, which is not growth until it is opened.
     Reserved,
+    /// It was [`Owner::Unlisted`] until it lost its access, and opening it makes it so again.
+    Closed,
     /// Usable, but from before the trace or the fork, or outside the size filter.
     Unlisted,
     Site {
         site: u32,
         born_ms: u64,
     },
+}
+
+impl Owner {
+    pub fn is_usable(self) -> bool {
+        !matches!(self, Self::Reserved | Self::Closed)
+    }
 }
 
 pub type Piece = (Range<u64>, Owner);
@@ -51,6 +59,14 @@ impl Ranges {
         let mut pieces: Vec<Piece> = before_end.map(|(&start, &(end, owner))| (start..end, owner)).collect();
         pieces.reverse();
         pieces
+    }
+
+    /// The parts of `range` that no piece covers.
+    pub fn gaps(&self, range: &Range<u64>) -> Vec<Range<u64>> {
+        let pieces = self.overlapping(range);
+        let starts = std::iter::once(range.start).chain(pieces.iter().map(|(piece, _)| piece.end));
+        let ends = pieces.iter().map(|(piece, _)| piece.start).chain([range.end]);
+        starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect()
     }
 
     pub fn remove(&mut self, start: u64) {

@@ -116,24 +116,41 @@ proptest! {
 
     /// The model has an owner for each page: none, reserved (site zero) or a site.
     #[test]
-    fn growth_agrees_with_a_page_table(steps in prop::collection::vec((0..7u8, 1..40u64, 1..9u64, 1..=SITES), 0..200)) {
+    fn growth_agrees_with_a_page_table(steps in prop::collection::vec((0..9u8, 1..40u64, 1..9u64, 1..=SITES), 0..200)) {
+        // A page is absent, or one of these, or a site's.
+        const RESERVED: Option<u64> = Some(0);
+        const EARLIER: Option<u64> = Some(98);
+        const CLOSED: Option<u64> = Some(99);
         let mut ledger = ledger(Settings { growth: true, ..Settings::default() });
         let mut pages = [None; 48];
+        pages[10..30].fill(EARLIER);
+        ledger.books.get_mut(&PID).unwrap().add_earlier_range(10 * PAGE..30 * PAGE, true);
         for (action, first, length, site) in steps {
             let event = |kind| call(kind, 1, first * PAGE, length * PAGE - 5, site);
+            let fixed = |kind| {
+                let mut event = event(kind);
+                event.header.flags |= flag::REPLACES;
+                event
+            };
+            let open = |old| match old { RESERVED => Some(site), CLOSED => EARLIER, _ => old };
+            let close = |old| match old { EARLIER | CLOSED => CLOSED, _ => old.and(RESERVED) };
             let (events, change): (_, &dyn Fn(Option<u64>) -> Option<u64>) = match action {
                 0 => (vec![event(kind::MAPPED)], &|_| Some(site)),
-                1 => (vec![event(kind::RESERVED)], &|_| Some(0)),
+                1 => (vec![event(kind::RESERVED)], &|_| RESERVED),
                 2 => (vec![event(kind::UNMAPPED)], &|_| None),
-                3 => (vec![event(kind::OPENED)], &|old| old.map(|old| if old == 0 { site } else { old })),
-                4 => (vec![event(kind::CLOSED)], &|old| old.map(|_| 0)),
+                3 => (vec![event(kind::OPENED)], &open),
+                4 => (vec![event(kind::CLOSED)], &close),
                 5 => (vec![event(kind::UNMAPPING), event(kind::RELEASED)], &|_| None),
+                6 => (vec![fixed(kind::MAPPED)], &|old| open(old.or(RESERVED))),
+                7 => (vec![fixed(kind::RESERVED)], &|old| close(old.or(RESERVED))),
                 _ => (vec![event(kind::UNMAPPING), event(kind::FAILED)], &|old| old),
             };
             apply(&mut ledger, &events);
             pages[first as usize..][..length as usize].iter_mut().for_each(|page| *page = change(*page));
-            let expected = (1..=SITES).map(|site| pages.iter().filter(|page| **page == Some(site)).count() as u64 * PAGE);
+            let bytes_of = |owner| pages.iter().filter(|page| **page == owner).count() as u64 * PAGE;
+            let expected = (1..=SITES).map(|site| bytes_of(Some(site)));
             prop_assert!(live(&ledger).into_iter().map(|(_, bytes)| bytes).eq(expected));
+            prop_assert_eq!(ledger.books[&PID].unlisted_change, bytes_of(EARLIER) as i64 - 20 * PAGE as i64);
         }
     }
 }

@@ -182,12 +182,6 @@ impl Allocator {
 
     fn note_blind_spots(&mut self, module: &Module, symbols: &Symbols, is_program: bool) {
         let path = module.path.display();
-        // Its allocation is inlined, and no argument gives the size.
-        if self.names.contains(&"mimalloc") && symbols.contains_key("mi_strdup") {
-            let also = if symbols.contains_key("strdup") { ", which serves strdup here," } else { "" };
-            self.blind_spots
-                .push(format!("Strings that are copied by mimalloc's mi_strdup{also} are not counted."));
-        }
         if symbols.contains_key("PyObject_Malloc") {
             self.blind_spots.push(
                 "Python keeps objects of up to 512 bytes in pools of its own, which do not show here unless it was \
@@ -207,8 +201,7 @@ impl Allocator {
 
 /// The defined symbols that could matter, and whether the full table is missing.
 fn read_symbols(file: &File, pool: &Pool) -> (Symbols, bool) {
-    const MARKS: &[&str] =
-        &["_rtld_global", "gnu_get_libc_version", "__libc_start_main", "PyObject_Malloc", "strdup"];
+    const MARKS: &[&str] = &["_rtld_global", "gnu_get_libc_version", "__libc_start_main", "PyObject_Malloc"];
     const PARTS: &[&str] = &["alloc", "free", "memalign"];
     const STARTS: &[&str] = &["tc_", "mi_", "_Zn", "_Zd"];
     let matters = |name: &str| {

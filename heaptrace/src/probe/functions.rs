@@ -73,6 +73,10 @@ pub fn mimalloc(name: &str) -> Option<Cookie> {
         "free_size" => FREE,
         "new" | "new_nothrow" | "new_aligned_nothrow" => throwing(MALLOC),
         "new_n" => throwing(CALLOC),
+        // Their allocation is inlined, so no other probe sees it.
+        "strdup" | "strndup" | "heap_strdup" | "heap_strndup" => {
+            Cookie::new(Role::Alloc, Function::Malloc).with(Cookie::STRING)
+        }
         // These take a heap first.
         "heap_malloc" | "heap_zalloc" => MALLOC.with_size(1),
         "heap_calloc" | "heap_mallocn" => CALLOC.with_count(1).with_size(2),

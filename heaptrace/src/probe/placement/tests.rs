@@ -120,7 +120,7 @@ fn installed_allocators_agree_with_objdump() {
         let table = Table::read(&module);
         let found = Allocator::find(&module, &|| &table, &Pool::default(), false);
         assert_eq!(found.names, [name]);
-        assert!(found.blind_spots.iter().all(|note| note.contains("mi_strdup")), "{:?}", found.blind_spots);
+        assert!(found.blind_spots.is_empty(), "{:?}", found.blind_spots);
 
         let listing =
             Command::new(objdump).args(["-d", "--no-show-raw-insn", &path]).output().unwrap().stdout;
