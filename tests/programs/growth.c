@@ -73,6 +73,25 @@ static void no_growth(void) {
     REQUIRE(mmap(NULL, PAGES(2), PROT_READ, MAP_PRIVATE, open("/proc/self/exe", O_RDONLY), 0) != MAP_FAILED);
 }
 
+static char *earlier;
+
+static void map_earlier(void) { earlier = mmap(NULL, PAGES(300), WRITABLE, ANONYMOUS, -1, 0); }
+
+// As an allocator purges its memory, guards it, and gives it up for a while.
+static void reused(void) {
+    struct block kept = by_mmap(9);
+    REQUIRE(mmap(kept.at, PAGES(5), WRITABLE, ANONYMOUS | MAP_FIXED, -1, 0) == kept.at);
+    REQUIRE(mmap(earlier, PAGES(100), WRITABLE, ANONYMOUS | MAP_FIXED, -1, 0) == earlier);
+    REQUIRE(mprotect(earlier, PAGES(200), PROT_NONE) == 0 && mprotect(earlier, PAGES(200), WRITABLE) == 0);
+    REQUIRE(mmap(earlier, PAGES(300), PROT_NONE, ANONYMOUS | MAP_FIXED, -1, 0) == earlier);
+    REQUIRE(mmap(earlier, PAGES(300), WRITABLE, ANONYMOUS | MAP_FIXED, -1, 0) == earlier);
+}
+
+static void turnover(void) {
+    by_mmap((1 << 20) / getpagesize());
+    REQUIRE(munmap(earlier, 1 << 20) == 0);
+}
+
 FRAME static void through_malloc(long thread) {
     (void)thread;
     for (int i = 0; i < 200; i++)
@@ -89,4 +108,4 @@ static void touched(void) {
 
 SCENARIOS({"brk", moving_break, align_break}, {"mmap", mappings}, {"partial", partial}, {"mremap", remapped},
           {"no-growth", no_growth}, {"main-arena", main_arena}, {"thread-arena", run_crew, start_thread},
-          {"touched", touched})
+          {"reused", reused, map_earlier}, {"turnover", turnover, map_earlier}, {"touched", touched})

@@ -17,6 +17,7 @@ fn watch(scenario: &str) -> Result<(Books, Profile)> {
     let grown = target.memory("VmData")? - before;
     let profile = Profile::of(trace.stop()?)?;
     assert!(grown > 0 && profile.totals.live_bytes == Some(grown), "it grew by {grown}: {profile}");
+    assert!(!profile.notes("shrank"), "{profile}");
     assert!(profile.lost_events == 0 && profile.complete_share() == 1.0, "{profile}");
     Ok((books, profile))
 }
@@ -53,6 +54,21 @@ fn a_mapping_is_unmapped_in_part() -> Result<()> {
 #[test]
 fn failed_calls_reservations_and_files_are_no_growth() -> Result<()> {
     check_sites("no-growth")
+}
+
+#[test]
+fn memory_that_is_mapped_over_or_reopened_is_no_growth() -> Result<()> {
+    check_sites("reused")
+}
+
+#[test]
+fn older_mappings_that_are_given_back_are_noted() -> Result<()> {
+    let mut target = start(PROGRAM, &["turnover"])?;
+    let trace = Attach::Best.trace(&target, &["--growth"])?;
+    Books::after_work(&mut target)?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert!(profile.totals.live_bytes == Some(1 << 20) && profile.notes("shrank by 1.0 MiB"), "{profile}");
+    Ok(())
 }
 
 #[test]

@@ -43,9 +43,18 @@ impl Profile {
     /// What the shape of `points`, a site's history or the total's, says.
     pub fn trend_of(&self, points: &[u64]) -> Option<Trend> {
         let step_ms = self.history.as_ref().filter(|_| self.tracked_frees)?.step_ms;
-        let time_of = |index: usize| step_ms.saturating_mul(index as u64).min(self.capture.duration_ms);
+        // While a trace is off its figures stand still, whatever the program does.
+        let [from_ms, to_ms] = self.capture.last_on_ms.unwrap_or([0, self.capture.duration_ms]);
+        let index_of = |time_ms: u64| usize::try_from(time_ms.checked_div(step_ms)?).ok();
+        let first = index_of(from_ms)? + usize::from(from_ms % step_ms != 0);
+        let points = match to_ms < self.capture.duration_ms {
+            true => points.get(first..=index_of(to_ms)?)?,
+            false => points.get(first..)?,
+        };
         let (n, high) = (points.len(), *points.iter().max()?);
-        if n < FEWEST_POINTS || self.capture.duration_ms < SHORTEST_MS || high == 0 {
+        let time_of = |index: usize| step_ms.saturating_mul((first + index) as u64).min(to_ms);
+        let end_ms = if to_ms < self.capture.duration_ms { time_of(n - 1) } else { to_ms };
+        if n < FEWEST_POINTS || to_ms.saturating_sub(from_ms) < SHORTEST_MS || high == 0 {
             return None;
         }
         let last = points[n - 1];
@@ -54,7 +63,7 @@ impl Profile {
             [Some(points), floor.as_deref()].into_iter().flatten().find(|p| keeps_growing(p))
         {
             let from = (points.iter().position(|bytes| *bytes > 0)? + n - 2) / 2;
-            let seconds = (self.capture.duration_ms - time_of(from)).max(1) as f64 / 1000.0;
+            let seconds = (end_ms - time_of(from)).max(1) as f64 / 1000.0;
             let bytes_per_second = last.saturating_sub(points[from]) as f64 / seconds;
             if bytes_per_second > 0.0 {
                 return Some(Trend::Growing { bytes_per_second });
@@ -119,7 +128,12 @@ mod tests {
 
     /// The trend of a minute in which `bytes` gives the value at each second.
     fn trend(bytes: impl Fn(u64) -> u64) -> Option<Trend> {
+        trend_within(None, bytes)
+    }
+
+    fn trend_within(last_on_ms: Option<[u64; 2]>, bytes: impl Fn(u64) -> u64) -> Option<Trend> {
         let mut profile = crate::profile::testing::profile([]);
+        profile.capture.last_on_ms = last_on_ms;
         profile.capture.duration_ms = 60_000;
         profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
         profile.trend_of(&(0..=60).map(bytes).collect::<Vec<_>>())
@@ -156,6 +170,18 @@ mod tests {
         ];
         for (name, shape) in shapes {
             assert!(matches!(trend(shape), Some(Trend::Levelled { .. })), "{name}");
+        }
+    }
+
+    #[test]
+    fn the_time_that_a_trace_was_off_is_not_judged() {
+        let steady = Some(Trend::Growing { bytes_per_second: 500.0 });
+        assert_eq!(trend_within(Some([0, 20_400]), |t| (t * 500).min(10_200)), steady);
+        assert_eq!(trend_within(Some([39_500, 60_000]), |t| (t * 500).saturating_sub(19_750) + 9000), steady);
+        let cache = Some(Trend::Levelled { since_ms: 30_000 });
+        assert_eq!(trend_within(Some([30_000, 50_000]), |t| t.min(30) * 500), cache);
+        for stretch in [[55_000, 60_000], [0, 0], [9000, 3000], [u64::MAX; 2]] {
+            assert_eq!(trend_within(Some(stretch), |t| t * 500), None);
         }
     }
 

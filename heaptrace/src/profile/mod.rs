@@ -106,6 +106,8 @@ pub struct Capture {
     pub max_size: Option<u64>,
     /// Younger blocks are left out of the live figures.
     pub min_age_ms: u64,
+    /// If the trace was ever off, the start and the end of the last stretch for which it was on.
+    pub last_on_ms: Option<[u64; 2]>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

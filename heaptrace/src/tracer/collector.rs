@@ -56,6 +56,7 @@ pub struct Collector {
 pub struct Tally {
     pub started_unix_ms: u64,
     pub stopped_ns: Option<u64>,
+    pub on_since_ns: u64,
     pub paused_since_ns: Option<u64>,
     pub paused_ns: u64,
     /// Losses from before the last reset, which no longer matter.
@@ -71,6 +72,12 @@ pub struct Tally {
     /// Processes that seemed gone at the last look, with no exit seen.
     pub missing: Vec<u32>,
     pub placements: Vec<String>,
+}
+
+impl Tally {
+    pub fn was_paused(&self) -> bool {
+        self.paused_ns > 0 || self.paused_since_ns.is_some()
+    }
 }
 
 impl Collector {
@@ -263,7 +270,8 @@ impl Collector {
         self.probes.as_mut().map_or(Ok(()), |probes| probes.resume(&pids))?;
         self.programs.switches.generation().fetch_add(1, Relaxed);
         self.programs.switches.recording().store(recording::ALL, Relaxed);
-        self.tally.paused_ns += monotonic_ns() - since_ns;
+        self.tally.on_since_ns = monotonic_ns();
+        self.tally.paused_ns += self.tally.on_since_ns - since_ns;
         self.tally.paused_since_ns = None;
         self.status.send_modify(|status| status.paused = false);
         Ok(())
@@ -284,7 +292,7 @@ impl Collector {
         self.ledger.settings.origin_ns = now_ns;
         self.tally.started_unix_ms =
             std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
-        self.tally.paused_ns = 0;
+        (self.tally.on_since_ns, self.tally.paused_ns) = (now_ns, 0);
         self.tally.paused_since_ns = self.tally.paused_since_ns.map(|_| now_ns);
         self.meter.restart(now_ns, self.programs.counters());
     }

@@ -87,6 +87,13 @@ impl Collector {
                 min_size: self.options.min_size,
                 max_size: self.options.max_size,
                 min_age_ms: min_age.as_millis() as u64,
+                last_on_ms: self.tally.was_paused().then(|| {
+                    let ms = |time_ns| self.ledger.settings.millisecond(time_ns);
+                    [
+                        ms(self.tally.on_since_ns),
+                        self.tally.paused_since_ns.map_or(elapsed.as_millis() as u64, ms),
+                    ]
+                }),
             },
             notes: self.notes(),
             overhead: Some(self.meter.overall(
@@ -156,9 +163,8 @@ impl Collector {
         unnamed.locations.extend_from_slice(&process.locations);
         // Servers rename their workers after the fork.
         let directory = process.exited_ns.is_none().then(|| process::live_directory(process.pid)).flatten();
-        let was_paused = self.tally.paused_ns > 0 || self.tally.paused_since_ns.is_some();
-        let sees_all_frees =
-            self.options.track_free && !(self.options.is_selective() || self.options.growth || was_paused);
+        let sees_all_frees = self.options.track_free
+            && !(self.options.is_selective() || self.options.growth || self.tally.was_paused());
         unnamed.profile.processes.push(profile::Process {
             pid: process.pid,
             name: process.name.clone(),
@@ -265,12 +271,23 @@ impl Collector {
                 .filter(|(count, _)| *count > 0)
                 .map(|(count, rest)| format!("{} {rest}", units::count(*count))),
         );
+        let given_back = -self.all_books().map(|(_, books)| books.unlisted_change).sum::<i64>();
+        if given_back > 0 {
+            notes.push(format!(
+                "Mappings that are not listed, such as those from before the trace, shrank by {}; \
+                 the net growth is that much less.",
+                units::bytes(given_back as u64)
+            ));
+        }
         let until_ns = self.tally.stopped_ns.unwrap_or_else(monotonic_ns);
         let paused_ns = self.tally.paused_ns
             + self.tally.paused_since_ns.map_or(0, |since| until_ns.saturating_sub(since));
         if paused_ns > 0 {
             let time = units::duration(Duration::from_nanos(paused_ns));
-            notes.push(format!("The trace was off for {time}, and allocations made then are not counted."));
+            notes.push(format!(
+                "The trace was off for {time}, and allocations made then are not counted. \
+                 Trends are those of the last stretch for which it was on."
+            ));
         }
         notes
     }

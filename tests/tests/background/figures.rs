@@ -28,6 +28,10 @@ fn figures_survive_off_and_on_and_no_freed_block_looks_live() -> Result<()> {
         scene.order("drop 20")?;
         scene.order("keep 5")?;
         assert_eq!(scene.counts()?, (105, Some(62)));
+        let capture = &scene.json("dump")?["capture"];
+        assert!(
+            capture["last_on_ms"][0].as_u64() > Some(0) && capture["last_on_ms"][1] == capture["duration_ms"]
+        );
 
         let daemon = scene.daemon()?;
         scene.run("stop")?.success()?;
