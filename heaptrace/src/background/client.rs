@@ -2,6 +2,7 @@
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -12,6 +13,9 @@ use crate::profile::Profile;
 
 const MISMATCH: &str = "the trace's daemon is another version of heaptrace; use that version's commands";
 
+/// A daemon that runs greets at once, however long its answer takes.
+const GREETING_WAIT: Duration = Duration::from_secs(5);
+
 /// Good for one request.
 pub struct Connection(BufReader<UnixStream>);
 
@@ -19,9 +23,19 @@ impl Connection {
     pub(super) fn new(stream: UnixStream) -> Result<Self> {
         let peer = rustix::net::sockopt::socket_peercred(&stream);
         // A daemon outside our pid namespace has no pid here, which is also an error.
-        let uid = peer.context("cannot tell whose control socket this is")?.uid.as_raw();
+        let peer = peer.context("cannot tell whose control socket this is")?;
+        let (uid, pid) = (peer.uid.as_raw(), peer.pid.as_raw_nonzero());
         ensure!(is_trusted(uid), "the control socket is served by user {uid}, not by root; remove it");
-        Ok(Self(BufReader::new(stream)))
+        // Nothing is asked before that, or a daemon that wakes later would obey a request that was given up.
+        stream.set_read_timeout(Some(GREETING_WAIT))?;
+        let mut stream = BufReader::new(stream);
+        ensure!(
+            !stream.fill_buf().is_err_and(|error| error.kind() == std::io::ErrorKind::WouldBlock),
+            "the trace's daemon, pid {pid}, does not answer; if it is stopped, `kill -CONT {pid}` wakes it, \
+             and `kill -KILL {pid}` ends it with its figures"
+        );
+        stream.get_ref().set_read_timeout(None)?;
+        Ok(Self(stream))
     }
 
     fn exchange(&mut self, request: &Request) -> Result<Reply> {

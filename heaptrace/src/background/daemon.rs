@@ -87,6 +87,7 @@ impl Daemon {
         mut stream: UnixStream,
         stops: mpsc::UnboundedSender<UnixStream>,
     ) -> Result<()> {
+        stream.write_all(b" ").await?;
         let done = match self.receive(&mut stream).await {
             Ok(Request::Stop) => return Ok(stops.send(stream)?),
             Ok(Request::Dump(args)) => match self.dump(args).await {

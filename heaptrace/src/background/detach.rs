@@ -18,9 +18,15 @@ pub enum Side {
 pub struct Starting(PipeWriter);
 
 impl Starting {
-    /// Fails if the caller is gone.
+    /// Fails if the caller is gone. It reads JSON, to which a space adds nothing.
+    pub fn check_caller(&self) -> Result<()> {
+        Ok((&self.0).write_all(b" ")?)
+    }
+
+    /// A caller that has gone by now changes nothing: an older trace may have made way for this one.
     pub fn report(mut self, outcome: Result<Vec<String>, String>) -> Result<()> {
-        Ok(self.0.write_all(&serde_json::to_vec(&outcome)?)?)
+        let _ = self.0.write_all(&serde_json::to_vec(&outcome)?);
+        Ok(())
     }
 }
 

@@ -1,7 +1,8 @@
 //! Traces that outlive the command that started them.
 //!
-//! Each has a daemon of its own, behind a socket in the state [`Directory`]. A connection carries one
-//! [`Request`] and its [`Reply`], each as a line of JSON. The daemon opens no file for a client.
+//! Each has a daemon of its own, behind a socket in the state [`Directory`]. The daemon greets a
+//! connection with a space. It then carries one [`Request`] and its [`Reply`], each as a line of JSON.
+//! The daemon opens no file for a client.
 
 mod client;
 mod daemon;
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use client::Connection;
 pub use daemon::Daemon;
-pub use detach::{Side, detach};
+pub use detach::{Side, Starting, detach};
 pub use directory::{Directory, Identity};
 
 use crate::cli::report_args::ReportArgs;

@@ -12,7 +12,9 @@ use super::report_args::ReportArgs;
 use super::say;
 use super::signals::Signals;
 use super::status_line::announcement;
-use crate::background::{Connection, Daemon, Directory, Identity, Request, Side, State, Summary, detach};
+use crate::background::{
+    Connection, Daemon, Directory, Identity, Request, Side, Starting, State, Summary, detach,
+};
 use crate::report::summary::{counted, time};
 use crate::serve::{Listener, Server};
 use crate::target::user;
@@ -177,7 +179,7 @@ fn on(args: &On) -> Result<()> {
     let served = runtime.block_on(async {
         let mut signals = Signals::take(None)?;
         let owner = user::owner().map_or(rustix::process::geteuid().as_raw(), |(uid, _)| uid);
-        let started = start(options, target, args, &directory)
+        let started = start(options, target, args, &directory, &starting)
             .and_then(|started| Ok((started, directory.claim(target, owner)?)));
         let (Started { tracer, description, listen, server: _server }, socket) = match started {
             Ok(started) => started,
@@ -201,7 +203,13 @@ struct Started {
 }
 
 /// The old trace goes only once the new one runs, so that a start which fails loses nothing.
-fn start(options: Options, target: Identity, args: &On, directory: &Directory) -> Result<Started> {
+fn start(
+    options: Options,
+    target: Identity,
+    args: &On,
+    directory: &Directory,
+    starting: &Starting,
+) -> Result<Started> {
     let old = || if args.force { directory.connect(target) } else { Ok(None) };
     // The old trace's own port is free only once that has gone.
     let (mut listener, takes_over) = match args.capture.bind() {
@@ -216,6 +224,7 @@ fn start(options: Options, target: Identity, args: &On, directory: &Directory) -
     let scope = Scope::Processes(vec![target.pid]);
     let tracer = Tracer::start(options, &scope)?;
     ensure!(Identity::of(target.pid) == Some(target), "process {} has exited", target.pid);
+    starting.check_caller()?;
     if let Some(old) = old()? {
         old.ask(&Request::Stop)?;
     }

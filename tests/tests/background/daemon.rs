@@ -6,6 +6,11 @@ use heaptrace_tests::heaptrace_path;
 
 use super::*;
 
+fn signal(daemon: i32, number: i32) {
+    // SAFETY: `kill` takes no pointers.
+    assert_eq!(unsafe { libc::kill(daemon, number) }, 0);
+}
+
 #[test]
 fn the_daemon_keeps_nothing_of_its_caller() -> Result<()> {
     let scene = Scene::new()?;
@@ -43,10 +48,9 @@ fn a_start_that_fails_is_reported_and_leaves_nothing() -> Result<()> {
 #[test]
 fn a_killed_daemon_blocks_nothing() -> Result<()> {
     let mut scene = Scene::traced("")?;
-    for (signal, reason) in [(libc::SIGKILL, "daemon was killed"), (libc::SIGTERM, "no background trace")] {
+    for (number, reason) in [(libc::SIGKILL, "daemon was killed"), (libc::SIGTERM, "no background trace")] {
         let daemon = scene.daemon()?;
-        // SAFETY: `kill` takes no pointers.
-        assert_eq!(unsafe { libc::kill(daemon, signal) }, 0);
+        signal(daemon, number);
         await_exit(daemon)?;
         wait_until("the probes to go", || Ok((patched_bytes(scene.target.pid())? == 0).then_some(())))?;
         scene.refuses("dump", reason)?;
@@ -55,6 +59,37 @@ fn a_killed_daemon_blocks_nothing() -> Result<()> {
         assert_eq!(scene.counts()?, (3, None));
     }
     Ok(())
+}
+
+#[test]
+fn a_stopped_daemon_is_named_and_obeys_nothing_later() -> Result<()> {
+    let scene = Scene::traced("")?;
+    let daemon = scene.daemon()?;
+    signal(daemon, libc::SIGSTOP);
+    let refused = scene.run("stop");
+    signal(daemon, libc::SIGCONT);
+    assert_has(&refused?.exited_with(1)?.stderr, &format!("kill -CONT {daemon}"));
+    assert_eq!(scene.json("status")?["state"], "on");
+    Ok(())
+}
+
+#[test]
+fn an_interrupted_replacement_leaves_a_trace() -> Result<()> {
+    let scene = Scene::traced("")?;
+    let old = scene.daemon()?;
+    // That holds the new daemon back until its caller is gone.
+    signal(old, libc::SIGSTOP);
+    let mut replacing = Process::spawn(&mut scene.aim(heaptrace()?, "on --force"))?;
+    let children = format!("/proc/{0}/task/{0}/children", replacing.pid());
+    let new = wait_until("the new daemon", || Ok(fs::read_to_string(&children)?.trim().parse::<i32>().ok()));
+    replacing.signal(libc::SIGINT)?;
+    replacing.wait()?;
+    signal(old, libc::SIGCONT);
+    let new = new?;
+    wait_until("one daemon to go and the other to answer", || {
+        let left = if has_exited(old) { new } else { old };
+        Ok(((has_exited(old) || has_exited(new)) && scene.daemon().ok() == Some(left)).then_some(()))
+    })
 }
 
 #[test]

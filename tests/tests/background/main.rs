@@ -102,12 +102,14 @@ fn assert_has(text: &str, part: &str) {
     assert!(text.contains(part), "no {part:?} in:\n{text}");
 }
 
+fn has_exited(pid: i32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).map_or(0, Iterator::count);
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    threads == 0 || (threads == 1 && status.contains("(zombie)"))
+}
+
 fn await_exit(pid: i32) -> Result<()> {
-    wait_until("the daemon's exit", || {
-        let threads = fs::read_dir(format!("/proc/{pid}/task")).map_or(0, Iterator::count);
-        let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        Ok((threads == 0 || (threads == 1 && status.contains("(zombie)"))).then_some(()))
-    })
+    wait_until("the daemon's exit", || Ok(has_exited(pid).then_some(())))
 }
 
 /// How many bytes of the target's libc differ from the file, as breakpoints do.
