@@ -160,18 +160,17 @@ fn signals_reach_the_command_and_heaptrace_waits_for_it() -> Result<()> {
     trace.finish()?.exited_with(7).map(drop)
 }
 
-#[test]
-fn ctrl_c_reaches_the_command_once() -> Result<()> {
+/// heaptrace leads the session of a new terminal. The file is the terminal's other end.
+fn on_a_terminal(mut command: Command) -> Result<(Process, File)> {
     use std::os::unix::process::CommandExt;
     use std::ptr::{null, null_mut};
     let (mut keyboard, mut terminal) = (0, 0);
     // SAFETY: the call fills in two new descriptors, which are then ours alone.
-    let (mut keyboard, terminal) = unsafe {
+    let (keyboard, terminal) = unsafe {
         ensure!(libc::openpty(&mut keyboard, &mut terminal, null_mut(), null(), null()) == 0, "no terminal");
+        libc::fcntl(keyboard, libc::F_SETFD, libc::FD_CLOEXEC);
         (File::from_raw_fd(keyboard), OwnedFd::from_raw_fd(terminal))
     };
-    let launcher = Launcher::new()?;
-    let mut command = launcher.command(&[], &[Program::c("signals.c").build()?])?;
     command.stdin(terminal).stdout(Stdio::piped()).stderr(Stdio::piped());
     // SAFETY: the child makes only system calls.
     unsafe {
@@ -183,6 +182,23 @@ fn ctrl_c_reaches_the_command_once() -> Result<()> {
     };
     let mut trace = Process::spawn_as_is(&mut command)?;
     trace.stdout.wait_for("ready")?;
+    Ok((trace, keyboard))
+}
+
+#[test]
+fn a_terminal_that_hangs_up_ends_the_command() -> Result<()> {
+    let launcher = Launcher::new()?;
+    let (trace, keyboard) = on_a_terminal(launcher.shell("echo ready; exec sleep 1000")?)?;
+    drop(keyboard);
+    trace.finish()?.exited_with(128 + libc::SIGHUP)?;
+    launcher.profile().map(drop)
+}
+
+#[test]
+fn ctrl_c_reaches_the_command_once() -> Result<()> {
+    let launcher = Launcher::new()?;
+    let (mut trace, mut keyboard) =
+        on_a_terminal(launcher.command(&[], &[Program::c("signals.c").build()?])?)?;
     keyboard.write_all(b"\x03")?;
     trace.stderr.wait_for_text("waiting for the command")?;
     keyboard.write_all(b"\n")?;

@@ -1,14 +1,14 @@
 //! How a trace ends, and what it shows on the way.
 
 use std::fs::File;
-use std::io::Read;
-use std::os::fd::FromRawFd;
+use std::io::{Read, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::process::Stdio;
 use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_tests::counted::{Attach, Books, start};
+use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Trace, wait_until};
 
@@ -69,6 +69,34 @@ fn an_interval_report_in_text_shows_the_change() -> Result<()> {
     let mut trace = Trace::attach(target.pid(), &["--track-free", "--interval", "0.2"])?;
     Books::after_work(&mut target)?;
     trace.stdout.wait_for_text("(+0 B) live in 25 blocks (+0)").map(drop)
+}
+
+#[test]
+fn a_reader_that_stalls_does_not_keep_the_probes_in() -> Result<()> {
+    for flags in [&["--duration", "0.5"][..], &[]] {
+        let target = start(PROGRAM, &["in-first"])?;
+        let (_reader, mut writer) = std::io::pipe()?;
+        // SAFETY: the call takes no pointers.
+        let room = unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ) };
+        writer.write_all(&vec![b'\n'; room.try_into()?])?;
+        let mut command = Attach::Best.command(target.pid(), &["--interval", "0.01"])?;
+        let mut trace = Process::spawn_as_is(command.args(flags).stdout(writer).stderr(Stdio::piped()))?;
+        trace.stderr.wait_for("Tracing")?;
+        if flags.is_empty() {
+            let threads = format!("/proc/{}/task", trace.pid());
+            let writes = |thread: std::fs::DirEntry| {
+                let call = std::fs::read_to_string(thread.path().join("syscall")).unwrap_or_default();
+                call.starts_with(&format!("{} ", libc::SYS_write))
+            };
+            wait_until("a write", || Ok(std::fs::read_dir(&threads)?.flatten().any(writes).then_some(())))?;
+            trace.signal(libc::SIGTERM)?;
+        }
+        trace.stderr.wait_for("Writing the rest of the report")?;
+        wait_until("the probes to go", || Ok(patched_libc_offsets(target.pid())?.is_empty().then_some(())))?;
+        trace.signal(libc::SIGINT)?;
+        assert!(trace.finish()?.exited_with(1)?.stderr.contains("cut short"));
+    }
+    Ok(())
 }
 
 #[test]

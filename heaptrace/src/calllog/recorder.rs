@@ -105,8 +105,7 @@ impl Tap for Recorder {
             .push(Event::Init { pid, name: name.into(), stack_depth: self.settings.stack_depth }.into());
         if let Some(sizes) = &self.settings.sizes {
             let most = if *sizes.end() == u64::MAX { "any size".into() } else { sizes.end().to_string() };
-            let note = format!("Only blocks from {} bytes to {most} are logged.", sizes.start());
-            self.ready.push(Event::Note(note).into());
+            self.note(&format!("Only blocks from {} bytes to {most} are logged.", sizes.start()));
         }
     }
 
@@ -171,6 +170,10 @@ impl Tap for Recorder {
 
     fn lost(&mut self, events: u64) {
         self.mark_losses(Header { lost: events as u32, ..Header::default() });
+    }
+
+    fn note(&mut self, note: &str) {
+        self.ready.push(Event::Note(note.into()).into());
     }
 
     fn flush(&mut self) {

@@ -8,9 +8,9 @@ use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use heaptrace_common::MAX_FRAMES;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::signals::Signals;
@@ -98,9 +98,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let is_launched = child.is_some();
         let mut signals = Signals::take(child)?;
         let tracer = Tracer::start_tapped(options, &scope, Box::new(Recorder::new(settings, queue.clone())))?;
-        // Only now, so that a trace which cannot start leaves an older log alone.
+        let announce = || say(&announcement(&tracer, &scope));
+        if is_launched {
+            announce();
+            signals.release_command()?;
+        }
+        // Only now, so that a trace or a command that cannot start leaves an older log alone.
         let file = inherited.map_or_else(|| destination.into_stream(), Ok)?;
-        say(&announcement(&tracer, &scope));
+        if !is_launched {
+            announce();
+        }
         let writing = tokio::task::spawn_blocking(move || {
             raise_priority();
             Writer::new(file, format, is_launched).run(&queue)
@@ -125,7 +132,6 @@ async fn log(
     duration: Option<Duration>,
     writing: impl Future<Output = io::Result<Outcome>>,
 ) -> Result<()> {
-    signals.release_command()?;
     let (mut writing, mut written) = (std::pin::pin!(writing), None);
     tokio::select! {
         () = signals.interrupted() => signals.let_command_end().await,
@@ -135,18 +141,9 @@ async fn log(
     }
     tracer.stop().await?;
     let notes = tracer.drop_tap().await?;
-    if written.is_none() {
-        written = timeout(Duration::from_secs(2), &mut writing).await.ok();
-    }
     let written = match written {
         Some(written) => written,
-        None => {
-            say("Writing the rest of the log; press Ctrl-C to give up.");
-            tokio::select! {
-                written = writing => written,
-                () = signals.interrupted() => bail!("the log is cut short, because its reader did not take the rest"),
-            }
-        }
+        None => signals.unless_given_up("log", writing).await?,
     };
     let outcome = match written {
         Err(error) if error.kind() == ErrorKind::BrokenPipe => return Ok(()),

@@ -87,7 +87,7 @@ pub fn main() -> ExitCode {
             }
             if is_closed_pipe(&error) {
                 say(
-                    "heaptrace: the reader closed the pipe before the output ended; use -o FILE to keep it all",
+                    "heaptrace: the reader closed the pipe before the output ended; write to a file to keep it all",
                 );
                 return ExitCode::SUCCESS;
             }

@@ -12,6 +12,9 @@ use crate::target::launch::Launched;
 /// How long a command may take to end after a signal, and still be traced to its end.
 const GRACE: Duration = Duration::from_secs(1);
 
+/// For this long after a trace, a signal is taken for the same wish again, not for giving up its output.
+const PATIENCE: Duration = Duration::from_secs(2);
+
 const ENDING: [Signal; 3] = [Signal::INT, Signal::TERM, Signal::HUP];
 const ONLY_PASSED_ON: [Signal; 6] =
     [Signal::QUIT, Signal::USR1, Signal::USR2, Signal::ALARM, Signal::WINCH, Signal::CHILD];
@@ -65,7 +68,9 @@ impl Signals {
         if let Some(child) = self.child.as_ref().filter(|_| self.child_status.is_none()) {
             if signal == Signal::CHILD {
                 self.child_status = child.try_wait();
-            } else if let Some(pid) = Pid::from_raw(child.pid as i32).filter(|_| code != libc::SI_KERNEL) {
+            } else if let Some(pid) =
+                Pid::from_raw(child.pid as i32).filter(|_| !has_reached_group(signal, code))
+            {
                 let _ = kill_process(pid, signal);
             }
         }
@@ -82,6 +87,26 @@ impl Signals {
         let _ = tokio::time::timeout(GRACE, self.command_status()).await;
     }
 
+    /// Waits for the last of the output to be written. A signal gives that up, once the user has been told so.
+    pub async fn unless_given_up<T>(
+        &mut self,
+        what: &str,
+        writing: impl Future<Output = T>,
+    ) -> anyhow::Result<T> {
+        let give_up = async {
+            let _ = tokio::time::timeout(PATIENCE, async { while self.next().await.is_ok() {} }).await;
+            // stderr may be the very stream that is stuck.
+            let line = format!("Writing the rest of the {what}; press Ctrl-C to give up.");
+            tokio::task::spawn_blocking(move || super::say(&line));
+            self.interrupted().await;
+        };
+        tokio::select! {
+            biased;
+            written = writing => Ok(written),
+            () = give_up => anyhow::bail!("the {what} is cut short, because you gave up waiting for it"),
+        }
+    }
+
     pub fn command_is_running(&mut self) -> bool {
         self.child_status = self.child_status.or_else(|| self.child.as_ref()?.try_wait());
         self.child.is_some() && self.child_status.is_none()
@@ -92,4 +117,10 @@ impl Signals {
         while self.command_is_running() && self.next().await.is_ok() {}
         self.child_status
     }
+}
+
+/// A terminal signals its whole foreground group, but tells only the session's leader that it has hung up.
+fn has_reached_group(signal: Signal, code: i32) -> bool {
+    let leads_session = || rustix::process::getsid(None) == Ok(rustix::process::getpid());
+    code == libc::SI_KERNEL && !(signal == Signal::HUP && leads_session())
 }

@@ -39,20 +39,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !args.report.min_age().is_zero() && !options.track_free && !options.growth {
         return Err(usage_error("--min-age is about live blocks, so it needs --track-free"));
     }
-    let mut output = args.report.open(user::owner())?;
+    let output = args.report.open(user::owner())?;
     if args.interval.is_some() && !output.can_repeat() {
         return Err(usage_error("--interval with this format needs -o FILE, which it then refreshes"));
     }
     let listener = args.capture.bind()?;
     let (scope, child) = args.scope.prepare()?;
-    super::runtime()?.block_on(async {
+    let runtime = super::runtime()?;
+    let status = runtime.block_on(async {
         let mut signals = Signals::take(child)?;
         let (tracer, start) = match Start::during(&scope, || Tracer::start(options, &scope)) {
             Ok(started) => started,
             Err(error) => return fall_back(error, &scope, &args.report),
         };
         let server = super::serve(listener, &tracer, &args.report)?;
-        let reported = trace(&args, &tracer, &scope, &start, &mut signals, &mut output).await;
+        let reported = trace(&args, &tracer, &scope, start, &mut signals, output).await;
         drop(server);
         let closed = tracer.close().await;
         if signals.command_is_running() {
@@ -61,16 +62,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let status = signals.command_status().await;
         reported.and(closed)?;
         Ok(ExitCode::from(status.unwrap_or(u8::from(!tracer.rejected().is_empty()))))
-    })
+    });
+    // The report may be stuck on its reader.
+    runtime.shutdown_background();
+    status
 }
 
 async fn trace(
     args: &Args,
     tracer: &Tracer,
     scope: &Scope,
-    start: &Start,
+    start: Start,
     signals: &mut Signals,
-    output: &mut Output,
+    output: Output,
 ) -> Result<()> {
     let until = match (scope, args.duration) {
         (_, Some(duration)) => format!(" The report comes in {}.", units::duration(duration)),
@@ -80,36 +84,72 @@ async fn trace(
     say(&(announcement(tracer, scope) + &until));
     signals.release_command()?;
 
-    let after = |time: Option<Duration>| time.map(|time| Instant::now() + time);
-    let (deadline, mut next_report) = (after(args.duration), after(args.interval));
-    let (mut progress, mut status) = (StatusLine::new(tracer, scope), tracer.status());
-    let mut previous: Option<Profile> = None;
-    loop {
-        tokio::select! {
-            biased;
-            () = signals.interrupted() => break signals.let_command_end().await,
-            () = reach(deadline) => break,
-            _ = tracer.ended() => break,
-            () = reach(next_report) => {
-                let due = next_report.zip(args.interval).map(|(last, interval)| last + interval);
-                let profile = start.profile(tracer, args.report.min_age()).await?;
-                progress.erase();
-                output.write(&profile, previous.as_ref())?;
-                previous = Some(profile);
-                next_report = due.filter(|due| *due > Instant::now()).or(after(args.interval));
-            }
-            Ok(()) = status.changed() => {
-                // A copy, so that a blocked stderr does not hold the collector's lock.
-                let latest = status.borrow_and_update().clone();
-                progress.show(&latest);
-            }
-        }
+    let deadline = after(args.duration);
+    let reporter = Reporter {
+        tracer: tracer.clone(),
+        progress: StatusLine::new(tracer, scope),
+        start,
+        output,
+        interval: args.interval,
+        min_age: args.report.min_age(),
+    };
+    let runtime = tokio::runtime::Handle::current();
+    let mut reporting = tokio::task::spawn_blocking(move || runtime.block_on(reporter.run()));
+    tokio::select! {
+        biased;
+        () = signals.interrupted() => signals.let_command_end().await,
+        () = reach(deadline) => {}
+        _ = tracer.ended() => {}
+        failed = &mut reporting => return failed?,
     }
     tracer.stop().await?;
-    let last = status.borrow().clone();
-    progress.show(&last);
-    drop(progress);
-    output.write(&start.profile(tracer, args.report.min_age()).await?, previous.as_ref())
+    signals.unless_given_up("report", reporting).await??
+}
+
+/// It has a thread of its own, so that a reader or a terminal that stalls cannot keep the probes in.
+struct Reporter {
+    tracer: Tracer,
+    progress: StatusLine,
+    start: Start,
+    output: Output,
+    interval: Option<Duration>,
+    min_age: Duration,
+}
+
+impl Reporter {
+    async fn run(self) -> Result<()> {
+        let Self { tracer, mut progress, start, mut output, interval, min_age } = self;
+        let (mut next_report, mut status) = (after(interval), tracer.status());
+        let mut previous: Option<Profile> = None;
+        loop {
+            tokio::select! {
+                biased;
+                _ = tracer.ended() => break,
+                () = reach(next_report) => {
+                    let due = next_report.zip(interval).map(|(last, interval)| last + interval);
+                    let profile = start.profile(&tracer, min_age).await?;
+                    progress.erase();
+                    output.write(&profile, previous.as_ref())?;
+                    previous = Some(profile);
+                    next_report = due.filter(|due| *due > Instant::now()).or(after(interval));
+                }
+                Ok(()) = status.changed() => {
+                    // A copy, so that a blocked stderr does not hold the collector's lock.
+                    let latest = status.borrow_and_update().clone();
+                    progress.show(&latest);
+                }
+            }
+        }
+        tracer.stop().await?;
+        let last = status.borrow().clone();
+        progress.show(&last);
+        drop(progress);
+        output.write(&start.profile(&tracer, min_age).await?, previous.as_ref())
+    }
+}
+
+fn after(time: Option<Duration>) -> Option<Instant> {
+    time.map(|time| Instant::now() + time)
 }
 
 /// With no time, it waits for ever.

@@ -54,6 +54,9 @@ impl Meter {
 pub fn advice(percent: f64, options: &Options) -> Option<&'static str> {
     match options.sampling {
         _ if percent < HIGH || options.growth => None,
+        _ if options.detailed => {
+            Some("--min-size leaves out small blocks, which then cost about half as much.")
+        }
         Some(_) => Some("--growth probes no allocator call and costs next to nothing."),
         None => Some("--sample-bytes 512k costs about half as much, and --growth next to nothing."),
     }

@@ -103,11 +103,7 @@ impl Tracer {
 
     /// Drops the tap once it has seen every call so far, and gives the notes that a report would have.
     pub(crate) async fn drop_tap(&self) -> Result<Vec<String>> {
-        self.ask(|collector| {
-            collector.drop_tap();
-            collector.notes()
-        })
-        .await
+        self.ask(Collector::drop_tap).await
     }
 
     fn run(start::Started { collector, drain, messages, rejected }: start::Started) -> Result<Self> {

@@ -19,6 +19,8 @@ pub(crate) trait Tap: Send {
     fn life(&mut self, life: &Life);
     /// The kernel's count of lost events, for those that no later event has placed.
     fn lost(&mut self, events: u64);
+    /// Something that the trace could not see.
+    fn note(&mut self, note: &str);
     /// Ends a batch.
     fn flush(&mut self);
 }
@@ -57,10 +59,14 @@ impl Collector {
         self.tap = Some(tap);
     }
 
-    pub fn drop_tap(&mut self) {
+    /// Returns the notes that it was given last.
+    pub fn drop_tap(&mut self) -> Vec<String> {
+        let notes = self.notes();
         if let Some(mut tap) = self.tap.take() {
             tap.lost(self.programs.switches.lost_events().load(Relaxed));
+            notes.iter().for_each(|note| tap.note(note));
         }
+        notes
     }
 
     /// Shows the tap what the ledger is about to take, and the record at which it will stop.

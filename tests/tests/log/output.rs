@@ -119,3 +119,12 @@ fn a_log_that_cannot_start_leaves_the_old_file() -> Result<()> {
     assert_eq!(fs::read_to_string(&file)?, "kept");
     Ok(())
 }
+
+#[test]
+fn a_command_that_cannot_run_leaves_the_older_log() -> Result<()> {
+    let older = tempfile::NamedTempFile::new()?;
+    fs::write(&older, "older")?;
+    run(heaptrace()?.args(["log", "-o"]).arg(older.path()).args(["--", "/etc/passwd"]))?.exited_with(1)?;
+    assert_eq!(fs::read_to_string(&older)?, "older");
+    Ok(())
+}

@@ -83,3 +83,18 @@ fn a_log_in_the_style_of_log_malloc2_reads() -> Result<()> {
     assert_eq!(read["notes"], serde_json::json!([]));
     Ok(())
 }
+
+#[test]
+fn a_log_says_what_it_could_not_see() -> Result<()> {
+    let stripped = Program::c("orders.c").flags(["-static", "-s"]).build()?;
+    for format in ["text", "json"] {
+        let log = run(heaptrace()?.args(["log", "--format", format, "-o", "stderr", "--"]).arg(&stripped))?;
+        assert_has(&report(log.success()?.stderr)?["notes"].to_string(), "No allocator could be seen");
+    }
+    let mut target = start_target()?;
+    let log = Trace::start(log_command(&target)?.args(["--max-overhead", "0.001"]))?;
+    order(&mut target, "churn 1000")?;
+    let notes = report(log.finish()?.stdout)?["notes"].to_string();
+    assert!(notes.contains("ended early") && !notes.contains("--sample-bytes"), "{notes}");
+    Ok(())
+}
