@@ -26,10 +26,10 @@ pub(crate) fn examine(id: u32) -> Result<Examination> {
     let found = with_allocator
         .map(|known| format!("{} in {}", known.allocator.names.join(" and "), known.module.path.display()));
     let mut warnings: Vec<String> = process.blind_spots.iter().cloned().collect();
-    for known in files.iter().filter(|known| known.table().is_empty()) {
+    for known in files.iter().filter(|known| known.table().leaves_out_most_of(&known.module)) {
         let path = known.module.path.display();
         warnings
-            .push(format!("{path} has no unwind table, so stacks may end there; install its debug symbols."));
+            .push(format!("{path} has no unwind table for most of its code, so stacks may end there; install its debug symbols."));
     }
     Ok(Examination {
         safety: host::check_return_probes(Some(&status)),

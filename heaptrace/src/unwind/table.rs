@@ -65,9 +65,21 @@ impl Table {
         Self { sections, entry_point, arm64: module.architecture == Architecture::Aarch64 }
     }
 
-    /// A handful of entries come from the start-up files, whatever the rest was built with.
-    pub fn is_empty(&self) -> bool {
-        self.sections.iter().all(|section| section.index.len() <= 5)
+    /// Most of the file's code has no entry. The start-up files have a few, and a little code with none,
+    /// whatever the rest was built with.
+    pub fn leaves_out_most_of(&self, module: &Module) -> bool {
+        const START_UP_BYTES: u64 = 512;
+        const STRIDE: usize = 16;
+        const MOST_SAMPLES: usize = 1024;
+        let cache = ReadCache::new(&module.file);
+        let text = object::File::parse(&cache)
+            .ok()
+            .and_then(|elf| elf.section_by_name(".text").map(|text| (text.address(), text.size())));
+        let Some((start, size)) = text else { return self.sections.is_empty() };
+        let step = (size as usize / MOST_SAMPLES).max(STRIDE);
+        let samples = (start..start.saturating_add(size)).step_by(step);
+        let left_out = (samples.filter(|address| self.function_at(*address).is_none()).count() * step) as u64;
+        left_out > START_UP_BYTES && left_out > size / 2
     }
 
     /// The rule for the frame that `return_address` leads into. `None` if no entry covers it.
