@@ -1,11 +1,12 @@
 //! What grew from one profile to another.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
 use super::{GroupBy, Highlights, Profile, Site, Totals};
-use crate::units::count;
+use crate::units::{count, duration};
 
 impl Profile {
     /// Fails when the figures of `base` do not mean what this profile's do.
@@ -58,26 +59,44 @@ impl Profile {
                 "The base was recorded with other limits on size, age or stack depth, which can look like growth.",
             );
         }
-        let earlier = base.builds();
-        for (module, builds) in now.builds() {
-            if earlier.get(module).is_some_and(|earlier| earlier.is_disjoint(&builds)) {
+        let [length, base_length] =
+            [now, base].map(|profile| Duration::from_millis(profile.capture.duration_ms));
+        let differ = length.abs_diff(base_length) > length.max(base_length) / 10;
+        if differ && !length.min(base_length).is_zero() && !now.is_same_trace(base) {
+            note(&format!(
+                "This trace ran for {} and the base for {}, so a steady leak or load differs by that alone.",
+                duration(length),
+                duration(base_length)
+            ));
+        }
+        let (shared, earlier) = (now.builds_shared_with(base), base.builds());
+        let stem = |module: &str| module.replace(|letter: char| letter.is_ascii_digit() || letter == '.', "");
+        for (_, module) in now.builds().into_iter().filter(|(build, _)| !shared.contains(build)) {
+            if earlier.iter().any(|(_, other)| stem(other) == stem(module)) {
                 note(&format!(
-                    "{module} is another build than in the base, so its sites that moved look new."
+                    "{module} is another build than in the base, so its frames are matched by function alone, \
+                     and those with no name may look new."
                 ));
             }
         }
     }
 
-    /// The build ids that go by each module name.
-    fn builds(&self) -> BTreeMap<&str, BTreeSet<&str>> {
+    pub(super) fn is_same_trace(&self, other: &Self) -> bool {
+        self.capture.started_unix_ms != 0 && self.capture.started_unix_ms == other.capture.started_unix_ms
+    }
+
+    pub(super) fn builds_shared_with<'a>(&'a self, other: &Self) -> BTreeSet<&'a str> {
+        let theirs: BTreeSet<&str> = other.builds().into_iter().map(|(build, _)| build).collect();
+        self.builds().into_iter().map(|(build, _)| build).filter(|build| theirs.contains(build)).collect()
+    }
+
+    /// Each build id, with the name of its module.
+    fn builds(&self) -> BTreeSet<(&str, &str)> {
         let mut seen = foldhash::HashSet::default();
-        let mut builds = BTreeMap::<_, BTreeSet<_>>::new();
         let frames = self.sites.iter().flat_map(|site| &site.frames);
-        for frame in frames.filter(|frame| seen.insert(std::sync::Arc::as_ptr(frame))) {
-            if let Some((module, build)) = frame.module_name().zip(frame.build_id.as_deref()) {
-                builds.entry(module).or_default().insert(build);
-            }
-        }
+        let distinct = frames.filter(|frame| seen.insert(std::sync::Arc::as_ptr(frame)));
+        let mut builds = BTreeSet::new();
+        builds.extend(distinct.filter_map(|frame| frame.build_id.as_deref().zip(frame.module_name())));
         builds
     }
 }

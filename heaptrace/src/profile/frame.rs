@@ -52,25 +52,37 @@ impl Frame {
     }
 
     /// Two calls on one source line are one place. Without lines, each return address is its own.
-    pub(crate) fn place(&self, across_runs: bool) -> Place<'_> {
-        let module = if across_runs { self.module_name() } else { self.module.as_deref() };
+    pub(crate) fn place(&self) -> Place<'_> {
+        let module = self.module.as_deref();
         match (self.function.as_deref(), self.line.filter(|line| *line > 0), self.offset) {
             (Some(function), Some(line), _) => {
-                let file = self.file.as_deref().map(|file| if across_runs { file_name(file) } else { file });
-                Place::Line { module, function, file, line }
+                Place::Line { module, function, file: self.file.as_deref(), line }
             }
-            // A JIT lays a function out differently in each run.
-            (Some(function), None, _) if across_runs => Place::InFunction {
-                module,
-                function,
-                offset: module.and(self.function_offset.or(self.offset)),
-            },
             (Some(function), None, offset) => {
                 Place::InFunction { module, function, offset: offset.or(Some(self.address)) }
             }
             (None, _, Some(offset)) => Place::InModule { module, offset },
-            (None, _, None) if across_runs => Place::Unknown,
             (None, _, None) => Place::Address(self.address),
+        }
+    }
+
+    /// The same in terms that hold in another run, whose files may have other names. Unless both runs have
+    /// this very build, lines and offsets may have moved, and only the function is compared.
+    pub(crate) fn place_across_runs(&self, both_have_build: bool) -> Place<'_> {
+        let (file, is_stable) =
+            (self.file.as_deref().map(file_name), both_have_build || self.build_id.is_none());
+        let module = self.build_id.as_deref().filter(|_| both_have_build).or(self.module_name());
+        match (self.function.as_deref(), self.line.filter(|line| *line > 0), self.offset) {
+            (Some(function), ..) if !is_stable => Place::Line { module: None, function, file, line: 0 },
+            (Some(function), Some(line), _) => Place::Line { module, function, file, line },
+            // A JIT lays a function out differently in each run.
+            (Some(function), None, _) => Place::InFunction {
+                module,
+                function,
+                offset: module.and(self.function_offset.or(self.offset)),
+            },
+            (None, _, Some(offset)) => Place::InModule { module, offset },
+            (None, _, None) => Place::Unknown,
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Merges the stacks that belong together, and matches them with those of an earlier profile.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -54,7 +55,8 @@ struct Key<'a> {
 /// Numbers the distinct places, so that a stack's key is small and quick to hash.
 struct Places<'a> {
     exact: bool,
-    across_runs: bool,
+    /// When two runs are compared, the build ids that both have.
+    shared_builds: Option<BTreeSet<&'a str>>,
     numbers: HashMap<Place<'a>, u32>,
     seen: HashMap<*const Frame, u32>,
 }
@@ -62,7 +64,13 @@ struct Places<'a> {
 impl<'a> Places<'a> {
     fn number(&mut self, frame: &'a Arc<Frame>) -> u32 {
         *self.seen.entry(Arc::as_ptr(frame)).or_insert_with(|| {
-            let place = if self.exact { Place::Exact(frame) } else { frame.place(self.across_runs) };
+            let place = match &self.shared_builds {
+                Some(shared) => {
+                    frame.place_across_runs(frame.build_id.as_deref().is_some_and(|id| shared.contains(id)))
+                }
+                None if self.exact => Place::Exact(frame),
+                None => frame.place(),
+            };
             let next = self.numbers.len() as u32;
             *self.numbers.entry(place).or_insert(next)
         })
@@ -81,8 +89,9 @@ pub(super) fn group<'a>(
     // Stacks that were merged when they were saved cannot be told apart again.
     let by_caller =
         selection.group_by == GroupBy::Caller || both().any(|p| p.view.group_by == GroupBy::Caller);
-    let exact = !by_caller && !across_runs;
-    let mut places = Places { exact, across_runs, numbers: HashMap::default(), seen: HashMap::default() };
+    let shared_builds = earlier.filter(|_| across_runs).map(|earlier| profile.builds_shared_with(earlier));
+    let mut places =
+        Places { exact: !by_caller, shared_builds, numbers: HashMap::default(), seen: HashMap::default() };
     let mut passes = HashMap::<*const Frame, bool>::default();
     let by_pid = !across_runs || earlier.is_some_and(|earlier| profile.is_same_trace(earlier));
     let alone = both().all(|profile| profile.processes.len() <= 1);
@@ -125,10 +134,4 @@ pub(super) fn group<'a>(
         }
     }
     groups
-}
-
-impl Profile {
-    fn is_same_trace(&self, other: &Self) -> bool {
-        self.capture.started_unix_ms != 0 && self.capture.started_unix_ms == other.capture.started_unix_ms
-    }
 }

@@ -43,7 +43,7 @@ impl Highlights {
 fn top(sites: &[Site], value: impl Fn(&Site) -> f64) -> Vec<Highlight> {
     let mut callers = HashMap::default();
     for site in sites.iter().filter(|site| value(site) > 0.0) {
-        let key = (site.pid, site.caller_frame().map(|frame| frame.place(false)));
+        let key = (site.pid, site.caller_frame().map(|frame| frame.place()));
         let new = || Highlight { pid: site.pid, caller: site.frames.get(site.caller).cloned(), value: 0.0 };
         callers.entry(key).or_insert_with(new).value += value(site);
     }

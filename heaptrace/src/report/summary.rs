@@ -167,6 +167,9 @@ pub fn answer(profile: &Profile) -> String {
             )
         }
         _ if profile.capture.sampling.is_some() => "Every sampled block was freed again.".into(),
+        _ if profile.capture.min_size.or(profile.capture.max_size).is_some() => {
+            "Every block of the chosen sizes was freed again.".into()
+        }
         _ => "Everything that was allocated during the trace was freed again.".into(),
     }
 }
@@ -247,6 +250,21 @@ pub fn omissions(profile: &Profile) -> Vec<String> {
     profile.view.omitted.iter().map(line).collect()
 }
 
+/// What the trace was told to leave out.
+pub fn limits(profile: &Profile) -> Vec<String> {
+    let (capture, mut lines) = (&profile.capture, Vec::new());
+    match (capture.min_size.map(bytes), capture.max_size.map(bytes)) {
+        (Some(min), Some(max)) => lines.push(format!("Only sizes from {min} to {max} were recorded.")),
+        (Some(min), None) => lines.push(format!("Only sizes of {min} and more were recorded.")),
+        (None, Some(max)) => lines.push(format!("Only sizes up to {max} were recorded.")),
+        (None, None) => {}
+    }
+    if capture.min_age_ms > 0 {
+        lines.push(format!("Only blocks older than {} count as live.", time(capture.min_age_ms)));
+    }
+    lines
+}
+
 /// All that a format with no room for sentences must still say somewhere.
 pub fn caveats(profile: &Profile) -> Vec<String> {
     let empty = profile.sites.first().is_none_or(|top| top.totals.get(profile.view.ranked_by) == 0);
@@ -255,6 +273,7 @@ pub fn caveats(profile: &Profile) -> Vec<String> {
         .into_iter()
         .chain(warnings(profile))
         .chain(omissions(profile))
+        .chain(limits(profile))
         .chain(profile.notes.clone())
         .collect()
 }
@@ -348,19 +367,11 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
     }
     if let earlier @ 1.. = sum(|process| process.earlier_frees.unwrap_or(0)) {
         lines.push(format!(
-            "Not counted: {} of blocks that are not on record, such as those from before the trace.",
+            "Not counted: {} of blocks that are not on record: older ones, or glibc's own as a thread exits.",
             counted(earlier, "free")
         ));
     }
-    match (capture.min_size.map(bytes), capture.max_size.map(bytes)) {
-        (Some(min), Some(max)) => lines.push(format!("Only sizes from {min} to {max} were recorded.")),
-        (Some(min), None) => lines.push(format!("Only sizes of {min} and more were recorded.")),
-        (None, Some(max)) => lines.push(format!("Only sizes up to {max} were recorded.")),
-        (None, None) => {}
-    }
-    if capture.min_age_ms > 0 {
-        lines.push(format!("Only blocks older than {} count as live.", time(capture.min_age_ms)));
-    }
+    lines.extend(limits(profile));
     lines.extend(profile.notes.iter().cloned());
     lines.push(if capture.growth {
         "Bytes are address space, not resident memory. The call that grows a heap is not always the one that leaks."

@@ -22,7 +22,8 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     if lines.is_empty() {
         return write_empty(&[title, xml_text(&summary::answer(profile))], out);
     }
-    let mut subtitle = [summary::warnings(profile), summary::omissions(profile)].concat();
+    let mut subtitle =
+        [summary::warnings(profile), summary::omissions(profile), summary::limits(profile)].concat();
     subtitle.push(format!("Frames under {NARROWEST}% are not drawn."));
 
     let mut options = Options::default();

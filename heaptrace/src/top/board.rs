@@ -122,7 +122,7 @@ impl Board {
 }
 
 fn is_same(a: &Site, b: &Site, group_by: GroupBy) -> bool {
-    let [ours, theirs] = [a, b].map(|site| site.caller_frame().map(|frame| frame.place(false)));
+    let [ours, theirs] = [a, b].map(|site| site.caller_frame().map(|frame| frame.place()));
     a.pid == b.pid && if group_by == GroupBy::Caller { ours == theirs } else { a.frames == b.frames }
 }
 

@@ -208,3 +208,15 @@ fn wrong_usage_is_status_2() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn flame_graphs_state_the_limits_of_the_trace() -> Result<()> {
+    let mut profile = server();
+    (profile["capture"]["min_size"], profile["capture"]["min_age_ms"]) = (2048.into(), 1000.into());
+    let saved = Saved::new(&profile)?;
+    for text in [saved.report("--format folded")?.stderr, saved.report("--format svg")?.stdout] {
+        assert_has(&text, "Only sizes of 2.0 KiB and more were recorded.");
+        assert_has(&text, "Only blocks older than 1.0s count as live.");
+    }
+    Ok(())
+}

@@ -72,6 +72,46 @@ fn a_base_is_matched_whatever_its_pids_and_addresses() {
     assert_eq!((shown.totals.live_count, shown.view.change.unwrap().live_count), (Some(9), Some(0)));
 }
 
+/// As if every frame were of this file and build.
+fn built_as(mut profile: Profile, module: &str, build: &str) -> Profile {
+    for frame in profile.sites.iter_mut().flat_map(|site| &mut site.frames).map(Arc::make_mut) {
+        (frame.module, frame.build_id) = (Some(module.into()), Some(build.into()));
+    }
+    profile
+}
+
+#[test]
+fn a_base_is_matched_when_the_program_was_renamed() {
+    let sites =
+        |leaked| profile([site(50, "cache:1 app+10 main@app"), site(leaked, "cache:2 app+10 main@app")]);
+    let (base, now) = (built_as(sites(1), "/old", "aa"), built_as(sites(4), "/new", "aa"));
+    let shown = Selection::default().apply(&now, Baseline::Base(&base));
+    assert_eq!((entries(&shown), shown.sites[0].frames[0].line), (vec![("cache".into(), 3)], Some(2)));
+    assert_eq!(shown.notes, [""; 0]);
+}
+
+#[test]
+fn lines_that_moved_in_another_build_are_no_growth() {
+    let base = built_as(profile([site(50, "cache:1 main:20"), site(1, "leak:8 main:21")]), "/app-1.0", "aa");
+    let now = built_as(profile([site(50, "cache:2 main:23"), site(4, "leak:9 main:24")]), "/app-1.1", "bb");
+    for selection in [Selection::default(), by_caller()] {
+        let shown = selection.apply(&now, Baseline::Base(&base));
+        assert_eq!(entries(&shown), [("leak".into(), 3)]);
+        assert!(shown.notes.concat().starts_with("app-1.1 is another build"), "{:?}", shown.notes);
+    }
+}
+
+#[test]
+fn traces_of_different_lengths_are_noted() {
+    for (duration_ms, started_unix_ms, noted) in [(20_000, 2, true), (10_500, 2, false), (20_000, 1, false)] {
+        let (mut base, mut now) = (profile([]), profile([]));
+        base.capture.started_unix_ms = 1;
+        (now.capture.duration_ms, now.capture.started_unix_ms) = (duration_ms, started_unix_ms);
+        let notes = Selection::default().apply(&now, Baseline::Base(&base)).notes.concat();
+        assert_eq!(notes.contains("ran for 20.0s and the base for 10.0s"), noted, "{notes}");
+    }
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 

@@ -177,9 +177,8 @@ fn sum_by_caller(sites: &[&Site]) -> Vec<Site> {
     let mut index = HashMap::default();
     let mut sums = Vec::new();
     for site in sites {
-        let at = *index
-            .entry((site.pid, site.caller_frame().map(|frame| frame.place(false))))
-            .or_insert_with(|| {
+        let at =
+            *index.entry((site.pid, site.caller_frame().map(|frame| frame.place()))).or_insert_with(|| {
                 let frames = site.frames.get(site.caller).cloned().into_iter().collect();
                 sums.push(Site { pid: site.pid, frames, complete: true, ..Site::default() });
                 sums.len() - 1
