@@ -2,6 +2,7 @@
 // stream, so between commands the heap is quiet.
 #define _GNU_SOURCE
 #include <errno.h>
+#include <fcntl.h>
 #include <malloc.h>
 #include <pthread.h>
 #include <sched.h>
@@ -193,6 +194,14 @@ static void *obey_thread(void *line) {
     for (;;) pause();
 }
 
+static void *end_thread(void *unused) {
+    // glibc gives back all but the top 16 KiB as the thread ends.
+    volatile char used[20000];
+    for (size_t i = 0; i < sizeof used; i++) used[i] = 1;
+    sem_post(&done);
+    return unused;
+}
+
 static void *serve(void *unused) {
     for (;;) {
         char line[128], *end = line;
@@ -236,6 +245,13 @@ static void obey(const char *line) {
         }
     } else if (IS("map")) {
         memset(map(NULL, a, 0), 1, a);
+    } else if (IS("copy-on-write")) {
+        memset(mmap(NULL, a, PROT_READ | PROT_WRITE, MAP_PRIVATE, open("/dev/zero", O_RDONLY), 0), 1, a);
+    } else if (IS("unjoined")) {
+        while (a--) start(end_thread, NULL);
+    } else if (IS("exec")) {
+        say("ok");
+        execl("/proc/self/exe", "again", NULL);
     } else if (IS("block-brk")) {
         map((void *)(((uintptr_t)sbrk(0) + 65535) & ~(uintptr_t)65535), 65536, MAP_FIXED);
     } else if (IS("sbrk")) {

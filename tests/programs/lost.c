@@ -55,6 +55,12 @@ static void threads(void) {
     for (int i = 0; i < 3; i++) pthread_join(ids[i], NULL);
 }
 
+// Calls leave pointers just below the stack pointer, where a census has to take them for live.
+__attribute__((noinline)) static void wipe_stack(void) {
+    volatile char below[8192];
+    for (size_t i = 0; i < sizeof below; i++) below[i] = 0;
+}
+
 int main(int count, char **arguments) {
     if (count != 2) return 2;
     int closed = !strcmp(arguments[1], "cycles");
@@ -68,6 +74,7 @@ int main(int count, char **arguments) {
         }
     }
     sink = NULL;
+    wipe_stack();
     char byte;
     _exit(write(1, "ready\n", 6) != 6 || read(0, &byte, 1) < 0);
 }

@@ -55,6 +55,18 @@ fn number(value: &Value) -> u64 {
     value.as_u64().unwrap()
 }
 
+#[test]
+fn a_guard_page_hides_only_itself() -> Result<()> {
+    let process = start(&mut Program::c("guarded.c").flags(["-fno-builtin"]).command()?)?;
+    let directory = tempdir()?;
+    let path = directory.path().join("Census.JSON.gz");
+    run(heaptrace()?.args(["objects", "-p", &process.pid().to_string(), "-o"]).arg(&path))?.success()?;
+    let census = run(Command::new("gzip").arg("-dc").arg(&path))?.success()?.json()?;
+    assert!(census["totals"]["count"] == 40 && census["totals"]["unreachable_count"] == 0, "{census:#}");
+    assert!(census["warnings"].to_string().contains("80.0 KiB of memory could not be read"), "{census:#}");
+    Ok(())
+}
+
 /// `scan` ranks the vtable, and the member query counts the instances.
 fn check_scan(core: &Path, flags: &[&str], word_size: u64) -> Result<()> {
     let top = scan(core, flags)?.stdout;

@@ -92,7 +92,8 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         let options = Options { stop: !args.no_stop, params_offset: args.params_offset, deadline: None };
         let begun = Instant::now();
         let first = Statistics::of_process(&mut live, options)?;
-        let watch = args.interval.map(|interval| (interval, Interrupts::catch()));
+        let interval = args.interval.map(|interval| interval.min(args.duration.unwrap_or(interval)));
+        let watch = interval.map(|interval| (interval, Interrupts::catch()));
         args.show_first(&first, &mut out)?;
         if let Some((interval, interrupts)) = watch {
             let mut due = begun;
@@ -146,6 +147,12 @@ impl Args {
         for _ in 1..self.count.unwrap_or(u64::MAX) {
             let Some(elapsed) = next() else { break };
             let statistics = match Statistics::of_process(live, options) {
+                Ok(statistics) if statistics.found.main_arena != first.found.main_arena => {
+                    say(
+                        "The process now runs another program, with a new heap; start another watch for that.",
+                    );
+                    break;
+                }
                 Ok(statistics) => statistics,
                 Err(_) if live.has_exited() => {
                     say("The process has exited.");

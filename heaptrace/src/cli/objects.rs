@@ -10,7 +10,7 @@ use super::{progress, say};
 use crate::census::objects::{Census, Reading};
 use crate::memory::Live;
 use crate::memory::core::Core;
-use crate::report::Destination;
+use crate::report::{self, Destination};
 use crate::units;
 
 #[derive(clap::Args)]
@@ -65,9 +65,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         })
     });
     warn(&census.warnings);
-    let named_json = args.dump_file.is_some_and(|path| path.extension().is_some_and(|end| end == "json"));
+    let named_json =
+        args.dump_file.and_then(|path| report::Format::of_file(&path)) == Some(report::Format::Json);
     let most = args.max_entries.map(|most| if most == 0 { usize::MAX } else { most });
-    destination.write(|out| {
+    destination.write_as_named(|out| {
         match args.format.unwrap_or(if named_json { Format::Json } else { Format::Text }) {
             Format::Text => census.write_text(most.unwrap_or(10), out),
             Format::Json => {

@@ -24,7 +24,7 @@ pub struct Args {
     /// A core file, or any other file
     file: PathBuf,
     /// How many words to list
-    #[arg(short = 'n', long, value_name = "N", default_value_t = 10)]
+    #[arg(short = 'n', long, value_name = "N", default_value = "10", value_parser = parse_small::<usize>)]
     size: usize,
     /// What to print
     #[arg(short, long, value_enum, default_value_t = Output::Human)]
@@ -43,6 +43,7 @@ pub struct Args {
     find: Option<u64>,
     /// With --find: show N words on each side of each occurrence [default: 3 after it]
     #[arg(short, long, value_name = "N", requires = "find", conflicts_with_all = ["member_offset", "member_type"])]
+    #[arg(value_parser = parse_small::<u16>)]
     around: Option<u16>,
     /// With --find: rank the values of the member at this byte offset
     #[arg(long = "memberOffset", alias = "member-offset", value_name = "N", requires = "find")]
@@ -85,6 +86,10 @@ fn parse_amount(text: &str) -> Result<u64, String> {
         Some(digits) => u64::from_str_radix(digits, 16).map_err(|error| error.to_string()),
         None => units::parse_size(text),
     }
+}
+
+fn parse_small<T: TryFrom<u64>>(text: &str) -> Result<T, String> {
+    parse_amount(text)?.try_into().map_err(|_| "that is too many".into())
 }
 
 fn parse_word(text: &str) -> Result<u64, String> {

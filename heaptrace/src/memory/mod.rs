@@ -4,8 +4,10 @@ pub mod core;
 mod live;
 mod machine;
 pub(crate) mod pages;
+pub(crate) mod pthread;
 mod stop;
 mod tasks;
+pub(crate) mod written;
 
 use std::fs::File;
 use std::io;

@@ -63,6 +63,8 @@ impl Pagemap {
 pub(crate) struct Usage {
     pub mapping: Mapping,
     pub resident: u64,
+    /// Of `resident`. In a file's mapping, these are the private copies of pages that were written.
+    pub anonymous: u64,
     pub swapped: u64,
     /// Another process maps some of its pages too, as after a fork.
     pub shared: bool,
@@ -81,6 +83,7 @@ fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {
             || Some(str::from_utf8(rest).ok()?.trim().strip_suffix(" kB")?.parse::<u64>().ok()? << 10);
         match (name, entries.last_mut()) {
             (b"Rss:", Some(entry)) => entry.resident = bytes().unwrap_or(0),
+            (b"Anonymous:", Some(entry)) => entry.anonymous = bytes().unwrap_or(0),
             (b"Swap:", Some(entry)) => entry.swapped = bytes().unwrap_or(0),
             (b"Shared_Clean:" | b"Shared_Dirty:", Some(entry)) => entry.shared |= bytes() > Some(0),
             _ if name.is_empty() || name.ends_with(b":") || name.contains(&b'\t') => {}
@@ -88,7 +91,7 @@ fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {
                 let mapping = maps::parse_line(&line)?;
                 // The file is read in pieces, and a mapping that grew in between is listed again.
                 entries.pop_if(|last| last.mapping.end > mapping.start);
-                entries.push(Usage { mapping, resident: 0, swapped: 0, shared: false });
+                entries.push(Usage { mapping, resident: 0, anonymous: 0, swapped: 0, shared: false });
             }
         }
     }

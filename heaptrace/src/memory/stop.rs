@@ -127,7 +127,7 @@ fn wait_for(pid: u32, tid: u32, machine: Machine, deadline: Instant) -> Result<O
         if Instant::now() > deadline {
             bail!(
                 "thread {tid} of process {pid} did not stop in {} s (state {}: it may be frozen, or wait for a \
-                 disk); --no-stop reads without stopping it",
+                 disk); `arenas --no-stop` reads without stopping it",
                 PATIENCE.as_secs(),
                 status.state
             );
@@ -188,7 +188,7 @@ pub(super) fn already_traced(pid: u32, tracer: u32) -> anyhow::Error {
     let name = std::fs::read_to_string(format!("/proc/{tracer}/comm")).unwrap_or_default();
     anyhow!(
         "process {pid} is already under a debugger ({}, pid {tracer}), and can have only one; detach it, or \
-         read without stopping with --no-stop",
+         use `arenas --no-stop`, which needs no stop",
         name.trim_end()
     )
 }
@@ -197,5 +197,5 @@ fn refusal(pid: u32, status: Status, error: io::Error) -> anyhow::Error {
     if status.tracer != 0 {
         return already_traced(pid, status.tracer);
     }
-    anyhow!("cannot stop process {pid}: {error}; run as root, or read without stopping with --no-stop")
+    anyhow!("cannot stop process {pid}: {error}; run as root, or use `arenas --no-stop`, which needs no stop")
 }

@@ -17,7 +17,7 @@ const NEARBY: u64 = 8 << 10;
 const MOST_SEARCHED: u64 = 256 << 20;
 
 /// Parts of file names, and the allocators that they stand for.
-const OTHER_ALLOCATORS: [(&str, &str); 9] = [
+const OTHER_ALLOCATORS: [(&str, &str); 10] = [
     ("ld-musl", "musl's malloc"),
     ("libc.musl", "musl's malloc"),
     ("jemalloc", "jemalloc"),
@@ -25,6 +25,7 @@ const OTHER_ALLOCATORS: [(&str, &str); 9] = [
     ("mimalloc", "mimalloc"),
     ("snmalloc", "snmalloc"),
     ("hardened_malloc", "hardened_malloc"),
+    ("libc_malloc_debug", "the separate heap of libc_malloc_debug"),
     ("libasan", "AddressSanitizer's allocator"),
     ("vgpreload", "valgrind's allocator"),
 ];
@@ -244,6 +245,10 @@ fn find_params(memory: &dyn Memory, layout: &Layout, arena: &Fields, near: Range
             |(.., params)| if unused { params.top_pad == 128 << 10 } else { spans_arena(params.sbrk_base) },
         );
     }
+    // In a large 32-bit heap other numbers, such as the sizes of the processor's caches, look like addresses in it.
+    if found.iter().any(|(.., params)| starts_with_chunk(memory, layout, arena, params)) {
+        found.retain(|(.., params)| starts_with_chunk(memory, layout, arena, params));
+    }
     found.into_iter().map(|(address, form, _)| (address, form)).collect()
 }
 
@@ -253,12 +258,14 @@ fn suits(memory: &dyn Memory, layout: &Layout, arena: &Fields, params: &Params) 
         return params.sbrk_base == 0 && params.trim_threshold | params.mmap_threshold >= 4096;
     }
     let holds_top = arena.is_contiguous() && arena.top().wrapping_sub(params.sbrk_base) < arena.system_mem();
-    let first_size = || memory.word(layout.first_chunk(params.sbrk_base) + layout.word());
-    let is_first = |size: u64| {
-        size & FLAGS == PREV_INUSE && (layout.min_chunk()..=arena.system_mem()).contains(&(size - 1))
-    };
     memory.mapping_at(params.sbrk_base).is_some_and(|heap| heap.writable)
-        && (holds_top || first_size().is_some_and(is_first))
+        && (holds_top || starts_with_chunk(memory, layout, arena, params))
+}
+
+fn starts_with_chunk(memory: &dyn Memory, layout: &Layout, arena: &Fields, params: &Params) -> bool {
+    memory.word(layout.first_chunk(params.sbrk_base) + layout.word()).is_some_and(|size| {
+        size & FLAGS == PREV_INUSE && (layout.min_chunk()..=arena.system_mem()).contains(&(size - 1))
+    })
 }
 
 fn other_allocator(memory: &dyn Memory) -> Option<&'static str> {

@@ -11,6 +11,7 @@ use super::arena::{Arena, Free};
 use super::regions::{Region, Search};
 use super::snapshot::Snapshot;
 use crate::memory::pages::{self, Pagemap, Usage};
+use crate::memory::pthread::descriptor;
 use crate::memory::{Live, Memory};
 
 /// The parts add up to `bytes`.
@@ -24,7 +25,9 @@ pub(crate) struct Resident {
     /// Mapped files, and shared memory.
     pub file_bytes: u64,
     pub stack_bytes: u64,
-    /// Anonymous memory that is neither malloc's nor a stack.
+    /// The stacks whose threads have ended.
+    pub ended_stacks: usize,
+    /// Anonymous memory that is neither malloc's nor a stack, with the written pages of private file mappings.
     pub anonymous_bytes: u64,
     /// The part of `held_free_bytes` that `malloc_trim(0)` would give back.
     pub trimmable_bytes: u64,
@@ -100,7 +103,9 @@ impl Resident {
         let located: u64 = regions.iter().map(|region| region.range.end - region.range.start).sum();
         let taken = params.mmapped_bytes + arenas.iter().map(|arena| arena.system_bytes).sum::<u64>();
         let mut split = Self { unlocated_bytes: taken.saturating_sub(located), ..Self::default() };
-        let runs = split.share_out(live, &pagemap, &regions).context("cannot read its smaps and pagemap")?;
+        let runs = split
+            .share_out(live, &pagemap, &regions, deadline)
+            .context("cannot read its smaps and pagemap")?;
         for (index, arena) in arenas.iter().enumerate() {
             let own = regions.iter().filter(|region| region.arena == Some(index));
             let free = runs.of_chunks(&arena.free) + runs.within(arena.top.clone());
@@ -117,11 +122,20 @@ impl Resident {
     }
 
     /// Counts all of malloc's pages as in use, and gives them.
-    fn share_out(&mut self, live: &Live, pagemap: &Pagemap, regions: &[Region]) -> std::io::Result<Runs> {
+    fn share_out(
+        &mut self,
+        live: &Live,
+        pagemap: &Pagemap,
+        regions: &[Region],
+        deadline: Instant,
+    ) -> std::io::Result<Runs> {
         let (mut runs, mut total) = (Vec::new(), 0);
         let mut files: BTreeMap<String, Outside> = BTreeMap::new();
         let (stacks, page) = (stack_anchors(live), live.machine().page_size);
-        for Usage { mapping, resident, shared, swapped } in pages::usage(live)? {
+        let mut guard_end = None;
+        for Usage { mapping, resident, anonymous, shared, swapped } in pages::usage(live)? {
+            let is_guarded = guard_end == Some(mapping.start);
+            guard_end = (!mapping.readable && mapping.inode == 0).then_some(mapping.end);
             let before = total;
             let first = regions.partition_point(|region| region.range.end <= mapping.start);
             for region in regions[first..].iter().take_while(|region| region.range.start < mapping.end) {
@@ -140,7 +154,11 @@ impl Resident {
             let mut outside =
                 Outside { kind: Kind::Anonymous, name, start: mapping.start, end: mapping.end, bytes };
             if mapping.inode != 0 {
+                let copied = anonymous.min(bytes);
+                let bytes = bytes - copied;
                 self.file_bytes += bytes;
+                self.anonymous_bytes += copied;
+                self.outside.push(Outside { bytes: copied, ..outside.clone() });
                 let file = files.entry(outside.name.clone()).or_insert(Outside {
                     kind: Kind::File,
                     bytes: 0,
@@ -153,7 +171,10 @@ impl Resident {
             let highest = stacks[..stacks.partition_point(|top| *top < mapping.end)].last();
             let top =
                 highest.filter(|top| **top >= mapping.start).map(|top| (top + page).next_multiple_of(page));
-            if let Some(top) = top.or((outside.name == "[stack]").then_some(mapping.end)) {
+            let may_be_ended = top.is_none() && is_guarded && bytes > 0 && swapped == 0;
+            let has_ended = may_be_ended && Instant::now() < deadline && descriptor(live, &mapping).is_some();
+            self.ended_stacks += usize::from(has_ended);
+            if let Some(top) = top.or((outside.name == "[stack]" || has_ended).then_some(mapping.end)) {
                 let end = top.min(mapping.end);
                 let mut stack = Outside { kind: Kind::Stack, end, ..outside.clone() };
                 if end < mapping.end {

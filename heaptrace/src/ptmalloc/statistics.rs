@@ -13,7 +13,7 @@ use super::find::Allocator;
 use super::resident::Resident;
 use super::snapshot::Snapshot;
 use super::tcache::Tcaches;
-use crate::memory::{Live, Memory};
+use crate::memory::{Live, Memory, written};
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
@@ -54,6 +54,8 @@ pub(crate) struct Statistics {
     pub free_by_size: Vec<SizeClass>,
     /// A core does not record it.
     pub resident: Option<Resident>,
+    /// Only for a core: an estimate of the anonymous memory in use that is neither malloc's nor a stack.
+    pub outside_malloc_bytes: Option<u64>,
     /// The length of each stop.
     pub pauses_ms: Vec<f64>,
     pub found: Found,
@@ -129,7 +131,9 @@ pub(crate) struct Found {
 impl Statistics {
     pub fn of_core(memory: &dyn Memory, params_offset: Option<u64>) -> Result<Self> {
         let snapshot = Snapshot::of_core(memory, Allocator::find(memory, params_offset)?)?;
-        Ok(Self::new(memory, &snapshot))
+        let statistics = Self::new(memory, &snapshot);
+        let outside = written::anonymous_bytes(memory).saturating_sub(statistics.total_bytes);
+        Ok(Self { outside_malloc_bytes: Some(outside), ..statistics })
     }
 
     pub fn of_process(live: &mut Live, options: Options) -> Result<Self> {
@@ -207,6 +211,7 @@ impl Statistics {
             arenas,
             free_by_size: snapshot.size_classes(),
             resident: None,
+            outside_malloc_bytes: None,
             pauses_ms: snapshot.pauses.iter().map(|pause| pause.as_micros() as f64 / 1000.0).collect(),
             found: Found {
                 file: allocator.data.path.to_string_lossy().into_owned(),

@@ -103,11 +103,11 @@ impl Fake {
         let chunk = layout.first_chunk(MMAPPED);
         fake.set(chunk, chunk - MMAPPED);
         fake.set(chunk + w, (HEAP - chunk - if form == Form::Mode { header } else { 0 }) | IS_MMAPPED);
-        fake.write_params(form, plan.len() as u64 % 3, plan.len() as u64 % 2);
+        fake.write_params(DATA + 0x100, HEAP, form, plan.len() as u64 % 3, plan.len() as u64 % 2);
         fake
     }
 
-    fn write_params(&mut self, form: Form, arena_max: u64, tuned: u64) {
+    fn write_params(&mut self, mut at: u64, sbrk_base: u64, form: Form, arena_max: u64, tuned: u64) {
         let w = self.layout.word();
         let mut fields = vec![(w, 262_144), (w, 131_072), (w, 196_608), (w, 8), (w, arena_max)];
         fields.extend(match form {
@@ -117,8 +117,7 @@ impl Fake {
         });
         fields.extend([(4, 1), (4, 65536), (4, 1), (4, tuned), (w, HEAP - MMAPPED), (w, HEAP - MMAPPED)]);
         fields.extend((form == Form::Total).then_some((w, 0)));
-        let mut at = DATA + 0x100;
-        for (size, value) in fields.into_iter().chain([(w, HEAP)]) {
+        for (size, value) in fields.into_iter().chain([(w, sbrk_base)]) {
             at = at.next_multiple_of(size);
             self.put(at, size, value);
             at += size;
@@ -181,6 +180,15 @@ fn kinds() -> Vec<(Layout, Form, bool)> {
         }
     }
     kinds
+}
+
+#[test]
+fn numbers_that_happen_to_point_into_the_heap_are_not_taken_for_mp() {
+    for (layout, form, masked) in kinds() {
+        let mut fake = Fake::new(layout, form, masked, &[(100, Use::Kept)]);
+        fake.write_params(DATA + 0x200, HEAP + 0x100, form, 0, 1);
+        assert_eq!(Statistics::of_core(&fake, None).unwrap().found.mp, DATA + 0x100);
+    }
 }
 
 fn heaps() -> impl Strategy<Value = ((Layout, Form, bool), Vec<(u64, Use)>)> {

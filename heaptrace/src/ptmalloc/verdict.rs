@@ -6,8 +6,10 @@ use super::resident::{Kind, Outside, Resident};
 use super::statistics::Statistics;
 use crate::units::bytes;
 
-/// A change smaller than this is noise.
+/// A change smaller than this may be noise.
 const NOTICEABLE: i64 = 256 << 10;
+/// glibc keeps up to 40 MiB of the stacks of joined threads, and a stack is usually 8 MiB.
+const CACHED_STACKS: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -47,6 +49,7 @@ impl Growth {
         let grown = |outside: &Outside| {
             let same = |old: &&Outside| {
                 old.name == outside.name
+                    && (old.kind == Kind::File) == (outside.kind == Kind::File)
                     && (old.kind == Kind::File || (old.start < outside.end && outside.start < old.end))
             };
             let was = before.outside.iter().filter(same).map(|old| old.bytes).sum();
@@ -109,6 +112,16 @@ impl Verdict {
                 ("that malloc took", Resident { bytes, in_use_bytes, held_free_bytes, ..Resident::default() })
             }
         };
+        if let Some(outside) = statistics.outside_malloc_bytes.filter(|outside| *outside > split.bytes) {
+            let summary = format!(
+                "malloc took only {}. Roughly {} more is {}.",
+                bytes(split.bytes),
+                bytes(outside),
+                Part::Anonymous.meaning()
+            );
+            let next_steps = vec!["See what fills them: heaptrace scan CORE".into()];
+            return Self { part: Some(Part::Anonymous), summary, next_steps };
+        }
         let (part, amount) = Growth::between(&Resident::default(), &split).largest();
         let mut summary =
             format!("Of the {} {whole}, {} is {}.", bytes(split.bytes), bytes(amount as u64), part.meaning());
@@ -128,7 +141,15 @@ impl Verdict {
     pub fn of_growth(statistics: &Statistics, growth: &Growth) -> Self {
         let (part, amount) = growth.largest();
         if growth.bytes < NOTICEABLE {
-            let mut summary = "Resident memory did not grow.".to_owned();
+            let mut summary = match u64::try_from(growth.bytes) {
+                Ok(grown @ 1..) => {
+                    format!(
+                        "Resident memory grew by only {}, which is too little to judge; watch for longer.",
+                        bytes(grown)
+                    )
+                }
+                _ => "Resident memory did not grow.".to_owned(),
+            };
             if growth.in_use_bytes < NOTICEABLE {
                 return Self { part: None, summary, next_steps: Vec::new() };
             }
@@ -157,7 +178,16 @@ fn steps(part: Part, statistics: &Statistics) -> Vec<String> {
         Part::Files => {
             vec!["The kernel can reclaim the pages of files, but not those of shared memory.".into()]
         }
-        Part::Stacks => vec![format!("Look for threads that never end: there are {}.", statistics.threads)],
+        Part::Stacks => {
+            vec![match statistics.resident.as_ref().map_or(0, |resident| resident.ended_stacks) {
+                ended if ended > CACHED_STACKS.max(statistics.threads) => {
+                    format!(
+                        "Look for threads that are never joined or detached: {ended} have ended and left their stacks."
+                    )
+                }
+                _ => format!("Look for threads that never end: there are {}.", statistics.threads),
+            }]
+        }
         Part::Anonymous => {
             vec![format!("See who maps it, such as a runtime's own heap: heaptrace -p {pid} --growth")]
         }

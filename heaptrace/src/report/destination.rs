@@ -7,6 +7,8 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow};
+use flate2::Compression;
+use flate2::write::GzEncoder;
 use tempfile::NamedTempFile;
 
 /// The kernel's own limit on a chain of symbolic links.
@@ -43,10 +45,6 @@ impl Destination {
         matches!(self.kind, Kind::Stream(_))
     }
 
-    pub(super) fn wants_gzip(&self) -> bool {
-        self.name.ends_with(".gz")
-    }
-
     pub fn is_terminal(&self) -> bool {
         matches!(&self.kind, Kind::Stream(file) if file.is_terminal())
     }
@@ -59,6 +57,21 @@ impl Destination {
                 replace(&path, owner, |_| Ok(())).with_context(|| format!("cannot write `{}`", self.name))
             }
         }
+    }
+
+    /// Like [`Self::write`], but with gzip if the name ends in `.gz`.
+    pub(crate) fn write_as_named(
+        &mut self,
+        content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<()> {
+        if !self.name.to_ascii_lowercase().ends_with(".gz") {
+            return self.write(content);
+        }
+        self.write(|out| {
+            let mut packed = GzEncoder::new(out, Compression::fast());
+            content(&mut packed)?;
+            packed.try_finish()
+        })
     }
 
     /// Appends to a stream, or replaces a file once all of the new content is on disk.

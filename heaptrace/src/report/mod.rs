@@ -15,8 +15,6 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use flate2::Compression;
-use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 
 pub use destination::Destination;
@@ -126,18 +124,17 @@ impl Output {
         if matches!(format, Format::Folded | Format::Pprof | Format::Svg) {
             summary::caveats(shown).iter().for_each(|line| crate::cli::say(line));
         }
-        let compress = format != Format::Pprof && self.destination.wants_gzip();
-        self.destination.write(|out| {
-            if compress {
-                let mut packed = GzEncoder::new(out, Compression::fast());
-                self.style.encode(shown, &mut packed)?;
-                return packed.try_finish();
-            }
+        let content = |out: &mut dyn Write| {
             if repeated && format == Format::Text {
                 writeln!(out, "\n{}\n", "=".repeat(78))?;
             }
             self.style.encode(shown, out)
-        })
+        };
+        match format {
+            // It is gzipped already.
+            Format::Pprof => self.destination.write(content),
+            _ => self.destination.write_as_named(content),
+        }
     }
 
     /// A trace cannot be taken again, so when its file fails the answer goes to stderr.

@@ -173,3 +173,15 @@ fn host_only_a_core_from_gcore() -> Result<()> {
     assert_contains(&run(heaptrace()?.arg("arenas").arg(&core))?.exited_with(1)?.stderr, "truncated");
     Ok(())
 }
+
+#[test]
+fn host_only_a_core_that_malloc_does_not_fill_is_not_cleared_of_a_leak() -> Result<()> {
+    let (target, directory) = (Target::new(&["fill 1 100", "map 30000000"])?, tempfile::tempdir()?);
+    let core = heaptrace_tests::cores::gcore(&target.0, directory.path())?;
+    let reading = run(heaptrace()?.args(["arenas", "--format=json"]).arg(&core))?.success()?.json()?;
+    assert!(number(&reading["outside_malloc_bytes"]).abs_diff(30_000_000) < 1_000_000, "{reading:#}");
+    assert_eq!(reading["verdict"]["part"], "anonymous");
+    let census = run(heaptrace()?.arg("objects").arg(&core))?.success()?;
+    assert_contains(&census.stderr, "MiB is in anonymous mappings that glibc's malloc did not make");
+    Ok(())
+}

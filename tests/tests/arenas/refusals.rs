@@ -75,6 +75,14 @@ fn other_allocators_are_named() -> Result<()> {
 }
 
 #[test]
+fn host_only_glibcs_debugging_heap_is_not_taken_for_an_empty_one() -> Result<()> {
+    let mut command = Program::c("arenas.c").flags(["-fno-builtin"]).command()?;
+    command.env("LD_PRELOAD", "libc_malloc_debug.so.0").env("MALLOC_CHECK_", "3");
+    assert_contains(&refusal(&Target::start(&mut command, &["mix 100 1"])?, &[])?, "libc_malloc_debug");
+    Ok(())
+}
+
+#[test]
 fn host_only_a_target_under_gdb_is_read_without_a_stop() -> Result<()> {
     let mut target = Target::new(&["mix 300 1"])?;
     let own = target.info()?;

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use heaptrace_tests::{Process, patience};
+use heaptrace_tests::{Process, patience, wait_until};
 use serde_json::Value;
 
 use crate::{MIB, Target, assert_contains, number};
@@ -42,6 +42,50 @@ fn the_parts_are_what_the_program_made_them() -> Result<()> {
         &reading["verdict"].to_string(),
         &format!("heaptrace -p {} --track-free", target.0.pid()),
     );
+    Ok(())
+}
+
+#[test]
+fn written_pages_of_a_private_file_mapping_are_anonymous() -> Result<()> {
+    let mut target = Target::new(&["mix 100 1", "copy-on-write 20000000"])?;
+    let reading = target.agreed()?;
+    assert_near(number(&reading["resident"]["anonymous_bytes"]), 20_000_000, &reading);
+    assert_near(number(&reading["resident"]["file_bytes"]), target.0.memory("RssFile")?, &reading);
+    assert_eq!(reading["verdict"]["part"], "anonymous");
+    Ok(())
+}
+
+#[test]
+fn threads_that_were_never_joined_are_named() -> Result<()> {
+    let target = Target::new(&["unjoined 150"])?;
+    wait_until("the threads to end", || Ok((target.status("Threads")? == "1").then_some(())))?;
+    let reading = target.reading()?;
+    assert!(number(&reading["resident"]["stack_bytes"]) > 150 * 16_000, "{reading:#}");
+    assert_contains(&reading["verdict"].to_string(), "never joined or detached: 150 have ended");
+    Ok(())
+}
+
+#[test]
+fn a_small_growth_is_not_called_none() -> Result<()> {
+    let mut target = Target::new(&["mix 100 1"])?;
+    let mut watch = Process::spawn(&mut target.command(&["--interval=50ms"])?)?;
+    watch.stdout.wait_for_text("Resident (change)")?;
+    target.obey(&["map 100000"])?;
+    watch.stdout.wait_for_text(" KiB)")?;
+    watch.signal(libc::SIGINT)?;
+    assert_contains(&watch.finish()?.success()?.stdout, "too little to judge");
+    let short = target.arenas(&["--interval=1h", "--duration=50ms"])?.success()?;
+    assert_contains(&short.stdout, "did not grow");
+    Ok(())
+}
+
+#[test]
+fn host_only_a_watch_does_not_compare_two_programs() -> Result<()> {
+    let mut target = Target::new(&["mix 100 1"])?;
+    let mut watch = Process::spawn(&mut target.command(&["--interval=3s"])?)?;
+    watch.stdout.wait_for_text("Verdict")?;
+    target.obey(&["exec"])?;
+    assert_contains(&watch.finish()?.success()?.stderr, "another program");
     Ok(())
 }
 

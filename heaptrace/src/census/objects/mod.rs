@@ -31,6 +31,9 @@ use crate::memory::Memory;
 use crate::ptmalloc::{Heap, State};
 use crate::units;
 
+/// The loader and libc have less anonymous memory than this.
+const NOTICEABLE: u64 = 256 << 10;
+
 /// The blocks in use and the pointers to them, at one moment.
 pub struct Reading {
     blocks: Blocks,
@@ -109,6 +112,7 @@ impl Reading {
             warnings.push("Registers are missing, so what only they point to looks unreachable.".into());
         }
 
+        let foreign = self.roots.foreign;
         progress.begin("naming types and globals", 0);
         let names = Names::new(memory);
         let (mut types, group_of) = groups::group(&names, sightings);
@@ -126,6 +130,13 @@ impl Reading {
             interior_count: sum(|tally| tally.interior_count),
             interior_bytes: sum(|tally| tally.interior_bytes),
         };
+        if foreign > totals.bytes.max(NOTICEABLE) {
+            warnings.push(format!(
+                "{} is in anonymous mappings that glibc's malloc did not make, as another allocator or a runtime \
+                 does, and is not listed here; `heaptrace scan` on a core shows what fills it.",
+                units::bytes(foreign)
+            ));
+        }
         Census {
             format_version: 1,
             pid: memory.pid(),

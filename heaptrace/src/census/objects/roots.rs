@@ -9,7 +9,7 @@ use object::elf::PF_W;
 use super::blocks::Blocks;
 use super::graph::Edge;
 use super::stacks;
-use super::survey::{Sieve, read_touched};
+use super::survey::{Sieve, is_zero, read_touched};
 use crate::census::Names;
 use crate::census::work::{Progress, spread};
 use crate::memory::{Cpu, Memory};
@@ -45,6 +45,8 @@ pub(super) struct Roots {
     pub unread: u64,
     /// What the writer of a core chose to leave out.
     pub left_out: u64,
+    /// The pages that hold anything in anonymous mappings of no known purpose, as another allocator's are.
+    pub foreign: u64,
 }
 
 /// Memory that no kind of root has claimed yet: the end of each range, by its start.
@@ -100,8 +102,11 @@ pub(super) fn find(
         || (Sieve::new(machine, blocks), Vec::new()),
         |(sieve, found), index| {
             let (origin, range) = jobs[index].clone();
-            let (mut globals, mut edges) = (Vec::new(), Vec::new());
+            let (mut globals, mut edges, mut foreign) = (Vec::new(), Vec::new(), 0);
+            let is_foreign = matches!(origin, Origin::Mapping(index) if memory.mappings()[index].inode == 0);
             let unread = read_touched(memory, range, |address, bytes| {
+                let pages = bytes.chunks(4096).filter(|page| is_foreign && !is_zero(page));
+                foreign += pages.map(|page| page.len() as u64).sum::<u64>();
                 for &(offset, edge) in sieve.sift(bytes) {
                     let word = || machine.word(&bytes[offset as usize..]).unwrap_or(0);
                     match origin {
@@ -111,17 +116,18 @@ pub(super) fn find(
                     }
                 }
             });
-            found.push((index, globals, edges, unread));
+            found.push((index, globals, edges, unread, foreign));
             progress.advance(1);
             Ok(())
         },
     )?;
     let mut found: Vec<_> = states.into_iter().flat_map(|(_, found)| found).collect();
     found.sort_unstable_by_key(|(index, ..)| *index);
-    for (index, mut globals, mut edges, unread) in found {
+    for (index, mut globals, mut edges, unread, foreign) in found {
         roots.globals.append(&mut globals);
         roots.others.entry(jobs[index].0).or_default().append(&mut edges);
         roots.unread += unread;
+        roots.foreign += foreign;
     }
     for thread in memory.threads() {
         let words = thread.registers.iter().chain(&thread.thread_pointer);

@@ -152,7 +152,7 @@ impl<'a> Reader<'a> {
 }
 
 #[inline(always)]
-fn is_zero(bytes: &[u8]) -> bool {
+pub(super) fn is_zero(bytes: &[u8]) -> bool {
     let (words, rest) = bytes.as_chunks::<16>();
     words.iter().all(|word| *word == [0; 16]) && rest.iter().all(|byte| *byte == 0)
 }
@@ -167,10 +167,15 @@ pub(super) fn read_touched(memory: &dyn Memory, range: Range<u64>, mut each: imp
         // A hole in a file may end in the middle of a word.
         let start = part.start - (part.start - range.start) % word;
         let end = part.end.saturating_add(word - 1).min(range.end);
-        for at in (start..end).step_by(PIECE as usize) {
-            let length = memory.read(at, &mut buffer[..(end - at).min(PIECE) as usize]);
-            unread += part.end.saturating_sub(at).min(PIECE).saturating_sub(length as u64);
+        let mut at = start;
+        while at < end {
+            let wanted = (end - at).min(PIECE);
+            let length = memory.read(at, &mut buffer[..wanted as usize]);
             each(at, &buffer[..length]);
+            let (stop, piece_end) = (at + length as u64, at + wanted);
+            // A guard page is a mapping of its own, and what follows it can be read.
+            at = memory.mapping_at(stop).map_or(piece_end, |mapping| mapping.end.min(piece_end));
+            unread += at.min(part.end).saturating_sub(stop);
         }
     }
     unread
