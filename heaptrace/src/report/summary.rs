@@ -190,7 +190,7 @@ fn why_empty(profile: &Profile) -> String {
     if capture.system_wide && profile.processes.is_empty() {
         "No matching process allocated during the trace. Check the name or the cgroup, or trace for longer."
     } else if capture.growth {
-        "The address space did not grow. Trace for longer, or use --track-free to look inside the heap."
+        "No call that grows the address space was seen. Trace for longer, or use --track-free to look inside the heap."
     } else if capture.min_size.is_some() || capture.max_size.is_some() {
         "No allocation of the chosen sizes was seen. Widen --min-size and --max-size, or trace for longer."
     } else if capture.sampling.is_some() {
