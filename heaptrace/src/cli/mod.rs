@@ -79,16 +79,24 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
+    let cli = Cli::parse();
+    let to_keep_output = match cli.command {
+        None
+        | Some(
+            Command::Report(_) | Command::Objects(_) | Command::Background(background::Command::Dump(_)),
+        ) => "use -o FILE",
+        _ => "redirect it to a file",
+    };
+    match run(cli) {
         Ok(status) => status,
         Err(error) => {
             if let Some(usage) = error.downcast_ref::<clap::Error>() {
                 usage.exit();
             }
             if is_closed_pipe(&error) {
-                say(
-                    "heaptrace: the reader closed the pipe before the output ended; write to a file to keep it all",
-                );
+                say(&format!(
+                    "heaptrace: the reader closed the pipe before the output ended; {to_keep_output} to keep it all"
+                ));
                 return ExitCode::SUCCESS;
             }
             say(&format!("heaptrace: {error:#}"));
