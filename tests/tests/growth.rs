@@ -107,6 +107,8 @@ fn an_allocator_trace_names_the_growth_that_it_cannot_explain() -> Result<()> {
     let trace = Trace::attach(target.pid(), &["--track-free"])?;
     Books::after_work(&mut target)?;
     let report = trace.stop()?.success()?.stdout;
-    assert!(report.contains("explain 0% of the growth of 64.") && report.contains("--growth"), "{report}");
+    // The kernel may drop or add some pages of files meanwhile.
+    let stated = |mib| report.contains(&format!("explain 0% of the growth of {mib}."));
+    assert!((stated(63) || stated(64)) && report.contains("--growth"), "{report}");
     Ok(())
 }
