@@ -8,6 +8,7 @@ mod huge_pages;
 pub mod ledger;
 pub mod memory;
 mod pace;
+mod prefetch;
 mod probe;
 pub mod profile;
 mod ptmalloc;

@@ -87,3 +87,18 @@ pub(super) fn each_word(machine: crate::memory::Machine, bytes: &[u8], mut each:
         (_, true) => all(bytes, |word| u32::from_be_bytes(word).into(), &mut each),
     }
 }
+
+/// Calls `each` with the index and value of the chosen values. Choosing 64 at a time leaves no branch to
+/// mispredict, and no store whose address waits for the choice.
+#[inline(always)]
+pub(super) fn each_chosen(values: &[u64], is_chosen: impl Fn(u64) -> bool, mut each: impl FnMut(usize, u64)) {
+    for (number, values) in values.chunks(64).enumerate() {
+        let mut chosen =
+            values.iter().rev().fold(0u64, |bits, value| bits * 2 + u64::from(is_chosen(*value)));
+        while chosen != 0 {
+            let index = chosen.trailing_zeros() as usize;
+            each(number * 64 + index, values[index]);
+            chosen &= chosen - 1;
+        }
+    }
+}

@@ -5,6 +5,8 @@
 //! 54 bytes a block, and grows one shard at a time, so that growing needs neither a pause nor a
 //! second copy.
 
+use crate::prefetch::prefetch;
+
 use crate::huge_pages::prefer_huge_pages;
 
 /// When a block was made is kept to the millisecond, in the bits that its size leaves free.
@@ -160,19 +162,5 @@ impl Shard {
         for &(address, block) in old.iter().filter(|(address, _)| *address != 0) {
             self.slots[self.find(hash(address), address)] = (address, block);
         }
-    }
-}
-
-#[inline]
-fn prefetch(_address: *const i8) {
-    // SAFETY: a prefetch is a hint, and is harmless at any address.
-    #[cfg(target_arch = "x86_64")]
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address);
-    }
-    // SAFETY: likewise.
-    #[cfg(target_arch = "aarch64")]
-    unsafe {
-        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
 }

@@ -1,5 +1,6 @@
 //! Read-only access to a target's memory, whether it is a live process or a core file.
 
+mod buffer;
 pub mod core;
 mod live;
 mod machine;
@@ -13,6 +14,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 
+pub(crate) use buffer::Buffer;
 pub(crate) use live::Hold;
 pub use live::{Held, Live};
 pub use machine::{Cpu, Machine, Thread};

@@ -3,7 +3,9 @@
 use std::sync::{LazyLock, Mutex};
 use std::time::Instant;
 
-use crate::memory::{Machine, Memory};
+use crate::huge_pages::prefer_huge_pages;
+use crate::memory::{Buffer, Machine, Memory};
+use crate::prefetch::prefetch;
 
 const PAGE: u64 = 4096;
 const LARGEST_WINDOW: usize = 256 << 10;
@@ -14,6 +16,8 @@ const MOST_PIECES: usize = 1024;
 const HEADERS_PER_THREAD: usize = 2048;
 /// How many headers a thread takes at a time.
 const SHARE: usize = 1024;
+/// How many steps ahead of a walk its headers are fetched into the cache.
+const AHEAD: usize = 16;
 
 static PROCESSORS: LazyLock<usize> =
     LazyLock::new(|| std::thread::available_parallelism().map_or(1, |count| count.get().min(8)));
@@ -24,14 +28,14 @@ pub(super) struct Window<'a> {
     machine: Machine,
     start: u64,
     length: usize,
-    bytes: Vec<u8>,
+    bytes: Buffer,
     largest: usize,
     reads: u64,
 }
 
 impl<'a> Window<'a> {
     pub fn new(memory: &'a dyn Memory) -> Self {
-        let (machine, bytes) = (memory.machine(), Vec::new());
+        let (machine, bytes) = (memory.machine(), Buffer::default());
         Self { memory, machine, start: 0, length: 0, bytes, largest: LARGEST_WINDOW, reads: 0 }
     }
 
@@ -41,7 +45,7 @@ impl<'a> Window<'a> {
         if address.wrapping_sub(self.start) > self.length.saturating_sub(size) as u64 || self.length < size {
             self.move_to(address, size);
         }
-        decode(self.machine, self.bytes[..self.length].get((address - self.start) as usize..)?)
+        decode(self.machine, self.bytes.filled(self.length).get((address - self.start) as usize..)?)
     }
 
     #[cold]
@@ -51,8 +55,7 @@ impl<'a> Window<'a> {
         self.start = address - address % PAGE;
         let needed = ((address % PAGE) as usize + size).next_multiple_of(PAGE as usize);
         let wanted = needed.max(ahead);
-        self.bytes.resize(self.bytes.len().max(wanted), 0);
-        self.length = self.memory.read(self.start, &mut self.bytes[..wanted]);
+        self.length = self.memory.read(self.start, self.bytes.room(self.start, wanted));
         self.reads += 1;
     }
 }
@@ -94,7 +97,9 @@ impl Expected {
         }
         LazyLock::force(&PROCESSORS);
         // Not zeros, so that the pages are in place before the target is stopped.
-        let headers = vec![[0, 1, 1]; sorted.len()];
+        let mut headers = Vec::with_capacity(sorted.len());
+        prefer_huge_pages(&mut headers);
+        headers.resize(sorted.len(), [0, 1, 1]);
         Self { order, sorted, headers }
     }
 
@@ -187,6 +192,10 @@ impl<'a> Headers<'a> {
     #[inline]
     pub fn get(&mut self, chunk: u64) -> Option<Header> {
         if let Some(expected) = self.expected {
+            if let Some(&(_, rank)) = expected.order.get(self.step + AHEAD) {
+                prefetch(&expected.headers[rank][0]);
+                prefetch(&expected.headers[rank][2]);
+            }
             let place = match expected.order.get(self.step) {
                 Some(&(address, rank)) if address == chunk => Some((rank, self.step)),
                 _ => {

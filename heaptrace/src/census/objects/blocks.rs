@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::graph::{Edge, MOST_BLOCKS};
 use crate::huge_pages::prefer_huge_pages;
+use crate::prefetch::prefetch;
 
 /// A larger gap between two blocks starts a new span, so that no index covers it.
 const WIDEST_GAP: u64 = 1 << 20;
@@ -134,6 +135,16 @@ impl Blocks {
     #[inline]
     pub fn is_near(&self, address: u64) -> bool {
         self.span(address).is_some()
+    }
+
+    /// Starts to fetch what [`Blocks::find`] will need.
+    #[inline(always)]
+    pub fn prefetch(&self, address: u64) {
+        if let Some(span) = self.span(address) {
+            prefetch(
+                span.index.as_ptr().wrapping_add((((address - span.start) >> span.shift) / 32) as usize),
+            );
+        }
     }
 
     #[inline(always)]

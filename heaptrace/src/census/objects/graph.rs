@@ -108,11 +108,11 @@ impl Lists {
         }
     }
 
-    /// Reads the start of a block's list, or any word if it has none, without a branch to mispredict.
+    /// Fetches the start of a block's list, or any word if it has none, without a branch to mispredict.
     #[inline(always)]
-    pub fn touch(&self, block: usize, node: Node) -> u32 {
+    pub fn prefetch(&self, block: usize, node: Node) {
         let start = (block / PART, (node[LINK] & !MORE) as usize);
         let (part, start) = std::hint::select_unpredictable(node[LINK] > NO_EDGE, start, (0, 0));
-        self.0[part].get(start).copied().unwrap_or(0)
+        crate::prefetch::prefetch(self.0[part].as_ptr().wrapping_add(start));
     }
 }

@@ -2,7 +2,6 @@
 //! path, so a mark costs no more than the tag that it replaces.
 
 use std::collections::VecDeque;
-use std::hint::black_box;
 use std::mem::discriminant;
 
 use foldhash::HashMap;
@@ -10,11 +9,14 @@ use foldhash::HashMap;
 use super::graph::{Edge, Lists, Node, TAG, is_leaf};
 use super::roots::Root;
 use crate::census::work::Progress;
+use crate::prefetch::prefetch;
 
 /// The tag holds a path, no longer a sighting.
 pub(super) const MARKED: u32 = 1 << 31;
 /// Blocks are visited this many at a time, so that their cache misses overlap.
 const BATCH: usize = 128;
+/// How far ahead in the queue lists of edges are fetched.
+const AHEAD: usize = 16;
 const RECENT: usize = 1024;
 /// A longer chain keeps its first `KEPT` steps and its last.
 const LONGEST: u8 = 5;
@@ -125,7 +127,6 @@ struct Marks<'a> {
 
 impl Marks<'_> {
     fn flush(&mut self) {
-        black_box(self.pending.iter().fold(0, |any, (edge, _)| any | self.nodes[edge.block()][TAG]));
         for index in 0..self.pending.len() {
             let (edge, from) = self.pending[index];
             let tag = &mut self.nodes[edge.block()][TAG];
@@ -141,17 +142,20 @@ impl Marks<'_> {
                 let path = self.paths.extend(from & !MARKED, self.group_of[*tag as usize], self.reach);
                 *recent = ([from, *tag], MARKED | path);
             }
-            *tag = recent.1;
-            self.enqueue(edge.block());
+            let mark = recent.1;
+            self.set(edge.block(), mark);
         }
         self.pending.clear();
     }
 
     #[inline(always)]
-    fn enqueue(&mut self, block: usize) {
+    fn set(&mut self, block: usize, mark: u32) {
+        // A copy, since reading the whole node just after half of it was written would stall.
+        let mut node = self.nodes[block];
+        (node[TAG], self.nodes[block][TAG]) = (mark, mark);
         self.marked += 1;
-        if !is_leaf(self.nodes[block]) {
-            self.queue.push_back((block as u32, self.nodes[block]));
+        if !is_leaf(node) {
+            self.queue.push_back((block as u32, node));
         }
     }
 
@@ -163,8 +167,8 @@ impl Marks<'_> {
                 Some((same, mark)) if same == *tag => mark,
                 _ => MARKED | self.paths.begin(start, self.group_of[*tag as usize], self.reach),
             };
-            *last = Some((std::mem::replace(tag, mark), mark));
-            self.enqueue(block);
+            *last = Some((*tag, mark));
+            self.set(block, mark);
         }
     }
 }
@@ -186,6 +190,7 @@ impl Marker<'_> {
     #[inline(always)]
     fn expand(marks: &mut Marks, lists: &Lists, block: usize, node: Node) {
         lists.follow(block, node, |edge| {
+            prefetch(marks.nodes.as_ptr().wrapping_add(edge.block()));
             marks.pending.push((edge, node[TAG]));
             if marks.pending.len() == 4 * BATCH {
                 marks.flush();
@@ -197,14 +202,10 @@ impl Marker<'_> {
     fn drain(&mut self) {
         let Self { marks, lists, .. } = self;
         while !marks.queue.is_empty() {
-            let length = marks.queue.len().min(BATCH);
-            black_box(
-                marks
-                    .queue
-                    .range(..length)
-                    .fold(0, |any, (block, node)| any | lists.touch(*block as usize, *node)),
-            );
-            for _ in 0..length {
+            for _ in 0..BATCH {
+                if let Some(&(block, node)) = marks.queue.get(AHEAD) {
+                    lists.prefetch(block as usize, node);
+                }
                 let Some((block, node)) = marks.queue.pop_front() else { break };
                 Self::expand(marks, lists, block as usize, node);
             }

@@ -12,9 +12,9 @@ use super::graph::{Edge, ListWriter, Lists, Node, PART};
 use super::looks::{Looks, Sighting};
 use super::report::Kind;
 use crate::census::Names;
-use crate::census::work::{PIECE, Progress, each_word, lock, spread};
+use crate::census::work::{PIECE, Progress, each_chosen, each_word, lock, spread};
 use crate::huge_pages::prefer_huge_pages;
-use crate::memory::{Machine, Memory};
+use crate::memory::{Buffer, Machine, Memory};
 
 pub(super) struct Survey {
     pub nodes: Vec<Node>,
@@ -64,18 +64,27 @@ impl<'a> Sieve<'a> {
         Self { machine, blocks, candidates: Vec::new(), found: Vec::new() }
     }
 
-    /// Each pointer with its offset in `bytes`. Two short loops, the first without a branch, let the
-    /// processor wait for many cache misses at once.
+    /// Each pointer with its offset in `bytes`. Two short loops let the processor wait for many cache
+    /// misses at once.
     pub fn sift(&mut self, bytes: &[u8]) -> &[(u32, Edge)] {
+        const BATCH: usize = 512;
         let (Range { start, end }, word_size) = (self.blocks.extent(), self.machine.word_size);
-        self.candidates.resize(self.candidates.len().max(bytes.len() / word_size), (0, 0));
-        let (candidates, mut count) = (&mut self.candidates[..], 0);
-        each_word(self.machine, bytes, |index, word| {
-            candidates[count] = (word, index as u32);
-            count += usize::from(word.wrapping_sub(start) < end - start);
-        });
+        let mut batch = [0; BATCH];
+        self.candidates.clear();
+        for (number, bytes) in bytes.chunks(BATCH * word_size).enumerate() {
+            let words = &mut batch[..bytes.len() / word_size];
+            each_word(self.machine, bytes, |index, word| words[index] = word);
+            each_chosen(
+                words,
+                |word| word.wrapping_sub(start) < end - start,
+                |index, word| {
+                    self.blocks.prefetch(word);
+                    self.candidates.push((word, (number * BATCH + index) as u32));
+                },
+            );
+        }
         self.found.clear();
-        for &(word, index) in &candidates[..count] {
+        for &(word, index) in &self.candidates {
             if let Some(edge) = self.blocks.find(word) {
                 self.found.push((index * word_size as u32, edge));
             }
@@ -89,14 +98,14 @@ struct Reader<'a> {
     blocks: &'a Blocks,
     sieve: Sieve<'a>,
     ranges: Vec<Range<u64>>,
-    buffer: Vec<u8>,
+    buffer: Buffer,
     lists: ListWriter,
     unread: u64,
 }
 
 impl<'a> Reader<'a> {
     fn new(memory: &'a dyn Memory, blocks: &'a Blocks) -> Self {
-        let (sieve, buffer) = (Sieve::new(memory.machine(), blocks), vec![0; PIECE as usize]);
+        let (sieve, buffer) = (Sieve::new(memory.machine(), blocks), Buffer::default());
         Self { memory, blocks, sieve, ranges: Vec::new(), buffer, lists: ListWriter::default(), unread: 0 }
     }
 
@@ -110,8 +119,8 @@ impl<'a> Reader<'a> {
             let fitting = rest.partition_point(|block| block.end - start <= PIECE);
             // Only the first page of a larger block is sure to have been touched.
             let wanted = rest[..fitting].last().map_or(256, |last| last.end - start);
-            let length = self.memory.read(start, &mut self.buffer[..wanted as usize]);
-            let (bytes, end) = (&self.buffer[..length], start + length as u64);
+            let length = self.memory.read(start, self.buffer.room(start, wanted as usize));
+            let (bytes, end) = (self.buffer.filled(length), start + length as u64);
             let mut pointers = self.sieve.sift(bytes);
             for block in &rest[..rest.partition_point(|block| block.end <= end).max(1)] {
                 let (number, held) =
@@ -161,7 +170,7 @@ pub(super) fn is_zero(bytes: &[u8]) -> bool {
 /// many of those bytes could not be read.
 pub(super) fn read_touched(memory: &dyn Memory, range: Range<u64>, mut each: impl FnMut(u64, &[u8])) -> u64 {
     let word = memory.machine().word_size as u64;
-    let mut buffer = vec![0; (range.end - range.start).min(PIECE) as usize];
+    let mut buffer = Buffer::default();
     let mut unread = 0;
     for part in memory.touched(range.clone()) {
         // A hole in a file may end in the middle of a word.
@@ -170,8 +179,8 @@ pub(super) fn read_touched(memory: &dyn Memory, range: Range<u64>, mut each: imp
         let mut at = start;
         while at < end {
             let wanted = (end - at).min(PIECE);
-            let length = memory.read(at, &mut buffer[..wanted as usize]);
-            each(at, &buffer[..length]);
+            let length = memory.read(at, buffer.room(at, wanted as usize));
+            each(at, buffer.filled(length));
             let (stop, piece_end) = (at + length as u64, at + wanted);
             // A guard page is a mapping of its own, and what follows it can be read.
             at = memory.mapping_at(stop).map_or(piece_end, |mapping| mapping.end.min(piece_end));

@@ -11,6 +11,7 @@ use self::source::Values;
 pub use self::source::{Member, Window, Words};
 use super::Progress;
 use super::work::each_word;
+use crate::memory::Buffer;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Ranking {
@@ -51,7 +52,7 @@ impl Words<'_> {
         size: usize,
         progress: &Progress,
     ) -> Result<Vec<Place>> {
-        let (mut addresses, mut buffer, step) = (Vec::new(), Vec::new(), self.word_size());
+        let (mut addresses, mut buffer, step) = (Vec::new(), Buffer::default(), self.word_size());
         progress.begin("searching", self.pieces.len() as u64);
         for piece in &self.pieces {
             each_word(self.machine, self.read(*piece, usize::MAX, &mut buffer)?, |index, found| {

@@ -14,17 +14,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 use foldhash::HashMap;
 
-use super::source::Values;
-use crate::census::work::{Progress, lock, spread};
+use super::source::{BATCH, Values};
+use crate::census::work::{Progress, each_chosen, lock, spread};
+use crate::huge_pages::prefer_huge_pages;
+use crate::memory::Buffer;
+use crate::prefetch::prefetch;
 
 const FAVOURITE_BITS: u32 = 12;
 const FAVOURITES: usize = 1 << FAVOURITE_BITS;
 const BUCKET_BITS: u32 = 16;
 const BUCKETS: usize = 1 << BUCKET_BITS;
 /// How many values a thread holds back for each bin, so that it seldom takes the bin's lock.
-const STAGED: usize = 64;
+const STAGED: usize = 256;
 /// Each thread has about 2 MiB of tables, and this many already saturate the memory bus.
-const MOST_THREADS: usize = 128;
+const MOST_THREADS: usize = 64;
 
 #[derive(Clone, Copy)]
 pub(super) struct Budget {
@@ -38,7 +41,7 @@ pub(super) struct Budget {
 
 impl Default for Budget {
     fn default() -> Self {
-        Self { pass: 72 << 20, bin: 128 << 10, sample: 512 }
+        Self { pass: 96 << 20, bin: 256 << 10, sample: 512 }
     }
 }
 
@@ -86,29 +89,31 @@ impl Hash {
     }
 }
 
-/// The values of some buckets. Those beyond its capacity are repeats, and go into `counted`.
-#[derive(Default)]
-struct Bin {
-    values: Vec<u64>,
+/// The values of some buckets. Those beyond its room are repeats, and go into `counted`.
+struct Bin<'a> {
+    room: &'a mut [u64],
+    used: usize,
     counted: HashMap<u64, u64>,
 }
 
-impl Bin {
+impl Bin<'_> {
     fn add(&mut self, values: &[u64]) {
-        if self.values.len() + values.len() > self.values.capacity() {
-            self.fold();
+        for values in values.chunks(self.room.len()) {
+            if self.used + values.len() > self.room.len() {
+                self.fold();
+            }
+            self.room[self.used..][..values.len()].copy_from_slice(values);
+            self.used += values.len();
         }
-        self.values.extend_from_slice(values);
     }
 
     fn fold(&mut self) {
-        for run in self.values.chunk_by(|a, b| a == b) {
+        for run in self.room[..std::mem::take(&mut self.used)].chunk_by(|a, b| a == b) {
             *self.counted.entry(run[0]).or_default() += run.len() as u64;
         }
-        self.values.clear();
     }
 
-    /// Offers every value that could win, and leaves the bin empty.
+    /// Offers every value that could win.
     fn settle(&mut self, hash: Hash, filter: &mut Vec<u8>, best: &Mutex<Best>) {
         if !self.counted.is_empty() {
             self.fold();
@@ -117,42 +122,44 @@ impl Bin {
             return;
         }
         let bar = lock(best).bar();
-        let kept = sift(&mut self.values, hash, filter, bar);
-        self.values.truncate(kept);
-        self.values.sort_unstable();
+        // Two small filters leave fewer than one large one, and each stays in the cache.
+        let kept = sift(&self.room[..self.used], hash, filter, bar);
+        let mut kept = sift(&kept, Hash(hash.0.rotate_left(32) | 1), filter, bar);
+        kept.sort_unstable();
         let mut best = lock(best);
-        self.values.chunk_by(|a, b| a == b).for_each(|run| best.offer(run[0], run.len() as u64));
-        self.values.clear();
+        kept.chunk_by(|a, b| a == b).for_each(|run| best.offer(run[0], run.len() as u64));
     }
 }
 
-/// Moves the values that could pass `bar` to the front, and returns their number. Counting by a finer
-/// hash, in two bits a cell, spares the sort nearly all the values that occur once.
+/// The values that could pass `bar`. Counting by a finer hash, in two bits a cell,
+/// spares the sort nearly all the values that occur once.
 #[inline(never)]
-fn sift(values: &mut [u64], hash: Hash, filter: &mut Vec<u8>, bar: (Reverse<u64>, u64)) -> usize {
-    const CELL_BITS: u32 = 21;
+fn sift(values: &[u64], hash: Hash, filter: &mut Vec<u8>, bar: (Reverse<u64>, u64)) -> Vec<u64> {
+    const CELL_BITS: u32 = 20;
     filter.clear();
     filter.resize((values.len() * 4).next_power_of_two().min(1 << CELL_BITS >> 2), 0);
     let (mask, filter) = (filter.len() - 1, &mut filter[..]);
-    let cell = |value: u64| {
-        let cell = (hash.of(value) >> (64 - BUCKET_BITS - CELL_BITS)) as usize;
-        (cell >> 2 & mask, cell % 4 * 2)
-    };
+    let cell = |value: u64| (hash.of(value) >> (64 - BUCKET_BITS - CELL_BITS)) as usize;
+    let place = |cell: usize| (cell >> 2 & mask, cell % 4 * 2);
     // The low bit says "seen", the high one "seen again".
-    for (byte, shift) in values.iter().map(|value| cell(*value)) {
-        filter[byte] |= 1 << shift | (filter[byte] & 1 << shift) << 1;
+    let mut cells = [0; BATCH];
+    for values in values.chunks(BATCH) {
+        cells.iter_mut().zip(values).for_each(|(slot, value)| *slot = cell(*value) as u32);
+        for (byte, shift) in cells[..values.len()].iter().map(|cell| place(*cell as usize)) {
+            filter[byte] |= 1 << shift | (filter[byte] & 1 << shift) << 1;
+        }
     }
     let lowest_single = match bar {
-        (Reverse(0), _) => return values.len(),
+        (Reverse(0), _) => return values.to_vec(),
         (Reverse(1), last) => last,
         _ => 0,
     };
-    let mut kept = 0;
-    for index in 0..values.len() {
-        let (value, (byte, shift)) = (values[index], cell(values[index]));
-        values[kept] = value;
-        kept += usize::from((filter[byte] & 2 << shift != 0) | (value < lowest_single));
-    }
+    let mut kept = Vec::new();
+    let could_pass = |value| {
+        let (byte, shift) = place(cell(value));
+        (filter[byte] & 2 << shift != 0) | (value < lowest_single)
+    };
+    each_chosen(values, could_pass, |_, value| kept.push(value));
     kept
 }
 
@@ -189,7 +196,7 @@ pub(super) fn rank(
     waiting.sort_unstable_by_key(|bucket| totals[*bucket]);
     // Any bucket's distinct values fit a bin several times over.
     let capacity = budget.bin.max((4 * totals.iter().sum::<u64>() / BUCKETS as u64) as usize);
-    let (best, mut bins) = (Mutex::new(best), Vec::<Mutex<Bin>>::new());
+    let (best, mut store) = (Mutex::new(best), Vec::new());
     for pass in 2.. {
         let Reverse(least) = lock(&best).bar().0;
         waiting.retain(|bucket| totals[*bucket] >= least);
@@ -197,8 +204,7 @@ pub(super) fn rank(
             break;
         }
         let (routes, loads) = plan(&mut waiting, totals, capacity, budget.pass);
-        bins.resize_with(loads.len(), Default::default);
-        bins.iter().zip(loads).for_each(|(bin, load)| lock(bin).values.reserve_exact(load.min(capacity)));
+        let bins = make_bins(&mut store, &loads, capacity);
         progress.begin(format!("counting rarer words, pass {pass}"), values.words.pieces.len() as u64);
         race.gather(&routes, &bins)?;
         spread(bins.len(), MOST_THREADS, Vec::new, |filter, index| {
@@ -209,6 +215,20 @@ pub(super) fn rank(
     values.unreadable.store(unreadable, Relaxed);
     let ranked = std::mem::take(&mut lock(&best).heap).into_sorted_vec();
     Ok((ranked.into_iter().map(|(Reverse(count), value)| (value, count)).collect(), total))
+}
+
+/// Divides `store`, which serves every pass.
+fn make_bins<'a>(store: &'a mut Vec<u64>, loads: &[usize], capacity: usize) -> Vec<Mutex<Bin<'a>>> {
+    let rooms = loads.iter().map(|load| capacity.min(*load));
+    if rooms.clone().sum::<usize>() > store.len() {
+        // The old one goes first, so that the two are never held at once.
+        *store = Vec::new();
+        *store = vec![0; rooms.clone().sum()];
+        prefer_huge_pages(store);
+    }
+    let mut rest = &mut store[..];
+    let bin = |room| Mutex::new(Bin { room, used: 0, counted: HashMap::default() });
+    rooms.filter_map(|room| rest.split_off_mut(..room)).map(bin).collect()
 }
 
 /// Takes the fullest buckets that one pass has room for. Returns each bucket's bin, counted from 1,
@@ -235,7 +255,7 @@ fn plan(waiting: &mut Vec<usize>, totals: &[u64], capacity: usize, room: usize) 
 impl Race<'_> {
     fn pick_favourites(&mut self, sample: usize) -> Result<()> {
         let pieces = self.values.words.pieces.len();
-        let (mut seen, mut buffer) = (HashMap::<u64, u32>::default(), Vec::new());
+        let (mut seen, mut buffer) = (HashMap::<u64, u32>::default(), Buffer::default());
         for piece in (0..pieces).step_by(pieces / 2048 + 1) {
             let most = sample * (256 / pieces).max(1);
             self.values.visit(piece, most, &mut buffer, |value| *seen.entry(value).or_default() += 1)?;
@@ -254,7 +274,7 @@ impl Race<'_> {
     fn count(&self) -> Result<Vec<u64>> {
         let (hash, favourites, pieces) = (self.hash, &*self.favourites, self.values.words.pieces.len());
         self.progress.begin("counting words", pieces as u64);
-        let new_state = || (vec![0u64; FAVOURITES + BUCKETS], Vec::new());
+        let new_state = || (vec![0u64; FAVOURITES + BUCKETS], Buffer::default());
         let states = spread(pieces, MOST_THREADS, new_state, |(counts, buffer), piece| {
             self.progress.advance(1);
             let counts = &mut counts[..FAVOURITES + BUCKETS];
@@ -269,7 +289,7 @@ impl Race<'_> {
     /// Puts the values of the routed buckets into their bins.
     fn gather(&self, routes: &[u16], bins: &[Mutex<Bin>]) -> Result<()> {
         let pieces = self.values.words.pieces.len();
-        let new_state = || (Stage::new(self.hash, routes, bins.len()), Vec::new());
+        let new_state = || (Stage::new(self.hash, routes, bins.len()), Buffer::default());
         let states = spread(pieces, MOST_THREADS, new_state, |(stage, buffer), piece| {
             self.progress.advance(1);
             self.values.visit_batches(piece, buffer, |values| stage.take(values, &self.favourites, bins))
@@ -291,6 +311,8 @@ struct Stage<'a> {
     routed: Box<[u64; BUCKETS / 64]>,
     values: Vec<[u64; STAGED]>,
     held: Vec<u8>,
+    /// The routed values of one batch, and their routes.
+    chosen: ([u64; BATCH], [u16; BATCH]),
 }
 
 impl<'a> Stage<'a> {
@@ -298,24 +320,35 @@ impl<'a> Stage<'a> {
         let bits =
             |routes: &[u16]| routes.iter().rev().fold(0, |bits, route| bits << 1 | u64::from(*route != 0));
         let routed = Box::new(std::array::from_fn(|index| bits(&routes[index * 64..][..64])));
-        Self { hash, routes, routed, values: vec![[0; STAGED]; bins], held: vec![0; bins] }
+        Self {
+            hash,
+            routes,
+            routed,
+            values: vec![[0; STAGED]; bins],
+            held: vec![0; bins],
+            chosen: ([0; BATCH], [0; BATCH]),
+        }
     }
 
     #[inline(never)]
-    fn take(&mut self, values: &mut [u64], favourites: &[u64; FAVOURITES], bins: &[Mutex<Bin>]) {
+    fn take(&mut self, values: &[u64], favourites: &[u64; FAVOURITES], bins: &[Mutex<Bin>]) {
         let (hash, routed, routes) = (self.hash, &*self.routed, &self.routes[..BUCKETS]);
-        // Without a branch, which would be mispredicted half of the time.
-        let mut kept = 0;
-        for index in 0..values.len() {
-            let (value, bucket) = (values[index], hash.bucket(values[index]));
-            values[kept] = value;
-            kept += (routed[bucket / 64] >> (bucket % 64) & 1) as usize;
+        let is_routed = |value| routed[hash.bucket(value) / 64] >> (hash.bucket(value) % 64) & 1 != 0;
+        let ((chosen, chosen_routes), mut count) = (&mut self.chosen, 0);
+        each_chosen(values, is_routed, |_, value| {
+            chosen[count % BATCH] = value;
+            count += 1;
+        });
+        // Separate loops, because a store whose address takes long to work out holds up the loads after it.
+        for (route, &value) in chosen_routes.iter_mut().zip(&chosen[..count]) {
+            *route = routes[hash.bucket(value)] * u16::from(favourites[hash.slot(value)] != value);
         }
         let (staged, held) = (&mut self.values[..], &mut self.held[..]);
-        for &value in values[..kept].iter().filter(|value| favourites[hash.slot(**value)] != **value) {
-            let bin = usize::from(routes[hash.bucket(value)]) - 1;
+        for (&value, route) in chosen[..count].iter().zip(&*chosen_routes).filter(|(_, route)| **route != 0) {
+            let bin = usize::from(*route) - 1;
             let place = usize::from(held[bin]) % STAGED;
             staged[bin][place] = value;
+            prefetch(&staged[bin][(place + 8) % STAGED]);
             held[bin] = ((place + 1) % STAGED) as u8;
             if place == STAGED - 1 {
                 lock(&bins[bin]).add(&staged[bin]);

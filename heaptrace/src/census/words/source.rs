@@ -5,9 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result};
 
-use crate::census::work::{PIECE, each_word};
+use crate::census::work::each_word;
 use crate::memory::core::{Core, Input};
-use crate::memory::{Cpu, Machine, Memory};
+use crate::memory::{Buffer, Cpu, Machine, Memory};
+
+/// How much is read at a time: little enough to leave the cache to the tables.
+const PIECE: u64 = 64 << 10;
+
+/// The most values that [`Values::visit_batches`] gives at a time.
+pub(super) const BATCH: usize = 512;
 
 /// What part of the file to read.
 #[derive(Clone, Copy, Debug, Default)]
@@ -110,9 +116,8 @@ impl<'a> Words<'a> {
     }
 
     /// Reads at most `most` bytes from the start of a piece.
-    pub(super) fn read<'b>(&self, piece: Piece, most: usize, buffer: &'b mut Vec<u8>) -> Result<&'b [u8]> {
-        buffer.resize(buffer.len().max(piece.length), 0);
-        let bytes = &mut buffer[..piece.length.min(most)];
+    pub(super) fn read<'b>(&self, piece: Piece, most: usize, buffer: &'b mut Buffer) -> Result<&'b [u8]> {
+        let bytes = buffer.room(piece.offset, piece.length.min(most));
         (self.input.read(piece.offset, bytes))
             .with_context(|| format!("cannot read {} at byte {}", self.input.path.display(), piece.offset))?;
         Ok(bytes)
@@ -149,7 +154,7 @@ impl Values<'_> {
         &self,
         piece: usize,
         most: usize,
-        buffer: &mut Vec<u8>,
+        buffer: &mut Buffer,
         mut each: impl FnMut(u64),
     ) -> Result<()> {
         let (words, piece) = (self.words, self.words.pieces[piece]);
@@ -169,20 +174,20 @@ impl Values<'_> {
         Ok(())
     }
 
-    /// Gives `each` all the values of a piece, a few at a time, to overwrite as it likes.
+    /// Gives `each` all the values of a piece, a few at a time.
     pub fn visit_batches(
         &self,
         piece: usize,
-        buffer: &mut Vec<u8>,
-        mut each: impl FnMut(&mut [u64]),
+        buffer: &mut Buffer,
+        mut each: impl FnMut(&[u64]),
     ) -> Result<()> {
         let (words, piece) = (self.words, self.words.pieces[piece]);
         let bytes = words.read(piece, usize::MAX, buffer)?;
         if let Some(member) = self.member {
-            each(&mut self.members(member, piece, bytes));
+            self.members(member, piece, bytes).chunks(BATCH).for_each(each);
             return Ok(());
         }
-        let mut batch = [0; 512];
+        let mut batch = [0; BATCH];
         for bytes in bytes.chunks(batch.len() * words.word_size()) {
             let batch = &mut batch[..bytes.len() / words.word_size()];
             each_word(words.machine, bytes, |index, word| batch[index] = word);
