@@ -122,6 +122,11 @@ impl Cookie {
     }
 
     #[inline(always)]
+    pub const fn has_return_probe(self) -> bool {
+        self.is(Role::Alloc) || self.has(Self::RETURNS)
+    }
+
+    #[inline(always)]
     pub const fn function(self) -> u8 {
         self.byte(1)
     }

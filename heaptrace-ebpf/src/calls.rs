@@ -26,9 +26,12 @@ pub fn allocator_call(context: *mut core::ffi::c_void) -> u32 {
     // (`check_max_stack_depth` in kernel/bpf/verifier.c). The array is empty, so this falls through.
     // SAFETY: there is no program to jump to.
     unsafe { NO_PROGRAMS.tail_call(&context, 0) };
-    let wants_return = dispatch(&context).is_some();
-    // In a session, one tells the kernel to leave the return address alone.
-    u32::from(config!(sessions) != 0 && !wants_return)
+    // SAFETY: the helper takes the program's context.
+    let cookie = Cookie(unsafe { bpf_get_attach_cookie(context.as_ptr()) });
+    let wants_return = dispatch(&context, cookie).is_some();
+    // In a session, one tells the kernel to leave the return address alone. In a plain link it would ask
+    // for the breakpoint's removal, which the kernel grants once the main thread has exited.
+    u32::from(config!(sessions) != 0 && cookie.has_return_probe() && !wants_return)
 }
 
 #[inline(always)]
@@ -39,9 +42,7 @@ fn register(context: &ProbeContext, index: usize) -> u64 {
 
 /// `Some` if a call is now pending on its return probe.
 #[inline(always)]
-fn dispatch(context: &ProbeContext) -> Option<()> {
-    // SAFETY: the helper takes the program's context.
-    let cookie = Cookie(unsafe { bpf_get_attach_cookie(context.as_ptr()) });
+fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
     if cookie.is(Role::Idle) {
         return cookie.has(Cookie::RETURNS).then_some(());
     }

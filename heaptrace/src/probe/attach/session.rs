@@ -11,7 +11,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result};
 use aya_obj::generated::bpf_cmd;
-use heaptrace_common::probe::{Cookie, Role};
+use heaptrace_common::probe::Role;
 
 use super::Reach;
 use crate::probe::Probe;
@@ -34,9 +34,8 @@ impl Linker {
     }
 
     pub fn attach(&self, module: &Module, probes: &[Probe], reach: Reach<'_>) -> Result<Vec<OwnedFd>> {
-        let (returning, mut others): (Vec<_>, Vec<_>) = probes
-            .iter()
-            .partition(|probe| probe.cookie.is(Role::Alloc) || probe.cookie.has(Cookie::RETURNS));
+        let (returning, mut others): (Vec<_>, Vec<_>) =
+            probes.iter().partition(|probe| probe.cookie.has_return_probe());
         // Exits first, so that no call is left pending.
         others.sort_by_key(|probe| !probe.cookie.is(Role::Exit));
         let mut links = link(&self.plain, UPROBE_MULTI, module, &others, reach)?;
