@@ -20,6 +20,7 @@ use super::Probe;
 use super::host::Kernel;
 use super::programs::Programs;
 use crate::target::module::Module;
+use crate::target::process;
 pub use tracefs::{Tracefs, keep_apart};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -116,9 +117,14 @@ impl Attacher {
     /// by that thread whether they are still wanted, whenever a library is mapped or anyone detaches.
     pub fn hold(&self, module: &Module, probes: &[Probe], pid: u32) -> Result<Attachment> {
         let tracefs = Arc::new(Tracefs::open()?);
-        let events =
-            probes.iter().map(|probe| tracefs.define(module, probe.offset, false, Reach::Processes(&[pid])));
-        Ok(Attachment { links: Vec::new(), events: events.collect::<Result<_>>()? })
+        // An anchor on the dead thread fails, and the kernel judges as it undoes that, so a live one goes first.
+        // A thread that called `exec` has taken over the main one's id.
+        let survivor = process::threads(pid).into_iter().find(|tid| *tid != pid).unwrap_or(pid);
+        let hold = |probe: &Probe| {
+            let mut event = tracefs.define(module, probe.offset, false, Reach::Thread(survivor))?;
+            event.anchor(Reach::Processes(&[pid])).map(|()| event)
+        };
+        Ok(Attachment { links: Vec::new(), events: probes.iter().map(hold).collect::<Result<_>>()? })
     }
 
     /// Dropping the result clears a session's breakpoints out of children that copied them in `fork`.
