@@ -98,10 +98,12 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         if let Some((interval, interrupts)) = watch {
             let mut due = begun;
             let mut next = || {
+                // However slow the first reading was, a watch needs a second.
+                let is_second = due == begun;
                 // A slow reading must not keep the process stopped most of the time.
                 due = (due + interval).max(Instant::now() + interval / 2);
                 let in_time = args.duration.is_none_or(|duration| due <= begun + duration + interval / 2);
-                (in_time && !interrupts.wait_until(due)).then(|| begun.elapsed())
+                ((in_time || is_second) && !interrupts.wait_until(due)).then(|| begun.elapsed())
             };
             args.watch(&mut live, options, &first, &mut next, &mut out)?;
         }

@@ -50,7 +50,8 @@ fn written_pages_of_a_private_file_mapping_are_anonymous() -> Result<()> {
     let mut target = Target::new(&["mix 100 1", "copy-on-write 20000000"])?;
     let reading = target.agreed()?;
     assert_near(number(&reading["resident"]["anonymous_bytes"]), 20_000_000, &reading);
-    assert_near(number(&reading["resident"]["file_bytes"]), target.0.memory("RssFile")?, &reading);
+    let files = target.0.memory("RssFile")? + target.0.memory("RssShmem")?;
+    assert_near(number(&reading["resident"]["file_bytes"]), files, &reading);
     assert_eq!(reading["verdict"]["part"], "anonymous");
     Ok(())
 }
@@ -75,7 +76,7 @@ fn a_small_growth_is_not_called_none() -> Result<()> {
     watch.signal(libc::SIGINT)?;
     assert_contains(&watch.finish()?.success()?.stdout, "too little to judge");
     let short = target.arenas(&["--interval=1h", "--duration=50ms"])?.success()?;
-    assert_contains(&short.stdout, "did not grow");
+    assert_eq!(short.stdout.matches("Verdict").count(), 2, "{}", short.stdout);
     Ok(())
 }
 
