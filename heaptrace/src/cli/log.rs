@@ -113,13 +113,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             Writer::new(file, format, is_launched).run(&queue)
         });
         let logged = log(&tracer, &mut signals, args.duration, async { writing.await? }).await;
-        let closed = tracer.close().await;
-        if signals.command_is_running() {
-            say("The log is over; waiting for the command to end.");
-        }
-        let status = signals.command_status().await;
-        logged.and(closed)?;
-        Ok(ExitCode::from(status.unwrap_or(u8::from(!tracer.rejected().is_empty()))))
+        super::conclude("log", logged, &tracer, &mut signals).await
     });
     // The writer may be stuck on its reader.
     runtime.shutdown_background();

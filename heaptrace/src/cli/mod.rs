@@ -139,6 +139,22 @@ fn serve(
         .map(Some)
 }
 
+/// Waits for the probes to go and for a launched command to end, even if the output failed.
+async fn conclude(
+    what: &str,
+    written: Result<()>,
+    tracer: &Tracer,
+    signals: &mut signals::Signals,
+) -> Result<ExitCode> {
+    let closed = tracer.close().await;
+    if signals.command_is_running() {
+        say(&format!("The {what} is over; waiting for the command to end."));
+    }
+    let status = signals.command_status().await;
+    written.and(closed)?;
+    Ok(ExitCode::from(status.unwrap_or(u8::from(!tracer.rejected().is_empty()))))
+}
+
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
     causes.any(|cause| cause.kind() == std::io::ErrorKind::BrokenPipe)

@@ -55,13 +55,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let server = super::serve(listener, &tracer, &args.report)?;
         let reported = trace(&args, &tracer, &scope, start, &mut signals, output).await;
         drop(server);
-        let closed = tracer.close().await;
-        if signals.command_is_running() {
-            say("The trace is over; waiting for the command to end.");
-        }
-        let status = signals.command_status().await;
-        reported.and(closed)?;
-        Ok(ExitCode::from(status.unwrap_or(u8::from(!tracer.rejected().is_empty()))))
+        super::conclude("trace", reported, &tracer, &mut signals).await
     });
     // The report may be stuck on its reader.
     runtime.shutdown_background();

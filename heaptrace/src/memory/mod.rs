@@ -46,12 +46,6 @@ pub trait Memory: Sync {
         None
     }
 
-    /// Lends bytes without a copy where that is possible, from `address` to the end of the piece
-    /// that holds it. `None` only means that [`Memory::read`] must be used.
-    fn borrow(&self, _address: u64) -> Option<&[u8]> {
-        None
-    }
-
     /// The parts of `range`, in order, that may hold anything but zeros. Reading only these saves
     /// time, and keeps a live process from mapping pages that it never used.
     fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {

@@ -69,9 +69,11 @@ impl Profile {
                 duration(base_length)
             ));
         }
-        let (shared, earlier) = (now.builds_shared_with(base), base.builds());
+        let earlier = base.builds();
         let stem = |module: &str| module.replace(|letter: char| letter.is_ascii_digit() || letter == '.', "");
-        for (_, module) in now.builds().into_iter().filter(|(build, _)| !shared.contains(build)) {
+        for (_, module) in
+            now.builds().into_iter().filter(|(build, _)| earlier.iter().all(|(other, _)| other != build))
+        {
             if earlier.iter().any(|(_, other)| stem(other) == stem(module)) {
                 note(&format!(
                     "{module} is another build than in the base, so its frames are matched by function alone, \
