@@ -9,6 +9,7 @@ pub mod drain;
 mod functions;
 pub mod host;
 mod placement;
+mod plan;
 pub mod programs;
 mod ring;
 pub mod sideband;
