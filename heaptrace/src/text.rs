@@ -1,6 +1,12 @@
 //! Makes text that a target controls safe to show.
 
 use std::borrow::Cow;
+use std::io::Write;
+
+/// Writes one line to stderr, with control characters spelled out. A closed stderr is no error.
+pub fn say(line: &str) {
+    let _ = std::io::stderr().write_all(format!("{}\n", printable(line)).as_bytes());
+}
 
 /// Spells out control characters, so that a name can neither drive a terminal nor start a line.
 pub fn printable(text: &str) -> Cow<'_, str> {

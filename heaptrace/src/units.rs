@@ -24,22 +24,38 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     Ok(bytes.round() as u64)
 }
 
-/// Reads `30`, `30s`, `250ms`, `5m`, `2h` or `1d`. A bare number is seconds.
+/// Reads `30`, `30s`, `250ms`, `5m`, `2h`, `1d` or a sum such as `1h30m`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     /// Beyond this, adding the time to a clock could overflow.
     const LONGEST: Duration = Duration::from_secs(100 * 365 * 86_400);
-    let wrong = || format!("`{text}` is not a time; write it as 30, 30s or 5m");
-    let (number, unit) = split_unit(text);
-    let scale = match unit.as_str() {
-        "ms" => 0.001,
-        "" | "s" | "sec" => 1.0,
-        "m" | "min" => 60.0,
-        "h" => 3600.0,
-        "d" => 86_400.0,
-        _ => return Err(wrong()),
-    };
-    let seconds = number.parse::<f64>().map_err(|_| wrong())? * scale;
-    Duration::try_from_secs_f64(seconds).ok().filter(|time| *time <= LONGEST).ok_or_else(wrong)
+    let wrong = || format!("`{text}` is not a time; write it as 30, 30s, 5m or 1h30m");
+    let (mut rest, mut seconds, mut last_scale) = (text.trim().to_owned(), 0.0, f64::INFINITY);
+    loop {
+        let (number, after) = split_unit(&rest);
+        let (unit, after) =
+            after.split_at(after.find(|c: char| !c.is_ascii_alphabetic()).unwrap_or(after.len()));
+        let scale = match unit {
+            // The 30 of `1h30` could be minutes or seconds.
+            "" if last_scale.is_infinite() && after.is_empty() => 1.0,
+            "ms" => 0.001,
+            "s" | "sec" => 1.0,
+            "m" | "min" => 60.0,
+            "h" => 3600.0,
+            "d" => 86_400.0,
+            _ => return Err(wrong()),
+        };
+        if scale >= last_scale {
+            return Err(wrong());
+        }
+        seconds += number.parse::<f64>().map_err(|_| wrong())? * scale;
+        if after.is_empty() {
+            return Duration::try_from_secs_f64(seconds)
+                .ok()
+                .filter(|time| *time <= LONGEST)
+                .ok_or_else(wrong);
+        }
+        (rest, last_scale) = (after.to_owned(), scale);
+    }
 }
 
 /// Like [`parse_duration`], but refuses zero.
@@ -112,6 +128,14 @@ mod tests {
     fn times() {
         for (text, ms) in [("30", 30_000), ("0.5s", 500), ("250ms", 250), ("5m", 300_000)] {
             assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)));
+        }
+        for (text, ms) in
+            [("1h30m", 5_400_000), ("1d 2H 3min", 93_780_000), ("3m05s", 185_000), ("1s500ms", 1500)]
+        {
+            assert_eq!(parse_duration(text), Ok(Duration::from_millis(ms)));
+        }
+        for text in ["1h30", "30m1h", "5m5m", "1hm", "1 2", "1h-5m", "1:30", "1hé"] {
+            assert!(parse_duration(text).is_err(), "{text}");
         }
         for text in ["", "-1", "5x", "1.2.3", "nan", "99999999999999d", "0"] {
             assert!(parse_period(text).is_err(), "{text}");

@@ -65,6 +65,26 @@ fn no_such_pid() -> Result<()> {
 }
 
 #[test]
+fn pids_are_taken_as_pidof_and_pgrep_print_them() -> Result<()> {
+    let targets = [start(PROGRAM, &["exit"])?, start(PROGRAM, &["exit"])?];
+    let [first, second] = targets.each_ref().map(|target| target.pid().to_string());
+    for pids in [vec![first.clone(), second.clone()], vec![format!("{first}\n{second}")]] {
+        let options = ["--duration", "0m1ms", "--format", "json"];
+        let profile = run(heaptrace()?.arg("-p").args(&pids).args(options))?.success()?.json()?;
+        assert_eq!(profile["processes"].as_array().map(Vec::len), Some(2), "{pids:?}");
+        for command in ["on", "off", "dump", "reset", "status", "stop", "objects", "doctor"] {
+            let said = run(heaptrace()?.args([command, "-p"]).args(&pids))?.exited_with(2)?.stderr;
+            assert!(said.contains("names 2 processes"), "{command}: {said}");
+        }
+    }
+    for command in ["--track-free", "top", "log", "on", "dump", "status", "objects", "doctor"] {
+        let said = run(heaptrace()?.args([command, "-p"]))?.exited_with(2)?.stderr;
+        assert!(said.contains("no pid is given"), "{command}: {said}");
+    }
+    Ok(())
+}
+
+#[test]
 fn one_bad_pid_among_several_is_reported_and_remembered() -> Result<()> {
     let mut target = start(PROGRAM, &["exit"])?;
     let pids = format!("{NO_PID},{}", target.pid());

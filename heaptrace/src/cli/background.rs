@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, FromArgMatches};
 
 use super::capture_args::CaptureArgs;
+use super::pids::{self, PidList, TakesPids};
 use super::report_args::ReportArgs;
 use super::say;
 use super::signals::Signals;
@@ -60,8 +61,8 @@ pub enum Command {
 #[derive(Args)]
 pub struct On {
     /// The process to trace
-    #[arg(short, long)]
-    pid: u32,
+    #[arg(short, long, required = true, takes_pids())]
+    pid: Vec<PidList>,
     /// If it is traced already, drop those figures and start again with these options
     #[arg(long)]
     force: bool,
@@ -72,8 +73,8 @@ pub struct On {
 #[derive(Args)]
 pub struct Which {
     /// The traced process
-    #[arg(short, long)]
-    pid: u32,
+    #[arg(short, long, required = true, takes_pids())]
+    pid: Vec<PidList>,
     /// The trace of a process that has exited, when another now has its pid
     #[arg(long)]
     earlier: bool,
@@ -90,8 +91,8 @@ pub struct Dump {
 #[derive(Args)]
 pub struct Show {
     /// The traced process [default: all]
-    #[arg(short, long)]
-    pid: Option<u32>,
+    #[arg(short, long, takes_pids())]
+    pid: Vec<PidList>,
     /// The trace of a process that has exited, when another now has its pid
     #[arg(long, requires = "pid")]
     earlier: bool,
@@ -121,10 +122,15 @@ pub fn run(command: Command) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
+fn required_pid(lists: &[PidList]) -> Result<u32> {
+    pids::one(lists)?.context("-p is required")
+}
+
 impl Which {
     fn connect(&self) -> Result<Connection> {
-        let running = Identity::of(self.pid);
-        let pid = running.map_or(self.pid, |running| running.pid);
+        let given = required_pid(&self.pid)?;
+        let running = Identity::of(given);
+        let pid = running.map_or(given, |running| running.pid);
         let start = format!("start one with `heaptrace on -p {pid}`");
         let Some(directory) = Directory::open()? else {
             bail!("process {pid} has no background trace; {start}")
@@ -153,7 +159,7 @@ impl Which {
 
 fn on(args: &On) -> Result<()> {
     let options = args.capture.options()?;
-    let pid = tracer::find(args.pid)?.pid;
+    let pid = tracer::find(required_pid(&args.pid)?)?.pid;
     let target = Identity::of(pid).with_context(|| format!("process {pid} has exited"))?;
     let given = serde_json::to_value(&args.capture)?;
     if !args.force
@@ -240,8 +246,8 @@ fn start(
 
 fn status(args: &Show) -> Result<()> {
     let mut summaries = Vec::new();
-    if let Some(pid) = args.pid {
-        summaries.push(Which { pid, earlier: args.earlier }.connect()?.ask(&Request::Status)?);
+    if !args.pid.is_empty() {
+        summaries.push(Which { pid: args.pid.clone(), earlier: args.earlier }.connect()?.ask(&Request::Status)?);
     } else if let Some(directory) = Directory::open()? {
         let connections = directory.targets().into_iter().filter_map(|it| directory.connect(it).transpose());
         for connection in connections {

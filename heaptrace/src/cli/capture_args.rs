@@ -9,6 +9,7 @@ use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::sampling::MAX_SAMPLE_BYTES;
 use serde::{Deserialize, Serialize};
 
+use super::pids::{self, PidList, TakesPids};
 use super::usage_error;
 use crate::profile::Sampling;
 use crate::serve::{Listener, parse_address};
@@ -20,13 +21,21 @@ const SAMPLE_BYTES_FOR_ALL: u64 = 512 << 10;
 /// For each CPU of the host.
 const SYSTEM_WIDE_OVERHEAD_PERCENT: f64 = 10.0;
 
+/// What to trace.
+#[derive(Clone, Debug)]
+pub struct ScopeArgs {
+    /// Running processes.
+    pub pid: Vec<u32>,
+    flags: ScopeFlags,
+}
+
 #[derive(clap::Args, Clone, Debug)]
 #[command(next_help_heading = "What to trace")]
 #[group(id = "scope", required = true, multiple = true)]
-pub struct ScopeArgs {
-    /// Running processes
-    #[arg(short, long, value_name = "PID[,PID...]", value_delimiter = ',', conflicts_with_all = ["all", "cgroup", "comm"])]
-    pub pid: Vec<u32>,
+struct ScopeFlags {
+    /// Running processes, with commas or spaces between them
+    #[arg(short, long, takes_pids(), conflicts_with_all = ["all", "cgroup", "comm"])]
+    pid: Vec<PidList>,
     /// Every process, now and later; samples and limits its cost by default
     #[arg(long, conflicts_with_all = ["cgroup", "comm"])]
     all: bool,
@@ -41,22 +50,49 @@ pub struct ScopeArgs {
     command: Vec<OsString>,
 }
 
+// By hand, because clap derives one value for each argument, and one argument may hold several pids.
+impl clap::Args for ScopeArgs {
+    fn group_id() -> Option<clap::Id> {
+        ScopeFlags::group_id()
+    }
+
+    fn augment_args(command: clap::Command) -> clap::Command {
+        ScopeFlags::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: clap::Command) -> clap::Command {
+        ScopeFlags::augment_args_for_update(command)
+    }
+}
+
+impl clap::FromArgMatches for ScopeArgs {
+    fn from_arg_matches(matches: &clap::ArgMatches) -> Result<Self, clap::Error> {
+        ScopeFlags::from_arg_matches(matches).map(|flags| Self { pid: pids::all(&flags.pid), flags })
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &clap::ArgMatches) -> Result<(), clap::Error> {
+        self.flags.update_from_arg_matches(matches)?;
+        self.pid = pids::all(&self.flags.pid);
+        Ok(())
+    }
+}
+
 impl ScopeArgs {
     pub(crate) fn has_command(&self) -> bool {
-        !self.command.is_empty()
+        !self.flags.command.is_empty()
     }
 
     /// Forks the command, if there is one, and holds it until it is released.
     pub(crate) fn prepare(&self) -> Result<(Scope, Option<Launched>)> {
-        if self.comm.as_ref().is_some_and(|name| name.is_empty()) {
+        if self.flags.comm.as_ref().is_some_and(|name| name.is_empty()) {
             return Err(usage_error("--comm needs a name"));
         }
         Ok(if !self.pid.is_empty() {
             (Scope::Processes(self.pid.clone()), None)
-        } else if self.command.is_empty() {
-            (Scope::Host { cgroup: self.cgroup.clone(), name: self.comm.clone() }, None)
+        } else if self.flags.command.is_empty() {
+            (Scope::Host { cgroup: self.flags.cgroup.clone(), name: self.flags.comm.clone() }, None)
         } else {
-            let child = Launched::start(&self.command)?;
+            let child = Launched::start(&self.flags.command)?;
             (
                 Scope::Launched {
                     pid: child.pid,
@@ -155,11 +191,11 @@ impl CaptureArgs {
     /// The same, with the defaults that go with a command or a whole host.
     pub fn options_for(&self, scope: &ScopeArgs) -> Result<Options> {
         let mut options = self.options()?;
-        options.follow_forks |= !scope.command.is_empty() && !self.no_follow_forks;
-        if scope.all && !self.growth && self.only_nth.is_none() && self.sample_bytes.is_none() {
+        options.follow_forks |= !scope.flags.command.is_empty() && !self.no_follow_forks;
+        if scope.flags.all && !self.growth && self.only_nth.is_none() && self.sample_bytes.is_none() {
             options.sampling = Some(Sampling::SampleBytes(SAMPLE_BYTES_FOR_ALL));
         }
-        if scope.pid.is_empty() && scope.command.is_empty() && self.max_overhead.is_none() {
+        if scope.pid.is_empty() && scope.flags.command.is_empty() && self.max_overhead.is_none() {
             let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());
             options.max_overhead = Some(SYSTEM_WIDE_OVERHEAD_PERCENT * cpus as f64);
         }

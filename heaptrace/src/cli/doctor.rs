@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use super::pids::{self, PidList, TakesPids};
 use crate::probe::attach::Tracefs;
 use crate::probe::host::{self, Kernel};
 use crate::target::launch::Launched;
@@ -18,8 +19,8 @@ use crate::tracer::{Options, Scope, Tracer, examine};
   heaptrace doctor -p 1234   can that process be traced?")]
 pub struct Args {
     /// Also check this process, without attaching to it
-    #[arg(short, long)]
-    pid: Option<u32>,
+    #[arg(short, long, takes_pids())]
+    pid: Vec<PidList>,
     /// Be the process that the trial traces
     #[arg(long, hide = true)]
     allocate: bool,
@@ -52,6 +53,7 @@ impl Findings {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let pid = pids::one(&args.pid)?;
     if args.allocate {
         (0..TRIAL_CALLS).for_each(|_| {
             std::mem::forget(std::hint::black_box(Vec::<u8>::with_capacity(TRIAL_SIZE as usize)))
@@ -88,7 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         _ => findings.show("ok", "ptrace", "`arenas` and `objects` can read a process")?,
     }
-    if let Some(pid) = args.pid {
+    if let Some(pid) = pid {
         match examine(pid) {
             Err(error) => findings.check("FAIL", "target", Err(error))?,
             Ok(examination) => {

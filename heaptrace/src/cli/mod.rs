@@ -8,6 +8,7 @@ mod doctor;
 mod log;
 mod manual;
 mod objects;
+mod pids;
 mod progress;
 mod report;
 pub mod report_args;
@@ -24,7 +25,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 
 use crate::serve::{Listener, Server, Settings};
-use crate::text::printable;
+pub use crate::text::say;
 use crate::tracer::Tracer;
 
 /// Shows where a running process's native memory is going, without restarting it.
@@ -158,12 +159,6 @@ async fn conclude(
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
     causes.any(|cause| cause.kind() == std::io::ErrorKind::BrokenPipe)
-}
-
-/// Writes one line to stderr, with control characters spelled out. A closed stderr is no error.
-pub fn say(line: &str) {
-    use std::io::Write;
-    let _ = std::io::stderr().write_all(format!("{}\n", printable(line)).as_bytes());
 }
 
 /// An error that ends the program with status 2.

@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 
 use super::core_file::SearchArgs;
+use super::pids::{self, PidList, TakesPids};
 use super::{progress, say};
 use crate::census::objects::{Census, Reading};
 use crate::memory::Live;
@@ -23,8 +24,8 @@ pub struct Args {
     /// A core file
     core: Option<PathBuf>,
     /// A running process, which is stopped while its memory is read
-    #[arg(short, long, conflicts_with_all = ["exe", "sysroot"], value_parser = clap::value_parser!(u32).range(1..))]
-    pid: Option<u32>,
+    #[arg(short, long, conflicts_with_all = ["exe", "sysroot"], takes_pids())]
+    pid: Vec<PidList>,
     /// The report's format [default: json for a file named *.json, else text]
     #[arg(long, value_enum, value_name = "F")]
     format: Option<Format>,
@@ -52,7 +53,7 @@ enum Format {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut destination = Destination::open(args.dump_file.as_deref(), None)?;
-    let mut census = match args.pid {
+    let mut census = match pids::one(&args.pid)? {
         Some(pid) => of_process(pid)?,
         None => of_core(&Core::open(&args.core.unwrap_or_default(), args.search.into())?)?,
     };

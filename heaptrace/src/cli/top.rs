@@ -19,7 +19,7 @@ use crate::units::parse_period;
 
 #[derive(clap::Args)]
 #[command(
-    override_usage = "heaptrace top [OPTIONS] <--pid <PID[,PID...]>|--all|--cgroup <PATH>|--comm <NAME>>",
+    override_usage = "heaptrace top [OPTIONS] <--pid <PID>...|--all|--cgroup <PATH>|--comm <NAME>>",
     mut_arg("command", |command| command.hide(true)),
     mut_arg("track_free", |flag| flag.help("Follow frees, and rank by bytes still live; the default here")),
     after_help = "Examples:

@@ -122,7 +122,7 @@ impl Output {
         let format = self.style.format;
         // The tools that read these formats would show none of this.
         if matches!(format, Format::Folded | Format::Pprof | Format::Svg) {
-            summary::caveats(shown).iter().for_each(|line| crate::cli::say(line));
+            summary::caveats(shown).iter().for_each(|line| crate::text::say(line));
         }
         let content = |out: &mut dyn Write| {
             if repeated && format == Format::Text {
