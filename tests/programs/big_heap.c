@@ -1,9 +1,12 @@
 // A large heap for benchmarks: big_heap ordered|shuffled COUNT, or big_heap noise MIB.
-// Prints "ready", then waits for the end of its input.
+// Prints "ready", then waits for the end of its input. With a third argument it wakes each millisecond
+// instead, and answers each line with the longest time, in microseconds, for which it could not since the last.
+#include <poll.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 // Takes 64 bytes of the heap.
@@ -44,8 +47,29 @@ static void records(size_t count, int shuffled) {
     free(all);
 }
 
+static long long microseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000LL + now.tv_nsec / 1000;
+}
+
+static int report_pauses(void) {
+    long long last = microseconds(), longest = 0;
+    for (;;) {
+        int asked = poll(&(struct pollfd){.fd = 0, .events = POLLIN}, 1, 1) > 0;
+        long long now = microseconds();
+        if (now - last > longest) longest = now - last;
+        last = now;
+        if (!asked) continue;
+        char line[32];
+        if (read(0, line, sizeof line) <= 0) return 0;
+        if (write(1, line, sprintf(line, "%lld\n", longest)) < 0) return 1;
+        longest = 0;
+    }
+}
+
 int main(int count, char **arguments) {
-    if (count != 3) return 2;
+    if (count < 3) return 2;
     size_t size = strtoul(arguments[2], NULL, 10);
     if (strcmp(arguments[1], "noise")) {
         records(size, !strcmp(arguments[1], "shuffled"));
@@ -54,5 +78,5 @@ int main(int count, char **arguments) {
         for (size_t i = 0; i < size << 17; i++) words[i] = next_random();
     }
     char byte;
-    return write(1, "ready\n", 6) != 6 || read(0, &byte, 1) < 0;
+    return write(1, "ready\n", 6) != 6 || (count > 3 ? report_pauses() : read(0, &byte, 1) < 0);
 }

@@ -1,11 +1,15 @@
 //! `scan` and `objects` on real processes and their cores.
 
+use std::io::Write;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result};
 use heaptrace_tests::cores::{gcore, kernel_core, wait_until_idle};
-use heaptrace_tests::{Finished, Process, Program, copy_executable, heaptrace, run, workspace};
+use heaptrace_tests::{
+    Finished, Process, Program, copy_executable, heaptrace, heaptrace_path, run, wait_until, workspace,
+};
 use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
@@ -127,6 +131,122 @@ fn a_live_process_shows_the_leak_and_runs_on() -> Result<()> {
     check_objects(&objects_of(&process)?, WORD);
     assert_eq!(process.memory("RssAnon")?, resident);
     process.finish()?.success().map(drop)
+}
+
+fn objects_command(process: &Process, flags: &[&str]) -> Result<Command> {
+    let mut command = heaptrace()?;
+    command.args(["objects", "-p", &process.pid().to_string()]).args(flags);
+    Ok(command)
+}
+
+/// A stop wakes a sleeping thread, which then sleeps again. The kernel counts that.
+fn sleeps(process: &Process) -> Result<String> {
+    let status = std::fs::read_to_string(format!("/proc/{}/status", process.pid()))?;
+    Ok(status.lines().find(|line| line.starts_with("voluntary_ctxt_switches")).context("no count")?.into())
+}
+
+#[test]
+fn a_copy_gives_the_census_that_a_reading_in_place_does() -> Result<()> {
+    let process = start(&mut Command::new(sessions(&[])?))?;
+    let copied = run(&mut objects_command(&process, &["--format=json"])?)?.success()?;
+    let in_place = run(&mut objects_command(&process, &["--format=json", "--no-copy"])?)?.success()?;
+    assert!(
+        copied.stderr.contains("(to copy ") && in_place.stderr.contains("in place"),
+        "{copied:?}{in_place:?}"
+    );
+    let (copied, in_place) = (copied.json()?, in_place.json()?);
+    for field in ["totals", "types", "tcache_blocks", "warnings"] {
+        assert_eq!(copied[field], in_place[field], "{field}");
+    }
+    assert!(copied["approximate"] == false && copied["pause_ms"].as_f64() > Some(0.0), "{copied:#}");
+    Ok(())
+}
+
+#[test]
+fn no_copy_is_taken_on_a_host_that_is_short_of_memory() -> Result<()> {
+    let (process, directory) = (start(&mut Command::new(sessions(&[])?))?, tempdir()?);
+    let meminfo = directory.path().join("meminfo");
+    std::fs::write(&meminfo, "MemAvailable: 1024 kB\n")?;
+    let script = r#"mount --bind "$1" /proc/meminfo && exec "$2" objects --format=json -p "$3""#;
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-c", script, "sh"]).arg(meminfo).arg(heaptrace_path()?);
+    let finished = run(command.arg(process.pid().to_string()))?.success()?;
+    assert!(finished.stderr.contains("is too much for the 1.0 MiB that is available"), "{finished:?}");
+    check_objects(&finished.json()?, WORD);
+    Ok(())
+}
+
+#[test]
+fn the_pause_is_announced_before_the_stop() -> Result<()> {
+    let process = start(&mut Command::new(sessions(&[])?))?;
+    let before = sleeps(&process)?;
+    // With its stderr full, heaptrace waits at the first thing that it says.
+    let (mut reader, mut writer) = std::io::pipe()?;
+    // SAFETY: the call takes a descriptor that is open, and no pointer.
+    let capacity = unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ) };
+    writer.write_all(&vec![b'\n'; capacity as usize])?;
+    let mut command = objects_command(&process, &[])?;
+    let census = Process::spawn_as_is(command.stdout(Stdio::null()).stderr(writer))?;
+    drop(command);
+    let call = format!("/proc/{}/syscall", census.pid());
+    wait_until("heaptrace to write to stderr", || {
+        Ok(std::fs::read_to_string(&call)?.starts_with(&format!("{} 0x2 ", libc::SYS_write)).then_some(()))
+    })?;
+    assert_eq!(sleeps(&process)?, before);
+    let said = std::io::read_to_string(&mut reader)?;
+    census.finish()?.success()?;
+    assert!(said.contains(&format!("Stopping process {} for about ", process.pid())), "{said}");
+    assert_ne!(sleeps(&process)?, before);
+    Ok(())
+}
+
+#[test]
+fn a_pause_that_would_be_too_long_never_begins() -> Result<()> {
+    let process = start(&mut Command::new(sessions(&[])?))?;
+    let before = sleeps(&process)?;
+    for flags in [&["--max-pause=0.5ms"][..], &["--max-pause=0.5ms", "--no-copy"]] {
+        let refused = run(&mut objects_command(&process, flags)?)?.exited_with(1)?;
+        assert!(refused.stderr.contains("was not stopped: the pause would be about"), "{refused:?}");
+        assert!(refused.stderr.contains("--no-stop") && refused.stdout.is_empty(), "{refused:?}");
+    }
+    assert_eq!(sleeps(&process)?, before);
+    run(&mut objects_command(&process, &["--max-pause=1s", "--no-stop"])?)?.exited_with(2)?;
+    check_objects(
+        &run(&mut objects_command(&process, &["--max-pause=1h", "--format=json"])?)?.success()?.json()?,
+        WORD,
+    );
+    Ok(())
+}
+
+#[test]
+fn without_a_stop_the_figures_are_marked() -> Result<()> {
+    let process = start(&mut Command::new(sessions(&[])?))?;
+    let before = sleeps(&process)?;
+    for flags in [&["--no-stop", "--format=json"][..], &["--no-stop", "--format=json", "--no-copy"]] {
+        let census = run(&mut objects_command(&process, flags)?)?.success()?.json()?;
+        assert!(census["approximate"] == true && census["pause_ms"].is_null(), "{census:#}");
+        assert_eq!(census["reachability_complete"], false);
+        assert!(
+            (9_998..=10_001).contains(&number(&class(&census, "Session")["unreachable_count"])),
+            "{census:#}"
+        );
+        assert!((10_611..=10_616).contains(&number(&census["totals"]["count"])), "{census:#}");
+    }
+    let text = run(&mut objects_command(&process, &["--no-stop"])?)?.success()?;
+    assert!(text.stdout.contains(" blocks (approximate)\nUnreachable:    about "), "{}", text.stdout);
+    assert!(text.stderr.contains("was not stopped") && !text.stderr.contains("Stopping"), "{}", text.stderr);
+    assert_eq!(sleeps(&process)?, before);
+    Ok(())
+}
+
+#[test]
+fn a_process_is_resumed_when_its_pause_runs_over() -> Result<()> {
+    let mut process = start(&mut Program::c("stalls.c").flags(["-pthread"]).command()?)?;
+    let failed = run(&mut objects_command(&process, &["--max-pause=1s"])?)?.exited_with(1)?;
+    assert!(failed.stderr.contains("was resumed") && failed.stderr.contains("--max-pause"), "{failed:?}");
+    process.send("")?;
+    process.stdout.wait_for("running")?;
+    Ok(())
 }
 
 #[test]

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use super::core_file::SearchArgs;
 use super::pids::{self, PidList, TakesPids};
 use super::{progress, say};
-use crate::census::objects::{Census, Reading};
-use crate::memory::Live;
+use crate::census::objects::{Census, Options, ProcessCensus, Reading};
 use crate::memory::core::Core;
 use crate::report::{self, Destination};
 use crate::units;
@@ -18,14 +18,24 @@ use crate::units;
 #[command(group(clap::ArgGroup::new("target").required(true).args(["core", "pid"])))]
 #[command(after_help = "Examples:
   heaptrace objects -p 1234                 what fills the heap, with no trace
+  heaptrace objects -p 1234 --max-pause 1s  the same, stopping it for 1 s at most
   heaptrace objects core.1234               the same, from a core file
   heaptrace objects -p 1234 --format json   for a script")]
 pub struct Args {
     /// A core file
     core: Option<PathBuf>,
-    /// A running process, which is stopped while its memory is read
-    #[arg(short, long, conflicts_with_all = ["exe", "sysroot"], takes_pids())]
+    /// A running process, which is stopped while its memory is copied
+    #[arg(short, long, takes_pids(), conflicts_with_all = ["exe", "sysroot"])]
     pid: Vec<PidList>,
+    /// Stop the process for T at most; fail if that is not enough
+    #[arg(long, value_name = "T", value_parser = units::parse_period, conflicts_with_all = ["core", "no_stop"])]
+    max_pause: Option<Duration>,
+    /// Never stop the process; the figures are then marked as approximate
+    #[arg(long, conflicts_with = "core")]
+    no_stop: bool,
+    /// Read the process in place: less memory, and a far longer pause
+    #[arg(long, conflicts_with = "core")]
+    no_copy: bool,
     /// The report's format [default: json for a file named *.json, else text]
     #[arg(long, value_enum, value_name = "F")]
     format: Option<Format>,
@@ -52,9 +62,12 @@ enum Format {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    let pid = pids::one(&args.pid)?;
     let mut destination = Destination::open(args.dump_file.as_deref(), None)?;
-    let mut census = match pids::one(&args.pid)? {
-        Some(pid) => of_process(pid)?,
+    let mut census = match pid {
+        Some(pid) => {
+            of_process(pid, Options { stop: !args.no_stop, max_pause: args.max_pause, copy: !args.no_copy })?
+        }
         None => of_core(&Core::open(&args.core.unwrap_or_default(), args.search.into())?)?,
     };
     census.types.sort_by_key(|group| {
@@ -89,18 +102,11 @@ fn of_core(core: &Core) -> Result<Census> {
     Ok(census)
 }
 
-fn of_process(pid: u32) -> Result<Census> {
-    let mut process = Live::open(pid)?;
-    let (census, pause) = progress::showing(|progress| {
-        // A process that has no heap to read is told so without being stopped.
-        Reading::check(&process)?;
-        process.stop()?;
-        let reading = Reading::take(&process, progress);
-        let pause = process.resume().pause;
-        anyhow::Ok((reading?.census(&process, progress), pause))
-    })?;
-    ensure!(!process.has_exited(), "process {pid} exited before its types could be named");
-    say(&format!("Process {pid} was stopped for {}.", units::duration(pause)));
+fn of_process(pid: u32, options: Options) -> Result<Census> {
+    let prepared = progress::showing(|progress| ProcessCensus::prepare(pid, options, progress))?;
+    prepared.announcement().inspect(|sentence| say(sentence));
+    let census = progress::showing(|progress| prepared.take(progress))?;
+    census.pause.inspect(|pause| say(&format!("Process {pid} was stopped for {}.", units::duration(*pause))));
     Ok(census)
 }
 

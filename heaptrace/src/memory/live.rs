@@ -105,19 +105,42 @@ impl Live {
 
     /// Stops every thread, reads their registers, and lists the mappings again.
     pub fn stop(&mut self) -> Result<()> {
-        self.hold(Hold::All)?;
+        self.stop_for_at_most(None)
+    }
+
+    /// Like [`Live::stop`], but the threads run on by themselves once `limit` is over. The pause that
+    /// [`Live::resume`] then gives is at least `limit`.
+    pub(crate) fn stop_for_at_most(&mut self, limit: Option<Duration>) -> Result<()> {
+        self.hold_for_at_most(Hold::All, limit)?;
         self.refresh()
+    }
+
+    /// Fails if a stop is sure to.
+    pub(crate) fn check_stoppable(&self) -> Result<()> {
+        ensure!(self.pid != std::process::id(), "heaptrace cannot stop itself");
+        match Status::of(self.pid, self.reader).filter(|status| status.tracer != 0) {
+            Some(status) => Err(already_traced(self.pid, status.tracer)),
+            None => Ok(()),
+        }
+    }
+
+    /// Without a stop, the kernel tells those of the threads that wait.
+    pub(crate) fn find_stack_pointers(&mut self) {
+        for thread in &mut self.threads {
+            thread.stack_pointer = Waiting::of(self.pid, thread.tid).map(|at| at.stack_pointer);
+        }
     }
 
     /// Stops threads and watches the rest, until [`Live::resume`].
     pub(crate) fn hold(&mut self, hold: Hold) -> Result<()> {
+        self.hold_for_at_most(hold, None)
+    }
+
+    fn hold_for_at_most(&mut self, hold: Hold, limit: Option<Duration>) -> Result<()> {
         self.resume();
         let pid = self.pid;
         if hold != Hold::None {
-            ensure!(pid != std::process::id(), "heaptrace cannot stop itself");
-            if let Some(status) = Status::of(pid, self.reader).filter(|status| status.tracer != 0) {
-                return Err(already_traced(pid, status.tracer));
-            }
+            self.check_stoppable()?;
         }
         // A 32-bit process on a 64-bit kernel numbers its calls otherwise.
         let native = self.machine.word_size == size_of::<usize>();
@@ -135,7 +158,7 @@ impl Live {
         }
         if hold != Hold::None {
             let spared: BTreeSet<u32> = self.watched.iter().map(|(tid, _)| *tid).collect();
-            let (stop, stopped) = Stop::new(pid, self.machine, spared)?;
+            let (stop, stopped) = Stop::new(pid, self.machine, spared, limit)?;
             self.stop = Some(stop);
             threads
                 .extend(stopped.into_iter().map(|t| Thread { robust_list: tasks::robust_list(t.tid), ..t }));

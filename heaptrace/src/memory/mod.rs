@@ -1,5 +1,6 @@
 //! Read-only access to a target's memory, whether it is a live process or a core file.
 
+pub(crate) mod available;
 mod buffer;
 pub mod core;
 mod live;

@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::tasks::Status;
 use super::{Cpu, Machine, Thread};
@@ -29,22 +29,28 @@ pub(super) struct Stop {
 }
 
 impl Stop {
-    /// Stops every thread but those in `spared`.
-    pub fn new(pid: u32, machine: Machine, spared: BTreeSet<u32>) -> Result<(Self, Vec<Thread>)> {
+    /// Stops every thread but those in `spared`. They run on after `limit`, whatever the caller is doing.
+    pub fn new(
+        pid: u32,
+        machine: Machine,
+        spared: BTreeSet<u32>,
+        limit: Option<Duration>,
+    ) -> Result<(Self, Vec<Thread>)> {
         let (release, released) = mpsc::channel::<()>();
         let (report, reported) = mpsc::channel();
         // Ctrl-Z would leave the target stopped for as long as we are.
         // SAFETY: ignoring a signal runs no code of ours.
         let suspend_action = unsafe { libc::signal(libc::SIGTSTP, libc::SIG_IGN) };
         let mut stop = Self { release: Some(release), tracer: None, suspend_action };
+        let limit = limit.unwrap_or(Duration::MAX);
         let tracer = std::thread::Builder::new().name("heaptrace".into()).spawn(move || {
             let mut since = None;
-            let threads = stop_all(pid, machine, spared, &mut since);
+            let threads = stop_all(pid, machine, spared, limit, &mut since);
+            let pause = || since.map_or(Duration::ZERO, |since: Instant| since.elapsed());
             if threads.is_ok() & report.send(threads).is_ok() {
-                let _ = released.recv();
+                let _ = released.recv_timeout(limit.saturating_sub(pause()));
             }
-            let pause = since.map_or(Duration::ZERO, |since: Instant| since.elapsed());
-            (rustix::thread::gettid().as_raw_pid(), pause)
+            (rustix::thread::gettid().as_raw_pid(), pause())
         });
         stop.tracer = Some(tracer.context("cannot start a thread")?);
         loop {
@@ -86,6 +92,7 @@ fn stop_all(
     pid: u32,
     machine: Machine,
     mut seen: BTreeSet<u32>,
+    limit: Duration,
     since: &mut Option<Instant>,
 ) -> Result<Vec<Thread>> {
     let mut threads = Vec::new();
@@ -103,20 +110,24 @@ fn stop_all(
         if seized.is_empty() {
             return Ok(threads);
         }
-        let deadline = *since.get_or_insert_with(Instant::now) + PATIENCE;
+        let since = *since.get_or_insert_with(Instant::now);
         for &tid in &seized {
             // This fails only for a thread that has exited, which the wait below notices.
             let _ = request(libc::PTRACE_INTERRUPT as _, tid, 0, std::ptr::null_mut());
         }
         for tid in seized {
-            threads.extend(wait_for(pid, tid, machine, deadline)?);
+            threads.extend(wait_for(pid, tid, machine, since, limit)?);
         }
     }
 }
 
 /// `None` if the thread exits instead.
-fn wait_for(pid: u32, tid: u32, machine: Machine, deadline: Instant) -> Result<Option<Thread>> {
+fn wait_for(pid: u32, tid: u32, machine: Machine, since: Instant, limit: Duration) -> Result<Option<Thread>> {
     loop {
+        ensure!(
+            since.elapsed() < limit,
+            "process {pid} was resumed, as thread {tid} had not stopped within --max-pause; allow more, or use --no-stop"
+        );
         // The registers can be read exactly when the thread has stopped.
         if let Ok(set) = register_set(tid, object::elf::NT_PRSTATUS, 512) {
             let mut thread = Thread::from_registers(machine, tid, &set);
@@ -124,10 +135,10 @@ fn wait_for(pid: u32, tid: u32, machine: Machine, deadline: Instant) -> Result<O
             return Ok(Some(thread));
         }
         let Some(status) = Status::of(pid, tid) else { return Ok(None) };
-        if Instant::now() > deadline {
+        if since.elapsed() > PATIENCE {
             bail!(
                 "thread {tid} of process {pid} did not stop in {} s (state {}: it may be frozen, or wait for a \
-                 disk); `arenas --no-stop` reads without stopping it",
+                 disk); `--no-stop` reads without stopping it",
                 PATIENCE.as_secs(),
                 status.state
             );
@@ -186,10 +197,10 @@ fn reap_threads(pid: u32) {
 
 pub(super) fn already_traced(pid: u32, tracer: u32) -> anyhow::Error {
     let name = std::fs::read_to_string(format!("/proc/{tracer}/comm")).unwrap_or_default();
+    let name = if name.trim_end().is_empty() { String::new() } else { format!("{}, ", name.trim_end()) };
     anyhow!(
-        "process {pid} is already under a debugger ({}, pid {tracer}), and can have only one; detach it, or \
-         use `arenas --no-stop`, which needs no stop",
-        name.trim_end()
+        "process {pid} is already under a debugger ({name}pid {tracer}), and can have only one; detach it, or \
+         use `--no-stop`, which needs no stop"
     )
 }
 
@@ -197,5 +208,29 @@ fn refusal(pid: u32, status: Status, error: io::Error) -> anyhow::Error {
     if status.tracer != 0 {
         return already_traced(pid, status.tracer);
     }
-    anyhow!("cannot stop process {pid}: {error}; run as root, or use `arenas --no-stop`, which needs no stop")
+    anyhow!("cannot stop process {pid}: {error}; run as root, or use `--no-stop`, which needs no stop")
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+    use crate::memory::Live;
+
+    #[test]
+    fn a_limit_ends_the_stop_while_its_owner_is_busy() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+        let mut echo = || input.write_all(b"x").and_then(|()| output.read_exact(&mut [0])).unwrap();
+        echo();
+        let (mut process, limit) = (Live::open(child.id()).unwrap(), Duration::from_millis(500));
+        let begun = Instant::now();
+        process.stop_for_at_most(Some(limit)).unwrap();
+        echo();
+        assert!(begun.elapsed() >= limit && process.resume().pause >= limit);
+        drop(input);
+        child.wait().unwrap();
+    }
 }

@@ -35,6 +35,7 @@ impl Status {
 pub(super) struct Waiting {
     /// The system call's number and first argument.
     call: Option<(libc::c_long, u64)>,
+    pub stack_pointer: u64,
     pub program_counter: u64,
 }
 
@@ -46,6 +47,7 @@ impl Waiting {
         let number = fields.next()?.parse().ok().filter(|number| *number >= 0);
         Some(Self {
             program_counter: hex(fields.next_back()?)?,
+            stack_pointer: hex(fields.next_back()?)?,
             call: number.zip(fields.next().and_then(hex)),
         })
     }

@@ -57,3 +57,18 @@ fn in_the_heaps_of_other_threads() -> Result<()> {
     assert!(end[0] == start[0] + 2 && end[1] < start[1] + 2000, "{start:?} {end:?}");
     Ok(())
 }
+
+#[test]
+fn what_is_left_out_makes_up_the_bytes_that_malloc_counts_as_used() -> Result<()> {
+    let mut target = Target::new(&["allocate 100 24", "free 20 100"])?;
+    let (own, reading, pid) = (target.info()?, target.reading()?, target.0.pid().to_string());
+    let census = run(heaptrace()?.args(["objects", "--format=json", "-p", &pid]))?.success()?.json()?;
+    let word = number(&reading["found"]["word_size"]);
+    let chunks = |part: &str| number(&census[part]["bytes"]) + word * number(&census[part]["count"]);
+    let found = chunks("totals") + chunks("tcache_blocks") + reading["tcache"]["bytes"].as_u64().unwrap_or(0);
+    // malloc also counts the bytes that align its first chunk.
+    assert!((found..found + 16).contains(&number(&own["uordblks"])), "{own}\n{census:#}");
+    let text = run(heaptrace()?.args(["objects", "-p", &pid]))?.success()?.stdout;
+    assert_eq!(text.contains("in 1 block, malloc's own"), number(&own["minor"]) >= 26, "{text}");
+    Ok(())
+}

@@ -1,11 +1,11 @@
-//! `scan` and `objects` on large cores, read from the page cache.
+//! `scan` and `objects` on large cores, read from the page cache; and the pause of `objects -p`.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::cores::kernel_core;
-use heaptrace_tests::{Finished, Program, run, workspace};
+use heaptrace_tests::{Finished, Process, Program, run, workspace};
 use tempfile::TempDir;
 
 use super::{Bench, Samples, row, verdict};
@@ -102,5 +102,49 @@ pub fn objects(bench: &Bench) -> Result<()> {
             growth < 1.5,
         );
     }
+    Ok(())
+}
+
+/// The target times its own pause.
+pub fn pause(bench: &Bench) -> Result<()> {
+    let count: u64 = bench.size(32 << 20, 400_000);
+    let mut command = Program::c("big_heap.c").flags(["-O2"]).command()?;
+    let mut target = Process::spawn(command.args(["ordered", &count.to_string(), "timed"]))?;
+    target.stdout.wait_for("ready")?;
+    let pid = target.pid().to_string();
+    let mut longest_pause = || -> Result<f64> {
+        target.send("")?;
+        Ok(target.stdout.line()?.parse::<f64>()? / 1e6)
+    };
+    let runs = bench.interleave(&[None, Some("--no-copy")], |flag| {
+        longest_pause()?;
+        let finished =
+            run(bench.heaptrace().args(["objects", "--format=json", "-p", &pid]).args(flag))?.success()?;
+        let (pause, census) = (longest_pause()?, finished.json()?);
+        ensure!(
+            flag.is_some() || finished.stderr.contains("to copy"),
+            "no copy was taken: {}",
+            finished.stderr
+        );
+        let lost = census["totals"]["unreachable_count"].as_u64().context("no total")?;
+        ensure!(lost.abs_diff(count / 2) <= 100, "{lost} of {count} blocks are unreachable, not half");
+        let expected = census["expected_pause_ms"].as_f64().context("no expected pause")? / 1e3;
+        Ok([pause, expected / pause, finished.elapsed.as_secs_f64(), finished.peak_rss as f64 / MIB])
+    })?;
+    let column = |way: usize, index: usize| Samples::from_iter(runs[way].iter().map(|run| run[index]));
+    for (way, label) in ["copied", "in place"].into_iter().enumerate() {
+        row(&format!("{count} blocks of 64 B, {label}: pause, s"), format!("{:.3}", column(way, 0)));
+        row("  the announced pause over the real one", format!("{:.2}", column(way, 1)));
+        row("  the whole command, s", format!("{:.2}", column(way, 2)));
+        row("  peak MiB", format!("{:.0}", column(way, 3)));
+    }
+    let ratios: Samples =
+        runs[0].iter().zip(&runs[1]).map(|(copied, in_place)| copied[0] / in_place[0]).collect();
+    verdict(
+        "the pause with a copy over that in place",
+        format!("{ratios:.2}"),
+        "at most 0.5",
+        ratios.median() <= 0.5,
+    );
     Ok(())
 }

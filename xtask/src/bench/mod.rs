@@ -94,6 +94,12 @@ const BENCHMARKS: &[Benchmark] = &[
         by_default: true,
         run: census::objects,
     },
+    Benchmark {
+        name: "pause",
+        about: "how long `objects -p` stops 2 GiB of small blocks, beside reading them in place",
+        by_default: true,
+        run: census::pause,
+    },
 ];
 
 #[derive(clap::Args)]

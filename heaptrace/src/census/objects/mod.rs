@@ -4,11 +4,13 @@
 //! then needs only what never changes, so a live process can run again between the two.
 
 mod blocks;
+mod copy;
 mod graph;
 mod groups;
 mod holders;
 mod looks;
 mod mark;
+mod process;
 mod report;
 mod roots;
 mod stacks;
@@ -23,7 +25,8 @@ use std::ops::Range;
 use anyhow::Result;
 
 use self::blocks::Blocks;
-pub use self::report::{Census, Example, Group, Holder, Kind, Tally};
+pub(crate) use self::process::{Options, ProcessCensus};
+pub use self::report::{Census, Example, Group, Holder, Kind, Tally, TcacheBlocks};
 use self::roots::Roots;
 use self::survey::Survey;
 use super::{Names, Progress};
@@ -41,6 +44,9 @@ pub struct Reading {
     roots: Roots,
     /// What is wrong with the heap.
     faults: Vec<String>,
+    tcache_blocks: TcacheBlocks,
+    /// The memory did not hold still.
+    approximate: bool,
 }
 
 impl Reading {
@@ -56,11 +62,16 @@ impl Reading {
         let size = own.iter().map(|range| range.end - range.start - memory.absent(range.clone())).sum();
         progress.begin("walking the heap", size >> 20);
         let (mut blocks, mut refused, mut walked) = (Blocks::for_heap(size), 0u64, 0);
+        let mut tcache_blocks = TcacheBlocks::default();
         faults.extend(heap.walk(
             memory,
             #[inline(always)]
             |chunk| {
                 refused += u64::from(chunk.state == State::InUse && !blocks.push(chunk.address, chunk.size));
+                if chunk.state == State::Internal {
+                    tcache_blocks.count += 1;
+                    tcache_blocks.bytes += chunk.size;
+                }
                 walked += chunk.size;
                 if walked > 1 << 26 {
                     progress.advance(std::mem::take(&mut walked) >> 20);
@@ -72,7 +83,7 @@ impl Reading {
                 "{refused} blocks overlap others, or are too many to number, and are left out."
             ));
         }
-        Self::of_blocks(memory, blocks, &own, faults, progress)
+        Ok(Self { tcache_blocks, ..Self::of_blocks(memory, blocks, &own, faults, progress)? })
     }
 
     fn of_blocks(
@@ -86,7 +97,7 @@ impl Reading {
         let names = Names::new(memory);
         let survey = survey::survey(memory, &names, &blocks, progress)?;
         let roots = roots::find(memory, &names, &blocks, own, progress)?;
-        Ok(Self { blocks, survey, roots, faults })
+        Ok(Self { blocks, survey, roots, faults, tcache_blocks: TcacheBlocks::default(), approximate: false })
     }
 
     /// Names the types and follows the pointers. `memory` is the one that was read.
@@ -108,7 +119,11 @@ impl Reading {
         }
         let threads = memory.threads();
         let has_registers = !threads.is_empty() && threads.iter().all(|thread| !thread.registers.is_empty());
-        if !has_registers {
+        if self.approximate {
+            let warning = "The process was not stopped, so every figure is approximate: blocks that changed \
+                           meanwhile can be missed, look unreachable or look like damage, and registers were not read.";
+            warnings.insert(0, warning.into());
+        } else if !has_registers {
             warnings.push("Registers are missing, so what only they point to looks unreachable.".into());
         }
 
@@ -142,9 +157,13 @@ impl Reading {
             pid: memory.pid(),
             command: memory.command(),
             threads: threads.len(),
+            approximate: self.approximate,
+            expected_pause: None,
+            pause: None,
             heap_complete,
             reachability_complete: heap_complete && unread == 0 && has_registers,
             totals,
+            tcache_blocks: self.tcache_blocks,
             types,
             warnings,
         }

@@ -1,5 +1,7 @@
 //! The result of a census. Serialized, it is the JSON report.
 
+use std::time::Duration;
+
 use serde::{Serialize, Serializer};
 
 #[derive(Clone, Debug, Serialize)]
@@ -9,14 +11,32 @@ pub struct Census {
     pub pid: Option<u32>,
     pub command: String,
     pub threads: usize,
+    /// The process ran while it was read, so a figure can be wrong in either direction.
+    pub approximate: bool,
+    /// What was announced before the stop.
+    #[serde(rename = "expected_pause_ms", serialize_with = "in_milliseconds")]
+    pub expected_pause: Option<Duration>,
+    /// How long the process was stopped, if it was.
+    #[serde(rename = "pause_ms", serialize_with = "in_milliseconds")]
+    pub pause: Option<Duration>,
     /// The whole heap was walked, and every free chunk is known for one.
     pub heap_complete: bool,
     /// Every place that could hold a pointer was read. If not, the unreachable figures are upper bounds.
     pub reachability_complete: bool,
     pub totals: Tally,
+    /// Not among the totals.
+    pub tcache_blocks: TcacheBlocks,
     /// Ranked by bytes.
     pub types: Vec<Group>,
     pub warnings: Vec<String>,
+}
+
+/// The blocks in which malloc keeps each thread's tcache. They are in use, but not by the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct TcacheBlocks {
+    pub count: u64,
+    pub bytes: u64,
 }
 
 /// Bytes are usable ones, as `malloc_usable_size` gives them.
@@ -100,6 +120,10 @@ pub struct Holder {
     pub interior: bool,
     pub count: u64,
     pub bytes: u64,
+}
+
+fn in_milliseconds<S: Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    time.map(|time| time.as_micros() as f64 / 1000.0).serialize(serializer)
 }
 
 /// Many JSON readers lose the low bits of a 64-bit number.

@@ -148,7 +148,7 @@ fn is_free_chunk(blocks: &Blocks, word: u64, word_size: usize) -> bool {
     word.is_multiple_of(2 * word_size as u64) && after(1).is_none() && after(2).is_none()
 }
 
-fn may_hold_pointers(mapping: &Mapping) -> bool {
+pub(super) fn may_hold_pointers(mapping: &Mapping) -> bool {
     let path = mapping.path.as_os_str().as_encoded_bytes();
     let is_device =
         path.starts_with(b"/dev/") && !path.starts_with(b"/dev/zero") && !path.starts_with(b"/dev/shm/");

@@ -14,16 +14,25 @@ impl Census {
     /// Writes the totals and the first `most` groups.
     pub fn write_text(&self, most: usize, out: &mut dyn Write) -> io::Result<()> {
         let Tally { unreachable_bytes, unreachable_count, interior_bytes, interior_count, .. } = self.totals;
-        let bound = if self.reachability_complete { "" } else { "at most " };
+        let bound = match (self.approximate, self.reachability_complete) {
+            (true, _) => "about ",
+            (false, false) => "at most ",
+            (false, true) => "",
+        };
         if let Some(pid) = self.pid {
             writeln!(out, "Process:        {pid} ({})", printable(&self.command))?;
         }
         let partly = if self.heap_complete { "" } else { " (incomplete: see the warnings)" };
-        writeln!(out, "In use:         {}{partly}", amount(self.totals.bytes, self.totals.count))?;
+        let mark = if self.approximate { " (approximate)" } else { "" };
+        writeln!(out, "In use:         {}{mark}{partly}", amount(self.totals.bytes, self.totals.count))?;
         writeln!(out, "Unreachable:    {bound}{}", amount(unreachable_bytes, unreachable_count))?;
         if interior_count > 0 {
             let amount = amount(interior_bytes, interior_count);
             writeln!(out, "Possibly lost:  {amount}, held only through pointers into the middle of a block")?;
+        }
+        if self.tcache_blocks.count > 0 {
+            let amount = amount(self.tcache_blocks.bytes, self.tcache_blocks.count);
+            writeln!(out, "Left out:       {amount}, malloc's own for the threads' tcaches")?;
         }
         let (shown, rest) = self.types.split_at(most.min(self.types.len()));
         for (rank, group) in shown.iter().enumerate() {
