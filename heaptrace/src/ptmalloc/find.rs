@@ -59,7 +59,7 @@ impl Allocator {
         }
         let copies = found.len();
         let Some(mut allocator) = found.into_iter().max_by_key(|allocator| allocator.taken(memory)) else {
-            return Err(refusal.unwrap_or_else(|| nothing_found(memory)));
+            return Err(explain(memory, refusal));
         };
         if copies > 1 {
             let note =
@@ -129,7 +129,7 @@ impl Allocator {
             ensure!(
                 !found.is_empty(),
                 "mp_ is not at offset {offset:#x} of {}; leave out -P",
-                data.path.display()
+                describe(data)
             );
         }
         // Forms that agree on the address agree on every figure.
@@ -138,7 +138,7 @@ impl Allocator {
             bail!(
                 "unknown layout of glibc's malloc in {}: main_arena is at {main_arena:#x}, but {} places near it \
                  look like mp_; the heap may be corrupt, or this glibc is not one from 2.17 to 2.44",
-                data.path.display(),
+                describe(data),
                 found.len()
             );
         };
@@ -151,6 +151,14 @@ impl Allocator {
             notes: Vec::new(),
             seen_masked: OnceLock::new(),
         })
+    }
+}
+
+/// A core may list no files, and its mappings then have no names.
+fn describe(mapping: &Mapping) -> String {
+    match mapping.path.as_os_str().is_empty() {
+        true => format!("the unnamed mapping at {:#x}", mapping.start),
+        false => mapping.path.display().to_string(),
     }
 }
 
@@ -282,6 +290,31 @@ fn not_glibc(allocator: &str) -> String {
         "the process uses {allocator}, not glibc's malloc, so it has no arenas to read; a trace \
          (heaptrace -p PID --track-free) does not need them"
     )
+}
+
+/// Why there is no allocator. `refusal` is what was wrong with one that was found in part.
+fn explain(memory: &dyn Memory, refusal: Option<anyhow::Error>) -> anyhow::Error {
+    const TRUNCATED: &str = "the core is truncated, and malloc's arenas are not in what is left; get a whole \
+                             core, or try `heaptrace objects`, which can read a part of a heap";
+    let is_truncated = memory.cut(0..u64::MAX) > 0;
+    let data = places(memory);
+    let libc = data.iter().find(|mapping| is_libc(mapping));
+    let is_missing = |mapping: &&Mapping| memory.absent(mapping.start..mapping.end) > 0;
+    let lacks_data = libc.map_or(data.is_empty() || data.iter().any(is_missing), is_missing);
+    match refusal {
+        Some(refusal) if is_truncated => {
+            refusal.context("the core is truncated, which may be the cause of this")
+        }
+        Some(refusal) => refusal,
+        None if other_allocator(memory).is_some() => nothing_found(memory),
+        // With no libc to look in, the arenas may have been anywhere.
+        None if is_truncated && (lacks_data || libc.is_none()) => anyhow!(TRUNCATED),
+        None if lacks_data && memory.absent(0..u64::MAX) > 0 => anyhow!(
+            "the core leaves out the data in which malloc's arenas would be; write it again with bit 0 of \
+             /proc/PID/coredump_filter set"
+        ),
+        None => nothing_found(memory),
+    }
 }
 
 fn nothing_found(memory: &dyn Memory) -> anyhow::Error {

@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 use std::process::Command;
 
 use anyhow::Result;
+use heaptrace_tests::cores::{gcore, kernel_core};
 use heaptrace_tests::{Process, Program, heaptrace, run, wait_until};
 
 use crate::{Target, assert_contains, number, program};
@@ -98,6 +99,49 @@ fn host_only_a_target_under_gdb_is_read_without_a_stop() -> Result<()> {
         Ok(Some(reading).filter(|reading| reading["exact"] == true))
     })?;
     crate::assert_agrees(&reading, &own);
+    Ok(())
+}
+
+#[test]
+fn host_only_a_truncated_core_is_not_blamed_on_another_allocator() -> Result<()> {
+    for flags in [&[][..], &["-static"]] {
+        let (path, directory) = (program().flags(flags).build()?, tempfile::tempdir()?);
+        let target = Target::start(&mut Command::new(&path), &["mix 100 1"])?;
+        for core in [kernel_core(&path, &[], directory.path())?, gcore(&target.0, directory.path())?] {
+            let file = OpenOptions::new().write(true).open(&core)?;
+            let (size, mut refusals) = (file.metadata()?.len(), 0);
+            for kept in (1..16).rev().map(|part| size * part / 16).chain([9000, 3000, 500]) {
+                file.set_len(kept)?;
+                let finished = run(heaptrace()?.args(["arenas", "-D"]).arg(&core))?;
+                let said = &finished.stderr;
+                assert!(!said.contains("musl") && !said.contains(" :") && !said.contains("\n:"), "{said}");
+                if !finished.status.success() {
+                    let last = said.lines().last().unwrap_or_default();
+                    assert!(last.contains("truncated") || last.contains("not all in this core"), "{said}");
+                    refusals += 1;
+                }
+            }
+            assert!(refusals > 0);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn host_only_a_refusal_gives_an_address_where_the_core_names_no_file() -> Result<()> {
+    let (target, directory) = (Target::new(&["mix 100 1"])?, tempfile::tempdir()?);
+    let core = gcore(&target.0, directory.path())?;
+    let mut bytes = std::fs::read(&core)?;
+    // The kind of the note that lists the files, and its owner.
+    let note = bytes.windows(8).rposition(|window| window == b"ELIFCORE").unwrap();
+    bytes[note] = 0;
+    std::fs::write(&core, bytes)?;
+    let refused = run(heaptrace()?.args(["arenas", "-P", "1"]).arg(&core))?.exited_with(1)?;
+    assert_contains(&refused.stderr, "of the unnamed mapping at 0x");
+    assert_contains(
+        &run(heaptrace()?.args(["arenas", "-D"]).arg(&core))?.success()?.stderr,
+        "an unnamed file: ",
+    );
     Ok(())
 }
 

@@ -85,7 +85,9 @@ impl Notes {
         let count = usize::try_from(machine.word(body)?).ok()?;
         let unit = machine.word(body.get(word..)?)?;
         let (table, paths) = body.get(2 * word..)?.split_at_checked(count.checked_mul(3 * word)?)?;
-        for (entry, path) in table.chunks_exact(3 * word).zip(paths.split(|byte| *byte == 0)) {
+        let entries = table.chunks_exact(3 * word).zip(paths.split(|byte| *byte == 0));
+        // A damaged list runs out of names, and a file without one can be neither found nor reported.
+        for (entry, path) in entries.filter(|(_, path)| !path.is_empty()) {
             let mut words = machine.words(entry);
             let (start, end, offset) = (words.next()?, words.next()?, words.next()?.checked_mul(unit)?);
             let (path, deleted) = split_deleted(path);
