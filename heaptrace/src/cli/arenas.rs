@@ -8,10 +8,10 @@ use anyhow::Result;
 use clap::ArgGroup;
 
 use super::core_file::SearchArgs;
+use super::pids::{self, PidList, TakesPids};
 use super::say;
-use crate::memory::Live;
 use crate::memory::core::Core;
-use crate::ptmalloc::{Growth, Options, Statistics};
+use crate::ptmalloc::{Change, Options, Outcome, Schedule, Statistics, Watch};
 use crate::report::Destination;
 use crate::report::arenas::Reading;
 use crate::units::parse_period;
@@ -21,14 +21,15 @@ use crate::units::parse_period;
 #[command(after_help = "Examples:
   heaptrace arenas -p 1234             how much malloc holds, and how much of it is free
   heaptrace arenas -p 1234 --no-stop   the same, without holding the process still
+  heaptrace arenas -p $(pidof nginx)   the same, for each of several processes
   heaptrace arenas core.1234           the same, from a core file")]
 pub struct Args {
     /// A core file to read
     #[arg(group = "target")]
     core: Option<PathBuf>,
-    /// A running process to read
-    #[arg(short, long, group = "target", conflicts_with_all = ["exe", "sysroot"])]
-    pid: Option<u32>,
+    /// The running processes to read, with commas or spaces between them
+    #[arg(short, long, takes_pids(), group = "target", conflicts_with_all = ["exe", "sysroot"])]
+    pid: Vec<PidList>,
     /// Never stop the process; figures of a busy one are then marked as approximate
     #[arg(long, conflicts_with = "core")]
     no_stop: bool,
@@ -81,103 +82,126 @@ fn parse_offset(text: &str) -> Result<u64, String> {
 }
 
 pub fn run(mut args: Args) -> Result<ExitCode> {
-    let mut out = Destination::open(None, None)?;
-    if let Some(path) = &args.core {
-        let core = Core::open(path, std::mem::take(&mut args.search).into())?;
-        let statistics = Statistics::of_core(&core, args.params_offset);
-        core.warnings().iter().for_each(|warning| say(&format!("heaptrace: warning: {warning}")));
-        args.show_first(&statistics?, &mut out)?;
-    } else if let Some(pid) = args.pid {
-        let mut live = Live::open(pid)?;
-        let options = Options { stop: !args.no_stop, params_offset: args.params_offset, deadline: None };
-        let begun = Instant::now();
-        let first = Statistics::of_process(&mut live, options)?;
-        let interval = args.interval.map(|interval| interval.min(args.duration.unwrap_or(interval)));
-        let watch = interval.map(|interval| (interval, Interrupts::catch()));
-        args.show_first(&first, &mut out)?;
-        if let Some((interval, interrupts)) = watch {
-            let mut due = begun;
-            let mut next = || {
-                // However slow the first reading was, a watch needs a second.
-                let is_second = due == begun;
-                // A slow reading must not keep the process stopped most of the time.
-                due = (due + interval).max(Instant::now() + interval / 2);
-                let in_time = args.duration.is_none_or(|duration| due <= begun + duration + interval / 2);
-                ((in_time || is_second) && !interrupts.wait_until(due)).then(|| begun.elapsed())
-            };
-            args.watch(&mut live, options, &first, &mut next, &mut out)?;
+    let (pids, search) = (pids::all(&args.pid), std::mem::take(&mut args.search));
+    let out = Destination::open(None, None)?;
+    let mut printer =
+        Printer { args: &args, out, several: pids.len() > 1, reports: 0, rows: 0, failed: false };
+    match &args.core {
+        Some(path) => {
+            let core = Core::open(path, search.into())?;
+            let statistics = Statistics::of_core(&core, args.params_offset);
+            core.warnings().iter().for_each(|warning| say(&format!("heaptrace: warning: {warning}")));
+            printer.first(&statistics?)?;
         }
+        None => read_processes(&args, &pids, &mut printer)?,
     }
-    Ok(ExitCode::SUCCESS)
+    Ok(if printer.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-impl Args {
-    fn show_first(&self, statistics: &Statistics, out: &mut Destination) -> Result<()> {
-        if self.debug {
+fn read_processes(args: &Args, pids: &[u32], printer: &mut Printer) -> Result<()> {
+    let options = Options { stop: !args.no_stop, params_offset: args.params_offset, deadline: None };
+    let schedule = args.interval.map(|interval| Schedule::new(interval, args.duration, args.count));
+    let (mut watches, mut interrupts) = (Vec::new(), None);
+    for &pid in pids {
+        match Watch::start(pid, options) {
+            Ok(watch) => {
+                interrupts = interrupts.or_else(|| schedule.is_some().then(Interrupts::catch));
+                printer.first(&watch.first)?;
+                watches.push(watch);
+            }
+            Err(error) => printer.failure(pid, &error),
+        }
+    }
+    let Some((mut schedule, interrupts)) = schedule.zip(interrupts) else { return Ok(()) };
+    while !watches.is_empty() && schedule.next_due().is_some_and(|due| !interrupts.wait_until(due)) {
+        for mut watch in std::mem::take(&mut watches) {
+            let pid = watch.pid;
+            match watch.read_again(schedule.elapsed()) {
+                Ok(Outcome::Read(change)) => {
+                    printer.change(change)?;
+                    watches.push(watch);
+                }
+                Ok(Outcome::Exited) => printer.ended(&watch, "has exited")?,
+                Ok(Outcome::Replaced) => printer.ended(
+                    &watch,
+                    "now runs another program, with a new heap; start another watch for that",
+                )?,
+                Err(error) => printer.failure(pid, &error),
+            }
+        }
+    }
+    watches.iter().try_for_each(|watch| printer.conclusion(watch))
+}
+
+struct Printer<'a> {
+    args: &'a Args,
+    out: Destination,
+    /// More than one process was named, so whatever is said of one gives its pid.
+    several: bool,
+    reports: usize,
+    /// Since the table's heading.
+    rows: usize,
+    failed: bool,
+}
+
+impl Printer<'_> {
+    fn first(&mut self, statistics: &Statistics) -> Result<()> {
+        if self.args.debug {
             let found = &statistics.found;
-            say(&format!("{}: {}-bit, laid out as glibc {}", found.file, 8 * found.word_size, found.layout));
+            let file = if found.file.is_empty() { "an unnamed file" } else { &found.file };
+            say(&format!("{file}: {}-bit, laid out as glibc {}", 8 * found.word_size, found.layout));
             say(&format!("main_arena at {:#x}, mp_ at {:#x}", found.main_arena, found.mp));
             statistics.arenas.iter().for_each(|arena| say(&format!("arena at {:#x}", arena.address)));
         }
-        if self.brief && self.format == Format::Text {
-            statistics.doubts.iter().for_each(|doubt| say(&format!("heaptrace: warning: {doubt}")));
+        if self.args.brief && self.args.format == Format::Text {
+            let whose = self.whose(statistics.pid.unwrap_or_default());
+            statistics.doubts.iter().for_each(|doubt| say(&format!("heaptrace: warning: {whose}{doubt}")));
         }
-        let reading = Reading { statistics, elapsed: Duration::ZERO, growth: None };
-        out.write(|out| match self.format {
-            Format::Text => reading.write_text(self.in_kib, self.brief, out),
+        self.report(&Reading { statistics, elapsed: Duration::ZERO, growth: None })
+    }
+
+    fn report(&mut self, reading: &Reading) -> Result<()> {
+        let gap = if self.reports == 0 { "" } else { "\n" };
+        self.reports += 1;
+        self.out.write(|out| match self.args.format {
+            Format::Text => {
+                write!(out, "{gap}").and_then(|()| reading.write_text(self.args.in_kib, self.args.brief, out))
+            }
             Format::Json => reading.write_json(out),
         })
     }
 
-    /// `next` waits for the time of the next reading, and gives `None` to end.
-    fn watch(
-        &self,
-        live: &mut Live,
-        options: Options,
-        first: &Statistics,
-        next: &mut dyn FnMut() -> Option<Duration>,
-        out: &mut Destination,
-    ) -> Result<()> {
-        let growth = |statistics: &Statistics| {
-            first
-                .resident
-                .as_ref()
-                .zip(statistics.resident.as_ref())
-                .map(|(before, now)| Growth::between(before, now))
-        };
-        let mut last = None;
-        for _ in 1..self.count.unwrap_or(u64::MAX) {
-            let Some(elapsed) = next() else { break };
-            let statistics = match Statistics::of_process(live, options) {
-                Ok(statistics) if statistics.found.main_arena != first.found.main_arena => {
-                    say(
-                        "The process now runs another program, with a new heap; start another watch for that.",
-                    );
-                    break;
-                }
-                Ok(statistics) => statistics,
-                Err(_) if live.has_exited() => {
-                    say("The process has exited.");
-                    break;
-                }
-                Err(error) => return Err(error),
-            };
-            let shown = Reading { statistics: &statistics, elapsed, growth: growth(&statistics) };
-            out.write(|out| match self.format {
-                Format::Json => shown.write_json(out),
-                Format::Text if self.brief => {
-                    writeln!(out).and_then(|()| shown.write_text(self.in_kib, true, out))
-                }
-                Format::Text => shown.write_row(last.is_none(), out),
-            })?;
-            last = Some((statistics, elapsed));
+    fn has_table(&self) -> bool {
+        self.args.format == Format::Text && !self.args.brief
+    }
+
+    fn change(&mut self, change: &Change) -> Result<()> {
+        if !self.has_table() {
+            return self.report(&change.into());
         }
-        let Some((statistics, elapsed)) = last.filter(|_| self.format == Format::Text && !self.brief) else {
-            return Ok(());
-        };
-        out.write(|out| {
-            Reading { statistics: &statistics, elapsed, growth: growth(&statistics) }.write_conclusion(out)
-        })
+        self.rows += 1;
+        self.out.write(|out| Reading::from(change).write_row(self.rows == 1, self.several, out))
+    }
+
+    fn ended(&mut self, watch: &Watch, how: &str) -> Result<()> {
+        let who = if self.several { format!("Process {}", watch.pid) } else { "The process".into() };
+        say(&format!("{who} {how}."));
+        self.conclusion(watch)
+    }
+
+    fn conclusion(&mut self, watch: &Watch) -> Result<()> {
+        let Some(change) = watch.latest.as_ref().filter(|_| self.has_table()) else { return Ok(()) };
+        self.rows = 0;
+        self.out.write(|out| Reading::from(change).write_conclusion(self.several, out))
+    }
+
+    fn failure(&mut self, pid: u32, error: &anyhow::Error) {
+        say(&format!("heaptrace: {}{error:#}", self.whose(pid)));
+        self.failed = true;
+    }
+
+    fn whose(&self, pid: u32) -> String {
+        if self.several { format!("pid {pid}: ") } else { String::new() }
     }
 }
 

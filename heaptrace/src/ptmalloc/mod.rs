@@ -20,12 +20,14 @@ mod tcache;
 #[cfg(test)]
 mod tests;
 mod verdict;
+mod watch;
 
 pub(crate) use glance::Glance;
 pub(crate) use heap::{Heap, State};
 pub(crate) use resident::{Kind, Outside, Resident};
 pub(crate) use statistics::{Options, Statistics};
 pub(crate) use verdict::{Growth, Verdict};
+pub(crate) use watch::{Change, Outcome, Schedule, Watch};
 
 /// What is wrong with a structure, and where.
 type Fault = String;

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::summary::{counted, share, signed};
 use crate::profile::Metric;
-use crate::ptmalloc::{Growth, Kind, Outside, Resident, Statistics, Verdict};
+use crate::ptmalloc::{Change, Growth, Kind, Outside, Resident, Statistics, Verdict};
 use crate::text::printable;
 use crate::units::{self, bytes, count};
 
@@ -20,6 +20,12 @@ pub struct Reading<'a> {
     pub statistics: &'a Statistics,
     pub elapsed: Duration,
     pub growth: Option<Growth>,
+}
+
+impl<'a> From<&'a Change> for Reading<'a> {
+    fn from(change: &'a Change) -> Self {
+        Self { statistics: &change.statistics, elapsed: change.elapsed, growth: change.growth.clone() }
+    }
 }
 
 impl Reading<'_> {
@@ -70,14 +76,16 @@ impl Reading<'_> {
     }
 
     /// A row of the table that follows the first reading, under its heading if it is the first row.
-    pub fn write_row(&self, with_heading: bool, out: &mut dyn Write) -> io::Result<()> {
+    /// `with_pid` is for a table that several processes share.
+    pub fn write_row(&self, with_heading: bool, with_pid: bool, out: &mut dyn Write) -> io::Result<()> {
         let row = |time: &str, cells: [String; 4]| {
             format!("{time:>7}{}", cells.map(|cell| format!("  {cell:>23}")).concat())
         };
+        let pid_cell = |text: &str| if with_pid { format!("{text:>7}  ") } else { String::new() };
         let mut lines = Vec::new();
         if with_heading {
             let heading = ["Resident (change)", "In use", "Held free", "Outside malloc"];
-            lines.extend([String::new(), row("Time", heading.map(String::from))]);
+            lines.extend([String::new(), pid_cell("Pid") + &row("Time", heading.map(String::from))]);
         }
         let time = units::duration(self.elapsed);
         let mut line = match (&self.statistics.resident, &self.growth) {
@@ -103,13 +111,15 @@ impl Reading<'_> {
         if !self.statistics.exact {
             line += "  approximate";
         }
-        lines.push(line);
+        lines.push(pid_cell(&self.statistics.pid.unwrap_or_default().to_string()) + &line);
         write_lines(&lines, out)
     }
 
     /// What ends the table.
-    pub fn write_conclusion(&self, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write_conclusion(&self, with_pid: bool, out: &mut dyn Write) -> io::Result<()> {
+        let Statistics { pid, command, .. } = self.statistics;
         let mut lines = vec![String::new()];
+        lines.extend(pid.filter(|_| with_pid).map(|pid| format!("Process {pid} ({command})")));
         for grown in self.growth.iter().flat_map(|growth| &growth.mappings) {
             lines.push(format!("Grew by {}, outside malloc: {}", bytes(grown.bytes), name(grown)));
         }

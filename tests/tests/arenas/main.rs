@@ -4,6 +4,7 @@ mod blocks;
 mod command;
 mod figures;
 mod harmless;
+mod lists;
 mod refusals;
 mod resident;
 mod trace;
