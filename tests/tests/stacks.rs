@@ -1,9 +1,12 @@
 //! Whole stacks with no frame pointers, through frames that are hard to walk.
 
+use std::path::Path;
+use std::process::Command;
+
 use anyhow::Result;
 use heaptrace_tests::counted::{Attach, program, ready, start};
-use heaptrace_tests::in_guest;
 use heaptrace_tests::profile::{Profile, Site};
+use heaptrace_tests::{Program, heaptrace, in_guest};
 
 const PROGRAM: &str = "stack_shapes.c";
 
@@ -118,5 +121,58 @@ fn a_walk_by_frame_pointers_is_never_called_complete() -> Result<()> {
         own_functions(&profile.sites[0]).starts_with(&["leaf", "descend", "descend", "descend", "deep"]),
         "{profile}"
     );
+    Ok(())
+}
+
+/// Runs a scenario as heaptrace's command, which ends as soon as it has done its work.
+fn launch(program: &Path, scenario: &[&str]) -> Result<Profile> {
+    let directory = tempfile::tempdir()?;
+    let report = directory.path().join("profile.json");
+    let mut command = heaptrace()?;
+    command.args(["--format", "json", "-o"]).arg(&report).arg("--").arg(program).args(scenario);
+    let mut process = ready(&mut command)?;
+    process.send("")?;
+    process.finish()?.success()?;
+    Profile::from_json(serde_json::from_slice(&std::fs::read(report)?)?)
+}
+
+/// All `count` calls of `leaf` are one complete site, under these functions in this order.
+#[track_caller]
+fn assert_all_whole(profile: &Profile, count: u64, callers: &[&str]) {
+    let site = profile.sites.iter().find(|site| site.functions.first().is_some_and(|name| name == "leaf"));
+    let Some(site) = site.filter(|site| site.complete && site.totals.count == count) else {
+        panic!("{profile}")
+    };
+    let mut functions = site.functions.iter();
+    assert!(callers.iter().all(|caller| functions.any(|name| name == caller)), "{profile}");
+}
+
+#[test]
+fn code_that_was_moved_keeps_its_names_and_tables() -> Result<()> {
+    let in_program = program("copied_code.c").build()?;
+    let library = program("copied_code.c").flags(["-shared", "-fPIC"]).named("libcopied.so").build()?;
+    // With no source of its own, this program takes `main` from the library.
+    let in_library = Program::c(&library).named("copied_library").build()?;
+    let callers = ["work", "play", "main", "_start"];
+    for way in ["remap", "refill", "memfd"] {
+        for (path, early) in [(&in_program, "1"), (&in_program, "0"), (&in_library, "1"), (&in_library, "0")]
+        {
+            let mut target = ready(Command::new(path).args([way, early]))?;
+            assert_all_whole(&Attach::Best.watch(&mut target, &[])?.1, 200, &callers);
+        }
+        assert_all_whole(&launch(&in_program, &[way])?, 200, &callers);
+    }
+    Ok(())
+}
+
+#[test]
+fn generated_code_in_the_place_of_a_function_does_not_get_its_name() -> Result<()> {
+    let attached = |early| Attach::Best.check_exact("copied_code.c", &["generated", early]);
+    for profile in
+        [attached("1")?, attached("0")?, launch(&program("copied_code.c").build()?, &["generated"])?]
+    {
+        let site = &profile.sites[0];
+        assert!(site.functions[0] == "leaf" && site.functions[1] != "unused" && !site.complete, "{profile}");
+    }
     Ok(())
 }

@@ -45,10 +45,11 @@ pub struct Module {
 }
 
 #[derive(Debug)]
-struct Segment {
-    address: u64,
-    offset: u64,
-    size: u64,
+pub(crate) struct Segment {
+    pub address: u64,
+    pub offset: u64,
+    pub size: u64,
+    pub executable: bool,
 }
 
 impl Module {
@@ -59,7 +60,12 @@ impl Module {
         let build_id = elf.build_id().ok().flatten();
         let segments = elf.segments().map(|segment| {
             let (offset, size) = segment.file_range();
-            Segment { address: segment.address(), offset, size }
+            Segment {
+                address: segment.address(),
+                offset,
+                size,
+                executable: segment.permissions().executable(),
+            }
         });
         Ok(Self {
             id: FileId::of(&file)?,
@@ -70,6 +76,10 @@ impl Module {
             root,
             file,
         })
+    }
+
+    pub(crate) fn segments(&self) -> &[Segment] {
+        &self.segments
     }
 
     /// A path that opens the held file, with a read position of its own.

@@ -1,14 +1,18 @@
 //! The code that a process has mapped.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 
 use heaptrace_common::rule::Rule;
 
+use super::copies::Placed;
 use super::files::{Known, Source};
 use crate::target::maps::Mapping;
+use crate::target::module::FileId;
 use crate::unwind;
 
 #[derive(Clone)]
@@ -17,34 +21,133 @@ struct Region {
     /// Added to an address, it gives the offset in the file.
     bias: u64,
     source: Source,
+    /// The file's code is here as a copy, in memory that the file does not back.
+    moved: bool,
+    /// The file whose code belongs here, with its bias, until the bytes show whether this is a copy.
+    suspect: Option<(Arc<Known>, u64)>,
+}
+
+impl Region {
+    /// The file whose code is here, or may be.
+    fn origin(&self) -> Option<(Arc<Known>, u64)> {
+        match &self.source {
+            Source::File(known) => Some((known.clone(), self.bias)),
+            _ => self.suspect.clone(),
+        }
+    }
 }
 
 /// The kernel gives no notice of unmapping, so a region stays until another is mapped over it. No
 /// stack can point into it meanwhile.
 #[derive(Clone, Default)]
-pub struct CodeMap(BTreeMap<u64, Region>);
+pub struct CodeMap {
+    regions: BTreeMap<u64, Region>,
+    /// The one file that is never unloaded.
+    pub program: Option<FileId>,
+}
 
 impl CodeMap {
     pub fn map(&mut self, mapping: &Mapping, source: Source) {
-        let (start, end) = (mapping.start, mapping.end);
-        let covered = self.0.range(..end).rev().take_while(|(_, region)| region.end > start);
+        let mut replaced = Vec::new();
+        match &source {
+            // `exec` maps the program first.
+            Source::File(known) if self.regions.is_empty() => self.program = Some(known.module.id),
+            Source::File(_) => {}
+            _ => replaced.extend(self.within(mapping.start..mapping.end).filter_map(|(range, region)| {
+                region.origin().map(|(known, bias)| Placed { known, range, bias })
+            })),
+        }
+        let bias = mapping.offset.wrapping_sub(mapping.start);
+        self.insert(mapping.start, Region { end: mapping.end, bias, source, moved: false, suspect: None });
+        replaced.iter().for_each(|placed| self.suspect(placed));
+    }
+
+    /// The regions that overlap `range`, each cut to it.
+    fn within(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, &Region)> {
+        let covered = self.regions.range(..range.end).rev();
+        (covered.take_while(move |(_, region)| region.end > range.start))
+            .map(move |(start, region)| (range.start.max(*start)..range.end.min(region.end), region))
+    }
+
+    fn insert(&mut self, start: u64, region: Region) {
+        let end = region.end;
+        let covered = self.regions.range(..end).rev().take_while(|(_, region)| region.end > start);
         for (old_start, old) in covered.map(|(start, region)| (*start, region.clone())).collect::<Vec<_>>() {
-            self.0.remove(&old_start);
+            self.regions.remove(&old_start);
             if old_start < start {
-                self.0.insert(old_start, Region { end: start, ..old.clone() });
+                self.regions.insert(old_start, Region { end: start, ..old.clone() });
             }
             if old.end > end {
-                self.0.insert(end, old);
+                self.regions.insert(end, old);
             }
         }
-        self.0.insert(start, Region { end, bias: mapping.offset.wrapping_sub(start), source });
+        self.regions.insert(start, region);
+    }
+
+    /// Notes that whatever lies in the place of a file's code, and is no file's, may be a copy of it.
+    pub fn suspect(&mut self, placed: &Placed) {
+        let foreign = self
+            .within(placed.range.clone())
+            .filter(|(range, region)| !range.is_empty() && !matches!(region.source, Source::File(_)));
+        for (range, region) in foreign.map(|(range, region)| (range, region.clone())).collect::<Vec<_>>() {
+            let suspect = Some((placed.known.clone(), placed.bias));
+            self.insert(range.start, Region { end: range.end, suspect, ..region });
+        }
+    }
+
+    /// The suspected copy that a return address leads into.
+    pub fn suspect_at(&self, return_address: u64) -> Option<Placed> {
+        let call = return_address.checked_sub(1)?;
+        let (start, region) = self.regions.range(..=call).next_back().filter(|(_, at)| call < at.end)?;
+        region.suspect.clone().map(|(known, bias)| Placed { known, range: *start..region.end, bias })
+    }
+
+    /// Compares each suspected copy with its file. One that differs may not have been filled yet.
+    pub fn confirm_copies(&mut self, memory: &File) {
+        let suspects: Vec<_> =
+            self.regions.values().filter_map(|region| self.suspect_at(region.end)).collect();
+        for placed in suspects {
+            self.accept(&placed, placed.copied_parts(memory).unwrap_or_default());
+        }
+    }
+
+    /// Decides for good about a suspected copy in which code has run. With the process gone, only a
+    /// large part of the program counts as one: a JIT can get the addresses of a closed library.
+    pub fn settle(&mut self, placed: &Placed, memory: Option<&File>) {
+        self.regions.entry(placed.range.start).and_modify(|region| region.suspect = None);
+        let is_evident = self.program == Some(placed.known.module.id) && placed.is_large();
+        let parts = memory.and_then(|memory| placed.copied_parts(memory));
+        self.accept(
+            placed,
+            parts.unwrap_or_else(|| is_evident.then(|| placed.range.clone()).into_iter().collect()),
+        );
+    }
+
+    fn accept(&mut self, placed: &Placed, parts: Vec<Range<u64>>) {
+        for Range { start, end } in parts {
+            let source = Source::File(placed.known.clone());
+            self.insert(start, Region { end, bias: placed.bias, source, moved: true, suspect: None });
+        }
+    }
+
+    /// Each stretch of a file's code, and whether it is a moved copy, which no uprobe reaches.
+    /// [`Process::inspect`](super::process::Process::inspect) brings that up to date: `mremap` moves
+    /// code with no notice, and a copy that is noticed counts only once a stack has led into it.
+    pub fn placements(&self) -> impl Iterator<Item = (Placed, bool)> {
+        self.regions.iter().filter_map(|(start, region)| match &region.source {
+            Source::File(known) => Some((
+                Placed { known: known.clone(), range: *start..region.end, bias: region.bias },
+                region.moved,
+            )),
+            _ => None,
+        })
     }
 
     /// What holds the call before a return address, and where the return address falls in it: for a
     /// file, as its symbols count, and otherwise from the start of the mapping.
     pub fn find(&self, return_address: u64) -> Option<(&Source, u64)> {
         let call = return_address.checked_sub(1)?;
-        let (_, region) = self.0.range(..=call).next_back().filter(|(_, region)| call < region.end)?;
+        let (_, region) = self.regions.range(..=call).next_back().filter(|(_, region)| call < region.end)?;
         let offset = call.wrapping_add(region.bias);
         let within = match &region.source {
             Source::File(known) => known.module.address_of(offset)?,
@@ -67,15 +170,12 @@ impl CodeMap {
     /// Gives the rule of every call in as many files as `budget`, in bytes of code, has room for. The
     /// allocator and the program come first, since nearly every stack passes through them.
     pub fn each_call(&self, budget: &mut u64, mut found: impl FnMut(u64, Rule)) {
-        let regions = self.0.iter().filter_map(|(&start, region)| match &region.source {
-            Source::File(known) => Some((start, region.end - start, start.wrapping_add(region.bias), known)),
-            _ => None,
+        let mut regions: Vec<_> = self.placements().map(|(placed, _)| placed).collect();
+        regions.sort_by_key(|Placed { known, range, .. }| {
+            (known.allocator.names.is_empty(), !known.is_program(), range.end - range.start)
         });
-        let mut regions: Vec<_> = regions.collect();
-        regions.sort_by_key(|(_, size, _, known)| {
-            (known.allocator.names.is_empty(), !known.is_program(), *size)
-        });
-        for (start, size, offset, known) in regions {
+        for Placed { known, range: Range { start, end }, bias } in regions {
+            let (size, offset) = (end - start, start.wrapping_add(bias));
             let Some(left) = budget.checked_sub(size) else { continue };
             *budget = left;
             let mut code = vec![0; size as usize];
@@ -97,11 +197,11 @@ impl CodeMap {
         let is_loader = |known: &Arc<Known>| {
             known.module.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-"))
         };
-        self.0.is_empty() || self.files().any(is_loader)
+        self.regions.is_empty() || self.files().any(is_loader)
     }
 
     pub fn files(&self) -> impl Iterator<Item = &Arc<Known>> {
-        self.0.values().filter_map(|region| match &region.source {
+        self.regions.values().filter_map(|region| match &region.source {
             Source::File(known) => Some(known),
             _ => None,
         })

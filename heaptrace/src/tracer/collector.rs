@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Result;
 use foldhash::HashMap;
 use heaptrace_common::event::{Page, Stack, ending, kind};
-use heaptrace_common::rule::Rule;
 use heaptrace_common::state::recording;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
@@ -148,7 +147,7 @@ impl Collector {
         let mut learn = |pc| {
             let rule = self.programs.rule(stack.space, pc);
             rule.unwrap_or_else(|| {
-                let rule = process.code.rule(pc).unwrap_or(Rule::STUCK);
+                let rule = process.rule(pc);
                 self.programs.install_rule(stack.space, pc, rule);
                 self.tally.rules += 1;
                 rule

@@ -5,6 +5,7 @@
 
 mod code;
 mod collector;
+mod copies;
 mod examine;
 mod exited;
 mod files;

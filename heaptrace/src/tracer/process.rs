@@ -8,8 +8,10 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use heaptrace_common::event::ending;
+use heaptrace_common::rule::Rule;
 
 use super::code::CodeMap;
+use super::copies;
 use super::files::{Files, Known, Source};
 use crate::ledger::Books;
 use crate::profile::Incomplete;
@@ -81,14 +83,56 @@ impl Process {
         self.name = Status::read(pid).map(|status| status.name).unwrap_or_default();
         self.command = process::command_line(&directory).unwrap_or_else(|| self.name.clone());
         self.root = files.root(&directory);
-        for mapping in mappings.iter().filter(|mapping| mapping.executable) {
+        let mut foreign = Vec::new();
+        for (index, mapping) in mappings.iter().enumerate().filter(|(_, mapping)| mapping.executable) {
             let source = files.open(&directory, self.root.as_ref(), mapping, true);
-            if let Source::File(known) = &source {
-                self.note_file(known);
-            }
+            // The kernel's own code has a label in brackets.
+            let is_kernels = mapping.path.as_os_str().as_encoded_bytes().starts_with(b"[v");
+            foreign.extend((!matches!(source, Source::File(_)) && !is_kernels).then_some(index));
             self.code.map(mapping, source);
         }
+        self.find_copies(&directory, files, &mappings, &foreign);
+        self.code.files().cloned().collect::<Vec<_>>().iter().for_each(|known| self.note_file(known));
         Ok(mappings)
+    }
+
+    /// Finds the moved code among the `foreign` mappings, which no ELF file backs. It is the program's,
+    /// or that of a library whose other parts lie next to it.
+    fn find_copies(&mut self, directory: &Path, files: &mut Files, mappings: &[Mapping], foreign: &[usize]) {
+        let mut places = copies::program(directory, files, self.root.as_ref()).unwrap_or_default();
+        self.code.program = places.first().map(|placed| placed.known.module.id);
+        let is_file = |index: &usize| mappings[*index].inode != 0 && foreign.binary_search(index).is_err();
+        let neighbours =
+            foreign.iter().flat_map(|&at| [(0..at).rfind(is_file), (at..mappings.len()).find(is_file)]);
+        for mapping in neighbours.flatten().collect::<BTreeSet<_>>().into_iter().map(|index| &mappings[index])
+        {
+            places.extend(copies::beside(mapping, &files.open(directory, self.root.as_ref(), mapping, true)));
+        }
+        let Ok(memory) = File::open(directory.join("mem")) else { return };
+        for placed in places {
+            self.code.suspect(&placed);
+            self.code.confirm_copies(&memory);
+        }
+    }
+
+    /// The rule for a frame of one of its stacks.
+    pub fn rule(&mut self, return_address: u64) -> Rule {
+        self.settle(return_address);
+        self.code.rule(return_address).unwrap_or(Rule::STUCK)
+    }
+
+    /// Code has run at this address, so a copy that was being made there is finished.
+    fn settle(&mut self, return_address: u64) {
+        let Some(placed) = self.code.suspect_at(return_address) else { return };
+        // A library that has been loaded there again since would pass for a copy of itself.
+        let is_reloaded = |mapping: &Mapping| {
+            placed.range.contains(&mapping.start)
+                && mapping.inode as u32 == placed.known.module.id.inode as u32
+        };
+        let memory = process::live_directory(self.pid)
+            .filter(|directory| maps::read(directory).is_ok_and(|all| !all.iter().any(is_reloaded)))
+            .and_then(|directory| File::open(directory.join("mem")).ok());
+        self.code.settle(&placed, memory.as_ref());
     }
 
     pub fn note_file(&mut self, known: &Known) {
@@ -139,6 +183,7 @@ impl Process {
     }
 
     fn location(&mut self, address: u64, by_address: bool) -> u32 {
+        self.settle(address);
         let found = self.code.find(address);
         let place = match found {
             Some((Source::File(known), _)) if by_address => (Arc::as_ptr(&known.for_symbols).addr(), address),
