@@ -45,11 +45,14 @@ pub mod kind {
     pub const UNMAPPING: u8 = 18;
     /// `count` bytes at `old_address` became `size` bytes at `address`.
     pub const MOVED: u8 = 19;
+
+    /// A [`Header`](super::Header) alone: a return probe is no longer safe, so probe the exits.
+    pub const EXITS_WANTED: u8 = 20;
 }
 
 /// The bits of [`Header::flags`].
 pub mod flag {
-    /// The call ends a resize whose block was set aside.
+    /// The call ends a resize whose block, `old_address`, was set aside.
     pub const SETTLES: u16 = 1;
     /// The stack is the one that this thread last sent unfinished, not the one under `stack`.
     pub const UNFINISHED_STACK: u16 = 2;

@@ -3,6 +3,8 @@
 #![cfg_attr(not(test), no_std)]
 
 pub mod event;
+pub mod exit;
+pub mod guard;
 pub mod probe;
 pub mod rule;
 pub mod sampling;

@@ -25,14 +25,16 @@ impl Function {
 pub enum Role {
     /// Does nothing, and is not counted.
     Idle,
-    /// The start of a function whose result a return probe reads.
+    /// The start of a function. The calls that it makes itself are not counted. A return probe reads
+    /// its result, or else [`Role::Exit`] does.
     Alloc,
-    /// The start of a function that may throw or switch stacks. [`Role::Exit`] reads its result.
+    /// The start of a function that may throw, or get its block from another that is counted in its
+    /// place. [`Role::Exit`] reads its result.
     AllocUntilExit,
     Free,
     /// A return probe that is attached apart from its entry.
     Return,
-    /// A return instruction.
+    /// A place from which a function can only return; see [`Exit`](crate::exit::Exit).
     Exit,
 }
 
@@ -73,6 +75,12 @@ impl Cookie {
     pub const RETURNS: u64 = 1 << 53;
     /// The function returns a new string, whose length gives the block's size.
     pub const STRING: u64 = 1 << 54;
+    /// The function's exits are probed, and it gets no return probe.
+    pub const BY_EXITS: u64 = 1 << 61;
+    /// The probe on a free sits after the function has begun its frame.
+    pub const IN_FRAME: u64 = 1 << 62;
+    /// The exit is a jump to the function's own start, which is not a second call.
+    pub const RESTARTS: u64 = 1 << 63;
 
     pub const fn new(role: Role, function: Function) -> Self {
         Self(role as u64 | (function as u64) << 8 | 0x0404_0404 << 16)
@@ -123,7 +131,7 @@ impl Cookie {
 
     #[inline(always)]
     pub const fn has_return_probe(self) -> bool {
-        self.is(Role::Alloc) || self.has(Self::RETURNS)
+        (self.is(Role::Alloc) && !self.has(Self::BY_EXITS)) || self.has(Self::RETURNS)
     }
 
     #[inline(always)]

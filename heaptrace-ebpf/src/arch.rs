@@ -3,9 +3,10 @@
 cfg_select! {
     bpf_target_arch = "x86_64" => {
         pub const ARGUMENTS: [usize; 4] = [14, 13, 12, 11];
-        pub const SYSCALL_ARGUMENTS: [usize; 4] = [14, 13, 12, 7];
+        pub const SYSCALL_ARGUMENTS: [usize; 5] = [14, 13, 12, 7, 9];
         pub const SYSCALL_NUMBER: usize = 15;
         pub const RESULT: usize = 10;
+        pub const FLAGS: usize = 18;
         pub const PC: usize = 16;
         pub const SP: usize = 19;
         pub const FP: usize = 4;
@@ -20,13 +21,15 @@ cfg_select! {
         pub const MUNMAP: u32 = 11;
         pub const BRK: u32 = 12;
         pub const MREMAP: u32 = 25;
+        pub const SHMAT: u32 = 30;
     }
     _ => {
         pub const ARGUMENTS: [usize; 4] = [0, 1, 2, 3];
         /// The result overwrites `x0`, so the first comes from `orig_x0`.
-        pub const SYSCALL_ARGUMENTS: [usize; 4] = [34, 1, 2, 3];
+        pub const SYSCALL_ARGUMENTS: [usize; 5] = [34, 1, 2, 3, 4];
         pub const SYSCALL_NUMBER: usize = 35;
         pub const RESULT: usize = 0;
+        pub const FLAGS: usize = 33;
         pub const PC: usize = 32;
         pub const SP: usize = 31;
         pub const FP: usize = 29;
@@ -39,5 +42,6 @@ cfg_select! {
         pub const MUNMAP: u32 = 215;
         pub const BRK: u32 = 214;
         pub const MREMAP: u32 = 216;
+        pub const SHMAT: u32 = 196;
     }
 }

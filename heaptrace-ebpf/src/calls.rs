@@ -4,17 +4,17 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_func_ip};
 use aya_ebpf::programs::ProbeContext;
 use heaptrace_common::event::{Call, flag, kind};
+use heaptrace_common::exit::{Exit, Value};
 use heaptrace_common::probe::{Argument, Cookie, Role};
 use heaptrace_common::rule::Registers;
 use heaptrace_common::sampling::next_distance;
 use heaptrace_common::state::recording;
 
-use crate::maps::{self, NO_PROGRAMS, POOL_CALLS, RECORDED, config, load};
-use crate::thread::{Pending, Thread, Traced};
+use crate::maps::{self, NO_PROGRAMS, RECORDED, config, load};
+use crate::pending::{self, Pending, Relation};
+use crate::returns::{self, Way};
+use crate::thread::{Thread, Traced};
 use crate::{arch, kernel, string, walk};
-
-/// A pending call this old has left by `longjmp`; later calls are not nested in it.
-const ABANDONED_AFTER_NS: u64 = 5_000_000_000;
 
 /// Declared by hand, because aya's `#[uprobe]` discards the result.
 #[unsafe(no_mangle)]
@@ -75,13 +75,22 @@ fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
         lr: arch::LR.map_or(0, |lr| register(context, lr)),
     };
     let mut wants_return = false;
-    if returning || cookie.is(Role::Exit) {
-        leave(&mut traced, returning, register(context, arch::RESULT));
-    } else if !is_nested(&mut traced) {
-        if cookie.is(Role::Free) {
-            free(&mut traced, cookie);
-        } else {
-            wants_return = enter(&mut traced, cookie);
+    if returning {
+        let entry_sp = register(context, arch::SP) - arch::RETURN_BYTES;
+        leave(&mut traced, true, entry_sp, register(context, arch::RESULT));
+    } else if cookie.is(Role::Exit) {
+        exit(context, &mut traced, cookie);
+    } else {
+        let block = argument(thread, cookie.block(), 0);
+        let relation = pending::relate(&mut traced, cookie, block);
+        if relation == Relation::Abandons {
+            abandon(&mut traced);
+        }
+        match relation {
+            Relation::Nested => {}
+            Relation::TailCall => wants_return = take_over(&mut traced, cookie),
+            Relation::Abandons | Relation::Apart if cookie.is(Role::Free) => free(&mut traced, cookie, block),
+            Relation::Abandons | Relation::Apart => wants_return = enter(&mut traced, cookie),
         }
     }
     traced.stop_timing();
@@ -101,38 +110,35 @@ fn count_hit(cookie: Cookie, returning: bool) {
 }
 
 #[inline(always)]
-fn count_unfinished() {
-    if let Some(counters) = maps::counters() {
-        maps::add(&mut counters.unfinished_calls, 1);
-    }
-}
-
-#[inline(always)]
 fn argument(thread: &Thread, which: Argument, otherwise: u64) -> u64 {
     // The volatile copy keeps the mask, which the verifier needs, from being optimized away.
     which.index().map_or(otherwise, |index| thread.arguments[load(&index) % 4])
 }
 
-/// The allocator is calling itself, as `realloc` calls `malloc`. Only the outermost call counts.
+/// Gives up the thread's call, which has left by `longjmp` or by code that has no probe.
+#[inline(never)]
+fn abandon(traced: &mut Traced) {
+    pending::count_unfinished();
+    let Pending { cookie, size, count, block, time_ns, set_aside, .. } = traced.thread.call;
+    // The program was given no new block, so it goes on with the old one.
+    if set_aside != 0 {
+        traced.begin(kind::FAILED, time_ns, 0);
+        let event = &mut traced.thread.event;
+        (event.header.function, event.header.flags) = (cookie.function(), flag::SETTLES);
+        (event.size, event.old_address, event.count, event.usable) = (size, block, count, 0);
+        remember(traced, block);
+        traced.send(Call::WHOLE);
+    }
+    pending::close(traced);
+}
+
+/// The thread's call has jumped to this function, whose result will be its own. True if that needs
+/// a return probe.
 #[inline(always)]
-fn is_nested(traced: &mut Traced) -> bool {
-    let call = &mut traced.thread.call;
-    if call.sp == 0 {
-        return false;
-    }
-    // While a trace is off only resizes keep their probes, so another call's return may never be seen.
-    let control = &traced.control;
-    let was_never_off =
-        call.generation == load(&control.generation) && load(&control.recording) == recording::ALL;
-    if was_never_off || call.cookie.block().index().is_some() {
-        let deeper = traced.thread.record.head.registers.sp <= call.sp;
-        if deeper && kernel::now() - call.time_ns < ABANDONED_AFTER_NS {
-            return true;
-        }
-        count_unfinished();
-    }
-    call.sp = 0;
-    false
+fn take_over(traced: &mut Traced, cookie: Cookie) -> bool {
+    let arms = traced.thread.call.armed == 0 && returns::choose(traced, cookie) == Way::ReturnProbe;
+    traced.thread.call.armed |= u32::from(arms);
+    arms
 }
 
 /// Applies the size filter and the sampler.
@@ -181,8 +187,7 @@ fn remember(traced: &mut Traced, address: u64) {
 }
 
 #[inline(never)]
-fn free(traced: &mut Traced, cookie: Cookie) {
-    let address = argument(traced.thread, cookie.block(), 0);
+fn free(traced: &mut Traced, cookie: Cookie, address: u64) {
     if traced.thread.open_call.inner_result == address {
         traced.thread.open_call.inner_result = 0;
     }
@@ -220,37 +225,41 @@ fn saturating_product(a: u64, b: u64) -> u64 {
 fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
     traced.notice_unmapped_code();
     let thread = &mut *traced.thread;
-    let sp = thread.record.head.registers.sp;
     let count = argument(thread, cookie.count(), 1);
     let size = saturating_product(argument(thread, cookie.size(), 0), count);
-    let block = argument(thread, cookie.block(), 0);
-    let out = argument(thread, cookie.out(), 0);
 
     let decide_now = cookie.has(Cookie::LEAF) && thread.open_call.sp == 0;
     if decide_now && !accept(thread, size) {
         return false;
     }
+    let way = returns::choose(traced, cookie);
+    if way == Way::Neither {
+        maps::count_loss(traced.control);
+        return false;
+    }
+    let is_open = cookie.is(Role::AllocUntilExit);
+    if is_open {
+        pending::make_room_for_open(traced, cookie);
+    }
+    let outer_sp = if is_open { 0 } else { pending::suspend(traced) };
     let time_ns = kernel::now();
+    let block = argument(traced.thread, cookie.block(), 0);
     let set_aside = forget(traced, block);
     if set_aside {
         traced.begin(kind::SET_ASIDE, time_ns, block);
         traced.send(Call::UP_TO_ADDRESS);
     }
-    let generation = load(&traced.control.generation);
-    let with_return_probe = cookie.is(Role::Alloc);
-    let open = &traced.thread.open_call;
-    let replaces_open_call = !with_return_probe && open.sp != 0 && open.generation == generation;
-    if config!(pool) == 0
-        && replaces_open_call
-        && open.inner_result == 0
-        && sp >= open.sp
-        && cookie == open.cookie
-    {
-        count_unfinished();
-    }
-    *if with_return_probe { &mut traced.thread.call } else { &mut traced.thread.open_call } = Pending {
-        sp,
-        generation,
+    let thread = &mut *traced.thread;
+    let at = &thread.record.head.registers;
+    let return_address = if way == Way::Exits { pending::return_address(at) } else { 0 };
+    let out = argument(thread, cookie.out(), 0);
+    *if is_open { &mut thread.open_call } else { &mut thread.call } = Pending {
+        sp: at.sp,
+        fp: at.fp,
+        probe: at.pc,
+        return_address,
+        outer_sp,
+        generation: load(&traced.control.generation),
         time_ns,
         cookie,
         size,
@@ -260,73 +269,65 @@ fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
         inner_result: 0,
         set_aside: set_aside.into(),
         accepted: decide_now.into(),
+        armed: (way == Way::ReturnProbe).into(),
+        suspended: 0,
     };
+    // A pool may come back on any thread.
     if config!(pool) != 0 {
-        park(traced);
+        pending::park_open(traced);
     }
-    with_return_probe
+    way == Way::ReturnProbe
 }
 
-/// A pool may switch stacks, and come back on any thread, so its calls wait in a table.
+/// Reads the result of a function that is about to return.
 #[inline(always)]
-fn park(traced: &mut Traced) {
-    let call = &traced.thread.open_call;
-    let key = call.sp ^ traced.process.seed;
-    if maps::borrow(POOL_CALLS.get_ptr_mut(key)).is_some_and(|earlier| earlier.cookie == call.cookie) {
-        count_unfinished();
-    }
-    if POOL_CALLS.insert(key, call, 0).is_err() {
-        maps::count_loss(traced.control);
-    }
-}
-
-/// Makes the pool's call that began with this stack pointer, if any, the thread's open call.
-#[inline(always)]
-fn unpark(traced: &mut Traced) {
-    let key = traced.thread.record.head.registers.sp ^ traced.process.seed;
-    let open = &mut traced.thread.open_call;
-    open.sp = 0;
-    if let Some(parked) = maps::borrow(POOL_CALLS.get_ptr_mut(key)) {
-        *open = Pending { inner_result: open.inner_result, ..*parked };
-        let _ = POOL_CALLS.remove(key);
-    }
-}
-
-/// Matches a return, or a return instruction, with the call that it ends.
-#[inline(always)]
-fn leave(traced: &mut Traced, by_return_probe: bool, result: u64) {
-    if config!(pool) != 0 {
-        unpark(traced);
-    }
-    let thread = &mut *traced.thread;
-    let at = &mut thread.record.head.registers;
-    if !by_return_probe {
-        // Do what the instruction is about to do, unless a return probe has that address in hand.
-        if thread.call.sp != 0 || thread.open_call.sp != at.sp {
-            return;
-        }
-        at.pc = if arch::LR.is_some() { at.lr } else { kernel::user_word(at.sp).unwrap_or(0) };
-        at.sp += arch::RETURN_BYTES;
-    }
-    at.lr = 0;
-    let entry_sp = at.sp.wrapping_sub(arch::RETURN_BYTES);
-    let call = if by_return_probe { &mut thread.call } else { &mut thread.open_call };
-    if call.sp != entry_sp {
+fn exit(context: &ProbeContext, traced: &mut Traced, cookie: Cookie) {
+    let (exit, thread) = (Exit::of(cookie), &mut *traced.thread);
+    if arch::LR.is_none() && !exit.condition.holds(register(context, arch::FLAGS)) {
         return;
     }
-    call.sp = 0;
-    // When `operator new` got its block from `malloc`, that call has been counted.
-    let counted = result != 0 && result == call.inner_result;
-    if !counted {
-        finish(traced, by_return_probe, result);
+    if cookie.has(Cookie::RESTARTS) {
+        // What comes next then reads as one function that forwards to another.
+        (thread.last_freed, thread.last_freed_by, thread.call.probe) = (thread.arguments[0], 0, 0);
+        return;
+    }
+    let (mut entry_sp, mut result) = (register(context, arch::SP), register(context, arch::RESULT));
+    // arm64's return instruction is emulated, so its probes sit nowhere else.
+    if arch::LR.is_none() {
+        let (registers, _) = thread.registers.split_first_chunk_mut::<{ arch::SP + 1 }>().unwrap();
+        kernel::read_into(registers, context.as_ptr() as u64);
+        let read = |value: Value| thread.registers[load(&value.register) as usize % 32].wrapping_add_signed(value.offset);
+        (entry_sp, result) = (read(exit.entry_sp), read(exit.result));
+    }
+    leave(traced, false, entry_sp, result);
+}
+
+/// Matches a return, or an exit, with the call that it ends.
+#[inline(always)]
+fn leave(traced: &mut Traced, by_return_probe: bool, entry_sp: u64, result: u64) {
+    if let Some(is_open) = pending::find(traced, by_return_probe, entry_sp) {
+        finish(traced, is_open, result);
+        if is_open {
+            traced.thread.open_call.sp = 0;
+        } else {
+            pending::close(traced);
+        }
     }
 }
 
 /// Sends the outcome of a call.
 #[inline(never)]
-fn finish(traced: &mut Traced, by_return_probe: bool, result: u64) {
+fn finish(traced: &mut Traced, is_open: bool, result: u64) {
     let thread = &mut *traced.thread;
-    let call = if by_return_probe { &thread.call } else { &thread.open_call };
+    let call = if is_open { &thread.open_call } else { &thread.call };
+    let at = &mut thread.record.head.registers;
+    if call.armed == 0 {
+        (at.pc, at.sp, at.fp) = (call.return_address, call.sp + arch::RETURN_BYTES, call.fp);
+    }
+    at.lr = 0;
+    // When `operator new` got its block from `malloc`, that call has been counted. So has one that
+    // a wrapper made after its coroutine was resumed.
+    let counted = (is_open || call.suspended != 0) && result != 0 && result == thread.open_call.inner_result;
     let Pending { cookie, mut size, count, block, time_ns, set_aside, accepted, .. } = *call;
     let mut address = result;
     if cookie.has(Cookie::IN_PLACE) {
@@ -348,7 +349,8 @@ fn finish(traced: &mut Traced, by_return_probe: bool, result: u64) {
 
     let kind = if address != 0 {
         let recording = load(&traced.control.recording) == recording::ALL;
-        if recording && (accepted != 0 || accept(thread, size)) { kind::ALLOC } else { kind::RELEASED }
+        let wanted = recording && !counted && (accepted != 0 || accept(thread, size));
+        if wanted { kind::ALLOC } else { kind::RELEASED }
     } else if block != 0 && (size == 0 || cookie.has(Cookie::ALWAYS_FREES)) {
         kind::RELEASED
     } else {
@@ -369,7 +371,7 @@ fn finish(traced: &mut Traced, by_return_probe: bool, result: u64) {
         walk::attach_stack(traced);
     }
     if config!(detailed) == 0 {
-        return traced.send(Call::UP_TO_STACK);
+        return traced.send(if set_aside != 0 { Call::WHOLE } else { Call::UP_TO_STACK });
     }
     if address != 0
         && cookie.has(Cookie::GLIBC)

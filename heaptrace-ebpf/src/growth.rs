@@ -14,13 +14,13 @@ use crate::{kernel, walk};
 
 const PROT_ACCESS: u64 = 7;
 const PROT_WRITE: u64 = 2;
-const MAP_FIXED: u64 = 0x10;
+pub const MAP_FIXED: u64 = 0x10;
 const MAP_ANONYMOUS: u64 = 0x20;
 const MREMAP_DONTUNMAP: u64 = 4;
 
 /// The address of the `pt_regs` that the system call saved.
 #[derive(Clone, Copy)]
-struct Saved(u64);
+pub struct Saved(pub u64);
 
 impl Saved {
     #[inline(always)]
@@ -29,7 +29,7 @@ impl Saved {
     }
 
     #[inline(always)]
-    fn argument(self, index: usize) -> u64 {
+    pub fn argument(self, index: usize) -> u64 {
         self.register(arch::SYSCALL_ARGUMENTS[index])
     }
 

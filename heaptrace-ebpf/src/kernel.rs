@@ -27,12 +27,17 @@ pub fn random_word() -> u64 {
 #[inline(always)]
 pub fn read<T: Default>(base: u64, offset: u32) -> T {
     let mut value = T::default();
-    let source = base.wrapping_add(offset.into());
-    // SAFETY: the helper checks the source and writes at most `value`, which is plain integers.
-    unsafe {
-        helpers::generated::bpf_probe_read_kernel((&raw mut value).cast(), size_of::<T>() as u32, source as _)
-    };
+    read_into(&mut value, base.wrapping_add(offset.into()));
     value
+}
+
+/// Fills `value`, which is plain integers, from kernel memory.
+#[inline(always)]
+pub fn read_into<T>(value: &mut T, address: u64) {
+    // SAFETY: the helper checks the source and writes at most `value`.
+    unsafe {
+        helpers::generated::bpf_probe_read_kernel((&raw mut *value).cast(), size_of::<T>() as u32, address as _)
+    };
 }
 
 /// Fills `value`, which is plain integers, from the target. It fails rather than fault a page in.

@@ -13,8 +13,11 @@ cfg_select! {
         mod kernel;
         mod life;
         mod maps;
+        mod moves;
+        mod pending;
+        mod returns;
         mod string;
-mod thread;
+        mod thread;
         mod walk;
 
         /// The helpers that read memory are open only to GPL-compatible programs.

@@ -5,10 +5,12 @@ use aya_ebpf::helpers::bpf_ringbuf_output;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, CgroupArray, HashMap, PerCpuArray, ProgramArray, RingBuf};
 use heaptrace_common::event::Header;
+use heaptrace_common::guard::{GuardOffsets, STOPPED_RING_BYTES};
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS};
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
-use crate::thread::{Pending, Thread};
+use crate::pending::Pending;
+use crate::thread::Thread;
 
 // SAFETY: `Config` is plain integers.
 #[unsafe(no_mangle)]
@@ -21,6 +23,17 @@ macro_rules! config {
     };
 }
 pub(crate) use config;
+
+// SAFETY: `GuardOffsets` is plain integers.
+#[unsafe(no_mangle)]
+pub static GUARD_OFFSETS: GuardOffsets = unsafe { core::mem::zeroed() };
+
+macro_rules! offset {
+    ($field:ident) => {
+        $crate::maps::load(&$crate::maps::GUARD_OFFSETS.$field)
+    };
+}
+pub(crate) use offset;
 
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
@@ -45,9 +58,18 @@ pub static SENT: Array<u64> = Array::with_max_entries(SENT_SLOTS, 0);
 /// The live blocks of a selective trace, each under its address xor its process's seed.
 #[map]
 pub static RECORDED: HashMap<u64, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
-/// The calls of a custom pool that have yet to return, each under its stack pointer xor the seed.
+/// The calls that wait while their thread makes others; see `pending::key`.
 #[map]
-pub static POOL_CALLS: HashMap<u64, Pending> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);
+pub static PARKED_CALLS: HashMap<u64, Pending> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
+/// One of [`results`](heaptrace_common::guard::results).
+#[map]
+pub static RESULTS: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// The programs that have breakpoints in their own code, by the low half of their inode's number.
+#[map]
+pub static PROBED_PROGRAMS: HashMap<u32, u8> = HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);
+/// The pid and the id of each thread that `moves` has stopped.
+#[map]
+pub static STOPPED: RingBuf = RingBuf::with_byte_size(STOPPED_RING_BYTES, 0);
 #[map]
 pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 /// Stays empty; see `calls::allocator_call`.

@@ -3,11 +3,11 @@
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::event::{Call, Stack};
-use heaptrace_common::probe::Cookie;
 use heaptrace_common::state::{Control, Process};
 
 use crate::kernel::{self, Task};
 use crate::maps::{self, BLANK_THREAD, CGROUP, PROCESSES, THREADS, borrow, config, load};
+use crate::pending::{Pending, Search};
 
 pub const WINDOW_WORDS: usize = 64;
 
@@ -26,10 +26,15 @@ pub struct Thread {
     pub last_freed_by: u64,
     pub old_break: u64,
     pub arguments: [u64; 4],
-    /// The outermost call that has a return probe.
+    /// The kernel's `struct uprobe_task`, once there is one.
+    pub utask: u64,
+    /// The call whose own calls are not counted.
     pub call: Pending,
-    /// The innermost call that ends at a probed return instruction.
+    /// The innermost call whose own calls are counted, as those of `operator new` are.
     pub open_call: Pending,
+    pub search: Search,
+    /// A copy of `struct pt_regs`, which unlike the context can be indexed by a variable.
+    pub registers: [u64; 32],
     pub event: Call,
     pub copy: StackCopy,
     pub window_start: u64,
@@ -51,25 +56,6 @@ pub struct StackCopy {
 pub struct StackRecord {
     pub head: Stack,
     pub frames: [u64; MAX_FRAMES],
-}
-
-/// A call between its entry and its result.
-#[repr(C)]
-pub struct Pending {
-    /// The stack pointer at entry, or zero when no call is pending.
-    pub sp: u64,
-    pub generation: u64,
-    pub time_ns: u64,
-    pub cookie: Cookie,
-    pub size: u64,
-    pub count: u64,
-    pub block: u64,
-    pub out: u64,
-    /// The result of an allocation made inside this one.
-    pub inner_result: u64,
-    pub set_aside: u32,
-    /// The filters and the sampler have already accepted the call.
-    pub accepted: u32,
 }
 
 /// All that a program knows once it has found that the running thread is traced.

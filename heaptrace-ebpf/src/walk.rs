@@ -93,7 +93,7 @@ extern "C" fn step(_: u32, thread: &mut &mut Thread) -> i64 {
 }
 
 #[inline(always)]
-fn find_rule(space: u64, pc: u64) -> Option<Rule> {
+pub fn find_rule(space: u64, pc: u64) -> Option<Rule> {
     let (key, index) = rule_key(space, pc);
     for slot in &RULES.get(index)?.0 {
         let rule = load(&slot[1]);

@@ -11,7 +11,7 @@ use heaptrace_tests::{Process, Program, both_ways, in_guest, run, wait_until};
 both_ways!(
     attaching_again_and_again_under_load,
     killing_heaptrace_at_any_moment,
-    a_seccomp_filter_is_survived_or_refused,
+    a_seccomp_filter_is_survived,
     a_stopped_target_stays_stopped,
 );
 
@@ -79,21 +79,13 @@ fn killing_heaptrace_at_any_moment(attach: Attach) -> Result<()> {
 }
 
 /// Some kernels return from a probe by a system call, which this filter answers by killing.
-fn a_seccomp_filter_is_survived_or_refused(attach: Attach) -> Result<()> {
+fn a_seccomp_filter_is_survived(attach: Attach) -> Result<()> {
     let mut command = Program::c("with_seccomp.c").command()?;
     let mut target =
         ready(command.arg("no-probe-calls").arg(program("exact_calls.c").build()?).arg("functions"))?;
-    let mut heaptrace =
-        Process::spawn(&mut attach.command(target.pid(), &["--track-free", "--format", "json"])?)?;
-    let tracing = heaptrace.stderr.wait_for("Tracing").is_ok();
-    let books = Books::after_work(&mut target)?;
+    let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
     target.finish()?.success()?;
-    if tracing {
-        return books.check(&Profile::of(heaptrace.finish()?)?);
-    }
-    let refusal = heaptrace.finish()?.exited_with(1)?.stderr;
-    assert!(refusal.contains("seccomp"), "{refusal}");
-    Ok(())
+    books.check(&profile)
 }
 
 fn a_stopped_target_stays_stopped(attach: Attach) -> Result<()> {

@@ -150,7 +150,7 @@ pub struct CaptureArgs {
     /// The kernel's buffer for events; raise it if events are lost
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_buffer_size)]
     buffer_size: u32,
-    /// Attach even on a kernel where a return probe could kill this target
+    /// Use return probes on every malloc, also where they could kill the target
     #[arg(long)]
     unsafe_probes: bool,
 }

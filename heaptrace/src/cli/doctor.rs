@@ -98,7 +98,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
                 findings.check(
                     "FAIL",
                     "safety",
-                    examination.safety.map(|()| "probes cannot harm it".into()),
+                    examination
+                        .safety
+                        .map(|()| "its allocator's code is the file's, so probes are safe there".into()),
                 )?;
                 findings.check("FAIL", "allocator", examination.allocators)?;
                 examination

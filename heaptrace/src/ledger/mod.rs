@@ -108,5 +108,5 @@ impl Ledger {
 /// Whether a record of this kind is a [`Call`](heaptrace_common::event::Call).
 #[inline]
 pub fn is_call(kind: u8) -> bool {
-    !(kind::STACK..=kind::LEADER_EXIT).contains(&kind)
+    !matches!(kind, kind::STACK..=kind::LEADER_EXIT | kind::EXITS_WANTED)
 }

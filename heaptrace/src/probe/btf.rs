@@ -2,15 +2,34 @@
 //! that would let the loader do this, and aya keeps its own parse private.
 
 use anyhow::{Context, Result, bail, ensure};
+use heaptrace_common::guard::GuardOffsets;
 use heaptrace_common::state::Offsets;
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
-pub fn offsets() -> Result<Offsets> {
+pub fn offsets() -> Result<(Offsets, GuardOffsets)> {
     let data = std::fs::read(PATH).with_context(|| format!("cannot read {PATH}"))?;
     let btf = Btf::parse(&data).with_context(|| format!("cannot make sense of {PATH}"))?;
     let thread_pointer = if cfg!(target_arch = "x86_64") { "thread.fsbase" } else { "thread.uw.tp_value" };
-    Ok(Offsets {
+    let mut guard = GuardOffsets::default();
+    for (offset, structure, path) in [
+        (&mut guard.task_utask, "task_struct", "utask"),
+        (&mut guard.task_signal_stack, "task_struct", "sas_ss_sp"),
+        (&mut guard.task_signal_stack_size, "task_struct", "sas_ss_size"),
+        (&mut guard.utask_returns, "uprobe_task", "return_instances"),
+        (&mut guard.return_stack, "return_instance", "stack"),
+        (&mut guard.return_next, "return_instance", "next"),
+        (&mut guard.mm_probe_area, "mm_struct", "uprobes_state.xol_area"),
+        (&mut guard.probe_area_address, "xol_area", "vaddr"),
+        (&mut guard.mm_start_code, "mm_struct", "start_code"),
+        (&mut guard.mm_end_code, "mm_struct", "end_code"),
+        (&mut guard.mm_exe_file, "mm_struct", "exe_file"),
+        (&mut guard.file_inode, "file", "f_inode"),
+        (&mut guard.inode_number, "inode", "i_ino"),
+    ] {
+        *offset = btf.offset(structure, path)?;
+    }
+    let offsets = Offsets {
         task_pid: btf.offset("task_struct", "pid")?,
         task_leader: btf.offset("task_struct", "group_leader")?,
         task_thread_pid: btf.offset("task_struct", "thread_pid")?,
@@ -26,7 +45,8 @@ pub fn offsets() -> Result<Offsets> {
         pid_level: btf.offset("pid", "level")?,
         pid_numbers: btf.offset("pid", "numbers")?,
         namespace_inode: btf.offset("pid_namespace", "ns.inum")?,
-    })
+    };
+    Ok((offsets, guard))
 }
 
 const STRUCT: u32 = 4;

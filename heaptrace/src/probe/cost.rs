@@ -11,8 +11,8 @@ use anyhow::{Context, Result};
 use heaptrace_common::probe::{Cookie, Function, Role};
 use heaptrace_common::state::Counters;
 
-use super::Probe;
 use super::attach::{Attacher, Attachment, Reach};
+use super::{Probe, ReturnProbe};
 use crate::target::maps;
 use crate::target::module::Module;
 
@@ -53,6 +53,8 @@ impl Prices {
             anyhow::Ok(Probe {
                 offset: address - mapping.start + mapping.offset,
                 cookie,
+                lead: 0,
+                return_probe: ReturnProbe::Never,
                 description: String::new(),
             })
         };

@@ -8,9 +8,11 @@ pub mod cost;
 pub mod drain;
 mod functions;
 pub mod host;
+pub mod moves;
 mod placement;
 mod plan;
 pub mod programs;
+pub mod read_back;
 mod ring;
 pub mod sideband;
 mod sys;
@@ -18,6 +20,7 @@ mod sys;
 use heaptrace_common::probe::Cookie;
 
 pub use functions::PoolFunction;
+pub use plan::{exits_in_reserve, select};
 
 /// One instruction to probe.
 #[derive(Clone, Debug)]
@@ -25,6 +28,21 @@ pub struct Probe {
     /// In the file, not in memory.
     pub offset: u64,
     pub cookie: Cookie,
+    /// The bytes of code before it that the probe relies on having run.
+    pub lead: u64,
+    /// Of its function. The probes on a function's exits are needed only if it gets no return probe.
+    pub return_probe: ReturnProbe,
     /// Which function it is in, and why it sits where it does.
     pub description: String,
+}
+
+/// Whether a function can bear a return probe.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum ReturnProbe {
+    /// It is a known allocator's, which runs none of the program's code.
+    Safe,
+    /// It may switch stacks, be cancelled or look at its own callers.
+    Risky,
+    /// It may throw, or has no result.
+    Never,
 }

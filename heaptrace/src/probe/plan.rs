@@ -1,24 +1,55 @@
 //! Plans the probes of an allocator's functions.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use heaptrace_common::probe::{Cookie, Role};
-use object::{
-    Architecture, Object, ObjectSymbol, ObjectSymbolTable, ReadCache, Relocation, RelocationTarget,
-};
+use object::read::elf::{ElfFile64, Rela, SectionHeader};
+use object::{Architecture, Endianness, Object, ObjectSymbol, ReadCache, elf};
 
-use super::Probe;
 use super::allocator::Allocator;
-use super::placement::{self, Place, Text};
+use super::placement::{self, Linked, Place, Text};
+use super::{Probe, ReturnProbe};
 use crate::symbols::demangle;
 use crate::target::module::Module;
 use crate::unwind::Table;
 
+/// The probes to attach when the functions up to `allowed` get return probes, and the rest do not.
+pub fn select(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
+    let choose = |probe: &Probe| match (probe.cookie.is(Role::Exit), Some(probe.return_probe) <= allowed) {
+        (true, true) => None,
+        (false, false) if probe.cookie.is(Role::Alloc) => {
+            Some(Probe { cookie: probe.cookie.with(Cookie::BY_EXITS), ..probe.clone() })
+        }
+        _ => Some(probe.clone()),
+    };
+    once_each(probes.iter().filter_map(choose))
+}
+
+/// The exits that [`select`] leaves out.
+pub fn exits_in_reserve(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
+    once_each(
+        probes
+            .iter()
+            .filter(|probe| probe.cookie.is(Role::Exit) && Some(probe.return_probe) <= allowed)
+            .cloned(),
+    )
+}
+
+/// Functions share the code that they end in.
+fn once_each(probes: impl Iterator<Item = Probe>) -> Vec<Probe> {
+    let mut seen = HashSet::new();
+    probes.filter(|probe| seen.insert((probe.offset, probe.cookie))).collect()
+}
+
 impl Allocator {
+    pub fn probes(&self) -> impl Iterator<Item = &Probe> {
+        self.releasing.iter().chain(&self.allocating)
+    }
+
     pub(super) fn place(&mut self, code: &Code, name: &str, mut function: Range<u64>, cookie: Cookie) {
         if function.is_empty() {
             function = code
@@ -27,35 +58,56 @@ impl Allocator {
                 .unwrap_or(function);
         }
         let name = demangle(name);
-        let mut places = vec![placement::entry(code, function.clone(), cookie)];
-        if cookie.is(Role::AllocUntilExit) {
-            // A pool's own function may change the size on the way, and the first is the one asked for.
-            if self.pool_functions.is_empty() && placement::only_forwards(code, function.clone()) {
-                return;
-            }
-            let Some(exits) = placement::exits(code, function.clone()) else {
-                let path = code.module.path.display();
-                return self.blind_spots.push(format!(
-                    "The code of {name} in {path} could not be decoded, so it is not traced."
-                ));
-            };
-            places.extend(exits);
+        // A pool's own function may change the size on the way, and the first is the one asked for.
+        if cookie.is(Role::AllocUntilExit)
+            && self.pool_functions.is_empty()
+            && placement::only_forwards(code, function.clone())
+        {
+            return;
         }
+        let path = code.module.path.display();
+        let entry = placement::entry(code, function.clone(), cookie);
+        let return_probe = self.return_probe(code.module, cookie);
+        let mut places = vec![(entry, return_probe)];
+        if !cookie.is(Role::Free) {
+            match placement::exits(code, function.clone(), &entry) {
+                Some(exits) => places.extend(exits.into_iter().map(|exit| (exit, return_probe))),
+                // With no return probe either, its calls are counted as not seen to return.
+                None if return_probe == ReturnProbe::Safe => {}
+                None => {
+                    let note =
+                        format!("The code of {name} in {path} could not be decoded, so it is not traced.");
+                    return self.blind_spots.push(note);
+                }
+            }
+        }
+        places.extend(
+            placement::restarts(code, function.clone()).into_iter().map(|jump| (jump, ReturnProbe::Never)),
+        );
         let probes =
             if cookie.block().index().is_some() { &mut self.releasing } else { &mut self.allocating };
-        for Place { address, emulated, reason, cookie } in places {
-            let Some(offset) =
-                code.module.offset_of(address).filter(|at| probes.iter().all(|probe| probe.offset != *at))
-            else {
-                continue;
-            };
-            let distance = address.wrapping_sub(function.start) as i64;
+        for (Place { address, emulated, reason, cookie }, return_probe) in places {
+            let Some(offset) = code.module.offset_of(address) else { continue };
+            let distance = address.wrapping_sub(function.start);
             let how = if emulated { "emulated" } else { "single-stepped" };
             probes.push(Probe {
                 offset,
                 cookie: if emulated { cookie } else { cookie.with(Cookie::STEPPED) },
-                description: format!("{name}{distance:+} in {}: {how}; {reason}", code.module.path.display()),
+                lead: if cookie.is(Role::Exit) { 0 } else { distance },
+                return_probe,
+                description: format!("{name}{:+} in {path}: {how}; {reason}", distance as i64),
             });
+        }
+    }
+
+    /// A program that has an allocator linked in may have its own wrappers under the same names.
+    fn return_probe(&self, module: &Module, cookie: Cookie) -> ReturnProbe {
+        const KNOWN: [&str; 5] = ["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc"];
+        let is_known = || !module.is_program() && self.names.iter().all(|name| KNOWN.contains(name));
+        match cookie.is(Role::Alloc) {
+            true if cookie.has(Cookie::GLIBC) || is_known() => ReturnProbe::Safe,
+            true => ReturnProbe::Risky,
+            false => ReturnProbe::Never,
         }
     }
 }
@@ -64,26 +116,55 @@ pub(super) struct Code<'a, 'table> {
     module: &'a Module,
     table: &'a dyn Fn() -> &'table Table,
     probed: Vec<u64>,
-    slots: OnceCell<HashMap<u64, u64>>,
+    linkage: OnceCell<Linkage>,
 }
 
 impl<'a, 'table> Code<'a, 'table> {
     /// `probed` holds the start of every function that will be traced.
     pub fn new(module: &'a Module, table: &'a dyn Fn() -> &'table Table, probed: Vec<u64>) -> Self {
-        Self { module, table, probed, slots: OnceCell::new() }
+        Self { module, table, probed, linkage: OnceCell::new() }
+    }
+
+    fn linkage(&self) -> &Linkage {
+        self.linkage.get_or_init(|| Linkage::read(&self.module.file).unwrap_or_default())
     }
 }
 
-/// The slots of the offset table whose symbols the file itself defines, with their addresses.
-fn read_slots(file: &File) -> Option<HashMap<u64, u64>> {
-    let cache = ReadCache::new(file);
-    let elf = object::File::parse(&cache).ok()?;
-    let symbols = elf.dynamic_symbol_table()?;
-    let defined = |(slot, relocation): (u64, Relocation)| {
-        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
-        Some((slot, symbols.symbol_by_index(index).ok().filter(|symbol| symbol.is_definition())?.address()))
-    };
-    Some(elf.dynamic_relocations()?.filter_map(defined).collect())
+#[derive(Default)]
+struct Linkage {
+    /// The slots of the offset table whose contents matter.
+    slots: HashMap<u64, Linked>,
+    has_restartable_sequences: bool,
+}
+
+impl Linkage {
+    fn read(file: &File) -> Option<Self> {
+        let cache = ReadCache::new(file);
+        let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
+        let endian = elf.endian();
+        let symbols = elf.dynamic_symbol_table();
+        let linked = |relocation: &elf::Rela64<Endianness>| {
+            // The loader picks these by the processor. Of such functions only the copiers return a block.
+            if matches!(relocation.r_type(endian, false), elf::R_X86_64_IRELATIVE | elf::R_AARCH64_IRELATIVE)
+            {
+                return Some(Linked::Copier);
+            }
+            let index = relocation.symbol(endian, false)?;
+            let symbol = object::ObjectSymbolTable::symbol_by_index(symbols.as_ref()?, index).ok()?;
+            if symbol.is_definition() {
+                return Some(Linked::Function(symbol.address()));
+            }
+            matches!(symbol.name(), Ok("memset" | "memcpy" | "memmove")).then_some(Linked::Copier)
+        };
+        let sections = elf.elf_section_table().iter();
+        let loaded = sections.filter(|section| section.sh_flags(endian) & u64::from(elf::SHF_ALLOC) != 0);
+        let relocations =
+            loaded.filter_map(|section| section.rela(endian, &cache).ok()?).flat_map(|(all, _)| all);
+        Some(Self {
+            slots: relocations.filter_map(|it| Some((it.r_offset(endian), linked(it)?))).collect(),
+            has_restartable_sequences: elf.section_by_name("__rseq_cs").is_some(),
+        })
+    }
 }
 
 impl Text for Code<'_, '_> {
@@ -95,8 +176,12 @@ impl Text for Code<'_, '_> {
         (self.table)().function_at(address)
     }
 
-    fn linked_at(&self, slot: u64) -> Option<u64> {
-        self.slots.get_or_init(|| read_slots(&self.module.file).unwrap_or_default()).get(&slot).copied()
+    fn linked_at(&self, slot: u64) -> Option<Linked> {
+        self.linkage().slots.get(&slot).copied()
+    }
+
+    fn has_restartable_sequences(&self) -> bool {
+        self.linkage().has_restartable_sequences
     }
 
     fn is_probed(&self, address: u64) -> bool {

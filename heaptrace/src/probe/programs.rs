@@ -12,6 +12,7 @@ use aya::programs::RawTracePoint;
 use aya::programs::raw_trace_point::RawTracePointLink;
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::generated::{bpf_cmd, bpf_prog_type};
+use heaptrace_common::guard::{STOPPED_RING_BYTES, results};
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS, RULE_WAYS, Rule, rule_key};
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
@@ -24,7 +25,6 @@ pub const UPROBE_SESSION: u32 = 57;
 pub const UPROBE_MULTI: u32 = 48;
 /// At the default sampling rate these stand for over a hundred gigabytes.
 const RECORDED_BLOCKS: u32 = 1 << 18;
-const POOL_CALLS: u32 = 1 << 16;
 
 fn empty_program_array() -> std::io::Result<OwnedFd> {
     // SAFETY: the command is given no addresses.
@@ -76,6 +76,8 @@ impl Switches {
 pub struct Programs {
     ebpf: Ebpf,
     rules: SharedWords,
+    /// One of [`results`].
+    results: SharedWords,
     victim: u64,
     tracepoints: Vec<RawTracePointLink>,
     log: Option<aya_log::EbpfLogger<DebugLog>>,
@@ -85,14 +87,15 @@ pub struct Programs {
 impl Programs {
     /// Makes the maps and starts to follow the lives of processes. Nothing is recorded yet.
     pub fn load(mut config: Config, ring_bytes: u32) -> Result<(Self, Ring)> {
-        config.offsets = super::btf::offsets().map_err(refused)?;
+        let (offsets, guard_offsets) = super::btf::offsets().map_err(refused)?;
+        config.offsets = offsets;
         config.page_room = u64::from(ring_bytes) / 2;
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
+            .override_global("GUARD_OFFSETS", bytemuck::bytes_of(&guard_offsets), true)
             .map_max_entries("EVENTS", ring_bytes)
             .map_max_entries("RECORDED", if config.selective != 0 { RECORDED_BLOCKS } else { 1 })
-            .map_max_entries("POOL_CALLS", if config.pool != 0 { POOL_CALLS } else { 1 })
             .load(object())
             .map_err(refused)?;
         let log = if config.debug != 0 {
@@ -105,7 +108,8 @@ impl Programs {
             SharedWords::writable(map_fd(&ebpf, "RULES")?, RULE_BUCKETS as usize * size_of::<Bucket>())?;
         let switches =
             Arc::new(Switches(SharedWords::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
-        let mut programs = Self { ebpf, rules, victim: 0, tracepoints: Vec::new(), log, switches };
+        let results = SharedWords::writable(map_fd(&ebpf, "RESULTS")?, 8)?;
+        let mut programs = Self { ebpf, rules, results, victim: 0, tracepoints: Vec::new(), log, switches };
         programs.watch("process_exit", "sched_process_exit")?;
         programs.watch("process_exec", "sched_process_exec")?;
         programs.watch("process_fork", "sched_process_fork")?;
@@ -118,11 +122,29 @@ impl Programs {
     }
 
     fn watch(&mut self, name: &str, tracepoint: &str) -> Result<()> {
+        self.link(name, tracepoint).map(|link| self.tracepoints.push(link))
+    }
+
+    fn link(&mut self, name: &str, tracepoint: &str) -> Result<RawTracePointLink> {
         let program: &mut RawTracePoint =
             self.ebpf.program_mut(name).context("a program is missing")?.try_into()?;
         let link = program.load().and_then(|()| program.attach(tracepoint)).map_err(refused)?;
-        self.tracepoints.push(program.take_link(link)?);
-        Ok(())
+        Ok(program.take_link(link)?)
+    }
+
+    /// The ring names each thread that is stopped for replacing the code of a probed program.
+    pub(super) fn watch_code_moves(&mut self) -> Result<(RawTracePointLink, Ring)> {
+        let ring = Ring::new(map_fd(&self.ebpf, "STOPPED")?, STOPPED_RING_BYTES as usize)?;
+        Ok((self.link("code_replaced", "sys_enter")?, ring))
+    }
+
+    pub(super) fn note_probed_program(&mut self, inode: u32) -> Result<()> {
+        Ok(HashMap::<_, u32, u8>::try_from(self.map_mut("PROBED_PROGRAMS")?)?.insert(inode, 0, 0)?)
+    }
+
+    /// Call it once the exits are probed.
+    pub fn decline_return_probes(&self) {
+        self.results[0].fetch_or(results::BY_EXITS, Relaxed);
     }
 
     /// Detaches from every tracepoint.

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use object::{Architecture, Object, ObjectSegment, ReadCache};
+use object::{Architecture, Object, ObjectSection, ObjectSegment, ReadCache};
 
 /// Tells files apart, and a file from its own later contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -87,6 +87,19 @@ impl Module {
         fd_path(&self.file)
     }
 
+    /// By its name: it is an executable, and no library.
+    pub(crate) fn is_program(&self) -> bool {
+        !is_library(&self.path)
+    }
+
+    /// Its table of dynamic symbols has this name, as when it calls that function of a library.
+    pub(crate) fn links_to(&self, name: &str) -> bool {
+        let cache = ReadCache::new(&self.file);
+        let names =
+            object::File::parse(&cache).ok().and_then(|elf| elf.section_by_name(".dynstr")?.data().ok());
+        names.is_some_and(|names| memchr::memmem::find(names, format!("{name}\0").as_bytes()).is_some())
+    }
+
     /// The file still has the contents that it had when it was opened.
     pub fn unchanged(&self) -> bool {
         FileId::of(&self.file).is_ok_and(|now| now == self.id)
@@ -103,6 +116,10 @@ impl Module {
         let segment = self.segments.iter().find(|s| address.wrapping_sub(s.address) < s.size)?;
         segment.offset.checked_add(address - segment.address)
     }
+}
+
+pub(crate) fn is_library(path: &std::path::Path) -> bool {
+    path.file_name().unwrap_or_default().to_string_lossy().contains(".so")
 }
 
 /// A path that leads to an open file or directory, whatever became of its name.

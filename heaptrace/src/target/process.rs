@@ -14,6 +14,8 @@ pub struct Status {
     pub uid: u32,
     /// The thread has exited, though others may go on.
     pub dead: bool,
+    /// By a signal or a debugger.
+    pub stopped: bool,
     pub kernel_thread: bool,
     pub seccomp: bool,
     pub shadow_stack: bool,
@@ -36,6 +38,7 @@ impl Status {
             name: unescape(text.lines().find_map(|line| line.strip_prefix("Name:\t")).unwrap_or_default()),
             uid: number("Uid:", 2).unwrap_or(0),
             dead,
+            stopped: field("State:").is_some_and(|state| state.starts_with(['T', 't'])),
             kernel_thread: !dead && field("VmSize:").is_none(),
             seccomp: number("Seccomp:", 0).is_some_and(|mode| mode != 0),
             shadow_stack: field("x86_Thread_features:").is_some_and(|features| features.contains("shstk")),

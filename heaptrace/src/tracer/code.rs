@@ -12,7 +12,7 @@ use heaptrace_common::rule::Rule;
 use super::copies::Placed;
 use super::files::{Known, Source};
 use crate::target::maps::Mapping;
-use crate::target::module::FileId;
+use crate::target::module::{FileId, Module};
 use crate::unwind;
 
 #[derive(Clone)]
@@ -172,7 +172,7 @@ impl CodeMap {
     pub fn each_call(&self, budget: &mut u64, mut found: impl FnMut(u64, Rule)) {
         let mut regions: Vec<_> = self.placements().map(|(placed, _)| placed).collect();
         regions.sort_by_key(|Placed { known, range, .. }| {
-            (known.allocator.names.is_empty(), !known.is_program(), range.end - range.start)
+            (known.allocator.names.is_empty(), !known.module.is_program(), range.end - range.start)
         });
         for Placed { known, range: Range { start, end }, bias } in regions {
             let (size, offset) = (end - start, start.wrapping_add(bias));
@@ -190,6 +190,14 @@ impl CodeMap {
                 .table()
                 .each_call(&code[..length], first, |address, rule| found(start + (address - first), rule));
         }
+    }
+
+    /// Where the byte at `offset` in `file` is, or was before it was unmapped.
+    pub fn addresses_of(&self, file: &Module, offset: u64) -> impl Iterator<Item = u64> {
+        self.regions.iter().filter_map(move |(start, region)| {
+            let (_, bias) = region.origin().filter(|(known, _)| known.module.id == file.id)?;
+            Some(offset.wrapping_sub(bias)).filter(|at| (*start..region.end).contains(at))
+        })
     }
 
     /// The process has only just started: it has no code yet, or a loader that has more to map.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use foldhash::HashMap;
@@ -71,6 +71,7 @@ pub struct Tally {
     /// Processes that seemed gone at the last look, with no exit seen.
     pub missing: Vec<u32>,
     pub placements: Vec<String>,
+    pub read_back_at: Option<Instant>,
 }
 
 impl Tally {
@@ -111,6 +112,7 @@ impl Collector {
                 kind::FORK..=kind::LEADER_EXIT => {
                     record.split().into_iter().for_each(|(life, _)| self.take_life(life))
                 }
+                kind::EXITS_WANTED => self.give_up_return_probes(),
                 _ => self.tally.orphan_calls += 1,
             }
         }
@@ -177,6 +179,22 @@ impl Collector {
         }
     }
 
+    /// The probes have met calls that need not return in order.
+    fn give_up_return_probes(&mut self) {
+        let pids = self.running_pids();
+        let Some(probes) = &mut self.probes else { return };
+        let outcome = probes.probe_exits(&pids).map(|()| self.programs.decline_return_probes());
+        let cause = "An allocator call began above an unfinished one, as on a signal stack, where a return probe \
+                     could kill the target";
+        match outcome {
+            Err(error) => self.note(format!("{cause}. Such calls are counted as lost events: {error:#}.")),
+            Ok(()) if self.lost_events() > 0 => {
+                self.note(format!("{cause}. Such calls count as lost events until other probes took over."))
+            }
+            Ok(()) => {}
+        }
+    }
+
     /// Adds a sentence to the report, once, and shows it to whoever watches the status.
     pub fn note(&mut self, note: String) {
         self.status.send_if_modified(|status| {
@@ -205,6 +223,9 @@ impl Collector {
         }
         if is_idle {
             self.tidy(now_ns);
+        }
+        if self.tally.read_back_at.is_none_or(|due| due <= Instant::now()) {
+            self.read_back();
         }
         self.publish(cost);
     }
@@ -240,6 +261,7 @@ impl Collector {
         self.programs.switches.recording().store(recording::NOTHING, Relaxed);
         self.tally.stopped_ns = Some(monotonic_ns());
         self.programs.unwatch();
+        self.read_back();
         if let Some(probes) = &mut self.probes {
             self.tally.placements = probes.describe();
             probes.remove(|_| true);

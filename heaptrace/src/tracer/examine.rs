@@ -6,7 +6,7 @@ use super::Options;
 use super::files::Files;
 use super::process::Process;
 use super::start::{check_traceable, find};
-use crate::probe::host;
+use super::verify::check_code;
 
 pub(crate) struct Examination {
     pub command: String,
@@ -32,7 +32,7 @@ pub(crate) fn examine(id: u32) -> Result<Examination> {
             .push(format!("{path} has no unwind table for most of its code, so stacks may end there; install its debug symbols."));
     }
     Ok(Examination {
-        safety: host::check_return_probes(Some(&status)),
+        safety: check_code(&process),
         allocators: check_traceable(&process, &options).map(|()| found.collect::<Vec<_>>().join(", ")),
         command: format!("{}: {}", process.pid, process.command),
         warnings,

@@ -27,14 +27,6 @@ impl Known {
     pub fn table(&self) -> &Table {
         self.table.get_or_init(|| Table::read(&self.for_symbols))
     }
-
-    pub fn is_program(&self) -> bool {
-        is_program(&self.module.path)
-    }
-}
-
-fn is_program(path: &Path) -> bool {
-    !path.file_name().unwrap_or_default().to_string_lossy().contains(".so")
 }
 
 /// What is behind a mapping of code.
@@ -105,7 +97,7 @@ impl Files {
         let module = Arc::new(Module::new(file, path, root.cloned()).ok()?);
         let table = OnceLock::new();
         let read_table = || table.get_or_init(|| Table::read(&module));
-        let find = |pool| Allocator::find(&module, &read_table, pool, is_program(&module.path));
+        let find = |pool| Allocator::find(&module, &read_table, pool, module.is_program());
         let allocator =
             self.pool.as_ref().filter(|_| module.architecture == NATIVE).map(find).unwrap_or_default();
         let for_symbols = self.copy(&module).unwrap_or_else(|| module.clone());
@@ -123,7 +115,7 @@ impl Files {
         self.copies.retain(|(copy, _)| copy.strong_count() > 0);
         let packaged = ["/usr", "/lib", "/lib64"].iter().any(|top| module.path.starts_with(top));
         let held: u64 = self.copies.iter().map(|(_, size)| size).sum();
-        if packaged || is_program(&module.path) || size > LARGEST || held + size > IN_ALL {
+        if packaged || module.is_program() || size > LARGEST || held + size > IN_ALL {
             return None;
         }
         let mut copy = File::from(rustix::fs::memfd_create("heaptrace", MemfdFlags::CLOEXEC).ok()?);

@@ -1,6 +1,7 @@
 //! Follows processes as they start, map code, run other programs and exit.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -81,10 +82,12 @@ impl Collector {
         }
     }
 
-    fn probe_late(&mut self, known: &super::files::Known, mapped_ns: u64) {
-        let Some(probes) = self.probes.as_mut().filter(|_| self.tally.stopped_ns.is_none()) else { return };
+    fn probe_late(&mut self, known: &Arc<super::files::Known>, mapped_ns: u64) {
+        if self.tally.stopped_ns.is_some() {
+            return;
+        }
         let (names, path) = (|| known.allocator.names.join(" and "), known.module.path.display());
-        match probes.add(known, || self.processes.keys().copied().collect()) {
+        match self.probe_file(known) {
             Ok(false) => {}
             Ok(true) => {
                 let gap = time_since(mapped_ns);

@@ -17,6 +17,7 @@ mod process;
 mod start;
 mod summary;
 mod tap;
+mod verify;
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -173,7 +174,12 @@ impl Tracer {
 
     /// Everything so far, unranked. Blocks younger than `min_age` do not count as live.
     pub async fn profile(&self, min_age: Duration) -> Result<Profile> {
-        let unnamed = self.ask(move |collector| collector.summarize(min_age)).await?;
+        let unnamed = self
+            .ask(move |collector| {
+                collector.read_back();
+                collector.summarize(min_age)
+            })
+            .await?;
         let symbolizer = self.0.symbolizer.clone();
         let name = move || unnamed.name(&mut symbolizer.lock().unwrap_or_else(PoisonError::into_inner));
         Ok(tokio::task::spawn_blocking(name).await?)

@@ -4,10 +4,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use heaptrace_common::probe::Role;
 
 use super::files::Known;
-use crate::probe::Probe;
 use crate::probe::attach::{Attacher, Attachment, Detacher, Method, Reach};
+use crate::probe::moves::{Move, MoveGuard};
+use crate::probe::programs::Programs;
+use crate::probe::{self, Probe, ReturnProbe};
 use crate::target::module::{FileId, Module};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -37,6 +40,8 @@ struct Probed {
 
 struct Group {
     probes: Vec<Probe>,
+    /// The exits that take over if return probes turn out to be unsafe.
+    reserve: Vec<Probe>,
     attachment: Attachment,
 }
 
@@ -49,7 +54,11 @@ impl Probed {
 pub struct Probes {
     pub attacher: Attacher,
     pub detacher: Detacher,
+    /// After `detacher`, so that it lasts until the breakpoints are out.
+    move_guard: Option<MoveGuard>,
     cover: Cover,
+    /// The functions up to this kind get return probes.
+    return_probes: Option<ReturnProbe>,
     track_free: bool,
     paused: bool,
     files: BTreeMap<FileId, Probed>,
@@ -58,33 +67,56 @@ pub struct Probes {
 }
 
 impl Probes {
-    pub fn new(attacher: Attacher, cover: Cover, track_free: bool) -> Self {
-        let (detacher, files, leaderless) = Default::default();
-        Self { attacher, detacher, cover, track_free, paused: false, files, leaderless }
+    pub fn new(
+        attacher: Attacher,
+        cover: Cover,
+        return_probes: Option<ReturnProbe>,
+        track_free: bool,
+    ) -> Self {
+        let (detacher, move_guard, files, leaderless) = Default::default();
+        Self {
+            attacher,
+            detacher,
+            move_guard,
+            cover,
+            return_probes,
+            track_free,
+            paused: false,
+            files,
+            leaderless,
+        }
     }
 
-    /// Probes a file's allocator in all of `pids`, whether or not they map it yet. False if the file
-    /// has none, or is probed already.
-    pub fn add(&mut self, known: &Known, pids: impl FnOnce() -> Vec<u32>) -> Result<bool> {
-        if known.allocator.names.is_empty() || self.files.contains_key(&known.module.id) {
-            return Ok(false);
+    /// The file has an allocator that is not probed.
+    pub fn lacks(&self, known: &Known) -> bool {
+        !known.allocator.names.is_empty() && !self.files.contains_key(&known.module.id)
+    }
+
+    /// Probes a file's allocator in all of `pids`, whether or not they map it yet.
+    pub fn add(&mut self, known: &Known, pids: &[u32], programs: &mut Programs) -> Result<()> {
+        if known.module.is_program() {
+            let guard = self.move_guard.take().map_or_else(|| MoveGuard::start(programs), Ok)?;
+            let offsets = known.allocator.probes().map(|probe| probe.offset).collect();
+            self.move_guard.insert(guard).add(programs, known.module.clone(), offsets)?;
         }
         let (mut releasing, mut allocating) =
             (known.allocator.releasing.clone(), known.allocator.allocating.clone());
         if !self.track_free {
             // Of these only the resizes matter, as allocations.
-            allocating.extend(
-                releasing.drain(..).filter(|probe| !probe.cookie.is(heaptrace_common::probe::Role::Free)),
-            );
+            allocating.extend(releasing.drain(..).filter(|probe| !probe.cookie.is(Role::Free)));
         }
-        let pids = pids();
-        let attach = |probes: Vec<Probe>, now: bool| {
+        let attach = |planned: Vec<Probe>, now: bool| {
+            let probes = probe::select(&planned, self.return_probes);
             let attachment = self.attacher.attach(
                 &known.module,
                 if now { &probes } else { &[] },
-                self.cover.reach(&pids),
+                self.cover.reach(pids),
             )?;
-            anyhow::Ok(Group { probes, attachment })
+            anyhow::Ok(Group {
+                probes,
+                reserve: probe::exits_in_reserve(&planned, self.return_probes),
+                attachment,
+            })
         };
         let (releasing, allocating) = (attach(releasing, true)?, attach(allocating, !self.paused)?);
         let mut probed = Probed { module: known.module.clone(), releasing, allocating, holds: Vec::new() };
@@ -92,7 +124,41 @@ impl Probes {
             probed.holds.push(self.attacher.hold(&probed.module, &probed.probes(), *pid)?);
         }
         self.files.insert(known.module.id, probed);
-        Ok(true)
+        Ok(())
+    }
+
+    /// Files that are added from here on get no return probes, unless the user has asked for them.
+    pub fn avoid_return_probes(&mut self) {
+        self.return_probes.take_if(|kind| *kind == ReturnProbe::Safe);
+    }
+
+    /// Adds the exits of the functions that have return probes, so that those can be declined.
+    pub fn probe_exits(&mut self, pids: &[u32]) -> Result<()> {
+        self.return_probes = None;
+        for Probed { module, releasing, allocating, holds } in self.files.values_mut() {
+            for (group, now) in [(releasing, true), (allocating, !self.paused)] {
+                let exits = if now { &group.reserve[..] } else { &[] };
+                group.attachment.join(self.attacher.attach(module, exits, self.cover.reach(pids))?);
+                for pid in &self.leaderless {
+                    holds.push(self.attacher.hold(module, &group.reserve, *pid)?);
+                }
+                group.probes.append(&mut group.reserve);
+            }
+        }
+        Ok(())
+    }
+
+    /// The probes that should be in place, by file.
+    pub fn attached(&self) -> impl Iterator<Item = (&Module, impl Iterator<Item = &Probe> + Clone)> {
+        self.files.values().map(|probed| {
+            let allocating = if self.paused { &[] } else { &probed.allocating.probes[..] };
+            (&*probed.module, probed.releasing.probes.iter().chain(allocating))
+        })
+    }
+
+    /// The processes that have copied breakpoints since the last call.
+    pub fn moves(&self) -> impl Iterator<Item = Move> {
+        self.move_guard.iter().flat_map(MoveGuard::moves)
     }
 
     /// Whether the probes depend on each process's main thread, and stay in its children.
@@ -163,7 +229,11 @@ impl Probes {
             Method::Tracefs => "attached through tracefs",
         };
         let probes = self.files.values().flat_map(Probed::probes);
-        std::iter::once(method.into()).chain(probes.map(|probe| probe.description)).collect()
+        let describe = |probe: Probe| match probe.cookie.has_return_probe() {
+            true => format!("{}; with a return probe", probe.description),
+            false => probe.description,
+        };
+        std::iter::once(method.into()).chain(probes.map(describe)).collect()
     }
 }
 

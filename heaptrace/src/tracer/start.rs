@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,11 +13,12 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 
 use super::collector::{Collector, Request};
-use super::files::Files;
+use super::files::{Files, Known};
 use super::probes::{Cover, Probes};
 use super::process::Process;
-use super::{Options, Scope, Status};
+use super::{Options, Scope, Status, verify};
 use crate::ledger::{Ledger, Settings};
+use crate::probe::ReturnProbe;
 use crate::probe::allocator::NATIVE;
 use crate::probe::attach::{Attacher, Method};
 use crate::probe::cost::{Prices, time_system_call};
@@ -57,15 +59,6 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         _ => None,
     };
     host::check()?;
-    // A pool's results are read with no return probe.
-    let has_return_probes = !options.growth && options.pool.allocate.is_empty();
-    if has_return_probes && !options.unsafe_probes {
-        if scope.is_system_wide() {
-            host::check_return_probes(None)?;
-        }
-        targets =
-            rejections.sift(targets.into_iter().map(|t| host::check_return_probes(Some(&t)).map(|()| t)))?;
-    }
     // Every mapped file is held open.
     let _ = setrlimit(
         Resource::Nofile,
@@ -78,6 +71,7 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         _ => Cover::Processes,
     };
     let method = Method::choose(cover == Cover::Families || targets.iter().any(|target| target.dead));
+    let return_probes = choose_return_probes(&options, method, &targets);
     let mut config = options.config(scope);
     config.sessions = (method == Method::Sessions).into();
     // Notices come first, so that no mapping falls between them and a look at `/proc`.
@@ -89,7 +83,9 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
 
     let mut collector = Collector {
         system_wide: scope.is_system_wide(),
-        probes: attacher.transpose()?.map(|attacher| Probes::new(attacher, cover, options.track_free)),
+        probes: attacher
+            .transpose()?
+            .map(|attacher| Probes::new(attacher, cover, return_probes, options.track_free)),
         programs,
         files: Files::new((!options.growth).then(|| options.pool.clone())),
         ledger: Ledger::new(Settings {
@@ -118,16 +114,28 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         Scope::Host { .. } => collector.adopt_everyone(),
     }
     collector.attach()?;
-    if has_return_probes && cover == Cover::Families && host::check_return_probes(None).is_err() {
-        collector.note(
-            "On this kernel a traced child that installs a seccomp filter can be killed by a return probe."
-                .into(),
-        );
-    }
     rejections.0.iter().for_each(|reason| collector.note(format!("Left out: {reason}.")));
     collector.start_clock();
     collector.programs.switches.recording().store(recording::ALL, Relaxed);
     Ok(Started { collector, drain, messages, rejected: rejections.0 })
+}
+
+/// A return probe is cheaper than probes on a function's exits, but it is safe only where each call can
+/// decline it, as in a session. On arm64 it is no cheaper.
+fn choose_return_probes(
+    options: &Options,
+    method: Method,
+    targets: &[process::Status],
+) -> Option<ReturnProbe> {
+    if options.unsafe_probes {
+        return Some(ReturnProbe::Risky);
+    }
+    let is_allowed = |target| host::check_return_probes(target).is_ok();
+    let is_safe = cfg!(target_arch = "x86_64")
+        && method == Method::Sessions
+        && is_allowed(None)
+        && targets.iter().map(Some).all(is_allowed);
+    is_safe.then_some(ReturnProbe::Safe)
 }
 
 /// One bad target among several is reported, and the rest go on.
@@ -222,8 +230,9 @@ fn open_cgroup(path: &Path) -> Result<File> {
 impl Collector {
     fn adopt_target(&mut self, pid: u32) -> Result<()> {
         self.adopt(pid, true)?;
-        let verdict =
-            self.processes.get(&pid).map_or(Ok(()), |process| check_traceable(process, &self.options));
+        let verdict = self.processes.get(&pid).map_or(Ok(()), |process| {
+            check_traceable(process, &self.options).and_then(|()| verify::check_code(process))
+        });
         if verdict.is_err() {
             self.programs.unfollow(pid);
             self.processes.remove(&pid);
@@ -238,15 +247,14 @@ impl Collector {
         let mut process = Process::new(pid, seed);
         (process.is_target, process.command) = (true, command.into());
         process.root = self.files.root(Path::new("/proc/self"));
+        let mut expected = Vec::new();
         for path in files.iter().filter_map(|path| path.canonicalize().ok()) {
             let known =
                 File::open(&path).ok().and_then(|file| self.files.add(file, path, process.root.as_ref()));
-            if let Some((known, probes)) = known.zip(self.probes.as_mut()) {
-                probes.add(&known, || vec![pid])?;
-            }
+            expected.extend(known);
         }
         self.enter(process, Default::default());
-        Ok(())
+        expected.iter().try_for_each(|known| self.probe_file(known).map(drop))
     }
 
     fn adopt_everyone(&mut self) {
@@ -261,12 +269,12 @@ impl Collector {
     }
 
     fn attach(&mut self) -> Result<()> {
-        let pids = self.running_pids();
         let files: Vec<_> =
             self.processes.values().flat_map(|process| process.code.files()).cloned().collect();
         if !self.system_wide {
             // Nearly every stack passes through these, and the first calls should not wait for them.
-            let busy = files.iter().filter(|known| known.is_program() || !known.allocator.names.is_empty());
+            let busy =
+                files.iter().filter(|known| known.module.is_program() || !known.allocator.names.is_empty());
             busy.for_each(|known| _ = known.table());
             let mut budget = PRELOADED_CODE_BYTES;
             for process in self.processes.values() {
@@ -289,14 +297,21 @@ impl Collector {
                 prices.lock().into_iter().for_each(|mut prices| *prices = measured);
             }
         });
-        let failures: Vec<_> =
-            files.iter().filter_map(|known| probes.add(known, || pids.clone()).err()).collect();
+        // A child that is not followed gets return probes with no say of ours, until they are swept out.
+        let may_have_signal_stack = |known: &Arc<Known>| {
+            (known.module.is_program() || known.allocator.names.is_empty())
+                && known.module.links_to("sigaltstack")
+        };
+        if !self.system_wide && files.iter().any(may_have_signal_stack) {
+            probes.avoid_return_probes();
+        }
+        let failures: Vec<_> = files.iter().filter_map(|known| self.probe_file(known).err()).collect();
         for error in failures {
             if !self.system_wide {
                 return Err(error);
             }
             self.note(format!("An allocator is not traced: {error:#}."));
         }
-        Ok(())
+        self.check_attached()
     }
 }

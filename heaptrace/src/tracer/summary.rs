@@ -253,7 +253,7 @@ impl Collector {
             ),
             (
                 counters.unfinished_calls,
-                "calls were not seen to return, as when an exception passes through; if one gave a block, it is not counted.",
+                "calls were not seen to return, as after an exception, a longjmp or a jump to code with no probe; if one gave a block, it is not counted.",
             ),
             (counters.lost_processes, "new processes are not traced, because too many were running at once."),
             (

@@ -55,6 +55,11 @@ pub struct Attachment {
 }
 
 impl Attachment {
+    pub fn join(&mut self, mut other: Self) {
+        self.links.append(&mut other.links);
+        self.events.append(&mut other.events);
+    }
+
     /// Covers a process again after the kernel took its inherited events away.
     pub fn extend(&mut self, reach: Reach<'_>) -> Result<()> {
         self.events.iter_mut().try_for_each(|event| event.anchor(reach))
@@ -99,8 +104,9 @@ impl Attacher {
         };
         // Returns and exits first, so that no call is left pending.
         let on_return = |probe: &Probe| match probe.cookie {
+            cookie if !cookie.has_return_probe() => None,
             cookie if cookie.is(Role::Alloc) => Some((probe.offset, cookie.with_role(Role::Return), true)),
-            cookie => cookie.has(Cookie::RETURNS).then_some((probe.offset, cookie, true)),
+            cookie => Some((probe.offset, cookie, true)),
         };
         let mut events: Vec<_> = probes.iter().filter_map(on_return).collect();
         events.extend(probes.iter().map(|probe| (probe.offset, probe.cookie, false)));

@@ -1,13 +1,14 @@
 //! aarch64 instructions. What the kernel emulates is in `arm_probe_decode_insn`, in
 //! arch/arm64/kernel/probes/decode-insn.c. An instruction that is not known here is never passed over.
 
-use super::Instruction;
+use super::{Instruction, Registers};
 
-pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
-    let (words, []) = bytes.as_chunks::<4>() else { return None };
+pub(super) const REGISTERS: Registers = Registers { sp: 31, result: 0, first_argument: 0 };
+
+pub(super) fn decode(bytes: &[u8], start: u64) -> impl Iterator<Item = Option<Instruction>> {
     let addresses = (start..).step_by(4);
-    start.is_multiple_of(4).then(|| {
-        words.iter().zip(addresses).map(|(word, at)| describe(u32::from_le_bytes(*word), at)).collect()
+    bytes.chunks(4).zip(addresses).map(|(word, at)| {
+        Some(describe(u32::from_le_bytes(word.try_into().ok()?), at)).filter(|_| at.is_multiple_of(4))
     })
 }
 
@@ -17,7 +18,7 @@ fn describe(word: u32, address: u64) -> Instruction {
     let target = |shift: u32, bits: u32| {
         Some(address.wrapping_add_signed(i64::from((word << (32 - shift - bits)) as i32 >> (32 - bits)) * 4))
     };
-    let other = Instruction { address, ..Instruction::default() };
+    let other = Instruction { address, end: address + 4, goes_on: true, ..Instruction::default() };
     let (emulated, plain) = (Instruction { emulated: true, ..other }, Instruction { plain: true, ..other });
     let (destination, base) = (word & 31, word >> 5 & 31);
     // Register 31 is the stack pointer in some instructions, and nothing in the others.
@@ -27,16 +28,21 @@ fn describe(word: u32, address: u64) -> Instruction {
         ..plain
     };
     match word {
-        _ if is(0xfc00_0000, 0x1400_0000) => Instruction { jumps_to: target(0, 26), ..emulated }, // b
+        _ if is(0xfc00_0000, 0x1400_0000) => {
+            Instruction { jumps_to: target(0, 26), goes_on: false, ..emulated }
+        } // b
         _ if is(0xff00_0010, 0x5400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // b.cond
         _ if is(0x7e00_0000, 0x3400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // cbz, cbnz
         _ if is(0x7e00_0000, 0x3600_0000) => Instruction { jumps_to: target(5, 14), ..emulated }, // tbz, tbnz
         _ if is(0x1f00_0000, 0x1000_0000) => emulated,                                            // adr, adrp
-        0xd65f_03c0 => Instruction { returns: true, ..emulated },                                 // ret
+        0xd65f_03c0 => Instruction { returns: true, goes_on: false, ..emulated },                 // ret
         // A call through a pointer leaves by x16 or x17; a table uses any register.
-        _ if is(0xffff_fc1f, 0xd61f_0000) => {
-            Instruction { jumps_anywhere: true, reads_table: !matches!(base, 16 | 17), ..other }
-        }
+        _ if is(0xffff_fc1f, 0xd61f_0000) => Instruction {
+            jumps_anywhere: true,
+            reads_table: !matches!(base, 16 | 17),
+            goes_on: false,
+            ..other
+        },
         0xd503_201f | 0xd503_241f | 0xd503_245f | 0xd503_249f | 0xd503_24df => plain, // nop, bti
         0xd503_233f | 0xd503_237f => Instruction { changes_frame: true, ..plain },    // paciasp, pacibsp
         // stp and str to the stack

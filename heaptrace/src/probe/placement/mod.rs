@@ -9,17 +9,37 @@
 //! - they leave each needed argument in one of the first four argument registers, change no memory
 //!   but the stack and, in a function whose result is read, leave the frame alone too.
 //!
-//! Every address comes from decoding forward from the start of a function, so it is an instruction's.
+//! Every address comes from decoding forward from the start of a function or the target of a jump, so
+//! it is an instruction's.
 
 mod arm64;
+mod exits;
 #[cfg(test)]
 mod tests;
 mod x86;
 
 use std::ops::Range;
 
-use heaptrace_common::probe::{Cookie, Function, Role};
+use heaptrace_common::exit::{Condition, Value};
+use heaptrace_common::probe::{Cookie, Role};
 use object::Architecture;
+
+pub use self::exits::{exits, restarts};
+
+/// What a jump leads to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Linked {
+    /// The file's own code.
+    Function(u64),
+    /// `memset`, `memcpy` or `memmove`, which return their first argument.
+    Copier,
+}
+
+impl Linked {
+    fn function(self) -> Option<u64> {
+        if let Self::Function(address) = self { Some(address) } else { None }
+    }
+}
 
 /// The code of a file.
 pub trait Text {
@@ -27,9 +47,14 @@ pub trait Text {
     fn function_at(&self, address: u64) -> Option<Range<u64>>;
     fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>>;
 
-    /// The file's own function that the loader would write into this slot of its offset table.
-    fn linked_at(&self, _slot: u64) -> Option<u64> {
+    /// What the loader would write into this slot of the offset table.
+    fn linked_at(&self, _slot: u64) -> Option<Linked> {
         None
+    }
+
+    /// The file has code that the kernel restarts when it is preempted; see rseq(2).
+    fn has_restartable_sequences(&self) -> bool {
+        false
     }
 
     /// A function that starts here is traced in its own right.
@@ -42,7 +67,10 @@ pub trait Text {
 #[derive(Clone, Copy, Debug, Default)]
 struct Instruction {
     address: u64,
+    end: u64,
     emulated: bool,
+    /// The kernel is known to accept a probe on it, and to single-step it.
+    can_be_stepped: bool,
     /// It goes on to the next, and has no effect but those below.
     plain: bool,
     /// A bit for each of the first four arguments that it changes.
@@ -58,6 +86,41 @@ struct Instruction {
     reads_table: bool,
     jumps_anywhere: bool,
     returns: bool,
+    /// The next instruction may follow it.
+    goes_on: bool,
+    /// When an emulated jump is taken.
+    condition: Option<Condition>,
+    is_call: bool,
+    calls: Option<u64>,
+    is_padding: bool,
+    /// A bit for each register, numbered as in a [`Value`], that it leaves as it was.
+    keeps: u32,
+    /// A register that it sets, and to what.
+    assigns: Option<(u8, Value)>,
+}
+
+impl Instruction {
+    /// Where to find, before it runs, what will be `value` afterwards.
+    fn value_before(&self, value: Value) -> Option<Value> {
+        match self.assigns {
+            Some((register, from)) if register == value.register => {
+                Some(Value { offset: from.offset.checked_add(value.offset)?, ..from })
+            }
+            _ => (value.register == Value::NO_REGISTER || self.keeps >> value.register & 1 != 0)
+                .then_some(value),
+        }
+    }
+}
+
+/// Positions in `struct pt_regs`.
+struct Registers {
+    sp: u8,
+    result: u8,
+    first_argument: u8,
+}
+
+fn registers(text: &impl Text) -> Registers {
+    if text.architecture() == Architecture::X86_64 { x86::REGISTERS } else { arm64::REGISTERS }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -69,30 +132,44 @@ pub struct Place {
     pub cookie: Cookie,
 }
 
+impl Place {
+    fn at(instruction: &Instruction, reason: &'static str, cookie: Cookie) -> Self {
+        Self { address: instruction.address, emulated: instruction.emulated, reason, cookie }
+    }
+}
+
 /// Enough for any allocator; a limit keeps a strange file from taking long.
 const MOST_FUNCTIONS: usize = 64;
 const LONGEST_FUNCTION: u64 = 1 << 20;
 
 fn decode(text: &impl Text, function: Range<u64>) -> Option<Vec<Instruction>> {
     let start = Some(function.start).filter(|start| function.end.wrapping_sub(*start) <= LONGEST_FUNCTION)?;
-    let bytes = text.bytes(function)?;
+    decode_on(text, &text.bytes(function)?, start).collect()
+}
+
+/// `None` stands for bytes that are no whole instruction.
+fn decode_on<'a>(
+    text: &impl Text,
+    bytes: &'a [u8],
+    start: u64,
+) -> Box<dyn Iterator<Item = Option<Instruction>> + 'a> {
     match text.architecture() {
-        Architecture::X86_64 => x86::decode(&bytes, start),
-        Architecture::Aarch64 => arm64::decode(&bytes, start),
-        _ => None,
+        Architecture::X86_64 => Box::new(x86::decode(bytes, start)),
+        Architecture::Aarch64 => Box::new(arm64::decode(bytes, start)),
+        _ => Box::new(std::iter::once(None)),
     }
 }
 
 /// Where a jump leads. A library reaches its own exported functions through a stub, or straight
 /// through the offset table.
-fn destination(text: &impl Text, jump: &Instruction) -> Option<u64> {
+fn destination(text: &impl Text, jump: &Instruction) -> Option<Linked> {
     const STUB_BYTES: u64 = 16;
     let stub = jump.jumps_to.or(jump.jumps_through_slot.then_some(jump.address))?;
     let slot = text.bytes(stub..stub.checked_add(STUB_BYTES)?).and_then(|bytes| match text.architecture() {
         Architecture::X86_64 => x86::stub_slot(&bytes, stub),
         _ => arm64::stub_slot(&bytes, stub),
     });
-    slot.map_or(jump.jumps_to, |slot| text.linked_at(slot))
+    slot.map_or(jump.jumps_to.map(Linked::Function), |slot| text.linked_at(slot))
 }
 
 /// The function only jumps to another that is probed, which will see the same call.
@@ -100,7 +177,9 @@ pub fn only_forwards(text: &impl Text, function: Range<u64>) -> bool {
     let own = decode(text, function.clone()).unwrap_or_default();
     let [before @ .., jump] = &own[..] else { return false };
     before.iter().all(|i| i.plain && !i.changes_frame)
-        && destination(text, jump).is_some_and(|target| target != function.start && text.is_probed(target))
+        && destination(text, jump)
+            .and_then(Linked::function)
+            .is_some_and(|target| target != function.start && text.is_probed(target))
 }
 
 /// The instructions of a function, then those of its cold parts and of the functions that it jumps to.
@@ -145,7 +224,8 @@ pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
     {
         return stay("a jump may lead back to its first instructions");
     }
-    Place { address: found.address, emulated: true, reason: "the first emulated instruction", cookie }
+    let cookie = if passed.iter().any(|i| i.changes_frame) { cookie.with(Cookie::IN_FRAME) } else { cookie };
+    Place::at(found, "the first emulated instruction", cookie)
 }
 
 /// The cookie that finds the same arguments after `code` has run. `None` if one is lost.
@@ -166,17 +246,4 @@ fn follow_arguments(code: &[Instruction], mut cookie: Cookie) -> Option<Cookie> 
         }
     }
     Some(cookie)
-}
-
-/// The return instructions by which `function` can end. `None` if they cannot all be found.
-pub fn exits(text: &impl Text, function: Range<u64>) -> Option<Vec<Place>> {
-    let code = reachable(text, function, |jump| destination(text, jump).filter(|to| !text.is_probed(*to)))?;
-    let cookie = Cookie::new(Role::Exit, Function::Malloc);
-    let place = |i: &Instruction| Place {
-        address: i.address,
-        emulated: i.emulated,
-        reason: "a return instruction",
-        cookie,
-    };
-    Some(code.iter().filter(|instruction| instruction.returns).map(place).collect())
 }

@@ -10,6 +10,7 @@ use crate::probe::allocator::{Allocator, Pool};
 use crate::probe::functions::standard;
 use crate::target::module::Module;
 use crate::unwind::Table;
+use heaptrace_common::exit::Exit;
 
 /// Functions laid end to end from address zero.
 struct Sample(Architecture, Vec<Vec<u8>>);
@@ -97,10 +98,104 @@ fn a_probe_stays_at_the_entry_unless_moving_it_is_safe() {
     assert_eq!(Sample::new(X86_64, &["4883ec18 53 c3"]).entry("free").address, 4);
 }
 
+/// Each exit of the first function as `ADDRESS CONDITION RESULT ENTRY_SP`, by the numbers of `pt_regs`.
+fn exits_of(architecture: Architecture, function: &str, code: &[&str]) -> Vec<String> {
+    let sample = Sample::new(architecture, code);
+    let places = exits(&sample, 0..sample.1[0].len() as u64, &sample.entry(function)).unwrap();
+    let describe = |place: &Place| {
+        let Exit { condition, result, entry_sp } = Exit::of(place.cookie);
+        let condition = if condition == Condition::ALWAYS { "-".into() } else { condition.0.to_string() };
+        let value = |value: Value| format!("r{}{:+}", value.register, value.offset);
+        format!("{} {condition} {} {}", place.address, value(result), value(entry_sp))
+    };
+    places.iter().map(describe).collect()
+}
+
 #[test]
-fn exits_include_those_of_a_tail_call() {
-    let sample = Sample::new(Architecture::X86_64, &["7402 c3", "c3", "90 c3"]);
-    assert_eq!(exits(&sample, 0..3).unwrap().iter().map(|exit| exit.address).collect::<Vec<_>>(), [2, 5]);
+fn an_exit_is_the_cheapest_place_where_the_result_is_known() {
+    for (why, function, code, expected) in [
+        (
+            "push; call; test; jne over a trap; add rsp; pop; ret",
+            "malloc",
+            &["53 ffd0 4885c0 7502 0f0b 4883c410 5b c3"][..],
+            &["6 - r10+0 r19+24"][..],
+        ),
+        (
+            "push; load rdx; test; je to a tail call; lea rax, [rdx+16]; pop; ret",
+            "malloc",
+            &["53 488b17 4885d2 7406 488d4210 5b c3 ffe1"],
+            &["7 5 r12+16 r19+8"],
+        ),
+        (
+            "a failure is single-stepped, so that other calls do not stop at its test",
+            "malloc",
+            &["53 4885ff 7806 ffd0 eb00 5b c3 31c0 5b c3"],
+            &["8 - r10+0 r19+8", "12 - r31+0 r19+8"],
+        ),
+        ("a frame pointer holds the stack", "malloc", &["55 ffd0 eb00 c9 c3"], &["3 - r10+0 r4+8"]),
+        (
+            "a call may still free the block",
+            "malloc",
+            &["53 ffd0 eb00 ffd1 4889d8 5b c3"],
+            &["7 - r5+0 r19+8"],
+        ),
+        (
+            "the block is stored after the jump",
+            "posix_memalign",
+            &["53 ffd0 eb00 488903 5b c3"],
+            &["8 - r10+0 r19+8"],
+        ),
+        (
+            "a callee that aborts is no way out",
+            "malloc",
+            &["53 ffd0 7405 e802000000 5b c3", "0f0b"],
+            &["3 - r10+0 r19+8"],
+        ),
+        (
+            "a tail call's exits are its own",
+            "malloc",
+            &["53 5b eb01", "c3", "488b07 c3"],
+            &["8 - r10+0 r19+0"],
+        ),
+        (
+            "a table could jump past a probe",
+            "malloc",
+            &["53 48630482 ffe0 eb00 5b c3"],
+            &["10 - r10+0 r19+0"],
+        ),
+        ("the entry's probe has to come first", "malloc", &["4885ff 7400 c3"], &["5 - r10+0 r19+0"]),
+    ] {
+        assert_eq!(exits_of(Architecture::X86_64, function, code), expected, "{why}");
+    }
+    let arm = ["90000202 b4000040 d65f03c0 d2800000 d65f03c0"];
+    assert_eq!(exits_of(Architecture::Aarch64, "malloc", &arm), ["8 - r0+0 r31+0", "16 - r0+0 r31+0"]);
+}
+
+#[test]
+fn exits_are_found_in_code_with_no_table() {
+    struct Bare(Sample);
+    impl Text for Bare {
+        fn architecture(&self) -> Architecture {
+            self.0.0
+        }
+        fn function_at(&self, _: u64) -> Option<Range<u64>> {
+            None
+        }
+        fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {
+            self.0.bytes(range)
+        }
+    }
+    // jmp 4; two bytes that decode to nothing; call; je 9; ret; call; jmp 8
+    let padding = "06".repeat(4096);
+    let text = Bare(Sample::new(Architecture::X86_64, &["eb02 0606 ffd0 7401 c3 ffd1 ebfb", &padding]));
+    let places = exits(&text, 0..2, &entry(&text, 0..2, standard("malloc").unwrap())).unwrap();
+    assert_eq!(places.iter().map(|place| place.address).collect::<Vec<_>>(), [6, 11]);
+}
+
+#[test]
+fn a_jump_to_a_functions_own_start_is_found_in_its_helper() {
+    let sample = Sample::new(Architecture::X86_64, &["4885ff 7401 c3", "ffd0 ebf6"]);
+    assert_eq!(restarts(&sample, 0..6).iter().map(|place| place.address).collect::<Vec<_>>(), [8]);
 }
 
 /// objdump is the witness that every probe in a whole library is on an instruction of the kind claimed.
@@ -136,10 +231,8 @@ fn installed_allocators_agree_with_objdump() {
         for probe in found.releasing.iter().chain(&found.allocating) {
             let mnemonic = mnemonics.get(&module.address_of(probe.offset).unwrap());
             let mnemonic = mnemonic.unwrap_or_else(|| panic!("inside an instruction: {}", probe.description));
-            if probe.cookie.is(Role::Exit) {
-                assert!(mnemonic.starts_with("re"), "{mnemonic}: {}", probe.description);
-            } else if !probe.cookie.has(Cookie::STEPPED) {
-                let kinds = ["push", "j", "b", "cb", "tb", "adr"];
+            if !probe.cookie.has(Cookie::STEPPED) {
+                let kinds = ["push", "j", "b", "cb", "tb", "adr", "ret"];
                 assert!(
                     kinds.iter().any(|kind| mnemonic.starts_with(kind)),
                     "{mnemonic}: {}",
@@ -159,6 +252,10 @@ proptest! {
         let starts = decode(&sample, 0..code.len() as u64).unwrap_or_default();
         let address = sample.entry("free").address;
         prop_assert!(address == 0 || starts.iter().any(|instruction| instruction.address == address));
+        let entry = sample.entry("malloc");
+        for exit in exits(&sample, 0..code.len() as u64, &entry).unwrap_or_default() {
+            prop_assert!(starts.iter().any(|i| i.address == exit.address && (i.emulated || i.can_be_stepped)));
+        }
     }
 }
 

@@ -1,19 +1,53 @@
 //! x86_64 instructions. What the kernel emulates is in `branch_setup_xol_ops` and
 //! `push_setup_xol_ops`, in arch/x86/kernel/uprobes.c.
 
+use heaptrace_common::exit::{Condition, Value};
 use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, Register,
+    Code, Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
-use super::Instruction;
+use super::{Instruction, Registers};
+
+pub(super) const REGISTERS: Registers = Registers { sp: 19, result: 10, first_argument: 14 };
+
+/// The position of a 64-bit register in `struct pt_regs`.
+fn position(register: Register) -> Option<u8> {
+    use Register::*;
+    let saved = [R15, R14, R13, R12, RBP, RBX, R11, R10, R9, R8, RAX, RCX, RDX, RSI, RDI];
+    let position = saved.iter().position(|known| *known == register).map(|position| position as u8);
+    position.or((register == RSP).then_some(REGISTERS.sp))
+}
+
+/// For the moves and sums of an epilogue: the register that is set, and its new value.
+fn assignment(instruction: &iced_x86::Instruction) -> Option<(u8, Value)> {
+    let (first, second) = (instruction.op0_register(), instruction.op1_register());
+    let sum = |to, from, offset| Some((position(to)?, Value { register: position(from)?, offset }));
+    let constant = || instruction.try_immediate(1).ok().map(|constant| constant as i64);
+    match (instruction.mnemonic(), instruction.code()) {
+        (_, Code::Pop_r64) if first != Register::RSP => sum(Register::RSP, Register::RSP, 8),
+        (_, Code::Push_r64) => sum(Register::RSP, Register::RSP, -8),
+        (_, Code::Leaveq) => sum(Register::RSP, Register::RBP, 8),
+        _ if instruction.op0_kind() != OpKind::Register => None,
+        (Mnemonic::Xor, _) if first == second && (first.is_gpr32() || first.is_gpr64()) => {
+            Some((position(first.full_register())?, Value::ZERO))
+        }
+        (Mnemonic::Mov, _) => sum(first, second, 0),
+        (Mnemonic::Add, _) => sum(first, first, constant()?),
+        (Mnemonic::Sub, _) => sum(first, first, -constant()?),
+        (Mnemonic::Lea, _) if instruction.memory_index() == Register::None => {
+            sum(first, instruction.memory_base(), instruction.memory_displacement64() as i64)
+        }
+        _ => None,
+    }
+}
 
 const ARGUMENTS: [Register; 4] = [Register::RDI, Register::RSI, Register::RDX, Register::RCX];
 
-/// `None` unless all of `bytes` are whole instructions.
-pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
+pub(super) fn decode(bytes: &[u8], start: u64) -> impl Iterator<Item = Option<Instruction>> {
+    use Mnemonic::{Add, Jmp, Lea, Leave, Mov, Pop, Xor};
     let mut factory = InstructionInfoFactory::new();
     let decoder = Decoder::with_ip(64, bytes, start, DecoderOptions::NONE);
-    let describe = |instruction: iced_x86::Instruction| {
+    let describe = move |instruction: iced_x86::Instruction| {
         if instruction.is_invalid() {
             return None;
         }
@@ -35,6 +69,7 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
         let direct = matches!(flow, FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch);
         Some(Instruction {
             address: instruction.ip(),
+            end: instruction.next_ip(),
             // Pushes and jumps with no prefix. A `nop` is emulated too, but from Linux 6.18 a probe
             // on a long one is rewritten into a call, which maps a page into the target.
             emulated: matches!(
@@ -45,6 +80,11 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
                     | [0xe9, ..]
                     | [0x0f, 0x80..=0x8f, ..]
             ),
+            // The kernel refuses some prefixes, and some opcodes that no epilogue needs.
+            can_be_stepped: instruction.code() == Code::Retnq
+                || (!instruction.has_lock_prefix()
+                    && !instruction.has_segment_prefix()
+                    && matches!(instruction.mnemonic(), Mov | Lea | Add | Xor | Pop | Leave | Jmp)),
             plain: flow == FlowControl::Next && !writes_off_stack,
             changes_arguments: (0..4)
                 .filter(|index| changes(ARGUMENTS[*index]))
@@ -65,9 +105,33 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> Option<Vec<Instruction>> {
                     && instruction.mnemonic() != Mnemonic::Lea),
             jumps_anywhere: flow == FlowControl::IndirectBranch && !instruction.is_ip_rel_memory_operand(),
             returns: instruction.code() == Code::Retnq,
+            // Two zero bytes decode, but are padding.
+            goes_on: own != [0, 0]
+                && instruction.mnemonic() != Mnemonic::Int3
+                && !matches!(
+                    flow,
+                    FlowControl::UnconditionalBranch
+                        | FlowControl::IndirectBranch
+                        | FlowControl::Return
+                        | FlowControl::Exception
+                ),
+            condition: match own {
+                [opcode @ 0x70..=0x7f, _] | [0x0f, opcode @ 0x80..=0x8f, ..] => Some(Condition(opcode & 15)),
+                _ => None,
+            },
+            is_call: matches!(flow, FlowControl::Call | FlowControl::IndirectCall),
+            calls: instruction.is_call_near().then(|| instruction.near_branch_target()),
+            is_padding: matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
+            keeps: effects
+                .used_registers()
+                .iter()
+                .filter(|used| writes(used.access()))
+                .filter_map(|used| position(used.register().full_register()))
+                .fold(!0, |kept, position| kept & !(1 << position)),
+            assigns: assignment(&instruction),
         })
     };
-    decoder.into_iter().map(describe).collect()
+    decoder.into_iter().map(describe)
 }
 
 /// The slot that the code jumps through, if it does nothing else.
