@@ -21,7 +21,7 @@ use crate::units::parse_period;
 #[command(after_help = "Examples:
   heaptrace arenas -p 1234             how much malloc holds, and how much of it is free
   heaptrace arenas -p 1234 --no-stop   the same, without holding the process still
-  heaptrace arenas -p $(pidof nginx)   the same, for each of several processes
+  heaptrace arenas -p 1234,1235        the same, for each of several processes
   heaptrace arenas core.1234           the same, from a core file")]
 pub struct Args {
     /// A core file to read
