@@ -9,7 +9,7 @@ use anyhow::Result;
 use super::core_file::SearchArgs;
 use super::pids::{self, PidList, TakesPids};
 use super::{progress, say};
-use crate::census::objects::{Census, Options, ProcessCensus, Reading};
+use crate::census::objects::{Census, Options, Order, ProcessCensus};
 use crate::memory::core::Core;
 use crate::report::{self, Destination};
 use crate::units;
@@ -70,14 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         None => of_core(&Core::open(&args.core.unwrap_or_default(), args.search.into())?)?,
     };
-    census.types.sort_by_key(|group| {
-        std::cmp::Reverse(match (args.sort_by_unreachable, args.sort_by_count) {
-            (false, false) => group.tally.bytes,
-            (false, true) => group.tally.count,
-            (true, false) => group.tally.unreachable_bytes,
-            (true, true) => group.tally.unreachable_count,
-        })
-    });
+    census.rank(Order { by_count: args.sort_by_count, unreachable_only: args.sort_by_unreachable });
     warn(&census.warnings);
     let named_json =
         args.dump_file.and_then(|path| report::Format::of_file(&path)) == Some(report::Format::Json);
@@ -85,21 +78,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     destination.write_as_named(|out| {
         match args.format.unwrap_or(if named_json { Format::Json } else { Format::Text }) {
             Format::Text => census.write_text(most.unwrap_or(10), out),
-            Format::Json => {
-                census.types.truncate(most.unwrap_or(usize::MAX));
-                writeln!(out, "{}", serde_json::to_string_pretty(&census)?)
-            }
+            Format::Json => census.write_json(most.unwrap_or(usize::MAX), out),
         }
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn of_core(core: &Core) -> Result<Census> {
-    let census =
-        progress::showing(|progress| Reading::take(core, progress).map(|read| read.census(core, progress)));
-    let mut census = census.inspect_err(|_| warn(&core.warnings()))?;
-    census.warnings.splice(..0, core.warnings());
-    Ok(census)
+    progress::showing(|progress| Census::of_core(core, progress)).inspect_err(|_| warn(&core.warnings()))
 }
 
 fn of_process(pid: u32, options: Options) -> Result<Census> {

@@ -11,8 +11,7 @@ use clap::ValueEnum;
 use super::core_file::SearchArgs;
 use super::{progress, say, usage_error};
 use crate::census::Names;
-use crate::census::words::{Member, Window, Words};
-use crate::memory::core::{Core, Input};
+use crate::census::words::{Member, ScannedFile, Window, Words};
 use crate::text::printable;
 use crate::units;
 
@@ -105,11 +104,7 @@ fn parse_word(text: &str) -> Result<u64, String> {
 pub fn run(mut args: Args) -> Result<ExitCode> {
     let started = Instant::now();
     let window = Window { offset: args.offset, limit: args.limit };
-    let wanted = args.limit.map(|words| words.saturating_mul(8).saturating_add(args.offset));
-    let mut input = Input::open_raw(&args.file, wanted)?;
-    if !args.raw {
-        input = input.unpacked().map_err(|error| anyhow::anyhow!("{error:#}, or scan it with --raw"))?;
-    }
+    let input = ScannedFile::input(&args.file, window, args.raw)?;
     if args.offset > input.size() {
         return Err(usage_error(format!(
             "--offset {} is past the file's {} bytes",
@@ -118,21 +113,10 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         )));
     }
     let mut out = BufWriter::new(std::io::stdout().lock());
-    let is_usable_core = Core::probe(&input).filter(|_| !args.raw);
-    if is_usable_core == Some(false) {
-        input
-            .warnings
-            .push("the core is truncated or corrupt in its headers, so it is read as plain bytes".into());
-    }
-    if is_usable_core == Some(true) {
-        let core = Core::new(input, std::mem::take(&mut args.search).into())?;
-        list(&args, &Words::of_core(&core, window), Some(&Names::new(&core)), &mut out)?;
-        out.flush()?;
-        core.warnings().iter().for_each(|warning| say(&format!("warning: {warning}")));
-    } else {
-        list(&args, &Words::of_file(&input, window), None, &mut out)?;
-        input.warnings.iter().for_each(|warning| say(&format!("warning: {warning}")));
-    }
+    let file = ScannedFile::new(input, std::mem::take(&mut args.search).into(), args.raw)?;
+    list(&args, &file.words(window), file.names().as_ref(), &mut out)?;
+    out.flush()?;
+    file.warnings().iter().for_each(|warning| say(&format!("warning: {warning}")));
     if args.time {
         let comment = if args.output == Output::Gdb { "# " } else { "" };
         writeln!(out, "{comment}Done in {}", units::duration(started.elapsed()))?;

@@ -26,16 +26,27 @@ use anyhow::Result;
 
 use self::blocks::Blocks;
 pub(crate) use self::process::{Options, ProcessCensus};
+pub(crate) use self::report::Order;
 pub use self::report::{Census, Example, Group, Holder, Kind, Tally, TcacheBlocks};
 use self::roots::Roots;
 use self::survey::Survey;
 use super::{Names, Progress};
 use crate::memory::Memory;
+use crate::memory::core::Core;
 use crate::ptmalloc::{Heap, State};
 use crate::units;
 
 /// The loader and libc have less anonymous memory than this.
 const NOTICEABLE: u64 = 256 << 10;
+
+impl Census {
+    /// What the core lacks comes first among the warnings.
+    pub(crate) fn of_core(core: &Core, progress: &Progress) -> Result<Self> {
+        let mut census = Reading::take(core, progress)?.census(core, progress);
+        census.warnings.splice(..0, core.warnings());
+        Ok(census)
+    }
+}
 
 /// The blocks in use and the pointers to them, at one moment.
 pub struct Reading {

@@ -1,5 +1,7 @@
 //! The result of a census. Serialized, it is the JSON report.
 
+use std::cmp::Reverse;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
@@ -29,6 +31,33 @@ pub struct Census {
     /// Ranked by bytes.
     pub types: Vec<Group>,
     pub warnings: Vec<String>,
+}
+
+/// What the groups are ranked by.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Order {
+    /// Blocks, not bytes.
+    pub by_count: bool,
+    pub unreachable_only: bool,
+}
+
+impl Census {
+    pub(crate) fn rank(&mut self, order: Order) {
+        self.types.sort_by_key(|Group { tally, .. }| {
+            Reverse(match (order.unreachable_only, order.by_count) {
+                (false, false) => tally.bytes,
+                (false, true) => tally.count,
+                (true, false) => tally.unreachable_bytes,
+                (true, true) => tally.unreachable_count,
+            })
+        });
+    }
+
+    /// Drops all but the first `most` groups, and writes the rest.
+    pub(crate) fn write_json(&mut self, most: usize, out: &mut dyn Write) -> io::Result<()> {
+        self.types.truncate(most);
+        writeln!(out, "{}", serde_json::to_string_pretty(self)?)
+    }
 }
 
 /// The blocks in which malloc keeps each thread's tcache. They are in use, but not by the program.

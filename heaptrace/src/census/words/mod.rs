@@ -1,5 +1,6 @@
 //! Counts the words of a core or of any file.
 
+mod file;
 mod rank;
 mod source;
 #[cfg(test)]
@@ -7,6 +8,7 @@ mod tests;
 
 use anyhow::{Result, ensure};
 
+pub(crate) use self::file::ScannedFile;
 use self::source::Values;
 pub use self::source::{Member, Window, Words};
 use super::Progress;
