@@ -264,6 +264,15 @@ fn classes_are_named_however_the_program_was_built() -> Result<()> {
 }
 
 #[test]
+fn a_global_with_a_very_long_name_is_named() -> Result<()> {
+    let name = "long".repeat(2000);
+    let mut command = Program::c("big_heap.c").flags([format!("-Droot={name}")]).command()?;
+    let census = objects_of(&start(command.args(["ordered", "100"]))?)?;
+    assert_eq!(groups(&census)[0]["holders"][0]["root"], format!("global {name}"));
+    Ok(())
+}
+
+#[test]
 fn a_moved_executable_is_used_only_if_it_is_the_same_build() -> Result<()> {
     let (home, original) = (tempdir()?, sessions(&[])?);
     let program = home.path().join("sessions");

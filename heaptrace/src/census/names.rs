@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 
-use object::{Object, ObjectSymbol, ReadCache, SymbolKind, elf};
+use object::elf;
 
 use crate::memory::Memory;
 use crate::memory::core::elf::Image;
+use crate::symbols::elf::{Entry, Kind, NamesWanted, Table, walk};
 use crate::symbols::{debug_file, demangle};
 use crate::target::maps::Mapping;
 use crate::target::module::Module;
@@ -162,22 +163,21 @@ impl<'a> Names<'a> {
         let file = self.memory.open(loaded.mapping).ok()?;
         let module = Module::new(file, loaded.mapping.path.clone(), self.memory.root()).ok()?;
         let separate = debug_file::find(&module).map(|found| found.file);
-        for file in [module.file].into_iter().chain(separate) {
-            let cache = ReadCache::new(file);
-            let Ok(elf) = object::File::parse(&cache) else { continue };
-            for symbol in elf.dynamic_symbols().chain(elf.symbols()) {
-                if symbol.is_undefined() || !matches!(symbol.kind(), SymbolKind::Data | SymbolKind::Text) {
-                    continue;
-                }
-                let start = symbol.address().wrapping_add(loaded.bias);
-                let mut name = None;
-                let covered = within(addresses, start..start.saturating_add(symbol.size()));
-                for slot in found[covered].iter_mut().filter(|slot| slot.is_none()) {
-                    let name =
-                        name.get_or_insert_with(|| symbol.name().ok().map(|n| demangle(n).into_owned()));
-                    *slot = name.clone().map(|name| Symbol { name, start });
-                }
+        let mut consider = |symbol: Entry| {
+            if symbol.kind == Kind::Other {
+                return;
             }
+            let start = symbol.value.wrapping_add(loaded.bias);
+            let mut name = None;
+            let covered = within(addresses, start..start.saturating_add(symbol.size));
+            for slot in found[covered].iter_mut().filter(|slot| slot.is_none()) {
+                let name = name.get_or_insert_with(|| symbol.name().map(|name| demangle(name).into_owned()));
+                *slot = name.clone().map(|name| Symbol { name, start });
+            }
+        };
+        for file in [module.file].into_iter().chain(separate) {
+            walk(&file, Table::Dynamic, NamesWanted::Few, &mut consider);
+            walk(&file, Table::Full, NamesWanted::Few, &mut consider);
         }
         Some(())
     }

@@ -5,10 +5,9 @@
 
 use std::ops::Range;
 
-use object::{Object, ObjectSymbol, ReadCache, SymbolKind};
-
 use super::find::Allocator;
 use crate::memory::{Cpu, Memory, Thread};
+use crate::symbols::elf::{self, Kind, NamesWanted, Table};
 use crate::target::module::Module;
 
 /// The addresses at which a thread may be running malloc's code. Never too few, but maybe too many.
@@ -29,17 +28,20 @@ pub(super) fn malloc_code(memory: &dyn Memory, allocator: &Allocator) -> Range<u
 /// All of `malloc.c` lies together, between the exported functions of the files before and after it.
 fn between_neighbours(module: &Module) -> Option<Range<u64>> {
     const OWN: [&str; 6] = ["malloc", "free", "realloc", "calloc", "mallopt", "malloc_trim"];
-    let cache = ReadCache::new(&module.file);
-    let elf = object::File::parse(&cache).ok()?;
-    let symbols =
-        if elf.dynamic_symbols().any(|s| s.is_definition()) { elf.dynamic_symbols() } else { elf.symbols() };
     let (mut own, mut others) = (Vec::new(), Vec::new());
-    for symbol in symbols.filter(|s| s.is_global() && s.is_definition() && s.kind() == SymbolKind::Text) {
-        let (name, start) = (symbol.name().ok()?, symbol.address() & !1);
-        if OWN.contains(&name) {
-            own.push(start);
-        } else if !["mall", "alloc", "free", "align", "trim"].iter().any(|part| name.contains(part)) {
-            others.push(start..start.saturating_add(symbol.size()));
+    // A static program exports nothing.
+    for table in [Table::Dynamic, Table::Full] {
+        elf::walk(&module.file, table, NamesWanted::Most, |symbol| {
+            let is_exported = !symbol.is_local && symbol.kind == Kind::Function;
+            let Some(name) = is_exported.then(|| symbol.name()).flatten() else { return };
+            if OWN.contains(&name) {
+                own.push(symbol.address);
+            } else if !["mall", "alloc", "free", "align", "trim"].iter().any(|part| name.contains(part)) {
+                others.push(symbol.range());
+            }
+        });
+        if !own.is_empty() || !others.is_empty() {
+            break;
         }
     }
     let (first, last) = (*own.iter().min()?, *own.iter().max()?);

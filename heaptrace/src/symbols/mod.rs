@@ -6,6 +6,7 @@ pub mod debug_file;
 mod demangle;
 mod dwarf;
 mod dwz;
+pub(crate) mod elf;
 mod file;
 mod jit;
 mod table;
