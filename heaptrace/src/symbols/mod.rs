@@ -5,7 +5,6 @@
 pub mod debug_file;
 mod demangle;
 mod dwarf;
-mod dwz;
 pub(crate) mod elf;
 mod file;
 mod jit;

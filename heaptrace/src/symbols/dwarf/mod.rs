@@ -1,7 +1,13 @@
-//! Files, lines and inlined calls, read by blazesym.
+//! Files, lines and inlined calls, read by blazesym. No other module uses it, and all that works around it is here:
 //!
-//! Left alone, blazesym follows a file's links to other files, in our own root and whatever they lead to.
-//! So it is given a private folder that holds the checked files under the names that it tries first.
+//! - It follows a file's links to other files, in our own root and whatever they lead to. So [`open`] gives it
+//!   a private folder that holds the checked files under the names that it tries first.
+//! - It prefers a debug link to a file's own information: [`without_debug_link`].
+//! - It guesses a name from the nearest symbol: [`convert`] drops those.
+//! - It does not name inlined calls that are declared in a shared file: [`dwz`].
+//! - [`frames`] turns a panic on damaged input into an error.
+
+mod dwz;
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -16,7 +22,7 @@ use blazesym::symbolize::{CodeInfo, FindSymOpts, ResolvedSym, Symbolize};
 use object::{Object, ObjectSection};
 
 use super::debug_file::{self, DebugFile, reader};
-use super::{demangle, dwz};
+use super::demangle;
 use crate::profile::Frame;
 use crate::target::module::{Module, fd_path};
 

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, bail};
 use gimli::{AttributeValue, DwarfSections, EndianSlice, RunTimeEndian, SectionId, UnitOffset, UnitRef};
 use object::{CompressionFormat, Object, ObjectSection, ReadCache};
 
-use super::debug_file::reader;
-use super::{calls_within, demangle};
 use crate::profile::Frame;
+use crate::symbols::debug_file::reader;
+use crate::symbols::{calls_within, demangle};
 
 type Bytes<'a> = EndianSlice<'a, RunTimeEndian>;
 type Dwarf<'a> = gimli::Dwarf<Bytes<'a>>;
