@@ -188,9 +188,12 @@ fn the_pause_is_announced_before_the_stop() -> Result<()> {
     let mut command = objects_command(&process, &[])?;
     let census = Process::spawn_as_is(command.stdout(Stdio::null()).stderr(writer))?;
     drop(command);
-    let call = format!("/proc/{}/syscall", census.pid());
+    let writing = format!("{} 0x2 ", libc::SYS_write);
     wait_until("heaptrace to write to stderr", || {
-        Ok(std::fs::read_to_string(&call)?.starts_with(&format!("{} 0x2 ", libc::SYS_write)).then_some(()))
+        let threads = std::fs::read_dir(format!("/proc/{}/task", census.pid()))?.flatten();
+        let mut calls =
+            threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("syscall")).ok());
+        Ok(calls.any(|call| call.starts_with(&writing)).then_some(()))
     })?;
     assert_eq!(sleeps(&process)?, before);
     let said = std::io::read_to_string(&mut reader)?;
