@@ -8,8 +8,8 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::directory::is_trusted;
 use super::{Reply, Request, Summary};
-use crate::cli::report_args::ReportArgs;
 use crate::profile::Profile;
+use crate::report::ReportOptions;
 
 const MISMATCH: &str = "the trace's daemon is another version of heaptrace; use that version's commands";
 
@@ -58,9 +58,8 @@ impl Connection {
     }
 
     /// The report counts as the previous dump only if `write` succeeds.
-    pub fn dump(mut self, args: &ReportArgs, write: impl FnOnce(&Profile) -> Result<()>) -> Result<()> {
-        let args = ReportArgs { format: Some(args.format()), dump_file: None, ..args.clone() };
-        let Reply::Report(shown) = self.exchange(&Request::Dump(args))? else { bail!(MISMATCH) };
+    pub fn dump(mut self, options: ReportOptions, write: impl FnOnce(&Profile) -> Result<()>) -> Result<()> {
+        let Reply::Report(shown) = self.exchange(&Request::Dump(options))? else { bail!(MISMATCH) };
         write(&shown)?;
         // The daemon hangs up once it has taken note, so the next dump cannot overtake this one.
         let _ = self.0.get_mut().write_all(b"\n").and_then(|()| self.0.read(&mut [0]));

@@ -1,4 +1,4 @@
-//! Answers requests about one trace, until it is told to stop.
+//! Answers requests about one trace, until it is told to stop or its socket is gone.
 
 use std::net::SocketAddr;
 use std::pin::pin;
@@ -12,11 +12,12 @@ use tokio::sync::{Mutex, mpsc};
 
 use super::directory::{Claim, already_traced, not_yours};
 use super::{Reply, Request, State, Summary};
-use crate::cli::report_args::ReportArgs;
 use crate::profile::{Baseline, Profile};
+use crate::report::ReportOptions;
 use crate::tracer::{End, Tracer};
 
 const LONGEST_REQUEST: u64 = 1 << 20;
+const SOCKET_CHECK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Daemon {
     tracer: Tracer,
@@ -52,8 +53,11 @@ impl Daemon {
         tokio::spawn(daemon.clone().await_end());
         let (stops, mut stop_requests) = mpsc::unbounded_channel();
         let mut interrupted = pin!(interrupted);
+        let mut socket_checks = tokio::time::interval(SOCKET_CHECK_EVERY);
         let stopper = loop {
             tokio::select! {
+                // Nobody could stop the trace any more.
+                _ = socket_checks.tick() => if claim.is_lost() { break None },
                 () = &mut interrupted => break None,
                 stopper = stop_requests.recv() => break stopper,
                 accepted = listener.accept() => match accepted {
@@ -90,7 +94,7 @@ impl Daemon {
         stream.write_all(b" ").await?;
         let done = match self.receive(&mut stream).await {
             Ok(Request::Stop) => return Ok(stops.send(stream)?),
-            Ok(Request::Dump(args)) => match self.dump(args).await {
+            Ok(Request::Dump(options)) => match self.dump(options).await {
                 Ok((whole, shown)) => {
                     send(&mut stream, Ok(Reply::Report(shown.into()))).await?;
                     stream.read_u8().await?;
@@ -137,19 +141,20 @@ impl Daemon {
     }
 
     /// The whole profile, and what the report shows of it.
-    async fn dump(&self, args: ReportArgs) -> Result<(Arc<Profile>, Profile)> {
+    async fn dump(&self, options: ReportOptions) -> Result<(Arc<Profile>, Profile)> {
+        let min_age = options.min_age.unwrap_or_default();
         ensure!(
-            args.min_age().is_zero() || self.tracer.options().track_free,
+            min_age.is_zero() || self.tracer.options().track_free,
             "--min-age is about live blocks, so it needs a trace that was started with --track-free"
         );
-        let whole = Arc::new(self.tracer.profile(args.min_age()).await?);
+        let whole = Arc::new(self.tracer.profile(min_age).await?);
         // A reset starts the clock again.
         let previous = (self.previous.lock().await.clone())
             .filter(|previous| previous.capture.started_unix_ms == whole.capture.started_unix_ms);
         let select = move || {
             let alike = previous.as_deref().filter(|it| it.capture.min_age_ms == whole.capture.min_age_ms);
             let mut shown =
-                args.style().selection.apply(&whole, alike.map_or(Baseline::None, Baseline::Previous));
+                options.style().selection.apply(&whole, alike.map_or(Baseline::None, Baseline::Previous));
             if previous.is_some() && alike.is_none() {
                 shown.notes.push("The previous dump had another --min-age, so no change is shown.".into());
             }

@@ -4,7 +4,7 @@ use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
@@ -122,12 +122,17 @@ impl Directory {
         }
     }
 
+    /// Waits until no other daemon is about to claim a socket.
+    pub fn lock(&self) -> Result<Lock> {
+        let path = fd_path(&self.handle).join("lock");
+        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path);
+        file.and_then(|file| file.lock().map(|()| Lock { _file: file }))
+            .map_err(|error| Self::unusable(&error))
+    }
+
     /// Makes the socket of a trace, and clears away those of daemons that were killed.
-    pub fn claim(self, target: Identity, owner: u32) -> Result<(Claim, UnixListener)> {
-        let bind = || -> io::Result<UnixListener> {
-            let lock = fd_path(&self.handle).join("lock");
-            let lock = OpenOptions::new().append(true).create(true).mode(0o600).open(lock)?;
-            lock.lock()?;
+    pub fn claim(self, target: Identity, owner: u32, _lock: Lock) -> Result<(Claim, UnixListener)> {
+        let bind = || -> io::Result<_> {
             for socket in self.targets().into_iter().map(|other| self.socket(other)) {
                 if UnixStream::connect(&socket).is_err_and(|error| is_abandoned(&error)) {
                     let _ = fs::remove_file(socket);
@@ -137,14 +142,24 @@ impl Directory {
             let listener = UnixListener::bind(&socket)?;
             fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
             chown(&socket, Some(owner), None)?;
-            Ok(listener)
+            Ok((listener, file_id(&socket)?))
         };
         match bind() {
-            Ok(listener) => Ok((Claim { directory: self, target }, listener)),
+            Ok((listener, file_id)) => Ok((Claim { directory: self, target, file_id }, listener)),
             Err(error) if error.kind() == ErrorKind::AddrInUse => Err(anyhow!(already_traced(target.pid))),
             Err(error) => Err(Self::unusable(&error)),
         }
     }
+}
+
+/// Held until it is dropped.
+pub struct Lock {
+    _file: File,
+}
+
+/// The device and the inode. A socket that is bound keeps its inode from being used again.
+fn file_id(path: &Path) -> io::Result<(u64, u64)> {
+    fs::symlink_metadata(path).map(|stat| (stat.dev(), stat.ino()))
 }
 
 fn is_abandoned(error: &io::Error) -> bool {
@@ -164,10 +179,23 @@ pub(super) fn already_traced(pid: u32) -> String {
 pub struct Claim {
     directory: Directory,
     target: Identity,
+    file_id: (u64, u64),
+}
+
+impl Claim {
+    /// Whether the socket was deleted, or another file has its name.
+    pub(super) fn is_lost(&self) -> bool {
+        match file_id(&self.directory.socket(self.target)) {
+            Ok(id) => id != self.file_id,
+            Err(error) => error.kind() == ErrorKind::NotFound,
+        }
+    }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let _ = fs::remove_file(self.directory.socket(self.target));
+        if !self.is_lost() {
+            let _ = fs::remove_file(self.directory.socket(self.target));
+        }
     }
 }

@@ -2,22 +2,25 @@
 //!
 //! Each has a daemon of its own, behind a socket in the state [`Directory`]. The daemon greets a
 //! connection with a space. It then carries one [`Request`] and its [`Reply`], each as a line of JSON.
-//! The daemon opens no file for a client.
+//! The daemon opens no file for a client. It outlives an upgrade, so the JSON may only gain fields that
+//! have a default.
 
 mod client;
 mod daemon;
 mod detach;
 mod directory;
+#[cfg(test)]
+mod tests;
 
 use serde::{Deserialize, Serialize};
 
 pub use client::Connection;
 pub use daemon::Daemon;
 pub use detach::{Side, Starting, detach};
-pub use directory::{Directory, Identity};
+pub use directory::{Directory, Identity, Lock};
 
-use crate::cli::report_args::ReportArgs;
 use crate::profile::{Profile, Totals};
+use crate::report::ReportOptions;
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {
@@ -27,7 +30,7 @@ pub enum Request {
     Off,
     Reset,
     /// The client answers the report with an empty line once it has written it.
-    Dump(ReportArgs),
+    Dump(ReportOptions),
     Stop,
 }
 

@@ -14,7 +14,7 @@ use super::say;
 use super::signals::Signals;
 use super::status_line::announcement;
 use crate::background::{
-    Connection, Daemon, Directory, Identity, Request, Side, Starting, State, Summary, detach,
+    Connection, Daemon, Directory, Identity, Lock, Request, Side, Starting, State, Summary, detach,
 };
 use crate::report::summary::{counted, time};
 use crate::serve::{Listener, Server};
@@ -115,7 +115,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
         }
         Command::Dump(args) => {
             let mut output = args.report.open(user::owner())?;
-            args.which.connect()?.dump(&args.report, |shown| output.write_selected(shown))?;
+            args.which.connect()?.dump(args.report.options(), |shown| output.write_selected(shown))?;
         }
         Command::Status(args) => status(&args)?,
     }
@@ -186,7 +186,7 @@ fn on(args: &On) -> Result<()> {
         let mut signals = Signals::take(None)?;
         let owner = user::owner().map_or(rustix::process::geteuid().as_raw(), |(uid, _)| uid);
         let started = start(options, target, args, &directory, &starting)
-            .and_then(|started| Ok((started, directory.claim(target, owner)?)));
+            .and_then(|(started, lock)| Ok((started, directory.claim(target, owner, lock)?)));
         let (Started { tracer, description, listen, server: _server }, socket) = match started {
             Ok(started) => started,
             Err(error) => return starting.report(Err(format!("{error:#}"))),
@@ -215,7 +215,7 @@ fn start(
     args: &On,
     directory: &Directory,
     starting: &Starting,
-) -> Result<Started> {
+) -> Result<(Started, Lock)> {
     let old = || if args.force { directory.connect(target) } else { Ok(None) };
     // The old trace's own port is free only once that has gone.
     let (mut listener, takes_over) = match args.capture.bind() {
@@ -230,9 +230,12 @@ fn start(
     let scope = Scope::Processes(vec![target.pid]);
     let tracer = Tracer::start(options, &scope)?;
     ensure!(Identity::of(target.pid) == Some(target), "process {} has exited", target.pid);
+    // Held until the socket is ours, so that of two replacements at once the later replaces the earlier.
+    let lock = directory.lock()?;
     starting.check_caller()?;
-    if let Some(old) = old()? {
-        old.ask(&Request::Stop)?;
+    if let Some(Err(error)) = old()?.map(|old| old.ask(&Request::Stop)) {
+        // It may have been ending already.
+        ensure!(old()?.is_none(), error);
     }
     if takes_over {
         listener = args.capture.bind()?;
@@ -241,13 +244,14 @@ fn start(
     description.extend(listener.iter().map(|listener| format!(" {}.", listener.announcement())));
     let listen = listener.as_ref().map(Listener::address);
     let server = listener.map(|listener| listener.serve(&tracer, Default::default())).transpose()?;
-    Ok(Started { tracer, description, listen, server })
+    Ok((Started { tracer, description, listen, server }, lock))
 }
 
 fn status(args: &Show) -> Result<()> {
     let mut summaries = Vec::new();
     if !args.pid.is_empty() {
-        summaries.push(Which { pid: args.pid.clone(), earlier: args.earlier }.connect()?.ask(&Request::Status)?);
+        summaries
+            .push(Which { pid: args.pid.clone(), earlier: args.earlier }.connect()?.ask(&Request::Status)?);
     } else if let Some(directory) = Directory::open()? {
         let connections = directory.targets().into_iter().filter_map(|it| directory.connect(it).transpose());
         for connection in connections {

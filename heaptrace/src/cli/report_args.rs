@@ -7,12 +7,9 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::usage_error;
-use crate::profile::{GroupBy, Selection};
-use crate::report::{Destination, Format, Output, Style};
+use crate::profile::GroupBy;
+use crate::report::{Destination, Format, Output, ReportOptions, Style};
 use crate::units::parse_duration;
-
-/// Sites that a text report shows unless told otherwise.
-const TEXT_ENTRIES: usize = 10;
 
 #[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
 #[command(next_help_heading = "Report options", about = None, long_about = None)]
@@ -64,22 +61,23 @@ impl ReportArgs {
     }
 
     pub fn style(&self) -> Style {
-        let format = self.format();
-        let text = format == Format::Text;
-        let group_by = self.group_by.unwrap_or(if text { GroupBy::Caller } else { GroupBy::Stack });
-        let default_entries = (text && self.percentage.is_none()).then_some(TEXT_ENTRIES);
-        let selection = Selection {
-            group_by,
+        self.options().style()
+    }
+
+    pub(crate) fn options(&self) -> ReportOptions {
+        ReportOptions {
+            format: self.format(),
+            dump_file: (),
+            max_entries: self.max_entries,
+            percentage: self.percentage,
             sort_by_count: self.sort_by_count,
             filter: self.filter.clone(),
-            percentage: self.percentage,
-            max_entries: self.max_entries.or(default_entries).filter(|entries| *entries > 0),
-            only_live: text,
+            group_by: self.group_by,
             wrappers: self.wrappers.clone(),
+            min_age: self.min_age,
+            full_stacks: self.full_stacks,
             internal_stats: self.internal_stats,
-        };
-        // Two stacks that were asked for apart must not look the same.
-        Style { format, selection, full_stacks: self.full_stacks || group_by == GroupBy::Stack }
+        }
     }
 
     /// Fails now if the report could not be written later. Files will belong to `owner`, a uid and a gid.

@@ -115,7 +115,7 @@ fn open_path(path: &Path, owner: Option<(u32, u32)>) -> io::Result<Kind> {
         }
         target => {
             if target.is_some() && existing.is_some_and(|kind| kind.is_fifo()) {
-                crate::cli::say(&format!("Waiting until a reader opens {}", path.display()));
+                crate::text::say(&format!("Waiting until a reader opens {}", path.display()));
             }
             OpenOptions::new().append(true).open(path).map(Kind::Stream)
         }

@@ -5,10 +5,11 @@ mod destination;
 mod folded;
 mod html;
 pub mod input;
+mod options;
 mod pprof;
 pub(crate) mod resident;
 pub(crate) mod summary;
-mod svg;
+pub(crate) mod svg;
 pub(crate) mod text;
 
 use std::io::{self, Write};
@@ -18,6 +19,7 @@ use anyhow::{Result, anyhow};
 use serde::{Deserialize, Serialize};
 
 pub use destination::Destination;
+pub(crate) use options::ReportOptions;
 
 use crate::profile::{Baseline, Profile, Selection};
 

@@ -105,6 +105,39 @@ fn of_two_starts_at_once_one_wins() -> Result<()> {
 }
 
 #[test]
+fn of_replacements_at_once_all_succeed_and_one_remains() -> Result<()> {
+    let scene = Scene::traced("")?;
+    let starts = [(); 3].map(|()| Process::spawn(&mut scene.aim(heaptrace()?, "on --force")));
+    for start in starts {
+        start?.finish()?.success()?;
+    }
+    assert_eq!(scene.json("status")?["state"], "on");
+    scene.run("stop")?.success()?;
+    assert_eq!(patched_bytes(scene.target.pid())?, 0);
+    Ok(())
+}
+
+#[test]
+fn a_daemon_whose_socket_is_deleted_or_replaced_ends() -> Result<()> {
+    let scene = Scene::traced("")?;
+    let daemon = scene.daemon()?;
+    fs::remove_dir_all(scene.state())?;
+    await_exit(daemon)?;
+    assert_eq!(patched_bytes(scene.target.pid())?, 0);
+
+    scene.run("on")?.success()?;
+    let (old, socket) = (scene.daemon()?, scene.sockets()?.remove(0));
+    // So that it finds another daemon's socket in the place of its own.
+    signal(old, libc::SIGSTOP);
+    let replaced = fs::remove_file(socket).map(|()| scene.run("on"));
+    signal(old, libc::SIGCONT);
+    replaced??.success()?;
+    await_exit(old)?;
+    assert_eq!(scene.json("status")?["state"], "on");
+    Ok(())
+}
+
+#[test]
 fn a_silent_or_confused_client_holds_up_no_other() -> Result<()> {
     use std::io::{Read, Write};
     let scene = Scene::traced("")?;
