@@ -42,9 +42,9 @@ pub struct Effect {
     pub old_size: u64,
     /// Of `calloc`'s elements.
     pub count: u64,
-    /// Of `live.requested`.
+    /// In the requested bytes that are live, by this call alone.
     pub change: i64,
-    pub live: Live,
+    pub live: LiveBytes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -59,7 +59,7 @@ pub enum Mark {
 
 /// Bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Live {
+pub struct LiveBytes {
     pub requested: u64,
     pub usable: u64,
 }
@@ -76,7 +76,7 @@ pub enum Event {
     },
     Fini {
         pid: u32,
-        live: Live,
+        live: LiveBytes,
         calls: [u64; FUNCTIONS.len()],
     },
     /// The stacks are those of the allocation, the first free and the second.
@@ -98,17 +98,17 @@ impl From<Event> for Entry {
 }
 
 pub struct Stack {
-    pub spots: Vec<Arc<Spot>>,
+    pub addresses: Vec<Arc<ReturnAddress>>,
     pub incomplete: Option<Incomplete>,
 }
 
 /// A return address. The writer names and formats it once.
-pub struct Spot {
+pub struct ReturnAddress {
     pub location: Location,
     pub text: OnceLock<Box<[u8]>>,
 }
 
-impl Spot {
+impl ReturnAddress {
     pub fn text(&self) -> &[u8] {
         self.text.get().map_or(&[], |text| text)
     }

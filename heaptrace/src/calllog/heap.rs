@@ -6,12 +6,13 @@ use foldhash::HashMap;
 use heaptrace_common::event::{Call, flag, kind};
 use heaptrace_common::probe::Function;
 
-use super::entry::{Effect, Live, Mark};
+use super::entry::{Effect, LiveBytes, Mark};
+use crate::ledger::{self, OldBlock};
 
 /// At least this many freed addresses are remembered, and at most twice as many.
 const FREED_REMEMBERED: usize = 900_000;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Block {
     size: u64,
     usable: u64,
@@ -26,22 +27,12 @@ pub struct Freed {
     pub site: u32,
 }
 
-/// What was at an address that a call gave up.
-#[derive(Clone, Copy)]
-enum Taken {
-    Live(Block),
-    Freed(Freed),
-    Unknown,
-}
-
 #[derive(Default)]
 pub struct Heap {
-    pub live: Live,
+    pub live: LiveBytes,
     /// `None` when every size is recorded.
     sizes: Option<RangeInclusive<u64>>,
-    blocks: HashMap<u64, Block>,
-    /// By thread: the block that `realloc` has in hand. It is live, but its address is no longer its own.
-    resizing: HashMap<u32, (u64, Taken)>,
+    blocks: ledger::Heap<Block>,
     /// The newer and the older half.
     freed: [HashMap<u64, Freed>; 2],
 }
@@ -58,54 +49,46 @@ impl Heap {
 
     /// `None` if the event makes no line. A double free comes with the first one.
     pub fn apply(&mut self, call: &Call, site: u32) -> Option<(Effect, Option<Freed>)> {
-        let (header, before) = (call.header, self.live.requested);
-        let (address, taken) = match header.kind {
-            kind::SET_ASIDE => {
-                let taken = self.take(call.address);
-                // One left over means that the end of the last resize was lost. Most succeed.
-                if let Some((_, Taken::Live(block))) = self.resizing.insert(header.tid, (call.address, taken))
-                {
-                    self.subtract(block);
-                }
+        let (header, is_free) = (call.header, call.header.kind == kind::FREE);
+        let old = match self.blocks.give_up(call, |evicted| self.live.subtract(evicted)) {
+            _ if header.kind == kind::SET_ASIDE => return None,
+            OldBlock::Unknown { .. }
+                if is_free && (header.flags & flag::REPEATED != 0 || self.sizes.is_some()) =>
+            {
                 return None;
             }
-            kind::FREE => match self.take(call.address) {
-                taken @ Taken::Live(_) => (call.address, Some(taken)),
-                _ if header.flags & flag::REPEATED != 0 || self.sizes.is_some() => return None,
-                taken => (call.address, Some(taken)),
-            },
-            _ if call.old_address == 0 => (0, None),
-            _ => {
-                let held = (header.flags & flag::SETTLES != 0).then(|| self.resizing.remove(&header.tid));
-                (call.old_address, Some(held.flatten().map_or(Taken::Unknown, |(_, taken)| taken)))
-            }
+            // The probes set aside only blocks that they follow.
+            OldBlock::None if call.old_address != 0 => OldBlock::Unknown { reused: true },
+            old => old,
         };
-        let (mut mark, mut old_size, mut first_free) = (None, 0, None);
-        match taken {
-            Some(Taken::Live(block)) if header.kind == kind::FAILED => {
-                old_size = block.size;
-                self.subtract(block);
-                self.insert(address, block);
-            }
-            Some(Taken::Live(block)) => {
-                old_size = block.size;
-                self.subtract(block);
+        let address = if is_free { call.address } else { call.old_address };
+        let (mut mark, mut old_size, mut removed, mut first_free) = (None, 0, 0, None);
+        match old {
+            OldBlock::None => {}
+            OldBlock::Kept(block) => old_size = block.size,
+            OldBlock::Freed(block) | OldBlock::Evicted(block) => {
+                (old_size, removed) = (block.size, block.size);
+                if matches!(old, OldBlock::Freed(_)) {
+                    self.live.subtract(block);
+                }
                 self.remember(address, Freed { allocated: Some((block.size, block.site)), site });
             }
-            Some(Taken::Freed(freed)) => (mark, first_free) = (Some(Mark::DoubleFree), Some(freed)),
-            Some(Taken::Unknown) if header.kind == kind::FAILED => mark = Some(Mark::Foreign),
-            Some(Taken::Unknown) => {
-                mark = Some(Mark::Foreign);
-                self.remember(address, Freed { allocated: None, site });
+            OldBlock::Unknown { reused } => {
+                first_free =
+                    self.freed.iter().find_map(|half| half.get(&address)).copied().filter(|_| !reused);
+                mark = Some(if first_free.is_some() { Mark::DoubleFree } else { Mark::Foreign });
+                if first_free.is_none() && header.kind != kind::FAILED {
+                    self.remember(address, Freed { allocated: None, site });
+                }
             }
-            None => {}
         }
         if let Some(sizes) = &self.sizes {
-            let was_followed = matches!(taken, Some(Taken::Live(_)));
+            let was_followed = !matches!(old, OldBlock::None | OldBlock::Unknown { .. });
             if header.kind != kind::ALLOC && !was_followed && !sizes.contains(&call.size) {
                 return None;
             }
         }
+        let added = if header.kind == kind::ALLOC { call.size } else { 0 };
         if header.kind == kind::ALLOC {
             self.insert(call.address, Block { size: call.size, usable: call.usable.max(call.size), site });
         } else if header.kind == kind::RELEASED && call.address != 0 {
@@ -119,46 +102,40 @@ impl Heap {
             old_address: call.old_address,
             old_size,
             count: call.count,
-            change: self.live.requested.wrapping_sub(before) as i64,
+            change: added.wrapping_sub(removed) as i64,
             live: self.live,
         };
         Some((effect, first_free))
     }
 
-    fn take(&mut self, address: u64) -> Taken {
-        match self.blocks.remove(&address) {
-            Some(block) => Taken::Live(block),
-            None => self
-                .freed
-                .iter()
-                .find_map(|half| half.get(&address))
-                .map_or(Taken::Unknown, |it| Taken::Freed(*it)),
-        }
-    }
-
     fn insert(&mut self, address: u64, block: Block) {
         self.freed.iter_mut().filter(|half| !half.is_empty()).for_each(|half| _ = half.remove(&address));
-        self.live.requested = self.live.requested.wrapping_add(block.size);
-        self.live.usable = self.live.usable.wrapping_add(block.usable);
-        // Its free was lost.
-        if let Some(replaced) = self.blocks.insert(address, block) {
-            self.subtract(replaced);
+        self.live.add(block);
+        if let Some((evicted, _)) = self.blocks.insert(address, block) {
+            self.live.subtract(evicted);
         }
-    }
-
-    fn subtract(&mut self, block: Block) {
-        self.live.requested = self.live.requested.wrapping_sub(block.size);
-        self.live.usable = self.live.usable.wrapping_sub(block.usable);
     }
 
     fn remember(&mut self, address: u64, freed: Freed) {
         // Under a filter, blocks are handed out unseen. During a resize, another thread may have got the address.
-        if self.sizes.is_some() || self.blocks.contains_key(&address) {
+        if self.sizes.is_some() || self.blocks.contains(address) {
             return;
         }
         if self.freed[0].len() >= FREED_REMEMBERED {
             self.freed[1] = std::mem::take(&mut self.freed[0]);
         }
         self.freed[0].entry(address).or_insert(freed);
+    }
+}
+
+impl LiveBytes {
+    fn add(&mut self, block: Block) {
+        self.requested = self.requested.wrapping_add(block.size);
+        self.usable = self.usable.wrapping_add(block.usable);
+    }
+
+    fn subtract(&mut self, block: Block) {
+        self.requested = self.requested.wrapping_sub(block.size);
+        self.usable = self.usable.wrapping_sub(block.usable);
     }
 }

@@ -1,4 +1,4 @@
-//! One JSON object a line. Each starts with `event`, by which the reader knows it among other output.
+//! One JSON object a line. Each has an `event`, by which the reader knows it among other output.
 
 use std::io::{self, Write};
 use std::sync::Arc;
@@ -96,9 +96,9 @@ fn pointer(key: &str, address: u64, out: &mut Vec<u8>) -> io::Result<()> {
 
 fn stack(key: &str, stack: Option<&Stack>, out: &mut Vec<u8>) -> io::Result<()> {
     write!(out, r#","{key}":["#)?;
-    for (index, spot) in stack.iter().flat_map(|stack| &stack.spots).enumerate() {
+    for (index, address) in stack.iter().flat_map(|stack| &stack.addresses).enumerate() {
         out.extend((index > 0).then_some(b','));
-        out.extend_from_slice(spot.text());
+        out.extend_from_slice(address.text());
     }
     out.write_all(b"]")
 }

@@ -8,7 +8,7 @@ use heaptrace_common::event::{Call, Header, Life, flag, kind};
 use heaptrace_common::probe::Function;
 
 use super::Queue;
-use super::entry::{Entry, Event, FUNCTIONS, Line, Spot, Stack};
+use super::entry::{Entry, Event, FUNCTIONS, Line, ReturnAddress, Stack};
 use super::heap::Heap;
 use crate::profile::Incomplete;
 use crate::target::process;
@@ -43,7 +43,7 @@ struct Process {
     statm_ns: u64,
     /// By site, and whether it is a free's.
     stacks: HashMap<(u32, bool), Arc<Stack>>,
-    spots: HashMap<u32, Arc<Spot>>,
+    addresses: HashMap<u32, Arc<ReturnAddress>>,
     /// The sites of `realloc` calls that freed a block. Their stacks start outside the allocator.
     resizes: foldhash::HashSet<u32>,
 }
@@ -96,7 +96,7 @@ impl Tap for Recorder {
             statm: NO_STATM.into(),
             statm_ns: 0,
             stacks: HashMap::default(),
-            spots: HashMap::default(),
+            addresses: HashMap::default(),
             resizes: Default::default(),
         };
         process.read_statm(pid);
@@ -216,13 +216,17 @@ impl Process {
         let make = || {
             let (path, incomplete) = stacks.path(site);
             let path = path.get(usize::from(inside_free)..).unwrap_or_default();
-            let spot = |number: &u32| {
-                let make =
-                    || Arc::new(Spot { location: stacks.location(*number).clone(), text: OnceLock::new() });
-                self.spots.entry(*number).or_insert_with(make).clone()
+            let address = |number: &u32| {
+                let make = || {
+                    Arc::new(ReturnAddress {
+                        location: stacks.location(*number).clone(),
+                        text: OnceLock::new(),
+                    })
+                };
+                self.addresses.entry(*number).or_insert_with(make).clone()
             };
             let incomplete = if path.len() > depth { Some(Incomplete::Depth) } else { incomplete };
-            Arc::new(Stack { spots: path.iter().take(depth).map(spot).collect(), incomplete })
+            Arc::new(Stack { addresses: path.iter().take(depth).map(address).collect(), incomplete })
         };
         (depth > 0).then(|| self.stacks.entry((site, inside_free)).or_insert_with(make).clone())
     }

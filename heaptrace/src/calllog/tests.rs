@@ -7,9 +7,10 @@ use heaptrace_common::probe::Function;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::entry::{Entry, Event, Line, Mark, Spot, Stack};
+use super::entry::{Entry, Event, Line, Mark, ReturnAddress, Stack};
 use super::heap::Heap;
-use super::{Format, Queue, json, read, text};
+use super::{Format, Queue, json, text};
+use crate::profile::limits::Limits;
 use crate::profile::{Frame, Profile};
 use crate::symbols::{Code, Location};
 
@@ -123,8 +124,8 @@ fn stack(site: usize, format: Format) -> Arc<Stack> {
     })];
     let text = if format == Format::Text { text::frames(&frames) } else { json::frames(&frames) };
     let location = Location { address: 0x1000, code: Code::Unmapped };
-    let spot = Spot { location, text: OnceLock::from(text.into_bytes().into_boxed_slice()) };
-    Arc::new(Stack { spots: vec![Arc::new(spot)], incomplete: None })
+    let address = ReturnAddress { location, text: OnceLock::from(text.into_bytes().into_boxed_slice()) };
+    Arc::new(Stack { addresses: vec![Arc::new(address)], incomplete: None })
 }
 
 fn leaks(profile: &Profile) -> [u64; 3] {
@@ -134,6 +135,10 @@ fn leaks(profile: &Profile) -> [u64; 3] {
         let sites = profile.sites.iter().filter(|site| matches!(&site.frames[..], [only] if is_it(only)));
         sites.filter_map(|site| site.totals.live_bytes).sum()
     })
+}
+
+fn read(log: &[u8]) -> anyhow::Result<Profile> {
+    super::read::read(log, Limits::Enforced)
 }
 
 fn formats() -> impl Strategy<Value = Format> {
@@ -146,10 +151,23 @@ proptest! {
     #[test]
     fn a_log_reads_back_as_its_leaks(steps in steps(), format in formats()) {
         let model = Model::run(&steps);
-        let profile = read::read(&model.log(format)[..]).unwrap();
+        let profile = read(&model.log(format)[..]).unwrap();
         prop_assert_eq!(leaks(&profile), model.leaks());
         prop_assert_eq!(profile.totals.live_count, Some(model.live.len() as u64));
         prop_assert_eq!(profile.notes, Vec::<String>::new());
+    }
+
+    #[test]
+    fn the_order_and_spacing_of_keys_change_nothing(steps in steps(), indented: bool) {
+        let log = Model::run(&steps).log(Format::Json);
+        let mut sorted = String::new();
+        for object in serde_json::Deserializer::from_slice(&log).into_iter::<serde_json::Value>() {
+            let mut object = object.unwrap();
+            object.sort_all_objects();
+            sorted += &if indented { format!("{object:#}\n") } else { format!(" {object}\n").replace("\":", "\" : ") };
+        }
+        prop_assert!(super::read::is_log(sorted.as_bytes()));
+        prop_assert_eq!(read(sorted.as_bytes()).unwrap(), read(&log).unwrap());
     }
 
     #[test]
@@ -164,7 +182,7 @@ proptest! {
             added += u64::from(noise.is_some());
             mixed += &format!("{}{line}\r\n", noise.as_ref().map(|it| format!("{it}\n")).unwrap_or_default());
         }
-        let profile = read::read(mixed.as_bytes()).unwrap();
+        let profile = read(mixed.as_bytes()).unwrap();
         prop_assert_eq!(leaks(&profile), model.leaks());
         prop_assert_eq!(profile.notes.concat().contains(&format!("on {added} line")), added > 0);
     }
@@ -175,10 +193,10 @@ proptest! {
         let first = memchr::memchr(b'\n', &log).unwrap() + 1;
         let last = memchr::memrchr(b'\n', &log[..log.len() - 1]).unwrap();
         let cut = first + ((last + 1 - first) as f64 * cut) as usize;
-        let totals = |end: usize| read::read(&log[..end]).unwrap().totals;
+        let totals = |end: usize| read(&log[..end]).unwrap().totals;
         let before = memchr::memrchr(b'\n', &log[..cut]).unwrap() + 1;
         let after = cut + memchr::memchr(b'\n', &log[cut..]).unwrap() + 1;
-        let profile = read::read(&log[..cut]).unwrap();
+        let profile = read(&log[..cut]).unwrap();
         prop_assert!([totals(before), totals(after)].contains(&profile.totals));
         prop_assert!(profile.notes.concat().contains("cut off"));
     }
@@ -197,7 +215,7 @@ proptest! {
             let at = at.index(log.len());
             log.splice(at..at, bytes.iter().copied());
         }
-        if let Ok(profile) = read::read(&log[..]) {
+        if let Ok(profile) = read(&log[..]) {
             prop_assert!(profile.totals.live_bytes <= Some(profile.totals.alloc_bytes));
         }
     }
@@ -224,6 +242,27 @@ proptest! {
             }
         }
         prop_assert_eq!(next, sent);
+    }
+}
+
+#[test]
+fn json_that_the_program_prints_is_skipped() {
+    let model = Model::run(&[(1, 1, 1, 10, 0), (1, 1, 2, 20, 1)]);
+    let printed =
+        ["{", "{\n\"a\": 1\n}", r#"{"at":1,"event":"exec"}"#, r#"{"at":1,"event":"lost"}"#, "{\n\"a\": {"];
+    for format in [Format::Text, Format::Json] {
+        let log = String::from_utf8(model.log(format)).unwrap();
+        for text in printed {
+            let mixed = log
+                .replace("\n+", &format!("\n{text}\n+"))
+                .replace("}\n{\"event\":\"", &format!("}}\n{text}\n{{\"event\":\""));
+            let profile = read(mixed.as_bytes()).unwrap();
+            assert_eq!(leaks(&profile), [10, 20, 0], "{mixed}");
+            assert!(
+                profile.notes.concat().contains(&format!("on {} lines", 3 * text.lines().count())),
+                "{mixed}"
+            );
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use heaptrace_common::probe::Function;
 
-use super::entry::{Effect, Entry, Event, FUNCTIONS, Line, Live, Mark, Stack};
+use super::entry::{Effect, Entry, Event, FUNCTIONS, Line, LiveBytes, Mark, Stack};
 use crate::profile::{Frame, Incomplete};
 use crate::text::printable;
 
@@ -67,7 +67,7 @@ impl Text {
         match event {
             Event::Init { pid, name, stack_depth } => {
                 self.turn_to(*pid, out)?;
-                counts("INIT", Live::default(), Default::default(), out)?;
+                counts("INIT", LiveBytes::default(), Default::default(), out)?;
                 writeln!(out, "# PID {pid}\n# NAME {}\n# DEPTH {stack_depth}", printable(name))
             }
             Event::Exec { pid, name } => {
@@ -85,7 +85,10 @@ impl Text {
                 for (title, stack) in ["allocated", "first freed", "freed again"].iter().zip(stacks) {
                     if let Some(stack) = stack {
                         writeln!(out, "#   {title} at:")?;
-                        stack.spots.iter().for_each(|spot| out.extend([b"#     ", spot.text()].concat()));
+                        stack
+                            .addresses
+                            .iter()
+                            .for_each(|address| out.extend([b"#     ", address.text()].concat()));
                     }
                 }
                 Ok(())
@@ -99,7 +102,7 @@ impl Text {
     }
 }
 
-fn counts(word: &str, live: Live, calls: [u64; FUNCTIONS.len()], out: &mut Vec<u8>) -> io::Result<()> {
+fn counts(word: &str, live: LiveBytes, calls: [u64; FUNCTIONS.len()], out: &mut Vec<u8>) -> io::Result<()> {
     let [malloc, calloc, realloc, memalign, posix_memalign, valloc, free] = calls;
     writeln!(
         out,
@@ -133,7 +136,7 @@ fn call(line: &Line, out: &mut Vec<u8>) -> io::Result<()> {
 }
 
 fn stack(stack: &Stack, out: &mut Vec<u8>) -> io::Result<()> {
-    stack.spots.iter().for_each(|spot| out.extend_from_slice(spot.text()));
+    stack.addresses.iter().for_each(|address| out.extend_from_slice(address.text()));
     let cause = CAUSES.iter().find(|(cause, _)| Some(*cause) == stack.incomplete);
     cause.map_or(Ok(()), |(_, cause)| writeln!(out, "# INCOMPLETE {cause}"))
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::entry::{Entry, Event, Spot};
+use super::entry::{Entry, Event, ReturnAddress};
 use super::json::Json;
 use super::text::Text;
 use super::{Queue, json, text};
@@ -104,17 +104,19 @@ impl Writer {
             Entry::Dropped(_) => &[],
         });
         let mut seen = foldhash::HashSet::default();
-        let spots = stacks.flatten().filter(|stack| seen.insert(Arc::as_ptr(stack))).flat_map(|it| &it.spots);
-        let mut unnamed: Vec<&Arc<Spot>> = spots.filter(|spot| spot.text.get().is_none()).collect();
+        let addresses =
+            stacks.flatten().filter(|stack| seen.insert(Arc::as_ptr(stack))).flat_map(|it| &it.addresses);
+        let mut unnamed: Vec<&Arc<ReturnAddress>> =
+            addresses.filter(|address| address.text.get().is_none()).collect();
         if unnamed.is_empty() {
             return;
         }
-        unnamed.sort_unstable_by_key(|spot| Arc::as_ptr(spot));
-        unnamed.dedup_by_key(|spot| Arc::as_ptr(spot));
-        let locations: Vec<_> = unnamed.iter().map(|spot| spot.location.clone()).collect();
-        for (spot, frames) in unnamed.into_iter().zip(self.symbolizer.resolve(&locations)) {
+        unnamed.sort_unstable_by_key(|address| Arc::as_ptr(address));
+        unnamed.dedup_by_key(|address| Arc::as_ptr(address));
+        let locations: Vec<_> = unnamed.iter().map(|address| address.location.clone()).collect();
+        for (address, frames) in unnamed.into_iter().zip(self.symbolizer.resolve(&locations)) {
             let format = if self.format == Format::Text { text::frames } else { json::frames };
-            let _ = spot.text.set(format(&frames).into_bytes().into());
+            let _ = address.text.set(format(&frames).into_bytes().into());
         }
     }
 }

@@ -7,8 +7,9 @@ use anyhow::{Context, Result};
 
 use super::report_args::ReportArgs;
 use super::usage_error;
+use crate::profile::limits::{FLAME_GRAPH, Limits};
 use crate::profile::{Baseline, Profile};
-use crate::report::input;
+use crate::report::{Format, input};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -21,6 +22,9 @@ pub struct Args {
     /// Show what grew since this profile, which may be of another run
     #[arg(long, value_name = "FILE")]
     base: Option<PathBuf>,
+    /// Read a file however much memory and time that takes
+    #[arg(long)]
+    no_limits: bool,
     #[command(flatten)]
     report: ReportArgs,
 }
@@ -30,8 +34,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Err(usage_error("only one of the two profiles can come from the standard input"));
     }
     let mut output = args.report.open(None)?;
+    let limits = if args.no_limits { Limits::Lifted } else { Limits::Enforced };
     let read = |path: &Path| -> Result<Profile> {
-        let mut profile = input::read(path)?;
+        let mut profile = input::read_within(path, limits)?;
         if let Some(min_age) = args.report.min_age {
             let failed = || format!("cannot apply --min-age to `{}`", path.display());
             profile.keep_older_than(min_age).with_context(failed)?;
@@ -51,6 +56,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if let Some(base) = &base {
         profile.check_base(base).context("cannot compare the two profiles")?;
     }
-    output.write_against(&profile, base.as_ref().map_or(Baseline::None, Baseline::Base))?;
+    let style = args.report.style();
+    let shown = style.selection.apply(&profile, base.as_ref().map_or(Baseline::None, Baseline::Base));
+    // Some formats need their room.
+    drop((profile, base));
+    if style.format == Format::Svg {
+        let failed = || format!("cannot draw `{}`", args.file.display());
+        limits.check(FLAME_GRAPH, crate::report::svg::memory_needed(&shown)).with_context(failed)?;
+    }
+    output.write_selected(&shown)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -41,14 +41,14 @@ impl Block {
 const SHARD_BITS: u32 = 5;
 
 #[derive(Default)]
-pub struct Blocks {
-    shards: [Shard; 1 << SHARD_BITS],
+pub struct Blocks<B = Block> {
+    shards: [Shard<B>; 1 << SHARD_BITS],
 }
 
 /// Open addressing with linear probing. The address zero marks a free slot.
 #[derive(Default)]
-struct Shard {
-    slots: Box<[(u64, Block)]>,
+struct Shard<B> {
+    slots: Box<[(u64, B)]>,
     used: usize,
 }
 
@@ -63,10 +63,10 @@ fn shard_of(hash: u64) -> usize {
     (hash >> (64 - SHARD_BITS)) as usize
 }
 
-impl Blocks {
+impl<B: Copy + Default> Blocks<B> {
     /// Gives back the block that had this address.
     #[inline]
-    pub fn insert(&mut self, address: u64, block: Block) -> Option<Block> {
+    pub fn insert(&mut self, address: u64, block: B) -> Option<B> {
         let hash = hash(address);
         let shard = &mut self.shards[shard_of(hash)];
         if shard.used * 5 >= shard.slots.len() * 3 {
@@ -79,7 +79,7 @@ impl Blocks {
     }
 
     #[inline]
-    pub fn remove(&mut self, address: u64) -> Option<Block> {
+    pub fn remove(&mut self, address: u64) -> Option<B> {
         let hash = hash(address);
         let shard = &mut self.shards[shard_of(hash)];
         if shard.used == 0 {
@@ -88,6 +88,12 @@ impl Blocks {
         let index = shard.find(hash, address);
         let (occupant, block) = shard.slots[index];
         (occupant != 0).then(|| shard.vacate(index)).map(|()| block)
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        let hash = hash(address);
+        let shard = &self.shards[shard_of(hash)];
+        shard.used > 0 && shard.slots[shard.find(hash, address)].0 != 0
     }
 
     /// Starts to fetch the memory that a later use of `address` will need.
@@ -99,7 +105,7 @@ impl Blocks {
         (0..3).for_each(|line| prefetch(slot.wrapping_add(64 * line)));
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (u64, Block)> {
+    pub fn iter(&self) -> impl Iterator<Item = (u64, B)> {
         self.shards.iter().flat_map(|shard| &shard.slots).copied().filter(|(address, _)| *address != 0)
     }
 
@@ -112,7 +118,7 @@ impl Blocks {
     }
 }
 
-impl Shard {
+impl<B: Copy + Default> Shard<B> {
     #[inline]
     fn home(&self, hash: u64) -> usize {
         (((hash << SHARD_BITS >> 32) * self.slots.len() as u64) >> 32) as usize

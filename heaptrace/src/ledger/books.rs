@@ -6,7 +6,8 @@ use foldhash::HashMap;
 use heaptrace_common::event::{Call, flag, kind};
 
 use super::Settings;
-use super::blocks::{Block, Blocks};
+use super::blocks::Block;
+use super::heap::{Eviction, Heap, OldBlock};
 use super::ranges::{Owner, Piece, Ranges};
 use super::timeline::{Recorder, Trail};
 use super::weight::{Amount, Variance};
@@ -51,7 +52,7 @@ impl Site {
 
 /// What a pass over the live blocks tells about one site.
 #[derive(Clone, Debug, Default)]
-pub struct Live {
+pub struct LiveSummary {
     pub amount: Amount,
     pub variance: Variance,
     /// The first and the last birth.
@@ -65,9 +66,7 @@ pub struct Books {
     by_old_hash: HashMap<u64, u32>,
     /// For each thread, the site of the stack that the collector last finished for it.
     finished: HashMap<u32, u32>,
-    pub(super) blocks: Blocks,
-    /// Blocks that a thread is resizing. They are live, but their address is no longer theirs.
-    set_aside: HashMap<u32, (u64, Block)>,
+    pub(super) heap: Heap<Block>,
     pub(super) ranges: Ranges,
     pub(super) unmapping: HashMap<u32, Vec<Piece>>,
     pub(super) recorder: Recorder,
@@ -87,8 +86,7 @@ impl Default for Books {
             by_hash: HashMap::default(),
             by_old_hash: HashMap::default(),
             finished: HashMap::default(),
-            blocks: Blocks::default(),
-            set_aside: HashMap::default(),
+            heap: Heap::default(),
             ranges: Ranges::default(),
             unmapping: HashMap::default(),
             recorder: Recorder::default(),
@@ -141,68 +139,34 @@ impl Books {
         if settings.growth {
             return self.apply_system_call(call, settings);
         }
+        let Self { heap, recorder, sites, .. } = self;
+        match heap.give_up(call, |block| release(block, recorder, sites, settings)) {
+            OldBlock::Freed(block) => release(block, recorder, sites, settings),
+            OldBlock::Unknown { .. } if call.header.kind != kind::FAILED => {
+                self.unknown_frees += u64::from(call.header.flags & flag::REPEATED == 0);
+            }
+            _ => {}
+        }
         match call.header.kind {
-            kind::ALLOC => {
-                if call.header.flags & flag::SETTLES != 0 {
-                    self.settle(call.header.tid, settings);
-                }
-                let site = self.record(call, call.size, settings);
-                if settings.track_free {
-                    self.add_live(site, Amount::of(call.size, settings.sampling));
-                    self.insert(
-                        call.address,
-                        Block::new(call.size, site, settings.millisecond(call.header.time_ns)),
-                        settings,
-                    );
-                }
-            }
-            kind::FREE => match self.blocks.remove(call.address) {
-                Some(block) => self.release(block, settings),
-                None => self.unknown_frees += u64::from(call.header.flags & flag::REPEATED == 0),
-            },
-            kind::SET_ASIDE => {
-                // One left over means that the end of the last resize was lost. Most succeed.
-                if let Some((_, block)) = self.set_aside.remove(&call.header.tid) {
-                    self.release(block, settings);
-                }
-                if let Some(block) = self.blocks.remove(call.address) {
-                    self.set_aside.insert(call.header.tid, (call.address, block));
-                }
-            }
-            kind::RELEASED => self.settle(call.header.tid, settings),
-            kind::FAILED => {
-                self.failed_allocs += 1;
-                if call.header.flags & flag::SETTLES != 0
-                    && let Some((address, block)) = self.set_aside.remove(&call.header.tid)
-                {
-                    self.insert(address, block, settings);
-                }
-            }
+            kind::ALLOC => self.allocate(call, settings),
+            kind::FAILED => self.failed_allocs += 1,
             _ => {}
         }
     }
 
     #[inline]
-    fn insert(&mut self, address: u64, block: Block, settings: &Settings) {
-        if let Some(replaced) = self.blocks.insert(address, block) {
-            self.missed_frees += 1;
-            self.release(replaced, settings);
+    fn allocate(&mut self, call: &Call, settings: &Settings) {
+        let site = self.record(call, call.size, settings);
+        if !settings.track_free {
+            return;
         }
-    }
-
-    /// A resize has given up its old block.
-    fn settle(&mut self, tid: u32, settings: &Settings) {
-        match self.set_aside.remove(&tid) {
-            Some((_, block)) => self.release(block, settings),
-            None => self.unknown_frees += 1,
+        // Before the new block counts, or the two would make a peak that never was.
+        let block = Block::new(call.size, site, settings.millisecond(call.header.time_ns));
+        if let Some((evicted, cause)) = self.heap.insert(call.address, block) {
+            self.missed_frees += u64::from(cause == Eviction::MissedFree);
+            release(evicted, &mut self.recorder, &mut self.sites, settings);
         }
-    }
-
-    #[inline]
-    fn release(&mut self, block: Block, settings: &Settings) {
-        let amount = Amount::of(block.size(), settings.sampling);
-        self.recorder.freeing(&mut self.sites[block.site as usize], block.born_ms(), amount);
-        self.remove_live(block.site, amount);
+        self.add_live(site, Amount::of(call.size, settings.sampling));
     }
 
     #[inline]
@@ -259,16 +223,16 @@ impl Books {
             Owner::Site { site, born_ms } => Some(Block::new(range.end - range.start, site, born_ms)),
             _ => None,
         });
-        self.blocks.iter().chain(self.set_aside.values().copied()).map(|(_, block)| block).chain(ranges)
+        self.heap.iter().chain(ranges)
     }
 
     pub fn live_addresses(&self) -> impl Iterator<Item = u64> {
-        self.blocks.iter().map(|(address, _)| address)
+        self.heap.table().iter().map(|(address, _)| address)
     }
 
     /// For each site, its live blocks that were born by `born_by_ms`.
-    pub fn survey(&self, born_by_ms: Option<u64>, settings: &Settings) -> Vec<Live> {
-        let mut survey = vec![Live::default(); self.sites.len()];
+    pub fn survey(&self, born_by_ms: Option<u64>, settings: &Settings) -> Vec<LiveSummary> {
+        let mut survey = vec![LiveSummary::default(); self.sites.len()];
         for block in self.live_blocks().filter(|block| Some(block.born_ms()) <= born_by_ms) {
             let (live, born) = (&mut survey[block.site as usize], block.born_ms());
             live.amount += Amount::of(block.size(), settings.sampling);
@@ -283,7 +247,7 @@ impl Books {
 
     /// The blocks in the table, and the bytes that it takes.
     pub fn table_size(&self) -> (usize, usize) {
-        (self.blocks.len(), self.blocks.table_bytes())
+        (self.heap.table().len(), self.heap.table().table_bytes())
     }
 
     /// Tells `--growth` of anonymous memory that is already there.
@@ -302,8 +266,8 @@ impl Books {
 
     /// The heap is gone, as after `exec`. What was allocated stays counted.
     pub fn drop_heap(&mut self) {
-        (self.blocks, self.ranges) = Default::default();
-        (self.set_aside, self.unmapping, self.unlisted_change) = Default::default();
+        (self.heap, self.ranges) = Default::default();
+        (self.unmapping, self.unlisted_change) = Default::default();
         (0..self.sites.len()).for_each(|site| self.remove_live(site as u32, self.sites[site].live));
     }
 
@@ -315,4 +279,12 @@ impl Books {
         self.sites.fill(Site::default());
         (self.failed_allocs, self.unknown_frees, self.missed_frees) = (0, 0, 0);
     }
+}
+
+#[inline]
+fn release(block: Block, recorder: &mut Recorder, sites: &mut [Site], settings: &Settings) {
+    let (site, amount) = (&mut sites[block.site as usize], Amount::of(block.size(), settings.sampling));
+    recorder.freeing(site, block.born_ms(), amount);
+    recorder.removing(site, amount);
+    site.live -= amount;
 }

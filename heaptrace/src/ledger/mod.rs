@@ -4,6 +4,7 @@
 mod blocks;
 mod books;
 mod growth;
+mod heap;
 mod ranges;
 mod records;
 mod spread;
@@ -18,7 +19,10 @@ use foldhash::HashMap;
 use heaptrace_common::event::kind;
 
 pub use blocks::Block;
-pub use books::{Books, Live, NO_STACK, Site};
+/// Another name for [`LiveSummary`].
+pub use books::LiveSummary as Live;
+pub use books::{Books, LiveSummary, NO_STACK, Site};
+pub(crate) use heap::{Eviction, Heap, OldBlock};
 pub use records::{Cursor, Record, Records};
 pub use timeline::Timeline;
 pub use weight::{Amount, Variance};
@@ -92,7 +96,7 @@ impl Ledger {
                 }
                 // Gains on the cursor a step at a time, which wastes little when runs are short.
                 for _ in 0..if lead < LOOKAHEAD { 2 } else { 1 } {
-                    ahead.next().inspect(|later| books.blocks.prefetch(later.call().address));
+                    ahead.next().inspect(|later| books.heap.table().prefetch(later.call().address));
                 }
                 lead += 1;
                 let call = record.call();

@@ -41,6 +41,10 @@ fn settling(mut call: Call) -> Call {
     call
 }
 
+fn ending(kind: u8, tid: u32, old_address: u64) -> Call {
+    Call { old_address, ..settling(call(kind, tid, 0, 0, 0)) }
+}
+
 fn apply(ledger: &mut Ledger, calls: &[Call]) {
     let mut records = Records::default();
     calls.iter().for_each(|call| records.push(call, Call::WHOLE));
@@ -75,15 +79,16 @@ proptest! {
     }
 
     /// Threads allocate, free and resize in a heap so small that addresses are reused at once, also
-    /// while the resize that gave them up has yet to return.
+    /// while the resize that gave them up has yet to return. Its old block is then known to be gone.
     #[test]
-    fn books_agree_with_the_heap(steps in prop::collection::vec((0..3u32, 0..4u8, 1..12u64, 0..1u64 << 33, 1..=SITES), 0..300)) {
+    fn books_agree_with_the_heap(steps in prop::collection::vec((0..3u32, 0..4u8, 1..12u64, 0..1u64 << 33, 1..=SITES), 0..300), names_old: bool) {
         let mut ledger = ledger(Settings::default());
         let (mut heap, mut resizing) = (BTreeMap::new(), BTreeMap::new());
         let (mut allocated, mut failures) = (0, 0);
         for (tid, action, address, size, site) in steps {
-            let event = match (resizing.remove(&tid), heap.get(&address).copied(), action) {
-                (Some((old, block)), _, 0) if !heap.contains_key(&old) => {
+            let resized = resizing.remove(&tid);
+            let mut event = match (resized, heap.get(&address).copied(), action) {
+                (Some((old, Some(block))), _, 0) => {
                     heap.insert(old, block);
                     failures += 1;
                     settling(call(kind::FAILED, tid, 0, size, 0))
@@ -91,19 +96,21 @@ proptest! {
                 (Some(_), Some(_), _) => settling(call(kind::RELEASED, tid, 0, 0, 0)),
                 (resized, None, _) => {
                     heap.insert(address, (site, size));
+                    resizing.values_mut().filter(|(old, _)| *old == address).for_each(|(_, block)| *block = None);
                     allocated += size;
                     let event = call(kind::ALLOC, tid, address, size, site);
                     if resized.is_some() { settling(event) } else { event }
                 }
                 (None, Some(block), _) => {
                     heap.remove(&address);
-                    resizing.extend((action < 2).then_some((tid, (address, block))));
+                    resizing.extend((action < 2).then_some((tid, (address, Some(block)))));
                     call(if action < 2 { kind::SET_ASIDE } else { kind::FREE }, tid, address, 0, 0)
                 }
             };
+            event.old_address = resized.filter(|_| names_old).map_or(0, |(old, _)| old);
             apply(&mut ledger, &[event]);
             let mut expected = vec![(0, 0); SITES as usize];
-            for (site, size) in heap.values().chain(resizing.values().map(|(_, block)| block)) {
+            for (site, size) in heap.values().chain(resizing.values().flat_map(|(_, block)| block)) {
                 expected[*site as usize - 1].0 += 1;
                 expected[*site as usize - 1].1 += size;
             }
@@ -112,6 +119,44 @@ proptest! {
         let books = &ledger.books[&PID];
         prop_assert_eq!((books.sum().allocated.bytes, books.failed_allocs), (allocated, failures));
         prop_assert_eq!((books.unknown_frees, books.missed_frees), (0, 0));
+    }
+
+    /// Coroutines resize, so any thread may begin or end any number of resizes, in any order.
+    #[test]
+    fn resizes_nest_and_change_threads(steps in prop::collection::vec((0..3u32, 0..5u8, 1..12u64, 1..99u64, 1..=SITES), 0..300)) {
+        let mut ledger = ledger(Settings::default());
+        let (mut heap, mut resizing) = (BTreeMap::new(), Vec::new());
+        let mut steps = steps.into_iter();
+        while let Some((tid, action, address, size, site)) = steps.next().or(resizing.first().map(|_| (0, 0, 0, 0, 0))) {
+            let is_resizing = resizing.iter().any(|(old, _)| *old == address);
+            let event = match (action, heap.get(&address).copied()) {
+                (0 | 1, _) if !resizing.is_empty() => {
+                    let (old, block) = resizing.remove(size as usize % resizing.len());
+                    let kept = Option::filter(block, |_| action == 1).map(|block| heap.insert(old, block));
+                    ending(if kept.is_some() { kind::FAILED } else { kind::RELEASED }, tid, old)
+                }
+                (_, None) => {
+                    heap.insert(address, (site, size));
+                    resizing.iter_mut().filter(|(old, _)| *old == address).for_each(|(_, block)| *block = None);
+                    call(kind::ALLOC, tid, address, size, site)
+                }
+                // Nothing tells two resizes of one address apart if both may change threads.
+                (2 | 3, block) if !is_resizing => {
+                    heap.remove(&address);
+                    resizing.push((address, block));
+                    call(kind::SET_ASIDE, tid, address, 0, 0)
+                }
+                _ => {
+                    heap.remove(&address);
+                    call(kind::FREE, tid, address, 0, 0)
+                }
+            };
+            apply(&mut ledger, &[event]);
+            let blocks = heap.values().chain(resizing.iter().flat_map(|(_, block)| block));
+            let of = |site| blocks.clone().filter(|it| it.0 == site).fold((0, 0), |sum, it| (sum.0 + 1, sum.1 + it.1));
+            prop_assert_eq!(live(&ledger), [1, 2, 3].map(of));
+        }
+        prop_assert_eq!((ledger.books[&PID].unknown_frees, ledger.books[&PID].missed_frees), (0, 0));
     }
 
     /// The model has an owner for each page: none, reserved (site zero) or a site.
@@ -172,6 +217,36 @@ fn mremap_is_charged_for_only_what_it_adds() {
         &[call(kind::MAPPED, 1, PAGE, 2 * PAGE, 1), call(kind::UNMAPPING, 1, PAGE, 2 * PAGE, 0), moved],
     );
     assert_eq!(live(&ledger), [(1, 2 * PAGE), (1, 3 * PAGE), (0, 0)]);
+}
+
+#[test]
+fn a_block_whose_resize_never_ends_goes_when_its_address_turns_up() {
+    let begun = [call(kind::ALLOC, 1, 16, 5, 1), call(kind::SET_ASIDE, 1, 16, 0, 0)];
+    for kind in [kind::ALLOC, kind::SET_ASIDE, kind::FREE] {
+        let mut ledger = ledger(Settings::default());
+        apply(&mut ledger, &begun);
+        assert_eq!(live(&ledger)[0], (1, 5));
+        apply(&mut ledger, &[call(kind, 2, 16, 7, 2)]);
+        assert_eq!((live(&ledger)[0], ledger.books[&PID].missed_frees), ((0, 0), 0), "{kind}");
+    }
+    // Where ends name no address, the thread's next one shows it too.
+    let mut ledger = ledger(Settings::default());
+    apply(&mut ledger, &begun);
+    let next =
+        [call(kind::ALLOC, 1, 32, 7, 2), call(kind::SET_ASIDE, 1, 32, 0, 0), ending(kind::FAILED, 1, 0)];
+    apply(&mut ledger, &next);
+    assert_eq!(live(&ledger), [(0, 0), (1, 7), (0, 0)]);
+}
+
+#[test]
+fn ends_that_were_lost_do_not_confuse_later_resizes_of_the_address() {
+    let mut ledger = ledger(Settings::default());
+    let begun = [call(kind::ALLOC, 1, 16, 5, 1), call(kind::SET_ASIDE, 1, 16, 0, 0)];
+    apply(&mut ledger, &begun.repeat(100_000));
+    apply(&mut ledger, &[ending(kind::FAILED, 2, 16)]);
+    assert_eq!(live(&ledger)[0], (1, 5));
+    apply(&mut ledger, &[begun[1], ending(kind::RELEASED, 1, 16)]);
+    assert_eq!((live(&ledger)[0], ledger.books[&PID].unknown_frees), ((0, 0), 0));
 }
 
 #[test]

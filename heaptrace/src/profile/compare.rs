@@ -71,10 +71,10 @@ impl Profile {
         }
         let earlier = base.builds();
         let stem = |module: &str| module.replace(|letter: char| letter.is_ascii_digit() || letter == '.', "");
-        for (_, module) in
-            now.builds().into_iter().filter(|(build, _)| earlier.iter().all(|(other, _)| other != build))
-        {
-            if earlier.iter().any(|(_, other)| stem(other) == stem(module)) {
+        let (builds, stems): (BTreeSet<_>, BTreeSet<_>) =
+            earlier.into_iter().map(|(build, module)| (build, stem(module))).unzip();
+        for (_, module) in now.builds().into_iter().filter(|(build, _)| !builds.contains(build)) {
+            if stems.contains(&stem(module)) {
                 note(&format!(
                     "{module} is another build than in the base, so its frames are matched by function alone, \
                      and those with no name may look new."

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::{Frame, GroupBy, Site};
+use super::{Frame, GroupBy, Incomplete, Site};
 
 /// A frame's identity, as precise as what is known of it.
 #[derive(PartialEq, Eq, Hash)]
@@ -92,6 +92,11 @@ impl Site {
     pub(crate) fn common_frames(&self, group_by: GroupBy) -> &[Arc<Frame>] {
         let caller = self.frames.get(self.caller..=self.caller);
         caller.filter(|_| group_by == GroupBy::Caller && self.merged.is_some()).unwrap_or(&self.frames)
+    }
+
+    /// `None` for a complete stack, and for a site that never had one.
+    pub(crate) fn incomplete_cause(&self) -> Option<Incomplete> {
+        self.incomplete.or((!self.frames.is_empty()).then_some(Incomplete::Stuck)).filter(|_| !self.complete)
     }
 
     /// The first frame outside allocator wrappers, once the profile is selected.

@@ -7,6 +7,7 @@ pub(crate) mod frame;
 mod group;
 mod highlights;
 mod history;
+pub(crate) mod limits;
 pub(crate) mod load;
 mod resident;
 mod select;

@@ -183,9 +183,9 @@ impl Selection {
                 profile.sites.iter().fold(None, |sum, site| Estimate::combine(sum, site.estimate));
         }
         if shown.view.incomplete.is_empty() {
-            for site in profile.sites.iter().filter(|site| !site.complete) {
-                let count = shown.view.incomplete.entry(site.incomplete.unwrap_or(Incomplete::Stuck));
-                let count = count.or_default();
+            for site in &profile.sites {
+                let Some(cause) = site.incomplete_cause() else { continue };
+                let count = shown.view.incomplete.entry(cause).or_default();
                 *count = count.saturating_add(site.totals.alloc_count);
             }
         }

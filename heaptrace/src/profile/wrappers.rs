@@ -53,16 +53,16 @@ const STANDARD_NAMESPACES: &[&str] = &[
 ];
 const STANDARD_SOURCES: &[&str] = &["*/include/c++/*", "/rustc/*", "/rust/deps/*", "*/rustlib/src/rust/*"];
 
-struct Known {
+struct BuiltInWrappers {
     names: HashSet<&'static str>,
     patterns: Vec<&'static str>,
 }
 
-static KNOWN: LazyLock<Known> = LazyLock::new(|| {
+static BUILT_IN: LazyLock<BuiltInWrappers> = LazyLock::new(|| {
     let lines = include_str!("wrappers.txt").lines().filter(|line| !line.starts_with('#'));
     let (patterns, names): (Vec<_>, Vec<_>) =
         lines.flat_map(str::split_whitespace).partition(|word| word.contains('*'));
-    Known { names: names.into_iter().collect(), patterns }
+    BuiltInWrappers { names: names.into_iter().collect(), patterns }
 });
 
 #[derive(Clone, Copy, PartialEq)]
@@ -135,7 +135,7 @@ fn classify(frame: &Frame, extra: &[String]) -> Kind {
     let any = |patterns: &[&str], text: &str| patterns.iter().any(|pattern| matches(pattern, text));
     if ENTRIES.contains(&unprefixed) || named_by_user(&name) || named_by_user(&frame.label()) {
         Kind::Entry
-    } else if named_by_user(module) || KNOWN.names.contains(&*name) || any(&KNOWN.patterns, &name) {
+    } else if named_by_user(module) || BUILT_IN.names.contains(&*name) || any(&BUILT_IN.patterns, &name) {
         Kind::Allocator
     } else if name.ends_with("operator new")
         || name.ends_with("operator new[]")
@@ -170,15 +170,16 @@ fn plain_name(function: &str) -> String {
         return function.to_owned();
     }
     let mut name = String::new();
-    let mut depth = 0u32;
+    let (mut depth, mut has_operator) = (0u32, false);
     for c in function.replace("(anonymous namespace)::", "").chars() {
         let in_operator = name.ends_with("operator");
+        has_operator |= in_operator;
         match c {
             '<' if !in_operator && !name.ends_with("operator<") => depth += 1,
             '>' if depth > 0 => depth -= 1,
             _ if depth > 0 => {}
             '(' | '.' | '@' => break,
-            ' ' if !name.contains("operator") => name.clear(),
+            ' ' if !has_operator => name.clear(),
             _ => name.push(c),
         }
     }

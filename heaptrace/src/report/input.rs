@@ -1,13 +1,15 @@
 //! The files that `heaptrace report` reads. [`recognise`] is the one place that tells them apart.
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::{self, BufReader, Read};
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
-use flate2::read::MultiGzDecoder;
+use flate2::bufread::MultiGzDecoder;
 
 use crate::profile::Profile;
+use crate::profile::limits::{Limits, UNPACKED, USUAL_PACKING};
 
 /// How much of a file's start decides what it is.
 const HEAD: u64 = 64 << 10;
@@ -39,17 +41,21 @@ fn recognise(head: &[u8]) -> Kind {
     }
 }
 
-/// Reads a file, or the standard input for `-`.
+/// Reads a file, or the standard input for `-`. It refuses one that would take over 512 MiB to hold.
 pub fn read(path: &Path) -> Result<Profile> {
+    read_within(path, Limits::Enforced)
+}
+
+pub(crate) fn read_within(path: &Path, limits: Limits) -> Result<Profile> {
     let profile = if path == Path::new("-") {
-        parse(&mut io::stdin(), false)
+        parse(&mut io::stdin(), false, limits)
     } else {
-        File::open(path).map_err(Into::into).and_then(|mut file| parse(&mut file, false))
+        File::open(path).map_err(Into::into).and_then(|mut file| parse(&mut file, false, limits))
     };
     profile.with_context(|| format!("cannot read `{}`", path.display()))
 }
 
-fn parse(source: &mut dyn Read, unpacked: bool) -> Result<Profile> {
+fn parse(source: &mut dyn Read, unpacked: bool, limits: Limits) -> Result<Profile> {
     let mut head = Vec::new();
     match source.take(HEAD).read_to_end(&mut head) {
         Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => bail!(error),
@@ -59,11 +65,42 @@ fn parse(source: &mut dyn Read, unpacked: bool) -> Result<Profile> {
     let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
     let whole = BufReader::with_capacity(HEAD as usize, head.chain(source));
     let what = match recognise(head) {
-        Kind::Profile => return crate::profile::load::load(whole),
-        Kind::Log => return crate::calllog::read::read(whole),
-        Kind::Gzip if !unpacked => return parse(&mut MultiGzDecoder::new(whole), true),
+        Kind::Profile => return crate::profile::load::load(whole, limits),
+        Kind::Log => return crate::calllog::read::read(whole, limits),
+        Kind::Gzip if !unpacked => {
+            let packed_bytes = &Cell::new(0);
+            let packed = Watched::new(whole, |bytes| {
+                packed_bytes.set(bytes);
+                Ok(())
+            });
+            let mut text = Watched::new(MultiGzDecoder::new(BufReader::new(packed)), |bytes| {
+                Ok(limits.check(UNPACKED, bytes.saturating_sub(USUAL_PACKING * packed_bytes.get()))?)
+            });
+            return parse(&mut text, true, limits);
+        }
         Kind::Other(what) if !unpacked => what,
         _ => "compressed, but not JSON (a pprof file is for `go tool pprof`)",
     };
     bail!("it is {what}; `report` reads what a trace saves with -o FILE.json, and what `log` writes")
+}
+
+/// Tells `watch` how many bytes have been read so far, and fails if that does.
+struct Watched<R, F> {
+    source: R,
+    bytes: u64,
+    watch: F,
+}
+
+impl<R, F: FnMut(u64) -> io::Result<()>> Watched<R, F> {
+    fn new(source: R, watch: F) -> Self {
+        Self { source, bytes: 0, watch }
+    }
+}
+
+impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for Watched<R, F> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let length = self.source.read(buffer)?;
+        self.bytes += length as u64;
+        (self.watch)(self.bytes).map(|()| length)
+    }
 }

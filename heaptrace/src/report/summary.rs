@@ -327,7 +327,12 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
     found
 }
 
-pub fn why_incomplete(cause: Incomplete) -> &'static str {
+/// For a site that is not complete.
+pub fn why_site_incomplete(site: &Site) -> &'static str {
+    site.incomplete_cause().map_or("none was recorded", why_incomplete)
+}
+
+fn why_incomplete(cause: Incomplete) -> &'static str {
     match cause {
         Incomplete::Depth => "cut at --stack-depth",
         Incomplete::FramePointers => "walked by frame pointers, which can skip a caller",

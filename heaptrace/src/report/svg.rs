@@ -7,10 +7,24 @@ use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
 
 use super::folded::{for_each_line, xml_text};
 use super::summary;
-use crate::profile::Profile;
+use crate::profile::{Profile, Site};
+use crate::text::printable;
 
 /// In percent of the whole. It bounds the file's size, however many sites there are.
 const NARROWEST: f64 = 0.05;
+
+/// About how many bytes [`write`] takes: inferno is given every stack as text, and keeps a box for each frame.
+pub fn memory_needed(profile: &Profile) -> u64 {
+    const BOX_BYTES: usize = 64;
+    let process_name =
+        profile.processes.iter().map(|process| printable(&process.name).len()).max().unwrap_or(0);
+    let of_site = |site: &Site| {
+        let frames = site.common_frames(profile.view.group_by).iter();
+        process_name + frames.map(|frame| printable(&frame.label()).len() + BOX_BYTES).sum::<usize>()
+    };
+    let drawn = profile.sites.iter().filter(|site| site.totals.get(profile.view.ranked_by) > 0);
+    drawn.map(|site| of_site(site) as u64).sum()
+}
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut lines = Vec::new();

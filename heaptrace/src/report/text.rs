@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use super::summary::{self, Figures, counted, share, time};
-use crate::profile::{Frame, Incomplete, Profile, Site};
+use crate::profile::{Frame, Profile, Site};
 use crate::text::printable;
 use crate::units::{bytes, count};
 
@@ -133,7 +133,7 @@ impl Page<'_> {
             }
         }
         if !site.complete {
-            let cause = summary::why_incomplete(site.incomplete.unwrap_or(Incomplete::Stuck));
+            let cause = summary::why_site_incomplete(site);
             self.line(&format!("      [incomplete stack: {cause}]"))?;
         }
         Ok(())

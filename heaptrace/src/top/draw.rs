@@ -11,7 +11,7 @@ use super::board::Board;
 use super::state::{KEYS, Mode, State};
 use super::table;
 use crate::profile::frame::file_name;
-use crate::profile::{Incomplete, Metric, Reason, Sampling, Site};
+use crate::profile::{Metric, Reason, Sampling, Site};
 use crate::report::summary::{self, Figures, counted};
 use crate::report::text::shorten;
 use crate::text::printable;
@@ -208,7 +208,7 @@ fn details(board: &Board, site: &Site, whole: bool) -> Vec<Line<'static>> {
         lines.push(line);
     }
     if !site.complete {
-        let cause = summary::why_incomplete(site.incomplete.unwrap_or(Incomplete::Stuck));
+        let cause = summary::why_site_incomplete(site);
         lines.push(format!("   incomplete stack: {cause}").yellow().into());
     }
     lines

@@ -73,6 +73,18 @@ fn a_damaged_log_still_reads_and_says_what_it_skipped() -> Result<()> {
 }
 
 #[test]
+fn a_record_with_no_stack_is_not_called_cut() -> Result<()> {
+    for format in ["text", "json"] {
+        let file = tempfile::NamedTempFile::new()?;
+        fs::write(&file, log_of(&["--stack-depth", "0", "--format", format], &[])?.0)?;
+        let text = run(heaptrace()?.arg("report").arg(file.path()))?.success()?.stdout;
+        assert_has(&text, "[incomplete stack: none was recorded]");
+        assert!(!text.contains("cut at") && !text.contains("unwound"), "{text}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_log_in_the_style_of_log_malloc2_reads() -> Result<()> {
     let sample = heaptrace_tests::workspace().join(Path::new("tests/samples/log-malloc2.log"));
     let read = report(fs::read(sample)?)?;

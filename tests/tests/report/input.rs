@@ -64,6 +64,26 @@ fn a_stream_of_profiles_gives_its_last_whole_one() -> Result<()> {
 }
 
 #[test]
+fn totals_must_agree_with_the_sites() -> Result<()> {
+    let (mut understated, mut thinned) = (server(), server());
+    understated["totals"]["live_bytes"] = 0.into();
+    let said = Saved::new(&understated)?.try_report("in.json")?.exited_with(1)?.stderr;
+    assert_has(&said, "`live_bytes` is 0 in the totals and 1,000,000 over the sites");
+
+    thinned["sites"].as_array_mut().unwrap().pop();
+    let said = Saved::new(&thinned)?.report("")?.stdout;
+    assert_has(&said, "`live_bytes` is 1,000,000 in the totals and 500,000 over the sites");
+
+    // What heaptrace itself leaves out is accounted for.
+    let saved = Saved::new(&server())?;
+    for options in ["--max-entries 1", "--filter leak --group-by caller", "--base in.json"] {
+        saved.report(&format!("{options} -o cut.json"))?;
+        assert!(!saved.try_report("cut.json")?.success()?.stdout.contains("in the totals"), "{options}");
+    }
+    Ok(())
+}
+
+#[test]
 fn bad_files_get_one_clear_line_and_leave_the_output_alone() -> Result<()> {
     let saved = Saved::new(&server())?;
     let whole = server().to_string();

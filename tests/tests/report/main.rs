@@ -1,6 +1,7 @@
 //! `heaptrace report` on saved profiles, judged by the tools that read its output.
 
 mod host_only_consumers;
+mod host_only_limits;
 mod input;
 mod options;
 mod traced;

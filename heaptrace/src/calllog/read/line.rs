@@ -8,6 +8,11 @@ use crate::calllog::text::CAUSES;
 use crate::profile::{Frame, Incomplete};
 use crate::symbols::demangle;
 
+/// How many of a line's braces may be tried as the start of its record.
+const MOST_STARTS: usize = 16;
+/// A record's fields, totals and mark fit in this many bytes.
+const LONGEST_RECORD: usize = 256;
+
 #[derive(Debug, PartialEq)]
 pub struct Call {
     pub function: Function,
@@ -49,8 +54,13 @@ pub fn parse(line: &str, items: &mut Vec<Item>) -> bool {
         items.extend(item);
         return true;
     }
-    if let Some(start) = line.find(r#"{"event":""#) {
-        return json(&line[start..], items).is_some() && start == 0;
+    if line.ends_with('}') && line.contains(r#""event""#) {
+        let mut starts = line.match_indices('{').map(|(start, _)| start).take(MOST_STARTS);
+        return starts.find(|start| json(&line[*start..], items).is_some()) == Some(0);
+    }
+    // An object that is cut off may have any text in its strings.
+    if line.contains(r#"{"event":""#) {
+        return false;
     }
     let found = line.match_indices("+ ").find_map(|(start, _)| Some((start, record(&line[start + 2..])?)));
     let (is_whole, item) = match found {
@@ -103,7 +113,7 @@ fn pointer(text: &str) -> Option<u64> {
 
 /// The totals come after the fields that matter, and so prove that those are not cut short.
 fn record(text: &str) -> Option<Item> {
-    let (fields, rest) = text.split_once('[')?;
+    let (fields, rest) = text[..text.floor_char_boundary(LONGEST_RECORD)].split_once('[')?;
     let (totals, rest) = rest.split_once(']')?;
     let requested: u64 = totals.split_once(':')?.0.parse().ok()?;
     let mut fields = fields.split_ascii_whitespace();
@@ -156,31 +166,32 @@ fn frame(line: &str) -> Option<Frame> {
 struct Object {
     event: String,
     pid: Option<u32>,
-    name: String,
-    text: String,
+    name: Option<String>,
+    text: Option<String>,
     stack_depth: u32,
     size: Option<u64>,
     address: Option<String>,
     old_address: Option<String>,
     old_size: u64,
-    count: u64,
+    count: Option<u64>,
     change: i64,
-    requested: u64,
-    mark: String,
+    requested: Option<u64>,
+    mark: Option<String>,
     incomplete: Option<Incomplete>,
     frames: Vec<Frame>,
 }
 
+/// The program may print objects with an `event` of its own, so each kind must have its fields.
 fn json(text: &str, items: &mut Vec<Item>) -> Option<()> {
     let it: Object = serde_json::from_str(text).ok()?;
     let address = |text: Option<String>| text.map_or(Some(0), |text| pointer(&text));
     let said = match &*it.event {
-        "init" => vec![Item::Init, Item::Pid(it.pid?), Item::Name(it.name), Item::Depth(it.stack_depth)],
-        "exec" => vec![Item::Exec(it.name)],
-        "fini" => vec![Item::Fini(it.requested)],
+        "init" => vec![Item::Init, Item::Pid(it.pid?), Item::Name(it.name?), Item::Depth(it.stack_depth)],
+        "exec" => vec![it.pid.and(it.name).map(Item::Exec)?],
+        "fini" => vec![Item::Fini(it.requested?)],
         "double_free" => vec![Item::DoubleFree],
-        "lost" => vec![Item::Lost(it.count)],
-        "note" => vec![Item::Note(it.text)],
+        "lost" => vec![Item::Lost(it.count?)],
+        "note" => vec![Item::Note(it.text?)],
         name => {
             let call = Call {
                 function: function(name)?,
@@ -189,7 +200,7 @@ fn json(text: &str, items: &mut Vec<Item>) -> Option<()> {
                 old_address: address(it.old_address)?,
                 old_size: it.old_size,
                 shrank: it.change < 0,
-                filtered: it.mark == "filtered",
+                filtered: it.mark.as_deref() == Some("filtered"),
             };
             [Item::Call(call), Item::Frames(it.frames)]
                 .into_iter()

@@ -1,22 +1,45 @@
 //! Follows a log's calls to what they leave live.
 
-use std::sync::Arc;
+use std::hash::BuildHasher;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
 use heaptrace_common::probe::Function;
 
 use super::line::{Call, Item};
+use crate::ledger::{Eviction, Heap, OldBlock};
+use crate::profile::limits::{Budget, Limits, PROCESS_NAME, TooLarge};
 use crate::profile::{self, FORMAT_VERSION, Frame, Incomplete, Profile, Site, Totals};
 use crate::report::summary::counted;
+
+/// The memory that a live block takes, and a process with none.
+const BLOCK_BYTES: usize = 56;
+const PROCESS_BYTES: usize = 8 << 10;
+
+#[derive(Clone, Copy, Default)]
+struct Block {
+    size: u64,
+    site: usize,
+}
+
+/// Stands for an address in the heap, so that no file can choose addresses that collide there.
+fn key(address: u64) -> u64 {
+    static ODD: LazyLock<u64> = LazyLock::new(|| std::hash::RandomState::new().hash_one(0) | 1);
+    address.wrapping_mul(*ODD)
+}
 
 #[derive(Default)]
 struct Process {
     shown: profile::Process,
-    /// Sizes and sites, by address.
-    blocks: HashMap<u64, (u64, usize)>,
-    /// The addresses and sizes of blocks whose address was handed out again. `realloc` is logged as it
-    /// returns, so another thread's use of the old address can come first.
-    displaced: HashMap<(u64, u64), u64>,
+    /// `realloc` is logged as it returns, so another thread's use of the old address can come first. The
+    /// old size then tells which block it had.
+    heap: Heap<Block>,
+    /// Blocks whose address was handed out again, and that no `realloc` has accounted for since.
+    displaced: u64,
+    live_bytes: u64,
+    /// The blocks that are live or displaced, and the most that there ever were.
+    held: u64,
+    most_held: u64,
     sites: Vec<Site>,
     by_stack: HashMap<(Vec<u32>, Option<Incomplete>), usize>,
     /// log-malloc2 mixes the programs that a process starts into its log, each with an `INIT`.
@@ -42,18 +65,27 @@ pub struct Replay {
     lost: u64,
     double_frees: u64,
     notes: Vec<String>,
+    budget: Budget,
 }
 
 impl Replay {
-    pub fn is_empty(&self) -> bool {
-        self.records == 0
+    pub fn new(limits: Limits) -> Self {
+        Self { budget: Budget::new(limits), ..Self::default() }
     }
 
-    pub fn number(&mut self, frame: Frame) -> u32 {
-        *self.by_frame.entry(Arc::new(frame)).or_insert_with_key(|frame| {
-            self.frames.push(frame.clone());
-            self.frames.len() as u32 - 1
-        })
+    pub fn records(&self) -> u64 {
+        self.records
+    }
+
+    pub fn number(&mut self, frame: Frame) -> Result<u32, TooLarge> {
+        if let Some(number) = self.by_frame.get(&frame) {
+            return Ok(*number);
+        }
+        self.budget.add_frame(&frame)?;
+        let (frame, number) = (Arc::new(frame), self.frames.len() as u32);
+        self.frames.push(frame.clone());
+        self.by_frame.insert(frame, number);
+        Ok(number)
     }
 
     pub fn add_frame(&mut self, number: u32) {
@@ -70,15 +102,19 @@ impl Replay {
         &mut self.processes[self.current]
     }
 
-    pub fn take(&mut self, item: Item) {
+    pub fn take(&mut self, item: Item) -> Result<(), TooLarge> {
         if !matches!(item, Item::Frames(_) | Item::Incomplete(_)) {
-            self.settle();
+            self.settle()?;
         }
+        if let Item::Name(name) | Item::Exec(name) = &item {
+            self.budget.limits.check(PROCESS_NAME, name.len() as u64)?;
+        }
+        let processes = self.processes.len();
         self.records += u64::from(matches!(item, Item::Call(_) | Item::Init | Item::Fini(_)));
         match item {
             Item::Frames(frames) => {
                 for frame in frames {
-                    let number = self.number(frame);
+                    let number = self.number(frame)?;
                     self.add_frame(number);
                 }
             }
@@ -93,8 +129,7 @@ impl Replay {
             }
             Item::Fini(requested) => {
                 let process = self.process();
-                let live = process.blocks.values().fold(0, |sum: u64, (size, _)| sum.wrapping_add(*size));
-                (process.finis, process.at_fini) = (process.finis + 1, Some((requested, live)));
+                (process.finis, process.at_fini) = (process.finis + 1, Some((requested, process.live_bytes)));
             }
             Item::Process(pid) => {
                 self.current = *self.by_pid.entry(pid).or_insert(self.processes.len());
@@ -107,43 +142,59 @@ impl Replay {
             Item::Name(name) if self.process().shown.name.is_empty() => self.process().shown.name = name,
             Item::Exec(name) => {
                 let process = self.process();
-                (process.shown.name, process.blocks) = (name, HashMap::default());
+                (process.shown.name, process.heap) = (name, Heap::default());
+                (process.live_bytes, process.held) = (0, process.displaced);
             }
             Item::Depth(depth) => self.depth = Some(depth),
             Item::Lost(count) => {
                 self.lost = self.lost.saturating_add(count);
-                self.process().displaced.clear();
+                let process = self.process();
+                process.heap.forget_overtaken();
+                process.held -= std::mem::take(&mut process.displaced);
             }
             Item::DoubleFree => self.double_frees += 1,
-            Item::Note(note) if self.notes.len() < 20 && !self.notes.contains(&note) => self.notes.push(note),
+            Item::Note(note) if self.notes.len() < 20 && !self.notes.contains(&note) => {
+                self.budget.add_text(&note)?;
+                self.notes.push(note);
+            }
             Item::Pid(_) | Item::Name(_) | Item::Note(_) => {}
         }
+        self.budget.add_bytes((self.processes.len() - processes) * PROCESS_BYTES)
     }
 
     /// The pending allocation's stack has ended.
-    fn settle(&mut self) {
-        let Some((address, size)) = self.pending.take() else { return };
+    fn settle(&mut self) -> Result<(), TooLarge> {
+        let Some((address, size)) = self.pending.take() else { return Ok(()) };
         let process = &mut self.processes[self.current];
-        let number = process.by_stack.get(&self.stack).copied().unwrap_or_else(|| {
-            process.by_stack.insert(self.stack.clone(), process.sites.len());
-            let frames = self.stack.0.iter().map(|number| self.frames[*number as usize].clone());
-            process.sites.push(new_site(frames, self.stack.1, self.depth));
-            process.sites.len() - 1
-        });
+        let number = match process.by_stack.get(&self.stack) {
+            Some(number) => *number,
+            None => {
+                let frames = self.stack.0.iter().map(|number| self.frames[*number as usize].clone());
+                let site = new_site(frames, self.stack.1, self.depth);
+                self.budget.add_site(&site)?;
+                self.budget.add_bytes(size_of_val(&self.stack.0[..]))?;
+                process.by_stack.insert(self.stack.clone(), process.sites.len());
+                process.sites.push(site);
+                process.sites.len() - 1
+            }
+        };
         self.stack.0.clear();
         self.stack.1 = None;
         let site = &mut process.sites[number];
         site.totals.absorb(&Totals { alloc_count: 1, alloc_bytes: size, ..Totals::default() });
         (site.min_size, site.max_size) = (site.min_size.min(size), site.max_size.max(size));
-        if let Some((size, _)) = process.blocks.insert(address, (size, number)) {
-            *process.displaced.entry((address, size)).or_default() += 1;
+        process.allocate(address, Block { size, site: number });
+        if process.held > process.most_held {
+            process.most_held = process.held;
+            self.budget.add_bytes(BLOCK_BYTES)?;
         }
+        Ok(())
     }
 
-    pub fn finish(mut self) -> Profile {
+    pub fn finish(mut self) -> Result<Profile, TooLarge> {
         // The end of the file may have taken frames with it.
         self.stack.1 = self.stack.1.or(Some(Incomplete::Depth));
-        self.settle();
+        self.settle()?;
         let mut profile = Profile {
             format_version: FORMAT_VERSION,
             tracked_frees: true,
@@ -152,8 +203,8 @@ impl Replay {
             ..Profile::default()
         };
         (profile.lost.events, profile.capture.stack_depth) = (self.lost, self.depth.unwrap_or(0));
-        for Process { mut shown, blocks, mut sites, .. } in self.processes {
-            for (size, site) in blocks.into_values() {
+        for Process { mut shown, heap, mut sites, .. } in self.processes {
+            for Block { size, site } in heap.iter() {
                 sites[site].totals.absorb(&Totals {
                     live_count: Some(1),
                     live_bytes: Some(size),
@@ -176,12 +227,12 @@ impl Replay {
             profile.processes.push(shown);
             profile.sites.extend(sites);
         }
-        profile
+        Ok(profile)
     }
 
     fn caveats(&self) -> Vec<String> {
         let any = |test: &dyn Fn(&Process) -> bool| self.processes.iter().any(test);
-        let displaced: u64 = self.processes.iter().flat_map(|process| process.displaced.values()).sum();
+        let displaced: u64 = self.processes.iter().map(|process| process.displaced).sum();
         // log-malloc2's totals have 32 bits.
         let differs =
             |it: &Process| it.inits == 1 && it.at_fini.is_some_and(|(said, sum)| said as u32 != sum as u32);
@@ -218,26 +269,36 @@ impl Process {
     /// Applies what the call gave up, and returns the address and size of what it got.
     fn call(&mut self, call: &Call) -> Option<(u64, u64)> {
         if call.function == Function::Free {
-            self.release(call.address);
+            let freed = self.heap.remove(key(call.address));
+            self.release(freed.map_or(OldBlock::Unknown { reused: false }, OldBlock::Freed));
             return None;
         }
         if call.old_address != 0 && (call.address != 0 || call.size == 0 || call.shrank) {
-            let key = (call.old_address, call.old_size);
-            match self.displaced.remove(&key) {
-                Some(1) => {}
-                Some(several) => drop(self.displaced.insert(key, several - 1)),
-                None => self.release(call.old_address),
-            }
+            let old = self.heap.resize(key(call.old_address), call.old_size);
+            self.release(old);
         } else if call.address == 0 {
             self.shown.failed_allocs += 1;
         }
         (call.address != 0 && !call.filtered).then_some((call.address, call.size))
     }
 
-    fn release(&mut self, address: u64) {
-        if self.blocks.remove(&address).is_none() {
-            *self.shown.earlier_frees.get_or_insert(0) += 1;
+    fn allocate(&mut self, address: u64, block: Block) {
+        self.held += 1;
+        self.live_bytes = self.live_bytes.wrapping_add(block.size);
+        if let Some((evicted, Eviction::MissedFree)) = self.heap.insert(key(address), block) {
+            self.heap.presume_resized(key(address), evicted.size, evicted);
+            self.live_bytes = self.live_bytes.wrapping_sub(evicted.size);
+            self.displaced += 1;
         }
+    }
+
+    fn release(&mut self, old: OldBlock<Block>) {
+        match old {
+            OldBlock::Freed(block) => self.live_bytes = self.live_bytes.wrapping_sub(block.size),
+            OldBlock::Evicted(_) => self.displaced -= 1,
+            _ => return *self.shown.earlier_frees.get_or_insert(0) += 1,
+        }
+        self.held -= 1;
     }
 }
 
@@ -251,6 +312,9 @@ fn new_site(frames: impl Iterator<Item = Arc<Frame>>, cause: Option<Incomplete>,
     let is_at_start = frames.last().is_some_and(|frame| frame.function.as_deref() == Some("_start"));
     let is_whole = !frames.is_empty() && (has_end || is_short || is_at_start);
     let incomplete = cause.or((!is_whole).then_some(Incomplete::Depth));
+    // A record with no stack was not cut at any depth.
+    let (complete, incomplete) =
+        (incomplete.is_none(), incomplete.filter(|cause| !frames.is_empty() || *cause != Incomplete::Depth));
     let totals = Totals::zero(true);
-    Site { totals, min_size: u64::MAX, complete: incomplete.is_none(), incomplete, frames, ..Site::default() }
+    Site { totals, min_size: u64::MAX, complete, incomplete, frames, ..Site::default() }
 }

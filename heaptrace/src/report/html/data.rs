@@ -7,8 +7,8 @@ use foldhash::HashMap;
 use serde::Serialize;
 
 use crate::profile::{
-    Baseline, Bucket, Frame, GroupBy, History, Incomplete, Metric, Peak, Profile, Selection, Site, Totals,
-    Trend, age_bucket, has_enough_samples, size_bucket,
+    Baseline, Bucket, Frame, GroupBy, History, Metric, Peak, Profile, Selection, Site, Totals, Trend,
+    age_bucket, has_enough_samples, size_bucket,
 };
 use crate::report::summary::{self, counted};
 use crate::report::text::shorten;
@@ -259,7 +259,6 @@ impl Names {
     }
 
     fn row(&mut self, site: &Site, frames: &[Arc<Frame>]) -> Row {
-        let cause = site.incomplete.unwrap_or(Incomplete::Stuck);
         Row {
             pid: site.pid,
             figures: figures(&site.totals),
@@ -269,7 +268,7 @@ impl Names {
             size: [site.min_size, site.max_size],
             temporary: site.temporary_count,
             margins: site.estimate.map(|estimate| METRICS.map(|metric| estimate.margin(metric) as u64)),
-            incomplete: (!site.complete).then(|| summary::why_incomplete(cause)),
+            incomplete: (!site.complete).then(|| summary::why_site_incomplete(site)),
             trend: site.trend.map(badge),
             history: site.history.clone(),
             sizes: bars(&site.live_sizes, size_bucket),

@@ -1,15 +1,20 @@
 //! Reads a saved profile back.
 
-use std::fmt;
-use std::io::Read;
-use std::sync::Arc;
+mod parts;
+
+use std::cell::Cell;
+use std::io::{BufReader, Read};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use foldhash::HashSet;
-use serde::de::{Deserialize, Deserializer, Error, SeqAccess, Visitor};
+use serde::de::{Deserialize, Deserializer, Error};
 use serde_json::error::Category;
 
-use super::{Bucket, FORMAT_VERSION, Frame, Profile, Site, Totals};
+pub(super) use self::parts::sites;
+use self::parts::{Metered, ProfileParser};
+use super::limits::{Limits, PROCESS_NAME, TooLarge};
+use super::{Bucket, FORMAT_VERSION, Metric, Profile, Totals};
+use crate::units::count;
 
 const NEWER: &str = "it has format version";
 /// Far more than a trace records. It keeps a damaged file from costing quadratic time.
@@ -17,12 +22,18 @@ const MOST_POINTS: usize = 1024;
 
 /// Reads JSON. Of several profiles in a row, as `--interval` writes to a stream, it takes the last
 /// whole one, and says so in a note.
-pub fn load(json: impl Read) -> Result<Profile> {
+pub fn load(json: impl Read, limits: Limits) -> Result<Profile> {
     let mut last: Option<Profile> = None;
     let mut read = 0;
-    for next in serde_json::Deserializer::from_reader(json).into_iter() {
+    let part = &Cell::default();
+    let mut json = serde_json::Deserializer::from_reader(BufReader::new(Metered { json, part, limits }));
+    // `end` only looks ahead, past white space.
+    while let Err(more) = json.end() {
+        let next =
+            if more.is_io() { Err(more) } else { json.deserialize_map(ProfileParser { part, limits }) };
         match (next, &mut last) {
             (Ok(profile), _) => (last, read) = (Some(profile), read + 1),
+            (Err(error), _) if error.to_string().contains(TooLarge::REMEDY) => bail!(without_place(&error)),
             (Err(error), None) => return Err(explain(&error)),
             (Err(error), Some(whole)) => {
                 whole.notes.push(format!(
@@ -37,8 +48,20 @@ pub fn load(json: impl Read) -> Result<Profile> {
     if read > 1 {
         profile.notes.push(format!("This is the last of the {read} profiles in the file."));
     }
-    check(&profile).map_err(|fault| anyhow!("it is damaged: {fault}; copy or record it again"))?;
+    for process in &profile.processes {
+        limits.check(PROCESS_NAME, process.name.len() as u64)?;
+    }
+    let note = check(&profile).and_then(|()| check_totals(&profile));
+    let note = note.map_err(|fault| anyhow!("it is damaged: {fault}; copy or record it again"))?;
+    if let Some(note) = note.filter(|note| !profile.notes.contains(note)) {
+        profile.notes.push(note);
+    }
     Ok(profile)
+}
+
+fn without_place(error: &serde_json::Error) -> String {
+    let text = error.to_string();
+    text.split(" at line").next().unwrap_or(&text).into()
 }
 
 fn explain(error: &serde_json::Error) -> anyhow::Error {
@@ -49,9 +72,7 @@ fn explain(error: &serde_json::Error) -> anyhow::Error {
             anyhow!("it is truncated; copy it again, or save with -o, which writes whole files")
         }
         Category::Io => anyhow!(text),
-        Category::Data if text.starts_with(NEWER) => {
-            anyhow!("{}", text.split(" at line").next().unwrap_or(&text))
-        }
+        Category::Data if text.starts_with(NEWER) => anyhow!(without_place(error)),
         Category::Data => {
             anyhow!("it is JSON, but not a heaptrace profile ({text:.200}); save one with -o FILE.json")
         }
@@ -68,7 +89,7 @@ fn check(profile: &Profile) -> Result<()> {
     };
     ensure!(fits_mode(&profile.totals), "its live totals contradict `tracked_frees`");
     ensure!(in_order(&profile.sizes), "its sizes are out of order");
-    let mut sum = Totals::default();
+    let (mut sum, mut bucket_starts) = (Totals::default(), HashSet::default());
     for (index, site) in profile.sites.iter().enumerate() {
         ensure!(fits_mode(&site.totals), "the live figures of site {index} contradict `tracked_frees`");
         ensure!(
@@ -77,14 +98,41 @@ fn check(profile: &Profile) -> Result<()> {
         );
         let ages = site.ages.as_ref().map_or(&[][..], |ages| &ages.buckets);
         ensure!(in_order(ages) && in_order(&site.live_sizes), "the buckets of site {index} are out of order");
+        bucket_starts.extend(ages.iter().chain(&site.live_sizes).map(|bucket| bucket.from));
+        ensure!(bucket_starts.len() <= MOST_POINTS, "its sites have too many different buckets");
         sum.absorb(&site.totals);
     }
-    let figures = super::Metric::LiveBytes.rank(&sum);
+    let figures = Metric::LiveBytes.rank(&sum);
     ensure!(
         figures.iter().all(|figure| i64::try_from(*figure).is_ok()),
         "its figures add up to more than 2^63"
     );
     Ok(())
+}
+
+/// The sites, listed and omitted, add up to the totals. A script may have taken some out, which gets a note.
+fn check_totals(profile: &Profile) -> Result<Option<String>> {
+    let mut sum = Totals::default();
+    profile.sites.iter().for_each(|site| sum.absorb(&site.totals));
+    profile.view.omitted.iter().for_each(|omitted| sum.absorb(&omitted.totals));
+    let mut note = None;
+    for (metric, name) in [
+        (Metric::LiveBytes, "live_bytes"),
+        (Metric::LiveCount, "live_count"),
+        (Metric::AllocBytes, "alloc_bytes"),
+        (Metric::AllocCount, "alloc_count"),
+    ] {
+        let (total, of_sites) = (profile.totals.get(metric), sum.get(metric));
+        let figures =
+            || format!("`{name}` is {} in the totals and {} over the sites", count(total), count(of_sites));
+        ensure!(of_sites <= total, "its totals contradict its sites ({})", figures());
+        if of_sites < total {
+            note.get_or_insert_with(|| {
+                format!("Sites are missing from the file, or its totals are wrong: {}.", figures())
+            });
+        }
+    }
+    Ok(note)
 }
 
 /// Refuses a newer format as soon as it is seen, before its other fields can fail obscurely.
@@ -96,33 +144,4 @@ pub(super) fn version<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Erro
             "{NEWER} {newer}, and this heaptrace reads up to version {FORMAT_VERSION}; install a newer heaptrace"
         ))),
     }
-}
-
-/// Shares equal frames while reading, so that memory follows the distinct frames, not the file's size.
-pub(super) fn sites<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Site>, D::Error> {
-    struct Sites;
-    impl<'de> Visitor<'de> for Sites {
-        type Value = Vec<Site>;
-
-        fn expecting(&self, out: &mut fmt::Formatter) -> fmt::Result {
-            out.write_str("a list of sites")
-        }
-
-        fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Site>, A::Error> {
-            let mut known = HashSet::<Arc<Frame>>::default();
-            let mut sites = Vec::new();
-            while let Some(mut site) = list.next_element::<Site>()? {
-                for frame in &mut site.frames {
-                    match known.get(frame) {
-                        Some(shared) => *frame = shared.clone(),
-                        None => drop(known.insert(frame.clone())),
-                    }
-                }
-                site.frames.shrink_to_fit();
-                sites.push(site);
-            }
-            Ok(sites)
-        }
-    }
-    from.deserialize_seq(Sites)
 }
