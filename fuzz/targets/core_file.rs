@@ -1,5 +1,3 @@
-//! The input is a core file.
-
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| heaptrace_fuzz::examine(bytes, true));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| heaptrace_fuzz::core_file(input));

@@ -1,9 +1,15 @@
 //! Shows where a running Linux process's native memory is going. `ARCHITECTURE.md` maps the modules.
 
+// The fuzz targets, which are also unit tests, use this crate by its name.
+#[cfg(test)]
+extern crate self as heaptrace;
+
 mod background;
 mod calllog;
 pub mod census;
 pub mod cli;
+#[cfg(test)]
+mod fuzz_tests;
 mod huge_pages;
 pub mod ledger;
 pub mod memory;
