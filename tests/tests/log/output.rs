@@ -37,13 +37,15 @@ fn descriptor_1022_is_used_if_it_is_open() -> Result<()> {
 #[test]
 fn a_slow_reader_costs_lines_that_are_counted_in_place() -> Result<()> {
     let mut target = start_target()?;
-    let (log, reader) = start_piped(&target, &["--buffer-size", "256k"])?;
+    let (mut log, reader) = start_piped(&target, &["--buffer-size", "256k"])?;
     // Far more than the pipe and the queue hold, and the target still gets through it.
     for _ in 0..60 {
         order(&mut target, "churn 250")?;
     }
-    let reading = std::thread::spawn(|| std::io::read_to_string(reader));
     log.signal(libc::SIGINT)?;
+    // By then every call has met the full queue, however far behind the collector was.
+    log.stderr.wait_for("Writing the rest")?;
+    let reading = std::thread::spawn(|| std::io::read_to_string(reader));
     assert_has(&log.finish()?.success()?.stderr, "marked in the log");
     let text = reading.join().unwrap()?;
     assert!(lost(&text, "too slow") > 0);
