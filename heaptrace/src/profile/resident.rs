@@ -42,13 +42,14 @@ impl Resident {
 
 impl super::Profile {
     pub(super) fn sum_listed_sites(&mut self) {
+        let mut live: foldhash::HashMap<u32, u64> =
+            self.resident.iter().map(|change| (change.pid, 0)).collect();
+        for site in &self.sites {
+            live.entry(site.pid)
+                .and_modify(|sum| *sum = sum.saturating_add(site.totals.live_bytes.unwrap_or(0)));
+        }
         for change in &mut self.resident {
-            let live = self
-                .sites
-                .iter()
-                .filter(|site| site.pid == change.pid)
-                .filter_map(|site| site.totals.live_bytes);
-            change.listed_live_bytes = self.tracked_frees.then(|| live.fold(0, u64::saturating_add));
+            change.listed_live_bytes = self.tracked_frees.then(|| live[&change.pid]);
         }
     }
 }
