@@ -13,6 +13,9 @@ pub mod state;
 /// The most frames that one stack can keep.
 pub const MAX_FRAMES: usize = 512;
 
+/// The most turns that a loop in the probes may take.
+pub const MOST_REPEATS: u32 = 1 << 17;
+
 /// Spreads the bits of `value` over a running hash. For a given hash, no two values collide.
 #[inline(always)]
 pub const fn mix(hash: u64, value: u64) -> u64 {

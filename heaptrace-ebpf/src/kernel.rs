@@ -3,8 +3,10 @@
 use core::ffi::c_void;
 
 use aya_ebpf::helpers;
+use aya_ebpf::macros::map;
+use aya_ebpf::maps::Array;
 
-use crate::maps::config;
+use crate::maps::{config, load};
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -65,11 +67,47 @@ pub fn user_word(address: u64) -> Option<u64> {
     read_user(&mut word, address).then_some(word)
 }
 
-/// Calls `body` up to `times` times, until it returns one. The verifier checks the body only once.
+/// One on a kernel that has no `bpf_loop`. The loader sets it, and the verifier drops the other way.
+#[unsafe(no_mangle)]
+static LOOPS_OVER_MAP: u32 = 0;
+/// Its elements are never read: visiting each is a loop. The loader gives it its length.
+#[map]
+static TURNS: Array<u64> = Array::with_max_entries(1, 0);
+
+/// Calls the function `body` up to `times` times, until it returns one. The verifier checks it only once.
+/// `times` must not exceed [`heaptrace_common::MOST_REPEATS`]. Mark `body` `#[inline(always)]`.
 #[inline(always)]
-pub fn repeat<T>(times: u32, body: extern "C" fn(u32, &mut T) -> i64, state: &mut T) {
-    // SAFETY: the helper passes `state` to `body`, whose type matches, and keeps neither.
-    unsafe { helpers::bpf_loop(times, body as *mut c_void, (&raw mut *state).cast(), 0) };
+pub fn repeat<T, F: Fn(u32, &mut T) -> i64 + Copy>(times: u32, _body: F, state: &mut T) {
+    /// The callbacks cannot be handed `body`, since BPF has no indirect calls. Its type says it all.
+    #[inline(always)]
+    fn body<F: Copy>() -> F {
+        const { assert!(size_of::<F>() == 0) };
+        // SAFETY: `F` has no bytes, and this copies the value that `repeat` was given.
+        unsafe { core::mem::zeroed() }
+    }
+
+    extern "C" fn turn<T, F: Fn(u32, &mut T) -> i64 + Copy>(index: u32, state: &mut T) -> i64 {
+        body::<F>()(index, state)
+    }
+
+    extern "C" fn visit<T, F: Fn(u32, &mut T) -> i64 + Copy>(
+        _map: *const c_void,
+        index: &u32,
+        _element: *const c_void,
+        (times, state): &mut (u64, &mut T),
+    ) -> i64 {
+        if u64::from(*index) < *times { body::<F>()(*index, state) } else { 1 }
+    }
+
+    if load(&LOOPS_OVER_MAP) == 0 {
+        // SAFETY: the helper passes `state` to `turn`, whose type matches, and keeps neither.
+        unsafe { helpers::bpf_loop(times, turn::<T, F> as *mut c_void, (&raw mut *state).cast(), 0) };
+    } else {
+        let mut limited = (u64::from(times), state);
+        let (map, visit) = (&raw const TURNS, visit::<T, F> as *mut c_void);
+        // SAFETY: likewise for `limited` and `visit`.
+        unsafe { helpers::bpf_for_each_map_elem(map as _, visit, (&raw mut limited).cast(), 0) };
+    }
 }
 
 /// The address of a `task_struct`.

@@ -150,7 +150,8 @@ fn search(traced: &mut Traced, trampoline: u64) -> Relation {
     }
 }
 
-extern "C" fn step(_: u32, thread: &mut &mut Thread) -> i64 {
+#[inline(always)]
+fn step(_: u32, thread: &mut &mut Thread) -> i64 {
     let Thread { search, call, .. } = &mut **thread;
     let caller_sp = call.sp + arch::RETURN_BYTES;
     search.outcome = if search.at.sp >= caller_sp {

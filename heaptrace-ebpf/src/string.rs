@@ -17,7 +17,8 @@ pub fn size(mut thread: &mut Thread, address: u64) -> Option<u64> {
 }
 
 /// Moves the event's address along the string. Its size is that of the rest, once the end is in sight.
-extern "C" fn read_on(_: u32, thread: &mut &mut Thread) -> i64 {
+#[inline(always)]
+fn read_on(_: u32, thread: &mut &mut Thread) -> i64 {
     let Some(copied) = kernel::read_user_string(&mut thread.window, thread.event.address) else { return 1 };
     if copied <= STRIDE {
         thread.event.size = copied;

@@ -48,7 +48,8 @@ pub fn attach_stack(traced: &mut Traced) {
 }
 
 /// Records one frame and moves to its caller.
-extern "C" fn step(_: u32, thread: &mut &mut Thread) -> i64 {
+#[inline(always)]
+fn step(_: u32, thread: &mut &mut Thread) -> i64 {
     let Thread { record, window, window_start, .. } = &mut **thread;
     let head = &mut record.head;
     // A stack is often the last one again. Going on with the old copy of an equal address lets the
@@ -131,7 +132,8 @@ fn send_pages(mut thread: &mut Thread) -> bool {
     thread.copy.refused == 0
 }
 
-extern "C" fn send_page(_: u32, thread: &mut &mut Thread) -> i64 {
+#[inline(always)]
+fn send_page(_: u32, thread: &mut &mut Thread) -> i64 {
     let Thread { copy, record, .. } = &mut **thread;
     let has_room = EVENTS.query(BPF_RB_AVAIL_DATA.into()) < config!(page_room);
     let Some(mut entry) = has_room.then(|| EVENTS.reserve::<Page>(0)).flatten() else {

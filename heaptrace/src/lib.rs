@@ -8,6 +8,7 @@ mod background;
 mod calllog;
 pub mod census;
 pub mod cli;
+mod descriptors;
 #[cfg(test)]
 mod fuzz_tests;
 mod huge_pages;

@@ -94,6 +94,30 @@ static void thread_job(long index) {
 static void threaded(void) { start_crew(3, thread_job), run_crew(), reap(), brief(); }
 static void threads(void) { spawn(threaded), spawn(threaded), leak(in_parent), finish(); }
 
+// Of `amount` threads, ten spread over the crowd and the last one fork.
+static void forks_if_chosen(long index) {
+    static pthread_mutex_t turn = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&turn);
+    in_thread(24);
+    if (index % (amount / 10) == 0 || index == amount - 1)
+        spawn(brief), reap();
+    pthread_mutex_unlock(&turn);
+}
+
+static void start_many(void) {
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, 256 << 10);
+    pthread_setattr_default_np(&small);
+    start_crew(amount, forks_if_chosen);
+}
+
+static void many_threads(void) {
+    run_crew(), report(), say("end");
+    while (await_line()) {}
+    _exit(0);
+}
+
 static char *next_image[] = {"/proc/self/exe", "new-image", NULL};
 static void new_image(void) { leak(after_exec), report(), _exit(0); }
 
@@ -156,4 +180,4 @@ static void idle_child(void) { spawn(idle), leak(in_parent), finish(); }
 
 SCENARIOS({"siblings", siblings}, {"generations", generations}, {"threads", threads}, {"execs", execs},
           {"new-image", NULL, new_image}, {"crowd", crowd}, {"churn", churn}, {"leaker", leaker},
-          {"idle-child", idle_child})
+          {"idle-child", idle_child}, {"many-threads", many_threads, start_many})

@@ -7,6 +7,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 
+use crate::kernel::{self, Link};
 use crate::profile::{Profile, Site, Totals};
 use crate::{Process, Program, Trace, heaptrace};
 
@@ -53,9 +54,23 @@ impl Attach {
         Ok(command)
     }
 
-    /// Starts a trace that will report in JSON.
+    /// The links that a trace of one whole process should have on this kernel.
+    pub fn link(self) -> Link {
+        match self {
+            Self::Best => kernel::best_link(),
+            Self::Tracefs => Link::Tracefs,
+        }
+    }
+
+    /// Starts a trace that will report in JSON, and checks that it attached in no other way than this.
     pub fn trace(self, target: &Process, args: &[&str]) -> Result<Trace> {
-        Trace::start(self.command(target.pid(), args)?.args(["--format", "json"]))
+        let has_no_main_thread = fs::read_to_string(format!("/proc/{}/stat", target.pid()))?.contains(") Z ");
+        let by_thread = has_no_main_thread || args.contains(&"--follow-forks");
+        let expected = if by_thread { Link::Tracefs } else { self.link() };
+        let trace = Trace::start(self.command(target.pid(), args)?.args(["--format", "json"]))?;
+        let links = kernel::links(trace.pid());
+        ensure!(links.iter().all(|link| *link == expected), "attached by {links:?}, not {expected:?}");
+        Ok(trace)
     }
 
     /// Traces a target that is ready, from the line that starts it until it has printed its books.

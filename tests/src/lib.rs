@@ -23,6 +23,7 @@ pub mod cores;
 pub mod counted;
 pub mod family;
 pub mod guest;
+pub mod kernel;
 mod process;
 pub mod profile;
 mod program;

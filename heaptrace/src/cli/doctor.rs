@@ -7,8 +7,9 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::pids::{self, PidList, TakesPids};
+use crate::descriptors;
 use crate::probe::attach::Tracefs;
-use crate::probe::host::{self, Kernel};
+use crate::probe::{features, host};
 use crate::target::launch::Launched;
 use crate::text::printable;
 use crate::tracer::{Options, Scope, Tracer, examine};
@@ -47,7 +48,9 @@ impl Findings {
     fn check(&mut self, verdict: &str, subject: &str, outcome: Result<String>) -> std::io::Result<()> {
         match outcome {
             Ok(detail) => self.show("ok", subject, &detail),
-            Err(error) => self.show(verdict, subject, &format!("{error:#}")),
+            Err(error) => {
+                self.show(verdict, subject, &descriptors::shortage(&error).unwrap_or(format!("{error:#}")))
+            }
         }
     }
 }
@@ -74,7 +77,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         host::check_return_probes(None).map(|()| "safe under seccomp".into()),
     )?;
     if !findings.failed {
-        let verdict = if Kernel::running().has_sessions() { "warn" } else { "FAIL" };
+        let (verdict, links) = if features::has_sessions() {
+            ("warn", "session links, and tracefs for commands and children")
+        } else {
+            ("FAIL", "tracefs, since this kernel has no safe session links")
+        };
+        findings.show("ok", "attached by", links)?;
         findings.check(verdict, "tracefs", Tracefs::open().map(|_| "children can be followed".into()))?;
         findings.check("FAIL", "trial trace", trial())?;
     }

@@ -100,7 +100,10 @@ pub fn main() -> ExitCode {
                 ));
                 return ExitCode::SUCCESS;
             }
-            say(&format!("heaptrace: {error:#}"));
+            say(&format!(
+                "heaptrace: {}",
+                crate::descriptors::shortage(&error).unwrap_or(format!("{error:#}"))
+            ));
             ExitCode::FAILURE
         }
     }

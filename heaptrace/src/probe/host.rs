@@ -7,7 +7,9 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use rustix::thread::CapabilitySet;
 
-use super::btf;
+use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, perf_event_open};
+use super::uretprobe::{self, Call};
+use super::{btf, features};
 use crate::target::process::Status;
 
 /// Probes cannot run here at all, whatever the target.
@@ -22,40 +24,6 @@ impl fmt::Display for Unavailable {
 
 impl std::error::Error for Unavailable {}
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Kernel(pub u32, pub u32, pub u32);
-
-impl Kernel {
-    /// `bpf_loop` came in 5.17, and arm64 could mix tail calls with functions from 6.0.
-    pub const OLDEST: Self = if cfg!(target_arch = "aarch64") { Self(6, 0, 0) } else { Self(5, 17, 0) };
-
-    pub fn running() -> Self {
-        Self::parse(&rustix::system::uname().release().to_string_lossy())
-    }
-
-    fn parse(release: &str) -> Self {
-        let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
-        let mut next = || numbers.next().unwrap_or(0);
-        Self(next(), next(), next())
-    }
-
-    /// Whether a return probe makes a system call that a seccomp filter gets to judge.
-    fn filters_return_probes(self) -> bool {
-        (Self(6, 11, 0)..Self(6, 12, 14)).contains(&self) || (Self(6, 13, 0)..Self(6, 14, 0)).contains(&self)
-    }
-
-    /// Sessions came in 6.13, where they would also arm return probes in children that are not traced.
-    pub fn has_sessions(self) -> bool {
-        self >= Self(6, 14, 0)
-    }
-}
-
-impl fmt::Display for Kernel {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Linux {}.{}.{}", self.0, self.1, self.2)
-    }
-}
-
 /// Something that tracing needs, and what to do if it is missing.
 pub struct Requirement {
     pub name: &'static str,
@@ -68,12 +36,31 @@ pub fn has_own_proc() -> bool {
     std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()))
 }
 
+/// What a trace needs in place of root.
+const CAPABILITIES: &str = "CAP_BPF, CAP_PERFMON, CAP_SYS_PTRACE and CAP_DAC_OVERRIDE";
+
+/// What stands in the way of a trace, as far as privileges go.
+fn missing_privilege() -> Option<String> {
+    let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    if held.contains(CapabilitySet::SYS_ADMIN) {
+        return None;
+    }
+    // Debian and Ubuntu add levels above 2, at which CAP_PERFMON may not be enough.
+    let level = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
+    let is_strict = level.trim().parse().is_ok_and(|level: i32| level > 2);
+    let strictness = format!("CAP_SYS_ADMIN while kernel.perf_event_paranoid is {}", level.trim());
+    if !held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON | CapabilitySet::SYS_PTRACE) {
+        let more = if is_strict { format!(", with {strictness}") } else { String::new() };
+        return Some(format!("tracing needs root (or {CAPABILITIES}{more}); run it again with sudo"));
+    }
+    let open =
+        || perf_event_open(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, (0, -1), |event| event.set_disabled(1));
+    (is_strict && open().is_err_and(|error| error.raw_os_error() == Some(libc::EACCES)))
+        .then(|| format!("tracing needs {strictness}; run it again with sudo, or lower that sysctl to 2"))
+}
+
 pub fn requirements() -> Vec<Requirement> {
-    let kernel = Kernel::running();
-    let capabilities =
-        rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
-    let privileged = capabilities.contains(CapabilitySet::SYS_ADMIN)
-        || capabilities.contains(CapabilitySet::BPF | CapabilitySet::PERFMON | CapabilitySet::SYS_PTRACE);
+    let kernel = format!("Linux {}", rustix::system::uname().release().to_string_lossy());
     let need = |name, found: &str, met: bool, problem: &str| Requirement {
         name,
         found: found.into(),
@@ -86,19 +73,17 @@ pub fn requirements() -> Vec<Requirement> {
             cfg!(all(target_endian = "little", any(target_arch = "x86_64", target_arch = "aarch64"))),
             "tracing needs x86_64 or aarch64, because probes can corrupt 32-bit arm code; use `heaptrace arenas` or `heaptrace objects`",
         ),
-        need(
-            "privileges",
-            "enough to load probes",
-            privileged,
-            "tracing needs root (or the capabilities CAP_BPF, CAP_PERFMON and CAP_SYS_PTRACE); run it again with sudo",
-        ),
+        Requirement {
+            name: "privileges",
+            found: "enough to load probes".into(),
+            problem: missing_privilege(),
+        },
         need(
             "kernel version",
-            &kernel.to_string(),
-            kernel >= Kernel::OLDEST,
+            &kernel,
+            features::has_cookies(),
             &format!(
-                "tracing needs {} or later, and this is {kernel}; upgrade the kernel, or use `heaptrace arenas`",
-                Kernel::OLDEST
+                "tracing needs BPF cookies, which came in Linux 5.15, and {kernel} has none; upgrade the kernel, or use `heaptrace arenas`"
             ),
         ),
         need(
@@ -136,23 +121,23 @@ pub fn pid_namespace() -> u32 {
         .map_or(0, |file| if file.ino() == HOST { 0 } else { file.ino() as u32 })
 }
 
-/// Refuses return probes where they could kill the target. `None` stands for any process at all.
+/// Rules out return probes where they could kill the target. `None` stands for any process at all.
 pub fn check_return_probes(target: Option<&Status>) -> Result<()> {
-    if cfg!(target_arch = "x86_64") { check_x86(Kernel::running(), target) } else { Ok(()) }
+    if cfg!(target_arch = "x86_64") { check_x86(uretprobe::call(), target) } else { Ok(()) }
 }
 
-fn check_x86(kernel: Kernel, target: Option<&Status>) -> Result<()> {
-    let (danger, fixed) = if kernel.filters_return_probes() && target.is_none_or(|target| target.seccomp) {
-        ("a seccomp filter", "6.12.14 or 6.14")
-    } else if kernel < Kernel(6, 11, 0) && target.is_some_and(|target| target.shadow_stack) {
-        ("a shadow stack", "6.11")
-    } else {
-        return Ok(());
+fn check_x86(call: Call, target: Option<&Status>) -> Result<()> {
+    // Return probes learned of shadow stacks when they got their system call.
+    let danger = match call {
+        Call::Filtered if target.is_none_or(|target| target.seccomp) => "a seccomp filter",
+        // One that only seems to be filtered may be absent.
+        Call::Absent | Call::Filtered if target.is_some_and(|target| target.shadow_stack) => "a shadow stack",
+        _ => return Ok(()),
     };
     let who = target.map_or("some may".into(), |target| format!("process {} does", target.pid));
     bail!(
-        "on {kernel} a return probe can kill a process that has {danger}, and {who}; \
-         use --growth, upgrade to Linux {fixed}, or accept the risk with --unsafe-probes"
+        "on this kernel a return probe can kill a process that has {danger}, and {who}; \
+         so functions are probed at their exits, which costs more; Linux 6.12.14 and 6.14 have the fix"
     )
 }
 
@@ -161,24 +146,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn return_probes_are_refused_exactly_where_they_kill() {
+    fn return_probes_are_ruled_out_where_they_may_kill() {
         let plain = Status::default();
         let filtered = Status { seccomp: true, ..Status::default() };
         let shadowed = Status { shadow_stack: true, ..Status::default() };
-        for (release, seccomp_kills, shadow_stack_kills) in [
-            ("6.1.0-37-amd64", false, true),
-            ("6.10.14", false, true),
-            ("6.11.0-rc1", true, false),
-            ("6.12.13+bpo", true, false),
-            ("6.12.14", false, false),
-            ("6.13.2-arch1", true, false),
-            ("6.14", false, false),
-        ] {
-            let refused = |target| check_x86(Kernel::parse(release), target).is_err();
-            assert!(!refused(Some(&plain)), "{release}");
-            assert_eq!(refused(Some(&filtered)), seccomp_kills, "{release}");
-            assert_eq!(refused(None), seccomp_kills, "{release}");
-            assert_eq!(refused(Some(&shadowed)), shadow_stack_kills, "{release}");
+        for (call, seccomp_kills, shadow_stack_kills) in
+            [(Call::Absent, false, true), (Call::Filtered, true, true), (Call::Exempt, false, false)]
+        {
+            let refused = |target| check_x86(call, target).is_err();
+            assert!(!refused(Some(&plain)), "{call:?}");
+            assert_eq!(refused(Some(&filtered)), seccomp_kills, "{call:?}");
+            assert_eq!(refused(None), seccomp_kills, "{call:?}");
+            assert_eq!(refused(Some(&shadowed)), shadow_stack_kills, "{call:?}");
         }
     }
 }

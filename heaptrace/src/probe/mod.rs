@@ -6,6 +6,7 @@ mod btf;
 pub mod clock;
 pub mod cost;
 pub mod drain;
+pub mod features;
 mod functions;
 pub mod host;
 pub mod moves;
@@ -16,6 +17,7 @@ pub mod read_back;
 mod ring;
 pub mod sideband;
 mod sys;
+mod uretprobe;
 
 use heaptrace_common::probe::Cookie;
 

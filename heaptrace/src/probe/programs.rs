@@ -11,11 +11,13 @@ use aya::maps::{CgroupArray, HashMap, Map, PerCpuArray};
 use aya::programs::RawTracePoint;
 use aya::programs::raw_trace_point::RawTracePointLink;
 use aya::{Ebpf, EbpfLoader};
-use aya_obj::generated::{bpf_cmd, bpf_prog_type};
+use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_prog_type};
+use heaptrace_common::MOST_REPEATS;
 use heaptrace_common::guard::{STOPPED_RING_BYTES, results};
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS, RULE_WAYS, Rule, rule_key};
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
+use super::features;
 use super::host::Unavailable;
 use super::ring::Ring;
 use super::sys::{SharedWords, bpf_create};
@@ -25,6 +27,24 @@ pub const UPROBE_SESSION: u32 = 57;
 pub const UPROBE_MULTI: u32 = 48;
 /// At the default sampling rate these stand for over a hundred gigabytes.
 const RECORDED_BLOCKS: u32 = 1 << 18;
+
+/// What the verifier says on aarch64 before Linux 6.0. A compiler that cannot do that has no private
+/// stacks either, which are all that the tail call is there to prevent.
+const NO_TAIL_CALLS_WITH_FUNCTIONS: &str =
+    "tail_calls are not allowed in non-JITed programs with bpf-to-bpf calls";
+
+fn is_tail_call(instruction: &bpf_insn) -> bool {
+    const CALL: u8 = 0x85;
+    const TAIL_CALL: i32 = 12;
+    (instruction.code, instruction.src_reg(), instruction.imm) == (CALL, 0, TAIL_CALL)
+}
+
+fn without_tail_calls(code: &[bpf_insn]) -> Vec<bpf_insn> {
+    const MOVE_TO_R0: u8 = 0xb7;
+    code.iter()
+        .map(|old| if is_tail_call(old) { bpf_insn { code: MOVE_TO_R0, ..*old } } else { *old })
+        .collect()
+}
 
 fn empty_program_array() -> std::io::Result<OwnedFd> {
     // SAFETY: the command is given no addresses.
@@ -90,10 +110,13 @@ impl Programs {
         let (offsets, guard_offsets) = super::btf::offsets().map_err(refused)?;
         config.offsets = offsets;
         config.page_room = u64::from(ring_bytes) / 2;
+        let loops_over_map = u32::from(!features::has_bpf_loop());
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
             .override_global("GUARD_OFFSETS", bytemuck::bytes_of(&guard_offsets), true)
+            .override_global("LOOPS_OVER_MAP", &loops_over_map, true)
+            .map_max_entries("TURNS", if loops_over_map != 0 { MOST_REPEATS } else { 1 })
             .map_max_entries("EVENTS", ring_bytes)
             .map_max_entries("RECORDED", if config.selective != 0 { RECORDED_BLOCKS } else { 1 })
             .load(object())
@@ -182,14 +205,14 @@ impl Programs {
         };
         let btf = btf.map_err(refused)?;
         // SAFETY: the kernel reads the program's parts and fills `log`; all outlive the call.
-        let load = |log: &mut [u8]| unsafe {
+        let load = |code: &[bpf_insn], log: &mut [u8]| unsafe {
             bpf_create(bpf_cmd::BPF_PROG_LOAD, |attributes| {
                 let load = &mut attributes.__bindgen_anon_3;
                 load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
                 load.expected_attach_type = attach_type;
                 load.prog_name = b"heaptrace\0\0\0\0\0\0\0".map(|byte| byte as _);
-                load.insns = function.instructions.as_ptr() as u64;
-                load.insn_cnt = function.instructions.len() as u32;
+                load.insns = code.as_ptr() as u64;
+                load.insn_cnt = code.len() as u32;
                 load.license = program.license.as_ptr() as u64;
                 load.prog_btf_fd = btf.as_raw_fd() as u32;
                 load.func_info = functions.as_ptr() as u64;
@@ -201,15 +224,25 @@ impl Programs {
                 }
             })
         };
-        load(&mut []).or_else(|_| {
-            let mut log = vec![0; 8 << 20];
-            load(&mut log).map_err(|error| {
-                let log = String::from_utf8_lossy(log.split(|byte| *byte == 0).next().unwrap_or_default());
-                let shown = if self.log.is_some() { 60 } else { 3 };
-                let lines: Vec<&str> = log.lines().collect();
-                refused(anyhow!("{error}: {}", lines[lines.len().saturating_sub(shown)..].join("; ")))
+        let load_or_explain = |code: &[bpf_insn]| {
+            load(code, &mut []).or_else(|_| {
+                let mut log = vec![0; 8 << 20];
+                load(code, &mut log).map_err(|error| {
+                    let log =
+                        String::from_utf8_lossy(log.split(|byte| *byte == 0).next().unwrap_or_default());
+                    let shown = if self.log.is_some() { 60 } else { 3 };
+                    let lines: Vec<&str> = log.lines().collect();
+                    anyhow::Error::new(error).context(lines[lines.len().saturating_sub(shown)..].join("; "))
+                })
             })
-        })
+        };
+        match load_or_explain(&function.instructions) {
+            Err(error) if error.to_string().contains(NO_TAIL_CALLS_WITH_FUNCTIONS) => {
+                load_or_explain(&without_tail_calls(&function.instructions))
+            }
+            loaded => loaded,
+        }
+        .map_err(refused)
     }
 
     pub fn set_cgroup(&mut self, directory: &File) -> Result<()> {
@@ -325,6 +358,11 @@ fn map_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
 /// The kernel would not take part of the tracer.
 pub(super) fn refused(error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
+    if let Some(shortage) =
+        crate::descriptors::shortage(&error).or_else(|| Some(crate::descriptors::check().err()?.to_string()))
+    {
+        return anyhow!(shortage);
+    }
     let has_no_bpf = |cause: &(dyn std::error::Error + 'static)| {
         cause.downcast_ref::<std::io::Error>().is_some_and(|cause| cause.raw_os_error() == Some(libc::ENOSYS))
     };
@@ -360,8 +398,6 @@ mod tests {
     /// Without a tail call, a kernel from 6.13 on can give two threads one stack, and crash.
     #[test]
     fn every_uprobe_program_makes_a_tail_call_before_it_can_branch() {
-        const CALL: u8 = 0x85;
-        const TAIL_CALL: i32 = 12;
         for bytes in [
             aya::include_bytes_aligned!("../../probes/x86_64.o"),
             aya::include_bytes_aligned!("../../probes/aarch64.o"),
@@ -376,7 +412,7 @@ mod tests {
                 let code = &object.functions[&program.function_key()].instructions;
                 let first_jump =
                     code.iter().find(|instruction| matches!(instruction.code & 7, 5 | 6)).unwrap();
-                assert_eq!((first_jump.code, first_jump.imm), (CALL, TAIL_CALL), "{name}");
+                assert!(super::is_tail_call(first_jump), "{name}");
                 uprobes += 1;
             }
             assert_eq!(uprobes, 1);

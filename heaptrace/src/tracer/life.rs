@@ -13,7 +13,7 @@ use super::process::Process;
 use super::{End, monotonic_ns};
 use crate::ledger::Books;
 use crate::probe::attach::keep_apart;
-use crate::probe::host::Kernel;
+use crate::probe::features;
 use crate::probe::sideband::{Change, Notice};
 use crate::target::process;
 use crate::units;
@@ -76,6 +76,11 @@ impl Collector {
                     if let Source::File(known) = source {
                         process.note_file(&known);
                         self.probe_late(&known, time_ns);
+                    }
+                    if mapping.inode != 0
+                        && let Err(error) = crate::descriptors::check()
+                    {
+                        self.note(format!("Newly loaded code may be unnamed and its calls missed: {error}."));
                     }
                 }
             }
@@ -165,7 +170,7 @@ impl Collector {
         };
         process.name = name;
         if self.probes.as_ref().is_some_and(|probes| probes.are_inherited())
-            && Kernel::running() < Kernel(6, 12, 0)
+            && features::sample_type_against_swaps().is_none()
         {
             process.apart = keep_apart(pid);
         }

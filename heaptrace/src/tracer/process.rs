@@ -93,7 +93,7 @@ impl Process {
         }
         self.find_copies(&directory, files, &mappings, &foreign);
         self.code.files().cloned().collect::<Vec<_>>().iter().for_each(|known| self.note_file(known));
-        Ok(mappings)
+        crate::descriptors::check().map(|()| mappings)
     }
 
     /// Finds the moved code among the `foreign` mappings, which no ELF file backs. It is the program's,

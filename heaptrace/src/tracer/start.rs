@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::{Context, Result, bail, ensure};
 use heaptrace_common::rule::rule_space;
 use heaptrace_common::state::recording;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 
@@ -17,6 +16,7 @@ use super::files::{Files, Known};
 use super::probes::{Cover, Probes};
 use super::process::Process;
 use super::{Options, Scope, Status, verify};
+use crate::descriptors;
 use crate::ledger::{Ledger, Settings};
 use crate::probe::ReturnProbe;
 use crate::probe::allocator::NATIVE;
@@ -41,6 +41,8 @@ pub struct Started {
 }
 
 pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
+    descriptors::raise_limit();
+    descriptors::check()?;
     options.track_free |= options.growth;
     options.follow_forks |= scope.is_system_wide();
     if !host::has_own_proc() {
@@ -59,11 +61,6 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         _ => None,
     };
     host::check()?;
-    // Every mapped file is held open.
-    let _ = setrlimit(
-        Resource::Nofile,
-        Rlimit { current: getrlimit(Resource::Nofile).maximum, ..getrlimit(Resource::Nofile) },
-    );
 
     let cover = match scope {
         Scope::Host { .. } => Cover::Everyone,
@@ -114,6 +111,7 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         Scope::Host { .. } => collector.adopt_everyone(),
     }
     collector.attach()?;
+    descriptors::check()?;
     rejections.0.iter().for_each(|reason| collector.note(format!("Left out: {reason}.")));
     collector.start_clock();
     collector.programs.switches.recording().store(recording::ALL, Relaxed);

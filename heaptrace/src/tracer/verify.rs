@@ -30,6 +30,12 @@ fn find_fault<'a>(
 
 /// Refuses a process whose allocator is not as its file has it. Call it before any probe is attached.
 pub fn check_code(process: &Process) -> Result<()> {
+    let memory = std::fs::File::open(format!("/proc/{}/mem", process.pid));
+    anyhow::ensure!(
+        !memory.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied),
+        "cannot read the code of process {}; run heaptrace as root, or give it CAP_SYS_PTRACE and CAP_DAC_OVERRIDE",
+        process.pid
+    );
     process.code.files().try_for_each(|known| {
         let fault = find_fault(process, &known.module, known.allocator.probes(), false);
         fault.map_or(Ok(()), |fault| Err(refusal(&fault, process.pid, &known.module)))

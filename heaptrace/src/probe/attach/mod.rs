@@ -5,6 +5,7 @@
 //! perf events that aya makes do neither: they stop firing when the main thread exits, and a `fork`
 //! fails if it has to inherit one.
 
+mod anchors;
 mod session;
 mod tracefs;
 
@@ -17,7 +18,7 @@ use heaptrace_common::probe::{Cookie, Function, Role};
 
 use self::session::Linker;
 use super::Probe;
-use super::host::Kernel;
+use super::features;
 use super::programs::Programs;
 use crate::target::module::Module;
 use crate::target::process;
@@ -33,7 +34,7 @@ impl Method {
     /// `by_thread` says that a link to a process's main thread will not do.
     pub fn choose(by_thread: bool) -> Self {
         let forced = std::env::var_os("HEAPTRACE_ATTACH").is_some_and(|method| method == "tracefs");
-        if by_thread || forced || !Kernel::running().has_sessions() { Self::Tracefs } else { Self::Sessions }
+        if by_thread || forced || !features::has_sessions() { Self::Tracefs } else { Self::Sessions }
     }
 }
 

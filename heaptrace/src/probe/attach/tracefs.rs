@@ -14,8 +14,8 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result};
 use aya_obj::generated::{bpf_attach_type, bpf_cmd};
@@ -25,7 +25,10 @@ use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, 
 use rustix::process::{Pid, test_kill_process};
 
 use super::Reach;
-use crate::probe::host::{Kernel, Unavailable, pid_namespace};
+use super::anchors::{Anchors, FEW, unless_gone};
+use crate::descriptors;
+use crate::probe::features;
+use crate::probe::host::{Unavailable, pid_namespace};
 use crate::probe::sys::{self, PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
 use crate::target::module::{Module, fd_path};
 use crate::target::process;
@@ -35,22 +38,24 @@ const GROUP: &str = "heaptrace";
 
 pub struct Tracefs {
     root: File,
+    /// The threads of crowds that are [kept apart](keep_apart), which once is enough for all probes.
+    apart: Mutex<(HashSet<u32>, Anchors)>,
 }
 
 impl Tracefs {
     /// Uses the usual mount, or else one that is attached to no directory. It clears away the
     /// definitions of a heaptrace that was killed, which are inert.
     pub fn open() -> Result<Self> {
-        let mounted = File::open("/sys/kernel/tracing").map(|root| Self { root });
-        let tracefs = mounted.and_then(Self::usable).or_else(|_| {
+        let tracefs = File::open("/sys/kernel/tracing").and_then(Self::at).or_else(|_| {
             let context = fsopen("tracefs", FsOpenFlags::FSOPEN_CLOEXEC)?;
             fsconfig_create(&context)?;
-            Self { root: fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?.into() }
-                .usable()
+            Self::at(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, MountAttrFlags::empty())?.into())
         });
+        descriptors::check()?;
         let tracefs = tracefs.map_err(|error| {
             Unavailable(format!(
-                "cannot use tracefs ({error}); run heaptrace as root, with tracefs mounted writable at /sys/kernel/tracing"
+                "cannot use tracefs ({error}); run heaptrace as root, or give it CAP_DAC_OVERRIDE and either \
+                 CAP_SYS_ADMIN or a writable tracefs at /sys/kernel/tracing"
             ))
         })?;
         for event in fs::read_dir(tracefs.path(&format!("events/{GROUP}"))).into_iter().flatten().flatten() {
@@ -61,8 +66,9 @@ impl Tracefs {
         Ok(tracefs)
     }
 
-    fn usable(self) -> io::Result<Self> {
-        self.definitions().map(|_| self)
+    fn at(root: File) -> io::Result<Self> {
+        let tracefs = Self { root, apart: Mutex::default() };
+        tracefs.definitions().map(|_| tracefs)
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -91,7 +97,8 @@ impl Tracefs {
         // A name that is taken would add a second probe to that event, so the time makes it unique.
         let name =
             format!("{GROUP}/u{}_{:x}_{:x}_{serial}", std::process::id(), pid_namespace(), monotonic_ns());
-        let mut event = Event { tracefs: self.clone(), name, id: 0, anchors: Vec::new(), link: None };
+        let (carrier, anchors, link) = Default::default();
+        let mut event = Event { tracefs: self.clone(), name, id: 0, carrier, anchors, link };
         let mut define = || -> Result<()> {
             let (kind, file) = (if returns { 'r' } else { 'p' }, module.open_path());
             self.command(&format!("{kind}:{} {}:{offset:#x}", event.name, file.display()))?;
@@ -120,7 +127,10 @@ pub struct Event {
     tracefs: Arc<Tracefs>,
     name: String,
     id: u64,
-    anchors: Vec<OwnedFd>,
+    /// The anchor that carries the program. It must not be inherited: from Linux 6.10 a copy takes the
+    /// program along (`perf_event_alloc`), and detaches it for everyone when its task exits.
+    carrier: Option<OwnedFd>,
+    anchors: Anchors,
     link: Option<OwnedFd>,
 }
 
@@ -128,61 +138,68 @@ impl Event {
     pub fn anchor(&mut self, reach: Reach<'_>) -> Result<()> {
         let pids = match reach {
             Reach::Processes(pids) | Reach::Families(pids) => pids,
-            Reach::Thread(tid) => return self.anchor_at((tid as i32, -1), reach),
-            Reach::Everyone => return self.anchor_at((-1, 0), reach),
+            Reach::Thread(tid) => return self.carry_at((tid as i32, -1)),
+            Reach::Everyone => return self.carry_at((-1, 0)),
         };
-        for &pid in pids {
-            // A thread that starts meanwhile inherits from its creator, or shows in the next listing.
-            let mut seen = HashSet::new();
-            for _ in 0..3 {
-                let fresh: Vec<u32> =
-                    process::threads(pid).into_iter().filter(|tid| seen.insert(*tid)).collect();
-                if fresh.is_empty() {
-                    break;
-                }
-                fresh.into_iter().try_for_each(|tid| self.anchor_at((tid as i32, -1), reach))?;
+        // A thread that starts meanwhile inherits from its creator, or shows in the next listing.
+        let mut seen = HashSet::new();
+        for _ in 0..3 {
+            let listed = pids.iter().flat_map(|pid| process::threads(*pid));
+            let mut fresh: Vec<u32> = listed.filter(|tid| seen.insert(*tid)).collect();
+            descriptors::check()?;
+            if fresh.is_empty() {
+                break;
             }
+            fresh.iter().try_for_each(|tid| self.carry_at((*tid as i32, -1)))?;
+            // At each hit the kernel looks for a live anchor from the newest on, and old threads last longest.
+            fresh.reverse();
+            self.spread(&fresh, matches!(reach, Reach::Processes(_)))?;
         }
         Ok(())
     }
 
-    fn anchor_at(&mut self, place: (i32, i32), reach: Reach<'_>) -> Result<()> {
-        const SAMPLE_TID_AND_READ: u64 = 2 | 16;
-        let inherited = matches!(reach, Reach::Processes(_) | Reach::Families(_));
-        // The first anchor carries the program, and must not be inherited: from Linux 6.10 a copy
-        // takes the program along (`perf_event_alloc`), and detaches it for everyone when its task exits.
-        if inherited && self.anchors.is_empty() {
-            self.anchor_at(place, Reach::Thread(place.0 as u32))?;
+    /// Makes the carrier, unless there is one.
+    fn carry_at(&mut self, place: (i32, i32)) -> Result<()> {
+        if self.carrier.is_none() {
+            let opened =
+                sys::perf_event_open(PERF_TYPE_TRACEPOINT, self.id, place, |event| event.set_disabled(1));
+            self.carrier = unless_gone(opened)?;
         }
+        Ok(())
+    }
+
+    /// Gives each thread an anchor that its new threads inherit, and its children unless `only_to_threads`.
+    fn spread(&mut self, tids: &[u32], only_to_threads: bool) -> Result<()> {
         // The scheduler may swap the events of two related tasks, and the first to exit then takes
-        // the other's anchor with it. From 6.12 this sample type forbids the swap. Before that, an
-        // event which is not inherited forbids it between a task and its children.
-        let forbids_swap = inherited && Kernel::running() >= Kernel(6, 12, 0);
-        let anchor = sys::perf_event_open(PERF_TYPE_TRACEPOINT, self.id, place, |event| {
-            event.set_disabled(1);
-            event.set_inherit(inherited.into());
-            event.set_inherit_thread(matches!(reach, Reach::Processes(_)).into());
-            event.sample_type = if forbids_swap { SAMPLE_TID_AND_READ } else { 0 };
-        });
-        match anchor {
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => return Ok(()),
-            anchor => self.anchors.push(anchor?),
+        // the other's anchor with it. Where no sample type forbids the swap, an event which is not
+        // inherited forbids it between a task and its children.
+        let (id, against_swaps) = (self.id, features::sample_type_against_swaps());
+        if against_swaps.is_none() && tids.len() <= FEW {
+            self.anchors.add(tids, open_uninherited)?;
+        } else if against_swaps.is_none() {
+            let (known, held) = &mut *self.tracefs.apart.lock().unwrap_or_else(PoisonError::into_inner);
+            let fresh: Vec<u32> = tids.iter().copied().filter(|tid| known.insert(*tid)).collect();
+            held.add(&fresh, open_uninherited)?;
         }
-        if inherited && !forbids_swap {
-            self.anchors.extend(keep_apart(place.0 as u32));
-        }
-        Ok(())
+        self.anchors.add(tids, move |tid| {
+            sys::perf_event_open(PERF_TYPE_TRACEPOINT, id, (tid as i32, -1), |event| {
+                event.set_disabled(1);
+                event.set_inherit(1);
+                event.set_inherit_thread(only_to_threads.into());
+                event.sample_type = against_swaps.unwrap_or(0);
+            })
+        })
     }
 
-    /// Closes all anchors but the first, which is quick. The last takes the kernel about a tenth of a
+    /// Closes all anchors but the carrier, which is quick. The last takes the kernel about a tenth of a
     /// second, under a lock that a target would wait for if it still had anchors to pass to a new thread.
     pub fn stop_spreading(&mut self) {
-        self.anchors.truncate(1);
+        self.anchors = Anchors::default();
     }
 
     /// Has the probes run `program`. The link outlives the thread of the anchor that carries it.
     pub fn run(&mut self, program: &OwnedFd, cookie: Cookie) -> Result<()> {
-        let Some(anchor) = self.anchors.first() else { return Ok(()) };
+        let Some(anchor) = &self.carrier else { return Ok(()) };
         // SAFETY: the command is given no addresses.
         let link = unsafe {
             sys::bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
@@ -201,7 +218,8 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         self.link = None;
-        self.anchors.clear();
+        self.stop_spreading();
+        self.carrier = None;
         // A thread that is exiting can keep it busy for a moment. After that, a later trace removes it.
         let is_busy = || {
             self.tracefs
@@ -216,8 +234,11 @@ impl Drop for Event {
 
 /// While the result is held, the scheduler swaps no events between the task and its later children.
 pub fn keep_apart(tid: u32) -> Option<OwnedFd> {
+    open_uninherited(tid).ok()
+}
+
+fn open_uninherited(tid: u32) -> io::Result<OwnedFd> {
     sys::perf_event_open(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, (tid as i32, -1), |event| {
         event.set_disabled(1)
     })
-    .ok()
 }

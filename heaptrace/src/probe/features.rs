@@ -1,0 +1,92 @@
+//! What the running kernel can do, found by trying it. Its version does not tell: distributions carry
+//! features and fixes back, and some never change the number.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::LazyLock;
+
+use aya::programs::ProgramType;
+use aya::sys::{BpfHelper, is_helper_supported};
+use aya_obj::generated::{bpf_cmd, bpf_prog_type};
+
+use super::programs::UPROBE_SESSION;
+use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, bpf_create, perf_event_open};
+use super::uretprobe::{self, Call};
+
+/// A kernel that refuses to be asked will refuse the probes too, and say why then.
+fn has_helper(helper: BpfHelper) -> bool {
+    is_helper_supported(ProgramType::KProbe, helper).unwrap_or(true)
+}
+
+/// The newest thing that the probes cannot do without. It came in Linux 5.15.
+pub fn has_cookies() -> bool {
+    has_helper(BpfHelper::BPF_FUNC_get_attach_cookie)
+}
+
+/// It came in Linux 5.17.
+pub fn has_bpf_loop() -> bool {
+    std::env::var_os("HEAPTRACE_NO_BPF_LOOP").is_none() && has_helper(BpfHelper::BPF_FUNC_loop)
+}
+
+/// Whether session links, which came in Linux 6.13, are there and safe. They give return probes to
+/// children that are not traced, so a seccomp filter must be unable to kill for one.
+pub fn has_sessions() -> bool {
+    static FOUND: LazyLock<bool> = LazyLock::new(|| {
+        let Ok(program) = idle_session_program() else { return false };
+        // Only a kernel that knows the link looks at its path. The fix that made the pid filter pass a
+        // whole process, and not one thread, also made it refuse a negative pid before that.
+        link_error(&program, 0) == Some(libc::EBADF)
+            && link_error(&program, -1) == Some(libc::EINVAL)
+            && uretprobe::call() != Call::Filtered
+    });
+    *FOUND
+}
+
+fn idle_session_program() -> std::io::Result<OwnedFd> {
+    /// `r0 = 0; exit`
+    const RETURN_ZERO: [u64; 2] = [0xb7, 0x95];
+    // SAFETY: the kernel reads the instructions and the licence, which are constants.
+    unsafe {
+        bpf_create(bpf_cmd::BPF_PROG_LOAD, |attributes| {
+            let load = &mut attributes.__bindgen_anon_3;
+            load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
+            load.expected_attach_type = UPROBE_SESSION;
+            load.insns = const { &RETURN_ZERO }.as_ptr() as u64;
+            load.insn_cnt = RETURN_ZERO.len() as u32;
+            load.license = c"GPL".as_ptr() as u64;
+        })
+    }
+}
+
+/// Why the kernel will not link `program` to a directory.
+fn link_error(program: &OwnedFd, pid: i32) -> Option<i32> {
+    let offset = 0_u64;
+    // SAFETY: the kernel reads the path and the offset, which outlive the call.
+    let link = unsafe {
+        bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
+            let link = &mut attributes.link_create;
+            link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+            link.attach_type = UPROBE_SESSION;
+            let uprobes = &mut link.__bindgen_anon_3.uprobe_multi;
+            uprobes.path = c"/".as_ptr() as u64;
+            uprobes.offsets = &raw const offset as u64;
+            uprobes.cnt = 1;
+            uprobes.pid = pid as u32;
+        })
+    };
+    link.err()?.raw_os_error()
+}
+
+/// The sample type that keeps the scheduler from swapping an inherited perf event with a related
+/// task's. Kernels before Linux 6.12 refuse it.
+pub fn sample_type_against_swaps() -> Option<u64> {
+    const TID_AND_READ: u64 = 2 | 16;
+    static FOUND: LazyLock<bool> = LazyLock::new(|| {
+        let event = perf_event_open(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, (0, -1), |event| {
+            event.set_disabled(1);
+            event.set_inherit(1);
+            event.sample_type = TID_AND_READ;
+        });
+        event.is_ok()
+    });
+    FOUND.then_some(TID_AND_READ)
+}
