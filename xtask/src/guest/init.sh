@@ -17,16 +17,17 @@ prepare() {
         printf '%s\n' root:x:0:0::/root:/bin/sh nobody:x:65534:65534::/:/bin/sh >/etc/passwd &&
         printf '%s\n' root:x:0: nogroup:x:65534: >/etc/group &&
         echo '127.0.0.1 localhost' >/etc/hosts &&
-        ip link set lo up &&
-        depmod || return
+        ip link set lo up || return
     # Programs are linked against mimalloc 2, whose interface mimalloc 3 keeps.
     for library in /usr/lib/*/libmimalloc.so.3; do
         [ ! -e "$library" ] || ln -s "$library" "${library%3}2"
     done
-    # A kernel may have a transport built in.
-    modprobe -q virtio_pci
-    modprobe -q virtio_mmio
-    modprobe 9pnet_virtio && modprobe 9p && share host || return
+    # A kernel may have any of these built in, and one that is not Debian's has no modules.
+    if [ -d "/lib/modules/$(uname -r)" ]; then
+        depmod
+        for module in virtio_pci virtio_mmio 9pnet_virtio 9p; do modprobe -q "$module"; done
+    fi
+    share host || return
     if grep -qs share /sys/bus/virtio/devices/*/mount_tag; then
         share share
     fi

@@ -36,6 +36,9 @@ struct Machine {
     /// The Debian releases to boot, with commas between
     #[arg(long, value_delimiter = ',', default_value = "bookworm")]
     debian: Vec<Release>,
+    /// A kernel image to boot in place of Debian's, with virtio and 9p built in
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
     /// One more Debian package to unpack in the guest, with its dependencies
     #[arg(long = "package", value_name = "NAME")]
     packages: Vec<String>,

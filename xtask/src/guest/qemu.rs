@@ -11,7 +11,7 @@ use heaptrace_tests::{Process, Toolchain, guest::answer_requests};
 
 use super::Machine;
 use super::image::Image;
-use super::system::{Arch, System};
+use super::system::{Arch, Release, System};
 use crate::cache;
 use crate::debian::Archive;
 
@@ -40,8 +40,10 @@ pub fn boot(system: System, machine: &Machine, overlay: &Path, toolchain: Toolch
     qemu.args(["-accel", "tcg,thread=multi", "-machine", board, "-cpu", cpu, "-smp", "2"]);
     qemu.args(["-nodefaults", "-no-user-config", "-nic", "none", "-display", "none", "-no-reboot"]);
     qemu.args(["-serial", "stdio", "-m", &machine.memory]);
-    qemu.arg("-kernel").arg(&image.kernel).arg("-initrd").arg(&initramfs);
-    qemu.arg("-append").arg(format!("console={console} {KERNEL_ARGUMENTS}"));
+    qemu.arg("-kernel").arg(machine.kernel.as_ref().unwrap_or(&image.kernel)).arg("-initrd").arg(&initramfs);
+    // Private BPF stacks are a hazard only where one run of a probe can preempt another.
+    let preemption = if system.release == Release::TrixieBackports { "preempt=full" } else { "" };
+    qemu.arg("-append").arg(format!("console={console} {KERNEL_ARGUMENTS} {preemption}"));
     for (tag, directory) in [("host", Some(&host)), ("share", machine.share.as_ref())] {
         let Some(directory) = directory else { continue };
         let path = directory.to_string_lossy().replace(',', ",,");

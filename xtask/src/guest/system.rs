@@ -65,7 +65,7 @@ pub enum Release {
     Bookworm,
     /// Linux 6.12, glibc 2.41
     Trixie,
-    /// The newest kernel that Debian offers for trixie
+    /// The newest kernel that Debian offers for trixie, fully preemptible
     TrixieBackports,
 }
 
