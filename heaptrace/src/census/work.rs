@@ -43,7 +43,7 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 /// Calls `step` once for each index below `count`, on at most `most_threads` threads. Each thread
 /// has a state of its own and sees its indexes in rising order. Returns the states.
-pub(super) fn spread<S: Send>(
+pub(super) fn in_parallel<S: Send>(
     count: usize,
     most_threads: usize,
     new_state: impl Fn() -> S + Sync,

@@ -21,7 +21,7 @@ use crate::target::process;
 const IOV_MAX: usize = 1024;
 
 /// A process. It runs on while it is read, unless it is stopped; dropping this resumes it.
-pub struct Live {
+pub struct LiveProcess {
     pid: u32,
     /// A thread that is alive. The main thread may not be, and then its `/proc` files are empty.
     reader: u32,
@@ -36,22 +36,22 @@ pub struct Live {
 
 /// Which threads to stop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hold {
+pub(crate) enum ThreadsToStop {
     All,
     /// All but those asleep in a call, such as `epoll_wait`, that a stop would make fail.
-    Gently,
+    Restartable,
     None,
 }
 
 /// What happened between a stop and its end.
 #[derive(Clone, Copy, Debug)]
-pub struct Held {
+pub struct StopOutcome {
     pub pause: Duration,
     /// No thread ran, so all that was read belongs to one moment.
     pub still: bool,
 }
 
-impl Live {
+impl LiveProcess {
     /// Checks that the process can be read. Stops nothing.
     pub fn open(pid: u32) -> Result<Self> {
         let started = tasks::start_time(pid);
@@ -108,10 +108,10 @@ impl Live {
         self.stop_for_at_most(None)
     }
 
-    /// Like [`Live::stop`], but the threads run on by themselves once `limit` is over. The pause that
-    /// [`Live::resume`] then gives is at least `limit`.
+    /// Like [`LiveProcess::stop`], but the threads run on by themselves once `limit` is over. The pause that
+    /// [`LiveProcess::resume`] then gives is at least `limit`.
     pub(crate) fn stop_for_at_most(&mut self, limit: Option<Duration>) -> Result<()> {
-        self.hold_for_at_most(Hold::All, limit)?;
+        self.stop_threads_for_at_most(ThreadsToStop::All, limit)?;
         self.refresh()
     }
 
@@ -131,24 +131,25 @@ impl Live {
         }
     }
 
-    /// Stops threads and watches the rest, until [`Live::resume`].
-    pub(crate) fn hold(&mut self, hold: Hold) -> Result<()> {
-        self.hold_for_at_most(hold, None)
+    /// Stops threads and watches the rest, until [`LiveProcess::resume`].
+    pub(crate) fn stop_threads(&mut self, which: ThreadsToStop) -> Result<()> {
+        self.stop_threads_for_at_most(which, None)
     }
 
-    fn hold_for_at_most(&mut self, hold: Hold, limit: Option<Duration>) -> Result<()> {
+    fn stop_threads_for_at_most(&mut self, which: ThreadsToStop, limit: Option<Duration>) -> Result<()> {
         self.resume();
         let pid = self.pid;
-        if hold != Hold::None {
+        if which != ThreadsToStop::None {
             self.check_stoppable()?;
         }
         // A 32-bit process on a 64-bit kernel numbers its calls otherwise.
         let native = self.machine.word_size == size_of::<usize>();
         let mut threads = Vec::new();
         for tid in self.tids()? {
-            let waiting = (hold != Hold::All).then(|| Waiting::of(pid, tid)).flatten();
-            let fragile = || native && waiting.as_ref().is_some_and(|call| call.is_fragile(pid, tid));
-            if (hold == Hold::None || fragile())
+            let waiting = (which != ThreadsToStop::All).then(|| Waiting::of(pid, tid)).flatten();
+            let would_fail =
+                || native && waiting.as_ref().is_some_and(|call| call.fails_after_a_stop(pid, tid));
+            if (which == ThreadsToStop::None || would_fail())
                 && let Some(status) = Status::of(pid, tid)
             {
                 self.watched.push((tid, status));
@@ -156,7 +157,7 @@ impl Live {
                     .push(Thread { program_counter: waiting.map(|at| at.program_counter), ..unstopped(tid) });
             }
         }
-        if hold != Hold::None {
+        if which != ThreadsToStop::None {
             let spared: BTreeSet<u32> = self.watched.iter().map(|(tid, _)| *tid).collect();
             let (stop, stopped) = Stop::new(pid, self.machine, spared, limit)?;
             self.stop = Some(stop);
@@ -169,11 +170,11 @@ impl Live {
         Ok(())
     }
 
-    pub fn resume(&mut self) -> Held {
+    pub fn resume(&mut self) -> StopOutcome {
         let slept =
             |(tid, before): (u32, Status)| before.state != 'R' && Status::of(self.pid, tid) == Some(before);
         let still = self.watched.drain(..).all(slept);
-        Held { still, pause: self.stop.take().map_or(Duration::ZERO, |mut stop| stop.end()) }
+        StopOutcome { still, pause: self.stop.take().map_or(Duration::ZERO, |mut stop| stop.end()) }
     }
 
     /// A process gives up its memory a moment before it becomes a zombie, and that counts too.
@@ -238,7 +239,7 @@ fn unstopped(tid: u32) -> Thread {
     Thread { tid, robust_list: tasks::robust_list(tid), ..Thread::default() }
 }
 
-impl Memory for Live {
+impl Memory for LiveProcess {
     fn machine(&self) -> Machine {
         self.machine
     }

@@ -16,8 +16,10 @@ use std::io;
 use std::ops::Range;
 
 pub(crate) use buffer::Buffer;
-pub(crate) use live::Hold;
-pub use live::{Held, Live};
+pub(crate) use live::ThreadsToStop;
+pub use live::{LiveProcess, StopOutcome};
+// The names of the first release.
+pub use live::{LiveProcess as Live, StopOutcome as Held};
 pub use machine::{Cpu, Machine, Thread};
 
 use crate::target::maps::Mapping;

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use super::{Live, Memory};
+use super::{LiveProcess, Memory};
 use crate::target::maps::{self, Mapping};
 
 const PRESENT: u64 = 1 << 63;
@@ -21,7 +21,7 @@ pub(crate) struct Pagemap {
 }
 
 impl Pagemap {
-    pub fn open(live: &Live) -> io::Result<Self> {
+    pub fn open(live: &LiveProcess) -> io::Result<Self> {
         Ok(Self { file: File::open(live.directory().join("pagemap"))?, page_size: live.machine().page_size })
     }
 
@@ -70,7 +70,7 @@ pub(crate) struct Usage {
     pub shared: bool,
 }
 
-pub(crate) fn usage(live: &Live) -> io::Result<Vec<Usage>> {
+pub(crate) fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
     parse_usage(BufReader::with_capacity(64 << 10, File::open(live.directory().join("smaps"))?))
 }
 

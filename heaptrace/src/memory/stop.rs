@@ -18,7 +18,7 @@ use super::{Cpu, Machine, Thread};
 use crate::target::process;
 
 /// How long the threads that have stopped may be kept waiting for the others.
-const PATIENCE: Duration = Duration::from_secs(2);
+const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL: Duration = Duration::from_micros(20);
 
 pub(super) struct Stop {
@@ -71,7 +71,7 @@ impl Stop {
         let pause = ended.map_or(Duration::ZERO, |(tid, pause)| {
             // A join returns a moment before the kernel releases the tracees.
             let (task, begun) = (format!("/proc/self/task/{tid}"), Instant::now());
-            while std::fs::exists(&task).unwrap_or(false) && begun.elapsed() < PATIENCE {
+            while std::fs::exists(&task).unwrap_or(false) && begun.elapsed() < STOP_TIMEOUT {
                 std::thread::sleep(POLL);
             }
             pause
@@ -135,11 +135,11 @@ fn wait_for(pid: u32, tid: u32, machine: Machine, since: Instant, limit: Duratio
             return Ok(Some(thread));
         }
         let Some(status) = Status::of(pid, tid) else { return Ok(None) };
-        if since.elapsed() > PATIENCE {
+        if since.elapsed() > STOP_TIMEOUT {
             bail!(
                 "thread {tid} of process {pid} did not stop in {} s (state {}: it may be frozen, or wait for a \
                  disk); `--no-stop` reads without stopping it",
-                PATIENCE.as_secs(),
+                STOP_TIMEOUT.as_secs(),
                 status.state
             );
         }
@@ -217,7 +217,7 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::*;
-    use crate::memory::Live;
+    use crate::memory::LiveProcess;
 
     #[test]
     fn a_limit_ends_the_stop_while_its_owner_is_busy() {
@@ -225,7 +225,7 @@ mod tests {
         let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
         let mut echo = || input.write_all(b"x").and_then(|()| output.read_exact(&mut [0])).unwrap();
         echo();
-        let (mut process, limit) = (Live::open(child.id()).unwrap(), Duration::from_millis(500));
+        let (mut process, limit) = (LiveProcess::open(child.id()).unwrap(), Duration::from_millis(500));
         let begun = Instant::now();
         process.stop_for_at_most(Some(limit)).unwrap();
         echo();

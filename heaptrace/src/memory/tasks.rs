@@ -53,17 +53,17 @@ impl Waiting {
     }
 
     /// The call would fail with `EINTR` after a stop, rather than go on. signal(7) lists these.
-    pub fn is_fragile(&self, pid: u32, tid: u32) -> bool {
+    pub fn fails_after_a_stop(&self, pid: u32, tid: u32) -> bool {
         let Some((number, first)) = self.call else { return false };
         if matches!(number, libc::SYS_read | libc::SYS_readv | libc::SYS_write | libc::SYS_writev) {
             let file = std::fs::read_link(directory(pid, tid).join(format!("fd/{first}")));
             return file.is_ok_and(|file| file.to_string_lossy().starts_with("socket:"));
         }
-        FRAGILE.contains(&number) || FRAGILE_HERE.contains(&number)
+        INTERRUPTED.contains(&number) || INTERRUPTED_HERE.contains(&number)
     }
 }
 
-const FRAGILE: &[libc::c_long] = &[
+const INTERRUPTED: &[libc::c_long] = &[
     libc::SYS_epoll_pwait,
     libc::SYS_epoll_pwait2,
     libc::SYS_rt_sigtimedwait,
@@ -83,12 +83,13 @@ const FRAGILE: &[libc::c_long] = &[
 ];
 
 #[cfg(target_arch = "x86_64")]
-const FRAGILE_HERE: &[libc::c_long] = &[libc::SYS_epoll_wait];
+const INTERRUPTED_HERE: &[libc::c_long] = &[libc::SYS_epoll_wait];
 /// The numbers are the 64-bit time forms of `recvmmsg`, `semtimedop` and `rt_sigtimedwait`.
 #[cfg(target_arch = "arm")]
-const FRAGILE_HERE: &[libc::c_long] = &[libc::SYS_epoll_wait, libc::SYS_recv, libc::SYS_send, 417, 420, 421];
+const INTERRUPTED_HERE: &[libc::c_long] =
+    &[libc::SYS_epoll_wait, libc::SYS_recv, libc::SYS_send, 417, 420, 421];
 #[cfg(not(any(target_arch = "x86_64", target_arch = "arm")))]
-const FRAGILE_HERE: &[libc::c_long] = &[];
+const INTERRUPTED_HERE: &[libc::c_long] = &[];
 
 pub(super) fn robust_list(tid: u32) -> Option<u64> {
     let (mut head, mut length) = (0usize, 0usize);

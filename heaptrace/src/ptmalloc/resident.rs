@@ -12,7 +12,7 @@ use super::regions::{Region, Search};
 use super::snapshot::Snapshot;
 use crate::memory::pages::{self, Pagemap, Usage};
 use crate::memory::pthread::descriptor;
-use crate::memory::{Live, Memory};
+use crate::memory::{LiveProcess, Memory};
 
 /// The parts add up to `bytes`.
 #[derive(Clone, Debug, Default, Serialize)]
@@ -87,7 +87,7 @@ impl Resident {
 
     /// Never stops the process. The notes name memory of malloc's that had to count as outside it.
     pub(super) fn measure(
-        live: &Live,
+        live: &LiveProcess,
         snapshot: &Snapshot,
         deadline: Instant,
     ) -> Result<(Self, Vec<String>)> {
@@ -124,7 +124,7 @@ impl Resident {
     /// Counts all of malloc's pages as in use, and gives them.
     fn share_out(
         &mut self,
-        live: &Live,
+        live: &LiveProcess,
         pagemap: &Pagemap,
         regions: &[Region],
         deadline: Instant,
@@ -196,7 +196,7 @@ impl Resident {
 }
 
 /// An address in the stack of each thread but the main one: glibc keeps a thread's record at the top.
-fn stack_anchors(live: &Live) -> Vec<u64> {
+fn stack_anchors(live: &LiveProcess) -> Vec<u64> {
     let others = live.threads().iter().filter(|thread| Some(thread.tid) != live.pid());
     let mut anchors: Vec<u64> =
         others.filter_map(|thread| thread.robust_list.or(thread.stack_pointer)).collect();

@@ -15,14 +15,14 @@ use super::find::Allocator;
 use super::headers::{Expected, Headers};
 use super::params::Params;
 use super::tcache::{Slot, Tcaches};
-use crate::memory::{Hold, Live, Memory};
+use crate::memory::{LiveProcess, Memory, ThreadsToStop};
 
 /// Tries that are always made while an arena is in doubt, and the limits on further ones.
 const FIRST_TRIES: usize = 3;
 const MOST_TRIES: usize = 40;
 const MOST_PAUSED: Duration = Duration::from_millis(40);
 const MOST_ELAPSED: Duration = Duration::from_millis(250);
-/// How long a stop may spend on chunks that the rehearsal did not meet: at first, and at last.
+/// How long a stop may spend on chunks that the trial walk did not meet: at first, and at last.
 const SHORT_SEARCH: Duration = Duration::from_millis(50);
 const LONG_SEARCH: Duration = Duration::from_secs(2);
 
@@ -68,7 +68,7 @@ impl Snapshot {
         let slot = Slot::find(memory, &allocator.layout, &params, &ring);
         let tcaches = slot.map(|slot| slot.read(memory, &allocator, &params, &mut headers));
         if let Some(fault) =
-            tcaches.as_ref().and_then(|caches| caches.fault.as_ref()).filter(|_| is_calm(memory))
+            tcaches.as_ref().and_then(|caches| caches.fault.as_ref()).filter(|_| all_in_system_calls(memory))
         {
             return Err(damaged(fault));
         }
@@ -77,7 +77,7 @@ impl Snapshot {
 
     /// With `stop` false the process is never stopped. `deadline` then bounds the walks.
     pub fn of_process(
-        live: &mut Live,
+        live: &mut LiveProcess,
         allocator: Allocator,
         stop: bool,
         deadline: Option<Instant>,
@@ -91,22 +91,22 @@ impl Snapshot {
         for tries in 1.. {
             reader.prepare(live, stop);
             let begun = *begun.get_or_insert_with(Instant::now);
-            let hold = match (stop, disturbed < FIRST_TRIES - 1) {
-                (false, _) => Hold::None,
-                (true, true) => Hold::Gently,
-                (true, false) => Hold::All,
+            let which = match (stop, disturbed < FIRST_TRIES - 1) {
+                (false, _) => ThreadsToStop::None,
+                (true, true) => ThreadsToStop::Restartable,
+                (true, false) => ThreadsToStop::All,
             };
-            live.hold(hold)?;
+            live.stop_threads(which)?;
             let search = if tries < FIRST_TRIES { SHORT_SEARCH } else { LONG_SEARCH };
             let pass = reader.pass(live, || if stop { Some(Instant::now() + search) } else { deadline });
-            let held = live.resume();
+            let outcome = live.resume();
             if live.has_exited() {
                 bail!("process {} exited while it was read", live.pid().unwrap_or_default());
             }
-            pauses.extend(stop.then_some(held.pause));
-            disturbed += usize::from(!held.still);
-            ran = !stop && (ran || !held.still);
-            let done = reader.judge(pass?, held.still, stop)?;
+            pauses.extend(stop.then_some(outcome.pause));
+            disturbed += usize::from(!outcome.still);
+            ran = !stop && (ran || !outcome.still);
+            let done = reader.keep_best(pass?, outcome.still, stop)?;
             let spent = tries >= MOST_TRIES
                 || begun.elapsed() > MOST_ELAPSED
                 || pauses.iter().sum::<Duration>() > MOST_PAUSED;
@@ -123,15 +123,15 @@ impl Snapshot {
 }
 
 /// Every thread waits in a system call, so none is changing its tcache.
-fn is_calm(memory: &dyn Memory) -> bool {
+fn all_in_system_calls(memory: &dyn Memory) -> bool {
     memory.threads().iter().all(|thread| is_waiting(memory, thread))
 }
 
 /// What the tries so far have made of an arena, or of the tcaches.
 #[derive(Default)]
-struct Progress<T> {
+struct Attempts<T> {
     expected: Option<Expected>,
-    /// The rehearsal's list. Filling it again costs the stop no page faults.
+    /// The trial walk's list. Filling it again costs the stop no page faults.
     room: Vec<Free>,
     /// The flag says that no thread was changing it.
     best: Option<(T, bool)>,
@@ -139,7 +139,7 @@ struct Progress<T> {
     suspect: Option<Fault>,
 }
 
-impl<T> Progress<T> {
+impl<T> Attempts<T> {
     fn is_settled(&self) -> bool {
         matches!(self.best, Some((_, true)))
     }
@@ -155,8 +155,8 @@ struct Reader {
     code: Range<u64>,
     slot: Option<Slot>,
     ring: Vec<u64>,
-    arenas: BTreeMap<u64, Progress<Arena>>,
-    tcaches: Progress<Tcaches>,
+    arenas: BTreeMap<u64, Attempts<Arena>>,
+    tcaches: Attempts<Tcaches>,
 }
 
 /// What one stop saw.
@@ -164,30 +164,30 @@ struct Pass {
     /// Each with whether a thread may have been changing it, and whether its walk ran out of time.
     arenas: Vec<(Arena, bool, bool)>,
     tcaches: Option<Tcaches>,
-    calm: bool,
+    all_waiting: bool,
 }
 
 impl Reader {
     /// Does all that can be done while the process runs.
-    fn prepare(&mut self, live: &Live, rehearse: bool) {
+    fn prepare(&mut self, live: &LiveProcess, walk_first: bool) {
         let (allocator, params) = (&self.allocator, &self.params);
         let (ring, _) = arena::ring(live, &allocator.layout, allocator.main_arena);
         if self.ring.is_empty() {
             self.slot = Slot::find(live, &allocator.layout, params, &ring);
         }
-        if !rehearse {
+        if !walk_first {
             return;
         }
         let expect = |chunks: &[Free]| Some(Expected::new(chunks.iter().map(|chunk| chunk.address)));
         for address in ring {
-            let progress = self.arenas.entry(address).or_default();
-            if progress.expected.is_none()
-                && !progress.is_settled()
+            let attempts = self.arenas.entry(address).or_default();
+            if attempts.expected.is_none()
+                && !attempts.is_settled()
                 && let Ok(fields) = Fields::read(live, &allocator.layout, address)
             {
                 let mut arena = Arena::outline(live, allocator, params, &fields);
                 arena.read_lists(allocator, &fields, &mut Headers::new(live));
-                (progress.expected, progress.room) = (expect(&arena.free), arena.free);
+                (attempts.expected, attempts.room) = (expect(&arena.free), arena.free);
             }
         }
         if let (Some(slot), None) = (self.slot, &self.tcaches.expected) {
@@ -196,7 +196,7 @@ impl Reader {
         }
     }
 
-    fn pass(&mut self, live: &Live, deadline: impl Fn() -> Option<Instant>) -> Result<Pass> {
+    fn pass(&mut self, live: &LiveProcess, deadline: impl Fn() -> Option<Instant>) -> Result<Pass> {
         let (allocator, first) = (&self.allocator, self.ring.is_empty());
         let params = allocator.params(live)?;
         let (ring, fault) = arena::ring(live, &allocator.layout, allocator.main_arena);
@@ -204,29 +204,29 @@ impl Reader {
         let in_malloc = is_in_malloc(live, &self.code);
         let mut chosen = BTreeMap::new();
         for &address in &ring {
-            let progress = self.arenas.entry(address).or_default();
-            if progress.is_settled() {
+            let attempts = self.arenas.entry(address).or_default();
+            if attempts.is_settled() {
                 continue;
             }
             let fields = Fields::read(live, &allocator.layout, address).map_err(|fault| corrupt(&fault))?;
             let busy = in_malloc || fields.is_locked();
-            if busy && progress.best.as_ref().is_some_and(|(best, _)| best.fault.is_none()) {
+            if busy && attempts.best.as_ref().is_some_and(|(best, _)| best.fault.is_none()) {
                 continue;
             }
             chosen.insert(address, (fields, busy));
         }
         let tcaches_settled = self.tcaches.is_settled();
         let walks = self.arenas.iter_mut().filter(|(address, _)| chosen.contains_key(address));
-        let walks = walks.filter_map(|(_, progress)| progress.expected.as_mut());
+        let walks = walks.filter_map(|(_, attempts)| attempts.expected.as_mut());
         Expected::read_all(live, walks.chain(self.tcaches.expected.as_mut().filter(|_| !tcaches_settled)));
 
         let (mut arenas, deadline) = (Vec::new(), deadline());
         for (address, (fields, busy)) in chosen {
-            let progress = self.arenas.entry(address).or_default();
+            let attempts = self.arenas.entry(address).or_default();
             let mut arena = Arena::outline(live, allocator, &params, &fields);
-            arena.free = std::mem::take(&mut progress.room);
+            arena.free = std::mem::take(&mut attempts.room);
             arena.free.clear();
-            let mut headers = Headers::expecting(live, progress.expected.as_ref()).until(deadline);
+            let mut headers = Headers::expecting(live, attempts.expected.as_ref()).until(deadline);
             arena.read_lists(allocator, &fields, &mut headers);
             arenas.push((arena, busy, headers.gave_up));
         }
@@ -237,32 +237,33 @@ impl Reader {
         let slot = self.slot.filter(|_| !tcaches_settled);
         let mut headers = Headers::expecting(live, self.tcaches.expected.as_ref());
         let tcaches = slot.map(|slot| slot.read(live, allocator, &params, &mut headers));
-        let calm = tcaches.as_ref().is_some_and(|caches| caches.fault.is_some()) && is_calm(live);
+        let all_waiting =
+            tcaches.as_ref().is_some_and(|caches| caches.fault.is_some()) && all_in_system_calls(live);
         (self.params, self.ring) = (params, ring);
-        Ok(Pass { arenas, tcaches, calm })
+        Ok(Pass { arenas, tcaches, all_waiting })
     }
 
     /// Keeps the best reading of each part, and tells whether another try is needless.
-    fn judge(&mut self, pass: Pass, still: bool, stopping: bool) -> Result<bool> {
+    fn keep_best(&mut self, pass: Pass, still: bool, stopping: bool) -> Result<bool> {
         for (arena, busy, gave_up) in pass.arenas {
-            let progress = self.arenas.entry(arena.address).or_default();
+            let attempts = self.arenas.entry(arena.address).or_default();
             let quiet = still && !busy && !gave_up;
             if let Some(fault) = arena.fault.as_ref().filter(|_| quiet) {
-                progress.suspect(fault)?;
+                attempts.suspect(fault)?;
             }
             if gave_up {
-                progress.expected = None;
+                attempts.expected = None;
             }
             let whole = arena.fault.is_none();
             let beaten = |(best, _): &(Arena, bool)| {
                 whole || (best.fault.is_some() && best.free.len() <= arena.free.len())
             };
-            if progress.best.as_ref().is_none_or(beaten) {
-                progress.best = Some((arena, quiet && whole));
+            if attempts.best.as_ref().is_none_or(beaten) {
+                attempts.best = Some((arena, quiet && whole));
             }
         }
         if let Some(caches) = pass.tcaches {
-            if let Some(fault) = caches.fault.as_ref().filter(|_| still && pass.calm) {
+            if let Some(fault) = caches.fault.as_ref().filter(|_| still && pass.all_waiting) {
                 self.tcaches.suspect(fault)?;
             }
             let settled = caches.fault.is_none() && (still || !stopping);
@@ -270,7 +271,7 @@ impl Reader {
         }
         // Without a stop, no further try can do better than lists that are whole.
         let is_done = |(arena, settled): &(Arena, bool)| *settled || (!stopping && arena.fault.is_none());
-        let arenas_done = self.arenas.values().all(|progress| progress.best.as_ref().is_some_and(is_done));
+        let arenas_done = self.arenas.values().all(|attempts| attempts.best.as_ref().is_some_and(is_done));
         Ok(arenas_done && (self.slot.is_none() || self.tcaches.is_settled()))
     }
 }

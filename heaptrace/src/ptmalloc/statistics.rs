@@ -13,7 +13,7 @@ use super::find::Allocator;
 use super::resident::Resident;
 use super::snapshot::Snapshot;
 use super::tcache::Tcaches;
-use crate::memory::{Live, Memory, written};
+use crate::memory::{LiveProcess, Memory, written};
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
@@ -136,9 +136,10 @@ impl Statistics {
         Ok(Self { outside_malloc_bytes: Some(outside), ..statistics })
     }
 
-    pub fn of_process(live: &mut Live, options: Options) -> Result<Self> {
-        let find =
-            |live: &mut Live| live.refresh().and_then(|()| Allocator::find(live, options.params_offset));
+    pub fn of_process(live: &mut LiveProcess, options: Options) -> Result<Self> {
+        let find = |live: &mut LiveProcess| {
+            live.refresh().and_then(|()| Allocator::find(live, options.params_offset))
+        };
         // The search reads a running process, whose heap may move under it.
         let allocator = find(live).or_else(|_| find(live))?;
         let snapshot = Snapshot::of_process(live, allocator, options.stop, options.deadline)?;

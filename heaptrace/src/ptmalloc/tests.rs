@@ -244,7 +244,7 @@ proptest! {
         }
     }
 
-    /// Whatever the rehearsal met, each header is the one that memory holds now.
+    /// Whatever the trial walk met, each header is the one that memory holds now.
     #[test]
     fn expected_headers_are_the_real_ones(
         ((layout, form, masked), plan) in heaps(),

@@ -6,11 +6,11 @@ use anyhow::Result;
 
 use super::statistics::{Options, Statistics};
 use super::verdict::Growth;
-use crate::memory::Live;
+use crate::memory::LiveProcess;
 
 pub(crate) struct Watch {
     pub pid: u32,
-    process: Live,
+    process: LiveProcess,
     options: Options,
     pub first: Statistics,
     /// The last reading after the first.
@@ -35,7 +35,7 @@ pub(crate) enum Outcome<'a> {
 impl Watch {
     /// Takes the first reading.
     pub fn start(pid: u32, options: Options) -> Result<Self> {
-        let mut process = Live::open(pid)?;
+        let mut process = LiveProcess::open(pid)?;
         let first = Statistics::of_process(&mut process, options)?;
         Ok(Self { pid, process, options, first, latest: None })
     }

@@ -34,10 +34,11 @@ pub struct Pages(mpsc::Sender<(Kind, oneshot::Sender<Result<Page>>)>);
 impl Pages {
     pub fn start(tracer: Tracer, settings: Settings) -> Self {
         let (orders, mut queue) = mpsc::channel::<(Kind, oneshot::Sender<_>)>(1);
-        let mut press = Press { tracer, settings, pace: Pace::new(SHORTEST_REUSE), latest: None, taken: 0 };
+        let mut cache =
+            PageCache { tracer, settings, pace: Pace::new(SHORTEST_REUSE), latest: None, taken: 0 };
         tokio::spawn(async move {
             while let Some((kind, reply)) = queue.recv().await {
-                let _ = reply.send(press.page(kind).await);
+                let _ = reply.send(cache.page(kind).await);
             }
         });
         Self(orders)
@@ -58,7 +59,7 @@ struct Snapshot {
     bodies: [Option<Bytes>; 2],
 }
 
-struct Press {
+struct PageCache {
     tracer: Tracer,
     settings: Settings,
     pace: Pace,
@@ -66,7 +67,7 @@ struct Press {
     taken: u64,
 }
 
-impl Press {
+impl PageCache {
     async fn page(&mut self, kind: Kind) -> Result<Page> {
         let start = Instant::now();
         let snapshot = match self.latest.take().filter(|_| !self.pace.wait(start).is_zero()) {

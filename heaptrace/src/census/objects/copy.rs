@@ -11,7 +11,7 @@ use anyhow::Result;
 use memmap2::{Advice, MmapMut, RemapOptions};
 
 use super::roots::may_hold_pointers;
-use crate::census::work::{Progress, lock, spread};
+use crate::census::work::{Progress, in_parallel, lock};
 use crate::memory::{Machine, Memory, Thread};
 use crate::target::maps::Mapping;
 
@@ -100,7 +100,7 @@ impl MemoryCopy {
         let jobs: Vec<_> = rooms.step_by(nth).map(|(piece, room)| (piece, Mutex::new(room))).collect();
         progress.begin("copying memory", jobs.len() as u64);
         let page = source.machine().page_size;
-        let unreadable = spread(jobs.len(), 64, Vec::new, |unreadable, index| {
+        let unreadable = in_parallel(jobs.len(), 64, Vec::new, |unreadable, index| {
             let (Piece { range, .. }, room) = &jobs[index];
             let mut room = lock(room);
             let (room, mut at) = (room.as_deref_mut().unwrap_or_default(), range.start);
@@ -219,7 +219,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::memory::Live;
+    use crate::memory::LiveProcess;
     use crate::memory::core::sample::{Sample, seeded};
 
     #[test]
@@ -248,7 +248,8 @@ mod tests {
         let mut memory = MmapMut::map_anon(4 * page).unwrap();
         let _ = memory.advise(Advice::NoHugePage);
         memory[page..].fill(1);
-        let (start, process) = (memory.as_ptr().addr() as u64, Live::open(std::process::id()).unwrap());
+        let (start, process) =
+            (memory.as_ptr().addr() as u64, LiveProcess::open(std::process::id()).unwrap());
         let at = |number: usize| start + (number * page) as u64;
         assert_eq!(process.touched(at(0)..at(4)), vec![at(1)..at(4)]);
         // SAFETY: the page is this test's own, and it is not used again.

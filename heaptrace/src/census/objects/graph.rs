@@ -31,7 +31,7 @@ impl Edge {
 
 /// A tag and a link. A vector of plain arrays starts as zeroed pages, which the threads then fill.
 pub(super) type Node = [u32; 2];
-/// The block's sighting, and once it is marked its path.
+/// The block's bucket, and once it is marked its path.
 pub(super) const TAG: usize = 0;
 /// No edge, the only edge, or where the edges are.
 const LINK: usize = 1;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::looks::{EXAMPLES, Sighting};
 use super::report::{Group, Kind};
+use super::signature::{Bucket, EXAMPLES};
 use crate::census::Names;
 use crate::census::names::Vtable;
 use crate::units;
@@ -21,20 +21,20 @@ enum Key {
     Band(Kind, u32),
 }
 
-/// The groups, and the group of each sighting.
-pub(super) fn group(names: &Names, sightings: Vec<Sighting>) -> (Vec<Group>, Vec<u32>) {
-    let classes = classes(names, &sightings);
-    let mut keys: Vec<Key> = (sightings.iter().map(|sighting| sighting.look))
-        .map(|look| match classes.get(&look.vtable) {
-            Some(Key::Class(name)) if look.array => Key::Class(format!("{name}[]")),
+/// The groups, and the group of each bucket.
+pub(super) fn group(names: &Names, buckets: Vec<Bucket>) -> (Vec<Group>, Vec<u32>) {
+    let classes = classes(names, &buckets);
+    let mut keys: Vec<Key> = (buckets.iter().map(|bucket| bucket.signature))
+        .map(|signature| match classes.get(&signature.vtable) {
+            Some(Key::Class(name)) if signature.array => Key::Class(format!("{name}[]")),
             Some(class) => class.clone(),
-            None => Key::Size(look.content, look.size),
+            None => Key::Size(signature.content, signature.size),
         })
         .collect();
 
     let mut bytes = BTreeMap::new();
-    for (key, sighting) in keys.iter().zip(&sightings) {
-        *bytes.entry(key.clone()).or_insert(0) += sighting.count * sighting.look.size;
+    for (key, bucket) in keys.iter().zip(&buckets) {
+        *bytes.entry(key.clone()).or_insert(0) += bucket.count * bucket.signature.size;
     }
     let least = bytes.values().sum::<u64>() / OWN_GROUP_SHARE;
     for key in &mut keys {
@@ -48,12 +48,12 @@ pub(super) fn group(names: &Names, sightings: Vec<Sighting>) -> (Vec<Group>, Vec
     let mut numbers: BTreeMap<&Key, u32> = keys.iter().map(|key| (key, 0)).collect();
     numbers.values_mut().zip(0..).for_each(|(number, next)| *number = next);
     let mut groups = vec![Group { min_size: u64::MAX, ..Group::default() }; numbers.len()];
-    for (key, mut sighting) in keys.iter().zip(sightings) {
-        let (group, size) = (&mut groups[numbers[key] as usize], sighting.look.size);
-        group.tally.count += sighting.count;
-        group.tally.bytes += sighting.count * size;
+    for (key, mut bucket) in keys.iter().zip(buckets) {
+        let (group, size) = (&mut groups[numbers[key] as usize], bucket.signature.size);
+        group.tally.count += bucket.count;
+        group.tally.bytes += bucket.count * size;
         (group.min_size, group.max_size) = (group.min_size.min(size), group.max_size.max(size));
-        group.examples.append(&mut sighting.examples);
+        group.examples.append(&mut bucket.examples);
         group.examples.sort_by_key(|example| example.address);
         group.examples.truncate(EXAMPLES);
     }
@@ -62,8 +62,8 @@ pub(super) fn group(names: &Names, sightings: Vec<Sighting>) -> (Vec<Group>, Vec
 }
 
 /// The class of each first word that really is a vtable pointer.
-fn classes(names: &Names, sightings: &[Sighting]) -> BTreeMap<u64, Key> {
-    let mut words: Vec<u64> = sightings.iter().map(|sighting| sighting.look.vtable).collect();
+fn classes(names: &Names, buckets: &[Bucket]) -> BTreeMap<u64, Key> {
+    let mut words: Vec<u64> = buckets.iter().map(|bucket| bucket.signature.vtable).collect();
     words.sort_unstable();
     words.dedup();
     let (mut classes, mut nameless) = (BTreeMap::new(), Vec::new());

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 
 use super::blocks::Blocks;
 use super::graph::{Node, TAG};
-use super::looks::EXAMPLES;
 use super::mark::{MARKED, Path, Reach, Start};
 use super::report::{Group, Holder};
 use super::roots::Root;
+use super::signature::EXAMPLES;
 
 /// How many holders a group lists.
 const LISTED: usize = 5;

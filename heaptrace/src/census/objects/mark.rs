@@ -11,7 +11,7 @@ use super::roots::Root;
 use crate::census::work::Progress;
 use crate::prefetch::prefetch;
 
-/// The tag holds a path, no longer a sighting.
+/// The tag holds a path, no longer a bucket.
 pub(super) const MARKED: u32 = 1 << 31;
 /// Blocks are visited this many at a time, so that their cache misses overlap.
 const BATCH: usize = 128;
@@ -109,12 +109,12 @@ impl Paths {
 /// Gives out the marks.
 struct Marks<'a> {
     nodes: &'a mut [Node],
-    /// The group of each sighting.
+    /// The group of each bucket.
     group_of: &'a [u32],
     paths: Paths,
     /// The kind of search that is running.
     reach: Reach,
-    /// Answers of [`Paths::extend`] in this search: a mark and a sighting, and the mark that they give.
+    /// Answers of [`Paths::extend`] in this search: a mark and a bucket, and the mark that they give.
     recent: Vec<([u32; 2], u32)>,
     /// Edges to follow, each with the mark of the block that it leaves.
     pending: Vec<(Edge, u32)>,
@@ -286,7 +286,7 @@ fn ones(words: &[u64]) -> impl Iterator<Item = usize> {
     })
 }
 
-/// Turns each tag from a sighting into [`MARKED`] and an index into the paths that are returned.
+/// Turns each tag from a bucket into [`MARKED`] and an index into the paths that are returned.
 pub(super) fn mark(
     nodes: &mut [Node],
     lists: &Lists,

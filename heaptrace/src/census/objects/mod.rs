@@ -4,17 +4,17 @@
 //! then needs only what never changes, so a live process can run again between the two.
 
 mod blocks;
+mod contents;
 mod copy;
 mod graph;
 mod groups;
 mod holders;
-mod looks;
 mod mark;
 mod process;
 mod report;
 mod roots;
+mod signature;
 mod stacks;
-mod survey;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -25,11 +25,11 @@ use std::ops::Range;
 use anyhow::Result;
 
 use self::blocks::Blocks;
+use self::contents::Contents;
 pub(crate) use self::process::{Options, ProcessCensus};
 pub(crate) use self::report::Order;
 pub use self::report::{Census, Example, Group, Holder, Kind, Tally, TcacheBlocks};
 use self::roots::Roots;
-use self::survey::Survey;
 use super::{Names, Progress};
 use crate::memory::Memory;
 use crate::memory::core::Core;
@@ -51,7 +51,7 @@ impl Census {
 /// The blocks in use and the pointers to them, at one moment.
 pub struct Reading {
     blocks: Blocks,
-    survey: Survey,
+    contents: Contents,
     roots: Roots,
     /// What is wrong with the heap.
     faults: Vec<String>,
@@ -106,15 +106,22 @@ impl Reading {
     ) -> Result<Self> {
         blocks.seal();
         let names = Names::new(memory);
-        let survey = survey::survey(memory, &names, &blocks, progress)?;
+        let contents = contents::read(memory, &names, &blocks, progress)?;
         let roots = roots::find(memory, &names, &blocks, own, progress)?;
-        Ok(Self { blocks, survey, roots, faults, tcache_blocks: TcacheBlocks::default(), approximate: false })
+        Ok(Self {
+            blocks,
+            contents,
+            roots,
+            faults,
+            tcache_blocks: TcacheBlocks::default(),
+            approximate: false,
+        })
     }
 
     /// Names the types and follows the pointers. `memory` is the one that was read.
     pub fn census(self, memory: &dyn Memory, progress: &Progress) -> Census {
         let (heap_complete, mut warnings) = (self.faults.is_empty(), self.faults);
-        let Survey { mut nodes, lists, sightings, unread } = self.survey;
+        let Contents { mut nodes, lists, buckets, unread } = self.contents;
         let unread = unread + self.roots.unread;
         if unread > 0 {
             let size = units::bytes(unread);
@@ -141,7 +148,7 @@ impl Reading {
         let foreign = self.roots.foreign;
         progress.begin("naming types and globals", 0);
         let names = Names::new(memory);
-        let (mut types, group_of) = groups::group(&names, sightings);
+        let (mut types, group_of) = groups::group(&names, buckets);
         let roots = self.roots.named(memory, &names, |block| group_of[nodes[block][graph::TAG] as usize]);
         let paths = mark::mark(&mut nodes, &lists, &group_of, &roots, progress);
         holders::add_up(&mut types, &self.blocks, &nodes, &paths, &roots);

@@ -8,7 +8,7 @@ use super::copy::{MemoryCopy, Pieces};
 use super::{Census, Reading};
 use crate::census::Progress;
 use crate::memory::available::{available_bytes, prefer_self_as_oom_victim};
-use crate::memory::{Live, Memory};
+use crate::memory::{LiveProcess, Memory};
 use crate::units;
 
 /// About what it takes to stop a thread and to read its registers.
@@ -26,7 +26,7 @@ pub(crate) struct Options {
 /// A census for which all is done that can be done while the process runs.
 pub(crate) struct ProcessCensus {
     pid: u32,
-    process: Live,
+    process: LiveProcess,
     options: Options,
     method: Method,
     /// `None` if the process will not be stopped.
@@ -65,7 +65,7 @@ impl Method {
 impl ProcessCensus {
     /// Never stops the process. Fails if it has no heap to read, or if the pause would be too long.
     pub fn prepare(pid: u32, options: Options, progress: &Progress) -> Result<Self> {
-        let mut process = Live::open(pid)?;
+        let mut process = LiveProcess::open(pid)?;
         Reading::check(&process)?;
         if options.stop {
             process.check_stoppable()?;
@@ -127,7 +127,7 @@ impl ProcessCensus {
             process.refresh()?;
             process.find_stack_pointers();
         }
-        let resume = |process: &mut Live| {
+        let resume = |process: &mut LiveProcess| {
             let pause = process.resume().pause;
             if let Some(limit) = options.max_pause.filter(|limit| pause >= *limit) {
                 let (pause, limit) = (units::duration(pause), units::duration(limit));

@@ -7,11 +7,11 @@ use anyhow::Result;
 use object::elf::PF_W;
 
 use super::blocks::Blocks;
+use super::contents::{PointerFinder, is_zero, read_touched};
 use super::graph::Edge;
 use super::stacks;
-use super::survey::{Sieve, is_zero, read_touched};
 use crate::census::Names;
-use crate::census::work::{Progress, spread};
+use crate::census::work::{Progress, in_parallel};
 use crate::memory::{Cpu, Memory};
 use crate::target::maps::Mapping;
 
@@ -96,18 +96,18 @@ pub(super) fn find(
     }
 
     progress.begin("reading globals, stacks and other mappings", jobs.len() as u64);
-    let states = spread(
+    let states = in_parallel(
         jobs.len(),
         64,
-        || (Sieve::new(machine, blocks), Vec::new()),
-        |(sieve, found), index| {
+        || (PointerFinder::new(machine, blocks), Vec::new()),
+        |(finder, found), index| {
             let (origin, range) = jobs[index].clone();
             let (mut globals, mut edges, mut foreign) = (Vec::new(), Vec::new(), 0);
             let is_foreign = matches!(origin, Origin::Mapping(index) if memory.mappings()[index].inode == 0);
             let unread = read_touched(memory, range, |address, bytes| {
                 let pages = bytes.chunks(4096).filter(|page| is_foreign && !is_zero(page));
                 foreign += pages.map(|page| page.len() as u64).sum::<u64>();
-                for &(offset, edge) in sieve.sift(bytes) {
+                for &(offset, edge) in finder.find(bytes) {
                     let word = || machine.word(&bytes[offset as usize..]).unwrap_or(0);
                     match origin {
                         Origin::Global => globals.push((address + u64::from(offset), edge)),

@@ -2,7 +2,7 @@
 //!
 //! A sample picks the values that look frequent. One pass counts those exactly, and counts all the
 //! others only by hash bucket. A bucket's total bounds the count of any value in it, so usually every
-//! bucket is then out of the race. The rest are gathered and counted, the fullest first, in as many
+//! bucket is then ruled out. The rest are gathered and counted, the fullest first, in as many
 //! more passes as the memory budget demands. The sample and the hash affect the time, never the answer.
 
 use std::cmp::Reverse;
@@ -15,13 +15,13 @@ use anyhow::Result;
 use foldhash::HashMap;
 
 use super::source::{BATCH, Values};
-use crate::census::work::{Progress, each_chosen, lock, spread};
+use crate::census::work::{Progress, each_chosen, in_parallel, lock};
 use crate::huge_pages::prefer_huge_pages;
 use crate::memory::Buffer;
 use crate::prefetch::prefetch;
 
-const FAVOURITE_BITS: u32 = 12;
-const FAVOURITES: usize = 1 << FAVOURITE_BITS;
+const CANDIDATE_BITS: u32 = 12;
+const CANDIDATES: usize = 1 << CANDIDATE_BITS;
 const BUCKET_BITS: u32 = 16;
 const BUCKETS: usize = 1 << BUCKET_BITS;
 /// How many values a thread holds back for each bin, so that it seldom takes the bin's lock.
@@ -80,7 +80,7 @@ impl Hash {
 
     #[inline(always)]
     fn slot(self, value: u64) -> usize {
-        (self.of(value) >> (64 - FAVOURITE_BITS)) as usize
+        (self.of(value) >> (64 - CANDIDATE_BITS)) as usize
     }
 
     #[inline(always)]
@@ -163,12 +163,12 @@ fn sift(values: &[u64], hash: Hash, filter: &mut Vec<u8>, bar: (Reverse<u64>, u6
     kept
 }
 
-struct Race<'a> {
+struct Counter<'a> {
     values: &'a Values<'a>,
     progress: &'a Progress,
     hash: Hash,
     /// The value that each slot counts exactly.
-    favourites: Box<[u64; FAVOURITES]>,
+    candidates: Box<[u64; CANDIDATES]>,
 }
 
 /// The `size` most frequent values with their counts, best first, and the number of all values.
@@ -179,18 +179,18 @@ pub(super) fn rank(
     progress: &Progress,
 ) -> Result<(Vec<(u64, u64)>, u64)> {
     let hash = Hash(RandomState::new().hash_one(0) | 1);
-    let mut race = Race { values, progress, hash, favourites: Box::new([0; FAVOURITES]) };
-    race.pick_favourites(budget.sample)?;
+    let mut counter = Counter { values, progress, hash, candidates: Box::new([0; CANDIDATES]) };
+    counter.pick_candidates(budget.sample)?;
     values.unreadable.store(0, Relaxed);
-    let mut counts = race.count()?;
+    let mut counts = counter.count()?;
     let unreadable = values.unreadable.load(Relaxed);
     if values.member.is_none() {
         counts[hash.slot(0)] += values.words.in_holes;
     }
     let total = counts.iter().sum();
-    let (exact, totals) = counts.split_at(FAVOURITES);
+    let (exact, totals) = counts.split_at(CANDIDATES);
     let mut best = Best { size, heap: BinaryHeap::new() };
-    race.favourites.iter().zip(exact).for_each(|(value, count)| best.offer(*value, *count));
+    counter.candidates.iter().zip(exact).for_each(|(value, count)| best.offer(*value, *count));
 
     let mut waiting: Vec<usize> = (0..BUCKETS).filter(|bucket| totals[*bucket] > 0).collect();
     waiting.sort_unstable_by_key(|bucket| totals[*bucket]);
@@ -206,8 +206,8 @@ pub(super) fn rank(
         let (routes, loads) = plan(&mut waiting, totals, capacity, budget.pass);
         let bins = make_bins(&mut store, &loads, capacity);
         progress.begin(format!("counting rarer words, pass {pass}"), values.words.pieces.len() as u64);
-        race.gather(&routes, &bins)?;
-        spread(bins.len(), MOST_THREADS, Vec::new, |filter, index| {
+        counter.gather(&routes, &bins)?;
+        in_parallel(bins.len(), MOST_THREADS, Vec::new, |filter, index| {
             lock(&bins[index]).settle(hash, filter, &best);
             Ok(())
         })?;
@@ -252,8 +252,8 @@ fn plan(waiting: &mut Vec<usize>, totals: &[u64], capacity: usize, room: usize) 
     (routes, loads)
 }
 
-impl Race<'_> {
-    fn pick_favourites(&mut self, sample: usize) -> Result<()> {
+impl Counter<'_> {
+    fn pick_candidates(&mut self, sample: usize) -> Result<()> {
         let pieces = self.values.words.pieces.len();
         let (mut seen, mut buffer) = (HashMap::<u64, u32>::default(), Buffer::default());
         for piece in (0..pieces).step_by(pieces / 2048 + 1) {
@@ -265,37 +265,37 @@ impl Race<'_> {
         // Zero goes last, to keep its slot: the holes are added there. It also marks unused slots,
         // where no zero can arrive.
         for value in seen.into_iter().map(|(value, _)| value).chain([0]) {
-            self.favourites[self.hash.slot(value)] = value;
+            self.candidates[self.hash.slot(value)] = value;
         }
         Ok(())
     }
 
-    /// The count of each favourite, then the total of each bucket.
+    /// The count of each candidate, then the total of each bucket.
     fn count(&self) -> Result<Vec<u64>> {
-        let (hash, favourites, pieces) = (self.hash, &*self.favourites, self.values.words.pieces.len());
+        let (hash, candidates, pieces) = (self.hash, &*self.candidates, self.values.words.pieces.len());
         self.progress.begin("counting words", pieces as u64);
-        let new_state = || (vec![0u64; FAVOURITES + BUCKETS], Buffer::default());
-        let states = spread(pieces, MOST_THREADS, new_state, |(counts, buffer), piece| {
+        let new_state = || (vec![0u64; CANDIDATES + BUCKETS], Buffer::default());
+        let states = in_parallel(pieces, MOST_THREADS, new_state, |(counts, buffer), piece| {
             self.progress.advance(1);
-            let counts = &mut counts[..FAVOURITES + BUCKETS];
+            let counts = &mut counts[..CANDIDATES + BUCKETS];
             self.values.visit(piece, usize::MAX, buffer, |value| {
-                let (slot, bucket) = (hash.slot(value), FAVOURITES + hash.bucket(value));
-                counts[std::hint::select_unpredictable(favourites[slot] == value, slot, bucket)] += 1;
+                let (slot, bucket) = (hash.slot(value), CANDIDATES + hash.bucket(value));
+                counts[std::hint::select_unpredictable(candidates[slot] == value, slot, bucket)] += 1;
             })
         })?;
-        Ok((0..FAVOURITES + BUCKETS).map(|at| states.iter().map(|(counts, _)| counts[at]).sum()).collect())
+        Ok((0..CANDIDATES + BUCKETS).map(|at| states.iter().map(|(counts, _)| counts[at]).sum()).collect())
     }
 
     /// Puts the values of the routed buckets into their bins.
     fn gather(&self, routes: &[u16], bins: &[Mutex<Bin>]) -> Result<()> {
         let pieces = self.values.words.pieces.len();
-        let new_state = || (Stage::new(self.hash, routes, bins.len()), Buffer::default());
-        let states = spread(pieces, MOST_THREADS, new_state, |(stage, buffer), piece| {
+        let new_state = || (WriteBuffers::new(self.hash, routes, bins.len()), Buffer::default());
+        let states = in_parallel(pieces, MOST_THREADS, new_state, |(pending, buffer), piece| {
             self.progress.advance(1);
-            self.values.visit_batches(piece, buffer, |values| stage.take(values, &self.favourites, bins))
+            self.values.visit_batches(piece, buffer, |values| pending.take(values, &self.candidates, bins))
         })?;
-        for (stage, _) in states {
-            for ((bin, values), held) in bins.iter().zip(&stage.values).zip(stage.held) {
+        for (pending, _) in states {
+            for ((bin, values), held) in bins.iter().zip(&pending.values).zip(pending.held) {
                 lock(bin).add(&values[..held.into()]);
             }
         }
@@ -304,7 +304,7 @@ impl Race<'_> {
 }
 
 /// One thread's values on their way to the bins.
-struct Stage<'a> {
+struct WriteBuffers<'a> {
     hash: Hash,
     routes: &'a [u16],
     /// A bit for each routed bucket. Unlike `routes`, it fits the fastest cache.
@@ -315,7 +315,7 @@ struct Stage<'a> {
     chosen: ([u64; BATCH], [u16; BATCH]),
 }
 
-impl<'a> Stage<'a> {
+impl<'a> WriteBuffers<'a> {
     fn new(hash: Hash, routes: &'a [u16], bins: usize) -> Self {
         let bits =
             |routes: &[u16]| routes.iter().rev().fold(0, |bits, route| bits << 1 | u64::from(*route != 0));
@@ -331,7 +331,7 @@ impl<'a> Stage<'a> {
     }
 
     #[inline(never)]
-    fn take(&mut self, values: &[u64], favourites: &[u64; FAVOURITES], bins: &[Mutex<Bin>]) {
+    fn take(&mut self, values: &[u64], candidates: &[u64; CANDIDATES], bins: &[Mutex<Bin>]) {
         let (hash, routed, routes) = (self.hash, &*self.routed, &self.routes[..BUCKETS]);
         let is_routed = |value| routed[hash.bucket(value) / 64] >> (hash.bucket(value) % 64) & 1 != 0;
         let ((chosen, chosen_routes), mut count) = (&mut self.chosen, 0);
@@ -341,7 +341,7 @@ impl<'a> Stage<'a> {
         });
         // Separate loops, because a store whose address takes long to work out holds up the loads after it.
         for (route, &value) in chosen_routes.iter_mut().zip(&chosen[..count]) {
-            *route = routes[hash.bucket(value)] * u16::from(favourites[hash.slot(value)] != value);
+            *route = routes[hash.bucket(value)] * u16::from(candidates[hash.slot(value)] != value);
         }
         let (staged, held) = (&mut self.values[..], &mut self.held[..]);
         for (&value, route) in chosen[..count].iter().zip(&*chosen_routes).filter(|(_, route)| **route != 0) {

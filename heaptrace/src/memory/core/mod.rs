@@ -3,7 +3,7 @@
 //! The file is read, not mapped: its size then adds nothing to heaptrace's own memory, and a core
 //! that shrinks meanwhile gives a short read rather than `SIGBUS`.
 
-mod anchors;
+mod descriptors;
 pub(crate) mod elf;
 mod files;
 mod input;
@@ -108,7 +108,7 @@ impl Core {
         core.list_mappings()?;
         core.note_what_is_missing(&entries);
         if core.threads().iter().any(|thread| thread.thread_pointer.is_none()) {
-            let heads = anchors::robust_lists(&core);
+            let heads = descriptors::robust_lists(&core);
             core.notes
                 .threads
                 .iter_mut()

@@ -9,64 +9,65 @@ use anyhow::{Context, Result};
 
 use super::blocks::Blocks;
 use super::graph::{Edge, ListWriter, Lists, Node, PART};
-use super::looks::{Looks, Sighting};
 use super::report::Kind;
+use super::signature::{Bucket, Classifier};
 use crate::census::Names;
-use crate::census::work::{PIECE, Progress, each_chosen, each_word, lock, spread};
+use crate::census::work::{PIECE, Progress, each_chosen, each_word, in_parallel, lock};
 use crate::huge_pages::prefer_huge_pages;
 use crate::memory::{Buffer, Machine, Memory};
 
-pub(super) struct Survey {
+pub(super) struct Contents {
     pub nodes: Vec<Node>,
     pub lists: Lists,
     /// The nodes' tags are indexes into these.
-    pub sightings: Vec<Sighting>,
+    pub buckets: Vec<Bucket>,
     /// Bytes of blocks that could not be read.
     pub unread: u64,
 }
 
-pub(super) fn survey(
+pub(super) fn read(
     memory: &dyn Memory,
     names: &Names,
     blocks: &Blocks,
     progress: &Progress,
-) -> Result<Survey> {
+) -> Result<Contents> {
     let mut nodes = vec![[0; 2]; blocks.len()];
     prefer_huge_pages(&mut nodes);
     let parts: Vec<_> = nodes.chunks_mut(PART).map(|nodes| Mutex::new((nodes, Box::default()))).collect();
     progress.begin("reading blocks", parts.len() as u64);
     let numbered = &AtomicU32::new(0);
-    let new_state = || (Reader::new(memory, blocks), Looks::new(memory.machine(), names, blocks, numbered));
-    let states = spread(parts.len(), 64, new_state, |(reader, looks), index| {
+    let new_state =
+        || (Reader::new(memory, blocks), Classifier::new(memory.machine(), names, blocks, numbered));
+    let states = in_parallel(parts.len(), 64, new_state, |(reader, classifier), index| {
         let (nodes, list) = &mut *lock(&parts[index]);
-        reader.read(index * PART, nodes, looks).context("some blocks hold over two billion pointers")?;
+        reader.read(index * PART, nodes, classifier).context("some blocks hold over two billion pointers")?;
         *list = reader.lists.finish();
         progress.advance(1);
         Ok(())
     })?;
     let lists = Lists(parts.into_iter().map(|part| std::mem::take(&mut lock(&part).1)).collect());
     let unread = states.iter().map(|(reader, _)| reader.unread).sum();
-    let mut sightings: Vec<_> = states.into_iter().flat_map(|(_, looks)| looks.sightings).collect();
-    sightings.sort_unstable_by_key(|sighting| sighting.number);
-    Ok(Survey { nodes, lists, sightings, unread })
+    let mut buckets: Vec<_> = states.into_iter().flat_map(|(_, classifier)| classifier.buckets).collect();
+    buckets.sort_unstable_by_key(|bucket| bucket.number);
+    Ok(Contents { nodes, lists, buckets, unread })
 }
 
 /// Finds the pointers in a piece of memory.
-pub(super) struct Sieve<'a> {
+pub(super) struct PointerFinder<'a> {
     machine: Machine,
     blocks: &'a Blocks,
     candidates: Vec<(u64, u32)>,
     found: Vec<(u32, Edge)>,
 }
 
-impl<'a> Sieve<'a> {
+impl<'a> PointerFinder<'a> {
     pub fn new(machine: Machine, blocks: &'a Blocks) -> Self {
         Self { machine, blocks, candidates: Vec::new(), found: Vec::new() }
     }
 
     /// Each pointer with its offset in `bytes`. Two short loops let the processor wait for many cache
     /// misses at once.
-    pub fn sift(&mut self, bytes: &[u8]) -> &[(u32, Edge)] {
+    pub fn find(&mut self, bytes: &[u8]) -> &[(u32, Edge)] {
         const BATCH: usize = 512;
         let (Range { start, end }, word_size) = (self.blocks.extent(), self.machine.word_size);
         let mut batch = [0; BATCH];
@@ -96,7 +97,7 @@ impl<'a> Sieve<'a> {
 struct Reader<'a> {
     memory: &'a dyn Memory,
     blocks: &'a Blocks,
-    sieve: Sieve<'a>,
+    finder: PointerFinder<'a>,
     ranges: Vec<Range<u64>>,
     buffer: Buffer,
     lists: ListWriter,
@@ -105,12 +106,12 @@ struct Reader<'a> {
 
 impl<'a> Reader<'a> {
     fn new(memory: &'a dyn Memory, blocks: &'a Blocks) -> Self {
-        let (sieve, buffer) = (Sieve::new(memory.machine(), blocks), Buffer::default());
-        Self { memory, blocks, sieve, ranges: Vec::new(), buffer, lists: ListWriter::default(), unread: 0 }
+        let (finder, buffer) = (PointerFinder::new(memory.machine(), blocks), Buffer::default());
+        Self { memory, blocks, finder, ranges: Vec::new(), buffer, lists: ListWriter::default(), unread: 0 }
     }
 
     /// Fills in the nodes of the blocks from number `first` on.
-    fn read(&mut self, first: usize, nodes: &mut [Node], looks: &mut Looks) -> Option<()> {
+    fn read(&mut self, first: usize, nodes: &mut [Node], classifier: &mut Classifier) -> Option<()> {
         self.ranges.clear();
         self.blocks.each(first..first + nodes.len(), |_, range| self.ranges.push(range));
         let mut done = 0;
@@ -121,7 +122,7 @@ impl<'a> Reader<'a> {
             let wanted = rest[..fitting].last().map_or(256, |last| last.end - start);
             let length = self.memory.read(start, self.buffer.room(start, wanted as usize));
             let (bytes, end) = (self.buffer.filled(length), start + length as u64);
-            let mut pointers = self.sieve.sift(bytes);
+            let mut pointers = self.finder.find(bytes);
             for block in &rest[..rest.partition_point(|block| block.end <= end).max(1)] {
                 let (number, held) =
                     (first + done, (block.start - start) as usize..(block.end.min(end) - start) as usize);
@@ -138,11 +139,11 @@ impl<'a> Reader<'a> {
                 let head = &bytes[held];
                 let mut is_zero = !self.lists.has_edges() && is_zero(head);
                 if block.end > end {
-                    let mut sieve = Sieve::new(self.memory.machine(), self.blocks);
+                    let mut finder = PointerFinder::new(self.memory.machine(), self.blocks);
                     self.unread += self.memory.absent(end..block.end);
                     self.unread += read_touched(self.memory, end..block.end, |_, bytes| {
                         is_zero = is_zero && self::is_zero(bytes);
-                        let edges = sieve.sift(bytes).iter().filter(|(_, edge)| edge.block() != number);
+                        let edges = finder.find(bytes).iter().filter(|(_, edge)| edge.block() != number);
                         edges.for_each(|(_, edge)| self.lists.push(*edge));
                     });
                 }
@@ -151,8 +152,9 @@ impl<'a> Reader<'a> {
                     (false, true) => Kind::Pointers,
                     (false, false) => Kind::Data,
                 };
-                let look = looks.look(block, if starts_with_pointer { &[] } else { head }, content);
-                nodes[done] = self.lists.close(looks.count(look, block.start, head))?;
+                let signature =
+                    classifier.classify(block, if starts_with_pointer { &[] } else { head }, content);
+                nodes[done] = self.lists.close(classifier.count(signature, block.start, head))?;
                 done += 1;
             }
         }

@@ -10,13 +10,13 @@ use super::report::{Example, Kind};
 use crate::census::Names;
 use crate::memory::{Cpu, Machine};
 
-/// How many looks a thread finds again without hashing them in full.
+/// How many signatures a thread finds again without hashing them in full.
 const RECENT: usize = 256;
 pub(super) const EXAMPLES: usize = 3;
 
 /// What can be told about a block without looking anything up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) struct Look {
+pub(super) struct Signature {
     /// What may be a vtable pointer, or zero.
     pub vtable: u64,
     /// It follows the element count that `new[]` stores, and the second element has it too.
@@ -25,35 +25,35 @@ pub(super) struct Look {
     pub content: Kind,
 }
 
-/// The blocks of one look that one thread met.
-pub(super) struct Sighting {
+/// The blocks of one signature that one thread met.
+pub(super) struct Bucket {
     pub number: u32,
-    pub look: Look,
+    pub signature: Signature,
     pub count: u64,
     pub examples: Vec<Example>,
 }
 
-/// The looks that one thread has met.
-pub(super) struct Looks<'a> {
+/// The signatures that one thread has met.
+pub(super) struct Classifier<'a> {
     machine: Machine,
     names: &'a Names<'a>,
     blocks: &'a Blocks,
-    /// How many sightings all the threads have.
+    /// How many buckets all the threads have.
     numbered: &'a AtomicU32,
-    pub sightings: Vec<Sighting>,
-    by_look: HashMap<Look, usize>,
+    pub buckets: Vec<Bucket>,
+    by_signature: HashMap<Signature, usize>,
     recent: [usize; RECENT],
 }
 
-impl<'a> Looks<'a> {
+impl<'a> Classifier<'a> {
     pub fn new(machine: Machine, names: &'a Names, blocks: &'a Blocks, numbered: &'a AtomicU32) -> Self {
-        let (sightings, by_look) = Default::default();
-        Self { machine, names, blocks, numbered, sightings, by_look, recent: [0; RECENT] }
+        let (buckets, by_signature) = Default::default();
+        Self { machine, names, blocks, numbered, buckets, by_signature, recent: [0; RECENT] }
     }
 
     /// Refines `content` by the block's start, of which `head` may be any amount.
     #[inline(always)]
-    pub fn look(&self, block: &Range<u64>, head: &[u8], mut content: Kind) -> Look {
+    pub fn classify(&self, block: &Range<u64>, head: &[u8], mut content: Kind) -> Signature {
         let (size, first) = (block.end - block.start, self.machine.word(head).unwrap_or(0));
         let (mut vtable, mut array) = (0, false);
         if first == 0 {
@@ -65,7 +65,7 @@ impl<'a> Looks<'a> {
         } else if !self.blocks.is_near(first) && starts_with_text(head) {
             content = Kind::Text;
         }
-        Look { vtable, array, size, content }
+        Signature { vtable, array, size, content }
     }
 
     /// The word that starts both the first and the second element of an array from `new[]`. Their
@@ -82,26 +82,26 @@ impl<'a> Looks<'a> {
         (repeats(widest) || repeats(widest.saturating_sub(word))).then_some(first)
     }
 
-    /// Returns the number of the look's sighting.
+    /// Returns the number of the signature's bucket.
     #[inline(always)]
-    pub fn count(&mut self, look: Look, address: u64, head: &[u8]) -> u32 {
-        let recent = &mut self.recent[((look.vtable ^ look.size) >> 3)
+    pub fn count(&mut self, signature: Signature, address: u64, head: &[u8]) -> u32 {
+        let recent = &mut self.recent[((signature.vtable ^ signature.size) >> 3)
             .wrapping_mul(5)
-            .wrapping_add(look.content as u64) as usize
+            .wrapping_add(signature.content as u64) as usize
             % RECENT];
-        if self.sightings.get(*recent).is_none_or(|sighting| sighting.look != look) {
-            *recent = *self.by_look.entry(look).or_insert_with(|| {
+        if self.buckets.get(*recent).is_none_or(|bucket| bucket.signature != signature) {
+            *recent = *self.by_signature.entry(signature).or_insert_with(|| {
                 let number = self.numbered.fetch_add(1, Relaxed);
-                self.sightings.push(Sighting { number, look, count: 0, examples: Vec::new() });
-                self.sightings.len() - 1
+                self.buckets.push(Bucket { number, signature, count: 0, examples: Vec::new() });
+                self.buckets.len() - 1
             });
         }
-        let sighting = &mut self.sightings[*recent];
-        sighting.count += 1;
-        if sighting.examples.len() < EXAMPLES {
-            sighting.examples.push(Example { address, text: excerpt(head, look.content) });
+        let bucket = &mut self.buckets[*recent];
+        bucket.count += 1;
+        if bucket.examples.len() < EXAMPLES {
+            bucket.examples.push(Example { address, text: excerpt(head, signature.content) });
         }
-        sighting.number
+        bucket.number
     }
 }
 
