@@ -7,14 +7,13 @@ use anyhow::Result;
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::report_args::ReportArgs;
-use super::resident::Start;
 use super::signals::Signals;
 use super::status_line::announcement;
 use super::{say, usage_error};
 use crate::profile::{GroupBy, Selection};
 use crate::target::user;
 use crate::top::{self, Settings};
-use crate::tracer::{End, Tracer};
+use crate::tracer::{Detail, End, Tracer};
 use crate::units::parse_period;
 
 #[derive(clap::Args)]
@@ -63,7 +62,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let (scope, _) = args.scope.prepare()?;
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(None)?;
-        let (tracer, start) = Start::during(&scope, || Tracer::start(options, &scope))?;
+        let tracer = Tracer::start_with(options, &scope, Detail::Arenas)?;
         let _server = super::serve(listener, &tracer, &args.report)?;
         say(&announcement(&tracer, &scope));
 
@@ -77,7 +76,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         // Even if the terminal has gone, a file can still take the report.
         let reported = async {
             tracer.stop().await?;
-            output.write(&start.profile(&tracer, args.report.min_age()).await?, None)
+            output.write(&tracer.profile_with(args.report.min_age(), Detail::Arenas).await?, None)
         };
         let (reported, closed) = (reported.await, tracer.close().await);
         saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));

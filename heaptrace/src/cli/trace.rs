@@ -7,15 +7,15 @@ use anyhow::Result;
 use tokio::time::{Instant, sleep_until};
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
+use super::fallback::fall_back;
 use super::report_args::ReportArgs;
-use super::resident::{Start, fall_back};
 use super::signals::Signals;
 use super::status_line::{StatusLine, announcement};
 use super::{say, usage_error};
 use crate::profile::Profile;
 use crate::report::Output;
 use crate::target::user;
-use crate::tracer::{Scope, Tracer};
+use crate::tracer::{Detail, Scope, Tracer};
 use crate::units::{self, parse_period};
 
 #[derive(clap::Args)]
@@ -48,12 +48,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let runtime = super::runtime()?;
     let status = runtime.block_on(async {
         let mut signals = Signals::take(child)?;
-        let (tracer, start) = match Start::during(&scope, || Tracer::start(options, &scope)) {
-            Ok(started) => started,
+        let tracer = match Tracer::start_with(options, &scope, Detail::Arenas) {
+            Ok(tracer) => tracer,
             Err(error) => return fall_back(error, &scope, &args.report),
         };
         let server = super::serve(listener, &tracer, &args.report)?;
-        let reported = trace(&args, &tracer, &scope, start, &mut signals, output).await;
+        let reported = trace(&args, &tracer, &scope, &mut signals, output).await;
         drop(server);
         super::conclude("trace", reported, &tracer, &mut signals).await
     });
@@ -66,7 +66,6 @@ async fn trace(
     args: &Args,
     tracer: &Tracer,
     scope: &Scope,
-    start: Start,
     signals: &mut Signals,
     output: Output,
 ) -> Result<()> {
@@ -82,7 +81,6 @@ async fn trace(
     let reporter = Reporter {
         tracer: tracer.clone(),
         progress: StatusLine::new(tracer, scope),
-        start,
         output,
         interval: args.interval,
         min_age: args.report.min_age(),
@@ -104,7 +102,6 @@ async fn trace(
 struct Reporter {
     tracer: Tracer,
     progress: StatusLine,
-    start: Start,
     output: Output,
     interval: Option<Duration>,
     min_age: Duration,
@@ -112,7 +109,7 @@ struct Reporter {
 
 impl Reporter {
     async fn run(self) -> Result<()> {
-        let Self { tracer, mut progress, start, mut output, interval, min_age } = self;
+        let Self { tracer, mut progress, mut output, interval, min_age } = self;
         let (mut next_report, mut status) = (after(interval), tracer.status());
         let mut previous: Option<Profile> = None;
         loop {
@@ -121,7 +118,7 @@ impl Reporter {
                 _ = tracer.ended() => break,
                 () = reach(next_report) => {
                     let due = next_report.zip(interval).map(|(last, interval)| last + interval);
-                    let profile = start.profile(&tracer, min_age).await?;
+                    let profile = tracer.profile_with(min_age, Detail::Arenas).await?;
                     progress.erase();
                     output.write(&profile, previous.as_ref())?;
                     previous = Some(profile);
@@ -138,7 +135,7 @@ impl Reporter {
         let last = status.borrow().clone();
         progress.show(&last);
         drop(progress);
-        output.write(&start.profile(&tracer, min_age).await?, previous.as_ref())
+        output.write(&tracer.profile_with(min_age, Detail::Arenas).await?, previous.as_ref())
     }
 }
 

@@ -21,11 +21,15 @@ pub(crate) struct Glance {
 }
 
 impl Glance {
+    /// The kernel's figures alone, which are there at once.
+    pub fn of_kernel(pids: impl IntoIterator<Item = u32>) -> Self {
+        let known = pids.into_iter().filter_map(|pid| Some((pid, from_kernel(pid)?))).collect();
+        Self { known, readings: mpsc::channel().1, deadline: Instant::now() }
+    }
+
     /// Starts to read the processes. [`Glance::finish`] waits until `limit` from now at most.
     pub fn start(pids: impl IntoIterator<Item = u32>, limit: Duration) -> Self {
-        let begun = Instant::now();
-        let known: BTreeMap<_, _> =
-            pids.into_iter().filter_map(|pid| Some((pid, from_kernel(pid)?))).collect();
+        let (begun, known) = (Instant::now(), Self::of_kernel(pids).known);
         let (send, readings) = mpsc::channel();
         for &pid in known.keys().take(MOST_READ) {
             let send = send.clone();

@@ -50,10 +50,51 @@ pub(super) fn lines(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     lines
 }
 
-fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
-    let growth = |part: Part| {
-        part(&change.end).zip(part(&change.start)).map_or(0, |(end, start)| end.saturating_sub(start))
+fn growth(change: &ResidentChange, part: Part) -> u64 {
+    part(&change.end).zip(part(&change.start)).map_or(0, |(end, start)| end.saturating_sub(start))
+}
+
+/// For the answer of a report that has nothing to show: the greatest growth, if any is noticeable.
+pub(super) fn any_growth(profile: &Profile) -> Option<String> {
+    let change = profile.resident.iter().max_by_key(|change| growth(change, ALL))?;
+    (growth(change, ALL) >= NOTICEABLE).then(|| describe(profile, change))
+}
+
+/// For the answer of a report that has sites: growth that is far beyond all of them.
+pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
+    const LEAST: u64 = 4 << 20;
+    const TIMES: u64 = 4;
+    let capture = &profile.capture;
+    let is_filtered = capture.min_size.or(capture.max_size).is_some() || capture.min_age_ms > 0;
+    let traced = profile.totals.live_bytes.unwrap_or(profile.totals.alloc_bytes);
+    let change = profile.resident.iter().max_by_key(|change| growth(change, ANONYMOUS))?;
+    let grown = growth(change, ANONYMOUS).min(growth(change, ALL));
+    (!is_filtered && grown >= LEAST.max(traced.saturating_mul(TIMES))).then(|| describe(profile, change))
+}
+
+/// It goes after "resident memory".
+fn describe(profile: &Profile, change: &ResidentChange) -> String {
+    let (pid, grown) = (change.pid, growth(change, ALL));
+    let is_mostly = |part| growth(change, part) > grown / 2;
+    let cause = if is_mostly(FILES) {
+        ", mostly in mapped files or shared memory.".into()
+    } else if is_mostly(HELD_FREE) {
+        format!(", mostly in freed memory that malloc holds; see heaptrace arenas -p {pid}.")
+    } else if is_mostly(IN_MALLOC) {
+        format!(", mostly inside malloc's heap; see heaptrace objects -p {pid}.")
+    } else if profile.capture.growth {
+        "; pages of older mappings become resident with no call.".into()
+    } else if is_mostly(OUTSIDE) {
+        ", mostly outside glibc's malloc; --growth shows who maps memory.".into()
+    } else {
+        "; --growth shows who maps memory.".into()
     };
+    let whose = if profile.processes.len() > 1 { format!("of process {pid} ") } else { String::new() };
+    format!("{whose}grew by {}{cause}", bytes(grown))
+}
+
+fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
+    let growth = |part| growth(change, part);
     let grown = growth(ALL);
     if grown < NOTICEABLE {
         return Vec::new();

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::resident;
 use crate::profile::frame::file_name;
 use crate::profile::{
     Change, Estimate, Frame, Highlight, Incomplete, Metric, Profile, Reason, Sampling, Site, Totals, Trend,
@@ -151,26 +152,21 @@ pub fn answer(profile: &Profile) -> String {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
-            format!("{part} {what} from {}{}.", origin(top), outlook(profile, top))
+            let beyond =
+                resident::unexplained_growth(profile).map(|how| format!(" But resident memory {how}"));
+            format!(
+                "{part} {what} from {}{}.{}",
+                origin(top),
+                outlook(profile, top),
+                beyond.unwrap_or_default()
+            )
         }
         None if omitted(Reason::Filter) && whole > 0 => {
             "No stack with anything to show has a function that matches --filter.".into()
         }
         _ if whole > 0 => "The report options leave no site to show.".into(),
         _ if profile.view.base.is_some() => "No site grew.".into(),
-        _ if profile.totals.alloc_count == 0 => why_empty(profile),
-        _ if profile.totals.get(Metric::new(metric.is_live(), true)) > 0 => "Every block is empty.".into(),
-        _ if profile.capture.min_age_ms > 0 => {
-            format!(
-                "No live block is older than {}; trace for longer or lower --min-age.",
-                time(profile.capture.min_age_ms)
-            )
-        }
-        _ if profile.capture.sampling.is_some() => "Every sampled block was freed again.".into(),
-        _ if profile.capture.min_size.or(profile.capture.max_size).is_some() => {
-            "Every block of the chosen sizes was freed again.".into()
-        }
-        _ => "Everything that was allocated during the trace was freed again.".into(),
+        _ => why_nothing(profile),
     }
 }
 
@@ -185,20 +181,63 @@ fn outlook(profile: &Profile, top: &Site) -> String {
     }
 }
 
-fn why_empty(profile: &Profile) -> String {
-    let capture = &profile.capture;
-    if capture.system_wide && profile.processes.is_empty() {
-        "No matching process allocated during the trace. Check the name or the cgroup, or trace for longer."
-    } else if capture.growth {
-        "No call that grows the address space was seen. Trace for longer, or use --track-free to look inside the heap."
-    } else if capture.min_size.is_some() || capture.max_size.is_some() {
-        "No allocation of the chosen sizes was seen. Widen --min-size and --max-size, or trace for longer."
-    } else if capture.sampling.is_some() {
-        "No allocation was sampled. Sample more often, or trace for longer."
-    } else {
-        "No allocation was seen: the process was idle, or takes memory some other way. Trace for longer, or try --growth."
+/// That the trace has nothing to show does not mean that nothing happened: resident memory may have
+/// grown, and a note may tell of calls that could not be seen.
+fn why_nothing(profile: &Profile) -> String {
+    let (finding, advice) = nothing_seen(profile);
+    let note = match &profile.notes[..] {
+        [] => String::new(),
+        [only] => format!(" Note: {only}"),
+        [first, rest @ ..] => format!(" Note: {first} See {}.", counted(rest.len() as u64, "more note")),
+    };
+    match resident::any_growth(profile) {
+        Some(how) => format!("{finding}, but resident memory {how}{note}"),
+        None if note.is_empty() => format!("{finding}{advice}"),
+        None => format!("{finding}.{note}"),
     }
-    .into()
+}
+
+/// What the trace found, and how that sentence ends if nothing puts it in doubt.
+fn nothing_seen(profile: &Profile) -> (String, &'static str) {
+    let capture = &profile.capture;
+    let has_sizes = capture.min_size.or(capture.max_size).is_some();
+    let was_measured = !profile.resident.is_empty() && profile.resident.len() == profile.processes.len();
+    let (finding, advice) = match profile.totals.alloc_count {
+        0 if capture.system_wide && profile.processes.is_empty() => (
+            "No matching process allocated during the trace",
+            ". Check the name or the cgroup, or trace for longer.",
+        ),
+        0 if capture.growth => (
+            "No call that grows the address space was seen",
+            ". Trace for longer, or use --track-free to look inside the heap.",
+        ),
+        0 if has_sizes => (
+            "No allocation of the chosen sizes was seen",
+            ". Widen --min-size and --max-size, or trace for longer.",
+        ),
+        0 if capture.sampling.is_some() => {
+            ("No allocation was sampled", ". Sample more often, or trace for longer.")
+        }
+        0 if was_measured && profile.lost.events == 0 => (
+            "No allocation was seen",
+            ", and resident memory did not grow: the process seems idle. Trace for longer.",
+        ),
+        0 => (
+            "No allocation was seen",
+            ". Trace for longer, or try --growth for memory that is taken some other way.",
+        ),
+        _ if profile.totals.get(Metric::new(profile.view.ranked_by.is_live(), true)) > 0 => {
+            ("Every block is empty", ".")
+        }
+        _ if capture.min_age_ms > 0 => {
+            let finding = format!("No live block is older than {}", time(capture.min_age_ms));
+            return (finding, "; trace for longer or lower --min-age.");
+        }
+        _ if capture.sampling.is_some() => ("No sampled block is still live", "."),
+        _ if has_sizes => ("No block of the chosen sizes is still live", "."),
+        _ => ("No block that the trace saw is still live", "."),
+    };
+    (finding.into(), advice)
 }
 
 /// What a reader must know before trusting any figure.
@@ -268,8 +307,8 @@ pub fn limits(profile: &Profile) -> Vec<String> {
 /// All that a format with no room for sentences must still say somewhere.
 pub fn caveats(profile: &Profile) -> Vec<String> {
     let empty = profile.sites.first().is_none_or(|top| top.totals.get(profile.view.ranked_by) == 0);
-    let why_empty = empty.then(|| answer(profile));
-    why_empty
+    let surprise = (empty || resident::unexplained_growth(profile).is_some()).then(|| answer(profile));
+    surprise
         .into_iter()
         .chain(warnings(profile))
         .chain(omissions(profile))

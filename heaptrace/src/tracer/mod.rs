@@ -14,13 +14,14 @@ mod meter;
 mod options;
 mod probes;
 mod process;
+mod resident;
 mod start;
 mod summary;
 mod tap;
 mod verify;
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -30,6 +31,7 @@ use tokio::sync::{oneshot, watch};
 use self::collector::{Collector, Request};
 pub(crate) use self::examine::examine;
 pub use self::options::{Options, Scope};
+pub(crate) use self::resident::Detail;
 pub(crate) use self::start::find;
 pub(crate) use self::tap::{Stacks, Tap};
 pub(crate) use crate::probe::clock::monotonic_ns;
@@ -84,6 +86,7 @@ struct Inner {
     switches: Arc<Switches>,
     status: watch::Receiver<Status>,
     symbolizer: Arc<Mutex<Symbolizer>>,
+    resident: Mutex<resident::Start>,
     options: Options,
     targets: Vec<Target>,
     rejected: Vec<String>,
@@ -93,7 +96,18 @@ impl Tracer {
     /// Every call made after this returns is counted. The error is an [`Unavailable`] if no probe can
     /// run on this machine or in that process.
     pub fn start(options: Options, scope: &Scope) -> Result<Self> {
-        Self::run(start::start(options, scope)?)
+        Self::start_with(options, scope, Detail::Totals)
+    }
+
+    /// `detail` is that of the first reading of resident memory.
+    pub(crate) fn start_with(options: Options, scope: &Scope, detail: Detail) -> Result<Self> {
+        let start = || Self::run(start::start(options, scope)?);
+        let (tracer, resident) = resident::Start::during(scope, detail, start);
+        tracer.inspect(|tracer| *tracer.resident() = resident)
+    }
+
+    fn resident(&self) -> MutexGuard<'_, resident::Start> {
+        self.0.resident.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Also shows `tap` every call, whole and with its stack.
@@ -122,6 +136,7 @@ impl Tracer {
             switches: collector.programs.switches.clone(),
             status: collector.status.subscribe(),
             symbolizer: Arc::default(),
+            resident: Mutex::default(),
             options: collector.options.clone(),
             targets,
             rejected,
@@ -174,6 +189,15 @@ impl Tracer {
 
     /// Everything so far, unranked. Blocks younger than `min_age` do not count as live.
     pub async fn profile(&self, min_age: Duration) -> Result<Profile> {
+        self.profile_with(min_age, Detail::Totals).await
+    }
+
+    pub(crate) async fn profile_with(&self, min_age: Duration, detail: Detail) -> Result<Profile> {
+        let start = self.resident().clone();
+        start.join(detail, self.traced_profile(min_age)).await
+    }
+
+    async fn traced_profile(&self, min_age: Duration) -> Result<Profile> {
         let unnamed = self
             .ask(move |collector| {
                 collector.read_back();
@@ -196,6 +220,7 @@ impl Tracer {
 
     /// Clears every figure.
     pub async fn reset(&self) -> Result<()> {
+        self.resident().renew();
         self.ask(Collector::reset).await
     }
 

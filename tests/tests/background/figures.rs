@@ -127,3 +127,18 @@ fn a_trace_that_cost_too_much_keeps_its_report() -> Result<()> {
     assert_has(&scene.run("dump")?.success()?.stdout, "--max-overhead allows");
     scene.refuses("on", "`on --force`")
 }
+
+#[test]
+fn a_dump_tells_of_growth_since_the_last_reset() -> Result<()> {
+    let mut scene = Scene::new()?;
+    scene.target = heaptrace_tests::counted::start("unseen_growth.c", &["silent"])?;
+    scene.run("on --track-free")?.success()?;
+    scene.order("")?;
+    assert_has(
+        &scene.run("dump")?.success()?.stdout,
+        "No allocation was seen, but resident memory grew by 16.",
+    );
+    scene.run("reset")?.success()?;
+    assert_has(&scene.run("dump")?.success()?.stdout, "seems idle");
+    Ok(())
+}

@@ -228,3 +228,12 @@ fn it_refuses_a_pipe_and_a_command() -> Result<()> {
     assert_has(&run(heaptrace()?.args(["top", "--", "true"]))?.exited_with(2)?.stderr, "use -p");
     Ok(())
 }
+
+#[test]
+fn an_empty_view_tells_of_resident_growth() -> Result<()> {
+    let mut target = heaptrace_tests::counted::start("unseen_growth.c", &["silent"]).map(Target)?;
+    let top = Top::start(&target, &[])?;
+    top.wait_for("idle")?;
+    target.0.send("")?;
+    top.wait_for("No allocation was seen, but resident memory grew by 16.").map(drop)
+}

@@ -1,0 +1,44 @@
+//! Arena statistics in place of a trace that cannot run.
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::report_args::ReportArgs;
+use super::say;
+use crate::memory::Live;
+use crate::ptmalloc::{Options, Statistics};
+use crate::report::arenas::Reading;
+use crate::report::{Destination, Format};
+use crate::tracer::{Scope, Unavailable};
+
+/// Shows arena statistics if `error` says that no probe can run. The status is still a failure.
+pub fn fall_back(error: anyhow::Error, scope: &Scope, report: &ReportArgs) -> Result<ExitCode> {
+    let (Scope::Processes(pids), true) = (scope, error.is::<Unavailable>()) else { return Err(error) };
+    say(&format!("heaptrace: {error:#}"));
+    // Whatever expects a profile must not get something else.
+    let is_for_reading = report.format() == Format::Text && report.dump_file.is_none();
+    let mut out = Destination::open(Some(Path::new(if is_for_reading { "stdout" } else { "stderr" })), None)?;
+    for &pid in pids {
+        let read =
+            |stop| Statistics::of_process(&mut Live::open(pid)?, Options { stop, ..Options::default() });
+        match read(true).or_else(|_| read(false)) {
+            Ok(statistics) => {
+                say(&format!(
+                    "No trace was made. These are the arena statistics (heaptrace arenas -p {pid}):"
+                ));
+                let reading = Reading { statistics: &statistics, elapsed: Duration::ZERO, growth: None };
+                // The status must show the failure even if the reader has gone.
+                if let Err(error) = out.write(|out| reading.write_text(false, false, out)) {
+                    say(&format!("heaptrace: {error:#}"));
+                }
+            }
+            Err(error) => {
+                say(&format!("No trace was made, and there are no arena statistics either: {error:#}"))
+            }
+        }
+    }
+    Ok(ExitCode::FAILURE)
+}

@@ -1,0 +1,71 @@
+//! Joins a trace with its targets' resident memory, at its start and at each profile.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Scope;
+use crate::profile::{Profile, Resident, ResidentChange};
+use crate::ptmalloc::Glance;
+
+/// Both run beside other work: the attach, and the naming of frames.
+const LIMIT_AT_START: Duration = Duration::from_millis(600);
+const LIMIT_AT_REPORT: Duration = Duration::from_millis(900);
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Detail {
+    /// The kernel's figures, which cost next to nothing.
+    Totals,
+    /// Also what glibc's malloc has in use and holds free, which takes a walk over its arenas.
+    Arenas,
+}
+
+impl Detail {
+    fn start_reading(self, pids: impl IntoIterator<Item = u32>, limit: Duration) -> Glance {
+        match self {
+            Self::Totals => Glance::of_kernel(pids),
+            Self::Arenas => Glance::start(pids, limit),
+        }
+    }
+}
+
+/// The targets' resident memory when the figures began.
+#[derive(Clone, Default)]
+pub(super) struct Start(BTreeMap<u32, Resident>);
+
+impl Start {
+    /// Takes it while `attach` runs.
+    pub fn during<T>(scope: &Scope, detail: Detail, attach: impl FnOnce() -> T) -> (T, Self) {
+        match scope {
+            Scope::Processes(pids) => {
+                // A thread's id stands for its process.
+                let pids = pids.iter().filter_map(|id| Some(super::find(*id).ok()?.pid));
+                let reading = detail.start_reading(pids, LIMIT_AT_START);
+                (attach(), Self(reading.finish()))
+            }
+            Scope::Launched { pid, .. } => (attach(), Self([(*pid, Resident::NOTHING)].into())),
+            Scope::Host { .. } => (attach(), Self::default()),
+        }
+    }
+
+    pub fn renew(&mut self) {
+        self.0 = Glance::of_kernel(self.0.keys().copied()).finish();
+    }
+
+    /// Adds the change in each target that still runs, which is read while `profile` is made.
+    pub async fn join(
+        &self,
+        detail: Detail,
+        profile: impl Future<Output = anyhow::Result<Profile>>,
+    ) -> anyhow::Result<Profile> {
+        let reading = detail.start_reading(self.0.keys().copied(), LIMIT_AT_REPORT);
+        let mut profile = profile.await?;
+        // The pid of one that has exited may be another's by now.
+        let runs = |pid: u32| profile.processes.iter().any(|process| process.pid == pid && !process.exited);
+        let change = |(pid, end)| {
+            Some(ResidentChange { pid, start: *self.0.get(&pid)?, end, listed_live_bytes: None })
+        };
+        profile.resident =
+            reading.finish().into_iter().filter(|(pid, _)| runs(*pid)).filter_map(change).collect();
+        Ok(profile)
+    }
+}
