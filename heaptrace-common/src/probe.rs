@@ -75,6 +75,8 @@ impl Cookie {
     pub const RETURNS: u64 = 1 << 53;
     /// The function returns a new string, whose length gives the block's size.
     pub const STRING: u64 = 1 << 54;
+    /// The size is in words of eight bytes.
+    pub const WORDS: u64 = 1 << 55;
     /// The function's exits are probed, and it gets no return probe.
     pub const BY_EXITS: u64 = 1 << 61;
     /// The probe on a free sits after the function has begun its frame.

@@ -225,7 +225,7 @@ fn saturating_product(a: u64, b: u64) -> u64 {
 fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
     traced.notice_unmapped_code();
     let thread = &mut *traced.thread;
-    let count = argument(thread, cookie.count(), 1);
+    let count = argument(thread, cookie.count(), if cookie.has(Cookie::WORDS) { 8 } else { 1 });
     let size = saturating_product(argument(thread, cookie.size(), 0), count);
 
     let decide_now = cookie.has(Cookie::LEAF) && thread.open_call.sp == 0;

@@ -1,7 +1,7 @@
 // Calls every function of an allocator, on its fast and its slow paths.
 //
-// -DJEMALLOC, -DTCMALLOC or -DMIMALLOC adds that allocator's own functions, and -DOPERATORS those of
-// C++, by their symbols. -DPREFIX goes before the names of the C functions.
+// -DJEMALLOC, -DTCMALLOC, -DGOOGLE_TCMALLOC, -DTBBMALLOC or -DMIMALLOC adds that allocator's own functions,
+// and -DOPERATORS those of C++, by their symbols. -DPREFIX goes before the names of the C functions.
 #include "counted.h"
 
 #ifndef PREFIX
@@ -23,8 +23,8 @@ static volatile size_t too_much = SIZE_MAX / 2 - 4095;
     FRAME static void by_##name(void) {                                     \
         for (size_t i = 0; i < 2 * LENGTH(sizes); i++) {                    \
             size_t n = sizes[i / 2];                                        \
-            struct block block = COUNT(allocation, n);                      \
-            void *p = block.at;                                             \
+            void *p = allocation;                                           \
+            struct block block = COUNT(p, n);                               \
             REQUIRE(p);                                                     \
             if (i % 2)                                                      \
                 forget(block), deallocation;                                \
@@ -79,8 +79,58 @@ SITE(tc_malloc_skip_new_handler, tc_malloc_skip_new_handler(n), tc_free(p))
 SITE(tc_new, tc_new(n), tc_delete(p))
 #endif
 
+#ifdef GOOGLE_TCMALLOC
+struct sized {
+    void *block;
+    size_t size;
+} __size_returning_new(size_t), alloc_at_least(size_t);
+void *_Znwm12__hot_cold_t(size_t, char), *__alloc_token_1__Znwm(size_t), *__alloc_token_1_malloc(size_t);
+
+SITE(size_returning_new, __size_returning_new(n).block, free(p))
+SITE(alloc_at_least, alloc_at_least(n).block, free(p))
+SITE(hot_cold_new, _Znwm12__hot_cold_t(n, 0), free(p))
+SITE(new_with_token, __alloc_token_1__Znwm(n), free(p))
+SITE(malloc_with_token, __alloc_token_1_malloc(n), free(p))
+#endif
+
+#ifdef TBBMALLOC
+void *scalable_malloc(size_t), *scalable_calloc(size_t, size_t), *scalable_realloc(void *, size_t);
+void *scalable_aligned_malloc(size_t, size_t), *scalable_aligned_realloc(void *, size_t, size_t);
+void scalable_free(void *), scalable_aligned_free(void *);
+int scalable_posix_memalign(void **, size_t, size_t);
+
+SITE(scalable_malloc, scalable_malloc(n), scalable_free(p))
+SITE(scalable_calloc, scalable_calloc(n / 8, 8), scalable_free(p))
+SITE(scalable_realloc, scalable_realloc(to_resize(), n), scalable_free(p))
+SITE(scalable_aligned_malloc, scalable_aligned_malloc(n, 512), scalable_aligned_free(p))
+SITE(scalable_aligned_realloc, scalable_aligned_realloc(to_resize(), n, 512), scalable_aligned_free(p))
+SITE(scalable_posix_memalign, THROUGH_POINTER(scalable_posix_memalign), scalable_free(p))
+#endif
+
 #ifdef MIMALLOC
 #include <mimalloc.h>
+
+#if MI_MALLOC_VERSION >= 30700
+#define mi_heap_get_backing mi_heap_main
+#define THEAP mi_theap_get_default()
+#define mi_recalloc(block, count, size) mi_recalloc_sized(block, 128 / size, count, size)
+static size_t usable;
+
+SITE(mi_umalloc, mi_umalloc(n, &usable), mi_ufree(p, &usable))
+SITE(mi_uzalloc_aligned, mi_uzalloc_aligned(n, 512, &usable), mi_free_sized_aligned(p, n, 512))
+SITE(mi_ucalloc, mi_ucalloc(n / 8, 8, &usable), mi_free_sized(p, n))
+SITE(mi_urealloc, mi_urealloc(to_resize(), n, &usable, &usable), mi_free(p))
+SITE(mi_malloc_reserve, mi_malloc_reserve(n, 2 * n), mi_free(p))
+SITE(mi_rezalloc_sized, mi_rezalloc_sized(to_resize(), 128, n), mi_free(p))
+SITE(mi_wmalloc_small, mi_wmalloc_small((n = n % 1024 + 8) / 8), mi_free_small_nonnull(p))
+SITE(mi_theap_wzalloc_small, mi_theap_wzalloc_small(THEAP, (n = n % 1024 + 8) / 8), mi_free_small_local(p))
+SITE(mi_theap_malloc, mi_theap_malloc(THEAP, n), mi_free(p))
+SITE(mi_theap_calloc, mi_theap_calloc(THEAP, n / 8, 8), mi_free(p))
+SITE(mi_theap_zalloc_aligned, mi_theap_zalloc_aligned(THEAP, n, 512), mi_free_aligned_sized(p, 512, n))
+SITE(mi_theap_realloc, mi_theap_realloc(THEAP, to_resize(), n), mi_free(p))
+SITE(mi_theap_rezalloc_sized, mi_theap_rezalloc_sized(THEAP, to_resize(), 128, n), mi_free(p))
+SITE(mi_theap_alloc_new_n, mi_theap_alloc_new_n(THEAP, n / 8, 8), mi_free(p))
+#endif
 
 SITE(mi_malloc, mi_malloc(n), mi_free(p))
 SITE(mi_zalloc, mi_zalloc(n), mi_free_size(p, n))

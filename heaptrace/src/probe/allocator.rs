@@ -3,14 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use heaptrace_common::probe::{Cookie, Role};
 use object::read::elf::{FileHeader, Sym};
-use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
+use object::{Architecture, Endianness, ReadCache, elf};
 
 use super::plan::Code;
-use super::{PoolFunction, Probe, functions};
+use super::{PoolFunction, Probe, paths};
 use crate::symbols::{debug_file, demangle};
 use crate::target::module::Module;
 use crate::unwind::Table;
@@ -38,7 +37,7 @@ pub struct Allocator {
     pub blind_spots: Vec<String>,
 }
 
-type Symbols = HashMap<String, Range<u64>>;
+pub(super) type Symbols = HashMap<String, Range<u64>>;
 
 impl Allocator {
     /// Only a [`NATIVE`] file's probes may be attached. `is_program` allows the slower searches that only an executable is worth.
@@ -51,8 +50,10 @@ impl Allocator {
         {
             symbols.extend(read_symbols(&debug.file, pool).0);
         }
-        let functions =
-            if pool.allocate.is_empty() { found.identify(&symbols) } else { found.of_pool(&symbols, pool) };
+        let functions = match pool.allocate.is_empty() {
+            true => found.identify(module, table, &symbols),
+            false => found.of_pool(&symbols, pool),
+        };
         // Aliases share an address. Where one of them may throw, that decides how it is probed.
         let mut by_address: BTreeMap<u64, (&str, Cookie)> = BTreeMap::new();
         for (name, cookie) in functions {
@@ -72,54 +73,6 @@ impl Allocator {
         found
     }
 
-    /// Names the allocators, and lists their functions.
-    fn identify<'a>(&mut self, symbols: &'a Symbols) -> Vec<(&'a str, Cookie)> {
-        let has = |name: &str| symbols.contains_key(name);
-        // glibc's loader has a small malloc of its own, whose blocks no one else frees.
-        if has("_rtld_global") {
-            return Vec::new();
-        }
-        let jemalloc: Vec<&str> = symbols
-            .keys()
-            .filter_map(|name| name.strip_suffix("rallocx"))
-            .filter(|prefix| has(&format!("{prefix}mallocx")) && has(&format!("{prefix}sdallocx")))
-            // A linker may have dropped the functions that are not called.
-            .chain(["je_", "_rjem_"].into_iter().filter(|prefix| has(&format!("{prefix}malloc"))))
-            .collect();
-        // CPython's own copy of mimalloc is inlined into its callers, so its frees would be missed.
-        let (tcmalloc, mimalloc) = (has("tc_malloc"), has("mi_malloc") && !has("PyObject_Malloc"));
-        for (name, present) in
-            [("jemalloc", !jemalloc.is_empty()), ("tcmalloc", tcmalloc), ("mimalloc", mimalloc)]
-        {
-            self.names.extend(present.then_some(name));
-        }
-        let has_operators = !self.names.is_empty();
-        let has_plain = has("malloc") && has("free");
-        let is_glibc = has_plain
-            && (has("gnu_get_libc_version") || has("_int_malloc"))
-            && symbols.get("__libc_malloc") == symbols.get("malloc");
-        if is_glibc {
-            self.names.push("glibc");
-        } else if has_plain && !has_operators {
-            self.names.push(if has("__libc_start_main") { "musl" } else { "malloc" });
-        }
-        let prefixes =
-            || ["je_", "_rjem_"].into_iter().chain(jemalloc.iter().copied()).filter(|_| !jemalloc.is_empty());
-        let cookie_of = |name: &str| {
-            let plain = functions::standard(name).filter(|_| has_plain).map(|cookie| match name {
-                "malloc" | "calloc" if is_glibc => cookie.with(Cookie::GLIBC | Cookie::LEAF),
-                _ if is_glibc => cookie.with(Cookie::GLIBC),
-                _ => cookie,
-            });
-            plain
-                .or_else(|| prefixes().find_map(|prefix| functions::standard(name.strip_prefix(prefix)?)))
-                .or_else(|| functions::tcmalloc(name.strip_prefix("tc_").filter(|_| tcmalloc)?))
-                .or_else(|| functions::mimalloc(name.strip_prefix("mi_").filter(|_| mimalloc)?))
-                .or_else(|| functions::operator(name).filter(|_| has_operators))
-        };
-        symbols.keys().filter_map(|name| Some((name.as_str(), cookie_of(name)?))).collect()
-    }
-
     fn of_pool<'a>(&mut self, symbols: &'a Symbols, pool: &Pool) -> Vec<(&'a str, Cookie)> {
         let allocating = pool.allocate.iter().map(|function| (function, function.allocates()));
         let mut functions = Vec::new();
@@ -134,30 +87,20 @@ impl Allocator {
         self.names.extend((!functions.is_empty()).then_some("custom pool"));
         functions
     }
-
-    fn note_blind_spots(&mut self, module: &Module, symbols: &Symbols, is_program: bool) {
-        let path = module.path.display();
-        if symbols.contains_key("PyObject_Malloc") {
-            self.blind_spots.push(
-                "Python keeps objects of up to 512 bytes in pools of its own, which do not show here unless it was \
-                 started with PYTHONMALLOC=malloc; --growth shows the pools growing."
-                    .into(),
-            );
-        } else if is_program
-            && self.names.iter().all(|name| *name == "glibc")
-            && let Some(hidden) = hidden_allocator(&module.file)
-        {
-            self.blind_spots.push(format!(
-                "{path} contains {hidden}, which heaptrace cannot probe, so that memory is not counted; --growth shows it."
-            ));
-        }
-    }
 }
 
 /// The defined symbols that could matter, and whether the full table is missing.
 fn read_symbols(file: &File, pool: &Pool) -> (Symbols, bool) {
-    const MARKS: &[&str] = &["_rtld_global", "gnu_get_libc_version", "__libc_start_main", "PyObject_Malloc"];
-    const PARTS: &[&str] = &["alloc", "free", "memalign"];
+    const LOADER: &str = "_rtld_global";
+    const MARKS: &[&str] = &[
+        LOADER,
+        "gnu_get_libc_version",
+        "__libc_start_main",
+        "PyObject_Malloc",
+        "zend_mm_startup",
+        paths::NEW_HANDLER,
+    ];
+    const PARTS: &[&str] = &["alloc", "free", "memalign", "size_returning"];
     const STARTS: &[&str] = &["tc_", "mi_", "_Zn", "_Zd"];
     let matters = |name: &str| {
         if pool.allocate.is_empty() {
@@ -186,8 +129,9 @@ fn read_symbols(file: &File, pool: &Pool) -> (Symbols, bool) {
                 .get(symbol.st_name(endian) as usize..)
                 .and_then(|rest| std::ffi::CStr::from_bytes_until_nul(rest).ok());
             let Some(name) = name.and_then(|name| name.to_str().ok()) else { continue };
+            let name = if pool.allocate.is_empty() { without_rustc_crate(name) } else { name };
             // Of two functions with one name, the exported one comes later, and wins.
-            if (symbol.st_type() == elf::STT_FUNC || name == MARKS[0]) && matters(name) {
+            if (symbol.st_type() == elf::STT_FUNC || name == LOADER) && matters(name) {
                 let start = symbol.st_value(endian);
                 symbols.insert(name.into(), start..start.saturating_add(symbol.st_size(endian)));
             }
@@ -197,6 +141,13 @@ fn read_symbols(file: &File, pool: &Pool) -> (Symbols, bool) {
     let stripped = read(elf::SHT_SYMTAB).is_none();
     read(elf::SHT_DYNSYM);
     (symbols, stripped)
+}
+
+/// `_RNvCs1234_7___rustc12___rust_alloc` is the `__rust_alloc` of older compilers.
+fn without_rustc_crate(symbol: &str) -> &str {
+    let plain =
+        symbol.strip_prefix("_RNvC").and_then(|rest| rest.split_once("_7___rustc")?.1.split_once('_'));
+    plain.map_or(symbol, |(_length, name)| name)
 }
 
 /// By its symbol, or by its C++ or Rust name without the parameters. A compiler's clone of a function
@@ -210,28 +161,4 @@ fn is_named(symbol: &str, name: &str) -> bool {
             && demangle(symbol)
                 .strip_prefix(name)
                 .is_some_and(|rest| rest.is_empty() || rest.starts_with('(')))
-}
-
-/// Recognizes an allocator with no symbols by its messages.
-fn hidden_allocator(file: &File) -> Option<&'static str> {
-    const MOST_BYTES: u64 = 16 << 20;
-    const PIECE: u64 = 256 << 10;
-    // Spelled in two halves, or heaptrace's own file would seem to contain them.
-    let marks = [("jemalloc", ">: "), ("mimalloc", ": "), ("tcmalloc", ": ")]
-        .map(|(name, end)| (name, [name, end].concat()));
-    let cache = ReadCache::new(file);
-    let elf = object::File::parse(&cache).ok()?;
-    if elf.section_by_name(".go.buildinfo").is_some() {
-        return Some("Go's allocator");
-    }
-    let (start, size) = elf.section_by_name(".rodata")?.file_range()?;
-    let mut piece = vec![0; PIECE as usize + 16];
-    (0..size.min(MOST_BYTES)).step_by(PIECE as usize).find_map(|offset| {
-        let read = file.read_at(&mut piece, start + offset).ok()?;
-        let text = &piece[..read.min((size - offset) as usize)];
-        marks
-            .iter()
-            .find(|(_, mark)| memchr::memmem::find(text, mark.as_bytes()).is_some())
-            .map(|(name, _)| *name)
-    })
 }

@@ -9,7 +9,9 @@ pub mod drain;
 pub mod features;
 mod functions;
 pub mod host;
+mod identify;
 pub mod moves;
+mod paths;
 mod placement;
 mod plan;
 pub mod programs;
@@ -17,6 +19,7 @@ pub mod read_back;
 mod ring;
 pub mod sideband;
 mod sys;
+mod unseen;
 mod uretprobe;
 
 use heaptrace_common::probe::Cookie;

@@ -25,6 +25,7 @@ const RUNTIMES: &[&str] = &[
     "libjemalloc*",
     "libtcmalloc*",
     "libmimalloc*",
+    "libtbbmalloc*",
 ];
 /// Growth mode sees an allocator from the inside. These are where that ends, under any prefix.
 const ENTRIES: &[&str] = &[
@@ -37,7 +38,7 @@ const ENTRIES: &[&str] = &[
     "rallocx",
     "malloc_default",
 ];
-const ENTRY_PREFIXES: &[&str] = &["_rjem_", "je_", "tc_", "mi_"];
+const ENTRY_PREFIXES: &[&str] = &["_rjem_", "je_", "tc_", "mi_", "scalable_"];
 /// The last four are `std::` where the name could not be demangled.
 const STANDARD_NAMESPACES: &[&str] = &[
     "std::",
@@ -51,7 +52,15 @@ const STANDARD_NAMESPACES: &[&str] = &[
     "_ZNKSt",
     "_ZNSa",
 ];
-const STANDARD_SOURCES: &[&str] = &["*/include/c++/*", "/rustc/*", "/rust/deps/*", "*/rustlib/src/rust/*"];
+/// The last two are allocator crates, whose inlined methods may be named just `alloc`.
+const STANDARD_SOURCES: &[&str] = &[
+    "*/include/c++/*",
+    "/rustc/*",
+    "/rust/deps/*",
+    "*/rustlib/src/rust/*",
+    "*/mimalloc-*/src/*.rs",
+    "*jemallocator-*/src/*.rs",
+];
 
 struct BuiltInWrappers {
     names: HashSet<&'static str>,

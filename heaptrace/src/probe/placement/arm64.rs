@@ -62,7 +62,7 @@ fn describe(word: u32, address: u64) -> Instruction {
 }
 
 /// The slot that a linker's stub jumps through: it starts `adrp x16, PAGE; ldr x17, [x16, OFFSET]`.
-pub(super) fn stub_slot(bytes: &[u8], start: u64) -> Option<u64> {
+pub fn stub_slot(bytes: &[u8], start: u64) -> Option<u64> {
     const BTI_C: u32 = 0xd503_245f;
     let words = bytes.as_chunks::<4>().0.iter().map(|word| u32::from_le_bytes(*word));
     let mut code = words.zip((start..).step_by(4)).skip_while(|(word, _)| *word == BTI_C);

@@ -24,6 +24,7 @@ use heaptrace_common::exit::{Condition, Value};
 use heaptrace_common::probe::{Cookie, Role};
 use object::Architecture;
 
+pub use self::arm64::stub_slot as arm64_stub_slot;
 pub use self::exits::{exits, restarts};
 
 /// What a jump leads to.

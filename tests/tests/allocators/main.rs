@@ -1,5 +1,8 @@
 //! Every allocator is found with no flag, and its counts are the program's own.
 
+mod crates;
+mod own;
+
 use std::path::Path;
 use std::process::Command;
 
@@ -24,11 +27,24 @@ both_ways!(
     an_allocator_loaded_after_the_attach
 );
 
+/// Traces a program from `ready` to `done`.
+fn until_done(attach: Attach, command: &mut Command) -> Result<Profile> {
+    let mut target = ready(command)?;
+    let trace = attach.trace(&target, &["--track-free", "--internal-stats"])?;
+    target.send("")?;
+    target.stdout.wait_for("done")?;
+    let profile = Profile::of(trace.stop()?)?;
+    target.finish()?.success()?;
+    Ok(profile)
+}
+
 fn check(attach: Attach, program: Program, allocator: &str) -> Result<()> {
     let mut target = ready(program.command()?.arg("everything"))?;
     let (books, mut profile) = attach.watch(&mut target, &["--track-free"])?;
-    // A `new` that gets its block from a C function is that function's caller.
+    // A `new` or a proxy that gets its block from a C function is that function's caller.
     for site in &mut profile.sites {
+        let is_proxy = |frame: &&serde_json::Value| frame["module"].to_string().contains("tbbmalloc_proxy");
+        site.functions.drain(..site.frames().iter().take_while(is_proxy).count());
         site.functions.retain(|name| !name.starts_with("operator new") && !name.starts_with("mi_"));
     }
     books.check(&profile)?;
@@ -90,6 +106,27 @@ fn host_only_prefixed_jemalloc() -> Result<()> {
 
 fn tcmalloc(attach: Attach) -> Result<()> {
     check(attach, program(PROGRAM).flags(["-DTCMALLOC", "-DOPERATORS"]).flags(TCMALLOC), "tcmalloc")
+}
+
+#[test]
+fn host_only_static_tcmalloc() -> Result<()> {
+    let link = ["-l:libtcmalloc_minimal.a", "-lstdc++", "-lm", "-Wl,--gc-sections"];
+    check(Attach::Best, program(PROGRAM).flags(["-DTCMALLOC", "-DOPERATORS"]).flags(link), "tcmalloc")
+}
+
+#[test]
+fn host_only_the_names_of_googles_tcmalloc() -> Result<()> {
+    check(
+        Attach::Best,
+        program(PROGRAM).flags(["-DGOOGLE_TCMALLOC", "-DOPERATORS", "google_tcmalloc.c"]),
+        "tcmalloc",
+    )
+}
+
+#[test]
+fn host_only_tbbmalloc_and_its_proxy() -> Result<()> {
+    let link = ["-l:libtbbmalloc_proxy.so.2", "-l:libtbbmalloc.so.2", "-lstdc++"];
+    check(Attach::Best, program(PROGRAM).flags(["-DTBBMALLOC", "-DOPERATORS"]).flags(link), "tbbmalloc")
 }
 
 fn mimalloc(attach: Attach) -> Result<()> {

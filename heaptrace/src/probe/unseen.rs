@@ -1,0 +1,70 @@
+//! Names the heaps that a file has and no probe can show.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
+
+use super::allocator::{Allocator, Symbols};
+use crate::target::module::Module;
+
+impl Allocator {
+    pub(super) fn note_blind_spots(&mut self, module: &Module, symbols: &Symbols, is_program: bool) {
+        let has = |name: &str| symbols.contains_key(name);
+        if has("zend_mm_startup") {
+            self.blind_spots.push(
+                "PHP keeps a script's values in a heap of its own, which does not show here unless it was \
+                 started with USE_ZEND_ALLOC=0; --growth shows that heap growing."
+                    .into(),
+            );
+        }
+        if has("PyObject_Malloc") {
+            self.blind_spots.push(
+                "Python keeps objects of up to 512 bytes in pools of its own, which do not show here unless it was \
+                 started with PYTHONMALLOC=malloc; --growth shows the pools growing."
+                    .into(),
+            );
+        } else if is_program && self.names.iter().all(|name| ["glibc", "musl", "operator new"].contains(name))
+        {
+            // Link-time optimization can leave nothing of Rust's allocator but its handler of failures.
+            let is_inlined = has("__rust_alloc_error_handler") && !has("__rust_alloc") && !has("malloc");
+            let rusts = || (is_inlined && !imports_malloc(&module.file)).then_some("a Rust global allocator");
+            self.blind_spots.extend(hidden_allocator(&module.file).or_else(rusts).map(|hidden| {
+                format!(
+                    "{} contains {hidden}, which heaptrace cannot probe, so that memory is not counted; --growth shows it.",
+                    module.path.display()
+                )
+            }));
+        }
+    }
+}
+
+fn imports_malloc(file: &File) -> bool {
+    let cache = ReadCache::new(file);
+    object::File::parse(&cache)
+        .is_ok_and(|elf| elf.dynamic_symbols().any(|symbol| symbol.name() == Ok("malloc")))
+}
+
+/// Recognizes an allocator with no symbols by its messages.
+fn hidden_allocator(file: &File) -> Option<&'static str> {
+    const MOST_BYTES: u64 = 16 << 20;
+    const PIECE: u64 = 256 << 10;
+    // Spelled in two halves, or heaptrace's own file would seem to contain them.
+    let marks = [("jemalloc", ">: "), ("mimalloc", ": "), ("tcmalloc", ": ")]
+        .map(|(name, end)| (name, [name, end].concat()));
+    let cache = ReadCache::new(file);
+    let elf = object::File::parse(&cache).ok()?;
+    if elf.section_by_name(".go.buildinfo").is_some() {
+        return Some("Go's allocator");
+    }
+    let (start, size) = elf.section_by_name(".rodata")?.file_range()?;
+    let mut piece = vec![0; PIECE as usize + 16];
+    (0..size.min(MOST_BYTES)).step_by(PIECE as usize).find_map(|offset| {
+        let read = file.read_at(&mut piece, start + offset).ok()?;
+        let text = &piece[..read.min((size - offset) as usize)];
+        marks
+            .iter()
+            .find(|(_, mark)| memchr::memmem::find(text, mark.as_bytes()).is_some())
+            .map(|(name, _)| *name)
+    })
+}
