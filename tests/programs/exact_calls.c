@@ -5,6 +5,10 @@
 extern void free_sized(void *, size_t) __attribute__((weak));
 extern void free_aligned_sized(void *, size_t, size_t) __attribute__((weak));
 
+#if defined __GLIBC__ && __GLIBC_MINOR__ < 26
+#define reallocarray(block, count, size) realloc(block, count > SIZE_MAX / size ? SIZE_MAX / 2 + 1 : count * size)
+#endif
+
 static volatile size_t too_much = SIZE_MAX / 2 + 1;
 
 FRAME static struct block by_malloc(size_t size) { return COUNT(malloc(size), size); }

@@ -76,6 +76,23 @@ static void hoard(long thread) {
         small(8 + thread + i % 16);
 }
 
+// A thread's first call sets up its cache. Some releases of glibc then jump back to the function's entry.
+static struct block gifts[THREADS];
+
+static void first_call(long thread) {
+    if (thread % 2)
+        release(gifts[thread]);
+    else
+        release(thread % 4 ? small(40) : zeroed(40));
+}
+
+static void first_calls(void) {
+    for (long thread = 0; thread < THREADS; thread++)
+        gifts[thread] = small(24 + thread);
+    run_crew();
+}
+
+static void start_first_calls(void) { start_crew(THREADS, first_call); }
 static void start_mix(void) { start_crew(THREADS, mix); }
 static void start_swap(void) { start_crew(THREADS, swap); }
 static void start_storm(void) { mallopt(M_ARENA_MAX, 1), start_crew(THREADS, storm); }
@@ -83,4 +100,5 @@ static void start_flat_out(void) { start_crew(2, flat_out); }
 static void start_hoard(void) { start_crew(1, hoard); }
 
 SCENARIOS({"mix", run_crew, start_mix}, {"swap", run_crew, start_swap}, {"storm", run_crew, start_storm},
-          {"flat-out", run_crew, start_flat_out}, {"hoard", run_crew, start_hoard})
+          {"flat-out", run_crew, start_flat_out}, {"hoard", run_crew, start_hoard},
+          {"first-calls", first_calls, start_first_calls})

@@ -93,7 +93,7 @@ impl Attach {
 
 /// Built as distributions build, and with every allocator call left as it is written.
 pub fn program(source: &str) -> Program {
-    Program::c(source).flags(["-O2", "-g", "-fomit-frame-pointer", "-fno-builtin"])
+    Program::c(source).flags(["-O2", "-g", "-fomit-frame-pointer", "-fno-builtin"]).with_chosen_glibc()
 }
 
 /// Starts a scenario, and waits until it is ready.

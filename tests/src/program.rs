@@ -85,6 +85,11 @@ impl Program {
         self
     }
 
+    /// Builds it for the glibc that `cargo xtask glibc` is trying, if any.
+    pub fn with_chosen_glibc(self) -> Self {
+        self.flags(std::env::var("HEAPTRACE_TEST_GLIBC_FLAGS").unwrap_or_default().lines())
+    }
+
     /// Names the output file. The default is the source's name without its extension.
     pub fn named(mut self, name: &str) -> Self {
         self.name = name.to_owned();

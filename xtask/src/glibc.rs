@@ -1,4 +1,4 @@
-//! `cargo xtask glibc`: checks the arena statistics against other releases of glibc, on x86.
+//! `cargo xtask glibc`: checks the arena statistics and the tracer against other releases of glibc, on x86.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -7,14 +7,20 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cache;
 use crate::cargo::{cargo, release_binary};
 use crate::debian::Archive;
 use crate::shell::{Run, note, say};
+use crate::{cache, test};
 
 /// Numbers are conda-forge's sysroots, which are Red Hat's builds. Names are Debian's releases.
 const BUILDS: [&str; 9] =
     ["2.17", "2.28", "bullseye", "2.34", "bookworm", "2.39", "trixie", "sid", "experimental"];
+
+/// The files of tests/tests that are traced on the oldest and the newest of the builds that are tried.
+const EXACTNESS: [&str; 3] = ["exact_calls", "exact_lifetimes", "exact_threads"];
+
+/// Tells the harness how to build a program for another glibc: one of gcc's flags a line.
+const FLAGS: &str = "HEAPTRACE_TEST_GLIBC_FLAGS";
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,6 +39,7 @@ pub fn run(args: Args) -> Result<()> {
     );
     let binary = release_binary()?;
     let (mut summary, mut failed) = (Vec::new(), false);
+    let mut traceable = Vec::new();
     for build in
         BUILDS.into_iter().filter(|build| args.builds.is_empty() || args.builds.iter().any(|b| b == build))
     {
@@ -48,19 +55,30 @@ pub fn run(args: Args) -> Result<()> {
         for (link, flags) in links {
             let name = format!("glibc 2.{} ({build}), {link}", minor_version(&root)?);
             note(format!("== {name}"));
+            // The kernel's headers are this machine's.
+            let flags = format!(
+                "-DSAME_GLIBC\n--sysroot={}\n-idirafter/usr/include\n-idirafter/usr/include/x86_64-linux-gnu\n{}",
+                root.display(),
+                flags.join("\n")
+            );
             let mut test = cargo("test");
             test.args(["--quiet", "--package=heaptrace-tests", "--test=arenas", "--"]).args(&args.tests);
-            // The kernel's headers are this machine's.
-            let common = format!(
-                "-DSAME_GLIBC\n--sysroot={}\n-idirafter/usr/include\n-idirafter/usr/include/x86_64-linux-gnu",
-                root.display()
-            );
-            test.env("HEAPTRACE_BIN", &binary)
-                .env("HEAPTRACE_TEST_GLIBC_FLAGS", format!("{common}\n{}", flags.join("\n")));
+            test.env("HEAPTRACE_BIN", &binary).env(FLAGS, &flags);
             let passed = test.status().context("cannot start cargo")?.success();
             summary.push(format!("{name}: {}", if passed { "passed" } else { "FAILED" }));
             failed |= !passed;
+            traceable.extend((link == "shared").then_some((minor_version(&root)?, name, flags)));
         }
+    }
+    traceable.sort();
+    let newest = traceable.pop();
+    for (_, name, flags) in traceable.into_iter().take(1).chain(newest) {
+        note(format!("== {name}, traced"));
+        // One way of attaching is enough: the probes sit in the same places.
+        let arguments = ["--quiet", "--skip=::tracefs"].map(String::from);
+        let outcome = test::end_to_end(&EXACTNESS.map(String::from), &arguments, &[(FLAGS, &flags)]);
+        summary.push(format!("{name}, traced: {}", if outcome.is_ok() { "passed" } else { "FAILED" }));
+        failed |= outcome.is_err();
     }
     summary.iter().for_each(say);
     ensure!(!failed, "some tests failed");

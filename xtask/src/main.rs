@@ -29,7 +29,7 @@ enum Task {
     /// Run tests or a command in qemu, on other kernels and architectures
     #[command(subcommand)]
     Guest(guest::Task),
-    /// Check the arena statistics against other releases of glibc
+    /// Check the arena statistics and the tracer against other releases of glibc
     Glibc(glibc::Args),
     /// Build the BPF objects that heaptrace embeds
     Probes(probes::Args),

@@ -42,7 +42,7 @@ pub fn run(args: Args) -> Result<()> {
             failed.extend(command.arg("--").args(&args.arguments).run().err());
         }
     }
-    failed.extend(end_to_end(&args).err());
+    failed.extend(end_to_end(&args.files, &args.arguments, &[]).err());
     for error in &failed {
         note(format!("failed: {error:#}"));
     }
@@ -50,13 +50,14 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-fn end_to_end(args: &Args) -> Result<()> {
+/// Runs files of tests/tests as root, or all of them, with these further variables.
+pub fn end_to_end(files: &[String], arguments: &[String], variables: &[(&str, &str)]) -> Result<()> {
     let binary = release_binary()?;
     let mut tests = cargo("test");
     tests.env("HEAPTRACE_BIN", &binary).args(["--no-fail-fast", "--package=heaptrace-tests"]);
-    tests.args(args.files.iter().map(|file| format!("--test={file}")));
+    tests.args(files.iter().map(|file| format!("--test={file}"))).envs(variables.iter().copied());
     if is_root() {
-        return tests.arg("--").args(&args.arguments).run();
+        return tests.arg("--").args(arguments).run();
     }
 
     // cargo builds as the user, and only the test binaries run as root. They get the user's Rust,
@@ -65,8 +66,10 @@ fn end_to_end(args: &Args) -> Result<()> {
     let path = format!("PATH={sysroot}/bin:{}:/usr/sbin:/sbin", std::env::var("PATH")?);
     let binary = format!("HEAPTRACE_BIN={}", binary.display());
     let runner = ["sudo", "env", "-u", "SUDO_UID", "-u", "SUDO_GID", "-u", "SUDO_USER", &path, &binary];
+    let mut runner = runner.map(String::from).to_vec();
+    runner.extend(variables.iter().map(|(name, value)| format!("{name}={value}")));
     tests.arg("--config").arg(format!("target.'cfg(unix)'.runner={}", serde_json::json!(runner)));
-    let outcome = tests.arg("--").args(&args.arguments).run();
+    let outcome = tests.arg("--").args(arguments).run();
     let programs = workspace().join("target/test-programs");
     if programs.exists() {
         as_root("chown").args(["--recursive", "--reference"]).arg(workspace()).arg(programs).run()?;

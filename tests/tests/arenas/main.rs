@@ -17,10 +17,8 @@ use serde_json::Value;
 
 const MIB: u64 = 1 << 20;
 
-/// `tests/programs/arenas.c`. `cargo xtask glibc` sets the flags that build it for another glibc.
 fn program() -> Program {
-    let flags = std::env::var("HEAPTRACE_TEST_GLIBC_FLAGS").unwrap_or_default();
-    Program::c("arenas.c").flags(["-O1", "-s", "-fno-builtin"]).flags(flags.lines())
+    Program::c("arenas.c").flags(["-O1", "-s", "-fno-builtin"]).with_chosen_glibc()
 }
 
 struct Target(Process);
