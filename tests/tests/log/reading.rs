@@ -110,3 +110,18 @@ fn a_log_says_what_it_could_not_see() -> Result<()> {
     assert!(notes.contains("ended early") && !notes.contains("--sample-bytes"), "{notes}");
     Ok(())
 }
+
+/// The first release wrote both, of `known_calls.c`. They must never be regenerated.
+#[test]
+fn logs_of_the_first_release_keep_reading() -> Result<()> {
+    for log in [include_str!("../../data/log-v1.log"), include_str!("../../data/log-v1.jsonl")] {
+        let read = report(log)?;
+        assert_eq!(leaks(&read)["leak < sequence"], [3, 3 * 777]);
+        assert_eq!(
+            read["totals"],
+            serde_json::json!({"alloc_count": 14, "alloc_bytes": 1059883, "live_count": 6, "live_bytes": 2927})
+        );
+        assert_eq!(read["notes"], serde_json::json!([]));
+    }
+    Ok(())
+}
