@@ -49,16 +49,19 @@ fn internal_stats_tell_where_each_probe_sits(attach: Attach) -> Result<()> {
     let lines = profile.json["internal"]["probes"].as_array().context("no probes are listed")?;
     let (mut listed, mut emulated) = (BTreeSet::new(), BTreeSet::new());
     for line in lines.iter().filter_map(Value::as_str).filter(|line| line.contains("libc.so")) {
-        let [name, distance, "in", path, how, ..] = line.split([' ', '+']).collect::<Vec<_>>()[..] else {
+        let [place, "in", path, how, ..] = line.split(' ').collect::<Vec<_>>()[..] else {
             bail!("cannot read {line:?}");
         };
+        // An exit can be in code that comes before the function.
+        let (name, distance) = place.split_at(place.find(['+', '-']).context(line.to_owned())?);
         let libc = std::fs::read(path.trim_end_matches(':'))?;
         let libc = object::File::parse(&*libc)?;
         let symbol =
             libc.dynamic_symbols().find(|symbol| symbol.name() == Ok(name)).context(line.to_owned())?;
         // In libc, the address of code is also its offset in the file.
-        assert!(listed.insert(symbol.address() + distance.parse::<u64>()?), "twice: {line}");
-        emulated.extend((how == "emulated;").then_some(name));
+        assert!(listed.insert(symbol.address().wrapping_add_signed(distance.parse()?)), "twice: {line}");
+        let is_entry = line.contains("the first emulated instruction") || line.contains("the entry is");
+        emulated.extend((how == "emulated;" && is_entry).then_some(name));
     }
     assert_eq!(listed, patched, "{profile}");
     if cfg!(target_arch = "x86_64") {
