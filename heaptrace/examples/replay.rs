@@ -8,7 +8,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use heaptrace::ledger::{Books, Ledger, NO_STACK, Records};
+use heaptrace::ledger::{Ledger, NO_STACK, ProcessLedger, Records};
 use heaptrace_common::event::{Call, Header, kind};
 use rustix::time::{ClockId, clock_gettime};
 
@@ -93,7 +93,7 @@ fn main() -> Result<()> {
     let (blocks, events) = number(1).zip(number(2)).context("usage: replay LIVE_BLOCKS EVENTS")?;
     let pairs = events / 2;
 
-    let mut books = Books::default();
+    let mut books = ProcessLedger::default();
     for index in 0..SITES {
         let site = books.add_site();
         books.name_hash(stack_hash(index), site);

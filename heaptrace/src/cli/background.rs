@@ -36,7 +36,7 @@ pub enum Command {
     #[command(after_help = "Examples:
   heaptrace off -p 1234   take out the probes that allocate
   heaptrace on -p 1234    go on, with the same figures")]
-    Off(Which),
+    Off(TraceArgs),
     /// Write a background trace's report, with the change since the previous dump
     #[command(after_help = "Examples:
   heaptrace dump -p 1234                the top sites, as text
@@ -45,7 +45,7 @@ pub enum Command {
     /// Clear a background trace's figures
     #[command(after_help = "Examples:
   heaptrace reset -p 1234   count from now, as after a warm-up")]
-    Reset(Which),
+    Reset(TraceArgs),
     /// Show the state of one background trace, or of all
     #[command(after_help = "Examples:
   heaptrace status                         every background trace
@@ -55,7 +55,7 @@ pub enum Command {
     #[command(after_help = "Examples:
   heaptrace dump -p 1234 -o heap.json   keep the figures
   heaptrace stop -p 1234                then end the trace")]
-    Stop(Which),
+    Stop(TraceArgs),
 }
 
 #[derive(Args)]
@@ -71,7 +71,7 @@ pub struct On {
 }
 
 #[derive(Args)]
-pub struct Which {
+pub struct TraceArgs {
     /// The traced process
     #[arg(short, long, required = true, takes_pids())]
     pid: Vec<PidList>,
@@ -83,7 +83,7 @@ pub struct Which {
 #[derive(Args)]
 pub struct Dump {
     #[command(flatten)]
-    which: Which,
+    trace: TraceArgs,
     #[command(flatten)]
     report: ReportArgs,
 }
@@ -104,18 +104,18 @@ pub struct Show {
 pub fn run(command: Command) -> Result<ExitCode> {
     match command {
         Command::On(args) => on(&args)?,
-        Command::Off(which) => say(&headline(&which.connect()?.ask(&Request::Off)?)),
-        Command::Reset(which) => {
-            let pid = which.connect()?.ask(&Request::Reset)?.pid;
+        Command::Off(trace) => say(&headline(&trace.connect()?.ask(&Request::Off)?)),
+        Command::Reset(trace) => {
+            let pid = trace.connect()?.ask(&Request::Reset)?.pid;
             say(&format!("The figures of process {pid} are cleared."));
         }
-        Command::Stop(which) => {
-            let pid = which.connect()?.ask(&Request::Stop)?.pid;
+        Command::Stop(trace) => {
+            let pid = trace.connect()?.ask(&Request::Stop)?.pid;
             say(&format!("The trace of process {pid} is over, and its figures are dropped."));
         }
         Command::Dump(args) => {
             let mut output = args.report.open(user::owner())?;
-            args.which.connect()?.dump(args.report.options(), |shown| output.write_selected(shown))?;
+            args.trace.connect()?.dump(args.report.options(), |shown| output.write_selected(shown))?;
         }
         Command::Status(args) => status(&args)?,
     }
@@ -126,7 +126,7 @@ fn required_pid(lists: &[PidList]) -> Result<u32> {
     pids::one(lists)?.context("-p is required")
 }
 
-impl Which {
+impl TraceArgs {
     fn connect(&self) -> Result<Connection> {
         let given = required_pid(&self.pid)?;
         let running = Identity::of(given);
@@ -250,8 +250,9 @@ fn start(
 fn status(args: &Show) -> Result<()> {
     let mut summaries = Vec::new();
     if !args.pid.is_empty() {
-        summaries
-            .push(Which { pid: args.pid.clone(), earlier: args.earlier }.connect()?.ask(&Request::Status)?);
+        summaries.push(
+            TraceArgs { pid: args.pid.clone(), earlier: args.earlier }.connect()?.ask(&Request::Status)?,
+        );
     } else if let Some(directory) = Directory::open()? {
         let connections = directory.targets().into_iter().filter_map(|it| directory.connect(it).transpose());
         for connection in connections {

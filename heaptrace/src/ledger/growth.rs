@@ -5,11 +5,11 @@ use std::ops::Range;
 use heaptrace_common::event::{Call, flag, kind};
 
 use super::Settings;
-use super::books::Books;
+use super::process::ProcessLedger;
 use super::ranges::{Owner, Piece};
 use super::weight::Amount;
 
-impl Books {
+impl ProcessLedger {
     pub(super) fn apply_system_call(&mut self, call: &Call, settings: &Settings) {
         let round = |address: u64| address.checked_next_multiple_of(settings.page_bytes).unwrap_or(u64::MAX);
         // A break need not be aligned, and the page that holds it is already mapped.

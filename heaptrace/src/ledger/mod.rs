@@ -2,12 +2,12 @@
 //! benchmarks can drive it without a kernel.
 
 mod blocks;
-mod books;
 mod growth;
 mod heap;
+mod histograms;
+mod process;
 mod ranges;
 mod records;
-mod spread;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -19,10 +19,12 @@ use foldhash::HashMap;
 use heaptrace_common::event::kind;
 
 pub use blocks::Block;
-/// Another name for [`LiveSummary`].
-pub use books::LiveSummary as Live;
-pub use books::{Books, LiveSummary, NO_STACK, Site};
 pub(crate) use heap::{Eviction, Heap, OldBlock};
+/// Another name for [`LiveSummary`].
+pub use process::LiveSummary as Live;
+/// Another name for [`ProcessLedger`].
+pub use process::ProcessLedger as Books;
+pub use process::{LiveSummary, NO_STACK, ProcessLedger, Site};
 pub use records::{Cursor, Record, Records};
 pub use timeline::Timeline;
 pub use weight::{Amount, Variance};
@@ -63,12 +65,12 @@ impl Settings {
     }
 }
 
-/// The books of every running process.
+/// A ledger for each running process.
 #[derive(Default)]
 pub struct Ledger {
     pub settings: Settings,
     /// By pid.
-    pub books: HashMap<u32, Books>,
+    pub books: HashMap<u32, ProcessLedger>,
     pub calls: u64,
     pub timeline: Timeline,
 }

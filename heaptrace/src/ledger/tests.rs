@@ -17,7 +17,7 @@ fn seeded() -> Config {
 
 /// Site `n` has the hash `n`.
 fn ledger(settings: Settings) -> Ledger {
-    let (mut ledger, mut books) = (Ledger::new(settings), Books::default());
+    let (mut ledger, mut books) = (Ledger::new(settings), ProcessLedger::default());
     for hash in 1..=SITES {
         let site = books.add_site();
         books.name_hash(hash, site);

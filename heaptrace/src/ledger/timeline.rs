@@ -4,8 +4,8 @@
 //! been the same since its last change, so that is its value at every point and peak in between.
 
 use super::Settings;
-use super::books::{Books, Site};
-use super::spread::Histogram;
+use super::histograms::Histogram;
+use super::process::{ProcessLedger, Site};
 use super::weight::Amount;
 use crate::profile::{self, History, Peak, Profile};
 
@@ -45,7 +45,7 @@ impl Moment {
 
 /// The past of one figure.
 #[derive(Clone, Debug, Default)]
-pub struct Trail {
+pub struct SiteHistory {
     /// The moment that it last caught up with.
     point_ms: u64,
     peaks: u64,
@@ -56,7 +56,7 @@ pub struct Trail {
     temporary: Amount,
 }
 
-impl Trail {
+impl SiteHistory {
     /// `value` is the figure before it changes.
     #[inline]
     fn catch_up(&mut self, value: u64, moment: &Moment) {
@@ -140,7 +140,7 @@ impl Recorder {
 pub struct Timeline {
     moment: Moment,
     bytes: u64,
-    trail: Trail,
+    trail: SiteHistory,
     peak: Peak,
     sizes: Histogram,
 }
@@ -148,7 +148,7 @@ pub struct Timeline {
 impl Timeline {
     /// Every change to a site's figures must be made within this, to be seen at its proper time.
     #[inline]
-    pub fn watch(&mut self, books: &mut Books, now_ms: u64, change: impl FnOnce(&mut Books)) {
+    pub fn watch(&mut self, books: &mut ProcessLedger, now_ms: u64, change: impl FnOnce(&mut ProcessLedger)) {
         self.moment.advance(now_ms);
         books.recorder = Recorder { moment: self.moment, ..Recorder::default() };
         change(books);
@@ -223,7 +223,7 @@ mod tests {
             idle_ms in prop_oneof![Just(0u64), 0..1000u64, Just(1 << 40)],
         ) {
             let mut timeline = Timeline::default();
-            let mut processes = [(); 2].map(|()| Books::default());
+            let mut processes = [(); 2].map(|()| ProcessLedger::default());
             processes.iter_mut().for_each(|books| (0..2).for_each(|_| _ = books.add_site()));
             let (mut now_ms, mut live, mut at_peak, mut peak) = (0, [[0; 3]; 2], [[0; 3]; 2], Peak::default());
             for (time_ms, pid, site, bytes) in &mut steps {

@@ -1,7 +1,7 @@
 //! Blocks by size and by age.
 
 use super::Settings;
-use super::books::Books;
+use super::process::ProcessLedger;
 use super::weight::Amount;
 use crate::profile::{self, Bucket, age_bucket, size_bucket};
 
@@ -36,12 +36,12 @@ impl Histogram {
 
 /// The live blocks of one site.
 #[derive(Clone, Debug, Default)]
-pub struct Spread {
+pub struct SiteHistograms {
     sizes: Histogram,
     ages: Histogram,
 }
 
-impl Spread {
+impl SiteHistograms {
     pub fn describe(&self, site: &mut profile::Site) {
         site.live_sizes = self.sizes.buckets();
         if let Some(ages) = &mut site.ages {
@@ -50,10 +50,10 @@ impl Spread {
     }
 }
 
-impl Books {
+impl ProcessLedger {
     /// For each site, its live blocks that were born by `born_by_ms`, with their ages at `now_ms`.
-    pub fn spreads(&self, now_ms: u64, born_by_ms: Option<u64>, settings: &Settings) -> Vec<Spread> {
-        let mut spreads = vec![Spread::default(); self.sites().len()];
+    pub fn spreads(&self, now_ms: u64, born_by_ms: Option<u64>, settings: &Settings) -> Vec<SiteHistograms> {
+        let mut spreads = vec![SiteHistograms::default(); self.sites().len()];
         for block in self.live_blocks().filter(|block| Some(block.born_ms()) <= born_by_ms) {
             let (spread, amount) =
                 (&mut spreads[block.site as usize], Amount::of(block.size(), settings.sampling));

@@ -1,4 +1,4 @@
-//! The books of one process: its sites, and the blocks that are live.
+//! The ledger of one process: its sites, and the blocks that are live.
 
 use std::ops::Range;
 
@@ -9,7 +9,7 @@ use super::Settings;
 use super::blocks::Block;
 use super::heap::{Eviction, Heap, OldBlock};
 use super::ranges::{Owner, Piece, Ranges};
-use super::timeline::{Recorder, Trail};
+use super::timeline::{Recorder, SiteHistory};
 use super::weight::{Amount, Variance};
 
 /// The site of calls whose stack never arrived.
@@ -23,7 +23,7 @@ pub struct Site {
     pub max_size: u64,
     /// Of `allocated`, under sampling.
     pub variance: Variance,
-    pub trail: Trail,
+    pub trail: SiteHistory,
 }
 
 impl Default for Site {
@@ -35,7 +35,7 @@ impl Default for Site {
             min_size: u64::MAX,
             max_size: 0,
             variance: Variance::default(),
-            trail: Trail::default(),
+            trail: SiteHistory::default(),
         }
     }
 }
@@ -59,10 +59,10 @@ pub struct LiveSummary {
     pub born_ms: Option<(u64, u64)>,
 }
 
-pub struct Books {
+pub struct ProcessLedger {
     sites: Vec<Site>,
     by_hash: HashMap<u64, u32>,
-    /// The hashes before the last [`Books::retire_hashes`], for calls that were under way.
+    /// The hashes before the last [`ProcessLedger::retire_hashes`], for calls that were under way.
     by_old_hash: HashMap<u64, u32>,
     /// For each thread, the site of the stack that the collector last finished for it.
     finished: HashMap<u32, u32>,
@@ -79,7 +79,7 @@ pub struct Books {
     pub unlisted_change: i64,
 }
 
-impl Default for Books {
+impl Default for ProcessLedger {
     fn default() -> Self {
         Self {
             sites: vec![Site::default()],
@@ -98,7 +98,7 @@ impl Default for Books {
     }
 }
 
-impl Books {
+impl ProcessLedger {
     /// By their numbers.
     pub fn sites(&self) -> &[Site] {
         &self.sites
@@ -257,7 +257,7 @@ impl Books {
         }
     }
 
-    /// The books of a forked child. Its parent's blocks stay in its parent's books alone.
+    /// The ledger of a forked child. Its parent's blocks stay in its parent's alone.
     pub fn forked(&self) -> Self {
         let mut child = Self::default();
         self.ranges.iter().for_each(|(range, owner)| child.add_earlier_range(range, owner.is_usable()));
