@@ -60,6 +60,10 @@ pub mod flag {
     pub const REPEATED: u16 = 4;
     /// The mapping takes the place of whatever was at its address.
     pub const REPLACES: u16 = 8;
+    /// No word of this page of stack can be an address.
+    pub const NO_ADDRESSES: u16 = 1 << 15;
+    /// In place of a page: this copy leaves out the stack from here to the address that follows.
+    pub const SKIPPED: u16 = 1 << 14;
 }
 
 #[repr(C)]
@@ -121,6 +125,7 @@ pub mod ending {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Stack {
     pub header: Header,
+    /// Of an unfinished stack, the address at which its copy ends, plus [`CUT_SHORT`] if that applies.
     pub hash: u64,
     /// The key under which the walk looked for rules.
     pub space: u64,
@@ -135,7 +140,16 @@ pub struct Stack {
 /// Smaller than the processor's pages, because most stacks are.
 pub const PAGE_BYTES: usize = 1024;
 
-/// A copy of one aligned piece of a thread's stack.
+/// What a copy of a stack spans when the collector has asked for short ones.
+pub const SHORT_COPY_BYTES: u64 = 256 << 10;
+/// The copy would have gone on, had the collector not asked for short ones.
+pub const CUT_SHORT: u64 = 1;
+/// A page that has not changed is sent again once the bits of the time above these have.
+pub const PAGE_LIFE_BITS: u32 = 29;
+
+/// A copy of one aligned piece of a thread's stack. It holds for that thread's later copies too, until
+/// it is sent again. Its time is that of the copy. One that has [`flag::NO_ADDRESSES`] or could not be
+/// read comes without its bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Page {

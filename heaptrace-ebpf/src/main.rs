@@ -9,7 +9,8 @@ cfg_select! {
     target_arch = "bpf" => {
         mod arch;
         mod calls;
-        mod growth;
+        mod copy;
+mod growth;
         mod kernel;
         mod life;
         mod maps;

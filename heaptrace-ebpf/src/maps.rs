@@ -55,6 +55,10 @@ pub const SENT_SLOTS: u32 = 1 << 17;
 /// The hashes of stacks that the collector has. A collision only sends a stack again.
 #[map]
 pub static SENT: Array<u64> = Array::with_max_entries(SENT_SLOTS, 0);
+pub const COPIED_SLOTS: u32 = 1 << 16;
+/// The hashes of the pages of stack that the collector has. A collision only sends a page again.
+#[map]
+pub static COPIED: Array<u64> = Array::with_max_entries(COPIED_SLOTS, 0);
 /// The live blocks of a selective trace, each under its address xor its process's seed.
 #[map]
 pub static RECORDED: HashMap<u64, u8> = HashMap::with_max_entries(1, BPF_F_NO_PREALLOC);

@@ -5,6 +5,7 @@ use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::event::{Call, Stack};
 use heaptrace_common::state::{Control, Process};
 
+use crate::copy::StackCopy;
 use crate::kernel::{self, Task};
 use crate::maps::{self, BLANK_THREAD, CGROUP, PROCESSES, THREADS, borrow, config, load};
 use crate::pending::{Pending, Search};
@@ -36,20 +37,10 @@ pub struct Thread {
     /// A copy of `struct pt_regs`, which unlike the context can be indexed by a variable.
     pub registers: [u64; 32],
     pub event: Call,
-    pub copy: StackCopy,
     pub window_start: u64,
     pub window: [u64; WINDOW_WORDS],
     pub record: StackRecord,
-}
-
-/// The progress of sending a stack's pages.
-#[repr(C)]
-pub struct StackCopy {
-    pub next: u64,
-    /// Zero if unknown, as on a coroutine's stack: the first unreadable page then ends the copy.
-    pub end: u64,
-    pub sent: u64,
-    pub refused: u64,
+    pub copy: StackCopy,
 }
 
 #[repr(C)]

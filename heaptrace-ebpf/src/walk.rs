@@ -1,12 +1,12 @@
 //! Walks the user stack by the rules that the collector has installed.
 
-use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
-use heaptrace_common::event::{PAGE_BYTES, Page, Stack, ending, flag, kind};
+use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use heaptrace_common::event::{Stack, ending, flag, kind};
 use heaptrace_common::rule::{Base, Rule, Step, rule_key, rule_space};
 use heaptrace_common::{MAX_FRAMES, mix};
 
-use crate::kernel::{self, Task};
-use crate::maps::{self, EVENTS, RULES, SENT, SENT_SLOTS, borrow, config, load};
+use crate::{copy, kernel};
+use crate::maps::{self, RULES, SENT, SENT_SLOTS, borrow, config, load};
 use crate::thread::{Thread, Traced, WINDOW_WORDS};
 
 /// Walks from the registers in the thread's record, makes sure that the collector has the stack,
@@ -27,7 +27,7 @@ pub fn attach_stack(traced: &mut Traced) {
     thread.record.head.header.kind = kind::STACK;
     if thread.record.head.ending == ending::UNFINISHED {
         if load(&traced.control.no_pages) == 0
-            && send_pages(thread)
+            && copy::send_pages(thread, load(&traced.control.short_copies) != 0)
             && send_stack(thread, BPF_RB_FORCE_WAKEUP)
         {
             thread.event.header.flags |= flag::UNFINISHED_STACK;
@@ -50,7 +50,7 @@ pub fn attach_stack(traced: &mut Traced) {
 /// Records one frame and moves to its caller.
 #[inline(always)]
 fn step(_: u32, thread: &mut &mut Thread) -> i64 {
-    let Thread { record, window, window_start, .. } = &mut **thread;
+    let Thread { record, window, window_start, copy, .. } = &mut **thread;
     let head = &mut record.head;
     // A stack is often the last one again. Going on with the old copy of an equal address lets the
     // processor look up this frame's rule before it has finished reading the previous frame.
@@ -69,6 +69,7 @@ fn step(_: u32, thread: &mut &mut Thread) -> i64 {
     if rule.is(Base::GuessedFp) {
         head.guessed = 1;
     }
+    let sp = head.registers.sp;
     // One read of a few hundred bytes costs little more than one of a word, and serves many frames.
     // The window is aligned, so it never reaches into another page.
     let outcome = rule.step(
@@ -86,7 +87,12 @@ fn step(_: u32, thread: &mut &mut Thread) -> i64 {
         },
     );
     head.ending = match outcome {
-        Step::Caller => return 0,
+        Step::Caller => {
+            if head.registers.sp.wrapping_sub(sp) > copy::LARGE_FRAME_BYTES && rule.is(Base::Sp) {
+                copy.large_frame = [(sp, pc), (head.registers.sp, head.registers.pc)];
+            }
+            return 0;
+        }
         Step::Root => ending::ROOT,
         Step::Stuck => ending::STUCK,
     };
@@ -109,53 +115,4 @@ pub fn find_rule(space: u64, pc: u64) -> Option<Rule> {
 fn send_stack(thread: &Thread, wakeup: u32) -> bool {
     let frames = thread.record.head.depth.wrapping_sub(1) as usize % MAX_FRAMES + 1;
     maps::send_with(&thread.record, size_of::<Stack>() + frames * 8, wakeup)
-}
-
-/// Pages that were never touched cannot be read and are passed over, so a copy spans more than it holds.
-const MOST_PAGES_TRIED: u32 = 2048;
-const MOST_PAGES_SENT: u64 = 256;
-
-/// Sends the stack from the frame where the walk stopped. False if the ring had no room.
-#[inline(always)]
-fn send_pages(mut thread: &mut Thread) -> bool {
-    // The main thread's stack ends at its arguments, and another's at its thread control block.
-    let sp = thread.record.head.registers.sp;
-    let main: u64 = kernel::read(thread.mm, config!(offsets.mm_start_stack));
-    let other: u64 = kernel::read(Task::current().0, config!(offsets.task_thread_pointer));
-    let span = main.wrapping_sub(sp).min(other.wrapping_sub(sp));
-    let copy = &mut thread.copy;
-    copy.next = sp & !(PAGE_BYTES as u64 - 1);
-    copy.end = if span < 64 << 20 { sp + span } else { 0 };
-    copy.sent = 0;
-    copy.refused = 0;
-    kernel::repeat(MOST_PAGES_TRIED, send_page, &mut thread);
-    thread.copy.refused == 0
-}
-
-#[inline(always)]
-fn send_page(_: u32, thread: &mut &mut Thread) -> i64 {
-    let Thread { copy, record, .. } = &mut **thread;
-    let has_room = EVENTS.query(BPF_RB_AVAIL_DATA.into()) < config!(page_room);
-    let Some(mut entry) = has_room.then(|| EVENTS.reserve::<Page>(0)).flatten() else {
-        copy.refused = 1;
-        return 1;
-    };
-    // SAFETY: a page is plain integers, and is submitted only once all its fields are written.
-    let page = unsafe { &mut *entry.as_mut_ptr() };
-    page.header = record.head.header;
-    page.header.kind = kind::PAGE;
-    page.address = copy.next;
-    if kernel::read_user(&mut page.bytes, copy.next) {
-        entry.submit(BPF_RB_NO_WAKEUP.into());
-        copy.sent += 1;
-    } else {
-        entry.discard(BPF_RB_NO_WAKEUP.into());
-        if copy.end == 0 {
-            return 1;
-        }
-        // The rest of the processor's page is missing too.
-        copy.next |= 4096 - PAGE_BYTES as u64;
-    }
-    copy.next += PAGE_BYTES as u64;
-    i64::from(copy.sent >= MOST_PAGES_SENT || (copy.end != 0 && copy.next > copy.end))
 }

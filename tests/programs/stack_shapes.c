@@ -3,6 +3,8 @@
 
 #include <alloca.h>
 #include <signal.h>
+#include <sys/mman.h>
+#include <ucontext.h>
 
 FRAME static void leaf(size_t size) { COUNT(malloc(size), size); }
 
@@ -32,6 +34,55 @@ WITH_ARRAY(both, _Alignas(256) char array[100]; __asm__ volatile("" ::"r"(alloca
 
 FRAME static void huge_frames(void) { repeat(vast); }
 FRAME static void dynamic_frames(void) { repeat(both); }
+
+// Frames of nearly 4 MiB and less, filled with text, with addresses and with zeros.
+#define FILLED(name, bytes, value, call) \
+    WITH_ARRAY(name, uintptr_t array[(bytes) / 8]; for (size_t i = 0; i < LENGTH(array); i++) array[i] = (value), call)
+
+FRAME static void burst(void) {
+    for (long i = 0; i < amount; i++)
+        leaf(10);
+}
+
+FILLED(of_text, (4 << 20) - 256, 0x2020202020202020 + i, burst())
+FILLED(of_addresses, 1 << 20, (uintptr_t)leaf + i, of_text())
+FILLED(of_zeros, 2 << 20, 0, of_addresses())
+
+FRAME static void used_frames(void) {
+    of_zeros();
+    NO_TAIL_CALL();
+}
+
+FILLED(of_some_addresses, 100 << 10, (uintptr_t)leaf + i, burst())
+
+// Code that is unmapped voids every rule, those installed before the trace too.
+FRAME static void unforeseen(void) {
+    void *code = mmap(NULL, 1, PROT_READ | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    free(malloc(1));
+    REQUIRE(munmap(code, 1) == 0);
+    of_some_addresses();
+}
+
+FILLED(of_much_text, 600 << 10, 0x2020202020202020, (burst(), unforeseen()))
+
+static void used_frames_in_thread(long) { used_frames(); }
+
+static void start_roomy_thread(void) {
+    pthread_attr_t roomy;
+    pthread_attr_init(&roomy);
+    REQUIRE(pthread_attr_setstacksize(&roomy, 16 << 20) == 0 && pthread_setattr_default_np(&roomy) == 0);
+    start_crew(1, used_frames_in_thread);
+}
+
+FRAME static void coroutine(void) {
+    static char stack[1 << 17];
+    ucontext_t back, context;
+    REQUIRE(getcontext(&context) == 0);
+    context.uc_stack = (stack_t){.ss_sp = stack, .ss_size = sizeof stack};
+    context.uc_link = &back;
+    makecontext(&context, burst, 0);
+    REQUIRE(swapcontext(&back, &context) == 0);
+}
 
 FRAME static void handler(int signal) {
     leaf(signal);
@@ -92,4 +143,6 @@ FRAME static void maze(void) {
 
 SCENARIOS({"huge-frames", huge_frames}, {"dynamic-frames", dynamic_frames}, {"signal", signals, install_handler},
           {"signal-stack", signals, install_handler_and_stack}, {"deep", deep},
-          {"threads", run_crew, start_threads}, {"maze", maze})
+          {"threads", run_crew, start_threads}, {"maze", maze}, {"used-frames", used_frames},
+          {"used-frames-thread", run_crew, start_roomy_thread}, {"coroutine", coroutine},
+          {"unforeseen", unforeseen}, {"under-known-frame", of_much_text})

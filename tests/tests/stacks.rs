@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, program, ready, start};
+use heaptrace_tests::counted::{Attach, Books, program, ready, start};
 use heaptrace_tests::profile::{Profile, Site};
 use heaptrace_tests::{Program, heaptrace, in_guest};
 
@@ -145,6 +145,49 @@ fn assert_all_whole(profile: &Profile, count: u64, callers: &[&str]) {
     };
     let mut functions = site.functions.iter();
     assert!(callers.iter().all(|caller| functions.any(|name| name == caller)), "{profile}");
+}
+
+#[test]
+fn full_frames_up_to_4_mib_are_whole_from_the_first_call() -> Result<()> {
+    let callers = ["burst", "of_text", "of_addresses", "of_zeros", "used_frames"];
+    for scenario in [["used-frames", "1000"], ["used-frames-thread", "1000"]] {
+        assert_all_whole(&Attach::Best.check_exact(PROGRAM, &scenario)?, 1000, &callers);
+        assert_all_whole(&launch(&program(PROGRAM).build()?, &scenario)?, 1000, &callers);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_coroutine_is_complete_at_its_first_frame() -> Result<()> {
+    let scenario = ["coroutine", "100"];
+    assert_all_whole(&Attach::Best.check_exact(PROGRAM, &scenario)?, 100, &["burst"]);
+    let profile = launch(&program(PROGRAM).flags(["-static"]).build()?, &scenario)?;
+    assert_all_whole(&profile, 100, &["burst"]);
+    let root = profile.through("leaf").next().and_then(|site| site.functions.last());
+    assert!(root.is_some_and(|name| name.replace('_', "") == "startcontext"), "{profile}");
+    Ok(())
+}
+
+/// The collector is stopped, so no rule is learned and every call sends its stack.
+#[test]
+fn a_burst_keeps_its_stacks_while_heaptrace_cannot_run() -> Result<()> {
+    let mut target = start(PROGRAM, &["unforeseen", "500"])?;
+    let trace = Attach::Best.trace(&target, &[])?;
+    trace.signal(libc::SIGSTOP)?;
+    Books::after_work(&mut target)?;
+    trace.signal(libc::SIGCONT)?;
+    assert_all_whole(&Profile::of(trace.stop()?)?, 500, &["burst", "of_some_addresses"]);
+    Ok(())
+}
+
+#[test]
+fn a_new_path_under_a_large_frame_that_the_probes_know_is_whole() -> Result<()> {
+    let (_, profile) = Attach::Best.watch(&mut start(PROGRAM, &["under-known-frame", "50"])?, &[])?;
+    assert!(
+        profile.complete_share() == 1.0 && profile.totals_through("of_much_text").count == 101,
+        "{profile}"
+    );
+    Ok(())
 }
 
 #[test]

@@ -88,6 +88,10 @@ impl Switches {
         &self.0[offset_of!(Control, lost_events) / 8]
     }
 
+    pub fn short_copies(&self) -> &AtomicU64 {
+        &self.0[offset_of!(Control, short_copies) / 8]
+    }
+
     pub fn no_pages(&self) -> &AtomicU64 {
         &self.0[offset_of!(Control, no_pages) / 8]
     }

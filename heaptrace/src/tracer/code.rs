@@ -159,12 +159,25 @@ impl CodeMap {
     /// `None` if nothing is known to be mapped there.
     pub fn rule(&self, return_address: u64) -> Option<Rule> {
         Some(match self.find(return_address)? {
+            _ if self.starts_context(return_address) => Rule::ROOT,
             (Source::File(known), address) => {
                 known.table().rule(address).unwrap_or_else(unwind::frame_pointer_rule)
             }
             (Source::Unreadable(path), offset) if **path == *Path::new("[vdso]") => unwind::vdso_rule(offset),
             _ => unwind::frame_pointer_rule(),
         })
+    }
+
+    /// The return address is the one that `makecontext` puts under a coroutine's first frame.
+    pub fn starts_context(&self, return_address: u64) -> bool {
+        let Some((Source::File(known), address)) = self.find(return_address) else { return false };
+        let mut code = [0; 12];
+        known.table().function_at(address).is_some_and(|function| function.start == address)
+            && known
+                .module
+                .offset_of(address)
+                .is_some_and(|at| known.module.file.read_exact_at(&mut code, at).is_ok())
+            && unwind::starts_context(&code)
     }
 
     /// Gives the rule of every call in as many files as `budget`, in bytes of code, has room for. The

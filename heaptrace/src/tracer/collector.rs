@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use foldhash::HashMap;
-use heaptrace_common::event::{Page, Stack, ending, kind};
+use heaptrace_common::event::{CUT_SHORT, Header, PAGE_BYTES, Stack, ending, kind};
 use heaptrace_common::state::recording;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
@@ -42,8 +42,7 @@ pub struct Collector {
     pub exited: Exited,
     /// Notices that wait for the records to catch up with them, oldest first.
     pub notices: VecDeque<Notice>,
-    /// By thread.
-    pub pages: HashMap<u32, Pages>,
+    pub pages: Pages,
     pub meter: Meter,
     pub tally: Tally,
     pub tap: Option<Box<dyn Tap>>,
@@ -123,12 +122,8 @@ impl Collector {
     }
 
     fn take_page(&mut self, record: Record<'_>) {
-        if let Some((page, _)) = record.split::<Page>() {
-            self.pages.entry(page.header.tid).or_default().add(
-                page.header.time_ns,
-                page.address,
-                &page.bytes,
-            );
+        if let Some((header, [address, words @ ..])) = record.split::<Header>() {
+            self.pages.add(header, *address, words);
         }
     }
 
@@ -136,7 +131,7 @@ impl Collector {
         let Some((stack, frames)) = record.split::<Stack>() else { return };
         let header = stack.header;
         self.take_notices(header.time_ns);
-        let pages = self.pages.remove(&header.tid).filter(|pages| pages.are_of(header.time_ns));
+        let skipped = self.pages.take_skipped(header.tid);
         let (Some(process), Some(books)) =
             (self.processes.get_mut(&header.pid), self.ledger.books.get_mut(&header.pid))
         else {
@@ -157,12 +152,22 @@ impl Collector {
         };
         match stack.ending {
             ending::UNFINISHED => {
-                walk.finish(
-                    stack.registers,
-                    self.options.stack_depth as usize,
-                    &pages.unwrap_or_default(),
-                    learn,
-                );
+                let copied = stack.registers.sp & !(PAGE_BYTES as u64 - 1)..stack.hash & !CUT_SHORT;
+                let (mut wanted, mut was_skipped) = (0, false);
+                let read = |address: u64| {
+                    // What lies further off is another stack, or a wrong guess.
+                    let distance = address.wrapping_sub(copied.start);
+                    wanted = wanted.max(if distance < 32 << 20 { distance } else { 0 });
+                    was_skipped |= skipped.contains(&address);
+                    self.pages.word(header.tid, &copied, address).filter(|_| !was_skipped)
+                };
+                walk.finish(stack.registers, self.options.stack_depth as usize, read, learn);
+                let spanned = copied.end.saturating_sub(copied.start);
+                if was_skipped || (stack.hash & CUT_SHORT != 0 && wanted >= spanned) {
+                    walk.ending = ending::LOST;
+                }
+                let is_short = self.pages.prefers_short(spanned, wanted);
+                self.programs.switches.short_copies().store(is_short.into(), Relaxed);
                 let site = process.site(&walk, books, self.options.detailed);
                 books.name_next_call(header.tid, site);
                 self.tally.snapshots += 1;

@@ -247,7 +247,7 @@ impl Collector {
 
     /// Upkeep, for when no records wait.
     pub fn tidy(&mut self, now_ns: u64) {
-        self.pages.retain(|_, pages| !pages.are_older_than(now_ns.saturating_sub(10_000_000_000)));
+        self.pages.expire(now_ns.saturating_sub(10_000_000_000));
         let unused = self.files.forget_unused();
         if let Some(probes) = &mut self.probes {
             probes.remove(|file| unused.contains(file));

@@ -200,6 +200,8 @@ impl Process {
             };
             let code = match found {
                 Some((Source::File(known), offset)) => {
+                    // Names are looked up one byte back, which here would be in the function before.
+                    let offset = offset + u64::from(self.code.starts_context(address));
                     Code::File { module: known.for_symbols.clone(), offset }
                 }
                 Some((Source::Unreadable(path), _)) => Code::Unreadable { path: path.clone() },

@@ -37,6 +37,22 @@ pub fn vdso_rule(offset: u64) -> Rule {
     frame_pointer_rule()
 }
 
+/// Whether `code` is that of glibc's `__start_context`, which has no symbol in a stripped library.
+/// `makecontext` has a coroutine return to its first byte, so no call precedes that return address.
+pub fn starts_context(code: &[u8]) -> bool {
+    const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
+    const BTI_C: &[u8] = &[0x5f, 0x24, 0x03, 0xd5];
+    const NOP: &[u8] = &[0x1f, 0x20, 0x03, 0xd5];
+    let code = [ENDBR64, BTI_C, NOP].iter().find_map(|mark| code.strip_prefix(*mark)).unwrap_or(code);
+    match code {
+        // mov %rbx, %rsp; then the next context goes from the stack to %rdi, by mov or pop.
+        [0x48, 0x89, 0xdc, 0x48, 0x8b, 0x3c, 0x24, ..] | [0x48, 0x89, 0xdc, 0x5f, ..] => true,
+        // mov x0, x19; cbz or cbnz x0
+        [0xe0, 0x03, 0x13, 0xaa, register, _, _, 0xb4 | 0xb5, ..] => register & 31 == 0,
+        _ => false,
+    }
+}
+
 /// A stack, as far as it has been walked.
 #[derive(Debug, PartialEq)]
 pub struct Walk {
@@ -53,13 +69,13 @@ impl Walk {
         &mut self,
         mut at: Registers,
         depth: usize,
-        pages: &Pages,
+        mut read: impl FnMut(u64) -> Option<u64>,
         mut rule_for: impl FnMut(u64) -> Rule,
     ) {
         self.ending = loop {
             let rule = rule_for(at.pc);
             self.guessed |= rule.is(Base::GuessedFp);
-            match rule.step(&mut at, |address| pages.word(address)) {
+            match rule.step(&mut at, &mut read) {
                 Step::Root => break ending::ROOT,
                 Step::Stuck => break ending::STUCK,
                 Step::Caller if self.frames.len() >= depth => break ending::DEPTH,
@@ -75,14 +91,11 @@ mod tests {
 
     #[test]
     fn a_walk_ends_at_the_root_the_limit_or_the_edge_of_its_pages() {
-        let mut words = [0u64; heaptrace_common::event::PAGE_BYTES / 8];
-        words[..3].copy_from_slice(&[0xb, 0xc, 0xd]);
-        let mut pages = Pages::default();
-        pages.add(1, 0x1000, bytemuck::cast_slice(&words));
+        let read = |address: u64| [0xb, 0xc, 0xd].get((address - 0x1000) as usize / 8).copied();
         let walk = |depth, last: Rule| {
             let mut walk = Walk { frames: vec![0xa], ending: ending::UNFINISHED, guessed: false };
             let at = Registers { pc: 0xa, sp: 0x1000, fp: 0x9000, lr: 0 };
-            walk.finish(at, depth, &pages, |pc| if pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) });
+            walk.finish(at, depth, read, |pc| if pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) });
             (walk.frames, walk.ending, walk.guessed)
         };
         assert_eq!(walk(4, Rule::ROOT), (vec![0xa, 0xb, 0xc, 0xd], ending::ROOT, false));
