@@ -74,7 +74,7 @@ impl<B: Copy + Default> Heap<B> {
 
     /// Applies what a call does to the block that it was given. Its new block is for [`Self::insert`].
     /// `evict` gets any other block that the call shows a resize to have freed.
-    #[inline]
+    #[inline(always)]
     pub fn give_up(&mut self, call: &Call, mut evict: impl FnMut(B)) -> OldBlock<B> {
         match call.header.kind {
             kind::FREE => match self.remove(call.address) {
@@ -119,6 +119,7 @@ impl<B: Copy + Default> Heap<B> {
         self.overtaken.clear();
     }
 
+    #[inline(never)]
     fn begin_resize(&mut self, address: u64, tag: u64) -> Option<B> {
         let evicted = self.overtake(address);
         self.serial += 1;
@@ -127,6 +128,7 @@ impl<B: Copy + Default> Heap<B> {
         evicted
     }
 
+    #[inline(never)]
     fn end_resize(&mut self, call: &Call, evict: &mut dyn FnMut(B)) -> OldBlock<B> {
         let (tag, failed) = (u64::from(call.header.tid), call.header.kind == kind::FAILED);
         let address = match call.old_address {
@@ -167,9 +169,11 @@ impl<B: Copy + Default> Heap<B> {
     /// The address is in use again. Gives back the block that was set aside there.
     #[inline]
     fn overtake(&mut self, address: u64) -> Option<B> {
-        if self.set_aside.is_empty() {
-            return None;
-        }
+        if self.set_aside.is_empty() { None } else { self.overtake_if_set_aside(address) }
+    }
+
+    #[inline(never)]
+    fn overtake_if_set_aside(&mut self, address: u64) -> Option<B> {
         let resize = self.set_aside.remove(&address)?;
         self.add_overtaken(address, resize);
         resize.block

@@ -141,6 +141,10 @@ impl ProcessLedger {
         }
         let Self { heap, recorder, sites, .. } = self;
         match heap.give_up(call, |block| release(block, recorder, sites, settings)) {
+            // Half of all records, which need not wait for the second match.
+            OldBlock::Freed(block) if call.header.kind == kind::FREE => {
+                return release(block, recorder, sites, settings);
+            }
             OldBlock::Freed(block) => release(block, recorder, sites, settings),
             OldBlock::Unknown { .. } if call.header.kind != kind::FAILED => {
                 self.unknown_frees += u64::from(call.header.flags & flag::REPEATED == 0);
@@ -154,7 +158,7 @@ impl ProcessLedger {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn allocate(&mut self, call: &Call, settings: &Settings) {
         let site = self.record(call, call.size, settings);
         if !settings.track_free {
@@ -281,7 +285,7 @@ impl ProcessLedger {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn release(block: Block, recorder: &mut Recorder, sites: &mut [Site], settings: &Settings) {
     let (site, amount) = (&mut sites[block.site as usize], Amount::of(block.size(), settings.sampling));
     recorder.freeing(site, block.born_ms(), amount);
