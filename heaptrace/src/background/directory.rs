@@ -11,7 +11,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::Connection;
 use crate::probe::host::pid_namespace;
 use crate::target::module::fd_path;
-use crate::target::process::Status;
+use crate::target::process::{Status, start_time};
 
 const DEFAULT: &str = "/run/heaptrace";
 const OVERRIDE: &str = "HEAPTRACE_STATE_DIR";
@@ -28,9 +28,7 @@ impl Identity {
     /// Of the process that now has this pid or thread id.
     pub fn of(id: u32) -> Option<Self> {
         let pid = Status::read(id).ok()?.pid;
-        let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        Some(Self { pid, started: stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()? })
+        Some(Self { pid, started: start_time(pid)? })
     }
 
     fn socket_name(self) -> String {

@@ -54,7 +54,7 @@ pub struct StopOutcome {
 impl LiveProcess {
     /// Checks that the process can be read. Stops nothing.
     pub fn open(pid: u32) -> Result<Self> {
-        let started = tasks::start_time(pid);
+        let started = process::start_time(pid);
         ensure!(started.is_some(), "there is no process {pid}; check the pid with ps");
         if let Some(Status { process, .. }) = Status::of(pid, pid).filter(|status| status.process != pid) {
             bail!("{pid} is a thread of process {process}; use -p {process}");
@@ -192,7 +192,7 @@ impl LiveProcess {
     }
 
     fn tids(&self) -> Result<Vec<u32>> {
-        let tids = Some(process::threads(self.pid)).filter(|_| tasks::start_time(self.pid) == self.started);
+        let tids = Some(process::threads(self.pid)).filter(|_| process::start_time(self.pid) == self.started);
         tids.with_context(|| format!("process {} has exited", self.pid))
     }
 

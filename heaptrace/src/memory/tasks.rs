@@ -97,9 +97,3 @@ pub(super) fn robust_list(tid: u32) -> Option<u64> {
     let failed = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
     (failed == 0 && head != 0).then_some(head as u64)
 }
-
-/// When the process started, in clock ticks since boot. It tells a process from a later one with its pid.
-pub(super) fn start_time(pid: u32) -> Option<u64> {
-    let stat = std::fs::read(format!("/proc/{pid}/stat")).ok()?;
-    String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_ascii_whitespace().nth(19)?.parse().ok()
-}

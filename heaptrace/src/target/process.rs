@@ -4,6 +4,9 @@ use std::fs;
 use std::io;
 use std::path::PathBuf;
 
+use procfs_core::FromRead;
+use procfs_core::process::{Stat, StatFlags};
+
 #[derive(Clone, Debug, Default)]
 pub struct Status {
     /// Of the process, even when a thread was asked about.
@@ -94,12 +97,16 @@ pub fn gained_privileges(pid: u32) -> bool {
 
 /// The process exists, and has run no program since it was forked.
 pub fn is_unchanged_fork(pid: u32) -> bool {
-    const PF_FORKNOEXEC: u64 = 0x40;
-    let stat =
-        String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/stat")).unwrap_or_default()).into_owned();
-    let flags =
-        stat.rsplit_once(')').and_then(|(_, fields)| fields.split_whitespace().nth(6)?.parse::<u64>().ok());
-    flags.is_some_and(|flags| flags & PF_FORKNOEXEC != 0)
+    stat(pid).is_some_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
+}
+
+/// When the process started, in clock ticks since boot. It tells a process from a later one with its pid.
+pub(crate) fn start_time(pid: u32) -> Option<u64> {
+    stat(pid).map(|stat| stat.starttime)
+}
+
+fn stat(pid: u32) -> Option<Stat> {
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
 #[cfg(test)]
