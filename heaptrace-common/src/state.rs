@@ -78,8 +78,6 @@ pub struct Control {
     pub all_frees: u64,
     /// The collector is behind, and wants no pages.
     pub no_pages: u64,
-    /// The far parts of copied stacks have been of no use.
-    pub short_copies: u64,
 }
 
 /// One for each CPU.

@@ -68,6 +68,9 @@ pub static PARKED_CALLS: HashMap<u64, Pending> = HashMap::with_max_entries(1 << 
 /// One of [`results`](heaptrace_common::guard::results).
 #[map]
 pub static RESULTS: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// Not zero while the far parts of copied stacks have been of no use.
+#[map]
+pub static SHORT_COPIES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// The programs that have breakpoints in their own code, by the low half of their inode's number.
 #[map]
 pub static PROBED_PROGRAMS: HashMap<u32, u8> = HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);

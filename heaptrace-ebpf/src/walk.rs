@@ -6,7 +6,7 @@ use heaptrace_common::rule::{Base, Rule, Step, rule_key, rule_space};
 use heaptrace_common::{MAX_FRAMES, mix};
 
 use crate::{copy, kernel};
-use crate::maps::{self, RULES, SENT, SENT_SLOTS, borrow, config, load};
+use crate::maps::{self, RULES, SENT, SENT_SLOTS, SHORT_COPIES, borrow, config, load};
 use crate::thread::{Thread, Traced, WINDOW_WORDS};
 
 /// Walks from the registers in the thread's record, makes sure that the collector has the stack,
@@ -27,7 +27,7 @@ pub fn attach_stack(traced: &mut Traced) {
     thread.record.head.header.kind = kind::STACK;
     if thread.record.head.ending == ending::UNFINISHED {
         if load(&traced.control.no_pages) == 0
-            && copy::send_pages(thread, load(&traced.control.short_copies) != 0)
+            && copy::send_pages(thread, SHORT_COPIES.get(0).is_some_and(|wanted| load(wanted) != 0))
             && send_stack(thread, BPF_RB_FORCE_WAKEUP)
         {
             thread.event.header.flags |= flag::UNFINISHED_STACK;

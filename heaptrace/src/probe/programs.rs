@@ -88,10 +88,6 @@ impl Switches {
         &self.0[offset_of!(Control, lost_events) / 8]
     }
 
-    pub fn short_copies(&self) -> &AtomicU64 {
-        &self.0[offset_of!(Control, short_copies) / 8]
-    }
-
     pub fn no_pages(&self) -> &AtomicU64 {
         &self.0[offset_of!(Control, no_pages) / 8]
     }
@@ -102,6 +98,7 @@ pub struct Programs {
     rules: SharedWords,
     /// One of [`results`].
     results: SharedWords,
+    short_copies: SharedWords,
     victim: u64,
     tracepoints: Vec<RawTracePointLink>,
     log: Option<aya_log::EbpfLogger<DebugLog>>,
@@ -136,7 +133,8 @@ impl Programs {
         let switches =
             Arc::new(Switches(SharedWords::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
         let results = SharedWords::writable(map_fd(&ebpf, "RESULTS")?, 8)?;
-        let mut programs = Self { ebpf, rules, results, victim: 0, tracepoints: Vec::new(), log, switches };
+        let short_copies = SharedWords::writable(map_fd(&ebpf, "SHORT_COPIES")?, 8)?;
+        let mut programs = Self { ebpf, rules, results, short_copies, victim: 0, tracepoints: Vec::new(), log, switches };
         programs.watch("process_exit", "sched_process_exit")?;
         programs.watch("process_exec", "sched_process_exec")?;
         programs.watch("process_fork", "sched_process_fork")?;
@@ -167,6 +165,10 @@ impl Programs {
 
     pub(super) fn note_probed_program(&mut self, inode: u32) -> Result<()> {
         Ok(HashMap::<_, u32, u8>::try_from(self.map_mut("PROBED_PROGRAMS")?)?.insert(inode, 0, 0)?)
+    }
+
+    pub fn want_short_copies(&self, wanted: bool) {
+        self.short_copies[0].store(wanted.into(), Relaxed);
     }
 
     /// Call it once the exits are probed.
