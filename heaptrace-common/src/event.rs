@@ -22,7 +22,7 @@ pub mod kind {
     /// A [`Page`](super::Page).
     pub const PAGE: u8 = 7;
 
-    /// A [`Life`](super::Life) for a new process.
+    /// A [`ProcessEvent`](super::ProcessEvent) for a new process.
     pub const FORK: u8 = 8;
     /// A new process that is not followed.
     pub const FORK_IGNORED: u8 = 9;
@@ -158,10 +158,10 @@ pub struct Page {
     pub bytes: [u8; PAGE_BYTES],
 }
 
-/// A change in the life of the process `header.pid`.
+/// The start of the process `header.pid`, its `exec`, or its end.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Life {
+pub struct ProcessEvent {
     pub header: Header,
     /// The [`seed`](crate::state::Process::seed) from here on.
     pub seed: u64,
@@ -169,3 +169,6 @@ pub struct Life {
     /// The process's name: bytes, padded with zeros.
     pub name: [u64; 2],
 }
+
+/// Another name for [`ProcessEvent`].
+pub use ProcessEvent as Life;

@@ -12,7 +12,7 @@ cfg_select! {
         mod copy;
 mod growth;
         mod kernel;
-        mod life;
+        mod processes;
         mod maps;
         mod moves;
         mod pending;

@@ -6,21 +6,26 @@ extern crate self as heaptrace;
 
 mod background;
 mod calllog;
+mod caveat;
 pub mod census;
 pub mod cli;
+mod clock;
 mod descriptors;
 #[cfg(test)]
 mod fuzz_tests;
 mod huge_pages;
 pub mod ledger;
+mod measure;
 pub mod memory;
 mod pace;
 mod prefetch;
 mod probe;
 pub mod profile;
 mod ptmalloc;
+mod recording;
 pub mod report;
 mod serve;
+mod source;
 pub mod symbols;
 pub mod target;
 pub mod text;

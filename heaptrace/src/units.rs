@@ -110,6 +110,11 @@ pub fn duration(time: Duration) -> String {
     }
 }
 
+/// `1 block`, `2,000 blocks`.
+pub(crate) fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

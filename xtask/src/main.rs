@@ -7,6 +7,7 @@ mod debian;
 mod demo;
 mod glibc;
 mod guest;
+mod imports;
 mod package;
 mod probes;
 mod setup;
@@ -33,6 +34,8 @@ enum Task {
     Glibc(glibc::Args),
     /// Build the BPF objects that heaptrace embeds
     Probes(probes::Args),
+    /// Check that no modules of the library import each other
+    Imports,
     /// Build the Debian package
     Package(package::Args),
     /// Run benchmarks
@@ -47,6 +50,7 @@ fn main() -> ExitCode {
         Task::Test(args) => test::run(args),
         Task::Glibc(args) => glibc::run(args),
         Task::Probes(args) => probes::run(args),
+        Task::Imports => imports::run(),
         Task::Package(args) => package::run(args),
         Task::Bench(args) => bench::run(args),
     };

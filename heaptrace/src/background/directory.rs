@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Connection;
-use crate::probe::host::pid_namespace;
+use crate::source::bpf::host::pid_namespace;
 use crate::target::module::fd_path;
 use crate::target::process::{Status, start_time};
 

@@ -7,8 +7,8 @@ use heaptrace_common::probe::Function;
 use serde_json::json;
 
 use super::entry::{Effect, Entry, Event, FUNCTIONS, Line, Mark, Stack};
+use crate::clock::monotonic_ns;
 use crate::profile::Frame;
-use crate::tracer::monotonic_ns;
 
 /// The objects of one return address, with commas between them.
 pub fn frames(frames: &[Arc<Frame>]) -> String {

@@ -4,15 +4,16 @@ use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
-use heaptrace_common::event::{Call, Header, Life, flag, kind};
+use heaptrace_common::event::{Call, Header, ProcessEvent, flag, kind};
 use heaptrace_common::probe::Function;
 
 use super::Queue;
 use super::entry::{Entry, Event, FUNCTIONS, Line, ReturnAddress, Stack};
 use super::heap::Heap;
+use crate::clock::monotonic_ns;
 use crate::profile::Incomplete;
+use crate::recording::{Stacks, Tap};
 use crate::target::process;
-use crate::tracer::{Stacks, Tap, monotonic_ns};
 
 const STATM_EVERY_NS: u64 = 10_000_000;
 const NO_STATM: &str = "0 0 0 0 0 0 0";
@@ -152,11 +153,11 @@ impl Tap for Recorder {
         }
     }
 
-    fn life(&mut self, life: &Life) {
-        self.mark_losses(life.header);
-        let name = bytemuck::bytes_of(&life.name).split(|byte| *byte == 0).next().unwrap_or_default();
-        let (pid, name) = (life.header.pid, String::from_utf8_lossy(name));
-        match (life.header.kind, self.processes.get_mut(&pid)) {
+    fn process_event(&mut self, event: &ProcessEvent) {
+        self.mark_losses(event.header);
+        let name = bytemuck::bytes_of(&event.name).split(|byte| *byte == 0).next().unwrap_or_default();
+        let (pid, name) = (event.header.pid, String::from_utf8_lossy(name));
+        match (event.header.kind, self.processes.get_mut(&pid)) {
             (kind::FORK, _) | (kind::EXEC, None) => self.begin(pid, &name),
             (kind::EXEC, Some(process)) => {
                 process.heap = Heap::new(self.settings.sizes.clone());

@@ -172,7 +172,7 @@ fn on(args: &On) -> Result<()> {
         say(&format!("{} The figures so far are kept.", summary.description));
         return Ok(());
     }
-    crate::probe::host::check()?;
+    crate::source::bpf::host::check()?;
     let directory = Directory::create()?;
     let starting = match detach(&directory)? {
         Side::Daemon(starting) => starting,

@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
+use self::Verdict::{Fail, Fine, Warn};
 use super::pids::{self, PidList, TakesPids};
 use crate::descriptors;
-use crate::probe::attach::Tracefs;
-use crate::probe::{features, host};
+use crate::source::bpf::{features, host};
+use crate::source::uprobes::attach::Tracefs;
 use crate::target::launch::Launched;
 use crate::text::printable;
 use crate::tracer::{Options, Scope, Tracer, examine};
@@ -30,13 +31,25 @@ pub struct Args {
 const TRIAL_SIZE: u64 = 1_234_567;
 const TRIAL_CALLS: u64 = 10;
 
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Fine,
+    Warn,
+    Fail,
+}
+
 struct Findings {
     failed: bool,
 }
 
 impl Findings {
-    fn show(&mut self, verdict: &str, subject: &str, detail: &str) -> std::io::Result<()> {
-        self.failed |= verdict == "FAIL";
+    fn show(&mut self, verdict: Verdict, subject: &str, detail: &str) -> std::io::Result<()> {
+        self.failed |= verdict == Fail;
+        let verdict = match verdict {
+            Fine => "ok",
+            Warn => "warn",
+            Fail => "FAIL",
+        };
         writeln!(
             std::io::stdout(),
             "{}",
@@ -45,9 +58,9 @@ impl Findings {
     }
 
     /// `verdict` is for when it went wrong.
-    fn check(&mut self, verdict: &str, subject: &str, outcome: Result<String>) -> std::io::Result<()> {
+    fn check(&mut self, verdict: Verdict, subject: &str, outcome: Result<String>) -> std::io::Result<()> {
         match outcome {
-            Ok(detail) => self.show("ok", subject, &detail),
+            Ok(detail) => self.show(Fine, subject, &detail),
             Err(error) => {
                 self.show(verdict, subject, &descriptors::shortage(&error).unwrap_or(format!("{error:#}")))
             }
@@ -66,55 +79,54 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut findings = Findings { failed: false };
     for need in host::requirements() {
         findings.check(
-            "FAIL",
+            Fail,
             need.name,
             need.problem.map_or(Ok(need.found), |problem| Err(anyhow::anyhow!(problem))),
         )?;
     }
     findings.check(
-        "warn",
+        Warn,
         "return probes",
         host::check_return_probes(None).map(|()| "safe under seccomp".into()),
     )?;
     if !findings.failed {
         let (verdict, links) = if features::has_sessions() {
-            ("warn", "session links, and tracefs for commands and children")
+            (Warn, "session links, and tracefs for commands and children")
         } else {
-            ("FAIL", "tracefs, since this kernel has no safe session links")
+            (Fail, "tracefs, since this kernel has no safe session links")
         };
-        findings.show("ok", "attached by", links)?;
+        findings.show(Fine, "attached by", links)?;
         findings.check(verdict, "tracefs", Tracefs::open().map(|_| "children can be followed".into()))?;
-        findings.check("FAIL", "trial trace", trial())?;
+        findings.check(Fail, "trial trace", trial())?;
     }
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match (scope.trim(), rustix::process::geteuid().is_root()) {
         ("3", _) => findings.show(
-            "warn",
+            Warn,
             "ptrace",
             "switched off until a reboot, so `arenas` and `objects` need a core file",
         )?,
         ("1" | "2", false) => {
-            findings.show("warn", "ptrace", "restricted by Yama; run `arenas` and `objects` with sudo")?
+            findings.show(Warn, "ptrace", "restricted by Yama; run `arenas` and `objects` with sudo")?
         }
-        _ => findings.show("ok", "ptrace", "`arenas` and `objects` can read a process")?,
+        _ => findings.show(Fine, "ptrace", "`arenas` and `objects` can read a process")?,
     }
     if let Some(pid) = pid {
         match examine(pid) {
-            Err(error) => findings.check("FAIL", "target", Err(error))?,
+            Err(error) => findings.check(Fail, "target", Err(error))?,
             Ok(examination) => {
-                findings.show("ok", "target", &examination.command)?;
+                findings.show(Fine, "target", &examination.command)?;
                 findings.check(
-                    "FAIL",
+                    Fail,
                     "safety",
                     examination
                         .safety
                         .map(|()| "its allocator's code is the file's, so probes are safe there".into()),
                 )?;
-                findings.check("FAIL", "allocator", examination.allocators)?;
-                examination
-                    .warnings
-                    .iter()
-                    .try_for_each(|warning| findings.show("warn", "coverage", warning))?;
+                findings.check(Fail, "allocator", examination.allocators)?;
+                for caveat in &examination.caveats {
+                    findings.show(Warn, "coverage", &caveat.to_string())?;
+                }
             }
         }
     }

@@ -17,9 +17,10 @@ use super::signals::Signals;
 use super::status_line::announcement;
 use super::{say, usage_error};
 use crate::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};
-use crate::probe::drain::raise_priority;
+use crate::measure::Measure;
 use crate::report::Destination;
 use crate::report::summary::counted;
+use crate::source::drain::raise_priority;
 use crate::target::user;
 use crate::tracer::Tracer;
 use crate::units::parse_period;
@@ -68,7 +69,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.capture.listen.is_some() {
         return Err(usage_error("a log has no profile to serve; use `heaptrace -p PID --listen PORT`"));
     }
-    if options.sampling.is_some() || options.growth {
+    if options.sampling.is_some() || options.measure() != Measure::Blocks {
         return Err(usage_error(
             "a log has every call of the processes that you name; narrow it with --min-size",
         ));

@@ -3,6 +3,7 @@
 use std::io::{IsTerminal, Write};
 
 use super::say;
+use crate::measure::Measure;
 use crate::profile::Sampling;
 use crate::tracer::{Scope, Status, Tracer};
 use crate::units::{bytes, count, duration};
@@ -25,10 +26,10 @@ pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
             format!("pid {pids}{}", if options.follow_forks { " and its children" } else { "" })
         }
     };
-    let what = match (options.growth, options.track_free) {
-        (true, _) => "address space growth",
-        (_, true) => "allocations and frees",
-        _ => "allocations",
+    let what = match (options.measure(), options.track_free) {
+        (Measure::AddressSpace, _) => "address space growth",
+        (Measure::Blocks, true) => "allocations and frees",
+        (Measure::Blocks, false) => "allocations",
     };
     let mut line = format!("Tracing {what} of {whom}");
     match options.sampling {

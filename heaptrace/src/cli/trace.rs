@@ -36,7 +36,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let options = args.capture.options_for(&args.scope)?;
-    if !args.report.min_age().is_zero() && !options.track_free && !options.growth {
+    if !args.report.min_age().is_zero() && !options.tracks_frees() {
         return Err(usage_error("--min-age is about live blocks, so it needs --track-free"));
     }
     let output = args.report.open(user::owner())?;

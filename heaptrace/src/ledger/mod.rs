@@ -114,5 +114,5 @@ impl Ledger {
 /// Whether a record of this kind is a [`Call`](heaptrace_common::event::Call).
 #[inline]
 pub fn is_call(kind: u8) -> bool {
-    !matches!(kind, kind::STACK..=kind::LEADER_EXIT | kind::EXITS_WANTED)
+    matches!(kind, kind::ALLOC..=kind::FAILED | kind::MAPPED..=kind::MOVED)
 }

@@ -1,5 +1,6 @@
 //! The ledger of one process: its sites, and the blocks that are live.
 
+use crate::measure::Measure;
 use std::ops::Range;
 
 use foldhash::HashMap;
@@ -136,7 +137,7 @@ impl ProcessLedger {
 
     #[inline]
     pub fn apply(&mut self, call: &Call, settings: &Settings) {
-        if settings.growth {
+        if Measure::of_growth_flag(settings.growth) == Measure::AddressSpace {
             return self.apply_system_call(call, settings);
         }
         let Self { heap, recorder, sites, .. } = self;

@@ -10,6 +10,7 @@ use object::{Architecture, Endianness, ReadCache, elf};
 
 use super::plan::Code;
 use super::{PoolFunction, Probe, paths};
+use crate::caveat::Caveat;
 use crate::symbols::{debug_file, demangle};
 use crate::target::module::Module;
 use crate::unwind::Table;
@@ -33,8 +34,8 @@ pub struct Allocator {
     pub allocating: Vec<Probe>,
     /// The functions of the pool that the file defines.
     pub pool_functions: Vec<String>,
-    /// Sentences on the memory that these probes will not show.
-    pub blind_spots: Vec<String>,
+    /// The memory that these probes will not show.
+    pub caveats: Vec<Caveat>,
 }
 
 pub(super) type Symbols = HashMap<String, Range<u64>>;
@@ -68,7 +69,7 @@ impl Allocator {
             found.place(&code, name, symbols[name].clone(), cookie);
         }
         if pool.allocate.is_empty() {
-            found.note_blind_spots(module, &symbols, is_program);
+            found.note_unseen_heaps(module, &symbols, is_program);
         }
         found
     }

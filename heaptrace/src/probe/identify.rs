@@ -8,6 +8,7 @@ use heaptrace_common::probe::{Cookie, Role};
 use super::allocator::{Allocator, Symbols};
 use super::functions;
 use super::paths::{NEW_HANDLER, Paths, Verdict};
+use crate::caveat::Caveat;
 use crate::target::module::Module;
 use crate::unwind::Table;
 
@@ -82,11 +83,7 @@ impl Allocator {
         };
         // The compiler inlines Rust's allocator into some callers, so its own symbols would show only a part.
         if has("__rust_alloc") && judge("__rust_alloc") != Verdict::Forwards {
-            self.blind_spots.push(format!(
-                "{} has a Rust global allocator of its own, and only what that takes from malloc is counted; \
-                 --growth shows the memory that it maps.",
-                module.path.display()
-            ));
+            self.caveats.push(Caveat::OwnRustAllocator { file: module.path.clone() });
         }
         [functions, operators].concat()
     }
@@ -136,15 +133,12 @@ impl Allocator {
         module: &Module,
         judged: Vec<(&'a str, Cookie, Verdict)>,
     ) -> Functions<'a> {
-        let path = module.path.display();
         let (deletes, news): (Vec<_>, Vec<_>) =
             judged.into_iter().partition(|(_, cookie, _)| cookie.is(Role::Free));
+        let own = |is_probed| Caveat::OwnOperatorNew { file: module.path.clone(), is_probed };
         // The forms that do not throw may return null without asking anyone.
         if news.iter().any(|(name, _, verdict)| *verdict == Verdict::Unclear && !name.contains("nothrow")) {
-            self.blind_spots.push(format!(
-                "{path} has an operator new of its own, and only what that takes from malloc is counted; \
-                 --growth shows the memory that it maps."
-            ));
+            self.caveats.push(own(false));
         }
         let news: Vec<_> =
             news.into_iter().filter(|(_, _, verdict)| *verdict == Verdict::Independent).collect();
@@ -152,9 +146,7 @@ impl Allocator {
             return Vec::new();
         }
         self.names.push("operator new");
-        self.blind_spots.push(format!(
-            "{path} has an operator new of its own. Where the compiler inlined it or operator delete, calls are not counted."
-        ));
+        self.caveats.push(own(true));
         let deletes = deletes.into_iter().filter(|(_, _, verdict)| *verdict != Verdict::Forwards);
         news.into_iter().chain(deletes).map(|(name, cookie, _)| (name, cookie)).collect()
     }

@@ -1,26 +1,12 @@
-//! The kernel's side of a trace: finds allocators, places and attaches probes, and reads the rings.
+//! Finds the allocators in a file, and plans where their probes go. It attaches nothing.
 
 pub mod allocator;
-pub mod attach;
-mod btf;
-pub mod clock;
-pub mod cost;
-pub mod drain;
-pub mod features;
 mod functions;
-pub mod host;
 mod identify;
-pub mod moves;
 mod paths;
 mod placement;
 mod plan;
-pub mod programs;
-pub mod read_back;
-mod ring;
-pub mod sideband;
-mod sys;
 mod unseen;
-mod uretprobe;
 
 use heaptrace_common::probe::Cookie;
 

@@ -13,6 +13,7 @@ use object::{Architecture, Endianness, Object, ObjectSymbol, ReadCache, elf};
 use super::allocator::Allocator;
 use super::placement::{self, Linked, Place, Text};
 use super::{Probe, ReturnProbe};
+use crate::caveat::Caveat;
 use crate::symbols::demangle;
 use crate::target::module::Module;
 use crate::unwind::Table;
@@ -75,9 +76,8 @@ impl Allocator {
                 // With no return probe either, its calls are counted as not seen to return.
                 None if return_probe == ReturnProbe::Safe => {}
                 None => {
-                    let note =
-                        format!("The code of {name} in {path} could not be decoded, so it is not traced.");
-                    return self.blind_spots.push(note);
+                    let (function, file) = (name.to_string(), code.module.path.clone());
+                    return self.caveats.push(Caveat::Undecodable { function, file });
                 }
             }
         }

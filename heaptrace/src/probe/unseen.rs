@@ -6,35 +6,27 @@ use std::os::unix::fs::FileExt;
 use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
 
 use super::allocator::{Allocator, Symbols};
+use crate::caveat::Caveat;
 use crate::target::module::Module;
 
 impl Allocator {
-    pub(super) fn note_blind_spots(&mut self, module: &Module, symbols: &Symbols, is_program: bool) {
+    pub(super) fn note_unseen_heaps(&mut self, module: &Module, symbols: &Symbols, is_program: bool) {
         let has = |name: &str| symbols.contains_key(name);
         if has("zend_mm_startup") {
-            self.blind_spots.push(
-                "PHP keeps a script's values in a heap of its own, which does not show here unless it was \
-                 started with USE_ZEND_ALLOC=0; --growth shows that heap growing."
-                    .into(),
-            );
+            self.caveats.push(Caveat::PhpHeap);
         }
         if has("PyObject_Malloc") {
-            self.blind_spots.push(
-                "Python keeps objects of up to 512 bytes in pools of its own, which do not show here unless it was \
-                 started with PYTHONMALLOC=malloc; --growth shows the pools growing."
-                    .into(),
-            );
+            self.caveats.push(Caveat::PythonPools);
         } else if is_program && self.names.iter().all(|name| ["glibc", "musl", "operator new"].contains(name))
         {
             // Link-time optimization can leave nothing of Rust's allocator but its handler of failures.
             let is_inlined = has("__rust_alloc_error_handler") && !has("__rust_alloc") && !has("malloc");
             let rusts = || (is_inlined && !imports_malloc(&module.file)).then_some("a Rust global allocator");
-            self.blind_spots.extend(hidden_allocator(&module.file).or_else(rusts).map(|hidden| {
-                format!(
-                    "{} contains {hidden}, which heaptrace cannot probe, so that memory is not counted; --growth shows it.",
-                    module.path.display()
-                )
-            }));
+            self.caveats.extend(
+                hidden_allocator(&module.file)
+                    .or_else(rusts)
+                    .map(|allocator| Caveat::HiddenAllocator { allocator, file: module.path.clone() }),
+            );
         }
     }
 }

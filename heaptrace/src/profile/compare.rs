@@ -16,7 +16,7 @@ impl Profile {
             "one of them is already a difference; compare two recordings"
         );
         ensure!(
-            self.capture.growth == base.capture.growth,
+            self.capture.measure() == base.capture.measure(),
             "only one was recorded with --growth; record both alike"
         );
         ensure!(

@@ -15,6 +15,7 @@ mod select;
 pub(crate) mod testing;
 mod wrappers;
 
+use crate::measure::Measure;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -109,6 +110,12 @@ pub struct Capture {
     pub min_age_ms: u64,
     /// If the trace was ever off, the start and the end of the last stretch for which it was on.
     pub last_on_ms: Option<[u64; 2]>,
+}
+
+impl Capture {
+    pub(crate) fn measure(&self) -> Measure {
+        Measure::of_growth_flag(self.growth)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,6 +1,7 @@
 //! The part of a trace's report that sets the sites beside the growth of resident memory.
 
 use super::summary::{share, signed};
+use crate::measure::Measure;
 use crate::profile::{Metric, Profile, Resident, ResidentChange};
 use crate::units::bytes;
 
@@ -82,7 +83,7 @@ fn describe(profile: &Profile, change: &ResidentChange) -> String {
         format!(", mostly in freed memory that malloc holds; see heaptrace arenas -p {pid}.")
     } else if is_mostly(IN_MALLOC) {
         format!(", mostly inside malloc's heap; see heaptrace objects -p {pid}.")
-    } else if profile.capture.growth {
+    } else if profile.capture.measure() == Measure::AddressSpace {
         "; pages of older mappings become resident with no call.".into()
     } else if is_mostly(OUTSIDE) {
         ", mostly outside glibc's malloc; --growth shows who maps memory.".into()
@@ -104,7 +105,7 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     };
     // Blocks that are not resident, or that replaced older ones, explain nothing.
     let ceiling = match parts(change)[0] {
-        _ if profile.capture.growth => grown,
+        _ if profile.capture.measure() == Measure::AddressSpace => grown,
         (_, first_part) => growth(first_part).min(grown),
     };
     let explained = listed.min(ceiling);
@@ -117,7 +118,7 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     )];
     let pid = change.pid;
     let is_large = |part: u64| part >= (grown / 10).max(NOTICEABLE);
-    if profile.capture.growth {
+    if profile.capture.measure() == Measure::AddressSpace {
         if is_large(grown - explained) {
             lines.push(format!(
                 "Pages of older mappings become resident with no call; see heaptrace arenas -p {pid}."

@@ -3,19 +3,17 @@
 use std::time::Duration;
 
 use super::resident;
+use crate::caveat::Severity;
+use crate::measure::{Measure, Words};
 use crate::profile::frame::file_name;
 use crate::profile::{
     Change, Estimate, Frame, Highlight, Incomplete, Metric, Profile, Reason, Sampling, Site, Totals, Trend,
 };
+pub(crate) use crate::units::counted;
 use crate::units::{bytes, count, duration};
 
 pub fn time(ms: u64) -> String {
     duration(Duration::from_millis(ms))
-}
-
-/// `1 block`, `2,000 blocks`.
-pub fn counted(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
 }
 
 pub fn amount(metric: Metric, value: u64) -> String {
@@ -75,8 +73,7 @@ impl<'a> Figures<'a> {
 
     /// `1.5 MiB live in 300 blocks`.
     pub fn live(&self) -> String {
-        let (state, noun) =
-            if self.profile.capture.growth { ("still mapped", "region") } else { ("live", "block") };
+        let Words { live: state, unit: noun, .. } = self.profile.capture.measure().words();
         format!(
             "{} {state} in {}",
             self.one(Metric::LiveBytes, None),
@@ -86,7 +83,7 @@ impl<'a> Figures<'a> {
 
     /// `2.0 MiB allocated in 400 calls`.
     pub fn allocated(&self) -> String {
-        let verb = if self.profile.capture.growth { "mapped" } else { "allocated" };
+        let verb = self.profile.capture.measure().words().allocated;
         let calls = self.one(Metric::AllocCount, Some("call"));
         format!("{} {verb} in {calls}", self.one(Metric::AllocBytes, None))
     }
@@ -143,8 +140,15 @@ pub fn headline(profile: &Profile) -> String {
     format!("{}: {}{when}.", subject(profile), Figures::whole(profile).ranked())
 }
 
-/// Who holds most of it, or why nobody does.
+/// Who holds most of it, or why nobody does, or why the figures cannot tell.
 pub fn answer(profile: &Profile) -> String {
+    match profile.notes.iter().find(|note| Severity::is_wrong(note)) {
+        Some(note) => note.clone(),
+        None => finding(profile),
+    }
+}
+
+fn finding(profile: &Profile) -> String {
     let metric = profile.view.ranked_by;
     let omitted = |reason| profile.view.omitted.iter().any(|omitted| omitted.reason == reason);
     let whole = profile.totals.get(metric);
@@ -207,7 +211,7 @@ fn nothing_seen(profile: &Profile) -> (String, &'static str) {
             "No matching process allocated during the trace",
             ". Check the name or the cgroup, or trace for longer.",
         ),
-        0 if capture.growth => (
+        0 if capture.measure() == Measure::AddressSpace => (
             "No call that grows the address space was seen",
             ". Trace for longer, or use --track-free to look inside the heap.",
         ),
@@ -417,12 +421,8 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
     }
     lines.extend(limits(profile));
     lines.extend(profile.notes.iter().cloned());
-    lines.push(if capture.growth {
-        "Bytes are address space, not resident memory. The call that grows a heap is not always the one that leaks."
-    } else {
-        "Bytes are those requested during the trace, not resident memory."
-    }.into());
-    if !profile.tracked_frees && !capture.growth {
+    lines.push(capture.measure().words().meaning.into());
+    if !profile.tracked_frees && capture.measure() == Measure::Blocks {
         lines.push(
             "Frees were not followed, so these are busy sites, not leaks. Add --track-free to find leaks."
                 .into(),

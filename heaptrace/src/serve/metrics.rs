@@ -128,7 +128,7 @@ impl Page<'_> {
             Some(Sampling::OnlyNth(n)) => format!("only-nth={n}"),
             Some(Sampling::SampleBytes(mean)) => format!("sample-bytes={mean}"),
         };
-        let mode = if capture.growth { "growth" } else { "allocator" };
+        let mode = capture.measure().words().mode;
         let info =
             format!("version=\"{}\",mode=\"{mode}\",sampling=\"{sampling}\"", env!("CARGO_PKG_VERSION"));
         self.family(

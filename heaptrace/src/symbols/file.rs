@@ -2,15 +2,16 @@
 
 use super::debug_file::{self, DebugFile};
 use super::{Symbol, demangle, dwarf, table};
+use crate::caveat::Caveat;
 use crate::profile::Frame;
 use crate::target::module::Module;
 
-/// The frames of each of the sorted `offsets`, less their addresses in the target; and at most one warning.
+/// The frames of each of the sorted `offsets`, less their addresses in the target; and at most one caveat.
 pub(super) fn frames(
     module: &Module,
     offsets: &[u64],
     linker_names: bool,
-) -> (Vec<Vec<Frame>>, Option<String>) {
+) -> (Vec<Vec<Frame>>, Option<Caveat>) {
     let intact = module.unchanged();
     let answer = read(module, offsets, intact, linker_names);
     if intact && !module.unchanged() { read(module, offsets, false, linker_names) } else { answer }
@@ -22,7 +23,7 @@ fn read(
     offsets: &[u64],
     intact: bool,
     linker_names: bool,
-) -> (Vec<Vec<Frame>>, Option<String>) {
+) -> (Vec<Vec<Frame>>, Option<Caveat>) {
     let own = intact.then(|| module.file.try_clone().ok()).flatten();
     let own = own.map(|file| DebugFile { file, path: module.path.clone() });
     let separate = match &own {
@@ -45,24 +46,18 @@ fn read(
         .map(|((&offset, symbol), frames)| join(module, offset, symbol, frames, linker_names))
         .collect();
 
-    let path = module.path.display();
+    let file = module.path.clone();
     let unnamed = stacks.iter().flatten().any(|frame| frame.function.is_none());
-    let warning = if sources.is_empty() {
-        Some(format!("{path} was overwritten while in use, so its functions are not named."))
+    let caveat = if sources.is_empty() {
+        Some(Caveat::Overwritten { file })
     } else if let Some((source, error)) = damage {
-        let source = source.display();
-        Some(format!(
-            "The debug information in {source} is unusable ({error:#}), so its frames have no lines."
-        ))
+        Some(Caveat::DebugInfoUnusable { file: source.clone(), error: format!("{error:#}") })
     } else if let Err(Some(stale)) = &separate {
-        Some(format!("{} is not the debug file of this build of {path}, and was not used.", stale.display()))
-    } else if unnamed && !names.full {
-        let id = module.build_id.as_ref().map(|id| format!(" (build id {id})")).unwrap_or_default();
-        Some(format!("{path} is stripped; install its debug symbols{id} to name all its functions."))
+        Some(Caveat::WrongDebugFile { debug_file: stale.clone(), file })
     } else {
-        None
+        (unnamed && !names.full).then_some(Caveat::Stripped { file })
     };
-    (stacks, warning)
+    (stacks, caveat)
 }
 
 fn join(

@@ -18,11 +18,12 @@ use std::sync::{Arc, Weak};
 pub use demangle::demangle;
 pub use jit::JitMap;
 
+use crate::caveat::Caveat;
 use crate::profile::Frame;
 use crate::target::module::Module;
 
 /// A system-wide trace can meet any number of files.
-const MAX_WARNINGS: usize = 50;
+const MOST_CAVEATS: usize = 50;
 
 /// Where a return address points.
 #[derive(Clone, Debug)]
@@ -53,8 +54,8 @@ pub enum Code {
 pub struct Symbolizer {
     /// By [`identity`]. An entry goes when its module does.
     files: HashMap<usize, Answers>,
-    warnings: BTreeMap<String, String>,
-    more_warnings: bool,
+    caveats: BTreeMap<String, Caveat>,
+    has_more_caveats: bool,
     linker_names: bool,
 }
 
@@ -94,8 +95,12 @@ impl Symbolizer {
 
     /// A sentence for each file whose names are missing or in doubt.
     pub fn warnings(&self) -> Vec<String> {
-        let more = self.more_warnings.then(|| "Names are missing or in doubt in further files.".to_owned());
-        self.warnings.values().cloned().chain(more).collect()
+        let more = self.has_more_caveats.then_some(&Caveat::MoreNamesInDoubt);
+        self.caveats
+            .values()
+            .chain(more)
+            .map(|caveat| crate::text::printable(&caveat.to_string()).into_owned())
+            .collect()
     }
 
     fn remembered(&self, module: &Arc<Module>, offset: u64) -> Option<&Vec<Arc<Frame>>> {
@@ -114,10 +119,10 @@ impl Symbolizer {
         }
         for (key, (module, addresses)) in wanted {
             let offsets: Vec<u64> = addresses.keys().copied().collect();
-            let (stacks, warning) = file::frames(module, &offsets, self.linker_names);
+            let (stacks, caveat) = file::frames(module, &offsets, self.linker_names);
             release_freed_memory();
-            if let Some(warning) = warning {
-                self.warn(module, warning);
+            if let Some(caveat) = caveat {
+                self.note(module, caveat);
             }
             let answers = self
                 .files
@@ -130,13 +135,13 @@ impl Symbolizer {
         }
     }
 
-    /// A file's latest warning takes the place of its earlier one.
-    fn warn(&mut self, module: &Module, warning: String) {
+    /// A file's latest caveat takes the place of its earlier one.
+    fn note(&mut self, module: &Module, caveat: Caveat) {
         let file = format!("{} {}", module.path.display(), module.build_id.as_deref().unwrap_or_default());
-        if self.warnings.len() < MAX_WARNINGS || self.warnings.contains_key(&file) {
-            self.warnings.insert(file, crate::text::printable(&warning).into_owned());
+        if self.caveats.len() < MOST_CAVEATS || self.caveats.contains_key(&file) {
+            self.caveats.insert(file, caveat);
         } else {
-            self.more_warnings = true;
+            self.has_more_caveats = true;
         }
     }
 }

@@ -67,7 +67,7 @@ fn totals_line(board: &Board) -> Line<'static> {
         line.extend(["  ".into(), rate.bold()]);
     }
     if profile.tracked_frees {
-        let verb = if profile.capture.growth { "mapped" } else { "allocated" };
+        let verb = profile.capture.measure().words().allocated;
         let about = if profile.capture.sampling.is_some() { "~" } else { "" };
         line.push_span(format!("  {about}{} {verb}", bytes(profile.totals.alloc_bytes)));
     }

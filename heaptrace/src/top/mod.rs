@@ -32,7 +32,7 @@ pub struct Settings {
 /// `saved` gains the name of each file that the user saves.
 pub async fn show(tracer: &Tracer, settings: Settings, saved: &mut Vec<PathBuf>) -> Result<()> {
     let options = tracer.options();
-    let mut state = State::new(Board::new(settings.selection, options.track_free || options.growth));
+    let mut state = State::new(Board::new(settings.selection, options.tracks_frees()));
     let mut screen = terminal::Screen::take()?;
     let mut events = terminal::events()?;
 

@@ -8,6 +8,7 @@ use ratatui::widgets::{Row, Table};
 
 use super::board::{Board, Column};
 use super::state::State;
+use crate::measure::Measure;
 use crate::profile::frame::file_name;
 use crate::profile::{Change, GroupBy, Metric, Site};
 use crate::report::summary::{self, share};
@@ -28,15 +29,17 @@ enum Field {
 }
 
 impl Field {
-    fn title_and_width(self, is_growth: bool) -> (&'static str, u16) {
+    fn title_and_width(self, measure: Measure) -> (&'static str, u16) {
         match self {
             Self::Figure(Column::Amount(Metric::LiveBytes)) => ("LIVE", 11),
-            Self::Figure(Column::Amount(Metric::LiveCount)) => {
-                (if is_growth { "REGIONS" } else { "BLOCKS" }, 8)
-            }
-            Self::Figure(Column::Amount(Metric::AllocBytes)) => {
-                (if is_growth { "MAPPED" } else { "ALLOCATED" }, 11)
-            }
+            Self::Figure(Column::Amount(Metric::LiveCount)) => match measure {
+                Measure::Blocks => ("BLOCKS", 8),
+                Measure::AddressSpace => ("REGIONS", 8),
+            },
+            Self::Figure(Column::Amount(Metric::AllocBytes)) => match measure {
+                Measure::Blocks => ("ALLOCATED", 11),
+                Measure::AddressSpace => ("MAPPED", 11),
+            },
             Self::Figure(Column::Amount(Metric::AllocCount)) => ("CALLS", 8),
             Self::Figure(Column::Rate(Metric::LiveBytes | Metric::LiveCount)) => ("GROWTH", 13),
             Self::Figure(Column::Rate(Metric::AllocBytes)) => ("RATE", 13),
@@ -96,7 +99,7 @@ fn fields(board: &Board, width: u16) -> Vec<Field> {
     fields.extend(board.shown.history.is_some().then_some(Field::History));
     let has_pid = board.shown.processes.len() > 1;
     let room = width.saturating_sub(NAME_WIDTH + if has_pid { 8 } else { 0 });
-    while fields.iter().map(|field| field.title_and_width(false).1 + 1).sum::<u16>() > room {
+    while fields.iter().map(|field| field.title_and_width(Measure::Blocks).1 + 1).sum::<u16>() > room {
         let Some(last) = fields.iter().rposition(|field| *field != Field::Figure(board.sorted_by)) else {
             break;
         };
@@ -108,14 +111,14 @@ fn fields(board: &Board, width: u16) -> Vec<Field> {
 
 pub fn draw(frame: &mut Frame, area: Rect, state: &mut State) {
     let (board, cursor) = (&state.board, state.board.cursor());
-    let (sites, is_growth) = (&board.shown.sites, board.shown.capture.growth);
+    let (sites, measure) = (&board.shown.sites, board.shown.capture.measure());
     state.page = usize::from(area.height.saturating_sub(1)).max(1);
     let last_page = sites.len().saturating_sub(state.page);
     state.first_row = state.first_row.min(last_page).clamp(cursor.saturating_sub(state.page - 1), cursor);
 
     let fields = fields(board, area.width);
     let titles = fields.iter().map(|field| {
-        let (title, _) = field.title_and_width(is_growth);
+        let (title, _) = field.title_and_width(measure);
         let is_sorted = *field == Field::Figure(board.sorted_by);
         Line::from(if is_sorted { format!("▼{title}").cyan() } else { title.into() }).right_aligned()
     });
@@ -137,7 +140,7 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &mut State) {
         }
         Row::new(cells).reversed()
     });
-    let widths = fields.iter().map(|field| Constraint::Length(field.title_and_width(is_growth).1));
+    let widths = fields.iter().map(|field| Constraint::Length(field.title_and_width(measure).1));
     frame.render_widget(Table::new(rows, widths.chain([Constraint::Fill(1)])).header(header), area);
 }
 

@@ -1,31 +1,20 @@
 //! A running trace.
 //!
-//! The drain thread empties the kernel's rings, the collector keeps the books, and a [`Tracer`] is a
-//! handle through which any task can ask for a profile.
+//! The drain thread empties a source's feed, the collector moves the records into the recording, and a
+//! [`Tracer`] is a handle through which any task can ask for a profile.
 
-mod code;
 mod collector;
-mod copies;
 mod examine;
-mod exited;
-mod files;
-mod life;
-mod meter;
 mod options;
-mod probes;
-mod process;
 mod resident;
 mod start;
-mod summary;
-mod tap;
-mod verify;
+#[cfg(test)]
+mod tests;
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use heaptrace_common::state::recording;
 use tokio::sync::{oneshot, watch};
 
 use self::collector::{Collector, Request};
@@ -33,12 +22,12 @@ pub(crate) use self::examine::examine;
 pub use self::options::{Options, Scope};
 pub(crate) use self::resident::Detail;
 pub(crate) use self::start::find;
-pub(crate) use self::tap::{Stacks, Tap};
-pub(crate) use crate::probe::clock::monotonic_ns;
-use crate::probe::drain::{Drain, raise_priority};
-use crate::probe::programs::Switches;
-pub use crate::probe::{PoolFunction, allocator::Pool, host::Unavailable};
+pub use crate::probe::{PoolFunction, allocator::Pool};
 use crate::profile::{Profile, Totals};
+use crate::recording::{Process, Tap};
+use crate::source::OffSwitch;
+pub use crate::source::bpf::host::Unavailable;
+use crate::source::drain::{Drain, raise_priority};
 use crate::symbols::Symbolizer;
 
 /// Why a trace ended.
@@ -83,7 +72,7 @@ pub struct Tracer(Arc<Inner>);
 
 struct Inner {
     drain: Drain<Request>,
-    switches: Arc<Switches>,
+    off_switch: OffSwitch,
     status: watch::Receiver<Status>,
     symbolizer: Arc<Mutex<Symbolizer>>,
     resident: Mutex<resident::Start>,
@@ -122,22 +111,24 @@ impl Tracer {
         self.ask(Collector::drop_tap).await
     }
 
-    fn run(start::Started { collector, drain, messages, rejected }: start::Started) -> Result<Self> {
-        let describe = |process: &process::Process| Target {
+    fn run(
+        start::Started { collector, drain, messages, off_switch, rejected }: start::Started,
+    ) -> Result<Self> {
+        let describe = |process: &Process| Target {
             pid: process.pid,
             name: if process.name.is_empty() { process.command.clone() } else { process.name.clone() },
             allocators: process.allocators.iter().copied().collect(),
         };
         let mut targets: Vec<Target> =
-            collector.processes.values().filter(|p| p.is_target).map(describe).collect();
+            collector.recording().processes().values().filter(|p| p.is_target).map(describe).collect();
         targets.sort_by_key(|target| target.pid);
         let inner = Inner {
             drain,
-            switches: collector.programs.switches.clone(),
-            status: collector.status.subscribe(),
+            off_switch,
+            status: collector.subscribe(),
             symbolizer: Arc::default(),
             resident: Mutex::default(),
-            options: collector.options.clone(),
+            options: collector.options().clone(),
             targets,
             rejected,
         };
@@ -169,12 +160,7 @@ impl Tracer {
 
     /// The status with every call made so far counted.
     pub(crate) async fn current_status(&self) -> Result<Status> {
-        self.ask(|collector| {
-            let cost = collector.status.borrow().overhead_percent;
-            collector.publish(cost);
-            collector.status.borrow().clone()
-        })
-        .await
+        self.ask(Collector::current_status).await
     }
 
     /// Runs `job` in the collector, once it has seen every call made so far.
@@ -198,12 +184,7 @@ impl Tracer {
     }
 
     async fn traced_profile(&self, min_age: Duration) -> Result<Profile> {
-        let unnamed = self
-            .ask(move |collector| {
-                collector.read_back();
-                collector.summarize(min_age)
-            })
-            .await?;
+        let unnamed = self.ask(move |collector| collector.summarize(min_age)).await?;
         let symbolizer = self.0.symbolizer.clone();
         let name = move || unnamed.name(&mut symbolizer.lock().unwrap_or_else(PoisonError::into_inner));
         Ok(tokio::task::spawn_blocking(name).await?)
@@ -236,7 +217,7 @@ impl Tracer {
 
     /// Ends the recording at once, and starts to detach. Profiles can still be had.
     pub async fn stop(&self) -> Result<()> {
-        self.0.switches.recording().store(recording::NOTHING, Relaxed);
+        (self.0.off_switch)();
         self.ask(|collector| collector.stop(End::Asked)).await?;
         self.0.drain.close();
         Ok(())
@@ -245,6 +226,6 @@ impl Tracer {
     /// Stops, and waits until every probe is out.
     pub async fn close(&self) -> Result<()> {
         self.stop().await?;
-        self.ask(|collector| collector.probes = None).await
+        self.ask(Collector::close).await
     }
 }

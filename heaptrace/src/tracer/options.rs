@@ -6,8 +6,10 @@ use std::path::PathBuf;
 use heaptrace_common::sampling;
 use heaptrace_common::state::Config;
 
+use crate::measure::Measure;
 use crate::probe::allocator::Pool;
 use crate::profile::Sampling;
+use crate::recording::Settings;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -75,10 +77,41 @@ impl Scope {
 }
 
 impl Options {
-    /// Some blocks go unrecorded, so their frees are kept out of the ring.
-    pub(super) fn is_selective(&self) -> bool {
-        let filtered = self.sampling.is_some() || self.min_size.is_some() || self.max_size.is_some();
-        self.track_free && filtered && !self.growth
+    pub(crate) fn measure(&self) -> Measure {
+        Measure::of_growth_flag(self.growth)
+    }
+
+    /// Whether the trace will have live figures.
+    pub(crate) fn tracks_frees(&self) -> bool {
+        self.track_free || self.measure() == Measure::AddressSpace
+    }
+
+    /// Names a cheaper mode, when the cost in percent of a CPU is high and there is one.
+    pub(super) fn advice(&self, percent: f64) -> Option<&'static str> {
+        const HIGH: f64 = 5.0;
+        match self.sampling {
+            _ if percent < HIGH || self.measure() == Measure::AddressSpace => None,
+            _ if self.detailed => {
+                Some("--min-size leaves out small blocks, which then cost about half as much.")
+            }
+            Some(_) => Some("--growth probes no allocator call and costs next to nothing."),
+            None => Some("--sample-bytes 512k costs about half as much, and --growth next to nothing."),
+        }
+    }
+
+    pub(super) fn settings(&self, scope: &Scope) -> Settings {
+        Settings {
+            measure: self.measure(),
+            track_free: self.track_free,
+            sampling: self.sampling,
+            min_size: self.min_size,
+            max_size: self.max_size,
+            stack_depth: self.stack_depth,
+            most_sites: Settings::MOST_SITES,
+            pool: self.pool.clone(),
+            system_wide: scope.is_system_wide(),
+            detailed: self.detailed,
+        }
     }
 
     pub(super) fn config(&self, scope: &Scope) -> Config {
@@ -87,12 +120,12 @@ impl Options {
             max_size: self.max_size.unwrap_or(u64::MAX),
             stack_depth: self.stack_depth,
             track_free: self.track_free.into(),
-            selective: self.is_selective().into(),
+            selective: self.settings(scope).is_selective().into(),
             detailed: self.detailed.into(),
             pool: (!self.pool.allocate.is_empty()).into(),
             follow_forks: self.follow_forks.into(),
             system_wide: scope.is_system_wide().into(),
-            pid_namespace: crate::probe::host::pid_namespace(),
+            pid_namespace: crate::source::bpf::host::pid_namespace(),
             debug: std::env::var_os("HEAPTRACE_DEBUG").is_some().into(),
             ..Config::default()
         };

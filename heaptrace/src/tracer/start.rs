@@ -2,40 +2,32 @@
 
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result, bail, ensure};
-use heaptrace_common::rule::rule_space;
-use heaptrace_common::state::recording;
 use tokio::sync::mpsc::UnboundedReceiver;
-use tokio::sync::watch;
 
 use super::collector::{Collector, Request};
-use super::files::{Files, Known};
-use super::probes::{Cover, Probes};
-use super::process::Process;
-use super::{Options, Scope, Status, verify};
+use super::{Options, Scope};
+use crate::caveat::Caveat;
 use crate::descriptors;
-use crate::ledger::{Ledger, Settings};
+use crate::measure::Measure;
 use crate::probe::ReturnProbe;
 use crate::probe::allocator::NATIVE;
-use crate::probe::attach::{Attacher, Method};
-use crate::probe::cost::{Prices, time_system_call};
-use crate::probe::drain::{Drain, Message};
-use crate::probe::host::{self, Unavailable};
-use crate::probe::programs::Programs;
-use crate::probe::sideband::Sideband;
+use crate::recording::{Process, Recording};
+use crate::source::bpf::Bpf;
+use crate::source::bpf::host::{self, Unavailable};
+use crate::source::drain::{Drain, Message};
+use crate::source::system_calls::SystemCalls;
+use crate::source::uprobes::attach::Method;
+use crate::source::uprobes::{self, Cover, Uprobes};
+use crate::source::{OffSwitch, Opened, Source};
 use crate::target::process;
-
-/// Rules for the calls in this much code are installed before a trace begins, so that its first burst
-/// needs no help from a collector that may be waiting for a CPU. They fill about a third of the table.
-const PRELOADED_CODE_BYTES: u64 = 8 << 20;
 
 pub struct Started {
     pub collector: Collector,
     pub drain: Drain<Request>,
     pub messages: UnboundedReceiver<Message<Request>>,
+    pub off_switch: OffSwitch,
     /// Why each target that is left out cannot be traced.
     pub rejected: Vec<String>,
 }
@@ -43,7 +35,7 @@ pub struct Started {
 pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     descriptors::raise_limit();
     descriptors::check()?;
-    options.track_free |= options.growth;
+    options.track_free = options.tracks_frees();
     options.follow_forks |= scope.is_system_wide();
     if !host::has_own_proc() {
         host::check()?;
@@ -62,78 +54,62 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     };
     host::check()?;
 
+    let Opened { source, feed, off_switch } = open_source(&options, scope, &targets, cgroup.as_ref())?;
+    let (drain, messages) = Drain::start(feed)?;
+    let mut collector = Collector::new(options.clone(), source, Recording::new(options.settings(scope)));
+    let mut expected = Vec::new();
+    match scope {
+        Scope::Processes(_) => {
+            let check = |process: &Process| {
+                check_traceable(process, &options).and_then(|()| uprobes::check_code(process))
+            };
+            rejections.sift(targets.iter().map(|target| collector.adopt(target.pid, true, check)))?;
+        }
+        Scope::Launched { pid, command, files } => expected = collector.expect(*pid, command, files)?,
+        Scope::Host { .. } => adopt_everyone(&mut collector),
+    }
+    collector.start(&expected)?;
+    descriptors::check()?;
+    collector.note(rejections.0.iter().map(|reason| Caveat::LeftOut { reason: reason.clone() }));
+    Ok(Started { collector, drain, messages, off_switch, rejected: rejections.0 })
+}
+
+fn open_source(
+    options: &Options,
+    scope: &Scope,
+    targets: &[process::Status],
+    cgroup: Option<&File>,
+) -> Result<Opened> {
     let cover = match scope {
         Scope::Host { .. } => Cover::Everyone,
         _ if options.follow_forks => Cover::Families,
         _ => Cover::Processes,
     };
     let method = Method::choose(cover == Cover::Families || targets.iter().any(|target| target.dead));
-    let return_probes = choose_return_probes(&options, method, &targets);
     let mut config = options.config(scope);
     config.sessions = (method == Method::Sessions).into();
-    // Notices come first, so that no mapping falls between them and a look at `/proc`.
-    let sideband = Sideband::open()?;
-    let (mut programs, ring) = Programs::load(config, options.buffer_bytes)?;
-    let (drain, messages) = Drain::start(ring, sideband, programs.switches.clone())?;
-    cgroup.map_or(Ok(()), |cgroup| programs.set_cgroup(&cgroup))?;
-    let attacher = (!options.growth).then(|| Attacher::new(method, &programs));
-
-    let mut collector = Collector {
-        system_wide: scope.is_system_wide(),
-        probes: attacher
-            .transpose()?
-            .map(|attacher| Probes::new(attacher, cover, return_probes, options.track_free)),
-        programs,
-        files: Files::new((!options.growth).then(|| options.pool.clone())),
-        ledger: Ledger::new(Settings {
-            track_free: options.track_free,
-            growth: options.growth,
-            sampling: options.sampling,
-            sizes: config.min_size..=config.max_size,
-            page_bytes: rustix::param::page_size() as u64,
-            origin_ns: 0,
-        }),
-        processes: Default::default(),
-        exited: Default::default(),
-        notices: Default::default(),
-        pages: Default::default(),
-        meter: Default::default(),
-        tally: Default::default(),
-        tap: None,
-        status: watch::Sender::new(Status::default()),
-        options,
-    };
-    match scope {
-        Scope::Processes(_) => {
-            drop(rejections.sift(targets.iter().map(|target| collector.adopt_target(target.pid)))?)
+    let (bpf, rings) = Bpf::open(config, options.buffer_bytes, cgroup)?;
+    let off_switch = bpf.off_switch();
+    let source: Box<dyn Source> = match options.measure() {
+        Measure::Blocks => {
+            let forced = options.unsafe_probes.then_some(ReturnProbe::Risky);
+            let return_probes = forced.or_else(|| uprobes::safe_return_probes(method, targets));
+            Box::new(Uprobes::new(bpf, method, cover, return_probes)?)
         }
-        Scope::Launched { pid, command, files } => collector.await_command(*pid, command, files)?,
-        Scope::Host { .. } => collector.adopt_everyone(),
-    }
-    collector.attach()?;
-    descriptors::check()?;
-    rejections.0.iter().for_each(|reason| collector.note(format!("Left out: {reason}.")));
-    collector.start_clock();
-    collector.programs.switches.recording().store(recording::ALL, Relaxed);
-    Ok(Started { collector, drain, messages, rejected: rejections.0 })
+        Measure::AddressSpace => Box::new(SystemCalls::new(bpf)),
+    };
+    Ok(Opened { source, feed: Box::new(rings), off_switch })
 }
 
-/// A return probe is cheaper than probes on a function's exits, but it is safe only where each call can
-/// decline it, as in a session. On arm64 it is no cheaper.
-fn choose_return_probes(
-    options: &Options,
-    method: Method,
-    targets: &[process::Status],
-) -> Option<ReturnProbe> {
-    if options.unsafe_probes {
-        return Some(ReturnProbe::Risky);
+fn adopt_everyone(collector: &mut Collector) {
+    // A process that forks meanwhile is reported by the source, and one that exits is no loss.
+    for pid in process::all().into_iter().filter(|pid| find(*pid).is_ok()) {
+        if let Err(error) = collector.adopt(pid, false, |_| Ok(()))
+            && find(pid).is_ok()
+        {
+            collector.note([Caveat::LeftOut { reason: format!("{error:#}") }]);
+        }
     }
-    let is_allowed = |target| host::check_return_probes(target).is_ok();
-    let is_safe = cfg!(target_arch = "x86_64")
-        && method == Method::Sessions
-        && is_allowed(None)
-        && targets.iter().map(Some).all(is_allowed);
-    is_safe.then_some(ReturnProbe::Safe)
 }
 
 /// One bad target among several is reported, and the rest go on.
@@ -180,13 +156,12 @@ pub fn find(id: u32) -> Result<process::Status> {
 /// Refuses a process whose report could only be empty.
 pub fn check_traceable(process: &Process, options: &Options) -> Result<()> {
     let (pid, pool) = (process.pid, &options.pool);
-    if process.code.files().any(|known| known.module.architecture != NATIVE) {
+    if process.code.files().any(|file| file.module.architecture != NATIVE) {
         bail!(Unavailable(format!(
             "process {pid} is not a native 64-bit program, which the probes need; use `heaptrace arenas`"
         )));
     }
-    let found: Vec<&String> =
-        process.code.files().flat_map(|known| &known.allocator.pool_functions).collect();
+    let found: Vec<&String> = process.code.files().flat_map(|file| &file.allocator.pool_functions).collect();
     if let Some(missing) =
         pool.allocate.iter().chain(&pool.free).find(|function| !found.contains(&&function.name))
     {
@@ -196,7 +171,7 @@ pub fn check_traceable(process: &Process, options: &Options) -> Result<()> {
         );
     }
     ensure!(
-        options.growth || !process.allocators.is_empty() || process.code.is_loading(),
+        options.measure() != Measure::Blocks || !process.allocators.is_empty() || process.code.is_loading(),
         "no allocator can be seen in process {pid} ({}), as in a static binary with no symbols; \
          install its debug symbols, or use --growth, which needs none",
         process.name
@@ -223,93 +198,4 @@ fn open_cgroup(path: &Path) -> Result<File> {
             path.display()
         )
     })
-}
-
-impl Collector {
-    fn adopt_target(&mut self, pid: u32) -> Result<()> {
-        self.adopt(pid, true)?;
-        let verdict = self.processes.get(&pid).map_or(Ok(()), |process| {
-            check_traceable(process, &self.options).and_then(|()| verify::check_code(process))
-        });
-        if verdict.is_err() {
-            self.programs.unfollow(pid);
-            self.processes.remove(&pid);
-            self.ledger.books.remove(&pid);
-        }
-        verdict
-    }
-
-    /// The child is still a copy of heaptrace, so its mappings say nothing.
-    fn await_command(&mut self, pid: u32, command: &str, files: &[std::path::PathBuf]) -> Result<()> {
-        let seed = self.programs.follow(pid)?.context("the command is traced already")?;
-        let mut process = Process::new(pid, seed);
-        (process.is_target, process.command) = (true, command.into());
-        process.root = self.files.root(Path::new("/proc/self"));
-        let mut expected = Vec::new();
-        for path in files.iter().filter_map(|path| path.canonicalize().ok()) {
-            let known =
-                File::open(&path).ok().and_then(|file| self.files.add(file, path, process.root.as_ref()));
-            expected.extend(known);
-        }
-        self.enter(process, Default::default());
-        expected.iter().try_for_each(|known| self.probe_file(known).map(drop))
-    }
-
-    fn adopt_everyone(&mut self) {
-        // A process that forks meanwhile is reported by the probes, and one that exits is no loss.
-        for pid in process::all().into_iter().filter(|pid| find(*pid).is_ok()) {
-            if let Err(error) = self.adopt(pid, false)
-                && find(pid).is_ok()
-            {
-                self.note(format!("Left out: {error:#}."));
-            }
-        }
-    }
-
-    fn attach(&mut self) -> Result<()> {
-        let files: Vec<_> =
-            self.processes.values().flat_map(|process| process.code.files()).cloned().collect();
-        if !self.system_wide {
-            // Nearly every stack passes through these, and the first calls should not wait for them.
-            let busy =
-                files.iter().filter(|known| known.module.is_program() || !known.allocator.names.is_empty());
-            busy.for_each(|known| _ = known.table());
-            let mut budget = PRELOADED_CODE_BYTES;
-            for process in self.processes.values() {
-                let space = rule_space(process.seed, 0);
-                process.code.each_call(&mut budget, |pc, rule| self.programs.install_rule(space, pc, rule));
-            }
-        }
-        let prices = self.meter.prices.clone();
-        let Some(probes) = &mut self.probes else {
-            let before = time_system_call();
-            self.programs.watch_system_calls()?;
-            // The difference is too small to trust when it comes out lower still.
-            let added = (time_system_call() - before).max(10.0);
-            prices.lock().into_iter().for_each(|mut prices| prices.system_call = added);
-            return Ok(());
-        };
-        let attacher = probes.attacher.clone();
-        probes.detacher.spawn(move || {
-            if let Ok((measured, _probes)) = Prices::measure(&attacher) {
-                prices.lock().into_iter().for_each(|mut prices| *prices = measured);
-            }
-        });
-        // A child that is not followed gets return probes with no say of ours, until they are swept out.
-        let may_have_signal_stack = |known: &Arc<Known>| {
-            (known.module.is_program() || known.allocator.names.is_empty())
-                && known.module.links_to("sigaltstack")
-        };
-        if !self.system_wide && files.iter().any(may_have_signal_stack) {
-            probes.avoid_return_probes();
-        }
-        let failures: Vec<_> = files.iter().filter_map(|known| self.probe_file(known).err()).collect();
-        for error in failures {
-            if !self.system_wide {
-                return Err(error);
-            }
-            self.note(format!("An allocator is not traced: {error:#}."));
-        }
-        self.check_attached()
-    }
 }

@@ -14,7 +14,7 @@ use self::lines::Line;
 use self::replay::Replay;
 use crate::profile::Profile;
 use crate::profile::limits::{Limits, OTHER_LINES, PART_VALUES, count_values};
-use crate::report::summary::counted;
+use crate::units::counted;
 
 /// How much memory may go to remembering lines that are frames.
 const FRAME_CACHE_BYTES: usize = 64 << 20;

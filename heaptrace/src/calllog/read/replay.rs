@@ -10,7 +10,7 @@ use super::line::{Call, Item};
 use crate::ledger::{Eviction, Heap, OldBlock};
 use crate::profile::limits::{Budget, Limits, PROCESS_NAME, TooLarge};
 use crate::profile::{self, FORMAT_VERSION, Frame, Incomplete, Profile, Site, Totals};
-use crate::report::summary::counted;
+use crate::units::counted;
 
 /// The memory that a live block takes, and a process with none.
 const BLOCK_BYTES: usize = 56;

@@ -24,7 +24,7 @@ fn a_replaced_new_is_judged_on_aarch64() {
         let module = Module::new(File::open(&path).unwrap(), path, None).unwrap();
         let table = Table::read(&module);
         let found = Allocator::find(&module, &|| &table, &Pool::default(), true);
-        let seen = (!found.allocating.is_empty(), !found.blind_spots.is_empty());
+        let seen = (!found.allocating.is_empty(), !found.caveats.is_empty());
         assert_eq!(seen, (is_probed, is_named), "{flags}: {found:?}");
     }
 }

@@ -215,7 +215,7 @@ fn installed_allocators_agree_with_objdump() {
         let table = Table::read(&module);
         let found = Allocator::find(&module, &|| &table, &Pool::default(), false);
         assert_eq!(found.names, [name]);
-        assert!(found.blind_spots.is_empty(), "{:?}", found.blind_spots);
+        assert!(found.caveats.is_empty(), "{:?}", found.caveats);
 
         let listing =
             Command::new(objdump).args(["-d", "--no-show-raw-insn", &path]).output().unwrap().stdout;

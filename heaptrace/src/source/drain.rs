@@ -1,46 +1,33 @@
-//! A thread that does nothing but empty the kernel's rings into a queue, so that a collector which
+//! A thread that does nothing but empty a source's feed into a queue, so that a collector which
 //! stops to read a library or grow a table loses nothing.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
-use super::programs::Switches;
-use super::ring::Ring;
-use super::sideband::{Notice, Sideband};
-use crate::ledger::Records;
-
-/// Below the size at which malloc maps memory, so that batches reuse each other's.
-const BATCH_BYTES: usize = 96 << 10;
-/// With this much queued the probes send no pages of stack, which are the bulk of a burst.
-const NO_PAGES_ABOVE: usize = 128 << 20;
-/// With this much queued the ring is left to fill, and the probes count what they lose.
-const QUEUE_LIMIT: usize = 384 << 20;
+use super::{Feed, Queue};
+use crate::recording::Batch;
 
 pub enum Message<Request> {
-    /// Every mapping that the records refer to is among these notices or earlier ones.
-    Batch(Batch),
+    Batch(Queued),
     /// Comes after every event that was sent before the request was made.
     Request(Request),
 }
 
-pub struct Batch {
-    pub notices: Vec<Notice>,
-    pub records: Records,
-    /// Every record older than this has been delivered, if the ring was empty then.
-    pub complete_until_ns: Option<u64>,
+/// A batch that counts towards the size of the queue until it is dropped.
+pub struct Queued {
+    pub batch: Batch,
     shared: Arc<Shared>,
 }
 
-impl Drop for Batch {
+impl Drop for Queued {
     fn drop(&mut self) {
-        self.shared.queued.fetch_sub(self.records.bytes(), Relaxed);
+        self.shared.queued.fetch_sub(self.batch.records.bytes(), Relaxed);
     }
 }
 
@@ -57,15 +44,11 @@ pub struct Drain<Request> {
 }
 
 impl<Request: Send + 'static> Drain<Request> {
-    pub fn start(
-        ring: Ring,
-        sideband: Sideband,
-        switches: Arc<Switches>,
-    ) -> Result<(Self, UnboundedReceiver<Message<Request>>)> {
+    pub fn start(feed: Box<dyn Feed>) -> Result<(Self, UnboundedReceiver<Message<Request>>)> {
         let wake = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        // By edge, because the ring counts as readable whenever it is not empty.
+        // By edge, because a ring counts as readable whenever it is not empty.
         let wakeups = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        for fd in sideband.fds().chain([ring.as_fd(), wake.as_fd()]) {
+        for fd in feed.wakers().into_iter().chain([wake.as_fd()]) {
             epoll::add(
                 &wakeups,
                 fd,
@@ -76,8 +59,7 @@ impl<Request: Send + 'static> Drain<Request> {
         let shared = Arc::new(Shared { queued: AtomicUsize::new(0), closed: AtomicBool::new(false), wake });
         let (requests, inbox) = mpsc::channel();
         let (queue, messages) = unbounded_channel();
-        let worker =
-            Worker { rings: Some((ring, sideband)), switches, wakeups, shared: shared.clone(), inbox, queue };
+        let worker = Worker { feed: Some(feed), wakeups, shared: shared.clone(), inbox, queue };
         std::thread::Builder::new().name("drain".into()).spawn(move || worker.run())?;
         Ok((Self { requests, shared }, messages))
     }
@@ -89,7 +71,7 @@ impl<Request> Drain<Request> {
         self.wake();
     }
 
-    /// Delivers what the rings hold and gives their memory back. Requests still pass.
+    /// Delivers what the feed holds and gives its memory back. Requests still pass.
     pub fn close(&self) {
         self.shared.closed.store(true, Relaxed);
         self.wake();
@@ -101,8 +83,7 @@ impl<Request> Drain<Request> {
 }
 
 struct Worker<Request> {
-    rings: Option<(Ring, Sideband)>,
-    switches: Arc<Switches>,
+    feed: Option<Box<dyn Feed>>,
     shared: Arc<Shared>,
     wakeups: OwnedFd,
     inbox: mpsc::Receiver<Request>,
@@ -120,54 +101,20 @@ impl<Request> Worker<Request> {
             parameters.sched_priority = 1;
             libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const parameters);
         }
-        while self.rings.is_some() && !self.queue.is_closed() {
+        while let Some(mut feed) = self.feed.take().filter(|_| !self.queue.is_closed()) {
             let request = self.inbox.try_recv();
             let closing =
                 self.shared.closed.load(Relaxed) || matches!(request, Err(mpsc::TryRecvError::Disconnected));
-            let moved = self.deliver(closing || request.is_ok());
-            if closing {
-                self.rings = None;
-            }
+            let moved = feed.deliver(closing || request.is_ok(), &mut self);
+            self.feed = (!closing).then_some(feed);
             match request {
                 Ok(request) => drop(self.queue.send(Message::Request(request))),
                 Err(_) if closing => {}
                 Err(_) => self.wait(moved),
             }
         }
-        self.rings = None;
         while let Ok(request) = self.inbox.recv() {
             let _ = self.queue.send(Message::Request(request));
-        }
-    }
-
-    /// Queues what the ring holds now. With `all`, waits for records that are still being written.
-    fn deliver(&mut self, all: bool) -> bool {
-        let Some((ring, sideband)) = &mut self.rings else { return false };
-        let (now_ns, started) = (super::clock::monotonic_ns(), Instant::now());
-        let (first, end) = (ring.position(), ring.end());
-        loop {
-            let queued = self.shared.queued.load(Relaxed);
-            self.switches.no_pages().store(u64::from(queued > NO_PAGES_ABOVE), Relaxed);
-            let (before, mut records) = (ring.position(), Records::default());
-            if before < end && (queued < QUEUE_LIMIT || all) {
-                records = Records::with_capacity(((end - before) as usize).min(BATCH_BYTES + (8 << 10)));
-                ring.read(&mut records, BATCH_BYTES);
-            }
-            let done = ring.position() >= end;
-            let notices = sideband.read();
-            if records.bytes() > 0 || !notices.is_empty() {
-                self.shared.queued.fetch_add(records.bytes(), Relaxed);
-                let complete_until_ns = done.then_some(now_ns);
-                let batch = Batch { notices, records, complete_until_ns, shared: self.shared.clone() };
-                let _ = self.queue.send(Message::Batch(batch));
-            }
-            let stalled = ring.position() == before;
-            if done || (stalled && (!all || started.elapsed() > Duration::from_secs(1))) {
-                return ring.position() != first;
-            }
-            if stalled {
-                std::thread::sleep(Duration::from_micros(200));
-            }
         }
     }
 
@@ -175,6 +122,17 @@ impl<Request> Worker<Request> {
     fn wait(&self, busy: bool) {
         let timeout = Timespec { tv_sec: 0, tv_nsec: if busy { 4_000_000 } else { 20_000_000 } };
         let _ = epoll::wait(&self.wakeups, &mut [MaybeUninit::uninit(); 16], Some(&timeout));
+    }
+}
+
+impl<Request> Queue for Worker<Request> {
+    fn bytes(&self) -> usize {
+        self.shared.queued.load(Relaxed)
+    }
+
+    fn push(&mut self, batch: Batch) {
+        self.shared.queued.fetch_add(batch.records.bytes(), Relaxed);
+        let _ = self.queue.send(Message::Batch(Queued { batch, shared: self.shared.clone() }));
     }
 }
 

@@ -1,22 +1,22 @@
 //! Lets one more consumer see the calls in order, beside the ledger.
 
-use std::sync::atomic::Ordering::Relaxed;
+use heaptrace_common::event::{Call, ProcessEvent};
 
-use heaptrace_common::event::{Call, Life, kind};
-
-use super::collector::Collector;
+use super::batch::Decoded;
 use super::process::Process;
+use super::{Recording, SourceReport};
+use crate::caveat;
 use crate::ledger::{Cursor, is_call};
 use crate::profile::Incomplete;
 use crate::symbols::Location;
 
 /// It runs in the collector, so it must never wait.
-pub(crate) trait Tap: Send {
+pub trait Tap: Send {
     /// A process that was running before the trace.
     fn begin(&mut self, pid: u32, name: &str);
     /// `site` numbers the call's stack within its process.
     fn call(&mut self, call: &Call, site: u32, stacks: Stacks<'_>);
-    fn life(&mut self, life: &Life);
+    fn process_event(&mut self, event: &ProcessEvent);
     /// The kernel's count of lost events, for those that no later event has placed.
     fn lost(&mut self, events: u64);
     /// Something that the trace could not see.
@@ -27,7 +27,7 @@ pub(crate) trait Tap: Send {
 
 /// The stacks of one process.
 #[derive(Clone, Copy)]
-pub(crate) struct Stacks<'a>(&'a Process);
+pub struct Stacks<'a>(&'a Process);
 
 impl<'a> Stacks<'a> {
     /// The numbers of a site's locations, and why they end where they do.
@@ -49,7 +49,7 @@ impl<'a> Stacks<'a> {
     }
 }
 
-impl Collector {
+impl Recording {
     pub fn set_tap(&mut self, mut tap: Box<dyn Tap>) {
         // A launched command has no name yet, and begins with its `exec`.
         let mut running: Vec<_> = self.processes.values().filter(|it| !it.name.is_empty()).collect();
@@ -60,22 +60,22 @@ impl Collector {
     }
 
     /// Returns the notes that it was given last.
-    pub fn drop_tap(&mut self) -> Vec<String> {
-        let notes = self.notes();
+    pub fn drop_tap(&mut self, now_ns: u64, source: SourceReport) -> Vec<String> {
+        let notes = caveat::notes(self.all_caveats(now_ns, source.caveats));
         if let Some(mut tap) = self.tap.take() {
-            tap.lost(self.programs.switches.lost_events().load(Relaxed));
+            tap.lost(source.lost_events);
             notes.iter().for_each(|note| tap.note(note));
         }
         notes
     }
 
     /// Shows the tap what the ledger is about to take, and the record at which it will stop.
-    pub fn feed_tap(&mut self, records: &Cursor<'_>) {
+    pub(super) fn feed_tap(&mut self, records: &Cursor<'_>) {
         let Some(tap) = &mut self.tap else { return };
         for record in records.clone() {
             let header = record.header();
-            if (kind::FORK..=kind::LEADER_EXIT).contains(&header.kind) {
-                record.split().into_iter().for_each(|(life, _)| tap.life(life));
+            if let Some(Decoded::Process(_, event)) = Decoded::of(record) {
+                tap.process_event(event);
             }
             let known = self.processes.get(&header.pid).zip(self.ledger.books.get(&header.pid));
             let Some((process, books)) = known.filter(|_| is_call(header.kind)) else { return };

@@ -10,18 +10,19 @@ use foldhash::HashMap;
 use heaptrace_common::event::ending;
 use heaptrace_common::rule::Rule;
 
+use super::Settings;
 use super::code::CodeMap;
 use super::copies;
-use super::files::{Files, Known, Source};
-use crate::ledger::Books;
+use super::files::{Backing, Files, MappedFile};
+use crate::caveat::Caveat;
+use crate::ledger::ProcessLedger;
 use crate::profile::Incomplete;
 use crate::symbols::{Code, JitMap, Location};
 use crate::target::maps::{self, Mapping};
 use crate::target::process::{self, Status};
 use crate::unwind::Walk;
 
-/// Beyond this many sites in a process, new stacks keep only their first frames.
-pub const MOST_SITES: usize = 250_000;
+/// What a new stack keeps once its process has [`Settings::most_sites`].
 pub const FRAMES_WHEN_FULL: usize = 4;
 
 /// The stack of a site.
@@ -44,14 +45,13 @@ pub struct Process {
     pub root: Option<Arc<File>>,
     pub code: CodeMap,
     pub allocators: BTreeSet<&'static str>,
-    pub blind_spots: BTreeSet<String>,
+    /// What its files have that cannot be seen.
+    pub caveats: BTreeSet<Caveat>,
     pub locations: Vec<Location>,
     /// By the site's number less one: the first site has no stack.
     pub paths: Vec<CallPath>,
     /// The address space of its latest stack.
     pub space: u64,
-    /// See [`keep_apart`](crate::probe::attach::keep_apart).
-    pub apart: Option<std::os::fd::OwnedFd>,
     /// A place in a file is the same location wherever the file is loaded.
     by_place: HashMap<(usize, u64), u32>,
     by_path: HashMap<CallPath, u32>,
@@ -69,7 +69,7 @@ impl Process {
             root: self.root.clone(),
             code: self.code.clone(),
             allocators: self.allocators.clone(),
-            blind_spots: self.blind_spots.clone(),
+            caveats: self.caveats.clone(),
             ..Self::new(pid, seed)
         }
     }
@@ -85,14 +85,14 @@ impl Process {
         self.root = files.root(&directory);
         let mut foreign = Vec::new();
         for (index, mapping) in mappings.iter().enumerate().filter(|(_, mapping)| mapping.executable) {
-            let source = files.open(&directory, self.root.as_ref(), mapping, true);
+            let backing = files.open(&directory, self.root.as_ref(), mapping, true);
             // The kernel's own code has a label in brackets.
             let is_kernels = mapping.path.as_os_str().as_encoded_bytes().starts_with(b"[v");
-            foreign.extend((!matches!(source, Source::File(_)) && !is_kernels).then_some(index));
-            self.code.map(mapping, source);
+            foreign.extend((!matches!(backing, Backing::File(_)) && !is_kernels).then_some(index));
+            self.code.map(mapping, backing);
         }
         self.find_copies(&directory, files, &mappings, &foreign);
-        self.code.files().cloned().collect::<Vec<_>>().iter().for_each(|known| self.note_file(known));
+        self.code.files().cloned().collect::<Vec<_>>().iter().for_each(|mapped| self.note_file(mapped));
         crate::descriptors::check().map(|()| mappings)
     }
 
@@ -100,7 +100,7 @@ impl Process {
     /// or that of a library whose other parts lie next to it.
     fn find_copies(&mut self, directory: &Path, files: &mut Files, mappings: &[Mapping], foreign: &[usize]) {
         let mut places = copies::program(directory, files, self.root.as_ref()).unwrap_or_default();
-        self.code.program = places.first().map(|placed| placed.known.module.id);
+        self.code.program = places.first().map(|placed| placed.mapped.module.id);
         let is_file = |index: &usize| mappings[*index].inode != 0 && foreign.binary_search(index).is_err();
         let neighbours =
             foreign.iter().flat_map(|&at| [(0..at).rfind(is_file), (at..mappings.len()).find(is_file)]);
@@ -127,7 +127,7 @@ impl Process {
         // A library that has been loaded there again since would pass for a copy of itself.
         let is_reloaded = |mapping: &Mapping| {
             placed.range.contains(&mapping.start)
-                && mapping.inode as u32 == placed.known.module.id.inode as u32
+                && mapping.inode as u32 == placed.mapped.module.id.inode as u32
         };
         let memory = process::live_directory(self.pid)
             .filter(|directory| maps::read(directory).is_ok_and(|all| !all.iter().any(is_reloaded)))
@@ -135,20 +135,19 @@ impl Process {
         self.code.settle(&placed, memory.as_ref());
     }
 
-    pub fn note_file(&mut self, known: &Known) {
-        self.allocators.extend(&known.allocator.names);
-        self.blind_spots.extend(known.allocator.blind_spots.iter().cloned());
+    pub fn note_file(&mut self, mapped: &MappedFile) {
+        self.allocators.extend(&mapped.allocator.names);
+        self.caveats.extend(mapped.allocator.caveats.iter().cloned());
     }
 
     /// Drops what only a running process needs.
     pub fn retire(&mut self, time_ns: u64) {
         self.exited_ns = Some(time_ns);
-        (self.code, self.root, self.apart, self.by_place, self.by_path) = Default::default();
+        (self.code, self.root, self.by_place, self.by_path) = Default::default();
     }
 
-    /// The site of a stack, whichever of the probes and the collector walked it. `by_address` keeps
-    /// apart the stacks of a file that was loaded in several places, so that their addresses are true.
-    pub fn site(&mut self, walk: &Walk, books: &mut Books, by_address: bool) -> u32 {
+    /// The site of a stack, whichever of the probes and the collector walked it.
+    pub fn site(&mut self, walk: &Walk, books: &mut ProcessLedger, settings: &Settings) -> u32 {
         let incomplete = match walk.ending {
             ending::ROOT => walk.guessed.then_some(Incomplete::FramePointers),
             ending::DEPTH => Some(Incomplete::Depth),
@@ -164,10 +163,10 @@ impl Process {
             frames = kept;
         }
         let mut path = CallPath {
-            frames: frames.iter().map(|address| self.location(*address, by_address)).collect(),
+            frames: frames.iter().map(|address| self.location(*address, settings.detailed)).collect(),
             incomplete,
         };
-        if self.paths.len() >= MOST_SITES
+        if self.paths.len() >= settings.most_sites
             && !self.by_path.contains_key(&path)
             && frames.len() > FRAMES_WHEN_FULL
         {
@@ -182,14 +181,17 @@ impl Process {
         })
     }
 
+    /// `by_address` keeps apart the places in a file that was loaded twice, so that their addresses are true.
     fn location(&mut self, address: u64, by_address: bool) -> u32 {
         self.settle(address);
         let found = self.code.find(address);
         let place = match found {
-            Some((Source::File(known), _)) if by_address => (Arc::as_ptr(&known.for_symbols).addr(), address),
-            Some((Source::File(known), offset)) => (Arc::as_ptr(&known.for_symbols).addr(), offset),
-            Some((Source::Unreadable(path), _)) => (Arc::<Path>::as_ptr(path).addr(), address),
-            Some((Source::Generated, _)) => (1, address),
+            Some((Backing::File(mapped), _)) if by_address => {
+                (Arc::as_ptr(&mapped.for_symbols).addr(), address)
+            }
+            Some((Backing::File(mapped), offset)) => (Arc::as_ptr(&mapped.for_symbols).addr(), offset),
+            Some((Backing::Unreadable(path), _)) => (Arc::<Path>::as_ptr(path).addr(), address),
+            Some((Backing::Generated, _)) => (1, address),
             None => (0, address),
         };
         *self.by_place.entry(place).or_insert_with(|| {
@@ -199,13 +201,13 @@ impl Process {
                 Arc::new(JitMap::new(self.root.clone(), status.inner_pid, status.uid))
             };
             let code = match found {
-                Some((Source::File(known), offset)) => {
+                Some((Backing::File(mapped), offset)) => {
                     // Names are looked up one byte back, which here would be in the function before.
                     let offset = offset + u64::from(self.code.starts_context(address));
-                    Code::File { module: known.for_symbols.clone(), offset }
+                    Code::File { module: mapped.for_symbols.clone(), offset }
                 }
-                Some((Source::Unreadable(path), _)) => Code::Unreadable { path: path.clone() },
-                Some((Source::Generated, _)) => Code::Generated(self.jit.get_or_init(jit).clone()),
+                Some((Backing::Unreadable(path), _)) => Code::Unreadable { path: path.clone() },
+                Some((Backing::Generated, _)) => Code::Generated(self.jit.get_or_init(jit).clone()),
                 None => Code::Unmapped,
             };
             self.locations.push(Location { address, code });

@@ -17,11 +17,12 @@ use aya::programs::raw_trace_point::RawTracePointLink;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::programs::Programs;
 use super::read_back::{UNIT, is_breakpoint, is_same_code};
-use super::ring::Ring;
+use crate::caveat::{Caveat, Fault};
 use crate::ledger::Records;
 use crate::memory::{Live, Memory};
+use crate::source::bpf::programs::Programs;
+use crate::source::bpf::ring::Ring;
 use crate::target::maps::Mapping;
 use crate::target::module::{self, Module};
 use crate::target::process::Status;
@@ -29,18 +30,10 @@ use crate::target::process::Status;
 /// An executable, and the offsets at which it may have breakpoints.
 type Probed = (Arc<Module>, Vec<u64>);
 
-/// A process that has copied breakpoints.
-pub struct Move {
-    pub pid: u32,
-    pub program: Arc<Module>,
-    /// Whether they could be taken out of the copy.
-    pub outcome: Result<()>,
-}
-
 pub struct MoveGuard {
     link: Option<RawTracePointLink>,
     probed: Arc<Mutex<Vec<Probed>>>,
-    moves: mpsc::Receiver<Move>,
+    moves: mpsc::Receiver<Caveat>,
     quit: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
@@ -65,8 +58,8 @@ impl MoveGuard {
         programs.note_probed_program(inode)
     }
 
-    /// Those since the last call.
-    pub fn moves(&self) -> impl Iterator<Item = Move> {
+    /// Tells of the moves since the last call.
+    pub fn moves(&self) -> impl Iterator<Item = Caveat> {
         self.moves.try_iter()
     }
 }
@@ -79,7 +72,7 @@ impl Drop for MoveGuard {
     }
 }
 
-fn serve(mut ring: Ring, quit: &OwnedFd, probed: &Mutex<Vec<Probed>>, report: &mpsc::Sender<Move>) {
+fn serve(mut ring: Ring, quit: &OwnedFd, probed: &Mutex<Vec<Probed>>, report: &mpsc::Sender<Caveat>) {
     let mut is_last = false;
     while !is_last {
         let mut waited = [ring.as_fd(), quit.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -91,10 +84,11 @@ fn serve(mut ring: Ring, quit: &OwnedFd, probed: &Mutex<Vec<Probed>>, report: &m
             let inode = std::fs::metadata(format!("/proc/{tid}/exe")).map(|file| file.ino() as u32).ok();
             let probed = probed.lock().unwrap_or_else(PoisonError::into_inner).clone();
             for (program, offsets) in probed.into_iter().filter(|(it, _)| Some(it.id.inode as u32) == inode) {
-                let outcome = restore_copies(pid, &program, &offsets);
-                if !matches!(outcome, Ok(false)) {
-                    let _ = report.send(Move { pid, program, outcome: outcome.map(drop) });
-                }
+                let _ = report.send(match restore_copies(pid, &program, &offsets) {
+                    Ok(false) => continue,
+                    Ok(true) => Caveat::ProbeFault { fault: Fault::Moved, pid, file: program.path.clone() },
+                    Err(error) => Caveat::CopyNotRestored { pid, error: format!("{error:#}") },
+                });
             }
             Pid::from_raw(pid as i32).map(|pid| kill_process(pid, Signal::CONT));
         }

@@ -15,8 +15,8 @@ use heaptrace_common::probe::Role;
 
 use super::Reach;
 use crate::probe::Probe;
-use crate::probe::programs::{Programs, UPROBE_MULTI, UPROBE_SESSION};
-use crate::probe::sys::bpf_create;
+use crate::source::bpf::programs::{Programs, UPROBE_MULTI, UPROBE_SESSION};
+use crate::source::bpf::sys::bpf_create;
 use crate::target::module::Module;
 
 /// The same program, loaded for each kind of link.

@@ -59,8 +59,8 @@ fn empty_program_array() -> std::io::Result<OwnedFd> {
 
 fn object() -> &'static [u8] {
     cfg_select! {
-        target_arch = "aarch64" => aya::include_bytes_aligned!("../../probes/aarch64.o"),
-        _ => aya::include_bytes_aligned!("../../probes/x86_64.o"),
+        target_arch = "aarch64" => aya::include_bytes_aligned!("../../../probes/aarch64.o"),
+        _ => aya::include_bytes_aligned!("../../../probes/x86_64.o"),
     }
 }
 
@@ -134,7 +134,8 @@ impl Programs {
             Arc::new(Switches(SharedWords::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
         let results = SharedWords::writable(map_fd(&ebpf, "RESULTS")?, 8)?;
         let short_copies = SharedWords::writable(map_fd(&ebpf, "SHORT_COPIES")?, 8)?;
-        let mut programs = Self { ebpf, rules, results, short_copies, victim: 0, tracepoints: Vec::new(), log, switches };
+        let mut programs =
+            Self { ebpf, rules, results, short_copies, victim: 0, tracepoints: Vec::new(), log, switches };
         programs.watch("process_exit", "sched_process_exit")?;
         programs.watch("process_exec", "sched_process_exec")?;
         programs.watch("process_fork", "sched_process_fork")?;
@@ -158,12 +159,12 @@ impl Programs {
     }
 
     /// The ring names each thread that is stopped for replacing the code of a probed program.
-    pub(super) fn watch_code_moves(&mut self) -> Result<(RawTracePointLink, Ring)> {
+    pub fn watch_code_moves(&mut self) -> Result<(RawTracePointLink, Ring)> {
         let ring = Ring::new(map_fd(&self.ebpf, "STOPPED")?, STOPPED_RING_BYTES as usize)?;
         Ok((self.link("code_replaced", "sys_enter")?, ring))
     }
 
-    pub(super) fn note_probed_program(&mut self, inode: u32) -> Result<()> {
+    pub fn note_probed_program(&mut self, inode: u32) -> Result<()> {
         Ok(HashMap::<_, u32, u8>::try_from(self.map_mut("PROBED_PROGRAMS")?)?.insert(inode, 0, 0)?)
     }
 
@@ -391,7 +392,7 @@ impl log::Log for DebugLog {
     }
 
     fn log(&self, record: &log::Record<'_>) {
-        crate::cli::say(&format!("probe: {}", record.args()));
+        crate::text::say(&format!("probe: {}", record.args()));
     }
 
     fn flush(&self) {}
@@ -405,8 +406,8 @@ mod tests {
     #[test]
     fn every_uprobe_program_makes_a_tail_call_before_it_can_branch() {
         for bytes in [
-            aya::include_bytes_aligned!("../../probes/x86_64.o"),
-            aya::include_bytes_aligned!("../../probes/aarch64.o"),
+            aya::include_bytes_aligned!("../../../probes/x86_64.o"),
+            aya::include_bytes_aligned!("../../../probes/aarch64.o"),
         ] {
             let object = Object::parse(bytes).unwrap();
             let mut uprobes = 0;

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use object::{Object, ReadCache};
 
-use super::files::{Files, Known, Source};
+use super::files::{Backing, Files, MappedFile};
 use crate::target::maps::{self, Mapping};
 
 const PAGE: usize = 4096;
@@ -19,7 +19,7 @@ const PAGE: usize = 4096;
 /// The addresses at which some of a file's code lies, or would.
 #[derive(Clone)]
 pub struct Placed {
-    pub known: Arc<Known>,
+    pub mapped: Arc<MappedFile>,
     pub range: Range<u64>,
     /// Added to an address, with wrapping, it gives the offset in the file.
     pub bias: u64,
@@ -27,11 +27,11 @@ pub struct Placed {
 
 impl Placed {
     /// The code of a file whose symbols are `shift` bytes from their addresses in the process.
-    fn segments(known: &Arc<Known>, shift: u64) -> impl Iterator<Item = Self> {
-        known.module.segments().iter().filter(|segment| segment.executable).map(move |segment| {
+    fn segments(mapped: &Arc<MappedFile>, shift: u64) -> impl Iterator<Item = Self> {
+        mapped.module.segments().iter().filter(|segment| segment.executable).map(move |segment| {
             let start = segment.address.wrapping_add(shift);
             let range = start..start.saturating_add(segment.size);
-            Self { known: known.clone(), range, bias: segment.offset.wrapping_sub(start) }
+            Self { mapped: mapped.clone(), range, bias: segment.offset.wrapping_sub(start) }
         })
     }
 
@@ -45,7 +45,7 @@ impl Placed {
             let length = (self.range.end - start).min(CHUNK) as usize;
             memory.read_exact_at(&mut held[..length], start).ok()?;
             let in_file =
-                self.known.module.file.read_at(&mut stored[..length], start.wrapping_add(self.bias));
+                self.mapped.module.file.read_at(&mut stored[..length], start.wrapping_add(self.bias));
             let pages = held[..length].chunks(PAGE).zip(stored[..in_file.unwrap_or(0)].chunks(PAGE));
             for (at, (held, stored)) in (start..).step_by(PAGE).zip(pages) {
                 let end = self.range.end.min(at + PAGE as u64);
@@ -61,7 +61,7 @@ impl Placed {
 
     /// It is half of the file's code, or a whole huge page of it.
     pub fn is_large(&self) -> bool {
-        let code: u64 = Self::segments(&self.known, 0).map(|all| all.range.end - all.range.start).sum();
+        let code: u64 = Self::segments(&self.mapped, 0).map(|all| all.range.end - all.range.start).sum();
         self.range.end - self.range.start >= (code / 2).min(2 << 20)
     }
 }
@@ -81,26 +81,26 @@ pub fn program(directory: &Path, files: &mut Files, root: Option<&Arc<File>>) ->
     const AT_ENTRY: u64 = 9;
     let link = directory.join("exe");
     let (path, _) = maps::split_deleted(fs::read_link(&link).ok()?.as_os_str().as_encoded_bytes());
-    let known = files.add(File::open(link).ok()?, path, root)?;
+    let mapped = files.add(File::open(link).ok()?, path, root)?;
     let vector = fs::read(directory.join("auxv")).ok()?;
     let words: Vec<u64> = vector.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
     let [_, entry] = words.as_chunks().0.iter().find(|[key, _]| *key == AT_ENTRY)?;
-    let stated = object::File::parse(&ReadCache::new(&known.module.file)).ok()?.entry();
-    Some(Placed::segments(&known, entry.wrapping_sub(stated)).collect())
+    let stated = object::File::parse(&ReadCache::new(&mapped.module.file)).ok()?.entry();
+    Some(Placed::segments(&mapped, entry.wrapping_sub(stated)).collect())
 }
 
 /// Where the code of the file behind `mapping`, which may hold its headers or its data, could be.
-pub fn beside(mapping: &Mapping, source: &Source) -> Vec<Placed> {
-    let Source::File(known) = source else { return Vec::new() };
+pub fn beside(mapping: &Mapping, backing: &Backing) -> Vec<Placed> {
+    let Backing::File(mapped) = backing else { return Vec::new() };
     // Two segments can share a page of the file, so an offset may leave a choice.
-    let mapped = known.module.segments().iter().filter(|segment| {
+    let holding = mapped.module.segments().iter().filter(|segment| {
         segment.offset < mapping.offset.saturating_add(mapping.end - mapping.start)
             && mapping.offset < segment.offset.saturating_add(segment.size)
     });
-    let shifts = mapped.map(|segment| {
+    let shifts = holding.map(|segment| {
         mapping.start.wrapping_sub(mapping.offset).wrapping_add(segment.offset).wrapping_sub(segment.address)
     });
-    shifts.flat_map(|shift| Placed::segments(known, shift)).collect()
+    shifts.flat_map(|shift| Placed::segments(mapped, shift)).collect()
 }
 
 #[cfg(test)]

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use heaptrace_common::probe::Role;
 
-use super::files::Known;
-use crate::probe::attach::{Attacher, Attachment, Detacher, Method, Reach};
-use crate::probe::moves::{Move, MoveGuard};
-use crate::probe::programs::Programs;
+use super::attach::{Attacher, Attachment, Detacher, Method, Reach};
+use super::moves::MoveGuard;
+use crate::caveat::Caveat;
 use crate::probe::{self, Probe, ReturnProbe};
+use crate::recording::MappedFile;
+use crate::source::bpf::programs::Programs;
 use crate::target::module::{FileId, Module};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,7 +55,7 @@ impl Probed {
 pub struct Probes {
     pub attacher: Attacher,
     pub detacher: Detacher,
-    /// After `detacher`, so that it lasts until the breakpoints are out.
+    /// It lasts until the breakpoints are out.
     move_guard: Option<MoveGuard>,
     cover: Cover,
     /// The functions up to this kind get return probes.
@@ -88,19 +89,19 @@ impl Probes {
     }
 
     /// The file has an allocator that is not probed.
-    pub fn lacks(&self, known: &Known) -> bool {
-        !known.allocator.names.is_empty() && !self.files.contains_key(&known.module.id)
+    pub fn lacks(&self, mapped: &MappedFile) -> bool {
+        !mapped.allocator.names.is_empty() && !self.files.contains_key(&mapped.module.id)
     }
 
     /// Probes a file's allocator in all of `pids`, whether or not they map it yet.
-    pub fn add(&mut self, known: &Known, pids: &[u32], programs: &mut Programs) -> Result<()> {
-        if known.module.is_program() {
+    pub fn add(&mut self, mapped: &MappedFile, pids: &[u32], programs: &mut Programs) -> Result<()> {
+        if mapped.module.is_program() {
             let guard = self.move_guard.take().map_or_else(|| MoveGuard::start(programs), Ok)?;
-            let offsets = known.allocator.probes().map(|probe| probe.offset).collect();
-            self.move_guard.insert(guard).add(programs, known.module.clone(), offsets)?;
+            let offsets = mapped.allocator.probes().map(|probe| probe.offset).collect();
+            self.move_guard.insert(guard).add(programs, mapped.module.clone(), offsets)?;
         }
         let (mut releasing, mut allocating) =
-            (known.allocator.releasing.clone(), known.allocator.allocating.clone());
+            (mapped.allocator.releasing.clone(), mapped.allocator.allocating.clone());
         if !self.track_free {
             // Of these only the resizes matter, as allocations.
             allocating.extend(releasing.drain(..).filter(|probe| !probe.cookie.is(Role::Free)));
@@ -108,7 +109,7 @@ impl Probes {
         let attach = |planned: Vec<Probe>, now: bool| {
             let probes = probe::select(&planned, self.return_probes);
             let attachment = self.attacher.attach(
-                &known.module,
+                &mapped.module,
                 if now { &probes } else { &[] },
                 self.cover.reach(pids),
             )?;
@@ -119,11 +120,11 @@ impl Probes {
             })
         };
         let (releasing, allocating) = (attach(releasing, true)?, attach(allocating, !self.paused)?);
-        let mut probed = Probed { module: known.module.clone(), releasing, allocating, holds: Vec::new() };
+        let mut probed = Probed { module: mapped.module.clone(), releasing, allocating, holds: Vec::new() };
         for pid in &self.leaderless {
             probed.holds.push(self.attacher.hold(&probed.module, &probed.probes(), *pid)?);
         }
-        self.files.insert(known.module.id, probed);
+        self.files.insert(mapped.module.id, probed);
         Ok(())
     }
 
@@ -157,7 +158,7 @@ impl Probes {
     }
 
     /// The processes that have copied breakpoints since the last call.
-    pub fn moves(&self) -> impl Iterator<Item = Move> {
+    pub fn moves(&self) -> impl Iterator<Item = Caveat> {
         self.move_guard.iter().flat_map(MoveGuard::moves)
     }
 
@@ -223,6 +224,13 @@ impl Probes {
         }));
     }
 
+    /// Waits until every probe is out.
+    pub fn close(&mut self) {
+        self.remove(|_| true);
+        self.detacher.wait();
+        self.move_guard = None;
+    }
+
     pub fn describe(&self) -> Vec<String> {
         let method = match self.attacher.method() {
             Method::Sessions => "attached by session links",
@@ -239,6 +247,6 @@ impl Probes {
 
 impl Drop for Probes {
     fn drop(&mut self) {
-        self.remove(|_| true);
+        self.close();
     }
 }

@@ -2,7 +2,7 @@
 //! that memory stays bounded however many come and go.
 
 use super::process::Process;
-use crate::ledger::{Amount, Books};
+use crate::ledger::{Amount, ProcessLedger};
 
 const MOST_PROCESSES: usize = 1000;
 const MOST_SITES: usize = 100_000;
@@ -12,7 +12,7 @@ const ALWAYS_KEPT: usize = 8;
 
 struct Entry {
     process: Process,
-    books: Books,
+    books: ProcessLedger,
     /// Live bytes, then bytes allocated.
     weight: (u64, u64),
 }
@@ -35,7 +35,7 @@ pub struct Folded {
 }
 
 impl Exited {
-    pub fn add(&mut self, process: Process, books: Books) {
+    pub fn add(&mut self, process: Process, books: ProcessLedger) {
         let sum = books.sum();
         if sum.allocated == Amount::default() && !process.is_target {
             return;
@@ -60,7 +60,7 @@ impl Exited {
             || rest().map(|books| books.table_size().0).sum::<usize>() > MOST_BLOCKS
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Process, &Books)> {
+    pub fn iter(&self) -> impl Iterator<Item = (&Process, &ProcessLedger)> {
         self.kept.iter().map(|entry| (&entry.process, &entry.books))
     }
 }

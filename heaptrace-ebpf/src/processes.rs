@@ -5,7 +5,7 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::debug;
-use heaptrace_common::event::{Life, kind};
+use heaptrace_common::event::{ProcessEvent, kind};
 use heaptrace_common::state::Process;
 
 use crate::kernel::{self, Task};
@@ -15,8 +15,8 @@ use crate::maps::{self, PROCESSES, THREADS, borrow, config};
 fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
     let Some(control) = maps::control() else { return };
     let header = maps::header(kind, pid, pid, kernel::now(), control);
-    let life = Life { header, seed, parent: parent.into(), name: task.name() };
-    if !maps::send_with(&life, size_of::<Life>(), BPF_RB_FORCE_WAKEUP) {
+    let event = ProcessEvent { header, seed, parent: parent.into(), name: task.name() };
+    if !maps::send_with(&event, size_of::<ProcessEvent>(), BPF_RB_FORCE_WAKEUP) {
         maps::count_loss(control);
     }
 }

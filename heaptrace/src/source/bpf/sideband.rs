@@ -1,7 +1,4 @@
-//! The kernel's notices of new code mappings, which perf calls side-band records.
-//!
-//! They say what an address meant at the time of a call, even if the library has been closed or the
-//! process has exited by the time the collector gets to it.
+//! The kernel's records of new code mappings, which perf calls side-band records.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering;
@@ -10,28 +7,13 @@ use anyhow::Result;
 
 use super::programs::refused;
 use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, SharedWords, perf_event_open};
+use crate::recording::{MappingChange, MappingEvent};
 use crate::target::maps::{Mapping, split_deleted};
 
 const DATA_BYTES: usize = 128 << 10;
 /// The positions of `data_head` and `data_tail` in `struct perf_event_mmap_page`, in words.
 const HEAD: usize = 128;
 const TAIL: usize = 129;
-
-#[derive(Debug)]
-pub struct Notice {
-    pub time_ns: u64,
-    pub pid: u32,
-    pub change: Change,
-}
-
-#[derive(Debug)]
-pub enum Change {
-    Mapped(Mapping),
-    /// The process began a new image; its mappings follow.
-    Cleared,
-    /// Notices were dropped, for any process.
-    Lost,
-}
 
 pub struct Sideband {
     cpus: Vec<(OwnedFd, SharedWords)>,
@@ -68,8 +50,8 @@ impl Sideband {
         self.cpus.iter().map(|(fd, _)| fd.as_fd())
     }
 
-    pub fn read(&mut self) -> Vec<Notice> {
-        let mut notices = Vec::new();
+    pub fn read(&mut self) -> Vec<MappingEvent> {
+        let mut events = Vec::new();
         for (_, buffer) in &self.cpus {
             let data = &buffer[self.page_words..];
             let word = |at: u64| data[(at / 8 % data.len() as u64) as usize].load(Ordering::Relaxed);
@@ -77,31 +59,31 @@ impl Sideband {
             let mut tail = buffer[TAIL].load(Ordering::Relaxed);
             while tail < head {
                 let bytes = (word(tail) >> 48).max(8);
-                notices.extend(parse(&(tail..tail + bytes).step_by(8).map(word).collect::<Vec<_>>()));
+                events.extend(parse(&(tail..tail + bytes).step_by(8).map(word).collect::<Vec<_>>()));
                 tail += bytes;
             }
             buffer[TAIL].store(tail, Ordering::Release);
         }
-        notices
+        events
     }
 }
 
 /// The layouts are in the kernel's include/uapi/linux/perf_event.h.
-fn parse(record: &[u64]) -> Option<Notice> {
+fn parse(record: &[u64]) -> Option<MappingEvent> {
     const LOST: u32 = 2;
     const COMM: u32 = 3;
     const MMAP2: u32 = 10;
     const BY_EXEC: u64 = 1 << (32 + 13);
     let &[header, ids, ref body @ .., time_ns] = record else { return None };
     let change = match (header as u32, body) {
-        (LOST, _) => Change::Lost,
-        (COMM, _) if header & BY_EXEC != 0 => Change::Cleared,
+        (LOST, _) => MappingChange::Lost,
+        (COMM, _) if header & BY_EXEC != 0 => MappingChange::Cleared,
         (MMAP2, &[start, length, offset, device, inode, _generation, _protection, ref name @ ..]) => {
             let name = bytemuck::cast_slice::<_, u8>(name).split(|byte| *byte == 0).next()?;
             let (path, deleted) = split_deleted(if name == b"//anon" { b"" } else { name });
             let device = (device as u32, (device >> 32) as u32);
             let end = start.checked_add(length)?;
-            Change::Mapped(Mapping {
+            MappingChange::Mapped(Mapping {
                 start,
                 end,
                 executable: true,
@@ -115,5 +97,5 @@ fn parse(record: &[u64]) -> Option<Notice> {
         }
         _ => return None,
     };
-    Some(Notice { time_ns, pid: ids as u32, change })
+    Some(MappingEvent { time_ns, pid: ids as u32, change })
 }

@@ -15,7 +15,8 @@ use crate::target::module::{FileId, Module};
 use crate::target::root;
 use crate::unwind::Table;
 
-pub struct Known {
+/// An ELF file that some process maps, with what has been read from it.
+pub struct MappedFile {
     pub module: Arc<Module>,
     /// The same, or a copy of it; see [`Files::copy`].
     pub for_symbols: Arc<Module>,
@@ -23,7 +24,7 @@ pub struct Known {
     table: OnceLock<Table>,
 }
 
-impl Known {
+impl MappedFile {
     pub fn table(&self) -> &Table {
         self.table.get_or_init(|| Table::read(&self.for_symbols))
     }
@@ -31,15 +32,15 @@ impl Known {
 
 /// What is behind a mapping of code.
 #[derive(Clone)]
-pub enum Source {
-    File(Arc<Known>),
+pub enum Backing {
+    File(Arc<MappedFile>),
     /// Anonymous memory, or a file that is not ELF.
     Generated,
     Unreadable(Arc<Path>),
 }
 
 pub struct Files {
-    known: HashMap<FileId, Arc<Known>>,
+    by_id: HashMap<FileId, Arc<MappedFile>>,
     roots: HashMap<(u64, u64), Weak<File>>,
     copies: Vec<(Weak<Module>, u64)>,
     /// `None` when no allocator is to be probed.
@@ -48,7 +49,7 @@ pub struct Files {
 
 impl Files {
     pub fn new(pool: Option<Pool>) -> Self {
-        Self { known: HashMap::new(), roots: HashMap::new(), copies: Vec::new(), pool }
+        Self { by_id: HashMap::new(), roots: HashMap::new(), copies: Vec::new(), pool }
     }
 
     /// A process's root directory. Processes with the same one share a descriptor.
@@ -72,9 +73,9 @@ impl Files {
         root: Option<&Arc<File>>,
         mapping: &Mapping,
         is_current: bool,
-    ) -> Source {
+    ) -> Backing {
         if mapping.inode == 0 && mapping.path != Path::new("[vdso]") {
-            return Source::Generated;
+            return Backing::Generated;
         }
         // An overlay may put a layer's number in the high bits.
         let is_it = |file: &File| file.metadata().is_ok_and(|stat| stat.ino() as u32 == mapping.inode as u32);
@@ -84,15 +85,17 @@ impl Files {
             .or_else(|| root::locate(root.map(Arc::as_ref), &mapping.path).filter(is_it))
             .or_else(|| root::locate(None, &mapping.path).filter(is_it));
         match located.as_ref().and_then(root::open_regular) {
-            Some(file) => self.add(file, mapping.path.clone(), root).map_or(Source::Generated, Source::File),
-            None => Source::Unreadable(mapping.path.as_path().into()),
+            Some(file) => {
+                self.add(file, mapping.path.clone(), root).map_or(Backing::Generated, Backing::File)
+            }
+            None => Backing::Unreadable(mapping.path.as_path().into()),
         }
     }
 
     /// `None` if the file is not ELF.
-    pub fn add(&mut self, file: File, path: PathBuf, root: Option<&Arc<File>>) -> Option<Arc<Known>> {
-        if let Some(known) = self.known.get(&FileId::of(&file).ok()?) {
-            return Some(known.clone());
+    pub fn add(&mut self, file: File, path: PathBuf, root: Option<&Arc<File>>) -> Option<Arc<MappedFile>> {
+        if let Some(mapped) = self.by_id.get(&FileId::of(&file).ok()?) {
+            return Some(mapped.clone());
         }
         let module = Arc::new(Module::new(file, path, root.cloned()).ok()?);
         let table = OnceLock::new();
@@ -101,9 +104,9 @@ impl Files {
         let allocator =
             self.pool.as_ref().filter(|_| module.architecture == NATIVE).map(find).unwrap_or_default();
         let for_symbols = self.copy(&module).unwrap_or_else(|| module.clone());
-        let known = Arc::new(Known { module, for_symbols, allocator, table });
-        self.known.insert(known.module.id, known.clone());
-        Some(known)
+        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, table });
+        self.by_id.insert(mapped.module.id, mapped.clone());
+        Some(mapped)
     }
 
     /// Holding a file open is no help if it is overwritten in place, as a plug-in is between `dlclose`
@@ -126,17 +129,17 @@ impl Files {
     }
 
     pub fn len(&self) -> usize {
-        self.known.len()
+        self.by_id.len()
     }
 
     /// Once many have gathered, forgets the files that no process maps, and names them.
     pub fn forget_unused(&mut self) -> Vec<FileId> {
         const KEPT_UNUSED: usize = 200;
         self.roots.retain(|_, root| root.strong_count() > 0);
-        let is_unused = |known: &Arc<Known>| Arc::strong_count(known) == 1;
-        if self.known.values().filter(|known| is_unused(known)).count() <= KEPT_UNUSED {
+        let is_unused = |mapped: &Arc<MappedFile>| Arc::strong_count(mapped) == 1;
+        if self.by_id.values().filter(|mapped| is_unused(mapped)).count() <= KEPT_UNUSED {
             return Vec::new();
         }
-        self.known.extract_if(|_, known| is_unused(known)).map(|(id, _)| id).collect()
+        self.by_id.extract_if(|_, mapped| is_unused(mapped)).map(|(id, _)| id).collect()
     }
 }

@@ -17,9 +17,9 @@ use anyhow::Result;
 use heaptrace_common::probe::{Cookie, Function, Role};
 
 use self::session::Linker;
-use super::Probe;
-use super::features;
-use super::programs::Programs;
+use crate::probe::Probe;
+use crate::source::bpf::features;
+use crate::source::bpf::programs::Programs;
 use crate::target::module::Module;
 use crate::target::process;
 pub use tracefs::{Tracefs, keep_apart};

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use heaptrace_common::rule::Rule;
 
 use super::copies::Placed;
-use super::files::{Known, Source};
+use super::files::{Backing, MappedFile};
 use crate::target::maps::Mapping;
 use crate::target::module::{FileId, Module};
 use crate::unwind;
@@ -20,18 +20,18 @@ struct Region {
     end: u64,
     /// Added to an address, it gives the offset in the file.
     bias: u64,
-    source: Source,
+    backing: Backing,
     /// The file's code is here as a copy, in memory that the file does not back.
     moved: bool,
     /// The file whose code belongs here, with its bias, until the bytes show whether this is a copy.
-    suspect: Option<(Arc<Known>, u64)>,
+    suspect: Option<(Arc<MappedFile>, u64)>,
 }
 
 impl Region {
     /// The file whose code is here, or may be.
-    fn origin(&self) -> Option<(Arc<Known>, u64)> {
-        match &self.source {
-            Source::File(known) => Some((known.clone(), self.bias)),
+    fn origin(&self) -> Option<(Arc<MappedFile>, u64)> {
+        match &self.backing {
+            Backing::File(mapped) => Some((mapped.clone(), self.bias)),
             _ => self.suspect.clone(),
         }
     }
@@ -47,18 +47,18 @@ pub struct CodeMap {
 }
 
 impl CodeMap {
-    pub fn map(&mut self, mapping: &Mapping, source: Source) {
+    pub fn map(&mut self, mapping: &Mapping, backing: Backing) {
         let mut replaced = Vec::new();
-        match &source {
+        match &backing {
             // `exec` maps the program first.
-            Source::File(known) if self.regions.is_empty() => self.program = Some(known.module.id),
-            Source::File(_) => {}
+            Backing::File(mapped) if self.regions.is_empty() => self.program = Some(mapped.module.id),
+            Backing::File(_) => {}
             _ => replaced.extend(self.within(mapping.start..mapping.end).filter_map(|(range, region)| {
-                region.origin().map(|(known, bias)| Placed { known, range, bias })
+                region.origin().map(|(mapped, bias)| Placed { mapped, range, bias })
             })),
         }
         let bias = mapping.offset.wrapping_sub(mapping.start);
-        self.insert(mapping.start, Region { end: mapping.end, bias, source, moved: false, suspect: None });
+        self.insert(mapping.start, Region { end: mapping.end, bias, backing, moved: false, suspect: None });
         replaced.iter().for_each(|placed| self.suspect(placed));
     }
 
@@ -88,9 +88,9 @@ impl CodeMap {
     pub fn suspect(&mut self, placed: &Placed) {
         let foreign = self
             .within(placed.range.clone())
-            .filter(|(range, region)| !range.is_empty() && !matches!(region.source, Source::File(_)));
+            .filter(|(range, region)| !range.is_empty() && !matches!(region.backing, Backing::File(_)));
         for (range, region) in foreign.map(|(range, region)| (range, region.clone())).collect::<Vec<_>>() {
-            let suspect = Some((placed.known.clone(), placed.bias));
+            let suspect = Some((placed.mapped.clone(), placed.bias));
             self.insert(range.start, Region { end: range.end, suspect, ..region });
         }
     }
@@ -99,7 +99,7 @@ impl CodeMap {
     pub fn suspect_at(&self, return_address: u64) -> Option<Placed> {
         let call = return_address.checked_sub(1)?;
         let (start, region) = self.regions.range(..=call).next_back().filter(|(_, at)| call < at.end)?;
-        region.suspect.clone().map(|(known, bias)| Placed { known, range: *start..region.end, bias })
+        region.suspect.clone().map(|(mapped, bias)| Placed { mapped, range: *start..region.end, bias })
     }
 
     /// Compares each suspected copy with its file. One that differs may not have been filled yet.
@@ -115,7 +115,7 @@ impl CodeMap {
     /// large part of the program counts as one: a JIT can get the addresses of a closed library.
     pub fn settle(&mut self, placed: &Placed, memory: Option<&File>) {
         self.regions.entry(placed.range.start).and_modify(|region| region.suspect = None);
-        let is_evident = self.program == Some(placed.known.module.id) && placed.is_large();
+        let is_evident = self.program == Some(placed.mapped.module.id) && placed.is_large();
         let parts = memory.and_then(|memory| placed.copied_parts(memory));
         self.accept(
             placed,
@@ -125,8 +125,8 @@ impl CodeMap {
 
     fn accept(&mut self, placed: &Placed, parts: Vec<Range<u64>>) {
         for Range { start, end } in parts {
-            let source = Source::File(placed.known.clone());
-            self.insert(start, Region { end, bias: placed.bias, source, moved: true, suspect: None });
+            let backing = Backing::File(placed.mapped.clone());
+            self.insert(start, Region { end, bias: placed.bias, backing, moved: true, suspect: None });
         }
     }
 
@@ -134,9 +134,9 @@ impl CodeMap {
     /// [`Process::inspect`](super::process::Process::inspect) brings that up to date: `mremap` moves
     /// code with no notice, and a copy that is noticed counts only once a stack has led into it.
     pub fn placements(&self) -> impl Iterator<Item = (Placed, bool)> {
-        self.regions.iter().filter_map(|(start, region)| match &region.source {
-            Source::File(known) => Some((
-                Placed { known: known.clone(), range: *start..region.end, bias: region.bias },
+        self.regions.iter().filter_map(|(start, region)| match &region.backing {
+            Backing::File(mapped) => Some((
+                Placed { mapped: mapped.clone(), range: *start..region.end, bias: region.bias },
                 region.moved,
             )),
             _ => None,
@@ -145,38 +145,40 @@ impl CodeMap {
 
     /// What holds the call before a return address, and where the return address falls in it: for a
     /// file, as its symbols count, and otherwise from the start of the mapping.
-    pub fn find(&self, return_address: u64) -> Option<(&Source, u64)> {
+    pub fn find(&self, return_address: u64) -> Option<(&Backing, u64)> {
         let call = return_address.checked_sub(1)?;
         let (_, region) = self.regions.range(..=call).next_back().filter(|(_, region)| call < region.end)?;
         let offset = call.wrapping_add(region.bias);
-        let within = match &region.source {
-            Source::File(known) => known.module.address_of(offset)?,
+        let within = match &region.backing {
+            Backing::File(mapped) => mapped.module.address_of(offset)?,
             _ => offset,
         };
-        Some((&region.source, within.wrapping_add(1)))
+        Some((&region.backing, within.wrapping_add(1)))
     }
 
     /// `None` if nothing is known to be mapped there.
     pub fn rule(&self, return_address: u64) -> Option<Rule> {
         Some(match self.find(return_address)? {
             _ if self.starts_context(return_address) => Rule::ROOT,
-            (Source::File(known), address) => {
-                known.table().rule(address).unwrap_or_else(unwind::frame_pointer_rule)
+            (Backing::File(mapped), address) => {
+                mapped.table().rule(address).unwrap_or_else(unwind::frame_pointer_rule)
             }
-            (Source::Unreadable(path), offset) if **path == *Path::new("[vdso]") => unwind::vdso_rule(offset),
+            (Backing::Unreadable(path), offset) if **path == *Path::new("[vdso]") => {
+                unwind::vdso_rule(offset)
+            }
             _ => unwind::frame_pointer_rule(),
         })
     }
 
     /// The return address is the one that `makecontext` puts under a coroutine's first frame.
     pub fn starts_context(&self, return_address: u64) -> bool {
-        let Some((Source::File(known), address)) = self.find(return_address) else { return false };
+        let Some((Backing::File(mapped), address)) = self.find(return_address) else { return false };
         let mut code = [0; 12];
-        known.table().function_at(address).is_some_and(|function| function.start == address)
-            && known
+        mapped.table().function_at(address).is_some_and(|function| function.start == address)
+            && mapped
                 .module
                 .offset_of(address)
-                .is_some_and(|at| known.module.file.read_exact_at(&mut code, at).is_ok())
+                .is_some_and(|at| mapped.module.file.read_exact_at(&mut code, at).is_ok())
             && unwind::starts_context(&code)
     }
 
@@ -184,22 +186,22 @@ impl CodeMap {
     /// allocator and the program come first, since nearly every stack passes through them.
     pub fn each_call(&self, budget: &mut u64, mut found: impl FnMut(u64, Rule)) {
         let mut regions: Vec<_> = self.placements().map(|(placed, _)| placed).collect();
-        regions.sort_by_key(|Placed { known, range, .. }| {
-            (known.allocator.names.is_empty(), !known.module.is_program(), range.end - range.start)
+        regions.sort_by_key(|Placed { mapped, range, .. }| {
+            (mapped.allocator.names.is_empty(), !mapped.module.is_program(), range.end - range.start)
         });
-        for Placed { known, range: Range { start, end }, bias } in regions {
+        for Placed { mapped, range: Range { start, end }, bias } in regions {
             let (size, offset) = (end - start, start.wrapping_add(bias));
             let Some(left) = budget.checked_sub(size) else { continue };
             *budget = left;
             let mut code = vec![0; size as usize];
-            let length = known.module.file.read_at(&mut code, offset).unwrap_or(0);
+            let length = mapped.module.file.read_at(&mut code, offset).unwrap_or(0);
             // A mapping can begin with the tail of the segment before, so ask about its middle.
             let middle = length as u64 / 2;
-            let Some(first) = known.module.address_of(offset + middle).and_then(|at| at.checked_sub(middle))
+            let Some(first) = mapped.module.address_of(offset + middle).and_then(|at| at.checked_sub(middle))
             else {
                 continue;
             };
-            known
+            mapped
                 .table()
                 .each_call(&code[..length], first, |address, rule| found(start + (address - first), rule));
         }
@@ -208,22 +210,22 @@ impl CodeMap {
     /// Where the byte at `offset` in `file` is, or was before it was unmapped.
     pub fn addresses_of(&self, file: &Module, offset: u64) -> impl Iterator<Item = u64> {
         self.regions.iter().filter_map(move |(start, region)| {
-            let (_, bias) = region.origin().filter(|(known, _)| known.module.id == file.id)?;
+            let (_, bias) = region.origin().filter(|(mapped, _)| mapped.module.id == file.id)?;
             Some(offset.wrapping_sub(bias)).filter(|at| (*start..region.end).contains(at))
         })
     }
 
     /// The process has only just started: it has no code yet, or a loader that has more to map.
     pub fn is_loading(&self) -> bool {
-        let is_loader = |known: &Arc<Known>| {
-            known.module.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-"))
+        let is_loader = |mapped: &Arc<MappedFile>| {
+            mapped.module.path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-"))
         };
         self.regions.is_empty() || self.files().any(is_loader)
     }
 
-    pub fn files(&self) -> impl Iterator<Item = &Arc<Known>> {
-        self.regions.values().filter_map(|region| match &region.source {
-            Source::File(known) => Some(known),
+    pub fn files(&self) -> impl Iterator<Item = &Arc<MappedFile>> {
+        self.regions.values().filter_map(|region| match &region.backing {
+            Backing::File(mapped) => Some(mapped),
             _ => None,
         })
     }

@@ -8,7 +8,8 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
-use super::Probe;
+use crate::caveat::Fault;
+use crate::probe::Probe;
 use crate::target::maps::{self, Mapping};
 use crate::target::module::Module;
 use crate::target::process;
@@ -27,17 +28,6 @@ pub fn is_breakpoint(unit: &[u8]) -> bool {
 /// Breakpoints aside, the two are the same code.
 pub fn is_same_code(memory: &[u8], file: &[u8]) -> bool {
     memory.chunks(UNIT).zip(file.chunks(UNIT)).all(|(found, stored)| found == stored || is_breakpoint(found))
-}
-
-/// Why a probe cannot see a process's calls.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Fault {
-    /// The process runs a copy of the code, which is in no file.
-    Moved,
-    /// Something has rewritten the code at this place.
-    Patched(String),
-    /// The code at this place is the file's, with no breakpoint.
-    NotPlaced(String),
 }
 
 pub struct ProcessCode {

@@ -26,13 +26,13 @@ use rustix::process::{Pid, test_kill_process};
 
 use super::Reach;
 use super::anchors::{Anchors, FEW, unless_gone};
+use crate::clock::monotonic_ns;
 use crate::descriptors;
-use crate::probe::features;
-use crate::probe::host::{Unavailable, pid_namespace};
-use crate::probe::sys::{self, PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
+use crate::source::bpf::features;
+use crate::source::bpf::host::{Unavailable, pid_namespace};
+use crate::source::bpf::sys::{self, PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
 use crate::target::module::{Module, fd_path};
 use crate::target::process;
-use crate::tracer::monotonic_ns;
 
 const GROUP: &str = "heaptrace";
 

@@ -1,0 +1,389 @@
+//! What a trace could not see, or saw only in part. Every such sentence is worded here.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::units::{bytes, count, duration};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// Calls go missing in numbers that nobody counts. It comes before a report's answer.
+    Wrong,
+    /// The figures hold, but for the memory, the processes or the moments that it names.
+    Partial,
+    /// The figures hold. Frames or details are missing.
+    Minor,
+}
+
+/// A saved profile has only the sentences, so the worst begin with this label.
+const WRONG: &str = "Calls are missing, so these figures are wrong: ";
+
+impl Severity {
+    pub fn is_wrong(note: &str) -> bool {
+        note.starts_with(WRONG)
+    }
+}
+
+/// Why a probe cannot see a process's calls.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fault {
+    /// The process runs a copy of the code, which is in no file.
+    Moved,
+    /// Something has rewritten the code at this place.
+    Patched(String),
+    /// The code at this place is the file's, with no breakpoint.
+    NotPlaced(String),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Caveat {
+    // Allocators that probes do not reach.
+    ProbeFault {
+        fault: Fault,
+        pid: u32,
+        file: PathBuf,
+    },
+    AllocatorNotTraced {
+        allocator: String,
+        file: PathBuf,
+        error: String,
+    },
+    Undecodable {
+        function: String,
+        file: PathBuf,
+    },
+    HiddenAllocator {
+        allocator: &'static str,
+        file: PathBuf,
+    },
+    NoAllocator {
+        process: String,
+        is_pool: bool,
+    },
+    ProcessesWithNoAllocator(u64),
+    OwnRustAllocator {
+        file: PathBuf,
+    },
+    OwnOperatorNew {
+        file: PathBuf,
+        is_probed: bool,
+    },
+    PhpHeap,
+    PythonPools,
+
+    // Processes that are not covered.
+    LeftOut {
+        reason: String,
+    },
+    ChildrenNotFollowed,
+    TooManyProcesses(u64),
+    ProcessesSummed(u64),
+
+    // Moments that are not covered.
+    LateAllocator {
+        allocator: String,
+        file: PathBuf,
+        gap: Duration,
+    },
+    MainThreadExited {
+        pid: u32,
+        gap: Result<Duration, String>,
+    },
+    GapAfterExec {
+        pid: u32,
+        error: Option<String>,
+    },
+    HeapReplaced {
+        pid: u32,
+        live_bytes: u64,
+    },
+    WasOff(Duration),
+    TooCostly {
+        percent: String,
+        limit: String,
+        advice: Option<&'static str>,
+    },
+
+    // Calls that were lost.
+    UnfinishedCalls(u64),
+    ReturnProbesGivenUp {
+        error: Option<String>,
+    },
+    SkippedTracepoints(u64),
+    MissedFrees(u64),
+    UnknownRecords(u64),
+    UnlistedShrinkage(u64),
+    CopyNotRestored {
+        pid: u32,
+        error: String,
+    },
+    NewCodeUnreadable {
+        error: String,
+    },
+
+    // Frames and their names.
+    MappingsLost,
+    TooManySites {
+        pid: u32,
+        most: usize,
+        frames: usize,
+    },
+    NoUnwindTable {
+        file: PathBuf,
+    },
+    Overwritten {
+        file: PathBuf,
+    },
+    DebugInfoUnusable {
+        file: PathBuf,
+        error: String,
+    },
+    WrongDebugFile {
+        debug_file: PathBuf,
+        file: PathBuf,
+    },
+    Stripped {
+        file: PathBuf,
+    },
+    MoreNamesInDoubt,
+
+    /// This many more, or an unknown number.
+    More(Option<u64>),
+}
+
+impl Caveat {
+    pub fn unless_zero(caveat: fn(u64) -> Self, number: u64) -> Option<Self> {
+        (number > 0).then(|| caveat(number))
+    }
+
+    pub fn severity(&self) -> Severity {
+        use Caveat::*;
+        match self {
+            ProbeFault { .. } => Severity::Wrong,
+            MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
+            Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
+            Stripped { .. } | MoreNamesInDoubt | More(_) => Severity::Minor,
+            _ => Severity::Partial,
+        }
+    }
+
+    /// What the user can do about it.
+    pub fn remedy(&self) -> Option<&'static str> {
+        use Caveat::*;
+        Some(match self {
+            ProbeFault { .. } => "--growth needs no probe there",
+            HiddenAllocator { .. } => "--growth shows it",
+            NoAllocator { .. } => "--growth needs no symbols",
+            ProcessesWithNoAllocator(_) => "--growth covers them too",
+            OwnRustAllocator { .. } | OwnOperatorNew { is_probed: false, .. } => {
+                "--growth shows the memory that it maps"
+            }
+            PhpHeap => "--growth shows that heap growing",
+            PythonPools => "--growth shows the pools growing",
+            UnknownRecords(_) => "rebuild heaptrace, whose probes do not match the rest of it",
+            NoUnwindTable { .. } => "install its debug symbols",
+            Stripped { .. } => "install its debug symbols to name all its functions",
+            _ => return None,
+        })
+    }
+
+    /// The problem and its remedy, as the reason for a refusal.
+    pub fn reason(&self) -> String {
+        self.problem() + &self.remedy().map(|remedy| format!("; {remedy}")).unwrap_or_default()
+    }
+
+    fn problem(&self) -> String {
+        use Caveat::*;
+        match self {
+            ProbeFault { fault: Fault::Moved, pid, file } => format!(
+                "process {pid} has moved the allocator in {} to huge pages or other memory of its own, which \
+                 probes cannot reach",
+                file.display()
+            ),
+            ProbeFault { fault: Fault::Patched(place), pid, file } => format!(
+                "the code of process {pid} differs from {} at {place}, as when another tool has hooked the \
+                 allocator",
+                file.display()
+            ),
+            ProbeFault { fault: Fault::NotPlaced(place), pid, file } => format!(
+                "the kernel has not placed the probe at {place} of {} in process {pid}, as when that code is \
+                 writable",
+                file.display()
+            ),
+            AllocatorNotTraced { allocator, file, error } => {
+                format!("The calls of {allocator} in {} are not traced: {error}", file.display())
+            }
+            Undecodable { function, file } => {
+                format!("The code of {function} in {} could not be decoded, so it is not traced", file.display())
+            }
+            HiddenAllocator { allocator, file } => format!(
+                "{} contains {allocator}, which heaptrace cannot probe, so that memory is not counted",
+                file.display()
+            ),
+            NoAllocator { process, is_pool } => {
+                let wanted = if *is_pool { "function of the pool" } else { "allocator" };
+                format!("No {wanted} could be seen in {process}, so its memory is not counted")
+            }
+            ProcessesWithNoAllocator(number) => {
+                format!("{} running processes have no allocator that can be seen", count(*number))
+            }
+            OwnRustAllocator { file } => format!(
+                "{} has a Rust global allocator of its own, and only what that takes from malloc is counted",
+                file.display()
+            ),
+            OwnOperatorNew { file, is_probed: false } => format!(
+                "{} has an operator new of its own, and only what that takes from malloc is counted",
+                file.display()
+            ),
+            OwnOperatorNew { file, is_probed: true } => format!(
+                "{} has an operator new of its own. Where the compiler inlined it or operator delete, calls are \
+                 not counted",
+                file.display()
+            ),
+            PhpHeap => "PHP keeps a script's values in a heap of its own, which does not show here unless it \
+                        was started with USE_ZEND_ALLOC=0"
+                .into(),
+            PythonPools => "Python keeps objects of up to 512 bytes in pools of its own, which do not show here \
+                            unless it was started with PYTHONMALLOC=malloc"
+                .into(),
+
+            LeftOut { reason } => format!("Left out: {reason}"),
+            ChildrenNotFollowed => {
+                "The target has started child processes, which are not traced without --follow-forks".into()
+            }
+            TooManyProcesses(number) => {
+                format!("{} new processes are not traced, because too many were running at once", count(*number))
+            }
+            ProcessesSummed(number) => format!(
+                "The {} lightest processes that exited are summed under pid 0, with no stacks or ages",
+                count(*number)
+            ),
+
+            LateAllocator { allocator, file, gap } => format!(
+                "Now tracing {allocator} in {}; calls in the {} after it was loaded were not seen",
+                file.display(),
+                duration(*gap)
+            ),
+            MainThreadExited { pid, gap: Ok(gap) } => format!(
+                "The main thread of process {pid} exited; calls in the next {} were missed if another tracer \
+                 detached from its allocator then",
+                duration(*gap)
+            ),
+            MainThreadExited { pid, gap: Err(error) } => {
+                format!("The main thread of process {pid} exited; later calls may be missed: {error}")
+            }
+            GapAfterExec { pid, error } => format!(
+                "The first calls after process {pid} ran another program may be missing{}",
+                error.as_ref().map(|error| format!(", and later ones too: {error}")).unwrap_or_default()
+            ),
+            HeapReplaced { pid, live_bytes } => format!(
+                "Process {pid} ran another program, which released the {} that were live",
+                bytes(*live_bytes)
+            ),
+            WasOff(time) => format!(
+                "The trace was off for {}, and allocations made then are not counted. Trends are those of the \
+                 last stretch for which it was on",
+                duration(*time)
+            ),
+            TooCostly { percent, limit, advice } => format!(
+                "The trace ended early: it cost {percent}% of a CPU, and --max-overhead allows {limit}%{}",
+                advice.map(|advice| format!(". {}", advice.trim_end_matches('.'))).unwrap_or_default()
+            ),
+
+            UnfinishedCalls(number) => format!(
+                "{} calls were not seen to return, as after an exception, a longjmp or a jump to code with no \
+                 probe; if one gave a block, it is not counted",
+                count(*number)
+            ),
+            ReturnProbesGivenUp { error } => format!(
+                "An allocator call began above an unfinished one, as on a signal stack, where a return probe \
+                 could kill the target. Such calls count as lost events{}",
+                error.as_ref().map_or(" until other probes took over".into(), |error| format!(": {error}"))
+            ),
+            SkippedTracepoints(number) => format!(
+                "{} times the kernel skipped a busy tracepoint, for any process on the host; a fork or a mapping \
+                 may be missing",
+                count(*number)
+            ),
+            MissedFrees(number) => format!(
+                "{} blocks were handed out again with no free seen, so other blocks listed as live may have been \
+                 freed too",
+                count(*number)
+            ),
+            UnknownRecords(number) => {
+                format!("{} records were of no known kind, and count as lost events", count(*number))
+            }
+            UnlistedShrinkage(amount) => format!(
+                "Mappings that are not listed, such as those from before the trace, shrank by {}; the net growth \
+                 is that much less",
+                bytes(*amount)
+            ),
+            CopyNotRestored { pid, error } => {
+                format!("Process {pid} copied its code with breakpoints, and may die of them: {error}")
+            }
+            NewCodeUnreadable { error } => {
+                format!("Newly loaded code may be unnamed and its calls missed: {error}")
+            }
+
+            MappingsLost => {
+                "Some notices of newly mapped code were lost, so frames in code that came and went may be misnamed"
+                    .into()
+            }
+            TooManySites { pid, most, frames } => {
+                format!("Process {pid} has over {most} sites; later ones keep {frames} frames")
+            }
+            NoUnwindTable { file } => {
+                format!("{} has no unwind table for most of its code, so stacks may end there", file.display())
+            }
+            Overwritten { file } => {
+                format!("{} was overwritten while in use, so its functions are not named", file.display())
+            }
+            DebugInfoUnusable { file, error } => format!(
+                "The debug information in {} is unusable ({error}), so its frames have no lines",
+                file.display()
+            ),
+            WrongDebugFile { debug_file, file } => format!(
+                "{} is not the debug file of this build of {}, and was not used",
+                debug_file.display(),
+                file.display()
+            ),
+            Stripped { file } => format!("{} is stripped", file.display()),
+            MoreNamesInDoubt => "Names are missing or in doubt in further files".into(),
+
+            More(Some(number)) => format!("{} further notes on what could not be seen are left out", count(*number)),
+            More(None) => "Further notes were left out".into(),
+        }
+    }
+}
+
+/// The sentence that reports show.
+impl fmt::Display for Caveat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let label = if self.severity() == Severity::Wrong { WRONG } else { "" };
+        write!(formatter, "{label}{}.", self.reason())
+    }
+}
+
+/// The sentences of a report, the gravest first.
+pub fn notes(mut caveats: Vec<Caveat>) -> Vec<String> {
+    caveats.sort_by_key(Caveat::severity);
+    caveats.iter().map(Caveat::to_string).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_gravest_comes_first_and_is_known_by_its_sentence() {
+        let moved = Caveat::ProbeFault { fault: Fault::Moved, pid: 7, file: "/bin/db".into() };
+        let notes = notes(vec![Caveat::MappingsLost, Caveat::PythonPools, moved.clone()]);
+        assert_eq!(
+            notes.iter().map(|note| Severity::is_wrong(note)).collect::<Vec<_>>(),
+            [true, false, false]
+        );
+        assert!(notes[0].ends_with(&format!("{}.", moved.reason())) && notes[0].contains("; --growth"));
+        assert!(notes[1].starts_with("Python"), "{notes:?}");
+    }
+}

@@ -1,0 +1,75 @@
+//! What a source delivers.
+
+use heaptrace_common::event::{Header, ProcessEvent, Stack, kind};
+
+use crate::ledger::{Record, Records, is_call};
+use crate::target::maps::Mapping;
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    /// Every mapping that the records refer to is among these or those of an earlier batch.
+    pub mappings: Vec<MappingEvent>,
+    pub records: Records,
+    /// Every record older than this has been delivered.
+    pub complete_until_ns: Option<u64>,
+}
+
+/// It tells what an address meant at the time of a call, even if that code is gone by now.
+#[derive(Debug)]
+pub struct MappingEvent {
+    pub time_ns: u64,
+    pub pid: u32,
+    pub change: MappingChange,
+}
+
+#[derive(Debug)]
+pub enum MappingChange {
+    Mapped(Mapping),
+    /// The process began a new image; its mappings follow.
+    Cleared,
+    /// Events were dropped, for any process.
+    Lost,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum ProcessChange {
+    Fork,
+    ForkIgnored,
+    Exec,
+    Exit,
+    MainThreadExit,
+}
+
+pub(super) enum Decoded<'a> {
+    /// The ledger reads these itself, a run at a time.
+    Call,
+    Stack(&'a Stack, &'a [u64]),
+    Page {
+        header: &'a Header,
+        address: u64,
+        words: &'a [u64],
+    },
+    Process(ProcessChange, &'a ProcessEvent),
+    ExitsWanted,
+}
+
+impl<'a> Decoded<'a> {
+    /// `None` if the record's kind is unknown, or it is too short for its kind.
+    pub fn of(record: Record<'a>) -> Option<Self> {
+        let process = |change| record.split().map(|(event, _)| Self::Process(change, event));
+        match record.header().kind {
+            kind::STACK => record.split().map(|(stack, frames)| Self::Stack(stack, frames)),
+            kind::PAGE => {
+                let (header, rest) = record.split()?;
+                rest.split_first().map(|(&address, words)| Self::Page { header, address, words })
+            }
+            kind::FORK => process(ProcessChange::Fork),
+            kind::FORK_IGNORED => process(ProcessChange::ForkIgnored),
+            kind::EXEC => process(ProcessChange::Exec),
+            kind::EXIT => process(ProcessChange::Exit),
+            kind::LEADER_EXIT => process(ProcessChange::MainThreadExit),
+            kind::EXITS_WANTED => Some(Self::ExitsWanted),
+            other => is_call(other).then_some(Self::Call),
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! What a recording tells the source of its records.
+
+use std::sync::Arc;
+
+use heaptrace_common::rule::Rule;
+
+use super::{MappedFile, Processes};
+use crate::caveat::Caveat;
+use crate::ledger::ProcessLedger;
+use crate::target::module::FileId;
+
+pub trait Feedback {
+    /// The unwind rule that the source has for a return address. If it has none, it learns `find`'s.
+    fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule;
+
+    /// Gives what the event keeps the source from seeing.
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat>;
+}
+
+/// Something that a source may have to act on.
+#[derive(Clone, Copy)]
+pub enum Event<'a> {
+    /// A process has had this file's code since `time_ns`.
+    FileMapped {
+        file: &'a Arc<MappedFile>,
+        time_ns: u64,
+    },
+    /// No process maps these any more.
+    FilesDropped(&'a [FileId]),
+    Forked {
+        pid: u32,
+    },
+    /// A child that is not followed.
+    ChildLeftOut {
+        pid: u32,
+        time_ns: u64,
+    },
+    Executed {
+        pid: u32,
+    },
+    MainThreadExited {
+        pid: u32,
+        time_ns: u64,
+    },
+    /// These blocks will never be freed. `seed` stands for the image that had them.
+    HeapEnded {
+        seed: u64,
+        books: &'a ProcessLedger,
+    },
+    Exited {
+        pid: u32,
+    },
+    /// The source has seen no exit, but the process is no longer wanted, or gone.
+    Dropped {
+        pid: u32,
+    },
+    ExitProbesWanted,
+    /// Whether recent walks have needed only the start of their copy of the stack.
+    ShortCopiesSuffice(bool),
+}

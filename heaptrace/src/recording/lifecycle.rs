@@ -1,0 +1,227 @@
+//! Follows processes as they start, map code, run other programs and exit.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Result;
+use heaptrace_common::event::ProcessEvent;
+
+use super::batch::{MappingChange, MappingEvent, ProcessChange};
+use super::files::Backing;
+use super::{Event, Feedback, MappedFile, Process, Recording};
+use crate::caveat::Caveat;
+use crate::descriptors;
+use crate::ledger::ProcessLedger;
+use crate::measure::Measure;
+use crate::target::process;
+
+fn directory(pid: u32) -> PathBuf {
+    process::live_directory(pid).unwrap_or_else(|| format!("/proc/{pid}").into())
+}
+
+impl Recording {
+    /// Adds a process that is already running, as it is now.
+    pub fn adopt(&mut self, pid: u32, seed: u64, is_target: bool) -> Result<&Process> {
+        let (mut process, mut books) = (Process::new(pid, seed), ProcessLedger::default());
+        process.is_target = is_target;
+        self.inspect(&mut process, &mut books)?;
+        self.enter(process, books);
+        Ok(&self.processes[&pid])
+    }
+
+    /// Adds a child that has yet to run its command, and opens the files that it is expected to map.
+    /// It is still a copy of heaptrace, so its mappings say nothing.
+    pub fn expect(&mut self, pid: u32, seed: u64, command: &str, paths: &[PathBuf]) -> Vec<Arc<MappedFile>> {
+        let mut process = Process::new(pid, seed);
+        (process.is_target, process.command) = (true, command.into());
+        process.root = self.files.root(Path::new("/proc/self"));
+        let open = |path: PathBuf| self.files.add(File::open(&path).ok()?, path, process.root.as_ref());
+        let files = paths.iter().filter_map(|path| path.canonicalize().ok()).filter_map(open).collect();
+        self.enter(process, ProcessLedger::default());
+        files
+    }
+
+    /// Takes out a process that has no figures yet.
+    pub fn reject(&mut self, pid: u32, source: &mut dyn Feedback) {
+        self.processes.remove(&pid);
+        self.ledger.books.remove(&pid);
+        self.tell(source, Event::Dropped { pid });
+    }
+
+    fn enter(&mut self, process: Process, books: ProcessLedger) {
+        self.ledger.books.insert(process.pid, books);
+        self.processes.insert(process.pid, process);
+    }
+
+    fn inspect(&mut self, process: &mut Process, books: &mut ProcessLedger) -> Result<()> {
+        let mappings = process.inspect(&mut self.files)?;
+        if self.settings.measure == Measure::AddressSpace {
+            for mapping in mappings.iter().filter(|mapping| mapping.inode == 0) {
+                let usable = mapping.readable || mapping.writable || mapping.executable;
+                books.add_earlier_range(mapping.start..mapping.end, usable);
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies the mappings up to `time_ns`.
+    pub(super) fn take_mappings(&mut self, time_ns: u64, source: &mut dyn Feedback) {
+        while let Some(MappingEvent { time_ns, pid, change }) =
+            self.mappings.pop_front_if(|mapping| mapping.time_ns <= time_ns)
+        {
+            match (change, self.processes.get_mut(&pid)) {
+                (MappingChange::Lost, _) => self.inspect_again(time_ns, source),
+                (_, None) => {}
+                (MappingChange::Cleared, Some(process)) => {
+                    (process.code, process.allocators, process.caveats) = Default::default();
+                    process.root = self.files.root(&directory(pid)).or(process.root.take());
+                }
+                (MappingChange::Mapped(mapping), Some(process)) => {
+                    let directory = if mapping.inode == 0 { PathBuf::new() } else { directory(pid) };
+                    let backing = self.files.open(&directory, process.root.as_ref(), &mapping, false);
+                    process.code.map(&mapping, backing.clone());
+                    if let Backing::File(file) = backing {
+                        process.note_file(&file);
+                        self.tell(source, Event::FileMapped { file: &file, time_ns });
+                    }
+                    if mapping.inode != 0
+                        && let Err(error) = descriptors::check()
+                    {
+                        self.note([Caveat::NewCodeUnreadable { error: error.to_string() }]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// After mappings were lost, `/proc` is the best that is left.
+    fn inspect_again(&mut self, time_ns: u64, source: &mut dyn Feedback) {
+        self.note([Caveat::MappingsLost]);
+        self.processes.values_mut().for_each(|process| drop(process.inspect(&mut self.files)));
+        let files: Vec<_> =
+            self.processes.values().flat_map(|process| process.code.files()).cloned().collect();
+        files.iter().for_each(|file| self.tell(source, Event::FileMapped { file, time_ns }));
+    }
+
+    pub(super) fn take_process_event(
+        &mut self,
+        change: ProcessChange,
+        event: &ProcessEvent,
+        source: &mut dyn Feedback,
+    ) {
+        let (pid, time_ns) = (event.header.pid, event.header.time_ns);
+        self.take_mappings(time_ns, source);
+        let name = bytemuck::bytes_of(&event.name).split(|byte| *byte == 0).next().unwrap_or_default();
+        let name = String::from_utf8_lossy(name).into_owned();
+        match change {
+            ProcessChange::Fork => self.forked(event, name, source),
+            ProcessChange::ForkIgnored => {
+                self.note([Caveat::ChildrenNotFollowed]);
+                self.tell(source, Event::ChildLeftOut { pid, time_ns });
+            }
+            ProcessChange::Exec => self.executed(event, name, source),
+            ProcessChange::MainThreadExit => self.tell(source, Event::MainThreadExited { pid, time_ns }),
+            ProcessChange::Exit => {
+                self.processes.entry(pid).and_modify(|process| process.name = name);
+                self.retire(pid, time_ns, source);
+            }
+        }
+    }
+
+    fn forked(&mut self, event: &ProcessEvent, name: String, source: &mut dyn Feedback) {
+        let (pid, parent, time_ns) = (event.header.pid, event.parent as u32, event.header.time_ns);
+        let (mut process, books) = match self.processes.get(&parent).zip(self.ledger.books.get(&parent)) {
+            Some((process, books)) => (process.forked(pid, event.seed), books.forked()),
+            None => {
+                let (mut process, mut books) = (Process::new(pid, event.seed), ProcessLedger::default());
+                let _ = self.inspect(&mut process, &mut books);
+                (process, books)
+            }
+        };
+        process.name = name;
+        let files: Vec<_> =
+            process.code.files().filter(|file| !file.allocator.names.is_empty()).cloned().collect();
+        // The pid was in use if its last owner's exit was lost.
+        self.retire(pid, time_ns, source);
+        self.enter(process, books);
+        self.tell(source, Event::Forked { pid });
+        files.iter().for_each(|file| self.tell(source, Event::FileMapped { file, time_ns }));
+    }
+
+    fn executed(&mut self, event: &ProcessEvent, name: String, source: &mut dyn Feedback) {
+        let pid = event.header.pid;
+        self.end_heap(pid, source);
+        let (Some(process), Some(books)) = (self.processes.get_mut(&pid), self.ledger.books.get_mut(&pid))
+        else {
+            return;
+        };
+        let dropped = books.sum().live;
+        self.ledger.timeline.watch(
+            books,
+            self.ledger.settings.millisecond(event.header.time_ns),
+            ProcessLedger::drop_heap,
+        );
+        books.retire_hashes();
+        process.seed = event.seed;
+        // A launched command is known already, and may be gone before it can be read.
+        let is_launch = process.name.is_empty();
+        if !is_launch {
+            process.command = process::command_line(&directory(pid)).unwrap_or_else(|| name.clone());
+        }
+        process.name = name;
+        if process.is_target && dropped.count() > 0 {
+            self.note([Caveat::HeapReplaced { pid, live_bytes: dropped.bytes }]);
+        }
+        self.tell(source, Event::Executed { pid });
+    }
+
+    fn end_heap(&mut self, pid: u32, source: &mut dyn Feedback) {
+        if let Some((process, books)) = self.processes.get(&pid).zip(self.ledger.books.get(&pid)) {
+            let caveats = source.notify(Event::HeapEnded { seed: process.seed, books }, &self.processes);
+            self.note(caveats);
+        }
+    }
+
+    fn retire(&mut self, pid: u32, time_ns: u64, source: &mut dyn Feedback) {
+        self.end_heap(pid, source);
+        let (Some(mut process), Some(mut books)) =
+            (self.processes.remove(&pid), self.ledger.books.remove(&pid))
+        else {
+            return;
+        };
+        // What a target held at its exit is its leak. On a whole host, it is memory that came back.
+        if self.settings.system_wide {
+            self.ledger.timeline.watch(
+                &mut books,
+                self.ledger.settings.millisecond(time_ns),
+                ProcessLedger::drop_heap,
+            );
+        }
+        process.retire(time_ns);
+        self.exited.add(process, books);
+        self.tell(source, Event::Exited { pid });
+    }
+
+    /// Every process that the trace was for has exited.
+    pub fn has_no_targets(&self) -> bool {
+        self.processes.is_empty() && !self.settings.system_wide
+    }
+
+    /// Upkeep, for when no records wait.
+    pub fn tidy(&mut self, now_ns: u64, source_may_have_lost: bool, source: &mut dyn Feedback) {
+        self.pages.expire(now_ns.saturating_sub(10_000_000_000));
+        let unused = self.files.forget_unused();
+        self.tell(source, Event::FilesDropped(&unused));
+        // An exit that was lost shows as a process that is gone on two looks in a row.
+        if source_may_have_lost || self.counts.orphan_calls > 0 {
+            let is_gone = |pid: &u32| process::live_directory(*pid).is_none();
+            let gone: Vec<u32> = self.processes.keys().copied().filter(is_gone).collect();
+            let earlier = std::mem::replace(&mut self.missing, gone.clone());
+            for pid in gone.into_iter().filter(|pid| earlier.contains(pid)) {
+                self.tell(source, Event::Dropped { pid });
+                self.retire(pid, now_ns, source);
+            }
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! Turns the stacks that a source sends into sites, and finishes the walks that it could not.
+
+use heaptrace_common::event::{CUT_SHORT, PAGE_BYTES, Stack, ending};
+
+use super::{Event, Feedback, Recording};
+use crate::unwind::Walk;
+
+impl Recording {
+    pub(super) fn take_stack(&mut self, stack: &Stack, frames: &[u64], source: &mut dyn Feedback) {
+        let header = stack.header;
+        self.take_mappings(header.time_ns, source);
+        let skipped = self.pages.take_skipped(header.tid);
+        let (Some(process), Some(books)) =
+            (self.processes.get_mut(&header.pid), self.ledger.books.get_mut(&header.pid))
+        else {
+            return;
+        };
+        if std::mem::replace(&mut process.space, stack.space) != stack.space {
+            books.retire_hashes();
+        }
+        let mut walk = Walk { frames: frames.to_vec(), ending: stack.ending, guessed: stack.guessed != 0 };
+        let mut learn = |pc| {
+            source.rule(stack.space, pc, &mut || {
+                self.counts.rules += 1;
+                process.rule(pc)
+            })
+        };
+        match stack.ending {
+            ending::UNFINISHED => {
+                let copied = stack.registers.sp & !(PAGE_BYTES as u64 - 1)..stack.hash & !CUT_SHORT;
+                let (mut wanted, mut was_skipped) = (0, false);
+                let read = |address: u64| {
+                    // What lies further off is another stack, or a wrong guess.
+                    let distance = address.wrapping_sub(copied.start);
+                    wanted = wanted.max(if distance < 32 << 20 { distance } else { 0 });
+                    was_skipped |= skipped.contains(&address);
+                    self.pages.word(header.tid, &copied, address).filter(|_| !was_skipped)
+                };
+                walk.finish(stack.registers, self.settings.stack_depth as usize, read, learn);
+                let spanned = copied.end.saturating_sub(copied.start);
+                if was_skipped || (stack.hash & CUT_SHORT != 0 && wanted >= spanned) {
+                    walk.ending = ending::LOST;
+                }
+                let is_short = self.pages.prefers_short(spanned, wanted);
+                let site = process.site(&walk, books, &self.settings);
+                books.name_next_call(header.tid, site);
+                self.counts.finished_stacks += 1;
+                self.tell(source, Event::ShortCopiesSuffice(is_short));
+            }
+            ending => {
+                // Even with no pages, the next walk can get a frame further.
+                if ending == ending::LOST {
+                    learn(stack.registers.pc);
+                }
+                let site = process.site(&walk, books, &self.settings);
+                books.name_hash(stack.hash, site);
+                self.counts.whole_stacks += 1;
+            }
+        }
+    }
+}

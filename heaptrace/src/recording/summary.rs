@@ -1,0 +1,315 @@
+//! Turns a recording into a profile. This only copies figures; names, which can take long, are looked
+//! up on another thread.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Recording;
+use super::process::{FRAMES_WHEN_FULL, Process};
+use crate::caveat::{self, Caveat};
+use crate::ledger::{self, Amount, LiveSummary, ProcessLedger};
+use crate::measure::Measure;
+use crate::profile::{
+    self, Ages, Capture, Estimate, FORMAT_VERSION, Incomplete, Internal, Overhead, Profile, Site, Totals,
+};
+use crate::symbols::{Location, Symbolizer};
+use crate::target::process;
+use crate::units;
+
+/// What a source has to say of itself.
+#[derive(Default)]
+pub struct SourceReport {
+    /// Since the source was opened.
+    pub lost_events: u64,
+    /// Some records are missing or may be, counted or not.
+    pub may_have_lost: bool,
+    /// The CPU time that it has taken from the targets since the figures began.
+    pub cost_ns: f64,
+    pub caveats: Vec<Caveat>,
+    /// For `--internal-stats`, like the next.
+    pub counters: Vec<(&'static str, u64)>,
+    pub probes: Arc<[String]>,
+}
+
+/// A profile whose sites have no frames yet.
+pub struct Unnamed {
+    profile: Profile,
+    locations: Vec<Location>,
+    /// For each site, where its process's locations start, and its positions among them.
+    stacks: Vec<(usize, Arc<[u32]>)>,
+}
+
+impl Unnamed {
+    pub fn name(mut self, symbolizer: &mut Symbolizer) -> Profile {
+        let frames = symbolizer.resolve(&self.locations);
+        for (site, (first, stack)) in self.profile.sites.iter_mut().zip(self.stacks) {
+            site.frames = stack.iter().flat_map(|index| &frames[first + *index as usize]).cloned().collect();
+        }
+        self.profile.notes.extend(symbolizer.warnings());
+        if let Some((internal, peak)) = self.profile.internal.as_mut().zip(peak_resident_bytes()) {
+            internal.counters.insert("peak_resident_bytes".into(), peak);
+        }
+        self.profile
+    }
+}
+
+fn peak_resident_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    units::parse_size(status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?).ok()
+}
+
+impl Recording {
+    fn as_totals(&self, allocated: Amount, live: Amount) -> Totals {
+        let live = self.settings.track_free.then_some(live);
+        Totals {
+            alloc_count: allocated.count(),
+            alloc_bytes: allocated.bytes,
+            live_count: live.map(Amount::count),
+            live_bytes: live.map(|live| live.bytes),
+        }
+    }
+
+    pub fn totals(&self) -> Totals {
+        let mut sum =
+            ledger::Site { allocated: self.exited.allocated, live: self.exited.live, ..Default::default() };
+        self.ledger.books.values().for_each(|books| sum.merge(&books.sum()));
+        self.as_totals(sum.allocated, sum.live)
+    }
+
+    /// The running processes by pid, then those that have exited.
+    fn all_books(&self) -> impl Iterator<Item = (&Process, &ProcessLedger)> {
+        let running: BTreeMap<_, _> = self.processes.iter().collect();
+        running
+            .into_values()
+            .filter_map(|process| Some((process, self.ledger.books.get(&process.pid)?)))
+            .chain(self.exited.iter())
+    }
+
+    /// `advice` names a cheaper mode, given the cost in percent of a CPU.
+    pub fn summarize(
+        &self,
+        min_age: Duration,
+        now_ns: u64,
+        source: SourceReport,
+        advice: impl Fn(f64) -> Option<&'static str>,
+    ) -> Unnamed {
+        let elapsed = self.elapsed(now_ns);
+        let percent = 100.0 * source.cost_ns / (elapsed.as_nanos() as f64).max(1.0);
+        let mut caveats = self.all_caveats(now_ns, source.caveats.clone());
+        caveats.extend(Caveat::unless_zero(Caveat::ProcessesSummed, self.exited.folded.processes));
+        let profile = Profile {
+            format_version: FORMAT_VERSION,
+            tracked_frees: self.settings.track_free,
+            totals: Totals::zero(self.settings.track_free),
+            lost: profile::Lost { events: self.lost_events(source.lost_events), stacks: 0 },
+            capture: Capture {
+                started_unix_ms: self.stopwatch.started_unix_ms,
+                duration_ms: elapsed.as_millis() as u64,
+                growth: self.settings.measure.as_growth_flag(),
+                system_wide: self.settings.system_wide,
+                sampling: self.settings.sampling,
+                stack_depth: self.settings.stack_depth,
+                min_size: self.settings.min_size,
+                max_size: self.settings.max_size,
+                min_age_ms: min_age.as_millis() as u64,
+                last_on_ms: self.stopwatch.was_paused().then(|| {
+                    let ms = |time_ns| self.ledger.settings.millisecond(time_ns);
+                    [
+                        ms(self.stopwatch.on_since_ns),
+                        self.stopwatch.paused_since_ns.map_or(elapsed.as_millis() as u64, ms),
+                    ]
+                }),
+            },
+            notes: caveat::notes(caveats),
+            overhead: Some(Overhead {
+                cpu_ms: source.cost_ns / 1e6,
+                percent,
+                advice: advice(percent).map(Into::into),
+            }),
+            internal: Some(self.internal(&source)),
+            ..Profile::default()
+        };
+        let mut unnamed = Unnamed { profile, locations: Vec::new(), stacks: Vec::new() };
+        for (process, books) in self.all_books() {
+            self.add_process(&mut unnamed, process, books, now_ns);
+        }
+        self.add_folded(&mut unnamed);
+        let profile = &mut unnamed.profile;
+        self.ledger.timeline.describe(profile);
+        profile.processes.iter().for_each(|process| profile.totals.absorb(&process.totals));
+        unnamed
+    }
+
+    fn add_process(&self, unnamed: &mut Unnamed, process: &Process, books: &ProcessLedger, now_ns: u64) {
+        let settings = &self.ledger.settings;
+        let now_ms = settings.millisecond(process.exited_ns.unwrap_or(self.stopwatch.end(now_ns)));
+        // A call that was under way when the trace stopped is a moment younger than the stop.
+        let born_by_ms = match unnamed.profile.capture.min_age_ms {
+            0 => Some(u64::MAX),
+            age => now_ms.checked_sub(age),
+        };
+        let spreads = books.spreads(now_ms, born_by_ms, settings);
+        let (first_site, mut totals) = (unnamed.stacks.len(), Totals::zero(self.settings.track_free));
+        for (number, (figures, live)) in
+            books.sites().iter().zip(books.survey(born_by_ms, settings)).enumerate()
+        {
+            if figures.allocated == Amount::default() {
+                continue;
+            }
+            let path = number.checked_sub(1).map(|index| &process.paths[index]);
+            let incomplete = path.map_or(Some(Incomplete::Lost), |path| path.incomplete);
+            let age = |born_ms| now_ms.saturating_sub(born_ms);
+            let mut site = Site {
+                pid: process.pid,
+                complete: incomplete.is_none(),
+                incomplete,
+                ages: live.born_ms.map(|(first, last)| Ages {
+                    oldest_ms: age(first),
+                    newest_ms: age(last),
+                    ..Ages::default()
+                }),
+                ..self.site(figures, &live)
+            };
+            spreads[number].describe(&mut site);
+            self.ledger.timeline.describe_site(figures, &unnamed.profile, &mut site);
+            totals.absorb(&site.totals);
+            if incomplete == Some(Incomplete::Lost) {
+                unnamed.profile.lost.stacks += site.totals.alloc_count;
+            }
+            unnamed.profile.sites.push(site);
+            unnamed
+                .stacks
+                .push((unnamed.locations.len(), path.map(|path| path.frames.clone()).unwrap_or_default()));
+        }
+        if unnamed.stacks.len() == first_site && !process.is_target {
+            return;
+        }
+        unnamed.locations.extend_from_slice(&process.locations);
+        // Servers rename their workers after the fork.
+        let directory = process.exited_ns.is_none().then(|| process::live_directory(process.pid)).flatten();
+        let sees_all_frees = self.settings.track_free
+            && self.settings.measure == Measure::Blocks
+            && !(self.settings.is_selective() || self.stopwatch.was_paused());
+        unnamed.profile.processes.push(profile::Process {
+            pid: process.pid,
+            name: process.name.clone(),
+            command: directory
+                .and_then(|at| process::command_line(&at))
+                .unwrap_or_else(|| process.command.clone()),
+            exited: process.exited_ns.is_some(),
+            allocators: process.allocators.iter().map(|name| name.to_string()).collect(),
+            totals,
+            failed_allocs: books.failed_allocs,
+            earlier_frees: sees_all_frees.then_some(books.unknown_frees),
+        });
+    }
+
+    fn site(&self, figures: &ledger::Site, live: &LiveSummary) -> Site {
+        Site {
+            totals: self.as_totals(figures.allocated, live.amount),
+            min_size: figures.min_size,
+            max_size: figures.max_size,
+            estimate: self.settings.sampling.map(|_| Estimate {
+                samples: figures.variance.samples,
+                alloc_count_error: figures.variance.count.sqrt(),
+                alloc_bytes_error: figures.variance.bytes.sqrt(),
+                live_count_error: live.variance.count.sqrt(),
+                live_bytes_error: live.variance.bytes.sqrt(),
+            }),
+            ..Site::default()
+        }
+    }
+
+    fn add_folded(&self, unnamed: &mut Unnamed) {
+        let folded = &self.exited.folded;
+        if folded.processes == 0 {
+            return;
+        }
+        // What is live is a part of what was allocated, so that variance is a bound on its own.
+        let variance = if folded.site.live.bytes > 0 { folded.site.variance } else { Default::default() };
+        let site = self.site(
+            &folded.site,
+            &LiveSummary { amount: folded.site.live, variance, ..LiveSummary::default() },
+        );
+        let name = format!("{} more that exited", units::count(folded.processes));
+        let summed = profile::Process {
+            command: name.clone(),
+            name,
+            exited: true,
+            totals: site.totals,
+            ..Default::default()
+        };
+        unnamed.profile.processes.push(summed);
+        unnamed.profile.sites.push(site);
+        unnamed.stacks.push((0, Arc::default()));
+    }
+
+    /// Those that arose on the way, those of the processes' files, the source's, and those of the figures.
+    pub(super) fn all_caveats(&self, now_ns: u64, of_source: Vec<Caveat>) -> Vec<Caveat> {
+        const MOST_OF_PROCESSES: usize = 10;
+        let settings = &self.settings;
+        let lacks_allocator =
+            |process: &Process| process.allocators.is_empty() && settings.measure == Measure::Blocks;
+        let is_listed =
+            |(process, books): &(&Process, &ProcessLedger)| process.is_target || books.sites().len() > 1;
+        let mut of_processes = BTreeSet::new();
+        for (process, _) in self.all_books().filter(|entry| is_listed(entry) || !settings.system_wide) {
+            of_processes.extend(process.caveats.iter().cloned());
+            if lacks_allocator(process) {
+                let is_pool = !settings.pool.allocate.is_empty();
+                of_processes.insert(Caveat::NoAllocator { process: process.name.clone(), is_pool });
+            }
+            if process.paths.len() >= settings.most_sites {
+                let (pid, most) = (process.pid, settings.most_sites);
+                of_processes.insert(Caveat::TooManySites { pid, most, frames: FRAMES_WHEN_FULL });
+            }
+        }
+        let more = of_processes.len().saturating_sub(MOST_OF_PROCESSES) as u64;
+        let unseen =
+            self.processes.values().filter(|process| settings.system_wide && lacks_allocator(process));
+        let missed_frees = self.all_books().map(|(_, books)| books.missed_frees).sum();
+        let given_back = -self.all_books().map(|(_, books)| books.unlisted_change).sum::<i64>();
+        let counted = [
+            Caveat::unless_zero(|more| Caveat::More(Some(more)), more),
+            Caveat::unless_zero(Caveat::ProcessesWithNoAllocator, unseen.count() as u64),
+            Caveat::unless_zero(Caveat::MissedFrees, missed_frees),
+            Caveat::unless_zero(Caveat::UnknownRecords, self.counts.unknown_records),
+            Caveat::unless_zero(Caveat::UnlistedShrinkage, given_back.max(0) as u64),
+            Caveat::unless_zero(
+                |ns| Caveat::WasOff(Duration::from_nanos(ns)),
+                self.stopwatch.time_off_ns(now_ns),
+            ),
+        ];
+        let of_processes = of_processes.into_iter().take(MOST_OF_PROCESSES);
+        self.caveats
+            .iter()
+            .cloned()
+            .chain(of_processes)
+            .chain(of_source)
+            .chain(counted.into_iter().flatten())
+            .collect()
+    }
+
+    fn internal(&self, source: &SourceReport) -> Internal {
+        let sum = |figure: fn(&ProcessLedger) -> usize| {
+            self.all_books().map(|(_, books)| figure(books) as u64).sum()
+        };
+        let figures = [
+            ("events", self.ledger.calls),
+            ("stacks_walked_in_kernel", self.counts.whole_stacks),
+            ("stacks_finished_by_collector", self.counts.finished_stacks),
+            ("unwind_rules_installed", self.counts.rules),
+            ("sites", sum(|books| books.sites().len() - 1)),
+            ("live_blocks", sum(|books| books.table_size().0)),
+            ("live_table_bytes", sum(|books| books.table_size().1)),
+            ("processes_running", self.processes.len() as u64),
+            ("files_open", self.files.len() as u64),
+        ];
+        let figures = figures.into_iter().chain(source.counters.iter().copied());
+        Internal {
+            counters: figures.map(|(name, value)| (name.into(), value)).collect(),
+            probes: source.probes.to_vec(),
+        }
+    }
+}

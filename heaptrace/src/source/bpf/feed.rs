@@ -1,0 +1,66 @@
+//! Makes batches of what the kernel's rings hold.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use super::programs::Switches;
+use super::ring::Ring;
+use super::sideband::Sideband;
+use crate::clock::monotonic_ns;
+use crate::ledger::Records;
+use crate::recording::Batch;
+use crate::source::{Feed, Queue};
+
+/// Below the size at which malloc maps memory, so that batches reuse each other's.
+const BATCH_BYTES: usize = 96 << 10;
+/// With this much queued the probes send no pages of stack, which are the bulk of a burst.
+const NO_PAGES_ABOVE: usize = 128 << 20;
+/// With this much queued the ring is left to fill, and the probes count what they lose.
+const QUEUE_LIMIT: usize = 384 << 20;
+
+pub struct Rings {
+    ring: Ring,
+    sideband: Sideband,
+    switches: Arc<Switches>,
+}
+
+impl Rings {
+    pub(super) fn new(ring: Ring, sideband: Sideband, switches: Arc<Switches>) -> Self {
+        Self { ring, sideband, switches }
+    }
+}
+
+impl Feed for Rings {
+    fn wakers(&self) -> Vec<BorrowedFd<'_>> {
+        self.sideband.fds().chain([self.ring.as_fd()]).collect()
+    }
+
+    fn deliver(&mut self, all: bool, queue: &mut dyn Queue) -> bool {
+        let Self { ring, sideband, switches } = self;
+        let (now_ns, started) = (monotonic_ns(), Instant::now());
+        let (first, end) = (ring.position(), ring.end());
+        loop {
+            let queued = queue.bytes();
+            switches.no_pages().store(u64::from(queued > NO_PAGES_ABOVE), Relaxed);
+            let (before, mut records) = (ring.position(), Records::default());
+            if before < end && (queued < QUEUE_LIMIT || all) {
+                records = Records::with_capacity(((end - before) as usize).min(BATCH_BYTES + (8 << 10)));
+                ring.read(&mut records, BATCH_BYTES);
+            }
+            let done = ring.position() >= end;
+            let mappings = sideband.read();
+            if records.bytes() > 0 || !mappings.is_empty() {
+                queue.push(Batch { mappings, records, complete_until_ns: done.then_some(now_ns) });
+            }
+            let stalled = ring.position() == before;
+            if done || (stalled && (!all || started.elapsed() > Duration::from_secs(1))) {
+                return ring.position() != first;
+            }
+            if stalled {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! What every source in the kernel shares: the programs, their ring, and the processes that they follow.
+
+mod btf;
+pub mod cost;
+pub mod features;
+mod feed;
+pub mod host;
+mod meter;
+pub mod programs;
+pub mod ring;
+mod sideband;
+pub mod sys;
+mod uretprobe;
+
+use std::fs::File;
+use std::sync::atomic::Ordering::Relaxed;
+
+use anyhow::Result;
+use heaptrace_common::rule::{Rule, rule_space};
+use heaptrace_common::state::{Config, recording};
+
+pub use self::feed::Rings;
+pub use self::meter::Meter;
+use self::programs::Programs;
+use self::sideband::Sideband;
+use super::{Control, OffSwitch, Source};
+use crate::caveat::Caveat;
+use crate::recording::{Event, Feedback, Processes, SourceReport};
+
+/// Rules for the calls in this much code are installed before a trace begins, so that its first burst
+/// needs no help from a collector that may be waiting for a CPU. They fill about a third of the table.
+const PRELOADED_CODE_BYTES: u64 = 8 << 20;
+
+/// By itself it records only the starts and ends of processes.
+pub struct Bpf {
+    pub(super) programs: Programs,
+    pub(super) meter: Meter,
+    pub(super) config: Config,
+    /// A run of a tracepoint that the kernel skips may be a record that this trace needs.
+    pub(super) needs_every_tracepoint: bool,
+}
+
+impl Bpf {
+    pub fn open(config: Config, ring_bytes: u32, cgroup: Option<&File>) -> Result<(Self, Rings)> {
+        // It comes first, so that no mapping falls between its events and a look at `/proc`.
+        let sideband = Sideband::open()?;
+        let (mut programs, ring) = Programs::load(config, ring_bytes)?;
+        cgroup.map_or(Ok(()), |cgroup| programs.set_cgroup(cgroup))?;
+        let rings = Rings::new(ring, sideband, programs.switches.clone());
+        Ok((
+            Self {
+                programs,
+                meter: Meter::default(),
+                config,
+                needs_every_tracepoint: config.follow_forks != 0,
+            },
+            rings,
+        ))
+    }
+
+    pub fn off_switch(&self) -> OffSwitch {
+        let switches = self.programs.switches.clone();
+        Box::new(move || switches.recording().store(recording::NOTHING, Relaxed))
+    }
+
+    fn record(&self, what: u64) {
+        self.programs.switches.recording().store(what, Relaxed);
+    }
+
+    fn preload_rules(&mut self, processes: &Processes) {
+        let mut budget = PRELOADED_CODE_BYTES;
+        for process in processes.values() {
+            // Nearly every stack passes through these, and the first calls should not wait for them.
+            let busy =
+                process.code.files().filter(|it| it.module.is_program() || !it.allocator.names.is_empty());
+            busy.for_each(|file| _ = file.table());
+            let space = rule_space(process.seed, 0);
+            process.code.each_call(&mut budget, |pc, rule| self.programs.install_rule(space, pc, rule));
+        }
+    }
+}
+
+impl Feedback for Bpf {
+    fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule {
+        self.programs.rule(space, pc).unwrap_or_else(|| {
+            let rule = find();
+            self.programs.install_rule(space, pc, rule);
+            rule
+        })
+    }
+
+    fn notify(&mut self, event: Event<'_>, _: &Processes) -> Vec<Caveat> {
+        match event {
+            Event::HeapEnded { seed, books } if self.config.selective != 0 => {
+                self.programs.forget_blocks(seed, books.live_addresses())
+            }
+            Event::Dropped { pid } => self.programs.unfollow(pid),
+            Event::ShortCopiesSuffice(suffice) => self.programs.want_short_copies(suffice),
+            _ => {}
+        }
+        Vec::new()
+    }
+}
+
+impl Source for Bpf {
+    fn follow(&mut self, pid: u32) -> Result<Option<u64>> {
+        self.programs.follow(pid)
+    }
+
+    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+        match control {
+            Control::Attach(_) if self.config.system_wide == 0 => self.preload_rules(processes),
+            Control::Start => self.record(recording::ALL),
+            Control::RestartMeter { now_ns } => self.meter.restart(now_ns, self.programs.counters()),
+            Control::Pause => self.record(recording::FREES),
+            Control::Resume => {
+                self.programs.switches.generation().fetch_add(1, Relaxed);
+                self.record(recording::ALL);
+            }
+            Control::Tick { .. } => self.programs.flush_log(),
+            Control::Stop => {
+                self.record(recording::NOTHING);
+                self.programs.unwatch();
+            }
+            Control::Attach(_) | Control::Verify | Control::Close => {}
+        }
+        Ok(Vec::new())
+    }
+
+    fn lost_events(&self) -> u64 {
+        self.programs.switches.lost_events().load(Relaxed)
+    }
+
+    fn recent_cost(&mut self, now_ns: u64) -> f64 {
+        self.meter.read(now_ns, self.programs.counters())
+    }
+
+    fn report(&self) -> SourceReport {
+        let (counters, prices, skipped) =
+            (self.programs.counters(), self.meter.prices(), self.programs.skipped_runs());
+        let caveats = [
+            Caveat::unless_zero(Caveat::UnfinishedCalls, counters.unfinished_calls),
+            Caveat::unless_zero(Caveat::TooManyProcesses, counters.lost_processes),
+            Caveat::unless_zero(Caveat::SkippedTracepoints, skipped).filter(|_| self.needs_every_tracepoint),
+        ];
+        SourceReport {
+            lost_events: self.lost_events(),
+            may_have_lost: self.lost_events() + skipped > 0,
+            cost_ns: self.meter.total_ns(&counters),
+            caveats: caveats.into_iter().flatten().collect(),
+            counters: vec![
+                ("hits_emulated", counters.emulated_hits),
+                ("hits_stepped", counters.stepped_hits),
+                ("hits_return", counters.return_hits),
+                ("host_system_calls", counters.system_calls),
+                ("ns_in_programs", counters.busy_ns),
+                ("ns_per_emulated_hit", prices.emulated as u64),
+                ("ns_per_stepped_hit", prices.stepped as u64),
+                ("ns_per_return_hit", prices.returned as u64),
+                ("ns_per_system_call", prices.system_call as u64),
+            ],
+            probes: Default::default(),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Makes sure that probes can go in, that they did, and that they stay.
+
+use anyhow::{Result, bail};
+
+use super::probes::Probes;
+use super::read_back::ProcessCode;
+use crate::caveat::{Caveat, Fault};
+use crate::probe::Probe;
+use crate::recording::{MappedFile, Process, Processes};
+use crate::target::module::Module;
+
+/// The first of `probes`, all in `file`, that cannot see the process's calls.
+fn find_fault<'a>(
+    process: &Process,
+    file: &Module,
+    probes: impl Iterator<Item = &'a Probe>,
+    are_attached: bool,
+) -> Option<Caveat> {
+    let addresses =
+        |probe: &'a Probe| process.code.addresses_of(file, probe.offset).map(move |at| (probe, at));
+    let mut places = probes.flat_map(addresses).peekable();
+    places.peek()?;
+    let code = ProcessCode::open(process.pid)?;
+    let fault = places.find_map(|(probe, address)| code.check(file, probe, address, are_attached))?;
+    Some(Caveat::ProbeFault { fault, pid: process.pid, file: file.path.clone() })
+}
+
+/// Refuses a process whose allocator is not as its file has it. Call it before any probe is attached.
+pub fn check_code(process: &Process) -> Result<()> {
+    let memory = std::fs::File::open(format!("/proc/{}/mem", process.pid));
+    anyhow::ensure!(
+        !memory.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied),
+        "cannot read the code of process {}; run heaptrace as root, or give it CAP_SYS_PTRACE and CAP_DAC_OVERRIDE",
+        process.pid
+    );
+    match process
+        .code
+        .files()
+        .find_map(|file| find_fault(process, &file.module, file.allocator.probes(), false))
+    {
+        Some(fault) => bail!(fault.reason()),
+        None => Ok(()),
+    }
+}
+
+/// Refuses a file that another tool has hooked in any process: a breakpoint would corrupt its jump.
+pub fn check_unpatched(file: &MappedFile, processes: &Processes) -> Result<()> {
+    let mut faults =
+        processes.values().filter_map(|it| find_fault(it, &file.module, file.allocator.probes(), false));
+    match faults.find(|fault| matches!(fault, Caveat::ProbeFault { fault: Fault::Patched(_), .. })) {
+        Some(fault) => bail!(fault.reason()),
+        None => Ok(()),
+    }
+}
+
+/// What keeps attached probes from working, with the pid.
+pub fn faults(probes: &Probes, processes: &Processes) -> Vec<(u32, Caveat)> {
+    let mut faults = Vec::new();
+    for (file, probes) in probes.attached() {
+        faults.extend(
+            processes.values().filter_map(|it| Some((it.pid, find_fault(it, file, probes.clone(), true)?))),
+        );
+    }
+    faults
+}
