@@ -5,13 +5,12 @@ use std::fs::File;
 use std::ops::Range;
 
 use heaptrace_common::probe::{Cookie, Role};
-use object::read::elf::{FileHeader, Sym};
-use object::{Architecture, Endianness, ReadCache, elf};
+use object::Architecture;
 
 use super::plan::Code;
 use super::{PoolFunction, Probe, paths};
 use crate::caveat::Caveat;
-use crate::symbols::{debug_file, demangle};
+use crate::symbols::{debug_file, demangle, elf};
 use crate::target::module::Module;
 use crate::unwind::Table;
 
@@ -112,35 +111,17 @@ fn read_symbols(file: &File, pool: &Pool) -> (Symbols, bool) {
         }
         pool.allocate.iter().chain(&pool.free).any(|function| is_named(name, &function.name))
     };
-    let cache = ReadCache::new(file);
     let mut symbols = Symbols::new();
-    let mut read = |kind| {
-        let header = elf::FileHeader64::<Endianness>::parse(&cache).ok()?;
-        let endian = header.endian().ok()?;
-        let sections = header.sections(endian, &cache).ok()?;
-        let table = sections.symbols(endian, &cache, kind).ok().filter(|table| !table.is_empty())?;
-        let strings = object::read::elf::SectionHeader::data(
-            sections.section(table.string_section()).ok()?,
-            endian,
-            &cache,
-        )
-        .ok()?;
-        for symbol in table.iter().filter(|symbol| !symbol.is_undefined(endian)) {
-            let name = strings
-                .get(symbol.st_name(endian) as usize..)
-                .and_then(|rest| std::ffi::CStr::from_bytes_until_nul(rest).ok());
-            let Some(name) = name.and_then(|name| name.to_str().ok()) else { continue };
-            let name = if pool.allocate.is_empty() { without_rustc_crate(name) } else { name };
-            // Of two functions with one name, the exported one comes later, and wins.
-            if (symbol.st_type() == elf::STT_FUNC || name == LOADER) && matters(name) {
-                let start = symbol.st_value(endian);
-                symbols.insert(name.into(), start..start.saturating_add(symbol.st_size(endian)));
-            }
+    let mut consider = |symbol: elf::Entry| {
+        let Some(name) = symbol.name() else { return };
+        let name = if pool.allocate.is_empty() { without_rustc_crate(name) } else { name };
+        // Of two functions with one name, the exported one comes later, and wins.
+        if (symbol.kind == elf::Kind::Function || name == LOADER) && matters(name) {
+            symbols.insert(name.into(), symbol.range());
         }
-        Some(())
     };
-    let stripped = read(elf::SHT_SYMTAB).is_none();
-    read(elf::SHT_DYNSYM);
+    let stripped = !elf::walk(file, elf::Table::Full, elf::NamesWanted::Most, &mut consider);
+    elf::walk(file, elf::Table::Dynamic, elf::NamesWanted::Most, &mut consider);
     (symbols, stripped)
 }
 
