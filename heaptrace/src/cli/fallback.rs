@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::report_args::ReportArgs;
 use super::say;
-use crate::memory::Live;
+use crate::memory::LiveProcess;
 use crate::ptmalloc::{Options, Statistics};
 use crate::report::arenas::Reading;
 use crate::report::{Destination, Format};
@@ -22,8 +22,9 @@ pub fn fall_back(error: anyhow::Error, scope: &Scope, report: &ReportArgs) -> Re
     let is_for_reading = report.format() == Format::Text && report.dump_file.is_none();
     let mut out = Destination::open(Some(Path::new(if is_for_reading { "stdout" } else { "stderr" })), None)?;
     for &pid in pids {
-        let read =
-            |stop| Statistics::of_process(&mut Live::open(pid)?, Options { stop, ..Options::default() });
+        let read = |stop| {
+            Statistics::of_process(&mut LiveProcess::open(pid)?, Options { stop, ..Options::default() })
+        };
         match read(true).or_else(|_| read(false)) {
             Ok(statistics) => {
                 say(&format!(

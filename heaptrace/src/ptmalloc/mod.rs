@@ -6,13 +6,13 @@
 mod arena;
 mod code;
 mod find;
-mod glance;
 mod headers;
 mod heap;
 mod layout;
 mod params;
 mod regions;
 mod resident;
+mod resident_reader;
 mod salvage;
 mod snapshot;
 mod statistics;
@@ -22,9 +22,9 @@ mod tests;
 mod verdict;
 mod watch;
 
-pub(crate) use glance::Glance;
 pub(crate) use heap::{Heap, State};
 pub(crate) use resident::{Kind, Outside, Resident};
+pub(crate) use resident_reader::ResidentReader;
 pub(crate) use statistics::{Options, Statistics};
 pub(crate) use verdict::{Growth, Verdict};
 pub(crate) use watch::{Change, Outcome, Schedule, Watch};

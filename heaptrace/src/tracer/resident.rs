@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Scope;
 use crate::profile::{Profile, Resident, ResidentChange};
-use crate::ptmalloc::Glance;
+use crate::ptmalloc::ResidentReader;
 
 /// Both run beside other work: the attach, and the naming of frames.
 const LIMIT_AT_START: Duration = Duration::from_millis(600);
@@ -20,10 +20,10 @@ pub(crate) enum Detail {
 }
 
 impl Detail {
-    fn start_reading(self, pids: impl IntoIterator<Item = u32>, limit: Duration) -> Glance {
+    fn start_reading(self, pids: impl IntoIterator<Item = u32>, limit: Duration) -> ResidentReader {
         match self {
-            Self::Totals => Glance::of_kernel(pids),
-            Self::Arenas => Glance::start(pids, limit),
+            Self::Totals => ResidentReader::of_kernel(pids),
+            Self::Arenas => ResidentReader::start(pids, limit),
         }
     }
 }
@@ -48,7 +48,7 @@ impl Start {
     }
 
     pub fn renew(&mut self) {
-        self.0 = Glance::of_kernel(self.0.keys().copied()).finish();
+        self.0 = ResidentReader::of_kernel(self.0.keys().copied()).finish();
     }
 
     /// Adds the change in each target that still runs, which is read while `profile` is made.

@@ -20,7 +20,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use super::read_back::{UNIT, is_breakpoint, is_same_code};
 use crate::caveat::{Caveat, Fault};
 use crate::ledger::Records;
-use crate::memory::{Live, Memory};
+use crate::memory::{LiveProcess, Memory};
 use crate::source::bpf::programs::Programs;
 use crate::source::bpf::ring::Ring;
 use crate::target::maps::Mapping;
@@ -105,7 +105,7 @@ fn await_stop(tid: u32) {
 
 /// True if a copy had breakpoints. The copy may be in place already, or wait anywhere in memory.
 fn restore_copies(pid: u32, program: &Module, offsets: &[u64]) -> Result<bool> {
-    let live = Live::open(pid)?;
+    let live = LiveProcess::open(pid)?;
     let landmarks = landmarks(program, offsets);
     let may_hold_a_copy = |mapping: &&Mapping| {
         mapping.readable && (mapping.inode as u32 != program.id.inode as u32 || mapping.writable)
@@ -151,7 +151,11 @@ fn landmarks(program: &Module, offsets: &[u64]) -> Vec<(u64, [u8; LANDMARK_BYTES
 }
 
 /// For each possible copy in `range`, what turns an offset in the file into its address there.
-fn search(live: &Live, range: std::ops::Range<u64>, landmarks: &[(u64, [u8; LANDMARK_BYTES])]) -> Vec<u64> {
+fn search(
+    live: &LiveProcess,
+    range: std::ops::Range<u64>,
+    landmarks: &[(u64, [u8; LANDMARK_BYTES])],
+) -> Vec<u64> {
     const STRIDE: usize = 1 << 20;
     let mut biases = Vec::new();
     for start in range.clone().step_by(STRIDE) {
@@ -169,7 +173,13 @@ fn search(live: &Live, range: std::ops::Range<u64>, landmarks: &[(u64, [u8; LAND
 }
 
 /// Puts the file's instruction back at `address`, if there is a breakpoint with the file's code around it.
-fn restore(live: &Live, mapping: &Mapping, program: &Module, offset: u64, address: u64) -> Result<bool> {
+fn restore(
+    live: &LiveProcess,
+    mapping: &Mapping,
+    program: &Module,
+    offset: u64,
+    address: u64,
+) -> Result<bool> {
     const AROUND: u64 = 32;
     let (before, after) = (address.wrapping_sub(mapping.start), mapping.end.wrapping_sub(address));
     if !(mapping.start..mapping.end).contains(&address) || after < UNIT as u64 {

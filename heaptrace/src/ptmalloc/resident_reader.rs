@@ -5,7 +5,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
 use super::statistics::{Options, Statistics};
-use crate::memory::Live;
+use crate::memory::LiveProcess;
 use crate::profile::Resident;
 use crate::target::process::live_directory;
 
@@ -13,21 +13,21 @@ use crate::target::process::live_directory;
 const MOST_READ: usize = 8;
 
 /// Readings that are under way.
-pub(crate) struct Glance {
+pub(crate) struct ResidentReader {
     /// The kernel's figures at first, and then the better ones that arrive.
     known: BTreeMap<u32, Resident>,
     readings: Receiver<(u32, Resident)>,
     deadline: Instant,
 }
 
-impl Glance {
+impl ResidentReader {
     /// The kernel's figures alone, which are there at once.
     pub fn of_kernel(pids: impl IntoIterator<Item = u32>) -> Self {
         let known = pids.into_iter().filter_map(|pid| Some((pid, from_kernel(pid)?))).collect();
         Self { known, readings: mpsc::channel().1, deadline: Instant::now() }
     }
 
-    /// Starts to read the processes. [`Glance::finish`] waits until `limit` from now at most.
+    /// Starts to read the processes. [`ResidentReader::finish`] waits until `limit` from now at most.
     pub fn start(pids: impl IntoIterator<Item = u32>, limit: Duration) -> Self {
         let (begun, known) = (Instant::now(), Self::of_kernel(pids).known);
         let (send, readings) = mpsc::channel();
@@ -62,7 +62,7 @@ fn from_kernel(pid: u32) -> Option<Resident> {
 
 fn from_allocator(pid: u32, deadline: Instant) -> Option<Resident> {
     let options = Options { stop: false, params_offset: None, deadline: Some(deadline) };
-    let statistics = Statistics::of_process(&mut Live::open(pid).ok()?, options).ok()?;
+    let statistics = Statistics::of_process(&mut LiveProcess::open(pid).ok()?, options).ok()?;
     // What was not located would pass for memory outside malloc.
     let split = statistics.resident.filter(|split| split.unlocated_bytes <= split.bytes / 100)?;
     // glibc's malloc is there but idle, so the program has another.
