@@ -40,6 +40,12 @@ const BENCHMARKS: &[Benchmark] = &[
         run: overhead::pairs,
     },
     Benchmark {
+        name: "exits",
+        about: "the same with return probes and with exit probes, beside the build that HEAPTRACE_BASE names",
+        by_default: true,
+        run: overhead::exits,
+    },
+    Benchmark {
         name: "programs",
         about: "the slowdown of python3 and redis-server, beside other tracers",
         by_default: true,

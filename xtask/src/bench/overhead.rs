@@ -1,8 +1,10 @@
 //! What tracing costs the target, beside bcc's memleak, bpftrace and heaptrack.
 
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use heaptrace_tests::counted::Attach;
 
 use super::traced::Mode;
 use super::workload::{Target, Workload};
@@ -47,7 +49,7 @@ impl Tool {
         };
         let outcome = match self {
             Self::Untraced => work(&mut workload.start()?),
-            Self::Heaptrace(mode) => under_heaptrace(bench, mode, workload, work),
+            Self::Heaptrace(mode) => under_heaptrace(bench.heaptrace(), mode, workload, work),
             Self::Memleak => peers::memleak(workload, work),
             Self::Bpftrace => peers::bpftrace(workload, work),
             Self::Heaptrack => peers::heaptrack(workload, work),
@@ -61,13 +63,13 @@ fn period(bench: &Bench) -> Duration {
 }
 
 fn under_heaptrace(
-    bench: &Bench,
+    heaptrace: Command,
     mode: Mode,
     workload: Workload,
     work: impl FnOnce(&mut Target) -> Result<f64>,
 ) -> Result<f64> {
     let mut target = workload.start()?;
-    let trace = mode.attach(bench, &target)?;
+    let trace = mode.attach_with(heaptrace, &target)?;
     let time = work(&mut target)?;
     mode.check(&trace.stop()?.success()?.json()?, workload, target.operations)?;
     Ok(time)
@@ -97,6 +99,29 @@ pub fn pairs(bench: &Bench) -> Result<()> {
                 let label = format!("memleak's added time over heaptrace's, {label}");
                 verdict(&label, format!("{ratio:.2}"), &format!("at least {required}"), ratio >= required);
             }
+        }
+    }
+    Ok(())
+}
+
+/// The loop under return probes and under exit probes, and under `$HEAPTRACE_BASE` if that names another build.
+pub fn exits(bench: &Bench) -> Result<()> {
+    let base = std::env::var_os("HEAPTRACE_BASE");
+    let builds =
+        [Some(("this build", bench.binary.clone().into_os_string())), base.map(|it| ("the base", it))];
+    let ways = [("session links", Attach::Best), ("tracefs", Attach::Tracefs)];
+    let contenders: Vec<_> = builds.iter().flatten().flat_map(|build| ways.map(|way| (build, way))).collect();
+    let bench = &Bench { binary: bench.binary.clone(), rounds: bench.rounds * 2, ..*bench };
+    for mode in [Mode::Exact, Mode::Sampled] {
+        let times = bench.compare(&contenders, |((_, binary), (_, attach))| {
+            under_heaptrace(attach.apply(Command::new(binary)), mode, Workload::PLAIN_LOOP, |target| {
+                target.warm_up(Duration::from_millis(100))?;
+                target.work(period(bench) / 2)
+            })
+        })?;
+        say(format!(" {}: ns per pair", mode.flags().join(" ")));
+        for (((build, _), (way, _)), time) in contenders.iter().zip(&times) {
+            row(&format!("{build}, {way}"), format!("{time:.0}  x{:.2}", time.median() / times[0].median()));
         }
     }
     Ok(())

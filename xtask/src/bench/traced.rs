@@ -1,5 +1,7 @@
 //! heaptrace as a contender, and the checks that make its run count.
 
+use std::process::Command;
+
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::Trace;
 use serde_json::Value;
@@ -27,8 +29,12 @@ impl Mode {
     }
 
     pub fn attach(self, bench: &Bench, target: &Target) -> Result<Trace> {
+        self.attach_with(bench.heaptrace(), target)
+    }
+
+    pub fn attach_with(self, mut heaptrace: Command, target: &Target) -> Result<Trace> {
         let pid = target.process.pid().to_string();
-        Trace::start(bench.heaptrace().args(["-p", &pid, "--format", "json"]).args(self.flags()))
+        Trace::start(heaptrace.args(["-p", &pid, "--format", "json"]).args(self.flags()))
     }
 
     /// Fails unless the profile lost nothing, and agrees with the operations that the workload counted.

@@ -20,7 +20,7 @@ const KERNEL_FAULTS: u32 = 1 << 5 | 1 << 7 | 1 << 9;
 
 /// The watchdogs are off because a busy host can stall a guest's CPU for long.
 const KERNEL_ARGUMENTS: &str = "loglevel=3 panic=-1 oops=panic mitigations=off cryptomgr.notests \
-    nowatchdog no_timer_check rcupdate.rcu_cpu_stall_suppress=1";
+    nowatchdog no_timer_check rcupdate.rcu_cpu_stall_suppress=1 rcupdate.rcu_expedited=1";
 
 /// Runs the `/job` script of `overlay`, and returns its exit status.
 pub fn boot(system: System, machine: &Machine, overlay: &Path, toolchain: Toolchain) -> Result<u8> {
