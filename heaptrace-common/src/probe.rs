@@ -77,6 +77,10 @@ impl Cookie {
     pub const STRING: u64 = 1 << 54;
     /// The size is in words of eight bytes.
     pub const WORDS: u64 = 1 << 55;
+    /// The probe sits after the function has pushed one register.
+    pub const AFTER_PUSH: u64 = 1 << 59;
+    /// That register was the frame pointer, which may have changed since.
+    pub const PUSHED_FP: u64 = 1 << 60;
     /// The function's exits are probed, and it gets no return probe.
     pub const BY_EXITS: u64 = 1 << 61;
     /// The probe on a free sits after the function has begun its frame.

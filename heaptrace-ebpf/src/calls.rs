@@ -81,6 +81,13 @@ fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
     } else if cookie.is(Role::Exit) {
         exit(context, &mut traced, cookie);
     } else {
+        if cookie.has(Cookie::AFTER_PUSH) {
+            let at = &mut thread.record.head.registers;
+            if cookie.has(Cookie::PUSHED_FP) {
+                at.fp = kernel::user_word(at.sp).unwrap_or(0);
+            }
+            at.sp += 8;
+        }
         let block = argument(thread, cookie.block(), 0);
         let relation = pending::relate(&mut traced, cookie, block);
         if relation == Relation::Abandons {
@@ -197,12 +204,16 @@ fn free(traced: &mut Traced, cookie: Cookie, address: u64) {
     traced.begin(kind::FREE, kernel::now(), address);
     let thread = &mut *traced.thread;
     thread.event.header.function = cookie.function();
-    // When one function forwards to another, the second probe is at another address.
+    // When one function forwards to another, the second probe is at another address. A wrapper may
+    // have put a header before the block.
+    const LONGEST_HEADER: u64 = 128;
     let at = &mut thread.record.head.registers;
-    if thread.last_freed == address && thread.last_freed_by != at.pc {
+    let header = thread.last_freed.wrapping_sub(address);
+    let is_forwarded = header <= LONGEST_HEADER && thread.last_freed_by != at.pc;
+    if is_forwarded {
         thread.event.header.flags = flag::REPEATED;
     }
-    thread.last_freed = address;
+    thread.last_freed = if is_forwarded && header != 0 { 0 } else { address };
     thread.last_freed_by = at.pc;
     if config!(detailed) == 0 {
         return traced.send(Call::UP_TO_ADDRESS);

@@ -74,7 +74,7 @@ pub static SHORT_COPIES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE)
 /// The programs that have breakpoints in their own code, by the low half of their inode's number.
 #[map]
 pub static PROBED_PROGRAMS: HashMap<u32, u8> = HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);
-/// The pid and the id of each thread that `moves` has stopped.
+/// The pid and the id of each thread that `moves` has stopped, and whether its code has been replaced.
 #[map]
 pub static STOPPED: RingBuf = RingBuf::with_byte_size(STOPPED_RING_BYTES, 0);
 #[map]

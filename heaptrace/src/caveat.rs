@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::units::{bytes, count, duration};
+use crate::units::{bytes, count, counted, duration};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Severity {
@@ -181,6 +181,9 @@ impl Caveat {
             }
             PhpHeap => "--growth shows that heap growing",
             PythonPools => "--growth shows the pools growing",
+            UnfinishedCalls(_) => {
+                "if a malloc ends by jumping to code with no probe, --unsafe-probes sees its result"
+            }
             UnknownRecords(_) => "rebuild heaptrace, whose probes do not match the rest of it",
             NoUnwindTable { .. } => "install its debug symbols",
             Stripped { .. } => "install its debug symbols to name all its functions",
@@ -292,9 +295,9 @@ impl Caveat {
             ),
 
             UnfinishedCalls(number) => format!(
-                "{} calls were not seen to return, as after an exception, a longjmp or a jump to code with no \
-                 probe; if one gave a block, it is not counted",
-                count(*number)
+                "{} {} not seen to return, as after an exception or a longjmp, and gave no block that is counted",
+                counted(*number, "call"),
+                if *number == 1 { "was" } else { "were" }
             ),
             ReturnProbesGivenUp { error } => format!(
                 "An allocator call began above an unfinished one, as on a signal stack, where a return probe \

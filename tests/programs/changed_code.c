@@ -56,6 +56,22 @@ static void hook(void) {
 FRAME static void leak(void) { COUNT(malloc(1000), 1000); }
 FRAME static void churn(void) { release(COUNT(malloc(50), 50)); }
 
+static atomic_long churned;
+
+static void *churn_on(void *unused) {
+    for (;; churned++)
+        free(malloc(50));
+    return unused;
+}
+
+// Other threads are in the allocator as the copy takes its place.
+static void swap_under_load(void) {
+    for (int index = 0; index < 2; index++)
+        REQUIRE(pthread_create(&(pthread_t){0}, NULL, churn_on, NULL) == 0);
+    while (churned < 100) {}
+    swap_in();
+}
+
 #define CHANGE(name)                                 \
     static void name##_first(void) {                 \
         if (amount)                                  \
@@ -72,6 +88,7 @@ FRAME static void churn(void) { release(COUNT(malloc(50), 50)); }
     }
 #define SCENARIO(name) {#name, name##_later, name##_first}
 
-CHANGE(swap_in) CHANGE(map_file) CHANGE(refill) CHANGE(make_writable) CHANGE(hook)
+CHANGE(swap_in) CHANGE(swap_under_load) CHANGE(map_file) CHANGE(refill) CHANGE(make_writable) CHANGE(hook)
 
-SCENARIOS(SCENARIO(swap_in), SCENARIO(map_file), SCENARIO(refill), SCENARIO(make_writable), SCENARIO(hook))
+SCENARIOS(SCENARIO(swap_in), SCENARIO(swap_under_load), SCENARIO(map_file),
+          SCENARIO(refill), SCENARIO(make_writable), SCENARIO(hook))

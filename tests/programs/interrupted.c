@@ -1,12 +1,14 @@
 // Allocator calls that a signal interrupts, on the C library's own allocator. A fault makes the signal
 // arrive at a known moment, when the allocator holds no lock.
 #include "counted.h"
+#include <execinfo.h>
 #include <setjmp.h>
 #include <signal.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
+#include <ucontext.h>
 
 enum { PAGE = 1 << 16, STACK = 1 << 18, ROUNDS = 300 };
 
@@ -34,11 +36,35 @@ FRAME static void resize_in_handler(void) {
     resized = COUNT(realloc(resized.at, size), size);
 }
 
+#ifdef SWITCHES
+static char *high_stack;
+
+// A coroutine allocates, on a stack above the interrupted call.
+static void also_in_handler(void) {
+    ucontext_t here, there;
+    getcontext(&there);
+    there.uc_stack = (stack_t){.ss_sp = high_stack, .ss_size = STACK};
+    there.uc_link = &here;
+    makecontext(&there, in_handler, 0);
+    swapcontext(&here, &there);
+}
+#elif defined LOOKS_BACK
+// The walk has to pass the interrupted call, and reach main.
+static void also_in_handler(void) {
+    void *frames[32];
+    int found = backtrace(frames, LENGTH(frames));
+    REQUIRE(!trap || found >= 8);
+}
+#else
+static void also_in_handler(void) {}
+#endif
+
 static void on_fault(int signal) {
     (void)signal;
     REQUIRE(mprotect(trap, PAGE, PROT_READ | PROT_WRITE) == 0);
     if (leaves)
         siglongjmp(way_out, 1);
+    also_in_handler();
     in_handler();
     briefly_in_handler();
     resize_in_handler();
@@ -50,6 +76,9 @@ static void on_tick(int signal) {
 }
 
 static void prepare(void) {
+#ifdef LOOKS_BACK
+    also_in_handler(); // The first call loads a library.
+#endif
     REQUIRE(sigaction(SIGSEGV, &(struct sigaction){.sa_handler = on_fault, .sa_flags = SA_ONSTACK}, NULL) == 0);
     REQUIRE(sigaction(SIGALRM, &(struct sigaction){.sa_handler = on_tick, .sa_flags = SA_ONSTACK}, NULL) == 0);
 }
@@ -78,6 +107,10 @@ FRAME static struct block faulting_resize(struct block old) {
 }
 
 FRAME static void handlers(void) {
+#ifdef SWITCHES
+    char stack[STACK];
+    high_stack = stack;
+#endif
     // A block this large has pages of its own, whatever was freed before.
     mallopt(M_MMAP_THRESHOLD, 1 << 20);
     for (int round = 0; round < ROUNDS; round++) {

@@ -2,6 +2,7 @@
 //
 // The operators are the C++ library's, or its own. Those take memory from a mapping (-DMAPPED), from malloc
 // (-DHEADER=BYTES, which go before each block), or from either by the size (-DMAPPED and -DHEADER).
+// With -DSCRATCH they also use malloc for themselves.
 #include <cstdlib>
 #include <cstring>
 #include <new>
@@ -27,6 +28,10 @@ FRAME static void *from_mapping(size_t size) {
 
 #if defined MAPPED || defined HEADER
 static void *take(size_t size) {
+#ifdef SCRATCH
+    void *volatile scratch = malloc(8);
+    free(scratch);
+#endif
 #ifdef MAPPED
 #ifdef HEADER
     if (size < 5000)

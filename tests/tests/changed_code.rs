@@ -13,7 +13,7 @@ both_ways!(
     a_hook_that_comes_later_is_reported,
 );
 
-const MOVES: [&str; 3] = ["swap_in", "map_file", "refill"];
+const MOVES: [&str; 4] = ["swap_in", "swap_under_load", "map_file", "refill"];
 
 fn linked_in() -> Program {
     program("changed_code.c").flags(["-static"])

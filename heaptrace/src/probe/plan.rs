@@ -20,14 +20,11 @@ use crate::unwind::Table;
 
 /// The probes to attach when the functions up to `allowed` get return probes, and the rest do not.
 pub fn select(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
-    let choose = |probe: &Probe| match (probe.cookie.is(Role::Exit), Some(probe.return_probe) <= allowed) {
-        (true, true) => None,
-        (false, false) if probe.cookie.is(Role::Alloc) => {
-            Some(Probe { cookie: probe.cookie.with(Cookie::BY_EXITS), ..probe.clone() })
-        }
-        _ => Some(probe.clone()),
+    let is_needed = |probe: &&Probe| match Some(probe.return_probe) <= allowed {
+        true => !probe.cookie.is(Role::Exit) && !probe.cookie.has(Cookie::BY_EXITS),
+        false => !probe.cookie.has_return_probe(),
     };
-    once_each(probes.iter().filter_map(choose))
+    once_each(probes.iter().filter(is_needed).cloned())
 }
 
 /// The exits that [`select`] leaves out.
@@ -70,8 +67,16 @@ impl Allocator {
         let entry = placement::entry(code, function.clone(), cookie);
         let return_probe = self.return_probe(code.module, cookie);
         let mut places = vec![(entry, return_probe)];
+        let mut last_entry = entry;
+        if cookie.is(Role::Alloc) {
+            last_entry = placement::after_first_push(code, function.clone(), &entry).unwrap_or(entry);
+            places.push((
+                Place { cookie: last_entry.cookie.with(Cookie::BY_EXITS), ..last_entry },
+                return_probe,
+            ));
+        }
         if !cookie.is(Role::Free) {
-            match placement::exits(code, function.clone(), &entry) {
+            match placement::exits(code, function.clone(), &last_entry) {
                 Some(exits) => places.extend(exits.into_iter().map(|exit| (exit, return_probe))),
                 // With no return probe either, its calls are counted as not seen to return.
                 None if return_probe == ReturnProbe::Safe => {}

@@ -77,7 +77,9 @@ impl Process {
     /// Reads its name and code from `/proc`, and gives all its mappings.
     pub fn inspect(&mut self, files: &mut Files) -> Result<Vec<Mapping>> {
         let pid = self.pid;
-        let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
+        let directory = process::live_directory(pid);
+        crate::descriptors::check()?;
+        let directory = directory.with_context(|| format!("process {pid} has exited"))?;
         let mappings = maps::read(&directory)
             .with_context(|| format!("cannot read the mappings of process {pid}; run heaptrace as root"))?;
         self.name = Status::read(pid).map(|status| status.name).unwrap_or_default();

@@ -66,7 +66,8 @@ pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
     const LEAST: u64 = 4 << 20;
     const TIMES: u64 = 4;
     let capture = &profile.capture;
-    let is_filtered = capture.min_size.or(capture.max_size).is_some() || capture.min_age_ms > 0;
+    let was_off = capture.last_on_ms.is_some();
+    let is_filtered = capture.min_size.or(capture.max_size).is_some() || capture.min_age_ms > 0 || was_off;
     let traced = profile.totals.live_bytes.unwrap_or(profile.totals.alloc_bytes);
     let change = profile.resident.iter().max_by_key(|change| growth(change, ANONYMOUS))?;
     let grown = growth(change, ANONYMOUS).min(growth(change, ALL));

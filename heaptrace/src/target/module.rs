@@ -92,12 +92,14 @@ impl Module {
         !is_library(&self.path)
     }
 
-    /// Its table of dynamic symbols has this name, as when it calls that function of a library.
-    pub(crate) fn links_to(&self, name: &str) -> bool {
+    /// Its table of dynamic symbols has one of these names, as when it calls that function of a library.
+    pub(crate) fn links_to(&self, functions: &[&str]) -> bool {
         let cache = ReadCache::new(&self.file);
         let names =
             object::File::parse(&cache).ok().and_then(|elf| elf.section_by_name(".dynstr")?.data().ok());
-        names.is_some_and(|names| memchr::memmem::find(names, format!("{name}\0").as_bytes()).is_some())
+        // The linker stores a name that ends another only once.
+        let has = |names, function| memchr::memmem::find(names, format!("{function}\0").as_bytes()).is_some();
+        names.is_some_and(|names| functions.iter().any(|function| has(names, function)))
     }
 
     /// The file still has the contents that it had when it was opened.

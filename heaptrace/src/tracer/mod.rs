@@ -90,9 +90,9 @@ impl Tracer {
 
     /// `detail` is that of the first reading of resident memory.
     pub(crate) fn start_with(options: Options, scope: &Scope, detail: Detail) -> Result<Self> {
-        let start = || Self::run(start::start(options, scope)?);
-        let (tracer, resident) = resident::Start::during(scope, detail, start);
-        tracer.inspect(|tracer| *tracer.resident() = resident)
+        let tracer = Self::run(start::start(options, scope)?)?;
+        *tracer.resident() = resident::Start::read(scope, detail);
+        Ok(tracer)
     }
 
     fn resident(&self) -> MutexGuard<'_, resident::Start> {

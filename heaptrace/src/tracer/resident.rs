@@ -7,7 +7,7 @@ use super::Scope;
 use crate::profile::{Profile, Resident, ResidentChange};
 use crate::ptmalloc::ResidentReader;
 
-/// Both run beside other work: the attach, and the naming of frames.
+/// The second runs beside the naming of frames.
 const LIMIT_AT_START: Duration = Duration::from_millis(600);
 const LIMIT_AT_REPORT: Duration = Duration::from_millis(900);
 
@@ -33,17 +33,16 @@ impl Detail {
 pub(super) struct Start(BTreeMap<u32, Resident>);
 
 impl Start {
-    /// Takes it while `attach` runs.
-    pub fn during<T>(scope: &Scope, detail: Detail, attach: impl FnOnce() -> T) -> (T, Self) {
+    /// Take it once the probes are in: growth from before would pass for growth that no site explains.
+    pub fn read(scope: &Scope, detail: Detail) -> Self {
         match scope {
             Scope::Processes(pids) => {
                 // A thread's id stands for its process.
                 let pids = pids.iter().filter_map(|id| Some(super::find(*id).ok()?.pid));
-                let reading = detail.start_reading(pids, LIMIT_AT_START);
-                (attach(), Self(reading.finish()))
+                Self(detail.start_reading(pids, LIMIT_AT_START).finish())
             }
-            Scope::Launched { pid, .. } => (attach(), Self([(*pid, Resident::NOTHING)].into())),
-            Scope::Host { .. } => (attach(), Self::default()),
+            Scope::Launched { pid, .. } => Self([(*pid, Resident::NOTHING)].into()),
+            Scope::Host { .. } => Self::default(),
         }
     }
 

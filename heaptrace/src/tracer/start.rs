@@ -14,8 +14,8 @@ use crate::measure::Measure;
 use crate::probe::ReturnProbe;
 use crate::probe::allocator::NATIVE;
 use crate::recording::{Process, Recording};
-use crate::source::bpf::Bpf;
 use crate::source::bpf::host::{self, Unavailable};
+use crate::source::bpf::{Bpf, Rings};
 use crate::source::drain::{Drain, Message};
 use crate::source::system_calls::SystemCalls;
 use crate::source::uprobes::attach::Method;
@@ -88,8 +88,8 @@ fn open_source(
     let method = Method::choose(cover == Cover::Families || targets.iter().any(|target| target.dead));
     let mut config = options.config(scope);
     config.sessions = (method == Method::Sessions).into();
-    let (bpf, rings) = Bpf::open(config, options.buffer_bytes, cgroup)?;
-    let off_switch = bpf.off_switch();
+    let (bpf, ring) = Bpf::open(config, options.buffer_bytes, cgroup)?;
+    let (off_switch, switches) = (bpf.off_switch(), bpf.switches());
     let source: Box<dyn Source> = match options.measure() {
         Measure::Blocks => {
             let forced = options.unsafe_probes.then_some(ReturnProbe::Risky);
@@ -98,7 +98,7 @@ fn open_source(
         }
         Measure::AddressSpace => Box::new(SystemCalls::new(bpf)),
     };
-    Ok(Opened { source, feed: Box::new(rings), off_switch })
+    Ok(Opened { source, feed: Box::new(Rings::open(ring, switches)?), off_switch })
 }
 
 fn adopt_everyone(collector: &mut Collector) {

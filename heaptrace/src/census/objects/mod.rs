@@ -121,6 +121,11 @@ impl Reading {
     /// Names the types and follows the pointers. `memory` is the one that was read.
     pub fn census(self, memory: &dyn Memory, progress: &Progress) -> Census {
         let (heap_complete, mut warnings) = (self.faults.is_empty(), self.faults);
+        if self.approximate {
+            warnings
+                .iter_mut()
+                .for_each(|fault| fault.insert_str(0, "Probably because the process ran on: "));
+        }
         let Contents { mut nodes, lists, buckets, unread } = self.contents;
         let unread = unread + self.roots.unread;
         if unread > 0 {

@@ -68,7 +68,17 @@ enum Passed {
     Nothing,
     /// Code that cannot be followed, as through a pointer or in another file.
     Unknown,
+    Free,
     Allocator,
+    /// Both of those, so the block may have been only for the function's own use.
+    Scratch,
+}
+
+impl Passed {
+    fn and(self, other: Self) -> Self {
+        let is_both = matches!((self, other), (Self::Free, Self::Allocator) | (Self::Allocator, Self::Free));
+        if is_both { Self::Scratch } else { self.max(other) }
+    }
 }
 
 /// What the paths that return have passed.
@@ -116,7 +126,9 @@ impl<'a, 'table> Paths<'a, 'table> {
     pub fn judge(&mut self, function: Range<u64>) -> Verdict {
         self.followed = 0;
         match Vec::from_iter(self.walk(function))[..] {
-            [] | [Passed::Allocator] => Verdict::Forwards,
+            [] | [Passed::Allocator] | [Passed::Free] | [Passed::Free, Passed::Allocator] => {
+                Verdict::Forwards
+            }
             [Passed::Nothing] => Verdict::Independent,
             _ => Verdict::Unclear,
         }
@@ -134,7 +146,7 @@ impl<'a, 'table> Paths<'a, 'table> {
             let decoded = self.decode(address).filter(|_| visited.len() <= MOST_STEPS);
             let (step, length) = decoded.unwrap_or((Step::Jump(Target::Unknown), 0));
             let next = address.wrapping_add(length);
-            let after = |callee: Outcomes| callee.into_iter().map(move |inner| inner.max(passed));
+            let after = |callee: Outcomes| callee.into_iter().map(move |inner| inner.and(passed));
             match step {
                 Step::Next => waiting.push((next, passed)),
                 Step::Return => _ = outcomes.insert(passed),
@@ -202,7 +214,9 @@ impl<'a, 'table> Paths<'a, 'table> {
 }
 
 fn by_name(name: &str) -> Option<Outcomes> {
-    if functions::of_any_allocator(name) {
+    if name == "free" {
+        Some([Passed::Free].into())
+    } else if functions::of_any_allocator(name) {
         Some([Passed::Allocator].into())
     } else if HARMLESS.iter().any(|start| name.starts_with(start)) {
         Some([Passed::Nothing].into())

@@ -13,6 +13,7 @@ fn a_replaced_new_is_judged_on_aarch64() {
         ("-DMAPPED", true, true),
         ("-DMAPPED -static-libstdc++", true, true),
         ("-DMAPPED -DHEADER=16", false, true),
+        ("-DMAPPED -DSCRATCH", false, true),
         ("-DHEADER=16", false, false),
         ("-static-libstdc++", false, false),
     ] {

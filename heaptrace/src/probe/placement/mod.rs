@@ -94,6 +94,8 @@ struct Instruction {
     is_call: bool,
     calls: Option<u64>,
     is_padding: bool,
+    /// For an x86 push of a register, whether that is the frame pointer.
+    pushes_fp: Option<bool>,
     /// A bit for each register, numbered as in a [`Value`], that it leaves as it was.
     keeps: u32,
     /// A register that it sets, and to what.
@@ -216,17 +218,44 @@ pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
     if found.address == function.start {
         return Place { emulated: true, ..stay("the entry is emulated") };
     }
-    let skipped = function.start + 1..=found.address;
-    let jumps_back =
-        |instruction: &Instruction| instruction.jumps_to.is_some_and(|target| skipped.contains(&target));
-    let has_table = own.iter().any(|i| i.reads_table) && own.iter().any(|i| i.jumps_anywhere);
-    if has_table
-        || reachable(text, function.clone(), |i| i.jumps_to).is_none_or(|code| code.iter().any(jumps_back))
-    {
+    if may_jump_back(text, &function, &own, found) {
         return stay("a jump may lead back to its first instructions");
     }
     let cookie = if passed.iter().any(|i| i.changes_frame) { cookie.with(Cookie::IN_FRAME) } else { cookie };
     Place::at(found, "the first emulated instruction", cookie)
+}
+
+/// A jump may lead to `found`, or to an instruction between the entry and it.
+fn may_jump_back(text: &impl Text, function: &Range<u64>, own: &[Instruction], found: &Instruction) -> bool {
+    let skipped = function.start + 1..=found.address;
+    let jumps_back =
+        |instruction: &Instruction| instruction.jumps_to.is_some_and(|target| skipped.contains(&target));
+    let has_table = own.iter().any(|i| i.reads_table) && own.iter().any(|i| i.jumps_anywhere);
+    has_table
+        || reachable(text, function.clone(), |i| i.jumps_to).is_none_or(|code| code.iter().any(jumps_back))
+}
+
+/// Another place that will do for `entry`, if that is on a push: the next emulated instruction.
+///
+/// A session link asks for a return probe in every process that has a breakpoint at its address, even
+/// one that it is not for. So a trace that wants none keeps away from where another puts its sessions.
+pub fn after_first_push(text: &impl Text, function: Range<u64>, entry: &Place) -> Option<Place> {
+    let own = decode(text, function.clone())?;
+    let (push, later) = own[own.iter().position(|i| i.address == entry.address)?..].split_first()?;
+    let pushes_fp = push.pushes_fp.filter(|_| entry.emulated)?;
+    let fp = Value::of(x86::FP);
+    let harmless = |i: &&Instruction| {
+        i.plain && !i.emulated && !i.changes_frame && (pushes_fp || i.value_before(fp) == Some(fp))
+    };
+    let (passed, rest) = later.split_at(later.iter().take_while(harmless).count());
+    let found =
+        rest.first().filter(|found| found.emulated && !may_jump_back(text, &function, &own, found))?;
+    let pushed = Cookie::AFTER_PUSH | if pushes_fp { Cookie::PUSHED_FP } else { 0 };
+    Some(Place::at(
+        found,
+        "the first emulated instruction after a push",
+        follow_arguments(passed, entry.cookie)?.with(pushed),
+    ))
 }
 
 /// The cookie that finds the same arguments after `code` has run. `None` if one is lost.

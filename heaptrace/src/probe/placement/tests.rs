@@ -172,6 +172,21 @@ fn an_exit_is_the_cheapest_place_where_the_result_is_known() {
 }
 
 #[test]
+fn a_probe_can_move_past_one_push() {
+    let moved = |code| {
+        let sample = Sample::new(Architecture::X86_64, &[code]);
+        let place = after_first_push(&sample, 0..sample.1[0].len() as u64, &sample.entry("malloc"))?;
+        Some((place.address, place.cookie.has(Cookie::PUSHED_FP), place.cookie.size().index()))
+    };
+    assert_eq!(moved("4154 55 53 c3"), Some((2, false, Some(0))));
+    assert_eq!(moved("55 4889e5 4889fe 31ff 53 c3"), Some((9, true, Some(1))));
+    // The frame pointer is lost; the stack moves on; a loop comes back; there is no push.
+    for code in ["53 4889fd 55 c3", "53 4883ec08 55 c3", "53 55 ebfd", "4885ff 7400 53 c3"] {
+        assert_eq!(moved(code), None, "{code}");
+    }
+}
+
+#[test]
 fn exits_are_found_in_code_with_no_table() {
     struct Bare(Sample);
     impl Text for Bare {

@@ -10,6 +10,8 @@ use super::{Instruction, Registers};
 
 pub(super) const REGISTERS: Registers = Registers { sp: 19, result: 10, first_argument: 14 };
 
+pub(super) const FP: u8 = 4;
+
 /// The position of a 64-bit register in `struct pt_regs`.
 fn position(register: Register) -> Option<u8> {
     use Register::*;
@@ -122,6 +124,8 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> impl Iterator<Item = Option<In
             is_call: matches!(flow, FlowControl::Call | FlowControl::IndirectCall),
             calls: instruction.is_call_near().then(|| instruction.near_branch_target()),
             is_padding: matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
+            pushes_fp: (instruction.code() == Code::Push_r64)
+                .then(|| instruction.op0_register() == Register::RBP),
             keeps: effects
                 .used_registers()
                 .iter()

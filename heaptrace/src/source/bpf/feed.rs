@@ -27,8 +27,10 @@ pub struct Rings {
 }
 
 impl Rings {
-    pub(super) fn new(ring: Ring, sideband: Sideband, switches: Arc<Switches>) -> Self {
-        Self { ring, sideband, switches }
+    /// Call it before any look at `/proc`, so that no mapping is missed, and start to drain at once:
+    /// from here on the mappings of the whole host fill a small buffer.
+    pub fn open(ring: Ring, switches: Arc<Switches>) -> anyhow::Result<Self> {
+        Ok(Self { ring, sideband: Sideband::open()?, switches })
     }
 }
 

@@ -13,6 +13,7 @@ pub mod sys;
 mod uretprobe;
 
 use std::fs::File;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
@@ -21,8 +22,8 @@ use heaptrace_common::state::{Config, recording};
 
 pub use self::feed::Rings;
 pub use self::meter::Meter;
-use self::programs::Programs;
-use self::sideband::Sideband;
+use self::programs::{Programs, Switches};
+use self::ring::Ring;
 use super::{Control, OffSwitch, Source};
 use crate::caveat::Caveat;
 use crate::recording::{Event, Feedback, Processes, SourceReport};
@@ -41,25 +42,19 @@ pub struct Bpf {
 }
 
 impl Bpf {
-    pub fn open(config: Config, ring_bytes: u32, cgroup: Option<&File>) -> Result<(Self, Rings)> {
-        // It comes first, so that no mapping falls between its events and a look at `/proc`.
-        let sideband = Sideband::open()?;
+    pub fn open(config: Config, ring_bytes: u32, cgroup: Option<&File>) -> Result<(Self, Ring)> {
         let (mut programs, ring) = Programs::load(config, ring_bytes)?;
         cgroup.map_or(Ok(()), |cgroup| programs.set_cgroup(cgroup))?;
-        let rings = Rings::new(ring, sideband, programs.switches.clone());
-        Ok((
-            Self {
-                programs,
-                meter: Meter::default(),
-                config,
-                needs_every_tracepoint: config.follow_forks != 0,
-            },
-            rings,
-        ))
+        let needs_every_tracepoint = config.follow_forks != 0;
+        Ok((Self { programs, meter: Meter::default(), config, needs_every_tracepoint }, ring))
+    }
+
+    pub fn switches(&self) -> Arc<Switches> {
+        self.programs.switches.clone()
     }
 
     pub fn off_switch(&self) -> OffSwitch {
-        let switches = self.programs.switches.clone();
+        let switches = self.switches();
         Box::new(move || switches.recording().store(recording::NOTHING, Relaxed))
     }
 

@@ -30,6 +30,19 @@ use crate::target::process;
 /// A child that has run no other program after this long is likely to stay.
 const SWEEP_AFTER_NS: u64 = 500_000_000;
 
+/// With these, a signal handler that interrupts an allocator can change stacks or unwind through the
+/// call. A pending return probe survives neither.
+const UNSAFE_IN_HANDLERS: [&str; 8] = [
+    "sigaltstack",
+    "swapcontext",
+    "setcontext",
+    "jump_fcontext",
+    "backtrace",
+    "pthread_exit",
+    "pthread_setcanceltype",
+    "_ULx86_64_step",
+];
+
 pub struct Uprobes {
     /// Before `bpf`, so that it is dropped first.
     probes: Probes,
@@ -45,11 +58,13 @@ pub struct Uprobes {
 }
 
 /// A return probe is cheaper than probes on a function's exits, but it is safe only where each call can
-/// decline it, as in a session. On arm64 it is no cheaper.
+/// decline it, as in a session. One process's session would ask for it in the others, and on arm64 it is
+/// no cheaper.
 pub fn safe_return_probes(method: Method, targets: &[process::Status]) -> Option<ReturnProbe> {
     let is_allowed = |target| host::check_return_probes(target).is_ok();
     let is_safe = cfg!(target_arch = "x86_64")
         && method == Method::Sessions
+        && targets.len() <= 1
         && is_allowed(None)
         && targets.iter().map(Some).all(is_allowed);
     is_safe.then_some(ReturnProbe::Safe)
@@ -98,12 +113,11 @@ impl Uprobes {
             }
         });
         let files = || processes.values().flat_map(|process| process.code.files()).chain(expected);
-        // A child that is not followed gets return probes with no say of ours, until they are swept out.
-        let may_have_signal_stack = |file: &Arc<MappedFile>| {
+        let is_at_risk = |file: &Arc<MappedFile>| {
             (file.module.is_program() || file.allocator.names.is_empty())
-                && file.module.links_to("sigaltstack")
+                && file.module.links_to(&UNSAFE_IN_HANDLERS)
         };
-        if !self.is_system_wide() && files().any(may_have_signal_stack) {
+        if !self.is_system_wide() && files().any(is_at_risk) {
             self.probes.avoid_return_probes();
         }
         let mut caveats = Vec::new();

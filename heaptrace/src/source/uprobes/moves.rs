@@ -17,7 +17,7 @@ use aya::programs::raw_trace_point::RawTracePointLink;
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::read_back::{UNIT, is_breakpoint, is_same_code};
+use super::read_back::{UNIT, is_same_code};
 use crate::caveat::{Caveat, Fault};
 use crate::ledger::Records;
 use crate::memory::{LiveProcess, Memory};
@@ -79,14 +79,15 @@ fn serve(mut ring: Ring, quit: &OwnedFd, probed: &Mutex<Vec<Probed>>, report: &m
         is_last = poll(&mut waited, None).is_ok() && !waited[1].revents().is_empty();
         let mut records = Records::default();
         ring.read(&mut records, usize::MAX);
-        for (&[pid, tid], _) in records.iter().filter_map(|record| record.split::<[u32; 2]>()) {
+        for (&[pid, tid, is_replaced, _], _) in records.iter().filter_map(|record| record.split::<[u32; 4]>())
+        {
             await_stop(tid);
             let inode = std::fs::metadata(format!("/proc/{tid}/exe")).map(|file| file.ino() as u32).ok();
             let probed = probed.lock().unwrap_or_else(PoisonError::into_inner).clone();
             for (program, offsets) in probed.into_iter().filter(|(it, _)| Some(it.id.inode as u32) == inode) {
-                let _ = report.send(match restore_copies(pid, &program, &offsets) {
-                    Ok(false) => continue,
-                    Ok(true) => Caveat::ProbeFault { fault: Fault::Moved, pid, file: program.path.clone() },
+                let _ = report.send(match restore_copies(pid, &program, &offsets, is_replaced != 0) {
+                    Ok(is_copied) if !is_copied || is_replaced == 0 => continue,
+                    Ok(_) => Caveat::ProbeFault { fault: Fault::Moved, pid, file: program.path.clone() },
                     Err(error) => Caveat::CopyNotRestored { pid, error: format!("{error:#}") },
                 });
             }
@@ -103,8 +104,8 @@ fn await_stop(tid: u32) {
     }
 }
 
-/// True if a copy had breakpoints. The copy may be in place already, or wait anywhere in memory.
-fn restore_copies(pid: u32, program: &Module, offsets: &[u64]) -> Result<bool> {
+/// True if there is a copy of the probed code. It may be in place already, or wait anywhere in memory.
+fn restore_copies(pid: u32, program: &Module, offsets: &[u64], search_data: bool) -> Result<bool> {
     let live = LiveProcess::open(pid)?;
     let landmarks = landmarks(program, offsets);
     let may_hold_a_copy = |mapping: &&Mapping| {
@@ -112,7 +113,7 @@ fn restore_copies(pid: u32, program: &Module, offsets: &[u64]) -> Result<bool> {
     };
     let (code, data): (Vec<_>, Vec<_>) =
         live.mappings().iter().filter(may_hold_a_copy).partition(|mapping| mapping.executable);
-    let mut has_restored = false;
+    let mut is_found = false;
     // The data can be large, and need not be searched if the copy is ready to run.
     for group in [code, data] {
         for mapping in group {
@@ -122,16 +123,16 @@ fn restore_copies(pid: u32, program: &Module, offsets: &[u64]) -> Result<bool> {
             for range in if is_own_file { vec![whole] } else { live.touched(whole) } {
                 for bias in search(&live, range, &landmarks) {
                     for offset in offsets {
-                        has_restored |= restore(&live, mapping, program, *offset, offset.wrapping_add(bias))?;
+                        is_found |= restore(&live, mapping, program, *offset, offset.wrapping_add(bias))?;
                     }
                 }
             }
         }
-        if has_restored {
+        if is_found || !search_data {
             break;
         }
     }
-    Ok(has_restored)
+    Ok(is_found)
 }
 
 const LANDMARK_BYTES: usize = 32;
@@ -173,6 +174,7 @@ fn search(
 }
 
 /// Puts the file's instruction back at `address`, if there is a breakpoint with the file's code around it.
+/// True if that code is there.
 fn restore(
     live: &LiveProcess,
     mapping: &Mapping,
@@ -188,13 +190,11 @@ fn restore(
     let (before, after) = (before.min(AROUND).min(offset), after.min(AROUND));
     let (mut found, mut stored) = (vec![0; (before + after) as usize], vec![0; (before + after) as usize]);
     let own = before as usize..before as usize + UNIT;
-    let is_ours = live.read(address - before, &mut found) == found.len()
+    let is_copy = live.read(address - before, &mut found) == found.len()
         && program.file.read_exact_at(&mut stored, offset - before).is_ok()
-        && is_breakpoint(&found[own.clone()])
-        && found[own.clone()] != stored[own.clone()]
         && is_same_code(&found, &stored);
-    if !is_ours {
-        return Ok(false);
+    if !is_copy || found[own.clone()] == stored[own.clone()] {
+        return Ok(is_copy);
     }
     let write =
         |path: &Path, at| OpenOptions::new().write(true).open(path)?.write_all_at(&stored[own.clone()], at);
