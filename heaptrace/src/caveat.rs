@@ -145,6 +145,7 @@ pub enum Caveat {
     },
     Stripped {
         file: PathBuf,
+        build_id: Option<String>,
     },
     MoreNamesInDoubt,
 
@@ -169,9 +170,9 @@ impl Caveat {
     }
 
     /// What the user can do about it.
-    pub fn remedy(&self) -> Option<&'static str> {
+    pub fn remedy(&self) -> Option<String> {
         use Caveat::*;
-        Some(match self {
+        let remedy = match self {
             ProbeFault { .. } => "--growth needs no probe there",
             HiddenAllocator { .. } => "--growth shows it",
             NoAllocator { .. } => "--growth needs no symbols",
@@ -186,9 +187,13 @@ impl Caveat {
             }
             UnknownRecords(_) => "rebuild heaptrace, whose probes do not match the rest of it",
             NoUnwindTable { .. } => "install its debug symbols",
-            Stripped { .. } => "install its debug symbols to name all its functions",
+            Stripped { build_id, .. } => {
+                let id = build_id.as_deref().map(build_label).unwrap_or_default();
+                return Some(format!("install its debug symbols{id} to name all its functions"));
+            }
             _ => return None,
-        })
+        };
+        Some(remedy.into())
     }
 
     /// The problem and its remedy, as the reason for a refusal.
@@ -351,7 +356,7 @@ impl Caveat {
                 debug_file.display(),
                 file.display()
             ),
-            Stripped { file } => format!("{} is stripped", file.display()),
+            Stripped { file, .. } => format!("{} is stripped", file.display()),
             MoreNamesInDoubt => "Names are missing or in doubt in further files".into(),
 
             More(Some(number)) => format!("{} further notes on what could not be seen are left out", count(*number)),
@@ -366,6 +371,15 @@ impl fmt::Display for Caveat {
         let label = if self.severity() == Severity::Wrong { WRONG } else { "" };
         write!(formatter, "{label}{}.", self.reason())
     }
+}
+
+fn build_label(build_id: &str) -> String {
+    format!(" (build id {build_id})")
+}
+
+/// Whether a sentence of a saved profile is the [`Caveat::Stripped`] of this build.
+pub fn is_on_stripped_build(note: &str, build_id: &str) -> bool {
+    note.contains(&build_label(build_id))
 }
 
 /// The sentences of a report, the gravest first.

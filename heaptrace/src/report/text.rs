@@ -190,7 +190,9 @@ impl Page<'_> {
             .filter_map(|frame| frame.module.as_deref().zip(frame.build_id.as_deref()))
             .collect();
         for (module, build_id) in nameless {
-            self.line(&format!("Frames without a name are in {module}, build id {build_id}."))?;
+            if !profile.notes.iter().any(|note| crate::caveat::is_on_stripped_build(note, build_id)) {
+                self.line(&format!("Frames without a name are in {module}, build id {build_id}."))?;
+            }
         }
         if let Some(internal) = &profile.internal {
             self.line("")?;

@@ -55,7 +55,7 @@ fn read(
     } else if let Err(Some(stale)) = &separate {
         Some(Caveat::WrongDebugFile { debug_file: stale.clone(), file })
     } else {
-        (unnamed && !names.full).then_some(Caveat::Stripped { file })
+        (unnamed && !names.full).then(|| Caveat::Stripped { file, build_id: module.build_id.clone() })
     };
     (stacks, caveat)
 }
