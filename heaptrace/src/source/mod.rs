@@ -11,6 +11,7 @@ pub mod system_calls;
 pub mod uprobes;
 
 use std::os::fd::BorrowedFd;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -84,4 +85,4 @@ pub struct Opened {
 }
 
 /// Ends the recording from any thread, without waiting for the records before it.
-pub type OffSwitch = Box<dyn Fn() + Send + Sync>;
+pub type OffSwitch = Box<dyn Fn() + Send + Sync + RefUnwindSafe>;

@@ -113,11 +113,12 @@ pub fn exits(bench: &Bench) -> Result<()> {
     let contenders: Vec<_> = builds.iter().flatten().flat_map(|build| ways.map(|way| (build, way))).collect();
     let bench = &Bench { binary: bench.binary.clone(), rounds: bench.rounds * 2, ..*bench };
     for mode in [Mode::Exact, Mode::Sampled] {
-        let times = bench.compare(&contenders, |((_, binary), (_, attach))| {
+        let times = bench.compare(&contenders, |((build, binary), (way, attach))| {
             under_heaptrace(attach.apply(Command::new(binary)), mode, Workload::PLAIN_LOOP, |target| {
                 target.warm_up(Duration::from_millis(100))?;
                 target.work(period(bench) / 2)
             })
+            .with_context(|| format!("{build}, {way}"))
         })?;
         say(format!(" {}: ns per pair", mode.flags().join(" ")));
         for (((build, _), (way, _)), time) in contenders.iter().zip(&times) {

@@ -60,10 +60,12 @@ impl Mode {
             Self::Sampled => all > 0,
             Self::Growth => profile["capture"]["growth"] == true && (in_loop > 0 || !is_loop),
         };
+        let odd = sites.iter().filter(|site| site["complete"] != true).take(3);
+        let odd: Vec<_> = odd.map(|site| format!("{} B {}", site["max_size"], site["incomplete"])).collect();
         ensure!(
             valid,
             "heaptrace {} saw {all} allocations in {operations} operations: {complete} with complete stacks, \
-             {in_loop} with the loop's whole stack; lost: {}",
+             {in_loop} with the loop's whole stack; incomplete: {odd:?}; lost: {}",
             self.flags().join(" "),
             profile["lost"]
         );
