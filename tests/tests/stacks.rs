@@ -193,7 +193,10 @@ fn a_new_path_under_a_large_frame_that_the_probes_know_is_whole() -> Result<()> 
 #[test]
 fn code_that_was_moved_keeps_its_names_and_tables() -> Result<()> {
     let in_program = program("copied_code.c").build()?;
-    let library = program("copied_code.c").flags(["-shared", "-fPIC"]).named("libcopied.so").build()?;
+    // As on aarch64, the code comes first, and a gap lies between it and the data.
+    let layout = "-Wl,-z,noseparate-code,-z,max-page-size=65536";
+    let library =
+        program("copied_code.c").flags(["-shared", "-fPIC", layout]).named("libcopied.so").build()?;
     // With no source of its own, this program takes `main` from the library.
     let in_library = Program::c(&library).named("copied_library").build()?;
     let callers = ["work", "play", "main", "_start"];

@@ -103,7 +103,10 @@ impl Process {
     fn find_copies(&mut self, directory: &Path, files: &mut Files, mappings: &[Mapping], foreign: &[usize]) {
         let mut places = copies::program(directory, files, self.root.as_ref()).unwrap_or_default();
         self.code.program = places.first().map(|placed| placed.mapped.module.id);
-        let is_file = |index: &usize| mappings[*index].inode != 0 && foreign.binary_search(index).is_err();
+        // The loader fills the gaps between segments with parts of the file that belong to none.
+        let is_file = |index: &usize| {
+            mappings[*index].inode != 0 && mappings[*index].readable && foreign.binary_search(index).is_err()
+        };
         let neighbours =
             foreign.iter().flat_map(|&at| [(0..at).rfind(is_file), (at..mappings.len()).find(is_file)]);
         for mapping in neighbours.flatten().collect::<BTreeSet<_>>().into_iter().map(|index| &mappings[index])
