@@ -114,8 +114,10 @@ impl Uprobes {
         });
         let files = || processes.values().flat_map(|process| process.code.files()).chain(expected);
         let is_at_risk = |file: &Arc<MappedFile>| {
-            (file.module.is_program() || file.allocator.names.is_empty())
-                && file.module.links_to(&UNSAFE_IN_HANDLERS)
+            // The C library defines these functions, up to glibc 2.33 partly in a file of their own.
+            let name = file.module.path.file_name().unwrap_or_default().as_encoded_bytes();
+            let is_libc = name.starts_with(b"libpthread") || !file.allocator.names.is_empty();
+            (file.module.is_program() || !is_libc) && file.module.links_to(&UNSAFE_IN_HANDLERS)
         };
         if !self.is_system_wide() && files().any(is_at_risk) {
             self.probes.avoid_return_probes();
