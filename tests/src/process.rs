@@ -108,6 +108,18 @@ impl Process {
         kill(self.pid, signal).with_context(|| format!("cannot signal {}", self.command))
     }
 
+    /// Sends `SIGSTOP`, and waits until it has reached every thread.
+    pub fn suspend(&self) -> Result<()> {
+        self.signal(libc::SIGSTOP)?;
+        crate::wait_until("every thread to stop", || {
+            let mut threads = std::fs::read_dir(format!("/proc/{}/task", self.pid))?.flatten();
+            let runs = |stat: String| !stat.contains(") T ") && !stat.contains(") Z ");
+            let is_running =
+                threads.any(|it| std::fs::read_to_string(it.path().join("stat")).is_ok_and(runs));
+            Ok((!is_running).then_some(()))
+        })
+    }
+
     /// A size from `/proc/PID/status`, such as `VmRSS` or `VmHWM`, in bytes.
     pub fn memory(&self, field: &str) -> Result<u64> {
         let kib = status_number(self.pid, field);

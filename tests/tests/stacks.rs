@@ -173,7 +173,7 @@ fn a_coroutine_is_complete_at_its_first_frame() -> Result<()> {
 fn a_burst_keeps_its_stacks_while_heaptrace_cannot_run() -> Result<()> {
     let mut target = start(PROGRAM, &["unforeseen", "500"])?;
     let trace = Attach::Best.trace(&target, &[])?;
-    trace.signal(libc::SIGSTOP)?;
+    trace.suspend()?;
     Books::after_work(&mut target)?;
     trace.signal(libc::SIGCONT)?;
     assert_all_whole(&Profile::of(trace.stop()?)?, 500, &["burst", "of_some_addresses"]);

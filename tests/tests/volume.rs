@@ -24,7 +24,7 @@ fn host_only_five_million_live_blocks_are_counted() -> Result<()> {
 fn while_stopped(args: &[&str]) -> Result<(Books, Finished)> {
     let mut target = start(PROGRAM, &["flat-out", "600000"])?;
     let trace = Trace::attach(target.pid(), args)?;
-    trace.signal(libc::SIGSTOP)?;
+    trace.suspend()?;
     let books = Books::after_work(&mut target)?;
     trace.signal(libc::SIGCONT)?;
     Ok((books, trace.stop()?.success()?))

@@ -61,7 +61,7 @@ fn what_the_kernel_drops_is_marked_where_it_happened() -> Result<()> {
     let mut log = Trace::start(log_command(&target)?.args(["--buffer-size", "256k", "--stack-depth", "0"]))?;
     order(&mut target, "keep 1")?;
     log.stdout.wait_for("+ malloc 100")?;
-    log.signal(libc::SIGSTOP)?;
+    log.suspend()?;
     let pairs = if in_guest() { 5000 } else { 20_000 };
     order(&mut target, &format!("churn {pairs}"))?;
     log.signal(libc::SIGCONT)?;
@@ -70,9 +70,9 @@ fn what_the_kernel_drops_is_marked_where_it_happened() -> Result<()> {
     let text = log.stop()?.success()?.stdout;
     assert!(lost(&text, "kernel") > 0 && !text.contains("DOUBLE"));
     assert_eq!(calls(&text).len() + lost(&text, ""), 2 * pairs + 2);
-    assert!(
-        text.find("# LOST") > text.find("+ malloc 64") && text.rfind("# LOST") < text.find("+ free -100")
-    );
+    let places =
+        [text.find("+ malloc 64"), text.find("# LOST"), text.rfind("# LOST"), text.find("+ free -100")];
+    assert!(places.is_sorted() && places[0].is_some(), "{places:?}");
     Ok(())
 }
 
