@@ -4,6 +4,8 @@
 
 pub mod event;
 pub mod exit;
+#[doc(hidden)]
+pub mod gate;
 pub mod guard;
 pub mod probe;
 pub mod rule;

@@ -5,6 +5,8 @@ cfg_select! {
         pub const ARGUMENTS: [usize; 4] = [14, 13, 12, 11];
         pub const SYSCALL_ARGUMENTS: [usize; 5] = [14, 13, 12, 7, 9];
         pub const SYSCALL_NUMBER: usize = 15;
+        /// The block and the note that a gate's marker gets.
+        pub const MARKED: [usize; 2] = [6, 7];
         pub const RESULT: usize = 10;
         pub const FLAGS: usize = 18;
         pub const PC: usize = 16;
@@ -28,6 +30,7 @@ cfg_select! {
         /// The result overwrites `x0`, so the first comes from `orig_x0`.
         pub const SYSCALL_ARGUMENTS: [usize; 5] = [34, 1, 2, 3, 4];
         pub const SYSCALL_NUMBER: usize = 35;
+        pub const MARKED: [usize; 2] = [16, 17];
         pub const RESULT: usize = 0;
         pub const FLAGS: usize = 33;
         pub const PC: usize = 32;

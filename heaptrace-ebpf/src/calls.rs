@@ -14,7 +14,7 @@ use crate::maps::{self, NO_PROGRAMS, RECORDED, config, load};
 use crate::pending::{self, Pending, Relation};
 use crate::returns::{self, Way};
 use crate::thread::{Thread, Traced};
-use crate::{arch, kernel, string, walk};
+use crate::{arch, gate, kernel, string, walk};
 
 /// Declared by hand, because aya's `#[uprobe]` discards the result.
 #[unsafe(no_mangle)]
@@ -61,6 +61,11 @@ fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
 
     let mut traced = Traced::current(control)?;
     traced.start_timing();
+    if load(&gate::ON_MARKERS) != 0 {
+        gate::mark(&mut traced, register(context, arch::MARKED[0]), register(context, arch::MARKED[1]));
+        traced.stop_timing();
+        return None;
+    }
     let thread = &mut *traced.thread;
     thread.arguments = [
         register(context, arch::ARGUMENTS[0]),
@@ -170,7 +175,7 @@ fn accept(thread: &mut Thread, size: u64) -> bool {
 
 /// Whether the collector should hear that `address` is going. It leaves the table of recorded blocks.
 #[inline(always)]
-fn forget(traced: &Traced, address: u64) -> bool {
+pub fn forget(traced: &Traced, address: u64) -> bool {
     if address == 0 || config!(track_free) == 0 {
         return false;
     }
@@ -187,7 +192,7 @@ fn forget(traced: &Traced, address: u64) -> bool {
 }
 
 #[inline(always)]
-fn remember(traced: &mut Traced, address: u64) {
+pub fn remember(traced: &mut Traced, address: u64) {
     if config!(selective) != 0 && RECORDED.insert(address ^ traced.process.seed, 0, 0).is_err() {
         traced.control.all_frees = 1;
     }

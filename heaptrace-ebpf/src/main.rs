@@ -10,7 +10,8 @@ cfg_select! {
         mod arch;
         mod calls;
         mod copy;
-mod growth;
+        mod gate;
+        mod growth;
         mod kernel;
         mod processes;
         mod maps;

@@ -71,6 +71,9 @@ pub static RESULTS: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// Not zero while the far parts of copied stacks have been of no use.
 #[map]
 pub static SHORT_COPIES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+/// The samples that were dropped because a gate had no room for their blocks.
+#[map]
+pub static UNKEPT: Array<u64> = Array::with_max_entries(1, 0);
 /// The programs that have breakpoints in their own code, by the low half of their inode's number.
 #[map]
 pub static PROBED_PROGRAMS: HashMap<u32, u8> = HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);

@@ -3,6 +3,7 @@
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::event::{Call, Stack};
+use heaptrace_common::gate::Note;
 use heaptrace_common::state::{Control, Process};
 
 use crate::copy::StackCopy;
@@ -36,6 +37,7 @@ pub struct Thread {
     pub search: Search,
     /// A copy of `struct pt_regs`, which unlike the context can be indexed by a variable.
     pub registers: [u64; 32],
+    pub note: Note,
     pub event: Call,
     pub window_start: u64,
     pub window: [u64; WINDOW_WORDS],

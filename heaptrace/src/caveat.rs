@@ -72,6 +72,28 @@ pub enum Caveat {
     PhpHeap,
     PythonPools,
 
+    // What gates do not see.
+    NotPatched {
+        pid: u32,
+        error: String,
+    },
+    WrapperNotPatched {
+        file: PathBuf,
+    },
+    PatchedLate {
+        times: u64,
+        longest: Duration,
+    },
+    ExitedUnpatched(u64),
+    GateBypassed {
+        pid: u32,
+    },
+    GateFull(u64),
+    StillPatched {
+        pid: u32,
+        error: String,
+    },
+
     // Processes that are not covered.
     LeftOut {
         reason: String,
@@ -161,7 +183,7 @@ impl Caveat {
     pub fn severity(&self) -> Severity {
         use Caveat::*;
         match self {
-            ProbeFault { .. } => Severity::Wrong,
+            ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
             Stripped { .. } | MoreNamesInDoubt | More(_) => Severity::Minor,
@@ -174,6 +196,11 @@ impl Caveat {
         use Caveat::*;
         let remedy = match self {
             ProbeFault { .. } => "--growth needs no probe there",
+            NotPatched { .. } => "--sample-bytes without --fast needs no patch, and --growth no probe",
+            WrapperNotPatched { .. } => "a trace without --fast probes it",
+            GateBypassed { .. } => "end the other tool, and trace again",
+            GateFull(_) => "raise --sample-bytes",
+            StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
             HiddenAllocator { .. } => "--growth shows it",
             NoAllocator { .. } => "--growth needs no symbols",
             ProcessesWithNoAllocator(_) => "--growth covers them too",
@@ -255,6 +282,28 @@ impl Caveat {
             PythonPools => "Python keeps objects of up to 512 bytes in pools of its own, which do not show here \
                             unless it was started with PYTHONMALLOC=malloc"
                 .into(),
+
+            NotPatched { pid, error } => format!("--fast cannot patch process {pid}: {error}"),
+            WrapperNotPatched { file } => format!(
+                "{} has a malloc of its own, and only what that takes from another allocator is counted",
+                file.display()
+            ),
+            PatchedLate { times, longest } => format!(
+                "{} patched only after {} had begun to run, so the first calls, of {} at most, were not seen",
+                if *times == 1 { "A program or an allocator was".into() } else { format!("{} programs or allocators were", count(*times)) },
+                if *times == 1 { "it" } else { "they" },
+                duration(*longest)
+            ),
+            ExitedUnpatched(number) => {
+                format!("{} exited too soon to be patched, and no call of those is counted", counted(*number, "program"))
+            }
+            GateBypassed { pid } => {
+                format!("something has written over the patches in process {pid}, as another tool's probes may")
+            }
+            GateFull(number) => {
+                format!("{} dropped, because too many sampled blocks were live", if *number == 1 { "1 sample was".into() } else { format!("{} samples were", count(*number)) })
+            }
+            StillPatched { pid, error } => format!("The code of process {pid} could not be restored: {error}"),
 
             LeftOut { reason } => format!("Left out: {reason}"),
             ChildrenNotFollowed => {

@@ -13,6 +13,7 @@ mod clock;
 mod descriptors;
 #[cfg(test)]
 mod fuzz_tests;
+mod gate;
 mod huge_pages;
 pub mod ledger;
 mod measure;
@@ -23,7 +24,9 @@ mod probe;
 pub mod profile;
 mod ptmalloc;
 mod recording;
+mod remote;
 pub mod report;
+mod scheduling;
 mod serve;
 mod source;
 pub mod symbols;

@@ -17,7 +17,8 @@ use crate::target::launch::Launched;
 use crate::tracer::{Options, Pool, PoolFunction, Scope};
 use crate::units::parse_size;
 
-const SAMPLE_BYTES_FOR_ALL: u64 = 512 << 10;
+/// For `--fast` and `--all`.
+const DEFAULT_SAMPLE_BYTES: u64 = 512 << 10;
 /// For each CPU of the host.
 const SYSTEM_WIDE_OVERHEAD_PERCENT: f64 = 10.0;
 
@@ -111,6 +112,10 @@ pub struct CaptureArgs {
     /// Follow frees, and rank by bytes still live; without it, rank by bytes allocated
     #[arg(long)]
     track_free: bool,
+    /// Patch a sampling gate into the target, so that a trace costs a few percent; samples once per 512k by default
+    #[arg(long, conflicts_with_all = ["growth", "pool_alloc", "unsafe_probes"])]
+    #[serde(default)]
+    fast: bool,
     /// Frames kept for each stack
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=MAX_FRAMES as i64))]
     stack_depth: u32,
@@ -172,11 +177,17 @@ impl CaptureArgs {
             ));
         }
         let by_count = self.only_nth.filter(|n| *n > 1).map(Sampling::OnlyNth);
+        let by_default = (self.fast && self.only_nth.is_none()).then_some(DEFAULT_SAMPLE_BYTES);
         Ok(Options {
+            fast: self.fast,
             track_free: self.track_free,
             growth: self.growth,
             stack_depth: self.stack_depth,
-            sampling: by_count.or(self.sample_bytes.filter(|mean| *mean > 0).map(Sampling::SampleBytes)),
+            sampling: by_count.or(self
+                .sample_bytes
+                .or(by_default)
+                .filter(|mean| *mean > 0)
+                .map(Sampling::SampleBytes)),
             min_size: self.min_size,
             max_size: self.max_size,
             max_overhead: self.max_overhead.filter(|limit| *limit > 0.0),
@@ -191,9 +202,14 @@ impl CaptureArgs {
     /// The same, with the defaults that go with a command or a whole host.
     pub fn options_for(&self, scope: &ScopeArgs) -> Result<Options> {
         let mut options = self.options()?;
+        if scope.flags.all && self.fast {
+            return Err(usage_error(
+                "--fast with --all would patch every process; choose some with --cgroup or --comm",
+            ));
+        }
         options.follow_forks |= !scope.flags.command.is_empty() && !self.no_follow_forks;
         if scope.flags.all && !self.growth && self.only_nth.is_none() && self.sample_bytes.is_none() {
-            options.sampling = Some(Sampling::SampleBytes(SAMPLE_BYTES_FOR_ALL));
+            options.sampling = Some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES));
         }
         if scope.pid.is_empty() && scope.flags.command.is_empty() && self.max_overhead.is_none() {
             let cpus = aya::util::online_cpus().map_or(1, |cpus| cpus.len());

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use self::Verdict::{Fail, Fine, Warn};
 use super::pids::{self, PidList, TakesPids};
@@ -124,6 +124,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
                         .map(|()| "its allocator's code is the file's, so probes are safe there".into()),
                 )?;
                 findings.check(Fail, "allocator", examination.allocators)?;
+                let patching = examination.patching.context("--fast cannot patch it");
+                findings.check(Warn, "--fast", patching.map(|()| "its allocator can be patched".into()))?;
                 for caveat in &examination.caveats {
                     findings.show(Warn, "coverage", &caveat.to_string())?;
                 }

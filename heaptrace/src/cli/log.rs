@@ -20,7 +20,7 @@ use crate::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};
 use crate::measure::Measure;
 use crate::report::Destination;
 use crate::report::summary::counted;
-use crate::source::drain::raise_priority;
+use crate::scheduling::raise_priority;
 use crate::target::user;
 use crate::tracer::Tracer;
 use crate::units::parse_period;
@@ -30,8 +30,8 @@ const DESCRIPTOR: i32 = 1022;
 /// The queue for the writer, in sizes of the kernel's buffer.
 const QUEUE_BUFFERS: u64 = 4;
 /// Options of a trace that a log has no use for.
-const HIDDEN: [&str; 8] =
-    ["listen", "all", "cgroup", "comm", "track_free", "only_nth", "sample_bytes", "growth"];
+const HIDDEN: [&str; 9] =
+    ["listen", "all", "cgroup", "comm", "track_free", "only_nth", "sample_bytes", "growth", "fast"];
 
 #[derive(clap::Args)]
 #[command(
@@ -69,7 +69,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.capture.listen.is_some() {
         return Err(usage_error("a log has no profile to serve; use `heaptrace -p PID --listen PORT`"));
     }
-    if options.sampling.is_some() || options.measure() != Measure::Blocks {
+    if options.sampling.is_some() || options.fast || options.measure() != Measure::Blocks {
         return Err(usage_error(
             "a log has every call of the processes that you name; narrow it with --min-size",
         ));

@@ -40,7 +40,10 @@ pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
     if let Some(limit) = options.max_overhead {
         line += &format!(", with an overhead limit of {limit}% of a CPU");
     }
-    if scope.is_system_wide() {
+    if options.is_gated() {
+        line += if scope.is_system_wide() { ". Their" } else { ". Its" };
+        line += " allocator is patched until the trace ends";
+    } else if scope.is_system_wide() {
         line += ". This slows every process on the host";
     }
     line + "."

@@ -7,8 +7,8 @@ mod live;
 mod machine;
 pub(crate) mod pages;
 pub(crate) mod pthread;
-mod stop;
-mod tasks;
+pub(crate) mod stop;
+pub(crate) mod tasks;
 pub(crate) mod written;
 
 use std::fs::File;

@@ -25,7 +25,24 @@ pub(super) struct Stop {
     release: Option<mpsc::Sender<()>>,
     /// Gives its own thread id and the length of the pause.
     tracer: Option<JoinHandle<(i32, Duration)>>,
-    suspend_action: libc::sighandler_t,
+    no_suspend: Option<NoSuspend>,
+}
+
+/// Ignores Ctrl-Z while it lives, which would leave a target stopped for as long as we are.
+pub struct NoSuspend(libc::sighandler_t);
+
+impl NoSuspend {
+    pub fn begin() -> Self {
+        // SAFETY: ignoring a signal runs no code of ours.
+        Self(unsafe { libc::signal(libc::SIGTSTP, libc::SIG_IGN) })
+    }
+}
+
+impl Drop for NoSuspend {
+    fn drop(&mut self) {
+        // SAFETY: this is the action that was in place before.
+        unsafe { libc::signal(libc::SIGTSTP, self.0) };
+    }
 }
 
 impl Stop {
@@ -38,10 +55,7 @@ impl Stop {
     ) -> Result<(Self, Vec<Thread>)> {
         let (release, released) = mpsc::channel::<()>();
         let (report, reported) = mpsc::channel();
-        // Ctrl-Z would leave the target stopped for as long as we are.
-        // SAFETY: ignoring a signal runs no code of ours.
-        let suspend_action = unsafe { libc::signal(libc::SIGTSTP, libc::SIG_IGN) };
-        let mut stop = Self { release: Some(release), tracer: None, suspend_action };
+        let mut stop = Self { release: Some(release), tracer: None, no_suspend: Some(NoSuspend::begin()) };
         let limit = limit.unwrap_or(Duration::MAX);
         let tracer = std::thread::Builder::new().name("heaptrace".into()).spawn(move || {
             let mut since = None;
@@ -76,8 +90,7 @@ impl Stop {
             }
             pause
         });
-        // SAFETY: this is the action that was in place before.
-        unsafe { libc::signal(libc::SIGTSTP, self.suspend_action) };
+        self.no_suspend = None;
         pause
     }
 }
@@ -186,7 +199,7 @@ fn request(kind: u32, tid: u32, address: usize, data: *mut libc::c_void) -> io::
 
 /// An `exec` waits until its tracer has collected the threads that it killed, and a seize waits for
 /// the `exec`. Collecting them from another thread breaks that circle.
-fn reap_threads(pid: u32) {
+pub fn reap_threads(pid: u32) {
     for tid in process::threads(pid).into_iter().filter(|tid| *tid != pid) {
         if Status::of(pid, tid).is_none() {
             // SAFETY: a null status pointer is allowed.

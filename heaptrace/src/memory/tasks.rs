@@ -8,7 +8,7 @@ pub(super) fn directory(pid: u32, tid: u32) -> PathBuf {
 
 /// Two equal readings of a thread that is not running prove that it did not run in between.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Status {
+pub struct Status {
     pub state: char,
     pub process: u32,
     pub tracer: u32,
@@ -32,9 +32,10 @@ impl Status {
 }
 
 /// Where a thread that is off the processor waits.
-pub(super) struct Waiting {
-    /// The system call's number and first argument.
-    call: Option<(libc::c_long, u64)>,
+#[derive(Clone, Copy, PartialEq)]
+pub struct Waiting {
+    /// The system call's number and arguments.
+    pub call: Option<(libc::c_long, [u64; 6])>,
     pub stack_pointer: u64,
     pub program_counter: u64,
 }
@@ -48,20 +49,51 @@ impl Waiting {
         Some(Self {
             program_counter: hex(fields.next_back()?)?,
             stack_pointer: hex(fields.next_back()?)?,
-            call: number.zip(fields.next().and_then(hex)),
+            call: number.zip(fields.filter_map(hex).collect::<Vec<_>>().try_into().ok()),
         })
     }
 
     /// The call would fail with `EINTR` after a stop, rather than go on. signal(7) lists these.
     pub fn fails_after_a_stop(&self, pid: u32, tid: u32) -> bool {
-        let Some((number, first)) = self.call else { return false };
-        if matches!(number, libc::SYS_read | libc::SYS_readv | libc::SYS_write | libc::SYS_writev) {
+        let Some((number, [first, ..])) = self.call else { return false };
+        if ON_ANY_FILE.contains(&number) {
             let file = std::fs::read_link(directory(pid, tid).join(format!("fd/{first}")));
             return file.is_ok_and(|file| file.to_string_lossy().starts_with("socket:"));
         }
-        INTERRUPTED.contains(&number) || INTERRUPTED_HERE.contains(&number)
+        is_not_restarted(number)
+    }
+
+    /// The call may have moved some of its bytes, and would return only that many after a stop.
+    pub fn may_be_cut_short(&self) -> bool {
+        let waits_for_all = |flags: u64| flags & libc::MSG_WAITALL as u64 != 0;
+        match self.call {
+            Some((libc::SYS_write | libc::SYS_sendto, [_, _, bytes, ..])) => bytes > libc::PIPE_BUF as u64,
+            Some((libc::SYS_writev | libc::SYS_sendmsg | libc::SYS_sendmmsg | libc::SYS_sendfile, _)) => true,
+            Some((libc::SYS_recvfrom, [_, _, _, flags, ..]) | (libc::SYS_recvmsg, [_, _, flags, ..])) => {
+                waits_for_all(flags)
+            }
+            _ => false,
+        }
     }
 }
+
+/// A stop can make this call fail with `EINTR`, and it can be made again.
+pub fn is_not_restarted(number: libc::c_long) -> bool {
+    [ON_ANY_FILE, INTERRUPTED, INTERRUPTED_HERE].iter().any(|calls| calls.contains(&number))
+}
+
+/// The process has a handler for the signal.
+#[cfg(not(target_arch = "x86_64"))]
+pub fn catches(pid: u32, signal: i32) -> bool {
+    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let caught =
+        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
+    caught.is_some_and(|caught| caught >> (signal - 1) & 1 != 0)
+}
+
+/// These fail only on a socket that has a time limit.
+const ON_ANY_FILE: &[libc::c_long] = &[libc::SYS_read, libc::SYS_readv, libc::SYS_write, libc::SYS_writev];
 
 const INTERRUPTED: &[libc::c_long] = &[
     libc::SYS_epoll_pwait,

@@ -31,10 +31,20 @@ pub struct Allocator {
     /// The functions that can end a block's life, which stay probed while a trace is off.
     pub releasing: Vec<Probe>,
     pub allocating: Vec<Probe>,
+    /// What the probes are in, by address.
+    pub(super) functions: Vec<Function>,
     /// The functions of the pool that the file defines.
     pub pool_functions: Vec<String>,
     /// The memory that these probes will not show.
     pub caveats: Vec<Caveat>,
+}
+
+#[derive(Debug)]
+pub(super) struct Function {
+    /// The symbols of its address, with the one to show first.
+    pub names: Vec<String>,
+    pub range: Range<u64>,
+    pub cookie: Cookie,
 }
 
 pub(super) type Symbols = HashMap<String, Range<u64>>;
@@ -56,7 +66,7 @@ impl Allocator {
         };
         // Aliases share an address. Where one of them may throw, that decides how it is probed.
         let mut by_address: BTreeMap<u64, (&str, Cookie)> = BTreeMap::new();
-        for (name, cookie) in functions {
+        for &(name, cookie) in &functions {
             let kept = by_address.entry(symbols[name].start).or_insert((name, cookie));
             let rank = |(name, cookie): (&str, Cookie)| {
                 (!cookie.is(Role::AllocUntilExit), name.len(), name.to_owned())
@@ -65,7 +75,12 @@ impl Allocator {
         }
         let code = Code::new(module, table, by_address.keys().copied().collect());
         for (name, cookie) in by_address.into_values() {
-            found.place(&code, name, symbols[name].clone(), cookie);
+            let range = code.extent(symbols[name].clone());
+            found.place(&code, name, range.clone(), cookie);
+            let aliases =
+                functions.iter().map(|(alias, _)| *alias).filter(|it| symbols[*it].start == range.start);
+            let names = std::iter::once(name).chain(aliases).map(String::from).collect();
+            found.functions.push(Function { names, range, cookie });
         }
         if pool.allocate.is_empty() {
             found.note_unseen_heaps(module, &symbols, is_program);

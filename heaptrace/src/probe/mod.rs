@@ -1,8 +1,9 @@
-//! Finds the allocators in a file, and plans where their probes go. It attaches nothing.
+//! Finds the allocators in a file, and plans where their probes and patches go. It touches no process.
 
 pub mod allocator;
 mod functions;
 mod identify;
+pub mod patch;
 mod paths;
 mod placement;
 mod plan;

@@ -48,13 +48,7 @@ impl Allocator {
         self.releasing.iter().chain(&self.allocating)
     }
 
-    pub(super) fn place(&mut self, code: &Code, name: &str, mut function: Range<u64>, cookie: Cookie) {
-        if function.is_empty() {
-            function = code
-                .function_at(function.start)
-                .filter(|known| known.start == function.start)
-                .unwrap_or(function);
-        }
+    pub(super) fn place(&mut self, code: &Code, name: &str, function: Range<u64>, cookie: Cookie) {
         let name = demangle(name);
         // A pool's own function may change the size on the way, and the first is the one asked for.
         if cookie.is(Role::AllocUntilExit)
@@ -105,10 +99,15 @@ impl Allocator {
         }
     }
 
+    /// Its C functions run none of the program's code, so nothing unwinds through them.
+    pub fn is_known(&self) -> bool {
+        const KNOWN: [&str; 5] = ["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc"];
+        self.names.iter().all(|name| KNOWN.contains(name))
+    }
+
     /// A program that has an allocator linked in may have its own wrappers under the same names.
     fn return_probe(&self, module: &Module, cookie: Cookie) -> ReturnProbe {
-        const KNOWN: [&str; 5] = ["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc"];
-        let is_known = || !module.is_program() && self.names.iter().all(|name| KNOWN.contains(name));
+        let is_known = || !module.is_program() && self.is_known();
         match cookie.is(Role::Alloc) {
             true if cookie.has(Cookie::GLIBC) || is_known() => ReturnProbe::Safe,
             true => ReturnProbe::Risky,
@@ -128,6 +127,12 @@ impl<'a, 'table> Code<'a, 'table> {
     /// `probed` holds the start of every function that will be traced.
     pub fn new(module: &'a Module, table: &'a dyn Fn() -> &'table Table, probed: Vec<u64>) -> Self {
         Self { module, table, probed, linkage: OnceCell::new() }
+    }
+
+    /// A symbol may have no size.
+    pub fn extent(&self, symbol: Range<u64>) -> Range<u64> {
+        let known = symbol.is_empty().then(|| self.function_at(symbol.start)).flatten();
+        known.filter(|known| known.start == symbol.start).unwrap_or(symbol)
     }
 
     fn linkage(&self) -> &Linkage {

@@ -22,6 +22,7 @@ pub trait Feedback {
 pub enum Event<'a> {
     /// A process has had this file's code since `time_ns`.
     FileMapped {
+        pid: u32,
         file: &'a Arc<MappedFile>,
         time_ns: u64,
     },
@@ -29,6 +30,7 @@ pub enum Event<'a> {
     FilesDropped(&'a [FileId]),
     Forked {
         pid: u32,
+        parent: u32,
     },
     /// A child that is not followed.
     ChildLeftOut {

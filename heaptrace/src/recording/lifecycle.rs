@@ -83,7 +83,7 @@ impl Recording {
                     process.code.map(&mapping, backing.clone());
                     if let Backing::File(file) = backing {
                         process.note_file(&file);
-                        self.tell(source, Event::FileMapped { file: &file, time_ns });
+                        self.tell(source, Event::FileMapped { pid, file: &file, time_ns });
                     }
                     if mapping.inode != 0
                         && let Err(error) = descriptors::check()
@@ -99,9 +99,10 @@ impl Recording {
     fn inspect_again(&mut self, time_ns: u64, source: &mut dyn Feedback) {
         self.note([Caveat::MappingsLost]);
         self.processes.values_mut().for_each(|process| drop(process.inspect(&mut self.files)));
-        let files: Vec<_> =
-            self.processes.values().flat_map(|process| process.code.files()).cloned().collect();
-        files.iter().for_each(|file| self.tell(source, Event::FileMapped { file, time_ns }));
+        let files = self.processes.values().flat_map(|it| it.code.files().map(|file| (it.pid, file.clone())));
+        for (pid, file) in files.collect::<Vec<_>>() {
+            self.tell(source, Event::FileMapped { pid, file: &file, time_ns });
+        }
     }
 
     pub(super) fn take_process_event(
@@ -145,8 +146,8 @@ impl Recording {
         // The pid was in use if its last owner's exit was lost.
         self.retire(pid, time_ns, source);
         self.enter(process, books);
-        self.tell(source, Event::Forked { pid });
-        files.iter().for_each(|file| self.tell(source, Event::FileMapped { file, time_ns }));
+        self.tell(source, Event::Forked { pid, parent });
+        files.iter().for_each(|file| self.tell(source, Event::FileMapped { pid, file, time_ns }));
     }
 
     fn executed(&mut self, event: &ProcessEvent, name: String, source: &mut dyn Feedback) {

@@ -53,6 +53,8 @@ pub struct Settings {
     pub system_wide: bool,
     /// Calls come whole, for a [`Tap`].
     pub detailed: bool,
+    /// Only the frees of recorded blocks come, even if every block is recorded.
+    pub gated: bool,
 }
 
 impl Settings {
@@ -60,7 +62,8 @@ impl Settings {
 
     /// Some blocks go unrecorded, so the source leaves out their frees.
     pub fn is_selective(&self) -> bool {
-        let filtered = self.sampling.is_some() || self.min_size.is_some() || self.max_size.is_some();
+        let filtered =
+            self.gated || self.sampling.is_some() || self.min_size.is_some() || self.max_size.is_some();
         self.track_free && filtered && self.measure == Measure::Blocks
     }
 }

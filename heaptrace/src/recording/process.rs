@@ -15,6 +15,7 @@ use super::code::CodeMap;
 use super::copies;
 use super::files::{Backing, Files, MappedFile};
 use crate::caveat::Caveat;
+use crate::gate;
 use crate::ledger::ProcessLedger;
 use crate::profile::Incomplete;
 use crate::symbols::{Code, JitMap, Location};
@@ -167,6 +168,9 @@ impl Process {
         {
             frames = kept;
         }
+        let is_in_gate = |address: &u64| matches!(self.code.find(*address), Some((Backing::File(it), _)) if gate::is_gate(&it.module.path));
+        let frames: Vec<u64> =
+            frames.iter().copied().filter(|address| !(settings.gated && is_in_gate(address))).collect();
         let mut path = CallPath {
             frames: frames.iter().map(|address| self.location(*address, settings.detailed)).collect(),
             incomplete,

@@ -12,6 +12,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
 use super::{Feed, Queue};
 use crate::recording::Batch;
+use crate::scheduling::{go_first, raise_priority};
 
 pub enum Message<Request> {
     Batch(Queued),
@@ -93,14 +94,8 @@ struct Worker<Request> {
 impl<Request> Worker<Request> {
     fn run(mut self) {
         raise_priority();
-        // A nice value counts only within heaptrace's own cgroup or session. This thread does little
-        // work for each event, and sleeps between rounds, so it can safely go before everything.
-        // SAFETY: the parameters are plain integers, and are only read.
-        unsafe {
-            let mut parameters: libc::sched_param = std::mem::zeroed();
-            parameters.sched_priority = 1;
-            libc::sched_setscheduler(0, libc::SCHED_FIFO, &raw const parameters);
-        }
+        // This thread does little work for each event, and sleeps between rounds.
+        go_first();
         while let Some(mut feed) = self.feed.take().filter(|_| !self.queue.is_closed()) {
             let request = self.inbox.try_recv();
             let closing =
@@ -134,9 +129,4 @@ impl<Request> Queue for Worker<Request> {
         self.shared.queued.fetch_add(batch.records.bytes(), Relaxed);
         let _ = self.queue.send(Message::Batch(Queued { batch, shared: self.shared.clone() }));
     }
-}
-
-/// Lets the calling thread keep up with a target that fills every CPU. It is fine to be refused.
-pub fn raise_priority() {
-    let _ = rustix::process::setpriority_process(Some(rustix::thread::gettid()), -15);
 }

@@ -5,6 +5,7 @@
 
 pub mod bpf;
 pub mod drain;
+pub mod gates;
 #[cfg(test)]
 pub mod replay;
 pub mod system_calls;

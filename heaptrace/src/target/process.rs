@@ -100,6 +100,13 @@ pub fn is_unchanged_fork(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
 }
 
+/// The two have one address space, as after `vfork`.
+pub(crate) fn share_memory(one: u32, other: u32) -> bool {
+    const KCMP_VM: i32 = 1;
+    // SAFETY: the call takes no address.
+    unsafe { libc::syscall(libc::SYS_kcmp, one, other, KCMP_VM, 0, 0) == 0 }
+}
+
 /// When the process started, in clock ticks since boot. It tells a process from a later one with its pid.
 pub(crate) fn start_time(pid: u32) -> Option<u64> {
     stat(pid).map(|stat| stat.starttime)

@@ -6,11 +6,14 @@ use super::Options;
 use super::start::{check_traceable, find};
 use crate::caveat::Caveat;
 use crate::recording::{Files, Process};
+use crate::source::gates;
 use crate::source::uprobes::check_code;
 
 pub(crate) struct Examination {
     pub command: String,
     pub safety: Result<()>,
+    /// Why `--fast` could not patch it.
+    pub patching: Result<()>,
     /// Their names and files.
     pub allocators: Result<String>,
     pub caveats: Vec<Caveat>,
@@ -30,6 +33,7 @@ pub(crate) fn examine(id: u32) -> Result<Examination> {
     let caveats = process.caveats.iter().cloned().chain(untabled).collect();
     Ok(Examination {
         safety: check_code(&process),
+        patching: gates::check(&process),
         allocators: check_traceable(&process, &options).map(|()| found.collect::<Vec<_>>().join(", ")),
         command: format!("{}: {}", process.pid, process.command),
         caveats,

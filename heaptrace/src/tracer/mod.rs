@@ -25,9 +25,10 @@ pub(crate) use self::start::find;
 pub use crate::probe::{PoolFunction, allocator::Pool};
 use crate::profile::{Profile, Totals};
 use crate::recording::{Process, Tap};
+use crate::scheduling::raise_priority;
 use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;
-use crate::source::drain::{Drain, raise_priority};
+use crate::source::drain::Drain;
 use crate::symbols::Symbolizer;
 
 /// Why a trace ended.

@@ -30,6 +30,9 @@ pub struct Options {
     pub buffer_bytes: u32,
     /// Attach return probes even where they could kill the target.
     pub unsafe_probes: bool,
+    /// Patch a sampling gate into each target, so that only sampled calls reach a probe. With no
+    /// `sampling`, they all do.
+    pub fast: bool,
     /// Have the probes send calls whole, and walk the stacks of frees.
     pub(crate) detailed: bool,
 }
@@ -48,6 +51,7 @@ impl Default for Options {
             pool: Pool::default(),
             buffer_bytes: 16 << 20,
             unsafe_probes: false,
+            fast: false,
             detailed: false,
         }
     }
@@ -81,6 +85,10 @@ impl Options {
         Measure::of_growth_flag(self.growth)
     }
 
+    pub(crate) fn is_gated(&self) -> bool {
+        self.fast && self.measure() == Measure::Blocks
+    }
+
     /// Whether the trace will have live figures.
     pub(crate) fn tracks_frees(&self) -> bool {
         self.track_free || self.measure() == Measure::AddressSpace
@@ -89,14 +97,18 @@ impl Options {
     /// Names a cheaper mode, when the cost in percent of a CPU is high and there is one.
     pub(super) fn advice(&self, percent: f64) -> Option<&'static str> {
         const HIGH: f64 = 5.0;
-        match self.sampling {
-            _ if percent < HIGH || self.measure() == Measure::AddressSpace => None,
-            _ if self.detailed => {
-                Some("--min-size leaves out small blocks, which then cost about half as much.")
-            }
-            Some(_) => Some("--growth probes no allocator call and costs next to nothing."),
-            None => Some("--sample-bytes 512k costs about half as much, and --growth next to nothing."),
+        if percent < HIGH || self.measure() == Measure::AddressSpace {
+            return None;
         }
+        Some(match self.sampling {
+            _ if self.detailed => "--min-size leaves out small blocks, which then cost about half as much.",
+            _ if self.fast => "A larger --sample-bytes costs less, and --growth next to nothing.",
+            _ if self.pool.allocate.is_empty() => {
+                "--fast patches the target and costs a few percent; --growth costs next to nothing."
+            }
+            Some(_) => "--growth probes no allocator call and costs next to nothing.",
+            None => "--sample-bytes 512k costs about half as much, and --growth next to nothing.",
+        })
     }
 
     pub(super) fn settings(&self, scope: &Scope) -> Settings {
@@ -111,6 +123,7 @@ impl Options {
             pool: self.pool.clone(),
             system_wide: scope.is_system_wide(),
             detailed: self.detailed,
+            gated: self.is_gated(),
         }
     }
 

@@ -3,25 +3,28 @@
 use std::fs::File;
 use std::path::Path;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::collector::{Collector, Request};
 use super::{Options, Scope};
 use crate::caveat::Caveat;
 use crate::descriptors;
+use crate::gate::{self, data::Draws};
 use crate::measure::Measure;
 use crate::probe::ReturnProbe;
 use crate::probe::allocator::NATIVE;
+use crate::profile::Sampling;
 use crate::recording::{Process, Recording};
 use crate::source::bpf::host::{self, Unavailable};
-use crate::source::bpf::{Bpf, Rings};
+use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::drain::{Drain, Message};
+use crate::source::gates::{Gates, Selection, Whom};
 use crate::source::system_calls::SystemCalls;
 use crate::source::uprobes::attach::Method;
 use crate::source::uprobes::{self, Cover, Uprobes};
 use crate::source::{OffSwitch, Opened, Source};
-use crate::target::process;
+use crate::target::{maps, process};
 
 pub struct Started {
     pub collector: Collector,
@@ -61,7 +64,14 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     match scope {
         Scope::Processes(_) => {
             let check = |process: &Process| {
-                check_traceable(process, &options).and_then(|()| uprobes::check_code(process))
+                check_traceable(process, &options)?;
+                if options.is_gated() {
+                    return Ok(());
+                }
+                if options.measure() == Measure::Blocks {
+                    clear_gates(process.pid)?;
+                }
+                uprobes::check_code(process)
             };
             rejections.sift(targets.iter().map(|target| collector.adopt(target.pid, true, check)))?;
         }
@@ -85,12 +95,19 @@ fn open_source(
         _ if options.follow_forks => Cover::Families,
         _ => Cover::Processes,
     };
-    let method = Method::choose(cover == Cover::Families || targets.iter().any(|target| target.dead));
+    let by_thread = cover == Cover::Families || targets.iter().any(|target| target.dead);
+    let method = Method::choose(by_thread && !options.is_gated());
     let mut config = options.config(scope);
     config.sessions = (method == Method::Sessions).into();
-    let (bpf, ring) = Bpf::open(config, options.buffer_bytes, cgroup)?;
+    let sample_bytes = if let Some(Sampling::SampleBytes(mean)) = options.sampling { mean } else { 0 };
+    let markers = options.is_gated().then_some(Markers { sample_bytes });
+    let (bpf, ring) = Bpf::open(config, markers, options.buffer_bytes, cgroup)?;
     let (off_switch, switches) = (bpf.off_switch(), bpf.switches());
     let source: Box<dyn Source> = match options.measure() {
+        Measure::Blocks if options.fast => {
+            let draws = options.sampling.map_or(Draws::All, Draws::Some);
+            Box::new(Gates::new(bpf, method, whom_to_patch(scope, cgroup)?, draws)?)
+        }
         Measure::Blocks => {
             let forced = options.unsafe_probes.then_some(ReturnProbe::Risky);
             let return_probes = forced.or_else(|| uprobes::safe_return_probes(method, targets));
@@ -99,6 +116,34 @@ fn open_source(
         Measure::AddressSpace => Box::new(SystemCalls::new(bpf)),
     };
     Ok(Opened { source, feed: Box::new(Rings::open(ring, switches)?), off_switch })
+}
+
+fn whom_to_patch(scope: &Scope, cgroup: Option<&File>) -> Result<Whom> {
+    Ok(match scope {
+        Scope::Processes(_) => Whom::Followed,
+        Scope::Launched { pid, .. } => Whom::Launched(*pid),
+        Scope::Host { cgroup: None, name: None } => {
+            bail!("--fast would patch every process; choose some with --cgroup or --comm")
+        }
+        Scope::Host { name, .. } => Whom::Selected(Selection {
+            cgroup: cgroup.map(File::try_clone).transpose()?,
+            name: name.as_ref().map(|name| name.as_encoded_bytes().iter().copied().take(15).collect()),
+        }),
+    })
+}
+
+/// A breakpoint must not meet a gate's jump. Those that a killed heaptrace has left are taken out.
+fn clear_gates(pid: u32) -> Result<()> {
+    let directory = process::live_directory(pid).unwrap_or_default();
+    if !maps::read(&directory).is_ok_and(|all| all.iter().any(|mapping| gate::is_gate(&mapping.path))) {
+        return Ok(());
+    }
+    gate::remove_abandoned(pid).map(drop).map_err(|error| match error.is::<gate::Claimed>() {
+        true => anyhow!("process {pid} cannot be traced twice: {error}; end that trace, or use --growth"),
+        false => anyhow!(
+            "process {pid} still has the patches of an earlier --fast, which cannot be removed: {error:#}"
+        ),
+    })
 }
 
 fn adopt_everyone(collector: &mut Collector) {

@@ -31,11 +31,12 @@ fn describe(word: u32, address: u64) -> Instruction {
         _ if is(0xfc00_0000, 0x1400_0000) => {
             Instruction { jumps_to: target(0, 26), goes_on: false, ..emulated }
         } // b
+        _ if is(0xfc00_0000, 0x9400_0000) => Instruction { calls: target(0, 26), ..other }, // bl
         _ if is(0xff00_0010, 0x5400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // b.cond
         _ if is(0x7e00_0000, 0x3400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // cbz, cbnz
         _ if is(0x7e00_0000, 0x3600_0000) => Instruction { jumps_to: target(5, 14), ..emulated }, // tbz, tbnz
-        _ if is(0x1f00_0000, 0x1000_0000) => emulated,                                            // adr, adrp
-        0xd65f_03c0 => Instruction { returns: true, goes_on: false, ..emulated },                 // ret
+        _ if is(0x1f00_0000, 0x1000_0000) => emulated,                                      // adr, adrp
+        0xd65f_03c0 => Instruction { returns: true, goes_on: false, ..emulated },           // ret
         // A call through a pointer leaves by x16 or x17; a table uses any register.
         _ if is(0xffff_fc1f, 0xd61f_0000) => Instruction {
             jumps_anywhere: true,

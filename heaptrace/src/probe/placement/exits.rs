@@ -75,7 +75,8 @@ pub fn exits(text: &impl Text, function: Range<u64>, entry: &Place) -> Option<Ve
     let returning = |result| Future::Returns { result: Value::of(result), entry_sp: Value::of(registers.sp) };
     let node = |i: &Instruction| {
         let goes_on = i.goes_on
-            && !i.calls.is_some_and(|to| *ends.entry(to).or_insert_with(|| never_returns(text, to)));
+            && !(i.calls.filter(|_| i.is_call))
+                .is_some_and(|to| *ends.entry(to).or_insert_with(|| never_returns(text, to)));
         let target = inside(i).and_then(|to| positions.get(&to).copied());
         let jumps_out =
             target.is_none() && (i.jumps_to.is_some() || i.jumps_through_slot || i.jumps_anywhere);

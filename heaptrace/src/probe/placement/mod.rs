@@ -14,6 +14,7 @@
 
 mod arm64;
 mod exits;
+mod nesting;
 #[cfg(test)]
 mod tests;
 mod x86;
@@ -26,6 +27,7 @@ use object::Architecture;
 
 pub use self::arm64::stub_slot as arm64_stub_slot;
 pub use self::exits::{exits, restarts};
+pub use self::nesting::may_reach;
 
 /// What a jump leads to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -93,6 +95,8 @@ struct Instruction {
     condition: Option<Condition>,
     is_call: bool,
     calls: Option<u64>,
+    /// The slot that holds the address that it calls.
+    calls_through: Option<u64>,
     is_padding: bool,
     /// For an x86 push of a register, whether that is the frame pointer.
     pushes_fp: Option<bool>,
@@ -218,16 +222,22 @@ pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
     if found.address == function.start {
         return Place { emulated: true, ..stay("the entry is emulated") };
     }
-    if may_jump_back(text, &function, &own, found) {
+    if may_jump_back(text, &function, &own, found.address) {
         return stay("a jump may lead back to its first instructions");
     }
     let cookie = if passed.iter().any(|i| i.changes_frame) { cookie.with(Cookie::IN_FRAME) } else { cookie };
     Place::at(found, "the first emulated instruction", cookie)
 }
 
-/// A jump may lead to `found`, or to an instruction between the entry and it.
-fn may_jump_back(text: &impl Text, function: &Range<u64>, own: &[Instruction], found: &Instruction) -> bool {
-    let skipped = function.start + 1..=found.address;
+/// The instructions after the function's first, up to the one at `last`, run only after those before them.
+pub fn runs_straight_to(text: &impl Text, function: Range<u64>, last: u64) -> bool {
+    last == function.start
+        || decode(text, function.clone()).is_some_and(|own| !may_jump_back(text, &function, &own, last))
+}
+
+/// A jump may lead to `last`, or to an instruction between the entry and it.
+fn may_jump_back(text: &impl Text, function: &Range<u64>, own: &[Instruction], last: u64) -> bool {
+    let skipped = function.start + 1..=last;
     let jumps_back =
         |instruction: &Instruction| instruction.jumps_to.is_some_and(|target| skipped.contains(&target));
     let has_table = own.iter().any(|i| i.reads_table) && own.iter().any(|i| i.jumps_anywhere);
@@ -248,8 +258,9 @@ pub fn after_first_push(text: &impl Text, function: Range<u64>, entry: &Place) -
         i.plain && !i.emulated && !i.changes_frame && (pushes_fp || i.value_before(fp) == Some(fp))
     };
     let (passed, rest) = later.split_at(later.iter().take_while(harmless).count());
-    let found =
-        rest.first().filter(|found| found.emulated && !may_jump_back(text, &function, &own, found))?;
+    let found = rest
+        .first()
+        .filter(|found| found.emulated && !may_jump_back(text, &function, &own, found.address))?;
     let pushed = Cookie::AFTER_PUSH | if pushes_fp { Cookie::PUSHED_FP } else { 0 };
     Some(Place::at(
         found,

@@ -123,6 +123,8 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> impl Iterator<Item = Option<In
             },
             is_call: matches!(flow, FlowControl::Call | FlowControl::IndirectCall),
             calls: instruction.is_call_near().then(|| instruction.near_branch_target()),
+            calls_through: (flow == FlowControl::IndirectCall && instruction.is_ip_rel_memory_operand())
+                .then(|| instruction.ip_rel_memory_address()),
             is_padding: matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
             pushes_fp: (instruction.code() == Code::Push_r64)
                 .then(|| instruction.op0_register() == Register::RBP),

@@ -18,10 +18,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use heaptrace_common::rule::{Rule, rule_space};
-use heaptrace_common::state::{Config, recording};
+use heaptrace_common::state::{Config, Counters, recording};
 
 pub use self::feed::Rings;
 pub use self::meter::Meter;
+pub use self::programs::Markers;
 use self::programs::{Programs, Switches};
 use self::ring::Ring;
 use super::{Control, OffSwitch, Source};
@@ -39,14 +40,24 @@ pub struct Bpf {
     pub(super) config: Config,
     /// A run of a tracepoint that the kernel skips may be a record that this trace needs.
     pub(super) needs_every_tracepoint: bool,
+    /// What code in the targets has cost, which no probe sees.
+    pub(super) cost_in_targets_ns: u64,
 }
 
 impl Bpf {
-    pub fn open(config: Config, ring_bytes: u32, cgroup: Option<&File>) -> Result<(Self, Ring)> {
-        let (mut programs, ring) = Programs::load(config, ring_bytes)?;
+    pub fn open(
+        config: Config,
+        markers: Option<Markers>,
+        ring_bytes: u32,
+        cgroup: Option<&File>,
+    ) -> Result<(Self, Ring)> {
+        let (mut programs, ring) = Programs::load(config, markers, ring_bytes)?;
         cgroup.map_or(Ok(()), |cgroup| programs.set_cgroup(cgroup))?;
         let needs_every_tracepoint = config.follow_forks != 0;
-        Ok((Self { programs, meter: Meter::default(), config, needs_every_tracepoint }, ring))
+        Ok((
+            Self { programs, meter: Meter::default(), config, needs_every_tracepoint, cost_in_targets_ns: 0 },
+            ring,
+        ))
     }
 
     pub fn switches(&self) -> Arc<Switches> {
@@ -56,6 +67,11 @@ impl Bpf {
     pub fn off_switch(&self) -> OffSwitch {
         let switches = self.switches();
         Box::new(move || switches.recording().store(recording::NOTHING, Relaxed))
+    }
+
+    fn counters(&self) -> Counters {
+        let counters = self.programs.counters();
+        Counters { busy_ns: counters.busy_ns + self.cost_in_targets_ns, ..counters }
     }
 
     fn record(&self, what: u64) {
@@ -106,7 +122,7 @@ impl Source for Bpf {
         match control {
             Control::Attach(_) if self.config.system_wide == 0 => self.preload_rules(processes),
             Control::Start => self.record(recording::ALL),
-            Control::RestartMeter { now_ns } => self.meter.restart(now_ns, self.programs.counters()),
+            Control::RestartMeter { now_ns } => self.meter.restart(now_ns, self.counters()),
             Control::Pause => self.record(recording::FREES),
             Control::Resume => {
                 self.programs.switches.generation().fetch_add(1, Relaxed);
@@ -127,12 +143,12 @@ impl Source for Bpf {
     }
 
     fn recent_cost(&mut self, now_ns: u64) -> f64 {
-        self.meter.read(now_ns, self.programs.counters())
+        self.meter.read(now_ns, self.counters())
     }
 
     fn report(&self) -> SourceReport {
         let (counters, prices, skipped) =
-            (self.programs.counters(), self.meter.prices(), self.programs.skipped_runs());
+            (self.counters(), self.meter.prices(), self.programs.skipped_runs());
         let caveats = [
             Caveat::unless_zero(Caveat::UnfinishedCalls, counters.unfinished_calls),
             Caveat::unless_zero(Caveat::TooManyProcesses, counters.lost_processes),

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow, bail};
-use aya::maps::{CgroupArray, HashMap, Map, PerCpuArray};
+use aya::maps::{Array, CgroupArray, HashMap, Map, PerCpuArray};
 use aya::programs::RawTracePoint;
 use aya::programs::raw_trace_point::RawTracePointLink;
 use aya::{Ebpf, EbpfLoader};
@@ -93,6 +93,13 @@ impl Switches {
     }
 }
 
+/// The probes go on the markers of gates, and not into allocators.
+#[derive(Clone, Copy)]
+pub struct Markers {
+    /// The mean distance between samples, or zero if they do not go by bytes.
+    pub sample_bytes: u64,
+}
+
 pub struct Programs {
     ebpf: Ebpf,
     rules: SharedWords,
@@ -107,16 +114,20 @@ pub struct Programs {
 
 impl Programs {
     /// Makes the maps and starts to follow the lives of processes. Nothing is recorded yet.
-    pub fn load(mut config: Config, ring_bytes: u32) -> Result<(Self, Ring)> {
+    pub fn load(mut config: Config, markers: Option<Markers>, ring_bytes: u32) -> Result<(Self, Ring)> {
         let (offsets, guard_offsets) = super::btf::offsets().map_err(refused)?;
         config.offsets = offsets;
         config.page_room = u64::from(ring_bytes) / 2;
         let loops_over_map = u32::from(!features::has_bpf_loop());
+        let (on_markers, sample_bytes) =
+            (u32::from(markers.is_some()), markers.map_or(0, |it| it.sample_bytes));
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
             .override_global("GUARD_OFFSETS", bytemuck::bytes_of(&guard_offsets), true)
             .override_global("LOOPS_OVER_MAP", &loops_over_map, true)
+            .override_global("ON_MARKERS", &on_markers, true)
+            .override_global("SAMPLE_BYTES", &sample_bytes, true)
             .map_max_entries("TURNS", if loops_over_map != 0 { MOST_REPEATS } else { 1 })
             .map_max_entries("EVENTS", ring_bytes)
             .map_max_entries("RECORDED", if config.selective != 0 { RECORDED_BLOCKS } else { 1 })
@@ -324,6 +335,12 @@ impl Programs {
             words.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
         }
         sums
+    }
+
+    /// The samples that were dropped because a gate had no room for their blocks.
+    pub fn unkept_samples(&self) -> u64 {
+        let map = self.ebpf.map("UNKEPT").and_then(|map| Array::<_, u64>::try_from(map).ok());
+        map.and_then(|map| map.get(&0, 0).ok()).unwrap_or(0)
     }
 
     /// How often the kernel skipped a tracepoint's program because it was already running on that CPU.

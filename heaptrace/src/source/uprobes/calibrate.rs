@@ -2,6 +2,7 @@
 
 use std::hint::black_box;
 use std::path::Path;
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use heaptrace_common::probe::{Cookie, Function, Role};
@@ -12,8 +13,15 @@ use crate::source::bpf::cost::{Prices, time};
 use crate::target::maps;
 use crate::target::module::Module;
 
-/// Also returns the probes that it used, for the caller to take out.
-pub fn measure(attacher: &Attacher) -> Result<(Prices, Attachment)> {
+/// If it fails, the prices stay as they are.
+pub fn measure_into(attacher: &Attacher, prices: &Mutex<Prices>) {
+    if let Ok((measured, _probes)) = measure(attacher) {
+        prices.lock().into_iter().for_each(|mut prices| *prices = measured);
+    }
+}
+
+/// Also returns the probes that it used, which are slow to take out.
+fn measure(attacher: &Attacher) -> Result<(Prices, Attachment)> {
     let module = Module::new(std::fs::File::open("/proc/self/exe")?, "heaptrace".into(), None)?;
     let mappings = maps::read(Path::new("/proc/self"))?;
     let idle = Cookie::new(Role::Idle, Function::Free);

@@ -1,7 +1,7 @@
 //! Records allocator calls by uprobes.
 
 pub mod attach;
-mod calibrate;
+pub mod calibrate;
 mod moves;
 mod probes;
 mod read_back;
@@ -107,11 +107,7 @@ impl Uprobes {
 
     fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Caveat>> {
         let (attacher, prices) = (self.probes.attacher.clone(), self.bpf.meter.prices.clone());
-        self.probes.detacher.spawn(move || {
-            if let Ok((measured, _probes)) = calibrate::measure(&attacher) {
-                prices.lock().into_iter().for_each(|mut prices| *prices = measured);
-            }
-        });
+        self.probes.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
         let files = || processes.values().flat_map(|process| process.code.files()).chain(expected);
         let is_at_risk = |file: &Arc<MappedFile>| {
             // The C library defines these functions, up to glibc 2.33 partly in a file of their own.
@@ -210,9 +206,11 @@ impl Feedback for Uprobes {
         let is_by_process = self.probes.are_linked_by_process();
         match event {
             _ if self.last_places.is_some() => {}
-            Event::FileMapped { file, time_ns } => caveats.extend(self.probe_late(file, time_ns, processes)),
+            Event::FileMapped { file, time_ns, .. } => {
+                caveats.extend(self.probe_late(file, time_ns, processes))
+            }
             Event::FilesDropped(files) => self.probes.remove(|file| files.contains(file)),
-            Event::Forked { pid }
+            Event::Forked { pid, .. }
                 if self.probes.are_inherited() && features::sample_type_against_swaps().is_none() =>
             {
                 self.kept_apart.extend(keep_apart(pid).map(|event| (pid, event)))

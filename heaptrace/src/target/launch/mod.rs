@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
 
 use anyhow::{Context, Result, anyhow};
-use rustix::process::{Pid, WaitOptions, waitpid};
+use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, waitid, waitpid};
 
 use super::user::User;
 
@@ -100,7 +100,11 @@ impl Launched {
 
     /// The status as a shell would give it, once the command has ended.
     pub fn try_wait(&self) -> Option<u8> {
-        let (_, status) = waitpid(Pid::from_raw(self.pid as i32), WaitOptions::NOHANG).ok()??;
+        let pid = Pid::from_raw(self.pid as i32)?;
+        // While heaptrace is its tracer, a plain wait would also collect a stop, and the signal that it holds.
+        let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        waitid(WaitId::Pid(pid), peek).ok()?.filter(|found| !found.trapped())?;
+        let (_, status) = waitpid(Some(pid), WaitOptions::NOHANG).ok()??;
         let status = ExitStatus::from_raw(status.as_raw());
         status.code().or(status.signal().map(|signal| 128 + signal)).map(|code| code as u8)
     }

@@ -1,0 +1,278 @@
+//! Puts gates into a process: proves first that it is safe, and then stops it once.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use heaptrace_common::probe::Role;
+
+use super::data::{self, Data, Draws};
+use super::image::{self, Image, Jump, Site};
+use super::{Gate, NAME, Survey, mapping, place};
+use crate::memory::tasks;
+use crate::probe::patch::Patch;
+use crate::remote::{Busy, Gadgets, Halted};
+use crate::target::maps::{self, Mapping};
+use crate::target::module::Module;
+use crate::target::process::{self, Status};
+
+/// An allocator as a process has it mapped.
+pub struct Allocator {
+    pub module: Arc<Module>,
+    pub patches: Arc<[Patch]>,
+    /// The offsets in the file at which a trace without a gate would have breakpoints.
+    pub probed: Vec<u64>,
+    /// Turns an address in the file into one in the process, with wrapping.
+    pub shift: u64,
+}
+
+impl Allocator {
+    fn code(&self) -> Range<u64> {
+        let ends = || self.patches.iter().flat_map(|patch| [patch.code.start, patch.code.end]);
+        ends().min().unwrap_or(0).wrapping_add(self.shift)..ends().max().unwrap_or(0).wrapping_add(self.shift)
+    }
+
+    /// But for `jumps`, the code is the file's wherever a patch or a probe would rely on it.
+    fn check(&self, survey: &Survey, jumps: &[&Jump]) -> Result<()> {
+        let probed =
+            self.probed.iter().filter_map(|offset| self.module.address_of(*offset)).map(|at| at..at + 1);
+        for range in self.patches.iter().map(|patch| patch.code.clone()).chain(probed) {
+            let (start, mut expected) =
+                (range.start.wrapping_add(self.shift), vec![0; (range.end - range.start) as usize]);
+            self.module.file.read_exact_at(
+                &mut expected,
+                self.module.offset_of(range.start).context("code is missing")?,
+            )?;
+            for (address, byte) in jumps.iter().flat_map(|jump| (jump.address..).zip(&jump.patched)) {
+                expected
+                    .get_mut(address.wrapping_sub(start) as usize)
+                    .into_iter()
+                    .for_each(|own| *own = *byte);
+            }
+            ensure!(survey.memory.read_exact_at(&mut [0], start).is_ok(), Busy("its code is being replaced"));
+            ensure!(
+                survey.holds(start, &expected),
+                "its code differs from {}, as when another trace has probes in the allocator or a tool has hooked it",
+                self.module.path.display()
+            );
+        }
+        Ok(())
+    }
+}
+
+/// What a process needs to have its gates.
+struct Work {
+    /// Those that it lacks.
+    unmapped: Vec<Image>,
+    /// The positions in the survey of those that it has.
+    reused: Vec<usize>,
+    data: u64,
+    lacks_data: bool,
+    /// Jumps into gates of another make.
+    obsolete: Vec<Jump>,
+    jumps: Vec<Jump>,
+    covered: BTreeMap<u64, u64>,
+    /// No call reaches a gate, so the set has missed frees.
+    is_idle: bool,
+}
+
+impl Work {
+    fn plan(survey: &Survey, allocators: &[Allocator], tracks_frees: bool) -> Result<Self> {
+        let placed: Vec<&Jump> = survey.jumps().collect();
+        allocators.iter().try_for_each(|allocator| allocator.check(survey, &placed))?;
+        let owner = survey.gates.iter().find(|gate| {
+            gate.manifest.layout == data::LAYOUT && gate.manifest.data == gate.mapping.start + image::BYTES
+        });
+        let mut data = owner.map(|gate| gate.manifest.data);
+        let mut taken: Vec<_> =
+            survey.mappings.iter().map(|it| (it.start..it.end, it.path.as_path())).collect();
+        let (mut unmapped, mut reused, mut jumps, mut covered) =
+            (Vec::new(), Vec::new(), Vec::new(), BTreeMap::new());
+        for allocator in allocators {
+            let Allocator { module, patches, shift, .. } = allocator;
+            let build = |gate, data| Image::build(module, patches, Site { gate, data, shift: *shift });
+            let existing = survey.gates.iter().enumerate().find_map(|(index, gate)| {
+                Some((index, build(gate.mapping.start, data?).ok().filter(|image| image.is_in(&gate.file))?))
+            });
+            let image = match &existing {
+                Some((index, image)) => {
+                    reused.push(*index);
+                    image
+                }
+                None => {
+                    let bytes = image::BYTES + if data.is_none() { data::BYTES } else { 0 };
+                    let gate = place::find_room(&taken, &allocator.code(), bytes, module.is_program())
+                        .with_context(|| {
+                            format!(
+                                "there is no free address within a jump's reach of {}",
+                                module.path.display()
+                            )
+                        })?;
+                    taken.insert(
+                        taken.partition_point(|(range, _)| range.start < gate),
+                        (gate..gate + bytes, Path::new("")),
+                    );
+                    unmapped.push(build(gate, *data.get_or_insert(gate + image::BYTES))?);
+                    &unmapped[unmapped.len() - 1]
+                }
+            };
+            let wanted = patches
+                .iter()
+                .zip(&image.manifest.jumps)
+                .filter(|(patch, _)| tracks_frees || !patch.cookie.is(Role::Free));
+            jumps.extend(wanted.map(|(_, jump)| jump.clone()));
+            covered.extend(&image.covered);
+        }
+        let is_reused =
+            |jump: &Jump| reused.iter().any(|index| survey.gates[*index].manifest.jumps.contains(jump));
+        let is_in_the_way =
+            |jump: &Jump| allocators.iter().any(|allocator| allocator.code().contains(&jump.address));
+        Ok(Self {
+            obsolete: placed
+                .iter()
+                .filter(|jump| is_in_the_way(jump) && !is_reused(jump))
+                .map(|&jump| jump.clone())
+                .collect(),
+            data: data.context("it has no allocator that a gate can serve")?,
+            lacks_data: owner.is_none_or(|gate| gate.mapping.end > gate.manifest.data),
+            is_idle: placed.is_empty(),
+            unmapped,
+            reused,
+            jumps,
+            covered,
+        })
+    }
+
+    fn maps(&self) -> bool {
+        self.lacks_data || !self.unmapped.is_empty()
+    }
+}
+
+/// Says why [`Installation::new`] would refuse, and changes nothing. Only a seccomp filter takes a stop to read.
+pub fn check(survey: &Survey, allocators: &[Allocator]) -> Result<()> {
+    survey.claim_all()?;
+    let work = Work::plan(survey, allocators, true)?;
+    let (status, gadgets) = (Status::read(survey.pid)?, Gadgets::find(&survey.memory, &survey.mappings)?);
+    let is_debugged = tasks::Status::of(survey.pid, survey.pid).is_some_and(|status| status.tracer != 0);
+    ensure!(!is_debugged, "a debugger or another tracer is attached to it");
+    if work.maps() && (status.seccomp || status.shadow_stack) {
+        Halted::new(survey.pid)?.check_borrowing(&survey.mappings, gadgets, &mapping::examples(work.data))?;
+    }
+    Ok(())
+}
+
+/// The gates of a process, with their jumps in place.
+pub struct Installation {
+    pub gates: Vec<Gate>,
+    pub data: Data,
+    jumps: Vec<Jump>,
+    /// The mappings that they are in.
+    code: Vec<Mapping>,
+    /// Whether any jump had to be written.
+    pub is_new: bool,
+    pub pause: Duration,
+}
+
+impl Installation {
+    /// Call it as the process's tracer. `halted` is for one that is stopped already, and stays so. New gates
+    /// choose no call until their [`Data`] says so. `claim` gets the file of each gate before it is touched.
+    pub fn new(
+        mut survey: Survey,
+        allocators: &[Allocator],
+        tracks_frees: bool,
+        halted: Option<&mut Halted>,
+        claim: &mut dyn FnMut(&File) -> Result<()>,
+    ) -> Result<Self> {
+        survey.gates.iter().try_for_each(|gate| claim(&gate.file))?;
+        let work = Work::plan(&survey, allocators, tracks_frees)?;
+        let data = Data { memory: survey.memory.try_clone()?, address: work.data };
+        let missing: Vec<&Jump> =
+            work.jumps.iter().filter(|jump| !survey.holds(jump.address, &jump.patched)).collect();
+        let (mut gates, mut pause) = (Vec::new(), Duration::ZERO);
+        if !missing.is_empty() {
+            if work.is_idle && !work.lacks_data {
+                data.forget_blocks()?;
+            }
+            let needs = work.maps().then(|| Gadgets::find(&survey.memory, &survey.mappings)).transpose()?;
+            let needs = needs.map(|gadgets| (gadgets, mapping::left_open(&survey.directory)));
+            let mut own = None;
+            let halted = match halted {
+                Some(halted) => halted,
+                None => own.insert(Halted::new(survey.pid)?),
+            };
+            let expect = |jump: &Jump, code: &[u8]| {
+                ensure!(survey.holds(jump.address, code), Busy("its code keeps changing"));
+                Ok(())
+            };
+            for jump in &work.obsolete {
+                expect(jump, &jump.patched)
+                    .and_then(|()| halted.write_code(&survey.memory, jump.address, &jump.original))?;
+            }
+            missing.iter().try_for_each(|jump| expect(jump, &jump.original))?;
+            // Writing a byte as it is shows whether the kernel allows that, before anything is mapped.
+            let written = halted.write_code(&survey.memory, missing[0].address, &missing[0].original[..1]);
+            written.context("its code cannot be written, as with proc_mem.force_override=never")?;
+            if let Some((gadgets, left_open)) = needs {
+                let examples = mapping::examples(work.data);
+                let thread = &mut halted.borrow(
+                    &survey.memory,
+                    &survey.mappings,
+                    gadgets,
+                    &examples,
+                    NAME.to_bytes_with_nul(),
+                )?;
+                mapping::close_left_open(thread, &left_open)?;
+                for image in &work.unmapped {
+                    let file = mapping::map_gate(thread, image, claim)?;
+                    gates.push(Gate::mapped(file, image)?);
+                }
+                if work.lacks_data {
+                    mapping::map_data_at(thread, work.data)?;
+                }
+            }
+            if work.is_idle {
+                data.set_draws(Draws::None)?;
+            }
+            halted.redirect(&survey.memory, &survey.mappings, &work.covered)?;
+            missing
+                .iter()
+                .try_for_each(|jump| halted.write_code(&survey.memory, jump.address, &jump.patched))?;
+            pause = halted.pause();
+        }
+        let is_new = !missing.is_empty();
+        let found = std::mem::take(&mut survey.gates).into_iter().enumerate();
+        gates.extend(found.filter(|(index, _)| work.reused.contains(index)).map(|(_, gate)| gate));
+        survey.mappings.retain(|it| work.jumps.iter().any(|jump| (it.start..it.end).contains(&jump.address)));
+        Ok(Self { gates, data, jumps: work.jumps, code: survey.mappings, is_new, pause })
+    }
+
+    /// Something has written over a jump, in a file that is still there.
+    pub fn is_damaged(&self, pid: u32) -> bool {
+        let is_changed = |jump: &&Jump| {
+            let mut found = vec![0; jump.patched.len()];
+            self.data.memory.read_exact_at(&mut found, jump.address).is_ok() && found != jump.patched
+        };
+        self.jumps.iter().filter(is_changed).any(|jump| {
+            let now = process::live_directory(pid)
+                .and_then(|directory| maps::read(&directory).ok())
+                .unwrap_or_default();
+            let file_at = |all: &[Mapping]| {
+                all.iter().find(|it| (it.start..it.end).contains(&jump.address)).map(|it| it.inode)
+            };
+            file_at(&now) == file_at(&self.code)
+        })
+    }
+}
+
+impl Gate {
+    fn mapped(file: File, image: &Image) -> Result<Self> {
+        let (start, inode) = (image.site.gate, std::os::unix::fs::MetadataExt::ino(&file.metadata()?));
+        let mapping = Mapping { start, end: start + image::BYTES, inode, ..Mapping::default() };
+        Ok(Self { mapping, file, manifest: image.manifest.clone() })
+    }
+}
