@@ -1,7 +1,8 @@
-// with_seccomp no-bpf|no-probe-calls PROGRAM [ARGS]: runs the program under a system call filter.
+// with_seccomp no-bpf|no-probe-calls|no-memfd|kill-memfd PROGRAM [ARGS]: runs the program under a system call filter.
 //
 // `no-bpf` makes the kernel look as if it had no BPF. `no-probe-calls` kills the process at the calls by
 // which x86_64 enters and leaves probes, as the filter of a container that does not know them might.
+// The last two refuse `memfd_create`, with an error or by killing.
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -17,12 +18,13 @@ enum { URETPROBE = 335, UPROBE = 336 };
 int main(int argc, char **argv) {
     if (argc < 3)
         return 2;
-    int no_bpf = !strcmp(argv[1], "no-bpf");
+    int call = !strcmp(argv[1], "no-bpf") ? SYS_bpf : strstr(argv[1], "memfd") ? SYS_memfd_create : 0;
+    int kills = !call || !strcmp(argv[1], "kill-memfd");
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, no_bpf ? SYS_bpf : URETPROBE, 1, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, no_bpf ? SYS_bpf : UPROBE, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, no_bpf ? SECCOMP_RET_ERRNO | ENOSYS : SECCOMP_RET_KILL_PROCESS),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call ?: URETPROBE, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call ?: UPROBE, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, kills ? SECCOMP_RET_KILL_PROCESS : SECCOMP_RET_ERRNO | ENOSYS),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
     };
     struct sock_fprog filter = {sizeof rules / sizeof *rules, rules};

@@ -18,6 +18,8 @@ pub enum Attach {
     Best,
     /// The way of older kernels.
     Tracefs,
+    /// Through a gate that passes every call, so that the counts are still exact.
+    Gate,
 }
 
 /// Makes two tests of each function that takes an [`Attach`].
@@ -41,7 +43,7 @@ macro_rules! both_ways {
 impl Attach {
     pub fn apply(self, mut heaptrace: Command) -> Command {
         match self {
-            Self::Best => heaptrace.env_remove("HEAPTRACE_ATTACH"),
+            Self::Best | Self::Gate => heaptrace.env_remove("HEAPTRACE_ATTACH"),
             Self::Tracefs => heaptrace.env("HEAPTRACE_ATTACH", "tracefs"),
         };
         heaptrace
@@ -51,13 +53,16 @@ impl Attach {
     pub fn command(self, pid: u32, args: &[&str]) -> Result<Command> {
         let mut command = self.apply(heaptrace()?);
         command.arg("-p").arg(pid.to_string()).args(args);
+        if let Self::Gate = self {
+            command.args(["--fast", "--sample-bytes", "0"]);
+        }
         Ok(command)
     }
 
     /// The links that a trace of one whole process should have on this kernel.
     pub fn link(self) -> Link {
         match self {
-            Self::Best => kernel::best_link(),
+            Self::Best | Self::Gate => kernel::best_link(),
             Self::Tracefs => Link::Tracefs,
         }
     }
@@ -66,7 +71,7 @@ impl Attach {
     pub fn trace(self, target: &Process, args: &[&str]) -> Result<Trace> {
         let has_no_main_thread = fs::read_to_string(format!("/proc/{}/stat", target.pid()))?.contains(") Z ");
         let by_thread = has_no_main_thread || args.contains(&"--follow-forks");
-        let expected = if by_thread { Link::Tracefs } else { self.link() };
+        let expected = if by_thread && !matches!(self, Self::Gate) { Link::Tracefs } else { self.link() };
         let trace = Trace::start(self.command(target.pid(), args)?.args(["--format", "json"]))?;
         let links = kernel::links(trace.pid());
         ensure!(links.iter().all(|link| *link == expected), "attached by {links:?}, not {expected:?}");
@@ -85,7 +90,9 @@ impl Attach {
         let mut target = start(source, scenario)?;
         let (books, profile) = self.watch(&mut target, &["--track-free"])?;
         books.check(&profile)?;
-        books.check_uncounted(&profile)?;
+        if !matches!(self, Self::Gate) {
+            books.check_uncounted(&profile)?;
+        }
         target.finish()?.success()?;
         Ok(profile)
     }
@@ -194,6 +201,30 @@ impl Books {
         Ok(())
     }
 
+    /// Every estimate is near the truth, by its own stated error, and that error is small.
+    pub fn check_estimates(&self, profile: &Profile) -> Result<()> {
+        ensure!(profile.lost_events == 0 && profile.json["capture"]["sampling"].is_object(), "{profile}");
+        for (name, entry) in &self.sites {
+            let (truth, estimate) = (entry.totals, profile.totals_through(name));
+            let error = |field: &str| {
+                let errors = profile.through(name).flat_map(|site| site.json["estimate"][field].as_f64());
+                errors.map(|error| error * error).sum::<f64>().sqrt()
+            };
+            for (field, truth, estimate) in [
+                ("alloc_bytes_error", truth.bytes, estimate.bytes),
+                ("alloc_count_error", truth.count, estimate.count),
+                ("live_bytes_error", truth.live_bytes.unwrap_or(0), estimate.live_bytes.unwrap_or(0)),
+                ("live_count_error", truth.live_count.unwrap_or(0), estimate.live_count.unwrap_or(0)),
+            ] {
+                let (miss, error, allowed) =
+                    (truth.abs_diff(estimate) as f64, error(field), truth as f64 * 0.15);
+                let is_near = miss <= 6.0 * error + 1.0 && error <= allowed / 2.0 && miss <= allowed;
+                ensure!(is_near, "{name}: {estimate} for {truth}, with {field} {error}\n{profile}");
+            }
+        }
+        Ok(())
+    }
+
     /// Failed allocations and frees of earlier blocks are counted apart.
     pub fn check_uncounted(&self, profile: &Profile) -> Result<()> {
         let process = &profile.json["processes"][0];
@@ -220,4 +251,25 @@ pub fn patched_libc_offsets(pid: u32) -> Result<Vec<u64>> {
     let file = fs::read(fields[5])?;
     let pairs = mapped.iter().zip(&file[usize::try_from(offset)?..]);
     Ok((offset..).zip(pairs).filter(|(_, (mapped, stored))| mapped != stored).map(|(at, _)| at).collect())
+}
+
+/// How many gates of a process have a probe on their marker, if its gates choose calls at all.
+pub fn armed_gates(pid: u32) -> Result<usize> {
+    const MANIFEST: usize = 128 << 10;
+    /// Where the first thread slot has the constant part of its chance.
+    const BASE: u64 = 4096 + 24;
+    let (maps, memory) =
+        (fs::read_to_string(format!("/proc/{pid}/maps"))?, File::open(format!("/proc/{pid}/mem"))?);
+    let is_armed = |line: &str| -> Option<bool> {
+        let range = line.split(' ').next()?;
+        let file = fs::read(format!("/proc/{pid}/map_files/{range}")).ok()?;
+        let manifest: serde_json::Value = serde_json::from_slice(file.get(MANIFEST..)?).ok()?;
+        let (start, marker) =
+            (u64::from_str_radix(range.split('-').next()?, 16).ok()?, manifest["marker"].as_u64()?);
+        let (mut code, mut base) = ([0], [0; 8]);
+        memory.read_exact_at(&mut code, start + marker).ok()?;
+        memory.read_exact_at(&mut base, manifest["data"].as_u64()? + BASE).ok()?;
+        Some(code[0] != file[marker as usize] && base != [0; 8])
+    };
+    Ok(maps.lines().filter(|line| line.contains("heaptrace-gate") && is_armed(line) == Some(true)).count())
 }

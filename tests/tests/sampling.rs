@@ -8,25 +8,7 @@ use heaptrace_tests::counted::{Attach, Books, start};
 fn check(scenario: &str, rounds: &str, sampling: [&str; 2]) -> Result<()> {
     let mut target = start("sampled.c", &[scenario, rounds])?;
     let (books, profile) = Attach::Best.watch(&mut target, &["--track-free", sampling[0], sampling[1]])?;
-    assert!(profile.lost_events == 0 && profile.json["capture"]["sampling"].is_object(), "{profile}");
-    for (name, entry) in &books.sites {
-        let (truth, estimate) = (entry.totals, profile.totals_through(name));
-        let error = |field: &str| {
-            let errors = profile.through(name).flat_map(|site| site.json["estimate"][field].as_f64());
-            errors.map(|error| error * error).sum::<f64>().sqrt()
-        };
-        for (field, truth, estimate) in [
-            ("alloc_bytes_error", truth.bytes, estimate.bytes),
-            ("alloc_count_error", truth.count, estimate.count),
-            ("live_bytes_error", truth.live_bytes.unwrap_or(0), estimate.live_bytes.unwrap_or(0)),
-            ("live_count_error", truth.live_count.unwrap_or(0), estimate.live_count.unwrap_or(0)),
-        ] {
-            let (miss, error, allowed) = (truth.abs_diff(estimate) as f64, error(field), truth as f64 * 0.15);
-            let seen = format!("{name}: {estimate} for {truth}, with {field} {error}\n{profile}");
-            assert!(miss <= 6.0 * error + 1.0 && error <= allowed / 2.0, "{seen}");
-            assert!(miss <= allowed, "{seen}");
-        }
-    }
+    books.check_estimates(&profile)?;
     let samples: u64 = profile.sites.iter().flat_map(|site| site.json["estimate"]["samples"].as_u64()).sum();
     assert!(samples > 1000 && samples < books.totals().count / 3, "{samples} samples\n{profile}");
     Ok(())

@@ -6,10 +6,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use heaptrace_tests::container::Container;
-use heaptrace_tests::counted::{Books, program, ready, start};
+use heaptrace_tests::counted::{Books, armed_gates, patched_libc_offsets, program, ready, start};
 use heaptrace_tests::family::Family;
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{Process, Trace, heaptrace, require_guest};
+use heaptrace_tests::{Process, Trace, heaptrace, require_guest, wait_until};
 
 const PROGRAM: &str = "family.c";
 const EXACT: &[&str] = &["--track-free", "--sample-bytes", "0", "--max-overhead", "0", "--format", "json"];
@@ -167,5 +167,32 @@ fn memory_is_bounded_and_totals_exact_as_processes_come_and_go() -> Result<()> {
     assert_eq!(listed_pids(&profile).len(), 1001);
     assert!(profile.notes("2,300 lightest processes"), "{profile}");
     assert!(sizes[2].0 < sizes[0].0 + (1 << 20) && sizes[2].1 < sizes[0].1 + 20, "{sizes:?}");
+    Ok(())
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn fast_patches_only_the_selected() -> Result<()> {
+    let _machine = whole_machine()?;
+    fs::create_dir_all("/sys/fs/cgroup/patched")?;
+    let join =
+        |process: &Process| fs::write("/sys/fs/cgroup/patched/cgroup.procs", process.pid().to_string());
+    let is_patched = |process: &Process| anyhow::Ok(!patched_libc_offsets(process.pid())?.is_empty());
+    for scope in [["--comm", "selected"], ["--cgroup", "/patched"]] {
+        let selected = || ready(program(PROGRAM).named("selected").command()?.arg("leaker"));
+        let (mut earlier, mut other) = (selected()?, start(PROGRAM, &["leaker"])?);
+        join(&earlier)?;
+        let trace = trace(&[scope[0], scope[1], "--fast"])?;
+        let mut later = selected()?;
+        join(&later)?;
+        wait_until("the later process to be traced", || Ok((armed_gates(later.pid())? == 1).then_some(())))?;
+        assert!(!is_patched(&other)?);
+        let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
+        let profile = Profile::of(trace.stop()?)?;
+        check_process(&books[0], earlier.pid(), &profile)?;
+        check_process(&books[1], later.pid(), &profile)?;
+        assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
+        assert!(!is_patched(&earlier)? && !is_patched(&later)?);
+    }
     Ok(())
 }

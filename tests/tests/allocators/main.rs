@@ -38,7 +38,16 @@ fn until_done(attach: Attach, command: &mut Command) -> Result<Profile> {
     Ok(profile)
 }
 
+/// The best way is followed by a gate.
 fn check(attach: Attach, program: Program, allocator: &str) -> Result<()> {
+    check_by(attach, &program, allocator)?;
+    match attach {
+        Attach::Best => check_by(Attach::Gate, &program, allocator).context("through a gate"),
+        _ => Ok(()),
+    }
+}
+
+fn check_by(attach: Attach, program: &Program, allocator: &str) -> Result<()> {
     let mut target = ready(program.command()?.arg("everything"))?;
     let (books, mut profile) = attach.watch(&mut target, &["--track-free"])?;
     // A `new` or a proxy that gets its block from a C function is that function's caller.
@@ -48,7 +57,9 @@ fn check(attach: Attach, program: Program, allocator: &str) -> Result<()> {
         site.functions.retain(|name| !name.starts_with("operator new") && !name.starts_with("mi_"));
     }
     books.check(&profile)?;
-    books.check_uncounted(&profile)?;
+    if !matches!(attach, Attach::Gate) {
+        books.check_uncounted(&profile)?;
+    }
     let found = profile.json["processes"][0]["allocators"].as_array().context("no allocators")?;
     assert!(found.contains(&allocator.into()), "{profile}");
     assert!(profile.sites.iter().all(|site| site.frame("main").is_some()), "{profile}");
@@ -164,6 +175,12 @@ fn new_that_throws(attach: Attach) -> Result<()> {
         assert_eq!(profile.totals.live_count, Some(10), "{libraries:?}: {profile}");
     }
     Ok(())
+}
+
+#[test]
+fn new_that_throws_under_a_gate() -> Result<()> {
+    new_that_throws(Attach::Gate)?;
+    a_child_that_is_not_followed_can_throw(Attach::Gate)
 }
 
 fn an_allocator_loaded_after_the_attach(attach: Attach) -> Result<()> {
