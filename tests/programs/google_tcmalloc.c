@@ -27,6 +27,7 @@ OWN void *TCMallocInternalNewAligned(size_t size, size_t alignment) { return tak
 OWN void *TCMallocInternalNewAlignedNothrow(size_t size, size_t alignment) { return take(size, alignment); }
 OWN void *_Znwm12__hot_cold_t(size_t size) { return take(size, 16); }
 OWN void *__alloc_token_1__Znwm(size_t size) { return take(size, 16); }
+OWN void *__alloc_token_1__ZnwmRKSt9nothrow_t(size_t size) { return take(size, 16); }
 OWN void *__alloc_token_1_malloc(size_t size) { return take(size, 16); }
 
 OWN void *TCMallocInternalCalloc(size_t count, size_t size) {

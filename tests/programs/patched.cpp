@@ -14,6 +14,7 @@
 #include <stdexcept>
 #include <string>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <thread>
@@ -160,6 +161,7 @@ static void count_in_registers() {
 static void storm() {
     static const size_t LONG_WRITE = 1 << 20;
     int end[2], full[2];
+    setpriority(PRIO_PROCESS, 0, 19);
     REQUIRE(pipe(end) == 0 && pipe(full) == 0);
     struct sigaction action = {};
     action.sa_handler = [](int) { handled++; };
@@ -169,7 +171,13 @@ static void storm() {
     std::vector<std::thread> threads;
     threads.emplace_back([&] { char byte; REQUIRE(read(end[0], &byte, 1) == 1); });
     threads.emplace_back([&] { await_by_epoll(end[0]); });
-    threads.emplace_back([&] { REQUIRE(write(full[1], std::string(LONG_WRITE, 'x').data(), LONG_WRITE) == LONG_WRITE); });
+    // While the others are stopped, even a signal that the process ignores would go to this thread.
+    threads.emplace_back([&] {
+        mask(SIG_BLOCK, SIGCHLD);
+        REQUIRE(write(full[1], std::string(LONG_WRITE, 'x').data(), LONG_WRITE) == LONG_WRITE);
+    });
+    pollfd written = {full[0], POLLIN, 0};
+    REQUIRE(poll(&written, 1, -1) == 1);
     threads.emplace_back([] { sigset_t set; sigemptyset(&set), sigaddset(&set, SIGUSR2); REQUIRE(sigwaitinfo(&set, nullptr) == SIGUSR2); });
     for (int index = 0; index < 16; index++)
         threads.emplace_back([index] {

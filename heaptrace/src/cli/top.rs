@@ -23,7 +23,7 @@ use crate::units::parse_period;
     mut_arg("track_free", |flag| flag.help("Follow frees, and rank by bytes still live; the default here")),
     after_help = "Examples:
   heaptrace top -p 1234                       what is live, and how fast it grows
-  heaptrace top -p 1234 --sample-bytes 512k   the same for a busy process, at less cost
+  heaptrace top -p 1234 --fast                the same for a busy process, at less cost
   heaptrace top -p 1234 -o heap.html          keep a page to explore when it ends"
 )]
 pub struct Args {

@@ -242,7 +242,7 @@ impl Installation {
             missing
                 .iter()
                 .try_for_each(|jump| halted.write_code(&survey.memory, jump.address, &jump.patched))?;
-            pause = halted.pause();
+            pause = own.map_or(pause, Halted::release);
         }
         let is_new = !missing.is_empty();
         let found = std::mem::take(&mut survey.gates).into_iter().enumerate();

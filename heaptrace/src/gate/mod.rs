@@ -16,7 +16,6 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
@@ -104,6 +103,11 @@ impl Survey {
         self.jumps().next().is_some()
     }
 
+    /// Fails if a running heaptrace, this one included, has a claim.
+    pub fn claim_all(&self) -> Result<Vec<Claim>> {
+        self.gates.iter().map(|gate| Claim::take(Arc::new(gate.file.try_clone()?), self.pid)).collect()
+    }
+
     /// Stops its gates from choosing calls, which takes no pause.
     pub fn idle(self) -> Result<()> {
         let Some(gate) =
@@ -114,15 +118,11 @@ impl Survey {
         Ok(data::Data { address: gate.manifest.data, memory: self.memory }.set_draws(data::Draws::None)?)
     }
 
-    /// Gives the process its own code back, and tells for how long it was stopped. Call it as its tracer.
-    pub fn unpatch(&self) -> Result<Duration> {
-        if !self.is_patched() {
-            return Ok(Duration::ZERO);
-        }
+    /// Gives the process its own code back. Call it as its tracer.
+    fn unpatch(&self) -> Result<()> {
         let halted = Halted::new(self.pid)?;
         // A jump is written whole, so no thread is inside one.
-        self.jumps().try_for_each(|jump| halted.write_code(&self.memory, jump.address, &jump.original))?;
-        Ok(halted.pause())
+        self.jumps().try_for_each(|jump| halted.write_code(&self.memory, jump.address, &jump.original))
     }
 }
 
@@ -169,19 +169,11 @@ impl std::fmt::Display for Claimed {
 
 impl std::error::Error for Claimed {}
 
-/// Takes out the jumps that no running heaptrace has a claim on. True if there were any.
-pub fn remove_abandoned(pid: u32) -> Result<bool> {
+/// Takes out the jumps of a process's gates, unless a running heaptrace has a claim on them.
+pub fn remove_abandoned(pid: u32) -> Result<()> {
     crate::remote::patiently(pid, || {
-        let Some(survey) = Survey::of(pid)? else { return Ok(false) };
+        let Some(survey) = Survey::of(pid)? else { return Ok(()) };
         let _claims = survey.claim_all()?;
-        let is_patched = survey.is_patched();
-        survey.unpatch().map(|_| is_patched)
+        if survey.is_patched() { survey.unpatch() } else { Ok(()) }
     })
-}
-
-impl Survey {
-    /// Fails if a running heaptrace, this one included, has a claim.
-    pub fn claim_all(&self) -> Result<Vec<Claim>> {
-        self.gates.iter().map(|gate| Claim::take(Arc::new(gate.file.try_clone()?), self.pid)).collect()
-    }
 }

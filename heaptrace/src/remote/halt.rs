@@ -21,8 +21,9 @@ pub struct Halted {
     pub(super) threads: Vec<Thread>,
     /// They sleep in a transfer that a stop would cut short, and are left asleep.
     spared: Vec<(u32, Waiting)>,
-    /// Each thread that was seized, stopped or not.
+    /// Each thread that was seized for this, stopped or not.
     seized: Vec<Tracee>,
+    held: Option<Tracee>,
     since: Instant,
 }
 
@@ -37,11 +38,11 @@ pub(super) struct Thread {
 }
 
 impl Halted {
-    /// `held` is a thread that this one traces already.
+    /// `held` is a thread that this one traces already, and it is left stopped at the end.
     pub(super) fn with(pid: u32, held: Option<Tracee>) -> Result<Self> {
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
         let (mut seen, (threads, spared, seized)) = (HashSet::new(), Default::default());
-        let mut halted = Self { pid, threads, spared, seized, since: Instant::now() };
+        let mut halted = Self { pid, threads, spared, seized, held, since: Instant::now() };
         // A thread may start another before it stops, so go on until a listing shows no new one.
         loop {
             let mut fresh = Vec::new();
@@ -95,9 +96,11 @@ impl Halted {
         }
     }
 
-    /// Since the first thread was interrupted.
-    pub fn pause(&self) -> Duration {
-        self.since.elapsed()
+    /// Tells the time from the first thread's interruption to the last one's release.
+    pub fn release(self) -> Duration {
+        let since = self.since;
+        drop(self);
+        since.elapsed()
     }
 
     /// Writes code that no thread runs meanwhile.
@@ -162,7 +165,9 @@ impl Drop for Halted {
     fn drop(&mut self) {
         for thread in &self.threads {
             let stop = if thread.is_rewound { arch::reenter(self.pid, thread) } else { None };
-            let _ = thread.tracee.resume(DETACH, stop.unwrap_or(Stop::Interrupted));
+            if Some(thread.tracee) != self.held {
+                let _ = thread.tracee.resume(DETACH, stop.unwrap_or(Stop::Interrupted));
+            }
         }
         for tracee in self.seized.iter().filter(|it| !self.threads.iter().any(|thread| thread.tracee == **it))
         {

@@ -15,7 +15,7 @@ use crate::target::process::Status;
 pub const CONTINUE: u32 = libc::PTRACE_CONT as _;
 pub const TO_SYSTEM_CALL: u32 = libc::PTRACE_SYSCALL as _;
 pub const DETACH: u32 = libc::PTRACE_DETACH as _;
-pub const OPTIONS: usize = libc::PTRACE_O_TRACESYSGOOD as _;
+pub const OPTIONS: usize = (libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC) as _;
 
 /// How long other threads may be kept waiting for one.
 const TIMEOUT: Duration = Duration::from_secs(2);

@@ -1,7 +1,7 @@
 //! Catches a command once its loader has mapped its libraries, and before any of their code has run.
 
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
@@ -14,19 +14,20 @@ pub struct Startup(Tracee);
 impl Startup {
     /// The child has not yet run its command.
     pub fn seize(pid: u32) -> Result<Self> {
-        let seized = Tracee(pid).order(libc::PTRACE_SEIZE as _, OPTIONS | libc::PTRACE_O_TRACEEXEC as usize);
+        let seized = Tracee(pid).order(libc::PTRACE_SEIZE as _, OPTIONS);
         seized
             .map(|()| Self(Tracee(pid)))
             .context("the command cannot be stopped, which takes CAP_SYS_PTRACE")
     }
 
-    /// `None` if the command exits first, or the trace is `given_up`.
-    pub fn wait(self, given_up: &AtomicBool) -> Result<Option<Halted>> {
+    /// Waits for its next program. `None` if it exits, the trace is `given_up`, or none has begun in `time`.
+    pub fn wait(&self, given_up: &AtomicBool, time: Duration) -> Result<Option<Halted>> {
         /// For a program that shows none of the signs. A loader takes about twenty for each library.
         const MOST_STOPS: u32 = 50_000;
         let (tracee, mut stops, mut idle) = (self.0, None, 0);
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
-        while !given_up.load(Relaxed) {
+        let since = Instant::now();
+        while !given_up.load(Relaxed) && (stops.is_some() || since.elapsed() < time) {
             let Some(stop) = tracee.stop() else {
                 idle += 1;
                 if idle > 100 && tracee.is_gone() {
@@ -37,6 +38,7 @@ impl Startup {
             };
             (stops, idle) = (if stop == Stop::Exec { Some(0) } else { stops.map(|stops| stops + 1) }, 0);
             if stop == Stop::SystemCall
+                && stops.is_some()
                 && (stops > Some(MOST_STOPS) || is_loaded(tracee.registers()?.system_call()))
             {
                 return Halted::with(tracee.0, Some(tracee)).map(Some);

@@ -138,7 +138,7 @@ fn clear_gates(pid: u32) -> Result<()> {
     if !maps::read(&directory).is_ok_and(|all| all.iter().any(|mapping| gate::is_gate(&mapping.path))) {
         return Ok(());
     }
-    gate::remove_abandoned(pid).map(drop).map_err(|error| match error.is::<gate::Claimed>() {
+    gate::remove_abandoned(pid).map_err(|error| match error.is::<gate::Claimed>() {
         true => anyhow!("process {pid} cannot be traced twice: {error}; end that trace, or use --growth"),
         false => anyhow!(
             "process {pid} still has the patches of an earlier --fast, which cannot be removed: {error:#}"

@@ -4,6 +4,8 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
+use heaptrace_tests::{program_source, workspace};
+
 use super::*;
 
 #[test]
@@ -87,4 +89,97 @@ fn the_workers_of_nginx_free_all_that_a_request_takes() -> Result<()> {
     );
     assert!(profile.complete_share() >= 0.99, "{profile}");
     Ok(())
+}
+
+#[track_caller]
+fn assert_near(estimate: Option<u64>, truth: u64, profile: &Profile) {
+    assert!(estimate.unwrap_or(0).abs_diff(truth) < truth / 5, "{estimate:?} for {truth}: {profile}");
+}
+
+#[test]
+fn a_tokio_service() -> Result<()> {
+    let directory = workspace().join("target/test-programs/crate-tokio");
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--quiet", "--locked", "--target-dir"]).arg(&directory);
+    ensure!(cargo.current_dir(program_source("tokio_service")).status()?.success(), "{cargo:?} failed");
+    let mut service = Process::spawn(&mut Command::new(directory.join("debug/tokio_service")))?;
+    let address = service.stdout.line()?;
+    let trace =
+        Trace::attach(service.pid(), &[FAST, &["--sample-bytes", "64k", "--stack-depth", "128"]].concat())?;
+    let ask = || {
+        let mut client = TcpStream::connect(&address)?;
+        (0..1500).try_for_each(|_| client.write_all(b"hello\n").and_then(|()| client.read_exact(&mut [0; 6])))
+    };
+    std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(ask)).into_iter().try_for_each(|it| it.join().unwrap())
+    })?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert_near(profile.totals_through("tokio_service::remember_session").live_bytes, 60_000_000, &profile);
+    assert!(profile.complete_share() >= 0.99, "{profile}");
+    Ok(())
+}
+
+#[test]
+fn postgresql_with_a_backend_for_each_client() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    run(Command::new("chown").arg("nobody").arg(directory.path()))?.success()?;
+    let version =
+        fs::read_dir("/usr/lib/postgresql")?.flatten().map(|entry| entry.path()).max().unwrap_or_default();
+    let tool = |name: &str, words: &str| {
+        let mut command = Command::new("setpriv");
+        command
+            .args(["--reuid=nobody", "--regid=nogroup", "--clear-groups"])
+            .arg(version.join("bin").join(name));
+        command.args(words.split(' ')).env("PGHOST", directory.path()).current_dir(&directory);
+        command
+    };
+    run(&mut tool("initdb", "-N -A trust -D data"))?.success()?;
+    let mut server =
+        Process::spawn(tool("postgres", "-D data -F -c listen_addresses= -k").arg(directory.path()))?;
+    server.stderr.wait_for_text("ready to accept")?;
+    run(&mut tool("pgbench", "-i -q postgres"))?.success()?;
+    let trace = Trace::attach(server.pid(), &[FAST, &["--follow-forks", "--sample-bytes", "64k"]].concat())?;
+    let load = run(&mut tool("pgbench", "-c 4 -t 300 postgres"))?.success()?.stdout;
+    assert!(load.contains("1200/1200"), "{load}");
+    let profile = Profile::of(trace.stop()?)?;
+    let backends: std::collections::BTreeSet<u32> =
+        profile.through("PostgresMain").map(|site| site.pid).collect();
+    assert!(backends.len() >= 4 && profile.complete_share() >= 0.99, "{profile}");
+    assert!(!is_patched(server.pid())?);
+    server.signal(libc::SIGINT)?;
+    server.finish()?.success().map(drop)
+}
+
+#[test]
+fn a_jvm() -> Result<()> {
+    let classes = tempfile::tempdir()?;
+    run(Command::new("javac").arg("-d").arg(classes.path()).arg(program_source("Leaks.java")))?.success()?;
+    let library = program("jni_leak.c").flags(["-shared", "-fPIC"]).build()?;
+    let mut jvm = ready(Command::new("java").arg("-cp").arg(classes.path()).arg("Leaks").arg(library))?;
+    let trace = Trace::attach(jvm.pid(), &[FAST, &["--sample-bytes", "32k"]].concat())?;
+    jvm.send("")?;
+    jvm.stdout.wait_for("done")?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert_near(profile.totals_through("Java_Leaks_decode").live_bytes, 300 * 70_001, &profile);
+    jvm.finish()?.success().map(drop)
+}
+
+#[test]
+fn python() -> Result<()> {
+    let script = "
+import json, sys
+print('ready', flush=True)
+sys.stdin.readline()
+kept = [bytes(len(json.loads(json.dumps(list(range(50))))) * 200) for n in range(30000)]
+print(sum(map(sys.getsizeof, kept)), flush=True)
+sys.stdin.read()";
+    let mut python =
+        ready(Command::new("/usr/bin/python3").args(["-c", script]).env("PYTHONMALLOC", "malloc"))?;
+    let trace = Trace::attach(python.pid(), FAST)?;
+    python.send("")?;
+    let kept = python.stdout.line()?.parse()?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert_near(profile.totals.live_bytes, kept, &profile);
+    assert!(profile.complete_share() >= 0.99, "{profile}");
+    python.finish()?.success().map(drop)
 }

@@ -25,7 +25,13 @@ fn a_command_is_patched_before_its_first_call() -> Result<()> {
     for flags in [&[][..], &["-static"], &["-ljemalloc"]].into_iter().take(if in_guest() { 1 } else { 3 }) {
         let path = program("sampled.c").flags(flags).build()?;
         let mut command = heaptrace()?;
-        command.args(EVERY_CALL).arg("-o").arg(&report).arg("--").arg(path).args(["periodic", "100"]);
+        command
+            .args(EVERY_CALL)
+            .arg("-o")
+            .arg(&report)
+            .args(["--", "env"])
+            .arg(path)
+            .args(["periodic", "100"]);
         let mut trace = Process::spawn(&mut command)?;
         trace.send("")?;
         trace.stdout.wait_for("ready")?;
@@ -42,7 +48,10 @@ fn a_command_is_patched_before_its_first_call() -> Result<()> {
 fn host_only_the_gap_after_exec_is_stated() -> Result<()> {
     let report = tempfile::Builder::new().suffix(".json").tempfile()?.into_temp_path();
     let path = program("exact_calls.c").build()?;
-    let mut trace = launch(&["env".as_ref(), path.as_os_str(), "functions".as_ref()], &report)?;
+    let mut trace = launch(
+        &["sh".as_ref(), "-c".as_ref(), r#"sleep 1.2; exec "$0" functions"#.as_ref(), path.as_os_str()],
+        &report,
+    )?;
     let child: u32 =
         fs::read_to_string(format!("/proc/{0}/task/{0}/children", trace.pid()))?.trim().parse()?;
     wait_until("the new program's gate", || Ok((armed_gates(child)? == 1).then_some(())))?;

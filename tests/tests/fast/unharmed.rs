@@ -11,7 +11,8 @@ fn start_patched(state: &str, libraries: &[&str]) -> Result<Process> {
 }
 
 fn check_alive(target: &mut Process) -> Result<()> {
-    target.send("")?;
+    // A target that has failed one of its checks takes no more input, but has said which.
+    let _ = target.send("");
     let answer = target.stdout.line()?;
     ensure!(answer == "alive", "{answer}");
     Ok(())

@@ -5,6 +5,7 @@
 
 mod arenas;
 mod census;
+mod fast;
 mod footprint;
 mod ledger;
 mod log;
@@ -33,6 +34,24 @@ struct Benchmark {
 }
 
 const BENCHMARKS: &[Benchmark] = &[
+    Benchmark {
+        name: "fast",
+        about: "the slowdown of redis-server and python3 under --fast, beside jemalloc's profiler and other tracers",
+        by_default: true,
+        run: fast::on_programs,
+    },
+    Benchmark {
+        name: "fast-pairs",
+        about: "what --fast adds to a malloc/free pair, on one core and on all",
+        by_default: true,
+        run: fast::on_the_loop,
+    },
+    Benchmark {
+        name: "patch",
+        about: "how long --fast stops a process, and the memory that it adds",
+        by_default: true,
+        run: fast::footprint,
+    },
     Benchmark {
         name: "pairs",
         about: "the cost of tracing a malloc/free pair, beside other tracers",

@@ -24,6 +24,11 @@ impl Samples {
         }
     }
 
+    /// The lower and the upper quartile.
+    pub fn middle_half(&self) -> [f64; 2] {
+        [1, 3].map(|quarters| self.sorted.get(self.sorted.len() * quarters / 4).copied().unwrap_or(f64::NAN))
+    }
+
     pub fn min(&self) -> f64 {
         self.sorted.first().copied().unwrap_or(f64::NAN)
     }

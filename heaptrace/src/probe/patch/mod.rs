@@ -111,7 +111,10 @@ fn twin_names(name: &str, may_use_malloc: bool) -> Vec<String> {
     let mut names: Vec<_> =
         ["RKSt9nothrow_t", "_nothrow", "Nothrow"].map(|end| format!("{name}{end}")).into();
     if name.starts_with("mi_") {
-        names.push(name.replace("alloc_new", "new").replace("new_n", "mallocn").replace("new", "malloc"));
+        let name = name.replace("alloc_new", "new");
+        names.extend(
+            ["mallocn", "calloc"].map(|counted| name.replace("new_n", counted).replace("new", "malloc")),
+        );
     }
     if may_use_malloc && matches!(&name[..], "_Znwm" | "_Znam") {
         names.extend(["je_malloc", "mi_malloc", "malloc"].map(String::from));

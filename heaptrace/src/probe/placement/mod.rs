@@ -16,7 +16,7 @@ mod arm64;
 mod exits;
 mod nesting;
 #[cfg(test)]
-mod tests;
+pub(super) mod tests;
 mod x86;
 
 use std::ops::Range;

@@ -13,11 +13,11 @@ use crate::unwind::Table;
 use heaptrace_common::exit::Exit;
 
 /// Functions laid end to end from address zero.
-struct Sample(Architecture, Vec<Vec<u8>>);
+pub(in crate::probe) struct Sample(Architecture, Vec<Vec<u8>>);
 
 impl Sample {
     /// Each text is a function's instructions in hex, as objdump prints them.
-    fn new(architecture: Architecture, functions: &[&str]) -> Self {
+    pub fn new(architecture: Architecture, functions: &[&str]) -> Self {
         let instruction = |hex: &str| {
             let bytes = (0..hex.len()).step_by(2).map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap());
             if architecture == Architecture::Aarch64 {

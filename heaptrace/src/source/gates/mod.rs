@@ -1,18 +1,18 @@
 //! Records the calls that gates in the targets choose, by a probe on each gate's marker.
 
+mod launch;
 mod patcher;
 mod plans;
 mod selection;
 
 use std::collections::{BTreeMap, HashSet};
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
-use std::thread::JoinHandle;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use heaptrace_common::rule::Rule;
 
+use self::launch::Launch;
 use self::patcher::{Outcome, Patcher};
 use self::plans::Code;
 pub use self::plans::check;
@@ -25,7 +25,7 @@ use crate::caveat::Caveat;
 use crate::clock::monotonic_ns;
 use crate::gate::data::{Draws, Settings};
 use crate::recording::{Event, Feedback, MappedFile, Processes, SourceReport};
-use crate::remote::{self, Busy, Startup};
+use crate::remote::{self, Busy};
 
 /// What a gate adds to an allocation and its free in a real program, by `cargo xtask bench fast`.
 const NS_PER_CALL: u64 = 4;
@@ -60,11 +60,6 @@ pub struct Gates {
     gaps: Gaps,
     next_round: Instant,
     is_stopped: bool,
-}
-
-struct Launch {
-    thread: JoinHandle<Vec<Caveat>>,
-    given_up: Arc<AtomicBool>,
 }
 
 /// A process that may have an allocator with no gate.
@@ -133,9 +128,10 @@ impl Gates {
         }
         if let Whom::Launched(pid) = self.whom {
             let code = Code::expected(expected);
+            let programs = expected.iter().filter(|file| file.module.is_program()).count();
             let refuse = |error| anyhow!(Caveat::NotPatched { pid, error: format!("{error:#}") }.reason());
             patcher.plans.check_files(&code).map_err(refuse)?;
-            self.launch = Some(Launch::start(pid, code, self.patcher.clone()).map_err(refuse)?);
+            self.launch = Some(Launch::start(pid, code, programs, self.patcher.clone()).map_err(refuse)?);
         }
         let (attacher, prices) = (patcher.attacher.clone(), self.bpf.meter.prices.clone());
         patcher.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
@@ -155,8 +151,7 @@ impl Gates {
     }
 
     fn try_patch(&mut self, pid: u32, processes: &Processes) -> Vec<Caveat> {
-        let mut caveats =
-            self.launch.take_if(|it| it.thread.is_finished()).map(Launch::end).unwrap_or_default();
+        let mut caveats = self.launch.take_if(|it| it.is_over()).map(Launch::end).unwrap_or_default();
         let is_launching =
             self.launch.is_some() && matches!(self.whom, Whom::Launched(launched) if launched == pid);
         let Some((process, waiting)) =
@@ -192,8 +187,7 @@ impl Gates {
     fn tick(&mut self, now_ns: u64, processes: &Processes) -> Vec<Caveat> {
         /// The rest after a round, as a multiple of the time that it took.
         const REST_FACTOR: u32 = 200;
-        let mut caveats =
-            self.launch.take_if(|it| it.thread.is_finished()).map(Launch::end).unwrap_or_default();
+        let mut caveats = self.launch.take_if(|it| it.is_over()).map(Launch::end).unwrap_or_default();
         let due: Vec<u32> =
             self.waiting.iter().filter(|(_, it)| it.next_try_ns <= now_ns).map(|(pid, _)| *pid).collect();
         due.into_iter().for_each(|pid| caveats.extend(self.try_patch(pid, processes)));
@@ -238,35 +232,6 @@ impl Gates {
     }
 }
 
-impl Launch {
-    fn start(pid: u32, code: Code, patcher: Arc<Mutex<Patcher>>) -> Result<Self> {
-        let (given_up, (report, seized)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
-        let is_given_up = given_up.clone();
-        let thread = std::thread::Builder::new().name("launch".into()).spawn(move || {
-            let patch = |startup: Startup| match startup.wait(&is_given_up)? {
-                Some(mut halted) => {
-                    lock(&patcher).patch(pid, &code, Some(&mut halted)).map(|outcome| outcome.caveats)
-                }
-                None => Ok(Vec::new()),
-            };
-            match Startup::seize(pid) {
-                Ok(startup) => {
-                    let _ = report.send(Ok(()));
-                    patch(startup)
-                        .unwrap_or_else(|error| vec![Caveat::NotPatched { pid, error: format!("{error:#}") }])
-                }
-                Err(error) => report.send(Err(error)).map(|()| Vec::new()).unwrap_or_default(),
-            }
-        })?;
-        seized.recv()?.map(|()| Self { thread, given_up })
-    }
-
-    fn end(self) -> Vec<Caveat> {
-        self.given_up.store(true, Relaxed);
-        self.thread.join().unwrap_or_default()
-    }
-}
-
 impl Drop for Gates {
     fn drop(&mut self) {
         self.stop();
@@ -292,7 +257,10 @@ impl Feedback for Gates {
             }
             Event::ChildLeftOut { pid, time_ns } => self.ignored_children.push((pid, time_ns)),
             Event::Executed { pid } => {
-                lock(&self.patcher).forget_unless_gated(pid);
+                // The command's gates may be those of a later program than this.
+                if !matches!(self.whom, Whom::Launched(launched) if launched == pid) {
+                    lock(&self.patcher).forget_unless_gated(pid);
+                }
                 self.selected.remove(&pid);
                 caveats.extend(self.notice(pid, monotonic_ns(), processes));
             }
