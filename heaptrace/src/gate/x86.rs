@@ -86,8 +86,7 @@ impl Writer {
         } else if patch.nests {
             self.call(patch, from_start)?;
         } else {
-            self.load_size(cookie, holders);
-            self.draw();
+            self.draw(|writer| writer.load_size(cookie, holders));
             asm!(self; jb =>slow);
         }
         if shortcut.is_none() {
@@ -177,8 +176,8 @@ impl Writer {
         }
     }
 
-    /// For the size in `r11`, puts a draw into `r10`, and sets "below" if the call is chosen.
-    fn draw(&mut self) {
+    /// Puts a draw into `r10`, and sets "below" if the call is chosen. `load_size` puts its size into `r11`.
+    fn draw(&mut self, load_size: impl FnOnce(&mut Self)) {
         asm!(self
             ; mov r10, QWORD GOLDEN as i64
             ; fs imul r10, [0]
@@ -186,15 +185,16 @@ impl Writer {
             ; shl r10d, 6
             ; add r10, [->slots]
             ; inc QWORD [r10 + at::CALLS as i32]
-            ; imul r11, [r10 + at::RATE as i32]
-            ; add r11, [r10 + at::BASE as i32]
-            ; mov [rsp - 8], r11
             ; mov r11, QWORD MULTIPLIER as i64
             ; imul r11, [r10 + at::RANDOM as i32]
             ; mov [r10 + at::RANDOM as i32], r11
-            ; shr r11, 32
-            ; mov r10, r11
-            ; cmp r11, [rsp - 8]
+        );
+        load_size(self);
+        asm!(self
+            ; imul r11, [r10 + at::RATE as i32]
+            ; add r11, [r10 + at::BASE as i32]
+            ; mov r10d, [r10 + at::RANDOM as i32 + 4]
+            ; cmp r10, r11
         );
     }
 
@@ -250,8 +250,7 @@ impl Writer {
             );
         }
         if patch.nests {
-            asm!(self; mov r11, [rsp + at::SIZE as i32]);
-            self.draw();
+            self.draw(|writer| asm!(writer; mov r11, [rsp + at::SIZE as i32]));
             asm!(self; jb >drawn; mov r10, -1; cmp QWORD [rsp + at::STATE as i32], 0; jne >drawn);
             self.leave();
             asm!(self; drawn:; mov [rsp + at::DRAW as i32], r10);

@@ -86,10 +86,13 @@ fn under_jemallocs_profiler(bench: &Bench, workload: Workload) -> Result<Pairs> 
 
 /// Prints what heaptrack and memleak cost, and gives the time that heaptrack adds.
 fn other_tracers(bench: &Bench, workload: Workload) -> Result<f64> {
+    // heaptrack holds a program up at first, while it reads symbols.
+    let work =
+        |target: &mut Target| target.warm_up(Duration::from_secs(1)).and_then(|()| window(bench, target));
     let times = bench.compare(&["untraced", "heaptrack", "memleak"], |tool| match *tool {
-        "untraced" => window(bench, &mut workload.start()?),
-        "heaptrack" => peers::heaptrack(workload, |target| window(bench, target)),
-        _ => peers::memleak(workload, |target| window(bench, target)),
+        "untraced" => work(&mut workload.start()?),
+        "heaptrack" => peers::heaptrack(workload, work),
+        _ => peers::memleak(workload, work),
     })?;
     let plain = times[0].median();
     for (tool, time) in [("heaptrack", times[1].median()), ("bcc memleak", times[2].median())] {
