@@ -6,8 +6,11 @@ use std::path::Path;
 const ALIGNMENT: u64 = 64 << 10;
 /// A margin is left for the data that displaced instructions refer to.
 const REACH: u64 = if cfg!(target_arch = "aarch64") { 127 << 20 } else { 1 << 30 };
-/// The main stack and the `brk` heap keep this much room to grow.
-const ROOM_TO_GROW: u64 = 1 << 30;
+/// What the `brk` heap keeps free above it.
+const HEAP_ROOM: u64 = 1 << 30;
+/// The kernel leaves the main stack its limit and a random amount more, and 128 MiB at least. A gate above
+/// the libraries takes from the far end of that.
+const STACK_ROOM: u64 = 100 << 20;
 
 /// `taken` is in order, with each mapping's label. Below `code` comes first, where `mmap` would go on.
 pub fn find_room(
@@ -19,9 +22,10 @@ pub fn find_room(
     let floor = (0..ALIGNMENT, Path::new(""));
     let neighbours = std::iter::once(&floor).chain(taken).zip(taken);
     let gaps = neighbours.map(|((lower, lower_label), (upper, upper_label))| {
-        let room = |label: &Path, name: &str| if label == Path::new(name) { ROOM_TO_GROW } else { 0 };
-        let start = lower.end.saturating_add(room(lower_label, "[heap]")).next_multiple_of(ALIGNMENT);
-        start..upper.start.saturating_sub(room(upper_label, "[stack]")) / ALIGNMENT * ALIGNMENT
+        let room = |label: &Path, name: &str, room| if label == Path::new(name) { room } else { 0 };
+        let start =
+            lower.end.saturating_add(room(lower_label, "[heap]", HEAP_ROOM)).next_multiple_of(ALIGNMENT);
+        start..upper.start.saturating_sub(room(upper_label, "[stack]", STACK_ROOM)) / ALIGNMENT * ALIGNMENT
     });
     let gaps: Vec<_> = gaps.filter(|gap| gap.end.saturating_sub(gap.start) >= bytes).collect();
     let below = gaps.iter().rfind(|gap| gap.end <= code.start).map(|gap| gap.end - bytes);
@@ -53,6 +57,6 @@ mod tests {
         assert_eq!(room((GIB..code.start - 9 * MIB, "[heap]"), 110 * GIB, false), Some(code.end));
         assert_eq!(room((GIB..code.start - MIB, ""), 110 * GIB, false), Some(code.end));
         assert_eq!(room((GIB..code.start - MIB, ""), 110 * GIB, true), None);
-        assert_eq!(room((GIB..code.start - MIB, ""), code.end + 128 * MIB, false), None);
+        assert_eq!(room((GIB..code.start - MIB, ""), code.end + 64 * MIB, false), None);
     }
 }

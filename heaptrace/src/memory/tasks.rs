@@ -82,14 +82,12 @@ pub fn is_not_restarted(number: libc::c_long) -> bool {
     [ON_ANY_FILE, INTERRUPTED, INTERRUPTED_HERE].iter().any(|calls| calls.contains(&number))
 }
 
-/// The process has a handler for the signal.
+/// A signal waits that the thread does not block, and that has a handler.
 #[cfg(not(target_arch = "x86_64"))]
-pub fn catches(pid: u32, signal: i32) -> bool {
-    let status = std::fs::read(format!("/proc/{pid}/status")).unwrap_or_default();
-    let status = String::from_utf8_lossy(&status);
-    let caught =
-        status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigCgt:")?.trim(), 16).ok());
-    caught.is_some_and(|caught| caught >> (signal - 1) & 1 != 0)
+pub fn has_signal_to_handle(pid: u32, tid: u32) -> bool {
+    use procfs_core::FromRead;
+    let status = procfs_core::process::Status::from_file(directory(pid, tid).join("status"));
+    status.is_ok_and(|status| (status.sigpnd | status.shdpnd) & !status.sigblk & status.sigcgt != 0)
 }
 
 /// These fail only on a socket that has a time limit.

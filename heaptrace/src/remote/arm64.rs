@@ -1,7 +1,7 @@
 //! Registers and signal frames on aarch64.
 //!
 //! Here the kernel prepares to restart a system call before a thread stops, and keeps the rest of what it
-//! knows to itself. So a thread whose call heaptrace has meddled with is seen back into it.
+//! knows to itself. So where heaptrace has meddled with a call, it does the rest by hand.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use super::halt::Thread;
 use super::ptrace::{Stop, TO_SYSTEM_CALL, Tracee};
 use super::{Busy, Call, Gadgets};
-use crate::memory::tasks::{Waiting, catches, is_not_restarted};
+use crate::memory::tasks::{Waiting, has_signal_to_handle, is_not_restarted};
 
 pub mod number {
     pub const MMAP: u64 = 222;
@@ -107,9 +107,9 @@ pub fn undo_interruption(thread: &mut Thread) -> Result<()> {
     Ok(())
 }
 
-/// Runs a rewound thread into its call, and gives the stop that it is then in. A signal that comes first
-/// ends the call, if it is one that no handler restarts.
-pub fn reenter(pid: u32, thread: &Thread) -> Option<Stop> {
+/// For a rewound thread that is about to be let go. A signal that has come meanwhile ends its call, if that
+/// is one which no handler restarts.
+pub fn heed_signals(pid: u32, thread: &Thread) {
     use libc::*;
     const ENDED_BY_HANDLERS: [c_long; 8] = [
         SYS_ppoll,
@@ -125,23 +125,15 @@ pub fn reenter(pid: u32, thread: &Thread) -> Option<Stop> {
     let number = registers.x[8] as c_long;
     let is_ended = ENDED_BY_HANDLERS.contains(&number)
         || thread.waiting.is_some_and(|it| it.fails_after_a_stop(pid, tracee.0));
-    let mut stop = Stop::Interrupted;
-    loop {
-        tracee.resume(TO_SYSTEM_CALL, stop).ok()?;
-        stop = tracee.wait().ok()?;
-        match stop {
-            Stop::Signal(signal) if !catches(pid, signal) => continue,
-            Stop::Signal(_) if is_ended => {
-                (registers.x[0], registers.pc) = (INTERRUPTED, registers.pc + SYSTEM_CALL_BYTES);
-                let _ = tracee.set_registers(&registers);
-            }
-            _ => {}
-        }
-        return Some(stop);
+    if is_ended && has_signal_to_handle(pid, tracee.0) {
+        (registers.x[0], registers.pc) = (INTERRUPTED, registers.pc + SYSTEM_CALL_BYTES);
+        let _ = tracee.set_registers(&registers);
     }
 }
 
 pub struct Saved {
+    /// Of the call that the thread is in. `rt_sigreturn` makes the kernel forget how to go on with a sleep.
+    number: u64,
     /// `struct user_fpsimd_state`.
     fpsimd: Vec<u8>,
     /// The scalable registers under their header, if they are in use. Any system call discards them.
@@ -149,7 +141,7 @@ pub struct Saved {
 }
 
 pub fn save(thread: &mut Thread, memory: &File) -> Result<Saved> {
-    let (tracee, mut instruction) = (thread.tracee, [0; 4]);
+    let (tracee, mut instruction, mut number) = (thread.tracee, [0; 4], thread.registers.x[8]);
     let mut is_at_call = |registers: &Registers| {
         memory.read_exact_at(&mut instruction, registers.pc).is_ok()
             && instruction == SYSTEM_CALL_AND_RETURN[..4]
@@ -164,6 +156,7 @@ pub fn save(thread: &mut Thread, memory: &File) -> Result<Saved> {
         });
         *thread = Thread::settle(tracee, waiting)?.context("it has exited")?;
         thread.is_rewound = is_at_call(&thread.registers);
+        number = if thread.is_rewound { number } else { thread.registers.x[8] };
     }
     let scalable = tracee
         .register_set(NT_ARM_SVE, 16 << 10)
@@ -173,7 +166,7 @@ pub fn save(thread: &mut Thread, memory: &File) -> Result<Saved> {
         set.truncate(bytemuck::pod_read_unaligned::<u32>(&set[..4]) as usize);
         set
     });
-    Ok(Saved { fpsimd: tracee.register_set(object::elf::NT_FPREGSET, 528)?, scalable })
+    Ok(Saved { number, fpsimd: tracee.register_set(object::elf::NT_FPREGSET, 528)?, scalable })
 }
 
 pub fn restore(tracee: Tracee, saved: &Saved) -> Result<()> {
@@ -193,10 +186,12 @@ pub fn signal_frame(
     const SVE_MAGIC: u32 = 0x5356_4501;
     /// With no valid flags, the thread's signal stack stays as it is.
     const SIGNAL_STACK: [u64; 3] = [0, 0x7777, 0];
+    let mut registers = *registers;
+    registers.x[8] = saved.number;
     // `siginfo_t`, then `ucontext_t` up to the fault's address.
     let mut words = vec![0u64; 16 + 2];
     words.extend(SIGNAL_STACK.into_iter().chain([mask]).chain([0; 17]));
-    let mut frame = [bytemuck::cast_slice(&words), bytemuck::bytes_of(registers), &[0; 8]].concat();
+    let mut frame = [bytemuck::cast_slice(&words), bytemuck::bytes_of(&registers), &[0; 8]].concat();
     let end = frame.len() + RECORDS_BYTES;
     let mut record = |magic: u32, parts: [&[u8]; 2]| {
         let size = (8 + parts[0].len() + parts[1].len()).next_multiple_of(16);

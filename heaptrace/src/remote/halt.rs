@@ -164,9 +164,11 @@ impl Thread {
 impl Drop for Halted {
     fn drop(&mut self) {
         for thread in &self.threads {
-            let stop = if thread.is_rewound { arch::reenter(self.pid, thread) } else { None };
+            if thread.is_rewound {
+                arch::heed_signals(self.pid, thread);
+            }
             if Some(thread.tracee) != self.held {
-                let _ = thread.tracee.resume(DETACH, stop.unwrap_or(Stop::Interrupted));
+                let _ = thread.tracee.resume(DETACH, Stop::Interrupted);
             }
         }
         for tracee in self.seized.iter().filter(|it| !self.threads.iter().any(|thread| thread.tracee == **it))

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
 use super::halt::Thread;
-use super::ptrace::{Stop, Tracee};
+use super::ptrace::Tracee;
 use super::{Call, Gadgets};
 use crate::memory::tasks::is_not_restarted;
 use crate::target::process::Status;
@@ -93,9 +93,7 @@ pub fn undo_interruption(thread: &mut Thread) -> Result<()> {
 }
 
 /// Here the kernel restarts calls by itself, after the stop.
-pub fn reenter(_pid: u32, _thread: &Thread) -> Option<Stop> {
-    None
-}
+pub fn heed_signals(_pid: u32, _thread: &Thread) {}
 
 /// The floating-point and vector registers, as `xsave` writes them.
 pub struct Saved(Vec<u8>);

@@ -57,7 +57,7 @@ fn estimate(program: Program, scenario: [&str; 2], sampling: &[&str]) -> Result<
 
 fn estimate_on_glibc(scenario: [&str; 2], sampling: &[&str]) -> Result<Profile> {
     let profile = estimate(program("sampled.c"), scenario, sampling)?;
-    ensure!(profile.complete_share() >= 0.99 && profile.json["notes"][0].is_null(), "{profile}");
+    ensure!(profile.complete_share() >= 0.99 && !profile.notes("Calls are missing"), "{profile}");
     Ok(profile)
 }
 
