@@ -8,6 +8,8 @@ pub mod exit;
 pub mod gate;
 pub mod guard;
 pub mod probe;
+#[doc(hidden)]
+pub mod python;
 pub mod rule;
 pub mod sampling;
 pub mod state;

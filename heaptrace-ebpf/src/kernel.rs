@@ -52,6 +52,15 @@ pub fn read_user<T>(value: &mut T, address: u64) -> bool {
     }
 }
 
+/// Like [`read_user`], for the first `bytes` of `value`.
+#[inline(always)]
+pub fn read_user_part<T>(value: &mut T, bytes: u32, address: u64) -> bool {
+    let bytes = u64::from(load(&bytes));
+    // SAFETY: the helper checks the source and writes at most `value`.
+    bytes <= size_of::<T>() as u64
+        && unsafe { helpers::generated::bpf_probe_read_user((&raw mut *value).cast(), bytes as u32, address as _) == 0 }
+}
+
 /// Like [`read_user`], but stops after a zero byte, and ends a full `buffer` with one. Returns the bytes written.
 #[inline(always)]
 pub fn read_user_string<T>(buffer: &mut T, address: u64) -> Option<u64> {

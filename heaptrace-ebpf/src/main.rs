@@ -17,6 +17,7 @@ cfg_select! {
         mod maps;
         mod moves;
         mod pending;
+        mod python;
         mod returns;
         mod string;
         mod thread;

@@ -10,6 +10,7 @@ use heaptrace_common::state::Process;
 
 use crate::kernel::{self, Task};
 use crate::maps::{self, PROCESSES, THREADS, borrow, config};
+use crate::python::{INTERPRETERS, WALKERS};
 
 #[inline(never)]
 fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
@@ -38,7 +39,7 @@ pub fn process_fork(context: RawTracePointContext) -> u32 {
         announce(kind::FORK_IGNORED, &child, pid, 0, parent);
         return 0;
     }
-    let seed = kernel::random_word();
+    let (seed, parent_seed) = (kernel::random_word(), inherited.as_ref().map(|parent| parent.seed));
     let mut process = Process { seed, space: seed, code_pages: 0, borrowed_space: 0, matched: 0 };
     // The parent's rules hold only if it has unmapped no code since it was last looked at.
     process.code_pages = kernel::read(child.mm(), config!(offsets.mm_exec_vm));
@@ -47,6 +48,13 @@ pub fn process_fork(context: RawTracePointContext) -> u32 {
     {
         process.space = inherited.space;
         process.borrowed_space = 1;
+    }
+    if let Some(interpreter) = borrow(INTERPRETERS.get_ptr_mut(parent))
+        && Some(interpreter.seed) == parent_seed
+        && INTERPRETERS.insert(pid, &*interpreter, 0).is_ok()
+        && let Some(copy) = borrow(INTERPRETERS.get_ptr_mut(pid))
+    {
+        copy.seed = seed;
     }
     if PROCESSES.insert(pid, process, 0).is_ok() {
         announce(kind::FORK, &child, pid, seed, parent);
@@ -77,10 +85,12 @@ pub fn process_exec(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint]
 pub fn process_exit(_context: RawTracePointContext) -> u32 {
     let _ = THREADS.remove(bpf_get_current_pid_tgid() as u32);
+    let _ = WALKERS.remove(bpf_get_current_pid_tgid() as u32);
     let task = Task::current();
     let leader = task.leader();
     let pid = leader.local_id();
     if task.group_is_dead() {
+        let _ = INTERPRETERS.remove(pid);
         // Two threads can get here; the one that removes the entry speaks for both.
         if PROCESSES.remove(pid).is_ok() {
             announce(kind::EXIT, &leader, pid, 0, 0);

@@ -2,10 +2,11 @@
 
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use heaptrace_common::event::{Stack, ending, flag, kind};
+use heaptrace_common::python::native_depth;
 use heaptrace_common::rule::{Base, Rule, Step, rule_key, rule_space};
 use heaptrace_common::{MAX_FRAMES, mix};
 
-use crate::{copy, kernel};
+use crate::{copy, kernel, python};
 use crate::maps::{self, RULES, SENT, SENT_SLOTS, SHORT_COPIES, borrow, config, load};
 use crate::thread::{Thread, Traced, WINDOW_WORDS};
 
@@ -13,6 +14,7 @@ use crate::thread::{Thread, Traced, WINDOW_WORDS};
 /// and names it in the thread's event.
 #[inline(never)]
 pub fn attach_stack(traced: &mut Traced) {
+    let interpreter = python::interpreter(traced);
     let mut thread = &mut *traced.thread;
     let head = &mut thread.record.head;
     head.space = rule_space(load(&traced.process.space), load(&traced.control.generation));
@@ -21,14 +23,17 @@ pub fn attach_stack(traced: &mut Traced) {
     head.guessed = 0;
     head.ending = ending::DEPTH;
     thread.window_start = 1;
-    kernel::repeat(config!(stack_depth), step, &mut thread);
+    let depth = config!(stack_depth);
+    kernel::repeat(if interpreter.is_some() { native_depth(depth) } else { depth }, step, &mut thread);
+    let frames = interpreter.and_then(|interpreter| python::walk(thread, interpreter));
+    let frames = frames.as_deref();
 
     thread.record.head.header = thread.event.header;
     thread.record.head.header.kind = kind::STACK;
     if thread.record.head.ending == ending::UNFINISHED {
         if load(&traced.control.no_pages) == 0
             && copy::send_pages(thread, SHORT_COPIES.get(0).is_some_and(|wanted| load(wanted) != 0))
-            && send_stack(thread, BPF_RB_FORCE_WAKEUP)
+            && send_stack(thread, frames, BPF_RB_FORCE_WAKEUP)
         {
             thread.event.header.flags |= flag::UNFINISHED_STACK;
             return;
@@ -41,7 +46,7 @@ pub fn attach_stack(traced: &mut Traced) {
     // The mark comes after the record, so a thread that sees it sends its event after the record too.
     if let Some(sent) = borrow(SENT.get_ptr_mut((hash >> 32) as u32 % SENT_SLOTS))
         && load(sent) != hash
-        && send_stack(thread, BPF_RB_NO_WAKEUP)
+        && send_stack(thread, frames, BPF_RB_NO_WAKEUP)
     {
         *sent = hash;
     }
@@ -112,7 +117,10 @@ pub fn find_rule(space: u64, pc: u64) -> Option<Rule> {
 }
 
 #[inline(always)]
-fn send_stack(thread: &Thread, wakeup: u32) -> bool {
+fn send_stack(thread: &Thread, runtime_frames: Option<&python::Walker>, wakeup: u32) -> bool {
+    if !runtime_frames.is_none_or(python::send) {
+        return false;
+    }
     let frames = thread.record.head.depth.wrapping_sub(1) as usize % MAX_FRAMES + 1;
     maps::send_with(&thread.record, size_of::<Stack>() + frames * 8, wakeup)
 }

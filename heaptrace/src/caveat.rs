@@ -80,6 +80,9 @@ pub enum Caveat {
     WrapperNotPatched {
         file: PathBuf,
     },
+    PoolsNotPatched {
+        file: PathBuf,
+    },
     PatchedLate {
         times: u64,
         longest: Duration,
@@ -151,6 +154,11 @@ pub enum Caveat {
         most: usize,
         frames: usize,
     },
+    UnknownPython {
+        file: PathBuf,
+        build: String,
+    },
+    TooMuchPythonCode(u64),
     NoUnwindTable {
         file: PathBuf,
     },
@@ -186,6 +194,7 @@ impl Caveat {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
+            UnknownPython { .. } | TooMuchPythonCode(_) => Severity::Minor,
             Stripped { .. } | MoreNamesInDoubt | More(_) => Severity::Minor,
             _ => Severity::Partial,
         }
@@ -198,6 +207,7 @@ impl Caveat {
             ProbeFault { .. } => "--growth needs no probe there",
             NotPatched { .. } => "--sample-bytes without --fast needs no patch, and --growth no probe",
             WrapperNotPatched { .. } => "a trace without --fast probes it",
+            PoolsNotPatched { .. } => "start it with PYTHONMALLOC=malloc",
             GateBypassed { .. } => "end the other tool, and trace again",
             GateFull(_) => "raise --sample-bytes",
             StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
@@ -208,7 +218,7 @@ impl Caveat {
                 "--growth shows the memory that it maps"
             }
             PhpHeap => "--growth shows that heap growing",
-            PythonPools => "--growth shows the pools growing",
+            PythonPools => "--fast samples them in CPython 3.9 to 3.14, and --growth shows the pools growing",
             UnfinishedCalls(_) => {
                 "if a malloc ends by jumping to code with no probe, --unsafe-probes sees its result"
             }
@@ -286,6 +296,10 @@ impl Caveat {
             NotPatched { pid, error } => format!("--fast cannot patch process {pid}: {error}"),
             WrapperNotPatched { file } => format!(
                 "{} has a malloc of its own, and only what that takes from another allocator is counted",
+                file.display()
+            ),
+            PoolsNotPatched { file } => format!(
+                "The pools of the Python in {} cannot be patched, so objects of up to 512 bytes are not counted",
                 file.display()
             ),
             PatchedLate { times, longest } => format!(
@@ -389,6 +403,12 @@ impl Caveat {
             }
             TooManySites { pid, most, frames } => {
                 format!("Process {pid} has over {most} sites; later ones keep {frames} frames")
+            }
+            UnknownPython { file, build } => {
+                format!("{} has a Python whose frames heaptrace cannot read ({build}), so stacks have only native ones", file.display())
+            }
+            TooMuchPythonCode(number) => {
+                format!("There was no room for the names of {}, whose frames have none", counted(*number, "Python code object"))
             }
             NoUnwindTable { file } => {
                 format!("{} has no unwind table for most of its code, so stacks may end there", file.display())

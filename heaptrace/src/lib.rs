@@ -26,6 +26,7 @@ mod ptmalloc;
 mod recording;
 mod remote;
 pub mod report;
+mod runtime;
 mod scheduling;
 mod serve;
 mod source;

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use heaptrace_common::probe::Function;
 
 use crate::profile::Incomplete;
-use crate::symbols::Location;
+use crate::recording::Position;
 
 /// In the order of [`Function`].
 pub const FUNCTIONS: [&str; 7] =
@@ -104,7 +104,7 @@ pub struct Stack {
 
 /// A return address. The writer names and formats it once.
 pub struct ReturnAddress {
-    pub location: Location,
+    pub position: Position,
     pub text: OnceLock<Box<[u8]>>,
 }
 

@@ -189,8 +189,8 @@ impl Tap for Recorder {
 fn is_glibcs_own(site: u32, stacks: Stacks<'_>) -> bool {
     const WITHIN_MALLOC_C: u64 = 16 << 10;
     let ([free, caller, ..], _) = stacks.path(site) else { return false };
-    stacks.location(*free).address.abs_diff(stacks.location(*caller).address) < WITHIN_MALLOC_C
-        && stacks.has_glibc()
+    let address = |number: &u32| stacks.position(*number).location().map_or(0, |location| location.address);
+    address(free).abs_diff(address(caller)) < WITHIN_MALLOC_C && stacks.has_glibc()
 }
 
 impl Process {
@@ -220,12 +220,13 @@ impl Process {
             let address = |number: &u32| {
                 let make = || {
                     Arc::new(ReturnAddress {
-                        location: stacks.location(*number).clone(),
+                        position: stacks.position(*number).clone(),
                         text: OnceLock::new(),
                     })
                 };
                 self.addresses.entry(*number).or_insert_with(make).clone()
             };
+            let depth = stacks.within_depth(path, depth);
             let incomplete = if path.len() > depth { Some(Incomplete::Depth) } else { incomplete };
             Arc::new(Stack { addresses: path.iter().take(depth).map(address).collect(), incomplete })
         };

@@ -124,7 +124,10 @@ fn stack(site: usize, format: Format) -> Arc<Stack> {
     })];
     let text = if format == Format::Text { text::frames(&frames) } else { json::frames(&frames) };
     let location = Location { address: 0x1000, code: Code::Unmapped };
-    let address = ReturnAddress { location, text: OnceLock::from(text.into_bytes().into_boxed_slice()) };
+    let address = ReturnAddress {
+        position: crate::recording::Position::Native { location, is_interpreters: false },
+        text: OnceLock::from(text.into_bytes().into_boxed_slice()),
+    };
     Arc::new(Stack { addresses: vec![Arc::new(address)], incomplete: None })
 }
 

@@ -22,6 +22,10 @@ pub fn frames(frames: &[Arc<Frame>]) -> String {
     let Some(frame) = frames.last() else { return String::new() };
     let module = frame.module.as_deref().unwrap_or_default();
     let place = match (&frame.function, frame.function_offset, frame.offset) {
+        (function, ..) if frame.is_python() => {
+            let (source, function) = (frame.source().unwrap_or_default(), function.as_deref().unwrap_or("?"));
+            format!("{module}{source}({function}+0x0)")
+        }
         (Some(function), Some(offset), _) => format!("{module}({function}+{offset:#x})"),
         (_, _, Some(offset)) => format!("{module}(+{offset:#x})"),
         _ => String::new(),

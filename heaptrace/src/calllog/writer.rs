@@ -11,6 +11,7 @@ use super::entry::{Entry, Event, ReturnAddress};
 use super::json::Json;
 use super::text::Text;
 use super::{Queue, json, text};
+use crate::recording::name_positions;
 use crate::symbols::Symbolizer;
 
 /// How soon a closed pipe is noticed while there is nothing to write.
@@ -113,8 +114,8 @@ impl Writer {
         }
         unnamed.sort_unstable_by_key(|address| Arc::as_ptr(address));
         unnamed.dedup_by_key(|address| Arc::as_ptr(address));
-        let locations: Vec<_> = unnamed.iter().map(|address| address.location.clone()).collect();
-        for (address, frames) in unnamed.into_iter().zip(self.symbolizer.resolve(&locations)) {
+        let positions: Vec<_> = unnamed.iter().map(|address| address.position.clone()).collect();
+        for (address, frames) in unnamed.into_iter().zip(name_positions(&positions, &mut self.symbolizer)) {
             let format = if self.format == Format::Text { text::frames } else { json::frames };
             let _ = address.text.set(format(&frames).into_bytes().into());
         }

@@ -74,7 +74,11 @@ impl Writer {
         let [slow, from_start] = [(); 2].map(|()| self.code.new_dynamic_label());
         let (cookie, block) = (patch.cookie, patch.cookie.block().index().unwrap_or(0) as u8);
         let jump = branch(B, patch.address().wrapping_add(self.site.shift), self.here())?;
-        self.out.jumps.push(jump.to_le_bytes().into());
+        self.out.jumps.push(if patch.pointed_to.is_some() {
+            self.here().to_le_bytes().into()
+        } else {
+            jump.to_le_bytes().into()
+        });
         self.frame(ENTRY);
         prologue.signing.into_iter().for_each(|(_, undo)| self.code.push_u32(undo));
         if cookie.is(Role::Free) {
@@ -115,6 +119,9 @@ impl Writer {
             self.leave();
             asm!(self; b =>from_start);
         } else if !patch.nests {
+            if let Some(largest) = patch.largest {
+                asm!(self; sub x9, x9, 1; cmp x9, largest; b.hs =>from_start);
+            }
             self.call(patch, from_start)?;
         }
         Ok(())

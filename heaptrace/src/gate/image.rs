@@ -81,10 +81,13 @@ impl Image {
         ensure!(elf.len() as u64 <= BYTES, "its allocator has too many functions for a gate");
         let jump = |(patch, patched): (&Patch, Vec<u8>)| {
             let mut original = vec![0; patched.len()];
-            module.file.read_exact_at(
-                &mut original,
-                module.offset_of(patch.address()).context("code is missing")?,
-            )?;
+            match patch.pointed_to {
+                Some(function) => original.copy_from_slice(&function.to_le_bytes()),
+                None => module.file.read_exact_at(
+                    &mut original,
+                    module.offset_of(patch.address()).context("code is missing")?,
+                )?,
+            }
             Ok(Jump { address: patch.address().wrapping_add(site.shift), original, patched })
         };
         let jumps = patches.iter().zip(generated.jumps).map(jump).collect::<Result<_>>()?;

@@ -41,7 +41,8 @@ impl Allocator {
     fn check(&self, survey: &Survey, jumps: &[&Jump]) -> Result<()> {
         let probed =
             self.probed.iter().filter_map(|offset| self.module.address_of(*offset)).map(|at| at..at + 1);
-        for range in self.patches.iter().map(|patch| patch.code.clone()).chain(probed) {
+        let in_code = self.patches.iter().filter(|patch| patch.pointed_to.is_none());
+        for range in in_code.map(|patch| patch.code.clone()).chain(probed) {
             let (start, mut expected) =
                 (range.start.wrapping_add(self.shift), vec![0; (range.end - range.start) as usize]);
             self.module.file.read_exact_at(
@@ -247,7 +248,10 @@ impl Installation {
         let is_new = !missing.is_empty();
         let found = std::mem::take(&mut survey.gates).into_iter().enumerate();
         gates.extend(found.filter(|(index, _)| work.reused.contains(index)).map(|(_, gate)| gate));
-        survey.mappings.retain(|it| work.jumps.iter().any(|jump| (it.start..it.end).contains(&jump.address)));
+        // A pointer in data may be replaced by one that leads on to the gate, as `tracemalloc`'s do.
+        survey.mappings.retain(|it| {
+            it.executable && work.jumps.iter().any(|jump| (it.start..it.end).contains(&jump.address))
+        });
         Ok(Self { gates, data, jumps: work.jumps, code: survey.mappings, is_new, pause })
     }
 
@@ -257,7 +261,8 @@ impl Installation {
             let mut found = vec![0; jump.patched.len()];
             self.data.memory.read_exact_at(&mut found, jump.address).is_ok() && found != jump.patched
         };
-        self.jumps.iter().filter(is_changed).any(|jump| {
+        let is_code = |jump: &&Jump| self.code.iter().any(|it| (it.start..it.end).contains(&jump.address));
+        self.jumps.iter().filter(is_code).filter(is_changed).any(|jump| {
             let now = process::live_directory(pid)
                 .and_then(|directory| maps::read(&directory).ok())
                 .unwrap_or_default();

@@ -99,6 +99,17 @@ impl Survey {
             .filter(|jump| self.holds(jump.address, &jump.patched))
     }
 
+    /// The word at `address`, as it would be with no gate.
+    pub fn own_word(&self, address: u64) -> Option<u64> {
+        let mut word = [0; 8];
+        self.memory.read_exact_at(&mut word, address).ok()?;
+        let patched = self
+            .jumps()
+            .find(|jump| jump.address == address)
+            .and_then(|jump| jump.original[..].try_into().ok());
+        Some(u64::from_ne_bytes(patched.unwrap_or(word)))
+    }
+
     pub fn is_patched(&self) -> bool {
         self.jumps().next().is_some()
     }

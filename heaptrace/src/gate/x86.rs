@@ -75,7 +75,8 @@ impl Writer {
         asm!(self; .align 64);
         let opcode: Vec<u8> = prologue.prefix.into_iter().chain([0xe9]).collect();
         let end = patch.address().wrapping_add(self.site.shift) + opcode.len() as u64 + 4;
-        self.out.jumps.push([&opcode[..], &distance(end, self.here())?].concat());
+        let jump = [&opcode[..], &distance(end, self.here())?].concat();
+        self.out.jumps.push(if patch.pointed_to.is_some() { self.here().to_le_bytes().into() } else { jump });
         self.frame(replaced[0].frame);
         if shortcut.is_none() {
             self.undo(prologue);
@@ -111,6 +112,10 @@ impl Writer {
         } else if !patch.nests {
             if shortcut.is_some() {
                 self.undo(prologue);
+            }
+            if let Some(largest) = patch.largest {
+                self.load_size(cookie, AT_ENTRY);
+                asm!(self; dec r11; cmp r11, largest as i32; jae =>from_start);
             }
             self.call(patch, from_start)?;
             if shortcut.is_some() {

@@ -12,7 +12,7 @@ mod unseen;
 use heaptrace_common::probe::Cookie;
 
 pub use functions::PoolFunction;
-pub use plan::{exits_in_reserve, select};
+pub use plan::{exits_in_reserve, parts_of, select};
 
 /// One instruction to probe.
 #[derive(Clone, Debug)]

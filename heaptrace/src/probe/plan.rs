@@ -37,6 +37,11 @@ pub fn exits_in_reserve(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<P
     )
 }
 
+/// A function, and the parts that the compiler has split off it.
+pub fn parts_of(module: &Module, table: &Table, function: Range<u64>) -> Vec<Range<u64>> {
+    placement::parts(&Code::new(module, &|| table, Vec::new()), function)
+}
+
 /// Functions share the code that they end in.
 fn once_each(probes: impl Iterator<Item = Probe>) -> Vec<Probe> {
     let mut seen = HashSet::new();

@@ -9,6 +9,7 @@ mod highlights;
 mod history;
 pub(crate) mod limits;
 pub(crate) mod load;
+pub(crate) mod python;
 mod resident;
 mod select;
 #[cfg(test)]

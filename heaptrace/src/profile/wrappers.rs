@@ -4,7 +4,8 @@ use std::sync::{Arc, LazyLock};
 
 use foldhash::{HashMap, HashSet};
 
-use super::{Frame, Site};
+use super::frame::file_name;
+use super::{Frame, Site, python};
 
 /// Nameless frames in a row that may count as the inside of the named wrapper that called them.
 const HIDDEN_DEPTH: usize = 3;
@@ -120,10 +121,14 @@ impl<'a> Wrappers<'a> {
     /// The index of the first frame outside wrappers, if there is one.
     pub fn caller(&mut self, frames: &'a [Arc<Frame>]) -> Option<usize> {
         let outside = frames.iter().rposition(|frame| self.kind(frame) == Kind::Entry).unwrap_or(0);
-        (outside..frames.len()).find(|&at| {
+        let mut callers = (outside..frames.len()).filter(|&at| {
             self.kind(&frames[at]) == Kind::Caller
                 && !code(&frames[at]).is_some_and(|code| self.hidden.contains(&code))
-        })
+        });
+        let Some(prefix) = python::prefix(frames) else { return callers.next() };
+        // What lies outside the outermost Python frame only started the interpreter.
+        let outermost = frames.iter().rposition(|frame| frame.is_python())?;
+        callers.filter(|at| *at <= outermost).min_by_key(|at| frames[*at].owner(prefix))
     }
 
     fn kind(&mut self, frame: &'a Arc<Frame>) -> Kind {
@@ -142,7 +147,11 @@ fn classify(frame: &Frame, extra: &[String]) -> Kind {
     let unprefixed =
         ENTRY_PREFIXES.iter().fold(&*name, |name, prefix| name.strip_prefix(prefix).unwrap_or(name));
     let any = |patterns: &[&str], text: &str| patterns.iter().any(|pattern| matches(pattern, text));
-    if ENTRIES.contains(&unprefixed) || named_by_user(&name) || named_by_user(&frame.label()) {
+    if frame.is_python() {
+        let is_named =
+            named_by_user(&frame.label()) || frame.file.as_deref().map(file_name).is_some_and(named_by_user);
+        if is_named { Kind::Allocator } else { Kind::Caller }
+    } else if ENTRIES.contains(&unprefixed) || named_by_user(&name) || named_by_user(&frame.label()) {
         Kind::Entry
     } else if named_by_user(module) || BUILT_IN.names.contains(&*name) || any(&BUILT_IN.patterns, &name) {
         Kind::Allocator

@@ -1,6 +1,7 @@
 //! What a source delivers.
 
 use heaptrace_common::event::{Header, ProcessEvent, Stack, kind};
+use heaptrace_common::python;
 
 use crate::ledger::{Record, Records, is_call};
 use crate::target::maps::Mapping;
@@ -51,6 +52,8 @@ pub(super) enum Decoded<'a> {
     },
     Process(ProcessChange, &'a ProcessEvent),
     ExitsWanted,
+    PythonFrames(&'a python::Frames, &'a [python::Frame]),
+    PythonCode(&'a python::Code, &'a [u8]),
 }
 
 impl<'a> Decoded<'a> {
@@ -69,6 +72,12 @@ impl<'a> Decoded<'a> {
             kind::EXIT => process(ProcessChange::Exit),
             kind::LEADER_EXIT => process(ProcessChange::MainThreadExit),
             kind::EXITS_WANTED => Some(Self::ExitsWanted),
+            python::FRAMES => record.split().and_then(|(head, rest)| {
+                Some(Self::PythonFrames(head, bytemuck::try_cast_slice(rest).ok()?))
+            }),
+            python::CODE => {
+                record.split().map(|(code, rest)| Self::PythonCode(code, bytemuck::cast_slice(rest)))
+            }
             other => is_call(other).then_some(Self::Call),
         }
     }

@@ -11,6 +11,7 @@ use heaptrace_common::rule::Rule;
 
 use super::copies::Placed;
 use super::files::{Backing, MappedFile};
+use crate::runtime::python::Python;
 use crate::target::maps::Mapping;
 use crate::target::module::{FileId, Module};
 use crate::unwind;
@@ -212,6 +213,16 @@ impl CodeMap {
         self.regions.iter().filter_map(move |(start, region)| {
             let (_, bias) = region.origin().filter(|(mapped, _)| mapped.module.id == file.id)?;
             Some(offset.wrapping_sub(bias)).filter(|at| (*start..region.end).contains(at))
+        })
+    }
+
+    /// The file with a known Python, and what turns its addresses into the process's.
+    pub fn python(&self) -> Option<(&Arc<MappedFile>, &Python, u64)> {
+        self.files().find_map(|file| {
+            let python = file.known_python()?;
+            let address =
+                self.addresses_of(&file.module, file.module.offset_of(python.landmark())?).next()?;
+            Some((file, python, address.wrapping_sub(python.landmark())))
         })
     }
 

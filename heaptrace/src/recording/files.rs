@@ -9,7 +9,9 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustix::fs::{AtFlags, MemfdFlags, StatxFlags};
 
+use crate::caveat::Caveat;
 use crate::probe::allocator::{Allocator, NATIVE, Pool};
+use crate::runtime::python::Python;
 use crate::target::maps::Mapping;
 use crate::target::module::{FileId, Module};
 use crate::target::root;
@@ -21,10 +23,16 @@ pub struct MappedFile {
     /// The same, or a copy of it; see [`Files::copy`].
     pub for_symbols: Arc<Module>,
     pub allocator: Allocator,
+    pub python: Option<Result<Python, Caveat>>,
     table: OnceLock<Table>,
 }
 
 impl MappedFile {
+    /// The interpreter that it holds, if its frames can be read.
+    pub fn known_python(&self) -> Option<&Python> {
+        self.python.as_ref()?.as_ref().ok()
+    }
+
     pub fn table(&self) -> &Table {
         self.table.get_or_init(|| Table::read(&self.for_symbols))
     }
@@ -104,7 +112,8 @@ impl Files {
         let allocator =
             self.pool.as_ref().filter(|_| module.architecture == NATIVE).map(find).unwrap_or_default();
         let for_symbols = self.copy(&module).unwrap_or_else(|| module.clone());
-        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, table });
+        let python = Python::find(&module).filter(|_| module.architecture == NATIVE);
+        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, python, table });
         self.by_id.insert(mapped.module.id, mapped.clone());
         Some(mapped)
     }

@@ -8,6 +8,7 @@ mod copies;
 mod exited;
 mod feedback;
 mod files;
+mod frames;
 mod lifecycle;
 mod process;
 mod stacks;
@@ -19,12 +20,14 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use heaptrace_common::python;
 
 use self::batch::Decoded;
 pub use self::batch::{Batch, MappingChange, MappingEvent};
 use self::exited::Exited;
 pub use self::feedback::{Event, Feedback};
 pub use self::files::{Files, MappedFile};
+pub use self::frames::{Position, name as name_positions};
 pub use self::process::Process;
 use self::stopwatch::Stopwatch;
 pub use self::summary::{SourceReport, Unnamed};
@@ -34,6 +37,7 @@ use crate::ledger::{self, Ledger};
 use crate::measure::Measure;
 use crate::probe::allocator::Pool;
 use crate::profile::Sampling;
+use crate::runtime::python::CodeObjects;
 use crate::unwind::Pages;
 
 /// The running processes, by pid.
@@ -78,6 +82,9 @@ pub struct Recording {
     /// Those that wait for the records to catch up with them, oldest first.
     mappings: VecDeque<MappingEvent>,
     pages: Pages,
+    code_objects: CodeObjects,
+    /// By thread, until the stack that they belong to comes.
+    python_frames: HashMap<u32, (python::Frames, Vec<python::Frame>)>,
     stopwatch: Stopwatch,
     counts: Counts,
     /// Processes that seemed gone at the last look, with no exit seen.
@@ -120,6 +127,8 @@ impl Recording {
             exited,
             mappings,
             pages,
+            code_objects: CodeObjects::default(),
+            python_frames: HashMap::default(),
             stopwatch,
             counts,
             missing,
@@ -148,6 +157,10 @@ impl Recording {
                 Some(Decoded::Page { header, address, words }) => self.pages.add(header, address, words),
                 Some(Decoded::Process(change, event)) => self.take_process_event(change, event, source),
                 Some(Decoded::ExitsWanted) => self.tell(source, Event::ExitProbesWanted),
+                Some(Decoded::PythonFrames(head, frames)) => {
+                    drop(self.python_frames.insert(head.header.tid, (*head, frames.into())))
+                }
+                Some(Decoded::PythonCode(code, contents)) => self.take_python_code(code, contents, source),
                 None => self.counts.unknown_records += 1,
             }
         }

@@ -14,10 +14,12 @@ use super::Settings;
 use super::code::CodeMap;
 use super::copies;
 use super::files::{Backing, Files, MappedFile};
+use super::frames::{self, Position, RuntimeStack, Step};
 use crate::caveat::Caveat;
 use crate::gate;
 use crate::ledger::ProcessLedger;
-use crate::profile::Incomplete;
+use crate::profile::python::is_interpreter;
+use crate::profile::{Frame, Incomplete};
 use crate::symbols::{Code, JitMap, Location};
 use crate::target::maps::{self, Mapping};
 use crate::target::process::{self, Status};
@@ -29,7 +31,7 @@ pub const FRAMES_WHEN_FULL: usize = 4;
 /// The stack of a site.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CallPath {
-    /// Positions in [`Process::locations`].
+    /// Indices of [`Process::positions`].
     pub frames: Arc<[u32]>,
     pub incomplete: Option<Incomplete>,
 }
@@ -48,13 +50,14 @@ pub struct Process {
     pub allocators: BTreeSet<&'static str>,
     /// What its files have that cannot be seen.
     pub caveats: BTreeSet<Caveat>,
-    pub locations: Vec<Location>,
+    pub positions: Vec<Position>,
     /// By the site's number less one: the first site has no stack.
     pub paths: Vec<CallPath>,
     /// The address space of its latest stack.
     pub space: u64,
     /// A place in a file is the same location wherever the file is loaded.
     by_place: HashMap<(usize, u64), u32>,
+    by_runtime_frame: HashMap<Arc<Frame>, u32>,
     by_path: HashMap<CallPath, u32>,
     jit: OnceLock<Arc<JitMap>>,
 }
@@ -144,22 +147,31 @@ impl Process {
     pub fn note_file(&mut self, mapped: &MappedFile) {
         self.allocators.extend(&mapped.allocator.names);
         self.caveats.extend(mapped.allocator.caveats.iter().cloned());
+        self.caveats.extend(mapped.python.as_ref().and_then(|python| python.as_ref().err()).cloned());
     }
 
     /// Drops what only a running process needs.
     pub fn retire(&mut self, time_ns: u64) {
         self.exited_ns = Some(time_ns);
-        (self.code, self.root, self.by_place, self.by_path) = Default::default();
+        (self.code, self.root, self.by_place, self.by_runtime_frame, self.by_path) = Default::default();
     }
 
     /// The site of a stack, whichever of the probes and the collector walked it.
-    pub fn site(&mut self, walk: &Walk, books: &mut ProcessLedger, settings: &Settings) -> u32 {
-        let incomplete = match walk.ending {
-            ending::ROOT => walk.guessed.then_some(Incomplete::FramePointers),
-            ending::DEPTH => Some(Incomplete::Depth),
-            ending::STUCK => Some(Incomplete::Stuck),
-            _ => Some(Incomplete::Lost),
-        };
+    pub fn site(
+        &mut self,
+        walk: &Walk,
+        runtime: &RuntimeStack,
+        books: &mut ProcessLedger,
+        settings: &Settings,
+    ) -> u32 {
+        let is_whole = walk.ending == ending::ROOT && matches!(runtime.ending, 0 | ending::ROOT);
+        let mut incomplete =
+            match if walk.ending == ending::ROOT && !is_whole { runtime.ending } else { walk.ending } {
+                ending::ROOT => walk.guessed.then_some(Incomplete::FramePointers),
+                ending::DEPTH => Some(Incomplete::Depth),
+                ending::STUCK => Some(Incomplete::Stuck),
+                _ => Some(Incomplete::Lost),
+            };
         // A guess that leads outside all code found no caller, only data.
         let mut frames = &walk.frames[..];
         if let [kept @ .., last] = frames
@@ -171,23 +183,45 @@ impl Process {
         let is_in_gate = |address: &u64| matches!(self.code.find(*address), Some((Backing::File(it), _)) if gate::is_gate(&it.module.path));
         let frames: Vec<u64> =
             frames.iter().copied().filter(|address| !(settings.gated && is_in_gate(address))).collect();
-        let mut path = CallPath {
-            frames: frames.iter().map(|address| self.location(*address, settings.detailed)).collect(),
-            incomplete,
+        let is_evaluator = |address| match self.code.find(address) {
+            Some((Backing::File(file), at)) => {
+                file.known_python().is_some_and(|it| it.is_in_evaluator(&file.module, file.table(), at))
+            }
+            _ => false,
         };
+        let mut frames: Vec<u32> = (frames::interleave(&frames, &runtime.groups, is_evaluator, is_whole)
+            .into_iter())
+        .map(|step| match step {
+            Step::Native(address) => self.location(address, settings.detailed),
+            Step::Runtime(frame) => *self.by_runtime_frame.entry(frame.clone()).or_insert_with(|| {
+                self.positions.push(Position::Runtime(frame.clone()));
+                self.positions.len() as u32 - 1
+            }),
+        })
+        .collect();
+        let kept = self.within_depth(&frames, settings.stack_depth as usize);
+        if kept < frames.len() {
+            frames.truncate(kept);
+            incomplete = Some(Incomplete::Depth);
+        }
+        let mut path = CallPath { frames: frames.into(), incomplete };
+        let when_full = self.within_depth(&path.frames, FRAMES_WHEN_FULL);
         if self.paths.len() >= settings.most_sites
             && !self.by_path.contains_key(&path)
-            && frames.len() > FRAMES_WHEN_FULL
+            && path.frames.len() > when_full
         {
-            path = CallPath {
-                frames: path.frames[..FRAMES_WHEN_FULL].into(),
-                incomplete: Some(Incomplete::Depth),
-            };
+            path = CallPath { frames: path.frames[..when_full].into(), incomplete: Some(Incomplete::Depth) };
         }
         *self.by_path.entry(path).or_insert_with_key(|path| {
             self.paths.push(path.clone());
             books.add_site()
         })
+    }
+
+    /// How many of a stack's frames a limit on its depth keeps.
+    pub fn within_depth(&self, frames: &[u32], depth: usize) -> usize {
+        let mut counted = (0..frames.len()).filter(|at| self.positions[frames[*at] as usize].counts());
+        counted.nth(depth).unwrap_or(frames.len())
     }
 
     /// `by_address` keeps apart the places in a file that was loaded twice, so that their addresses are true.
@@ -219,8 +253,10 @@ impl Process {
                 Some((Backing::Generated, _)) => Code::Generated(self.jit.get_or_init(jit).clone()),
                 None => Code::Unmapped,
             };
-            self.locations.push(Location { address, code });
-            self.locations.len() as u32 - 1
+            let is_interpreters = matches!(found, Some((Backing::File(file), _))
+                if file.known_python().is_some() && is_interpreter(&file.module.path.to_string_lossy()));
+            self.positions.push(Position::Native { location: Location { address, code }, is_interpreters });
+            self.positions.len() as u32 - 1
         })
     }
 }

@@ -1,11 +1,27 @@
 //! Turns the stacks that a source sends into sites, and finishes the walks that it could not.
 
 use heaptrace_common::event::{CUT_SHORT, PAGE_BYTES, Stack, ending};
+use heaptrace_common::python;
 
+use super::frames::RuntimeStack;
 use super::{Event, Feedback, Recording};
 use crate::unwind::Walk;
 
 impl Recording {
+    pub(super) fn take_python_code(
+        &mut self,
+        code: &python::Code,
+        contents: &[u8],
+        source: &mut dyn Feedback,
+    ) {
+        self.take_mappings(code.header.time_ns, source);
+        if let Some((file, python, shift)) =
+            self.processes.get(&code.header.pid).and_then(|it| it.code.python())
+        {
+            self.code_objects.add(code, contents, python, &file.module, shift);
+        }
+    }
+
     pub(super) fn take_stack(&mut self, stack: &Stack, frames: &[u64], source: &mut dyn Feedback) {
         let header = stack.header;
         self.take_mappings(header.time_ns, source);
@@ -18,6 +34,15 @@ impl Recording {
         if std::mem::replace(&mut process.space, stack.space) != stack.space {
             books.retire_hashes();
         }
+        let interpreter = process.code.python().map(|(_, python, _)| python);
+        let sent =
+            self.python_frames.remove(&header.tid).filter(|(head, _)| head.header.time_ns == header.time_ns);
+        let runtime =
+            interpreter.zip(sent).map_or_else(RuntimeStack::default, |(python, (head, frames))| {
+                RuntimeStack { groups: self.code_objects.groups(python, &frames), ending: head.ending as u32 }
+            });
+        let depth = self.settings.stack_depth;
+        let depth = if interpreter.is_some() { python::native_depth(depth) } else { depth };
         let mut walk = Walk { frames: frames.to_vec(), ending: stack.ending, guessed: stack.guessed != 0 };
         let mut learn = |pc| {
             source.rule(stack.space, pc, &mut || {
@@ -36,13 +61,13 @@ impl Recording {
                     was_skipped |= skipped.contains(&address);
                     self.pages.word(header.tid, &copied, address).filter(|_| !was_skipped)
                 };
-                walk.finish(stack.registers, self.settings.stack_depth as usize, read, learn);
+                walk.finish(stack.registers, depth as usize, read, learn);
                 let spanned = copied.end.saturating_sub(copied.start);
                 if was_skipped || (stack.hash & CUT_SHORT != 0 && wanted >= spanned) {
                     walk.ending = ending::LOST;
                 }
                 let is_short = self.pages.prefers_short(spanned, wanted);
-                let site = process.site(&walk, books, &self.settings);
+                let site = process.site(&walk, &runtime, books, &self.settings);
                 books.name_next_call(header.tid, site);
                 self.counts.finished_stacks += 1;
                 self.tell(source, Event::ShortCopiesSuffice(is_short));
@@ -52,7 +77,7 @@ impl Recording {
                 if ending == ending::LOST {
                     learn(stack.registers.pc);
                 }
-                let site = process.site(&walk, books, &self.settings);
+                let site = process.site(&walk, &runtime, books, &self.settings);
                 books.name_hash(stack.hash, site);
                 self.counts.whole_stacks += 1;
             }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Recording;
+use super::frames::{self, Position};
 use super::process::{FRAMES_WHEN_FULL, Process};
 use crate::caveat::{self, Caveat};
 use crate::ledger::{self, Amount, LiveSummary, ProcessLedger};
@@ -13,7 +14,7 @@ use crate::measure::Measure;
 use crate::profile::{
     self, Ages, Capture, Estimate, FORMAT_VERSION, Incomplete, Internal, Overhead, Profile, Site, Totals,
 };
-use crate::symbols::{Location, Symbolizer};
+use crate::symbols::Symbolizer;
 use crate::target::process;
 use crate::units;
 
@@ -35,14 +36,14 @@ pub struct SourceReport {
 /// A profile whose sites have no frames yet.
 pub struct Unnamed {
     profile: Profile,
-    locations: Vec<Location>,
-    /// For each site, where its process's locations start, and its positions among them.
+    positions: Vec<Position>,
+    /// For each site, where its process's positions start, and its own among them.
     stacks: Vec<(usize, Arc<[u32]>)>,
 }
 
 impl Unnamed {
     pub fn name(mut self, symbolizer: &mut Symbolizer) -> Profile {
-        let frames = symbolizer.resolve(&self.locations);
+        let frames = frames::name(&self.positions, symbolizer);
         for (site, (first, stack)) in self.profile.sites.iter_mut().zip(self.stacks) {
             site.frames = stack.iter().flat_map(|index| &frames[first + *index as usize]).cloned().collect();
         }
@@ -130,7 +131,7 @@ impl Recording {
             internal: Some(self.internal(&source)),
             ..Profile::default()
         };
-        let mut unnamed = Unnamed { profile, locations: Vec::new(), stacks: Vec::new() };
+        let mut unnamed = Unnamed { profile, positions: Vec::new(), stacks: Vec::new() };
         for (process, books) in self.all_books() {
             self.add_process(&mut unnamed, process, books, now_ns);
         }
@@ -180,12 +181,12 @@ impl Recording {
             unnamed.profile.sites.push(site);
             unnamed
                 .stacks
-                .push((unnamed.locations.len(), path.map(|path| path.frames.clone()).unwrap_or_default()));
+                .push((unnamed.positions.len(), path.map(|path| path.frames.clone()).unwrap_or_default()));
         }
         if unnamed.stacks.len() == first_site && !process.is_target {
             return;
         }
-        unnamed.locations.extend_from_slice(&process.locations);
+        unnamed.positions.extend_from_slice(&process.positions);
         // Servers rename their workers after the fork.
         let directory = process.exited_ns.is_none().then(|| process::live_directory(process.pid)).flatten();
         let sees_all_frees = self.settings.track_free
@@ -255,7 +256,9 @@ impl Recording {
             |(process, books): &(&Process, &ProcessLedger)| process.is_target || books.sites().len() > 1;
         let mut of_processes = BTreeSet::new();
         for (process, _) in self.all_books().filter(|entry| is_listed(entry) || !settings.system_wide) {
-            of_processes.extend(process.caveats.iter().cloned());
+            // A gate stands before Python's pools, or its source says that it could not.
+            let holds = |caveat: &&Caveat| !(settings.gated && **caveat == Caveat::PythonPools);
+            of_processes.extend(process.caveats.iter().filter(holds).cloned());
             if lacks_allocator(process) {
                 let is_pool = !settings.pool.allocate.is_empty();
                 of_processes.insert(Caveat::NoAllocator { process: process.name.clone(), is_pool });
@@ -274,6 +277,7 @@ impl Recording {
             Caveat::unless_zero(|more| Caveat::More(Some(more)), more),
             Caveat::unless_zero(Caveat::ProcessesWithNoAllocator, unseen.count() as u64),
             Caveat::unless_zero(Caveat::MissedFrees, missed_frees),
+            Caveat::unless_zero(Caveat::TooMuchPythonCode, self.code_objects.dropped),
             Caveat::unless_zero(Caveat::UnknownRecords, self.counts.unknown_records),
             Caveat::unless_zero(Caveat::UnlistedShrinkage, given_back.max(0) as u64),
             Caveat::unless_zero(

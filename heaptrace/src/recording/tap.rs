@@ -4,11 +4,10 @@ use heaptrace_common::event::{Call, ProcessEvent};
 
 use super::batch::Decoded;
 use super::process::Process;
-use super::{Recording, SourceReport};
+use super::{Position, Recording, SourceReport};
 use crate::caveat;
 use crate::ledger::{Cursor, is_call};
 use crate::profile::Incomplete;
-use crate::symbols::Location;
 
 /// It runs in the collector, so it must never wait.
 pub trait Tap: Send {
@@ -30,7 +29,7 @@ pub trait Tap: Send {
 pub struct Stacks<'a>(&'a Process);
 
 impl<'a> Stacks<'a> {
-    /// The numbers of a site's locations, and why they end where they do.
+    /// The numbers of a site's positions, and why they end where they do.
     pub fn path(self, site: u32) -> (&'a [u32], Option<Incomplete>) {
         let path = site.checked_sub(1).and_then(|index| self.0.paths.get(index as usize));
         path.map_or((&[], Some(Incomplete::Lost)), |path| (&path.frames, path.incomplete))
@@ -44,8 +43,12 @@ impl<'a> Stacks<'a> {
         &self.0.name
     }
 
-    pub fn location(self, number: u32) -> &'a Location {
-        &self.0.locations[number as usize]
+    pub fn position(self, number: u32) -> &'a Position {
+        &self.0.positions[number as usize]
+    }
+
+    pub fn within_depth(self, frames: &[u32], depth: usize) -> usize {
+        self.0.within_depth(frames, depth)
     }
 }
 

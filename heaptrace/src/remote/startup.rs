@@ -1,5 +1,7 @@
 //! Catches a command once its loader has mapped its libraries, and before any of their code has run.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
@@ -24,28 +26,58 @@ impl Startup {
     pub fn wait(&self, given_up: &AtomicBool, time: Duration) -> Result<Option<Halted>> {
         /// For a program that shows none of the signs. A loader takes about twenty for each library.
         const MOST_STOPS: u32 = 50_000;
-        let (tracee, mut stops, mut idle) = (self.0, None, 0);
-        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
         let since = Instant::now();
-        while !given_up.load(Relaxed) && (stops.is_some() || since.elapsed() < time) {
-            let Some(stop) = tracee.stop() else {
-                idle += 1;
-                if idle > 100 && tracee.is_gone() {
-                    break;
+        let is_over = || given_up.load(Relaxed) || since.elapsed() > time;
+        let mut stops = 0..MOST_STOPS;
+        let is_there = self.run(CONTINUE, is_over, |stop| stop == Stop::Exec)?
+            && self.run(
+                TO_SYSTEM_CALL,
+                || given_up.load(Relaxed),
+                |stop| {
+                    let is_loaded =
+                        || self.0.registers().is_ok_and(|registers| is_loaded(registers.system_call()));
+                    stop == Stop::SystemCall && (stops.next().is_none() || is_loaded())
+                },
+            )?;
+        self.halt_if(is_there)
+    }
+
+    /// Waits, for a second at most, for the first system call after the word at `address` has been set.
+    pub fn wait_for_word(&self, given_up: &AtomicBool, address: u64) -> Result<Option<Halted>> {
+        let (since, memory, mut word) =
+            (Instant::now(), File::open(format!("/proc/{}/mem", self.0.0))?, [0; 8]);
+        let is_over = || given_up.load(Relaxed) || since.elapsed() > Duration::from_secs(1);
+        let is_set = |stop| {
+            stop == Stop::SystemCall && memory.read_exact_at(&mut word, address).is_ok() && word != [0; 8]
+        };
+        self.halt_if(self.run(TO_SYSTEM_CALL, is_over, is_set)?)
+    }
+
+    fn halt_if(&self, is_wanted: bool) -> Result<Option<Halted>> {
+        is_wanted.then(|| Halted::with(self.0.0, Some(self.0))).transpose()
+    }
+
+    /// Resumes it from each stop until one `is_wanted`. False if it exits first, or the wait `is_over`.
+    fn run(
+        &self,
+        how: u32,
+        is_over: impl Fn() -> bool,
+        mut is_wanted: impl FnMut(Stop) -> bool,
+    ) -> Result<bool> {
+        let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
+        let mut idle = 0;
+        while !is_over() {
+            match self.0.stop() {
+                Some(stop) if is_wanted(stop) => return Ok(true),
+                Some(stop) => self.0.resume(how, stop).map(|()| idle = 0)?,
+                None if idle > 100 && self.0.is_gone() => break,
+                None => {
+                    idle += 1;
+                    std::thread::sleep(Duration::from_micros(idle.min(1000)));
                 }
-                std::thread::sleep(Duration::from_micros(idle.min(1000)));
-                continue;
-            };
-            (stops, idle) = (if stop == Stop::Exec { Some(0) } else { stops.map(|stops| stops + 1) }, 0);
-            if stop == Stop::SystemCall
-                && stops.is_some()
-                && (stops > Some(MOST_STOPS) || is_loaded(tracee.registers()?.system_call()))
-            {
-                return Halted::with(tracee.0, Some(tracee)).map(Some);
             }
-            tracee.resume(if stops.is_some() { TO_SYSTEM_CALL } else { CONTINUE }, stop)?;
         }
-        Ok(None)
+        Ok(false)
     }
 }
 

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 pub use destination::Destination;
 pub(crate) use options::ReportOptions;
 
-use crate::profile::{Baseline, Profile, Selection};
+use crate::profile::{Baseline, Profile, Selection, Site};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -61,7 +61,7 @@ impl Format {
 pub struct Style {
     pub format: Format,
     pub selection: Selection,
-    /// Text shows every frame, and shortens no name or path.
+    /// An interpreter's own frames are kept. Text shows every frame, and shortens no name or path.
     pub full_stacks: bool,
 }
 
@@ -72,6 +72,12 @@ impl Style {
     }
 
     fn encode(&self, shown: &Profile, out: &mut dyn Write) -> io::Result<()> {
+        // JSON is the saved recording, so it keeps every frame.
+        let folds = !self.full_stacks && self.format != Format::Json;
+        let has_python = || shown.sites.iter().flat_map(|site| &site.frames).any(|frame| frame.is_python());
+        let mut folded = (folds && has_python()).then(|| shown.clone());
+        folded.iter_mut().flat_map(|profile| &mut profile.sites).for_each(Site::fold_interpreter);
+        let shown = folded.as_ref().unwrap_or(shown);
         match self.format {
             Format::Text => text::write(shown, self.full_stacks, out),
             Format::Json => {

@@ -45,6 +45,10 @@ impl ReportOptions {
             internal_stats: self.internal_stats,
         };
         // Two stacks that were asked for apart must not look the same.
-        Style { format: self.format, selection, full_stacks: self.full_stacks || group_by == GroupBy::Stack }
+        Style {
+            format: self.format,
+            selection,
+            full_stacks: self.full_stacks || (text && group_by == GroupBy::Stack),
+        }
     }
 }

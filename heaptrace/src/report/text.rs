@@ -116,10 +116,20 @@ impl Page<'_> {
     fn stack(&mut self, site: &Site) -> io::Result<()> {
         let inside = 1..site.caller.saturating_sub(1);
         let middle = site.caller + INNER_FRAMES..site.frames.len().saturating_sub(OUTER_FRAMES);
-        let gaps: Vec<(Range<usize>, &str)> = [(inside, "wrapper frame"), (middle, "more frame")]
-            .into_iter()
-            .filter(|(gap, _)| !self.full && gap.len() > 1)
-            .collect();
+        let gaps: Vec<(Range<usize>, &str)> = [
+            (
+                inside,
+                if site.caller_frame().is_some_and(Frame::is_python) {
+                    "library frame"
+                } else {
+                    "wrapper frame"
+                },
+            ),
+            (middle, "more frame"),
+        ]
+        .into_iter()
+        .filter(|(gap, _)| !self.full && gap.len() > 1)
+        .collect();
         for (index, frame) in site.frames.iter().enumerate() {
             match gaps.iter().find(|(gap, _)| gap.contains(&index)) {
                 Some((gap, noun)) if gap.start == index => {
@@ -140,8 +150,11 @@ impl Page<'_> {
     }
 
     fn frame(&self, frame: &Frame) -> String {
-        let mut text =
-            if frame.inlined { format!("{:<14}", "(inlined)") } else { format!("{:#014x}", frame.address) };
+        let mut text = match frame.inlined {
+            _ if frame.is_python() => format!("{:<14}", "(python)"),
+            true => format!("{:<14}", "(inlined)"),
+            false => format!("{:#014x}", frame.address),
+        };
         if frame.function.is_none() && frame.offset.is_none() {
             text += " ??";
         } else {
@@ -157,7 +170,9 @@ impl Page<'_> {
             text += &if self.full { Cow::Borrowed(&*source) } else { tail(&source) };
         }
         let labelled_by_module = frame.function.is_none() && frame.offset.is_some();
-        if let Some(module) = frame.module_name().filter(|_| !labelled_by_module && !frame.inlined) {
+        if let Some(module) =
+            frame.module_name().filter(|_| !labelled_by_module && !frame.inlined && !frame.is_python())
+        {
             text += &format!(" ({module})");
         }
         text

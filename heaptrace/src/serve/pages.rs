@@ -86,7 +86,7 @@ impl PageCache {
                     Kind::Metrics => Ok(metrics::render(&profile, selection, &status, taken).into_bytes()),
                     Kind::Pprof => {
                         let (style, mut body) =
-                            (Style { format: Format::Pprof, selection, full_stacks: true }, Vec::new());
+                            (Style { format: Format::Pprof, selection, full_stacks: false }, Vec::new());
                         style.render(&profile, Baseline::None, &mut body).map(|()| body)
                     }
                 };

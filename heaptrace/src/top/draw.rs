@@ -189,6 +189,11 @@ fn details(board: &Board, site: &Site, whole: bool) -> Vec<Line<'static>> {
         lines.extend([format!(" {}", figures.allocated()).into(), Line::default()]);
     }
 
+    let mut site = site.clone();
+    if !whole {
+        site.fold_interpreter();
+    }
+    let site = &site;
     let skipped = if whole || site.caller < 2 { 0 } else { site.caller };
     lines.extend((skipped > 0).then(|| format!("   {skipped} frames of allocator wrappers").dim().into()));
     for (index, frame) in site.frames.iter().enumerate().skip(skipped) {

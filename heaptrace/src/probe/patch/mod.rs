@@ -34,6 +34,10 @@ pub struct Patch {
     /// For a function that may throw, one that does the same but returns null instead. The target's
     /// unwinder does not know the gate, so no exception may meet a frame of it.
     pub twin: Option<u64>,
+    /// For a patch that changes a pointer to the function, and no code: the function. `code` is the pointer.
+    pub pointed_to: Option<u64>,
+    /// The function passes larger requests, and empty ones, to another that is patched.
+    pub largest: Option<u32>,
 }
 
 #[derive(Clone, Debug)]
@@ -43,9 +47,29 @@ pub enum Prologue {
 }
 
 impl Patch {
+    /// Points the word at `slot`, which has pointed to `function`, to the gate.
+    pub fn of_pointer(
+        architecture: Architecture,
+        name: String,
+        cookie: Cookie,
+        slot: u64,
+        function: u64,
+    ) -> Self {
+        let prologue = match architecture {
+            Architecture::X86_64 => Prologue::X86(x86::Prologue::of_jump(slot, function)),
+            _ => Prologue::Arm64(arm64::Prologue {
+                signing: None,
+                replaced: arm64::Replaced::Branch { word: None, target: function },
+            }),
+        };
+        let (code, nests) = (slot..slot + 8, !cookie.is(Role::Free));
+        Self { name, cookie, code, prologue, nests, twin: None, pointed_to: Some(function), largest: None }
+    }
+
     /// Where the jump goes.
     pub fn address(&self) -> u64 {
         match &self.prologue {
+            _ if self.pointed_to.is_some() => self.code.start,
             Prologue::X86(prologue) => prologue.steps[prologue.replaced].address,
             Prologue::Arm64(_) => self.code.end - 4,
         }
@@ -57,6 +81,9 @@ impl Patch {
             (false, true) => "; every call passes through a frame of the gate",
             (false, false) => "; sampled calls pass through a frame of the gate",
         };
+        if self.pointed_to.is_some() {
+            return format!("{}: its table points to the gate{draws}", self.name);
+        }
         let (distance, length) = (self.address() - self.code.start, self.code.end - self.address());
         format!("{}+{distance}: {length} bytes run in the gate{draws}", self.name)
     }
@@ -88,7 +115,16 @@ pub fn plan(module: &Module, table: &Table, allocator: &Allocator) -> Result<Vec
         };
         let (prologue, end) =
             found.with_context(|| format!("{name} has no room for a jump near its start"))?;
-        patches.push(Patch { name, cookie, code: range.start..end, prologue, nests, twin });
+        patches.push(Patch {
+            name,
+            cookie,
+            code: range.start..end,
+            prologue,
+            nests,
+            twin,
+            pointed_to: None,
+            largest: None,
+        });
     }
     Ok(patches)
 }

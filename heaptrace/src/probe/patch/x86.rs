@@ -36,6 +36,15 @@ pub struct Prologue {
     pub shortcut: Option<[u8; 4]>,
 }
 
+impl Prologue {
+    /// That of a function at `address` which only jumps to `target`.
+    pub(super) fn of_jump(address: u64, target: u64) -> Self {
+        let (frame, shortcut) = (Frame::default(), ARGUMENTS.first_chunk().copied());
+        let steps = vec![Step { address, bytes: Vec::new(), kind: Kind::Jump(target), frame }];
+        Self { steps, replaced: 0, frame, prefix: None, undo: Vec::new(), shortcut }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Step {
     pub address: u64,

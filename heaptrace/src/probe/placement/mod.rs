@@ -209,6 +209,25 @@ fn reachable(
     Some(code)
 }
 
+/// A function, and the code that it jumps to and that jumps back into it.
+pub fn parts(text: &impl Text, function: Range<u64>) -> Vec<Range<u64>> {
+    let targets =
+        |part: &Range<u64>| decode(text, part.clone()).into_iter().flatten().filter_map(|i| i.jumps_to);
+    let (mut parts, mut others, mut next) = (vec![function], Vec::new(), 0);
+    while let Some(part) = parts.get(next).cloned() {
+        next += 1;
+        for target in targets(&part) {
+            let is_new = !parts.iter().chain(&others).any(|known| known.contains(&target));
+            if let Some(found) = is_new.then(|| text.function_at(target)).flatten() {
+                let returns = targets(&found)
+                    .any(|back| parts.iter().any(|part| (part.start + 1..part.end).contains(&back)));
+                if returns { &mut parts } else { &mut others }.push(found);
+            }
+        }
+    }
+    parts
+}
+
 /// Where to probe the start of `function`.
 pub fn entry(text: &impl Text, function: Range<u64>, cookie: Cookie) -> Place {
     let own = decode(text, function.clone()).unwrap_or_default();

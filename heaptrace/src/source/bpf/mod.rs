@@ -27,7 +27,7 @@ use self::programs::{Programs, Switches};
 use self::ring::Ring;
 use super::{Control, OffSwitch, Source};
 use crate::caveat::Caveat;
-use crate::recording::{Event, Feedback, Processes, SourceReport};
+use crate::recording::{Event, Feedback, Process, Processes, SourceReport};
 
 /// Rules for the calls in this much code are installed before a trace begins, so that its first burst
 /// needs no help from a collector that may be waiting for a CPU. They fill about a third of the table.
@@ -78,6 +78,13 @@ impl Bpf {
         self.programs.switches.recording().store(what, Relaxed);
     }
 
+    fn note_interpreter(&mut self, process: Option<&Process>) {
+        if let Some((process, (file, python, shift))) = process.and_then(|it| Some((it, it.code.python()?))) {
+            let _ =
+                self.programs.note_interpreter(process.pid, python.loaded(&file.module, shift, process.seed));
+        }
+    }
+
     fn preload_rules(&mut self, processes: &Processes) {
         let mut budget = PRELOADED_CODE_BYTES;
         for process in processes.values() {
@@ -100,8 +107,13 @@ impl Feedback for Bpf {
         })
     }
 
-    fn notify(&mut self, event: Event<'_>, _: &Processes) -> Vec<Caveat> {
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
         match event {
+            Event::FileMapped { pid, file, .. } if file.python.is_some() => {
+                self.note_interpreter(processes.get(&pid))
+            }
+            // A child that was forked before its parent's interpreter was noted has not inherited that.
+            Event::Executed { pid } | Event::Forked { pid, .. } => self.note_interpreter(processes.get(&pid)),
             Event::HeapEnded { seed, books } if self.config.selective != 0 => {
                 self.programs.forget_blocks(seed, books.live_addresses())
             }
@@ -119,6 +131,9 @@ impl Source for Bpf {
     }
 
     fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+        if let Control::Attach(_) = control {
+            processes.values().for_each(|process| self.note_interpreter(Some(process)));
+        }
         match control {
             Control::Attach(_) if self.config.system_wide == 0 => self.preload_rules(processes),
             Control::Start => self.record(recording::ALL),

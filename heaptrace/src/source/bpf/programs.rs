@@ -14,6 +14,7 @@ use aya::{Ebpf, EbpfLoader};
 use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_prog_type};
 use heaptrace_common::MOST_REPEATS;
 use heaptrace_common::guard::{STOPPED_RING_BYTES, results};
+use heaptrace_common::python::Interpreter;
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS, RULE_WAYS, Rule, rule_key};
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
@@ -106,6 +107,7 @@ pub struct Programs {
     /// One of [`results`].
     results: SharedWords,
     short_copies: SharedWords,
+    any_interpreter: SharedWords,
     victim: u64,
     tracepoints: Vec<RawTracePointLink>,
     log: Option<aya_log::EbpfLogger<DebugLog>>,
@@ -145,8 +147,18 @@ impl Programs {
             Arc::new(Switches(SharedWords::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
         let results = SharedWords::writable(map_fd(&ebpf, "RESULTS")?, 8)?;
         let short_copies = SharedWords::writable(map_fd(&ebpf, "SHORT_COPIES")?, 8)?;
-        let mut programs =
-            Self { ebpf, rules, results, short_copies, victim: 0, tracepoints: Vec::new(), log, switches };
+        let any_interpreter = SharedWords::writable(map_fd(&ebpf, "ANY_INTERPRETER")?, 8)?;
+        let mut programs = Self {
+            ebpf,
+            rules,
+            results,
+            short_copies,
+            any_interpreter,
+            victim: 0,
+            tracepoints: Vec::new(),
+            log,
+            switches,
+        };
         programs.watch("process_exit", "sched_process_exit")?;
         programs.watch("process_exec", "sched_process_exec")?;
         programs.watch("process_fork", "sched_process_fork")?;
@@ -177,6 +189,12 @@ impl Programs {
 
     pub fn note_probed_program(&mut self, inode: u32) -> Result<()> {
         Ok(HashMap::<_, u32, u8>::try_from(self.map_mut("PROBED_PROGRAMS")?)?.insert(inode, 0, 0)?)
+    }
+
+    /// The probes walk the Python frames of this process from now on, and those of its later children.
+    pub fn note_interpreter(&mut self, pid: u32, interpreter: Interpreter) -> Result<()> {
+        self.any_interpreter[0].store(1, Relaxed);
+        Ok(HashMap::try_from(self.map_mut("INTERPRETERS")?)?.insert(pid, Plain(interpreter), 0)?)
     }
 
     pub fn want_short_copies(&self, wanted: bool) {

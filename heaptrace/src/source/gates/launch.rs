@@ -31,7 +31,13 @@ impl Launch {
             let mut caveats = Vec::new();
             for time in std::iter::once(Duration::MAX).chain((1..programs).map(|_| WRAPPER_TIME)) {
                 let Some(mut halted) = startup.wait(&is_given_up, time)? else { break };
-                caveats.extend(lock(&patcher).patch(pid, &code, Some(&mut halted))?.caveats);
+                let outcome = lock(&patcher).patch(pid, &code, Some(&mut halted))?;
+                caveats.extend(outcome.caveats);
+                drop(halted);
+                if let Some(sign) = outcome.awaited {
+                    let Some(mut halted) = startup.wait_for_word(&is_given_up, sign)? else { break };
+                    caveats.extend(lock(&patcher).patch(pid, &code, Some(&mut halted))?.caveats);
+                }
             }
             anyhow::Ok(caveats)
         };

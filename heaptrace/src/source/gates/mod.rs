@@ -3,6 +3,7 @@
 mod launch;
 mod patcher;
 mod plans;
+mod pools;
 mod selection;
 
 use std::collections::{BTreeMap, HashSet};
@@ -69,6 +70,12 @@ struct Waiting {
     obstacle: Option<String>,
 }
 
+impl Waiting {
+    fn since(since_ns: u64) -> Self {
+        Self { since_ns, next_try_ns: 0, obstacle: None }
+    }
+}
+
 #[derive(Default)]
 struct Gaps {
     patched_late: u64,
@@ -119,7 +126,10 @@ impl Gates {
         for &pid in &pids {
             let (code, patcher) = (Code::of(&processes[&pid]), &mut *patcher);
             match remote::patiently(pid, || patcher.patch(pid, &code, None)) {
-                Ok(outcome) => caveats.extend(outcome.caveats),
+                Ok(outcome) => {
+                    self.waiting.extend(outcome.awaited.map(|_| (pid, Waiting::since(monotonic_ns()))));
+                    caveats.extend(outcome.caveats);
+                }
                 Err(error) => refusals.push(Caveat::NotPatched { pid, error: format!("{error:#}") }),
             }
         }
@@ -146,7 +156,7 @@ impl Gates {
         {
             return Vec::new();
         }
-        self.waiting.entry(pid).or_insert(Waiting { since_ns, next_try_ns: 0, obstacle: None });
+        self.waiting.entry(pid).or_insert(Waiting::since(since_ns));
         if self.prompt_patches > 0 { self.try_patch(pid, processes) } else { Vec::new() }
     }
 
@@ -177,6 +187,10 @@ impl Gates {
                     self.prompt_patches = self.prompt_patches.saturating_sub(1);
                     self.gaps.patched_late += 1;
                     self.gaps.longest_ns = self.gaps.longest_ns.max(waited_ns);
+                }
+                if outcome.awaited.is_some() {
+                    *waiting = Waiting::since(monotonic_ns());
+                    return caveats;
                 }
             }
         }
@@ -247,7 +261,7 @@ impl Feedback for Gates {
         let mut caveats = self.bpf.notify(event, processes);
         match event {
             _ if self.is_stopped => {}
-            Event::FileMapped { pid, file, time_ns } if !file.allocator.names.is_empty() => {
+            Event::FileMapped { pid, file, time_ns } if Code::has_allocator(file) => {
                 caveats.extend(self.notice(pid, time_ns, processes))
             }
             Event::FilesDropped(files) => lock(&self.patcher).plans.forget(files),

@@ -9,7 +9,7 @@ use std::time::Duration;
 use anyhow::Result;
 use heaptrace_common::probe::{Cookie, Function, Role};
 
-use super::plans::{Code, Plans};
+use super::plans::{Code, Found, Plans};
 use crate::caveat::Caveat;
 use crate::gate::data::{Draws, Settings};
 use crate::gate::{self, Claim, Claimed, Gate, Installation, Survey};
@@ -55,6 +55,8 @@ pub struct Outcome {
     /// Code was written, so calls before now were not seen.
     pub is_new: bool,
     pub is_gone: bool,
+    /// See [`Found::awaited`].
+    pub awaited: Option<u64>,
     pub caveats: Vec<Caveat>,
 }
 
@@ -84,9 +86,10 @@ impl Patcher {
     }
 
     fn install(&mut self, survey: Survey, code: &Code, halted: Option<&mut Halted>) -> Result<Outcome> {
-        let (pid, (allocators, caveats)) = (survey.pid, self.plans.allocators(code, &survey)?);
+        let (pid, Found { allocators, caveats, awaited }) =
+            (survey.pid, self.plans.allocators(code, &survey)?);
         if allocators.is_empty() {
-            return Ok(Outcome { caveats, ..Outcome::default() });
+            return Ok(Outcome { caveats, awaited, ..Outcome::default() });
         }
         let mut claim = |file: &File| {
             let (inode, file) = (file.metadata()?.ino(), Arc::new(file.try_clone()?));
@@ -105,7 +108,7 @@ impl Patcher {
         installation.data.set_draws(self.draws)?;
         let (gated, is_new) = (self.gated.entry(pid).or_default(), installation.is_new);
         (gated.calls_seen, gated.installation) = (installation.data.calls()?, Some(installation));
-        Ok(Outcome { is_new, is_gone: false, caveats })
+        Ok(Outcome { is_new, is_gone: false, caveats, awaited })
     }
 
     /// Only the process and its descendants have the file, so the probe need not know who they are.

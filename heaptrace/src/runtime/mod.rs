@@ -1,0 +1,3 @@
+//! The runtimes whose own frames heaptrace names.
+
+pub mod python;
