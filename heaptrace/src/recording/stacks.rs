@@ -37,10 +37,9 @@ impl Recording {
         let interpreter = process.code.python().map(|(_, python, _)| python);
         let sent =
             self.python_frames.remove(&header.tid).filter(|(head, _)| head.header.time_ns == header.time_ns);
-        let runtime =
-            interpreter.zip(sent).map_or_else(RuntimeStack::default, |(python, (head, frames))| {
-                RuntimeStack { groups: self.code_objects.groups(python, &frames), ending: head.ending as u32 }
-            });
+        let runtime = interpreter.zip(sent).map_or_else(RuntimeStack::default, |(python, (head, frames))| {
+            RuntimeStack { groups: self.code_objects.groups(python, &frames), ending: head.ending as u32 }
+        });
         let depth = self.settings.stack_depth;
         let depth = if interpreter.is_some() { python::native_depth(depth) } else { depth };
         let mut walk = Walk { frames: frames.to_vec(), ending: stack.ending, guessed: stack.guessed != 0 };
