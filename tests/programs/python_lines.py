@@ -21,7 +21,8 @@ HEADER = sys.getsizeof(b"")
 
 def noted(size):
     """Notes the stack of the line that is about to allocate so many bytes."""
-    frames = [[it.name, it.filename, it.lineno] for it in reversed(traceback.extract_stack()[:-1])]
+    stack = [it for it in reversed(traceback.extract_stack()) if it.name not in ("noted", "length")]
+    frames = [[it.name, it.filename, it.lineno] for it in stack]
     entry = books.setdefault(size, {"count": 0, "frames": frames})
     assert entry["frames"] == frames
     entry["count"] += 1
@@ -75,14 +76,18 @@ class Record:
 
 
 def compare(_left, _right):
-    kept.append(bytes(length(70_008)))
+    return keep(bytes(length(70_008)))
+
+
+def keep(block):
+    kept.append(block)
     return 0
 
 
 def called_back():
     numbers = (ctypes.c_int * 2)()
     libc.qsort(numbers, 2, 4, ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(compare))
-    kept.append(sorted([1], key=lambda _: bytes(length(70_009))))
+    kept.append(sorted([1], key=lambda _: keep(bytes(length(70_009)))))
 
 
 def without_the_gil():
@@ -93,15 +98,16 @@ def without_the_gil():
 def short_lived():
     """Each function takes the addresses of the one before."""
     for number in range(100, 160):
-        lines = "\n" * (number % 7)
-        source = f"def f{number}(size):\n{lines}  kept.append(bytes(length(size)))\nf{number}({71_000 + number})"
+        body = "\n" * (number % 7) + "  kept.append(bytes(length(size)))"
+        source = f"def f{number}(size):\n{body}\nf{number}({71_000 + number})"
         scope = {"kept": kept, "length": length}
         exec(compile(source, f"<made {number}>", "exec"), scope)
         scope.clear()
 
 
 def long_module():
-    exec(compile("x = [kept, 1 + len(kept)]\n" * 4000 + "x[0].append(bytes(length(70_011)))", "<long>", "exec"))
+    source = "x = [kept, 1 + len(kept)]\n" * 4000 + "x[0].append(bytes(length(70_011)))"
+    exec(compile(source, "<long>", "exec"))
 
 
 def descend(depth):

@@ -71,7 +71,8 @@ impl Attach {
     pub fn trace(self, target: &Process, args: &[&str]) -> Result<Trace> {
         let has_no_main_thread = fs::read_to_string(format!("/proc/{}/stat", target.pid()))?.contains(") Z ");
         let by_thread = has_no_main_thread || args.contains(&"--follow-forks");
-        let expected = if by_thread && !matches!(self, Self::Gate) { Link::Tracefs } else { self.link() };
+        let is_gated = matches!(self, Self::Gate) || args.contains(&"--fast");
+        let expected = if by_thread && !is_gated { Link::Tracefs } else { self.link() };
         let trace = Trace::start(self.command(target.pid(), args)?.args(["--format", "json"]))?;
         let links = kernel::links(trace.pid());
         ensure!(links.iter().all(|link| *link == expected), "attached by {links:?}, not {expected:?}");

@@ -164,7 +164,7 @@ fn host_only_reports_lead_with_the_line_and_fold_the_interpreter() -> Result<()>
         anyhow::Ok(run(heaptrace()?.arg("report").arg(file).args(args))?.success()?.stdout)
     };
     for file in [&saved, &log] {
-        let text = report(file, &[])?;
+        let text = report(file, &["--max-entries", "3"])?;
         assert!(
             text.lines()
                 .nth(1)

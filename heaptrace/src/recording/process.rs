@@ -48,6 +48,8 @@ pub struct Process {
     pub root: Option<Arc<File>>,
     pub code: CodeMap,
     pub allocators: BTreeSet<&'static str>,
+    /// One of its files holds a CPython, known or not.
+    pub has_python: bool,
     /// What its files have that cannot be seen.
     pub caveats: BTreeSet<Caveat>,
     pub positions: Vec<Position>,
@@ -73,6 +75,7 @@ impl Process {
             root: self.root.clone(),
             code: self.code.clone(),
             allocators: self.allocators.clone(),
+            has_python: self.has_python,
             caveats: self.caveats.clone(),
             ..Self::new(pid, seed)
         }
@@ -145,6 +148,7 @@ impl Process {
     }
 
     pub fn note_file(&mut self, mapped: &MappedFile) {
+        self.has_python |= mapped.python.is_some();
         self.allocators.extend(&mapped.allocator.names);
         self.caveats.extend(mapped.allocator.caveats.iter().cloned());
         self.caveats.extend(mapped.python.as_ref().and_then(|python| python.as_ref().err()).cloned());

@@ -257,7 +257,8 @@ impl Recording {
         let mut of_processes = BTreeSet::new();
         for (process, _) in self.all_books().filter(|entry| is_listed(entry) || !settings.system_wide) {
             // A gate stands before Python's pools, or its source says that it could not.
-            let holds = |caveat: &&Caveat| !(settings.gated && **caveat == Caveat::PythonPools);
+            let holds =
+                |caveat: &&Caveat| !(settings.gated && process.has_python && **caveat == Caveat::PythonPools);
             of_processes.extend(process.caveats.iter().filter(holds).cloned());
             if lacks_allocator(process) {
                 let is_pool = !settings.pool.allocate.is_empty();

@@ -17,10 +17,10 @@ use crate::setup::{self, Job};
 use crate::shell::say;
 
 /// Nanoseconds for an operation in neighbouring windows: without a tool, and with it.
-struct Pairs(Vec<(f64, f64)>);
+pub struct Pairs(Vec<(f64, f64)>);
 
 impl Pairs {
-    fn measure(bench: &Bench, mut window: impl FnMut(bool) -> Result<f64>) -> Result<Self> {
+    pub fn measure(bench: &Bench, mut window: impl FnMut(bool) -> Result<f64>) -> Result<Self> {
         let bench = Bench { binary: bench.binary.clone(), rounds: bench.rounds * 6, ..*bench };
         let times = bench.interleave(&[false, true], |with_tool| window(*with_tool))?;
         Ok(Self(times[0].iter().copied().zip(times[1].iter().copied()).collect()))
@@ -30,11 +30,11 @@ impl Pairs {
         self.0.iter().map(|(plain, traced)| traced - plain).collect()
     }
 
-    fn percent(&self) -> Samples {
+    pub fn percent(&self) -> Samples {
         self.0.iter().map(|(plain, traced)| (traced / plain - 1.0) * 100.0).collect()
     }
 
-    fn describe(&self) -> String {
+    pub fn describe(&self) -> String {
         let plain: Samples = self.0.iter().map(|(plain, _)| *plain).collect();
         let (percent, [low, high]) = (self.percent(), self.percent().middle_half());
         format!(
@@ -46,12 +46,12 @@ impl Pairs {
     }
 }
 
-fn window(bench: &Bench, target: &mut Target) -> Result<f64> {
+pub fn window(bench: &Bench, target: &mut Target) -> Result<f64> {
     target.warm_up(Duration::from_millis(50))?;
     target.work(Duration::from_millis(bench.size(300, 100)))
 }
 
-fn under_gate(bench: &Bench, mut target: Target) -> Result<Pairs> {
+pub fn under_gate(bench: &Bench, mut target: Target) -> Result<Pairs> {
     let pairs = Pairs::measure(bench, |is_traced| {
         let (trace, before) =
             (is_traced.then(|| Mode::Fast.attach(bench, &target)).transpose()?, target.operations);

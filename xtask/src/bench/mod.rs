@@ -11,6 +11,7 @@ mod ledger;
 mod log;
 mod overhead;
 mod peers;
+mod python;
 mod reports;
 mod samples;
 mod traced;
@@ -51,6 +52,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "how long --fast stops a process, and the memory that it adds",
         by_default: true,
         run: fast::footprint,
+    },
+    Benchmark {
+        name: "python",
+        about: "the cost of Python's frames, and of --fast with its small objects, beside memray",
+        by_default: true,
+        run: python::run,
     },
     Benchmark {
         name: "pairs",

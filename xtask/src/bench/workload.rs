@@ -21,8 +21,13 @@ const REQUESTS_PER_MS: u128 = 200;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Workload {
-    Loop { frame_pointers: bool, threads: usize },
+    Loop {
+        frame_pointers: bool,
+        threads: usize,
+    },
     Python,
+    /// One `malloc` and one `free` under 30 Python frames.
+    DeepPython,
     Redis,
 }
 
@@ -35,6 +40,12 @@ impl Workload {
 
     /// Starts the program behind the words that `launcher` gives. It is told a scratch directory.
     pub fn start_under(self, launcher: impl FnOnce(&Path) -> Vec<PathBuf>) -> Result<Target> {
+        let python = matches!(self, Self::Python | Self::DeepPython).then(|| "/usr/bin/python3".into());
+        self.start_with_python(|scratch| launcher(scratch).into_iter().chain(python).collect())
+    }
+
+    /// Likewise, but for a script the words end with its interpreter.
+    pub fn start_with_python(self, launcher: impl FnOnce(&Path) -> Vec<PathBuf>) -> Result<Target> {
         let scratch = tempfile::tempdir()?;
         // Probes on a private copy of libc can reach no other process, whatever a peer does with a
         // pid. Preloading it also puts redis on glibc's malloc, the only one that every peer traces.
@@ -49,10 +60,8 @@ impl Workload {
                     .arg(Program::c("bench/loop.c").flags(["-O2", frames]).build()?)
                     .arg(threads.to_string())
             }
-            Self::Python => command
-                .env("PYTHONMALLOC", "malloc")
-                .arg("/usr/bin/python3")
-                .arg(program_source("bench/records.py")),
+            Self::Python => command.env("PYTHONMALLOC", "malloc").arg(program_source("bench/records.py")),
+            Self::DeepPython => command.arg(program_source("bench/records.py")).arg("deep"),
             Self::Redis => {
                 command.args(["redis-server", "--port", "0", "--unixsocket", "socket", "--save", ""])
             }

@@ -36,7 +36,8 @@ type Symbols = HashMap<String, Range<u64>>;
 impl Python {
     /// `None` if the file holds no interpreter.
     pub fn find(module: &Module) -> Option<Result<Self, Caveat>> {
-        if !module.links_to(&[EVALUATOR, "PyEval_EvalFrameEx"]) {
+        let is_wanted = std::env::var_os("HEAPTRACE_NO_PYTHON").is_none();
+        if !is_wanted || !module.links_to(&[EVALUATOR, "PyEval_EvalFrameEx"]) {
             return None;
         }
         let mut symbols = Symbols::new();
