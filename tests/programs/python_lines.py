@@ -107,7 +107,8 @@ def short_lived():
 
 def long_module():
     source = "x = [kept, 1 + len(kept)]\n" * 4000 + "x[0].append(bytes(length(70_011)))"
-    exec(compile(source, "<long>", "exec"))
+    kept.append(compile(source, "<long>", "exec"))
+    exec(kept[-1])
 
 
 def descend(depth):
