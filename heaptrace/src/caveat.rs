@@ -208,7 +208,7 @@ impl Caveat {
             NotPatched { .. } => "--sample-bytes without --fast needs no patch, and --growth no probe",
             WrapperNotPatched { .. } => "a trace without --fast probes it",
             PoolsNotPatched { .. } => "start it with PYTHONMALLOC=malloc",
-            GateBypassed { .. } => "end the other tool, and trace again",
+            GateBypassed { .. } => "trace it again",
             GateFull(_) => "raise --sample-bytes",
             StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
             HiddenAllocator { .. } => "--growth shows it",
@@ -312,7 +312,7 @@ impl Caveat {
                 format!("{} exited too soon to be patched, and no call of those is counted", counted(*number, "program"))
             }
             GateBypassed { pid } => {
-                format!("something has written over the patches in process {pid}, as another tool's probes may")
+                format!("something has written over the patches in process {pid}, as another tool's probes or the end of Python's tracemalloc may")
             }
             GateFull(number) => {
                 format!("{} dropped, because too many sampled blocks were live", if *number == 1 { "1 sample was".into() } else { format!("{} samples were", count(*number)) })

@@ -172,7 +172,7 @@ pub struct Installation {
     pub gates: Vec<Gate>,
     pub data: Data,
     jumps: Vec<Jump>,
-    /// The mappings that they are in.
+    /// The mappings of code that they are in.
     code: Vec<Mapping>,
     /// Whether any jump had to be written.
     pub is_new: bool,
@@ -248,28 +248,29 @@ impl Installation {
         let is_new = !missing.is_empty();
         let found = std::mem::take(&mut survey.gates).into_iter().enumerate();
         gates.extend(found.filter(|(index, _)| work.reused.contains(index)).map(|(_, gate)| gate));
-        // A pointer in data may be replaced by one that leads on to the gate, as `tracemalloc`'s do.
         survey.mappings.retain(|it| {
             it.executable && work.jumps.iter().any(|jump| (it.start..it.end).contains(&jump.address))
         });
         Ok(Self { gates, data, jumps: work.jumps, code: survey.mappings, is_new, pause })
     }
 
-    /// Something has written over a jump, in a file that is still there.
+    /// Something has written over a jump, so that calls pass the gate by.
     pub fn is_damaged(&self, pid: u32) -> bool {
-        let is_changed = |jump: &&Jump| {
-            let mut found = vec![0; jump.patched.len()];
-            self.data.memory.read_exact_at(&mut found, jump.address).is_ok() && found != jump.patched
+        let differs = |address: u64, expected: &[u8]| {
+            let mut found = vec![0; expected.len()];
+            self.data.memory.read_exact_at(&mut found, address).is_ok() && found != expected
         };
-        let is_code = |jump: &&Jump| self.code.iter().any(|it| (it.start..it.end).contains(&jump.address));
-        self.jumps.iter().filter(is_code).filter(is_changed).any(|jump| {
-            let now = process::live_directory(pid)
-                .and_then(|directory| maps::read(&directory).ok())
-                .unwrap_or_default();
-            let file_at = |all: &[Mapping]| {
-                all.iter().find(|it| (it.start..it.end).contains(&jump.address)).map(|it| it.inode)
-            };
-            file_at(&now) == file_at(&self.code)
+        let inode_at =
+            |all: &[Mapping], at| all.iter().find(|it| (it.start..it.end).contains(&at)).map(|it| it.inode);
+        let mut changed = self.jumps.iter().filter(|jump| differs(jump.address, &jump.patched));
+        changed.any(|jump| match inode_at(&self.code, jump.address) {
+            // A library that has been closed has no jumps.
+            Some(inode) => {
+                let now = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+                inode_at(&now.unwrap_or_default(), jump.address) == Some(inode)
+            }
+            // A table of pointers begins with a context. A hook sets that, and passes its calls on.
+            None => !differs(jump.address - 8, &[0; 8]),
         })
     }
 }

@@ -137,6 +137,16 @@ impl Survey {
     }
 }
 
+/// The process, if it has gates. Of any other, only the mappings are read.
+pub fn survey_if_gated(pid: u32) -> Result<Option<Survey>> {
+    let mappings = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+    if mappings.is_some_and(|all| all.iter().any(|mapping| is_gate(&mapping.path))) {
+        Survey::of(pid)
+    } else {
+        Ok(None)
+    }
+}
+
 /// Shows that a running heaptrace uses a gate in one process. It is a lock on a byte of the gate's file,
 /// so it ends with its heaptrace.
 pub struct Claim {
@@ -183,7 +193,7 @@ impl std::error::Error for Claimed {}
 /// Takes out the jumps of a process's gates, unless a running heaptrace has a claim on them.
 pub fn remove_abandoned(pid: u32) -> Result<()> {
     crate::remote::patiently(pid, || {
-        let Some(survey) = Survey::of(pid)? else { return Ok(()) };
+        let Some(survey) = survey_if_gated(pid)? else { return Ok(()) };
         let _claims = survey.claim_all()?;
         if survey.is_patched() { survey.unpatch() } else { Ok(()) }
     })

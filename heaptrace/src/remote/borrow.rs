@@ -53,8 +53,8 @@ impl Gadgets {
         {
             let length = memory.read_at(&mut bytes[..CHUNK.min((end - start) as usize)], start).unwrap_or(0);
             let find = |pattern: &[u8]| {
-                let found =
-                    memchr::memmem::find_iter(&bytes[..length], pattern).find(|at| at % arch::ALIGNMENT == 0);
+                let found = memchr::memmem::find_iter(&bytes[..length], pattern)
+                    .find(|at| at.is_multiple_of(arch::ALIGNMENT));
                 found.map(|at| start + at as u64)
             };
             system_call = system_call.or_else(|| find(arch::SYSTEM_CALL_AND_RETURN));

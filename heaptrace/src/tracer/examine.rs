@@ -5,6 +5,7 @@ use anyhow::{Context, Result};
 use super::Options;
 use super::start::{check_traceable, find};
 use crate::caveat::Caveat;
+use crate::gate;
 use crate::recording::{Files, Process};
 use crate::source::gates;
 use crate::source::uprobes::check_code;
@@ -32,7 +33,11 @@ pub(crate) fn examine(id: u32) -> Result<Examination> {
     let untabled = untabled.map(|file| Caveat::NoUnwindTable { file: file.module.path.clone() });
     let caveats = process.caveats.iter().cloned().chain(untabled).collect();
     Ok(Examination {
-        safety: check_code(&process),
+        safety: match gate::survey_if_gated(process.pid)? {
+            // A trace would first remove the patches of one that was killed.
+            Some(survey) if survey.is_patched() => survey.claim_all().map(drop),
+            _ => check_code(&process),
+        },
         patching: gates::check(&process),
         allocators: check_traceable(&process, &options).map(|()| found.collect::<Vec<_>>().join(", ")),
         command: format!("{}: {}", process.pid, process.command),

@@ -24,7 +24,7 @@ use crate::source::system_calls::SystemCalls;
 use crate::source::uprobes::attach::Method;
 use crate::source::uprobes::{self, Cover, Uprobes};
 use crate::source::{OffSwitch, Opened, Source};
-use crate::target::{maps, process};
+use crate::target::process;
 
 pub struct Started {
     pub collector: Collector,
@@ -134,10 +134,6 @@ fn whom_to_patch(scope: &Scope, cgroup: Option<&File>) -> Result<Whom> {
 
 /// A breakpoint must not meet a gate's jump. Those that a killed heaptrace has left are taken out.
 fn clear_gates(pid: u32) -> Result<()> {
-    let directory = process::live_directory(pid).unwrap_or_default();
-    if !maps::read(&directory).is_ok_and(|all| all.iter().any(|mapping| gate::is_gate(&mapping.path))) {
-        return Ok(());
-    }
     gate::remove_abandoned(pid).map_err(|error| match error.is::<gate::Claimed>() {
         true => anyhow!("process {pid} cannot be traced twice: {error}; end that trace, or use --growth"),
         false => anyhow!(

@@ -5,6 +5,7 @@ use anyhow::{Result, bail};
 use super::probes::Probes;
 use super::read_back::ProcessCode;
 use crate::caveat::{Caveat, Fault};
+use crate::gate;
 use crate::probe::Probe;
 use crate::recording::{MappedFile, Process, Processes};
 use crate::target::module::Module;
@@ -45,6 +46,18 @@ pub fn check_code(process: &Process) -> Result<()> {
 
 /// Refuses a file that another tool has hooked in any process: a breakpoint would corrupt its jump.
 pub fn check_unpatched(file: &MappedFile, processes: &Processes) -> Result<()> {
+    let has =
+        |process: &Process, is_it: &dyn Fn(&Module) -> bool| process.code.files().any(|it| is_it(&it.module));
+    for process in processes.values().filter(|it| has(it, &|module| gate::is_gate(&module.path))) {
+        let is_patched =
+            || gate::Survey::of(process.pid).is_ok_and(|it| it.is_some_and(|it| it.is_patched()));
+        if has(process, &|module| module.id == file.module.id) && is_patched() {
+            bail!(
+                "--fast has patched it in process {}, where a probe could corrupt a jump; end that trace",
+                process.pid
+            );
+        }
+    }
     let mut faults =
         processes.values().filter_map(|it| find_fault(it, &file.module, file.allocator.probes(), false));
     match faults.find(|fault| matches!(fault, Caveat::ProbeFault { fault: Fault::Patched(_), .. })) {
