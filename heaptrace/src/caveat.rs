@@ -1,5 +1,6 @@
 //! What a trace could not see, or saw only in part. Every such sentence is worded here.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -18,6 +19,9 @@ pub enum Severity {
 
 /// A saved profile has only the sentences, so the worst begin with this label.
 const WRONG: &str = "Calls are missing, so these figures are wrong: ";
+/// By these words `report` knows the notes that new names put out of date.
+const STRIPPED: &str = "stripped, so some frames have no name";
+const FETCHING: &str = "The debuginfod ";
 
 impl Severity {
     pub fn is_wrong(note: &str) -> bool {
@@ -173,11 +177,27 @@ pub enum Caveat {
         debug_file: PathBuf,
         file: PathBuf,
     },
-    Stripped {
-        file: PathBuf,
-        build_id: Option<String>,
-    },
+    Stripped(BTreeSet<PathBuf>),
+    /// For a profile with no note that says why.
+    Nameless(BTreeSet<PathBuf>),
     MoreNamesInDoubt,
+    MergedBeforeNaming,
+
+    // Debug files that debuginfod did not give.
+    ServerFailed {
+        server: String,
+        error: String,
+    },
+    NotFetched {
+        server: String,
+        files: BTreeSet<PathBuf>,
+        reason: String,
+    },
+    CacheUnwritable {
+        cache: PathBuf,
+        error: String,
+    },
+    FetchingSkipped,
 
     /// This many more, or an unknown number.
     More(Option<u64>),
@@ -195,7 +215,10 @@ impl Caveat {
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
             UnknownPython { .. } | TooMuchPythonCode(_) => Severity::Minor,
-            Stripped { .. } | MoreNamesInDoubt | More(_) => Severity::Minor,
+            Stripped(_) | Nameless(_) | MoreNamesInDoubt | More(_) => Severity::Minor,
+            ServerFailed { .. } | NotFetched { .. } | CacheUnwritable { .. } | FetchingSkipped => {
+                Severity::Minor
+            }
             _ => Severity::Partial,
         }
     }
@@ -224,10 +247,9 @@ impl Caveat {
             }
             UnknownRecords(_) => "rebuild heaptrace, whose probes do not match the rest of it",
             NoUnwindTable { .. } => "install its debug symbols",
-            Stripped { build_id, .. } => {
-                let id = build_id.as_deref().map(build_label).unwrap_or_default();
-                return Some(format!("install its debug symbols{id} to name all its functions"));
-            }
+            Stripped(_) => "install debug symbols, or use --debug-dir or DEBUGINFOD_URLS",
+            MergedBeforeNaming => "save it with --group-by stack",
+            CacheUnwritable { .. } => "set DEBUGINFOD_CACHE_PATH",
             _ => return None,
         };
         Some(remedy.into())
@@ -425,8 +447,23 @@ impl Caveat {
                 debug_file.display(),
                 file.display()
             ),
-            Stripped { file, .. } => format!("{} is stripped", file.display()),
+            Stripped(files) => {
+                format!("{} {} {STRIPPED}", some_names(files), if files.len() == 1 { "is" } else { "are" })
+            }
+            Nameless(files) => format!("Frames without a name are in {}", some_names(files)),
             MoreNamesInDoubt => "Names are missing or in doubt in further files".into(),
+            MergedBeforeNaming => "The profile was saved by caller before its frames were named, so merged stacks \
+                                   all count under the caller of the heaviest"
+                .into(),
+
+            ServerFailed { server, error } => format!("{FETCHING}server {server} was given up: {error}"),
+            NotFetched { server, files, reason } => {
+                format!("{FETCHING}server {server} gave no debug file for {}: {reason}", some_names(files))
+            }
+            CacheUnwritable { cache, error } => {
+                format!("{FETCHING}cache {} cannot be written, so downloads ended: {error}", cache.display())
+            }
+            FetchingSkipped => format!("{FETCHING}downloads were skipped, so names or lines may be missing"),
 
             More(Some(number)) => format!("{} further notes on what could not be seen are left out", count(*number)),
             More(None) => "Further notes were left out".into(),
@@ -442,13 +479,28 @@ impl fmt::Display for Caveat {
     }
 }
 
-fn build_label(build_id: &str) -> String {
-    format!(" (build id {build_id})")
+/// The names of a few of the files, programs first, and the number of the rest.
+fn some_names(files: &BTreeSet<PathBuf>) -> String {
+    const SHOWN: usize = 3;
+    let name = |file: &PathBuf| file.file_name().unwrap_or(file.as_os_str()).to_string_lossy().into_owned();
+    let mut names: Vec<String> = files.iter().map(name).collect();
+    names.sort_by_key(|name| name.contains(".so"));
+    if names.len() > SHOWN + 1 {
+        let rest = names.split_off(SHOWN).len();
+        names.push(format!("{} more files", count(rest as u64)));
+    }
+    let last = names.pop().unwrap_or_default();
+    if names.is_empty() { last } else { format!("{} and {last}", names.join(", ")) }
 }
 
-/// Whether a sentence of a saved profile is the [`Caveat::Stripped`] of this build.
-pub fn is_on_stripped_build(note: &str, build_id: &str) -> bool {
-    note.contains(&build_label(build_id))
+/// Whether a sentence of a saved profile is a [`Caveat::Stripped`], in this release's words or an earlier one's.
+pub fn is_on_stripped_files(note: &str) -> bool {
+    note.contains(STRIPPED) || note.contains(" is stripped; install its debug symbols")
+}
+
+/// Whether a sentence of a saved profile is about debuginfod.
+pub fn is_on_fetching(note: &str) -> bool {
+    note.starts_with(FETCHING)
 }
 
 /// The sentences of a report, the gravest first.

@@ -10,6 +10,7 @@ mod caveat;
 pub mod census;
 pub mod cli;
 mod clock;
+mod debug_files;
 mod descriptors;
 #[cfg(test)]
 mod fuzz_tests;

@@ -9,10 +9,10 @@ use clap::{Args, FromArgMatches};
 
 use super::capture_args::CaptureArgs;
 use super::pids::{self, PidList, TakesPids};
-use super::report_args::ReportArgs;
-use super::say;
+use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::status_line::announcement;
+use super::{say, usage_error};
 use crate::background::{
     Connection, Daemon, Directory, Identity, Lock, Request, Side, Starting, State, Summary, detach,
 };
@@ -81,11 +81,14 @@ pub struct TraceArgs {
 }
 
 #[derive(Args)]
+#[command(mut_arg("debug_dirs", |option| option.hide(true)))]
 pub struct Dump {
     #[command(flatten)]
     trace: TraceArgs,
     #[command(flatten)]
     report: ReportArgs,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
 }
 
 #[derive(Args)]
@@ -114,6 +117,12 @@ pub fn run(command: Command) -> Result<ExitCode> {
             say(&format!("The trace of process {pid} is over, and its figures are dropped."));
         }
         Command::Dump(args) => {
+            if !args.debug_dirs.is_empty() {
+                return Err(usage_error(
+                    "dump cannot use --debug-dir, since the daemon opens no file for a client; save with \
+                     `dump -o heap.json`, then run `heaptrace report heap.json --debug-dir DIR`",
+                ));
+            }
             let mut output = args.report.open(user::owner())?;
             args.trace.connect()?.dump(args.report.options(), |shown| output.write_selected(shown))?;
         }

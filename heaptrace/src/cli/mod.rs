@@ -110,6 +110,9 @@ pub fn main() -> ExitCode {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
+    if !matches!(cli.command, Some(Command::Completions(_) | Command::ManPages(_))) {
+        crate::debug_files::debuginfod::set_up().map_err(|error| usage_error(format!("{error:#}")))?;
+    }
     match cli.command {
         Some(Command::Top(args)) => top::run(*args),
         Some(Command::Completions(args)) => manual::completions(args),

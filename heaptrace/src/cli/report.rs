@@ -5,17 +5,20 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
-use super::report_args::ReportArgs;
+use super::report_args::{DebugDirs, ReportArgs};
 use super::usage_error;
+use crate::debug_files::{debuginfod, directories};
 use crate::profile::limits::{FLAME_GRAPH, Limits};
 use crate::profile::{Baseline, Profile};
 use crate::report::{Format, input};
+use crate::symbols::saved;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   heaptrace report heap.json                       the top sites, as text
   heaptrace report heap.json -o heap.html          a page to explore
-  heaptrace report after.json --base before.json   what grew")]
+  heaptrace report after.json --base before.json   what grew
+  heaptrace report heap.json --debug-dir build/    name what was stripped")]
 pub struct Args {
     /// A profile saved as JSON or a log of calls, gzipped or not; `-` is the standard input
     file: PathBuf,
@@ -27,6 +30,8 @@ pub struct Args {
     no_limits: bool,
     #[command(flatten)]
     report: ReportArgs,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -34,6 +39,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Err(usage_error("only one of the two profiles can come from the standard input"));
     }
     let mut output = args.report.open(None)?;
+    args.debug_dirs.choose()?;
     let limits = if args.no_limits { Limits::Lifted } else { Limits::Enforced };
     let read = |path: &Path| -> Result<Profile> {
         let mut profile = input::read_within(path, limits)?;
@@ -52,9 +58,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
             .notes
             .push("The profile was saved by caller, so --filter sees only each heaviest stack.".into());
     }
-    let base = args.base.as_deref().map(read).transpose()?;
+    let mut base = args.base.as_deref().map(read).transpose()?;
     if let Some(base) = &base {
         profile.check_base(base).context("cannot compare the two profiles")?;
+    }
+    saved::merge_stripped_notes(&mut profile);
+    if directories::are_chosen() || debuginfod::is_set_up() {
+        saved::name(&mut [&mut profile].into_iter().chain(&mut base).collect::<Vec<_>>());
     }
     let style = args.report.style();
     let shown = style.selection.apply(&profile, base.as_ref().map_or(Baseline::None, Baseline::Base));

@@ -7,6 +7,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::usage_error;
+use crate::debug_files::directories;
 use crate::profile::GroupBy;
 use crate::report::{Destination, Format, Output, ReportOptions, Style};
 use crate::units::parse_duration;
@@ -87,6 +88,26 @@ impl ReportArgs {
             return Err(usage_error("pprof is a binary format; name a file, as in -o heap.pb.gz"));
         }
         Ok(Output::new(self.style(), destination))
+    }
+}
+
+/// A report option that the public [`ReportArgs`] has no room for.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Report options", about = None, long_about = None)]
+pub(super) struct DebugDirs {
+    /// Also look in this directory for debug files and unstripped binaries; repeatable
+    #[arg(long = "debug-dir", value_name = "DIR")]
+    debug_dirs: Vec<PathBuf>,
+}
+
+impl DebugDirs {
+    pub fn is_empty(&self) -> bool {
+        self.debug_dirs.is_empty()
+    }
+
+    /// From now on every search for a debug file looks there.
+    pub fn choose(&self) -> Result<()> {
+        directories::choose(&self.debug_dirs).map_err(|error| usage_error(format!("{error:#}")))
     }
 }
 

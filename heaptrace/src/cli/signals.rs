@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::unix::AsyncFd;
 
+use crate::debug_files::debuginfod;
 use crate::target::launch::Launched;
 
 /// How long a command may take to end after a signal, and still be traced to its end.
@@ -94,17 +95,42 @@ impl Signals {
         writing: impl Future<Output = T>,
     ) -> anyhow::Result<T> {
         let give_up = async {
-            let _ = tokio::time::timeout(PATIENCE, async { while self.next().await.is_ok() {} }).await;
+            self.ignore_for(PATIENCE).await;
             // stderr may be the very stream that is stuck.
-            let line = format!("Writing the rest of the {what}; press Ctrl-C to give up.");
-            tokio::task::spawn_blocking(move || super::say(&line));
+            let say = |line: String| drop(tokio::task::spawn_blocking(move || super::say(&line)));
+            if debuginfod::is_busy() {
+                say(format!("Press Ctrl-C to have the {what} without waiting for debug symbols."));
+                self.interrupted().await;
+                debuginfod::skip();
+                self.ignore_for(PATIENCE).await;
+            }
+            say(format!("Writing the rest of the {what}; press Ctrl-C to give up."));
             self.interrupted().await;
+            // A download that began later is given up first.
+            if debuginfod::is_busy() {
+                debuginfod::skip();
+                self.interrupted().await;
+            }
         };
         tokio::select! {
             biased;
             written = writing => Ok(written),
             () = give_up => anyhow::bail!("the {what} is cut short, because you gave up waiting for it"),
         }
+    }
+
+    /// Waits for a report. A signal meanwhile ends only the downloads of debug files.
+    pub async fn skipping_downloads<T>(&mut self, writing: impl Future<Output = T>) -> T {
+        let mut writing = std::pin::pin!(writing);
+        tokio::select! {
+            written = &mut writing => return written,
+            () = self.interrupted() => debuginfod::skip(),
+        }
+        writing.await
+    }
+
+    async fn ignore_for(&mut self, time: Duration) {
+        let _ = tokio::time::timeout(time, async { while self.next().await.is_ok() {} }).await;
     }
 
     pub fn command_is_running(&mut self) -> bool {

@@ -6,10 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
-use super::report_args::ReportArgs;
+use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::status_line::announcement;
 use super::{say, usage_error};
+use crate::debug_files::debuginfod;
 use crate::profile::{GroupBy, Selection};
 use crate::target::user;
 use crate::top::{self, Settings};
@@ -42,6 +43,8 @@ pub struct Args {
     capture: CaptureArgs,
     #[command(flatten)]
     report: ReportArgs,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -58,6 +61,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     top::check_terminal()?;
     let mut output = args.report.open(user::owner())?;
+    args.debug_dirs.choose()?;
     let listener = args.capture.bind()?;
     let (scope, _) = args.scope.prepare()?;
     super::runtime()?.block_on(async {
@@ -67,18 +71,20 @@ pub fn run(args: Args) -> Result<ExitCode> {
         say(&announcement(&tracer, &scope));
 
         let mut saved = Vec::new();
+        let quiet = debuginfod::Quiet::begin();
         let shown = tokio::select! {
             shown = top::show(&tracer, settings(&args), &mut saved) => shown,
             () = signals.interrupted() => Ok(()),
             () = tokio::time::sleep(args.duration.unwrap_or(Duration::MAX)) => Ok(()),
             _ = tracer.ended() => Ok(()),
         };
+        drop(quiet);
         // Even if the terminal has gone, a file can still take the report.
         let reported = async {
             tracer.stop().await?;
             output.write(&tracer.profile_with(args.report.min_age(), Detail::Arenas).await?, None)
         };
-        let (reported, closed) = (reported.await, tracer.close().await);
+        let (reported, closed) = (signals.skipping_downloads(reported).await, tracer.close().await);
         saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));
         match tracer.ended().await {
             End::TargetsExited => say("The trace ended because its last process exited."),

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::fallback::fall_back;
-use super::report_args::ReportArgs;
+use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::status_line::{StatusLine, announcement};
 use super::{say, usage_error};
@@ -32,6 +32,8 @@ pub struct Args {
     interval: Option<Duration>,
     #[command(flatten)]
     report: ReportArgs,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
@@ -43,6 +45,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.interval.is_some() && !output.can_repeat() {
         return Err(usage_error("--interval with this format needs -o FILE, which it then refreshes"));
     }
+    args.debug_dirs.choose()?;
     let listener = args.capture.bind()?;
     let (scope, child) = args.scope.prepare()?;
     let runtime = super::runtime()?;

@@ -24,19 +24,44 @@ pub(crate) enum Place<'a> {
         module: Option<&'a str>,
         offset: u64,
     },
+    /// Anywhere in a function that has no name.
+    Function {
+        module: Option<&'a str>,
+        start: u64,
+    },
     Address(u64),
     /// Nameless code whose address means nothing in another run.
     Unknown,
 }
 
 impl Frame {
-    /// The function, else `module+0xOFFSET`, else the address.
+    /// The function, else `module+0xOFFSET`, else the address. The offset is that of the function's start, if
+    /// that is known, and else of the return address.
     pub fn label(&self) -> Cow<'_, str> {
-        match (&self.function, self.module_name(), self.offset) {
+        match (&self.function, self.module_name(), self.function_start().or(self.offset)) {
             (Some(function), ..) => Cow::Borrowed(function),
             (None, Some(module), Some(offset)) => format!("{module}+{offset:#x}").into(),
             (None, Some(module), None) => format!("{:#x} in {module}", self.address).into(),
             (None, None, _) => format!("{:#x}", self.address).into(),
+        }
+    }
+
+    /// Where the function starts, counted as `offset` is.
+    pub(crate) fn function_start(&self) -> Option<u64> {
+        self.offset?.checked_sub(self.function_offset?)
+    }
+
+    /// `module+0xOFFSET` for the return address and for the function's start, whether or not that has a name.
+    pub(crate) fn offset_labels(&self) -> impl Iterator<Item = String> {
+        let offsets = [self.offset, self.function_start()].into_iter().flatten();
+        offsets.filter_map(|offset| Some(format!("{}+{offset:#x}", self.module_name()?)))
+    }
+
+    /// What `--filter` looks at.
+    pub(crate) fn label_contains(&self, text: &str) -> bool {
+        match self.function {
+            Some(ref function) => function.contains(text),
+            None => self.label().contains(text) || self.offset_labels().any(|label| label.contains(text)),
         }
     }
 
@@ -51,7 +76,8 @@ impl Frame {
         self.module.as_deref().map(file_name)
     }
 
-    /// Two calls on one source line are one place. Without lines, each return address is its own.
+    /// Two calls on one source line are one place. Without lines, each return address is its own, but
+    /// all those of a function with no name are one.
     pub(crate) fn place(&self) -> Place<'_> {
         let module = self.module.as_deref();
         match (self.function.as_deref(), self.line.filter(|line| *line > 0), self.offset) {
@@ -61,14 +87,22 @@ impl Frame {
             (Some(function), None, offset) => {
                 Place::InFunction { module, function, offset: offset.or(Some(self.address)) }
             }
-            (None, _, Some(offset)) => Place::InModule { module, offset },
+            (None, _, Some(offset)) => self.nameless_place(module, offset, true),
             (None, _, None) => Place::Address(self.address),
         }
     }
 
-    /// The same in terms that hold in another run, whose files may have other names. Unless both runs have
-    /// this very build, lines and offsets may have moved, and only the function is compared.
-    pub(crate) fn place_across_runs(&self, both_have_build: bool) -> Place<'_> {
+    fn nameless_place<'a>(&self, module: Option<&'a str>, offset: u64, by_function: bool) -> Place<'a> {
+        match self.function_start().filter(|_| by_function) {
+            Some(start) => Place::Function { module, start },
+            None => Place::InModule { module, offset },
+        }
+    }
+
+    /// [`Self::place`] in terms that hold in another run, whose files may have other names. Unless both runs have
+    /// this very build, lines and offsets may have moved, and only the function is compared. Calls with no name
+    /// are told apart unless `by_function`.
+    pub(crate) fn place_across_runs(&self, both_have_build: bool, by_function: bool) -> Place<'_> {
         let (file, is_stable) =
             (self.file.as_deref().map(file_name), both_have_build || self.build_id.is_none());
         let module = self.build_id.as_deref().filter(|_| both_have_build).or(self.module_name());
@@ -81,7 +115,7 @@ impl Frame {
                 function,
                 offset: module.and(self.function_offset.or(self.offset)),
             },
-            (None, _, Some(offset)) => Place::InModule { module, offset },
+            (None, _, Some(offset)) => self.nameless_place(module, offset, by_function),
             (None, _, None) => Place::Unknown,
         }
     }

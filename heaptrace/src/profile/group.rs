@@ -57,6 +57,8 @@ struct Places<'a> {
     exact: bool,
     /// When two runs are compared, the build ids that both have.
     shared_builds: Option<BTreeSet<&'a str>>,
+    /// When two runs are compared, the calls of a function with no name are one place.
+    by_function: bool,
     numbers: HashMap<Place<'a>, u32>,
     seen: HashMap<*const Frame, u32>,
 }
@@ -66,7 +68,8 @@ impl<'a> Places<'a> {
         *self.seen.entry(Arc::as_ptr(frame)).or_insert_with(|| {
             let place = match &self.shared_builds {
                 Some(shared) => {
-                    frame.place_across_runs(frame.build_id.as_deref().is_some_and(|id| shared.contains(id)))
+                    let both_have_build = frame.build_id.as_deref().is_some_and(|id| shared.contains(id));
+                    frame.place_across_runs(both_have_build, self.by_function)
                 }
                 None if self.exact => Place::Exact(frame),
                 None => frame.place(),
@@ -75,6 +78,13 @@ impl<'a> Places<'a> {
             *self.numbers.entry(place).or_insert(next)
         })
     }
+}
+
+/// Earlier releases did not save where a function with no name starts.
+fn knows_function_starts(profile: &Profile) -> bool {
+    let frames = profile.sites.iter().flat_map(|site| &site.frames);
+    let mut nameless = frames.filter(|frame| frame.function.is_none() && frame.offset.is_some()).peekable();
+    nameless.peek().is_none() || nameless.any(|frame| frame.function_offset.is_some())
 }
 
 /// With `across_runs`, pids and addresses of `earlier` need not be those of `profile`.
@@ -90,8 +100,14 @@ pub(super) fn group<'a>(
     let by_caller =
         selection.group_by == GroupBy::Caller || both().any(|p| p.view.group_by == GroupBy::Caller);
     let shared_builds = earlier.filter(|_| across_runs).map(|earlier| profile.builds_shared_with(earlier));
-    let mut places =
-        Places { exact: !by_caller, shared_builds, numbers: HashMap::default(), seen: HashMap::default() };
+    let by_function = across_runs && by_caller && both().all(knows_function_starts);
+    let mut places = Places {
+        exact: !by_caller,
+        shared_builds,
+        by_function,
+        numbers: HashMap::default(),
+        seen: HashMap::default(),
+    };
     let mut passes = HashMap::<*const Frame, bool>::default();
     let by_pid = !across_runs || earlier.is_some_and(|earlier| profile.is_same_trace(earlier));
     let alone = both().all(|profile| profile.processes.len() <= 1);
@@ -108,7 +124,7 @@ pub(super) fn group<'a>(
             };
             let wanted = selection.filter.as_deref().is_none_or(|text| {
                 site.frames.iter().any(|frame| {
-                    *passes.entry(Arc::as_ptr(frame)).or_insert_with(|| frame.label().contains(text))
+                    *passes.entry(Arc::as_ptr(frame)).or_insert_with(|| frame.label_contains(text))
                 })
             });
             // A stack that never leaves the wrappers has no known caller to share with another.

@@ -267,7 +267,7 @@ pub struct Frame {
     pub address: u64,
     /// The return address as the module's own symbols count it, whatever the load address.
     pub offset: Option<u64>,
-    /// The distance of the return address from the start of `function`.
+    /// The distance of the return address from the start of its function, which may have no name.
     pub function_offset: Option<u64>,
     /// The compiler inlined this call into the next frame.
     pub inlined: bool,

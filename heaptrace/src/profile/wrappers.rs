@@ -147,11 +147,18 @@ fn classify(frame: &Frame, extra: &[String]) -> Kind {
     let unprefixed =
         ENTRY_PREFIXES.iter().fold(&*name, |name, prefix| name.strip_prefix(prefix).unwrap_or(name));
     let any = |patterns: &[&str], text: &str| patterns.iter().any(|pattern| matches(pattern, text));
+    let by_offset = |pattern: &String| {
+        pattern.contains("+0x") && frame.offset_labels().any(|label| matches(pattern, &label))
+    };
     if frame.is_python() {
         let is_named =
             named_by_user(&frame.label()) || frame.file.as_deref().map(file_name).is_some_and(named_by_user);
         if is_named { Kind::Allocator } else { Kind::Caller }
-    } else if ENTRIES.contains(&unprefixed) || named_by_user(&name) || named_by_user(&frame.label()) {
+    } else if ENTRIES.contains(&unprefixed)
+        || named_by_user(&name)
+        || named_by_user(&frame.label())
+        || extra.iter().any(by_offset)
+    {
         Kind::Entry
     } else if named_by_user(module) || BUILT_IN.names.contains(&*name) || any(&BUILT_IN.patterns, &name) {
         Kind::Allocator

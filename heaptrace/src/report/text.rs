@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::ops::Range;
 
 use super::summary::{self, Figures, counted, share, time};
+use crate::caveat::{self, Caveat};
 use crate::profile::{Frame, Profile, Site};
 use crate::text::printable;
 use crate::units::{bytes, count};
@@ -162,7 +163,7 @@ impl Page<'_> {
             text += " ";
             text += &if self.full { Cow::Borrowed(&*label) } else { shorten(&label) };
         }
-        if let Some(offset) = frame.function_offset.filter(|_| frame.function.is_some() && !frame.inlined) {
+        if let Some(offset) = frame.function_offset.filter(|_| !frame.inlined) {
             text += &format!("+{offset:#x}");
         }
         if let Some(source) = frame.source() {
@@ -201,13 +202,11 @@ impl Page<'_> {
         }
         let frames = profile.sites.iter().flat_map(|site| &site.frames);
         let nameless: BTreeSet<_> = frames
-            .filter(|frame| frame.function.is_none())
-            .filter_map(|frame| frame.module.as_deref().zip(frame.build_id.as_deref()))
+            .filter(|frame| frame.function.is_none() && frame.build_id.is_some())
+            .filter_map(|frame| frame.module.as_deref())
             .collect();
-        for (module, build_id) in nameless {
-            if !profile.notes.iter().any(|note| crate::caveat::is_on_stripped_build(note, build_id)) {
-                self.line(&format!("Frames without a name are in {module}, build id {build_id}."))?;
-            }
+        if !nameless.is_empty() && !profile.notes.iter().any(|note| caveat::is_on_stripped_files(note)) {
+            self.line(&Caveat::Nameless(nameless.into_iter().map(Into::into).collect()).to_string())?;
         }
         if let Some(internal) = &profile.internal {
             self.line("")?;

@@ -1,46 +1,71 @@
 //! Joins what a module, its debug file and their symbol tables say about its addresses.
 
-use super::debug_file::{self, DebugFile};
 use super::{Symbol, demangle, dwarf, table};
 use crate::caveat::Caveat;
+use crate::debug_files::{self, DebugFile, Reach};
 use crate::profile::Frame;
 use crate::target::module::Module;
+use crate::unwind::Table;
 
-/// The frames of each of the sorted `offsets`, less their addresses in the target; and at most one caveat.
-pub(super) fn frames(
-    module: &Module,
-    offsets: &[u64],
-    linker_names: bool,
-) -> (Vec<Vec<Frame>>, Option<Caveat>) {
+#[derive(Clone, Copy, Default)]
+pub(super) struct Reading {
+    /// Only symbol tables are read, and their names stay mangled.
+    pub linker_names: bool,
+    pub reach: Reach,
+}
+
+pub(super) struct Answer {
+    /// The frames of each offset, less their addresses in the target.
+    pub stacks: Vec<Vec<Frame>>,
+    pub caveat: Option<Caveat>,
+    /// Some frame has no name for want of a symbol table.
+    pub is_stripped: bool,
+}
+
+/// `offsets` are sorted.
+pub(super) fn frames(module: &Module, offsets: &[u64], reading: Reading) -> Answer {
     let intact = module.unchanged();
-    let answer = read(module, offsets, intact, linker_names);
-    if intact && !module.unchanged() { read(module, offsets, false, linker_names) } else { answer }
+    let answer = read(module, offsets, intact, reading);
+    if intact && !module.unchanged() { read(module, offsets, false, reading) } else { answer }
+}
+
+/// Tells each frame that has no name how far into its function it is. Stripping leaves the unwind table.
+pub(super) fn place_nameless(module: &Module, stacks: &mut [Vec<Frame>]) {
+    let outermost = stacks.iter_mut().filter_map(|frames| frames.last_mut());
+    let nameless: Vec<_> = outermost.filter(|frame| frame.function.is_none()).collect();
+    if nameless.is_empty() {
+        return;
+    }
+    let table = Table::read(module);
+    if module.unchanged() {
+        for frame in nameless {
+            let into_function = |offset: u64| Some(offset - table.function_at(offset.checked_sub(1)?)?.start);
+            frame.function_offset = frame.offset.and_then(into_function);
+        }
+    }
 }
 
 /// A module that is no longer `intact` still has its old build id, which can find a debug file.
-fn read(
-    module: &Module,
-    offsets: &[u64],
-    intact: bool,
-    linker_names: bool,
-) -> (Vec<Vec<Frame>>, Option<Caveat>) {
+fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, reach }: Reading) -> Answer {
     let own = intact.then(|| module.file.try_clone().ok()).flatten();
     let own = own.map(|file| DebugFile { file, path: module.path.clone() });
     let separate = match &own {
         Some(own) if dwarf::is_in(&own.file) => Err(None),
-        _ => debug_file::search(module),
+        _ => debug_files::search(module, reach),
     };
     let sources: Vec<&DebugFile> = own.iter().chain(&separate).collect();
 
-    let embedded = own.as_ref().filter(|_| separate.is_err()).and_then(|own| debug_file::embedded(&own.file));
+    let embedded =
+        own.as_ref().filter(|_| separate.is_err()).and_then(|own| debug_files::embedded(&own.file));
     let tables: Vec<_> = sources.iter().map(|source| &source.file).chain(&embedded).collect();
     let names = table::look_up(&tables, offsets);
     let source = sources.iter().find(|source| !linker_names && dwarf::is_in(&source.file));
-    let (mut lines, damage) = match source.map(|source| (source, dwarf::frames(module, source, offsets))) {
-        Some((_, Ok(lines))) => (lines, None),
-        Some((source, Err(error))) => (Vec::new(), Some((&source.path, error))),
-        None => (Vec::new(), None),
-    };
+    let (mut lines, damage) =
+        match source.map(|source| (source, dwarf::frames(module, source, offsets, reach))) {
+            Some((_, Ok(lines))) => (lines, None),
+            Some((source, Err(error))) => (Vec::new(), Some((&source.path, error))),
+            None => (Vec::new(), None),
+        };
     lines.resize(offsets.len(), Vec::new());
     let stacks: Vec<Vec<Frame>> = (offsets.iter().zip(names.symbols).zip(lines))
         .map(|((&offset, symbol), frames)| join(module, offset, symbol, frames, linker_names))
@@ -55,9 +80,9 @@ fn read(
     } else if let Err(Some(stale)) = &separate {
         Some(Caveat::WrongDebugFile { debug_file: stale.clone(), file })
     } else {
-        (unnamed && !names.full).then(|| Caveat::Stripped { file, build_id: module.build_id.clone() })
+        None
     };
-    (stacks, caveat)
+    Answer { stacks, caveat, is_stripped: unnamed && !names.full && !sources.is_empty() }
 }
 
 fn join(

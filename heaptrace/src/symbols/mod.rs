@@ -8,17 +8,21 @@ mod dwarf;
 pub(crate) mod elf;
 mod file;
 mod jit;
+pub(crate) mod saved;
 mod table;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 pub use demangle::demangle;
 pub use jit::JitMap;
 
+use self::file::Reading;
 use crate::caveat::Caveat;
+use crate::debug_files::{Reach, debuginfod};
 use crate::profile::Frame;
 use crate::target::module::Module;
 
@@ -44,7 +48,7 @@ pub enum Code {
     Generated(Arc<JitMap>),
     /// In a mapping whose file could not be opened, or in a special one such as `[vdso]`.
     Unreadable {
-        path: Arc<std::path::Path>,
+        path: Arc<Path>,
     },
     Unmapped,
 }
@@ -56,7 +60,8 @@ pub struct Symbolizer {
     files: HashMap<usize, Answers>,
     caveats: BTreeMap<String, Caveat>,
     has_more_caveats: bool,
-    linker_names: bool,
+    stripped: BTreeSet<PathBuf>,
+    reading: Reading,
 }
 
 struct Answers {
@@ -68,7 +73,12 @@ struct Answers {
 impl Symbolizer {
     /// Reads only symbol tables, which is far quicker, and leaves their names mangled.
     pub(crate) fn of_linker_names() -> Self {
-        Self { linker_names: true, ..Self::default() }
+        Self { reading: Reading { linker_names: true, reach: Reach::Disk }, ..Self::default() }
+    }
+
+    /// Also asks debuginfod's servers, so [`Self::resolve`] can take minutes.
+    pub(crate) fn fetching() -> Self {
+        Self { reading: Reading { linker_names: false, reach: Reach::Servers }, ..Self::default() }
     }
 
     /// The frames of each location, innermost first: never empty, and more than one where calls
@@ -93,12 +103,17 @@ impl Symbolizer {
         locations.iter().map(frames_of).collect()
     }
 
-    /// A sentence for each file whose names are missing or in doubt.
+    /// A sentence for each file whose names are in doubt, and one for all that are stripped.
     pub fn warnings(&self) -> Vec<String> {
         let more = self.has_more_caveats.then_some(&Caveat::MoreNamesInDoubt);
+        let of_servers =
+            if self.reading.reach == Reach::Servers { debuginfod::caveats() } else { Vec::new() };
+        let stripped = (!self.stripped.is_empty()).then(|| Caveat::Stripped(self.stripped.clone()));
         self.caveats
             .values()
             .chain(more)
+            .chain(&of_servers)
+            .chain(&stripped)
             .map(|caveat| crate::text::printable(&caveat.to_string()).into_owned())
             .collect()
     }
@@ -119,11 +134,16 @@ impl Symbolizer {
         }
         for (key, (module, addresses)) in wanted {
             let offsets: Vec<u64> = addresses.keys().copied().collect();
-            let (stacks, caveat) = file::frames(module, &offsets, self.linker_names);
+            let file::Answer { mut stacks, caveat, is_stripped } =
+                file::frames(module, &offsets, self.reading);
+            if !self.reading.linker_names {
+                file::place_nameless(module, &mut stacks);
+            }
             release_freed_memory();
             if let Some(caveat) = caveat {
-                self.note(module, caveat);
+                self.note(&module.path, module.build_id.as_deref(), caveat);
             }
+            self.stripped.extend(is_stripped.then(|| module.path.clone()));
             let answers = self
                 .files
                 .entry(key)
@@ -136,8 +156,8 @@ impl Symbolizer {
     }
 
     /// A file's latest caveat takes the place of its earlier one.
-    fn note(&mut self, module: &Module, caveat: Caveat) {
-        let file = format!("{} {}", module.path.display(), module.build_id.as_deref().unwrap_or_default());
+    fn note(&mut self, module: &Path, build_id: Option<&str>, caveat: Caveat) {
+        let file = format!("{} {}", module.display(), build_id.unwrap_or_default());
         if self.caveats.len() < MOST_CAVEATS || self.caveats.contains_key(&file) {
             self.caveats.insert(file, caveat);
         } else {

@@ -3,7 +3,6 @@
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use object::{Object, ObjectSection};
@@ -127,8 +126,7 @@ fn a_stripped_function_does_not_take_its_neighbours_name() {
     built.sh("strip -g app");
     assert_eq!(built.see(&built.module()), (vec![(Some("hidden".into()), None)], Vec::new()));
     built.sh("strip app");
-    let module = built.module();
-    assert_warns(built.see(&module), None, module.build_id.as_ref().unwrap());
+    assert_warns(built.see(&built.module()), None, "app is stripped");
 }
 
 #[test]
@@ -151,7 +149,9 @@ fn a_debug_link_is_followed_only_to_the_same_build() {
         assert_eq!(built.see(&built.module()), built.everything());
         assert_eq!(built.see(&built.contained()), built.everything());
         built.sh(&format!("cc -g -O0 {flags} app.c -o .debug/app.dbg"));
-        assert_warns(built.see(&built.module()), None, "is not the debug file of this build");
+        let (frames, mut warnings) = built.see(&built.module());
+        assert!(warnings.pop().is_some_and(|last| last.contains("is stripped")));
+        assert_warns((frames, warnings), None, "is not the debug file of this build");
     }
 }
 

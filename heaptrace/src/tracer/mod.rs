@@ -127,7 +127,7 @@ impl Tracer {
             drain,
             off_switch,
             status: collector.subscribe(),
-            symbolizer: Arc::default(),
+            symbolizer: Arc::new(Mutex::new(Symbolizer::fetching())),
             resident: Mutex::default(),
             options: collector.options().clone(),
             targets,

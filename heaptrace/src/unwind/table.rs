@@ -58,7 +58,7 @@ impl Table {
         let mut sections: Vec<Section> = eh_frame(module).into_iter().collect();
         // Builds without asynchronous tables, as musl's are, have a few entries at most.
         if sections.first().is_none_or(|section| section.index.len() < 32) {
-            let separate = || debug_frame(&crate::symbols::debug_file::find(module)?.file);
+            let separate = || debug_frame(&crate::debug_files::find(module)?.file);
             sections.extend(debug_frame(&module.file).or_else(separate));
         }
         let entry_point = object::File::parse(&ReadCache::new(&module.file)).map_or(0, |file| file.entry());

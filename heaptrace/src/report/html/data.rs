@@ -281,8 +281,7 @@ impl Names {
             return *number;
         }
         let label = frame.label();
-        let offset =
-            || frame.function_offset.filter(|_| frame.function.is_some()).map(|at| format!("+{at:#x}"));
+        let offset = || frame.function_offset.map(|at| format!("+{at:#x}"));
         let source = frame.source().or_else(offset).unwrap_or_default();
         let module = match (frame.module_name(), &frame.build_id) {
             (Some(module), Some(id)) if frame.function.is_none() => format!("{module}, build id {id}"),

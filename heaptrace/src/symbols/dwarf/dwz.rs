@@ -9,8 +9,8 @@ use anyhow::{Context, Result, bail};
 use gimli::{AttributeValue, DwarfSections, EndianSlice, RunTimeEndian, SectionId, UnitOffset, UnitRef};
 use object::{CompressionFormat, Object, ObjectSection, ReadCache};
 
+use crate::debug_files::reader;
 use crate::profile::Frame;
-use crate::symbols::debug_file::reader;
 use crate::symbols::{calls_within, demangle};
 
 type Bytes<'a> = EndianSlice<'a, RunTimeEndian>;

@@ -21,8 +21,8 @@ use blazesym::helper::ElfResolver;
 use blazesym::symbolize::{CodeInfo, FindSymOpts, ResolvedSym, Symbolize};
 use object::{Object, ObjectSection};
 
-use super::debug_file::{self, DebugFile, reader};
 use super::demangle;
+use crate::debug_files::{self, DebugFile, Reach, reader};
 use crate::profile::Frame;
 use crate::target::module::{Module, fd_path};
 
@@ -30,9 +30,7 @@ use crate::target::module::{Module, fd_path};
 const MIN_BUILD_ID: usize = 8;
 
 pub(super) fn is_in(file: &File) -> bool {
-    let Some(reader) = reader(file) else { return false };
-    let Ok(elf) = object::File::parse(&reader) else { return false };
-    elf.section_by_name(".debug_info").is_some_and(|section| section.file_range().is_some())
+    debug_files::has_section(file, ".debug_info")
 }
 
 /// For each return address, the frames that `source` gives it, innermost first; perhaps none.
@@ -41,9 +39,10 @@ pub(super) fn frames(
     module: &Module,
     source: &DebugFile,
     return_addresses: &[u64],
+    reach: Reach,
 ) -> Result<Vec<Vec<Frame>>> {
     let read = || {
-        let (resolver, shared) = open(module, source)?;
+        let (resolver, shared) = open(module, source, reach)?;
         let frames_at = |address: &u64| {
             let Some(call) = address.checked_sub(1) else { return Ok(Vec::new()) };
             Ok(resolver.find_sym(call, &FindSymOpts::CodeInfoAndInlined)?.map(convert).unwrap_or_default())
@@ -59,14 +58,14 @@ pub(super) fn frames(
 }
 
 /// Also gives the dwz file, if `source` has one.
-fn open(module: &Module, source: &DebugFile) -> Result<(ElfResolver, Option<File>)> {
+fn open(module: &Module, source: &DebugFile, reach: Reach) -> Result<(ElfResolver, Option<File>)> {
     let reader = reader(&source.file).context("it cannot be opened")?;
     let elf = object::File::parse(&reader)?;
     let shared = match elf.gnu_debugaltlink()? {
         Some((link, id)) => {
             ensure!(id.len() >= MIN_BUILD_ID, "its link to a dwz file is damaged");
-            let (link, id) = (Path::new(OsStr::from_bytes(link)), debug_file::hex(id));
-            let file = debug_file::shared_part(module, source, link, &id)
+            let (link, id) = (Path::new(OsStr::from_bytes(link)), debug_files::hex(id));
+            let file = debug_files::shared_part(module, source, link, &id, reach)
                 .with_context(|| format!("its dwz file {} is missing or of another build", link.display()))?;
             Some((file, id))
         }
@@ -75,7 +74,7 @@ fn open(module: &Module, source: &DebugFile) -> Result<(ElfResolver, Option<File
     };
     let unlinked = without_debug_link(&source.file, &elf).context("no temporary copy of it could be made")?;
     let path = fd_path(unlinked.as_ref().unwrap_or(&source.file));
-    let package = debug_file::package(module);
+    let package = debug_files::package(module);
     if shared.is_none() && package.is_none() {
         return Ok((ElfResolver::open_with_debug_dirs(path, None::<&Path>)?, None));
     }
