@@ -59,6 +59,10 @@ impl Process {
     /// Starts a command with the streams that the caller set. Those that are not piped read as empty.
     pub fn spawn_as_is(command: &mut Command) -> Result<Self> {
         let shown = format!("{command:?}");
+        // The developer's own servers would name what a test has stripped.
+        if command.get_envs().all(|(name, _)| name != "DEBUGINFOD_URLS") {
+            command.env_remove("DEBUGINFOD_URLS");
+        }
         // A child's peak resident size starts at its parent's, so bring ours down to the present size.
         let _ = fs::write("/proc/self/clear_refs", "5");
         let started = Instant::now();
