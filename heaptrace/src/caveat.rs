@@ -81,6 +81,11 @@ pub enum Caveat {
         pid: u32,
         error: String,
     },
+    /// One that the user did not name.
+    ChildNotPatched {
+        pid: u32,
+        error: String,
+    },
     WrapperNotPatched {
         file: PathBuf,
     },
@@ -228,9 +233,11 @@ impl Caveat {
         use Caveat::*;
         let remedy = match self {
             ProbeFault { .. } => "--growth needs no probe there",
-            NotPatched { .. } => "--sample-bytes without --fast needs no patch, and --growth no probe",
+            NotPatched { .. } | ChildNotPatched { .. } => {
+                "--sample-bytes without --fast needs no patch, and --growth no probe"
+            }
             WrapperNotPatched { .. } => "a trace without --fast probes it",
-            PoolsNotPatched { .. } => "start it with PYTHONMALLOC=malloc",
+            PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",
             GateBypassed { .. } => "trace it again",
             GateFull(_) => "raise --sample-bytes",
             StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
@@ -316,6 +323,7 @@ impl Caveat {
                 .into(),
 
             NotPatched { pid, error } => format!("--fast cannot patch process {pid}: {error}"),
+            ChildNotPatched { pid, error } => format!("Process {pid} is not traced, since --fast cannot patch it: {error}"),
             WrapperNotPatched { file } => format!(
                 "{} has a malloc of its own, and only what that takes from another allocator is counted",
                 file.display()

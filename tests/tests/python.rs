@@ -176,7 +176,28 @@ fn host_only_reports_lead_with_the_line_and_fold_the_interpreter() -> Result<()>
             "{text}"
         );
     }
-    assert!(report(&saved, &["--format", "folded"])?.contains(";<module>;two_lines "));
+    assert!(report(&saved, &["--format", "folded"])?.contains(&format!(";two_lines ({SCRIPT}:{line}) ")));
+    Ok(())
+}
+
+#[test]
+fn host_only_the_end_of_tracemalloc_takes_the_gate_out_and_that_is_said() -> Result<()> {
+    let script = "
+import sys, tracemalloc
+tracemalloc.start()
+print('ready', flush=True)
+for order in sys.stdin:
+    getattr(tracemalloc, order.strip())()
+    print('done', flush=True)";
+    for (order, is_wrong) in [("stop", true), ("clear_traces", false)] {
+        let mut target = ready(python().args(["-c", script]))?;
+        let trace = Attach::Best.trace(&target, &["--fast", "--track-free"])?;
+        target.send(order)?;
+        target.stdout.wait_for("done")?;
+        let profile = Profile::of(trace.stop()?)?;
+        assert_eq!(profile.notes("Calls are missing"), is_wrong, "{profile}");
+        target.finish()?.success()?;
+    }
     Ok(())
 }
 
@@ -242,7 +263,8 @@ fn host_only_debians_gunicorn_with_four_running_workers() -> Result<()> {
     (0..1500).try_for_each(|_| ask())?;
     let report = trace.stop()?.success()?.stdout;
     let answer = report.lines().nth(1).unwrap_or_default();
-    assert!(answer.contains("application at leaky_wsgi.py:10, calling ones in numpy"), "{report}");
+    assert!(answer.contains("application at leaky_wsgi.py:10, calling ones in numpy, in "), "{report}");
+    assert!(answer.trim_start_matches("At least ") > "50" && !report.contains("grew outside"), "{report}");
     assert!(
         report
             .lines()

@@ -36,6 +36,12 @@ pub fn is_gate(path: &Path) -> bool {
     path == Path::new(PATH)
 }
 
+/// A process loses its memory and its files some time before it shows as dead.
+pub fn is_of_exit(error: &anyhow::Error) -> bool {
+    let code = error.root_cause().downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
+    matches!(code, Some(libc::ESRCH | libc::ENOENT))
+}
+
 /// A gate that a process has mapped. Its children have the same file.
 pub struct Gate {
     pub mapping: Mapping,
@@ -83,7 +89,7 @@ impl Survey {
             }
             Ok(Some(Self { pid, directory: directory.clone(), memory, mappings, gates }))
         };
-        survey().or_else(|error| if process::live_directory(pid).is_none() { Ok(None) } else { Err(error) })
+        survey().or_else(|error| if is_of_exit(&error) { Ok(None) } else { Err(error) })
     }
 
     fn holds(&self, address: u64, code: &[u8]) -> bool {

@@ -7,6 +7,8 @@ use super::{Frame, Site};
 
 /// The `module` of a Python frame.
 pub const MODULE: &str = "[python]";
+/// Among a process's allocators, it says that small objects are counted.
+pub const POOLS: &str = "pymalloc";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Owner {
@@ -31,8 +33,9 @@ fn in_packages(path: &str) -> Option<&str> {
 }
 
 fn in_standard_library(path: &str) -> Option<&str> {
-    let below =
-        ["/lib/python3", "/lib64/python3"].iter().find_map(|start| path.split_once(start)?.1.split_once('/'));
+    let below = ["/lib/python3.", "/lib64/python3."]
+        .iter()
+        .find_map(|start| path.split_once(start)?.1.split_once('/'));
     let frozen = || path.strip_prefix("<frozen ")?.strip_suffix('>');
     below.map(|(_, path)| path.trim_start_matches("lib-dynload/")).or_else(frozen)
 }
@@ -128,6 +131,7 @@ mod tests {
         use Owner::*;
         for (file, function, owner, package) in [
             ("/srv/app/views.py", "index", User, "views.py"),
+            ("/srv/app/lib/python3/tool.py", "main", User, "tool.py"),
             ("<string>", "<module>", User, "<string>"),
             ("/srv/bin/worker.py", "<module>", User, "worker.py"),
             ("/srv/venv/lib/python3.12/site-packages/numpy/_core/numeric.py", "ones", Package, "numpy"),

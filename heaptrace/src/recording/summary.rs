@@ -14,6 +14,7 @@ use crate::measure::Measure;
 use crate::profile::{
     self, Ages, Capture, Estimate, FORMAT_VERSION, Incomplete, Internal, Overhead, Profile, Site, Totals,
 };
+use crate::runtime::python::chosen_allocator;
 use crate::symbols::Symbolizer;
 use crate::target::process;
 use crate::units;
@@ -192,6 +193,11 @@ impl Recording {
         let sees_all_frees = self.settings.track_free
             && self.settings.measure == Measure::Blocks
             && !(self.settings.is_selective() || self.stopwatch.was_paused());
+        let has_failed =
+            || self.caveats.iter().any(|caveat| matches!(caveat, Caveat::PoolsNotPatched { .. }));
+        let uses_pools = || !chosen_allocator(process.pid).starts_with(b"malloc");
+        let pools = (self.settings.gated && process.has_python && !has_failed() && uses_pools())
+            .then_some(profile::python::POOLS);
         unnamed.profile.processes.push(profile::Process {
             pid: process.pid,
             name: process.name.clone(),
@@ -199,7 +205,7 @@ impl Recording {
                 .and_then(|at| process::command_line(&at))
                 .unwrap_or_else(|| process.command.clone()),
             exited: process.exited_ns.is_some(),
-            allocators: process.allocators.iter().map(|name| name.to_string()).collect(),
+            allocators: process.allocators.iter().copied().chain(pools).map(String::from).collect(),
             totals,
             failed_allocs: books.failed_allocs,
             earlier_frees: sees_all_frees.then_some(books.unknown_frees),

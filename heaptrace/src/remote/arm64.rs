@@ -154,7 +154,7 @@ pub fn save(thread: &mut Thread, memory: &File) -> Result<Saved> {
             let (number, arguments) = at.system_call();
             Waiting { call: Some((number as _, arguments)), stack_pointer: at.sp, program_counter: at.pc }
         });
-        *thread = Thread::settle(tracee, waiting)?.context("it has exited")?;
+        *thread = Thread::settle(tracee, waiting)?.context(Busy("it is exiting"))?;
         thread.is_rewound = is_at_call(&thread.registers);
         number = if thread.is_rewound { number } else { thread.registers.x[8] };
     }

@@ -216,7 +216,7 @@ impl Borrowed<'_> {
         while stops_to_come > 0 {
             tracee.resume(TO_SYSTEM_CALL, stop)?;
             stop = tracee.wait()?;
-            ensure!(stop != Stop::Gone, "it has exited");
+            ensure!(stop != Stop::Gone, Busy("it is exiting"));
             stops_to_come -= u32::from(stop == Stop::SystemCall);
         }
         let after = tracee.registers()?;
@@ -234,7 +234,7 @@ impl Borrowed<'_> {
     fn give_back(&mut self) -> Result<()> {
         let tracee = self.thread.tracee;
         if self.is_running {
-            ensure!(tracee.settle()?, "it has exited");
+            ensure!(tracee.settle()?, Busy("it is exiting"));
             arch::restore(tracee, &self.saved)?;
             tracee.set_signal_mask(self.mask)?;
             tracee.set_registers(&self.thread.registers)?;

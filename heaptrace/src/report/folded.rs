@@ -1,10 +1,12 @@
 //! One line for each stack: names from the root inward, joined by `;`, then the figure.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
+use crate::profile::frame::file_name;
 use crate::profile::{Frame, Profile};
 use crate::text::printable;
 
@@ -12,7 +14,15 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     for_each_line(profile, |line| writeln!(out, "{line}"))
 }
 
-/// Stacks that differ only in lines or addresses become one line, where the first of them ranks.
+/// A Python function's name says little without its file, and one function may leak on two lines.
+pub fn label(frame: &Frame) -> Cow<'_, str> {
+    match frame.source().filter(|_| frame.is_python()) {
+        Some(source) => format!("{} ({})", frame.label(), file_name(&source)).into(),
+        None => frame.label(),
+    }
+}
+
+/// Native stacks that differ only in lines or addresses become one line, where the first of them ranks.
 pub fn for_each_line(profile: &Profile, mut each: impl FnMut(&str) -> io::Result<()>) -> io::Result<()> {
     let mut names = Names::default();
     let processes: HashMap<u32, u32> = (profile.processes.iter().filter(|_| profile.processes.len() > 1))
@@ -27,7 +37,7 @@ pub fn for_each_line(profile: &Profile, mut each: impl FnMut(&str) -> io::Result
         }
         let mut stack: Vec<u32> = processes.get(&site.pid).copied().into_iter().collect();
         for frame in site.common_frames(profile.view.group_by).iter().rev() {
-            stack.push(*of_frame.entry(Arc::as_ptr(frame)).or_insert_with(|| names.number(&frame.label())));
+            stack.push(*of_frame.entry(Arc::as_ptr(frame)).or_insert_with(|| names.number(&label(frame))));
         }
         if site.frames.is_empty() {
             stack.push(names.number("[unknown]"));

@@ -2,7 +2,7 @@
 
 use super::summary::{share, signed};
 use crate::measure::Measure;
-use crate::profile::{Metric, Profile, Resident, ResidentChange};
+use crate::profile::{Metric, Profile, Resident, ResidentChange, python};
 use crate::units::bytes;
 
 /// Less growth than this needs no explanation.
@@ -104,9 +104,12 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     let Some(listed) = change.listed_live_bytes else {
         return vec!["Add --track-free to see how much of the growth the sites explain.".into()];
     };
+    let own = profile.processes.iter().find(|process| process.pid == change.pid);
+    let sees_outside = own.is_some_and(|process| process.allocators.iter().any(|name| name == python::POOLS));
     // Blocks that are not resident, or that replaced older ones, explain nothing.
     let ceiling = match parts(change)[0] {
         _ if profile.capture.measure() == Measure::AddressSpace => grown,
+        (_, first_part) if sees_outside => (growth(first_part) + growth(OUTSIDE)).min(grown),
         (_, first_part) => growth(first_part).min(grown),
     };
     let explained = listed.min(ceiling);
@@ -133,7 +136,9 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
             bytes(growth(HELD_FREE))
         ));
     }
-    if is_large(growth(OUTSIDE)) {
+    // Sampled figures may fall short by this much.
+    let is_explained = sees_outside && explained >= ceiling / 4 * 3;
+    if is_large(growth(OUTSIDE)) && !is_explained {
         lines.push(format!(
             "{} grew outside glibc's malloc; --growth shows who maps memory.",
             bytes(growth(OUTSIDE))

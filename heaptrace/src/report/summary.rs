@@ -1,5 +1,6 @@
 //! The sentences that every format shares: the answer, what puts it in doubt, and what is left out.
 
+use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
 use super::resident;
@@ -162,6 +163,9 @@ fn finding(profile: &Profile) -> String {
             let part = share(top.totals.get(metric), whole);
             let beyond =
                 resident::unexplained_growth(profile).map(|how| format!(" But resident memory {how}"));
+            if let Some(shared) = across_processes(profile, what) {
+                return shared + &beyond.unwrap_or_default();
+            }
             format!(
                 "{part} {what} from {}{}.{}",
                 origin(top),
@@ -176,6 +180,41 @@ fn finding(profile: &Profile) -> String {
         _ if profile.view.base.is_some() => "No site grew.".into(),
         _ => why_nothing(profile),
     }
+}
+
+/// The answer, if the heaviest caller is one that several processes of a program have, as workers do.
+fn across_processes(profile: &Profile, what: &str) -> Option<String> {
+    let metric = profile.view.ranked_by;
+    let names: HashMap<u32, &str> =
+        profile.processes.iter().map(|process| (process.pid, &*process.name)).collect();
+    let mut callers = HashMap::<_, Vec<&Site>>::new();
+    for site in &profile.sites {
+        if let Some(frame) = site.caller_frame().filter(|frame| frame.module.is_some()) {
+            callers.entry((names.get(&site.pid), frame.place())).or_default().push(site);
+        }
+    }
+    let weight =
+        |sites: &[&Site]| sites.iter().fold(0u64, |sum, site| sum.saturating_add(site.totals.get(metric)));
+    let ((name, _), sites) = callers.iter().max_by_key(|(_, sites)| (weight(sites), origin(sites[0])))?;
+    let processes = sites.iter().map(|site| site.pid).collect::<BTreeSet<_>>().len();
+    if processes < 2 || weight(sites) <= profile.sites[0].totals.get(metric) {
+        return None;
+    }
+    let is_cut =
+        profile.view.omitted.iter().any(|it| matches!(it.reason, Reason::MaxEntries | Reason::Percentage));
+    let may_be_more =
+        is_cut && names.values().filter(|other| Some(other) == name.as_ref()).count() > processes;
+    let rates = sites.iter().filter_map(|site| match site.trend? {
+        Trend::Growing { bytes_per_second } => Some(bytes_per_second),
+        _ => None,
+    });
+    let outlook = match rates.reduce(|sum, more| sum + more) {
+        Some(bytes_per_second) => format!(" ({})", trend(Trend::Growing { bytes_per_second })),
+        None => outlook(profile, sites[0]),
+    };
+    let (least, part) =
+        (if may_be_more { "At least " } else { "" }, share(weight(sites), profile.totals.get(metric)));
+    Some(format!("{least}{part} {what} from {}, in {processes} processes{outlook}.", origin(sites[0])))
 }
 
 /// The largest site may be a cache, and the leak a smaller one.

@@ -20,7 +20,8 @@ pub fn memory_needed(profile: &Profile) -> u64 {
         profile.processes.iter().map(|process| printable(&process.name).len()).max().unwrap_or(0);
     let of_site = |site: &Site| {
         let frames = site.common_frames(profile.view.group_by).iter();
-        process_name + frames.map(|frame| printable(&frame.label()).len() + BOX_BYTES).sum::<usize>()
+        process_name
+            + frames.map(|frame| printable(&super::folded::label(frame)).len() + BOX_BYTES).sum::<usize>()
     };
     let drawn = profile.sites.iter().filter(|site| site.totals.get(profile.view.ranked_by) > 0);
     drawn.map(|site| of_site(site) as u64).sum()

@@ -78,6 +78,14 @@ fn host_only_an_allocator_that_is_loaded_later_gets_a_gate() -> Result<()> {
 }
 
 #[test]
+fn host_only_commands_that_exit_at_once_are_counted_and_no_alarm() -> Result<()> {
+    let script = "for n in $(seq 300); do /bin/true; done";
+    let profile = Profile::of(run(heaptrace()?.args(FAST).args(["--", "sh", "-c", script]))?)?;
+    assert!(profile.notes("exited too soon") && !profile.notes("cannot patch"), "{profile}");
+    Ok(())
+}
+
+#[test]
 fn host_only_a_container() -> Result<()> {
     let mut container = Container::start(&program("exact_calls.c").build()?, &["functions"])?;
     let trace =
@@ -126,6 +134,7 @@ fn host_only_any_trace_takes_over_from_one_that_was_killed() -> Result<()> {
         killed.signal(libc::SIGKILL)?;
         killed.wait()?;
         assert!(is_patched(target.pid())?);
+        run(heaptrace()?.args(["doctor", "-p", &target.pid().to_string()]))?.success()?;
         let (books, profile) = next.watch(&mut target, &["--track-free"])?;
         books.check(&profile)?;
         assert_eq!((is_patched(target.pid())?, gates(target.pid())?), (false, 1));

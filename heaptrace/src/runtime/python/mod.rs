@@ -81,6 +81,13 @@ impl Python {
     }
 }
 
+/// The `PYTHONMALLOC` that a process was started with, or nothing.
+pub fn chosen_allocator(pid: u32) -> Vec<u8> {
+    let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let mut settings = environment.split(|byte| *byte == 0);
+    settings.find_map(|setting| setting.strip_prefix(b"PYTHONMALLOC=")).unwrap_or_default().into()
+}
+
 /// The file's bytes at an address, as it has them before it is loaded.
 fn read_static(module: &Module, address: u64, bytes: &mut [u8]) -> Option<()> {
     module.file.read_exact_at(bytes, module.offset_of(address)?).ok()

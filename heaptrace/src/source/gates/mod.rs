@@ -180,7 +180,10 @@ impl Gates {
                     (monotonic_ns() + waited_ns, Some(error.to_string()));
                 return caveats;
             }
-            Err(error) => caveats.push(Caveat::NotPatched { pid, error: format!("{error:#}") }),
+            Err(error) if process.is_target => {
+                caveats.push(Caveat::NotPatched { pid, error: format!("{error:#}") })
+            }
+            Err(error) => caveats.push(Caveat::ChildNotPatched { pid, error: format!("{error:#}") }),
             Ok(outcome) => {
                 caveats.extend(outcome.caveats);
                 if outcome.is_new {
@@ -330,7 +333,7 @@ impl Source for Gates {
         let held_up = self
             .waiting
             .iter()
-            .filter_map(|(pid, it)| Some(Caveat::NotPatched { pid: *pid, error: it.obstacle.clone()? }));
+            .filter_map(|(pid, it)| Some(Caveat::ChildNotPatched { pid: *pid, error: it.obstacle.clone()? }));
         report.caveats.extend(counted.into_iter().flatten().chain(held_up));
         report.counters.extend([
             ("gate_calls", patcher.calls),

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::gate::data::{Draws, Settings};
 use crate::gate::{self, Claim, Claimed, Gate, Installation, Survey};
 use crate::probe::{Probe, ReturnProbe};
 use crate::recording::Processes;
-use crate::remote::Halted;
+use crate::remote::{Busy, Halted};
 use crate::source::uprobes::attach::{Attacher, Attachment, Detacher, Reach};
 use crate::target::maps::Mapping;
 use crate::target::module::Module;
@@ -78,9 +78,8 @@ impl Patcher {
             survey.mappings.iter().find(|mapping| mapping.executable).map_or(0, |mapping| mapping.start);
         match self.install(survey, code, halted) {
             // It has exited, or has run another program, of which an event will tell.
-            Err(_) if std::os::unix::fs::FileExt::read_exact_at(&memory, &mut [0], address).is_err() => {
-                Ok(gone())
-            }
+            Err(_) if memory.read_exact_at(&mut [0], address).is_err() => Ok(gone()),
+            Err(error) if gate::is_of_exit(&error) => Err(Busy("it is exiting").into()),
             outcome => outcome,
         }
     }
@@ -215,7 +214,7 @@ impl Patcher {
         for _ in 0..MOST_ROUNDS {
             for pid in pids.into_iter().filter(|pid| seen.insert(*pid)) {
                 match gate::remove_abandoned(pid) {
-                    Err(error) if !error.is::<Claimed>() => {
+                    Err(error) if !error.is::<Claimed>() && !gate::is_of_exit(&error) => {
                         caveats.push(Caveat::StillPatched { pid, error: format!("{error:#}") })
                     }
                     _ => {}

@@ -12,6 +12,7 @@ use crate::gate::{self, Allocator, Survey};
 use crate::probe::patch::{self, Patch};
 use crate::recording::{MappedFile, Process};
 use crate::remote;
+use crate::runtime::python::chosen_allocator;
 use crate::target::module::{FileId, Module};
 
 /// The files with an allocator that a process may have. A recording lags behind its processes, so the
@@ -133,6 +134,7 @@ impl Plans {
             match shift.map_or(Pools::Unknown, |shift| pools::plan(file, survey, shift)) {
                 Pools::Patchable(allocator) => found.allocators.push(allocator),
                 Pools::Unused => {}
+                Pools::Unknown if chosen_allocator(survey.pid) == b"malloc" => {}
                 Pools::Starting(sign) => found.awaited = Some(sign),
                 Pools::Unknown => {
                     found.caveats.push(Caveat::PoolsNotPatched { file: file.module.path.clone() })

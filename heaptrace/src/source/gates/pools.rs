@@ -7,6 +7,7 @@ use heaptrace_common::probe::{Cookie, Function, Role};
 use crate::gate::{Allocator, Survey};
 use crate::probe::patch::Patch;
 use crate::recording::MappedFile;
+use crate::runtime::python::chosen_allocator;
 
 /// pymalloc passes larger requests to `malloc`, whose own gate draws for them. Its arenas are mapped, and
 /// so are never counted beside their objects.
@@ -40,8 +41,7 @@ pub fn plan(file: &MappedFile, survey: &Survey, shift: u64) -> Pools {
         return Pools::Unknown;
     };
     // CPython's own mimalloc keeps large blocks too.
-    let environment = std::fs::read(format!("/proc/{}/environ", survey.pid)).unwrap_or_default();
-    let is_mimalloc = environment.split(|byte| *byte == 0).any(|setting| setting == b"PYTHONMALLOC=mimalloc");
+    let is_mimalloc = chosen_allocator(survey.pid) == b"mimalloc";
     let mut patches = Vec::new();
     for table in tables {
         for (slot, (name, cookie)) in table.slots.into_iter().zip(FUNCTIONS) {
