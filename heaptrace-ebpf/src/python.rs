@@ -41,7 +41,8 @@ struct KnownCode {
 }
 
 const LONGEST_TRUST_NS: u64 = 2_000_000;
-const MOST_THREAD_STATES: u32 = 1 << 13;
+/// One for each frame, and in a search one for each thread.
+const MOST_STEPS: u32 = 1 << 13;
 
 /// One thread's scratch space.
 #[repr(C)]
@@ -100,23 +101,26 @@ pub fn walk(thread: &mut Thread, interpreter: &Interpreter) -> Option<&'static m
         walker.state = 0;
     }
     walker.thread_pointer = kernel::read(Task::current().0, config!(offsets.task_thread_pointer));
-    if !enter(walker) {
+    // With several interpreters, one thread can have frames in each. The list has the newest first.
+    let first = kernel::user_word(interpreter.interpreters)?;
+    let is_alone = kernel::user_word(first + u64::from(interpreter.layout.interpreter_next))? == 0;
+    walker.search = [0; 2];
+    if !is_alone || !enter(walker, walker.state) {
         if !may_run_python(thread, walker) {
             return None;
         }
-        walker.search = [kernel::user_word(interpreter.interpreters)?, 0];
-        kernel::repeat(MOST_THREAD_STATES, try_next_state, &mut walker);
-        if walker.frame == 0 {
-            return None;
-        }
+        (walker.search[0], walker.frame) = (first, 0);
     }
     walker.head.header = thread.event.header;
     walker.head.header.kind = python::FRAMES;
-    walker.head.ending = ending::DEPTH.into();
+    walker.head.ending = ending::ROOT.into();
     (walker.count, walker.last_code, walker.hash) = (0, 0, thread.record.head.hash);
-    kernel::repeat((2 * config!(stack_depth) + 2).min(MAX_FRAMES as u32), step, &mut walker);
+    kernel::repeat(MOST_STEPS, step, &mut walker);
     if load(&walker.count) == 0 {
         walker.state = 0;
+        if load(&walker.head.ending) == ending::ROOT.into() {
+            return None;
+        }
     }
     thread.record.head.hash = mix(walker.hash, walker.head.ending);
     Some(walker)
@@ -145,13 +149,13 @@ fn may_run_python(thread: &mut Thread, walker: &mut Walker) -> bool {
 
 /// Finds the running frame, if `state` is this thread's and has one. It does so with the GIL or without.
 #[inline(never)]
-fn enter(walker: &mut Walker) -> bool {
+fn enter(walker: &mut Walker, state: u64) -> bool {
     /// `pthread_self` is the thread pointer, or a little below it.
     const NEAR: u64 = 8 << 10;
     walker.frame = 0;
     let layout = &walker.interpreter.layout;
     let (id, frame, cframe_frame) = (layout.thread_id, layout.thread_frame, layout.cframe_frame);
-    if walker.state == 0 || !kernel::read_user_part(&mut walker.object, id + 8, walker.state) {
+    if state == 0 || !kernel::read_user_part(&mut walker.object, id + 8, state) {
         walker.object[1] = 0;
         return false;
     }
@@ -164,29 +168,42 @@ fn enter(walker: &mut Walker) -> bool {
     walker.frame != 0
 }
 
+/// Moves on in the lists of interpreters and their threads. One at their end.
 #[inline(always)]
-fn try_next_state(_: u32, walker: &mut &mut Walker) -> i64 {
+fn search(walker: &mut Walker) -> i64 {
     let [interpreter, state] = walker.search;
     if state != 0 {
-        walker.state = state;
-        let is_found = enter(walker);
+        if enter(walker, state) {
+            walker.state = state;
+        }
         walker.search[1] = walker.object[1];
-        return is_found.into();
+        return 0;
+    }
+    if interpreter == 0 {
+        return 1;
     }
     let read = |offset: u32| kernel::user_word(interpreter + u64::from(offset)).unwrap_or(0);
     walker.search[0] = read(walker.interpreter.layout.interpreter_next);
     walker.search[1] = read(walker.interpreter.layout.interpreter_threads);
-    (interpreter == 0).into()
+    0
 }
 
-/// Records one frame and moves to its caller.
+/// Records one frame and moves to its caller, or looks for more of them.
 #[inline(always)]
-fn step(index: u32, walker: &mut &mut Walker) -> i64 {
+fn step(_: u32, walker: &mut &mut Walker) -> i64 {
     /// The least of the owners that the evaluator's own frames have.
     const EVALUATOR: u8 = 3;
     /// From 3.14 on, a reference to the code has a flag in its lowest bit.
     const TAG: u64 = 1;
     let walker = &mut **walker;
+    if walker.frame == 0 {
+        return search(walker);
+    }
+    let index = load(&walker.count);
+    if index >= u64::from((2 * config!(stack_depth) + 2).min(MAX_FRAMES as u32)) {
+        walker.head.ending = ending::DEPTH.into();
+        return 1;
+    }
     walker.head.ending = ending::STUCK.into();
     if !kernel::read_user_part(&mut walker.object, walker.interpreter.layout.frame_bytes, walker.frame) {
         return 1;
@@ -213,9 +230,8 @@ fn step(index: u32, walker: &mut &mut Walker) -> i64 {
     let frame = &walker.frames[slot];
     walker.hash = mix(walker.hash ^ frame.code, u64::from(frame.instruction as u32) << 1 | u64::from(frame.is_entry));
     walker.count += 1;
-    let is_last = load(&walker.frame) == 0;
-    walker.head.ending = if is_last { ending::ROOT } else { ending::DEPTH }.into();
-    is_last.into()
+    walker.head.ending = ending::ROOT.into();
+    0
 }
 
 /// Gives `last_id` the id of a code object, and makes sure that the collector has that.

@@ -18,6 +18,7 @@
 #include <sys/time.h>
 #include <sys/wait.h>
 #include <thread>
+#include <ucontext.h>
 #include <unistd.h>
 #include <vector>
 
@@ -201,6 +202,19 @@ static void storm() {
     REQUIRE(handled > 0);
 }
 
+// Waits on a stack that is too short for a signal's frame, above memory that must stay as it is.
+static void await_in_coroutine() {
+    static struct { char below[8192], stack[1024]; } memory;
+    static ucontext_t caller, coroutine;
+    getcontext(&coroutine);
+    coroutine.uc_stack = {memory.stack, 0, sizeof memory.stack};
+    coroutine.uc_link = &caller;
+    makecontext(&coroutine, [] { static pollfd input = {0, POLLIN, 0}; poll(&input, 1, -1); }, 0);
+    swapcontext(&caller, &coroutine);
+    for (char byte : memory.below)
+        REQUIRE(byte == 0);
+}
+
 int main(int, char **argv) {
     std::string state = argv[1];
     mask(SIG_BLOCK, SIGUSR2);
@@ -218,6 +232,8 @@ int main(int, char **argv) {
                 await_by_epoll(0);
             else if (state == "ppoll")
                 await_by_ppoll();
+            else if (state == "coroutine")
+                await_in_coroutine();
             else if (state == "sleep")
                 await_by_sleeping();
             while (state == "compute" && !has_input())

@@ -202,6 +202,31 @@ for order in sys.stdin:
 }
 
 #[test]
+fn host_only_a_subinterpreters_frames_come_before_its_callers() -> Result<()> {
+    let script = r#"
+import sys
+interpreters = __import__('_interpreters' if sys.version_info >= (3, 13) else '_xxsubinterpreters')
+inner = interpreters.create()
+def call(): interpreters.run_string(inner, "def leak(n): return bytes(n)\nkept = leak(70_000)")
+print('ready', flush=True)
+sys.stdin.readline()
+kept = bytes(80_000)
+call()
+print('done', flush=True)
+sys.stdin.read()"#;
+    let mut target = ready(python().args(["-c", script]))?;
+    let trace = Attach::Best.trace(&target, &["--track-free"])?;
+    target.send("")?;
+    target.stdout.wait_for("done")?;
+    let profile = Profile::of(trace.stop()?)?;
+    let frames = python_frames(profile.site_of_size(70_033)?.frames());
+    let lines: Vec<_> =
+        frames.as_array().into_iter().flatten().map(|frame| json!([frame[0], frame[2]])).collect();
+    assert_eq!(json!(lines), json!([["leak", 1], ["<module>", 2], ["call", 5], ["<module>", 9]]));
+    Ok(())
+}
+
+#[test]
 fn host_only_growth_has_them_too() -> Result<()> {
     let mut target = play(python(), "small_objects")?;
     let trace = Attach::Best.trace(&target, &["--growth"])?;

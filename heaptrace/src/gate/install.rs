@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_common::probe::Role;
+use procfs_core::FromRead;
+use procfs_core::process::{LimitValue, Limits};
 
 use super::data::{self, Data, Draws};
 use super::image::{self, Image, Jump, Site};
@@ -56,8 +58,16 @@ impl Allocator {
                     .for_each(|own| *own = *byte);
             }
             ensure!(survey.memory.read_exact_at(&mut [0], start).is_ok(), Busy("its code is being replaced"));
+            let is_same = survey.holds(start, &expected);
+            let is_still_mapped = |now: Vec<Mapping>| {
+                survey.mappings.iter().filter(|it| it.executable).all(|it| now.contains(it))
+            };
             ensure!(
-                survey.holds(start, &expected),
+                is_same || maps::read(&survey.directory).is_ok_and(is_still_mapped),
+                Busy("its code is being replaced")
+            );
+            ensure!(
+                is_same,
                 "its code differs from {}, as when another trace has probes in the allocator or a tool has hooked it",
                 self.module.path.display()
             );
@@ -129,6 +139,9 @@ impl Work {
             jumps.extend(wanted.map(|(_, jump)| jump.clone()));
             covered.extend(&image.covered);
         }
+        if !unmapped.is_empty() {
+            check_limits(&survey.directory)?;
+        }
         let is_reused =
             |jump: &Jump| reused.iter().any(|index| survey.gates[*index].manifest.jumps.contains(jump));
         let is_in_the_way =
@@ -154,6 +167,28 @@ impl Work {
     }
 }
 
+/// The gate must not take the memory that the process still needs.
+fn check_limits(directory: &Path) -> Result<()> {
+    const LEAST_LEFT: u64 = 8 * data::BYTES;
+    let (limits, status) = (
+        Limits::from_file(directory.join("limits")),
+        procfs_core::process::Status::from_file(directory.join("status")),
+    );
+    let Ok((limits, status)) = limits.and_then(|limits| Ok((limits, status?))) else { return Ok(()) };
+    for (name, limit, used) in [
+        ("RLIMIT_DATA", limits.max_data_size, status.vmdata),
+        ("RLIMIT_AS", limits.max_address_space, status.vmsize),
+    ] {
+        let is_near = matches!(limit.soft_limit, LimitValue::Value(most) if most < (used.unwrap_or(0) << 10) + LEAST_LEFT);
+        ensure!(
+            !is_near,
+            "it is too near its {name} to spare the gate's {}",
+            crate::units::bytes(data::BYTES)
+        );
+    }
+    Ok(())
+}
+
 /// Says why [`Installation::new`] would refuse, and changes nothing. Only a seccomp filter takes a stop to read.
 pub fn check(survey: &Survey, allocators: &[Allocator]) -> Result<()> {
     survey.claim_all()?;
@@ -162,7 +197,7 @@ pub fn check(survey: &Survey, allocators: &[Allocator]) -> Result<()> {
     let is_debugged = tasks::Status::of(survey.pid, survey.pid).is_some_and(|status| status.tracer != 0);
     ensure!(!is_debugged, "a debugger or another tracer is attached to it");
     if work.maps() && (status.seccomp || status.shadow_stack) {
-        Halted::new(survey.pid)?.check_borrowing(&survey.mappings, gadgets, &mapping::examples(work.data))?;
+        Halted::new(survey.pid)?.check_borrowing(gadgets, &mapping::examples(work.data))?;
     }
     Ok(())
 }
@@ -264,10 +299,13 @@ impl Installation {
             |all: &[Mapping], at| all.iter().find(|it| (it.start..it.end).contains(&at)).map(|it| it.inode);
         let mut changed = self.jumps.iter().filter(|jump| differs(jump.address, &jump.patched));
         changed.any(|jump| match inode_at(&self.code, jump.address) {
-            // A library that has been closed has no jumps.
+            // A library that has been closed has no jumps, even if it has been opened again.
             Some(inode) => {
                 let now = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+                let mut same_file =
+                    self.jumps.iter().filter(|it| inode_at(&self.code, it.address) == Some(inode));
                 inode_at(&now.unwrap_or_default(), jump.address) == Some(inode)
+                    && same_file.any(|other| !differs(other.address, &other.patched))
             }
             // A table of pointers begins with a context. A hook sets that, and passes its calls on.
             None => !differs(jump.address - 8, &[0; 8]),

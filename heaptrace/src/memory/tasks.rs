@@ -72,8 +72,23 @@ impl Waiting {
             Some((libc::SYS_recvfrom, [_, _, _, flags, ..]) | (libc::SYS_recvmsg, [_, _, flags, ..])) => {
                 waits_for_all(flags)
             }
+            Some((libc::SYS_recvmmsg, [_, _, count, flags, ..])) => {
+                count > 1 && flags & libc::MSG_WAITFORONE as u64 == 0
+            }
+            // It lingers until its data is sent.
+            Some((libc::SYS_close, _)) => true,
             _ => false,
         }
+    }
+
+    /// It waits for a child of `vfork` to run a program, and cannot be stopped until then.
+    pub fn is_in_vfork(&self) -> bool {
+        const VFORK: libc::c_long = 58;
+        let is_it = |number| {
+            matches!(number, libc::SYS_clone | libc::SYS_clone3)
+                || (cfg!(target_arch = "x86_64") && number == VFORK)
+        };
+        self.call.is_some_and(|(number, _)| is_it(number))
     }
 }
 

@@ -1,6 +1,6 @@
 //! Has a stopped thread make system calls. No code is written for that, and no function is called.
 //!
-//! The thread is pointed at a `syscall; ret` that the process has anyway, on a stack that holds a signal's
+//! The thread is pointed at a `syscall; ret` that the process has anyway, on some spare stack that holds a signal's
 //! frame with all its own registers. If heaptrace dies, it returns into `rt_sigreturn`, and is itself again.
 
 use std::fs::File;
@@ -84,33 +84,48 @@ pub struct Borrowed<'a> {
     is_running: bool,
 }
 
-/// What a signal's frame may take, with room for a handler under it.
-const STACK_BYTES: u64 = 32 << 10;
+/// What a signal's frame may take.
+const FRAME_BYTES: u64 = 16 << 10;
 
-/// A goroutine's or a coroutine's stack may be too short for a frame, with another's memory below it.
+/// The end of a stretch at the far end of the main stack that has never been used. It is the best place for
+/// the frame, since a goroutine's or a coroutine's stack may have another's memory just below it.
+fn unused_stack(threads: &[Thread], memory: &File, mappings: &[Mapping]) -> Option<u64> {
+    let stack = mappings.iter().find(|mapping| mapping.path == Path::new("[stack]"))?;
+    let used =
+        threads.iter().map(|thread| thread.registers.sp()).filter(|sp| (stack.start..stack.end).contains(sp));
+    let (lowest, mut bytes) = (used.min().unwrap_or(stack.end), vec![0; FRAME_BYTES as usize]);
+    // A heaptrace that was killed has left its frame in the first.
+    let mut ends =
+        (1..=4).map(|index| stack.start + index * FRAME_BYTES).filter(|end| end + FRAME_BYTES < lowest);
+    ends.find(|end| {
+        memory.read_exact_at(&mut bytes, end - FRAME_BYTES).is_ok() && bytes.iter().all(|byte| *byte == 0)
+    })
+}
+
+/// It is on the stack that it was started with, and far from its end.
 fn has_room_on_stack(thread: &Thread, mappings: &[Mapping]) -> bool {
     let sp = thread.registers.sp();
-    mappings.iter().find(|it| (it.start + STACK_BYTES..it.end).contains(&sp)).is_some_and(|stack| {
-        stack.path == Path::new("[stack]")
-            || arch::thread_pointer(thread).is_some_and(|at| (sp..stack.end).contains(&at))
-    })
+    let is_own =
+        |stack: &Mapping| arch::thread_pointer(thread).is_some_and(|at| (sp..stack.end).contains(&at));
+    let stack = mappings.iter().find(|it| (it.start..it.end).contains(&sp));
+    stack.is_some_and(|it| it.path == Path::new("[stack]") || (sp > it.start + 2 * FRAME_BYTES && is_own(it)))
 }
 
 impl Halted {
     /// The best thread to make `calls`, its filters, and whether those must be suspended.
     fn volunteer(
         &self,
-        mappings: &[Mapping],
+        is_fit: impl Fn(&Thread) -> bool,
         gadgets: Gadgets,
         calls: &[Call],
     ) -> Result<(usize, Filters, bool)> {
         const MOST_TRIES: usize = 8;
-        let (roomy, cramped): (Vec<_>, Vec<_>) = (0..self.threads.len().min(4 * MOST_TRIES))
-            .partition(|index| has_room_on_stack(&self.threads[*index], mappings));
-        let mut outcome =
-            Err(Busy("each of its threads is in the middle of a long write, which a stop would cut short")
-                .into());
-        for index in roomy.into_iter().chain(cramped).take(MOST_TRIES) {
+        let mut outcome = Err(Busy(match self.threads.is_empty() {
+            true => "each of its threads is in a call that a stop would cut short, such as a long write",
+            false => "no thread has room on its stack",
+        })
+        .into());
+        for index in (0..self.threads.len()).filter(|index| is_fit(&self.threads[*index])).take(MOST_TRIES) {
             let tracee = self.threads[index].tracee;
             outcome = Filters::of(tracee).and_then(|filters| {
                 ensure!(!arch::has_shadow_stack(tracee), "it has a shadow stack");
@@ -136,8 +151,8 @@ impl Halted {
     }
 
     /// Changes nothing.
-    pub fn check_borrowing(&self, mappings: &[Mapping], gadgets: Gadgets, calls: &[Call]) -> Result<()> {
-        self.volunteer(mappings, gadgets, calls).map(drop)
+    pub fn check_borrowing(&self, gadgets: Gadgets, calls: &[Call]) -> Result<()> {
+        self.volunteer(|_| true, gadgets, calls).map(drop)
     }
 
     /// `calls` are examples of all that the thread will be asked for. `text` is put on its stack.
@@ -149,7 +164,9 @@ impl Halted {
         calls: &[Call],
         text: &[u8],
     ) -> Result<Borrowed<'a>> {
-        let (index, filters, must_suspend) = self.volunteer(mappings, gadgets, calls)?;
+        let unused = unused_stack(&self.threads, memory, mappings);
+        let is_fit = |thread: &Thread| unused.is_some() || has_room_on_stack(thread, mappings);
+        let (index, filters, must_suspend) = self.volunteer(is_fit, gadgets, calls)?;
         let thread = &mut self.threads[index];
         if must_suspend {
             let options = OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP as usize;
@@ -159,16 +176,12 @@ impl Halted {
         let saved = arch::save(thread, memory)?;
         leave_critical_section(thread, memory)?;
         let mask = thread.tracee.signal_mask()?;
-        let top = (thread.registers.sp() - arch::RED_ZONE - text.len() as u64) & !63;
+        let top = (unused.unwrap_or(thread.registers.sp() - arch::RED_ZONE) - text.len() as u64) & !63;
         let (start, mut frame) = arch::signal_frame(&thread.registers, &saved, mask, gadgets, top)?;
         frame.resize((top - start) as usize, 0);
         frame.extend(text);
         let mut before = vec![0; frame.len()];
-        let is_writable = mappings.iter().any(|it| it.writable && it.start <= start && top < it.end);
-        ensure!(
-            is_writable && memory.read_exact_at(&mut before, start).is_ok(),
-            Busy("no thread has room on its stack")
-        );
+        ensure!(memory.read_exact_at(&mut before, start).is_ok(), Busy("no thread has room on its stack"));
         step();
         memory.write_all_at(&frame, start)?;
         let covered = (start, before);

@@ -19,7 +19,7 @@ use crate::target::process;
 pub struct Halted {
     pub(super) pid: u32,
     pub(super) threads: Vec<Thread>,
-    /// They sleep in a transfer that a stop would cut short, and are left asleep.
+    /// They sleep in a call that a stop would cut short or not reach, and are left asleep.
     spared: Vec<(u32, Waiting)>,
     /// Each thread that was seized for this, stopped or not.
     seized: Vec<Tracee>,
@@ -48,7 +48,9 @@ impl Halted {
             let mut fresh = Vec::new();
             for tid in process::threads(pid).into_iter().filter(|tid| seen.insert(*tid)) {
                 match Waiting::of(pid, tid) {
-                    Some(waiting) if waiting.may_be_cut_short() && held.is_none() => {
+                    Some(waiting)
+                        if (waiting.may_be_cut_short() || waiting.is_in_vfork()) && held.is_none() =>
+                    {
                         halted.spared.push((tid, waiting))
                     }
                     waiting if held == Some(Tracee(tid)) || halted.seize(tid)? => {
@@ -106,7 +108,7 @@ impl Halted {
     /// Writes code that no thread runs meanwhile.
     pub fn write_code(&self, memory: &File, address: u64, code: &[u8]) -> Result<()> {
         let sleeps = |(tid, before): &(u32, Waiting)| Waiting::of(self.pid, *tid) == Some(*before);
-        ensure!(self.spared.iter().all(sleeps), Busy("a thread keeps waking in the middle of a long write"));
+        ensure!(self.spared.iter().all(sleeps), Busy("a thread that cannot be stopped keeps waking"));
         step();
         Ok(memory.write_all_at(code, address)?)
     }

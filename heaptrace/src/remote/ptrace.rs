@@ -10,6 +10,7 @@ use bytemuck::Pod;
 
 use super::arch::Registers;
 use super::{Busy, step};
+use crate::memory::tasks;
 use crate::target::process::Status;
 
 pub const CONTINUE: u32 = libc::PTRACE_CONT as _;
@@ -17,8 +18,9 @@ pub const TO_SYSTEM_CALL: u32 = libc::PTRACE_SYSCALL as _;
 pub const DETACH: u32 = libc::PTRACE_DETACH as _;
 pub const OPTIONS: usize = (libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC) as _;
 
-/// How long other threads may be kept waiting for one.
+/// How long other threads may be kept waiting for one that has no CPU, and for one that sleeps on.
 const TIMEOUT: Duration = Duration::from_secs(2);
+const TIMEOUT_IF_ASLEEP: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stop {
@@ -140,15 +142,26 @@ impl Tracee {
     }
 
     pub fn wait(self) -> Result<Stop> {
+        self.wait_unless(false)
+    }
+
+    fn wait_unless(self, gives_up_on_sleep: bool) -> Result<Stop> {
         let since = Instant::now();
+        let is_asleep =
+            || tasks::Status::of(self.0, self.0).is_some_and(|status| matches!(status.state, 'D' | 'S'));
         loop {
             match (self.stop(), since.elapsed()) {
                 (Some(stop), _) => return Ok(stop),
                 (None, waited) if waited > Duration::from_micros(500) && self.is_gone() => {
                     return Ok(Stop::Gone);
                 }
-                (None, waited) if waited > TIMEOUT => {
-                    bail!(Busy("a thread does not stop: it may be frozen, or wait for a disk"))
+                (None, waited)
+                    if waited > TIMEOUT
+                        || (waited > TIMEOUT_IF_ASLEEP && gives_up_on_sleep && is_asleep()) =>
+                {
+                    bail!(Busy(
+                        "a thread does not stop: it may be frozen, or wait for a disk or for a child of vfork"
+                    ))
                 }
                 (None, waited) => std::thread::sleep((waited / 8).max(Duration::from_micros(5))),
             }
@@ -163,7 +176,7 @@ impl Tracee {
     /// Brings a thread that has been interrupted, or is in any stop, to [`Stop::Interrupted`]. False if it is gone.
     pub fn settle(self) -> Result<bool> {
         loop {
-            match self.wait()? {
+            match self.wait_unless(true)? {
                 Stop::Interrupted => return Ok(true),
                 Stop::Gone => return Ok(false),
                 // These fail only for a thread that was killed, which the next wait notices.

@@ -5,8 +5,9 @@ use std::os::unix::process::ExitStatusExt;
 use super::*;
 
 fn start_patched(state: &str, libraries: &[&str]) -> Result<Process> {
-    let program =
-        Program::cxx("patched.cpp").flags(["-O2", "-g", "-std=c++17", "-fno-builtin"]).flags(libraries);
+    let program = Program::cxx("patched.cpp")
+        .flags(["-O2", "-g", "-std=c++17", "-fno-builtin", "-Wl,-z,now"])
+        .flags(libraries);
     ready(program.command()?.arg(state))
 }
 
@@ -66,15 +67,17 @@ fn dies_at(step: usize, target: &mut Process) -> Result<bool> {
 fn heaptrace_dies_at_each_step() -> Result<()> {
     // A guest takes seconds for each run, so it tries the steps that borrow a thread, and few others.
     let is_tried = |step: &usize| !in_guest() || [9, 12, 16, 19, 26, 31].contains(step);
-    let (states, mut last) = (["compute", "read", "ppoll", "sleep"], 0);
+    let (states, mut last) = (["compute", "read", "ppoll", "sleep", "coroutine"], 0);
     for (turn, step) in (1..).filter(is_tried).enumerate().take(if in_guest() { 6 } else { 200 }) {
-        for state in if in_guest() { &states[turn % 4..][..1] } else { &states[..2 + step % 3] } {
+        for state in
+            if in_guest() { vec![states[turn % 5]] } else { vec![states[0], states[1], states[2 + step % 3]] }
+        {
             let mut target = start_patched(state, &[])?;
             let before = descriptors(&target)?;
             last =
-                if dies_at(step, &mut target).map_err(|error| error.context(*state))? { step } else { last };
+                if dies_at(step, &mut target).map_err(|error| error.context(state))? { step } else { last };
             // The next trace takes over whatever is left.
-            if *state == "read" {
+            if state == "read" {
                 let trace = Attach::Gate.trace(&target, &["--track-free"])?;
                 check_alive(&mut target)?;
                 check_alive(&mut target)?;
@@ -114,6 +117,17 @@ fn host_only_a_stopped_process_stays_stopped() -> Result<()> {
     target.signal(libc::SIGCONT)?;
     check_alive(&mut target)?;
     check_end(target)
+}
+
+#[test]
+fn host_only_a_process_near_its_limit_keeps_its_memory() -> Result<()> {
+    let mut command = std::process::Command::new("prlimit");
+    let target =
+        ready(command.arg("--data=4000000").arg(program("exact_calls.c").build()?).arg("functions"))?;
+    let refusal =
+        run(heaptrace()?.args(["-p", &target.pid().to_string()]).args(FAST))?.exited_with(1)?.stderr;
+    assert!(refusal.contains("RLIMIT_DATA") && gates(target.pid())? == 0, "{refusal}");
+    Ok(())
 }
 
 #[test]
