@@ -339,7 +339,7 @@ impl Caveat {
                 duration(*longest)
             ),
             ExitedUnpatched(number) => {
-                format!("{} exited too soon to be patched, and no call of those is counted", counted(*number, "program"))
+                format!("{} exited too soon to be patched, and went uncounted", counted(*number, "program"))
             }
             GateBypassed { pid } => {
                 format!("something has written over the patches in process {pid}, as another tool's probes or the end of Python's tracemalloc may")

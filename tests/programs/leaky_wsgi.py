@@ -1,6 +1,6 @@
 """A web application that keeps an array and grows a dict with each request."""
 
-import numpy
+import numpy  # type: ignore[import-not-found]
 
 arrays: list[object] = []
 sessions: dict[str, str] = {}

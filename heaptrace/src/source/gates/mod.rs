@@ -127,7 +127,9 @@ impl Gates {
             let (code, patcher) = (Code::of(&processes[&pid]), &mut *patcher);
             match remote::patiently(pid, || patcher.patch(pid, &code, None)) {
                 Ok(outcome) => {
-                    self.waiting.extend(outcome.awaited.map(|_| (pid, Waiting::since(monotonic_ns()))));
+                    if outcome.is_gone || outcome.awaited.is_some() {
+                        self.waiting.insert(pid, Waiting::since(monotonic_ns()));
+                    }
                     caveats.extend(outcome.caveats);
                 }
                 Err(error) => refusals.push(Caveat::NotPatched { pid, error: format!("{error:#}") }),
