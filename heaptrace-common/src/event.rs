@@ -120,7 +120,7 @@ pub mod ending {
     pub const LOST: u32 = 5;
 }
 
-/// The head of a stack. `depth` return addresses follow it.
+/// The head of a stack. `depth` words follow it: return addresses, each with its frame's key if it has one.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Stack {

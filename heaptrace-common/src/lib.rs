@@ -11,6 +11,8 @@ pub mod probe;
 #[doc(hidden)]
 pub mod python;
 pub mod rule;
+#[doc(hidden)]
+pub mod runtime;
 pub mod sampling;
 pub mod state;
 

@@ -58,14 +58,17 @@ impl Rule {
     /// saved: the frame pointer is unchanged, and the return address is in the link register.
     /// Offsets that do not fit give [`Rule::STUCK`].
     pub fn new(base: Base, cfa_offset: i64, return_at: i64, fp_at: i64) -> Self {
-        let mut word = base as u64;
-        for (index, offset) in [cfa_offset, return_at, fp_at].into_iter().enumerate() {
-            if offset % 8 != 0 || (offset / 8).unsigned_abs() >= 1 << (FIELD_BITS - 1) {
-                return Self::STUCK;
-            }
-            word |= ((offset / 8) as u64 & ((1 << FIELD_BITS) - 1)) << (4 + FIELD_BITS * index as u32);
+        let fits = |offset: &i64| offset % 8 == 0 && (offset / 8).unsigned_abs() < 1 << (FIELD_BITS - 1);
+        if ![cfa_offset, return_at, fp_at].iter().all(fits) {
+            return Self::STUCK;
         }
-        Self(word)
+        Self::in_words(base, cfa_offset / 8, return_at / 8, fp_at / 8)
+    }
+
+    #[inline(always)]
+    pub(crate) fn in_words(base: Base, cfa_offset: i64, return_at: i64, fp_at: i64) -> Self {
+        let field = |words: i64, index: u32| (words as u64 & ((1 << FIELD_BITS) - 1)) << (4 + FIELD_BITS * index);
+        Self(base as u64 | field(cfa_offset, 0) | field(return_at, 1) | field(fp_at, 2))
     }
 
     #[inline(always)]

@@ -27,6 +27,8 @@ const WAKE_EVERY_BYTES: u64 = 256 << 10;
 pub struct StackCopy {
     /// The stack pointer and the return address at each end of the last large frame that a walk passed.
     pub large_frame: [(u64, u64); 2],
+    /// The end of the goroutine's stack, once a walk has gone there.
+    pub goroutine_end: u64,
     /// Where this copy leaves out the inside of that frame, or zero.
     skip_at: u64,
     /// The processor's page that was last found missing.
@@ -57,7 +59,7 @@ pub fn send_pages(mut thread: &mut Thread, is_short: bool) -> bool {
     let sp = thread.record.head.registers.sp;
     let main: u64 = kernel::read(thread.mm, config!(offsets.mm_start_stack));
     let other: u64 = kernel::read(Task::current().0, config!(offsets.task_thread_pointer));
-    let span = main.wrapping_sub(sp).min(other.wrapping_sub(sp));
+    let span = main.wrapping_sub(sp).min(other.wrapping_sub(sp)).min(thread.copy.goroutine_end.wrapping_sub(sp + 1));
     let copy = &mut thread.copy;
     copy.header = thread.record.head.header;
     copy.header.kind = kind::PAGE;

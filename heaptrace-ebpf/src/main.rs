@@ -19,7 +19,8 @@ cfg_select! {
         mod pending;
         mod python;
         mod returns;
-        mod string;
+        mod runtime;
+mod string;
         mod thread;
         mod walk;
 

@@ -179,6 +179,10 @@ fn seems_nested(thread: &Thread) -> bool {
     /// An allocator calls itself from close by, and the kernel's frame for a signal is larger.
     const NEAR: u64 = 1024;
     let (call, at) = (&thread.call, &thread.record.head.registers);
+    // A program lies far below its libraries, and an allocator in one of those does not call into it.
+    if call.probe.saturating_sub(thread.search.at.pc) > 1 << 40 {
+        return false;
+    }
     if arch::LR.is_none() {
         return call.sp - at.sp < NEAR;
     }

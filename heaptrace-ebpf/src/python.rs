@@ -8,6 +8,7 @@ use heaptrace_common::event::ending;
 use heaptrace_common::python::{
     self, ABSENT, Code, FILE_BYTES, Frame, Frames, Interpreter, LINES_BYTES, NAME_BYTES, ObjectHead,
 };
+use heaptrace_common::runtime::STACK_WORDS;
 use heaptrace_common::{MAX_FRAMES, mix};
 
 use crate::kernel::{self, Task};
@@ -138,7 +139,7 @@ pub fn send(walker: &Walker) -> bool {
 fn may_run_python(thread: &mut Thread, walker: &mut Walker) -> bool {
     #[inline(always)]
     fn look(index: u32, (thread, walker): &mut (&mut Thread, &mut Walker)) -> i64 {
-        let pc = thread.record.frames[load(&index) as usize % MAX_FRAMES];
+        let pc = thread.record.frames[load(&index) as usize % STACK_WORDS];
         walker.count = (walker.interpreter.start..walker.interpreter.end).contains(&pc).into();
         i64::from(load(&walker.count) != 0)
     }

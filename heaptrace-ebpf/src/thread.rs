@@ -1,9 +1,9 @@
 //! The state of the running thread and of its process.
 
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::event::{Call, Stack};
 use heaptrace_common::gate::Note;
+use heaptrace_common::runtime::{Reading, STACK_WORDS};
 use heaptrace_common::state::{Control, Process};
 
 use crate::copy::StackCopy;
@@ -41,6 +41,9 @@ pub struct Thread {
     pub event: Call,
     pub window_start: u64,
     pub window: [u64; WINDOW_WORDS],
+    pub reading: Reading,
+    /// Not zero if the stack names things that the collector must read while they last.
+    pub has_keys: u64,
     pub record: StackRecord,
     pub copy: StackCopy,
 }
@@ -48,7 +51,7 @@ pub struct Thread {
 #[repr(C)]
 pub struct StackRecord {
     pub head: Stack,
-    pub frames: [u64; MAX_FRAMES],
+    pub frames: [u64; STACK_WORDS],
 }
 
 /// All that a program knows once it has found that the running thread is traced.

@@ -2,13 +2,14 @@
 
 use aya_ebpf::bindings::{BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use heaptrace_common::event::{Stack, ending, flag, kind};
+use heaptrace_common::mix;
 use heaptrace_common::python::native_depth;
 use heaptrace_common::rule::{Base, Rule, Step, rule_key, rule_space};
-use heaptrace_common::{MAX_FRAMES, mix};
+use heaptrace_common::runtime::{KEY_LENGTH_SHIFT, STACK_WORDS, is_special};
 
-use crate::{copy, kernel, python};
+use crate::{copy, kernel, python, runtime};
 use crate::maps::{self, RULES, SENT, SENT_SLOTS, SHORT_COPIES, borrow, config, load};
-use crate::thread::{Thread, Traced, WINDOW_WORDS};
+use crate::thread::{StackRecord, Thread, Traced, WINDOW_WORDS};
 
 /// Walks from the registers in the thread's record, makes sure that the collector has the stack,
 /// and names it in the thread's event.
@@ -23,6 +24,8 @@ pub fn attach_stack(traced: &mut Traced) {
     head.guessed = 0;
     head.ending = ending::DEPTH;
     thread.window_start = 1;
+    thread.has_keys = 0;
+    thread.copy.goroutine_end = 0;
     let depth = config!(stack_depth);
     kernel::repeat(if interpreter.is_some() { native_depth(depth) } else { depth }, step, &mut thread);
     let frames = interpreter.and_then(|interpreter| python::walk(thread, interpreter));
@@ -46,7 +49,7 @@ pub fn attach_stack(traced: &mut Traced) {
     // The mark comes after the record, so a thread that sees it sends its event after the record too.
     if let Some(sent) = borrow(SENT.get_ptr_mut((hash >> 32) as u32 % SENT_SLOTS))
         && load(sent) != hash
-        && send_stack(thread, frames, BPF_RB_NO_WAKEUP)
+        && send_stack(thread, frames, if thread.has_keys == 0 { BPF_RB_NO_WAKEUP } else { BPF_RB_FORCE_WAKEUP })
     {
         *sent = hash;
     }
@@ -55,22 +58,32 @@ pub fn attach_stack(traced: &mut Traced) {
 /// Records one frame and moves to its caller.
 #[inline(always)]
 fn step(_: u32, thread: &mut &mut Thread) -> i64 {
-    let Thread { record, window, window_start, copy, .. } = &mut **thread;
-    let head = &mut record.head;
+    let thread = &mut **thread;
+    let StackRecord { head, frames } = &mut thread.record;
     // A stack is often the last one again. Going on with the old copy of an equal address lets the
     // processor look up this frame's rule before it has finished reading the previous frame.
-    let slot = &mut record.frames[head.depth as usize % MAX_FRAMES];
-    if load(slot) != head.registers.pc {
-        *slot = head.registers.pc;
+    let slot = &mut frames[head.depth as usize % STACK_WORDS];
+    let address = head.registers.pc & ((1 << KEY_LENGTH_SHIFT) - 1);
+    if load(slot) != address {
+        *slot = address;
     }
     let pc = load(slot);
     head.depth += 1;
     head.hash = mix(head.hash, pc);
 
-    let Some(rule) = find_rule(head.space, pc) else {
+    let Some(mut rule) = find_rule(head.space, pc) else {
         head.ending = ending::UNFINISHED;
         return 1;
     };
+    thread.reading.caller_sp = 0;
+    if is_special(rule) {
+        rule = runtime::enter(thread, rule);
+        if rule == runtime::ENDED {
+            return 1;
+        }
+    }
+    let Thread { record, window, window_start, copy, reading, .. } = thread;
+    let head = &mut record.head;
     if rule.is(Base::GuessedFp) {
         head.guessed = 1;
     }
@@ -96,7 +109,10 @@ fn step(_: u32, thread: &mut &mut Thread) -> i64 {
             if head.registers.sp.wrapping_sub(sp) > copy::LARGE_FRAME_BYTES && rule.is(Base::Sp) {
                 copy.large_frame = [(sp, pc), (head.registers.sp, head.registers.pc)];
             }
-            return 0;
+            if reading.caller_sp != 0 {
+                head.registers.sp = reading.caller_sp;
+            }
+            return i64::from(head.depth as usize >= STACK_WORDS - reading.key.len());
         }
         Step::Root => ending::ROOT,
         Step::Stuck => ending::STUCK,
@@ -121,6 +137,6 @@ fn send_stack(thread: &Thread, runtime_frames: Option<&python::Walker>, wakeup: 
     if !runtime_frames.is_none_or(python::send) {
         return false;
     }
-    let frames = thread.record.head.depth.wrapping_sub(1) as usize % MAX_FRAMES + 1;
+    let frames = thread.record.head.depth.wrapping_sub(1) as usize % STACK_WORDS + 1;
     maps::send_with(&thread.record, size_of::<Stack>() + frames * 8, wakeup)
 }

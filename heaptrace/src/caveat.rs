@@ -168,6 +168,9 @@ pub enum Caveat {
         build: String,
     },
     TooMuchPythonCode(u64),
+    UnknownJit { file: PathBuf, build: String, is_java: bool },
+    /// So many stacks.
+    NamedTooLate(u64),
     NoUnwindTable {
         file: PathBuf,
     },
@@ -219,7 +222,7 @@ impl Caveat {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
-            UnknownPython { .. } | TooMuchPythonCode(_) => Severity::Minor,
+            UnknownPython { .. } | TooMuchPythonCode(_) | UnknownJit { .. } | NamedTooLate(_) => Severity::Minor,
             Stripped(_) | Nameless(_) | MoreNamesInDoubt | More(_) => Severity::Minor,
             ServerFailed { .. } | NotFetched { .. } | CacheUnwritable { .. } | FetchingSkipped => {
                 Severity::Minor
@@ -253,6 +256,10 @@ impl Caveat {
                 "if a malloc ends by jumping to code with no probe, --unsafe-probes sees its result"
             }
             UnknownRecords(_) => "rebuild heaptrace, whose probes do not match the rest of it",
+            UnknownJit { is_java: true, .. } => {
+                "start it with -XX:+PreserveFramePointer, and run jcmd PID Compiler.perfmap before the report"
+            }
+            UnknownJit { .. } => "start it with --perf-basic-prof --interpreted-frames-native-stack",
             NoUnwindTable { .. } => "install its debug symbols",
             Stripped(_) => "install debug symbols, or use --debug-dir or DEBUGINFOD_URLS",
             MergedBeforeNaming => "save it with --group-by stack",
@@ -436,6 +443,12 @@ impl Caveat {
             }
             UnknownPython { file, build } => {
                 format!("{} has a Python whose frames heaptrace cannot read ({build}), so stacks have only native ones", file.display())
+            }
+            UnknownJit { file, build, .. } => {
+                format!("heaptrace cannot read the frames of {} ({build}), so only a perf map can name them", file.display())
+            }
+            NamedTooLate(number) => {
+                format!("{} had a Java or JavaScript frame whose code was gone before it could be named", counted(*number, "stack"))
             }
             TooMuchPythonCode(number) => {
                 format!("There was no room for the names of {}, whose frames have none", counted(*number, "Python code object"))

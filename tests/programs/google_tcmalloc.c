@@ -49,6 +49,9 @@ struct sized {
 };
 
 OWN struct sized __size_returning_new(size_t size) { return (struct sized){take(size, 16), size}; }
+OWN struct sized tcmalloc_size_returning_operator_new_nothrow(size_t size) {
+    return (struct sized){take(size, 16), size};
+}
 OWN struct sized TCMallocInternalAllocAtLeast(size_t size) { return (struct sized){take(size, 16), size}; }
 
 OWN void TCMallocInternalFree(void) {}

@@ -22,7 +22,7 @@ pub fn frames(frames: &[Arc<Frame>]) -> String {
     let Some(frame) = frames.last() else { return String::new() };
     let module = frame.module.as_deref().unwrap_or_default();
     let place = match (&frame.function, frame.function_offset, frame.offset) {
-        (function, ..) if frame.is_python() => {
+        (function, ..) if frame.runtime().is_some() => {
             let (source, function) = (frame.source().unwrap_or_default(), function.as_deref().unwrap_or("?"));
             format!("{module}{source}({function}+0x0)")
         }

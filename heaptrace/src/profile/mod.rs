@@ -7,6 +7,7 @@ pub(crate) mod frame;
 mod group;
 mod highlights;
 mod history;
+mod languages;
 pub(crate) mod limits;
 pub(crate) mod load;
 pub(crate) mod python;
@@ -28,6 +29,7 @@ pub use figures::{Change, Metric};
 pub use highlights::{Highlight, Highlights};
 pub(crate) use history::has_enough_samples;
 pub use history::{History, Peak, Trend};
+pub(crate) use languages::Language;
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
 

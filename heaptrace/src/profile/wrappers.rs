@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::{HashMap, HashSet};
 
 use super::frame::file_name;
-use super::{Frame, Site, python};
+use super::{Frame, Site, languages};
 
 /// Nameless frames in a row that may count as the inside of the named wrapper that called them.
 const HIDDEN_DEPTH: usize = 3;
@@ -125,10 +125,7 @@ impl<'a> Wrappers<'a> {
             self.kind(&frames[at]) == Kind::Caller
                 && !code(&frames[at]).is_some_and(|code| self.hidden.contains(&code))
         });
-        let Some(prefix) = python::prefix(frames) else { return callers.next() };
-        // What lies outside the outermost Python frame only started the interpreter.
-        let outermost = frames.iter().rposition(|frame| frame.is_python())?;
-        callers.filter(|at| *at <= outermost).min_by_key(|at| frames[*at].owner(prefix))
+        languages::caller(frames, &mut callers).unwrap_or_else(|| callers.next())
     }
 
     fn kind(&mut self, frame: &'a Arc<Frame>) -> Kind {
@@ -150,7 +147,7 @@ fn classify(frame: &Frame, extra: &[String]) -> Kind {
     let by_offset = |pattern: &String| {
         pattern.contains("+0x") && frame.offset_labels().any(|label| matches(pattern, &label))
     };
-    if frame.is_python() {
+    if frame.language().is_some() {
         let is_named =
             named_by_user(&frame.label()) || frame.file.as_deref().map(file_name).is_some_and(named_by_user);
         if is_named { Kind::Allocator } else { Kind::Caller }

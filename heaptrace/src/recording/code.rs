@@ -11,6 +11,7 @@ use heaptrace_common::rule::Rule;
 
 use super::copies::Placed;
 use super::files::{Backing, MappedFile};
+use crate::runtime::jit;
 use crate::runtime::python::Python;
 use crate::target::maps::Mapping;
 use crate::target::module::{FileId, Module};
@@ -192,7 +193,11 @@ impl CodeMap {
         });
         for Placed { mapped, range: Range { start, end }, bias } in regions {
             let (size, offset) = (end - start, start.wrapping_add(bias));
-            let Some(left) = budget.checked_sub(size) else { continue };
+            // A walk that lacks a rule of Go's own has a copy of the goroutine's stack, but one that lacks a rule
+            // for the C code has not.
+            let of_go = mapped.module.is_program().then(|| mapped.table().go.as_ref()).flatten().map(|go| go.code());
+            let cost = size.saturating_sub(of_go.map_or(0, |code| code.end.saturating_sub(code.start)));
+            let Some(left) = budget.checked_sub(cost) else { continue };
             *budget = left;
             let mut code = vec![0; size as usize];
             let length = mapped.module.file.read_at(&mut code, offset).unwrap_or(0);
@@ -223,6 +228,16 @@ impl CodeMap {
             let address =
                 self.addresses_of(&file.module, file.module.offset_of(python.landmark())?).next()?;
             Some((file, python, address.wrapping_sub(python.landmark())))
+        })
+    }
+
+    /// The file with a JIT, and what turns its addresses into the process's.
+    pub fn jit(&self) -> Option<(&Arc<MappedFile>, jit::Kind, u64)> {
+        self.regions.iter().find_map(|(start, region)| {
+            let Backing::File(file) = &region.backing else { return None };
+            // A mapping can begin with the tail of the segment before.
+            let (kind, middle) = (file.jit?, start.midpoint(region.end));
+            Some((file, kind, middle.wrapping_sub(file.module.address_of(middle.wrapping_add(region.bias))?)))
         })
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use heaptrace_common::rule::Rule;
+use heaptrace_common::runtime::Recipe;
 
 use super::{MappedFile, Processes};
 use crate::caveat::Caveat;
@@ -57,6 +58,9 @@ pub enum Event<'a> {
         pid: u32,
     },
     ExitProbesWanted,
+    /// Rules may name it by this index.
+    NewRecipe { index: u32, recipe: &'a Recipe },
+    RuleReplaced { space: u64, pc: u64, rule: Rule },
     /// Whether recent walks have needed only the start of their copy of the stack.
     ShortCopiesSuffice(bool),
 }

@@ -11,6 +11,7 @@ use rustix::fs::{AtFlags, MemfdFlags, StatxFlags};
 
 use crate::caveat::Caveat;
 use crate::probe::allocator::{Allocator, NATIVE, Pool};
+use crate::runtime::jit;
 use crate::runtime::python::Python;
 use crate::target::maps::Mapping;
 use crate::target::module::{FileId, Module};
@@ -24,6 +25,7 @@ pub struct MappedFile {
     pub for_symbols: Arc<Module>,
     pub allocator: Allocator,
     pub python: Option<Result<Python, Caveat>>,
+    pub jit: Option<jit::Kind>,
     table: OnceLock<Table>,
 }
 
@@ -113,7 +115,8 @@ impl Files {
             self.pool.as_ref().filter(|_| module.architecture == NATIVE).map(find).unwrap_or_default();
         let for_symbols = self.copy(&module).unwrap_or_else(|| module.clone());
         let python = Python::find(&module).filter(|_| module.architecture == NATIVE);
-        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, python, table });
+        let jit = jit::Kind::find(&module).filter(|_| module.architecture == NATIVE);
+        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, python, jit, table });
         self.by_id.insert(mapped.module.id, mapped.clone());
         Some(mapped)
     }

@@ -48,26 +48,26 @@ pub struct RuntimeStack {
 }
 
 #[derive(Debug, PartialEq)]
-pub(super) enum Step<'a> {
-    Native(u64),
+pub(super) enum Step<'a, T> {
+    Native(&'a T),
     Runtime(&'a Arc<Frame>),
 }
 
 /// Each group goes just before the call of the evaluator that runs it. If both stacks are `whole` and the
 /// evaluator has more calls than there are groups, the innermost has yet to link its frame.
-pub(super) fn interleave<'a>(
-    native: &[u64],
+pub(super) fn interleave<'a, T>(
+    native: &'a [T],
     groups: &'a [Group],
-    is_evaluator: impl Fn(u64) -> bool,
+    is_evaluator: impl Fn(&T) -> bool,
     whole: bool,
-) -> Vec<Step<'a>> {
+) -> Vec<Step<'a, T>> {
     let evaluators =
-        if groups.is_empty() { 0 } else { native.iter().filter(|address| is_evaluator(**address)).count() };
+        if groups.is_empty() { 0 } else { native.iter().filter(|address| is_evaluator(address)).count() };
     let unlinked = if whole { evaluators.saturating_sub(groups.len()) } else { 0 };
     let mut groups =
         std::iter::repeat_n(&[][..], unlinked).chain(groups.iter().map(Vec::as_slice)).peekable();
     let mut steps = Vec::new();
-    for &address in native {
+    for address in native {
         steps.extend(groups.next_if(|_| is_evaluator(address)).unwrap_or_default().iter().map(Step::Runtime));
         steps.push(Step::Native(address));
     }
@@ -87,10 +87,10 @@ mod tests {
         let groups = [group(&[10, 11]), group(&[20])];
         let merge = |native: &[u64], whole| {
             let number = |step| match step {
-                Step::Native(address) => address,
+                Step::Native(&address) => address,
                 Step::Runtime(frame) => frame.line.unwrap().into(),
             };
-            interleave(native, &groups, |address| address == 0, whole)
+            interleave(native, &groups, |address| *address == 0, whole)
                 .into_iter()
                 .map(number)
                 .collect::<Vec<u64>>()

@@ -74,7 +74,7 @@ impl Recording {
                 (MappingChange::Lost, _) => self.inspect_again(time_ns, source),
                 (_, None) => {}
                 (MappingChange::Cleared, Some(process)) => {
-                    (process.code, process.allocators, process.caveats) = Default::default();
+                    (process.code, process.allocators, process.caveats, process.jit) = Default::default();
                     process.root = self.files.root(&directory(pid)).or(process.root.take());
                 }
                 (MappingChange::Mapped(mapping), Some(process)) => {

@@ -37,6 +37,7 @@ use crate::ledger::{self, Ledger};
 use crate::measure::Measure;
 use crate::probe::allocator::Pool;
 use crate::profile::Sampling;
+use crate::runtime::jit::Recipes;
 use crate::runtime::python::CodeObjects;
 use crate::unwind::Pages;
 
@@ -82,6 +83,7 @@ pub struct Recording {
     /// Those that wait for the records to catch up with them, oldest first.
     mappings: VecDeque<MappingEvent>,
     pages: Pages,
+    recipes: Recipes,
     code_objects: CodeObjects,
     /// By thread, until the stack that they belong to comes.
     python_frames: HashMap<u32, (python::Frames, Vec<python::Frame>)>,
@@ -127,6 +129,7 @@ impl Recording {
             exited,
             mappings,
             pages,
+            recipes: Recipes::default(),
             code_objects: CodeObjects::default(),
             python_frames: HashMap::default(),
             stopwatch,

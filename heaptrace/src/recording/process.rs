@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 use heaptrace_common::event::ending;
-use heaptrace_common::rule::Rule;
+use heaptrace_common::rule::{Base, Rule};
 
 use super::Settings;
 use super::code::CodeMap;
@@ -20,10 +20,11 @@ use crate::gate;
 use crate::ledger::ProcessLedger;
 use crate::profile::python::is_interpreter;
 use crate::profile::{Frame, Incomplete};
+use crate::runtime::jit::{Jit, Recipes};
 use crate::symbols::{Code, JitMap, Location};
 use crate::target::maps::{self, Mapping};
 use crate::target::process::{self, Status};
-use crate::unwind::Walk;
+use crate::unwind::{Return, Walk};
 
 /// What a new stack keeps once its process has [`Settings::most_sites`].
 pub const FRAMES_WHEN_FULL: usize = 4;
@@ -61,7 +62,11 @@ pub struct Process {
     by_place: HashMap<(usize, u64), u32>,
     by_runtime_frame: HashMap<Arc<Frame>, u32>,
     by_path: HashMap<CallPath, u32>,
-    jit: OnceLock<Arc<JitMap>>,
+    jit_map: OnceLock<Arc<JitMap>>,
+    /// Once a stack has led into a JIT's code: its reader, unless its version is unknown.
+    pub jit: Option<Option<Jit>>,
+    /// Stacks with a runtime's frame that could no longer be named.
+    pub stacks_named_late: u64,
 }
 
 impl Process {
@@ -128,9 +133,25 @@ impl Process {
     }
 
     /// The rule for a frame of one of its stacks.
-    pub fn rule(&mut self, return_address: u64) -> Rule {
+    pub fn rule(&mut self, return_address: u64, recipes: &mut Recipes) -> Rule {
         self.settle(return_address);
-        self.code.rule(return_address).unwrap_or(Rule::STUCK)
+        match self.code.rule(return_address) {
+            Some(guess) if guess.is(Base::GuessedFp) => self.jit_rule(return_address, recipes).unwrap_or(guess),
+            rule => rule.unwrap_or(Rule::STUCK),
+        }
+    }
+
+    fn jit_rule(&mut self, return_address: u64, recipes: &mut Recipes) -> Option<Rule> {
+        let is_in_file = match self.code.find(return_address)? {
+            (Backing::File(file), _) => file.jit.map(|_| true)?,
+            _ => false,
+        };
+        if self.jit.is_none() {
+            let (file, kind, shift) = self.code.jit()?;
+            let started = Jit::start(kind, &file.module, shift, self.pid);
+            self.jit = Some(started.and_then(|jit| jit.map_err(|caveat| self.caveats.insert(caveat)).ok()));
+        }
+        self.jit.as_mut()?.as_mut()?.rule(return_address, is_in_file, recipes)
     }
 
     /// Code has run at this address, so a copy that was being made there is finished.
@@ -157,7 +178,7 @@ impl Process {
     /// Drops what only a running process needs.
     pub fn retire(&mut self, time_ns: u64) {
         self.exited_ns = Some(time_ns);
-        (self.code, self.root, self.by_place, self.by_runtime_frame, self.by_path) = Default::default();
+        (self.code, self.root, self.by_place, self.by_runtime_frame, self.by_path, self.jit) = Default::default();
     }
 
     /// The site of a stack, whichever of the probes and the collector walked it.
@@ -180,29 +201,20 @@ impl Process {
         let mut frames = &walk.frames[..];
         if let [kept @ .., last] = frames
             && !kept.is_empty()
-            && self.code.find(*last).is_none()
+            && self.code.find(last.address).is_none()
         {
             frames = kept;
         }
-        let is_in_gate = |address: &u64| matches!(self.code.find(*address), Some((Backing::File(it), _)) if gate::is_gate(&it.module.path));
-        let frames: Vec<u64> =
-            frames.iter().copied().filter(|address| !(settings.gated && is_in_gate(address))).collect();
-        let is_evaluator = |address| match self.code.find(address) {
+        let is_in_gate = |frame: &&Return| matches!(self.code.find(frame.address), Some((Backing::File(it), _)) if gate::is_gate(&it.module.path));
+        let frames: Vec<&Return> = frames.iter().filter(|frame| !(settings.gated && is_in_gate(frame))).collect();
+        let is_evaluator = |frame: &&Return| match self.code.find(frame.address) {
             Some((Backing::File(file), at)) => {
                 file.known_python().is_some_and(|it| it.is_in_evaluator(&file.module, file.table(), at))
             }
             _ => false,
         };
-        let mut frames: Vec<u32> = (frames::interleave(&frames, &runtime.groups, is_evaluator, is_whole)
-            .into_iter())
-        .map(|step| match step {
-            Step::Native(address) => self.location(address, settings.detailed),
-            Step::Runtime(frame) => *self.by_runtime_frame.entry(frame.clone()).or_insert_with(|| {
-                self.positions.push(Position::Runtime(frame.clone()));
-                self.positions.len() as u32 - 1
-            }),
-        })
-        .collect();
+        let steps = frames::interleave(&frames, &runtime.groups, is_evaluator, is_whole);
+        let mut frames = self.positions_of(steps, settings.detailed);
         let kept = self.within_depth(&frames, settings.stack_depth as usize);
         if kept < frames.len() {
             frames.truncate(kept);
@@ -219,6 +231,32 @@ impl Process {
         *self.by_path.entry(path).or_insert_with_key(|path| {
             self.paths.push(path.clone());
             books.add_site()
+        })
+    }
+
+    fn positions_of(&mut self, steps: Vec<Step<&Return>>, by_address: bool) -> Vec<u32> {
+        let (mut positions, mut is_late) = (Vec::with_capacity(steps.len()), false);
+        for step in steps {
+            match (step, self.jit.as_mut().and_then(Option::as_mut)) {
+                (Step::Runtime(frame), _) => positions.push(self.runtime_position(frame)),
+                (Step::Native(Return { address, key }), Some(jit)) if !key.words.is_empty() => {
+                    let frames = jit.name(*address, key).unwrap_or_else(|| {
+                        is_late = true;
+                        vec![Arc::new(Frame { module: jit.kind.language().module().map(Into::into), ..Frame::default() })]
+                    });
+                    positions.extend(frames.iter().map(|frame| self.runtime_position(frame)));
+                }
+                (Step::Native(frame), _) => positions.push(self.location(frame.address, by_address)),
+            }
+        }
+        self.stacks_named_late += u64::from(is_late);
+        positions
+    }
+
+    fn runtime_position(&mut self, frame: &Arc<Frame>) -> u32 {
+        *self.by_runtime_frame.entry(frame.clone()).or_insert_with(|| {
+            self.positions.push(Position::Runtime(frame.clone()));
+            self.positions.len() as u32 - 1
         })
     }
 
@@ -254,7 +292,7 @@ impl Process {
                     Code::File { module: mapped.for_symbols.clone(), offset }
                 }
                 Some((Backing::Unreadable(path), _)) => Code::Unreadable { path: path.clone() },
-                Some((Backing::Generated, _)) => Code::Generated(self.jit.get_or_init(jit).clone()),
+                Some((Backing::Generated, _)) => Code::Generated(self.jit_map.get_or_init(jit).clone()),
                 None => Code::Unmapped,
             };
             let is_interpreters = matches!(found, Some((Backing::File(file), _))

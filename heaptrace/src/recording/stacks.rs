@@ -2,10 +2,12 @@
 
 use heaptrace_common::event::{CUT_SHORT, PAGE_BYTES, Stack, ending};
 use heaptrace_common::python;
+use heaptrace_common::rule::Registers;
+use heaptrace_common::runtime::Keyed;
 
 use super::frames::RuntimeStack;
-use super::{Event, Feedback, Recording};
-use crate::unwind::Walk;
+use super::{Event, Feedback, Process, Recording};
+use crate::unwind::{ReadStack, Walk};
 
 impl Recording {
     pub(super) fn take_python_code(
@@ -42,12 +44,24 @@ impl Recording {
         });
         let depth = self.settings.stack_depth;
         let depth = if interpreter.is_some() { python::native_depth(depth) } else { depth };
-        let mut walk = Walk { frames: frames.to_vec(), ending: stack.ending, guessed: stack.guessed != 0 };
-        let mut learn = |pc| {
-            source.rule(stack.space, pc, &mut || {
+        let mut walk = Walk::new(frames, stack.ending, stack.guessed != 0);
+        let mut replaced = Vec::new();
+        let mut learn = |at: &Registers, copy: &mut ReadStack| {
+            let mut rule = source.rule(stack.space, at.pc, &mut || {
                 self.counts.rules += 1;
-                process.rule(pc)
-            })
+                process.rule(at.pc, &mut self.recipes)
+            });
+            let mut read = |rule, process: &Process, recipes: &_| {
+                process.jit.as_ref()?.as_ref()?.read(Keyed::of(rule)?, at, recipes, copy)
+            };
+            let mut reading = read(rule, process, &self.recipes);
+            // Other code has taken the place of that for which the rule was made.
+            if reading.is_none() && Keyed::of(rule).is_some() {
+                rule = process.rule(at.pc, &mut self.recipes);
+                reading = read(rule, process, &self.recipes);
+                replaced.push((at.pc, rule));
+            }
+            (rule, reading)
         };
         match stack.ending {
             ending::UNFINISHED => {
@@ -74,12 +88,18 @@ impl Recording {
             ending => {
                 // Even with no pages, the next walk can get a frame further.
                 if ending == ending::LOST {
-                    learn(stack.registers.pc);
+                    learn(&stack.registers, &mut |_| None);
                 }
                 let site = process.site(&walk, &runtime, books, &self.settings);
                 books.name_hash(stack.hash, site);
                 self.counts.whole_stacks += 1;
             }
+        }
+        while let Some((index, recipe)) = self.recipes.next_new() {
+            self.tell(source, Event::NewRecipe { index, recipe: &recipe });
+        }
+        for (pc, rule) in replaced {
+            self.tell(source, Event::RuleReplaced { space: stack.space, pc, rule });
         }
     }
 }

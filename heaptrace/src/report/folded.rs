@@ -14,9 +14,9 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     for_each_line(profile, |line| writeln!(out, "{line}"))
 }
 
-/// A Python function's name says little without its file, and one function may leak on two lines.
+/// A script's function says little without its file, and one function may leak on two lines.
 pub fn label(frame: &Frame) -> Cow<'_, str> {
-    match frame.source().filter(|_| frame.is_python()) {
+    match frame.source().filter(|_| frame.runtime().is_some()) {
         Some(source) => format!("{} ({})", frame.label(), file_name(&source)).into(),
         None => frame.label(),
     }

@@ -122,9 +122,8 @@ pub fn caller(frame: Option<&Frame>) -> String {
 /// stacks were merged in, which may have come another way.
 pub fn origin(site: &Site) -> String {
     let text = caller(site.caller_frame());
-    if let Some(call) = site.library_call() {
-        let function = call.function.as_deref().map(|name| format!("{} in ", super::text::shorten(name)));
-        return format!("{text}, calling {}{}", function.unwrap_or_default(), call.package());
+    if let Some(call) = site.library_call(super::text::shorten) {
+        return format!("{text}, calling {call}");
     }
     let mut outward = site.frames.iter().skip(site.caller).take(3).map(|frame| frame.function.as_deref());
     match (outward.next(), outward.flatten().next()) {

@@ -120,7 +120,7 @@ impl Page<'_> {
         let gaps: Vec<(Range<usize>, &str)> = [
             (
                 inside,
-                if site.caller_frame().is_some_and(Frame::is_python) {
+                if site.caller_frame().and_then(Frame::language).is_some() {
                     "library frame"
                 } else {
                     "wrapper frame"
@@ -151,10 +151,10 @@ impl Page<'_> {
     }
 
     fn frame(&self, frame: &Frame) -> String {
-        let mut text = match frame.inlined {
-            _ if frame.is_python() => format!("{:<14}", "(python)"),
-            true => format!("{:<14}", "(inlined)"),
-            false => format!("{:#014x}", frame.address),
+        let mut text = match (frame.runtime(), frame.inlined) {
+            (Some(language), _) => format!("{:<14}", format!("({language})")),
+            (None, true) => format!("{:<14}", "(inlined)"),
+            (None, false) => format!("{:#014x}", frame.address),
         };
         if frame.function.is_none() && frame.offset.is_none() {
             text += " ??";
@@ -172,7 +172,7 @@ impl Page<'_> {
         }
         let labelled_by_module = frame.function.is_none() && frame.offset.is_some();
         if let Some(module) =
-            frame.module_name().filter(|_| !labelled_by_module && !frame.inlined && !frame.is_python())
+            frame.module_name().filter(|_| !labelled_by_module && !frame.inlined && frame.runtime().is_none())
         {
             text += &format!(" ({module})");
         }

@@ -1,3 +1,8 @@
-//! The runtimes whose own frames heaptrace names.
+//! The runtimes whose own frames heaptrace names. `docs/runtimes.md` has the method.
 
+pub mod go;
+mod hotspot;
+pub mod jit;
+mod peek;
 pub mod python;
+mod v8;

@@ -4,6 +4,7 @@ use super::{Symbol, demangle, dwarf, table};
 use crate::caveat::Caveat;
 use crate::debug_files::{self, DebugFile, Reach};
 use crate::profile::Frame;
+use crate::runtime::go;
 use crate::target::module::Module;
 use crate::unwind::Table;
 
@@ -67,8 +68,12 @@ fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, 
             None => (Vec::new(), None),
         };
     lines.resize(offsets.len(), Vec::new());
+    let go = (intact && !linker_names).then(|| go::Functions::read(module)).flatten();
     let stacks: Vec<Vec<Frame>> = (offsets.iter().zip(names.symbols).zip(lines))
-        .map(|((&offset, symbol), frames)| join(module, offset, symbol, frames, linker_names))
+        .map(|((&offset, symbol), frames)| match go.as_ref().and_then(|go| go.frames(offset)) {
+            Some(frames) => join(module, offset, None, frames, linker_names),
+            None => join(module, offset, symbol, frames, linker_names),
+        })
         .collect();
 
     let file = module.path.clone();

@@ -7,7 +7,9 @@ mod table;
 
 use heaptrace_common::event::ending;
 use heaptrace_common::rule::{Base, Registers, Rule, Step};
+use heaptrace_common::runtime::{Goroutine, KEY_LENGTH_SHIFT, Keyed, Reading};
 
+pub use calls::return_offsets;
 pub use pages::Pages;
 pub use table::Table;
 
@@ -53,34 +55,73 @@ pub fn starts_context(code: &[u8]) -> bool {
     }
 }
 
+/// What tells a runtime's frame from the others that have its return address.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Key {
+    /// None for an ordinary frame.
+    pub words: Vec<u64>,
+    /// What is not on the stack was read some time after the call.
+    pub is_late: bool,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Return {
+    pub address: u64,
+    pub key: Key,
+}
+
 /// A stack, as far as it has been walked.
 #[derive(Debug, PartialEq)]
 pub struct Walk {
-    /// Return addresses, innermost first.
-    pub frames: Vec<u64>,
+    /// Innermost first.
+    pub frames: Vec<Return>,
     /// One of [`ending`].
     pub ending: u32,
     pub guessed: bool,
 }
 
+/// Gives a word of a copy of the stack.
+pub type ReadStack<'a> = dyn FnMut(u64) -> Option<u64> + 'a;
+
 impl Walk {
-    /// Goes on from the last frame, whose registers are `at`, exactly as the probes would have.
+    /// From the words of a stack's record.
+    pub fn new(mut words: &[u64], ending: u32, guessed: bool) -> Self {
+        let mut frames = Vec::with_capacity(words.len());
+        while let Some(word) = words.split_off_first() {
+            let key = words.split_off(..(word >> KEY_LENGTH_SHIFT) as usize).unwrap_or_default();
+            let key = Key { words: key.into(), is_late: false };
+            frames.push(Return { address: word & ((1 << KEY_LENGTH_SHIFT) - 1), key });
+        }
+        Self { frames, ending, guessed }
+    }
+
+    /// Goes on from the last frame, whose registers are `at`, exactly as the probes would have. A rule with a
+    /// recipe comes with what that has read.
     pub fn finish(
         &mut self,
         mut at: Registers,
         depth: usize,
         mut read: impl FnMut(u64) -> Option<u64>,
-        mut rule_for: impl FnMut(u64) -> Rule,
+        mut rule_for: impl FnMut(&Registers, &mut ReadStack) -> (Rule, Option<Reading>),
     ) {
         self.ending = loop {
-            let rule = rule_for(at.pc);
+            let (mut rule, reading) = rule_for(&at, &mut read);
             self.guessed |= rule.is(Base::GuessedFp);
+            if let Some(keyed) = Keyed::of(rule) {
+                let (Some(reading), Some(frame)) = (&reading, self.frames.last_mut()) else { break ending::STUCK };
+                frame.key = Key { words: reading.key[..reading.key_length as usize].into(), is_late: true };
+                rule = keyed.step();
+            } else if let Some(goroutine) = Goroutine::of(rule) {
+                let Some((sp, _)) = goroutine.stack(at.sp, &mut read) else { break ending::STUCK };
+                (at.sp, rule) = (sp, goroutine.step());
+            }
             match rule.step(&mut at, &mut read) {
                 Step::Root => break ending::ROOT,
                 Step::Stuck => break ending::STUCK,
                 Step::Caller if self.frames.len() >= depth => break ending::DEPTH,
-                Step::Caller => self.frames.push(at.pc),
+                Step::Caller => self.frames.push(Return { address: at.pc, key: Key::default() }),
             }
+            at.sp = reading.map(|reading| reading.caller_sp).filter(|sp| *sp != 0).unwrap_or(at.sp);
         };
     }
 }
@@ -93,10 +134,10 @@ mod tests {
     fn a_walk_ends_at_the_root_the_limit_or_the_edge_of_its_pages() {
         let read = |address: u64| [0xb, 0xc, 0xd].get((address - 0x1000) as usize / 8).copied();
         let walk = |depth, last: Rule| {
-            let mut walk = Walk { frames: vec![0xa], ending: ending::UNFINISHED, guessed: false };
+            let mut walk = Walk::new(&[0xa], ending::UNFINISHED, false);
             let at = Registers { pc: 0xa, sp: 0x1000, fp: 0x9000, lr: 0 };
-            walk.finish(at, depth, read, |pc| if pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) });
-            (walk.frames, walk.ending, walk.guessed)
+            walk.finish(at, depth, read, |at, _| (if at.pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) }, None));
+            (walk.frames.iter().map(|it| it.address).collect::<Vec<_>>(), walk.ending, walk.guessed)
         };
         assert_eq!(walk(4, Rule::ROOT), (vec![0xa, 0xb, 0xc, 0xd], ending::ROOT, false));
         assert_eq!(walk(3, Rule::ROOT), (vec![0xa, 0xb, 0xc], ending::DEPTH, false));

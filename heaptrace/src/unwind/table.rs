@@ -1,4 +1,4 @@
-//! A file's call frame information, from `.eh_frame` or `.debug_frame`.
+//! A file's call frame information, from `.eh_frame`, `.debug_frame` or Go's own table.
 
 use std::fs::File;
 use std::ops::Range;
@@ -14,6 +14,7 @@ use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
 use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
 
 use super::calls::return_offsets;
+use crate::runtime::go;
 use crate::target::module::Module;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
@@ -26,6 +27,7 @@ pub struct Table {
     sections: Vec<Section>,
     arm64: bool,
     entry_point: u64,
+    pub go: Option<go::Functions>,
 }
 
 struct Section {
@@ -56,13 +58,14 @@ impl Table {
     /// A file with no usable information gives an empty table.
     pub fn read(module: &Module) -> Self {
         let mut sections: Vec<Section> = eh_frame(module).into_iter().collect();
+        let go = go::Functions::read(module);
         // Builds without asynchronous tables, as musl's are, have a few entries at most.
-        if sections.first().is_none_or(|section| section.index.len() < 32) {
+        if go.is_none() && sections.first().is_none_or(|section| section.index.len() < 32) {
             let separate = || debug_frame(&crate::debug_files::find(module)?.file);
             sections.extend(debug_frame(&module.file).or_else(separate));
         }
         let entry_point = object::File::parse(&ReadCache::new(&module.file)).map_or(0, |file| file.entry());
-        Self { sections, entry_point, arm64: module.architecture == Architecture::Aarch64 }
+        Self { sections, entry_point, go, arm64: module.architecture == Architecture::Aarch64 }
     }
 
     /// Most of the file's code has no entry. The start-up files have a few, and a little code with none,
@@ -71,6 +74,9 @@ impl Table {
         const START_UP_BYTES: u64 = 512;
         const STRIDE: usize = 16;
         const MOST_SAMPLES: usize = 1024;
+        if self.go.is_some() {
+            return false;
+        }
         let cache = ReadCache::new(&module.file);
         let text = object::File::parse(&cache)
             .ok()
@@ -95,6 +101,7 @@ impl Table {
                 Some(row.and_then(|row| self.translate(&frame, &entry, row)).unwrap_or(Rule::STUCK))
             })
         });
+        let from_entry = from_entry.or_else(|| self.go.as_ref()?.rule(return_address));
         let starts_up = address.wrapping_sub(self.entry_point) < START_UP_BYTES;
         from_entry.or((starts_up && self.function_at(self.entry_point).is_none()).then_some(Rule::ROOT))
     }
@@ -103,6 +110,10 @@ impl Table {
     pub fn each_call(&self, code: &[u8], start: u64, mut found: impl FnMut(u64, Rule)) {
         let mut context = UnwindContext::new();
         let position = |address: u64| usize::try_from(address.checked_sub(start)?).ok();
+        let c_calls = self.go.iter().flat_map(|go| go.c_calls());
+        for (address, rule) in c_calls.filter(|(address, _)| position(*address).is_some_and(|at| at < code.len())) {
+            found(*address, *rule);
+        }
         // Where there are two, the first has nothing but the start-up code.
         let Some(section) = self.sections.last() else { return };
         with_frame!(section, frame => {

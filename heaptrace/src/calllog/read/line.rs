@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use crate::calllog::entry::FUNCTIONS;
 use crate::calllog::text::CAUSES;
-use crate::profile::python;
+use crate::profile::Language;
 use crate::profile::{Frame, Incomplete};
 use crate::symbols::demangle;
 
@@ -158,10 +158,10 @@ fn frame(line: &str) -> Option<Frame> {
     } else if path.len() < place.len() || (path.contains(' ') && !path.starts_with('/')) {
         return None;
     }
-    if let Some(source) = path.strip_prefix(python::MODULE) {
+    if let Some((module, source)) = Language::split_module(path) {
         let numbered = source.rsplit_once(':').and_then(|(file, line)| Some((file, line.parse().ok()?)));
         frame.file = Some(numbered.map_or(source, |(file, _)| file).into());
-        (frame.line, frame.function_offset, path) = (numbered.map(|(_, line)| line), None, python::MODULE);
+        (frame.line, frame.function_offset, path) = (numbered.map(|(_, line)| line), None, module);
     }
     frame.module = Some(path).filter(|path| !matches!(*path, "" | "*")).map(Into::into);
     Some(frame)

@@ -7,8 +7,7 @@ use foldhash::HashMap;
 use heaptrace_common::python::{self, ABSENT, Code, FILE_BYTES, LINES_BYTES, NAME_BYTES, ObjectHead, Part};
 
 use super::{Python, lines, read_static};
-use crate::profile::Frame;
-use crate::profile::python::MODULE;
+use crate::profile::{Frame, Language};
 use crate::target::module::Module;
 
 /// A program can make code without end.
@@ -102,7 +101,7 @@ impl CodeObjects {
 
     /// `None` for a frame that is still being set up, which Python's own tracebacks leave out too.
     fn name(&self, python: &Python, frame: &python::Frame) -> Option<Frame> {
-        let unknown = Frame { module: Some(MODULE.into()), ..Frame::default() };
+        let unknown = Frame { module: Language::Python.module().map(Into::into), ..Frame::default() };
         let Some(code) = self.by_id.get(&frame.code) else { return Some(unknown) };
         let offset = match python.layout.code_instructions {
             ABSENT if python.minor == 9 => frame.instruction,

@@ -117,6 +117,8 @@ impl Feedback for Bpf {
             Event::HeapEnded { seed, books } if self.config.selective != 0 => {
                 self.programs.forget_blocks(seed, books.live_addresses())
             }
+            Event::NewRecipe { index, recipe } => drop(self.programs.install_recipe(index, *recipe)),
+            Event::RuleReplaced { space, pc, rule } => self.programs.install_rule(space, pc, rule),
             Event::Dropped { pid } => self.programs.unfollow(pid),
             Event::ShortCopiesSuffice(suffice) => self.programs.want_short_copies(suffice),
             _ => {}

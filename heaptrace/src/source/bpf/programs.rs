@@ -16,6 +16,7 @@ use heaptrace_common::MOST_REPEATS;
 use heaptrace_common::guard::{STOPPED_RING_BYTES, results};
 use heaptrace_common::python::Interpreter;
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS, RULE_WAYS, Rule, rule_key};
+use heaptrace_common::runtime::Recipe;
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
 use super::features;
@@ -336,10 +337,15 @@ impl Programs {
         // Taking turns could evict the rules of one hot stack in a cycle.
         self.victim = heaptrace_common::mix(self.victim, key);
         let slots = self.slots(bucket);
-        let free = slots.iter().find(|[_, rule]| rule.load(Relaxed) == 0);
+        let own = slots.iter().find(|[check, rule]| check.load(Relaxed) ^ rule.load(Relaxed) == key);
+        let free = own.or_else(|| slots.iter().find(|[_, rule]| rule.load(Relaxed) == 0));
         let [check, value] = free.unwrap_or(&slots[self.victim as usize % RULE_WAYS]);
         value.store(rule.0, Relaxed);
         check.store(key ^ rule.0, Relaxed);
+    }
+
+    pub fn install_recipe(&mut self, index: u32, recipe: Recipe) -> Result<()> {
+        Ok(Array::try_from(self.map_mut("RECIPES")?)?.set(index, Plain(recipe), 0)?)
     }
 
     /// The sums over all CPUs.

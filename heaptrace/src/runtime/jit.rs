@@ -1,0 +1,162 @@
+//! What HotSpot and V8 have in common: their frames are passed by rules with recipes, and named by their keys.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use heaptrace_common::rule::{Registers, Rule};
+use heaptrace_common::runtime::{Keyed, Read, Reading, Recipe, from};
+
+use super::peek::Peek;
+use super::{hotspot, v8};
+use crate::caveat::Caveat;
+use crate::profile::{Frame, Language};
+use crate::target::module::Module;
+use crate::unwind::Key;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    HotSpot,
+    V8,
+}
+
+impl Kind {
+    /// By the symbols with which each describes itself.
+    pub fn find(module: &Module) -> Option<Self> {
+        const MARKS: [&str; 2] = [hotspot::MARK, v8::MARK];
+        module.links_to(&MARKS).then(|| if module.links_to(&MARKS[..1]) { Self::HotSpot } else { Self::V8 })
+    }
+
+    pub fn language(self) -> Language {
+        if self == Self::HotSpot { Language::Java } else { Language::JavaScript }
+    }
+}
+
+/// How the frame at some return address is passed.
+pub(super) enum Shape {
+    Plain(Rule),
+    Keyed {
+        reads: Vec<Read>,
+        /// Zero if the frame pointer leads to the caller.
+        frame_words: u64,
+        header: u64,
+    },
+}
+
+pub(super) trait Reader: Send {
+    /// `None` if the code is not the runtime's. `is_in_file` says that it lies in the runtime's own file.
+    fn shape(&mut self, memory: &Peek, pc: u64, is_in_file: bool) -> Option<Shape>;
+
+    /// The frames, innermost first. `None` unless the process still has what the key stands for.
+    fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>>;
+}
+
+/// The reads of a recipe, as it is put together.
+#[derive(Default)]
+pub(super) struct Reads(pub Vec<Read>);
+
+impl Reads {
+    pub const WORD: u64 = !0;
+    pub const INT: u64 = 0xffff_ffff;
+
+    /// Gives the number by which a later read can start from this one's result.
+    pub fn add(&mut self, from: u8, offset: i64, mask: u64, role: u8) -> u8 {
+        self.0.push(Read { mask, offset: offset as i32, from, role, unused: 0 });
+        from::RESULTS + self.0.len() as u8 - 1
+    }
+}
+
+/// Those of a whole trace. A rule names one by its index.
+#[derive(Default)]
+pub struct Recipes {
+    all: Vec<Recipe>,
+    announced: usize,
+}
+
+impl Recipes {
+    fn index(&mut self, reads: &[Read]) -> Option<u8> {
+        let mut recipe = Recipe::default();
+        recipe.0[..reads.len()].copy_from_slice(reads);
+        let index = u8::try_from(self.all.iter().position(|it| *it == recipe).unwrap_or(self.all.len())).ok()?;
+        self.all.extend((usize::from(index) == self.all.len()).then_some(recipe));
+        Some(index)
+    }
+
+    /// One that the source has not been told of.
+    pub fn next_new(&mut self) -> Option<(u32, Recipe)> {
+        let recipe = *self.all.get(self.announced)?;
+        self.announced += 1;
+        Some((self.announced as u32 - 1, recipe))
+    }
+}
+
+/// The runtime of one process.
+pub struct Jit {
+    pub kind: Kind,
+    memory: Peek,
+    reader: Box<dyn Reader>,
+    /// They outlive the code that they name.
+    names: HashMap<(u64, Vec<u64>), Vec<Arc<Frame>>>,
+}
+
+impl Jit {
+    /// `None` if the process has gone. `shift` turns the file's addresses into the process's.
+    pub fn start(kind: Kind, module: &Module, shift: u64, pid: u32) -> Option<Result<Self, Caveat>> {
+        let memory = Peek::open(pid)?;
+        let reader: Result<Box<dyn Reader>, String> = match kind {
+            Kind::HotSpot => hotspot::HotSpot::new(module, shift, &memory)?.map(|it| Box::new(it) as _),
+            Kind::V8 => v8::V8::new(module).map(|it| Box::new(it) as _),
+        };
+        let unknown = |build| Caveat::UnknownJit { file: module.path.clone(), build, is_java: kind == Kind::HotSpot };
+        Some(reader.map(|reader| Self { kind, memory, reader, names: HashMap::default() }).map_err(unknown))
+    }
+
+    pub fn rule(&mut self, pc: u64, is_in_file: bool, recipes: &mut Recipes) -> Option<Rule> {
+        match self.reader.shape(&self.memory, pc, is_in_file)? {
+            Shape::Plain(rule) => Some(rule),
+            Shape::Keyed { reads, frame_words, header } => {
+                // What is checked does not depend on the stack.
+                let header = Keyed::new(0, 0, pc, header, 0)?.header(pc);
+                let check = self.follow(&reads, &Registers::default(), header, &mut |_| None).check();
+                Some(Keyed::new(recipes.index(&reads)?, frame_words, pc, header, check)?.0)
+            }
+        }
+    }
+
+    /// Does what a probe would have done, with a copy of the stack. `None` if the rule is out of date.
+    pub fn read(
+        &self,
+        rule: Keyed,
+        at: &Registers,
+        recipes: &Recipes,
+        stack: &mut dyn FnMut(u64) -> Option<u64>,
+    ) -> Option<Reading> {
+        let recipe = recipes.all.get(usize::from(rule.recipe()))?;
+        Some(self.follow(&recipe.0, at, rule.header(at.pc), stack)).filter(|reading| rule.holds(reading))
+    }
+
+    fn follow(&self, reads: &[Read], at: &Registers, header: u64, stack: &mut dyn FnMut(u64) -> Option<u64>) -> Reading {
+        let mut reading = Reading::default();
+        reading.begin(at, header);
+        for (index, read) in reads.iter().take_while(|read| read.mask != 0).enumerate() {
+            let is_on_stack = matches!(read.from, from::SP | from::FP);
+            reading.take(index, read, |address| if is_on_stack { stack(address) } else { self.memory.word(address, 0) });
+        }
+        reading
+    }
+
+    pub fn name(&mut self, pc: u64, key: &Key) -> Option<Vec<Arc<Frame>>> {
+        const MOST_NAMES: usize = 1 << 17;
+        let whole_key = (pc, key.words.clone());
+        if let Some(frames) = self.names.get(&whole_key) {
+            return Some(frames.clone());
+        }
+        let module = self.kind.language().module();
+        let frames = self.reader.name(&self.memory, pc, key)?.into_iter();
+        let frames: Vec<_> = frames.map(|frame| Arc::new(Frame { module: module.map(Into::into), ..frame })).collect();
+        if self.names.len() >= MOST_NAMES {
+            self.names.clear();
+        }
+        self.names.insert(whole_key, frames.clone());
+        Some(frames)
+    }
+}

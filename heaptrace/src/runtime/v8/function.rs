@@ -1,0 +1,88 @@
+//! A JavaScript function's name, script and lines.
+
+use foldhash::HashMap;
+
+use super::heap::Object;
+use super::layout::{FUNCTION_DATA, ITEMS, Layout, SCRIPT_FIRST_LINE, SCRIPT_ID, SCRIPT_NAME, SCRIPT_SOURCE};
+use super::positions::{Position, line_starts, position_at};
+use crate::profile::Frame;
+
+/// Where the lines of each script begin, by its address and its id. Each worker counts ids by itself.
+#[derive(Default)]
+pub struct Lines {
+    by_script: HashMap<(u64, u64), Vec<u32>>,
+    held: usize,
+}
+
+impl Lines {
+    fn line(&mut self, script: Object, character: u32) -> Option<u32> {
+        const MOST_LINES: usize = 4 << 20;
+        let key = (script.pointer, script.word(SCRIPT_ID)?);
+        if !self.by_script.contains_key(&key) {
+            let source = script.field(SCRIPT_SOURCE)?;
+            let starts = line_starts(&source.units()?);
+            script.word(SCRIPT_SOURCE).filter(|now| *now == source.pointer)?;
+            if self.held > MOST_LINES {
+                *self = Self::default();
+            }
+            self.held += starts.len() + 16;
+            self.by_script.insert(key, starts);
+        }
+        let within = self.by_script[&key].partition_point(|start| *start <= character) as u32;
+        (within + 1).checked_add_signed(script.integer(SCRIPT_FIRST_LINE)?)
+    }
+}
+
+/// What all the closures of one function share.
+#[derive(Clone, Copy)]
+pub struct Function<'a> {
+    layout: &'a Layout,
+    shared: Object<'a>,
+}
+
+impl<'a> Function<'a> {
+    pub fn of(object: Object<'a>, layout: &'a Layout) -> Option<Self> {
+        Some(Self { layout, shared: object.of(layout.types.shared)? })
+    }
+
+    /// Its number in its script, and that script's id. They stay the same when it is moved.
+    pub fn identity(self) -> Option<[u64; 2]> {
+        let script = self.shared.field(self.layout.shared_script)?;
+        Some([self.shared.int(self.layout.shared_number)?.into(), script.word(SCRIPT_ID)?])
+    }
+
+    pub fn bytecode(self) -> Option<Object<'a>> {
+        let data = self.shared.field(FUNCTION_DATA)?;
+        let data = if data.kind == self.layout.types.code { data.field(self.layout.code_data)? } else { data };
+        // With `--interpreted-frames-native-stack`, the bytecode is the first field of another object.
+        data.of(self.layout.types.bytecode).or_else(|| data.field(8)?.of(self.layout.types.bytecode))
+    }
+
+    pub fn position_of_bytecode(self, offset: i64) -> Option<Position> {
+        let table = self.bytecode()?.field(self.layout.bytecode_positions)?.bytes(ITEMS)?;
+        position_at(&table, self.layout.position_flag_bits, offset)
+    }
+
+    /// Once it is compiled, its name and the one that V8 inferred follow the variables of its scope.
+    fn name(self) -> Option<String> {
+        /// From this many on, one table holds the names of the variables.
+        const HASHED: u64 = 75;
+        let holder = self.shared.field(self.layout.shared_name)?;
+        let Some(scope) = holder.of(self.layout.types.scope_info) else { return holder.text() };
+        let count = u64::try_from(scope.integer(self.layout.scope_local_count)?).ok()?;
+        let name = self.layout.scope_locals + 8 * (count + if count < HASHED { count } else { 1 });
+        [name, name + 16].into_iter().find_map(|offset| scope.field(offset)?.text())
+    }
+
+    pub fn frame(self, position: Option<Position>, lines: &mut Lines) -> Option<Frame> {
+        let is_top_level = self.shared.int(self.layout.shared_number)? == 0;
+        let name = if is_top_level { None } else { self.name() };
+        let script = self.shared.field(self.layout.shared_script).and_then(|it| it.of(self.layout.types.script));
+        Some(Frame {
+            function: Some(name.unwrap_or_else(|| "<anonymous>".into())),
+            file: script.map(|script| script.field(SCRIPT_NAME).and_then(Object::text).unwrap_or_else(|| "<eval>".into())),
+            line: script.zip(position.and_then(Position::character)).and_then(|(script, at)| lines.line(script, at)),
+            ..Frame::default()
+        })
+    }
+}
