@@ -1,14 +1,15 @@
 // The native method of Leaks.java.
 #include <stdlib.h>
 
-__attribute__((noipa)) static void make_frame(int size, int leak) {
+__attribute__((noipa)) static void *make_frame(int size) {
     void *frame = malloc(size);
-    if (!leak)
-        free(frame);
+    __asm__ volatile("");
+    return frame;
 }
 
-void Java_Leaks_decode(void *environment, void *class, int size, unsigned char leak) {
+long Java_Leaks_decode(void *environment, void *class, int size) {
     (void)environment, (void)class;
-    make_frame(size, leak);
+    void *frame = make_frame(size);
     __asm__ volatile("");
+    return (long)frame;
 }

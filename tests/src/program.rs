@@ -17,10 +17,12 @@ pub enum Compiler {
     Gxx,
     MuslGcc,
     Rustc,
+    /// It makes a jar.
+    Javac,
 }
 
 impl Compiler {
-    const ALL: [Self; 4] = [Self::Gcc, Self::Gxx, Self::MuslGcc, Self::Rustc];
+    const ALL: [Self; 5] = [Self::Gcc, Self::Gxx, Self::MuslGcc, Self::Rustc, Self::Javac];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -28,6 +30,7 @@ impl Compiler {
             Self::Gxx => "g++",
             Self::MuslGcc => "musl-gcc",
             Self::Rustc => "rustc",
+            Self::Javac => "javac",
         }
     }
 }
@@ -35,7 +38,7 @@ impl Compiler {
 /// Gives the command that runs a compiler for some machine.
 pub type Toolchain<'a> = &'a (dyn Fn(Compiler) -> Command + Sync);
 
-/// A source file and how to compile it. No flag is implied but `-pthread` and Rust's edition: ask
+/// A source file and how to compile it. No flag is implied but `-pthread` and the language's version: ask
 /// for `-g`, `-O2` or `-shared`.
 #[derive(Clone, Debug)]
 pub struct Program {
@@ -112,11 +115,22 @@ impl Program {
     pub(crate) fn build_with(&self, toolchain: Toolchain) -> Result<PathBuf> {
         let mut command = toolchain(self.compiler);
         command.current_dir(program_source(""));
-        command.arg(if self.compiler == Compiler::Rustc { "--edition=2024" } else { "-pthread" });
+        command.arg(match self.compiler {
+            Compiler::Rustc => "--edition=2024",
+            Compiler::Javac => "--release=11",
+            _ => "-pthread",
+        });
         command.arg(&self.source).args(&self.flags);
         let directory = format!("target/test-programs/{:016x}", self.fingerprint(&command)?);
         let output = workspace().join(directory).join(&self.name);
-        create_once(&output, || run(command.arg("-o").arg(&output))?.success().map(drop))?;
+        create_once(&output, || {
+            if self.compiler != Compiler::Javac {
+                return run(command.arg("-o").arg(&output))?.success().map(drop);
+            }
+            let classes = output.with_extension("classes");
+            run(command.arg("-d").arg(&classes))?.success()?;
+            run(Command::new("jar").arg("cf").arg(&output).arg("-C").arg(classes).arg("."))?.success().map(drop)
+        })?;
         Ok(output)
     }
 

@@ -191,7 +191,7 @@ fn details(board: &Board, site: &Site, whole: bool) -> Vec<Line<'static>> {
 
     let mut site = site.clone();
     if !whole {
-        site.fold_interpreter();
+        site.fold_machinery();
     }
     let site = &site;
     let skipped = if whole || site.caller < 2 { 0 } else { site.caller };

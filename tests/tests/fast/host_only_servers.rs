@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use heaptrace_tests::{program_source, workspace};
+use heaptrace_tests::{Compiler, Program, program_source, workspace};
 
 use super::*;
 
@@ -152,15 +152,14 @@ fn postgresql_with_a_backend_for_each_client() -> Result<()> {
 
 #[test]
 fn a_jvm() -> Result<()> {
-    let classes = tempfile::tempdir()?;
-    run(Command::new("javac").arg("-d").arg(classes.path()).arg(program_source("Leaks.java")))?.success()?;
     let library = program("jni_leak.c").flags(["-shared", "-fPIC"]).build()?;
-    let mut jvm = ready(Command::new("java").arg("-cp").arg(classes.path()).arg("Leaks").arg(library))?;
+    let classes = Program::new(Compiler::Javac, "Leaks.java").build()?;
+    let mut jvm = ready(Command::new("java").arg("-cp").arg(classes).arg("Leaks").arg(library).args(["leaks", "10000"]))?;
     let trace = Trace::attach(jvm.pid(), &[FAST, &["--sample-bytes", "32k"]].concat())?;
     jvm.send("")?;
-    jvm.stdout.wait_for("done")?;
+    jvm.stdout.line()?;
     let profile = Profile::of(trace.stop()?)?;
-    assert_near(profile.totals_through("Java_Leaks_decode").live_bytes, 300 * 70_001, &profile);
+    assert_near(profile.totals_through("Java_Leaks_decode").live_bytes, 10_000 * (1032 + 1064), &profile);
     jvm.finish()?.success().map(drop)
 }
 

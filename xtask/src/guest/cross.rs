@@ -133,7 +133,7 @@ impl Compilers {
         let mut command = Command::new(match compiler {
             Compiler::Gcc | Compiler::MuslGcc => gcc.clone(),
             Compiler::Gxx => format!("{}-g++", names.gnu),
-            Compiler::Rustc => "rustc".into(),
+            Compiler::Rustc | Compiler::Javac => compiler.name().into(),
         });
         match compiler {
             Compiler::Gcc | Compiler::Gxx => {
@@ -144,6 +144,7 @@ impl Compilers {
                 .args(gcc.starts_with("aarch64").then_some("-mno-outline-atomics"))
                 .arg("-specs")
                 .arg(tree.join("musl.specs")),
+            Compiler::Javac => &mut command,
             Compiler::Rustc => {
                 command.args(["--target", names.rust, &format!("-Clinker={gcc}"), "-L"]).arg(libraries)
             }

@@ -1,0 +1,66 @@
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+use heaptrace_tests::counted::program;
+use heaptrace_tests::profile::Site;
+use heaptrace_tests::{Compiler, Program, in_guest};
+use serde_json::Value;
+
+use crate::{GATE, answer, check, watch};
+
+fn java(flags: &[&str], scenario: &str, rounds: u32) -> Result<Command> {
+    let library = program("jni_leak.c").flags(["-g", "-shared", "-fPIC"]).build()?;
+    let mut command = Command::new(if in_guest() { "/usr/lib/jvm/default-java/bin/java" } else { "java" });
+    command.args(flags).arg("-cp").arg(Program::new(Compiler::Javac, "Leaks.java").build()?).arg("Leaks");
+    command.arg(library).args([scenario, &rounds.to_string()]);
+    Ok(command)
+}
+
+fn is_leak(site: &Site) -> bool {
+    let entries = ["Java_Leaks_decode", "Java_java_util_zip_Inflater_init", "Unsafe.allocateMemory0"];
+    // The JVM allocates for itself when it links a method.
+    let natives = site.frames().iter().take_while(|frame| frame["module"] != "[java]").count();
+    site.functions.iter().take(natives + 1).any(|name| entries.iter().any(|entry| name.ends_with(entry)))
+}
+
+fn is_shown(frame: &Value) -> bool {
+    frame["module"] == "[java]" && (frame["function"].is_null() || !frame["file"].is_null())
+}
+
+fn named(flags: &[&str], scenario: &str, rounds: u32, args: &[&str]) -> Result<()> {
+    check(&watch(&mut java(flags, scenario, rounds)?, args)?, is_leak, is_shown)
+}
+
+/// An emulator can afford only a few rounds, so these are compiled early.
+#[test]
+fn interpreted_compiled_and_inlined_methods() -> Result<()> {
+    let early = ["-Xbatch", "-XX:CompileOnly=Leaks::*", "-XX:CompileThresholdScaling=0.02", "-XX:+UseSerialGC"];
+    named(&early, "leaks", 1000, &GATE)
+}
+
+#[test]
+fn host_only_a_jvm_with_no_flags() -> Result<()> {
+    named(&[], "leaks", 40_000, &[])
+}
+
+#[test]
+fn host_only_so_it_is_through_a_gate() -> Result<()> {
+    named(&[], "leaks", 40_000, &GATE)
+}
+
+#[test]
+fn host_only_code_at_the_address_of_unloaded_code_has_its_own_name() -> Result<()> {
+    named(&["-Xint"], "plugins", 15, &[])?;
+    named(&["-Xbatch", "-XX:TieredStopAtLevel=1"], "plugins", 15, &[])
+}
+
+#[test]
+fn host_only_the_answer_has_the_line_and_its_call() -> Result<()> {
+    for args in [&[][..], &["--fast"]] {
+        let (answer, line) = answer(&mut java(&[], "inflaters", 10_000)?, args, 112)?;
+        ensure!(answer.contains(&format!("{line}, calling java.util.zip.Inflater.<init>")), "{line}: {answer}");
+    }
+    let (answer, line) = answer(&mut java(&[], "leaks", 2000)?, &["--min-size", "1032", "--max-size", "1064"], 1032)?;
+    ensure!(answer.contains(&format!("{line}, calling Leaks.decode (jni_leak.c:5)")), "{line}: {answer}");
+    Ok(())
+}

@@ -1,0 +1,77 @@
+//! The frames of Java, JavaScript and Go, with each runtime's own stack trace as the witness. The runtimes are the
+//! first on the `PATH`.
+
+mod host_only_go;
+mod host_only_node;
+mod java;
+
+use std::collections::BTreeMap;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use heaptrace_tests::counted::{Attach, ready};
+use heaptrace_tests::profile::{Profile, Site};
+use heaptrace_tests::{Finished, Trace, heaptrace};
+use serde_json::{Value, json};
+
+const GATE: [&str; 3] = ["--fast", "--sample-bytes", "0"];
+
+/// By the size of their blocks.
+type Books = BTreeMap<u64, Value>;
+
+fn work(command: &mut Command, start: impl FnOnce(&heaptrace_tests::Process) -> Result<Trace>) -> Result<(Books, Finished)> {
+    let mut target = ready(command)?;
+    let trace = start(&target)?;
+    target.send("")?;
+    let books = serde_json::from_str(&target.stdout.line()?)?;
+    let finished = trace.stop()?;
+    target.finish()?.success()?;
+    Ok((books, finished))
+}
+
+fn watch(command: &mut Command, args: &[&str]) -> Result<(Books, Profile)> {
+    let (books, finished) = work(command, |target| Attach::Best.trace(target, &[&["--track-free"], args].concat()))?;
+    Ok((books, Profile::of(finished)?))
+}
+
+/// The second line of the text report, and the frame that allocated blocks of this size as that would name it.
+fn answer(command: &mut Command, args: &[&str], size: u64) -> Result<(String, String)> {
+    let (books, finished) = work(command, |target| {
+        Trace::start(heaptrace()?.args(["--track-free", "-p", &target.pid().to_string()]).args(args))
+    })?;
+    let [function, file, line] = [0, 1, 2].map(|part| &books[&size]["frames"][0][part]);
+    let file = file.as_str().and_then(|path| path.rsplit('/').next()).context("no file")?;
+    let report = finished.success()?.stdout;
+    let answer = report.lines().nth(1).context("no answer")?;
+    Ok((answer.into(), format!("{} at {file}:{line}", function.as_str().context("no function")?)))
+}
+
+/// A function that the witness gives no name may have any.
+fn is_same(seen: &Value, own: &Value) -> bool {
+    seen[1] == own[1] && seen[2] == own[2] && (own[0].is_null() || seen[0] == own[0])
+}
+
+/// Nearly all the blocks of each size have the program's own stack, and none has another. `is_its` picks the sites
+/// that are the program's doing, and `is_shown` the frames that its traces have.
+fn check((books, profile): &(Books, Profile), is_its: fn(&Site) -> bool, is_shown: fn(&Value) -> bool) -> Result<()> {
+    ensure!(!books.is_empty() && profile.lost_events == 0, "{profile}");
+    for (size, entry) in books {
+        let (own, count) = (entry["frames"].as_array().context("no frames")?, entry["count"].as_u64().context("no count")?);
+        let (mut all, mut named, mut others) = (0, 0, String::new());
+        for site in profile.sites.iter().filter(|site| [site.min_size, site.max_size] == [*size; 2] && is_its(site)) {
+            let frames = site.frames().iter().filter(|frame| is_shown(frame));
+            let seen: Vec<_> = frames.map(|frame| json!([frame["function"], frame["file"], frame["line"]])).collect();
+            let outer = &seen[seen.len().saturating_sub(own.len())..];
+            all += site.totals.count;
+            if site.complete && outer.len() == own.len() && outer.iter().zip(own).all(|(seen, own)| is_same(seen, own)) {
+                named += site.totals.count;
+                continue;
+            }
+            let shown = format!("{size}:\n  own {}\ntraced {}\n{site}\n", entry["frames"], json!(seen));
+            ensure!(!site.complete || seen.iter().any(|frame| frame[0].is_null()), "wrong frames for {shown}");
+            others += &shown;
+        }
+        ensure!(all == count && named * 100 >= count * 99, "of {count} blocks of {size}, {all} were seen and {named} named\n{others}");
+    }
+    Ok(())
+}
