@@ -94,7 +94,8 @@ impl Reading {
 const KEYED: u64 = 8;
 const GOROUTINE: u64 = 9;
 const CHECK_SHIFT: u32 = 40;
-const HEADER_ALIGNMENT: u64 = 32;
+/// A header's address is rounded down to this.
+pub const HEADER_ALIGNMENT: u64 = 32;
 
 /// The rule of a frame that has a recipe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -172,7 +172,7 @@ impl Site {
             _ if call.cgo_call().is_some() => format!("C.{}", call.cgo_call()?),
             (Some(Language::Java | Language::Go), Some(name)) => name.into(),
             (_, Some(name)) => format!("{name} in {}", call.package()),
-            (_, None) => call.package().into(),
+            (_, None) => Some(call.package()).filter(|it| !it.is_empty())?.into(),
         };
         // Where the user's own C is what allocates, its line is part of the answer.
         let is_bridge = call.cgo_call().is_some() || (call.language() == Some(Language::Java) && call.line.is_none());

@@ -26,6 +26,9 @@ impl Recording {
         let (mut process, mut books) = (Process::new(pid, seed), ProcessLedger::default());
         process.is_target = is_target;
         self.inspect(&mut process, &mut books)?;
+        if is_target {
+            process.start_jit();
+        }
         self.enter(process, books);
         Ok(&self.processes[&pid])
     }

@@ -63,7 +63,7 @@ pub struct Process {
     by_runtime_frame: HashMap<Arc<Frame>, u32>,
     by_path: HashMap<CallPath, u32>,
     jit_map: OnceLock<Arc<JitMap>>,
-    /// Once a stack has led into a JIT's code: its reader, unless its version is unknown.
+    /// Once a JIT has been looked at: its reader, unless its version is unknown.
     pub jit: Option<Option<Jit>>,
     /// Stacks with a runtime's frame that could no longer be named.
     pub stacks_named_late: u64,
@@ -146,12 +146,17 @@ impl Process {
             (Backing::File(file), _) => file.jit.map(|_| true)?,
             _ => false,
         };
-        if self.jit.is_none() {
-            let (file, kind, shift) = self.code.jit()?;
-            let started = Jit::start(kind, &file.module, shift, self.pid);
-            self.jit = Some(started.and_then(|jit| jit.map_err(|caveat| self.caveats.insert(caveat)).ok()));
-        }
+        self.start_jit();
         self.jit.as_mut()?.as_mut()?.rule(return_address, is_in_file, recipes)
+    }
+
+    /// It takes a while, and a stack that waits may name code that has gone.
+    pub fn start_jit(&mut self) {
+        if let Some((file, kind, shift)) = self.jit.is_none().then(|| self.code.jit()).flatten() {
+            file.table();
+            let started = Jit::start(kind, &file.module, shift, self.pid);
+            self.jit = started.map(|jit| jit.map_err(|caveat| self.caveats.insert(caveat)).ok());
+        }
     }
 
     /// Code has run at this address, so a copy that was being made there is finished.

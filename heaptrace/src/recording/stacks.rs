@@ -52,7 +52,7 @@ impl Recording {
                 process.rule(at.pc, &mut self.recipes)
             });
             let mut read = |rule, process: &Process, recipes: &_| {
-                process.jit.as_ref()?.as_ref()?.read(Keyed::of(rule)?, at, recipes, copy)
+                process.jit.as_ref()?.as_ref()?.read(Keyed::of(rule)?, at, header.time_ns, recipes, copy)
             };
             let mut reading = read(rule, process, &self.recipes);
             // Other code has taken the place of that for which the rule was made.
@@ -74,7 +74,7 @@ impl Recording {
                     was_skipped |= skipped.contains(&address);
                     self.pages.word(header.tid, &copied, address).filter(|_| !was_skipped)
                 };
-                walk.finish(stack.registers, depth as usize, read, learn);
+                walk.finish(stack.registers, depth as usize, header.time_ns, read, learn);
                 let spanned = copied.end.saturating_sub(copied.start);
                 if was_skipped || (stack.hash & CUT_SHORT != 0 && wanted >= spanned) {
                     walk.ending = ending::LOST;

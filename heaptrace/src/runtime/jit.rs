@@ -1,5 +1,6 @@
 //! What HotSpot and V8 have in common: their frames are passed by rules with recipes, and named by their keys.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -9,6 +10,7 @@ use heaptrace_common::runtime::{Keyed, Read, Reading, Recipe, from};
 use super::peek::Peek;
 use super::{hotspot, v8};
 use crate::caveat::Caveat;
+use crate::clock::monotonic_ns;
 use crate::profile::{Frame, Language};
 use crate::target::module::Module;
 use crate::unwind::Key;
@@ -45,6 +47,11 @@ pub(super) enum Shape {
 pub(super) trait Reader: Send {
     /// `None` if the code is not the runtime's. `is_in_file` says that it lies in the runtime's own file.
     fn shape(&mut self, memory: &Peek, pc: u64, is_in_file: bool) -> Option<Shape>;
+
+    /// Whether what a key stands for now is what it stood for at an earlier time.
+    fn was_there(&mut self, _memory: &Peek, _pc: u64, _key: &Key, _time_ns: u64) -> Option<bool> {
+        Some(true)
+    }
 
     /// The frames, innermost first. `None` unless the process still has what the key stands for.
     fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>>;
@@ -95,11 +102,19 @@ pub struct Jit {
     memory: Peek,
     reader: Box<dyn Reader>,
     /// They outlive the code that they name.
-    names: HashMap<(u64, Vec<u64>), Vec<Arc<Frame>>>,
+    names: HashMap<(u64, Vec<u64>), Named>,
+    /// Until the probes have the rules, stacks come in bursts that all need the same few words.
+    recent: RefCell<(u64, HashMap<u64, Option<u64>>)>,
+}
+
+struct Named {
+    frames: Vec<Arc<Frame>>,
+    /// The key is known to have meant them at this time.
+    since_ns: u64,
 }
 
 impl Jit {
-    /// `None` if the process has gone. `shift` turns the file's addresses into the process's.
+    /// `None` if the process has gone, or has yet to start its runtime. `shift` turns the file's addresses into the process's.
     pub fn start(kind: Kind, module: &Module, shift: u64, pid: u32) -> Option<Result<Self, Caveat>> {
         let memory = Peek::open(pid)?;
         let reader: Result<Box<dyn Reader>, String> = match kind {
@@ -107,7 +122,7 @@ impl Jit {
             Kind::V8 => v8::V8::new(module).map(|it| Box::new(it) as _),
         };
         let unknown = |build| Caveat::UnknownJit { file: module.path.clone(), build, is_java: kind == Kind::HotSpot };
-        Some(reader.map(|reader| Self { kind, memory, reader, names: HashMap::default() }).map_err(unknown))
+        Some(reader.map(|reader| Self { kind, memory, reader, names: HashMap::default(), recent: RefCell::default() }).map_err(unknown))
     }
 
     pub fn rule(&mut self, pc: u64, is_in_file: bool, recipes: &mut Recipes) -> Option<Rule> {
@@ -116,7 +131,7 @@ impl Jit {
             Shape::Keyed { reads, frame_words, header } => {
                 // What is checked does not depend on the stack.
                 let header = Keyed::new(0, 0, pc, header, 0)?.header(pc);
-                let check = self.follow(&reads, &Registers::default(), header, &mut |_| None).check();
+                let check = self.follow(&reads, &Registers::default(), header, u64::MAX, &mut |_| None).check();
                 Some(Keyed::new(recipes.index(&reads)?, frame_words, pc, header, check)?.0)
             }
         }
@@ -127,19 +142,28 @@ impl Jit {
         &self,
         rule: Keyed,
         at: &Registers,
+        time_ns: u64,
         recipes: &Recipes,
         stack: &mut dyn FnMut(u64) -> Option<u64>,
     ) -> Option<Reading> {
         let recipe = recipes.all.get(usize::from(rule.recipe()))?;
-        Some(self.follow(&recipe.0, at, rule.header(at.pc), stack)).filter(|reading| rule.holds(reading))
+        Some(self.follow(&recipe.0, at, rule.header(at.pc), time_ns, stack)).filter(|reading| rule.holds(reading))
     }
 
-    fn follow(&self, reads: &[Read], at: &Registers, header: u64, stack: &mut dyn FnMut(u64) -> Option<u64>) -> Reading {
+    /// What it reads of the process is no older than `time_ns`.
+    fn follow(&self, reads: &[Read], at: &Registers, header: u64, time_ns: u64, stack: &mut dyn FnMut(u64) -> Option<u64>) -> Reading {
+        const MOST_RECENT: usize = 1 << 16;
+        let (since_ns, recent) = &mut *self.recent.borrow_mut();
+        if *since_ns < time_ns || recent.len() > MOST_RECENT {
+            recent.clear();
+            *since_ns = monotonic_ns();
+        }
+        let mut word = |address| *recent.entry(address).or_insert_with(|| self.memory.word(address, 0));
         let mut reading = Reading::default();
         reading.begin(at, header);
         for (index, read) in reads.iter().take_while(|read| read.mask != 0).enumerate() {
             let is_on_stack = matches!(read.from, from::SP | from::FP);
-            reading.take(index, read, |address| if is_on_stack { stack(address) } else { self.memory.word(address, 0) });
+            reading.take(index, read, |address| if is_on_stack { stack(address) } else { word(address) });
         }
         reading
     }
@@ -147,16 +171,23 @@ impl Jit {
     pub fn name(&mut self, pc: u64, key: &Key) -> Option<Vec<Arc<Frame>>> {
         const MOST_NAMES: usize = 1 << 17;
         let whole_key = (pc, key.words.clone());
-        if let Some(frames) = self.names.get(&whole_key) {
-            return Some(frames.clone());
+        if let Some(named) = self.names.get_mut(&whole_key) {
+            if let Some(time_ns) = key.late_since_ns.filter(|time_ns| *time_ns < named.since_ns) {
+                named.since_ns = self.reader.was_there(&self.memory, pc, key, time_ns)?.then_some(time_ns)?;
+            }
+            return Some(named.frames.clone());
         }
         let module = self.kind.language().module();
         let frames = self.reader.name(&self.memory, pc, key)?.into_iter();
         let frames: Vec<_> = frames.map(|frame| Arc::new(Frame { module: module.map(Into::into), ..frame })).collect();
+        let since_ns = match key.late_since_ns {
+            Some(time_ns) => self.reader.was_there(&self.memory, pc, key, time_ns)?.then_some(time_ns)?,
+            None => monotonic_ns(),
+        };
         if self.names.len() >= MOST_NAMES {
             self.names.clear();
         }
-        self.names.insert(whole_key, frames.clone());
+        self.names.insert(whole_key, Named { frames: frames.clone(), since_ns });
         Some(frames)
     }
 }

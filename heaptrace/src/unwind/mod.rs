@@ -60,8 +60,8 @@ pub fn starts_context(code: &[u8]) -> bool {
 pub struct Key {
     /// None for an ordinary frame.
     pub words: Vec<u64>,
-    /// What is not on the stack was read some time after the call.
-    pub is_late: bool,
+    /// The time of the call, if what is not on the stack was read only afterwards.
+    pub late_since_ns: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -89,7 +89,7 @@ impl Walk {
         let mut frames = Vec::with_capacity(words.len());
         while let Some(word) = words.split_off_first() {
             let key = words.split_off(..(word >> KEY_LENGTH_SHIFT) as usize).unwrap_or_default();
-            let key = Key { words: key.into(), is_late: false };
+            let key = Key { words: key.into(), late_since_ns: None };
             frames.push(Return { address: word & ((1 << KEY_LENGTH_SHIFT) - 1), key });
         }
         Self { frames, ending, guessed }
@@ -101,6 +101,7 @@ impl Walk {
         &mut self,
         mut at: Registers,
         depth: usize,
+        time_ns: u64,
         mut read: impl FnMut(u64) -> Option<u64>,
         mut rule_for: impl FnMut(&Registers, &mut ReadStack) -> (Rule, Option<Reading>),
     ) {
@@ -109,7 +110,7 @@ impl Walk {
             self.guessed |= rule.is(Base::GuessedFp);
             if let Some(keyed) = Keyed::of(rule) {
                 let (Some(reading), Some(frame)) = (&reading, self.frames.last_mut()) else { break ending::STUCK };
-                frame.key = Key { words: reading.key[..reading.key_length as usize].into(), is_late: true };
+                frame.key = Key { words: reading.key[..reading.key_length as usize].into(), late_since_ns: Some(time_ns) };
                 rule = keyed.step();
             } else if let Some(goroutine) = Goroutine::of(rule) {
                 let Some((sp, _)) = goroutine.stack(at.sp, &mut read) else { break ending::STUCK };
@@ -136,7 +137,7 @@ mod tests {
         let walk = |depth, last: Rule| {
             let mut walk = Walk::new(&[0xa], ending::UNFINISHED, false);
             let at = Registers { pc: 0xa, sp: 0x1000, fp: 0x9000, lr: 0 };
-            walk.finish(at, depth, read, |at, _| (if at.pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) }, None));
+            walk.finish(at, depth, 0, read, |at, _| (if at.pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) }, None));
             (walk.frames.iter().map(|it| it.address).collect::<Vec<_>>(), walk.ending, walk.guessed)
         };
         assert_eq!(walk(4, Rule::ROOT), (vec![0xa, 0xb, 0xc, 0xd], ending::ROOT, false));

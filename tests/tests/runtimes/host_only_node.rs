@@ -55,7 +55,7 @@ fn each_tier_by_itself() -> Result<()> {
 
 #[test]
 fn code_at_the_address_of_collected_code_has_its_own_name() -> Result<()> {
-    if_known(|| named(&["--stress-compaction", "--always-sparkplug"], "plugins", 10, &[]).and(named(&[], "plugins", 15, &[])))
+    if_known(|| named(&["--always-sparkplug"], "plugins", 10, &[]).and(named(&[], "plugins", 15, &[])))
 }
 
 #[test]

@@ -69,6 +69,10 @@ impl<'a> Blob<'a> {
         self.layout.compiled_deopt_handlers.iter().any(|handler| self.place(*handler) == Some(pc))
     }
 
+    pub fn method(&self) -> Option<u64> {
+        self.memory.word(self.address, self.layout.compiled_method)
+    }
+
     fn tables(&self) -> Option<Tables> {
         let after = |base: u64, field| Some(base.wrapping_add_signed(self.int(field)?.into()));
         let word = |field| self.memory.word(self.address, field);
@@ -108,7 +112,7 @@ impl<'a> Blob<'a> {
         let tables = self.tables()?;
         // A native method has no scopes, and nor has a call that cannot stop for the collector.
         let Some(mut scope) = self.scope_at(pc, &tables).filter(|scope| *scope != 0) else {
-            return Some(vec![method(self.memory.word(self.address, self.layout.compiled_method)?)?.frame(None)?]);
+            return Some(vec![method(self.method()?)?.frame(None)?]);
         };
         let mut frames = Vec::new();
         while scope != 0 {

@@ -42,6 +42,11 @@ impl Described {
         Some(Self(described))
     }
 
+    /// The JVM fills in parts of its tables as it starts, and makes its interpreter after that.
+    pub fn has_started(&self, memory: &Peek) -> bool {
+        self.get("AbstractInterpreter::_code").is_none_or(|code| memory.word(code, 0).is_some_and(|it| it != 0))
+    }
+
     pub fn get(&self, name: &str) -> Option<u64> {
         self.0.get(name).copied()
     }
@@ -123,6 +128,13 @@ pub struct Layout {
     pub source_file: u64,
     pub is_source_file_in_pool: bool,
     pub class_name: u64,
+    pub class_loader: u64,
+    /// The addresses of the pointers to the newest class loader and to the Java heap.
+    pub first_loader: u64,
+    pub java_heap: u64,
+    pub loader_next: u64,
+    pub loader_classes: u64,
+    pub heap_collections: u64,
     pub symbol_references: u64,
     pub symbol_length: u64,
     pub symbol_text: u64,
@@ -201,6 +213,12 @@ impl Layout {
             source_file: described.any(&[SOURCE_FILE_IN_POOL, "InstanceKlass::_source_file_name_index"])?,
             is_source_file_in_pool: described.get(SOURCE_FILE_IN_POOL).is_some(),
             class_name: get("Klass::_name")?,
+            class_loader: get("Klass::_class_loader_data")?,
+            first_loader: get("ClassLoaderDataGraph::_head")?,
+            java_heap: get("Universe::_collectedHeap")?,
+            loader_next: get("ClassLoaderData::_next")?,
+            loader_classes: get("ClassLoaderData::_klasses")?,
+            heap_collections: get("CollectedHeap::_total_collections")?,
             symbol_references: described.any(&["Symbol::_hash_and_refcount", "Symbol::_refcount"])?,
             symbol_length: get("Symbol::_length")?,
             symbol_text: get("Symbol::_body")?,

@@ -13,12 +13,17 @@ pub struct Method<'a> {
     memory: &'a Peek,
     constant_part: u64,
     pool: u64,
-    class: u64,
+    pub class: u64,
 }
 
 /// Of a symbol's first word, all but the count of its references. That leaves a random number and its length.
 fn symbol_mask(layout: &Layout) -> u64 {
     !(0xffff << (layout.symbol_references * 8))
+}
+
+/// What tells a class from another that had its address.
+pub fn class_mark(class: u64, layout: &Layout, memory: &Peek) -> Option<u64> {
+    Some(memory.word(memory.word(class, layout.class_name)?, 0)? & symbol_mask(layout))
 }
 
 /// A method of a later class can get the address of an unloaded one. These two words of a key tell them apart.
@@ -40,10 +45,9 @@ impl<'a> Method<'a> {
 
     /// A probe cannot read a page of the shared archive that nothing has touched. Its classes are never unloaded.
     pub fn has_identity(&self, identity: [u64; 2]) -> bool {
-        let name = self.memory.word(self.class, self.layout.class_name).and_then(|name| self.memory.word(name, 0));
         let own = [
             self.memory.word(self.constant_part, self.layout.method_code_bytes),
-            name.map(|word| word & symbol_mask(self.layout)),
+            class_mark(self.class, self.layout, self.memory),
         ];
         own.into_iter().zip(identity).all(|(own, seen)| seen == UNREAD || own == Some(seen))
     }

@@ -1,9 +1,10 @@
 //! V8's compiled code: which object holds an address, and which functions a call lies in.
 
+use super::deopt::Safepoints;
 use super::function::{Function, Lines};
 use super::heap::Object;
 use super::layout::{CODE_START, CODE_STREAM, ITEMS, Layout, STREAM_CODE};
-use super::positions::{Position, baseline_bytecode, position_at};
+use super::positions::baseline_bytecode;
 use crate::profile::Frame;
 use crate::runtime::peek::Peek;
 
@@ -12,6 +13,7 @@ pub struct Code<'a> {
     /// The address of the object that holds the instructions.
     pub stream: u64,
     code: Object<'a>,
+    memory: &'a Peek,
     /// Of the return address that it was found by.
     offset: u64,
 }
@@ -21,7 +23,7 @@ impl<'a> Code<'a> {
     pub fn holding(pc: u64, layout: &'a Layout, memory: &'a Peek) -> Option<Self> {
         const PAGE: u64 = 4096;
         const MOST_PAGES: u64 = 256;
-        const ALIGNMENT: usize = 32;
+        const ALIGNMENT: usize = 16;
         let is_pointer = |word: &[u8]| word[0] & 7 == 1 && word[5] != 0 && word[6..8] == [0, 0];
         let code_of = |stream: u64| {
             let code = Object::at(stream + 1, memory)?.of(layout.types.stream)?.field(STREAM_CODE)?;
@@ -34,7 +36,7 @@ impl<'a> Code<'a> {
                 .map(|(index, _)| page + (index * ALIGNMENT) as u64);
             if let Some((stream, code)) = headers.find_map(|stream| Some((stream, code_of(stream)?))) {
                 let offset = pc.checked_sub(code.word(CODE_START)?)?;
-                return (offset <= code.int(layout.code_bytes)?.into()).then_some(Self { layout, stream, code, offset });
+                return (offset <= code.int(layout.code_bytes)?.into()).then_some(Self { layout, stream, code, memory, offset });
             }
         }
         None
@@ -56,50 +58,38 @@ impl<'a> Code<'a> {
         data.word(data.item(self.layout.deopt_id)?)
     }
 
-    fn positions(&self) -> Option<Vec<u8>> {
-        self.code.field(self.layout.code_positions)?.bytes(ITEMS)
-    }
-
     pub fn baseline_offset(&self) -> Option<i64> {
         let bytecodes = self.bytecode()?.bytes(self.layout.bytecode_start)?;
-        baseline_bytecode(&self.positions()?, &bytecodes, &self.layout.bytecode_sizes, self.offset)
+        let lengths = self.code.field(self.layout.baseline_lengths)?.bytes(ITEMS)?;
+        baseline_bytecode(&lengths, &bytecodes, &self.layout.bytecode_sizes, self.offset)
     }
 
-    /// Once the code is thrown away, its frames return to one of the exits at its end. Each has an entry that
-    /// keeps the real return address.
-    fn real_offset(&self, data: Object) -> Option<i64> {
-        const EXIT_BYTES: i64 = 4;
-        let integer = |index| data.integer(data.item(index)?).map(i64::from);
-        let after_inlinings = |index: u64| self.layout.deopt_inlinings + index;
-        match self.offset as i64 - integer(after_inlinings(1))? {
-            ..0 => Some(self.offset as i64),
-            into_exits => integer(after_inlinings(4) + 3 * (into_exits / EXIT_BYTES) as u64 + 2).filter(|it| *it > 0),
-        }
+    /// The table of safepoints follows the instructions, and the size of all such tables follows theirs.
+    fn deopt_index(&self) -> Option<u64> {
+        let layout = self.layout;
+        let is_maglev = layout.maglev.is_some_and(|(flags, kind)| self.code.int(flags).is_some_and(|it| it & 15 == kind));
+        let start = self.code.word(CODE_START)?.checked_add(self.code.int(layout.code_bytes)?.into())?;
+        let bytes = self.memory.bytes(start, self.code.int(layout.code_bytes + 4)?.into())?;
+        let skipped = layout.safepoints_skipped as usize;
+        let header_bytes = if is_maglev { 16 - skipped } else { 8 };
+        Safepoints { bytes: bytes.get(skipped..)?, header_bytes, more_entry_bytes: is_maglev.into() }.deopt_index(self.offset)
     }
 
     /// Of optimized code: the function, after those that were inlined into it at this call.
     pub fn frames(&self, lines: &mut Lines) -> Option<Vec<Frame>> {
-        /// A position and the index of a function among the literals.
-        const INLINING_BYTES: usize = 16;
         let (layout, data) = (self.layout, self.data()?);
         let part = |index| data.field(data.item(index)?);
-        let outer = part(layout.deopt_shared)?;
-        let outer = Function::of(outer, layout).or_else(|| Function::of(outer.field(8)?, layout))?;
-        let table = self.positions()?;
-        let mut position = self.real_offset(data).and_then(|it| position_at(&table, layout.position_flag_bits, it - 1));
-        let (inlinings, mut frames) = (part(layout.deopt_inlinings)?.bytes(ITEMS)?, Vec::new());
-        while let Some(index) = position.and_then(Position::inlining) {
-            let inlining = inlinings.chunks_exact(INLINING_BYTES).nth(index).filter(|_| frames.len() < inlinings.len())?;
-            let [call, literal] = bytemuck::pod_read_unaligned::<[u64; 2]>(inlining);
-            let literals = part(layout.deopt_literals)?;
-            let function = match u64::try_from(literal as i32) {
-                Ok(literal) => Function::of(literals.field(literals.item(literal)?)?, layout)?,
-                Err(_) => outer,
-            };
-            frames.push(function.frame(position, lines)?);
-            position = Some(Position(call));
-        }
-        frames.push(outer.frame(position, lines)?);
-        Some(frames)
+        // A call that runs no JavaScript, as one to the collector, need not say where it is.
+        let Some(index) = self.deopt_index() else {
+            let outer = part(layout.deopt_shared)?;
+            let outer = Function::of(outer, layout).or_else(|| Function::of(outer.field(8)?, layout))?;
+            return Some(vec![outer.frame(None, lines)?]);
+        };
+        let start = data.integer(data.item(layout.deopt_entries + 3 * index + 1)?)?.try_into().ok()?;
+        let (frames, literals) = (layout.opcodes.frames_at(&part(0)?.bytes(ITEMS)?, start)?, part(layout.deopt_literals)?);
+        let named = |(offset, literal)| {
+            Function::of(literals.field(literals.item(literal)?)?, layout)?.frame(Some(offset), lines)
+        };
+        frames.into_iter().rev().map(named).collect()
     }
 }

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::heap::Object;
 use super::layout::{FUNCTION_DATA, ITEMS, Layout, SCRIPT_FIRST_LINE, SCRIPT_ID, SCRIPT_NAME, SCRIPT_SOURCE};
-use super::positions::{Position, line_starts, position_at};
+use super::positions::{line_starts, position_at};
 use crate::profile::Frame;
 
 /// Where the lines of each script begin, by its address and its id. Each worker counts ids by itself.
@@ -58,7 +58,7 @@ impl<'a> Function<'a> {
         data.of(self.layout.types.bytecode).or_else(|| data.field(8)?.of(self.layout.types.bytecode))
     }
 
-    pub fn position_of_bytecode(self, offset: i64) -> Option<Position> {
+    fn character_of(self, offset: i64) -> Option<u32> {
         let table = self.bytecode()?.field(self.layout.bytecode_positions)?.bytes(ITEMS)?;
         position_at(&table, self.layout.position_flag_bits, offset)
     }
@@ -74,14 +74,15 @@ impl<'a> Function<'a> {
         [name, name + 16].into_iter().find_map(|offset| scope.field(offset)?.text())
     }
 
-    pub fn frame(self, position: Option<Position>, lines: &mut Lines) -> Option<Frame> {
+    /// At this offset in its bytecode, if that is known.
+    pub fn frame(self, offset: Option<i64>, lines: &mut Lines) -> Option<Frame> {
         let is_top_level = self.shared.int(self.layout.shared_number)? == 0;
         let name = if is_top_level { None } else { self.name() };
         let script = self.shared.field(self.layout.shared_script).and_then(|it| it.of(self.layout.types.script));
         Some(Frame {
             function: Some(name.unwrap_or_else(|| "<anonymous>".into())),
             file: script.map(|script| script.field(SCRIPT_NAME).and_then(Object::text).unwrap_or_else(|| "<eval>".into())),
-            line: script.zip(position.and_then(Position::character)).and_then(|(script, at)| lines.line(script, at)),
+            line: script.zip(offset.and_then(|it| self.character_of(it))).and_then(|(script, at)| lines.line(script, at)),
             ..Frame::default()
         })
     }

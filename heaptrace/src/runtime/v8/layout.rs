@@ -5,6 +5,7 @@ use std::os::unix::fs::FileExt;
 
 use object::Architecture;
 
+use super::deopt::Opcodes;
 use crate::symbols::elf;
 use crate::target::module::Module;
 
@@ -53,13 +54,19 @@ pub struct Layout {
     pub bytecode_positions: u64,
     /// Of the deoptimization data, or in baseline code of the bytecode.
     pub code_data: u64,
-    pub code_positions: u64,
+    pub baseline_lengths: u64,
     pub code_bytes: u64,
     pub deopt_literals: u64,
     pub deopt_id: u64,
     pub deopt_shared: u64,
-    pub deopt_inlinings: u64,
-    /// The low bits of a step in a table of positions that are flags. With none, its sign is one.
+    /// Of the first of the entries, each of which has three items.
+    pub deopt_entries: u64,
+    pub opcodes: Opcodes,
+    /// What comes before a table of safepoints' count of entries.
+    pub safepoints_skipped: u64,
+    /// The offset of a code's flags, and the kind in their low bits if it is Maglev's.
+    pub maglev: Option<(u64, u32)>,
+    /// The low bits of a step in a table of positions that are flags.
     pub position_flag_bits: u32,
     /// By scale and opcode. Empty if the file has lost that symbol.
     pub bytecode_sizes: Vec<u8>,
@@ -95,11 +102,11 @@ impl Layout {
 
         let version = (get(MAJOR)?, get(MINOR)?);
         let build = format!("V8 {}.{}", version.0, version.1);
-        let (bytecode_positions, code_data, code_bytes, position_flag_bits) = match version {
-            (11, 3) => (32, 16, 56, 0),
-            (12, 4) => (24, 8, 52, 0),
-            (13, 6) => (24, 8, 56, 0),
-            (14, 6) => (24, 8, 56, 2),
+        const NEWER: &[u8] = b"643321343331003311101111111111111111101111121";
+        let (bytecode_positions, code_data, code_bytes, operands, first_frame): (_, _, _, &[u8], _) = match version {
+            (11, 3) => (32, 16, 56, b"103311313111112111111115333401111121", 23),
+            (12, 4) => (24, 8, 52, b"5333213432103311111111111111111101111121", 0),
+            (13 | 14, 6) => (24, 8, 56, NEWER, 0),
             _ => return Err(build),
         };
         if module.architecture != Architecture::X86_64 {
@@ -117,7 +124,7 @@ impl Layout {
                 bytecode: kind("BytecodeArray")?,
                 code: kind("Code")?,
                 stream: kind("InstructionStream")?,
-                deopt_data: kind("ProtectedFixedArray").or_else(|_| kind("FixedArray"))?,
+                deopt_data: kind(match version.0 { 11 => "FixedArray", 12 => "TrustedFixedArray", _ => "ProtectedFixedArray" })?,
             },
             frame_function: signed("off_fp_function")?,
             frame_bytecode: signed("off_fp_bytecode_array")?,
@@ -131,13 +138,16 @@ impl Layout {
             bytecode_start: get("class_BytecodeArray__data__")?,
             bytecode_positions,
             code_data,
-            code_positions: code_data + 8,
+            baseline_lengths: code_data + 8,
             code_bytes,
             deopt_literals: index("LiteralArray")?,
             deopt_id: index("OptimizationId")?,
             deopt_shared: index("WrappedSharedFunctionInfo").or_else(|_| index("SharedFunctionInfo"))?,
-            deopt_inlinings: index("InliningPositions")?,
-            position_flag_bits,
+            deopt_entries: index("InliningPositions")? + 4,
+            opcodes: Opcodes { operands, frames: [first_frame, first_frame + 1] },
+            safepoints_skipped: if version.0 >= 13 { 4 } else { 0 },
+            maglev: get("class_Code__flags__").ok().zip(Some(get("CodeKindBaseline")? as u32 + 1)),
+            position_flag_bits: if version.0 >= 14 { 2 } else { 1 },
             bytecode_sizes: symbols.get(BYTECODE_SIZES).map(contents).unwrap_or_default(),
         })
     }

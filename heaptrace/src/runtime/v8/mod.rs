@@ -1,13 +1,14 @@
 //! V8's frames: interpreted, baseline and optimized. All keep a frame pointer.
 
 mod code;
+mod deopt;
 mod function;
 mod heap;
 mod layout;
 mod positions;
 
 use heaptrace_common::rule::{Base, Rule};
-use heaptrace_common::runtime::{from, role};
+use heaptrace_common::runtime::{HEADER_ALIGNMENT, from, role};
 
 use self::code::Code;
 use self::function::{Function, Lines};
@@ -68,8 +69,9 @@ impl Reader for V8 {
         }
         let found = Code::holding(pc, layout, memory)?;
         // Code that is moved leaves its old header behind, and that leads to the new place.
-        reads.add(from::HEADER, 0, Reads::WORD, role::CHECK);
-        let code = reads.add(from::HEADER, STREAM_CODE as i64, Reads::WORD, 0);
+        let stream = found.stream % HEADER_ALIGNMENT;
+        reads.add(from::HEADER, stream as i64, Reads::WORD, role::CHECK);
+        let code = reads.add(from::HEADER, (stream + STREAM_CODE) as i64, Reads::WORD, 0);
         reads.add(code, field(CODE_START), Reads::WORD, role::CHECK);
         if found.optimization_id().is_some() {
             let data = reads.add(code, field(layout.code_data), Reads::WORD, 0);
@@ -98,10 +100,10 @@ impl Reader for V8 {
         };
         // A closure that was read late may be another's by now. The bytecode is the frame's own.
         let is_proven = bytecode.is_some() && function.bytecode().map(|it| it.pointer) == bytecode;
-        if key.is_late && !is_proven {
+        if key.late_since_ns.is_some() && !is_proven {
             return None;
         }
         let offset = offset.filter(|_| is_proven || !rest.is_empty());
-        Some(vec![function.frame(offset.and_then(|it| function.position_of_bytecode(it)), &mut self.lines)?])
+        Some(vec![function.frame(offset, &mut self.lines)?])
     }
 }

@@ -2,36 +2,21 @@
 
 use crate::runtime::peek::{take_varint, unzigzag};
 
-/// A character of a script, in a function that may have been inlined.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Position(pub u64);
-
-impl Position {
-    pub fn character(self) -> Option<u32> {
-        // With the lowest bit, it is a line of V8's own source.
-        (self.0 & 1 == 0).then(|| ((self.0 >> 1) as u32 & ((1 << 30) - 1)).checked_sub(1))?
-    }
-
-    /// The index of the inlined call that it is in.
-    pub fn inlining(self) -> Option<usize> {
-        usize::from((self.0 >> 31) as u16).checked_sub(1)
-    }
-}
-
-/// The last position at or before an offset. An entry is a step in offset, with flags, and one in position.
-pub fn position_at(mut table: &[u8], flag_bits: u32, wanted: i64) -> Option<Position> {
+/// The character of the script at which the bytecode at an offset begins. An entry is a step in offset, with flags, and one in position.
+pub fn position_at(mut table: &[u8], flag_bits: u32, wanted: i64) -> Option<u32> {
     // A function's entry has the offset -1.
     let (mut offset, mut position, mut found) = (-1i64, 0u64, None);
     while !table.is_empty() {
         let step = take_varint(&mut table)?;
-        offset = offset.checked_add((step >> flag_bits.max(1)) as i64)?;
+        offset = offset.checked_add((step >> flag_bits) as i64)?;
         if offset > wanted {
             break;
         }
         position = position.wrapping_add_signed(unzigzag(take_varint(&mut table)?));
-        found = Some(Position(position));
+        found = Some(position);
     }
-    found
+    // It is one too high, above a bit that says that it is in V8's own source.
+    found.filter(|position| position & 1 == 0).and_then(|position| u32::try_from(position >> 1).ok()?.checked_sub(1))
 }
 
 /// The offset of the bytecode whose baseline code has a call that returns to `wanted`. The table has the length
@@ -87,18 +72,19 @@ mod tests {
 
         #[test]
         fn a_position_is_that_of_the_last_entry_before(
-            entries in prop::collection::btree_map(0..5000i64, (0..1i64 << 40, 0..2u64), 0..20),
+            entries in prop::collection::btree_map(0..5000i64, (0..1u32 << 29, 0..2u64), 0..20),
             wanted in 0..5000i64,
-            flag_bits in prop::sample::select(vec![0, 2]),
+            flag_bits in 1..3u32,
         ) {
             let (mut table, mut last) = (Vec::new(), (-1, 0));
-            for (&offset, &(position, flag)) in &entries {
+            for (&offset, &(character, flag)) in &entries {
+                let position = i64::from(character + 1) << 1;
                 let step = position - last.1;
-                prost::encoding::encode_varint(((offset - last.0) as u64) << flag_bits.max(1) | flag, &mut table);
+                prost::encoding::encode_varint(((offset - last.0) as u64) << flag_bits | flag, &mut table);
                 prost::encoding::encode_varint((step << 1 ^ step >> 63) as u64, &mut table);
                 last = (offset, position);
             }
-            let expected = entries.range(..=wanted).next_back().map(|(_, entry)| Position(entry.0 as u64));
+            let expected = entries.range(..=wanted).next_back().map(|(_, entry)| entry.0);
             prop_assert_eq!(position_at(&table, flag_bits, wanted), expected);
         }
     }
