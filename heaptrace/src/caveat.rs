@@ -244,6 +244,7 @@ impl Caveat {
             GateBypassed { .. } => "trace it again",
             GateFull(_) => "raise --sample-bytes",
             StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
+            HiddenAllocator { allocator, .. } if allocator.starts_with("Go") => "go tool pprof shows it",
             HiddenAllocator { .. } => "--growth shows it",
             NoAllocator { .. } => "--growth needs no symbols",
             ProcessesWithNoAllocator(_) => "--growth covers them too",

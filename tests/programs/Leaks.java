@@ -170,6 +170,11 @@ public class Leaks {
             case "leaks":
                 leaks(rounds);
                 break;
+            case "arrays":
+                for (int round = 0; round < rounds; round++) {
+                    kept.add(new byte[1000]);
+                }
+                break;
             case "plugins":
                 plugins(rounds);
                 break;

@@ -1,4 +1,5 @@
-// Leaks C's memory, and then prints the count and the stack trace of each size of block.
+// Leaks C's memory, and then prints the count and the stack trace of each size of block. With an argument, it
+// fills Go's heap instead.
 package main
 
 /*
@@ -29,6 +30,7 @@ type entry struct {
 
 var (
 	books = map[int]*entry{}
+	kept  []string
 	lock  sync.Mutex
 	text  = strings.Repeat("x", 50000)
 )
@@ -92,7 +94,10 @@ func main() {
 	fmt.Println("ready")
 	input.Scan()
 	var done sync.WaitGroup
-	for round := 0; round < rounds; round++ {
+	for len(os.Args) > 1 && len(kept) < 100000 {
+		kept = append(kept, strings.Repeat("x", 1000))
+	}
+	for round := 0; round < rounds && kept == nil; round++ {
 		done.Add(1)
 		go afterCallback(&done)
 		leakName()

@@ -94,6 +94,9 @@ const scenarios = {
     outer(false);
     outer(true);
   },
+  objects(rounds) {
+    for (let round = 0; round < rounds; round++) kept.push(new Array(125).fill(round));
+  },
   replies(rounds) {
     for (let round = 0; round < rounds; round++) cacheReply(70001);
   },

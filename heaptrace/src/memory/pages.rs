@@ -60,6 +60,7 @@ impl Pagemap {
 }
 
 /// A mapping's entry in `/proc/PID/smaps`, in bytes.
+#[derive(Default)]
 pub(crate) struct Usage {
     pub mapping: Mapping,
     pub resident: u64,
@@ -68,6 +69,9 @@ pub(crate) struct Usage {
     pub swapped: u64,
     /// Another process maps some of its pages too, as after a fork.
     pub shared: bool,
+    /// `MADV_DONTFORK` and `MAP_NORESERVE`.
+    pub is_not_forked: bool,
+    pub is_unreserved: bool,
 }
 
 pub(crate) fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
@@ -86,12 +90,16 @@ fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {
             (b"Anonymous:", Some(entry)) => entry.anonymous = bytes().unwrap_or(0),
             (b"Swap:", Some(entry)) => entry.swapped = bytes().unwrap_or(0),
             (b"Shared_Clean:" | b"Shared_Dirty:", Some(entry)) => entry.shared |= bytes() > Some(0),
+            (b"VmFlags:", Some(entry)) => {
+                let has = |wanted: &[u8]| rest.split(|byte| *byte == b' ').any(|flag| flag == wanted);
+                (entry.is_not_forked, entry.is_unreserved) = (has(b"dc"), has(b"nr"));
+            }
             _ if name.is_empty() || name.ends_with(b":") || name.contains(&b'\t') => {}
             _ => {
                 let mapping = maps::parse_line(&line)?;
                 // The file is read in pieces, and a mapping that grew in between is listed again.
                 entries.pop_if(|last| last.mapping.end > mapping.start);
-                entries.push(Usage { mapping, resident: 0, anonymous: 0, swapped: 0, shared: false });
+                entries.push(Usage { mapping, ..Usage::default() });
             }
         }
     }

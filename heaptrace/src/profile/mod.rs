@@ -5,6 +5,7 @@ mod distribution;
 mod figures;
 pub(crate) mod frame;
 mod group;
+mod heaps;
 mod highlights;
 mod history;
 mod languages;
@@ -26,6 +27,7 @@ use serde::{Deserialize, Serialize};
 pub use distribution::Bucket;
 pub(crate) use distribution::{age_bucket, size_bucket};
 pub use figures::{Change, Metric};
+pub(crate) use heaps::{Heap, Heaps};
 pub use highlights::{Highlight, Highlights};
 pub(crate) use history::has_enough_samples;
 pub use history::{History, Peak, Trend};
@@ -53,7 +55,7 @@ pub struct Profile {
     pub notes: Vec<String>,
     #[serde(default)]
     pub overhead: Option<Overhead>,
-    /// heaptrace's own figures, for `--internal-stats`.
+    /// heaptrace's own figures, for `--internal-stats`, and the resident memory of runtimes' heaps.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub internal: Option<Internal>,
     /// The errors of `totals`, when they are estimates. [`Selection::apply`] sums them from the sites.

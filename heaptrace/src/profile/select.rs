@@ -176,7 +176,7 @@ impl Selection {
         }
         shown.processes.sort_by_key(|process| (Reverse(metric.rank(&process.totals)), process.pid));
         if !self.internal_stats {
-            shown.internal = None;
+            shown.drop_internal_stats();
         }
         if shown.estimate.is_none() {
             shown.estimate =

@@ -24,7 +24,7 @@ mod watch;
 
 pub(crate) use heap::{Heap, State};
 pub(crate) use resident::{Kind, Outside, Resident};
-pub(crate) use resident_reader::ResidentReader;
+pub(crate) use resident_reader::{Reading, ResidentReader};
 pub(crate) use statistics::{Options, Statistics};
 pub(crate) use verdict::{Growth, Verdict};
 pub(crate) use watch::{Change, Outcome, Schedule, Watch};

@@ -133,7 +133,7 @@ impl Resident {
         let mut files: BTreeMap<String, Outside> = BTreeMap::new();
         let (stacks, page) = (stack_anchors(live), live.machine().page_size);
         let mut guard_end = None;
-        for Usage { mapping, resident, anonymous, shared, swapped } in pages::usage(live)? {
+        for Usage { mapping, resident, anonymous, shared, swapped, .. } in pages::usage(live)? {
             let is_guarded = guard_end == Some(mapping.start);
             guard_end = (!mapping.readable && mapping.inode == 0).then_some(mapping.end);
             let before = total;

@@ -6,24 +6,37 @@ use std::time::{Duration, Instant};
 
 use super::statistics::{Options, Statistics};
 use crate::memory::LiveProcess;
-use crate::profile::Resident;
+use crate::profile::{Heaps, Resident};
+use crate::runtime::heaps;
 use crate::target::process::live_directory;
 
-/// Each takes a thread. Further processes get the kernel's figures alone.
+/// Each takes two threads. Further processes get the kernel's figures alone.
 const MOST_READ: usize = 8;
+
+#[derive(Clone)]
+pub(crate) struct Reading {
+    pub resident: Resident,
+    /// `None` if they were not measured, or not in time.
+    pub heaps: Option<Heaps>,
+}
+
+enum Better {
+    Split(Resident),
+    Heaps(Heaps),
+}
 
 /// Readings that are under way.
 pub(crate) struct ResidentReader {
     /// The kernel's figures at first, and then the better ones that arrive.
-    known: BTreeMap<u32, Resident>,
-    readings: Receiver<(u32, Resident)>,
+    known: BTreeMap<u32, Reading>,
+    readings: Receiver<(u32, Better)>,
     deadline: Instant,
 }
 
 impl ResidentReader {
     /// The kernel's figures alone, which are there at once.
     pub fn of_kernel(pids: impl IntoIterator<Item = u32>) -> Self {
-        let known = pids.into_iter().filter_map(|pid| Some((pid, from_kernel(pid)?))).collect();
+        let known = pids.into_iter().filter_map(|pid| Some((pid, Reading { resident: from_kernel(pid)?, heaps: None }))).collect();
         Self { known, readings: mpsc::channel().1, deadline: Instant::now() }
     }
 
@@ -32,21 +45,25 @@ impl ResidentReader {
         let (begun, known) = (Instant::now(), Self::of_kernel(pids).known);
         let (send, readings) = mpsc::channel();
         for &pid in known.keys().take(MOST_READ) {
-            let send = send.clone();
+            let (send, send_heaps) = (send.clone(), send.clone());
             // The walks get half of the time. The kernel's walk over the pages cannot be cut short.
-            let read =
-                move || from_allocator(pid, begun + limit / 2).map(|resident| send.send((pid, resident)));
+            let read = move || from_allocator(pid, begun + limit / 2).map(|it| send.send((pid, Better::Split(it))));
+            let read_heaps = move || send_heaps.send((pid, Better::Heaps(heaps::measure(pid))));
             drop(std::thread::Builder::new().name("resident".into()).spawn(read));
+            drop(std::thread::Builder::new().name("heaps".into()).spawn(read_heaps));
         }
         Self { known, readings, deadline: begun + limit }
     }
 
     /// A process that has exited is left out.
-    pub fn finish(mut self) -> BTreeMap<u32, Resident> {
-        while let Ok((pid, resident)) =
+    pub fn finish(mut self) -> BTreeMap<u32, Reading> {
+        while let Ok((pid, better)) =
             self.readings.recv_timeout(self.deadline.saturating_duration_since(Instant::now()))
         {
-            self.known.insert(pid, resident);
+            self.known.entry(pid).and_modify(|known| match better {
+                Better::Split(resident) => known.resident = resident,
+                Better::Heaps(heaps) => known.heaps = Some(heaps),
+            });
         }
         self.known
     }

@@ -13,6 +13,7 @@ use super::find::Allocator;
 use super::resident::Resident;
 use super::snapshot::Snapshot;
 use super::tcache::Tcaches;
+use crate::profile::Heaps;
 use crate::memory::{LiveProcess, Memory, written};
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
@@ -54,6 +55,9 @@ pub(crate) struct Statistics {
     pub free_by_size: Vec<SizeClass>,
     /// A core does not record it.
     pub resident: Option<Resident>,
+    /// The part of that which a runtime manages. Only a [`Watch`](super::Watch) measures it.
+    #[serde(skip_serializing_if = "Heaps::is_empty")]
+    pub runtime_heaps: Heaps,
     /// Only for a core: an estimate of the anonymous memory in use that is neither malloc's nor a stack.
     pub outside_malloc_bytes: Option<u64>,
     /// The length of each stop.
@@ -212,6 +216,7 @@ impl Statistics {
             arenas,
             free_by_size: snapshot.size_classes(),
             resident: None,
+            runtime_heaps: Heaps::new(),
             outside_malloc_bytes: None,
             pauses_ms: snapshot.pauses.iter().map(|pause| pause.as_micros() as f64 / 1000.0).collect(),
             found: Found {

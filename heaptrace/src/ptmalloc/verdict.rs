@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::resident::{Kind, Outside, Resident};
 use super::statistics::Statistics;
+use crate::profile::Heaps;
 use crate::units::bytes;
 
 /// A change smaller than this may be noise.
@@ -40,6 +41,8 @@ pub(crate) struct Growth {
     pub anonymous_bytes: i64,
     /// The mappings outside malloc that grew most. Here `bytes` is their growth.
     pub mappings: Vec<Outside>,
+    #[serde(skip_serializing_if = "Heaps::is_empty")]
+    pub runtime_heaps: Heaps,
 }
 
 impl Growth {
@@ -68,6 +71,7 @@ impl Growth {
             stack_bytes: change(|split| split.stack_bytes),
             anonymous_bytes: change(|split| split.anonymous_bytes),
             mappings,
+            runtime_heaps: Heaps::new(),
         }
     }
 
@@ -134,7 +138,7 @@ impl Verdict {
             summary += &format!(" Another {} is {}.", bytes(split.held_free_bytes), Part::HeldFree.meaning());
             next_steps.extend(steps(Part::HeldFree, statistics));
         }
-        Self { part: Some(part), summary, next_steps }
+        Self { part: Some(part), summary, next_steps }.with_runtime(&statistics.runtime_heaps, amount, statistics)
     }
 
     /// On the change since an earlier reading.
@@ -159,9 +163,19 @@ impl Verdict {
             );
             return Self { part: Some(Part::InUse), summary, next_steps: steps(Part::InUse, statistics) };
         }
-        let (grown, amount) = (bytes(growth.bytes as u64), bytes(amount as u64));
-        let summary = format!("Resident memory grew by {grown}, and {amount} more is {}.", part.meaning());
-        Self { part: Some(part), summary, next_steps: steps(part, statistics) }
+        let (grown, more) = (bytes(growth.bytes as u64), bytes(amount as u64));
+        let summary = format!("Resident memory grew by {grown}, and {more} more is {}.", part.meaning());
+        Self { part: Some(part), summary, next_steps: steps(part, statistics) }.with_runtime(&growth.runtime_heaps, amount, statistics)
+    }
+
+    /// If runtimes' `heaps` are most of the `amount` outside malloc, the largest is the answer.
+    fn with_runtime(mut self, heaps: &Heaps, amount: i64, statistics: &Statistics) -> Self {
+        let is_most = heaps.values().sum::<u64>() > amount as u64 / 2 && matches!(self.part, Some(Part::Anonymous | Part::Files));
+        if let Some(((heap, size), pid)) = heaps.iter().max_by_key(|it| it.1).zip(statistics.pid).filter(|_| is_most) {
+            self.summary += &format!(" {} is in {}.", bytes(*size), heap.name());
+            self.next_steps[0] = format!("See what fills it: {}", heap.tool(pid));
+        }
+        self
     }
 }
 
@@ -189,7 +203,7 @@ fn steps(part: Part, statistics: &Statistics) -> Vec<String> {
             }]
         }
         Part::Anonymous => {
-            vec![format!("See who maps it, such as a runtime's own heap: heaptrace -p {pid} --growth")]
+            vec![format!("See who maps it: heaptrace -p {pid} --growth")]
         }
     }
 }

@@ -7,6 +7,8 @@ use anyhow::Result;
 use super::statistics::{Options, Statistics};
 use super::verdict::Growth;
 use crate::memory::LiveProcess;
+use crate::profile::Heap;
+use crate::runtime::heaps;
 
 pub(crate) struct Watch {
     pub pid: u32,
@@ -36,19 +38,22 @@ impl Watch {
     /// Takes the first reading.
     pub fn start(pid: u32, options: Options) -> Result<Self> {
         let mut process = LiveProcess::open(pid)?;
-        let first = Statistics::of_process(&mut process, options)?;
+        let mut first = Statistics::of_process(&mut process, options)?;
+        first.runtime_heaps = heaps::measure(pid);
         Ok(Self { pid, process, options, first, latest: None })
     }
 
     pub fn read_again(&mut self, elapsed: Duration) -> Result<Outcome<'_>> {
         let statistics = match Statistics::of_process(&mut self.process, self.options) {
             Ok(now) if now.found.main_arena != self.first.found.main_arena => return Ok(Outcome::Replaced),
-            Ok(now) => now,
+            Ok(now) => Statistics { runtime_heaps: heaps::measure(self.pid), ..now },
             Err(_) if self.process.has_exited() => return Ok(Outcome::Exited),
             Err(error) => return Err(error),
         };
         let both = self.first.resident.as_ref().zip(statistics.resident.as_ref());
-        let growth = both.map(|(before, now)| Growth::between(before, now));
+        let grown = |(heap, now): (&Heap, &u64)| (*heap, now.saturating_sub(*self.first.runtime_heaps.get(heap).unwrap_or(&0)));
+        let runtime_heaps = statistics.runtime_heaps.iter().map(grown).collect();
+        let growth = both.map(|(before, now)| Growth { runtime_heaps, ..Growth::between(before, now) });
         Ok(Outcome::Read(self.latest.insert(Change { statistics, elapsed, growth })))
     }
 }

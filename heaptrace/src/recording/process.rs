@@ -249,6 +249,7 @@ impl Process {
                         is_late = true;
                         vec![Arc::new(Frame { module: jit.kind.language().module().map(Into::into), ..Frame::default() })]
                     });
+                    positions.extend(frames.is_empty().then(|| self.location(*address, by_address)));
                     positions.extend(frames.iter().map(|frame| self.runtime_position(frame)));
                 }
                 (Step::Native(frame), _) => positions.push(self.location(frame.address, by_address)),

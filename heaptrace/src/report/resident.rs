@@ -2,11 +2,14 @@
 
 use super::summary::{share, signed};
 use crate::measure::Measure;
-use crate::profile::{Metric, Profile, Resident, ResidentChange, python};
+use crate::profile::{Heap, Metric, Profile, Resident, ResidentChange, python};
 use crate::units::bytes;
 
 /// Less growth than this needs no explanation.
 const NOTICEABLE: u64 = 256 << 10;
+
+/// Less than this does not change the answer of a report that has sites.
+const LEAST: u64 = 4 << 20;
 
 type Part = fn(&Resident) -> Option<u64>;
 
@@ -41,11 +44,16 @@ pub(super) fn lines(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     };
     let rough = if change.start.approximate || change.end.approximate { "~" } else { "" };
     let mut lines = vec![row(&title, ["start", "end", "change"])];
-    for (label, part) in [("Total", ALL)].iter().chain(parts(change)) {
-        let (start, end) = (part(&change.start).unwrap_or(0), part(&change.end).unwrap_or(0));
+    let figures = |part: Part| [&change.start, &change.end].map(|resident| part(resident).unwrap_or(0));
+    let mut rows: Vec<_> =
+        [("Total", ALL)].iter().chain(parts(change)).map(|(label, part)| (format!("  {label}"), figures(*part))).collect();
+    // They are part of the last row, unless that is of files.
+    let after = rows.len() - usize::from(change.start.outside_malloc_bytes.and(change.end.outside_malloc_bytes).is_none());
+    rows.splice(after..after, profile.heaps(change.pid).map(|(heap, figures)| (format!("    {}", heap.label()), figures)));
+    for (label, [start, end]) in rows {
         let shown = [bytes(start), bytes(end)].map(|size| format!("{rough}{size}"));
         let moved = signed(Metric::LiveBytes, (end as i64).wrapping_sub(start as i64));
-        lines.push(row(&format!("  {label}"), [&shown[0], &shown[1], &moved]));
+        lines.push(row(&label, [&shown[0], &shown[1], &moved]));
     }
     lines.extend(explanation(profile, change));
     lines
@@ -53,6 +61,19 @@ pub(super) fn lines(profile: &Profile, change: &ResidentChange) -> Vec<String> {
 
 fn growth(change: &ResidentChange, part: Part) -> u64 {
     part(&change.end).zip(part(&change.start)).map_or(0, |(end, start)| end.saturating_sub(start))
+}
+
+/// The runtimes' heaps whose growth the sites cannot explain, by how much they grew.
+fn grown_heaps(profile: &Profile, pid: u32) -> Vec<(Heap, u64)> {
+    let unseen = profile.heaps(pid).filter(|(heap, _)| *heap != Heap::Python || !sees_pools(profile, pid));
+    let mut grown: Vec<_> = unseen.map(|(heap, [start, end])| (heap, end.saturating_sub(start))).collect();
+    grown.sort_by_key(|(_, bytes)| std::cmp::Reverse(*bytes));
+    grown
+}
+
+fn sees_pools(profile: &Profile, pid: u32) -> bool {
+    let own = profile.processes.iter().find(|process| process.pid == pid);
+    own.is_some_and(|process| process.allocators.iter().any(|name| name == python::POOLS))
 }
 
 /// For the answer of a report that has nothing to show: the greatest growth, if any is noticeable.
@@ -63,7 +84,6 @@ pub(super) fn any_growth(profile: &Profile) -> Option<String> {
 
 /// For the answer of a report that has sites: growth that is far beyond all of them.
 pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
-    const LEAST: u64 = 4 << 20;
     const TIMES: u64 = 4;
     let capture = &profile.capture;
     let was_off = capture.last_on_ms.is_some();
@@ -74,11 +94,25 @@ pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
     (!is_filtered && grown >= LEAST.max(traced.saturating_mul(TIMES))).then(|| describe(profile, change))
 }
 
+/// To lead the answer: growth that is mostly a runtime's own, and more than all the sites.
+pub(super) fn runtime_growth(profile: &Profile) -> Option<String> {
+    let (capture, totals) = (&profile.capture, &profile.totals);
+    // Whoever asks for some sizes, or for the busiest sites, is not asking what grew.
+    let is_asked = capture.min_size.or(capture.max_size).is_none() && (profile.tracked_frees || capture.growth);
+    // `--growth` counts a runtime's mappings, which says nothing of what is in them.
+    let traced = if capture.growth { 0 } else { totals.live_bytes? };
+    let change = profile.resident.iter().max_by_key(|change| growth(change, ALL))?;
+    let (_, grown) = *grown_heaps(profile, change.pid).first()?;
+    (is_asked && grown > LEAST.max(traced).max(growth(change, ALL) / 2)).then(|| describe(profile, change))
+}
+
 /// It goes after "resident memory".
 fn describe(profile: &Profile, change: &ResidentChange) -> String {
     let (pid, grown) = (change.pid, growth(change, ALL));
     let is_mostly = |part| growth(change, part) > grown / 2;
-    let cause = if is_mostly(FILES) {
+    let cause = if let Some((heap, _)) = grown_heaps(profile, pid).first().filter(|(_, bytes)| *bytes > grown / 2) {
+        format!(", mostly in {}; see {}.", heap.name(), heap.tool(pid))
+    } else if is_mostly(FILES) {
         ", mostly in mapped files or shared memory.".into()
     } else if is_mostly(HELD_FREE) {
         format!(", mostly in freed memory that malloc holds; see heaptrace arenas -p {pid}.")
@@ -101,11 +135,18 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     if grown < NOTICEABLE {
         return Vec::new();
     }
+    let pid = change.pid;
+    let is_large = |part: u64| part >= (grown / 10).max(NOTICEABLE);
+    let heaps = grown_heaps(profile, pid);
+    let in_heaps = heaps.iter().fold(0u64, |sum, (_, bytes)| sum.saturating_add(*bytes));
+    let mut lines: Vec<_> = (heaps.into_iter().filter(|(_, grown)| is_large(*grown)))
+        .map(|(heap, grown)| format!("{} grew in {}, which malloc does not serve; see {}.", bytes(grown), heap.name(), heap.tool(pid)))
+        .collect();
     let Some(listed) = change.listed_live_bytes else {
-        return vec!["Add --track-free to see how much of the growth the sites explain.".into()];
+        lines.push("Add --track-free to see how much of the growth the sites explain.".into());
+        return lines;
     };
-    let own = profile.processes.iter().find(|process| process.pid == change.pid);
-    let sees_outside = own.is_some_and(|process| process.allocators.iter().any(|name| name == python::POOLS));
+    let sees_outside = sees_pools(profile, pid);
     // Blocks that are not resident, or that replaced older ones, explain nothing.
     let ceiling = match parts(change)[0] {
         _ if profile.capture.measure() == Measure::AddressSpace => grown,
@@ -114,16 +155,14 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     };
     let explained = listed.min(ceiling);
     let most = if listed > ceiling + ceiling / 10 { "at most " } else { "" };
-    let mut lines = vec![format!(
+    lines.insert(0, format!(
         "The listed sites hold {} and explain {most}{} of the growth of {}.",
         bytes(listed),
         share(explained, grown),
         bytes(grown)
-    )];
-    let pid = change.pid;
-    let is_large = |part: u64| part >= (grown / 10).max(NOTICEABLE);
+    ));
     if profile.capture.measure() == Measure::AddressSpace {
-        if is_large(grown - explained) {
+        if is_large((grown - explained).saturating_sub(in_heaps)) {
             lines.push(format!(
                 "Pages of older mappings become resident with no call; see heaptrace arenas -p {pid}."
             ));
@@ -138,10 +177,11 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     }
     // Sampled figures may fall short by this much.
     let is_explained = sees_outside && explained >= ceiling / 4 * 3;
-    if is_large(growth(OUTSIDE)) && !is_explained {
+    let elsewhere = growth(OUTSIDE).saturating_sub(in_heaps);
+    if is_large(elsewhere) && !is_explained {
         lines.push(format!(
             "{} grew outside glibc's malloc; --growth shows who maps memory.",
-            bytes(growth(OUTSIDE))
+            bytes(elsewhere)
         ));
     }
     lines

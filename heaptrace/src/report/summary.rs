@@ -110,6 +110,10 @@ pub fn caller(frame: Option<&Frame>) -> String {
     let name = super::text::shorten(&frame.label()).into_owned();
     match (&frame.file, frame.line, frame.module_name()) {
         (Some(file), Some(line), _) => format!("{name} at {}:{line}", file_name(file)),
+        (Some(file), None, _) if frame.runtime().is_some() => format!("{name} in {}", file_name(file)),
+        (_, _, Some(module)) if frame.function.is_none() && frame.runtime().is_some() => {
+            format!("a frame of {module} that could not be named")
+        }
         (_, _, Some(module)) if frame.function.is_some() => match frame.function_offset {
             Some(offset) => format!("{name}+{offset:#x} in {module}"),
             None => format!("{name} in {module}"),
@@ -160,6 +164,9 @@ fn finding(profile: &Profile) -> String {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
+            if let Some(how) = resident::runtime_growth(profile) {
+                return format!("Resident memory {how} Of what was traced, {part} comes from {}.", origin(top));
+            }
             let beyond =
                 resident::unexplained_growth(profile).map(|how| format!(" But resident memory {how}"));
             if let Some(shared) = across_processes(profile, what) {

@@ -208,7 +208,7 @@ impl Page<'_> {
         if !nameless.is_empty() && !profile.notes.iter().any(|note| caveat::is_on_stripped_files(note)) {
             self.line(&Caveat::Nameless(nameless.into_iter().map(Into::into).collect()).to_string())?;
         }
-        if let Some(internal) = &profile.internal {
+        if let Some(internal) = &profile.internal_stats() {
             self.line("")?;
             self.line("Internal statistics")?;
             let width = internal.counters.keys().map(String::len).max().unwrap_or(0).min(LONG_NAME);

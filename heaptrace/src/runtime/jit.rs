@@ -53,7 +53,7 @@ pub(super) trait Reader: Send {
         Some(true)
     }
 
-    /// The frames, innermost first. `None` unless the process still has what the key stands for.
+    /// The frames, innermost first, and none for code of another kind. `None` unless the process still has what the key stands for.
     fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>>;
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Scope;
-use crate::profile::{Profile, Resident, ResidentChange};
-use crate::ptmalloc::ResidentReader;
+use crate::profile::{Heaps, Profile, Resident, ResidentChange};
+use crate::ptmalloc::{Reading, ResidentReader};
 
 /// The second runs beside the naming of frames.
 const LIMIT_AT_START: Duration = Duration::from_millis(600);
@@ -30,7 +30,7 @@ impl Detail {
 
 /// The targets' resident memory when the figures began.
 #[derive(Clone, Default)]
-pub(super) struct Start(BTreeMap<u32, Resident>);
+pub(super) struct Start(BTreeMap<u32, Reading>);
 
 impl Start {
     /// Take it once the probes are in: growth from before would pass for growth that no site explains.
@@ -41,7 +41,7 @@ impl Start {
                 let pids = pids.iter().filter_map(|id| Some(super::find(*id).ok()?.pid));
                 Self(detail.start_reading(pids, LIMIT_AT_START).finish())
             }
-            Scope::Launched { pid, .. } => Self([(*pid, Resident::NOTHING)].into()),
+            Scope::Launched { pid, .. } => Self([(*pid, Reading { resident: Resident::NOTHING, heaps: Some(Heaps::new()) })].into()),
             Scope::Host { .. } => Self::default(),
         }
     }
@@ -58,13 +58,15 @@ impl Start {
     ) -> anyhow::Result<Profile> {
         let reading = detail.start_reading(self.0.keys().copied(), LIMIT_AT_REPORT);
         let mut profile = profile.await?;
-        // The pid of one that has exited may be another's by now.
-        let runs = |pid: u32| profile.processes.iter().any(|process| process.pid == pid && !process.exited);
-        let change = |(pid, end)| {
-            Some(ResidentChange { pid, start: *self.0.get(&pid)?, end, listed_live_bytes: None })
-        };
-        profile.resident =
-            reading.finish().into_iter().filter(|(pid, _)| runs(*pid)).filter_map(change).collect();
+        for (pid, end) in reading.finish() {
+            // The pid of one that has exited may be another's by now.
+            let runs = profile.processes.iter().any(|process| process.pid == pid && !process.exited);
+            let Some(start) = self.0.get(&pid).filter(|_| runs) else { continue };
+            if let Some((start, end)) = start.heaps.as_ref().zip(end.heaps) {
+                profile.set_heaps(pid, start, &end);
+            }
+            profile.resident.push(ResidentChange { pid, start: start.resident, end: end.resident, listed_live_bytes: None });
+        }
         Ok(profile)
     }
 }

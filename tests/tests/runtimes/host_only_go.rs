@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use heaptrace_tests::{program_source, run};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, watch};
+use crate::{GATE, answer, check, fills, watch};
 
 /// Go's own traces leave out the function that a `go` statement makes.
 fn is_shown(frame: &Value) -> bool {
@@ -25,7 +25,12 @@ fn named(flags: &[&str]) -> Result<()> {
         let (answer, line) = answer(&mut Command::new(&program), args, 50_001)?;
         ensure!(answer.contains(&format!("{line}, calling C.CString")), "{line}: {answer}");
     }
-    Ok(())
+    let filling = || {
+        let mut command = Command::new(&program);
+        command.arg("strings");
+        Ok(command)
+    };
+    fills(filling, "Go's heap", "go tool pprof")
 }
 
 #[test]

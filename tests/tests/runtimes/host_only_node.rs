@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use heaptrace_tests::{program_source, run};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, watch};
+use crate::{GATE, answer, check, fills, watch};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
     let mut command = Command::new("node");
@@ -72,4 +72,9 @@ fn the_answer_has_the_line_and_its_call() -> Result<()> {
         }
         Ok(())
     })
+}
+
+#[test]
+fn growth_of_v8s_heap_is_named() -> Result<()> {
+    if_known(|| fills(|| Ok(node(&[], "objects", 100_000)), "V8's heap", "heap snapshot"))
 }

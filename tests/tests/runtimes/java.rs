@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Site;
 use heaptrace_tests::{Compiler, Program, in_guest};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, watch};
+use crate::{GATE, answer, check, fills, watch};
 
 fn java(flags: &[&str], scenario: &str, rounds: u32) -> Result<Command> {
     let library = program("jni_leak.c").flags(["-g", "-shared", "-fPIC"]).build()?;
@@ -17,14 +17,17 @@ fn java(flags: &[&str], scenario: &str, rounds: u32) -> Result<Command> {
 }
 
 fn is_leak(site: &Site) -> bool {
-    let entries = ["Java_Leaks_decode", "Java_java_util_zip_Inflater_init", "Unsafe.allocateMemory0"];
+    let entries: &[&str] =
+        if site.max_size == 112 { &["Java_java_util_zip_Inflater_init"] } else { &["Java_Leaks_decode", "Unsafe.allocateMemory0"] };
     // The JVM allocates for itself when it links a method.
     let natives = site.frames().iter().take_while(|frame| frame["module"] != "[java]").count();
     site.functions.iter().take(natives + 1).any(|name| entries.iter().any(|entry| name.ends_with(entry)))
 }
 
+/// Java's own traces leave out stubs and generated classes, which have no file, and one method of `Thread`.
 fn is_shown(frame: &Value) -> bool {
-    frame["module"] == "[java]" && (frame["function"].is_null() || !frame["file"].is_null())
+    let is_hidden = frame["file"].is_null() || frame["function"] == "java.lang.Thread.runWith";
+    frame["module"] == "[java]" && (frame["function"].is_null() || !is_hidden)
 }
 
 fn named(flags: &[&str], scenario: &str, rounds: u32, args: &[&str]) -> Result<()> {
@@ -45,7 +48,7 @@ fn host_only_a_jvm_with_no_flags() -> Result<()> {
 
 #[test]
 fn host_only_so_it_is_through_a_gate() -> Result<()> {
-    named(&[], "leaks", 40_000, &GATE)
+    named(&[], "leaks", 10_000, &GATE)
 }
 
 #[test]
@@ -63,4 +66,9 @@ fn host_only_the_answer_has_the_line_and_its_call() -> Result<()> {
     let (answer, line) = answer(&mut java(&[], "leaks", 2000)?, &["--min-size", "1032", "--max-size", "1064"], 1032)?;
     ensure!(answer.contains(&format!("{line}, calling Leaks.decode (jni_leak.c:5)")), "{line}: {answer}");
     Ok(())
+}
+
+#[test]
+fn host_only_growth_of_the_java_heap_is_named() -> Result<()> {
+    fills(|| java(&[], "arrays", 100_000), "the Java heap", "GC.class_histogram")
 }

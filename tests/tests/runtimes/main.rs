@@ -11,7 +11,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::{Attach, ready};
 use heaptrace_tests::profile::{Profile, Site};
-use heaptrace_tests::{Finished, Trace, heaptrace};
+use heaptrace_tests::{Finished, Process, Trace, heaptrace, run};
 use serde_json::{Value, json};
 
 const GATE: [&str; 3] = ["--fast", "--sample-bytes", "0"];
@@ -19,7 +19,7 @@ const GATE: [&str; 3] = ["--fast", "--sample-bytes", "0"];
 /// By the size of their blocks.
 type Books = BTreeMap<u64, Value>;
 
-fn work(command: &mut Command, start: impl FnOnce(&heaptrace_tests::Process) -> Result<Trace>) -> Result<(Books, Finished)> {
+fn work(command: &mut Command, start: impl FnOnce(&Process) -> Result<Trace>) -> Result<(Books, Finished)> {
     let mut target = ready(command)?;
     let trace = start(&target)?;
     target.send("")?;
@@ -44,6 +44,40 @@ fn answer(command: &mut Command, args: &[&str], size: u64) -> Result<(String, St
     let report = finished.success()?.stdout;
     let answer = report.lines().nth(1).context("no answer")?;
     Ok((answer.into(), format!("{} at {file}:{line}", function.as_str().context("no function")?)))
+}
+
+/// The command keeps 100 MB in its runtime's `heap`, and each way of looking at it must say so.
+fn fills(mut command: impl FnMut() -> Result<Command>, heap: &str, tool: &str) -> Result<()> {
+    for args in [&["--track-free"][..], &["--track-free", "--growth"]] {
+        let start = |target: &Process| Trace::attach(target.pid(), args);
+        let report = work(&mut command()?, start)?.1.success()?.stdout;
+        let answer = report.lines().nth(1).unwrap_or_default();
+        ensure!(answer.contains(&format!("mostly in {heap}")) && answer.contains(tool), "{report}");
+        ensure!(!report.contains("heaptrace arenas") && !report.contains("Internal statistics"), "{report}");
+    }
+    let (_, profile) = watch(&mut command()?, &[])?;
+    let figures = profile.json["internal"]["counters"].as_object().context("no heaps")?;
+    let largest = figures.values().filter_map(Value::as_u64).max();
+    let outside = profile.json["resident"][0]["end"]["bytes"].as_u64();
+    ensure!(Some(100_000_000) < largest && largest < outside, "{profile}");
+
+    let mut target = ready(&mut command()?)?;
+    target.send("")?;
+    target.stdout.line()?;
+    let report = run(heaptrace()?.args(["arenas", "-p", &target.pid().to_string()]))?.success()?.stdout;
+    ensure!(report.contains(&format!("is in {heap}")) && report.contains(tool) && !report.contains("--growth"), "{report}");
+    Ok(())
+}
+
+#[test]
+fn host_only_pythons_arenas_are_named() -> Result<()> {
+    let script = "print('ready'); input(); kept = [bytes(400) for _ in range(250_000)]; print({}); __import__('sys').stdin.read()";
+    let python = || {
+        let mut python = Command::new("/usr/bin/python3");
+        python.args(["-uc", script]);
+        Ok(python)
+    };
+    fills(python, "Python's arenas", "--fast")
 }
 
 /// A function that the witness gives no name may have any.
@@ -71,7 +105,7 @@ fn check((books, profile): &(Books, Profile), is_its: fn(&Site) -> bool, is_show
             ensure!(!site.complete || seen.iter().any(|frame| frame[0].is_null()), "wrong frames for {shown}");
             others += &shown;
         }
-        ensure!(all == count && named * 100 >= count * 99, "of {count} blocks of {size}, {all} were seen and {named} named\n{others}");
+        ensure!(all == count && named * 100 >= count * 99, "of {count} blocks of {size}, {all} were seen and {named} named; {}\n{others}", json!([profile.json["notes"], profile.json["lost"]]));
     }
     Ok(())
 }

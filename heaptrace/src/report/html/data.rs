@@ -135,7 +135,8 @@ impl<'a> Page<'a> {
         let history =
             profile.history.as_ref().filter(|_| has_enough_samples(profile.estimate, &profile.totals));
         let processes = profile.processes.iter().take(PROCESSES);
-        let internal = profile.internal.iter().flat_map(|internal| {
+        let internal = profile.internal_stats();
+        let internal = internal.iter().flat_map(|internal| {
             let counters = internal.counters.iter().map(|(name, value)| format!("{name}: {}", count(*value)));
             counters.chain(internal.probes.iter().cloned())
         });

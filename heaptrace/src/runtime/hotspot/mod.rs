@@ -1,5 +1,6 @@
 //! HotSpot's frames: interpreted, compiled, and those of its own stubs.
 
+mod areas;
 mod blob;
 mod classes;
 mod layout;
@@ -8,6 +9,7 @@ mod packed;
 
 use heaptrace_common::runtime::{from, role};
 
+pub use self::areas::areas;
 use self::blob::Blob;
 use self::classes::Classes;
 use self::layout::{Described, Layout};

@@ -24,7 +24,7 @@ impl<'a> Code<'a> {
         const PAGE: u64 = 4096;
         const MOST_PAGES: u64 = 256;
         const ALIGNMENT: usize = 16;
-        let is_pointer = |word: &[u8]| word[0] & 7 == 1 && word[5] != 0 && word[6..8] == [0, 0];
+        let is_pointer = |word: &[u8]| word[0] & 7 == 1 && word[6..8] == [0, 0];
         let code_of = |stream: u64| {
             let code = Object::at(stream + 1, memory)?.of(layout.types.stream)?.field(STREAM_CODE)?;
             code.of(layout.types.code).filter(|code| code.word(CODE_STREAM) == Some(stream + 1))

@@ -71,19 +71,21 @@ impl<'a> Function<'a> {
         let Some(scope) = holder.of(self.layout.types.scope_info) else { return holder.text() };
         let count = u64::try_from(scope.integer(self.layout.scope_local_count)?).ok()?;
         let name = self.layout.scope_locals + 8 * (count + if count < HASHED { count } else { 1 });
-        [name, name + 16].into_iter().find_map(|offset| scope.field(offset)?.text())
+        let text = |offset| if scope.integer(offset).is_some() { Some(String::new()) } else { scope.field(offset)?.text() };
+        text(name).and_then(|own| if own.is_empty() { text(name + 16).or(Some(own)) } else { Some(own) })
     }
 
     /// At this offset in its bytecode, if that is known.
     pub fn frame(self, offset: Option<i64>, lines: &mut Lines) -> Option<Frame> {
+        let or = |text: String, other: &str| Some(if text.is_empty() { other.into() } else { text });
         let is_top_level = self.shared.int(self.layout.shared_number)? == 0;
-        let name = if is_top_level { None } else { self.name() };
-        let script = self.shared.field(self.layout.shared_script).and_then(|it| it.of(self.layout.types.script));
-        Some(Frame {
-            function: Some(name.unwrap_or_else(|| "<anonymous>".into())),
-            file: script.map(|script| script.field(SCRIPT_NAME).and_then(Object::text).unwrap_or_else(|| "<eval>".into())),
-            line: script.zip(offset.and_then(|it| self.character_of(it))).and_then(|(script, at)| lines.line(script, at)),
-            ..Frame::default()
-        })
+        let name = if is_top_level { String::new() } else { self.name()? };
+        let script = self.shared.field(self.layout.shared_script)?.of(self.layout.types.script);
+        let file = match script {
+            Some(script) => or(script.field(SCRIPT_NAME)?.text()?, "<eval>"),
+            None => None,
+        };
+        let line = script.zip(offset.and_then(|it| self.character_of(it))).and_then(|(script, at)| lines.line(script, at));
+        Some(Frame { function: or(name, "<anonymous>"), file, line, ..Frame::default() })
     }
 }

@@ -21,8 +21,11 @@ impl<'a> Object<'a> {
         const WEAK: u64 = 2;
         let tagged = |word: &u64| word & 5 == 1;
         let pointer = Some(pointer).filter(tagged)? & !WEAK;
-        // An object that has moved has its new address here, with no tag.
-        let map = memory.word(pointer - 1, 0).filter(tagged)?;
+        // While the collector runs, an object that has moved has its new address here, with no tag.
+        let (pointer, map) = match memory.word(pointer - 1, 0)? {
+            map if tagged(&map) => (pointer, map),
+            moved => (moved.checked_add(1).filter(tagged)?, memory.word(moved, 0).filter(tagged)?),
+        };
         Some(Self { memory, pointer, kind: memory.get(map - 1, MAP_TYPE)? })
     }
 
@@ -105,10 +108,10 @@ impl<'a> Object<'a> {
         None
     }
 
-    /// `None` also for an empty string.
+    /// Empty for what is no string.
     pub fn text(self) -> Option<String> {
         const MOST_UNITS: usize = 1024;
-        let units = self.units().filter(|units| !units.is_empty())?;
+        let units = if self.is_string() { self.units()? } else { Vec::new() };
         let cut = if units.len() > MOST_UNITS { "…" } else { "" };
         Some(String::from_utf16_lossy(&units[..units.len().min(MOST_UNITS)]) + cut)
     }

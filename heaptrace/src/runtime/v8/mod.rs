@@ -22,6 +22,8 @@ use crate::unwind::Key;
 
 pub const MARK: &str = "v8dbg_SmiTag";
 
+const CONTEXT_AT: i64 = -8;
+
 pub struct V8 {
     layout: Layout,
     lines: Lines,
@@ -57,7 +59,6 @@ impl V8 {
 impl Reader for V8 {
     fn shape(&mut self, memory: &Peek, pc: u64, is_in_file: bool) -> Option<Shape> {
         let (layout, mut reads) = (&self.layout, Reads::default());
-        let plain = Some(Shape::Plain(Rule::new(Base::Fp, 16, -8, -16)));
         if self.is_interpreter(memory, pc) {
             self.add_function(&mut reads);
             reads.add(from::FP, layout.frame_bytecode, Reads::WORD, role::KEY);
@@ -65,9 +66,17 @@ impl Reader for V8 {
             return Some(Shape::Keyed { reads: reads.0, frame_words: 0, header: pc });
         }
         if is_in_file {
-            return plain;
+            return Some(Shape::Plain(Rule::new(Base::Fp, 16, -8, -16)));
         }
-        let found = Code::holding(pc, layout, memory)?;
+        let is_javascript = |code: &Code| code.optimization_id().is_some() || code.bytecode().is_some();
+        let Some(found) = Code::holding(pc, layout, memory).filter(is_javascript) else {
+            // It is WebAssembly, a regular expression, or code that has already gone. The frame itself tells
+            // whether it is a function's: any other has a number in place of a context.
+            reads.add(from::HEADER, 0, Reads::WORD, role::CHECK);
+            self.add_function(&mut reads);
+            reads.add(from::FP, CONTEXT_AT, 1, role::KEY);
+            return Some(Shape::Keyed { reads: reads.0, frame_words: 0, header: pc });
+        };
         // Code that is moved leaves its old header behind, and that leads to the new place.
         let stream = found.stream % HEADER_ALIGNMENT;
         reads.add(from::HEADER, stream as i64, Reads::WORD, role::CHECK);
@@ -76,11 +85,9 @@ impl Reader for V8 {
         if found.optimization_id().is_some() {
             let data = reads.add(code, field(layout.code_data), Reads::WORD, 0);
             reads.add(data, field(ITEMS + 8 * layout.deopt_id), Reads::WORD, role::CHECK | role::KEY);
-        } else if found.bytecode().is_some() {
+        } else {
             reads.add(code, field(layout.code_data), Reads::WORD, role::CHECK);
             self.add_function(&mut reads);
-        } else {
-            return plain;
         }
         Some(Shape::Keyed { reads: reads.0, frame_words: 0, header: found.stream })
     }
@@ -89,12 +96,14 @@ impl Reader for V8 {
         let layout = &self.layout;
         let (shared, identity, rest) = match key.words[..] {
             [id] => return Code::holding(pc, layout, memory).filter(|it| it.optimization_id() == Some(id))?.frames(&mut self.lines),
+            [_, _, _, 0] => return Some(Vec::new()),
             [shared, number, script, ref rest @ ..] => (shared, [number, script], rest),
             _ => return None,
         };
         let function = Function::of(Object::at(shared, memory)?, layout).filter(|it| it.identity() == Some(identity))?;
         let (bytecode, offset) = match *rest {
             [bytecode, offset] => (Some(bytecode), small_integer(offset).map(|it| i64::from(it) - field(layout.bytecode_start))),
+            [_] => (None, None),
             _ => Code::holding(pc, layout, memory)
                 .map_or((None, None), |code| (code.bytecode().map(|it| it.pointer), code.baseline_offset())),
         };
