@@ -67,7 +67,8 @@ impl Rule {
 
     #[inline(always)]
     pub(crate) fn in_words(base: Base, cfa_offset: i64, return_at: i64, fp_at: i64) -> Self {
-        let field = |words: i64, index: u32| (words as u64 & ((1 << FIELD_BITS) - 1)) << (4 + FIELD_BITS * index);
+        let field =
+            |words: i64, index: u32| (words as u64 & ((1 << FIELD_BITS) - 1)) << (4 + FIELD_BITS * index);
         Self(base as u64 | field(cfa_offset, 0) | field(return_at, 1) | field(fp_at, 2))
     }
 

@@ -147,7 +147,16 @@ impl Goroutine {
     /// All are in words. The goroutine and the depth of its stack are saved at these places above the stack
     /// pointer. On its own stack the frame has `frame` words, and the return address `return_below` their end.
     pub fn new(goroutine_at: u8, depth_at: u8, frame: u8, return_below: u8) -> Self {
-        Self(Rule(u64::from_le_bytes([GOROUTINE as u8, goroutine_at, depth_at, frame, return_below, 0, 0, 0])))
+        Self(Rule(u64::from_le_bytes([
+            GOROUTINE as u8,
+            goroutine_at,
+            depth_at,
+            frame,
+            return_below,
+            0,
+            0,
+            0,
+        ])))
     }
 
     #[inline(always)]
@@ -189,7 +198,11 @@ mod tests {
     #[test]
     fn a_rule_holds_until_a_checked_word_changes() {
         let read = |from, offset, role| Read { mask: 0xffff, offset, from, role, unused: 0 };
-        let recipe = [read(from::HEADER, 8, role::CHECK), read(from::FP, -8, 0), read(from::RESULTS + 1, 0, role::KEY)];
+        let recipe = [
+            read(from::HEADER, 8, role::CHECK),
+            read(from::FP, -8, 0),
+            read(from::RESULTS + 1, 0, role::KEY),
+        ];
         let at = Registers { pc: 0x1234, sp: 0x80, fp: 0x98, lr: 0 };
         let run = |header: u64, id: u64| {
             let memory = [(0x1008, id), (0x90, 0x7_0500), (0x500, 42)];

@@ -168,7 +168,11 @@ pub enum Caveat {
         build: String,
     },
     TooMuchPythonCode(u64),
-    UnknownJit { file: PathBuf, build: String, is_java: bool },
+    UnknownJit {
+        file: PathBuf,
+        build: String,
+        is_java: bool,
+    },
     /// So many stacks.
     NamedTooLate(u64),
     NoUnwindTable {
@@ -222,7 +226,9 @@ impl Caveat {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
-            UnknownPython { .. } | TooMuchPythonCode(_) | UnknownJit { .. } | NamedTooLate(_) => Severity::Minor,
+            UnknownPython { .. } | TooMuchPythonCode(_) | UnknownJit { .. } | NamedTooLate(_) => {
+                Severity::Minor
+            }
             Stripped(_) | Nameless(_) | MoreNamesInDoubt | More(_) => Severity::Minor,
             ServerFailed { .. } | NotFetched { .. } | CacheUnwritable { .. } | FetchingSkipped => {
                 Severity::Minor

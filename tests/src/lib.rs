@@ -36,7 +36,7 @@ use std::path::Path;
 pub use browser::Browser;
 pub use guest::{in_guest, require_guest};
 pub use process::{Finished, Process, run};
-pub use program::{Compiler, Program, Toolchain, copy_executable, program_source};
+pub use program::{Compiler, Program, Toolchain, copy_executable, program_source, runtime};
 pub use stream::Stream;
 pub use trace::{Trace, heaptrace, heaptrace_path};
 pub use wait::{patience, wait_until};

@@ -53,6 +53,12 @@ pub fn program_source(name: impl AsRef<Path>) -> PathBuf {
     workspace().join("tests/programs").join(name)
 }
 
+/// The runtime's program that `cargo xtask runtimes` is trying, or else the `usual` one.
+pub fn runtime(usual: &str) -> Command {
+    let chosen = std::env::var_os("HEAPTRACE_TEST_RUNTIME").zip(Path::new(usual).file_name());
+    Command::new(chosen.map_or(usual.into(), |(directory, name)| Path::new(&directory).join(name)))
+}
+
 /// Copies a file that will be run. After `fs::copy`, a child that another test forked meanwhile
 /// could still hold the copy open for writing, and running it would fail with `ETXTBSY`.
 pub fn copy_executable(from: &Path, to: &Path) -> Result<()> {
@@ -129,7 +135,9 @@ impl Program {
             }
             let classes = output.with_extension("classes");
             run(command.arg("-d").arg(&classes))?.success()?;
-            run(Command::new("jar").arg("cf").arg(&output).arg("-C").arg(classes).arg("."))?.success().map(drop)
+            run(Command::new("jar").arg("cf").arg(&output).arg("-C").arg(classes).arg("."))?
+                .success()
+                .map(drop)
         })?;
         Ok(output)
     }

@@ -1,4 +1,4 @@
-//! Python's frames, with `traceback` as the witness. `HEAPTRACE_TEST_PYTHON` names another interpreter than Debian's.
+//! Python's frames, with `traceback` as the witness.
 
 use std::collections::BTreeMap;
 use std::io::{Read, Write};
@@ -8,7 +8,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::{Attach, program, ready};
 use heaptrace_tests::profile::{Profile, Site};
-use heaptrace_tests::{Process, Trace, heaptrace, program_source, run, wait_until};
+use heaptrace_tests::{Process, Trace, heaptrace, program_source, run, runtime, wait_until};
 use serde_json::{Value, json};
 
 const SCRIPT: &str = "python_lines.py";
@@ -17,7 +17,7 @@ const SCRIPT: &str = "python_lines.py";
 type Books = BTreeMap<u64, Value>;
 
 fn python() -> Command {
-    Command::new(std::env::var_os("HEAPTRACE_TEST_PYTHON").unwrap_or("/usr/bin/python3".into()))
+    runtime("/usr/bin/python3")
 }
 
 fn play(mut python: Command, scenario: &str) -> Result<Process> {

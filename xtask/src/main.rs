@@ -10,7 +10,7 @@ mod guest;
 mod imports;
 mod package;
 mod probes;
-mod pythons;
+mod runtimes;
 mod setup;
 mod shell;
 mod test;
@@ -33,8 +33,8 @@ enum Task {
     Guest(guest::Task),
     /// Check the arena statistics and the tracer against other releases of glibc
     Glibc(glibc::Args),
-    /// Check Python's frames on other versions of CPython
-    Pythons(pythons::Args),
+    /// Check runtimes' frames on other versions of Python, Java, Node.js and Go
+    Runtimes(runtimes::Args),
     /// Build the BPF objects that heaptrace embeds
     Probes(probes::Args),
     /// Check that no modules of the library import each other
@@ -52,7 +52,7 @@ fn main() -> ExitCode {
         Task::Guest(task) => guest::run(task),
         Task::Test(args) => test::run(args),
         Task::Glibc(args) => glibc::run(args),
-        Task::Pythons(args) => pythons::run(args),
+        Task::Runtimes(args) => runtimes::run(args),
         Task::Probes(args) => probes::run(args),
         Task::Imports => imports::run(),
         Task::Package(args) => package::run(args),

@@ -67,14 +67,18 @@ impl Profile {
     pub(crate) fn set_heaps(&mut self, pid: u32, start: &Heaps, end: &Heaps) {
         for (heap, end) in end {
             let figures = [start.get(heap).copied().unwrap_or(0), *end];
-            self.internal.get_or_insert_default().counters.extend(heap.counters(pid).into_iter().zip(figures));
+            self.internal
+                .get_or_insert_default()
+                .counters
+                .extend(heap.counters(pid).into_iter().zip(figures));
         }
     }
 
     /// The resident bytes of each at the start and at the end.
     pub(crate) fn heaps(&self, pid: u32) -> impl Iterator<Item = (Heap, [u64; 2])> {
         Heap::ALL.into_iter().filter_map(move |heap| {
-            let [start, end] = heap.counters(pid).map(|name| self.internal.as_ref()?.counters.get(&name).copied());
+            let [start, end] =
+                heap.counters(pid).map(|name| self.internal.as_ref()?.counters.get(&name).copied());
             Some((heap, [start?, end?]))
         })
     }

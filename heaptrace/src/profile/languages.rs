@@ -57,7 +57,9 @@ const GO_LIBRARY: &str = "runtime internal syscall os net plugin sync reflect da
 
 /// One of the `names`, and then one of the `separators`, begin `text`.
 fn is_under(text: &str, names: &str, separators: &[char]) -> bool {
-    names.split_whitespace().any(|name| text.strip_prefix(name).is_some_and(|rest| rest.starts_with(separators)))
+    names
+        .split_whitespace()
+        .any(|name| text.strip_prefix(name).is_some_and(|rest| rest.starts_with(separators)))
 }
 
 impl Frame {
@@ -91,7 +93,10 @@ impl Frame {
     pub(crate) fn package(&self) -> &str {
         let in_node_modules = || self.path().rsplit_once("/node_modules/")?.1.split('/').next();
         let of_node = || Some(self.path()).filter(|path| path.starts_with("node:"));
-        python::package(self.path()).or_else(in_node_modules).or_else(of_node).unwrap_or_else(|| file_name(self.path()))
+        python::package(self.path())
+            .or_else(in_node_modules)
+            .or_else(of_node)
+            .unwrap_or_else(|| file_name(self.path()))
     }
 
     /// The C function that this stub of cgo's calls.
@@ -111,9 +116,14 @@ impl Frame {
             _ if self.is_machinery() => return Owner::Native,
             Some(Language::Java) => {
                 let is_native_method = self.line.is_none() && self.file.is_some();
-                (is_under(function, JDK, &['.']), is_native_method || is_under(function, JAVA_LIBRARIES, &['.']))
+                (
+                    is_under(function, JDK, &['.']),
+                    is_native_method || is_under(function, JAVA_LIBRARIES, &['.']),
+                )
             }
-            Some(Language::JavaScript) => (file.is_empty() || file.starts_with("node:"), file.contains("/node_modules/")),
+            Some(Language::JavaScript) => {
+                (file.is_empty() || file.starts_with("node:"), file.contains("/node_modules/"))
+            }
             Some(Language::Go) => {
                 let is_generated = file_name(file) == "_cgo_gotypes.go";
                 let is_standard = is_under(function, GO_LIBRARY, &['.', '/']);
@@ -135,7 +145,10 @@ impl Frame {
             Some(Language::Java) => {
                 let is_stub = self.function.is_some() && !function.contains('.');
                 let is_holder = begins(&["java.lang.invoke."]) && function.contains("$Holder.");
-                is_stub || is_holder || function.contains("$$Lambda") || begins(&["java.lang.invoke.LambdaForm$"])
+                is_stub
+                    || is_holder
+                    || function.contains("$$Lambda")
+                    || begins(&["java.lang.invoke.LambdaForm$"])
             }
             Some(_) => false,
             None => {
@@ -149,11 +162,15 @@ impl Frame {
 
 /// The index of the caller among `candidates`: the user's innermost frame, or the nearest to that. `None` if the
 /// stack has no frame of a runtime's.
-pub(super) fn caller(frames: &[Arc<Frame>], candidates: impl Iterator<Item = usize>) -> Option<Option<usize>> {
+pub(super) fn caller(
+    frames: &[Arc<Frame>],
+    candidates: impl Iterator<Item = usize>,
+) -> Option<Option<usize>> {
     // What lies outside the outermost only started the runtime.
     let is_code = |frame: &Arc<Frame>| frame.language().is_some() && !frame.is_machinery();
     let outermost = frames.iter().rposition(is_code)?;
-    let mut from_python = frames.iter().skip_while(|frame| frame.language() != Some(Language::Python)).peekable();
+    let mut from_python =
+        frames.iter().skip_while(|frame| frame.language() != Some(Language::Python)).peekable();
     let prefix = from_python.peek().is_some().then(|| {
         let evaluator = from_python.find(|frame| frame.language().is_none());
         evaluator.and_then(|frame| frame.module.as_deref()?.rsplitn(3, '/').nth(2)).unwrap_or_default()
@@ -175,12 +192,14 @@ impl Site {
             (_, None) => Some(call.package()).filter(|it| !it.is_empty())?.into(),
         };
         // Where the user's own C is what allocates, its line is part of the answer.
-        let is_bridge = call.cgo_call().is_some() || (call.language() == Some(Language::Java) && call.line.is_none());
+        let is_bridge =
+            call.cgo_call().is_some() || (call.language() == Some(Language::Java) && call.line.is_none());
         let own_c = |frame: &&Arc<Frame>| {
             let is_generated = frame.function().starts_with("_cgo_");
             frame.language().is_none() && frame.line.is_some() && !is_generated && !is_installed(frame.path())
         };
-        let source = (is_bridge && !is_under(call.function(), JDK, &['.'])).then(|| inner.rfind(own_c)).flatten();
+        let source =
+            (is_bridge && !is_under(call.function(), JDK, &['.'])).then(|| inner.rfind(own_c)).flatten();
         let source = source.and_then(|frame| Some(format!(" ({}:{})", file_name(frame.file()), frame.line?)));
         Some(text + &source.unwrap_or_default())
     }
@@ -211,10 +230,17 @@ mod tests {
         let frame = |text: &&str| {
             let mut parts = text.split(' ').map(String::from);
             let [module, function, file, line] = std::array::from_fn(|_| parts.next());
-            Arc::new(Frame { module, function, file, line: line.map(|it| it.parse().unwrap()), ..Frame::default() })
+            Arc::new(Frame {
+                module,
+                function,
+                file,
+                line: line.map(|it| it.parse().unwrap()),
+                ..Frame::default()
+            })
         };
         let frames: Vec<_> = stack.iter().map(frame).collect();
-        let site = Site { caller: caller(&frames, 0..frames.len()).unwrap().unwrap(), frames, ..Site::default() };
+        let site =
+            Site { caller: caller(&frames, 0..frames.len()).unwrap().unwrap(), frames, ..Site::default() };
         (site.caller_frame().unwrap().function().into(), site.library_call(|name| name.into()))
     }
 
@@ -233,22 +259,44 @@ mod tests {
                 Some("io.netty.Zlib.open"),
             ),
             (
-                &["/srv/libown.so make own.c 7", "/srv/libown.so Java_App_make own.c 9", "[java] App.make App.java", "[java] App.main App.java 3"],
+                &[
+                    "/srv/libown.so make own.c 7",
+                    "/srv/libown.so Java_App_make own.c 9",
+                    "[java] App.make App.java",
+                    "[java] App.main App.java 3",
+                ],
                 "App.main",
                 Some("App.make (own.c:7)"),
             ),
-            (&["/usr/lib/libz.so deflate", "[java]", "[java] App.main App.java 3"], "", Some("deflate in libz.so")),
             (
-                &["/bin/node Builtins_X", "[javascript] alloc node:buffer 1", "[javascript] f /a/node_modules/b/c.js 2", "[javascript] g /a/d.js 3"],
+                &["/usr/lib/libz.so deflate", "[java]", "[java] App.main App.java 3"],
+                "",
+                Some("deflate in libz.so"),
+            ),
+            (
+                &[
+                    "/bin/node Builtins_X",
+                    "[javascript] alloc node:buffer 1",
+                    "[javascript] f /a/node_modules/b/c.js 2",
+                    "[javascript] g /a/d.js 3",
+                ],
                 "g",
                 Some("f in b"),
             ),
             (
-                &["/a runtime.asmcgocall asm.s 1", "/a main._Cfunc_CString _cgo_gotypes.go 2", "/a netbox/db.Open /b/db.go 3"],
+                &[
+                    "/a runtime.asmcgocall asm.s 1",
+                    "/a main._Cfunc_CString _cgo_gotypes.go 2",
+                    "/a netbox/db.Open /b/db.go 3",
+                ],
                 "netbox/db.Open",
                 Some("C.CString"),
             ),
-            (&["/a getaddrinfo", "/a net.cgoLookup /go/src/net/cgo.go 1", "/a runtime.goexit asm.s 2"], "net.cgoLookup", Some("getaddrinfo in a")),
+            (
+                &["/a getaddrinfo", "/a net.cgoLookup /go/src/net/cgo.go 1", "/a runtime.goexit asm.s 2"],
+                "net.cgoLookup",
+                Some("getaddrinfo in a"),
+            ),
         ];
         for (stack, function, call) in cases {
             assert_eq!(blame(stack), (function.into(), call.map(Into::into)));

@@ -35,12 +35,14 @@ pub(super) fn package(path: &str) -> Option<&str> {
 /// Of a native frame in a Python's stack. `prefix` is the directory that the interpreter is installed under.
 pub(super) fn native_owner(path: &str, prefix: &str) -> Owner {
     let in_libraries = |top: &&str| path.strip_prefix(top).is_some_and(|rest| rest.starts_with("/lib"));
-    let is_others = package(path).is_some() || is_interpreter(path) || ["", "/usr", prefix].iter().any(in_libraries);
+    let is_others =
+        package(path).is_some() || is_interpreter(path) || ["", "/usr", prefix].iter().any(in_libraries);
     if is_others || path.is_empty() { Owner::Native } else { Owner::User }
 }
 
 pub(super) fn owner(frame: &Frame) -> Owner {
-    let (path, function) = (frame.file.as_deref().unwrap_or_default(), frame.function.as_deref().unwrap_or_default());
+    let (path, function) =
+        (frame.file.as_deref().unwrap_or_default(), frame.function.as_deref().unwrap_or_default());
     // `dataclasses` and `namedtuple` write methods for the user's classes.
     let is_generated = path == "<string>" && (function.starts_with("__") || function == "<lambda>");
     let is_launcher = function == "<module>"
@@ -77,8 +79,7 @@ mod tests {
             let frame = Frame { file, function, module, ..Frame::default() };
             assert_eq!((super::owner(&frame), frame.package()), (owner, package), "{frame:?}");
         }
-        let native =
-            |module| native_owner(module, "/opt/conda");
+        let native = |module| native_owner(module, "/opt/conda");
         let modules = [
             "/srv/app/_fast.so",
             "/opt/conda/lib/libz.so.1",

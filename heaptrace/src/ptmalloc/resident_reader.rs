@@ -36,7 +36,10 @@ pub(crate) struct ResidentReader {
 impl ResidentReader {
     /// The kernel's figures alone, which are there at once.
     pub fn of_kernel(pids: impl IntoIterator<Item = u32>) -> Self {
-        let known = pids.into_iter().filter_map(|pid| Some((pid, Reading { resident: from_kernel(pid)?, heaps: None }))).collect();
+        let known = pids
+            .into_iter()
+            .filter_map(|pid| Some((pid, Reading { resident: from_kernel(pid)?, heaps: None })))
+            .collect();
         Self { known, readings: mpsc::channel().1, deadline: Instant::now() }
     }
 
@@ -47,7 +50,8 @@ impl ResidentReader {
         for &pid in known.keys().take(MOST_READ) {
             let (send, send_heaps) = (send.clone(), send.clone());
             // The walks get half of the time. The kernel's walk over the pages cannot be cut short.
-            let read = move || from_allocator(pid, begun + limit / 2).map(|it| send.send((pid, Better::Split(it))));
+            let read =
+                move || from_allocator(pid, begun + limit / 2).map(|it| send.send((pid, Better::Split(it))));
             let read_heaps = move || send_heaps.send((pid, Better::Heaps(heaps::measure(pid))));
             drop(std::thread::Builder::new().name("resident".into()).spawn(read));
             drop(std::thread::Builder::new().name("heaps".into()).spawn(read_heaps));

@@ -13,8 +13,8 @@ use super::find::Allocator;
 use super::resident::Resident;
 use super::snapshot::Snapshot;
 use super::tcache::Tcaches;
-use crate::profile::Heaps;
 use crate::memory::{LiveProcess, Memory, written};
+use crate::profile::Heaps;
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);

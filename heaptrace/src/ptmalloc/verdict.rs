@@ -138,7 +138,11 @@ impl Verdict {
             summary += &format!(" Another {} is {}.", bytes(split.held_free_bytes), Part::HeldFree.meaning());
             next_steps.extend(steps(Part::HeldFree, statistics));
         }
-        Self { part: Some(part), summary, next_steps }.with_runtime(&statistics.runtime_heaps, amount, statistics)
+        Self { part: Some(part), summary, next_steps }.with_runtime(
+            &statistics.runtime_heaps,
+            amount,
+            statistics,
+        )
     }
 
     /// On the change since an earlier reading.
@@ -165,13 +169,20 @@ impl Verdict {
         }
         let (grown, more) = (bytes(growth.bytes as u64), bytes(amount as u64));
         let summary = format!("Resident memory grew by {grown}, and {more} more is {}.", part.meaning());
-        Self { part: Some(part), summary, next_steps: steps(part, statistics) }.with_runtime(&growth.runtime_heaps, amount, statistics)
+        Self { part: Some(part), summary, next_steps: steps(part, statistics) }.with_runtime(
+            &growth.runtime_heaps,
+            amount,
+            statistics,
+        )
     }
 
     /// If runtimes' `heaps` are most of the `amount` outside malloc, the largest is the answer.
     fn with_runtime(mut self, heaps: &Heaps, amount: i64, statistics: &Statistics) -> Self {
-        let is_most = heaps.values().sum::<u64>() > amount as u64 / 2 && matches!(self.part, Some(Part::Anonymous | Part::Files));
-        if let Some(((heap, size), pid)) = heaps.iter().max_by_key(|it| it.1).zip(statistics.pid).filter(|_| is_most) {
+        let is_most = heaps.values().sum::<u64>() > amount as u64 / 2
+            && matches!(self.part, Some(Part::Anonymous | Part::Files));
+        if let Some(((heap, size), pid)) =
+            heaps.iter().max_by_key(|it| it.1).zip(statistics.pid).filter(|_| is_most)
+        {
             self.summary += &format!(" {} is in {}.", bytes(*size), heap.name());
             self.next_steps[0] = format!("See what fills it: {}", heap.tool(pid));
         }

@@ -51,7 +51,9 @@ impl Watch {
             Err(error) => return Err(error),
         };
         let both = self.first.resident.as_ref().zip(statistics.resident.as_ref());
-        let grown = |(heap, now): (&Heap, &u64)| (*heap, now.saturating_sub(*self.first.runtime_heaps.get(heap).unwrap_or(&0)));
+        let grown = |(heap, now): (&Heap, &u64)| {
+            (*heap, now.saturating_sub(*self.first.runtime_heaps.get(heap).unwrap_or(&0)))
+        };
         let runtime_heaps = statistics.runtime_heaps.iter().map(grown).collect();
         let growth = both.map(|(before, now)| Growth { runtime_heaps, ..Growth::between(before, now) });
         Ok(Outcome::Read(self.latest.insert(Change { statistics, elapsed, growth })))

@@ -195,7 +195,8 @@ impl CodeMap {
             let (size, offset) = (end - start, start.wrapping_add(bias));
             // A walk that lacks a rule of Go's own has a copy of the goroutine's stack, but one that lacks a rule
             // for the C code has not.
-            let of_go = mapped.module.is_program().then(|| mapped.table().go.as_ref()).flatten().map(|go| go.code());
+            let of_go =
+                mapped.module.is_program().then(|| mapped.table().go.as_ref()).flatten().map(|go| go.code());
             let cost = size.saturating_sub(of_go.map_or(0, |code| code.end.saturating_sub(code.start)));
             let Some(left) = budget.checked_sub(cost) else { continue };
             *budget = left;

@@ -59,8 +59,15 @@ pub enum Event<'a> {
     },
     ExitProbesWanted,
     /// Rules may name it by this index.
-    NewRecipe { index: u32, recipe: &'a Recipe },
-    RuleReplaced { space: u64, pc: u64, rule: Rule },
+    NewRecipe {
+        index: u32,
+        recipe: &'a Recipe,
+    },
+    RuleReplaced {
+        space: u64,
+        pc: u64,
+        rule: Rule,
+    },
     /// Whether recent walks have needed only the start of their copy of the stack.
     ShortCopiesSuffice(bool),
 }

@@ -136,7 +136,9 @@ impl Process {
     pub fn rule(&mut self, return_address: u64, recipes: &mut Recipes) -> Rule {
         self.settle(return_address);
         match self.code.rule(return_address) {
-            Some(guess) if guess.is(Base::GuessedFp) => self.jit_rule(return_address, recipes).unwrap_or(guess),
+            Some(guess) if guess.is(Base::GuessedFp) => {
+                self.jit_rule(return_address, recipes).unwrap_or(guess)
+            }
             rule => rule.unwrap_or(Rule::STUCK),
         }
     }
@@ -183,7 +185,8 @@ impl Process {
     /// Drops what only a running process needs.
     pub fn retire(&mut self, time_ns: u64) {
         self.exited_ns = Some(time_ns);
-        (self.code, self.root, self.by_place, self.by_runtime_frame, self.by_path, self.jit) = Default::default();
+        (self.code, self.root, self.by_place, self.by_runtime_frame, self.by_path, self.jit) =
+            Default::default();
     }
 
     /// The site of a stack, whichever of the probes and the collector walked it.
@@ -211,7 +214,8 @@ impl Process {
             frames = kept;
         }
         let is_in_gate = |frame: &&Return| matches!(self.code.find(frame.address), Some((Backing::File(it), _)) if gate::is_gate(&it.module.path));
-        let frames: Vec<&Return> = frames.iter().filter(|frame| !(settings.gated && is_in_gate(frame))).collect();
+        let frames: Vec<&Return> =
+            frames.iter().filter(|frame| !(settings.gated && is_in_gate(frame))).collect();
         let is_evaluator = |frame: &&Return| match self.code.find(frame.address) {
             Some((Backing::File(file), at)) => {
                 file.known_python().is_some_and(|it| it.is_in_evaluator(&file.module, file.table(), at))
@@ -247,7 +251,10 @@ impl Process {
                 (Step::Native(Return { address, key }), Some(jit)) if !key.words.is_empty() => {
                     let frames = jit.name(*address, key).unwrap_or_else(|| {
                         is_late = true;
-                        vec![Arc::new(Frame { module: jit.kind.language().module().map(Into::into), ..Frame::default() })]
+                        vec![Arc::new(Frame {
+                            module: jit.kind.language().module().map(Into::into),
+                            ..Frame::default()
+                        })]
                     });
                     positions.extend(frames.is_empty().then(|| self.location(*address, by_address)));
                     positions.extend(frames.iter().map(|frame| self.runtime_position(frame)));

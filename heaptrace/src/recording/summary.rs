@@ -285,7 +285,10 @@ impl Recording {
             Caveat::unless_zero(Caveat::ProcessesWithNoAllocator, unseen.count() as u64),
             Caveat::unless_zero(Caveat::MissedFrees, missed_frees),
             Caveat::unless_zero(Caveat::TooMuchPythonCode, self.code_objects.dropped),
-            Caveat::unless_zero(Caveat::NamedTooLate, self.all_books().map(|(it, _)| it.stacks_named_late).sum()),
+            Caveat::unless_zero(
+                Caveat::NamedTooLate,
+                self.all_books().map(|(it, _)| it.stacks_named_late).sum(),
+            ),
             Caveat::unless_zero(Caveat::UnknownRecords, self.counts.unknown_records),
             Caveat::unless_zero(Caveat::UnlistedShrinkage, given_back.max(0) as u64),
             Caveat::unless_zero(

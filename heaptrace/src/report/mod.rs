@@ -74,7 +74,8 @@ impl Style {
     fn encode(&self, shown: &Profile, out: &mut dyn Write) -> io::Result<()> {
         // JSON is the saved recording, so it keeps every frame.
         let folds = !self.full_stacks && self.format != Format::Json;
-        let has_runtime = || shown.sites.iter().flat_map(|site| &site.frames).any(|frame| frame.runtime().is_some());
+        let has_runtime =
+            || shown.sites.iter().flat_map(|site| &site.frames).any(|frame| frame.runtime().is_some());
         let mut folded = (folds && has_runtime()).then(|| shown.clone());
         folded.iter_mut().flat_map(|profile| &mut profile.sites).for_each(Site::fold_machinery);
         let shown = folded.as_ref().unwrap_or(shown);

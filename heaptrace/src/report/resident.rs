@@ -45,11 +45,18 @@ pub(super) fn lines(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     let rough = if change.start.approximate || change.end.approximate { "~" } else { "" };
     let mut lines = vec![row(&title, ["start", "end", "change"])];
     let figures = |part: Part| [&change.start, &change.end].map(|resident| part(resident).unwrap_or(0));
-    let mut rows: Vec<_> =
-        [("Total", ALL)].iter().chain(parts(change)).map(|(label, part)| (format!("  {label}"), figures(*part))).collect();
+    let mut rows: Vec<_> = [("Total", ALL)]
+        .iter()
+        .chain(parts(change))
+        .map(|(label, part)| (format!("  {label}"), figures(*part)))
+        .collect();
     // They are part of the last row, unless that is of files.
-    let after = rows.len() - usize::from(change.start.outside_malloc_bytes.and(change.end.outside_malloc_bytes).is_none());
-    rows.splice(after..after, profile.heaps(change.pid).map(|(heap, figures)| (format!("    {}", heap.label()), figures)));
+    let after = rows.len()
+        - usize::from(change.start.outside_malloc_bytes.and(change.end.outside_malloc_bytes).is_none());
+    rows.splice(
+        after..after,
+        profile.heaps(change.pid).map(|(heap, figures)| (format!("    {}", heap.label()), figures)),
+    );
     for (label, [start, end]) in rows {
         let shown = [bytes(start), bytes(end)].map(|size| format!("{rough}{size}"));
         let moved = signed(Metric::LiveBytes, (end as i64).wrapping_sub(start as i64));
@@ -98,7 +105,8 @@ pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
 pub(super) fn runtime_growth(profile: &Profile) -> Option<String> {
     let (capture, totals) = (&profile.capture, &profile.totals);
     // Whoever asks for some sizes, or for the busiest sites, is not asking what grew.
-    let is_asked = capture.min_size.or(capture.max_size).is_none() && (profile.tracked_frees || capture.growth);
+    let is_asked =
+        capture.min_size.or(capture.max_size).is_none() && (profile.tracked_frees || capture.growth);
     // `--growth` counts a runtime's mappings, which says nothing of what is in them.
     let traced = if capture.growth { 0 } else { totals.live_bytes? };
     let change = profile.resident.iter().max_by_key(|change| growth(change, ALL))?;
@@ -110,21 +118,22 @@ pub(super) fn runtime_growth(profile: &Profile) -> Option<String> {
 fn describe(profile: &Profile, change: &ResidentChange) -> String {
     let (pid, grown) = (change.pid, growth(change, ALL));
     let is_mostly = |part| growth(change, part) > grown / 2;
-    let cause = if let Some((heap, _)) = grown_heaps(profile, pid).first().filter(|(_, bytes)| *bytes > grown / 2) {
-        format!(", mostly in {}; see {}.", heap.name(), heap.tool(pid))
-    } else if is_mostly(FILES) {
-        ", mostly in mapped files or shared memory.".into()
-    } else if is_mostly(HELD_FREE) {
-        format!(", mostly in freed memory that malloc holds; see heaptrace arenas -p {pid}.")
-    } else if is_mostly(IN_MALLOC) {
-        format!(", mostly inside malloc's heap; see heaptrace objects -p {pid}.")
-    } else if profile.capture.measure() == Measure::AddressSpace {
-        "; pages of older mappings become resident with no call.".into()
-    } else if is_mostly(OUTSIDE) {
-        ", mostly outside glibc's malloc; --growth shows who maps memory.".into()
-    } else {
-        "; --growth shows who maps memory.".into()
-    };
+    let cause =
+        if let Some((heap, _)) = grown_heaps(profile, pid).first().filter(|(_, bytes)| *bytes > grown / 2) {
+            format!(", mostly in {}; see {}.", heap.name(), heap.tool(pid))
+        } else if is_mostly(FILES) {
+            ", mostly in mapped files or shared memory.".into()
+        } else if is_mostly(HELD_FREE) {
+            format!(", mostly in freed memory that malloc holds; see heaptrace arenas -p {pid}.")
+        } else if is_mostly(IN_MALLOC) {
+            format!(", mostly inside malloc's heap; see heaptrace objects -p {pid}.")
+        } else if profile.capture.measure() == Measure::AddressSpace {
+            "; pages of older mappings become resident with no call.".into()
+        } else if is_mostly(OUTSIDE) {
+            ", mostly outside glibc's malloc; --growth shows who maps memory.".into()
+        } else {
+            "; --growth shows who maps memory.".into()
+        };
     let whose = if profile.processes.len() > 1 { format!("of process {pid} ") } else { String::new() };
     format!("{whose}grew by {}{cause}", bytes(grown))
 }
@@ -140,7 +149,14 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     let heaps = grown_heaps(profile, pid);
     let in_heaps = heaps.iter().fold(0u64, |sum, (_, bytes)| sum.saturating_add(*bytes));
     let mut lines: Vec<_> = (heaps.into_iter().filter(|(_, grown)| is_large(*grown)))
-        .map(|(heap, grown)| format!("{} grew in {}, which malloc does not serve; see {}.", bytes(grown), heap.name(), heap.tool(pid)))
+        .map(|(heap, grown)| {
+            format!(
+                "{} grew in {}, which malloc does not serve; see {}.",
+                bytes(grown),
+                heap.name(),
+                heap.tool(pid)
+            )
+        })
         .collect();
     let Some(listed) = change.listed_live_bytes else {
         lines.push("Add --track-free to see how much of the growth the sites explain.".into());
@@ -155,12 +171,15 @@ fn explanation(profile: &Profile, change: &ResidentChange) -> Vec<String> {
     };
     let explained = listed.min(ceiling);
     let most = if listed > ceiling + ceiling / 10 { "at most " } else { "" };
-    lines.insert(0, format!(
-        "The listed sites hold {} and explain {most}{} of the growth of {}.",
-        bytes(listed),
-        share(explained, grown),
-        bytes(grown)
-    ));
+    lines.insert(
+        0,
+        format!(
+            "The listed sites hold {} and explain {most}{} of the growth of {}.",
+            bytes(listed),
+            share(explained, grown),
+            bytes(grown)
+        ),
+    );
     if profile.capture.measure() == Measure::AddressSpace {
         if is_large((grown - explained).saturating_sub(in_heaps)) {
             lines.push(format!(

@@ -165,7 +165,10 @@ fn finding(profile: &Profile) -> String {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
             if let Some(how) = resident::runtime_growth(profile) {
-                return format!("Resident memory {how} Of what was traced, {part} comes from {}.", origin(top));
+                return format!(
+                    "Resident memory {how} Of what was traced, {part} comes from {}.",
+                    origin(top)
+                );
             }
             let beyond =
                 resident::unexplained_growth(profile).map(|how| format!(" But resident memory {how}"));

@@ -26,14 +26,19 @@ pub fn measure(pid: u32) -> Heaps {
         if is_interpreter(&name) && !heaps.contains_key(&Heap::Python) {
             heaps.insert(Heap::Python, anonymous().map(|it| python_pools(&live, it)).sum());
         }
-        let may_be_runtime = !is_library(&mapping.path) || name.starts_with("libjvm") || name.starts_with("libnode");
+        let may_be_runtime =
+            !is_library(&mapping.path) || name.starts_with("libjvm") || name.starts_with("libnode");
         let open = || Module::new(live.open(mapping).ok()?, mapping.path.clone(), None).ok();
         let Some(module) = may_be_runtime.then(open).flatten() else { continue };
         match Kind::find(&module) {
             Some(Kind::HotSpot) => heaps.extend(of_jvm(pid, &module, mapping, &usage).unwrap_or_default()),
             // Node.js has V8 keep all its pages from children.
-            Some(Kind::V8) => drop(heaps.insert(Heap::V8, resident(anonymous().filter(|it| it.is_not_forked)))),
-            None if is_go(&module) => drop(heaps.insert(Heap::Go, resident(anonymous().filter(|it| is_gos(it))))),
+            Some(Kind::V8) => {
+                drop(heaps.insert(Heap::V8, resident(anonymous().filter(|it| it.is_not_forked))))
+            }
+            None if is_go(&module) => {
+                drop(heaps.insert(Heap::Go, resident(anonymous().filter(|it| is_gos(it)))))
+            }
             None => {}
         }
     }
@@ -46,7 +51,8 @@ fn resident<'a>(usage: impl Iterator<Item = &'a Usage>) -> u64 {
 }
 
 fn is_go(module: &Module) -> bool {
-    object::File::parse(&ReadCache::new(&module.file)).is_ok_and(|elf| elf.section_by_name(".go.buildinfo").is_some())
+    object::File::parse(&ReadCache::new(&module.file))
+        .is_ok_and(|elf| elf.section_by_name(".go.buildinfo").is_some())
 }
 
 /// Go's heap grows in aligned steps. So do glibc's arenas, but they reserve no swap.

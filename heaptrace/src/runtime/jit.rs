@@ -83,7 +83,8 @@ impl Recipes {
     fn index(&mut self, reads: &[Read]) -> Option<u8> {
         let mut recipe = Recipe::default();
         recipe.0[..reads.len()].copy_from_slice(reads);
-        let index = u8::try_from(self.all.iter().position(|it| *it == recipe).unwrap_or(self.all.len())).ok()?;
+        let index =
+            u8::try_from(self.all.iter().position(|it| *it == recipe).unwrap_or(self.all.len())).ok()?;
         self.all.extend((usize::from(index) == self.all.len()).then_some(recipe));
         Some(index)
     }
@@ -121,8 +122,19 @@ impl Jit {
             Kind::HotSpot => hotspot::HotSpot::new(module, shift, &memory)?.map(|it| Box::new(it) as _),
             Kind::V8 => v8::V8::new(module).map(|it| Box::new(it) as _),
         };
-        let unknown = |build| Caveat::UnknownJit { file: module.path.clone(), build, is_java: kind == Kind::HotSpot };
-        Some(reader.map(|reader| Self { kind, memory, reader, names: HashMap::default(), recent: RefCell::default() }).map_err(unknown))
+        let unknown =
+            |build| Caveat::UnknownJit { file: module.path.clone(), build, is_java: kind == Kind::HotSpot };
+        Some(
+            reader
+                .map(|reader| Self {
+                    kind,
+                    memory,
+                    reader,
+                    names: HashMap::default(),
+                    recent: RefCell::default(),
+                })
+                .map_err(unknown),
+        )
     }
 
     pub fn rule(&mut self, pc: u64, is_in_file: bool, recipes: &mut Recipes) -> Option<Rule> {
@@ -131,7 +143,8 @@ impl Jit {
             Shape::Keyed { reads, frame_words, header } => {
                 // What is checked does not depend on the stack.
                 let header = Keyed::new(0, 0, pc, header, 0)?.header(pc);
-                let check = self.follow(&reads, &Registers::default(), header, u64::MAX, &mut |_| None).check();
+                let check =
+                    self.follow(&reads, &Registers::default(), header, u64::MAX, &mut |_| None).check();
                 Some(Keyed::new(recipes.index(&reads)?, frame_words, pc, header, check)?.0)
             }
         }
@@ -147,11 +160,19 @@ impl Jit {
         stack: &mut dyn FnMut(u64) -> Option<u64>,
     ) -> Option<Reading> {
         let recipe = recipes.all.get(usize::from(rule.recipe()))?;
-        Some(self.follow(&recipe.0, at, rule.header(at.pc), time_ns, stack)).filter(|reading| rule.holds(reading))
+        Some(self.follow(&recipe.0, at, rule.header(at.pc), time_ns, stack))
+            .filter(|reading| rule.holds(reading))
     }
 
     /// What it reads of the process is no older than `time_ns`.
-    fn follow(&self, reads: &[Read], at: &Registers, header: u64, time_ns: u64, stack: &mut dyn FnMut(u64) -> Option<u64>) -> Reading {
+    fn follow(
+        &self,
+        reads: &[Read],
+        at: &Registers,
+        header: u64,
+        time_ns: u64,
+        stack: &mut dyn FnMut(u64) -> Option<u64>,
+    ) -> Reading {
         const MOST_RECENT: usize = 1 << 16;
         let (since_ns, recent) = &mut *self.recent.borrow_mut();
         if *since_ns < time_ns || recent.len() > MOST_RECENT {
@@ -179,7 +200,8 @@ impl Jit {
         }
         let module = self.kind.language().module();
         let frames = self.reader.name(&self.memory, pc, key)?.into_iter();
-        let frames: Vec<_> = frames.map(|frame| Arc::new(Frame { module: module.map(Into::into), ..frame })).collect();
+        let frames: Vec<_> =
+            frames.map(|frame| Arc::new(Frame { module: module.map(Into::into), ..frame })).collect();
         let since_ns = match key.late_since_ns {
             Some(time_ns) => self.reader.was_there(&self.memory, pc, key, time_ns)?.then_some(time_ns)?,
             None => monotonic_ns(),

@@ -156,8 +156,7 @@ fn name(board: &Board, site: &Site) -> Line<'static> {
         });
         name.extend(place.map(Stylize::dim));
     } else {
-        for frame in site.frames.iter().skip(site.caller + 1).filter(|frame| !frame.is_machinery()).take(8)
-        {
+        for frame in site.frames.iter().skip(site.caller + 1).filter(|frame| !frame.is_machinery()).take(8) {
             name.push_span(format!(" ‹ {}", printable(&shorten(&frame.label()))).dim());
         }
     }

@@ -41,7 +41,9 @@ impl Start {
                 let pids = pids.iter().filter_map(|id| Some(super::find(*id).ok()?.pid));
                 Self(detail.start_reading(pids, LIMIT_AT_START).finish())
             }
-            Scope::Launched { pid, .. } => Self([(*pid, Reading { resident: Resident::NOTHING, heaps: Some(Heaps::new()) })].into()),
+            Scope::Launched { pid, .. } => {
+                Self([(*pid, Reading { resident: Resident::NOTHING, heaps: Some(Heaps::new()) })].into())
+            }
             Scope::Host { .. } => Self::default(),
         }
     }
@@ -65,7 +67,12 @@ impl Start {
             if let Some((start, end)) = start.heaps.as_ref().zip(end.heaps) {
                 profile.set_heaps(pid, start, &end);
             }
-            profile.resident.push(ResidentChange { pid, start: start.resident, end: end.resident, listed_live_bytes: None });
+            profile.resident.push(ResidentChange {
+                pid,
+                start: start.resident,
+                end: end.resident,
+                listed_live_bytes: None,
+            });
         }
         Ok(profile)
     }

@@ -109,8 +109,13 @@ impl Walk {
             let (mut rule, reading) = rule_for(&at, &mut read);
             self.guessed |= rule.is(Base::GuessedFp);
             if let Some(keyed) = Keyed::of(rule) {
-                let (Some(reading), Some(frame)) = (&reading, self.frames.last_mut()) else { break ending::STUCK };
-                frame.key = Key { words: reading.key[..reading.key_length as usize].into(), late_since_ns: Some(time_ns) };
+                let (Some(reading), Some(frame)) = (&reading, self.frames.last_mut()) else {
+                    break ending::STUCK;
+                };
+                frame.key = Key {
+                    words: reading.key[..reading.key_length as usize].into(),
+                    late_since_ns: Some(time_ns),
+                };
                 rule = keyed.step();
             } else if let Some(goroutine) = Goroutine::of(rule) {
                 let Some((sp, _)) = goroutine.stack(at.sp, &mut read) else { break ending::STUCK };
@@ -137,7 +142,9 @@ mod tests {
         let walk = |depth, last: Rule| {
             let mut walk = Walk::new(&[0xa], ending::UNFINISHED, false);
             let at = Registers { pc: 0xa, sp: 0x1000, fp: 0x9000, lr: 0 };
-            walk.finish(at, depth, 0, read, |at, _| (if at.pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) }, None));
+            walk.finish(at, depth, 0, read, |at, _| {
+                (if at.pc == 0xd { last } else { Rule::new(Base::Sp, 8, -8, 0) }, None)
+            });
             (walk.frames.iter().map(|it| it.address).collect::<Vec<_>>(), walk.ending, walk.guessed)
         };
         assert_eq!(walk(4, Rule::ROOT), (vec![0xa, 0xb, 0xc, 0xd], ending::ROOT, false));

@@ -111,7 +111,9 @@ impl Table {
         let mut context = UnwindContext::new();
         let position = |address: u64| usize::try_from(address.checked_sub(start)?).ok();
         let c_calls = self.go.iter().flat_map(|go| go.c_calls());
-        for (address, rule) in c_calls.filter(|(address, _)| position(*address).is_some_and(|at| at < code.len())) {
+        for (address, rule) in
+            c_calls.filter(|(address, _)| position(*address).is_some_and(|at| at < code.len()))
+        {
             found(*address, *rule);
         }
         // Where there are two, the first has nothing but the start-up code.

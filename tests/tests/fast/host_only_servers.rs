@@ -154,7 +154,9 @@ fn postgresql_with_a_backend_for_each_client() -> Result<()> {
 fn a_jvm() -> Result<()> {
     let library = program("jni_leak.c").flags(["-shared", "-fPIC"]).build()?;
     let classes = Program::new(Compiler::Javac, "Leaks.java").build()?;
-    let mut jvm = ready(Command::new("java").arg("-cp").arg(classes).arg("Leaks").arg(library).args(["leaks", "10000"]))?;
+    let mut jvm = ready(
+        Command::new("java").arg("-cp").arg(classes).arg("Leaks").arg(library).args(["leaks", "10000"]),
+    )?;
     let trace = Trace::attach(jvm.pid(), &[FAST, &["--sample-bytes", "32k"]].concat())?;
     jvm.send("")?;
     jvm.stdout.line()?;

@@ -1,7 +1,7 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::{program_source, run};
+use heaptrace_tests::{program_source, run, runtime};
 use serde_json::Value;
 
 use crate::{GATE, answer, check, fills, watch};
@@ -15,7 +15,7 @@ fn is_shown(frame: &Value) -> bool {
 fn named(flags: &[&str]) -> Result<()> {
     let directory = tempfile::tempdir()?;
     let program = directory.path().join("leaks");
-    let mut build = Command::new("go");
+    let mut build = runtime("go");
     build.envs([("CGO_ENABLED", "1"), ("CC", "gcc")]).args(["build", "-o"]).arg(&program);
     run(build.args(flags).arg(program_source("leaks.go")))?.success()?;
     for args in [&[][..], &GATE] {

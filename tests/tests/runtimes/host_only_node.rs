@@ -1,14 +1,18 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::{program_source, run};
+use heaptrace_tests::{program_source, run, runtime};
 use serde_json::Value;
 
 use crate::{GATE, answer, check, fills, watch};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
-    let mut command = Command::new("node");
-    command.arg("--expose-gc").args(flags).arg(program_source("leaks.js")).args([scenario, &rounds.to_string()]);
+    let mut command = runtime("node");
+    command
+        .arg("--expose-gc")
+        .args(flags)
+        .arg(program_source("leaks.js"))
+        .args([scenario, &rounds.to_string()]);
     command
 }
 
@@ -18,8 +22,12 @@ fn is_shown(frame: &Value) -> bool {
 
 /// Any other release is held to what heaptrace promises for an unknown one.
 fn if_known(test: impl FnOnce() -> Result<()>) -> Result<()> {
-    let version = run(Command::new("node").arg("--version"))?.success()?.stdout;
-    if ["v20.", "v22.", "v24.", "v26."].iter().any(|known| version.starts_with(known)) { test() } else { by_its_map() }
+    let version = run(runtime("node").arg("--version"))?.success()?.stdout;
+    if ["v20.", "v22.", "v24.", "v26."].iter().any(|known| version.starts_with(known)) {
+        test()
+    } else {
+        by_its_map()
+    }
 }
 
 fn by_its_map() -> Result<()> {
@@ -28,7 +36,10 @@ fn by_its_map() -> Result<()> {
     let (_, profile) = watch(command.current_dir(&directory), &["--min-size", "70001"])?;
     let site = &profile.sites[0];
     std::fs::remove_file(format!("/tmp/perf-{}.map", site.pid))?;
-    ensure!(site.functions.iter().any(|name| name.contains("cacheReply")) && !site.frames().iter().any(is_shown), "{site}");
+    ensure!(
+        site.functions.iter().any(|name| name.contains("cacheReply")) && !site.frames().iter().any(is_shown),
+        "{site}"
+    );
     ensure!(profile.json["notes"].to_string().contains("start it with --perf-basic-prof"), "{profile}");
     Ok(())
 }
@@ -49,7 +60,8 @@ fn so_it_is_through_a_gate() -> Result<()> {
 
 #[test]
 fn each_tier_by_itself() -> Result<()> {
-    let tiers = [&["--jitless"][..], &["--always-sparkplug", "--no-opt"], &["--max-optimized-bytecode-size=0"]];
+    let tiers =
+        [&["--jitless"][..], &["--always-sparkplug", "--no-opt"], &["--max-optimized-bytecode-size=0"]];
     if_known(|| tiers.into_iter().try_for_each(|flags| named(flags, "leaks", 4000, &[])))
 }
 

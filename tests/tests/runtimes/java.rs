@@ -3,22 +3,25 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use heaptrace_tests::counted::program;
 use heaptrace_tests::profile::Site;
-use heaptrace_tests::{Compiler, Program, in_guest};
+use heaptrace_tests::{Compiler, Program, runtime};
 use serde_json::Value;
 
 use crate::{GATE, answer, check, fills, watch};
 
 fn java(flags: &[&str], scenario: &str, rounds: u32) -> Result<Command> {
     let library = program("jni_leak.c").flags(["-g", "-shared", "-fPIC"]).build()?;
-    let mut command = Command::new(if in_guest() { "/usr/lib/jvm/default-java/bin/java" } else { "java" });
+    let mut command = runtime("/usr/lib/jvm/default-java/bin/java");
     command.args(flags).arg("-cp").arg(Program::new(Compiler::Javac, "Leaks.java").build()?).arg("Leaks");
     command.arg(library).args([scenario, &rounds.to_string()]);
     Ok(command)
 }
 
 fn is_leak(site: &Site) -> bool {
-    let entries: &[&str] =
-        if site.max_size == 112 { &["Java_java_util_zip_Inflater_init"] } else { &["Java_Leaks_decode", "Unsafe.allocateMemory0"] };
+    let entries: &[&str] = if site.max_size == 112 {
+        &["Java_java_util_zip_Inflater_init"]
+    } else {
+        &["Java_Leaks_decode", "Unsafe.allocateMemory0"]
+    };
     // The JVM allocates for itself when it links a method.
     let natives = site.frames().iter().take_while(|frame| frame["module"] != "[java]").count();
     site.functions.iter().take(natives + 1).any(|name| entries.iter().any(|entry| name.ends_with(entry)))
@@ -37,7 +40,8 @@ fn named(flags: &[&str], scenario: &str, rounds: u32, args: &[&str]) -> Result<(
 /// An emulator can afford only a few rounds, so these are compiled early.
 #[test]
 fn interpreted_compiled_and_inlined_methods() -> Result<()> {
-    let early = ["-Xbatch", "-XX:CompileOnly=Leaks::*", "-XX:CompileThresholdScaling=0.02", "-XX:+UseSerialGC"];
+    let early =
+        ["-Xbatch", "-XX:CompileOnly=Leaks::*", "-XX:CompileThresholdScaling=0.02", "-XX:+UseSerialGC"];
     named(&early, "leaks", 1000, &GATE)
 }
 
@@ -61,9 +65,13 @@ fn host_only_code_at_the_address_of_unloaded_code_has_its_own_name() -> Result<(
 fn host_only_the_answer_has_the_line_and_its_call() -> Result<()> {
     for args in [&[][..], &["--fast"]] {
         let (answer, line) = answer(&mut java(&[], "inflaters", 10_000)?, args, 112)?;
-        ensure!(answer.contains(&format!("{line}, calling java.util.zip.Inflater.<init>")), "{line}: {answer}");
+        ensure!(
+            answer.contains(&format!("{line}, calling java.util.zip.Inflater.<init>")),
+            "{line}: {answer}"
+        );
     }
-    let (answer, line) = answer(&mut java(&[], "leaks", 2000)?, &["--min-size", "1032", "--max-size", "1064"], 1032)?;
+    let (answer, line) =
+        answer(&mut java(&[], "leaks", 2000)?, &["--min-size", "1032", "--max-size", "1064"], 1032)?;
     ensure!(answer.contains(&format!("{line}, calling Leaks.decode (jni_leak.c:5)")), "{line}: {answer}");
     Ok(())
 }

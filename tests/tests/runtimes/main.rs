@@ -1,5 +1,4 @@
-//! The frames of Java, JavaScript and Go, with each runtime's own stack trace as the witness. The runtimes are the
-//! first on the `PATH`.
+//! The frames of Java, JavaScript and Go, with each runtime's own stack trace as the witness.
 
 mod host_only_go;
 mod host_only_node;
@@ -30,7 +29,8 @@ fn work(command: &mut Command, start: impl FnOnce(&Process) -> Result<Trace>) ->
 }
 
 fn watch(command: &mut Command, args: &[&str]) -> Result<(Books, Profile)> {
-    let (books, finished) = work(command, |target| Attach::Best.trace(target, &[&["--track-free"], args].concat()))?;
+    let (books, finished) =
+        work(command, |target| Attach::Best.trace(target, &[&["--track-free"], args].concat()))?;
     Ok((books, Profile::of(finished)?))
 }
 
@@ -65,7 +65,10 @@ fn fills(mut command: impl FnMut() -> Result<Command>, heap: &str, tool: &str) -
     target.send("")?;
     target.stdout.line()?;
     let report = run(heaptrace()?.args(["arenas", "-p", &target.pid().to_string()]))?.success()?.stdout;
-    ensure!(report.contains(&format!("is in {heap}")) && report.contains(tool) && !report.contains("--growth"), "{report}");
+    ensure!(
+        report.contains(&format!("is in {heap}")) && report.contains(tool) && !report.contains("--growth"),
+        "{report}"
+    );
     Ok(())
 }
 
@@ -87,25 +90,43 @@ fn is_same(seen: &Value, own: &Value) -> bool {
 
 /// Nearly all the blocks of each size have the program's own stack, and none has another. `is_its` picks the sites
 /// that are the program's doing, and `is_shown` the frames that its traces have.
-fn check((books, profile): &(Books, Profile), is_its: fn(&Site) -> bool, is_shown: fn(&Value) -> bool) -> Result<()> {
+fn check(
+    (books, profile): &(Books, Profile),
+    is_its: fn(&Site) -> bool,
+    is_shown: fn(&Value) -> bool,
+) -> Result<()> {
     ensure!(!books.is_empty() && profile.lost_events == 0, "{profile}");
     for (size, entry) in books {
-        let (own, count) = (entry["frames"].as_array().context("no frames")?, entry["count"].as_u64().context("no count")?);
+        let (own, count) =
+            (entry["frames"].as_array().context("no frames")?, entry["count"].as_u64().context("no count")?);
         let (mut all, mut named, mut others) = (0, 0, String::new());
-        for site in profile.sites.iter().filter(|site| [site.min_size, site.max_size] == [*size; 2] && is_its(site)) {
+        for site in
+            profile.sites.iter().filter(|site| [site.min_size, site.max_size] == [*size; 2] && is_its(site))
+        {
             let frames = site.frames().iter().filter(|frame| is_shown(frame));
-            let seen: Vec<_> = frames.map(|frame| json!([frame["function"], frame["file"], frame["line"]])).collect();
+            let seen: Vec<_> =
+                frames.map(|frame| json!([frame["function"], frame["file"], frame["line"]])).collect();
             let outer = &seen[seen.len().saturating_sub(own.len())..];
             all += site.totals.count;
-            if site.complete && outer.len() == own.len() && outer.iter().zip(own).all(|(seen, own)| is_same(seen, own)) {
+            if site.complete
+                && outer.len() == own.len()
+                && outer.iter().zip(own).all(|(seen, own)| is_same(seen, own))
+            {
                 named += site.totals.count;
                 continue;
             }
             let shown = format!("{size}:\n  own {}\ntraced {}\n{site}\n", entry["frames"], json!(seen));
-            ensure!(!site.complete || seen.iter().any(|frame| frame[0].is_null()), "wrong frames for {shown}");
+            ensure!(
+                !site.complete || seen.iter().any(|frame| frame[0].is_null()),
+                "wrong frames for {shown}"
+            );
             others += &shown;
         }
-        ensure!(all == count && named * 100 >= count * 99, "of {count} blocks of {size}, {all} were seen and {named} named; {}\n{others}", json!([profile.json["notes"], profile.json["lost"]]));
+        ensure!(
+            all == count && named * 100 >= count * 99,
+            "of {count} blocks of {size}, {all} were seen and {named} named; {}\n{others}",
+            json!([profile.json["notes"], profile.json["lost"]])
+        );
     }
     Ok(())
 }

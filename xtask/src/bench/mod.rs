@@ -7,6 +7,7 @@ mod arenas;
 mod census;
 mod fast;
 mod footprint;
+mod jvm;
 mod ledger;
 mod log;
 mod overhead;
@@ -58,6 +59,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the cost of Python's frames, and of --fast with its small objects, beside memray",
         by_default: true,
         run: python::run,
+    },
+    Benchmark {
+        name: "jvm",
+        about: "the time to attach to a JVM, and its slowdown under --fast",
+        by_default: true,
+        run: jvm::run,
     },
     Benchmark {
         name: "pairs",

@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_tests::{Finished, Process, Program, program_source, run};
+use heaptrace_tests::{Compiler, Finished, Process, Program, program_source, run};
 use tempfile::TempDir;
 
 use crate::shell::Run;
@@ -29,6 +29,7 @@ pub enum Workload {
     /// One `malloc` and one `free` under 30 Python frames.
     DeepPython,
     Redis,
+    Zlib,
 }
 
 impl Workload {
@@ -62,6 +63,10 @@ impl Workload {
             }
             Self::Python => command.env("PYTHONMALLOC", "malloc").arg(program_source("bench/records.py")),
             Self::DeepPython => command.arg(program_source("bench/records.py")).arg("deep"),
+            Self::Zlib => command
+                .args(["java", "-cp"])
+                .arg(Program::new(Compiler::Javac, "bench/Zlib.java").build()?)
+                .arg("Zlib"),
             Self::Redis => {
                 command.args(["redis-server", "--port", "0", "--unixsocket", "socket", "--save", ""])
             }

@@ -38,7 +38,8 @@ pub fn find(module: &Module) -> Option<Found> {
         module.file.read_exact_at(&mut bytes, module.offset_of(address)?).ok().map(|()| bytes)
     };
     let names = [".go.module", ".noptrdata", ".data"];
-    let sections = names.iter().filter_map(|name| elf.section_by_name(name)).filter(|it| it.kind() == SectionKind::Data);
+    let sections =
+        names.iter().filter_map(|name| elf.section_by_name(name)).filter(|it| it.kind() == SectionKind::Data);
     sections.into_iter().find_map(|section| {
         let bytes = read(section.address(), section.size())?;
         let words = bytes.as_chunks::<8>().0;
@@ -54,7 +55,12 @@ pub fn find(module: &Module) -> Option<Found> {
             let end = word(record + FUNCTIONS)?.checked_add(word(record + FUNCTIONS + 1)?)?;
             let is_newer = magic == NEWER;
             let trees = word(record + if is_newer { 40 } else { 38 })?;
-            Some(Found { table: read(start, end.checked_sub(start)?)?, is_newer, text: word(record + TEXT)?, trees })
+            Some(Found {
+                table: read(start, end.checked_sub(start)?)?,
+                is_newer,
+                text: word(record + TEXT)?,
+                trees,
+            })
         })
     })
 }

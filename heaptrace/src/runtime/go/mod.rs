@@ -75,7 +75,10 @@ impl Functions {
     }
 
     fn string(&self, part: Header, offset: usize) -> Option<&str> {
-        std::ffi::CStr::from_bytes_until_nul(self.table.get(self.header(part) + offset..)?).ok()?.to_str().ok()
+        std::ffi::CStr::from_bytes_until_nul(self.table.get(self.header(part) + offset..)?)
+            .ok()?
+            .to_str()
+            .ok()
     }
 
     /// Pairs of an entry and a record's offset, and last the end of the code.
@@ -150,7 +153,8 @@ impl Functions {
         let mut calls = Vec::new();
         crate::unwind::return_offsets(&code, self.arm64, |offset| {
             let address = function.entry + offset as u64;
-            let rule = |(size, below)| Goroutine::new(goroutine_at, depth_at, (size / 8) as u8, (below / 8) as u8).0;
+            let rule =
+                |(size, below)| Goroutine::new(goroutine_at, depth_at, (size / 8) as u8, (below / 8) as u8).0;
             calls.extend(self.frame(&function, address - 1).map(|frame| (address, rule(frame))));
         });
         Some(calls)
@@ -173,7 +177,9 @@ impl Functions {
         Some(match self.int(function.record + self.last_word())? {
             flags if flags & IS_FIRST != 0 => Rule::ROOT,
             // A callback makes its frame look as if the goroutine had called it.
-            flags if flags & CHANGES_STACK != 0 && self.name(&function) != Some("runtime.cgocallback") => Rule::STUCK,
+            flags if flags & CHANGES_STACK != 0 && self.name(&function) != Some("runtime.cgocallback") => {
+                Rule::STUCK
+            }
             _ => Rule::new(Base::Sp, size, -below, 0),
         })
     }
@@ -184,7 +190,8 @@ impl Functions {
         const INDEX_TABLE: usize = 2;
         const TREE: usize = 3;
         let (tables, count) = (self.last_word() + 4, self.int(function.record + field::TABLE_COUNT)?);
-        let Some(index) = (count > INDEX_TABLE).then(|| self.value(function, tables + 4 * INDEX_TABLE, address)).flatten()
+        let Some(index) =
+            (count > INDEX_TABLE).then(|| self.value(function, tables + 4 * INDEX_TABLE, address)).flatten()
         else {
             return Some(None);
         };
@@ -207,13 +214,18 @@ impl Functions {
         let frame = |name: &str, address| {
             let file = self.value(&function, field::FILES, address).and_then(|number| {
                 let index = self.int(function.record + field::UNIT)?.checked_add(number)?;
-                self.string(Header::Files, self.int(index.checked_mul(4)?.checked_add(self.header(Header::Units))?)?)
+                self.string(
+                    Header::Files,
+                    self.int(index.checked_mul(4)?.checked_add(self.header(Header::Units))?)?,
+                )
             });
             let line = self.value(&function, field::LINES, address).map(|line| line as u32);
             Frame { function: Some(name.into()), file: file.map(Into::into), line, ..Frame::default() }
         };
         let mut frames = Vec::new();
-        while let Some((name, call)) = self.inlined_at(&function, address).filter(|_| frames.len() < MOST_INLINED)? {
+        while let Some((name, call)) =
+            self.inlined_at(&function, address).filter(|_| frames.len() < MOST_INLINED)?
+        {
             frames.push(Frame { inlined: true, ..frame(name, address) });
             address = call;
         }

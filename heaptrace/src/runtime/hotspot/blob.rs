@@ -29,7 +29,8 @@ fn block_at(pc: u64, heap: u64, layout: &Layout, memory: &Peek) -> Option<u64> {
     let low = bound(layout.heap_memory, layout.space_low).filter(|low| *low <= pc)?;
     bound(layout.heap_memory, layout.space_high).filter(|high| pc < *high)?;
     let bits = memory.get::<u32>(heap, layout.heap_segment_bits)?;
-    let (map, mut segment) = (bound(layout.heap_segment_map, layout.space_low)?, (pc - low).checked_shr(bits)?);
+    let (map, mut segment) =
+        (bound(layout.heap_segment_map, layout.space_low)?, (pc - low).checked_shr(bits)?);
     loop {
         match memory.get::<u8>(map, segment)? {
             0 => return Some(low + (segment << bits)),
@@ -43,12 +44,20 @@ impl<'a> Blob<'a> {
     pub fn holding(pc: u64, layout: &'a Layout, memory: &'a Peek) -> Option<Self> {
         const MOST_HEAPS: u32 = 8;
         let list = memory.word(layout.heaps, 0)?;
-        let (count, items) = (memory.get::<u32>(list, layout.list_length)?, memory.word(list, layout.list_items)?);
-        let mut heaps = (0..count.min(MOST_HEAPS)).filter_map(|index| memory.word(items, 8 * u64::from(index)));
+        let (count, items) =
+            (memory.get::<u32>(list, layout.list_length)?, memory.word(list, layout.list_items)?);
+        let mut heaps =
+            (0..count.min(MOST_HEAPS)).filter_map(|index| memory.word(items, 8 * u64::from(index)));
         let block = heaps.find_map(|heap| block_at(pc, heap, layout, memory))?;
         memory.get::<u8>(block, layout.block_is_used).filter(|used| *used != 0)?;
         let address = block + layout.block_bytes;
-        Some(Self { layout, memory, block, address, name: memory.c_string(memory.word(address, layout.blob_name)?)? })
+        Some(Self {
+            layout,
+            memory,
+            block,
+            address,
+            name: memory.c_string(memory.word(address, layout.blob_name)?)?,
+        })
     }
 
     pub fn int(&self, field: u64) -> Option<i32> {
@@ -85,9 +94,8 @@ impl<'a> Blob<'a> {
                 let base = word(base)?;
                 let methods = match *metadata {
                     Metadata::Mutable { base, relocation_bytes } => after(word(base)?, relocation_bytes)?,
-                    Metadata::AfterCode { data, metadata } => {
-                        after(self.address, data)?.wrapping_add(self.memory.get::<u16>(self.address, metadata)?.into())
-                    }
+                    Metadata::AfterCode { data, metadata } => after(self.address, data)?
+                        .wrapping_add(self.memory.get::<u16>(self.address, metadata)?.into()),
                 };
                 let scopes = after(base, scopes)?..after(base, bytes)?;
                 Tables { calls: after(base, calls)?..scopes.start, scopes, methods }
@@ -98,10 +106,15 @@ impl<'a> Blob<'a> {
     /// Where the innermost scope of the call that returns to `pc` is described.
     fn scope_at(&self, pc: u64, tables: &Tables) -> Option<u32> {
         let offset = u32::try_from(pc.checked_sub(self.place(self.layout.blob_code)?)?).ok()?;
-        let calls = self.memory.bytes(tables.calls.start, tables.calls.end.checked_sub(tables.calls.start)?)?;
-        let field = |call: &[u8], at: u64| call.get(at as usize..)?.first_chunk().copied().map(u32::from_ne_bytes);
+        let calls =
+            self.memory.bytes(tables.calls.start, tables.calls.end.checked_sub(tables.calls.start)?)?;
+        let field =
+            |call: &[u8], at: u64| call.get(at as usize..)?.first_chunk().copied().map(u32::from_ne_bytes);
         let mut calls = calls.chunks_exact(self.layout.call_bytes.max(1) as usize);
-        field(calls.find(|call| field(call, self.layout.call_offset) == Some(offset))?, self.layout.call_scope)
+        field(
+            calls.find(|call| field(call, self.layout.call_offset) == Some(offset))?,
+            self.layout.call_scope,
+        )
     }
 
     /// The method, after those that were inlined into it at this call.

@@ -34,11 +34,17 @@ impl Classes {
         /// No JVM collects, unloads a class, and loads and links another in less.
         const TOO_SHORT_NS: u64 = 5_000_000;
         let loader = memory.word(class, layout.class_loader)?;
-        match self.loaders.get(&loader).filter(|(class, mark, _)| class_mark(*class, layout, memory) == Some(*mark)) {
+        match self
+            .loaders
+            .get(&loader)
+            .filter(|(class, mark, _)| class_mark(*class, layout, memory) == Some(*mark))
+        {
             Some((.., seen_ns)) if *seen_ns <= time_ns => return Some(true),
             Some(_) => {}
             None if self.loaders.len() > 2 * MOST_LOADERS => *self = Self::list(layout, memory),
-            None => drop(self.loaders.insert(loader, (class, class_mark(class, layout, memory)?, monotonic_ns()))),
+            None => {
+                drop(self.loaders.insert(loader, (class, class_mark(class, layout, memory)?, monotonic_ns())))
+            }
         }
         // Only a collection that begins after the call can unload what was running.
         let count = memory.get(memory.word(layout.java_heap, 0)?, layout.heap_collections)?;

@@ -28,8 +28,9 @@ impl Described {
         };
         let text = |entry, offset| memory.c_string(memory.word(entry, offset)?);
         let mut described = HashMap::new();
-        let [owner, field, is_static, offset, address] = ["TypeName", "FieldName", "IsStatic", "Offset", "Address"]
-            .map(|part| value(&format!("StructEntry{part}Offset")));
+        let [owner, field, is_static, offset, address] =
+            ["TypeName", "FieldName", "IsStatic", "Offset", "Address"]
+                .map(|part| value(&format!("StructEntry{part}Offset")));
         for entry in entries("Struct")? {
             let place = if memory.get::<i32>(entry, is_static?)? == 0 { offset? } else { address? };
             let name = format!("{}::{}", text(entry, owner?)?, text(entry, field?)?);
@@ -44,7 +45,8 @@ impl Described {
 
     /// The JVM fills in parts of its tables as it starts, and makes its interpreter after that.
     pub fn has_started(&self, memory: &Peek) -> bool {
-        self.get("AbstractInterpreter::_code").is_none_or(|code| memory.word(code, 0).is_some_and(|it| it != 0))
+        self.get("AbstractInterpreter::_code")
+            .is_none_or(|code| memory.word(code, 0).is_some_and(|it| it != 0))
     }
 
     pub fn get(&self, name: &str) -> Option<u64> {
@@ -145,7 +147,8 @@ impl Layout {
     pub fn new(described: &Described, memory: &Peek) -> Result<Self, String> {
         const SOURCE_FILE_IN_POOL: &str = "ConstantPool::_source_file_name_index";
         let get = |name: &str| described.any(&[name]);
-        let version = described.any(&["Abstract_VM_Version::_vm_major_version", "VM_Version::_vm_major_version"])?;
+        let version =
+            described.any(&["Abstract_VM_Version::_vm_major_version", "VM_Version::_vm_major_version"])?;
         let version = memory.get::<u32>(version, 0).unwrap_or(0);
         if !VERSIONS.contains(&version) || described.get("CodeCache::_heaps").is_none() {
             return Err(format!("HotSpot {version}"));
@@ -154,7 +157,8 @@ impl Layout {
             Some(field) => Ok(Pointer::Address(field)),
             None => get(distance).map(Pointer::Distance),
         };
-        let handler = |name| pointer(&format!("CompiledMethod::{name}_begin"), &format!("nmethod::{name}_offset"));
+        let handler =
+            |name| pointer(&format!("CompiledMethod::{name}_begin"), &format!("nmethod::{name}_offset"));
         let calls = get("nmethod::_scopes_pcs_offset")?;
         let debug_info = match described.get("nmethod::_immutable_data") {
             None => DebugInfo::Within {
@@ -169,7 +173,9 @@ impl Layout {
                 calls,
                 scopes: get("nmethod::_scopes_data_offset")?,
                 metadata: match described.get("CodeBlob::_mutable_data") {
-                    Some(base) => Metadata::Mutable { base, relocation_bytes: get("CodeBlob::_relocation_size")? },
+                    Some(base) => {
+                        Metadata::Mutable { base, relocation_bytes: get("CodeBlob::_relocation_size")? }
+                    }
                     None => Metadata::AfterCode {
                         data: get("CodeBlob::_data_offset")?,
                         metadata: get("nmethod::_metadata_offset")?,

@@ -69,7 +69,8 @@ impl<'a> Method<'a> {
     }
 
     fn pool_symbol(&self, index: u64) -> Option<String> {
-        let entry = (index != 0).then(|| self.memory.word(self.pool, self.layout.pool_bytes + 8 * index))??;
+        let entry =
+            (index != 0).then(|| self.memory.word(self.pool, self.layout.pool_bytes + 8 * index))??;
         self.symbol(entry & !1)
     }
 
@@ -88,7 +89,8 @@ impl<'a> Method<'a> {
         let layout = self.layout;
         let class = self.symbol(self.memory.word(self.class, layout.class_name)?)?.replace('/', ".");
         let name = self.pool_symbol(self.short(self.constant_part, layout.method_name)?)?;
-        let file = self.short(if layout.is_source_file_in_pool { self.pool } else { self.class }, layout.source_file)?;
+        let file = self
+            .short(if layout.is_source_file_in_pool { self.pool } else { self.class }, layout.source_file)?;
         Some(Frame {
             function: Some(format!("{class}.{name}")),
             file: self.pool_symbol(file),

@@ -37,7 +37,10 @@ impl HotSpot {
     /// `None` if the process cannot be read yet, or any more. The error names the build.
     pub fn new(module: &Module, shift: u64, memory: &Peek) -> Option<Result<Self, String>> {
         let described = Described::read(module, shift, memory).filter(|it| it.has_started(memory))?;
-        Some(Layout::new(&described, memory).map(|layout| Self { classes: Classes::list(&layout, memory), layout }))
+        Some(
+            Layout::new(&described, memory)
+                .map(|layout| Self { classes: Classes::list(&layout, memory), layout }),
+        )
     }
 
     /// The field that tells a blob from an earlier one at its address.
@@ -45,11 +48,20 @@ impl HotSpot {
         if blob.is_method() { self.layout.compiled_id } else { self.layout.blob_bytes }
     }
 
-    fn name_interpreted(&self, memory: &Peek, method: u64, bytecode: u64, identity: [u64; 2]) -> Option<Frame> {
-        let method = Method::at(method, &self.layout, memory).filter(|method| method.has_identity(identity))?;
+    fn name_interpreted(
+        &self,
+        memory: &Peek,
+        method: u64,
+        bytecode: u64,
+        identity: [u64; 2],
+    ) -> Option<Frame> {
+        let method =
+            Method::at(method, &self.layout, memory).filter(|method| method.has_identity(identity))?;
         match method.code()? {
             (_, 0) => method.frame(None),
-            (start, length) => method.frame(Some(bytecode.checked_sub(start).filter(|it| *it < length)? as u32)),
+            (start, length) => {
+                method.frame(Some(bytecode.checked_sub(start).filter(|it| *it < length)? as u32))
+            }
         }
     }
 }
@@ -68,7 +80,12 @@ impl Reader for HotSpot {
             return Some(Shape::Keyed { reads: reads.0, frame_words: 0, header: pc });
         }
         reads.add(from::HEADER, layout.block_is_used as i64, 0xff, role::CHECK);
-        reads.add(from::HEADER, (layout.block_bytes + self.mark(&blob)) as i64, Reads::INT, role::CHECK | role::KEY);
+        reads.add(
+            from::HEADER,
+            (layout.block_bytes + self.mark(&blob)) as i64,
+            Reads::INT,
+            role::CHECK | role::KEY,
+        );
         if blob.is_method() && blob.is_deopt_handler(pc) {
             reads.add(from::SP, blob.int(layout.compiled_original_pc)?.into(), Reads::WORD, role::KEY);
         }
@@ -90,12 +107,16 @@ impl Reader for HotSpot {
 
     fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>> {
         let (mark, real_pc) = match key.words[..] {
-            [method, bytecode, a, b] => return Some(vec![self.name_interpreted(memory, method, bytecode, [a, b])?]),
+            [method, bytecode, a, b] => {
+                return Some(vec![self.name_interpreted(memory, method, bytecode, [a, b])?]);
+            }
             [mark] => (mark, pc),
             [mark, real_pc] => (mark, real_pc),
             _ => return None,
         };
-        let same_blob = || Blob::holding(pc, &self.layout, memory).filter(|it| it.int(self.mark(it)) == Some(mark as i32));
+        let same_blob = || {
+            Blob::holding(pc, &self.layout, memory).filter(|it| it.int(self.mark(it)) == Some(mark as i32))
+        };
         let blob = same_blob()?;
         if !blob.is_method() {
             return Some(vec![Frame { function: Some(blob.name), ..Frame::default() }]);

@@ -36,7 +36,13 @@ impl<'a> Code<'a> {
                 .map(|(index, _)| page + (index * ALIGNMENT) as u64);
             if let Some((stream, code)) = headers.find_map(|stream| Some((stream, code_of(stream)?))) {
                 let offset = pc.checked_sub(code.word(CODE_START)?)?;
-                return (offset <= code.int(layout.code_bytes)?.into()).then_some(Self { layout, stream, code, memory, offset });
+                return (offset <= code.int(layout.code_bytes)?.into()).then_some(Self {
+                    layout,
+                    stream,
+                    code,
+                    memory,
+                    offset,
+                });
             }
         }
         None
@@ -67,12 +73,14 @@ impl<'a> Code<'a> {
     /// The table of safepoints follows the instructions, and the size of all such tables follows theirs.
     fn deopt_index(&self) -> Option<u64> {
         let layout = self.layout;
-        let is_maglev = layout.maglev.is_some_and(|(flags, kind)| self.code.int(flags).is_some_and(|it| it & 15 == kind));
+        let is_maglev =
+            layout.maglev.is_some_and(|(flags, kind)| self.code.int(flags).is_some_and(|it| it & 15 == kind));
         let start = self.code.word(CODE_START)?.checked_add(self.code.int(layout.code_bytes)?.into())?;
         let bytes = self.memory.bytes(start, self.code.int(layout.code_bytes + 4)?.into())?;
         let skipped = layout.safepoints_skipped as usize;
         let header_bytes = if is_maglev { 16 - skipped } else { 8 };
-        Safepoints { bytes: bytes.get(skipped..)?, header_bytes, more_entry_bytes: is_maglev.into() }.deopt_index(self.offset)
+        Safepoints { bytes: bytes.get(skipped..)?, header_bytes, more_entry_bytes: is_maglev.into() }
+            .deopt_index(self.offset)
     }
 
     /// Of optimized code: the function, after those that were inlined into it at this call.
@@ -86,7 +94,8 @@ impl<'a> Code<'a> {
             return Some(vec![outer.frame(None, lines)?]);
         };
         let start = data.integer(data.item(layout.deopt_entries + 3 * index + 1)?)?.try_into().ok()?;
-        let (frames, literals) = (layout.opcodes.frames_at(&part(0)?.bytes(ITEMS)?, start)?, part(layout.deopt_literals)?);
+        let (frames, literals) =
+            (layout.opcodes.frames_at(&part(0)?.bytes(ITEMS)?, start)?, part(layout.deopt_literals)?);
         let named = |(offset, literal)| {
             Function::of(literals.field(literals.item(literal)?)?, layout)?.frame(Some(offset), lines)
         };

@@ -41,7 +41,9 @@ impl Opcodes {
         while seen < signed(count) {
             let old = self.take(&mut earlier);
             let mut instruction = if repeats > 0 { None } else { Some(self.take(&mut own)?) };
-            if let Some((_, [count, ..])) = instruction.take_if(|it| usize::from(it.0) == self.operands.len() - 1) {
+            if let Some((_, [count, ..])) =
+                instruction.take_if(|it| usize::from(it.0) == self.operands.len() - 1)
+            {
                 repeats = count;
             }
             repeats = repeats.saturating_sub(1);

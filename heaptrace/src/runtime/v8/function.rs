@@ -53,7 +53,8 @@ impl<'a> Function<'a> {
 
     pub fn bytecode(self) -> Option<Object<'a>> {
         let data = self.shared.field(FUNCTION_DATA)?;
-        let data = if data.kind == self.layout.types.code { data.field(self.layout.code_data)? } else { data };
+        let data =
+            if data.kind == self.layout.types.code { data.field(self.layout.code_data)? } else { data };
         // With `--interpreted-frames-native-stack`, the bytecode is the first field of another object.
         data.of(self.layout.types.bytecode).or_else(|| data.field(8)?.of(self.layout.types.bytecode))
     }
@@ -71,7 +72,9 @@ impl<'a> Function<'a> {
         let Some(scope) = holder.of(self.layout.types.scope_info) else { return holder.text() };
         let count = u64::try_from(scope.integer(self.layout.scope_local_count)?).ok()?;
         let name = self.layout.scope_locals + 8 * (count + if count < HASHED { count } else { 1 });
-        let text = |offset| if scope.integer(offset).is_some() { Some(String::new()) } else { scope.field(offset)?.text() };
+        let text = |offset| {
+            if scope.integer(offset).is_some() { Some(String::new()) } else { scope.field(offset)?.text() }
+        };
         text(name).and_then(|own| if own.is_empty() { text(name + 16).or(Some(own)) } else { Some(own) })
     }
 
@@ -85,7 +88,9 @@ impl<'a> Function<'a> {
             Some(script) => or(script.field(SCRIPT_NAME)?.text()?, "<eval>"),
             None => None,
         };
-        let line = script.zip(offset.and_then(|it| self.character_of(it))).and_then(|(script, at)| lines.line(script, at));
+        let line = script
+            .zip(offset.and_then(|it| self.character_of(it)))
+            .and_then(|(script, at)| lines.line(script, at));
         Some(Frame { function: or(name, "<anonymous>"), file, line, ..Frame::default() })
     }
 }

@@ -74,7 +74,9 @@ impl<'a> Object<'a> {
         const ONE_BYTE: u16 = 8;
         /// An external string of this kind does not hold the address of its characters.
         const UNCACHED: u16 = 16;
-        let length = |string: Self| string.is_string().then(|| string.int(12))?.filter(|it| *it <= MOST_UNITS).map(u64::from);
+        let length = |string: Self| {
+            string.is_string().then(|| string.int(12))?.filter(|it| *it <= MOST_UNITS).map(u64::from)
+        };
         let (mut units, mut pending) = (Vec::new(), vec![(self, 0, length(self)?)]);
         // A string is a tree of others, and a tree that is read while it changes may have a loop.
         for _ in 0..1 << 16 {
@@ -100,7 +102,8 @@ impl<'a> Object<'a> {
             };
             let width = if string.kind & ONE_BYTE == 0 { 2 } else { 1 };
             for at in (from..to).step_by(CHUNK as usize) {
-                let bytes = self.memory.bytes(start.checked_add(at * width)?, (to - at).min(CHUNK) * width)?;
+                let bytes =
+                    self.memory.bytes(start.checked_add(at * width)?, (to - at).min(CHUNK) * width)?;
                 let unit = |bytes: &[u8]| u16::from_le_bytes([bytes[0], *bytes.get(1).unwrap_or(&0)]);
                 units.extend(bytes.chunks(width as usize).map(unit));
             }

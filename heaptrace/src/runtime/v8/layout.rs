@@ -79,8 +79,11 @@ impl Layout {
         for table in [elf::Table::Dynamic, elf::Table::Full] {
             if !symbols.contains_key(BYTECODE_SIZES) {
                 elf::walk(&module.file, table, elf::NamesWanted::Most, |symbol| {
-                    let wanted = |name: &&str| name.starts_with("v8dbg_") || [MAJOR, MINOR, BYTECODE_SIZES].contains(name);
-                    let name = symbol.name().filter(wanted).map(|name| name.trim_start_matches("v8dbg_").to_owned());
+                    let wanted = |name: &&str| {
+                        name.starts_with("v8dbg_") || [MAJOR, MINOR, BYTECODE_SIZES].contains(name)
+                    };
+                    let name =
+                        symbol.name().filter(wanted).map(|name| name.trim_start_matches("v8dbg_").to_owned());
                     symbols.extend(name.map(|name| (name, symbol.range())));
                 });
             }
@@ -93,7 +96,8 @@ impl Layout {
         };
         // A field's name ends with its type, which changes from version to version.
         let signed = |prefix: &str| {
-            let found = symbols.range(prefix.to_owned()..).next().filter(|(name, _)| name.starts_with(prefix));
+            let found =
+                symbols.range(prefix.to_owned()..).next().filter(|(name, _)| name.starts_with(prefix));
             let (_, range) = found.ok_or_else(|| format!("it has no v8dbg_{prefix}"))?;
             Ok::<_, String>(i64::from(bytemuck::pod_read_unaligned::<i32>(&contents(range)[..4])))
         };
@@ -103,12 +107,13 @@ impl Layout {
         let version = (get(MAJOR)?, get(MINOR)?);
         let build = format!("V8 {}.{}", version.0, version.1);
         const NEWER: &[u8] = b"643321343331003311101111111111111111101111121";
-        let (bytecode_positions, code_data, code_bytes, operands, first_frame): (_, _, _, &[u8], _) = match version {
-            (11, 3) => (32, 16, 56, b"103311313111112111111115333401111121", 23),
-            (12, 4) => (24, 8, 52, b"5333213432103311111111111111111101111121", 0),
-            (13 | 14, 6) => (24, 8, 56, NEWER, 0),
-            _ => return Err(build),
-        };
+        let (bytecode_positions, code_data, code_bytes, operands, first_frame): (_, _, _, &[u8], _) =
+            match version {
+                (11, 3) => (32, 16, 56, b"103311313111112111111115333401111121", 23),
+                (12, 4) => (24, 8, 52, b"5333213432103311111111111111111101111121", 0),
+                (13 | 14, 6) => (24, 8, 56, NEWER, 0),
+                _ => return Err(build),
+            };
         if module.architecture != Architecture::X86_64 {
             return Err(format!("{build}, not for x86_64"));
         }
@@ -124,7 +129,11 @@ impl Layout {
                 bytecode: kind("BytecodeArray")?,
                 code: kind("Code")?,
                 stream: kind("InstructionStream")?,
-                deopt_data: kind(match version.0 { 11 => "FixedArray", 12 => "TrustedFixedArray", _ => "ProtectedFixedArray" })?,
+                deopt_data: kind(match version.0 {
+                    11 => "FixedArray",
+                    12 => "TrustedFixedArray",
+                    _ => "ProtectedFixedArray",
+                })?,
             },
             frame_function: signed("off_fp_function")?,
             frame_bytecode: signed("off_fp_bytecode_array")?,

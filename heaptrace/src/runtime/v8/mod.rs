@@ -43,7 +43,8 @@ impl V8 {
     /// The interpreter calls each handler from one place, which is known by its code even in a copy.
     fn is_interpreter(&self, memory: &Peek, pc: u64) -> bool {
         // call *%rcx; mov BYTECODE(%rbp), %r12
-        memory.get(pc.wrapping_sub(2), 0) == Some([0xff, 0xd1, 0x4c, 0x8b, 0x65, self.layout.frame_bytecode as u8])
+        memory.get(pc.wrapping_sub(2), 0)
+            == Some([0xff, 0xd1, 0x4c, 0x8b, 0x65, self.layout.frame_bytecode as u8])
     }
 
     /// Closures are many and move often, so the key has what they share, with its identity.
@@ -95,14 +96,21 @@ impl Reader for V8 {
     fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>> {
         let layout = &self.layout;
         let (shared, identity, rest) = match key.words[..] {
-            [id] => return Code::holding(pc, layout, memory).filter(|it| it.optimization_id() == Some(id))?.frames(&mut self.lines),
+            [id] => {
+                return Code::holding(pc, layout, memory)
+                    .filter(|it| it.optimization_id() == Some(id))?
+                    .frames(&mut self.lines);
+            }
             [_, _, _, 0] => return Some(Vec::new()),
             [shared, number, script, ref rest @ ..] => (shared, [number, script], rest),
             _ => return None,
         };
-        let function = Function::of(Object::at(shared, memory)?, layout).filter(|it| it.identity() == Some(identity))?;
+        let function =
+            Function::of(Object::at(shared, memory)?, layout).filter(|it| it.identity() == Some(identity))?;
         let (bytecode, offset) = match *rest {
-            [bytecode, offset] => (Some(bytecode), small_integer(offset).map(|it| i64::from(it) - field(layout.bytecode_start))),
+            [bytecode, offset] => {
+                (Some(bytecode), small_integer(offset).map(|it| i64::from(it) - field(layout.bytecode_start)))
+            }
             [_] => (None, None),
             _ => Code::holding(pc, layout, memory)
                 .map_or((None, None), |code| (code.bytecode().map(|it| it.pointer), code.baseline_offset())),

@@ -16,7 +16,9 @@ pub fn position_at(mut table: &[u8], flag_bits: u32, wanted: i64) -> Option<u32>
         found = Some(position);
     }
     // It is one too high, above a bit that says that it is in V8's own source.
-    found.filter(|position| position & 1 == 0).and_then(|position| u32::try_from(position >> 1).ok()?.checked_sub(1))
+    found
+        .filter(|position| position & 1 == 0)
+        .and_then(|position| u32::try_from(position >> 1).ok()?.checked_sub(1))
 }
 
 /// The offset of the bytecode whose baseline code has a call that returns to `wanted`. The table has the length
@@ -31,7 +33,8 @@ pub fn baseline_bytecode(mut table: &[u8], bytecodes: &[u8], sizes: &[u8], wante
             opcode @ 0..4 => (1, 1 + usize::from(opcode % 2)),
             _ => (0, 0),
         };
-        next += prefix + usize::from(*sizes.get(row * (sizes.len() / 3) + usize::from(*bytecodes.get(next + prefix)?))?);
+        next += prefix
+            + usize::from(*sizes.get(row * (sizes.len() / 3) + usize::from(*bytecodes.get(next + prefix)?))?);
     }
     Some(current)
 }
@@ -63,7 +66,8 @@ mod tests {
     fn a_prefix_widens_the_next_bytecode() {
         let sizes = [1, 1, 1, 1, 2, 1, 1, 1, 1, 3, 1, 1, 1, 1, 5];
         let bytecodes = [4, 0, 0, 4, 0, 0, 1, 4, 0, 0, 0, 0, 4, 0];
-        let found = [5, 6, 15, 16, 26, 36, 46].map(|pc| baseline_bytecode(&[5, 10, 10, 10, 10], &bytecodes, &sizes, pc));
+        let found = [5, 6, 15, 16, 26, 36, 46]
+            .map(|pc| baseline_bytecode(&[5, 10, 10, 10, 10], &bytecodes, &sizes, pc));
         assert_eq!(found, [Some(-1), Some(0), Some(0), Some(2), Some(6), Some(12), None]);
     }
 

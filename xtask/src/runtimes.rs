@@ -1,0 +1,46 @@
+//! `cargo xtask runtimes`: runs the tests of runtimes' frames on conda-forge's builds of other versions.
+
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::shell::{Run, note, say};
+use crate::{cache, test};
+
+/// Node.js 18 stands for the versions that heaptrace does not know.
+const PACKAGES: &str = "python=3.9 python=3.10 python=3.12 python=3.13 python=3.14 openjdk=11 openjdk=25 \
+                        nodejs=18 nodejs=24 nodejs=26 go=1.26";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Each is python, openjdk, nodejs or go, with a version
+    #[arg(default_values = PACKAGES.split_whitespace())]
+    packages: Vec<String>,
+}
+
+pub fn run(args: Args) -> Result<()> {
+    let mut failed = Vec::new();
+    for package in &args.packages {
+        let (file, filter) = match package.split_once('=') {
+            Some(("python", _)) => ("python", "--skip=debians"),
+            Some(("openjdk", _)) => ("runtimes", "java::"),
+            Some(("nodejs", _)) => ("runtimes", "node::"),
+            Some(("go", _)) => ("runtimes", "go::"),
+            _ => bail!("{package} is not python, openjdk, nodejs or go with a version, as in openjdk=21"),
+        };
+        let directory = cache::once(&package.replace('=', "-"), package, |directory| {
+            let mut create = Command::new("micromamba");
+            create.args(["create", "--quiet", "--yes", "--channel=conda-forge", "--prefix"]);
+            create.arg(directory.join("conda")).arg(package);
+            create.run().context("conda-forge's builds need micromamba on the PATH")
+        })?;
+        note(format!("== {package}"));
+        let programs = directory.join("conda/bin").display().to_string();
+        let arguments = ["--quiet", filter].map(String::from);
+        let outcome = test::end_to_end(&[file.into()], &arguments, &[("HEAPTRACE_TEST_RUNTIME", &programs)]);
+        say(format!("{package}: {}", if outcome.is_ok() { "passed" } else { "FAILED" }));
+        failed.extend(outcome.is_err().then_some(package.as_str()));
+    }
+    ensure!(failed.is_empty(), "the tests failed on {}", failed.join(", "));
+    Ok(())
+}
