@@ -78,7 +78,7 @@ impl Reading {
         let value = word(address).map_or(UNREAD, |word| word & read.mask);
         self.values[(index + usize::from(from::RESULTS)) % 16] = value;
         // With no branch, for the verifier's sake.
-        let all_if = |role: u8| u64::from(read.role / role & 1).wrapping_neg();
+        let all_if = |role: u8| u64::from((read.role / role) & 1).wrapping_neg();
         self.key[self.key_length as usize % 8] = value;
         self.key_length += u64::from(read.role & role::KEY);
         self.check ^= mix(index as u64, value) & all_if(role::CHECK);

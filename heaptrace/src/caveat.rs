@@ -175,6 +175,9 @@ pub enum Caveat {
     },
     /// So many stacks.
     NamedTooLate(u64),
+    HeapsNotMeasured {
+        pid: u32,
+    },
     NoUnwindTable {
         file: PathBuf,
     },
@@ -264,7 +267,7 @@ impl Caveat {
             }
             UnknownRecords(_) => "rebuild heaptrace, whose probes do not match the rest of it",
             UnknownJit { is_java: true, .. } => {
-                "start it with -XX:+PreserveFramePointer, and run jcmd PID Compiler.perfmap before the report"
+                "start it with -XX:+PreserveFramePointer, and have an agent write the map, or from JDK 17 jcmd PID Compiler.perfmap"
             }
             UnknownJit { .. } => "start it with --perf-basic-prof --interpreted-frames-native-stack",
             NoUnwindTable { .. } => "install its debug symbols",
@@ -454,6 +457,7 @@ impl Caveat {
             UnknownJit { file, build, .. } => {
                 format!("heaptrace cannot read the frames of {} ({build}), so only a perf map can name them", file.display())
             }
+            HeapsNotMeasured { pid } => format!("There was no time to measure the heaps of the runtime in process {pid}"),
             NamedTooLate(number) => {
                 format!("{} had a Java or JavaScript frame whose code was gone before it could be named", counted(*number, "stack"))
             }

@@ -38,3 +38,4 @@ mod top;
 pub mod tracer;
 pub mod units;
 mod unwind;
+mod varint;

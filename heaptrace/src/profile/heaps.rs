@@ -52,7 +52,7 @@ impl Heap {
             Self::Java => format!("jcmd {pid} GC.class_histogram"),
             Self::Metaspace => format!("jcmd {pid} VM.classloader_stats"),
             Self::CodeCache => format!("jcmd {pid} Compiler.codecache"),
-            Self::V8 => format!("a heap snapshot from node inspect -p {pid}"),
+            Self::V8 => format!("a heap snapshot: takeHeapSnapshot() in node inspect -p {pid}"),
             Self::Go => "its heap profile, with go tool pprof".into(),
             Self::Python => format!("heaptrace -p {pid} --track-free --fast"),
         }

@@ -121,6 +121,10 @@ impl Frame {
                     is_native_method || is_under(function, JAVA_LIBRARIES, &['.']),
                 )
             }
+            // With no line of the user's, as after an `await`, the module that wanted a buffer says more.
+            Some(Language::JavaScript) if file.starts_with("node:") && file.ends_with("buffer") => {
+                return Owner::Native;
+            }
             Some(Language::JavaScript) => {
                 (file.is_empty() || file.starts_with("node:"), file.contains("/node_modules/"))
             }
@@ -148,6 +152,7 @@ impl Frame {
                 is_stub
                     || is_holder
                     || function.contains("$$Lambda")
+                    || function.contains("+0x")
                     || begins(&["java.lang.invoke.LambdaForm$"])
             }
             Some(_) => false,

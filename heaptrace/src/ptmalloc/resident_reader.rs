@@ -1,7 +1,7 @@
 //! The split of resident memory for a trace's report: never with a stop, and always in time.
 
 use std::collections::BTreeMap;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use super::statistics::{Options, Statistics};
@@ -13,63 +13,61 @@ use crate::target::process::live_directory;
 /// Each takes two threads. Further processes get the kernel's figures alone.
 const MOST_READ: usize = 8;
 
+/// On a busy machine a runtime's heaps take longer than the rest, and without them the answer can be wrong.
+const LIMIT_FOR_HEAPS: Duration = Duration::from_secs(5);
+
 #[derive(Clone)]
 pub(crate) struct Reading {
     pub resident: Resident,
-    /// `None` if they were not measured, or not in time.
-    pub heaps: Option<Heaps>,
-}
-
-enum Better {
-    Split(Resident),
-    Heaps(Heaps),
+    /// `None` if they were not asked for.
+    pub heaps: Option<Result<Heaps, RecvTimeoutError>>,
 }
 
 /// Readings that are under way.
 pub(crate) struct ResidentReader {
     /// The kernel's figures at first, and then the better ones that arrive.
-    known: BTreeMap<u32, Reading>,
-    readings: Receiver<(u32, Better)>,
+    known: BTreeMap<u32, Resident>,
+    readings: Receiver<(u32, Resident)>,
+    heaps: BTreeMap<u32, Receiver<Heaps>>,
     deadline: Instant,
 }
 
 impl ResidentReader {
     /// The kernel's figures alone, which are there at once.
     pub fn of_kernel(pids: impl IntoIterator<Item = u32>) -> Self {
-        let known = pids
-            .into_iter()
-            .filter_map(|pid| Some((pid, Reading { resident: from_kernel(pid)?, heaps: None })))
-            .collect();
-        Self { known, readings: mpsc::channel().1, deadline: Instant::now() }
+        let known = pids.into_iter().filter_map(|pid| Some((pid, from_kernel(pid)?))).collect();
+        Self { known, readings: mpsc::channel().1, heaps: BTreeMap::new(), deadline: Instant::now() }
     }
 
-    /// Starts to read the processes. [`ResidentReader::finish`] waits until `limit` from now at most.
+    /// Starts to read the processes. [`ResidentReader::finish`] waits for their arenas until `limit` from now.
     pub fn start(pids: impl IntoIterator<Item = u32>, limit: Duration) -> Self {
-        let (begun, known) = (Instant::now(), Self::of_kernel(pids).known);
+        let (begun, Self { known, mut heaps, .. }) = (Instant::now(), Self::of_kernel(pids));
         let (send, readings) = mpsc::channel();
         for &pid in known.keys().take(MOST_READ) {
-            let (send, send_heaps) = (send.clone(), send.clone());
+            let send = send.clone();
             // The walks get half of the time. The kernel's walk over the pages cannot be cut short.
             let read =
-                move || from_allocator(pid, begun + limit / 2).map(|it| send.send((pid, Better::Split(it))));
-            let read_heaps = move || send_heaps.send((pid, Better::Heaps(heaps::measure(pid))));
+                move || from_allocator(pid, begun + limit / 2).map(|resident| send.send((pid, resident)));
             drop(std::thread::Builder::new().name("resident".into()).spawn(read));
-            drop(std::thread::Builder::new().name("heaps".into()).spawn(read_heaps));
+            let (send, measured) = mpsc::channel();
+            drop(
+                std::thread::Builder::new()
+                    .name("heaps".into())
+                    .spawn(move || send.send(heaps::measure(pid))),
+            );
+            heaps.insert(pid, measured);
         }
-        Self { known, readings, deadline: begun + limit }
+        Self { known, readings, heaps, deadline: begun + limit }
     }
 
     /// A process that has exited is left out.
     pub fn finish(mut self) -> BTreeMap<u32, Reading> {
-        while let Ok((pid, better)) =
-            self.readings.recv_timeout(self.deadline.saturating_duration_since(Instant::now()))
-        {
-            self.known.entry(pid).and_modify(|known| match better {
-                Better::Split(resident) => known.resident = resident,
-                Better::Heaps(heaps) => known.heaps = Some(heaps),
-            });
+        let until = |deadline: Instant| deadline.saturating_duration_since(Instant::now());
+        while let Ok((pid, resident)) = self.readings.recv_timeout(until(self.deadline)) {
+            self.known.insert(pid, resident);
         }
-        self.known
+        let heaps = |pid| Some(self.heaps.get(&pid)?.recv_timeout(until(self.deadline + LIMIT_FOR_HEAPS)));
+        self.known.iter().map(|(&pid, &resident)| (pid, Reading { resident, heaps: heaps(pid) })).collect()
     }
 }
 

@@ -176,16 +176,19 @@ impl Verdict {
         )
     }
 
-    /// If runtimes' `heaps` are most of the `amount` outside malloc, the largest is the answer.
+    /// If runtimes' `heaps` are most of the `amount` outside malloc, they are the answer.
     fn with_runtime(mut self, heaps: &Heaps, amount: i64, statistics: &Statistics) -> Self {
         let is_most = heaps.values().sum::<u64>() > amount as u64 / 2
             && matches!(self.part, Some(Part::Anonymous | Part::Files));
-        if let Some(((heap, size), pid)) =
-            heaps.iter().max_by_key(|it| it.1).zip(statistics.pid).filter(|_| is_most)
-        {
-            self.summary += &format!(" {} is in {}.", bytes(*size), heap.name());
-            self.next_steps[0] = format!("See what fills it: {}", heap.tool(pid));
-        }
+        let Some(pid) = statistics.pid.filter(|_| is_most) else { return self };
+        let mut large: Vec<_> = heaps.iter().filter(|(_, size)| **size > amount as u64 / 10).collect();
+        large.sort_by_key(|(_, size)| std::cmp::Reverse(**size));
+        self.summary
+            .extend(large.iter().map(|(heap, size)| format!(" {} is in {}.", bytes(**size), heap.name())));
+        self.next_steps.splice(
+            ..1,
+            large.iter().map(|(heap, _)| format!("See what fills {}: {}", heap.name(), heap.tool(pid))),
+        );
         self
     }
 }

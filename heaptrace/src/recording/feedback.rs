@@ -10,6 +10,9 @@ use crate::caveat::Caveat;
 use crate::ledger::ProcessLedger;
 use crate::target::module::FileId;
 
+/// In place of a rule that the source should not keep.
+pub const NO_RULE: Rule = Rule(0);
+
 pub trait Feedback {
     /// The unwind rule that the source has for a return address. If it has none, it learns `find`'s.
     fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule;

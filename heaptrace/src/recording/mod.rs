@@ -25,7 +25,7 @@ use heaptrace_common::python;
 use self::batch::Decoded;
 pub use self::batch::{Batch, MappingChange, MappingEvent};
 use self::exited::Exited;
-pub use self::feedback::{Event, Feedback};
+pub use self::feedback::{Event, Feedback, NO_RULE};
 pub use self::files::{Files, MappedFile};
 pub use self::frames::{Position, name as name_positions};
 pub use self::process::Process;

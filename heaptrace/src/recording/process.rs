@@ -143,6 +143,10 @@ impl Process {
         }
     }
 
+    pub fn jit(&self) -> Option<&Jit> {
+        self.jit.as_ref()?.as_ref()
+    }
+
     fn jit_rule(&mut self, return_address: u64, recipes: &mut Recipes) -> Option<Rule> {
         let is_in_file = match self.code.find(return_address)? {
             (Backing::File(file), _) => file.jit.map(|_| true)?,

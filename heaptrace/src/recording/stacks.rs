@@ -6,7 +6,7 @@ use heaptrace_common::rule::Registers;
 use heaptrace_common::runtime::Keyed;
 
 use super::frames::RuntimeStack;
-use super::{Event, Feedback, Process, Recording};
+use super::{Event, Feedback, NO_RULE, Process, Recording};
 use crate::unwind::{ReadStack, Walk};
 
 impl Recording {
@@ -47,19 +47,24 @@ impl Recording {
         let mut walk = Walk::new(frames, stack.ending, stack.guessed != 0);
         let mut replaced = Vec::new();
         let mut learn = |at: &Registers, copy: &mut ReadStack| {
-            let mut rule = source.rule(stack.space, at.pc, &mut || {
-                self.counts.rules += 1;
-                process.rule(at.pc, &mut self.recipes)
-            });
             let mut read = |rule, process: &Process, recipes: &_| {
-                process.jit.as_ref()?.as_ref()?.read(Keyed::of(rule)?, at, header.time_ns, recipes, copy)
+                process.jit()?.read(Keyed::of(rule)?, at, header.time_ns, recipes, copy)
             };
+            let lasting = |rule, process: &Process| {
+                if process.jit().is_some_and(|jit| jit.doubts(at.pc)) { NO_RULE } else { rule }
+            };
+            let mut found = None;
+            let known = source.rule(stack.space, at.pc, &mut || {
+                self.counts.rules += 1;
+                lasting(*found.insert(process.rule(at.pc, &mut self.recipes)), process)
+            });
+            let mut rule = found.unwrap_or(known);
             let mut reading = read(rule, process, &self.recipes);
             // Other code has taken the place of that for which the rule was made.
             if reading.is_none() && Keyed::of(rule).is_some() {
                 rule = process.rule(at.pc, &mut self.recipes);
                 reading = read(rule, process, &self.recipes);
-                replaced.push((at.pc, rule));
+                replaced.push((at.pc, lasting(rule, process)));
             }
             (rule, reading)
         };

@@ -8,9 +8,6 @@ use crate::units::bytes;
 /// Less growth than this needs no explanation.
 const NOTICEABLE: u64 = 256 << 10;
 
-/// Less than this does not change the answer of a report that has sites.
-const LEAST: u64 = 4 << 20;
-
 type Part = fn(&Resident) -> Option<u64>;
 
 const ALL: Part = |resident| Some(resident.bytes);
@@ -89,8 +86,20 @@ pub(super) fn any_growth(profile: &Profile) -> Option<String> {
     (growth(change, ALL) >= NOTICEABLE).then(|| describe(profile, change))
 }
 
+/// For the answer of a report that has nothing to show and no growth: a heap that can fill up unseen.
+pub(super) fn unseen_heap(profile: &Profile) -> Option<String> {
+    let pid = profile.resident.first()?.pid;
+    let (heap, _) = profile.heaps(pid).find(|(heap, _)| *heap == Heap::Java)?;
+    Some(format!(
+        ". A leak within the resident part of {} would not show; see {}.",
+        heap.name(),
+        heap.tool(pid)
+    ))
+}
+
 /// For the answer of a report that has sites: growth that is far beyond all of them.
 pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
+    const LEAST: u64 = 4 << 20;
     const TIMES: u64 = 4;
     let capture = &profile.capture;
     let was_off = capture.last_on_ms.is_some();
@@ -101,39 +110,46 @@ pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
     (!is_filtered && grown >= LEAST.max(traced.saturating_mul(TIMES))).then(|| describe(profile, change))
 }
 
-/// To lead the answer: growth that is mostly a runtime's own, and more than all the sites.
+/// To lead the answer: growth that is mostly a runtime's own, and more than any site holds.
 pub(super) fn runtime_growth(profile: &Profile) -> Option<String> {
-    let (capture, totals) = (&profile.capture, &profile.totals);
+    let capture = &profile.capture;
     // Whoever asks for some sizes, or for the busiest sites, is not asking what grew.
     let is_asked =
         capture.min_size.or(capture.max_size).is_none() && (profile.tracked_frees || capture.growth);
     // `--growth` counts a runtime's mappings, which says nothing of what is in them.
-    let traced = if capture.growth { 0 } else { totals.live_bytes? };
+    let traced = if capture.growth { 0 } else { profile.sites.first()?.totals.live_bytes? };
     let change = profile.resident.iter().max_by_key(|change| growth(change, ALL))?;
-    let (_, grown) = *grown_heaps(profile, change.pid).first()?;
-    (is_asked && grown > LEAST.max(traced).max(growth(change, ALL) / 2)).then(|| describe(profile, change))
+    let (_, grown) = main_heap(profile, change)?;
+    (is_asked && grown > traced.max(1 << 20)).then(|| describe(profile, change))
+}
+
+/// The heap that grew most, if a runtime's heaps together are most of the growth.
+fn main_heap(profile: &Profile, change: &ResidentChange) -> Option<(Heap, u64)> {
+    let heaps = grown_heaps(profile, change.pid);
+    let sum = heaps.iter().fold(0u64, |sum, (_, bytes)| sum.saturating_add(*bytes));
+    heaps.first().copied().filter(|_| sum > growth(change, ALL) / 2)
 }
 
 /// It goes after "resident memory".
 fn describe(profile: &Profile, change: &ResidentChange) -> String {
     let (pid, grown) = (change.pid, growth(change, ALL));
     let is_mostly = |part| growth(change, part) > grown / 2;
-    let cause =
-        if let Some((heap, _)) = grown_heaps(profile, pid).first().filter(|(_, bytes)| *bytes > grown / 2) {
-            format!(", mostly in {}; see {}.", heap.name(), heap.tool(pid))
-        } else if is_mostly(FILES) {
-            ", mostly in mapped files or shared memory.".into()
-        } else if is_mostly(HELD_FREE) {
-            format!(", mostly in freed memory that malloc holds; see heaptrace arenas -p {pid}.")
-        } else if is_mostly(IN_MALLOC) {
-            format!(", mostly inside malloc's heap; see heaptrace objects -p {pid}.")
-        } else if profile.capture.measure() == Measure::AddressSpace {
-            "; pages of older mappings become resident with no call.".into()
-        } else if is_mostly(OUTSIDE) {
-            ", mostly outside glibc's malloc; --growth shows who maps memory.".into()
-        } else {
-            "; --growth shows who maps memory.".into()
-        };
+    let cause = if let Some((heap, part)) = main_heap(profile, change) {
+        let much = if part > grown / 2 { "mostly".into() } else { format!("{} of it", bytes(part)) };
+        format!(", {much} in {}; see {}.", heap.name(), heap.tool(pid))
+    } else if is_mostly(FILES) {
+        ", mostly in mapped files or shared memory.".into()
+    } else if is_mostly(HELD_FREE) {
+        format!(", mostly in freed memory that malloc holds; see heaptrace arenas -p {pid}.")
+    } else if is_mostly(IN_MALLOC) {
+        format!(", mostly inside malloc's heap; see heaptrace objects -p {pid}.")
+    } else if profile.capture.measure() == Measure::AddressSpace {
+        "; pages of older mappings become resident with no call.".into()
+    } else if is_mostly(OUTSIDE) {
+        ", mostly outside glibc's malloc; --growth shows who maps memory.".into()
+    } else {
+        "; --growth shows who maps memory.".into()
+    };
     let whose = if profile.processes.len() > 1 { format!("of process {pid} ") } else { String::new() };
     format!("{whose}grew by {}{cause}", bytes(grown))
 }

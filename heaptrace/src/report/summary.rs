@@ -109,6 +109,7 @@ pub fn caller(frame: Option<&Frame>) -> String {
     let Some(frame) = frame else { return "an unknown stack".into() };
     let name = super::text::shorten(&frame.label()).into_owned();
     match (&frame.file, frame.line, frame.module_name()) {
+        (Some(file), Some(line), _) if file.starts_with("node:") => format!("{name} at {file}:{line}"),
         (Some(file), Some(line), _) => format!("{name} at {}:{line}", file_name(file)),
         (Some(file), None, _) if frame.runtime().is_some() => format!("{name} in {}", file_name(file)),
         (_, _, Some(module)) if frame.function.is_none() && frame.runtime().is_some() => {
@@ -248,7 +249,9 @@ fn why_nothing(profile: &Profile) -> String {
     };
     match resident::any_growth(profile) {
         Some(how) => format!("{finding}, but resident memory {how}{note}"),
-        None if note.is_empty() => format!("{finding}{advice}"),
+        None if note.is_empty() => {
+            format!("{finding}{}", resident::unseen_heap(profile).as_deref().unwrap_or(advice))
+        }
         None => format!("{finding}.{note}"),
     }
 }

@@ -34,10 +34,10 @@ pub fn measure(pid: u32) -> Heaps {
             Some(Kind::HotSpot) => heaps.extend(of_jvm(pid, &module, mapping, &usage).unwrap_or_default()),
             // Node.js has V8 keep all its pages from children.
             Some(Kind::V8) => {
-                drop(heaps.insert(Heap::V8, resident(anonymous().filter(|it| it.is_not_forked))))
+                heaps.insert(Heap::V8, resident(anonymous().filter(|it| it.is_not_forked)));
             }
             None if is_go(&module) => {
-                drop(heaps.insert(Heap::Go, resident(anonymous().filter(|it| is_gos(it)))))
+                heaps.insert(Heap::Go, resident(anonymous().filter(|it| is_gos(it))));
             }
             None => {}
         }

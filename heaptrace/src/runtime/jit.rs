@@ -15,6 +15,8 @@ use crate::profile::{Frame, Language};
 use crate::target::module::Module;
 use crate::unwind::Key;
 
+const MOST_NAMES: usize = 1 << 17;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     HotSpot,
@@ -42,6 +44,8 @@ pub(super) enum Shape {
         frame_words: u64,
         header: u64,
     },
+    /// The best that can be done for code that was not found. The collector may have been moving it.
+    Doubtful(Vec<Read>),
 }
 
 pub(super) trait Reader: Send {
@@ -104,6 +108,8 @@ pub struct Jit {
     reader: Box<dyn Reader>,
     /// They outlive the code that they name.
     names: HashMap<(u64, Vec<u64>), Named>,
+    /// Since when the code at each return address has not been found.
+    doubts: HashMap<u64, u64>,
     /// Until the probes have the rules, stacks come in bursts that all need the same few words.
     recent: RefCell<(u64, HashMap<u64, Option<u64>>)>,
 }
@@ -131,6 +137,7 @@ impl Jit {
                     memory,
                     reader,
                     names: HashMap::default(),
+                    doubts: HashMap::default(),
                     recent: RefCell::default(),
                 })
                 .map_err(unknown),
@@ -138,16 +145,28 @@ impl Jit {
     }
 
     pub fn rule(&mut self, pc: u64, is_in_file: bool, recipes: &mut Recipes) -> Option<Rule> {
-        match self.reader.shape(&self.memory, pc, is_in_file)? {
-            Shape::Plain(rule) => Some(rule),
-            Shape::Keyed { reads, frame_words, header } => {
-                // What is checked does not depend on the stack.
-                let header = Keyed::new(0, 0, pc, header, 0)?.header(pc);
-                let check =
-                    self.follow(&reads, &Registers::default(), header, u64::MAX, &mut |_| None).check();
-                Some(Keyed::new(recipes.index(&reads)?, frame_words, pc, header, check)?.0)
+        let shape = self.reader.shape(&self.memory, pc, is_in_file);
+        let doubted_ns = self.doubts.remove(&pc);
+        let (reads, frame_words, header) = match shape? {
+            Shape::Plain(rule) => return Some(rule),
+            Shape::Keyed { reads, frame_words, header } => (reads, frame_words, header),
+            Shape::Doubtful(reads) => {
+                self.doubts.extend(
+                    (self.doubts.len() < MOST_NAMES).then(|| (pc, doubted_ns.unwrap_or_else(monotonic_ns))),
+                );
+                (reads, 0, pc)
             }
-        }
+        };
+        // What is checked does not depend on the stack.
+        let header = Keyed::new(0, 0, pc, header, 0)?.header(pc);
+        let check = self.follow(&reads, &Registers::default(), header, u64::MAX, &mut |_| None).check();
+        Some(Keyed::new(recipes.index(&reads)?, frame_words, pc, header, check)?.0)
+    }
+
+    /// The last rule for this address is good for one walk, and the probes should ask again.
+    pub fn doubts(&self, pc: u64) -> bool {
+        const LONGEST_COLLECTION_NS: u64 = 2_000_000_000;
+        self.doubts.get(&pc).is_some_and(|since_ns| monotonic_ns() - since_ns < LONGEST_COLLECTION_NS)
     }
 
     /// Does what a probe would have done, with a copy of the stack. `None` if the rule is out of date.
@@ -190,7 +209,6 @@ impl Jit {
     }
 
     pub fn name(&mut self, pc: u64, key: &Key) -> Option<Vec<Arc<Frame>>> {
-        const MOST_NAMES: usize = 1 << 17;
         let whole_key = (pc, key.words.clone());
         if let Some(named) = self.names.get_mut(&whole_key) {
             if let Some(time_ns) = key.late_since_ns.filter(|time_ns| *time_ns < named.since_ns) {
@@ -209,7 +227,10 @@ impl Jit {
         if self.names.len() >= MOST_NAMES {
             self.names.clear();
         }
-        self.names.insert(whole_key, Named { frames: frames.clone(), since_ns });
+        // In V8, what gives a line may only have been on the move.
+        if self.kind == Kind::HotSpot || frames.iter().all(|frame| frame.line.is_some()) {
+            self.names.insert(whole_key, Named { frames: frames.clone(), since_ns });
+        }
         Some(frames)
     }
 }

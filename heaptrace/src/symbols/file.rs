@@ -4,9 +4,8 @@ use super::{Symbol, demangle, dwarf, table};
 use crate::caveat::Caveat;
 use crate::debug_files::{self, DebugFile, Reach};
 use crate::profile::Frame;
-use crate::runtime::go;
 use crate::target::module::Module;
-use crate::unwind::Table;
+use crate::unwind::{Table, go};
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct Reading {

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Scope;
+use crate::caveat::Caveat;
 use crate::profile::{Heaps, Profile, Resident, ResidentChange};
 use crate::ptmalloc::{Reading, ResidentReader};
 
@@ -42,7 +43,7 @@ impl Start {
                 Self(detail.start_reading(pids, LIMIT_AT_START).finish())
             }
             Scope::Launched { pid, .. } => {
-                Self([(*pid, Reading { resident: Resident::NOTHING, heaps: Some(Heaps::new()) })].into())
+                Self([(*pid, Reading { resident: Resident::NOTHING, heaps: Some(Ok(Heaps::new())) })].into())
             }
             Scope::Host { .. } => Self::default(),
         }
@@ -64,8 +65,10 @@ impl Start {
             // The pid of one that has exited may be another's by now.
             let runs = profile.processes.iter().any(|process| process.pid == pid && !process.exited);
             let Some(start) = self.0.get(&pid).filter(|_| runs) else { continue };
-            if let Some((start, end)) = start.heaps.as_ref().zip(end.heaps) {
-                profile.set_heaps(pid, start, &end);
+            match start.heaps.as_ref().zip(end.heaps) {
+                Some((Ok(start), Ok(end))) => profile.set_heaps(pid, start, &end),
+                Some(_) => profile.notes.push(Caveat::HeapsNotMeasured { pid }.to_string()),
+                None => {}
             }
             profile.resident.push(ResidentChange {
                 pid,

@@ -2,6 +2,7 @@
 //! could not.
 
 mod calls;
+pub mod go;
 mod pages;
 mod table;
 
@@ -9,7 +10,6 @@ use heaptrace_common::event::ending;
 use heaptrace_common::rule::{Base, Registers, Rule, Step};
 use heaptrace_common::runtime::{Goroutine, KEY_LENGTH_SHIFT, Keyed, Reading};
 
-pub use calls::return_offsets;
 pub use pages::Pages;
 pub use table::Table;
 

@@ -14,7 +14,7 @@ use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
 use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
 
 use super::calls::return_offsets;
-use crate::runtime::go;
+use super::go;
 use crate::target::module::Module;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;

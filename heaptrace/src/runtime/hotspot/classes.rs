@@ -43,7 +43,7 @@ impl Classes {
             Some(_) => {}
             None if self.loaders.len() > 2 * MOST_LOADERS => *self = Self::list(layout, memory),
             None => {
-                drop(self.loaders.insert(loader, (class, class_mark(class, layout, memory)?, monotonic_ns())))
+                self.loaders.insert(loader, (class, class_mark(class, layout, memory)?, monotonic_ns()));
             }
         }
         // Only a collection that begins after the call can unload what was running.

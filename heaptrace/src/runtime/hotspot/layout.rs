@@ -150,8 +150,10 @@ impl Layout {
         let version =
             described.any(&["Abstract_VM_Version::_vm_major_version", "VM_Version::_vm_major_version"])?;
         let version = memory.get::<u32>(version, 0).unwrap_or(0);
-        if !VERSIONS.contains(&version) || described.get("CodeCache::_heaps").is_none() {
-            return Err(format!("HotSpot {version}"));
+        // Up to JDK 8 HotSpot had numbers of its own.
+        described.get("CodeCache::_heaps").ok_or("JDK 8 or older")?;
+        if !VERSIONS.contains(&version) {
+            return Err(format!("JDK {version}"));
         }
         let pointer = |address: &str, distance: &str| match described.get(address) {
             Some(field) => Ok(Pointer::Address(field)),

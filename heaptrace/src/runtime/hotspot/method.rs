@@ -65,7 +65,7 @@ impl<'a> Method<'a> {
     fn symbol(&self, address: u64) -> Option<String> {
         let length = self.short(address, self.layout.symbol_length)?;
         let bytes = self.memory.bytes(address.checked_add(self.layout.symbol_text)?, length)?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+        Some(simd_cesu8::mutf8::decode_lossy(&bytes).into_owned())
     }
 
     fn pool_symbol(&self, index: u64) -> Option<String> {

@@ -1,6 +1,6 @@
 //! HotSpot's packed numbers, and the table of lines that is made of them.
 
-use crate::runtime::peek::unzigzag;
+use crate::varint::unzigzag;
 
 pub struct Packed<'a> {
     pub bytes: &'a [u8],

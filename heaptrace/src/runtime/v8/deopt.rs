@@ -1,6 +1,6 @@
 //! What optimized code records so that it can be undone. At each call, that is the frames which it stands for.
 
-use crate::runtime::peek::take_varint;
+use crate::varint::take_varint;
 
 /// How a version numbers the instructions of a translation.
 #[derive(Clone, Copy)]

@@ -76,7 +76,7 @@ impl Reader for V8 {
             reads.add(from::HEADER, 0, Reads::WORD, role::CHECK);
             self.add_function(&mut reads);
             reads.add(from::FP, CONTEXT_AT, 1, role::KEY);
-            return Some(Shape::Keyed { reads: reads.0, frame_words: 0, header: pc });
+            return Some(Shape::Doubtful(reads.0));
         };
         // Code that is moved leaves its old header behind, and that leads to the new place.
         let stream = found.stream % HEADER_ALIGNMENT;

@@ -1,6 +1,6 @@
 //! V8's tables from an offset in code to a position in a script.
 
-use crate::runtime::peek::{take_varint, unzigzag};
+use crate::varint::{take_varint, unzigzag};
 
 /// The character of the script at which the bytecode at an offset begins. An entry is a step in offset, with flags, and one in position.
 pub fn position_at(mut table: &[u8], flag_bits: u32, wanted: i64) -> Option<u32> {

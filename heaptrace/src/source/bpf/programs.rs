@@ -23,6 +23,7 @@ use super::features;
 use super::host::Unavailable;
 use super::ring::Ring;
 use super::sys::{SharedWords, bpf_create};
+use crate::recording::NO_RULE;
 
 /// `BPF_TRACE_UPROBE_SESSION`, which aya's bindings predate.
 pub const UPROBE_SESSION: u32 = 57;
@@ -338,6 +339,12 @@ impl Programs {
         self.victim = heaptrace_common::mix(self.victim, key);
         let slots = self.slots(bucket);
         let own = slots.iter().find(|[check, rule]| check.load(Relaxed) ^ rule.load(Relaxed) == key);
+        if rule == NO_RULE {
+            return own.into_iter().flatten().for_each(|word| word.store(0, Relaxed));
+        }
+        if rule == NO_RULE {
+            return own.into_iter().flatten().for_each(|word| word.store(0, Relaxed));
+        }
         let free = own.or_else(|| slots.iter().find(|[_, rule]| rule.load(Relaxed) == 0));
         let [check, value] = free.unwrap_or(&slots[self.victim as usize % RULE_WAYS]);
         value.store(rule.0, Relaxed);

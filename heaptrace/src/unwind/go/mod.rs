@@ -9,9 +9,9 @@ use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::Goroutine;
 use object::Architecture;
 
-use super::peek::{take_varint, unzigzag};
 use crate::profile::Frame;
 use crate::target::module::Module;
+use crate::varint::{take_varint, unzigzag};
 
 const CALLS_C: &str = "runtime.asmcgocall";
 
@@ -151,7 +151,7 @@ impl Functions {
             }
         };
         let mut calls = Vec::new();
-        crate::unwind::return_offsets(&code, self.arm64, |offset| {
+        super::calls::return_offsets(&code, self.arm64, |offset| {
             let address = function.entry + offset as u64;
             let rule =
                 |(size, below)| Goroutine::new(goroutine_at, depth_at, (size / 8) as u8, (below / 8) as u8).0;
