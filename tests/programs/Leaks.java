@@ -76,12 +76,7 @@ public class Leaks {
     }
 
     /** Is compiled as it goes, beside another thread. */
-    static void leaks(int rounds) throws Exception {
-        Thread worker = new Thread(() -> {
-            for (int round = 0; round < rounds; round++) {
-                jni(1064);
-            }
-        });
+    static void leaks(int rounds, Thread worker) throws Exception {
         worker.start();
         Handler handler = new Handler();
         for (int round = 0; round < rounds; round++) {
@@ -116,6 +111,8 @@ public class Leaks {
         IntConsumer plugin = new Loader().plugin(original, number);
         for (int call = 0; call < 600; call++) {
             plugin.accept(2000 + 8 * number);
+            // Until heaptrace has seen a class, it cannot rule out that another has taken its place.
+            Thread.sleep(call == 0 ? 150 : 0);
         }
         // A class that is gone before heaptrace has looked has no name.
         Thread.sleep(50);
@@ -163,12 +160,17 @@ public class Leaks {
         field.setAccessible(true);
         unsafe = (Unsafe) field.get(null);
         new Inflater().end();
+        int rounds = Integer.parseInt(arguments[2]);
+        Thread worker = new Thread(() -> {
+            for (int round = 0; round < rounds; round++) {
+                jni(1064);
+            }
+        });
         System.out.println("ready");
         System.in.read();
-        int rounds = Integer.parseInt(arguments[2]);
         switch (arguments[1]) {
             case "leaks":
-                leaks(rounds);
+                leaks(rounds, worker);
                 break;
             case "arrays":
                 for (int round = 0; round < rounds; round++) {

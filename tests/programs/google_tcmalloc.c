@@ -5,6 +5,7 @@
 
 static char space[1 << 30];
 static size_t used;
+static volatile size_t frees;
 
 static inline __attribute__((always_inline)) void *take(size_t size, size_t alignment) {
     if (size > sizeof space / 4)
@@ -54,11 +55,11 @@ OWN struct sized tcmalloc_size_returning_operator_new_nothrow(size_t size) {
 }
 OWN struct sized TCMallocInternalAllocAtLeast(size_t size) { return (struct sized){take(size, 16), size}; }
 
-OWN void TCMallocInternalFree(void) {}
-OWN void TCMallocInternalDelete(void) {}
-OWN void TCMallocInternalDeleteSized(void) {}
-OWN void TCMallocInternalDeleteAligned(void) {}
-OWN void TCMallocInternalDeleteSizedAligned(void) {}
+OWN void TCMallocInternalFree(void) { frees++; }
+OWN void TCMallocInternalDelete(void) { frees++; }
+OWN void TCMallocInternalDeleteSized(void) { frees++; }
+OWN void TCMallocInternalDeleteAligned(void) { frees++; }
+OWN void TCMallocInternalDeleteSizedAligned(void) { frees++; }
 
 ALIAS(malloc, TCMallocInternalMalloc)
 ALIAS(calloc, TCMallocInternalCalloc)

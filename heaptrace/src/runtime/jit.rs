@@ -222,7 +222,11 @@ impl Jit {
             frames.map(|frame| Arc::new(Frame { module: module.map(Into::into), ..frame })).collect();
         let since_ns = match key.late_since_ns {
             Some(time_ns) => self.reader.was_there(&self.memory, pc, key, time_ns)?.then_some(time_ns)?,
-            None => monotonic_ns(),
+            // Asking teaches the reader what is there now, for the walks that will be late.
+            None => {
+                self.reader.was_there(&self.memory, pc, key, monotonic_ns());
+                monotonic_ns()
+            }
         };
         if self.names.len() >= MOST_NAMES {
             self.names.clear();

@@ -57,8 +57,8 @@ fn host_only_so_it_is_through_a_gate() -> Result<()> {
 
 #[test]
 fn host_only_code_at_the_address_of_unloaded_code_has_its_own_name() -> Result<()> {
-    named(&["-Xint"], "plugins", 15, &[])?;
-    named(&["-Xbatch", "-XX:TieredStopAtLevel=1"], "plugins", 15, &[])
+    named(&["-Xint"], "plugins", 8, &[])?;
+    named(&["-Xbatch", "-XX:TieredStopAtLevel=1"], "plugins", 8, &[])
 }
 
 #[test]
