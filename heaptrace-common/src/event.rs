@@ -48,6 +48,14 @@ pub mod kind {
 
     /// A [`Header`](super::Header) alone: a return probe is no longer safe, so probe the exits.
     pub const EXITS_WANTED: u8 = 20;
+
+    /// A `Call` for a page fault at `address`, which has been served.
+    pub const TOUCHED: u8 = 23;
+    /// A `Call` that attached System V segment `count` at `address`. `size` is the pages by which the whole
+    /// address space grew meanwhile, which other threads may have added to.
+    pub const ATTACHED: u8 = 24;
+    /// The segment at `address` was detached. `size` is the pages by which it shrank.
+    pub const DETACHED: u8 = 25;
 }
 
 /// The bits of [`Header::flags`].
@@ -60,6 +68,8 @@ pub mod flag {
     pub const REPEATED: u16 = 4;
     /// The mapping takes the place of whatever was at its address.
     pub const REPLACES: u16 = 8;
+    /// The kernel chose the process to be killed for memory.
+    pub const OUT_OF_MEMORY: u16 = 16;
     /// No word of this page of stack can be an address.
     pub const NO_ADDRESSES: u16 = 1 << 15;
     /// In place of a page: this copy leaves out the stack from here to the address that follows.
@@ -163,7 +173,7 @@ pub struct Page {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct ProcessEvent {
     pub header: Header,
-    /// The [`seed`](crate::state::Process::seed) from here on.
+    /// The [`seed`](crate::state::Process::seed) from here on. At the end, the status as `wait` gives it.
     pub seed: u64,
     pub parent: u64,
     /// The process's name: bytes, padded with zeros.

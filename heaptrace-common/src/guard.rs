@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Where the running kernel keeps a thread's return probes, its signal stack and its program.
+/// Where the running kernel keeps a thread's return probes, its signal stack, its program, its files and its end.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[non_exhaustive]
@@ -20,6 +20,16 @@ pub struct GuardOffsets {
     pub mm_exe_file: u32,
     pub file_inode: u32,
     pub inode_number: u32,
+    pub task_files: u32,
+    pub files_table: u32,
+    pub table_files: u32,
+    pub inode_device: u32,
+    pub inode_super_block: u32,
+    pub super_block_magic: u32,
+    pub mm_total_vm: u32,
+    pub task_exit_code: u32,
+    pub signal_exit_code: u32,
+    pub signal_oom_mm: u32,
 }
 
 /// The size of the ring that names stopped threads: a page on any machine.

@@ -87,7 +87,7 @@ pub struct Counters {
     pub emulated_hits: u64,
     pub stepped_hits: u64,
     pub return_hits: u64,
-    /// By any process, while `--growth` watches.
+    /// By any process, while `--growth` watches. Under `--resident`, page faults.
     pub system_calls: u64,
     /// An estimate of the time spent in the programs.
     pub busy_ns: u64,

@@ -17,6 +17,7 @@ cfg_select! {
         pub const NATIVE: (usize, u64, u64) = (17, 0xffff, 0x33);
         /// What a return takes off the stack.
         pub const RETURN_BYTES: u64 = 8;
+        pub const SHORTEST_INSTRUCTION: u64 = 1;
 
         pub const MMAP: u32 = 9;
         pub const MPROTECT: u32 = 10;
@@ -24,6 +25,7 @@ cfg_select! {
         pub const BRK: u32 = 12;
         pub const MREMAP: u32 = 25;
         pub const SHMAT: u32 = 30;
+        pub const SHMDT: u32 = 67;
     }
     _ => {
         pub const ARGUMENTS: [usize; 4] = [0, 1, 2, 3];
@@ -39,6 +41,7 @@ cfg_select! {
         pub const LR: Option<usize> = Some(30);
         pub const NATIVE: (usize, u64, u64) = (33, 0x10, 0);
         pub const RETURN_BYTES: u64 = 0;
+        pub const SHORTEST_INSTRUCTION: u64 = 4;
 
         pub const MMAP: u32 = 222;
         pub const MPROTECT: u32 = 226;
@@ -46,5 +49,6 @@ cfg_select! {
         pub const BRK: u32 = 214;
         pub const MREMAP: u32 = 216;
         pub const SHMAT: u32 = 196;
+        pub const SHMDT: u32 = 197;
     }
 }

@@ -7,14 +7,16 @@ use heaptrace_common::event::{Call, flag, kind};
 use heaptrace_common::rule::Registers;
 use heaptrace_common::state::recording;
 
-use crate::arch::{self, BRK, MMAP, MPROTECT, MREMAP, MUNMAP};
-use crate::maps::{self, config, load};
+use crate::arch::{self, BRK, MMAP, MPROTECT, MREMAP, MUNMAP, SHMAT, SHMDT};
+use crate::maps::{self, config, load, offset};
 use crate::thread::Traced;
-use crate::{kernel, walk};
+use crate::kernel::{self, Task};
+use crate::walk;
 
 const PROT_ACCESS: u64 = 7;
 const PROT_WRITE: u64 = 2;
 pub const MAP_FIXED: u64 = 0x10;
+const MAP_SHARED: u64 = 1;
 const MAP_ANONYMOUS: u64 = 0x20;
 const MREMAP_DONTUNMAP: u64 = 4;
 
@@ -33,9 +35,35 @@ impl Saved {
         self.register(arch::SYSCALL_ARGUMENTS[index])
     }
 
+    #[inline(always)]
+    pub fn for_walk(self) -> Registers {
+        Registers {
+            pc: self.register(arch::PC),
+            sp: self.register(arch::SP),
+            fp: self.register(arch::FP),
+            lr: arch::LR.map_or(0, |lr| self.register(lr)),
+        }
+    }
+
+    /// An `mmap` of `/dev/zero`, or a shared one of a file that exists only in memory.
+    #[inline(always)]
+    fn maps_memory(self) -> bool {
+        const TMPFS: u32 = 0x0102_1994;
+        const HUGETLBFS: u32 = 0x9584_58f6;
+        const DEV_ZERO: u32 = 1 << 20 | 5;
+        let table = kernel::read(kernel::read(Task::current().0, offset!(task_files)), offset!(files_table));
+        let file = kernel::read(kernel::read(table, offset!(table_files)), (self.argument(4) as u32).wrapping_mul(8));
+        let inode = kernel::read(file, offset!(file_inode));
+        let system = kernel::read(kernel::read(inode, offset!(inode_super_block)), offset!(super_block_magic));
+        match kernel::read(inode, offset!(inode_device)) {
+            0 => matches!(system, TMPFS | HUGETLBFS) && self.argument(3) & MAP_SHARED != 0,
+            device => device == DEV_ZERO,
+        }
+    }
+
     /// The running thread, if it is traced and its system calls have the numbers in `arch`.
     #[inline(always)]
-    fn traced(self) -> Option<Traced> {
+    pub fn traced(self) -> Option<Traced> {
         let control = maps::control().filter(|control| load(&control.recording) != recording::NOTHING)?;
         let (register, mask, native) = arch::NATIVE;
         Traced::current(control).filter(|_| self.register(register) & mask == native)
@@ -46,13 +74,15 @@ impl Saved {
 #[raw_tracepoint]
 pub fn system_call_entry(context: RawTracePointContext) -> u32 {
     let number = context.arg::<u64>(1) as u32;
-    if number != MUNMAP && number != MREMAP && number != BRK {
+    if !matches!(number, MUNMAP | MREMAP | BRK | SHMAT | SHMDT) {
         return 0;
     }
     let saved = Saved(context.arg(0));
     let Some(mut traced) = saved.traced() else { return 0 };
     if number == BRK {
         traced.thread.old_break = kernel::read(traced.thread.mm, config!(offsets.mm_brk));
+    } else if number == SHMAT || number == SHMDT {
+        traced.thread.old_pages = kernel::read(traced.thread.mm, offset!(mm_total_vm));
     } else if number == MUNMAP || saved.argument(3) & MREMAP_DONTUNMAP == 0 {
         traced.begin(kind::UNMAPPING, kernel::now(), saved.argument(0));
         traced.thread.event.size = saved.argument(1);
@@ -68,7 +98,7 @@ pub fn system_call_exit(context: RawTracePointContext) -> u32 {
     }
     let saved = Saved(context.arg(0));
     let number = saved.register(arch::SYSCALL_NUMBER) as u32;
-    if matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP)
+    if matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP | SHMAT | SHMDT)
         && let Some(mut traced) = saved.traced()
     {
         traced.start_timing();
@@ -97,11 +127,17 @@ fn report(traced: &mut Traced, saved: Saved, number: u32, result: u64) {
         MPROTECT => return,
         MMAP => {
             address = result;
-            match (saved.argument(3) & MAP_ANONYMOUS, third & PROT_ACCESS) {
-                (0, _) => kind::UNMAPPED,
+            match (saved.argument(3) & MAP_ANONYMOUS != 0 || saved.maps_memory(), third & PROT_ACCESS) {
+                (false, _) => kind::UNMAPPED,
                 (_, 0) => kind::RESERVED,
                 _ => kind::MAPPED,
             }
+        }
+        SHMAT | SHMDT => {
+            traced.thread.event.count = address;
+            size = traced.thread.old_pages.abs_diff(kernel::read(traced.thread.mm, offset!(mm_total_vm)));
+            address = if number == SHMAT { result } else { address };
+            if number == SHMAT { kind::ATTACHED } else { kind::DETACHED }
         }
         _ => {
             // A `brk` that fails returns the old break.
@@ -118,16 +154,11 @@ fn report(traced: &mut Traced, saved: Saved, number: u32, result: u64) {
     if number == MMAP && saved.argument(3) & MAP_FIXED != 0 {
         traced.thread.event.header.flags = flag::REPLACES;
     }
-    if matches!(kind, kind::MAPPED | kind::OPENED | kind::MOVED)
+    if matches!(kind, kind::MAPPED | kind::OPENED | kind::MOVED | kind::ATTACHED)
         && load(&traced.control.recording) == recording::ALL
     {
         // The saved address follows the system call's instruction, as a return address would.
-        traced.thread.record.head.registers = Registers {
-            pc: saved.register(arch::PC),
-            sp: saved.register(arch::SP),
-            fp: saved.register(arch::FP),
-            lr: arch::LR.map_or(0, |lr| saved.register(lr)),
-        };
+        traced.thread.record.head.registers = saved.for_walk();
         walk::attach_stack(traced);
     }
     traced.send(Call::WHOLE);

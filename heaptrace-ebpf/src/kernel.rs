@@ -150,18 +150,22 @@ impl Task {
         read(self.0, config!(offsets.task_comm))
     }
 
+    #[inline(always)]
+    pub fn signal(self) -> u64 {
+        read(self.0, config!(offsets.task_signal))
+    }
+
     /// Every thread of the process has begun to exit.
     #[inline(always)]
     pub fn group_is_dead(self) -> bool {
-        read::<u32>(read(self.0, config!(offsets.task_signal)), config!(offsets.signal_live)) == 0
+        read::<u32>(self.signal(), config!(offsets.signal_live)) == 0
     }
 
     /// The whole process is exiting, or about to.
     #[inline(always)]
     pub fn group_is_exiting(self) -> bool {
         const SIGNAL_GROUP_EXIT: u32 = 4;
-        let signal = read(self.0, config!(offsets.task_signal));
-        read::<u32>(signal, config!(offsets.signal_flags)) & SIGNAL_GROUP_EXIT != 0
+        read::<u32>(self.signal(), config!(offsets.signal_flags)) & SIGNAL_GROUP_EXIT != 0
     }
 
     /// The thread's id in heaptrace's pid namespace, or zero if it is outside.

@@ -10,6 +10,7 @@ cfg_select! {
         mod arch;
         mod calls;
         mod copy;
+        mod faults;
         mod gate;
         mod growth;
         mod kernel;
@@ -20,7 +21,7 @@ cfg_select! {
         mod python;
         mod returns;
         mod runtime;
-mod string;
+        mod string;
         mod thread;
         mod walk;
 

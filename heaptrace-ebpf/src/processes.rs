@@ -5,17 +5,20 @@ use aya_ebpf::helpers::bpf_get_current_pid_tgid;
 use aya_ebpf::macros::raw_tracepoint;
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::debug;
-use heaptrace_common::event::{ProcessEvent, kind};
+use heaptrace_common::event::{ProcessEvent, flag, kind};
 use heaptrace_common::state::Process;
 
 use crate::kernel::{self, Task};
-use crate::maps::{self, PROCESSES, THREADS, borrow, config};
+use crate::maps::{self, PROCESSES, THREADS, borrow, config, offset};
 use crate::python::{INTERPRETERS, WALKERS};
 
 #[inline(never)]
 fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
     let Some(control) = maps::control() else { return };
-    let header = maps::header(kind, pid, pid, kernel::now(), control);
+    let mut header = maps::header(kind, pid, pid, kernel::now(), control);
+    if kind == kind::EXIT && kernel::read::<u64>(task.signal(), offset!(signal_oom_mm)) != 0 {
+        header.flags = flag::OUT_OF_MEMORY;
+    }
     let event = ProcessEvent { header, seed, parent: parent.into(), name: task.name() };
     if !maps::send_with(&event, size_of::<ProcessEvent>(), BPF_RB_FORCE_WAKEUP) {
         maps::count_loss(control);
@@ -93,7 +96,11 @@ pub fn process_exit(_context: RawTracePointContext) -> u32 {
         let _ = INTERPRETERS.remove(pid);
         // Two threads can get here; the one that removes the entry speaks for both.
         if PROCESSES.remove(pid).is_ok() {
-            announce(kind::EXIT, &leader, pid, 0, 0);
+            let status: u32 = match task.group_is_exiting() {
+                true => kernel::read(task.signal(), offset!(signal_exit_code)),
+                false => kernel::read(task.0, offset!(task_exit_code)),
+            };
+            announce(kind::EXIT, &leader, pid, status.into(), 0);
         }
     } else if task.0 == leader.0 && PROCESSES.get_ptr(pid).is_some() && !task.group_is_exiting() {
         announce(kind::LEADER_EXIT, &leader, pid, 0, 0);

@@ -27,6 +27,7 @@ pub struct Thread {
     pub last_freed: u64,
     pub last_freed_by: u64,
     pub old_break: u64,
+    pub old_pages: u64,
     pub arguments: [u64; 4],
     /// The kernel's `struct uprobe_task`, once there is one.
     pub utask: u64,

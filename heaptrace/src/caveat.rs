@@ -111,6 +111,7 @@ pub enum Caveat {
         reason: String,
     },
     ChildrenNotFollowed,
+    RunningChildren(u64),
     TooManyProcesses(u64),
     ProcessesSummed(u64),
 
@@ -175,6 +176,16 @@ pub enum Caveat {
     },
     /// So many stacks.
     NamedTooLate(u64),
+    PagesOfExited,
+    ExitedUnchecked(u64),
+    NotChecked {
+        pid: u32,
+        reason: String,
+    },
+    CheckInDoubt {
+        pid: u32,
+        warning: String,
+    },
     HeapsNotMeasured {
         pid: u32,
     },
@@ -250,6 +261,7 @@ impl Caveat {
             }
             WrapperNotPatched { .. } => "a trace without --fast probes it",
             PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",
+            RunningChildren(_) => "--tree takes every descendant",
             GateBypassed { .. } => "trace it again",
             GateFull(_) => "raise --sample-bytes",
             StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
@@ -370,11 +382,13 @@ impl Caveat {
             ChildrenNotFollowed => {
                 "The target has started child processes, which are not traced without --follow-forks".into()
             }
+            RunningChildren(1) => "1 running child is left out".into(),
+            RunningChildren(number) => format!("{} running children are left out", count(*number)),
             TooManyProcesses(number) => {
                 format!("{} new processes are not traced, because too many were running at once", count(*number))
             }
             ProcessesSummed(number) => format!(
-                "The {} lightest processes that exited are summed under pid 0, with no stacks or ages",
+                "The {} lightest processes that exited are summed under pid 0, with no ages",
                 count(*number)
             ),
 
@@ -457,6 +471,12 @@ impl Caveat {
             UnknownJit { file, build, .. } => {
                 format!("heaptrace cannot read the frames of {} ({build}), so only a perf map can name them", file.display())
             }
+            PagesOfExited => "The pages of a process that has exited are those of the last look at it, so some may have \
+                              been given back before its end"
+                .into(),
+            ExitedUnchecked(number) => format!("The blocks of {} that exited earlier were not checked for leaks", if *number == 1 { "1 process".into() } else { format!("{} processes", count(*number)) }),
+            NotChecked { pid, reason } => format!("The blocks of process {pid} were not checked for leaks: {reason}"),
+            CheckInDoubt { pid, warning } => format!("The check for leaks in process {pid} is in doubt: {}", warning.trim_end_matches('.')),
             HeapsNotMeasured { pid } => format!("There was no time to measure the heaps of the runtime in process {pid}"),
             NamedTooLate(number) => {
                 format!("{} had a Java or JavaScript frame whose code was gone before it could be named", counted(*number, "stack"))
@@ -528,6 +548,11 @@ fn some_names(files: &BTreeSet<PathBuf>) -> String {
 /// Whether a sentence of a saved profile is a [`Caveat::Stripped`], in this release's words or an earlier one's.
 pub fn is_on_stripped_files(note: &str) -> bool {
     note.contains(STRIPPED) || note.contains(" is stripped; install its debug symbols")
+}
+
+/// Whether a sentence of a saved profile is a [`Caveat::RunningChildren`].
+pub fn is_on_running_children(note: &str) -> bool {
+    note.contains(" running child")
 }
 
 /// Whether a sentence of a saved profile is about debuginfod.

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::directory::is_trusted;
 use super::{Reply, Request, Summary};
-use crate::profile::Profile;
+use crate::model::Profile;
 use crate::report::ReportOptions;
 
 const MISMATCH: &str = "the trace's daemon is another version of heaptrace; use that version's commands";

@@ -12,7 +12,7 @@ use tokio::sync::{Mutex, mpsc};
 
 use super::directory::{Claim, already_traced, not_yours};
 use super::{Reply, Request, State, Summary};
-use crate::profile::{Baseline, Profile};
+use crate::model::{Baseline, Profile};
 use crate::report::ReportOptions;
 use crate::tracer::{End, Tracer};
 
@@ -83,7 +83,7 @@ impl Daemon {
     async fn await_end(self: Arc<Self>) -> Result<()> {
         self.tracer.ended().await;
         self.tracer.close().await?;
-        self.tracer.profile(Duration::ZERO).await.map(drop)
+        self.tracer.profile_with(Duration::ZERO, crate::tracer::Detail::Totals).await.map(drop)
     }
 
     async fn serve(
@@ -147,14 +147,13 @@ impl Daemon {
             min_age.is_zero() || self.tracer.options().track_free,
             "--min-age is about live blocks, so it needs a trace that was started with --track-free"
         );
-        let whole = Arc::new(self.tracer.profile(min_age).await?);
+        let whole = Arc::new(self.tracer.profile_with(min_age, crate::tracer::Detail::Totals).await?);
         // A reset starts the clock again.
         let previous = (self.previous.lock().await.clone())
             .filter(|previous| previous.capture.started_unix_ms == whole.capture.started_unix_ms);
         let select = move || {
             let alike = previous.as_deref().filter(|it| it.capture.min_age_ms == whole.capture.min_age_ms);
-            let mut shown =
-                options.style().selection.apply(&whole, alike.map_or(Baseline::None, Baseline::Previous));
+            let mut shown = options.style().select(&whole, alike.map_or(Baseline::None, Baseline::Previous));
             if previous.is_some() && alike.is_none() {
                 shown.notes.push("The previous dump had another --min-age, so no change is shown.".into());
             }

@@ -19,7 +19,7 @@ pub use daemon::Daemon;
 pub use detach::{Side, Starting, detach};
 pub use directory::{Directory, Identity, Lock};
 
-use crate::profile::{Profile, Totals};
+use crate::model::{Profile, Totals};
 use crate::report::ReportOptions;
 
 #[derive(Serialize, Deserialize)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::{Reply, Request};
-use crate::profile::GroupBy;
+use crate::model::GroupBy;
 use crate::report::{Format, ReportOptions};
 
 /// Each request is followed by its reply. It must never be recorded again.

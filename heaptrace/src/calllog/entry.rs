@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use heaptrace_common::probe::Function;
 
-use crate::profile::Incomplete;
+use crate::model::Incomplete;
 use crate::recording::Position;
 
 /// In the order of [`Function`].

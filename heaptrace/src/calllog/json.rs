@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::entry::{Effect, Entry, Event, FUNCTIONS, Line, Mark, Stack};
 use crate::clock::monotonic_ns;
-use crate::profile::Frame;
+use crate::model::Frame;
 
 /// The objects of one return address, with commas between them.
 pub fn frames(frames: &[Arc<Frame>]) -> String {

@@ -11,7 +11,7 @@ use super::Queue;
 use super::entry::{Entry, Event, FUNCTIONS, Line, ReturnAddress, Stack};
 use super::heap::Heap;
 use crate::clock::monotonic_ns;
-use crate::profile::Incomplete;
+use crate::model::Incomplete;
 use crate::recording::{Stacks, Tap};
 use crate::target::process;
 

@@ -10,8 +10,8 @@ use proptest::test_runner::RngSeed;
 use super::entry::{Entry, Event, Line, Mark, ReturnAddress, Stack};
 use super::heap::Heap;
 use super::{Format, Queue, json, text};
-use crate::profile::limits::Limits;
-use crate::profile::{Frame, Profile};
+use crate::model::limits::Limits;
+use crate::model::{Frame, Profile};
 use crate::symbols::{Code, Location};
 
 const FUNCTIONS: [&str; 3] = ["plain", "_ZN5cache5Table4growEi", "Lapp/Main;::run(I)V"];

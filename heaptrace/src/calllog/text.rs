@@ -7,7 +7,7 @@ use std::sync::Arc;
 use heaptrace_common::probe::Function;
 
 use super::entry::{Effect, Entry, Event, FUNCTIONS, Line, LiveBytes, Mark, Stack};
-use crate::profile::{Frame, Incomplete};
+use crate::model::{Frame, Incomplete};
 use crate::text::printable;
 
 /// How `# INCOMPLETE` names its causes. A stack that is cut at the depth gets no such line.

@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 
 use super::pids::{self, PidList, TakesPids};
 use super::usage_error;
-use crate::profile::Sampling;
+use crate::measure::Measure;
+use crate::model::Sampling;
 use crate::serve::{Listener, parse_address};
 use crate::target::launch::Launched;
 use crate::tracer::{Options, Pool, PoolFunction, Scope};
@@ -134,10 +135,18 @@ pub struct CaptureArgs {
     /// Probe no allocator; show the stacks that grow the address space, at next to no cost
     #[arg(long, conflicts_with_all = ["only_nth", "sample_bytes", "pool_alloc"])]
     growth: bool,
+    /// Probe no allocator; show the stacks that first touch pages, and how much of that is still resident
+    #[arg(long, conflicts_with_all = ["growth", "fast", "only_nth", "sample_bytes", "min_size", "max_size", "pool_alloc"])]
+    #[serde(default)]
+    resident: bool,
+    /// Trace every descendant too, running now or started later
+    #[arg(long, conflicts_with = "no_follow_forks")]
+    #[serde(default)]
+    tree: bool,
     /// Detach and report when tracing costs more than this share of a CPU; 0 sets no limit
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     max_overhead: Option<f64>,
-    /// Trace children too; the default for a command
+    /// Trace the children that start from now on too; the default for a command
     #[arg(long, overrides_with = "no_follow_forks")]
     follow_forks: bool,
     /// Trace only the command's own process
@@ -182,6 +191,8 @@ impl CaptureArgs {
             fast: self.fast,
             track_free: self.track_free,
             growth: self.growth,
+            resident: self.resident,
+            tree: self.tree,
             stack_depth: self.stack_depth,
             sampling: by_count.or(self
                 .sample_bytes
@@ -191,7 +202,7 @@ impl CaptureArgs {
             min_size: self.min_size,
             max_size: self.max_size,
             max_overhead: self.max_overhead.filter(|limit| *limit > 0.0),
-            follow_forks: self.follow_forks,
+            follow_forks: self.follow_forks || self.tree,
             pool: Pool { allocate: self.pool_alloc.clone(), free: self.pool_free.clone() },
             buffer_bytes: self.buffer_size,
             unsafe_probes: self.unsafe_probes,
@@ -208,7 +219,11 @@ impl CaptureArgs {
             ));
         }
         options.follow_forks |= !scope.flags.command.is_empty() && !self.no_follow_forks;
-        if scope.flags.all && !self.growth && self.only_nth.is_none() && self.sample_bytes.is_none() {
+        if scope.flags.all
+            && options.measure() == Measure::Blocks
+            && self.only_nth.is_none()
+            && self.sample_bytes.is_none()
+        {
             options.sampling = Some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES));
         }
         if scope.pid.is_empty() && scope.flags.command.is_empty() && self.max_overhead.is_none() {

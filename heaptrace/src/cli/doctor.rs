@@ -152,7 +152,7 @@ fn trial() -> Result<String> {
         child.release()?;
         let _ = tokio::time::timeout(Duration::from_secs(60), tracer.ended()).await;
         tracer.close().await?;
-        tracer.profile(Duration::ZERO).await
+        tracer.profile_with(Duration::ZERO, crate::tracer::Detail::Totals).await
     })?;
     let seen = profile.totals.live_count.unwrap_or(0);
     ensure!(

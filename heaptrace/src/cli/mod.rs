@@ -18,6 +18,7 @@ mod signals;
 mod status_line;
 mod top;
 mod trace;
+mod why;
 
 use std::process::ExitCode;
 
@@ -36,6 +37,7 @@ use crate::tracer::Tracer;
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
     after_help = "Examples:
+  heaptrace why -p 1234                          start here
   heaptrace -p 1234 --track-free --duration 1m   what it allocated and kept
   heaptrace -p 1234 --duration 10s               who allocates most
   heaptrace -p 1234 --growth                     cheapest, and sees mmap too
@@ -55,13 +57,15 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Say why a service's memory is large or growing: the kind, the code and the next step
+    Why(Box<why::Args>),
     /// Watch the sites live in the terminal, ranked, with how fast each grows
     Top(Box<top::Args>),
     #[command(flatten)]
     Background(background::Command),
     /// Write every allocator call as a line, in order
     Log(log::Args),
-    /// Show what glibc's malloc holds, in a process or a core: is it a leak, or freed memory?
+    /// Show what glibc's malloc or jemalloc holds, in a process or a core: is it a leak, or freed memory?
     Arenas(arenas::Args),
     /// List the most frequent words of a core or any file: a leaked class shows by its vtable
     Scan(scan::Args),
@@ -84,7 +88,10 @@ pub fn main() -> ExitCode {
     let to_keep_output = match cli.command {
         None
         | Some(
-            Command::Report(_) | Command::Objects(_) | Command::Background(background::Command::Dump(_)),
+            Command::Why(_)
+            | Command::Report(_)
+            | Command::Objects(_)
+            | Command::Background(background::Command::Dump(_)),
         ) => "use -o FILE",
         _ => "redirect it to a file",
     };
@@ -114,6 +121,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         crate::debug_files::debuginfod::set_up().map_err(|error| usage_error(format!("{error:#}")))?;
     }
     match cli.command {
+        Some(Command::Why(args)) => why::run(*args),
         Some(Command::Top(args)) => top::run(*args),
         Some(Command::Completions(args)) => manual::completions(args),
         Some(Command::ManPages(args)) => manual::pages(args),

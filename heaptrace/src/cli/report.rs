@@ -8,8 +8,8 @@ use anyhow::{Context, Result};
 use super::report_args::{DebugDirs, ReportArgs};
 use super::usage_error;
 use crate::debug_files::{debuginfod, directories};
-use crate::profile::limits::{FLAME_GRAPH, Limits};
-use crate::profile::{Baseline, Profile};
+use crate::model::limits::{FLAME_GRAPH, Limits};
+use crate::model::{Baseline, Profile};
 use crate::report::{Format, input};
 use crate::symbols::saved;
 
@@ -53,7 +53,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.report.internal_stats && profile.internal_stats().is_none() {
         profile.notes.push("The profile was saved without --internal-stats, so it has none.".into());
     }
-    if args.report.filter.is_some() && profile.view.group_by == crate::profile::GroupBy::Caller {
+    if args.report.filter.is_some() && profile.view.group_by == crate::model::GroupBy::Caller {
         profile
             .notes
             .push("The profile was saved by caller, so --filter sees only each heaviest stack.".into());
@@ -67,7 +67,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         saved::name(&mut [&mut profile].into_iter().chain(&mut base).collect::<Vec<_>>());
     }
     let style = args.report.style();
-    let shown = style.selection.apply(&profile, base.as_ref().map_or(Baseline::None, Baseline::Base));
+    let shown = style.select(&profile, base.as_ref().map_or(Baseline::None, Baseline::Base));
     // Some formats need their room.
     drop((profile, base));
     if style.format == Format::Svg {

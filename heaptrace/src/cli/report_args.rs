@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::usage_error;
 use crate::debug_files::directories;
-use crate::profile::GroupBy;
+use crate::model::GroupBy;
 use crate::report::{Destination, Format, Output, ReportOptions, Style};
 use crate::units::parse_duration;
 

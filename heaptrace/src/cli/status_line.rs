@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 
 use super::say;
 use crate::measure::Measure;
-use crate::profile::Sampling;
+use crate::model::Sampling;
 use crate::tracer::{Scope, Status, Tracer};
 use crate::units::{bytes, count, duration};
 
@@ -22,12 +22,24 @@ pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
             format!("every process{}", named.chain(within).collect::<String>())
         }
         _ => {
-            let pids = tracer.targets().iter().map(describe).collect::<Vec<_>>().join(", ");
-            format!("pid {pids}{}", if options.follow_forks { " and its children" } else { "" })
+            let is_named =
+                |pid| !options.tree || !matches!(scope, Scope::Processes(pids) if !pids.contains(&pid));
+            let (named, others): (Vec<_>, Vec<_>) =
+                tracer.targets().iter().partition(|target| is_named(target.pid));
+            let more = match scope {
+                Scope::Processes(_) if options.tree => format!(" and its descendants ({} now)", others.len()),
+                Scope::Processes(_) if options.follow_forks => {
+                    " and the children that it starts from now on".into()
+                }
+                _ if options.follow_forks => " and its children".into(),
+                _ => String::new(),
+            };
+            format!("pid {}{more}", named.into_iter().map(describe).collect::<Vec<_>>().join(", "))
         }
     };
     let what = match (options.measure(), options.track_free) {
         (Measure::AddressSpace, _) => "address space growth",
+        (Measure::Pages, _) => "page faults",
         (Measure::Blocks, true) => "allocations and frees",
         (Measure::Blocks, false) => "allocations",
     };
@@ -104,6 +116,10 @@ impl StatusLine {
         });
         parts.push(format!("{about}{} calls", count(totals.alloc_count)));
         parts.push(format!("cost {:.1}% of a CPU", status.overhead_percent));
+        let away = status.limit.and_then(|limit| limit.seconds_away);
+        parts.extend(
+            away.map(|seconds| format!("memory limit in {}", crate::report::ending::roughly(seconds))),
+        );
         parts.join(" | ")
     }
 

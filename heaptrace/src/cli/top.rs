@@ -11,7 +11,7 @@ use super::signals::Signals;
 use super::status_line::announcement;
 use super::{say, usage_error};
 use crate::debug_files::debuginfod;
-use crate::profile::{GroupBy, Selection};
+use crate::model::{GroupBy, Selection};
 use crate::target::user;
 use crate::top::{self, Settings};
 use crate::tracer::{Detail, End, Tracer};
@@ -82,7 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         // Even if the terminal has gone, a file can still take the report.
         let reported = async {
             tracer.stop().await?;
-            output.write(&tracer.profile_with(args.report.min_age(), Detail::Arenas).await?, None)
+            output.report(&tracer.profile_with(args.report.min_age(), Detail::Arenas).await?, None)
         };
         let (reported, closed) = (signals.skipping_downloads(reported).await, tracer.close().await);
         saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
@@ -12,10 +13,11 @@ use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::status_line::{StatusLine, announcement};
 use super::{say, usage_error};
-use crate::profile::Profile;
+use crate::caveat::Caveat;
+use crate::model::Profile;
 use crate::report::Output;
 use crate::target::user;
-use crate::tracer::{Detail, Scope, Tracer};
+use crate::tracer::{Detail, ExitWatch, LeakCheck, Scope, Tracer};
 use crate::units::{self, parse_period};
 
 #[derive(clap::Args)]
@@ -30,6 +32,9 @@ pub struct Args {
     /// Also report this often, with each site's change since the last report
     #[arg(long, value_name = "TIME", value_parser = parse_period)]
     interval: Option<Duration>,
+    /// At the end, tell the live blocks that nothing points to from the rest; stops the target for a moment
+    #[arg(long, conflicts_with_all = ["growth", "resident", "pool_alloc", "all", "cgroup", "comm"])]
+    check_leaks: bool,
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
@@ -37,7 +42,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let options = args.capture.options_for(&args.scope)?;
+    let mut options = args.capture.options_for(&args.scope)?;
+    options.track_free |= args.check_leaks;
     if !args.report.min_age().is_zero() && !options.tracks_frees() {
         return Err(usage_error("--min-age is about live blocks, so it needs --track-free"));
     }
@@ -78,7 +84,15 @@ async fn trace(
         _ => " Press Ctrl-C for the report.".into(),
     };
     say(&(announcement(tracer, scope) + &until));
+    // `--fast` must be able to stop the command itself.
+    let exit_watch = match scope {
+        Scope::Launched { pid, .. } if args.check_leaks && !tracer.options().fast => {
+            Some(ExitWatch::start(*pid)?)
+        }
+        _ => None,
+    };
     signals.release_command()?;
+    let (send_leaks, leaks) = oneshot::channel();
 
     let deadline = after(args.duration);
     let reporter = Reporter {
@@ -87,6 +101,7 @@ async fn trace(
         output,
         interval: args.interval,
         min_age: args.report.min_age(),
+        leaks: args.check_leaks.then_some(leaks),
     };
     let runtime = tokio::runtime::Handle::current();
     let mut reporting = tokio::task::spawn_blocking(move || runtime.block_on(reporter.run()));
@@ -96,6 +111,26 @@ async fn trace(
         () = reach(deadline) => {}
         _ = tracer.ended() => {}
         failed = &mut reporting => return failed?,
+    }
+    if args.check_leaks {
+        let mut check = exit_watch.map(ExitWatch::finish).unwrap_or_default();
+        // Once the trace has ended, a block that it has for live may have been freed, and its address taken by another.
+        let is_running = tracer.status().borrow().ended.is_none();
+        for pid in tracer
+            .running()
+            .await?
+            .into_iter()
+            .filter(|pid| !check.found.contains_key(pid))
+            .collect::<Vec<_>>()
+        {
+            match is_running {
+                true => check.add_running(pid, say),
+                false => {
+                    check.caveats.push(Caveat::NotChecked { pid, reason: "the trace had ended early".into() })
+                }
+            }
+        }
+        let _ = send_leaks.send(check);
     }
     tracer.stop().await?;
     signals.unless_given_up("report", reporting).await??
@@ -108,11 +143,12 @@ struct Reporter {
     output: Output,
     interval: Option<Duration>,
     min_age: Duration,
+    leaks: Option<oneshot::Receiver<LeakCheck>>,
 }
 
 impl Reporter {
     async fn run(self) -> Result<()> {
-        let Self { tracer, mut progress, mut output, interval, min_age } = self;
+        let Self { tracer, mut progress, mut output, interval, min_age, leaks } = self;
         let (mut next_report, mut status) = (after(interval), tracer.status());
         let mut previous: Option<Profile> = None;
         loop {
@@ -123,7 +159,7 @@ impl Reporter {
                     let due = next_report.zip(interval).map(|(last, interval)| last + interval);
                     let profile = tracer.profile_with(min_age, Detail::Arenas).await?;
                     progress.erase();
-                    output.write(&profile, previous.as_ref())?;
+                    output.report(&profile, previous.as_ref())?;
                     previous = Some(profile);
                     next_report = due.filter(|due| *due > Instant::now()).or(after(interval));
                 }
@@ -138,7 +174,12 @@ impl Reporter {
         let last = status.borrow().clone();
         progress.show(&last);
         drop(progress);
-        output.write(&tracer.profile_with(min_age, Detail::Arenas).await?, previous.as_ref())
+        let Some(leaks) = leaks else {
+            return output.report(&tracer.profile_with(min_age, Detail::Arenas).await?, previous.as_ref());
+        };
+        let mut profile = tracer.checked_profile(min_age, Detail::Arenas, leaks.await?).await?;
+        LeakCheck::note_unchecked(&mut profile);
+        output.report(&profile, previous.as_ref())
     }
 }
 

@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use bytemuck::{Pod, Zeroable};
 use heaptrace_common::gate::rate;
 
-use crate::profile::Sampling;
+use crate::model::Sampling;
 
 /// Gates share their data only if this is the same in both.
 pub const LAYOUT: u32 = 1;

@@ -105,7 +105,7 @@ impl ProcessLedger {
     }
 
     /// Takes out the parts within `range` of the chosen pieces. They count as live until released.
-    fn cut(&mut self, range: &Range<u64>, chosen: impl Fn(Owner) -> bool) -> Vec<Piece> {
+    pub(super) fn cut(&mut self, range: &Range<u64>, chosen: impl Fn(Owner) -> bool) -> Vec<Piece> {
         let mut taken = Vec::new();
         for (whole, owner) in self.ranges.overlapping(range).into_iter().filter(|(_, owner)| chosen(*owner)) {
             let inside = whole.start.max(range.start)..whole.end.min(range.end);
@@ -121,12 +121,12 @@ impl ProcessLedger {
         taken
     }
 
-    fn clear_range(&mut self, range: &Range<u64>) {
+    pub(super) fn clear_range(&mut self, range: &Range<u64>) {
         let replaced = self.cut(range, |_| true);
         self.release_pieces(replaced);
     }
 
-    fn release_pieces(&mut self, pieces: Vec<Piece>) {
+    pub(super) fn release_pieces(&mut self, pieces: Vec<Piece>) {
         pieces.iter().for_each(|(range, owner)| self.account(range, *owner, false));
     }
 
@@ -140,7 +140,7 @@ impl ProcessLedger {
         }
     }
 
-    fn account(&mut self, range: &Range<u64>, owner: Owner, is_live: bool) {
+    pub(super) fn account(&mut self, range: &Range<u64>, owner: Owner, is_live: bool) {
         let bytes = range.end.saturating_sub(range.start);
         match owner {
             Owner::Site { site, .. } if bytes > 0 && is_live => self.add_live(site, Amount::one(bytes)),

@@ -3,7 +3,7 @@
 use super::Settings;
 use super::process::ProcessLedger;
 use super::weight::Amount;
-use crate::profile::{self, Bucket, age_bucket, size_bucket};
+use crate::model::{self, Bucket, age_bucket, size_bucket};
 
 /// Amounts by where their bucket starts, in order.
 #[derive(Clone, Debug, Default)]
@@ -42,7 +42,7 @@ pub struct SiteHistograms {
 }
 
 impl SiteHistograms {
-    pub fn describe(&self, site: &mut profile::Site) {
+    pub fn describe(&self, site: &mut model::Site) {
         site.live_sizes = self.sizes.buckets();
         if let Some(ages) = &mut site.ages {
             ages.buckets = self.ages.buckets();

@@ -5,6 +5,7 @@ mod blocks;
 mod growth;
 mod heap;
 mod histograms;
+mod pages;
 mod process;
 mod ranges;
 mod records;
@@ -20,6 +21,7 @@ use heaptrace_common::event::kind;
 
 pub use blocks::Block;
 pub(crate) use heap::{Eviction, Heap, OldBlock};
+pub(crate) use pages::SPAN;
 /// Another name for [`LiveSummary`].
 pub use process::LiveSummary as Live;
 /// Another name for [`ProcessLedger`].
@@ -29,12 +31,12 @@ pub use records::{Cursor, Record, Records};
 pub use timeline::Timeline;
 pub use weight::{Amount, Variance};
 
-use crate::profile::Sampling;
+use crate::model::Sampling;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub track_free: bool,
-    /// The calls are system calls.
+    /// The calls are system calls or page faults.
     pub growth: bool,
     pub sampling: Option<Sampling>,
     /// Applies to `growth`; the probes filter allocator calls themselves.
@@ -114,5 +116,5 @@ impl Ledger {
 /// Whether a record of this kind is a [`Call`](heaptrace_common::event::Call).
 #[inline]
 pub fn is_call(kind: u8) -> bool {
-    matches!(kind, kind::ALLOC..=kind::FAILED | kind::MAPPED..=kind::MOVED)
+    matches!(kind, kind::ALLOC..=kind::FAILED | kind::MAPPED..=kind::MOVED | kind::TOUCHED)
 }

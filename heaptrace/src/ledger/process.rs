@@ -9,6 +9,7 @@ use heaptrace_common::event::{Call, flag, kind};
 use super::Settings;
 use super::blocks::Block;
 use super::heap::{Eviction, Heap, OldBlock};
+use super::pages::Touches;
 use super::ranges::{Owner, Piece, Ranges};
 use super::timeline::{Recorder, SiteHistory};
 use super::weight::{Amount, Variance};
@@ -61,7 +62,7 @@ pub struct LiveSummary {
 }
 
 pub struct ProcessLedger {
-    sites: Vec<Site>,
+    pub(super) sites: Vec<Site>,
     by_hash: HashMap<u64, u32>,
     /// The hashes before the last [`ProcessLedger::retire_hashes`], for calls that were under way.
     by_old_hash: HashMap<u64, u32>,
@@ -71,6 +72,7 @@ pub struct ProcessLedger {
     pub(super) ranges: Ranges,
     pub(super) unmapping: HashMap<u32, Vec<Piece>>,
     pub(super) recorder: Recorder,
+    pub(super) touches: Touches,
     pub failed_allocs: u64,
     /// Frees of blocks that were not seen allocated.
     pub unknown_frees: u64,
@@ -91,6 +93,7 @@ impl Default for ProcessLedger {
             ranges: Ranges::default(),
             unmapping: HashMap::default(),
             recorder: Recorder::default(),
+            touches: Touches::default(),
             failed_allocs: 0,
             unknown_frees: 0,
             missed_frees: 0,
@@ -138,7 +141,10 @@ impl ProcessLedger {
     #[inline]
     pub fn apply(&mut self, call: &Call, settings: &Settings) {
         if Measure::of_growth_flag(settings.growth) == Measure::AddressSpace {
-            return self.apply_system_call(call, settings);
+            return match call.header.kind {
+                kind::TOUCHED => self.touch(call, settings),
+                _ => self.apply_system_call(call, settings),
+            };
         }
         let Self { heap, recorder, sites, .. } = self;
         match heap.give_up(call, |block| release(block, recorder, sites, settings)) {
@@ -231,6 +237,17 @@ impl ProcessLedger {
         self.heap.iter().chain(ranges)
     }
 
+    /// Every live block or range that has its place, with its address.
+    pub(crate) fn placed_blocks(&self) -> impl Iterator<Item = (u64, Block)> {
+        let ranges = self.ranges.iter().filter_map(|(range, owner)| match owner {
+            Owner::Site { site, born_ms } => {
+                Some((range.start, Block::new(range.end - range.start, site, born_ms)))
+            }
+            _ => None,
+        });
+        self.heap.table().iter().chain(ranges)
+    }
+
     pub fn live_addresses(&self) -> impl Iterator<Item = u64> {
         self.heap.table().iter().map(|(address, _)| address)
     }
@@ -272,7 +289,7 @@ impl ProcessLedger {
     /// The heap is gone, as after `exec`. What was allocated stays counted.
     pub fn drop_heap(&mut self) {
         (self.heap, self.ranges) = Default::default();
-        (self.unmapping, self.unlisted_change) = Default::default();
+        (self.unmapping, self.unlisted_change, self.touches.spans) = Default::default();
         (0..self.sites.len()).for_each(|site| self.remove_live(site as u32, self.sites[site].live));
     }
 
@@ -282,6 +299,7 @@ impl ProcessLedger {
         self.drop_heap();
         self.ranges = ranges;
         self.sites.fill(Site::default());
+        self.touches.copied.clear();
         (self.failed_allocs, self.unknown_frees, self.missed_frees) = (0, 0, 0);
     }
 }

@@ -1,4 +1,4 @@
-//! The anonymous memory of one process, for `--growth`. Unlike a block, a range can be given back in part.
+//! The memory of one process, for `--growth` and `--resident`. Unlike a block, a range can be given back in part.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -11,6 +11,8 @@ pub enum Owner {
     Closed,
     /// Usable, but from before the trace or the fork, or outside the size filter.
     Unlisted,
+    /// Resident from before, and shared with another process until one of them writes to it.
+    Inherited,
     Site {
         site: u32,
         born_ms: u64,
@@ -67,6 +69,16 @@ impl Ranges {
         let starts = std::iter::once(range.start).chain(pieces.iter().map(|(piece, _)| piece.end));
         let ends = pieces.iter().map(|(piece, _)| piece.start).chain([range.end]);
         starts.zip(ends).map(|(start, end)| start..end).filter(|gap| !gap.is_empty()).collect()
+    }
+
+    /// The piece that ends at `address`.
+    pub fn ending_at(&self, address: u64) -> Option<Piece> {
+        let (&start, &(end, owner)) = self.0.range(..address).next_back()?;
+        (end == address).then_some((start..end, owner))
+    }
+
+    pub fn starting_at(&self, address: u64) -> Option<Piece> {
+        self.0.get(&address).map(|&(end, owner)| (address..end, owner))
     }
 
     pub fn remove(&mut self, start: u64) {

@@ -7,7 +7,7 @@ use super::Settings;
 use super::histograms::Histogram;
 use super::process::{ProcessLedger, Site};
 use super::weight::Amount;
-use crate::profile::{self, History, Peak, Profile};
+use crate::model::{self, Bucket, History, Peak};
 
 /// With the one at the end of the trace. When they run out, every other one is dropped.
 const MOST_POINTS: u64 = 64;
@@ -113,6 +113,10 @@ impl Recorder {
         }
     }
 
+    pub fn now_ms(&self) -> u64 {
+        self.moment.now_ms
+    }
+
     #[inline]
     pub fn adding(&mut self, site: &mut Site, amount: Amount) {
         site.trail.catch_up(site.live.bytes, &self.moment);
@@ -165,29 +169,41 @@ impl Timeline {
         }
     }
 
-    fn at_end_of(&self, profile: &Profile) -> Moment {
+    fn at(&self, duration_ms: u64) -> Moment {
         let mut moment = self.moment;
-        moment.advance(profile.capture.duration_ms);
+        moment.advance(duration_ms);
         moment
     }
 
-    /// Fills in the history, the peak and the sizes. The profile must have its duration.
-    pub fn describe(&self, profile: &mut Profile) {
-        let moment = self.at_end_of(profile);
+    /// The history, the peak and the sizes of a profile.
+    pub(crate) fn of_all(
+        &self,
+        duration_ms: u64,
+        tracked_frees: bool,
+    ) -> (Option<History>, Option<Peak>, Vec<Bucket>) {
+        let moment = self.at(duration_ms);
         let bytes = self.trail.read(self.bytes, &moment).0;
-        profile.history = Some(History { step_ms: 1 << moment.shift, bytes });
-        profile.peak = profile.tracked_frees.then_some(self.peak);
-        profile.sizes = self.sizes.buckets();
+        (
+            Some(History { step_ms: 1 << moment.shift, bytes }),
+            tracked_frees.then_some(self.peak),
+            self.sizes.buckets(),
+        )
     }
 
-    /// The same for `shown`, which is `site` as `profile` will list it.
-    pub fn describe_site(&self, site: &Site, profile: &Profile, shown: &mut profile::Site) {
-        let value = if profile.tracked_frees { site.live.bytes } else { site.allocated.bytes };
-        let (history, at_peak) = site.trail.read(value, &self.at_end_of(profile));
+    /// Fills in the past of `shown`, which is `site` as that profile will list it.
+    pub(crate) fn of_site(
+        &self,
+        site: &Site,
+        duration_ms: u64,
+        tracked_frees: bool,
+        shown: &mut model::Site,
+    ) {
+        let value = if tracked_frees { site.live.bytes } else { site.allocated.bytes };
+        let (history, at_peak) = site.trail.read(value, &self.at(duration_ms));
         if history.iter().any(|bytes| *bytes > 0) {
             shown.history = history;
         }
-        if profile.tracked_frees {
+        if tracked_frees {
             (shown.bytes_at_peak, shown.temporary_count) = (at_peak, site.trail.temporary.count());
         }
     }
@@ -198,6 +214,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::profile::{self, Profile};
 
     /// When, in which of two processes, at which of its sites, and the site's live bytes after it.
     type Step = (u64, usize, usize, u64);

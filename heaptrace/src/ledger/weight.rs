@@ -2,7 +2,7 @@
 
 use std::ops::{AddAssign, SubAssign};
 
-use crate::profile::Sampling;
+use crate::model::Sampling;
 
 /// Blocks and bytes. A sample stands for a fractional number of blocks, which is kept in fixed point
 /// so that a free takes away exactly what its allocation added.

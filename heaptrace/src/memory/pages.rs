@@ -4,15 +4,46 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use memmap2::Advice;
 
 use super::{LiveProcess, Memory};
 use crate::target::maps::{self, Mapping};
+use crate::target::process::live_directory;
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
 /// Mapped only here. Linux has this bit from 4.2.
 const EXCLUSIVE: u64 = 1 << 56;
+const FILE_OR_SHARED: u64 = 1 << 61;
+/// Zero for a reader without `CAP_SYS_ADMIN`.
+const FRAME_NUMBER: u64 = (1 << 55) - 1;
 const PAGES_AT_ONCE: u64 = 8192;
+
+/// The frames of the kernel's small and huge pages of zeros, found by reading memory that was never written.
+static ZERO_FRAMES: LazyLock<Vec<Range<u64>>> = LazyLock::new(|| {
+    const HUGE: usize = 2 << 20;
+    let frames = |advice| {
+        let (page, unwritten) = (rustix::param::page_size(), memmap2::MmapMut::map_anon(2 * HUGE).ok()?);
+        unwritten.advise(advice).ok().or((advice == Advice::NoHugePage).then_some(()))?;
+        let first = unwritten.as_ptr().align_offset(HUGE);
+        let frame_at = |offset: usize| {
+            let mut entry = [0; 8];
+            std::hint::black_box(std::hint::black_box(&unwritten[..])[offset]);
+            let position = (unwritten.as_ptr().addr() + offset) / page * 8;
+            File::open("/proc/self/pagemap").ok()?.read_exact_at(&mut entry, position as u64).ok()?;
+            // Where a read gets a huge page of its own, there is no shared one.
+            Some(u64::from_ne_bytes(entry))
+                .filter(|entry| entry & EXCLUSIVE == 0)
+                .map(|entry| entry & FRAME_NUMBER)
+        };
+        let (start, last) = (frame_at(first)?, frame_at(first + HUGE - page)?);
+        (start != 0).then_some(start..last + 1)
+    };
+    [Advice::NoHugePage, Advice::HugePage].into_iter().filter_map(frames).collect()
+});
 
 /// `/proc/PID/pagemap`, which holds eight bytes for each page.
 pub(crate) struct Pagemap {
@@ -23,6 +54,37 @@ pub(crate) struct Pagemap {
 impl Pagemap {
     pub fn open(live: &LiveProcess) -> io::Result<Self> {
         Ok(Self { file: File::open(live.directory().join("pagemap"))?, page_size: live.machine().page_size })
+    }
+
+    pub fn of_pid(pid: u32) -> Option<Self> {
+        let file = File::open(live_directory(pid)?.join("pagemap")).ok()?;
+        Some(Self { file, page_size: rustix::param::page_size() as u64 })
+    }
+
+    /// The parts of `range` that are resident, shared or not. Pages of zeros count only for a reader that cannot tell them.
+    pub fn resident(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        let zeros = &*ZERO_FRAMES;
+        self.runs_where(range, |entry| {
+            entry & PRESENT != 0 && !zeros.iter().any(|frames| frames.contains(&(entry & FRAME_NUMBER)))
+        })
+    }
+
+    /// The page has been given back with `MADV_FREE`. `flags` is `/proc/kpageflags`.
+    pub fn is_reclaimable(&self, address: u64, flags: &File) -> Option<bool> {
+        const ANONYMOUS: u64 = 1 << 12;
+        const SWAP_BACKED: u64 = 1 << 14;
+        let word = |file: &File, index: u64| {
+            let mut word = [0; 8];
+            file.read_exact_at(&mut word, index * 8).ok().map(|()| u64::from_ne_bytes(word))
+        };
+        let frame =
+            word(&self.file, address / self.page_size).filter(|entry| entry & PRESENT != 0)? & FRAME_NUMBER;
+        (frame != 0).then_some(word(flags, frame)? & (ANONYMOUS | SWAP_BACKED) == ANONYMOUS)
+    }
+
+    /// The parts of `range` that a write would copy, because a fork has shared them.
+    pub fn inherited(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        self.runs_where(range, |entry| entry & (PRESENT | EXCLUSIVE | FILE_OR_SHARED) == PRESENT)
     }
 
     /// The parts of `range` that are in memory or in swap.
@@ -38,6 +100,10 @@ impl Pagemap {
     }
 
     fn runs(&self, range: Range<u64>, wanted: u64) -> io::Result<Vec<Range<u64>>> {
+        self.runs_where(range, |entry| entry & wanted != 0)
+    }
+
+    fn runs_where(&self, range: Range<u64>, is_wanted: impl Fn(u64) -> bool) -> io::Result<Vec<Range<u64>>> {
         let mut runs: Vec<Range<u64>> = Vec::new();
         let (mut page, end) = (range.start / self.page_size, range.end.div_ceil(self.page_size));
         let mut entries = Vec::new();
@@ -49,7 +115,7 @@ impl Pagemap {
                 page += 1;
                 let end = (page * self.page_size).min(range.end);
                 match runs.last_mut() {
-                    _ if entry & wanted == 0 => {}
+                    _ if !is_wanted(*entry) => {}
                     Some(run) if run.end == start => run.end = end,
                     _ => runs.push(start..end),
                 }
@@ -67,15 +133,26 @@ pub(crate) struct Usage {
     /// Of `resident`. In a file's mapping, these are the private copies of pages that were written.
     pub anonymous: u64,
     pub swapped: u64,
+    /// Of `anonymous`, what `MADV_FREE` has given back.
+    pub reclaimable: u64,
     /// Another process maps some of its pages too, as after a fork.
     pub shared: bool,
+    /// `resident`, with each page divided by the processes that map it.
+    pub proportional: u64,
+    pub shared_clean: u64,
+    pub shared_dirty: u64,
     /// `MADV_DONTFORK` and `MAP_NORESERVE`.
     pub is_not_forked: bool,
     pub is_unreserved: bool,
 }
 
 pub(crate) fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
-    parse_usage(BufReader::with_capacity(64 << 10, File::open(live.directory().join("smaps"))?))
+    usage_under(&live.directory())
+}
+
+/// For a process's directory in `/proc`.
+pub(crate) fn usage_under(directory: &Path) -> io::Result<Vec<Usage>> {
+    parse_usage(BufReader::with_capacity(64 << 10, File::open(directory.join("smaps"))?))
 }
 
 fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {
@@ -88,8 +165,14 @@ fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {
         match (name, entries.last_mut()) {
             (b"Rss:", Some(entry)) => entry.resident = bytes().unwrap_or(0),
             (b"Anonymous:", Some(entry)) => entry.anonymous = bytes().unwrap_or(0),
+            (b"LazyFree:", Some(entry)) => entry.reclaimable = bytes().unwrap_or(0),
             (b"Swap:", Some(entry)) => entry.swapped = bytes().unwrap_or(0),
-            (b"Shared_Clean:" | b"Shared_Dirty:", Some(entry)) => entry.shared |= bytes() > Some(0),
+            (b"Pss:", Some(entry)) => entry.proportional = bytes().unwrap_or(0),
+            (b"Shared_Clean:", Some(entry)) => entry.shared_clean = bytes().unwrap_or(0),
+            (b"Shared_Dirty:", Some(entry)) => {
+                entry.shared_dirty = bytes().unwrap_or(0);
+                entry.shared = entry.shared_clean + entry.shared_dirty > 0;
+            }
             (b"VmFlags:", Some(entry)) => {
                 let has = |wanted: &[u8]| rest.split(|byte| *byte == b' ').any(|flag| flag == wanted);
                 (entry.is_not_forked, entry.is_unreserved) = (has(b"dc"), has(b"nr"));

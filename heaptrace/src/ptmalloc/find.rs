@@ -66,7 +66,7 @@ impl Allocator {
                 format!("The process has {copies} copies of glibc's malloc; only the largest is shown.");
             allocator.notes.push(note);
         }
-        if let Some(other) = other_allocator(memory) {
+        if let Some(other) = other_allocator(memory.mappings()) {
             ensure!(allocator.taken(memory) > 0, not_glibc(other));
             allocator.notes.push(format!("{other} is loaded too; its memory counts as outside malloc."));
         }
@@ -276,8 +276,8 @@ fn starts_with_chunk(memory: &dyn Memory, layout: &Layout, arena: &Fields, param
     })
 }
 
-fn other_allocator(memory: &dyn Memory) -> Option<&'static str> {
-    memory.mappings().iter().filter(|mapping| mapping.inode != 0).find_map(|mapping| {
+pub(crate) fn other_allocator<'a>(mappings: impl IntoIterator<Item = &'a Mapping>) -> Option<&'static str> {
+    mappings.into_iter().filter(|mapping| mapping.inode != 0).find_map(|mapping| {
         let name = file_name(mapping);
         let is_musl = name == "libc.so" && mapping.path.to_string_lossy().contains("musl");
         let named = OTHER_ALLOCATORS.iter().find(|(part, _)| name.contains(part) && name.contains(".so"));
@@ -285,10 +285,23 @@ fn other_allocator(memory: &dyn Memory) -> Option<&'static str> {
     })
 }
 
+/// Where an allocator that heaptrace cannot read tells in use from held free.
+pub(crate) fn own_statistics(allocator: &str) -> Option<&'static str> {
+    match allocator {
+        "tcmalloc" => Some("MallocExtension::GetStats, or MALLOCSTATS=1 at its exit"),
+        "mimalloc" => Some("mi_stats_print, or MIMALLOC_SHOW_STATS=1 at its exit"),
+        "jemalloc" => Some("malloc_stats_print"),
+        _ => None,
+    }
+}
+
 fn not_glibc(allocator: &str) -> String {
+    let own = own_statistics(allocator)
+        .map(|how| format!("; its own statistics come from {how}"))
+        .unwrap_or_default();
     format!(
         "the process uses {allocator}, not glibc's malloc, so it has no arenas to read; a trace \
-         (heaptrace -p PID --track-free) does not need them"
+         (heaptrace -p PID --track-free) does not need them{own}"
     )
 }
 
@@ -306,7 +319,7 @@ fn explain(memory: &dyn Memory, refusal: Option<anyhow::Error>) -> anyhow::Error
             refusal.context("the core is truncated, which may be the cause of this")
         }
         Some(refusal) => refusal,
-        None if other_allocator(memory).is_some() => nothing_found(memory),
+        None if other_allocator(memory.mappings()).is_some() => nothing_found(memory),
         // With no libc to look in, the arenas may have been anywhere.
         None if is_truncated && (lacks_data || libc.is_none()) => anyhow!(TRUNCATED),
         None if lacks_data && memory.absent(0..u64::MAX) > 0 => anyhow!(
@@ -318,7 +331,7 @@ fn explain(memory: &dyn Memory, refusal: Option<anyhow::Error>) -> anyhow::Error
 }
 
 fn nothing_found(memory: &dyn Memory) -> anyhow::Error {
-    if let Some(other) = other_allocator(memory) {
+    if let Some(other) = other_allocator(memory.mappings()) {
         return anyhow!(not_glibc(other));
     }
     let data = places(memory);

@@ -9,10 +9,10 @@ mod find;
 mod headers;
 mod heap;
 mod layout;
+mod other;
 mod params;
 mod regions;
 mod resident;
-mod resident_reader;
 mod salvage;
 mod snapshot;
 mod statistics;
@@ -22,11 +22,12 @@ mod tests;
 mod verdict;
 mod watch;
 
+pub(crate) use find::{other_allocator, own_statistics};
 pub(crate) use heap::{Heap, State};
+pub(crate) use other::Jemalloc;
 pub(crate) use resident::{Kind, Outside, Resident};
-pub(crate) use resident_reader::{Reading, ResidentReader};
 pub(crate) use statistics::{Options, Statistics};
-pub(crate) use verdict::{Growth, Verdict};
+pub(crate) use verdict::{Growth, Part, Verdict, steps};
 pub(crate) use watch::{Change, Outcome, Schedule, Watch};
 
 /// What is wrong with a structure, and where.

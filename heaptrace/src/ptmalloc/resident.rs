@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 
 use super::arena::{Arena, Free};
-use super::regions::{Region, Search};
+use super::regions::Search;
 use super::snapshot::Snapshot;
 use crate::memory::pages::{self, Pagemap, Usage};
 use crate::memory::pthread::descriptor;
@@ -41,6 +41,9 @@ pub(crate) struct Resident {
     /// For each arena: its resident bytes, and those of them that are in its bins and its top.
     #[serde(skip)]
     pub arenas: Vec<(u64, u64)>,
+    /// What malloc owns, in order.
+    #[serde(skip)]
+    pub owned: Vec<Range<u64>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -63,7 +66,7 @@ pub(crate) struct Outside {
 }
 
 /// Sorted ranges, and how many bytes come before each.
-struct Runs(Vec<(Range<u64>, u64)>);
+pub(super) struct Runs(Vec<(Range<u64>, u64)>);
 
 impl Runs {
     fn below(&self, address: u64) -> u64 {
@@ -71,7 +74,7 @@ impl Runs {
         last.map_or(0, |(run, before)| before + run.end.min(address) - run.start)
     }
 
-    fn within(&self, range: Range<u64>) -> u64 {
+    pub fn within(&self, range: Range<u64>) -> u64 {
         self.below(range.end).saturating_sub(self.below(range.start))
     }
 
@@ -103,9 +106,8 @@ impl Resident {
         let located: u64 = regions.iter().map(|region| region.range.end - region.range.start).sum();
         let taken = params.mmapped_bytes + arenas.iter().map(|arena| arena.system_bytes).sum::<u64>();
         let mut split = Self { unlocated_bytes: taken.saturating_sub(located), ..Self::default() };
-        let runs = split
-            .share_out(live, &pagemap, &regions, deadline)
-            .context("cannot read its smaps and pagemap")?;
+        split.owned = regions.iter().map(|region| region.range.clone()).collect();
+        let runs = split.share_out(live, &pagemap, deadline).context("cannot read its smaps and pagemap")?;
         for (index, arena) in arenas.iter().enumerate() {
             let own = regions.iter().filter(|region| region.arena == Some(index));
             let free = runs.of_chunks(&arena.free) + runs.within(arena.top.clone());
@@ -121,12 +123,26 @@ impl Resident {
         Ok((split, notes))
     }
 
+    /// For another allocator: all that is resident of `owned` counts as in use.
+    pub(super) fn around(
+        live: &LiveProcess,
+        owned: Vec<Range<u64>>,
+        deadline: Instant,
+    ) -> std::io::Result<(Self, Runs)> {
+        let mut split = Self { owned, ..Self::default() };
+        split.share_out(live, &Pagemap::open(live)?, deadline).map(|runs| (split, runs))
+    }
+
+    /// For an allocator that cannot be read.
+    pub fn without_malloc(live: &LiveProcess, deadline: Instant) -> Option<Self> {
+        Self::around(live, Vec::new(), deadline).ok().map(|(split, _)| split)
+    }
+
     /// Counts all of malloc's pages as in use, and gives them.
     fn share_out(
         &mut self,
         live: &LiveProcess,
         pagemap: &Pagemap,
-        regions: &[Region],
         deadline: Instant,
     ) -> std::io::Result<Runs> {
         let (mut runs, mut total) = (Vec::new(), 0);
@@ -137,9 +153,9 @@ impl Resident {
             let is_guarded = guard_end == Some(mapping.start);
             guard_end = (!mapping.readable && mapping.inode == 0).then_some(mapping.end);
             let before = total;
-            let first = regions.partition_point(|region| region.range.end <= mapping.start);
-            for region in regions[first..].iter().take_while(|region| region.range.start < mapping.end) {
-                let part = region.range.start.max(mapping.start)..region.range.end.min(mapping.end);
+            let first = self.owned.partition_point(|region| region.end <= mapping.start);
+            for region in self.owned[first..].iter().take_while(|region| region.start < mapping.end) {
+                let part = region.start.max(mapping.start)..region.end.min(mapping.end);
                 for run in pagemap.present(part, !shared)? {
                     runs.push((run.clone(), total));
                     total += run.end - run.start;

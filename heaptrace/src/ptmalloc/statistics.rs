@@ -9,15 +9,16 @@ use serde::Serialize;
 
 use super::arena::{Arena, total};
 use super::find::Allocator;
-
+use super::other::Jemalloc;
 use super::resident::Resident;
 use super::snapshot::Snapshot;
 use super::tcache::Tcaches;
 use crate::memory::{LiveProcess, Memory, written};
-use crate::profile::Heaps;
+use crate::model::Heaps;
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
+const LONGEST_READING: Duration = Duration::from_secs(60);
 const SHORTEST_SEARCH: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -63,6 +64,9 @@ pub(crate) struct Statistics {
     /// The length of each stop.
     pub pauses_ms: Vec<f64>,
     pub found: Found,
+    /// If that is the allocator, glibc's own fields are zero.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub jemalloc: Option<Jemalloc>,
     pub notes: Vec<String>,
 }
 
@@ -140,7 +144,20 @@ impl Statistics {
         Ok(Self { outside_malloc_bytes: Some(outside), ..statistics })
     }
 
+    /// Of glibc's malloc or of jemalloc, whichever holds more.
     pub fn of_process(live: &mut LiveProcess, options: Options) -> Result<Self> {
+        let deadline = || options.deadline.unwrap_or(Instant::now() + LONGEST_READING);
+        let Some(heap) = live.refresh().ok().and_then(|()| crate::jemalloc::read(live, deadline())) else {
+            return Self::of_glibc(live, options);
+        };
+        let jemallocs = Self::of_jemalloc(live, &heap, deadline())?;
+        match Self::of_glibc(live, Options { stop: false, ..options }) {
+            Ok(glibcs) if glibcs.total_bytes > jemallocs.total_bytes => Self::of_glibc(live, options),
+            _ => Ok(jemallocs),
+        }
+    }
+
+    fn of_glibc(live: &mut LiveProcess, options: Options) -> Result<Self> {
         let find = |live: &mut LiveProcess| {
             live.refresh().and_then(|()| Allocator::find(live, options.params_offset))
         };
@@ -226,6 +243,7 @@ impl Statistics {
                 main_arena: allocator.main_arena,
                 mp: allocator.params_at,
             },
+            jemalloc: None,
             notes,
         }
     }

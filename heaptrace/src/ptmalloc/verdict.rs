@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::resident::{Kind, Outside, Resident};
 use super::statistics::Statistics;
-use crate::profile::Heaps;
+use crate::model::Heaps;
 use crate::units::bytes;
 
 /// A change smaller than this may be noise.
@@ -98,7 +98,7 @@ impl Part {
             Self::HeldFree => "held free by malloc: the program freed it, so it is not a leak",
             Self::Files => "in mapped files or shared memory, not in the heap",
             Self::Stacks => "in thread stacks, not in the heap",
-            Self::Anonymous => "in anonymous mappings that glibc's malloc did not make",
+            Self::Anonymous => "in anonymous mappings that the program's malloc did not make",
         }
     }
 }
@@ -129,7 +129,7 @@ impl Verdict {
         let (part, amount) = Growth::between(&Resident::default(), &split).largest();
         let mut summary =
             format!("Of the {} {whole}, {} is {}.", bytes(split.bytes), bytes(amount as u64), part.meaning());
-        if statistics.total_bytes == 0 {
+        if statistics.total_bytes == 0 && statistics.jemalloc.is_none() {
             summary +=
                 " glibc's malloc holds nothing: the program has not allocated yet, or has its own allocator.";
         }
@@ -193,11 +193,14 @@ impl Verdict {
     }
 }
 
-fn steps(part: Part, statistics: &Statistics) -> Vec<String> {
+pub(crate) fn steps(part: Part, statistics: &Statistics) -> Vec<String> {
     let live = statistics.pid.filter(|_| statistics.resident.is_some());
     let pid = live.map_or("PID".into(), |pid| pid.to_string());
     match part {
         Part::InUse if live.is_none() => vec!["See what the blocks are: heaptrace objects CORE".into()],
+        Part::InUse if statistics.jemalloc.is_some() => {
+            vec![format!("If it keeps growing, trace it: heaptrace -p {pid} --track-free")]
+        }
         Part::InUse => vec![
             format!("If it keeps growing, trace it: heaptrace -p {pid} --track-free"),
             format!("See what the blocks are: heaptrace objects -p {pid}"),
@@ -217,12 +220,18 @@ fn steps(part: Part, statistics: &Statistics) -> Vec<String> {
             }]
         }
         Part::Anonymous => {
-            vec![format!("See who maps it: heaptrace -p {pid} --growth")]
+            vec![
+                format!("See who maps it: heaptrace -p {pid} --growth"),
+                format!("See who touches it: heaptrace -p {pid} --resident"),
+            ]
         }
     }
 }
 
 fn steps_for_free_memory(statistics: &Statistics) -> Vec<String> {
+    if let Some(jemalloc) = &statistics.jemalloc {
+        return jemalloc.steps(&statistics.command);
+    }
     let mut steps = Vec::new();
     match &statistics.resident {
         Some(resident) if resident.trimmable_bytes >= resident.held_free_bytes / 4 => {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::statistics::{Options, Statistics};
 use super::verdict::Growth;
 use crate::memory::LiveProcess;
-use crate::profile::Heap;
+use crate::model::Heap;
 use crate::runtime::heaps;
 
 pub(crate) struct Watch {

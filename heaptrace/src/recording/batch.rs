@@ -1,6 +1,6 @@
 //! What a source delivers.
 
-use heaptrace_common::event::{Header, ProcessEvent, Stack, kind};
+use heaptrace_common::event::{Call, Header, ProcessEvent, Stack, kind};
 use heaptrace_common::python;
 
 use crate::ledger::{Record, Records, is_call};
@@ -52,6 +52,7 @@ pub(super) enum Decoded<'a> {
     },
     Process(ProcessChange, &'a ProcessEvent),
     ExitsWanted,
+    Segment(Call),
     PythonFrames(&'a python::Frames, &'a [python::Frame]),
     PythonCode(&'a python::Code, &'a [u8]),
 }
@@ -71,6 +72,7 @@ impl<'a> Decoded<'a> {
             kind::EXEC => process(ProcessChange::Exec),
             kind::EXIT => process(ProcessChange::Exit),
             kind::LEADER_EXIT => process(ProcessChange::MainThreadExit),
+            kind::ATTACHED | kind::DETACHED => Some(Self::Segment(record.call())),
             kind::EXITS_WANTED => Some(Self::ExitsWanted),
             python::FRAMES => record.split().and_then(|(head, rest)| {
                 Some(Self::PythonFrames(head, bytemuck::try_cast_slice(rest).ok()?))

@@ -1,8 +1,16 @@
-//! The processes that have exited. The heaviest keep their stacks and the rest only their sums, so
+//! The processes that have exited. The heaviest are kept whole and the rest are summed by stack, so
 //! that memory stays bounded however many come and go.
 
-use super::process::Process;
-use crate::ledger::{Amount, ProcessLedger};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+
+use super::frames::Position;
+use super::process::{CallPath, Process};
+use crate::ledger::{Amount, ProcessLedger, Site};
+use crate::model::Frame;
+use crate::symbols::Code;
+use crate::target::module::FileId;
 
 const MOST_PROCESSES: usize = 1000;
 const MOST_SITES: usize = 100_000;
@@ -31,7 +39,59 @@ pub struct Exited {
 #[derive(Default)]
 pub struct Folded {
     pub processes: u64,
-    pub site: crate::ledger::Site,
+    pub positions: Vec<Position>,
+    numbers: HashMap<Place, u32>,
+    /// By the name of the process and the stack. With no room for more stacks, the rest have none.
+    pub sites: HashMap<(Arc<str>, Option<CallPath>), Site>,
+}
+
+/// What a position is in any process.
+#[derive(PartialEq, Eq, Hash)]
+enum Place {
+    InFile(FileId, u64),
+    Address(u64),
+    Runtime(Arc<Frame>),
+}
+
+impl Folded {
+    fn add(&mut self, process: &Process, books: &ProcessLedger) {
+        self.processes += 1;
+        let name: Arc<str> = process.name.as_str().into();
+        for (number, site) in
+            books.sites().iter().enumerate().filter(|(_, site)| site.allocated != Amount::default())
+        {
+            let path = number.checked_sub(1).and_then(|index| self.path(process, &process.paths[index]));
+            let mut key = (name.clone(), path);
+            if self.sites.len() >= MOST_SITES && !self.sites.contains_key(&key) {
+                key = Default::default();
+            }
+            self.sites.entry(key).or_default().merge(site);
+        }
+    }
+
+    fn path(&mut self, process: &Process, path: &CallPath) -> Option<CallPath> {
+        let number = |position: &u32| {
+            let position = &process.positions[*position as usize];
+            let place = match position {
+                Position::Runtime(frame) => Place::Runtime(frame.clone()),
+                Position::Native { location, .. } => match &location.code {
+                    Code::File { module, offset } => Place::InFile(module.id, *offset),
+                    _ => Place::Address(location.address),
+                },
+            };
+            if self.positions.len() >= MOST_SITES {
+                return self.numbers.get(&place).copied();
+            }
+            Some(*self.numbers.entry(place).or_insert_with(|| {
+                self.positions.push(position.clone());
+                self.positions.len() as u32 - 1
+            }))
+        };
+        Some(CallPath {
+            frames: path.frames.iter().map(number).collect::<Option<_>>()?,
+            incomplete: path.incomplete,
+        })
+    }
 }
 
 impl Exited {
@@ -48,8 +108,7 @@ impl Exited {
         while self.is_over_budget()
             && let Some(lightest) = self.kept.pop_if(|entry| !entry.process.is_target)
         {
-            self.folded.processes += 1;
-            self.folded.site.merge(&lightest.books.sum());
+            self.folded.add(&lightest.process, &lightest.books);
         }
     }
 

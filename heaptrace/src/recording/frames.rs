@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::runtime::python::Group;
 use crate::symbols::{Location, Symbolizer};
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use heaptrace_common::event::ProcessEvent;
+use heaptrace_common::event::{ProcessEvent, flag};
 
 use super::batch::{MappingChange, MappingEvent, ProcessChange};
 use super::files::Backing;
@@ -14,6 +14,7 @@ use crate::caveat::Caveat;
 use crate::descriptors;
 use crate::ledger::ProcessLedger;
 use crate::measure::Measure;
+use crate::model::Ending;
 use crate::target::process;
 
 fn directory(pid: u32) -> PathBuf {
@@ -60,10 +61,14 @@ impl Recording {
     fn inspect(&mut self, process: &mut Process, books: &mut ProcessLedger) -> Result<()> {
         let mappings = process.inspect(&mut self.files)?;
         if self.settings.measure == Measure::AddressSpace {
-            for mapping in mappings.iter().filter(|mapping| mapping.inode == 0) {
+            for mapping in mappings.iter().filter(|mapping| mapping.inode == 0 || mapping.is_shared_memory())
+            {
                 let usable = mapping.readable || mapping.writable || mapping.executable;
                 books.add_earlier_range(mapping.start..mapping.end, usable);
             }
+        }
+        if self.settings.measure == Measure::Pages && !self.settings.system_wide {
+            super::pages::add_earlier(process.pid, books);
         }
         Ok(())
     }
@@ -127,15 +132,42 @@ impl Recording {
             ProcessChange::Exec => self.executed(event, name, source),
             ProcessChange::MainThreadExit => self.tell(source, Event::MainThreadExited { pid, time_ns }),
             ProcessChange::Exit => {
+                self.note_ending(event, &name);
                 self.processes.entry(pid).and_modify(|process| process.name = name);
                 self.retire(pid, time_ns, source);
             }
         }
     }
 
+    fn note_ending(&mut self, event: &ProcessEvent, name: &str) {
+        const MOST: usize = 100;
+        let (pid, signal) = (event.header.pid, (event.seed & 0x7f) as u8);
+        // The kernel also marks a process that was ending anyway.
+        let out_of_memory =
+            event.header.flags & flag::OUT_OF_MEMORY != 0 && i32::from(signal) == libc::SIGKILL;
+        let is_wanted = self.processes.get(&pid).is_some_and(|process| process.is_target || out_of_memory);
+        if is_wanted && self.endings.len() < MOST {
+            let (status, signal) =
+                if signal == 0 { (Some((event.seed >> 8) as u8), None) } else { (None, Some(signal)) };
+            self.endings.push(Ending {
+                pid,
+                name: name.into(),
+                status,
+                signal,
+                out_of_memory,
+                resident_bytes: None,
+            });
+        }
+    }
+
     fn forked(&mut self, event: &ProcessEvent, name: String, source: &mut dyn Feedback) {
         let (pid, parent, time_ns) = (event.header.pid, event.parent as u32, event.header.time_ns);
-        let (mut process, books) = match self.processes.get(&parent).zip(self.ledger.books.get(&parent)) {
+        let (mut process, books) = match self.processes.get(&parent).zip(self.ledger.books.get_mut(&parent)) {
+            Some((process, books)) if self.settings.measure == Measure::Pages => {
+                let mut child = process.forked(pid, event.seed);
+                child.shares_with = Some(parent);
+                (child, books.share_pages())
+            }
             Some((process, books)) => (process.forked(pid, event.seed), books.forked()),
             None => {
                 let (mut process, mut books) = (Process::new(pid, event.seed), ProcessLedger::default());
@@ -174,13 +206,14 @@ impl Recording {
             process.command = process::command_line(&directory(pid)).unwrap_or_else(|| name.clone());
         }
         process.name = name;
-        if process.is_target && dropped.count() > 0 {
+        if process.is_target && dropped.count() > 0 && !is_launch {
             self.note([Caveat::HeapReplaced { pid, live_bytes: dropped.bytes }]);
         }
         self.tell(source, Event::Executed { pid });
     }
 
     fn end_heap(&mut self, pid: u32, source: &mut dyn Feedback) {
+        self.stop_sharing(pid);
         if let Some((process, books)) = self.processes.get(&pid).zip(self.ledger.books.get(&pid)) {
             let caveats = source.notify(Event::HeapEnded { seed: process.seed, books }, &self.processes);
             self.note(caveats);
@@ -194,8 +227,8 @@ impl Recording {
         else {
             return;
         };
-        // What a target held at its exit is its leak. On a whole host, it is memory that came back.
-        if self.settings.system_wide {
+        // What a target held at its exit is its leak. On a whole host, and for a child's pages, it is memory that came back.
+        if self.settings.system_wide || (self.settings.measure == Measure::Pages && !process.is_target) {
             self.ledger.timeline.watch(
                 &mut books,
                 self.ledger.settings.millisecond(time_ns),

@@ -1,8 +1,9 @@
 //! What a trace has seen so far: its processes, their stacks and their ledgers.
 //!
-//! It takes batches of records from any source. It loads no probe, starts no thread and reads no clock.
+//! It takes batches of records from any source. It loads no probe and starts no thread.
 
 mod batch;
+mod check;
 mod code;
 mod copies;
 mod exited;
@@ -10,7 +11,9 @@ mod feedback;
 mod files;
 mod frames;
 mod lifecycle;
+mod pages;
 mod process;
+mod segments;
 mod stacks;
 mod stopwatch;
 mod summary;
@@ -24,6 +27,7 @@ use heaptrace_common::python;
 
 use self::batch::Decoded;
 pub use self::batch::{Batch, MappingChange, MappingEvent};
+pub use self::check::{Checks, Unreachable};
 use self::exited::Exited;
 pub use self::feedback::{Event, Feedback, NO_RULE};
 pub use self::files::{Files, MappedFile};
@@ -35,8 +39,8 @@ pub use self::tap::{Stacks, Tap};
 use crate::caveat::{Caveat, Severity};
 use crate::ledger::{self, Ledger};
 use crate::measure::Measure;
+use crate::model::{Ending, Sampling};
 use crate::probe::allocator::Pool;
-use crate::profile::Sampling;
 use crate::runtime::jit::Recipes;
 use crate::runtime::python::CodeObjects;
 use crate::unwind::Pages;
@@ -80,6 +84,7 @@ pub struct Recording {
     ledger: Ledger,
     processes: Processes,
     exited: Exited,
+    endings: Vec<Ending>,
     /// Those that wait for the records to catch up with them, oldest first.
     mappings: VecDeque<MappingEvent>,
     pages: Pages,
@@ -112,7 +117,7 @@ impl Recording {
     pub fn new(settings: Settings) -> Self {
         let ledger = Ledger::new(ledger::Settings {
             track_free: settings.track_free,
-            growth: settings.measure.as_growth_flag(),
+            growth: settings.measure != Measure::Blocks,
             sampling: settings.sampling,
             sizes: settings.min_size.unwrap_or(0)..=settings.max_size.unwrap_or(u64::MAX),
             page_bytes: rustix::param::page_size() as u64,
@@ -127,6 +132,7 @@ impl Recording {
             ledger,
             processes,
             exited,
+            endings: Vec::new(),
             mappings,
             pages,
             recipes: Recipes::default(),
@@ -159,6 +165,7 @@ impl Recording {
                 Some(Decoded::Stack(stack, frames)) => self.take_stack(stack, frames, source),
                 Some(Decoded::Page { header, address, words }) => self.pages.add(header, address, words),
                 Some(Decoded::Process(change, event)) => self.take_process_event(change, event, source),
+                Some(Decoded::Segment(call)) => self.take_segment(call),
                 Some(Decoded::ExitsWanted) => self.tell(source, Event::ExitProbesWanted),
                 Some(Decoded::PythonFrames(head, frames)) => {
                     drop(self.python_frames.insert(head.header.tid, (*head, frames.into())))

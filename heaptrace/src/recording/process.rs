@@ -18,8 +18,8 @@ use super::frames::{self, Position, RuntimeStack, Step};
 use crate::caveat::Caveat;
 use crate::gate;
 use crate::ledger::ProcessLedger;
-use crate::profile::python::is_interpreter;
-use crate::profile::{Frame, Incomplete};
+use crate::model::python::is_interpreter;
+use crate::model::{Frame, Incomplete};
 use crate::runtime::jit::{Jit, Recipes};
 use crate::symbols::{Code, JitMap, Location};
 use crate::target::maps::{self, Mapping};
@@ -67,6 +67,10 @@ pub struct Process {
     pub jit: Option<Option<Jit>>,
     /// Stacks with a runtime's frame that could no longer be named.
     pub stacks_named_late: u64,
+    /// The sizes of the System V segments that it has attached, by address.
+    pub segments: HashMap<u64, u64>,
+    /// The parent whose pages it has had since the fork.
+    pub shares_with: Option<u32>,
 }
 
 impl Process {

@@ -3,16 +3,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::Recording;
 use super::frames::{self, Position};
 use super::process::{FRAMES_WHEN_FULL, Process};
+use super::{Checks, Recording};
 use crate::caveat::{self, Caveat};
 use crate::ledger::{self, Amount, LiveSummary, ProcessLedger};
 use crate::measure::Measure;
-use crate::profile::{
-    self, Ages, Capture, Estimate, FORMAT_VERSION, Incomplete, Internal, Overhead, Profile, Site, Totals,
+use crate::model::{
+    self, Ages, Capture, Checked, Estimate, FORMAT_VERSION, Incomplete, Internal, Overhead, Profile, Site,
+    Totals,
 };
 use crate::runtime::python::chosen_allocator;
 use crate::symbols::Symbolizer;
@@ -36,7 +37,7 @@ pub struct SourceReport {
 
 /// A profile whose sites have no frames yet.
 pub struct Unnamed {
-    profile: Profile,
+    pub profile: Profile,
     positions: Vec<Position>,
     /// For each site, where its process's positions start, and its own among them.
     stacks: Vec<(usize, Arc<[u32]>)>,
@@ -92,6 +93,7 @@ impl Recording {
     pub fn summarize(
         &self,
         min_age: Duration,
+        checks: &Checks,
         now_ns: u64,
         source: SourceReport,
         advice: impl Fn(f64) -> Option<&'static str>,
@@ -103,8 +105,10 @@ impl Recording {
         let profile = Profile {
             format_version: FORMAT_VERSION,
             tracked_frees: self.settings.track_free,
-            totals: Totals::zero(self.settings.track_free),
-            lost: profile::Lost { events: self.lost_events(source.lost_events), stacks: 0 },
+            first_touch: self.settings.measure == Measure::Pages,
+            endings: self.endings.clone(),
+            totals: Totals::zero(self.settings.track_free).into(),
+            lost: model::Lost { events: self.lost_events(source.lost_events), stacks: 0 },
             capture: Capture {
                 started_unix_ms: self.stopwatch.started_unix_ms,
                 duration_ms: elapsed.as_millis() as u64,
@@ -133,17 +137,34 @@ impl Recording {
             ..Profile::default()
         };
         let mut unnamed = Unnamed { profile, positions: Vec::new(), stacks: Vec::new() };
+        let begun = Instant::now();
         for (process, books) in self.all_books() {
-            self.add_process(&mut unnamed, process, books, now_ns);
+            self.add_process(&mut unnamed, process, books, now_ns, (checks, begun));
         }
         self.add_folded(&mut unnamed);
         let profile = &mut unnamed.profile;
-        self.ledger.timeline.describe(profile);
+        (profile.history, profile.peak, profile.sizes) =
+            self.ledger.timeline.of_all(profile.capture.duration_ms, profile.tracked_frees);
         profile.processes.iter().for_each(|process| profile.totals.absorb(&process.totals));
+        profile.sites.iter().for_each(|site| profile.totals.checked.absorb(&site.checked));
+        if !checks.unreachable.is_empty() {
+            profile.totals.checked.absorb(&Checked {
+                unreachable_count: Some(0),
+                unreachable_bytes: Some(0),
+                ..Checked::default()
+            });
+        }
         unnamed
     }
 
-    fn add_process(&self, unnamed: &mut Unnamed, process: &Process, books: &ProcessLedger, now_ns: u64) {
+    fn add_process(
+        &self,
+        unnamed: &mut Unnamed,
+        process: &Process,
+        books: &ProcessLedger,
+        now_ns: u64,
+        (checks, begun): (&Checks, Instant),
+    ) {
         let settings = &self.ledger.settings;
         let now_ms = settings.millisecond(process.exited_ns.unwrap_or(self.stopwatch.end(now_ns)));
         // A call that was under way when the trace stopped is a moment younger than the stop.
@@ -151,6 +172,7 @@ impl Recording {
             0 => Some(u64::MAX),
             age => now_ms.checked_sub(age),
         };
+        let mut findings = self.check(process, books, born_by_ms, checks, begun);
         let spreads = books.spreads(now_ms, born_by_ms, settings);
         let (first_site, mut totals) = (unnamed.stacks.len(), Totals::zero(self.settings.track_free));
         for (number, (figures, live)) in
@@ -174,7 +196,13 @@ impl Recording {
                 ..self.site(figures, &live)
             };
             spreads[number].describe(&mut site);
-            self.ledger.timeline.describe_site(figures, &unnamed.profile, &mut site);
+            findings.describe(number, books, &mut site);
+            self.ledger.timeline.of_site(
+                figures,
+                unnamed.profile.capture.duration_ms,
+                settings.track_free,
+                &mut site,
+            );
             totals.absorb(&site.totals);
             if incomplete == Some(Incomplete::Lost) {
                 unnamed.profile.lost.stacks += site.totals.alloc_count;
@@ -197,8 +225,8 @@ impl Recording {
             || self.caveats.iter().any(|caveat| matches!(caveat, Caveat::PoolsNotPatched { .. }));
         let uses_pools = || !chosen_allocator(process.pid).starts_with(b"malloc");
         let pools = (self.settings.gated && process.has_python && !has_failed() && uses_pools())
-            .then_some(profile::python::POOLS);
-        unnamed.profile.processes.push(profile::Process {
+            .then_some(model::python::POOLS);
+        unnamed.profile.processes.push(model::Process {
             pid: process.pid,
             name: process.name.clone(),
             command: directory
@@ -233,23 +261,33 @@ impl Recording {
         if folded.processes == 0 {
             return;
         }
-        // What is live is a part of what was allocated, so that variance is a bound on its own.
-        let variance = if folded.site.live.bytes > 0 { folded.site.variance } else { Default::default() };
-        let site = self.site(
-            &folded.site,
-            &LiveSummary { amount: folded.site.live, variance, ..LiveSummary::default() },
-        );
+        let mut totals = Totals::zero(self.settings.track_free);
+        for ((program, path), figures) in &folded.sites {
+            // What is live is a part of what was allocated, so that variance is a bound on its own.
+            let variance = if figures.live.bytes > 0 { figures.variance } else { Default::default() };
+            let site = Site {
+                complete: path.as_ref().is_some_and(|path| path.incomplete.is_none()),
+                incomplete: path.as_ref().and_then(|path| path.incomplete),
+                program: path.as_ref().map(|_| program.to_string()),
+                ..self
+                    .site(figures, &LiveSummary { amount: figures.live, variance, ..LiveSummary::default() })
+            };
+            totals.absorb(&site.totals);
+            unnamed.profile.sites.push(site);
+            unnamed.stacks.push((
+                unnamed.positions.len(),
+                path.as_ref().map(|path| path.frames.clone()).unwrap_or_default(),
+            ));
+        }
+        unnamed.positions.extend_from_slice(&folded.positions);
         let name = format!("{} more that exited", units::count(folded.processes));
-        let summed = profile::Process {
+        unnamed.profile.processes.push(model::Process {
             command: name.clone(),
             name,
             exited: true,
-            totals: site.totals,
+            totals,
             ..Default::default()
-        };
-        unnamed.profile.processes.push(summed);
-        unnamed.profile.sites.push(site);
-        unnamed.stacks.push((0, Arc::default()));
+        });
     }
 
     /// Those that arose on the way, those of the processes' files, the source's, and those of the figures.
@@ -290,7 +328,10 @@ impl Recording {
                 self.all_books().map(|(it, _)| it.stacks_named_late).sum(),
             ),
             Caveat::unless_zero(Caveat::UnknownRecords, self.counts.unknown_records),
-            Caveat::unless_zero(Caveat::UnlistedShrinkage, given_back.max(0) as u64),
+            Caveat::unless_zero(Caveat::UnlistedShrinkage, given_back.max(0) as u64)
+                .filter(|_| settings.measure == Measure::AddressSpace),
+            (settings.measure == Measure::Pages && self.exited.live.bytes > 0)
+                .then_some(Caveat::PagesOfExited),
             Caveat::unless_zero(
                 |ns| Caveat::WasOff(Duration::from_nanos(ns)),
                 self.stopwatch.time_off_ns(now_ns),

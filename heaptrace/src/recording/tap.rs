@@ -7,7 +7,7 @@ use super::process::Process;
 use super::{Position, Recording, SourceReport};
 use crate::caveat;
 use crate::ledger::{Cursor, is_call};
-use crate::profile::Incomplete;
+use crate::model::Incomplete;
 
 /// It runs in the collector, so it must never wait.
 pub trait Tap: Send {

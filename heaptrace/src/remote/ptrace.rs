@@ -126,6 +126,18 @@ impl Tracee {
         Ok(filter)
     }
 
+    /// The signal and the event of its stop.
+    pub fn event(self) -> Option<(i32, i32)> {
+        self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _)
+            .ok()
+            .map(|[signal, _, code, ..]| (signal, code >> 8))
+    }
+
+    /// At the stop before its exit.
+    pub fn exit_status(self) -> Option<usize> {
+        self.fetch(libc::PTRACE_GETEVENTMSG as _).ok()
+    }
+
     /// `None` while it runs.
     pub fn stop(self) -> Option<Stop> {
         let [signal, _, code, ..] = self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _).ok()?;

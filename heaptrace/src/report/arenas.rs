@@ -6,8 +6,8 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::summary::{counted, share, signed};
-use crate::profile::Metric;
-use crate::ptmalloc::{Change, Growth, Kind, Outside, Resident, Statistics, Verdict};
+use crate::model::Metric;
+use crate::ptmalloc::{Change, Growth, Jemalloc, Kind, Outside, Resident, Statistics, Verdict};
 use crate::text::printable;
 use crate::units::{self, bytes, count};
 
@@ -63,8 +63,15 @@ impl Reading<'_> {
     pub fn write_text(&self, in_kib: bool, brief: bool, out: &mut dyn Write) -> io::Result<()> {
         let statistics = self.statistics;
         let mut lines = fifteen_lines(statistics, in_kib);
+        if let Some(jemalloc) = &statistics.jemalloc {
+            lines.truncate(8);
+            lines[3] = format!("{:<16}jemalloc {}", "Allocator:", jemalloc.releases);
+        }
         if !brief {
-            let mut sections = vec![arena_table(statistics), size_table(statistics)];
+            let mut sections = match &statistics.jemalloc {
+                Some(jemalloc) => vec![jemalloc_table(jemalloc)],
+                None => vec![arena_table(statistics), size_table(statistics)],
+            };
             sections.extend(statistics.resident.as_ref().map(resident_split));
             sections.extend([remarks(statistics), verdict_lines(&self.verdict())]);
             for section in sections.into_iter().filter(|section| !section.is_empty()) {
@@ -199,6 +206,20 @@ fn arena_table(statistics: &Statistics) -> Vec<String> {
     });
     lines.push(format!("Releasable top: {}", bytes(statistics.releasable_top_bytes)));
     lines
+}
+
+fn jemalloc_table(jemalloc: &Jemalloc) -> Vec<String> {
+    let free = [
+        ("Slab waste", jemalloc.slab_waste_bytes),
+        ("Dirty", jemalloc.dirty_bytes),
+        ("Muzzy", jemalloc.muzzy_bytes),
+        ("Retained", jemalloc.retained_bytes),
+    ];
+    let rows = free.into_iter().zip(jemalloc.free_resident_bytes);
+    table(
+        ["Free", "Size", "Resident"],
+        rows.map(|((label, size), resident)| [label.into(), bytes(size), bytes(resident)]),
+    )
 }
 
 fn size_table(statistics: &Statistics) -> Vec<String> {

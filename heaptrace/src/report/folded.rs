@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use crate::profile::frame::file_name;
-use crate::profile::{Frame, Profile};
+use crate::model::frame::file_name;
+use crate::model::{Frame, Profile};
 use crate::text::printable;
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {

@@ -8,8 +8,8 @@ use std::path::Path;
 use anyhow::{Context, Result, bail};
 use flate2::bufread::MultiGzDecoder;
 
-use crate::profile::Profile;
-use crate::profile::limits::{Limits, UNPACKED, USUAL_PACKING};
+use crate::model::Profile;
+use crate::model::limits::{Limits, UNPACKED, USUAL_PACKING};
 
 /// How much of a file's start decides what it is.
 const HEAD: u64 = 64 << 10;
@@ -42,8 +42,8 @@ fn recognise(head: &[u8]) -> Kind {
 }
 
 /// Reads a file, or the standard input for `-`. It refuses one that would take over 512 MiB to hold.
-pub fn read(path: &Path) -> Result<Profile> {
-    read_within(path, Limits::Enforced)
+pub fn read(path: &Path) -> Result<crate::profile::Profile> {
+    read_within(path, Limits::Enforced).map(crate::profile::Profile::of)
 }
 
 pub(crate) fn read_within(path: &Path, limits: Limits) -> Result<Profile> {
@@ -65,7 +65,7 @@ fn parse(source: &mut dyn Read, unpacked: bool, limits: Limits) -> Result<Profil
     let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
     let whole = BufReader::with_capacity(HEAD as usize, head.chain(source));
     let what = match recognise(head) {
-        Kind::Profile => return crate::profile::load::load(whole, limits),
+        Kind::Profile => return crate::model::load::load(whole, limits),
         Kind::Log => return crate::calllog::read::read(whole, limits),
         Kind::Gzip if !unpacked => {
             let packed_bytes = &Cell::new(0);

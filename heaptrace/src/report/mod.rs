@@ -2,6 +2,7 @@
 
 pub(crate) mod arenas;
 mod destination;
+pub(crate) mod ending;
 mod folded;
 mod html;
 pub mod input;
@@ -11,6 +12,7 @@ pub(crate) mod resident;
 pub(crate) mod summary;
 pub(crate) mod svg;
 pub(crate) mod text;
+mod verdict;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -21,7 +23,7 @@ use serde::{Deserialize, Serialize};
 pub use destination::Destination;
 pub(crate) use options::ReportOptions;
 
-use crate::profile::{Baseline, Profile, Selection, Site};
+use crate::model::{Baseline, Profile, Selection, Site};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -67,8 +69,16 @@ pub struct Style {
 
 impl Style {
     /// Selects from `profile`, and writes the report.
-    pub fn render(&self, profile: &Profile, baseline: Baseline, out: &mut dyn Write) -> io::Result<()> {
-        self.encode(&self.selection.apply(profile, baseline), out)
+    pub(crate) fn write(&self, profile: &Profile, baseline: Baseline, out: &mut dyn Write) -> io::Result<()> {
+        self.encode(&self.select(profile, baseline), out)
+    }
+
+    /// Text has one entry for a caller that several processes of a program share.
+    pub(crate) fn select(&self, profile: &Profile, baseline: Baseline) -> Profile {
+        match self.format {
+            Format::Text => self.selection.select_across_processes(profile, baseline),
+            _ => self.selection.select(profile, baseline),
+        }
     }
 
     fn encode(&self, shown: &Profile, out: &mut dyn Write) -> io::Result<()> {
@@ -114,15 +124,15 @@ impl Output {
     }
 
     /// Writes one report, with each site's change since `previous`.
-    pub fn write(&mut self, profile: &Profile, previous: Option<&Profile>) -> Result<()> {
-        let written = self.write_against(profile, previous.map_or(Baseline::None, Baseline::Previous));
+    pub(crate) fn report(&mut self, profile: &Profile, previous: Option<&Profile>) -> Result<()> {
+        let written = self.report_against(profile, previous.map_or(Baseline::None, Baseline::Previous));
         written
             .map_err(|error| if self.destination.is_stream() { error } else { self.rescue(profile, error) })
     }
 
-    /// Like [`Self::write`], for a profile that is safe elsewhere.
-    pub fn write_against(&mut self, profile: &Profile, baseline: Baseline) -> Result<()> {
-        self.write_selected(&self.style.selection.apply(profile, baseline))
+    /// Like [`Self::report`], for a profile that is safe elsewhere.
+    pub(crate) fn report_against(&mut self, profile: &Profile, baseline: Baseline) -> Result<()> {
+        self.write_selected(&self.style.select(profile, baseline))
     }
 
     /// Writes a profile that the style's selection has already ranked and cut.
@@ -149,13 +159,13 @@ impl Output {
     /// A trace cannot be taken again, so when its file fails the answer goes to stderr.
     fn rescue(&self, profile: &Profile, error: anyhow::Error) -> anyhow::Error {
         let selection = Selection {
-            group_by: crate::profile::GroupBy::Caller,
+            group_by: crate::model::GroupBy::Caller,
             max_entries: Some(10),
             only_live: true,
             ..self.style.selection.clone()
         };
         let style = Style { selection, ..Style::default() };
-        match style.render(profile, Baseline::None, &mut io::BufWriter::new(io::stderr())) {
+        match style.write(profile, Baseline::None, &mut io::BufWriter::new(io::stderr())) {
             Ok(()) => error.context(anyhow!("the report went to stderr as text instead")),
             Err(_) => error,
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{Format, Style};
-use crate::profile::{GroupBy, Selection};
+use crate::model::{GroupBy, Selection};
 
 /// Sites that a text report shows unless told otherwise.
 const TEXT_ENTRIES: usize = 10;

@@ -1,14 +1,14 @@
 //! The sentences that every format shares: the answer, what puts it in doubt, and what is left out.
 
-use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use super::resident;
-use crate::caveat::Severity;
+use super::{ending, resident, verdict};
+use crate::caveat::{self, Severity};
 use crate::measure::{Measure, Words};
-use crate::profile::frame::file_name;
-use crate::profile::{
-    Change, Estimate, Frame, Highlight, Incomplete, Metric, Profile, Reason, Sampling, Site, Totals, Trend,
+use crate::model::frame::file_name;
+use crate::model::{
+    Change, Estimate, Frame, Highlight, Incomplete, Kind, Metric, Profile, Reason, Sampling, Share, Site,
+    Totals, Trend, doubling,
 };
 pub(crate) use crate::units::counted;
 use crate::units::{bytes, count, duration};
@@ -74,7 +74,7 @@ impl<'a> Figures<'a> {
 
     /// `1.5 MiB live in 300 blocks`.
     pub fn live(&self) -> String {
-        let Words { live: state, unit: noun, .. } = self.profile.capture.measure().words();
+        let Words { live: state, unit: noun, .. } = self.profile.measure().words();
         format!(
             "{} {state} in {}",
             self.one(Metric::LiveBytes, None),
@@ -84,8 +84,8 @@ impl<'a> Figures<'a> {
 
     /// `2.0 MiB allocated in 400 calls`.
     pub fn allocated(&self) -> String {
-        let verb = self.profile.capture.measure().words().allocated;
-        let calls = self.one(Metric::AllocCount, Some("call"));
+        let Words { allocated: verb, event, .. } = self.profile.measure().words();
+        let calls = self.one(Metric::AllocCount, Some(event));
         format!("{} {verb} in {calls}", self.one(Metric::AllocBytes, None))
     }
 
@@ -141,6 +141,12 @@ pub fn origin(site: &Site) -> String {
 
 /// How much memory there is.
 pub fn headline(profile: &Profile) -> String {
+    let line =
+        profile.verdict.as_ref().map_or_else(|| amount_traced(profile), |it| verdict::headline(profile, it));
+    line + &ending::urgent(profile).map(|sentence| format!(" {sentence}")).unwrap_or_default()
+}
+
+fn amount_traced(profile: &Profile) -> String {
     let when = match profile.capture.duration_ms {
         _ if profile.view.base.is_some() => " since the base".into(),
         0 => String::new(),
@@ -151,9 +157,17 @@ pub fn headline(profile: &Profile) -> String {
 
 /// Who holds most of it, or why nobody does, or why the figures cannot tell.
 pub fn answer(profile: &Profile) -> String {
-    match profile.notes.iter().find(|note| Severity::is_wrong(note)) {
-        Some(note) => note.clone(),
-        None => finding(profile),
+    match (&profile.verdict, profile.notes.iter().find(|note| Severity::is_wrong(note))) {
+        (Some(verdict), _) => verdict.summary.clone(),
+        (None, Some(note)) => note.clone(),
+        (None, None) => {
+            let finding = finding(profile);
+            let left_out = profile
+                .notes
+                .iter()
+                .find(|note| caveat::is_on_running_children(note) && !finding.contains(*note));
+            finding + &left_out.map(|note| format!(" {note}")).unwrap_or_default()
+        }
     }
 }
 
@@ -165,23 +179,52 @@ fn finding(profile: &Profile) -> String {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
-            if let Some(how) = resident::runtime_growth(profile) {
-                return format!(
-                    "Resident memory {how} Of what was traced, {part} comes from {}.",
-                    origin(top)
-                );
+            if let Some(how) =
+                resident::runtime_growth(profile).or_else(|| resident::unexplained_growth(profile))
+            {
+                let leaks = leaks(profile, top).map(|leaks| format!(" {leaks}"));
+                let rest = leaks.unwrap_or_else(|| {
+                    format!(
+                        " Of what was traced, {part} comes from {}{}.",
+                        whence(top),
+                        outlook(profile, top)
+                    )
+                });
+                return format!("Resident memory {how}{rest}");
             }
-            let beyond =
-                resident::unexplained_growth(profile).map(|how| format!(" But resident memory {how}"));
-            if let Some(shared) = across_processes(profile, what) {
-                return shared + &beyond.unwrap_or_default();
+            if let Some(leaks) = leaks(profile, top) {
+                return leaks;
             }
-            format!(
+            let kind = top
+                .kind
+                .filter(|kind| *kind != Kind::InUse)
+                .map(|kind| format!(" It is {}.", kind.meaning()));
+            let largest = format!(
                 "{part} {what} from {}{}.{}",
-                origin(top),
+                whence(top),
                 outlook(profile, top),
-                beyond.unwrap_or_default()
-            )
+                kind.unwrap_or_default()
+            );
+            let Some(resident) = untouched(top).filter(|_| metric == Metric::LiveBytes) else {
+                return largest;
+            };
+            let of = |site: &Site| site.checked.resident_bytes.unwrap_or(0);
+            match profile
+                .sites
+                .iter()
+                .max_by_key(|site| of(site))
+                .filter(|site| of(site) > resident.max(1 << 20))
+            {
+                Some(site) => format!(
+                    "Most of what is resident, {}, comes from {}{}. A larger site, #1, was hardly touched: only {} of its {} is resident.",
+                    bytes(of(site)),
+                    whence(site),
+                    outlook(profile, site),
+                    bytes(resident),
+                    bytes(top.totals.get(metric))
+                ),
+                None => format!("{largest} But only {} of that is resident.", bytes(resident)),
+            }
         }
         None if omitted(Reason::Filter) && whole > 0 => {
             "No stack with anything to show has a function that matches --filter.".into()
@@ -192,44 +235,83 @@ fn finding(profile: &Profile) -> String {
     }
 }
 
-/// The answer, if the heaviest caller is one that several processes of a program have, as workers do.
-fn across_processes(profile: &Profile, what: &str) -> Option<String> {
-    let metric = profile.view.ranked_by;
-    let names: HashMap<u32, &str> =
-        profile.processes.iter().map(|process| (process.pid, &*process.name)).collect();
-    let mut callers = HashMap::<_, Vec<&Site>>::new();
-    for site in &profile.sites {
-        if let Some(frame) = site.caller_frame().filter(|frame| frame.module.is_some()) {
-            callers.entry((names.get(&site.pid), frame.place())).or_default().push(site);
+/// `3 processes`.
+pub fn processes(number: u64) -> String {
+    format!("{} process{}", count(number), if number == 1 { "" } else { "es" })
+}
+
+/// The caller, and in how many processes.
+fn whence(site: &Site) -> String {
+    match site.by_process.len() {
+        0 => origin(site),
+        several => format!("{}, in {}", origin(site), processes(several as u64)),
+    }
+}
+
+/// The resident bytes of a site of which much was never touched.
+fn untouched(site: &Site) -> Option<u64> {
+    let live = site.totals.live_bytes?;
+    site.checked.resident_bytes.filter(|resident| *resident < live / 2 && live - resident >= 1 << 20)
+}
+
+/// What a look into the target found of a site.
+pub fn checks(site: &Site) -> Option<String> {
+    let mut facts =
+        Vec::from_iter(untouched(site).map(|resident| format!("only {} of it is resident", bytes(resident))));
+    facts.extend(
+        site.kind.filter(|kind| *kind != Kind::InUse).map(|kind| format!("it is {}", kind.meaning())),
+    );
+    facts.extend(site.checked.unreachable_count.zip(site.checked.unreachable_bytes).map(|figures| {
+        match figures {
+            (0, _) => "something still points to every block".into(),
+            (blocks, size) => {
+                format!("leaked: nothing points to {} in {}", bytes(size), counted(blocks, "block"))
+            }
         }
-    }
-    let weight =
-        |sites: &[&Site]| sites.iter().fold(0u64, |sum, site| sum.saturating_add(site.totals.get(metric)));
-    let ((name, _), sites) = callers.iter().max_by_key(|(_, sites)| (weight(sites), origin(sites[0])))?;
-    let processes = sites.iter().map(|site| site.pid).collect::<BTreeSet<_>>().len();
-    if processes < 2 || weight(sites) <= profile.sites[0].totals.get(metric) {
-        return None;
-    }
-    let is_cut =
-        profile.view.omitted.iter().any(|it| matches!(it.reason, Reason::MaxEntries | Reason::Percentage));
-    let may_be_more =
-        is_cut && names.values().filter(|other| Some(other) == name.as_ref()).count() > processes;
-    let rates = sites.iter().filter_map(|site| match site.trend? {
-        Trend::Growing { bytes_per_second } => Some(bytes_per_second),
-        _ => None,
+    }));
+    (!facts.is_empty()).then(|| facts.join("; "))
+}
+
+/// The part of each process, for a site that sums several.
+pub fn split(site: &Site, metric: Metric) -> Option<String> {
+    const SHOWN: usize = 8;
+    let part = |share: &Share| format!("{} in {}", amount(metric, share.totals.get(metric)), share.pid);
+    let mut parts: Vec<String> = site.by_process.iter().take(SHOWN).map(part).collect();
+    parts.extend(site.by_process.len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1)));
+    (!parts.is_empty()).then(|| format!("by pid: {}", parts.join(", ")))
+}
+
+/// The answer of `--check-leaks`.
+fn leaks(profile: &Profile, top: &Site) -> Option<String> {
+    let (lost, of) = (profile.totals.checked.unreachable_bytes?, |site: &Site| {
+        site.checked.unreachable_bytes.unwrap_or(0)
     });
-    let outlook = match rates.reduce(|sum, more| sum + more) {
-        Some(bytes_per_second) => format!(" ({})", trend(Trend::Growing { bytes_per_second })),
-        None => outlook(profile, sites[0]),
-    };
-    let (least, part) =
-        (if may_be_more { "At least " } else { "" }, share(weight(sites), profile.totals.get(metric)));
-    Some(format!("{least}{part} {what} from {}, in {processes} processes{outlook}.", origin(sites[0])))
+    let about = if profile.capture.sampling.is_some() { "~" } else { "" };
+    Some(match profile.sites.iter().rev().max_by_key(|site| of(site)).filter(|site| of(site) > 0) {
+        Some(worst) => format!(
+            "{about}{} is leaked, as nothing points to it: {} of that comes from {}.",
+            bytes(lost),
+            share(of(worst), lost),
+            whence(worst)
+        ),
+        None if lost > 0 => format!(
+            "{about}{} is leaked, as nothing points to it, all at sites that are not shown; add --max-entries 0.",
+            bytes(lost)
+        ),
+        None => {
+            top.checked.unreachable_bytes?;
+            format!(
+                "Something still points to every block that was checked, as in a cache. Most comes from {}{}.",
+                whence(top),
+                outlook(profile, top)
+            )
+        }
+    })
 }
 
 /// The largest site may be a cache, and the leak a smaller one.
 fn outlook(profile: &Profile, top: &Site) -> String {
-    let own = top.trend.map(|own| format!(" ({})", trend(own))).unwrap_or_default();
+    let own = top.trend.map(|own| format!(" ({})", trend_of(top, own))).unwrap_or_default();
     match profile.view.highlights.growing.first() {
         Some(fastest) if !matches!(top.trend, Some(Trend::Growing { .. })) => {
             format!("{own}. Still growing by {}: {}", rate(fastest.value), caller(fastest.caller.as_deref()))
@@ -266,10 +348,11 @@ fn nothing_seen(profile: &Profile) -> (String, &'static str) {
             "No matching process allocated during the trace",
             ". Check the name or the cgroup, or trace for longer.",
         ),
-        0 if capture.measure() == Measure::AddressSpace => (
+        0 if profile.measure() == Measure::AddressSpace => (
             "No call that grows the address space was seen",
             ". Trace for longer, or use --track-free to look inside the heap.",
         ),
+        0 if profile.first_touch => ("No page was touched for the first time", ". Trace for longer."),
         0 if has_sizes => (
             "No allocation of the chosen sizes was seen",
             ". Widen --min-size and --max-size, or trace for longer.",
@@ -292,6 +375,7 @@ fn nothing_seen(profile: &Profile) -> (String, &'static str) {
             let finding = format!("No live block is older than {}", time(capture.min_age_ms));
             return (finding, "; trace for longer or lower --min-age.");
         }
+        _ if profile.first_touch => ("No page that the trace saw touched is still resident", "."),
         _ if capture.sampling.is_some() => ("No sampled block is still live", "."),
         _ if has_sizes => ("No block of the chosen sizes is still live", "."),
         _ => ("No block that the trace saw is still live", "."),
@@ -329,7 +413,7 @@ pub fn warnings(profile: &Profile) -> Vec<String> {
 
 /// A sentence for each kind of site that the report leaves out.
 pub fn omissions(profile: &Profile) -> Vec<String> {
-    let line = |omitted: &crate::profile::Omitted| {
+    let line = |omitted: &crate::model::Omitted| {
         let (sites, figures) = (counted(omitted.sites, "site"), Figures::plain(profile, &omitted.totals));
         match omitted.reason {
             Reason::Filter => format!("Not shown: {sites} outside --filter, with {}.", figures.ranked()),
@@ -369,6 +453,7 @@ pub fn caveats(profile: &Profile) -> Vec<String> {
     let surprise = (empty || resident::unexplained_growth(profile).is_some()).then(|| answer(profile));
     surprise
         .into_iter()
+        .chain(ending::urgent(profile))
         .chain(warnings(profile))
         .chain(omissions(profile))
         .chain(limits(profile))
@@ -395,6 +480,16 @@ pub fn trend(trend: Trend) -> String {
     }
 }
 
+/// The same, and whether the site grows by doubling.
+pub fn trend_of(site: &Site, of_site: Trend) -> String {
+    match of_site {
+        Trend::Growing { bytes_per_second } if doubling(&site.history).is_some() => {
+            format!("still growing by doubling, {}", rate(bytes_per_second))
+        }
+        _ => trend(of_site),
+    }
+}
+
 /// A heading, and under it each caller with its figure.
 pub struct Finding {
     pub title: String,
@@ -406,8 +501,14 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
     let about = if profile.capture.sampling.is_some() { "~" } else { "" };
     let finding = |title: String, highlights: &[Highlight], figure: &dyn Fn(f64) -> String| {
         let row = |highlight: &Highlight| {
-            let pid =
-                if profile.processes.len() > 1 { format!(" [{}]", highlight.pid) } else { String::new() };
+            let is_of_several = |site: &Site| {
+                !site.by_process.is_empty() && site.frames.get(site.caller) == highlight.caller.as_ref()
+            };
+            let pid = if profile.processes.len() > 1 && !profile.sites.iter().any(is_of_several) {
+                format!(" [{}]", highlight.pid)
+            } else {
+                String::new()
+            };
             (format!("{about}{}", figure(highlight.value)), caller(highlight.caller.as_deref()) + &pid)
         };
         Finding { title, rows: highlights.iter().map(row).collect() }
@@ -442,7 +543,7 @@ fn why_incomplete(cause: Incomplete) -> &'static str {
 /// What the figures mean, what the trace could not see, and what it cost.
 pub fn remarks(profile: &Profile) -> Vec<String> {
     let (capture, metric) = (&profile.capture, profile.view.ranked_by);
-    let mut lines = Vec::new();
+    let mut lines = ending::remarks(profile);
     let mut calls = profile.totals.alloc_count;
     if let (Some(base), Some(change)) = (profile.view.base, profile.view.change) {
         calls = base.alloc_count.saturating_add_signed(change.alloc_count);
@@ -456,15 +557,15 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
     }
     for (cause, affected) in &profile.view.incomplete {
         let part = share(*affected, calls);
-        lines.push(format!("{part} of allocations have an incomplete stack: {}.", why_incomplete(*cause)));
+        let what = if profile.first_touch { "faults" } else { "allocations" };
+        lines.push(format!("{part} of {what} have an incomplete stack: {}.", why_incomplete(*cause)));
     }
     if profile.lost.stacks > 0 {
         let stacks = counted(profile.lost.stacks, "stack");
         lines.push(format!("{stacks} lost frames to a full buffer; their bytes are still counted."));
     }
-    let sum = |of: fn(&crate::profile::Process) -> u64| {
-        profile.processes.iter().map(of).fold(0, u64::saturating_add)
-    };
+    let sum =
+        |of: fn(&crate::model::Process) -> u64| profile.processes.iter().map(of).fold(0, u64::saturating_add);
     if let failed @ 1.. = sum(|process| process.failed_allocs) {
         lines.push(format!("Not counted: {} that failed.", counted(failed, "allocation")));
     }
@@ -474,10 +575,15 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
             counted(earlier, "free")
         ));
     }
+    if let Some((blocks, size)) =
+        profile.totals.checked.unreachable_count.zip(profile.totals.checked.unreachable_bytes)
+    {
+        lines.push(format!("Unreachable: {} in {}.", bytes(size), counted(blocks, "block")));
+    }
     lines.extend(limits(profile));
     lines.extend(profile.notes.iter().cloned());
-    lines.push(capture.measure().words().meaning.into());
-    if !profile.tracked_frees && capture.measure() == Measure::Blocks {
+    lines.push(profile.measure().words().meaning.into());
+    if !profile.tracked_frees && profile.measure() == Measure::Blocks {
         lines.push(
             "Frees were not followed, so these are busy sites, not leaks. Add --track-free to find leaks."
                 .into(),

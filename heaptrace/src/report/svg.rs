@@ -7,7 +7,7 @@ use inferno::flamegraph::{Options, TextTruncateDirection, from_lines};
 
 use super::folded::{for_each_line, xml_text};
 use super::summary;
-use crate::profile::{Profile, Site};
+use crate::model::{Profile, Site};
 use crate::text::printable;
 
 /// In percent of the whole. It bounds the file's size, however many sites there are.

@@ -7,11 +7,13 @@ use std::ops::Range;
 
 use super::summary::{self, Figures, counted, share, time};
 use crate::caveat::{self, Caveat};
-use crate::profile::{Frame, Profile, Site};
+use crate::model::{Frame, Profile, Site};
 use crate::text::printable;
 use crate::units::{bytes, count};
 
 const PROCESSES: usize = 10;
+/// With more processes than this, only their sum gets a table of resident memory.
+const TABLES: usize = 2;
 /// Frames shown from the caller outward, and at the thread's end of a longer stack.
 const INNER_FRAMES: usize = 10;
 const OUTER_FRAMES: usize = 4;
@@ -24,6 +26,13 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     let mut page = Page { profile, names, full, out };
     page.line(&summary::headline(profile))?;
     page.line(&summary::answer(profile))?;
+    if let Some(verdict) = &profile.verdict {
+        super::verdict::lines(profile, verdict).iter().try_for_each(|line| page.line(line))?;
+        let mut sites = profile.sites.iter().enumerate().filter(|_| full);
+        return sites
+            .try_for_each(|(index, site)| page.site(index + 1, site))
+            .and_then(|()| page.out.flush());
+    }
     for warning in summary::warnings(profile) {
         page.line(&format!("Warning: {warning}"))?;
     }
@@ -32,7 +41,16 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
         page.site(index + 1, site)?;
     }
     page.findings()?;
-    for change in profile.resident.iter().take(PROCESSES) {
+    if let Some(memory) = profile.memory.as_ref().filter(|memory| memory.processes > 1) {
+        page.line("")?;
+        super::verdict::table(memory).iter().try_for_each(|line| page.line(line))?;
+    }
+    for change in profile
+        .resident
+        .iter()
+        .filter(|_| profile.resident.len() <= TABLES || profile.memory.is_none())
+        .take(PROCESSES)
+    {
         page.line("")?;
         super::resident::lines(profile, change).iter().try_for_each(|line| page.line(line))?;
     }
@@ -81,8 +99,11 @@ impl Page<'_> {
         let figures = Figures::of(profile, site);
         let part = share(site.totals.get(metric), profile.totals.get(metric));
         let mut title = format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::origin(site));
-        if self.names.len() > 1 {
-            title += &format!(" [{} {}]", self.names.get(&site.pid).unwrap_or(&"pid"), site.pid);
+        let name = site.program.as_deref().or(self.names.get(&site.pid).copied()).unwrap_or("pid");
+        if !site.by_process.is_empty() {
+            title += &format!(" [{name}, {}]", summary::processes(site.by_process.len() as u64));
+        } else if self.names.len() > 1 {
+            title += &format!(" [{name} {}]", site.pid);
         }
         self.line("")?;
         self.line(&title)?;
@@ -103,8 +124,11 @@ impl Page<'_> {
         }));
         facts.extend(site.estimate.map(|estimate| counted(estimate.samples, "sample")));
         self.line(&format!("    {}", facts.join("; ")))?;
+        for line in summary::checks(site).into_iter().chain(summary::split(site, metric)) {
+            self.line(&format!("    {line}"))?;
+        }
         if let Some(trend) = site.trend {
-            self.line(&format!("    {} {}", sparkline(&site.history, 20), summary::trend(trend)))?;
+            self.line(&format!("    {} {}", sparkline(&site.history, 20), summary::trend_of(site, trend)))?;
         }
         if let Some(merged) = site.merged {
             let part = share(merged.heaviest.get(metric), site.totals.get(metric));
@@ -208,7 +232,7 @@ impl Page<'_> {
         if !nameless.is_empty() && !profile.notes.iter().any(|note| caveat::is_on_stripped_files(note)) {
             self.line(&Caveat::Nameless(nameless.into_iter().map(Into::into).collect()).to_string())?;
         }
-        if let Some(internal) = &profile.internal_stats() {
+        if let Some(internal) = &profile.internal {
             self.line("")?;
             self.line("Internal statistics")?;
             let width = internal.counters.keys().map(String::len).max().unwrap_or(0).min(LONG_NAME);

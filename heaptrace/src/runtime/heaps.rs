@@ -9,8 +9,8 @@ use super::jit::Kind;
 use super::peek::Peek;
 use crate::memory::pages::{self, Usage};
 use crate::memory::{LiveProcess, Memory};
-use crate::profile::python::is_interpreter;
-use crate::profile::{Heap, Heaps};
+use crate::model::python::is_interpreter;
+use crate::model::{Heap, Heaps};
 use crate::target::maps::Mapping;
 use crate::target::module::{Module, is_library};
 

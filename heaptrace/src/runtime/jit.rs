@@ -11,7 +11,7 @@ use super::peek::Peek;
 use super::{hotspot, v8};
 use crate::caveat::Caveat;
 use crate::clock::monotonic_ns;
-use crate::profile::{Frame, Language};
+use crate::model::{Frame, Language};
 use crate::target::module::Module;
 use crate::unwind::Key;
 

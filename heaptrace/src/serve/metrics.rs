@@ -4,8 +4,8 @@ use std::fmt::{Display, Write};
 
 use foldhash::HashMap;
 
-use crate::profile::frame::file_name;
-use crate::profile::{Baseline, Frame, GroupBy, Metric, Profile, Sampling, Selection, Totals};
+use crate::model::frame::file_name;
+use crate::model::{Baseline, Frame, GroupBy, Metric, Profile, Sampling, Selection, Totals};
 use crate::report::text::shorten;
 use crate::text::printable;
 use crate::tracer::Status;
@@ -26,7 +26,7 @@ type Series = Vec<(String, Totals)>;
 
 /// `snapshots` counts the profiles that were taken for clients, this one included.
 pub fn render(profile: &Profile, selection: Selection, status: &Status, snapshots: u64) -> String {
-    let shown = Selection { group_by: GroupBy::Caller, ..selection }.apply(profile, Baseline::None);
+    let shown = Selection { group_by: GroupBy::Caller, ..selection }.select(profile, Baseline::None);
     // Processes come and go without end, so only those that run get series.
     let running = || shown.processes.iter().filter(|process| !process.exited);
     let owners: HashMap<u32, String> =
@@ -128,7 +128,7 @@ impl Page<'_> {
             Some(Sampling::OnlyNth(n)) => format!("only-nth={n}"),
             Some(Sampling::SampleBytes(mean)) => format!("sample-bytes={mean}"),
         };
-        let mode = capture.measure().words().mode;
+        let mode = profile.measure().words().mode;
         let info =
             format!("version=\"{}\",mode=\"{mode}\",sampling=\"{sampling}\"", env!("CARGO_PKG_VERSION"));
         self.family(
@@ -164,7 +164,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::profile::testing::{profile, site};
+    use crate::model::testing::{profile, site};
 
     fn page(profile: &Profile) -> String {
         render(profile, Selection::default(), &Status::default(), 1)
@@ -188,9 +188,9 @@ mod tests {
     /// The shipped scrape configuration has Prometheus refuse more.
     #[test]
     fn a_whole_host_has_at_most_300_series() {
-        let site_of = |pid| crate::profile::Site { pid, ..site(1, "f:1") };
+        let site_of = |pid| crate::model::Site { pid, ..site(1, "f:1") };
         let mut host = profile((1..=500).map(site_of));
-        host.processes = (1..=500).map(|pid| crate::profile::Process { pid, ..Default::default() }).collect();
+        host.processes = (1..=500).map(|pid| crate::model::Process { pid, ..Default::default() }).collect();
         let page = page(&host);
         assert_eq!(values(&page, "heaptrace_omitted_processes"), [480]);
         assert!(page.lines().filter(|line| !line.starts_with('#')).count() <= 300);

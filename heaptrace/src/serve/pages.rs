@@ -10,8 +10,8 @@ use foldhash::HashMap;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{Settings, metrics};
+use crate::model::{Baseline, Profile, Selection, Totals};
 use crate::pace::Pace;
-use crate::profile::{Baseline, Profile, Selection, Totals};
 use crate::report::{Format, Style};
 use crate::tracer::{Status, Tracer};
 
@@ -87,7 +87,7 @@ impl PageCache {
                     Kind::Pprof => {
                         let (style, mut body) =
                             (Style { format: Format::Pprof, selection, full_stacks: false }, Vec::new());
-                        style.render(&profile, Baseline::None, &mut body).map(|()| body)
+                        style.write(&profile, Baseline::None, &mut body).map(|()| body)
                     }
                 };
                 let body = tokio::task::spawn_blocking(render).await??;
@@ -101,7 +101,8 @@ impl PageCache {
     async fn take_snapshot(&mut self, now: Instant) -> Result<Snapshot> {
         self.pace.start_round(now);
         self.taken += 1;
-        let mut profile = self.tracer.profile(self.settings.min_age).await?;
+        let mut profile =
+            self.tracer.profile_with(self.settings.min_age, crate::tracer::Detail::Totals).await?;
         release_exited(&mut profile);
         let status = self.tracer.status().borrow().clone();
         Ok(Snapshot { profile: Arc::new(profile), status, taken_at: now, bodies: [None, None] })
@@ -137,8 +138,8 @@ fn release_exited(profile: &mut Profile) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::Process;
-    use crate::profile::testing::{profile, site};
+    use crate::model::Process;
+    use crate::model::testing::{profile, site};
 
     #[test]
     fn an_exited_process_holds_nothing_even_if_its_pid_runs_again() {

@@ -6,9 +6,9 @@
 pub mod bpf;
 pub mod drain;
 pub mod gates;
+pub mod host_events;
 #[cfg(test)]
 pub mod replay;
-pub mod system_calls;
 pub mod uprobes;
 
 use std::os::fd::BorrowedFd;

@@ -3,7 +3,7 @@
 use super::{Symbol, demangle, dwarf, table};
 use crate::caveat::Caveat;
 use crate::debug_files::{self, DebugFile, Reach};
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::target::module::Module;
 use crate::unwind::{Table, go};
 

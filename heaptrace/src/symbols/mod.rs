@@ -23,7 +23,7 @@ pub use jit::JitMap;
 use self::file::Reading;
 use crate::caveat::Caveat;
 use crate::debug_files::{Reach, debuginfod};
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::target::module::Module;
 
 /// A system-wide trace can meet any number of files.

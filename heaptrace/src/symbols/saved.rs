@@ -10,7 +10,7 @@ use super::file::{self, Reading};
 use super::{Symbolizer, release_freed_memory};
 use crate::caveat::{self, Caveat};
 use crate::debug_files::{self, Reach, debuginfod};
-use crate::profile::{Frame, GroupBy, Profile};
+use crate::model::{Frame, GroupBy, Profile};
 use crate::target::module::Module;
 
 /// The frames of each return address, by build id and offset.

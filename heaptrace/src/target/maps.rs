@@ -24,6 +24,15 @@ pub struct Mapping {
     pub deleted: bool,
 }
 
+impl Mapping {
+    /// By its name, it is of a file that exists only in memory.
+    pub(crate) fn is_shared_memory(&self) -> bool {
+        let path = self.path.as_os_str().as_bytes();
+        let starts = ["/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "/anon_hugepage", "[anon_shmem:"];
+        self.shared && starts.iter().any(|start| path.starts_with(start.as_bytes()))
+    }
+}
+
 /// Reads the mappings under `proc_dir`, such as `/proc/42`.
 pub fn read(proc_dir: &Path) -> io::Result<Vec<Mapping>> {
     parse(BufReader::new(std::fs::File::open(proc_dir.join("maps"))?))

@@ -64,6 +64,22 @@ pub fn all() -> Vec<u32> {
     numbered_entries("/proc")
 }
 
+/// The running descendants of these processes, parents first. heaptrace and the roots are not among them.
+pub(crate) fn descendants(roots: &[u32]) -> Vec<u32> {
+    let mut children = foldhash::HashMap::<u32, Vec<u32>>::default();
+    for pid in all().into_iter().filter(|pid| *pid != std::process::id() && !roots.contains(pid)) {
+        if let Some(stat) = stat(pid).filter(|stat| stat.state != 'Z' || stat.num_threads > 1) {
+            children.entry(stat.ppid as u32).or_default().push(pid);
+        }
+    }
+    let (mut family, mut next) = (roots.to_vec(), 0);
+    while let Some(parent) = family.get(next) {
+        family.extend(children.remove(parent).unwrap_or_default());
+        next += 1;
+    }
+    family.split_off(roots.len())
+}
+
 /// Empty once the process is gone.
 pub fn threads(pid: u32) -> Vec<u32> {
     numbered_entries(&format!("/proc/{pid}/task"))
@@ -112,7 +128,7 @@ pub(crate) fn start_time(pid: u32) -> Option<u64> {
     stat(pid).map(|stat| stat.starttime)
 }
 
-fn stat(pid: u32) -> Option<Stat> {
+pub(crate) fn stat(pid: u32) -> Option<Stat> {
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 

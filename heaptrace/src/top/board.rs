@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::profile::{Baseline, Change, GroupBy, Metric, Profile, Selection, Site, Totals};
+use crate::model::{Baseline, Change, GroupBy, Metric, Profile, Selection, Site, Totals};
 
 /// Rates are measured over at least this long, and about twice as long at most.
 const WINDOW_MS: u64 = 5000;
@@ -74,7 +74,7 @@ impl Board {
     /// Call it after changing `selection`.
     pub fn select(&mut self) {
         let chosen = self.chosen();
-        self.shown = self.selection.apply(&self.latest, Baseline::Previous(&self.marks[0]));
+        self.shown = self.selection.select_across_processes(&self.latest, Baseline::Previous(&self.marks[0]));
         self.sort(chosen);
     }
 
@@ -123,13 +123,14 @@ impl Board {
 
 fn is_same(a: &Site, b: &Site, group_by: GroupBy) -> bool {
     let [ours, theirs] = [a, b].map(|site| site.caller_frame().map(|frame| frame.place()));
-    a.pid == b.pid && if group_by == GroupBy::Caller { ours == theirs } else { a.frames == b.frames }
+    let has = |site: &Site, pid| site.pid == pid || site.by_process.iter().any(|share| share.pid == pid);
+    has(a, b.pid) && if group_by == GroupBy::Caller { ours == theirs } else { a.frames == b.frames }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::testing::{profile, site};
+    use crate::model::testing::{profile, site};
 
     /// A cache that is full after two seconds, and a leak of 1,000 bytes a second.
     fn advance(board: &mut Board, seconds: std::ops::RangeInclusive<u64>) {

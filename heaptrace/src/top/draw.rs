@@ -10,8 +10,8 @@ use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use super::board::Board;
 use super::state::{KEYS, Mode, State};
 use super::table;
-use crate::profile::frame::file_name;
-use crate::profile::{Metric, Reason, Sampling, Site};
+use crate::model::frame::file_name;
+use crate::model::{Metric, Reason, Sampling, Site};
 use crate::report::summary::{self, Figures, counted};
 use crate::report::text::shorten;
 use crate::text::printable;
@@ -67,7 +67,7 @@ fn totals_line(board: &Board) -> Line<'static> {
         line.extend(["  ".into(), rate.bold()]);
     }
     if profile.tracked_frees {
-        let verb = profile.capture.measure().words().allocated;
+        let verb = profile.measure().words().allocated;
         let about = if profile.capture.sampling.is_some() { "~" } else { "" };
         line.push_span(format!("  {about}{} {verb}", bytes(profile.totals.alloc_bytes)));
     }
@@ -180,6 +180,7 @@ fn details(board: &Board, site: &Site, whole: bool) -> Vec<Line<'static>> {
     facts.extend(site.ages.as_ref().map(|ages| format!("oldest {}", summary::time(ages.oldest_ms))));
     if profile.processes.len() > 1 {
         facts.extend(profile.processes.iter().find(|p| p.pid == site.pid).map(|p| format!("in {}", p.name)));
+        facts.extend(summary::split(site, profile.view.ranked_by));
     }
     let mut lines = vec![Line::from(safe(&format!(" {}", facts.join(" · "))))];
     if whole {
@@ -276,8 +277,8 @@ mod tests {
 
     use super::super::state::Action;
     use super::*;
-    use crate::profile::Selection;
-    use crate::profile::testing::{profile, site};
+    use crate::model::Selection;
+    use crate::model::testing::{profile, site};
 
     fn state(sites: u64, lost: u64) -> State {
         let mut state = State::new(Board::new(Selection::default(), true));

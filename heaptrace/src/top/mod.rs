@@ -15,8 +15,8 @@ use ratatui::crossterm::event::Event;
 use self::board::Board;
 use self::state::{Action, State};
 pub use self::terminal::check as check_terminal;
+use crate::model::{Baseline, Profile, Selection};
 use crate::pace::Pace;
-use crate::profile::{Baseline, Profile, Selection};
 use crate::report::{Destination, Format, Output, Style};
 use crate::target::user;
 use crate::tracer::Tracer;
@@ -39,7 +39,7 @@ pub async fn show(tracer: &Tracer, settings: Settings, saved: &mut Vec<PathBuf>)
     let (mut pace, mut status) = (Pace::new(settings.interval), tracer.status());
     let fetch = |wait| async move {
         tokio::time::sleep(wait).await;
-        (Instant::now(), tracer.profile(settings.min_age).await)
+        (Instant::now(), tracer.profile_with(settings.min_age, crate::tracer::Detail::Totals).await)
     };
     // Rates over a shorter time would be noise.
     let mut next = Box::pin(fetch(settings.interval.min(Duration::from_millis(500))));

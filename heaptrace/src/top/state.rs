@@ -3,7 +3,7 @@
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::board::Board;
-use crate::profile::GroupBy;
+use crate::model::GroupBy;
 use crate::tracer::Status;
 
 pub const KEYS: [(&str, &str); 9] = [

@@ -9,8 +9,8 @@ use ratatui::widgets::{Row, Table};
 use super::board::{Board, Column};
 use super::state::State;
 use crate::measure::Measure;
-use crate::profile::frame::file_name;
-use crate::profile::{Change, GroupBy, Metric, Site};
+use crate::model::frame::file_name;
+use crate::model::{Change, GroupBy, Metric, Site};
 use crate::report::summary::{self, share};
 use crate::report::text::{shorten, sparkline};
 use crate::text::printable;
@@ -35,11 +35,15 @@ impl Field {
             Self::Figure(Column::Amount(Metric::LiveCount)) => match measure {
                 Measure::Blocks => ("BLOCKS", 8),
                 Measure::AddressSpace => ("REGIONS", 8),
+                Measure::Pages => ("RANGES", 8),
             },
             Self::Figure(Column::Amount(Metric::AllocBytes)) => match measure {
                 Measure::Blocks => ("ALLOCATED", 11),
                 Measure::AddressSpace => ("MAPPED", 11),
+                Measure::Pages => ("TOUCHED", 11),
             },
+            Self::Figure(Column::Amount(Metric::AllocCount)) if measure == Measure::Pages => ("FAULTS", 8),
+            Self::Figure(Column::Rate(Metric::AllocCount)) if measure == Measure::Pages => ("FAULTS/s", 8),
             Self::Figure(Column::Amount(Metric::AllocCount)) => ("CALLS", 8),
             Self::Figure(Column::Rate(Metric::LiveBytes | Metric::LiveCount)) => ("GROWTH", 13),
             Self::Figure(Column::Rate(Metric::AllocBytes)) => ("RATE", 13),
@@ -59,6 +63,7 @@ impl Field {
                 value => format!("{about}{}", bytes(value)).into(),
             },
             Self::Figure(Column::Rate(metric)) => rate(board, site.change, metric),
+            Self::Pid if !site.by_process.is_empty() => format!("×{}", site.by_process.len()).into(),
             Self::Pid => site.pid.to_string().into(),
             Self::Share => {
                 let metric = Metric::new(board.shown.tracked_frees, false);
@@ -111,7 +116,7 @@ fn fields(board: &Board, width: u16) -> Vec<Field> {
 
 pub fn draw(frame: &mut Frame, area: Rect, state: &mut State) {
     let (board, cursor) = (&state.board, state.board.cursor());
-    let (sites, measure) = (&board.shown.sites, board.shown.capture.measure());
+    let (sites, measure) = (&board.shown.sites, board.shown.measure());
     state.page = usize::from(area.height.saturating_sub(1)).max(1);
     let last_page = sites.len().saturating_sub(state.page);
     state.first_row = state.first_row.min(last_page).clamp(cursor.saturating_sub(state.page - 1), cursor);

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -12,7 +12,9 @@ use tokio::time::MissedTickBehavior;
 use super::{End, Options, Status};
 use crate::caveat::Caveat;
 use crate::clock::monotonic_ns;
-use crate::recording::{Batch, MappedFile, Process, Recording, Tap, Unnamed};
+use crate::inspect::Vitals;
+use crate::pace::Pace;
+use crate::recording::{Batch, Checks, MappedFile, Process, Recording, Tap, Unnamed};
 use crate::source::drain::Message;
 use crate::source::{Control, Source};
 
@@ -25,11 +27,20 @@ pub struct Collector {
     source: Box<dyn Source>,
     recording: Recording,
     status: watch::Sender<Status>,
+    vitals: Vitals,
+    looks: Pace,
 }
 
 impl Collector {
     pub fn new(options: Options, source: Box<dyn Source>, recording: Recording) -> Self {
-        Self { options, source, recording, status: watch::Sender::default() }
+        Self {
+            options,
+            source,
+            recording,
+            status: watch::Sender::default(),
+            vitals: Vitals::default(),
+            looks: Pace::new(TICK / 2),
+        }
     }
 
     pub fn options(&self) -> &Options {
@@ -66,7 +77,7 @@ impl Collector {
     }
 
     pub async fn run(mut self, mut messages: UnboundedReceiver<Message<Request>>) {
-        let mut ticks = tokio::time::interval(TICK);
+        let mut ticks = tokio::time::interval(if self.options.vigilant { TICK / 8 } else { TICK });
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -130,6 +141,9 @@ impl Collector {
             }]);
             self.stop(End::TooCostly);
         }
+        if self.looks.wait(Instant::now()).is_zero() {
+            self.look(is_idle);
+        }
         if is_idle {
             self.recording.tidy(now_ns, self.source.report().may_have_lost, &mut *self.source);
             self.follow_up();
@@ -137,10 +151,27 @@ impl Collector {
         self.publish(cost);
     }
 
+    /// Reads what no record tells. The pages wait until the books have caught up with their faults.
+    fn look(&mut self, is_idle: bool) {
+        let begun = Instant::now();
+        self.looks.start_round(begun);
+        let mut processes: Vec<_> =
+            self.recording.processes().values().map(|it| (!it.is_target, it.pid)).collect();
+        processes.sort_unstable();
+        if processes.first().is_some_and(|(is_other, _)| !is_other) {
+            self.vitals.look(&processes.into_iter().map(|(_, pid)| pid).collect::<Vec<_>>());
+        }
+        if is_idle {
+            self.recording.settle_pages(monotonic_ns());
+        }
+        self.looks.charge(begun.elapsed());
+    }
+
     fn publish(&mut self, cost: f64) {
         self.status.send_modify(|status| {
             (status.totals, status.elapsed) =
                 (self.recording.totals(), self.recording.elapsed(monotonic_ns()));
+            status.limit = self.vitals.limit();
             status.lost_events = self.recording.lost_events(self.source.lost_events());
             (status.overhead_percent, status.advice) = (cost, self.options.advice(cost));
         });
@@ -153,10 +184,14 @@ impl Collector {
         self.status.borrow().clone()
     }
 
-    pub fn summarize(&mut self, min_age: Duration) -> Unnamed {
+    pub fn summarize(&mut self, min_age: Duration, checks: &Checks) -> Unnamed {
         self.tell(Control::Verify);
+        self.recording.settle_pages(monotonic_ns());
         let advice = |percent| self.options.advice(percent);
-        self.recording.summarize(min_age, monotonic_ns(), self.source.report(), advice)
+        let mut unnamed =
+            self.recording.summarize(min_age, checks, monotonic_ns(), self.source.report(), advice);
+        self.vitals.describe(&mut unnamed.profile);
+        unnamed
     }
 
     pub fn set_tap(&mut self, tap: Box<dyn Tap>) {
@@ -173,6 +208,7 @@ impl Collector {
         if self.recording.stopwatch().is_stopped() {
             return;
         }
+        self.look(true);
         self.recording.stopwatch().stop(monotonic_ns());
         self.tell(Control::Stop);
         self.publish(0.0);

@@ -5,6 +5,7 @@
 
 mod collector;
 mod examine;
+mod leaks;
 mod options;
 mod resident;
 mod start;
@@ -19,12 +20,13 @@ use tokio::sync::{oneshot, watch};
 
 use self::collector::{Collector, Request};
 pub(crate) use self::examine::examine;
+pub(crate) use self::leaks::{ExitWatch, LeakCheck};
 pub use self::options::{Options, Scope};
 pub(crate) use self::resident::Detail;
 pub(crate) use self::start::find;
+use crate::model::{MemoryLimit, Profile, Totals};
 pub use crate::probe::{PoolFunction, allocator::Pool};
-use crate::profile::{Profile, Totals};
-use crate::recording::{Process, Tap};
+use crate::recording::{Checks, Process, Tap};
 use crate::scheduling::raise_priority;
 use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;
@@ -56,6 +58,7 @@ pub struct Status {
     pub ended: Option<End>,
     /// Things that the user should know, in the order in which they arose. The list only grows.
     pub notes: Vec<String>,
+    pub(crate) limit: Option<MemoryLimit>,
 }
 
 /// A process that a trace was asked for.
@@ -92,7 +95,7 @@ impl Tracer {
     /// `detail` is that of the first reading of resident memory.
     pub(crate) fn start_with(options: Options, scope: &Scope, detail: Detail) -> Result<Self> {
         let tracer = Self::run(start::start(options, scope)?)?;
-        *tracer.resident() = resident::Start::read(scope, detail);
+        *tracer.resident() = resident::Start::read(scope, tracer.targets(), detail);
         Ok(tracer)
     }
 
@@ -175,20 +178,37 @@ impl Tracer {
     }
 
     /// Everything so far, unranked. Blocks younger than `min_age` do not count as live.
-    pub async fn profile(&self, min_age: Duration) -> Result<Profile> {
-        self.profile_with(min_age, Detail::Totals).await
-    }
-
     pub(crate) async fn profile_with(&self, min_age: Duration, detail: Detail) -> Result<Profile> {
-        let start = self.resident().clone();
-        start.join(detail, self.traced_profile(min_age)).await
+        self.checked_profile(min_age, detail, LeakCheck::default()).await
     }
 
-    async fn traced_profile(&self, min_age: Duration) -> Result<Profile> {
-        let unnamed = self.ask(move |collector| collector.summarize(min_age)).await?;
+    /// The same, with what a check for leaks has found.
+    pub(crate) async fn checked_profile(
+        &self,
+        min_age: Duration,
+        detail: Detail,
+        leaks: LeakCheck,
+    ) -> Result<Profile> {
+        let (start, checks) = (
+            self.resident().clone(),
+            Checks { resident: detail == Detail::Arenas, unreachable: leaks.found },
+        );
+        let mut profile = start.join(detail, self.traced_profile(min_age, checks)).await?;
+        profile.notes.extend(leaks.caveats.iter().map(ToString::to_string));
+        Ok(profile)
+    }
+
+    /// With no resident memory beside it.
+    pub(crate) async fn traced_profile(&self, min_age: Duration, checks: Checks) -> Result<Profile> {
+        let unnamed = self.ask(move |collector| collector.summarize(min_age, &checks)).await?;
         let symbolizer = self.0.symbolizer.clone();
         let name = move || unnamed.name(&mut symbolizer.lock().unwrap_or_else(PoisonError::into_inner));
         Ok(tokio::task::spawn_blocking(name).await?)
+    }
+
+    /// The running processes that have live blocks, or were named.
+    pub(crate) async fn running(&self) -> Result<Vec<u32>> {
+        self.ask(|collector| collector.recording().with_live_blocks()).await
     }
 
     /// Takes out the probes that only allocate. Frees are still followed, so no freed block looks live.

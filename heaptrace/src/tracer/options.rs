@@ -7,8 +7,8 @@ use heaptrace_common::sampling;
 use heaptrace_common::state::Config;
 
 use crate::measure::Measure;
+use crate::model::Sampling;
 use crate::probe::allocator::Pool;
-use crate::profile::Sampling;
 use crate::recording::Settings;
 
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub struct Options {
     pub track_free: bool,
     /// Watch system calls in place of the allocator. It implies `track_free`.
     pub growth: bool,
+    /// Watch page faults in place of the allocator. It implies `track_free`.
+    pub resident: bool,
     /// From 1 to [`heaptrace_common::MAX_FRAMES`].
     pub stack_depth: u32,
     pub sampling: Option<Sampling>,
@@ -25,6 +27,8 @@ pub struct Options {
     /// End the trace when it costs more than this percentage of a CPU.
     pub max_overhead: Option<f64>,
     pub follow_forks: bool,
+    /// Also take the descendants that are running already. It implies `follow_forks`.
+    pub tree: bool,
     pub pool: Pool,
     /// The size of the kernel's ring: a power of two.
     pub buffer_bytes: u32,
@@ -35,6 +39,8 @@ pub struct Options {
     pub fast: bool,
     /// Have the probes send calls whole, and walk the stacks of frees.
     pub(crate) detailed: bool,
+    /// Look at the cost often, so that `max_overhead` ends the trace before the target feels it.
+    pub(crate) vigilant: bool,
 }
 
 impl Default for Options {
@@ -42,6 +48,8 @@ impl Default for Options {
         Self {
             track_free: false,
             growth: false,
+            resident: false,
+            tree: false,
             stack_depth: 64,
             sampling: None,
             min_size: None,
@@ -53,6 +61,7 @@ impl Default for Options {
             unsafe_probes: false,
             fast: false,
             detailed: false,
+            vigilant: false,
         }
     }
 }
@@ -82,7 +91,7 @@ impl Scope {
 
 impl Options {
     pub(crate) fn measure(&self) -> Measure {
-        Measure::of_growth_flag(self.growth)
+        if self.resident { Measure::Pages } else { Measure::of_growth_flag(self.growth) }
     }
 
     pub(crate) fn is_gated(&self) -> bool {
@@ -91,13 +100,13 @@ impl Options {
 
     /// Whether the trace will have live figures.
     pub(crate) fn tracks_frees(&self) -> bool {
-        self.track_free || self.measure() == Measure::AddressSpace
+        self.track_free || self.measure() != Measure::Blocks
     }
 
     /// Names a cheaper mode, when the cost in percent of a CPU is high and there is one.
     pub(super) fn advice(&self, percent: f64) -> Option<&'static str> {
         const HIGH: f64 = 5.0;
-        if percent < HIGH || self.measure() == Measure::AddressSpace {
+        if percent < HIGH || self.measure() != Measure::Blocks {
             return None;
         }
         Some(match self.sampling {

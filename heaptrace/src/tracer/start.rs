@@ -12,15 +12,15 @@ use crate::caveat::Caveat;
 use crate::descriptors;
 use crate::gate::{self, data::Draws};
 use crate::measure::Measure;
+use crate::model::Sampling;
 use crate::probe::ReturnProbe;
 use crate::probe::allocator::NATIVE;
-use crate::profile::Sampling;
 use crate::recording::{Process, Recording};
 use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::drain::{Drain, Message};
 use crate::source::gates::{Gates, Selection, Whom};
-use crate::source::system_calls::SystemCalls;
+use crate::source::host_events::{HostEvents, Watched};
 use crate::source::uprobes::attach::Method;
 use crate::source::uprobes::{self, Cover, Uprobes};
 use crate::source::{OffSwitch, Opened, Source};
@@ -39,7 +39,7 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     descriptors::raise_limit();
     descriptors::check()?;
     options.track_free = options.tracks_frees();
-    options.follow_forks |= scope.is_system_wide();
+    options.follow_forks |= scope.is_system_wide() || options.tree;
     if !host::has_own_proc() {
         host::check()?;
     }
@@ -74,6 +74,14 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
                 uprobes::check_code(process)
             };
             rejections.sift(targets.iter().map(|target| collector.adopt(target.pid, true, check)))?;
+            let roots: Vec<u32> = targets.iter().map(|target| target.pid).collect();
+            match options.tree {
+                true => adopt_descendants(&mut collector, &roots, check),
+                false => collector.note(Caveat::unless_zero(
+                    Caveat::RunningChildren,
+                    process::descendants(&roots).len() as u64,
+                )),
+            }
         }
         Scope::Launched { pid, command, files } => expected = collector.expect(*pid, command, files)?,
         Scope::Host { .. } => adopt_everyone(&mut collector),
@@ -113,7 +121,8 @@ fn open_source(
             let return_probes = forced.or_else(|| uprobes::safe_return_probes(method, targets));
             Box::new(Uprobes::new(bpf, method, cover, return_probes)?)
         }
-        Measure::AddressSpace => Box::new(SystemCalls::new(bpf)),
+        Measure::AddressSpace => Box::new(HostEvents::new(bpf, Watched::SystemCalls)),
+        Measure::Pages => Box::new(HostEvents::new(bpf, Watched::Faults)),
     };
     Ok(Opened { source, feed: Box::new(Rings::open(ring, switches)?), off_switch })
 }
@@ -140,6 +149,30 @@ fn clear_gates(pid: u32) -> Result<()> {
             "process {pid} still has the patches of an earlier --fast, which cannot be removed: {error:#}"
         ),
     })
+}
+
+/// Parents come first, so the source reports a child that is forked after its parent's turn. One that was forked
+/// before is in the next listing.
+fn adopt_descendants(
+    collector: &mut Collector,
+    roots: &[u32],
+    check: impl Fn(&Process) -> Result<()> + Copy,
+) {
+    const MOST_LISTINGS: usize = 8;
+    let mut seen = foldhash::HashSet::default();
+    for _ in 0..MOST_LISTINGS {
+        let before = seen.len();
+        for pid in process::descendants(roots).into_iter().filter(|pid| seen.insert(*pid)) {
+            if let Err(error) = collector.adopt(pid, true, check)
+                && find(pid).is_ok()
+            {
+                collector.note([Caveat::LeftOut { reason: format!("{error:#}") }]);
+            }
+        }
+        if seen.len() == before {
+            return;
+        }
+    }
 }
 
 fn adopt_everyone(collector: &mut Collector) {

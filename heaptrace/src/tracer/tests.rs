@@ -11,7 +11,7 @@ use super::collector::Collector;
 use super::{End, Options, Scope};
 use crate::caveat::Caveat;
 use crate::clock::monotonic_ns;
-use crate::profile::{Incomplete, Profile};
+use crate::model::{Incomplete, Profile};
 use crate::recording::{Batch, MappingChange, MappingEvent, Recording, Settings};
 use crate::source::Feed;
 use crate::source::replay::{Replay, Saved};
@@ -90,7 +90,7 @@ impl Trace {
 
     fn profile(&mut self) -> Profile {
         self.play();
-        self.collector.summarize(Duration::ZERO).name(&mut Symbolizer::of_linker_names())
+        self.collector.summarize(Duration::ZERO, &Default::default()).name(&mut Symbolizer::of_linker_names())
     }
 }
 

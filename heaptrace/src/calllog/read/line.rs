@@ -5,8 +5,8 @@ use serde::Deserialize;
 
 use crate::calllog::entry::FUNCTIONS;
 use crate::calllog::text::CAUSES;
-use crate::profile::Language;
-use crate::profile::{Frame, Incomplete};
+use crate::model::Language;
+use crate::model::{Frame, Incomplete};
 use crate::symbols::demangle;
 
 /// How many of a line's braces may be tried as the start of its record.
@@ -86,7 +86,7 @@ fn remark(text: &str) -> Option<Option<Item>> {
         "PROCESS" => Item::Process(rest.parse().ok()?),
         "PID" => Item::Pid(rest.parse().ok()?),
         "NAME" => Item::Name(rest.into()),
-        "EXE" => Item::Name(crate::profile::frame::file_name(rest).into()),
+        "EXE" => Item::Name(crate::model::frame::file_name(rest).into()),
         "EXEC" => Item::Exec(rest.into()),
         "DEPTH" => Item::Depth(rest.parse().ok()?),
         "LOST" => Item::Lost(rest.split(' ').next()?.parse().ok()?),

@@ -12,8 +12,8 @@ use foldhash::HashMap;
 use self::line::Item;
 use self::lines::Line;
 use self::replay::Replay;
-use crate::profile::Profile;
-use crate::profile::limits::{Limits, OTHER_LINES, PART_VALUES, count_values};
+use crate::model::Profile;
+use crate::model::limits::{Limits, OTHER_LINES, PART_VALUES, count_values};
 use crate::units::counted;
 
 /// How much memory may go to remembering lines that are frames.

@@ -8,8 +8,8 @@ use heaptrace_common::probe::Function;
 
 use super::line::{Call, Item};
 use crate::ledger::{Eviction, Heap, OldBlock};
-use crate::profile::limits::{Budget, Limits, PROCESS_NAME, TooLarge};
-use crate::profile::{self, FORMAT_VERSION, Frame, Incomplete, Profile, Site, Totals};
+use crate::model::limits::{Budget, Limits, PROCESS_NAME, TooLarge};
+use crate::model::{self, FORMAT_VERSION, Frame, Incomplete, Profile, Site, Totals};
 use crate::units::counted;
 
 /// The memory that a live block takes, and a process with none.
@@ -30,7 +30,7 @@ fn key(address: u64) -> u64 {
 
 #[derive(Default)]
 struct Process {
-    shown: profile::Process,
+    shown: model::Process,
     /// `realloc` is logged as it returns, so another thread's use of the old address can come first. The
     /// old size then tells which block it had.
     heap: Heap<Block>,

@@ -120,6 +120,25 @@ impl Reading {
 
     /// Names the types and follows the pointers. `memory` is the one that was read.
     pub fn census(self, memory: &dyn Memory, progress: &Progress) -> Census {
+        self.census_noting(memory, progress, None)
+    }
+
+    /// Also gives the addresses of the unreachable blocks, in order.
+    pub(crate) fn census_with_unreachable(
+        self,
+        memory: &dyn Memory,
+        progress: &Progress,
+    ) -> (Census, Vec<u64>) {
+        let mut addresses = Vec::new();
+        (self.census_noting(memory, progress, Some(&mut addresses)), addresses)
+    }
+
+    fn census_noting(
+        self,
+        memory: &dyn Memory,
+        progress: &Progress,
+        unreachable: Option<&mut Vec<u64>>,
+    ) -> Census {
         let (heap_complete, mut warnings) = (self.faults.is_empty(), self.faults);
         if self.approximate {
             warnings
@@ -157,6 +176,14 @@ impl Reading {
         let roots = self.roots.named(memory, &names, |block| group_of[nodes[block][graph::TAG] as usize]);
         let paths = mark::mark(&mut nodes, &lists, &group_of, &roots, progress);
         holders::add_up(&mut types, &self.blocks, &nodes, &paths, &roots);
+        if let Some(addresses) = unreachable {
+            let is_lost = |number: usize| {
+                paths[(nodes[number][graph::TAG] & !mark::MARKED) as usize].reach == mark::Reach::Lost
+            };
+            self.blocks.each(0..self.blocks.len(), |number, block| {
+                addresses.extend(is_lost(number).then_some(block.start))
+            });
+        }
         types.sort_by_key(|group| Reverse(group.tally.bytes));
 
         let sum = |figure: fn(&Tally) -> u64| types.iter().map(|group| figure(&group.tally)).sum();

@@ -120,6 +120,16 @@ impl ProcessCensus {
     }
 
     pub fn take(self, progress: &Progress) -> Result<Census> {
+        self.take_noting(progress, None)
+    }
+
+    /// Also gives the addresses of the unreachable blocks, in order.
+    pub fn take_with_unreachable(self, progress: &Progress) -> Result<(Census, Vec<u64>)> {
+        let mut addresses = Vec::new();
+        Ok((self.take_noting(progress, Some(&mut addresses))?, addresses))
+    }
+
+    fn take_noting(self, progress: &Progress, unreachable: Option<&mut Vec<u64>>) -> Result<Census> {
         let Self { pid, mut process, options, method, expected_pause } = self;
         if options.stop {
             process.stop_for_at_most(options.max_pause)?;
@@ -150,8 +160,9 @@ impl ProcessCensus {
             }
             Method::InPlace(_) => (Reading::take(&process, progress), resume(&mut process)?),
         };
-        let census = reading
-            .map(|reading| Reading { approximate: !options.stop, ..reading }.census(&process, progress));
+        let census = reading.map(|reading| {
+            Reading { approximate: !options.stop, ..reading }.census_noting(&process, progress, unreachable)
+        });
         ensure!(!process.has_exited(), "process {pid} exited before its types could be named");
         Ok(Census { expected_pause, pause: options.stop.then_some(pause), ..census? })
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::Serialize;
 
-use crate::profile::{
+use crate::model::{
     Baseline, Bucket, Frame, GroupBy, History, Metric, Peak, Profile, Selection, Site, Totals, Trend,
     age_bucket, has_enough_samples, size_bucket,
 };
@@ -72,6 +72,12 @@ struct Row {
     stacks: u64,
     size: [u64; 2],
     temporary: u64,
+    /// How many processes it sums, if several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    processes: Option<usize>,
+    /// What a look into the target found, and the split by process.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    facts: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     margins: Option<[u64; 4]>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -95,8 +101,8 @@ impl<'a> Page<'a> {
             wrappers: wrappers.into(),
             ..Selection::default()
         };
-        let by_caller = by_caller.apply(profile, Baseline::None);
-        let mut names = Names::default();
+        let by_caller = by_caller.select_across_processes(profile, Baseline::None);
+        let mut names = Names { metric: profile.view.ranked_by, ..Names::default() };
         let (callers, unlisted) = names.rows(&by_caller.sites, CALLERS, |site| &site.frames);
         let (stacks, small) =
             names.rows(&profile.sites, STACKS, |site| site.common_frames(profile.view.group_by));
@@ -135,8 +141,7 @@ impl<'a> Page<'a> {
         let history =
             profile.history.as_ref().filter(|_| has_enough_samples(profile.estimate, &profile.totals));
         let processes = profile.processes.iter().take(PROCESSES);
-        let internal = profile.internal_stats();
-        let internal = internal.iter().flat_map(|internal| {
+        let internal = profile.internal.iter().flat_map(|internal| {
             let counters = internal.counters.iter().map(|(name, value)| format!("{name}: {}", count(*value)));
             counters.chain(internal.probes.iter().cloned())
         });
@@ -145,7 +150,13 @@ impl<'a> Page<'a> {
             headline: text(&summary::headline(profile)),
             answer: text(&summary::answer(&by_caller)),
             warnings: sentences(warnings),
-            remarks: sentences(summary::remarks(profile)),
+            remarks: sentences(
+                [
+                    profile.verdict.clone().map(|it| it.next_steps).unwrap_or_default(),
+                    summary::remarks(profile),
+                ]
+                .concat(),
+            ),
             findings: summary::findings(&by_caller).into_iter().map(finding).collect(),
             internal: sentences(internal.collect()),
             tracked: profile.tracked_frees,
@@ -226,6 +237,7 @@ struct Names {
     strings: Vec<String>,
     frame_numbers: HashMap<*const Frame, u32>,
     string_numbers: HashMap<String, u32>,
+    metric: Metric,
     /// About the size of the JSON so far.
     bytes: usize,
 }
@@ -268,6 +280,8 @@ impl Names {
             stacks: site.stacks(),
             size: [site.min_size, site.max_size],
             temporary: site.temporary_count,
+            processes: Some(site.by_process.len()).filter(|processes| *processes > 0),
+            facts: summary::checks(site).into_iter().chain(summary::split(site, self.metric)).collect(),
             margins: site.estimate.map(|estimate| METRICS.map(|metric| estimate.margin(metric) as u64)),
             incomplete: (!site.complete).then(|| summary::why_site_incomplete(site)),
             trend: site.trend.map(badge),

@@ -4,7 +4,7 @@ mod data;
 
 use std::io::{self, Write};
 
-use crate::profile::Profile;
+use crate::model::Profile;
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");

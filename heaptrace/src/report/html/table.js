@@ -8,6 +8,7 @@ function detailOf(row, columns) {
     smallest === largest ? `${smallest} each` : `${smallest} to ${largest} each`,
     row.temporary > 0 && `${about}${counted(row.temporary, "block")} freed at once`,
     row.stacks > 1 && `${count(row.stacks)} stacks merged, of which this is the heaviest`,
+    ...(row.facts ?? []),
     row.incomplete && `incomplete stack: ${row.incomplete}`,
   ];
   const stack = row.frames.map((index, at) => {
@@ -37,7 +38,7 @@ function rowOf(row, rank, hasHistory) {
   const line = el("tr", { class: "site", tabindex: 0, "aria-expanded": false, click: toggle, keydown },
     el("td", { class: "faint" }, `${rank}`),
     el("td", { class: "grow name" }, name, el("span", { class: "faint" }, ` ${place}`)),
-    data.process_count > 1 && el("td", { class: "left" }, processLabel(row.pid)),
+    data.process_count > 1 && el("td", { class: "left" }, row.processes ? `${count(row.processes)} processes` : processLabel(row.pid)),
     el("td", { class: "share", style: `--share:${(100 * value) / (data.figures[state.metric] || 1)}%` }, share(value)),
     shownMetrics.map((at) => el("td", {}, figure(row.figures[at], at), margin(at))),
     hasHistory && [el("td", {}, row.history && sparkline(row.history)), el("td", { class: "left" }, badge(row.trend))]);

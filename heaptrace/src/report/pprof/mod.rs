@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use prost::Message;
 
 use super::summary;
-use crate::profile::{Frame, Metric, Profile, Sampling};
+use crate::model::{Frame, Metric, Profile, Sampling};
 use crate::text::printable;
 
 const SAMPLE_TYPES: [(Metric, &str, &str); 4] = [

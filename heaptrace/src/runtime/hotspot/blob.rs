@@ -3,7 +3,7 @@
 use super::layout::{DebugInfo, Layout, Metadata, Pointer};
 use super::method::Method;
 use super::packed::Packed;
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::runtime::peek::Peek;
 
 pub struct Blob<'a> {

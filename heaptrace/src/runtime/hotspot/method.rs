@@ -4,7 +4,7 @@ use heaptrace_common::runtime::{UNREAD, role};
 
 use super::layout::Layout;
 use super::packed::Packed;
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::runtime::jit::Reads;
 use crate::runtime::peek::Peek;
 

@@ -16,7 +16,7 @@ use self::layout::{Described, Layout};
 use self::method::Method;
 use super::jit::{Reader, Reads, Shape};
 use super::peek::Peek;
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::target::module::Module;
 use crate::unwind::Key;
 

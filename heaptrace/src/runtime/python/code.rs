@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use heaptrace_common::python::{self, ABSENT, Code, FILE_BYTES, LINES_BYTES, NAME_BYTES, ObjectHead, Part};
 
 use super::{Python, lines, read_static};
-use crate::profile::{Frame, Language};
+use crate::model::{Frame, Language};
 use crate::target::module::Module;
 
 /// A program can make code without end.

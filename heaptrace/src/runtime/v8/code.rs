@@ -5,7 +5,7 @@ use super::function::{Function, Lines};
 use super::heap::Object;
 use super::layout::{CODE_START, CODE_STREAM, ITEMS, Layout, STREAM_CODE};
 use super::positions::baseline_bytecode;
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::runtime::peek::Peek;
 
 pub struct Code<'a> {

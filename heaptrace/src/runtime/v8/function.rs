@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::heap::Object;
 use super::layout::{FUNCTION_DATA, ITEMS, Layout, SCRIPT_FIRST_LINE, SCRIPT_ID, SCRIPT_NAME, SCRIPT_SOURCE};
 use super::positions::{line_starts, position_at};
-use crate::profile::Frame;
+use crate::model::Frame;
 
 /// Where the lines of each script begin, by its address and its id. Each worker counts ids by itself.
 #[derive(Default)]

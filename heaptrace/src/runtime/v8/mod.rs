@@ -16,7 +16,7 @@ use self::heap::{Object, small_integer};
 use self::layout::{CODE_START, ITEMS, Layout, SCRIPT_ID, STREAM_CODE};
 use super::jit::{Reader, Reads, Shape};
 use super::peek::Peek;
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::target::module::Module;
 use crate::unwind::Key;
 

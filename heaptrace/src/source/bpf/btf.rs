@@ -26,6 +26,16 @@ pub fn offsets() -> Result<(Offsets, GuardOffsets)> {
         (&mut guard.mm_exe_file, "mm_struct", "exe_file"),
         (&mut guard.file_inode, "file", "f_inode"),
         (&mut guard.inode_number, "inode", "i_ino"),
+        (&mut guard.task_files, "task_struct", "files"),
+        (&mut guard.files_table, "files_struct", "fdt"),
+        (&mut guard.table_files, "fdtable", "fd"),
+        (&mut guard.inode_device, "inode", "i_rdev"),
+        (&mut guard.inode_super_block, "inode", "i_sb"),
+        (&mut guard.super_block_magic, "super_block", "s_magic"),
+        (&mut guard.mm_total_vm, "mm_struct", "total_vm"),
+        (&mut guard.task_exit_code, "task_struct", "exit_code"),
+        (&mut guard.signal_exit_code, "signal_struct", "group_exit_code"),
+        (&mut guard.signal_oom_mm, "signal_struct", "oom_mm"),
     ] {
         *offset = btf.offset(structure, path)?;
     }

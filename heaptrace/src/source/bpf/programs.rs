@@ -8,8 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::{Array, CgroupArray, HashMap, Map, PerCpuArray};
-use aya::programs::RawTracePoint;
+use aya::programs::perf_event::{
+    PerfEventConfig, PerfEventLink, PerfEventScope, SamplePolicy, SoftwareEvent,
+};
 use aya::programs::raw_trace_point::RawTracePointLink;
+use aya::programs::{PerfEvent, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_prog_type};
 use heaptrace_common::MOST_REPEATS;
@@ -112,6 +115,7 @@ pub struct Programs {
     any_interpreter: SharedWords,
     victim: u64,
     tracepoints: Vec<RawTracePointLink>,
+    faults: Vec<PerfEventLink>,
     log: Option<aya_log::EbpfLogger<DebugLog>>,
     pub switches: Arc<Switches>,
 }
@@ -158,6 +162,7 @@ impl Programs {
             any_interpreter,
             victim: 0,
             tracepoints: Vec::new(),
+            faults: Vec::new(),
             log,
             switches,
         };
@@ -170,6 +175,22 @@ impl Programs {
     pub fn watch_system_calls(&mut self) -> Result<()> {
         self.watch("system_call_exit", "sys_exit")?;
         self.watch("system_call_entry", "sys_enter")
+    }
+
+    /// These two events come once a fault is served, and not at all for one that ends in a signal.
+    pub fn watch_faults(&mut self) -> Result<()> {
+        let program: &mut PerfEvent =
+            self.ebpf.program_mut("page_fault").context("a program is missing")?.try_into()?;
+        program.load().map_err(refused)?;
+        for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
+            for event in [SoftwareEvent::PageFaultsMin, SoftwareEvent::PageFaultsMaj] {
+                let (event, scope) =
+                    (PerfEventConfig::Software(event), PerfEventScope::AllProcessesOneCpu { cpu });
+                let link = program.attach(event, scope, SamplePolicy::Period(1), false).map_err(refused)?;
+                self.faults.push(program.take_link(link)?);
+            }
+        }
+        Ok(())
     }
 
     fn watch(&mut self, name: &str, tracepoint: &str) -> Result<()> {
@@ -208,9 +229,10 @@ impl Programs {
         self.results[0].fetch_or(results::BY_EXITS, Relaxed);
     }
 
-    /// Detaches from every tracepoint.
+    /// Detaches from every tracepoint and event.
     pub fn unwatch(&mut self) {
         self.tracepoints.clear();
+        self.faults.clear();
     }
 
     /// Loads the program behind the allocator probes. A session needs an attach type at load time,
@@ -342,9 +364,6 @@ impl Programs {
         if rule == NO_RULE {
             return own.into_iter().flatten().for_each(|word| word.store(0, Relaxed));
         }
-        if rule == NO_RULE {
-            return own.into_iter().flatten().for_each(|word| word.store(0, Relaxed));
-        }
         let free = own.or_else(|| slots.iter().find(|[_, rule]| rule.load(Relaxed) == 0));
         let [check, value] = free.unwrap_or(&slots[self.victim as usize % RULE_WAYS]);
         value.store(rule.0, Relaxed);
@@ -460,7 +479,8 @@ mod tests {
             let object = Object::parse(bytes).unwrap();
             let mut uprobes = 0;
             for (name, program) in &object.programs {
-                if matches!(program.section, ProgramSection::RawTracePoint) {
+                // The kernel never runs one of these twice at once on a CPU.
+                if matches!(program.section, ProgramSection::RawTracePoint | ProgramSection::PerfEvent) {
                     continue;
                 }
                 assert!(matches!(program.section, ProgramSection::UProbe { sleepable: false }), "{name}");

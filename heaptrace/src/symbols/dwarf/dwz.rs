@@ -10,7 +10,7 @@ use gimli::{AttributeValue, DwarfSections, EndianSlice, RunTimeEndian, SectionId
 use object::{CompressionFormat, Object, ObjectSection, ReadCache};
 
 use crate::debug_files::reader;
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::symbols::{calls_within, demangle};
 
 type Bytes<'a> = EndianSlice<'a, RunTimeEndian>;

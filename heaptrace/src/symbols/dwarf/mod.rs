@@ -23,7 +23,7 @@ use object::{Object, ObjectSection};
 
 use super::demangle;
 use crate::debug_files::{self, DebugFile, Reach, reader};
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::target::module::{Module, fd_path};
 
 /// blazesym does not look up shorter build ids.

@@ -9,7 +9,7 @@ use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::Goroutine;
 use object::Architecture;
 
-use crate::profile::Frame;
+use crate::model::Frame;
 use crate::target::module::Module;
 use crate::varint::{take_varint, unzigzag};
 

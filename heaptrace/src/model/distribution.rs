@@ -120,6 +120,9 @@ impl Profile {
         for process in &mut self.processes {
             process.totals.forget(&young.remove(&process.pid).unwrap_or_default());
         }
+        // These were not saved by age.
+        self.totals.checked = Default::default();
+        self.sites.iter_mut().for_each(|site| site.checked = Default::default());
         (self.capture.min_age_ms, self.view.change) = (limit, None);
         if in_doubt > 0 {
             let bucket = age_bucket(limit);
@@ -144,8 +147,8 @@ impl Totals {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::Ages;
-    use crate::profile::testing::{profile, site};
+    use crate::model::Ages;
+    use crate::model::testing::{profile, site};
 
     fn aged(seconds: &[u64]) -> Site {
         let mut ages = Ages {

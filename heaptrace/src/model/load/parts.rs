@@ -9,8 +9,8 @@ use foldhash::HashSet;
 use serde::de::value::{MapAccessDeserializer, SeqDeserializer, StrDeserializer};
 use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
-use crate::profile::limits::{Budget, Limits, PART_BYTES, PART_VALUES, TooLarge, count_values};
-use crate::profile::{Frame, Profile, Site};
+use crate::model::limits::{Budget, Limits, PART_BYTES, PART_VALUES, TooLarge, count_values};
+use crate::model::{Frame, Profile, Site};
 
 /// How much JSON the part that is being parsed has had, give or take a buffer.
 #[derive(Clone, Copy, Default)]

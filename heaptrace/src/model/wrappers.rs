@@ -221,7 +221,7 @@ fn matches(pattern: &str, text: &str) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::testing::{frame, site};
+    use crate::model::testing::{frame, site};
 
     fn is_wrapper(function: &str) -> bool {
         classify(&Frame { function: Some(function.into()), ..Frame::default() }, &[]) != Kind::Caller

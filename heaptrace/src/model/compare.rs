@@ -16,8 +16,8 @@ impl Profile {
             "one of them is already a difference; compare two recordings"
         );
         ensure!(
-            self.capture.measure() == base.capture.measure(),
-            "only one was recorded with --growth; record both alike"
+            self.measure() == base.measure(),
+            "only one was recorded with --growth or --resident; record both alike"
         );
         ensure!(
             base.tracked_frees || !self.tracked_frees,
@@ -28,11 +28,11 @@ impl Profile {
 
     /// Readies the header of `now` for sites that are growth. It loses what cannot be subtracted.
     pub(super) fn begin_difference(&mut self, now: &Self, base: &Self) {
-        self.view.base = Some(base.totals);
+        self.view.base = Some(*base.totals);
         self.view.omitted.clear();
-        self.resident.clear();
+        (self.resident, self.runtime_heaps, self.memory, self.verdict) = Default::default();
         self.view.highlights = Highlights::default();
-        self.totals = Totals::zero(self.tracked_frees);
+        self.totals = Totals::zero(self.tracked_frees).into();
         (self.estimate, self.history, self.peak, self.sizes) = (None, None, None, Vec::new());
         self.capture.sampling = self.capture.sampling.or(base.capture.sampling);
         if base.view.group_by == GroupBy::Caller {
@@ -108,6 +108,6 @@ impl Site {
         self.totals = self.totals.since(&base).growth();
         self.base = Some(base);
         (self.ages, self.history, self.live_sizes) = (None, Vec::new(), Vec::new());
-        (self.bytes_at_peak, self.temporary_count) = (0, 0);
+        (self.bytes_at_peak, self.temporary_count, self.checked, self.by_process) = Default::default();
     }
 }

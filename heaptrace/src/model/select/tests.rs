@@ -3,7 +3,7 @@ use std::sync::Arc;
 use proptest::prelude::*;
 
 use super::*;
-use crate::profile::testing::{profile, site};
+use crate::model::testing::{profile, site};
 
 fn by_caller() -> Selection {
     Selection { group_by: GroupBy::Caller, ..Selection::default() }
@@ -22,7 +22,7 @@ fn one_leak_is_one_entry_with_its_heaviest_stack() {
         site(2, "xmalloc:1 leak:5 a:1"),
         site(3, "strdup@libc.so.6 leak:5 b:1"),
     ]);
-    let shown = by_caller().apply(&all, Baseline::None);
+    let shown = by_caller().select(&all, Baseline::None);
     assert_eq!(entries(&shown), [("leak".into(), 5), ("other".into(), 4)]);
     assert_eq!((shown.sites[0].stacks(), &shown.sites[0].frames), (2, &all.sites[2].frames));
 }
@@ -37,7 +37,7 @@ fn different_callers_stay_apart() {
     let named = ["leak:5", "leak:6", "app+10", "app+20", "lib+10", "xmalloc:1", "xmalloc:1 xstrdup:1", ""];
     let other_process = Site { pid: 8, ..site(1, "leak:5") };
     let all = profile(named.map(|stack| site(1, stack)).into_iter().chain([at(1), at(2), other_process]));
-    assert_eq!(by_caller().apply(&all, Baseline::None).sites.len(), all.sites.len());
+    assert_eq!(by_caller().select(&all, Baseline::None).sites.len(), all.sites.len());
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn percentage_keeps_the_fewest_sites_that_reach_it() {
     let all = profile([site(30, "b:1"), site(60, "a:1"), site(10, "c:1")]);
     for (percentage, kept) in [(1.0, 1), (60.0, 1), (60.1, 2), (90.0, 2), (100.0, 3)] {
         let selection = Selection { percentage: Some(percentage), ..Selection::default() };
-        assert_eq!(selection.apply(&all, Baseline::None).sites.len(), kept, "{percentage}");
+        assert_eq!(selection.select(&all, Baseline::None).sites.len(), kept, "{percentage}");
     }
 }
 
@@ -53,7 +53,7 @@ fn percentage_keeps_the_fewest_sites_that_reach_it() {
 fn a_previous_report_gives_changes_and_leaves_the_rank() {
     let before = profile([site(50, "big:1"), site(1, "small:1 a:1")]);
     let now = profile([site(49, "big:1"), site(3, "small:1 a:1"), site(4, "small:1 b:1")]);
-    let shown = by_caller().apply(&now, Baseline::Previous(&before));
+    let shown = by_caller().select(&now, Baseline::Previous(&before));
     let changes: Vec<_> = shown.sites.iter().map(|site| site.change.unwrap().live_count).collect();
     assert_eq!(changes, [Some(-1), Some(6)]);
 }
@@ -67,7 +67,7 @@ fn a_base_is_matched_whatever_its_pids_and_addresses() {
         site.frames.iter_mut().for_each(|frame| Arc::make_mut(frame).address += 0x7000);
     }
     let now = profile([site(50, "big:1"), site(8, "app+10 main:2"), site(2, "new:1")]);
-    let shown = Selection::default().apply(&now, Baseline::Base(&base));
+    let shown = Selection::default().select(&now, Baseline::Base(&base));
     assert_eq!(entries(&shown), [("app+0x10".into(), 7), ("new".into(), 2)]);
     assert_eq!((shown.totals.live_count, shown.view.change.unwrap().live_count), (Some(9), Some(0)));
 }
@@ -85,7 +85,7 @@ fn a_base_is_matched_when_the_program_was_renamed() {
     let sites =
         |leaked| profile([site(50, "cache:1 app+10 main@app"), site(leaked, "cache:2 app+10 main@app")]);
     let (base, now) = (built_as(sites(1), "/old", "aa"), built_as(sites(4), "/new", "aa"));
-    let shown = Selection::default().apply(&now, Baseline::Base(&base));
+    let shown = Selection::default().select(&now, Baseline::Base(&base));
     assert_eq!((entries(&shown), shown.sites[0].frames[0].line), (vec![("cache".into(), 3)], Some(2)));
     assert_eq!(shown.notes, [""; 0]);
 }
@@ -95,7 +95,7 @@ fn lines_that_moved_in_another_build_are_no_growth() {
     let base = built_as(profile([site(50, "cache:1 main:20"), site(1, "leak:8 main:21")]), "/app-1.0", "aa");
     let now = built_as(profile([site(50, "cache:2 main:23"), site(4, "leak:9 main:24")]), "/app-1.1", "bb");
     for selection in [Selection::default(), by_caller()] {
-        let shown = selection.apply(&now, Baseline::Base(&base));
+        let shown = selection.select(&now, Baseline::Base(&base));
         assert_eq!(entries(&shown), [("leak".into(), 3)]);
         assert!(shown.notes.concat().starts_with("app-1.1 is another build"), "{:?}", shown.notes);
     }
@@ -107,7 +107,7 @@ fn traces_of_different_lengths_are_noted() {
         let (mut base, mut now) = (profile([]), profile([]));
         base.capture.started_unix_ms = 1;
         (now.capture.duration_ms, now.capture.started_unix_ms) = (duration_ms, started_unix_ms);
-        let notes = Selection::default().apply(&now, Baseline::Base(&base)).notes.concat();
+        let notes = Selection::default().select(&now, Baseline::Base(&base)).notes.concat();
         assert_eq!(notes.contains("ran for 20.0s and the base for 10.0s"), noted, "{notes}");
     }
 }
@@ -128,7 +128,7 @@ proptest! {
         for ([merge, sort_by_count, only_live], filter, percentage, max_entries) in options {
             let start = if merge { by_caller() } else { Selection::default() };
             let selection = Selection { sort_by_count, only_live, filter, percentage, max_entries, ..start };
-            shown = selection.apply(&shown, Baseline::None);
+            shown = selection.select(&shown, Baseline::None);
             let mut sum = Totals::zero(true);
             shown.sites.iter().for_each(|site| sum.absorb(&site.totals));
             shown.view.omitted.iter().for_each(|omitted| sum.absorb(&omitted.totals));

@@ -1,4 +1,4 @@
-//! Records the system calls that change the address space.
+//! Records what the kernel reports for the whole host: the system calls that change an address space, or page faults.
 
 use anyhow::Result;
 use heaptrace_common::rule::Rule;
@@ -9,24 +9,39 @@ use super::{Control, Source};
 use crate::caveat::Caveat;
 use crate::recording::{Event, Feedback, Processes, SourceReport};
 
-pub struct SystemCalls(Bpf);
+pub struct HostEvents(Bpf, Watched);
 
-impl SystemCalls {
-    pub fn new(bpf: Bpf) -> Self {
-        Self(Bpf { needs_every_tracepoint: true, ..bpf })
+#[derive(Clone, Copy)]
+pub enum Watched {
+    SystemCalls,
+    Faults,
+}
+
+/// What the event and the program's first steps add to a fault of any process. The kernel's own work varies by more.
+const NS_PER_FAULT: f64 = 250.0;
+
+impl HostEvents {
+    pub fn new(bpf: Bpf, watched: Watched) -> Self {
+        let needs_every_tracepoint = bpf.needs_every_tracepoint || matches!(watched, Watched::SystemCalls);
+        Self(Bpf { needs_every_tracepoint, ..bpf }, watched)
     }
 
     fn attach(&mut self) -> Result<()> {
-        let before = time_system_call();
-        self.0.programs.watch_system_calls()?;
-        // The difference is too small to trust when it comes out lower still.
-        let added = (time_system_call() - before).max(10.0);
+        let added = match self.1 {
+            Watched::Faults => self.0.programs.watch_faults().map(|()| NS_PER_FAULT)?,
+            Watched::SystemCalls => {
+                let before = time_system_call();
+                self.0.programs.watch_system_calls()?;
+                // The difference is too small to trust when it comes out lower still.
+                (time_system_call() - before).max(10.0)
+            }
+        };
         self.0.meter.prices.lock().into_iter().for_each(|mut prices| prices.system_call = added);
         Ok(())
     }
 }
 
-impl Feedback for SystemCalls {
+impl Feedback for HostEvents {
     fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule {
         self.0.rule(space, pc, find)
     }
@@ -36,7 +51,7 @@ impl Feedback for SystemCalls {
     }
 }
 
-impl Source for SystemCalls {
+impl Source for HostEvents {
     fn follow(&mut self, pid: u32) -> Result<Option<u64>> {
         self.0.follow(pid)
     }

@@ -136,7 +136,7 @@ fn check_totals(profile: &Profile) -> Result<Option<String>> {
 }
 
 /// Refuses a newer format as soon as it is seen, before its other fields can fail obscurely.
-pub(super) fn version<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
+pub(crate) fn version<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
     match u32::deserialize(from)? {
         0 => Err(D::Error::custom("there is no format version 0")),
         known @ ..=FORMAT_VERSION => Ok(known),

@@ -1,7 +1,9 @@
 //! The symbolized model that every report reads. Its JSON form is the saved recording.
 
+mod checked;
 mod compare;
 mod distribution;
+mod ending;
 mod figures;
 pub(crate) mod frame;
 mod group;
@@ -11,6 +13,7 @@ mod history;
 mod languages;
 pub(crate) mod limits;
 pub(crate) mod load;
+mod memory;
 pub(crate) mod python;
 mod resident;
 mod select;
@@ -24,14 +27,17 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use checked::{Checked, Sums};
 pub use distribution::Bucket;
 pub(crate) use distribution::{age_bucket, size_bucket};
+pub use ending::{Ending, MemoryLimit};
 pub use figures::{Change, Metric};
 pub(crate) use heaps::{Heap, Heaps};
 pub use highlights::{Highlight, Highlights};
-pub(crate) use history::has_enough_samples;
 pub use history::{History, Peak, Trend};
+pub(crate) use history::{doubling, has_enough_samples};
 pub(crate) use languages::Language;
+pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
 
@@ -44,7 +50,10 @@ pub struct Profile {
     #[serde(deserialize_with = "load::version")]
     pub format_version: u32,
     pub tracked_frees: bool,
-    pub totals: Totals,
+    /// Sites are the stacks that first touched pages.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub first_touch: bool,
+    pub totals: Sums,
     pub lost: Lost,
     #[serde(default)]
     pub capture: Capture,
@@ -55,7 +64,7 @@ pub struct Profile {
     pub notes: Vec<String>,
     #[serde(default)]
     pub overhead: Option<Overhead>,
-    /// heaptrace's own figures, for `--internal-stats`, and the resident memory of runtimes' heaps.
+    /// heaptrace's own figures, for `--internal-stats`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub internal: Option<Internal>,
     /// The errors of `totals`, when they are estimates. [`Selection::apply`] sums them from the sites.
@@ -75,6 +84,19 @@ pub struct Profile {
     /// For each process that was named and still ran at the end.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub resident: Vec<ResidentChange>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub runtime_heaps: Vec<heaps::HeapChange>,
+    /// Of those processes together, by kind.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory: Option<MemoryChange>,
+    /// The targets that have ended, and any other process that was killed for memory.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub endings: Vec<Ending>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<MemoryLimit>,
+    /// Only `why` gives one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub verdict: Option<Verdict>,
     #[serde(deserialize_with = "load::sites")]
     pub sites: Vec<Site>,
 }
@@ -117,9 +139,9 @@ pub struct Capture {
     pub last_on_ms: Option<[u64; 2]>,
 }
 
-impl Capture {
+impl Profile {
     pub(crate) fn measure(&self) -> Measure {
-        Measure::of_growth_flag(self.growth)
+        if self.first_touch { Measure::Pages } else { Measure::of_growth_flag(self.capture.growth) }
     }
 }
 
@@ -173,6 +195,20 @@ pub struct Site {
     pub pid: u32,
     #[serde(flatten)]
     pub totals: Totals,
+    #[serde(flatten)]
+    pub checked: Checked,
+    /// What most of its resident pages are, where the sites are those that touched them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kind: Option<Kind>,
+    /// Where those pages lie, until `kind` is known.
+    #[serde(skip)]
+    pub extents: Vec<std::ops::Range<u64>>,
+    /// Under pid 0, the name of the processes whose stack it was.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<String>,
+    /// When the site sums several processes, the part of each, largest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub by_process: Vec<Share>,
     pub min_size: u64,
     pub max_size: u64,
     /// The walk reached the thread's first frame, by unwind tables alone.
@@ -215,6 +251,13 @@ pub struct Site {
     pub base: Option<Totals>,
     /// From the allocator's caller outward. An inlined call is a frame.
     pub frames: Vec<Arc<Frame>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Share {
+    pub pid: u32,
+    #[serde(flatten)]
+    pub totals: Totals,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -45,8 +45,12 @@ impl super::Profile {
         let mut live: foldhash::HashMap<u32, u64> =
             self.resident.iter().map(|change| (change.pid, 0)).collect();
         for site in &self.sites {
-            live.entry(site.pid)
-                .and_modify(|sum| *sum = sum.saturating_add(site.totals.live_bytes.unwrap_or(0)));
+            let whole =
+                site.by_process.is_empty().then_some(super::Share { pid: site.pid, totals: site.totals });
+            for share in site.by_process.iter().chain(&whole) {
+                live.entry(share.pid)
+                    .and_modify(|sum| *sum = sum.saturating_add(share.totals.live_bytes.unwrap_or(0)));
+            }
         }
         for change in &mut self.resident {
             change.listed_live_bytes = self.tracked_frees.then(|| live[&change.pid]);

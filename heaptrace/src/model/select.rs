@@ -105,7 +105,16 @@ impl View {
 
 impl Selection {
     /// The profile that a report shows: processes and sites in rank order, and `view` filled.
-    pub fn apply(&self, profile: &Profile, baseline: Baseline) -> Profile {
+    pub(crate) fn select(&self, profile: &Profile, baseline: Baseline) -> Profile {
+        self.select_by(profile, baseline, false)
+    }
+
+    /// The same, but a caller is one site for all the processes of a program.
+    pub(crate) fn select_across_processes(&self, profile: &Profile, baseline: Baseline) -> Profile {
+        self.select_by(profile, baseline, self.group_by == GroupBy::Caller)
+    }
+
+    fn select_by(&self, profile: &Profile, baseline: Baseline, by_program: bool) -> Profile {
         let metric = Metric::new(profile.tracked_frees, self.sort_by_count);
         let mut shown = self.header(profile, metric);
         let (earlier, is_difference) = match baseline {
@@ -120,7 +129,7 @@ impl Selection {
             }
         }
 
-        for group in group(profile, earlier, is_difference, self) {
+        for group in group(profile, earlier, is_difference, by_program, self) {
             let Some(mut site) = group.merge(metric) else { continue };
             if earlier.is_some() {
                 let change = site.totals.since(&group.earlier);
@@ -176,7 +185,7 @@ impl Selection {
         }
         shown.processes.sort_by_key(|process| (Reverse(metric.rank(&process.totals)), process.pid));
         if !self.internal_stats {
-            shown.drop_internal_stats();
+            shown.internal = None;
         }
         if shown.estimate.is_none() {
             shown.estimate =

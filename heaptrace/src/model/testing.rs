@@ -60,7 +60,7 @@ pub fn profile(sites: impl IntoIterator<Item = Site>) -> Profile {
     let mut profile = Profile {
         format_version: FORMAT_VERSION,
         tracked_frees: true,
-        totals,
+        totals: totals.into(),
         processes: vec![process],
         sites,
         ..Profile::default()

@@ -58,6 +58,9 @@ impl Profile {
             return None;
         }
         let last = points[n - 1];
+        if let Some(bytes_per_point) = doubling(points) {
+            return Some(Trend::Growing { bytes_per_second: bytes_per_point * 1000.0 / step_ms as f64 });
+        }
         let floor = steady_floor(points);
         if let Some(points) =
             [Some(points), floor.as_deref()].into_iter().flatten().find(|p| keeps_growing(p))
@@ -99,6 +102,28 @@ fn steady_floor(points: &[u64]) -> Option<Vec<u64>> {
     (rises >= points.len() / 2).then_some(floor)
 }
 
+/// A vector that is filled steadily doubles ever more seldom. If its next step is not overdue, this gives the bytes
+/// that it was filled with at each point.
+pub(crate) fn doubling(points: &[u64]) -> Option<f64> {
+    let mut steps: Vec<(usize, u64)> = Vec::new();
+    // The old and the new buffer are both live for a moment, and a large one takes a while to copy.
+    let mut floor = u64::MAX;
+    for (at, &bytes) in points.iter().enumerate().rev() {
+        floor = floor.min(bytes);
+        match steps.last_mut() {
+            Some((since, level)) if floor >= *level - *level / 10 => *since = at,
+            _ => steps.push((at, floor)),
+        }
+    }
+    let &[(fourth, d), (third, c), (second, b), (first, a), ..] = &steps[..] else { return None };
+    let multiplies = [(a, b), (b, c), (c, d)]
+        .iter()
+        .all(|&(old, new)| old > 0 && (1.3..4.5).contains(&(new as f64 / old as f64)));
+    let (gap, pause) = (fourth - third, points.len() - 1 - fourth);
+    let slows = gap > third - second && gap * 2 > (second - first) * 3;
+    (multiplies && slows && pause <= 4 * gap).then(|| (c - b) as f64 / gap as f64)
+}
+
 fn keeps_growing(points: &[u64]) -> bool {
     let n = points.len();
     let (mut high, mut new_highs) = (0, Vec::new());
@@ -132,7 +157,7 @@ mod tests {
     }
 
     fn trend_within(last_on_ms: Option<[u64; 2]>, bytes: impl Fn(u64) -> u64) -> Option<Trend> {
-        let mut profile = crate::profile::testing::profile([]);
+        let mut profile = crate::model::testing::profile([]);
         profile.capture.last_on_ms = last_on_ms;
         profile.capture.duration_ms = 60_000;
         profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
@@ -157,6 +182,14 @@ mod tests {
         for (name, shape) in shapes {
             assert!(matches!(trend(shape), Some(Trend::Growing { .. })), "{name}");
         }
+    }
+
+    #[test]
+    fn a_vector_that_doubles_grows_until_its_next_step_is_overdue() {
+        let capacity = |filled: u64| (filled * 1000).next_power_of_two();
+        let Some(Trend::Growing { bytes_per_second }) = trend(|t| capacity(t + 1)) else { panic!() };
+        assert!((900.0..1100.0).contains(&bytes_per_second), "{bytes_per_second}");
+        assert!(matches!(trend(|t| capacity(t.min(12) + 1)), Some(Trend::Levelled { .. })));
     }
 
     #[test]
@@ -188,12 +221,12 @@ mod tests {
     #[test]
     fn a_few_samples_get_no_verdict() {
         let verdict = |live_bytes_error| {
-            let mut sampled = crate::profile::testing::site(10, "leak:1");
+            let mut sampled = crate::model::testing::site(10, "leak:1");
             sampled.history = (0..=10).map(|second| second * 100).collect();
             sampled.estimate = Some(Estimate { live_bytes_error, ..Estimate::default() });
-            let mut profile = crate::profile::testing::profile([sampled]);
+            let mut profile = crate::model::testing::profile([sampled]);
             profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
-            crate::profile::Selection::default().apply(&profile, Default::default()).sites[0].trend
+            crate::model::Selection::default().select(&profile, Default::default()).sites[0].trend
         };
         assert!(verdict(100.0).is_some() && verdict(500.0).is_none());
     }

@@ -146,6 +146,7 @@ impl Site {
         merged.stacks = merged.stacks.saturating_add(other.stacks());
         self.merged = Some(merged);
         self.totals.absorb(&other.totals);
+        self.checked.absorb(&other.checked);
         self.min_size = self.min_size.min(other.min_size);
         self.max_size = self.max_size.max(other.max_size);
         self.estimate = Estimate::combine(self.estimate, other.estimate);
@@ -175,7 +176,7 @@ impl Ages {
 
 impl Profile {
     /// Everything but the sites.
-    pub(super) fn header(&self) -> Self {
+    pub(crate) fn header(&self) -> Self {
         Self {
             capture: self.capture.clone(),
             processes: self.processes.clone(),
@@ -186,6 +187,10 @@ impl Profile {
             history: self.history.clone(),
             sizes: self.sizes.clone(),
             resident: self.resident.clone(),
+            runtime_heaps: self.runtime_heaps.clone(),
+            memory: self.memory.clone(),
+            endings: self.endings.clone(),
+            verdict: self.verdict.clone(),
             sites: Vec::new(),
             ..*self
         }

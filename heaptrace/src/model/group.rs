@@ -1,15 +1,16 @@
 //! Merges the stacks that belong together, and matches them with those of an earlier profile.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use foldhash::HashMap;
 
 use super::frame::Place;
 use super::wrappers::Wrappers;
-use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Site, Totals};
+use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Share, Site, Totals};
 
-/// Stacks of one process that read as one entry.
+/// Stacks that read as one entry.
 pub(super) struct Group<'a> {
     /// Whether the stacks pass `--filter`.
     pub wanted: bool,
@@ -33,6 +34,14 @@ impl Group<'_> {
             // A change that was saved is that of one stack, not of the group.
             merged.change = None;
             merged.base.iter_mut().zip(&site.base).for_each(|(ours, theirs)| ours.absorb(theirs));
+        }
+        if self.members.iter().any(|(site, _)| site.pid != heaviest.pid) {
+            let mut shares = BTreeMap::<u32, Totals>::new();
+            self.members
+                .iter()
+                .for_each(|(site, _)| shares.entry(site.pid).or_default().absorb(&site.totals));
+            merged.by_process = shares.into_iter().map(|(pid, totals)| Share { pid, totals }).collect();
+            merged.by_process.sort_by_key(|share| Reverse(metric.rank(&share.totals)));
         }
         Some(merged)
     }
@@ -92,6 +101,7 @@ pub(super) fn group<'a>(
     profile: &'a Profile,
     earlier: Option<&'a Profile>,
     across_runs: bool,
+    by_program: bool,
     selection: &'a Selection,
 ) -> Vec<Group<'a>> {
     let both = || [profile].into_iter().chain(earlier);
@@ -117,7 +127,8 @@ pub(super) fn group<'a>(
     for (source, is_earlier) in both().zip([false, true]) {
         let names: HashMap<u32, &str> = source.processes.iter().map(|p| (p.pid, &*p.name)).collect();
         for site in &source.sites {
-            let owner = match names.get(&site.pid) {
+            let owner = match site.program.as_deref().or(names.get(&site.pid).copied()) {
+                Some(name) if by_pid && (by_program || site.pid == 0) => Owner::Name(name),
                 _ if by_pid => Owner::Pid(site.pid),
                 Some(name) if !alone => Owner::Name(name),
                 _ => Owner::Only,

@@ -1,0 +1,62 @@
+//! `heaptrace why`: why is this service's memory large, or growing?
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::pids::{self, PidList, TakesPids};
+use super::report_args::{DebugDirs, ReportArgs};
+use super::signals::Signals;
+use super::{say, usage_error};
+use crate::diagnose::Watch;
+use crate::target::user;
+use crate::units::{self, parse_period};
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  heaptrace why -p 1234                  the kind of memory, the code and the next step
+  heaptrace why -p 1234 --duration 10m   for slow growth
+  heaptrace why -p 1234 --fast           who keeps the heap of a busy server
+  heaptrace why -p 1234 -o why.html      with a flame graph")]
+pub struct Args {
+    /// Running processes; their descendants are watched too
+    #[arg(short, long, takes_pids(), required = true)]
+    pid: Vec<PidList>,
+    /// Watch for this long; Ctrl-C ends it sooner
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_period)]
+    duration: Duration,
+    /// Patch a sampling gate into the targets, to see who keeps heap memory however busy they are
+    #[arg(long)]
+    fast: bool,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    if args.report.min_age.is_some() {
+        return Err(usage_error("--min-age is for a trace; use it with --track-free or --resident"));
+    }
+    let mut output = args.report.open(user::owner())?;
+    args.debug_dirs.choose()?;
+    super::runtime()?.block_on(async {
+        let mut signals = Signals::take(None)?;
+        let mut watch = Watch::start(&pids::all(&args.pid), args.fast)?;
+        let patched = if args.fast { " Its allocator is patched until the trace ends." } else { "" };
+        say(&format!(
+            "Tracing {}.{patched} The report comes in {}, or at Ctrl-C.",
+            watch.announcement(),
+            units::duration(args.duration)
+        ));
+        tokio::select! {
+            () = signals.interrupted() => {}
+            () = tokio::time::sleep(args.duration) => {}
+            () = watch.run() => {}
+        }
+        let profile = signals.skipping_downloads(watch.conclude()).await;
+        let closed = watch.close().await;
+        output.report(&profile?, None).and(closed).map(|()| ExitCode::SUCCESS)
+    })
+}

@@ -1,0 +1,103 @@
+//! Chooses and runs the traces of `why`.
+//!
+//! Page faults cost next to nothing, and name code for every kind of memory. But in a heap, whoever first touches a
+//! page need not be who keeps it. So the allocator is traced too, for as long as that is cheap.
+
+use std::time::Duration;
+
+use anyhow::Result;
+
+use crate::model::{Profile, Sampling};
+use crate::recording::Checks;
+use crate::source::uprobes::attach::Method;
+use crate::tracer::{Options, Scope, Tracer};
+
+/// The percentage of a CPU at which the allocator's probes are taken out.
+const MOST_OVERHEAD: f64 = 5.0;
+const MOST_PROCESSES: usize = 64;
+const FAST_SAMPLE_BYTES: u64 = 512 << 10;
+
+#[derive(Default)]
+pub struct Traces {
+    pages: Option<Tracer>,
+    blocks: Option<Tracer>,
+    has_tried_blocks: bool,
+    pub notes: Vec<String>,
+}
+
+/// What they saw.
+pub struct Profiles {
+    pub pages: Option<Profile>,
+    pub blocks: Option<Profile>,
+}
+
+impl Traces {
+    /// Only `--fast` can fail, since the user asked for that.
+    pub fn start(roots: &[u32], fast: bool) -> Result<Self> {
+        let (mut traces, scope) = (Self::default(), Scope::Processes(roots.into()));
+        if fast {
+            let sampling = Some(Sampling::SampleBytes(FAST_SAMPLE_BYTES));
+            traces.blocks = Some(Tracer::start(
+                Options { fast, sampling, track_free: true, tree: true, ..Options::default() },
+                &scope,
+            )?);
+            traces.has_tried_blocks = true;
+        }
+        match Tracer::start(Options { resident: true, tree: true, ..Options::default() }, &scope) {
+            Ok(tracer) => traces.pages = Some(tracer),
+            Err(error) => traces
+                .notes
+                .push(format!("Page faults could not be traced, so code may go unnamed: {error:#}.")),
+        }
+        Ok(traces)
+    }
+
+    pub fn has_probes(&self) -> bool {
+        self.pages.is_some() || self.blocks.is_some()
+    }
+
+    /// Probes the allocator, once. A busy process gets that only where the probes come out again at once.
+    pub fn try_blocks(&mut self, pids: &[u32], is_busy: bool) {
+        if std::mem::replace(&mut self.has_tried_blocks, true)
+            || self.pages.is_none()
+            || pids.len() > MOST_PROCESSES
+        {
+            return;
+        }
+        if !is_busy || Method::choose(false) == Method::Sessions {
+            let options = Options {
+                track_free: true,
+                max_overhead: Some(MOST_OVERHEAD),
+                vigilant: true,
+                ..Options::default()
+            };
+            self.blocks = Tracer::start(options, &Scope::Processes(pids.into())).ok();
+        }
+    }
+
+    pub async fn stop(&self) -> Result<()> {
+        for tracer in self.pages.iter().chain(&self.blocks) {
+            tracer.stop().await?;
+        }
+        Ok(())
+    }
+
+    pub async fn profiles(&self) -> Result<Profiles> {
+        let profile = async |tracer: &Option<Tracer>| match tracer {
+            Some(tracer) => tracer
+                .traced_profile(Duration::ZERO, Checks { resident: true, ..Checks::default() })
+                .await
+                .map(Some),
+            None => Ok(None),
+        };
+        Ok(Profiles { pages: profile(&self.pages).await?, blocks: profile(&self.blocks).await? })
+    }
+
+    /// Waits until every probe is out.
+    pub async fn close(&self) -> Result<()> {
+        for tracer in self.pages.iter().chain(&self.blocks) {
+            tracer.close().await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,281 @@
+//! Follows the memory of a family of processes from the start of `why` to its report.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+
+use super::traces::{Profiles, Traces};
+use super::verdict::Evidence;
+use crate::inspect::{self, Counters, Reader, Readings, Vitals};
+use crate::memory::available::Kills;
+use crate::model::{self, Ending, FORMAT_VERSION, Profile, Totals};
+use crate::target::process;
+use crate::tracer::find;
+
+const POLL: Duration = Duration::from_millis(100);
+const POLLS_PER_LISTING: u32 = 10;
+const READING_LIMIT: Duration = Duration::from_secs(5);
+/// Between two readings there is a rest of this many times what the last took.
+const REST_FACTOR: u32 = 30;
+const NOTICEABLE: u64 = 1 << 20;
+
+struct Member {
+    name: String,
+    command: String,
+    started: Option<u64>,
+    runs: bool,
+}
+
+pub struct Watch {
+    roots: Vec<u32>,
+    family: BTreeMap<u32, Member>,
+    traces: Traces,
+    vitals: Vitals,
+    /// With their number at the start.
+    kills: Option<(Kills, u64)>,
+    first: Readings,
+    /// In case a process dies: a reading from not long before.
+    latest: Readings,
+    next_reading: Instant,
+    begun: Instant,
+    begun_unix_ms: u64,
+}
+
+impl Watch {
+    pub fn start(ids: &[u32], fast: bool) -> Result<Self> {
+        let roots = ids.iter().map(|id| Ok(find(*id)?.pid)).collect::<Result<Vec<_>>>()?;
+        let all = [roots.clone(), process::descendants(&roots)].concat();
+        let (began, ticks) = (Instant::now(), cpu_ticks(&all));
+        let mut traces = Traces::start(&roots, fast)?;
+        if traces.has_probes() {
+            std::thread::sleep(POLL.saturating_sub(began.elapsed()));
+            let cpus =
+                cpu_ticks(&all).saturating_sub(ticks) as f64 / rustix::param::clock_ticks_per_second() as f64;
+            // A busy process is left alone unless it is seen to grow.
+            if cpus < 0.25 * began.elapsed().as_secs_f64() {
+                traces.try_blocks(&all, false);
+            }
+        }
+        let kills = Kills::around(roots[0]).and_then(|kills| Some((kills.clone(), kills.count()?)));
+        let (family, vitals, first, latest) = Default::default();
+        let now = Instant::now();
+        let begun_unix_ms = std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
+        let mut watch = Self {
+            roots,
+            family,
+            traces,
+            vitals,
+            kills,
+            first,
+            latest,
+            next_reading: now,
+            begun: now,
+            begun_unix_ms,
+        };
+        watch.list();
+        watch.look();
+        watch.read();
+        anyhow::ensure!(
+            !watch.latest.is_empty(),
+            "process {} has exited; give the pid of one that is running",
+            watch.roots[0]
+        );
+        watch.first = watch.latest.clone();
+        Ok(watch)
+    }
+
+    /// It goes after "Tracing".
+    pub fn announcement(&self) -> String {
+        let named =
+            self.roots.iter().filter_map(|pid| Some(format!("{pid} ({})", self.family.get(pid)?.name)));
+        let others = self.family.len().saturating_sub(self.roots.len());
+        let how = if self.traces.has_probes() { "" } else { ", with no probes" };
+        format!(
+            "the memory of pid {} and its descendants ({others} now){how}",
+            named.collect::<Vec<_>>().join(", ")
+        )
+    }
+
+    /// The roots come first.
+    fn running(&self) -> Vec<u32> {
+        let mut pids: Vec<u32> =
+            self.family.iter().filter(|(_, member)| member.runs).map(|(pid, _)| *pid).collect();
+        pids.sort_by_key(|pid| !self.roots.contains(pid));
+        pids
+    }
+
+    /// Adds the processes that have been started since.
+    fn list(&mut self) {
+        let known = if self.family.is_empty() { self.roots.clone() } else { self.running() };
+        for pid in [process::descendants(&known), known].concat() {
+            let (Ok(status), Some(directory)) = (process::Status::read(pid), process::live_directory(pid))
+            else {
+                continue;
+            };
+            let command = process::command_line(&directory).unwrap_or_default();
+            self.family.insert(
+                pid,
+                Member { name: status.name, command, started: process::start_time(pid), runs: true },
+            );
+        }
+        self.family.retain(|pid, member| {
+            member.runs || self.first.contains_key(pid) || self.latest.contains_key(pid)
+        });
+    }
+
+    fn look(&mut self) {
+        for (&pid, member) in self.family.iter_mut().filter(|(_, member)| member.runs) {
+            member.runs = Counters::read(pid).is_some() && process::start_time(pid) == member.started;
+        }
+        self.vitals.look(&self.running());
+    }
+
+    /// One that dies meanwhile keeps the reading that it had.
+    fn read(&mut self) {
+        let begun = Instant::now();
+        let mut readings = Reader::start(self.running(), READING_LIMIT).finish();
+        self.look();
+        let runs = |pid: &u32| self.family.get(pid).is_some_and(|member| member.runs);
+        readings.retain(|pid, _| runs(pid));
+        self.latest.extend(readings);
+        self.next_reading = Instant::now() + begun.elapsed() * REST_FACTOR;
+    }
+
+    /// How much the running processes have grown since these readings.
+    fn growth_since(&self, readings: &Readings) -> u64 {
+        let grown = |pid: u32| {
+            self.vitals.last(pid)?.bytes().checked_sub(readings.get(&pid).map_or(0, |it| it.counters.bytes()))
+        };
+        self.running().into_iter().filter_map(grown).sum()
+    }
+
+    /// Returns when every process has ended.
+    pub async fn run(&mut self) {
+        for poll in 1u32.. {
+            tokio::time::sleep(POLL).await;
+            if poll.is_multiple_of(POLLS_PER_LISTING) {
+                self.list();
+            }
+            self.look();
+            let (running, grown) = (self.running(), self.growth_since(&self.first));
+            if running.is_empty() {
+                return;
+            }
+            if grown >= NOTICEABLE {
+                self.traces.try_blocks(&running, true);
+            }
+            if self.growth_since(&self.latest) >= NOTICEABLE.max(grown / 4)
+                && Instant::now() >= self.next_reading
+            {
+                self.read();
+            }
+        }
+    }
+
+    pub async fn conclude(&mut self) -> Result<Profile> {
+        self.traces.stop().await?;
+        let elapsed = self.begun.elapsed();
+        self.look();
+        self.list();
+        self.read();
+        let Profiles { mut pages, mut blocks } = self.traces.profiles().await?;
+        let endings = pages
+            .as_ref()
+            .or(blocks.as_ref())
+            .map_or_else(|| self.endings(), |profile| profile.endings.clone());
+        let end = self.last_readings(&endings);
+        let mut untraced = Profile {
+            format_version: FORMAT_VERSION,
+            tracked_frees: true,
+            first_touch: true,
+            totals: Totals::zero(true).into(),
+            ..Profile::default()
+        };
+        let cost_ms: f64 =
+            pages.iter().chain(&blocks).filter_map(|it| Some(it.overhead.as_ref()?.cpu_ms)).sum();
+        for profile in [pages.as_mut(), blocks.as_mut(), Some(&mut untraced)].into_iter().flatten() {
+            inspect::join(profile, &self.first, &end);
+        }
+        let memory = untraced.memory.clone().unwrap_or_default();
+        let evidence = Evidence {
+            pid: self.roots[0],
+            first: &self.first,
+            end: &end,
+            memory: &memory,
+            pages: pages.as_ref(),
+            blocks: blocks.as_ref(),
+        };
+        let (verdict, is_of_blocks) = evidence.verdict(elapsed);
+        let mut profile = if is_of_blocks { blocks } else { pages.or(blocks) }.unwrap_or(untraced);
+        if profile.history.is_none() {
+            profile.capture.started_unix_ms = self.begun_unix_ms;
+        }
+        profile.capture.duration_ms = elapsed.as_millis() as u64;
+        if let Some(overhead) = &mut profile.overhead {
+            *overhead = model::Overhead {
+                cpu_ms: cost_ms,
+                percent: cost_ms / 10.0 / elapsed.as_secs_f64(),
+                advice: None,
+            };
+        }
+        for (&pid, member) in &self.family {
+            if !profile.processes.iter().any(|process| process.pid == pid) {
+                let (name, command) = (member.name.clone(), member.command.clone());
+                profile.processes.push(model::Process {
+                    pid,
+                    name,
+                    command,
+                    exited: !member.runs,
+                    totals: Totals::zero(true),
+                    ..Default::default()
+                });
+            }
+        }
+        profile.notes.splice(..0, self.traces.notes.clone());
+        (profile.endings, profile.verdict) = (endings, Some(verdict));
+        self.vitals.describe(&mut profile);
+        Ok(profile)
+    }
+
+    /// Of the processes that run. One that was killed for memory counts as it last was, and so do all if none runs.
+    fn last_readings(&self, endings: &[Ending]) -> Readings {
+        let running = self.running();
+        let mut end = self.latest.clone();
+        let is_first = |pid: &u32| self.first.contains_key(pid);
+        end.retain(|pid, _| {
+            (running.is_empty() && is_first(pid))
+                || running.contains(pid)
+                || endings.iter().any(|it| it.pid == *pid && it.out_of_memory)
+        });
+        for (pid, reading) in end.iter_mut().filter(|(pid, _)| !running.contains(pid)) {
+            if let Some((last, first)) = self.vitals.last(*pid).zip(self.first.get(pid)) {
+                reading.extend_to(last, first);
+            }
+        }
+        end
+    }
+
+    /// With no probe, only the cgroup's count tells of a kill. The kernel picks the largest process.
+    fn endings(&self) -> Vec<Ending> {
+        let killed =
+            self.kills.as_ref().and_then(|(kills, before)| kills.count()?.checked_sub(*before)).unwrap_or(0);
+        let mut ended: Vec<_> = self.family.iter().filter(|(_, member)| !member.runs).collect();
+        ended.sort_by_key(|(pid, _)| std::cmp::Reverse(self.vitals.last(**pid).map(|it| it.bytes())));
+        let ending = |(rank, (&pid, member)): (u64, (&u32, &Member))| Ending {
+            pid,
+            name: member.name.clone(),
+            out_of_memory: rank < killed,
+            ..Ending::default()
+        };
+        (0..).zip(ended).map(ending).collect()
+    }
+
+    pub async fn close(&self) -> Result<()> {
+        self.traces.close().await
+    }
+}
+
+fn cpu_ticks(pids: &[u32]) -> u64 {
+    pids.iter().filter_map(|pid| process::stat(*pid)).map(|stat| stat.utime + stat.stime).sum()
+}

@@ -1,0 +1,80 @@
+//! The resident memory that runtimes manage by themselves.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Profile;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Heap {
+    Java,
+    Metaspace,
+    CodeCache,
+    V8,
+    Go,
+    Python,
+}
+
+/// The resident bytes of each.
+pub type Heaps = BTreeMap<Heap, u64>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HeapChange {
+    pub pid: u32,
+    pub heap: Heap,
+    pub start_bytes: u64,
+    pub end_bytes: u64,
+}
+
+impl Heap {
+    /// Its row in a table, and its name in a sentence.
+    fn names(self) -> [&'static str; 2] {
+        match self {
+            Self::Java => ["Java heap", "the Java heap"],
+            Self::Metaspace => ["Metaspace", "the JVM's metaspace"],
+            Self::CodeCache => ["Code cache", "the JVM's code cache"],
+            Self::V8 => ["V8's heap", "V8's heap"],
+            Self::Go => ["Go's heap", "Go's heap"],
+            Self::Python => ["Python's arenas", "Python's arenas of small objects"],
+        }
+    }
+
+    pub fn label(self) -> &'static str {
+        self.names()[0]
+    }
+
+    pub fn name(self) -> &'static str {
+        self.names()[1]
+    }
+
+    /// What shows its contents. It goes after "see".
+    pub fn tool(self, pid: u32) -> String {
+        match self {
+            Self::Java => format!("jcmd {pid} GC.class_histogram"),
+            Self::Metaspace => format!("jcmd {pid} VM.classloader_stats"),
+            Self::CodeCache => format!("jcmd {pid} Compiler.codecache"),
+            Self::V8 => format!("a heap snapshot: takeHeapSnapshot() in node inspect -p {pid}"),
+            Self::Go => "its heap profile, with go tool pprof".into(),
+            Self::Python => format!("heaptrace -p {pid} --track-free --fast"),
+        }
+    }
+}
+
+impl Profile {
+    pub(crate) fn set_heaps(&mut self, pid: u32, start: &Heaps, end: &Heaps) {
+        self.runtime_heaps.extend(end.iter().map(|(&heap, &end_bytes)| HeapChange {
+            pid,
+            heap,
+            start_bytes: start.get(&heap).copied().unwrap_or(0),
+            end_bytes,
+        }));
+    }
+
+    /// The resident bytes of each at the start and at the end.
+    pub(crate) fn heaps(&self, pid: u32) -> impl Iterator<Item = (Heap, [u64; 2])> {
+        let own = self.runtime_heaps.iter().filter(move |change| change.pid == pid);
+        own.map(|change| (change.heap, [change.start_bytes, change.end_bytes]))
+    }
+}

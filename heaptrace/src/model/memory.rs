@@ -1,0 +1,113 @@
+//! Resident memory by kind, and what `why` makes of it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    InUse,
+    HeldFree,
+    RuntimeHeap,
+    Mapped,
+    Shared,
+    CopyOnWrite,
+    Reclaimable,
+    Files,
+    Stacks,
+    /// Only a verdict has this one.
+    Steady,
+}
+
+impl Kind {
+    /// Its row in a table, and the words that follow "it is".
+    fn words(self) -> [&'static str; 2] {
+        match self {
+            Self::InUse => ["In use", "heap memory in use"],
+            Self::HeldFree => ["Held free", "freed memory that the allocator holds"],
+            Self::RuntimeHeap => ["Runtime's heap", "a runtime's own heap"],
+            Self::Mapped => ["Direct mappings", "memory mapped outside malloc"],
+            Self::Shared => ["Shared memory", "shared memory"],
+            Self::CopyOnWrite => ["Copied on write", "private copies of shared pages (copy-on-write)"],
+            Self::Reclaimable => {
+                ["Reclaimable", "reclaimable: given back with MADV_FREE, for the kernel to take"]
+            }
+            Self::Files => ["Files", "mapped files"],
+            Self::Stacks => ["Stacks", "thread stacks"],
+            Self::Steady => ["Steady", "steady"],
+        }
+    }
+
+    pub fn label(self) -> &'static str {
+        self.words()[0]
+    }
+
+    pub fn meaning(self) -> &'static str {
+        self.words()[1]
+    }
+}
+
+/// The resident bytes of each.
+pub type Kinds = BTreeMap<Kind, u64>;
+
+/// The memory of some processes together. A page that they share counts once.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MemoryChange {
+    pub processes: u64,
+    pub start: Kinds,
+    pub end: Kinds,
+    /// An allocator could not be read, so `in_use` also has memory that is held free or mapped directly.
+    pub unsplit: bool,
+    /// Not resident, and so in no kind.
+    pub swapped_bytes: u64,
+}
+
+impl MemoryChange {
+    pub fn of(&self, kind: Kind) -> [u64; 2] {
+        [&self.start, &self.end].map(|kinds| kinds.get(&kind).copied().unwrap_or(0))
+    }
+
+    pub fn total(&self) -> [u64; 2] {
+        [&self.start, &self.end]
+            .map(|kinds| kinds.values().fold(0, |sum: u64, bytes| sum.saturating_add(*bytes)))
+    }
+
+    /// Zero if it shrank.
+    pub fn growth_of(&self, kind: Kind) -> u64 {
+        let [start, end] = self.of(kind);
+        end.saturating_sub(start)
+    }
+
+    pub fn growth(&self) -> u64 {
+        let [start, end] = self.total();
+        end.saturating_sub(start)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Verdict {
+    pub kind: Kind,
+    pub summary: String,
+    pub next_steps: Vec<String>,
+    /// Of resident memory, over the whole watch.
+    #[serde(default)]
+    pub bytes_per_second: f64,
+    /// The callers behind each kind that grew, largest first.
+    #[serde(default)]
+    pub causes: Vec<Cause>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cause {
+    pub kind: Kind,
+    pub bytes: u64,
+    /// As a report names it.
+    pub caller: String,
+    /// The caller first touched the pages. If not, it allocated the blocks.
+    pub first_touch: bool,
+    pub processes: u64,
+    /// The frames outward from the caller, as a report names them.
+    pub callers: Vec<String>,
+}

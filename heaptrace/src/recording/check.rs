@@ -1,0 +1,111 @@
+//! Looks at where the live blocks lie: on which pages, and among which of the blocks that nothing points to.
+
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use super::{Process, Recording};
+use crate::ledger::{Amount, ProcessLedger, SPAN};
+use crate::measure::Measure;
+use crate::memory::pages::Pagemap;
+use crate::model::{Checked, Kind, Site};
+
+/// For all processes together. One that it does not suffice for gets no resident figures.
+const LONGEST_LOOK: Duration = Duration::from_secs(2);
+
+/// By pid, the sorted addresses of the blocks that nothing points to.
+pub type Unreachable = HashMap<u32, Vec<u64>>;
+
+/// What a profile is to have besides the figures of the books.
+#[derive(Default)]
+pub struct Checks {
+    pub resident: bool,
+    pub unreachable: Unreachable,
+}
+
+/// What was found for each site of a process, by its number.
+pub(super) struct Findings {
+    checked: Vec<Checked>,
+    extents: Vec<Vec<std::ops::Range<u64>>>,
+}
+
+impl Recording {
+    /// The running processes that have some or are targets, in order.
+    pub fn with_live_blocks(&self) -> Vec<u32> {
+        let has_blocks = |pid| self.ledger.books.get(&pid).is_some_and(|books| books.sum().live.count() > 0);
+        let mut pids: Vec<u32> = self
+            .processes
+            .values()
+            .filter(|it| it.is_target || has_blocks(it.pid))
+            .map(|it| it.pid)
+            .collect();
+        pids.sort_unstable();
+        pids
+    }
+
+    pub(super) fn check(
+        &self,
+        process: &Process,
+        books: &ProcessLedger,
+        born_by_ms: Option<u64>,
+        checks: &Checks,
+        begun: Instant,
+    ) -> Findings {
+        let (sites, sampling) = (books.sites().len(), self.settings.sampling);
+        let mut findings = Findings { checked: vec![Checked::default(); sites], extents: Vec::new() };
+        let blocks = || books.placed_blocks().filter(|(_, block)| Some(block.born_ms()) <= born_by_ms);
+        if let Some(lost) = checks.unreachable.get(&process.pid) {
+            let mut sums = vec![Amount::default(); sites];
+            for (_, block) in blocks().filter(|(address, _)| lost.binary_search(address).is_ok()) {
+                sums[block.site as usize] += Amount::of(block.size(), sampling);
+            }
+            for (checked, sum) in findings.checked.iter_mut().zip(sums) {
+                (checked.unreachable_count, checked.unreachable_bytes) = (Some(sum.count()), Some(sum.bytes));
+            }
+        }
+        if !checks.resident || !self.settings.track_free {
+            return findings;
+        }
+        if self.settings.measure == Measure::Pages {
+            findings.extents.resize(sites, Vec::new());
+            blocks().for_each(|(start, block)| {
+                findings.extents[block.site as usize].push(start..start + block.size())
+            });
+            return findings;
+        }
+        let Some(pagemap) = process.exited_ns.is_none().then(|| Pagemap::of_pid(process.pid)).flatten()
+        else {
+            return findings;
+        };
+        let (mut spans, mut sums) = (HashMap::default(), vec![0; sites]);
+        for (start, block) in blocks() {
+            let (end, mut resident) = (start.saturating_add(block.size()), 0);
+            for span in start / SPAN..end.div_ceil(SPAN) {
+                let read = || {
+                    (begun.elapsed() < LONGEST_LOOK)
+                        .then(|| pagemap.resident(span * SPAN..(span + 1) * SPAN).ok())
+                        .flatten()
+                };
+                let Some(runs) = spans.entry(span).or_insert_with(read) else { return findings };
+                let overlapping = runs[runs.partition_point(|run| run.end <= start)..]
+                    .iter()
+                    .take_while(|run| run.start < end);
+                resident += overlapping.map(|run| run.end.min(end) - run.start.max(start)).sum::<u64>();
+            }
+            let stands_for = u128::from(Amount::of(block.size(), sampling).bytes);
+            sums[block.site as usize] +=
+                (stands_for * u128::from(resident) / u128::from(block.size().max(1))) as u64;
+        }
+        findings.checked.iter_mut().zip(sums).for_each(|(checked, sum)| checked.resident_bytes = Some(sum));
+        findings
+    }
+}
+
+impl Findings {
+    pub fn describe(&mut self, number: usize, books: &ProcessLedger, site: &mut Site) {
+        site.checked = self.checked[number];
+        site.extents = self.extents.get_mut(number).map(std::mem::take).unwrap_or_default();
+        site.kind =
+            (books.copied_bytes(number as u32) > site.totals.alloc_bytes / 2).then_some(Kind::CopyOnWrite);
+    }
+}
