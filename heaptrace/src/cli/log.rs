@@ -30,8 +30,18 @@ const DESCRIPTOR: i32 = 1022;
 /// The queue for the writer, in sizes of the kernel's buffer.
 const QUEUE_BUFFERS: u64 = 4;
 /// Options of a trace that a log has no use for.
-const HIDDEN: [&str; 9] =
-    ["listen", "all", "cgroup", "comm", "track_free", "only_nth", "sample_bytes", "growth", "fast"];
+const HIDDEN: [&str; 10] = [
+    "listen",
+    "all",
+    "cgroup",
+    "comm",
+    "track_free",
+    "only_nth",
+    "sample_bytes",
+    "growth",
+    "resident",
+    "fast",
+];
 
 #[derive(clap::Args)]
 #[command(

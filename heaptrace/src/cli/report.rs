@@ -50,7 +50,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(profile)
     };
     let mut profile = read(&args.file)?;
-    if args.report.internal_stats && profile.internal_stats().is_none() {
+    if args.report.internal_stats && profile.internal.is_none() {
         profile.notes.push("The profile was saved without --internal-stats, so it has none.".into());
     }
     if args.report.filter.is_some() && profile.view.group_by == crate::model::GroupBy::Caller {

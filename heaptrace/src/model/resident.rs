@@ -28,18 +28,6 @@ pub struct Resident {
     pub approximate: bool,
 }
 
-impl Resident {
-    /// A process that has yet to start.
-    pub(crate) const NOTHING: Self = Self {
-        bytes: 0,
-        file_bytes: 0,
-        outside_malloc_bytes: Some(0),
-        in_use_bytes: Some(0),
-        held_free_bytes: Some(0),
-        approximate: false,
-    };
-}
-
 impl super::Profile {
     pub(super) fn sum_listed_sites(&mut self) {
         let mut live: foldhash::HashMap<u32, u64> =

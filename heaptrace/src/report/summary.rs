@@ -542,7 +542,7 @@ fn why_incomplete(cause: Incomplete) -> &'static str {
 
 /// What the figures mean, what the trace could not see, and what it cost.
 pub fn remarks(profile: &Profile) -> Vec<String> {
-    let (capture, metric) = (&profile.capture, profile.view.ranked_by);
+    let metric = profile.view.ranked_by;
     let mut lines = ending::remarks(profile);
     let mut calls = profile.totals.alloc_count;
     if let (Some(base), Some(change)) = (profile.view.base, profile.view.change) {

@@ -37,7 +37,7 @@ pub fn render(profile: &Profile, selection: Selection, status: &Status, snapshot
     });
 
     let mut page = Page { text: String::new(), profile: &shown };
-    page.figures("", "in all", &vec![(String::new(), shown.totals)]);
+    page.figures("", "in all", &vec![(String::new(), *shown.totals)]);
     page.heaviest("process", "processes", processes, MOST_PROCESSES);
     page.heaviest("site", "sites", sites, MOST_SITES);
     page.trace(status, snapshots);
@@ -128,7 +128,7 @@ impl Page<'_> {
             Some(Sampling::OnlyNth(n)) => format!("only-nth={n}"),
             Some(Sampling::SampleBytes(mean)) => format!("sample-bytes={mean}"),
         };
-        let mode = profile.measure().words().mode;
+        let mode = self.profile.measure().words().mode;
         let info =
             format!("version=\"{}\",mode=\"{mode}\",sampling=\"{sampling}\"", env!("CARGO_PKG_VERSION"));
         self.family(

@@ -125,7 +125,7 @@ fn release_exited(profile: &mut Profile) {
         }
         totals.absorb(&process.totals);
     }
-    profile.totals = totals;
+    profile.totals = totals.into();
     // A pid can be reused. The running process's sites come first, and add up to its totals.
     for site in &mut profile.sites {
         match running.get_mut(&site.pid) {

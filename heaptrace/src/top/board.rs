@@ -30,8 +30,11 @@ pub struct Board {
 
 impl Board {
     pub fn new(selection: Selection, tracked_frees: bool) -> Self {
-        let start =
-            Arc::new(Profile { tracked_frees, totals: Totals::zero(tracked_frees), ..Profile::default() });
+        let start = Arc::new(Profile {
+            tracked_frees,
+            totals: Totals::zero(tracked_frees).into(),
+            ..Profile::default()
+        });
         Self {
             sorted_by: Column::Amount(Metric::new(tracked_frees, selection.sort_by_count)),
             selection,

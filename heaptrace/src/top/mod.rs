@@ -87,7 +87,7 @@ fn save(board: &Board, saved: &mut Vec<PathBuf>) -> Result<String, String> {
     let selection = Selection { wrappers: board.selection.wrappers.clone(), ..Selection::default() };
     let style = Style { format: Format::Json, selection, full_stacks: true };
     Destination::open(Some(&path), user::owner())
-        .and_then(|file| Output::new(style, file).write_against(board.latest(), Baseline::None))
+        .and_then(|file| Output::new(style, file).report_against(board.latest(), Baseline::None))
         .map_err(|error| {
             let cause = error.root_cause().to_string();
             format!("Not saved: {}", cause.split(';').next().unwrap_or(&cause))

@@ -198,7 +198,7 @@ impl Replay {
         let mut profile = Profile {
             format_version: FORMAT_VERSION,
             tracked_frees: true,
-            totals: Totals::zero(true),
+            totals: Totals::zero(true).into(),
             notes: self.caveats(),
             ..Profile::default()
         };

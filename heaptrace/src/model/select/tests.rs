@@ -132,7 +132,7 @@ proptest! {
             let mut sum = Totals::zero(true);
             shown.sites.iter().for_each(|site| sum.absorb(&site.totals));
             shown.view.omitted.iter().for_each(|omitted| sum.absorb(&omitted.totals));
-            prop_assert_eq!((sum, shown.totals), (totals, totals));
+            prop_assert_eq!((sum, *shown.totals), (*totals, *totals));
             prop_assert!(shown.sites.is_sorted_by_key(|site| Reverse(site.totals.get(shown.view.ranked_by))));
         }
     }

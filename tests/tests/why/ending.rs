@@ -1,0 +1,84 @@
+//! A report says how its target ended, and how far its cgroup's limit is.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use heaptrace_tests::profile::Profile;
+use heaptrace_tests::{Process, Trace, heaptrace};
+
+use crate::{MIB, assert_line, target, watch};
+
+/// A memory cgroup of the test's own. Drop it after the process in it.
+struct Group(PathBuf);
+
+impl Group {
+    fn around(process: &Process, limit: u64) -> Result<Self> {
+        let groups = fs::read_to_string("/proc/self/cgroup")?;
+        let (parent, limits) = match groups.lines().find_map(|line| line.split_once(":memory:/")) {
+            Some((_, own)) => {
+                (Path::new("/sys/fs/cgroup/memory").join(own), ["memory.limit_in_bytes", "memory.swappiness"])
+            }
+            None => {
+                fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory")
+                    .context("no memory controller")?;
+                ("/sys/fs/cgroup".into(), ["memory.max", "memory.swap.max"])
+            }
+        };
+        let group = Self(parent.join(format!("heaptrace-test-{}", process.pid())));
+        fs::create_dir(&group.0).with_context(|| format!("cannot make {}", group.0.display()))?;
+        fs::write(group.0.join(limits[0]), limit.to_string())?;
+        // A kernel without swap lacks the file.
+        let _ = fs::write(group.0.join(limits[1]), "0");
+        fs::write(group.0.join("cgroup.procs"), process.pid().to_string())?;
+        Ok(group)
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir(&self.0);
+    }
+}
+
+#[test]
+fn a_kill_for_memory_is_reported_as_one() -> Result<()> {
+    for command in ["why", "--track-free"] {
+        let mut target = target(&["in_use"])?;
+        let _group = Group::around(&target, 48 * MIB)?;
+        let trace = Trace::start(heaptrace()?.args([command, "-p", &target.pid().to_string()]))?;
+        target.send("")?;
+        let report = trace.finish()?.success()?.stdout;
+        target.wait()?;
+        assert_line(&report, 1, &["killed for memory", "limit of 48.0 MiB", "it last had"]);
+        assert_line(&report, 2, &["in_use at grows.c"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_time_to_the_limit_follows_from_the_rate() -> Result<()> {
+    let mut target = target(&["in_use"])?;
+    let _group = Group::around(&target, 11 * 64 * MIB)?;
+    let profile = Profile::of(watch(&mut target, &["why", "--format=json"])?)?;
+    target.finish()?;
+    let seconds =
+        profile.json["limit"]["seconds_away"].as_f64().zip(profile.json["capture"]["duration_ms"].as_f64());
+    assert!(seconds.is_some_and(|(away, ms)| (7.0..13.0).contains(&(away * 1000.0 / ms))), "{profile}");
+    Ok(())
+}
+
+#[test]
+fn a_status_and_a_signal_are_told_from_that() -> Result<()> {
+    for (signal, words) in
+        [(None, "exited with status 7"), (Some(libc::SIGKILL), "was ended by signal 9 (SIGKILL)")]
+    {
+        let mut target = target(&[])?;
+        let trace = Trace::attach(target.pid(), &["--track-free"])?;
+        signal.map_or_else(|| target.send("\n"), |_| Ok(()))?;
+        signal.map_or(Ok(()), |signal| target.signal(signal))?;
+        let report = trace.finish()?.success()?.stdout;
+        assert!(report.contains(words) && !report.contains("for memory"), "{report}");
+    }
+    Ok(())
+}
