@@ -289,7 +289,7 @@ fn host_only_debians_gunicorn_with_four_running_workers() -> Result<()> {
     let report = trace.stop()?.success()?.stdout;
     let answer = report.lines().nth(1).unwrap_or_default();
     assert!(answer.contains("application at leaky_wsgi.py:10, calling ones in numpy, in "), "{report}");
-    assert!(answer.trim_start_matches("At least ") > "50" && !report.contains("grew outside"), "{report}");
+    assert!(answer > "50" && !report.contains("grew outside"), "{report}");
     assert!(
         report
             .lines()

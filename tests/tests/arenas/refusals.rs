@@ -66,8 +66,9 @@ fn an_unknown_layout_is_refused() -> Result<()> {
 
 #[test]
 fn other_allocators_are_named() -> Result<()> {
-    let jemalloc = Target::start(program().command()?.env("LD_PRELOAD", "libjemalloc.so.2"), &["mix 100 1"])?;
-    assert_contains(&refusal(&jemalloc, &[])?, "uses jemalloc, not glibc's malloc");
+    let tcmalloc = Target::start(program().command()?.env("LD_PRELOAD", "libtcmalloc_minimal.so.4"), &["mix 100 1"])?;
+    assert_contains(&refusal(&tcmalloc, &[])?, "uses tcmalloc, not glibc's malloc");
+    assert_contains(&refusal(&tcmalloc, &[])?, "MallocExtension");
     let musl = Target::start(&mut Program::musl("arenas.c").command()?, &["mix 100 1"])?;
     assert_contains(&refusal(&musl, &[])?, "uses musl's malloc");
     let alone = Target::start(&mut Program::musl("arenas.c").flags(["-static"]).command()?, &["mix 100 1"])?;

@@ -16,6 +16,7 @@ mod python;
 mod reports;
 mod samples;
 mod traced;
+mod why;
 mod workload;
 
 use std::path::PathBuf;
@@ -65,6 +66,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the time to attach to a JVM, and its slowdown under --fast",
         by_default: true,
         run: jvm::run,
+    },
+    Benchmark {
+        name: "why",
+        about: "the slowdown of redis-server under `why` and --resident, and of a loop that only faults",
+        by_default: true,
+        run: why::run,
     },
     Benchmark {
         name: "pairs",
