@@ -66,7 +66,8 @@ fn an_unknown_layout_is_refused() -> Result<()> {
 
 #[test]
 fn other_allocators_are_named() -> Result<()> {
-    let tcmalloc = Target::start(program().command()?.env("LD_PRELOAD", "libtcmalloc_minimal.so.4"), &["mix 100 1"])?;
+    let tcmalloc =
+        Target::start(program().command()?.env("LD_PRELOAD", "libtcmalloc_minimal.so.4"), &["mix 100 1"])?;
     assert_contains(&refusal(&tcmalloc, &[])?, "uses tcmalloc, not glibc's malloc");
     assert_contains(&refusal(&tcmalloc, &[])?, "MallocExtension");
     let musl = Target::start(&mut Program::musl("arenas.c").command()?, &["mix 100 1"])?;

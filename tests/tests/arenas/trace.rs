@@ -78,7 +78,8 @@ fn host_only_the_text_says_how_much_the_sites_explain() -> Result<()> {
 
 #[test]
 fn host_only_another_allocator_gets_the_kernels_figures() -> Result<()> {
-    let target = Target::start(program().command()?.env("LD_PRELOAD", "libtcmalloc_minimal.so.4"), &["fill 1 100"])?;
+    let target =
+        Target::start(program().command()?.env("LD_PRELOAD", "libtcmalloc_minimal.so.4"), &["fill 1 100"])?;
     let report = traced(target, &["--track-free", "--format=json"])?;
     let change = &serde_json::from_str::<Value>(&report)?["resident"][0];
     assert!(number(&change["end"]["bytes"]) > number(&change["start"]["bytes"]) + 14_000_000, "{change:#}");

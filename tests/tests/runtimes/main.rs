@@ -56,8 +56,8 @@ fn fills(mut command: impl FnMut() -> Result<Command>, heap: &str, tool: &str) -
         ensure!(!report.contains("heaptrace arenas") && !report.contains("Internal statistics"), "{report}");
     }
     let (_, profile) = watch(&mut command()?, &[])?;
-    let figures = profile.json["internal"]["counters"].as_object().context("no heaps")?;
-    let largest = figures.values().filter_map(Value::as_u64).max();
+    let figures = profile.json["runtime_heaps"].as_array().context("no heaps")?;
+    let largest = figures.iter().filter_map(|heap| heap["end_bytes"].as_u64()).max();
     let outside = profile.json["resident"][0]["end"]["bytes"].as_u64();
     ensure!(Some(100_000_000) < largest && largest < outside, "{profile}");
 

@@ -75,8 +75,10 @@ fn a_status_and_a_signal_are_told_from_that() -> Result<()> {
     {
         let mut target = target(&[])?;
         let trace = Trace::attach(target.pid(), &["--track-free"])?;
-        signal.map_or_else(|| target.send("\n"), |_| Ok(()))?;
-        signal.map_or(Ok(()), |signal| target.signal(signal))?;
+        match signal {
+            Some(signal) => target.signal(signal)?,
+            None => target.send("\n")?,
+        }
         let report = trace.finish()?.success()?.stdout;
         assert!(report.contains(words) && !report.contains("for memory"), "{report}");
     }

@@ -23,22 +23,38 @@ pub fn run(bench: &Bench) -> Result<()> {
             let trace = is_watched.then(|| attach(bench, command, redis.process.pid())).transpose()?;
             let time = redis.work(Duration::from_millis(bench.size(window_ms, 200)))?;
             if let Some(profile) = trace.map(|trace| Profile::of(trace.stop()?)).transpose()? {
-                ensure!(profile.json["first_touch"] == true && profile.json["overhead"].is_object(), "{profile}");
+                ensure!(
+                    profile.json["first_touch"] == true && profile.json["overhead"].is_object(),
+                    "{profile}"
+                );
             }
             Ok(time)
         })?;
-        verdict(&format!("{command} on redis-server"), pairs.describe(), &format!("under {most}%"), pairs.percent().median() < most);
+        verdict(
+            &format!("{command} on redis-server"),
+            pairs.describe(),
+            &format!("under {most}%"),
+            pairs.percent().median() < most,
+        );
     }
     redis.end()?;
 
     let (mut target, idle) = (counted::start("bench/faults.c", &[])?, counted::start("bench/faults.c", &[])?);
-    let fault = |target: &mut Process| Ok::<f64, anyhow::Error>(target.send("").and_then(|()| target.stdout.line())?.parse()?);
-    for (label, pid) in [("--resident, on a loop of faults", target.pid()), ("the same loop, while another is traced", idle.pid())] {
+    let fault = |target: &mut Process| {
+        Ok::<f64, anyhow::Error>(target.send("").and_then(|()| target.stdout.line())?.parse()?)
+    };
+    for (label, pid) in [
+        ("--resident, on a loop of faults", target.pid()),
+        ("the same loop, while another is traced", idle.pid()),
+    ] {
         let pairs = Pairs::measure(bench, |is_traced| {
             let trace = is_traced.then(|| attach(bench, "--resident", pid)).transpose()?;
             let time = fault(&mut target)?;
             if let Some(profile) = trace.map(|trace| Profile::of(trace.stop()?)).transpose()? {
-                ensure!(profile.lost_events == 0 && (profile.totals.count >= 12 * 4096) == (pid == target.pid()), "{profile}");
+                ensure!(
+                    profile.lost_events == 0 && (profile.totals.count >= 12 * 4096) == (pid == target.pid()),
+                    "{profile}"
+                );
             }
             Ok(time)
         })?;
