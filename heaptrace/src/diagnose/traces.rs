@@ -68,7 +68,7 @@ impl Traces {
             let options = Options {
                 track_free: true,
                 max_overhead: Some(MOST_OVERHEAD),
-                vigilant: true,
+                auxiliary: true,
                 ..Options::default()
             };
             self.blocks = Tracer::start(options, &Scope::Processes(pids.into())).ok();

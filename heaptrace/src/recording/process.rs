@@ -18,6 +18,7 @@ use super::frames::{self, Position, RuntimeStack, Step};
 use crate::caveat::Caveat;
 use crate::gate;
 use crate::ledger::ProcessLedger;
+use crate::measure::Measure;
 use crate::model::python::is_interpreter;
 use crate::model::{Frame, Incomplete};
 use crate::runtime::jit::{Jit, Recipes};
@@ -222,8 +223,10 @@ impl Process {
             frames = kept;
         }
         let is_in_gate = |frame: &&Return| matches!(self.code.find(frame.address), Some((Backing::File(it), _)) if gate::is_gate(&it.module.path));
-        let frames: Vec<&Return> =
-            frames.iter().filter(|frame| !(settings.gated && is_in_gate(frame))).collect();
+        let frames: Vec<&Return> = frames
+            .iter()
+            .filter(|frame| !((settings.gated || settings.measure == Measure::Pages) && is_in_gate(frame)))
+            .collect();
         let is_evaluator = |frame: &&Return| match self.code.find(frame.address) {
             Some((Backing::File(file), at)) => {
                 file.known_python().is_some_and(|it| it.is_in_evaluator(&file.module, file.table(), at))

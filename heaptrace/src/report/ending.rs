@@ -46,15 +46,21 @@ fn sentence(profile: &Profile, ending: &Ending) -> String {
     format!("Process {} ({}) {how}{}.", ending.pid, ending.name, last.unwrap_or_default())
 }
 
-/// What belongs in a headline: a kill for memory.
+/// What belongs in a headline: a kill for memory, or a signal that has ended the last process.
 pub fn urgent(profile: &Profile) -> Option<String> {
-    profile.endings.iter().find(|ending| ending.out_of_memory).map(|ending| sentence(profile, ending))
+    let is_over = profile.processes.iter().all(|process| process.exited);
+    let worst = profile.endings.iter().min_by_key(|ending| rank(ending))?;
+    (worst.out_of_memory || (is_over && worst.signal.is_some())).then(|| sentence(profile, worst))
+}
+
+fn rank(ending: &Ending) -> impl Ord + use<> {
+    (!ending.out_of_memory, ending.signal.is_none(), ending.status == Some(0))
 }
 
 /// The other ends, the worst first, and the limit.
 pub fn remarks(profile: &Profile) -> Vec<String> {
     let mut endings: Vec<&Ending> = profile.endings.iter().collect();
-    endings.sort_by_key(|ending| (!ending.out_of_memory, ending.signal.is_none(), ending.status == Some(0)));
+    endings.sort_by_key(|ending| rank(ending));
     let rest = &endings[usize::from(urgent(profile).is_some())..];
     let mut lines: Vec<String> = rest.iter().take(SHOWN).map(|ending| sentence(profile, ending)).collect();
     lines.extend(

@@ -77,7 +77,7 @@ impl Collector {
     }
 
     pub async fn run(mut self, mut messages: UnboundedReceiver<Message<Request>>) {
-        let mut ticks = tokio::time::interval(if self.options.vigilant { TICK / 8 } else { TICK });
+        let mut ticks = tokio::time::interval(if self.options.auxiliary { TICK / 8 } else { TICK });
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {

@@ -39,8 +39,9 @@ pub struct Options {
     pub fast: bool,
     /// Have the probes send calls whole, and walk the stacks of frees.
     pub(crate) detailed: bool,
-    /// Look at the cost often, so that `max_overhead` ends the trace before the target feels it.
-    pub(crate) vigilant: bool,
+    /// It runs unasked, beside a trace of page faults. So it looks at its cost often, and has no return probe, which
+    /// would hide the allocator's caller from the other.
+    pub(crate) auxiliary: bool,
 }
 
 impl Default for Options {
@@ -61,7 +62,7 @@ impl Default for Options {
             unsafe_probes: false,
             fast: false,
             detailed: false,
-            vigilant: false,
+            auxiliary: false,
         }
     }
 }

@@ -118,7 +118,9 @@ fn open_source(
         }
         Measure::Blocks => {
             let forced = options.unsafe_probes.then_some(ReturnProbe::Risky);
-            let return_probes = forced.or_else(|| uprobes::safe_return_probes(method, targets));
+            let return_probes = forced
+                .or_else(|| uprobes::safe_return_probes(method, targets))
+                .filter(|_| !options.auxiliary);
             Box::new(Uprobes::new(bpf, method, cover, return_probes)?)
         }
         Measure::AddressSpace => Box::new(HostEvents::new(bpf, Watched::SystemCalls)),

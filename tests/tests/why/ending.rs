@@ -80,7 +80,7 @@ fn a_status_and_a_signal_are_told_from_that() -> Result<()> {
             None => target.send("\n")?,
         }
         let report = trace.finish()?.success()?.stdout;
-        assert!(report.contains(words) && !report.contains("for memory"), "{report}");
+        assert!(report.contains(words) && !report.contains("OOM"), "{report}");
     }
     Ok(())
 }
