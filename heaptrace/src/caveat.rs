@@ -238,6 +238,7 @@ impl Caveat {
         use Caveat::*;
         match self {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
+            HeapReplaced { .. } => Severity::Minor,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
             UnknownPython { .. } | TooMuchPythonCode(_) | UnknownJit { .. } | NamedTooLate(_) => {
@@ -550,9 +551,9 @@ pub fn is_on_stripped_files(note: &str) -> bool {
     note.contains(STRIPPED) || note.contains(" is stripped; install its debug symbols")
 }
 
-/// Whether a sentence of a saved profile is a [`Caveat::RunningChildren`].
-pub fn is_on_running_children(note: &str) -> bool {
-    note.contains(" running child")
+/// Whether a sentence of a saved profile says that the answer leaves out what the user will take it to cover.
+pub fn qualifies_the_answer(note: &str) -> bool {
+    note.contains(" running child") || note.contains(" not checked for leaks")
 }
 
 /// Whether a sentence of a saved profile is about debuginfod.

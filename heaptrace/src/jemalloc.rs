@@ -47,19 +47,14 @@ pub struct Heap {
     pub is_whole: bool,
 }
 
-/// The first words of a descriptor, with the size class that the tree has for it.
+/// The first words of a descriptor, with what the tree says of it. A freed slab keeps its own marks.
 #[derive(Clone, Copy)]
 struct Descriptor {
     bits: u64,
     start: u64,
     size: u64,
     class: u64,
-}
-
-impl Descriptor {
-    fn is_slab(self) -> bool {
-        self.bits >> 12 & 1 != 0
-    }
+    is_slab: bool,
 }
 
 /// `None` if the process has no jemalloc that has been used.
@@ -113,15 +108,18 @@ fn candidates(memory: &dyn Memory) -> Vec<u64> {
     };
     let zeroed = memory.mappings().windows(2).filter(is_data).map(|pair| &pair[1]);
     let runs = zeroed.flat_map(|it| memory.touched(it.start..it.end.min(it.start + MOST_DATA_BYTES)));
-    let mut found = Vec::new();
+    let mut pages = Vec::new();
     for run in runs {
         for page in words(memory, run).chunks(512) {
             let set = || page.iter().filter(|word| **word != 0);
             if set().all(|word| word.is_multiple_of(DESCRIPTOR_ALIGNMENT) && is_anonymous(memory, *word)) {
-                found.extend(set().take(MOST_CANDIDATES - found.len()));
+                pages.extend(set().next().map(|_| set().copied().collect::<Vec<_>>()));
             }
         }
     }
+    // An array of blocks looks the same, but is fuller.
+    pages.sort_by_key(Vec::len);
+    let mut found: Vec<u64> = pages.into_iter().flatten().take(MOST_CANDIDATES).collect();
     found.sort_unstable();
     found.dedup();
     found
@@ -174,6 +172,7 @@ fn describe(memory: &dyn Memory, entries: &[(u64, u64)], page_bits: u32, found: 
                 start: first << page_bits,
                 size: pages << page_bits,
                 class: entry >> ADDRESS_BITS,
+                is_slab: entry & 1 != 0,
             }),
             further => unsettled += u64::from(further >= pages),
         }
@@ -193,7 +192,7 @@ fn class_size(class: u64, quantum: u64) -> Option<u64> {
 
 /// The release and the quantum are those by which the slabs make sense.
 fn decode(descriptors: &[Descriptor], page_bits: u32) -> Option<Heap> {
-    let slabs = || descriptors.iter().filter(|it| it.is_slab());
+    let slabs = || descriptors.iter().filter(|it| it.is_slab);
     let agreeing = |shift: &u32| slabs().filter(|it| it.bits >> shift & 0xff == it.class).count();
     let class_shift =
         [18, 20].into_iter().max_by_key(agreeing).filter(|shift| 2 * agreeing(shift) > slabs().count())?;
@@ -212,8 +211,8 @@ fn decode(descriptors: &[Descriptor], page_bits: u32) -> Option<Heap> {
                 let size =
                     class_size(it.bits >> class_shift & 0xff, quantum).filter(|size| *size <= it.size)?;
                 let free = it.bits >> (class_shift + 8) & ((1 << (page_bits - 2)) - 1);
-                let used = if it.is_slab() { (it.size / size).checked_sub(free)? * size } else { size };
-                State::Active { used, is_slab: it.is_slab() }
+                let used = if it.is_slab { (it.size / size).checked_sub(free)? * size } else { size };
+                State::Active { used, is_slab: it.is_slab }
             }
             1 => State::Dirty,
             2 => State::Muzzy,
@@ -248,12 +247,14 @@ mod tests {
                 start: 1 << 30,
                 size: pages << 12,
                 class,
+                is_slab: true,
             };
             let dirty = Descriptor {
                 bits: 1 << if shift == 20 { 17 } else { 16 },
                 start: 2 << 30,
                 size: 8192,
                 class: 232,
+                is_slab: false,
             };
             let states: Vec<_> =
                 decode(&[dirty, slab], 12).unwrap().extents.iter().map(|it| it.state).collect();

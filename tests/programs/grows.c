@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #define SITE __attribute__((noipa)) static
@@ -14,7 +15,7 @@ enum { MIB = 1 << 20, STEPS = 64, USABLE = PROT_READ | PROT_WRITE, ANONYMOUS = M
 
 static char *old, *filled, *huge, *file, *vector;
 static size_t capacity;
-static int zeros;
+static int zeros, unmapped_file;
 static void *volatile kept, *cache, *doomed[STEPS * 256];
 
 static char *must(void *address) {
@@ -40,6 +41,9 @@ SITE void unmapped(size_t step) { if (munmap(memset(must(mmap(0, MIB, USABLE, AN
 SITE void copies(size_t step) { kept = memset(filled + step * MIB, 2, MIB); }
 SITE void files(size_t step) { for (size_t at = 0; at < MIB; at += 4096) kept = (void *)(long)file[step * MIB + at]; }
 SITE void dev_zero(size_t step) { kept = memset(must(mmap(0, MIB, USABLE, MAP_SHARED, zeros, 0)), 1, MIB); }
+SITE void written(size_t step) { if (write(unmapped_file, old, MIB) != MIB) exit(4); }
+SITE void populates(size_t step) { kept = must(mmap(0, MIB, USABLE, ANONYMOUS | MAP_POPULATE, -1, 0)); }
+SITE void forks(size_t step) { for (int n = 0; n < 17; n++) if (fork()) wait(0); else lost(step), _exit(0); }
 SITE void reserve(size_t step) { if (!step) kept = malloc(500 * MIB); }
 
 SITE void shared(size_t step) {
@@ -88,7 +92,7 @@ SITE void stacks(size_t step) {
 static const struct { const char *name; void (*grow)(size_t); } WAYS[] = {
     WAY(in_use), WAY(cached), WAY(lost), WAY(first_touch), WAY(only_reads), WAY(huge_pages), WAY(in_kernel), WAY(mapped),
     WAY(unmapped), WAY(copies), WAY(files), WAY(dev_zero), WAY(reserve), WAY(shared), WAY(system_v), WAY(lazy_free),
-    WAY(held_free), WAY(doubling), WAY(stacks),
+    WAY(held_free), WAY(doubling), WAY(stacks), WAY(written), WAY(populates), WAY(forks),
 };
 
 static char **words;
@@ -126,6 +130,7 @@ static void serve(void) {
 int main(int count, char **arguments) {
     words = arguments + 1;
     zeros = open("/dev/zero", O_RDWR);
+    unmapped_file = memfd_create("written", 0);
     free(kept = malloc(1));
     old = must(mmap(0, STEPS * MIB, USABLE, ANONYMOUS, -1, 0));
     huge = must(mmap(0, (STEPS + 2) * MIB, USABLE, ANONYMOUS, -1, 0));
@@ -138,7 +143,12 @@ int main(int count, char **arguments) {
         file = must(mmap(0, STEPS * MIB, PROT_READ, MAP_PRIVATE, data, 0));
     }
     if (has("workers")) serve();
-    else wait_after("ready"), grow(STEPS);
+    else {
+        wait_after("ready");
+        if (has("orphan") && fork()) for (;;) pause();
+        if (has("orphan") && fork()) _exit(0);
+        grow(STEPS);
+    }
     wait_after("done");
     return 7;
 }

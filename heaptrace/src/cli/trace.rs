@@ -86,8 +86,8 @@ async fn trace(
     say(&(announcement(tracer, scope) + &until));
     // `--fast` must be able to stop the command itself.
     let exit_watch = match scope {
-        Scope::Launched { pid, .. } if args.check_leaks && !tracer.options().fast => {
-            Some(ExitWatch::start(*pid)?)
+        Scope::Launched { pid, files, .. } if args.check_leaks && !tracer.options().fast => {
+            Some(ExitWatch::start(*pid, files)?)
         }
         _ => None,
     };

@@ -43,7 +43,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.debug_dirs.choose()?;
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(None)?;
-        let mut watch = Watch::start(&pids::all(&args.pid), args.fast)?;
+        let mut watch = Watch::start(&pids::all(&args.pid), args.fast).await?;
         let patched = if args.fast { " Its allocator is patched until the trace ends." } else { "" };
         say(&format!(
             "Tracing {}.{patched} The report comes in {}, or at Ctrl-C.",

@@ -75,6 +75,22 @@ impl Traces {
         }
     }
 
+    /// The figures begin now.
+    pub async fn reset(&self) -> Result<()> {
+        for tracer in self.pages.iter().chain(&self.blocks) {
+            tracer.reset().await?;
+        }
+        Ok(())
+    }
+
+    /// The probes see every fork, also of a child that is an orphan before `/proc` is next listed.
+    pub async fn followed(&self) -> Vec<u32> {
+        match &self.pages {
+            Some(tracer) => tracer.followed().await.unwrap_or_default(),
+            None => Vec::new(),
+        }
+    }
+
     pub async fn stop(&self) -> Result<()> {
         for tracer in self.pages.iter().chain(&self.blocks) {
             tracer.stop().await?;

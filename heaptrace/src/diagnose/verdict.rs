@@ -55,6 +55,16 @@ impl Evidence<'_> {
                 self.meaning(kind),
                 found.first().map(|it| by(it, amount)).unwrap_or_default()
             ));
+            if kind == Kind::InUse && found.first().is_some_and(|it| it.cause.first_touch) {
+                sentences.push("Other code may be what keeps it; --fast tells.".into());
+            }
+            let new = self.memory.new_shared_bytes.filter(|new| kind == Kind::Shared && *new < amount / 2);
+            sentences.extend(new.map(|new| {
+                format!(
+                    "Only {} of that is new: the rest was in memory already, and is now mapped here.",
+                    bytes(new)
+                )
+            }));
             next_steps.extend(self.steps(kind, found.first()));
             causes.extend(found.into_iter().map(|it| it.cause));
         }
@@ -68,7 +78,17 @@ impl Evidence<'_> {
             && causes.iter().all(|cause| !cause.first_touch)
             && self.blocks.is_some_and(is_touched);
         let bytes_per_second = if growth >= least { growth as f64 / elapsed.as_secs_f64() } else { 0.0 };
-        (Verdict { kind, summary: sentences.join(" "), next_steps, bytes_per_second, causes }, is_of_blocks)
+        (
+            Verdict {
+                pid: self.pid,
+                kind,
+                summary: sentences.join(" "),
+                next_steps,
+                bytes_per_second,
+                causes,
+            },
+            is_of_blocks,
+        )
     }
 
     fn steady(&self) -> Verdict {
@@ -79,12 +99,14 @@ impl Evidence<'_> {
         let kinds: Vec<_> = kinds.into_iter().take(2).filter(|(_, bytes)| *bytes >= total / 8).collect();
         let parts: Vec<String> =
             kinds.iter().map(|(kind, size)| format!("{} is {}", bytes(*size), self.meaning(*kind))).collect();
-        let state = if start.saturating_sub(total) > NOTICEABLE.max(start / 50) {
-            "It shrank"
-        } else {
-            "It is steady"
+        let lost = |kind: &&Kind| self.memory.of(**kind)[0].saturating_sub(self.memory.of(**kind)[1]);
+        let state = match self.memory.start.keys().max_by_key(lost) {
+            Some(kind) if start.saturating_sub(total) > NOTICEABLE.max(start / 50) => {
+                format!("It shrank, mostly in {}. Now", kind.meaning())
+            }
+            _ => "It is steady:".into(),
         };
-        let mut summary = format!("{state}: {}.", parts.join(", and "));
+        let mut summary = format!("{state} {}.", parts.join(", and "));
         let mut next_steps = Vec::new();
         for &(kind, _) in kinds.iter().filter(|(_, size)| *size >= MUCH_FREE) {
             next_steps.extend(match kind {
@@ -99,7 +121,9 @@ impl Evidence<'_> {
             self.blocks.map(|blocks| causes::of(blocks, Kind::InUse, |_| true)).unwrap_or_default();
         slow.retain(|it| it.is_growing);
         summary.extend(
-            slow.first().map(|it| format!(" But a little more is in use{}.", by(it, it.cause.bytes))),
+            slow.first().map(|it| {
+                format!(" But {} more is in use{}.", bytes(it.cause.bytes), by(it, it.cause.bytes))
+            }),
         );
         next_steps
             .push(format!("For slow growth, watch for longer: heaptrace why -p {} --duration 10m", self.pid));
@@ -108,7 +132,7 @@ impl Evidence<'_> {
             if is_free { Kind::HeldFree } else { Kind::Steady },
             slow.into_iter().map(|it| it.cause).collect(),
         );
-        Verdict { kind, summary, next_steps, bytes_per_second: 0.0, causes }
+        Verdict { pid: self.pid, kind, summary, next_steps, bytes_per_second: 0.0, causes }
     }
 
     fn causes(&self, kind: Kind, amount: u64) -> Vec<Found> {
@@ -225,7 +249,13 @@ impl Evidence<'_> {
                 .map(|it| ptmalloc::steps(part, it))
                 .unwrap_or_default()
         };
-        let stacks = found.map(|_| format!("See the whole stacks: heaptrace -p {pid} --resident"));
+        let stacks = found.map(|_| {
+            format!(
+                "See the whole stacks: heaptrace -p {} --resident{}",
+                self.pid,
+                if self.end.len() > 1 { " --tree" } else { "" }
+            )
+        });
         let step = |text: &str| std::iter::once(text.to_owned()).chain(stacks.clone()).collect();
         match kind {
             Kind::InUse => {
@@ -263,7 +293,7 @@ impl Evidence<'_> {
                 "It stays until its last mapping, descriptor and name are gone: see ipcs -m and /dev/shm.",
             ),
             Kind::CopyOnWrite => step(
-                "Write less to what was loaded before the fork (in Python, gc.freeze()), or replace workers now and then.",
+                "The copies last until one side of the fork ends: end it sooner, or write less to older memory (in Python, gc.freeze()).",
             ),
             Kind::Reclaimable => {
                 step("Nothing needs doing: the kernel takes these pages when memory is short.")
@@ -278,7 +308,7 @@ impl Evidence<'_> {
 /// The end of a sentence on `amount` bytes.
 fn by(found: &Found, amount: u64) -> String {
     let cause = &found.cause;
-    let part = if cause.bytes < amount / 3 * 2 {
+    let part = if cause.bytes < amount / 10 * 9 {
         format!("; {} of that was", bytes(cause.bytes))
     } else {
         ",".into()
@@ -286,6 +316,12 @@ fn by(found: &Found, amount: u64) -> String {
     let verb = if cause.first_touch { "first touched" } else { "allocated" };
     let many =
         if cause.processes > 1 { format!(", in {}", processes(cause.processes)) } else { String::new() };
-    let trend = found.trend.as_ref().map(|trend| format!(" ({trend})")).unwrap_or_default();
+    // The first line has the rate.
+    let trend = found
+        .trend
+        .as_ref()
+        .filter(|_| !found.is_growing)
+        .map(|trend| format!(" ({trend})"))
+        .unwrap_or_default();
     format!("{part} {verb} by {}{many}{trend}", cause.caller)
 }

@@ -43,7 +43,7 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn start(ids: &[u32], fast: bool) -> Result<Self> {
+    pub async fn start(ids: &[u32], fast: bool) -> Result<Self> {
         let roots = ids.iter().map(|id| Ok(find(*id)?.pid)).collect::<Result<Vec<_>>>()?;
         let all = [roots.clone(), process::descendants(&roots)].concat();
         let (began, ticks) = (Instant::now(), cpu_ticks(&all));
@@ -82,6 +82,8 @@ impl Watch {
             watch.roots[0]
         );
         watch.first = watch.latest.clone();
+        watch.traces.reset().await?;
+        watch.begun = Instant::now();
         Ok(watch)
     }
 
@@ -108,7 +110,17 @@ impl Watch {
     /// Adds the processes that have been started since.
     fn list(&mut self) {
         let known = if self.family.is_empty() { self.roots.clone() } else { self.running() };
-        for pid in [process::descendants(&known), known].concat() {
+        self.add([process::descendants(&known), known].concat());
+    }
+
+    async fn add_followed(&mut self) {
+        let mut pids = self.traces.followed().await;
+        pids.retain(|pid| !self.family.get(pid).is_some_and(|member| member.runs));
+        self.add(pids);
+    }
+
+    fn add(&mut self, pids: Vec<u32>) {
+        for pid in pids {
             let (Ok(status), Some(directory)) = (process::Status::read(pid), process::live_directory(pid))
             else {
                 continue;
@@ -120,7 +132,10 @@ impl Watch {
             );
         }
         self.family.retain(|pid, member| {
-            member.runs || self.first.contains_key(pid) || self.latest.contains_key(pid)
+            member.runs
+                || self.roots.contains(pid)
+                || self.first.contains_key(pid)
+                || self.latest.contains_key(pid)
         });
     }
 
@@ -157,6 +172,7 @@ impl Watch {
             if poll.is_multiple_of(POLLS_PER_LISTING) {
                 self.list();
             }
+            self.add_followed().await;
             self.look();
             let (running, grown) = (self.running(), self.growth_since(&self.first));
             if running.is_empty() {
@@ -174,6 +190,7 @@ impl Watch {
     }
 
     pub async fn conclude(&mut self) -> Result<Profile> {
+        self.add_followed().await;
         self.traces.stop().await?;
         let elapsed = self.begun.elapsed();
         self.look();

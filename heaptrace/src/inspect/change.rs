@@ -80,7 +80,24 @@ pub fn between(start: &Readings, end: &Readings) -> MemoryChange {
         kinds.insert(Kind::Shared, once(&readings, Kind::Shared, |it| it.shared));
         kinds.retain(|_, bytes| *bytes > 0);
     }
+    add_unmapped_growth(&mut change, start, end);
     change
+}
+
+/// Shared memory also grows through `write`, and by processes that have gone again.
+fn add_unmapped_growth(change: &mut MemoryChange, start: &Readings, end: &Readings) {
+    let [before, after] = [start, end].map(|readings| {
+        let all =
+            readings.values().flat_map(|reading| &reading.mappings).flat_map(|mappings| &mappings.segments);
+        all.map(|(id, bytes)| (*id, *bytes)).collect::<BTreeMap<_, _>>()
+    });
+    let grown = |(id, bytes): (&(u64, u64), &u64)| bytes.saturating_sub(*before.get(id).unwrap_or(&0));
+    change.new_shared_bytes = (!after.is_empty()).then(|| after.iter().map(grown).sum());
+    // One that is new to them may be old on the host.
+    let of_old: u64 = after.iter().filter(|(id, _)| before.contains_key(id)).map(grown).sum();
+    if of_old > change.growth_of(Kind::Shared) {
+        change.end.insert(Kind::Shared, change.of(Kind::Shared)[0] + of_old);
+    }
 }
 
 #[derive(Default)]

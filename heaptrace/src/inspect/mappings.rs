@@ -1,9 +1,10 @@
 //! Sums a process's mappings by what backs them.
 
 use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 
 use crate::memory::pages::{self, Usage};
 use crate::model::Kind;
@@ -47,6 +48,8 @@ pub struct Mappings {
     pub swapped: u64,
     /// One that a library brings in place of glibc's.
     pub allocator: Option<&'static str>,
+    /// The pages of each piece of shared memory that it maps or has open, whether they are mapped here or not.
+    pub segments: HashMap<(u64, u64), u64>,
     /// In address order.
     pub entries: Vec<Entry>,
 }
@@ -104,7 +107,26 @@ impl Mappings {
                 anonymous: Part { bytes: *anonymous, share },
             });
         }
+        sums.add_segments(directory);
         Some(sums)
+    }
+
+    /// Only root may follow `map_files`.
+    fn add_segments(&mut self, directory: &Path) {
+        const MOST_DESCRIPTORS: usize = 4096;
+        let shared = self.entries.iter().filter(|entry| entry.kind == Some(Kind::Shared));
+        let mapped = shared
+            .map(|entry| directory.join(format!("map_files/{:x}-{:x}", entry.range.start, entry.range.end)));
+        let open = std::fs::read_dir(directory.join("fd"))
+            .into_iter()
+            .flatten()
+            .flatten()
+            .take(MOST_DESCRIPTORS)
+            .map(|it| it.path());
+        let is_memfd =
+            |link: &PathBuf| link.read_link().is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"));
+        let files = mapped.chain(open.filter(is_memfd)).filter_map(|link| link.metadata().ok());
+        self.segments = files.map(|file| ((file.dev(), file.ino()), file.blocks() * 512)).collect();
     }
 
     pub fn at(&self, address: u64) -> Option<&Entry> {

@@ -13,6 +13,9 @@ const MOST_PROCESSES: usize = 64;
 /// Less growth than this gives no rate worth quoting.
 const NOTICEABLE: u64 = 1 << 20;
 
+/// A smaller process was seen only while it was being loaded.
+const LOADED: u64 = 256 << 10;
+
 #[derive(Default)]
 pub struct Vitals {
     last: HashMap<u32, Counters>,
@@ -59,7 +62,8 @@ impl Vitals {
     pub fn describe(&self, profile: &mut Profile) {
         profile.limit = self.limit();
         for ending in &mut profile.endings {
-            ending.resident_bytes = self.last(ending.pid).map(|counters| counters.bytes());
+            ending.resident_bytes =
+                self.last(ending.pid).map(|counters| counters.bytes()).filter(|bytes| *bytes >= LOADED);
         }
     }
 }

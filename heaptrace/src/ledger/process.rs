@@ -295,7 +295,10 @@ impl ProcessLedger {
 
     /// Forgets every figure. Sites keep their numbers.
     pub fn reset(&mut self) {
-        let ranges = self.forked().ranges;
+        let mut ranges = Ranges::default();
+        for (range, owner) in self.ranges.iter() {
+            ranges.insert(range, if matches!(owner, Owner::Site { .. }) { Owner::Unlisted } else { owner });
+        }
         self.drop_heap();
         self.ranges = ranges;
         self.sites.fill(Site::default());

@@ -13,6 +13,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::pages::Pagemap;
 use super::stop::{Stop, already_traced};
 use super::tasks::{self, Status, Waiting};
+use super::transfer::{self, Transfer};
 use super::{Cpu, Machine, Memory, Thread};
 use crate::target::maps::{self, Mapping};
 use crate::target::process;
@@ -30,6 +31,7 @@ pub struct LiveProcess {
     mappings: Vec<Mapping>,
     threads: Vec<Thread>,
     stop: Option<Stop>,
+    transfer: Transfer,
     /// The threads that were left alone, as they were when the others stopped.
     watched: Vec<(u32, Status)>,
 }
@@ -68,6 +70,7 @@ impl LiveProcess {
             mappings: Vec::new(),
             threads: Vec::new(),
             stop: None,
+            transfer: Transfer::default(),
             watched: Vec::new(),
         };
         live.refresh()?;
@@ -82,9 +85,11 @@ impl LiveProcess {
         self.reader = *alive.with_context(|| format!("process {pid} has exited"))?;
         self.mappings = maps::read(&self.directory()).map_err(|error| self.explain(error))?;
         let readable = self.mappings.iter().find(|m| m.readable && m.writable && !m.shared);
-        let probe = readable
+        readable
             .with_context(|| format!("process {pid} has no memory: it is a kernel thread, or exiting"))?;
-        if let Err(error) = self.transfer(&[(probe.start, 1)], &mut [0])
+        self.transfer.reopen(self.reader);
+        // The kernel checks the permission before the address.
+        if let Err(error) = transfer::pinning(self.reader, &[(0, 1)], &mut [0])
             && error.raw_os_error() != Some(libc::EFAULT)
         {
             return Err(self.explain(error));
@@ -131,6 +136,11 @@ impl LiveProcess {
         }
     }
 
+    /// For a process whose other threads have just been ended: one of them may have been anywhere, so no stack is dead.
+    pub(crate) fn assume_another_thread(&mut self) {
+        self.threads.push(Thread::default());
+    }
+
     /// Stops threads and watches the rest, until [`LiveProcess::resume`].
     pub(crate) fn stop_threads(&mut self, which: ThreadsToStop) -> Result<()> {
         self.stop_threads_for_at_most(which, None)
@@ -141,6 +151,7 @@ impl LiveProcess {
         let pid = self.pid;
         if which != ThreadsToStop::None {
             self.check_stoppable()?;
+            self.transfer.prepare(self.reader);
         }
         // A 32-bit process on a 64-bit kernel numbers its calls otherwise.
         let native = self.machine.word_size == size_of::<usize>();
@@ -215,23 +226,7 @@ impl LiveProcess {
 
     /// Reads pieces into `buffer`, back to back, up to the first unreadable page.
     fn transfer(&self, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
-        let piece = |&(address, length): &(u64, usize)| {
-            Some(libc::iovec { iov_base: usize::try_from(address).ok()? as *mut _, iov_len: length })
-        };
-        let remote: Vec<libc::iovec> = pieces.iter().map_while(piece).collect();
-        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
-        // SAFETY: the kernel writes only within `buffer`; the other addresses are the target's.
-        let done = unsafe {
-            libc::process_vm_readv(
-                self.reader as libc::pid_t,
-                &local,
-                1,
-                remote.as_ptr(),
-                remote.len() as _,
-                0,
-            )
-        };
-        usize::try_from(done).map_err(|_| io::Error::last_os_error())
+        self.transfer.read(self.reader, self.stop.is_some(), &self.mappings, pieces, buffer)
     }
 }
 

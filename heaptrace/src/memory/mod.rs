@@ -9,6 +9,7 @@ pub(crate) mod pages;
 pub(crate) mod pthread;
 pub(crate) mod stop;
 pub(crate) mod tasks;
+mod transfer;
 pub(crate) mod written;
 
 use std::fs::File;

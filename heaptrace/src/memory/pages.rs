@@ -45,6 +45,10 @@ static ZERO_FRAMES: LazyLock<Vec<Range<u64>>> = LazyLock::new(|| {
     [Advice::NoHugePage, Advice::HugePage].into_iter().filter_map(frames).collect()
 });
 
+fn is_resident(entry: u64) -> bool {
+    entry & PRESENT != 0 && !ZERO_FRAMES.iter().any(|frames| frames.contains(&(entry & FRAME_NUMBER)))
+}
+
 /// `/proc/PID/pagemap`, which holds eight bytes for each page.
 pub(crate) struct Pagemap {
     file: File,
@@ -63,10 +67,16 @@ impl Pagemap {
 
     /// The parts of `range` that are resident, shared or not. Pages of zeros count only for a reader that cannot tell them.
     pub fn resident(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        let zeros = &*ZERO_FRAMES;
-        self.runs_where(range, |entry| {
-            entry & PRESENT != 0 && !zeros.iter().any(|frames| frames.contains(&(entry & FRAME_NUMBER)))
-        })
+        self.runs_where(range, is_resident)
+    }
+
+    /// The same, but one run has only pages that one fault can have brought in: a file's, or neighbours in physical memory.
+    pub fn resident_together(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
+        let frame = |entry: u64| entry & FRAME_NUMBER;
+        let continues = |last: u64, next: u64| {
+            last & next & FILE_OR_SHARED != 0 || frame(next) == 0 || frame(next) == frame(last) + 1
+        };
+        self.runs_apart(range, is_resident, continues)
     }
 
     /// The page has been given back with `MADV_FREE`. `flags` is `/proc/kpageflags`.
@@ -104,6 +114,16 @@ impl Pagemap {
     }
 
     fn runs_where(&self, range: Range<u64>, is_wanted: impl Fn(u64) -> bool) -> io::Result<Vec<Range<u64>>> {
+        self.runs_apart(range, is_wanted, |_, _| true)
+    }
+
+    fn runs_apart(
+        &self,
+        range: Range<u64>,
+        is_wanted: impl Fn(u64) -> bool,
+        continues: impl Fn(u64, u64) -> bool,
+    ) -> io::Result<Vec<Range<u64>>> {
+        let mut last = 0;
         let mut runs: Vec<Range<u64>> = Vec::new();
         let (mut page, end) = (range.start / self.page_size, range.end.div_ceil(self.page_size));
         let mut entries = Vec::new();
@@ -116,9 +136,10 @@ impl Pagemap {
                 let end = (page * self.page_size).min(range.end);
                 match runs.last_mut() {
                     _ if !is_wanted(*entry) => {}
-                    Some(run) if run.end == start => run.end = end,
+                    Some(run) if run.end == start && continues(last, *entry) => run.end = end,
                     _ => runs.push(start..end),
                 }
+                last = *entry;
             }
         }
         Ok(runs)

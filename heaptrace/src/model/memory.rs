@@ -62,6 +62,8 @@ pub struct MemoryChange {
     pub unsplit: bool,
     /// Not resident, and so in no kind.
     pub swapped_bytes: u64,
+    /// How much the shared memory that they use has itself grown by, where that is known.
+    pub new_shared_bytes: Option<u64>,
 }
 
 impl MemoryChange {
@@ -88,6 +90,9 @@ impl MemoryChange {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verdict {
+    /// The first process that was named.
+    #[serde(default)]
+    pub pid: u32,
     pub kind: Kind,
     pub summary: String,
     pub next_steps: Vec<String>,

@@ -43,8 +43,9 @@ pub(super) fn native_owner(path: &str, prefix: &str) -> Owner {
 pub(super) fn owner(frame: &Frame) -> Owner {
     let (path, function) =
         (frame.file.as_deref().unwrap_or_default(), frame.function.as_deref().unwrap_or_default());
-    // `dataclasses` and `namedtuple` write methods for the user's classes.
-    let is_generated = path == "<string>" && (function.starts_with("__") || function == "<lambda>");
+    // `dataclasses` and `namedtuple` write methods for the user's classes, and numpy its own front functions.
+    let is_generated = (path == "<string>" && (function.starts_with("__") || function == "<lambda>"))
+        || path == "<__array_function__ internals>";
     let is_launcher = function == "<module>"
         && path.rsplit_once('/').is_some_and(|(at, name)| at.ends_with("/bin") && !name.contains('.'));
     match in_packages(path) {

@@ -296,12 +296,17 @@ pub(crate) fn own_statistics(allocator: &str) -> Option<&'static str> {
 }
 
 fn not_glibc(allocator: &str) -> String {
+    let read = if allocator == "jemalloc" {
+        "; jemalloc's are read only in a running process that has used version 5.1 to 5.3"
+    } else {
+        ""
+    };
     let own = own_statistics(allocator)
         .map(|how| format!("; its own statistics come from {how}"))
         .unwrap_or_default();
     format!(
         "the process uses {allocator}, not glibc's malloc, so it has no arenas to read; a trace \
-         (heaptrace -p PID --track-free) does not need them{own}"
+         (heaptrace -p PID --track-free) does not need them{read}{own}"
     )
 }
 

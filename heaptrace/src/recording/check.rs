@@ -54,7 +54,9 @@ impl Recording {
         let (sites, sampling) = (books.sites().len(), self.settings.sampling);
         let mut findings = Findings { checked: vec![Checked::default(); sites], extents: Vec::new() };
         let blocks = || books.placed_blocks().filter(|(_, block)| Some(block.born_ms()) <= born_by_ms);
-        if let Some(lost) = checks.unreachable.get(&process.pid) {
+        if let Some(lost) =
+            checks.unreachable.get(&process.pid).filter(|_| other_allocator(process).is_none())
+        {
             let mut sums = vec![Amount::default(); sites];
             for (_, block) in blocks().filter(|(address, _)| lost.binary_search(address).is_ok()) {
                 sums[block.site as usize] += Amount::of(block.size(), sampling);
@@ -99,6 +101,14 @@ impl Recording {
         findings.checked.iter_mut().zip(sums).for_each(|(checked, sum)| checked.resident_bytes = Some(sum));
         findings
     }
+}
+
+/// The census knows only glibc's blocks.
+pub(super) fn other_allocator(process: &Process) -> Option<&'static str> {
+    let has_own_heap = |name: &&str| {
+        ["jemalloc", "tcmalloc", "mimalloc", "musl", "tbb"].iter().any(|it| name.to_lowercase().contains(it))
+    };
+    process.allocators.iter().copied().find(has_own_heap)
 }
 
 impl Findings {

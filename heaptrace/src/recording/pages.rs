@@ -45,7 +45,7 @@ impl Recording {
             let spans = books.spans_in_use();
             let Some(pagemap) = (!spans.is_empty()).then(|| Pagemap::of_pid(pid)).flatten() else { continue };
             for start in spans {
-                let Ok(resident) = pagemap.resident(start..start + SPAN) else { break };
+                let Ok(resident) = pagemap.resident_together(start..start + SPAN) else { break };
                 self.ledger.timeline.watch(books, now_ms, |books| books.settle(start, &resident));
             }
         }

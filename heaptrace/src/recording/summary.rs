@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::check::other_allocator;
 use super::frames::{self, Position};
 use super::process::{FRAMES_WHEN_FULL, Process};
 use super::{Checks, Recording};
@@ -147,7 +148,19 @@ impl Recording {
             self.ledger.timeline.of_all(profile.capture.duration_ms, profile.tracked_frees);
         profile.processes.iter().for_each(|process| profile.totals.absorb(&process.totals));
         profile.sites.iter().for_each(|site| profile.totals.checked.absorb(&site.checked));
-        if !checks.unreachable.is_empty() {
+        let checked =
+            || self.all_books().filter(|(process, _)| checks.unreachable.contains_key(&process.pid));
+        for (pid, name) in checked().filter_map(|(process, _)| Some((process.pid, other_allocator(process)?)))
+        {
+            profile.notes.push(
+                Caveat::NotChecked {
+                    pid,
+                    reason: format!("it uses {name}, and the check needs glibc's malloc"),
+                }
+                .to_string(),
+            );
+        }
+        if checked().any(|(process, _)| other_allocator(process).is_none()) {
             profile.totals.checked.absorb(&Checked {
                 unreachable_count: Some(0),
                 unreachable_bytes: Some(0),

@@ -46,11 +46,12 @@ fn sentence(profile: &Profile, ending: &Ending) -> String {
     format!("Process {} ({}) {how}{}.", ending.pid, ending.name, last.unwrap_or_default())
 }
 
-/// What belongs in a headline: a kill for memory, or a signal that has ended the last process.
+/// What belongs in a headline: a kill for memory, or a bad end of the last process.
 pub fn urgent(profile: &Profile) -> Option<String> {
     let is_over = profile.processes.iter().all(|process| process.exited);
     let worst = profile.endings.iter().min_by_key(|ending| rank(ending))?;
-    (worst.out_of_memory || (is_over && worst.signal.is_some())).then(|| sentence(profile, worst))
+    (worst.out_of_memory || (is_over && (worst.signal.is_some() || worst.status > Some(0))))
+        .then(|| sentence(profile, worst))
 }
 
 fn rank(ending: &Ending) -> impl Ord + use<> {

@@ -100,7 +100,7 @@ pub fn subject(profile: &Profile) -> String {
     match &profile.processes[..] {
         [] => "heaptrace".into(),
         [only] => format!("{} (pid {})", only.name, only.pid),
-        several => format!("{} processes", count(several.len() as u64)),
+        several => some_processes(several.iter().map(|process| process.pid)),
     }
 }
 
@@ -165,7 +165,7 @@ pub fn answer(profile: &Profile) -> String {
             let left_out = profile
                 .notes
                 .iter()
-                .find(|note| caveat::is_on_running_children(note) && !finding.contains(*note));
+                .find(|note| caveat::qualifies_the_answer(note) && !finding.contains(*note));
             finding + &left_out.map(|note| format!(" {note}")).unwrap_or_default()
         }
     }
@@ -240,11 +240,19 @@ pub fn processes(number: u64) -> String {
     format!("{} process{}", count(number), if number == 1 { "" } else { "es" })
 }
 
+/// Pid 0 stands for many.
+pub fn some_processes(pids: impl Iterator<Item = u32> + Clone) -> String {
+    let listed = processes(pids.clone().filter(|pid| *pid != 0).count() as u64);
+    if pids.into_iter().any(|pid| pid == 0) { format!("over {listed}") } else { listed }
+}
+
 /// The caller, and in how many processes.
 fn whence(site: &Site) -> String {
     match site.by_process.len() {
         0 => origin(site),
-        several => format!("{}, in {}", origin(site), processes(several as u64)),
+        _ => {
+            format!("{}, in {}", origin(site), some_processes(site.by_process.iter().map(|share| share.pid)))
+        }
     }
 }
 

@@ -101,7 +101,10 @@ impl Page<'_> {
         let mut title = format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::origin(site));
         let name = site.program.as_deref().or(self.names.get(&site.pid).copied()).unwrap_or("pid");
         if !site.by_process.is_empty() {
-            title += &format!(" [{name}, {}]", summary::processes(site.by_process.len() as u64));
+            title += &format!(
+                " [{name}, {}]",
+                summary::some_processes(site.by_process.iter().map(|share| share.pid))
+            );
         } else if self.names.len() > 1 {
             title += &format!(" [{name} {}]", site.pid);
         }

@@ -9,9 +9,9 @@ use crate::units::{bytes, count};
 pub(super) fn headline(profile: &Profile, verdict: &Verdict) -> String {
     let memory = profile.memory.clone().unwrap_or_default();
     let ([start, end], watched) = (memory.total(), time(profile.capture.duration_ms));
-    let subject = match (profile.processes.iter().min_by_key(|it| (it.exited, it.pid)), memory.processes) {
+    let subject = match (profile.processes.iter().min_by_key(|it| it.pid != verdict.pid), memory.processes) {
         (Some(first), others @ 2..) => {
-            format!("{} (pid {}) and {} more", first.name, first.pid, summary::processes(others - 1))
+            format!("{} (pid {}) and {} more", first.name, first.pid, count(others - 1))
         }
         (Some(only), _) => format!("{} (pid {})", only.name, only.pid),
         (None, _) => "heaptrace".into(),

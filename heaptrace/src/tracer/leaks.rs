@@ -2,11 +2,13 @@
 //!
 //! Such a block can never be freed. So a census that is taken while the trace still runs holds at its end too.
 
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread::JoinHandle;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 
 use crate::caveat::Caveat;
 use crate::census::Progress;
@@ -15,6 +17,7 @@ use crate::memory::LiveProcess;
 use crate::model::Profile;
 use crate::recording::Unreachable;
 use crate::remote;
+use crate::target::module::Module;
 
 #[derive(Clone, Default)]
 pub(crate) struct LeakCheck {
@@ -55,8 +58,18 @@ impl LeakCheck {
             .iter()
             .filter(|site| site.totals.live_count > Some(0) && site.checked.unreachable_count.is_none());
         let pids: foldhash::HashSet<u32> = unchecked.map(|site| site.pid).collect();
-        let exited =
-            profile.processes.iter().filter(|process| process.exited && pids.contains(&process.pid)).count();
+        let exited = profile
+            .processes
+            .iter()
+            .filter(|process| {
+                process.exited
+                    && pids.contains(&process.pid)
+                    && !profile
+                        .notes
+                        .iter()
+                        .any(|note| note.contains(&format!("of process {} were not", process.pid)))
+            })
+            .count();
         profile.notes.extend(
             Caveat::unless_zero(Caveat::ExitedUnchecked, exited as u64).map(|caveat| caveat.to_string()),
         );
@@ -70,12 +83,19 @@ pub(crate) struct ExitWatch {
 }
 
 impl ExitWatch {
-    /// The process is held from when this returns.
-    pub fn start(pid: u32) -> Result<Self> {
+    /// The process is held from when this returns. `files` are those that it will map.
+    pub fn start(pid: u32, files: &[PathBuf]) -> Result<Self> {
+        let open = |path: &PathBuf| Module::new(File::open(path).ok()?, path.clone(), None).ok();
+        let is_sanitized =
+            files.iter().filter_map(open).any(|module| module.links_to(&["__asan_init", "__lsan_init"]));
         let (cancelled, (ready, held)) = (Arc::new(AtomicBool::new(false)), std::sync::mpsc::channel::<()>());
         let flag = cancelled.clone();
         let watch = move || {
             let mut check = LeakCheck::default();
+            if is_sanitized {
+                check.add(pid, Err(anyhow!("its sanitizer needs ptrace for a check of its own")));
+                return check;
+            }
             let at_exit = || check.add(pid, census_at_exit(pid));
             if let Err(error) = remote::at_exit(pid, || drop(ready), || flag.load(Relaxed), at_exit) {
                 check.add(pid, Err(error));
@@ -97,6 +117,7 @@ impl ExitWatch {
 fn census_at_exit(pid: u32) -> Result<(Census, Vec<u64>)> {
     let (mut process, progress) = (LiveProcess::open(pid)?, Progress::default());
     process.find_stack_pointers();
+    process.assume_another_thread();
     let (mut census, addresses) =
         Reading::take(&process, &progress)?.census_with_unreachable(&process, &progress);
     // The registers of a thread in `exit` point to nothing that it will use.

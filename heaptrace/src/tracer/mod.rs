@@ -206,6 +206,11 @@ impl Tracer {
         Ok(tokio::task::spawn_blocking(name).await?)
     }
 
+    /// Every running process of the trace.
+    pub(crate) async fn followed(&self) -> Result<Vec<u32>> {
+        self.ask(|collector| collector.recording().processes().keys().copied().collect()).await
+    }
+
     /// The running processes that have live blocks, or were named.
     pub(crate) async fn running(&self) -> Result<Vec<u32>> {
         self.ask(|collector| collector.recording().with_live_blocks()).await

@@ -3,9 +3,10 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use heaptrace_tests::counted::{program, ready};
 use heaptrace_tests::{Process, heaptrace, run};
 
-use crate::{MIB, is_near};
+use crate::{GROWTH, MIB, grow, is_near};
 
 #[test]
 fn redis_after_mass_deletion_holds_free_memory() -> Result<()> {
@@ -46,6 +47,23 @@ fn redis_after_mass_deletion_holds_free_memory() -> Result<()> {
             && why["verdict"]["next_steps"].to_string().contains("activedefrag"),
         "{why:#}"
     );
-    assert!(redis.is_running()?);
+
+    // Freed slabs are dirty pages now.
+    ask(&["FLUSHALL"])?;
+    let flushed = run(heaptrace()?.args(["arenas", "--format=json", "-p", &pid]))?.success()?.json()?;
+    assert!(flushed["used_bytes"].as_u64() < Some(8 * MIB) && redis.is_running()?, "{flushed:#}");
+    Ok(())
+}
+
+#[test]
+fn a_linked_in_jemalloc_is_found_beside_an_array_of_blocks() -> Result<()> {
+    let mut target = ready(
+        program("grows.c").flags(["-l:libjemalloc_pic.a", "-lm"]).command()?.args(["held_free", "in_use"]),
+    )?;
+    grow(&mut target)?;
+    let arenas = run(heaptrace()?.args(["arenas", "--format=json", "-p", &target.pid().to_string()]))?
+        .success()?
+        .json()?;
+    assert!(is_near(arenas["jemalloc"]["allocated_bytes"].as_u64(), GROWTH + MIB), "{arenas:#}");
     Ok(())
 }

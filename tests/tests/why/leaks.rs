@@ -3,11 +3,11 @@
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::program;
+use heaptrace_tests::counted::{program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, heaptrace};
 
-use crate::{assert_line, profile, text};
+use crate::{assert_line, profile, text, watch};
 
 const WAYS: [&str; 2] = ["cached", "lost"];
 const LOST: u64 = 64 * 4;
@@ -63,5 +63,13 @@ fn host_only_a_command_is_checked_at_its_exit_and_valgrind_agrees() -> Result<()
         lost > 0 && profile.json["totals"]["unreachable_bytes"] == lost,
         "valgrind found {lost}: {profile}"
     );
+    Ok(())
+}
+
+#[test]
+fn host_only_another_allocators_blocks_are_not_called_a_cache() -> Result<()> {
+    let mut target = ready(program("grows.c").flags(["-l:libjemalloc_pic.a", "-lm"]).command()?.arg("lost"))?;
+    let report = watch(&mut target, &["--check-leaks"])?.stdout;
+    assert_line(&report, 2, &["lost at", "not checked for leaks", "jemalloc"]);
     Ok(())
 }

@@ -40,3 +40,10 @@ fn copies_on_write_are_called_so() -> Result<()> {
     assert_line(&report, 2, &["copies at grows.c", "in 4 processes", "copy-on-write"]);
     Ok(())
 }
+
+#[test]
+fn populated_pages_are_not_a_neighbours() -> Result<()> {
+    let profile = profile(&["populates", "mapped"], &["--resident"])?;
+    assert!(profile.totals.live_bytes.unwrap_or(0).abs_diff(GROWTH) < 8 * MIB, "{profile}");
+    Ok(())
+}

@@ -83,3 +83,11 @@ fn running_children_are_taken_or_counted() -> Result<()> {
     assert!(total.contains(" 13") && total.contains("+64."), "{report}");
     Ok(())
 }
+
+#[test]
+fn processes_that_are_summed_keep_their_callers() -> Result<()> {
+    let report = text(&["forks"], &["--track-free", "--follow-forks"])?;
+    assert_line(&report, 2, &["100% of it comes from lost at", "in over 1,000 processes"]);
+    assert!(report.contains("live in 4,352 blocks, 100%") && !report.contains("incomplete"), "{report}");
+    Ok(())
+}

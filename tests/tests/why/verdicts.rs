@@ -146,3 +146,39 @@ fn host_only_a_runtimes_heap_is_named_with_the_users_line() -> Result<()> {
     assert_line(&watch(&mut python, &["why"])?.stdout, 2, &["Python's arenas", "remember at <string>:4"]);
     Ok(())
 }
+
+#[test]
+fn looking_at_a_forked_family_copies_none_of_its_pages() -> Result<()> {
+    let family = target(&["workers", "large"])?;
+    let share = || {
+        let sums = std::fs::read_to_string(format!("/proc/{}/smaps_rollup", family.pid()))?;
+        let line = sums.lines().find_map(|line| line.strip_prefix("Pss_Anon:")).unwrap_or_default();
+        anyhow::Ok(line.trim().trim_end_matches(" kB").parse::<u64>()? << 10)
+    };
+    let before = share()?;
+    for command in [
+        &["why", "--duration=0.2"][..],
+        &["arenas"],
+        &["objects"],
+        &["--tree", "--check-leaks", "--duration=0.2"],
+    ] {
+        run(heaptrace()?.args(command).args(["-p", &family.pid().to_string()]))?.success()?;
+        assert!(
+            before < GROWTH / 4 && share()? < before + MIB,
+            "{command:?} took it from {before} to {}",
+            share()?
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn an_orphan_and_shared_memory_that_is_only_written_are_seen() -> Result<()> {
+    assert_cause(&profile(&["orphan", "mapped"], &["why"])?, "mapped", "mapped");
+    let written = profile(&["written"], &["why"])?;
+    assert!(
+        written.json["verdict"]["kind"] == "shared" && is_near(growth(&written, "shared"), GROWTH),
+        "{written}"
+    );
+    Ok(())
+}
