@@ -80,7 +80,7 @@ fn running_children_are_taken_or_counted() -> Result<()> {
     assert_line(&report, 2, &["100% of it comes from in_use at", "in 4 processes"]);
     assert!(report.contains("by pid: 16.0 MiB in") && !report.contains("#2"), "{report}");
     let total = report.lines().find(|line| line.starts_with("  Total")).unwrap_or_default();
-    assert!(total.contains(" 13") && total.contains("+64."), "{report}");
+    assert!(total.contains(" 65.") && total.contains("+64."), "{report}");
     Ok(())
 }
 
