@@ -179,3 +179,17 @@ impl Selection {
         Profile::of(baseline.as_model(|baseline| self.select(&profile.to_model(), baseline)))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_profile_passes_through_the_model_whole() {
+        let saved = include_str!("../../tests/data/profile-v1.json");
+        let profile: Profile = serde_json::from_str(saved).unwrap();
+        assert!(!profile.sites.is_empty());
+        assert_eq!(profile.to_model(), serde_json::from_str(saved).unwrap());
+        assert_eq!(Profile::of(profile.to_model()), profile);
+    }
+}

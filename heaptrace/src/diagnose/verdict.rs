@@ -150,11 +150,10 @@ impl Evidence<'_> {
                 return found;
             }
         }
-        // Pages are known only as malloc's or not, and go to the kind of either that grew most.
+        // A page of malloc's may be in use or free, and goes to the kind that grew more.
         let most = |kinds: &[Kind]| kinds.iter().copied().max_by_key(|kind| self.memory.growth_of(*kind));
         let takes = |site: &Site| match site.kind {
             Some(Kind::InUse) => most(&[Kind::HeldFree, Kind::InUse]),
-            Some(Kind::Mapped) => most(&[Kind::RuntimeHeap, Kind::Mapped]),
             None => most(&[Kind::Reclaimable, Kind::HeldFree, Kind::RuntimeHeap, Kind::Mapped, Kind::InUse]),
             other => other,
         };

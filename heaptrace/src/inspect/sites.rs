@@ -40,6 +40,12 @@ pub fn join(profile: &mut Profile, start: &Readings, end: &Readings) {
             .iter_mut()
             .for_each(|site| site.kind = site.kind.or_else(|| commonest_kind(site, reading, is_reclaimable)));
     }
+    // A runtime's pages cannot be told from those of other mappings, so all count as the kind that grew more.
+    if profile.memory.as_ref().is_some_and(|it| it.growth_of(Kind::RuntimeHeap) > it.growth_of(Kind::Mapped))
+    {
+        let mapped = profile.sites.iter_mut().filter(|site| site.kind == Some(Kind::Mapped));
+        mapped.for_each(|site| site.kind = Some(Kind::RuntimeHeap));
+    }
 }
 
 /// By a sample of the site's ranges.

@@ -161,6 +161,19 @@ mod tests {
     }
 
     #[test]
+    fn workers_share_a_row_and_another_program_does_not() {
+        let mut now = profile([7, 8, 9].map(|pid| Site { pid, ..site(pid.into(), "leak:2") }));
+        let process =
+            |(pid, name): (u32, &str)| crate::model::Process { pid, name: name.into(), ..Default::default() };
+        now.processes = [(7, "app"), (8, "app"), (9, "other")].map(process).into();
+        let mut board = Board::new(Selection { group_by: GroupBy::Caller, ..Selection::default() }, true);
+        board.update(now);
+        let row = |site: &Site| (site.totals.live_count, site.by_process.iter().map(|it| it.pid).collect());
+        let rows: Vec<(_, Vec<u32>)> = board.shown.sites.iter().map(row).collect();
+        assert_eq!(rows, [(Some(15), vec![8, 7]), (Some(9), vec![])]);
+    }
+
+    #[test]
     fn the_cursor_stays_with_a_site_that_was_chosen() {
         let mut board = Board::new(Selection::default(), true);
         board.move_cursor(1);
