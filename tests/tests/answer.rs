@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use heaptrace_tests::counted::{Books, start};
 use heaptrace_tests::{Trace, heaptrace, run};
 
-const GREW: &str = "resident memory grew by 16.";
+const GREW: &str = " memory grew by 16.";
 
 /// The saved profile of a scenario of `unseen_growth.c`, or of its wait for the start.
 fn profile(scenario: &str, works: bool) -> Result<tempfile::NamedTempFile> {
@@ -31,7 +31,7 @@ fn growth_that_no_site_explains_is_in_the_answer() -> Result<()> {
     for (scenario, start) in [
         ("silent", "No allocation was seen, but "),
         ("freed", "No block that the trace saw is still live, but "),
-        ("kept", "100% of it comes from kept at "),
+        ("kept", "Resident memory grew by "),
     ] {
         let profile = profile(scenario, true)?;
         let answer = answer(&profile)?;

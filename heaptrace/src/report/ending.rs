@@ -39,6 +39,7 @@ fn sentence(profile: &Profile, ending: &Ending) -> String {
         }
         _ if ending.out_of_memory => "was killed for memory (OOM)".into(),
         (_, Some(signal), _) => format!("was ended by {}", signal_name(signal)),
+        (Some(0), ..) => "exited normally, with code 0".into(),
         (Some(status), ..) => format!("exited with status {status}"),
         _ => "has ended".into(),
     };

@@ -81,7 +81,8 @@ impl Top {
 
     /// Waits for heaptrace to end with `status`, checks the terminal, and returns all that it shows.
     fn ended(&self, status: i32) -> Result<String> {
-        assert_has(&self.wait_for("status ")?, &format!("status {status}\n"));
+        let has_ended = |lines: &[&str]| lines.iter().any(|line| line.starts_with("status "));
+        assert_has(&self.until("its status", has_ended)?, &format!("status {status}\n"));
         assert_eq!(self.file("after")?, self.file("before")?);
         assert_eq!(self.tmux(&["display", "-p", "#{alternate_on} #{cursor_flag}"])?, "0 1\n");
         self.tmux(&["capture-pane", "-p", "-J", "-S", "-"])
