@@ -52,6 +52,7 @@ pub fn process_fork(context: RawTracePointContext) -> u32 {
         process.space = inherited.space;
         process.borrowed_space = 1;
     }
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would not fit on the stack")]
     if let Some(interpreter) = borrow(INTERPRETERS.get_ptr_mut(parent))
         && Some(interpreter.seed) == parent_seed
         && INTERPRETERS.insert(pid, &*interpreter, 0).is_ok()
