@@ -45,6 +45,20 @@ const LONGEST_TRUST_NS: u64 = 2_000_000;
 /// One for each frame, and in a search one for each thread.
 const MOST_STEPS: u32 = 1 << 13;
 
+/// A frame that an earlier walk of the thread passed. One that is still at the same place, code and instruction gets
+/// its id for as long as that is trusted, with no look at the code object.
+#[repr(C)]
+struct SeenFrame {
+    check: u64,
+    id: u64,
+    trusted_until_ns: u64,
+}
+
+const SEEN_FRAMES: usize = 256;
+const WINDOW_WORDS: usize = 128;
+/// The rest of the window is for the frame itself.
+const WINDOW_BELOW: u64 = 768;
+
 /// One thread's scratch space.
 #[repr(C)]
 pub struct Walker {
@@ -57,11 +71,17 @@ pub struct Walker {
     frame: u64,
     last_code: u64,
     last_id: u64,
+    last_trusted_until_ns: u64,
     hash: u64,
     count: u64,
     /// A copy of a structure.
     object: [u64; 32],
     object_head: ObjectHead,
+    /// A copy of the frames from `window_start`, of which the highest is at `window_frame`.
+    window_start: u64,
+    window_frame: u64,
+    window: [u64; WINDOW_WORDS],
+    seen: [SeenFrame; SEEN_FRAMES],
     head: Frames,
     frames: [Frame; MAX_FRAMES],
     code: Code,
@@ -80,6 +100,25 @@ impl Walker {
     #[inline(always)]
     fn field(&self, offset: u32) -> u64 {
         self.word(offset) >> (offset % 8 * 8)
+    }
+
+    /// A field of the current frame, in the low bits.
+    #[inline(always)]
+    fn of_frame(&self, offset: u32) -> u64 {
+        let at = self.frame.wrapping_sub(self.window_start).wrapping_add(offset.into());
+        self.window[load(&at) as usize / 8 % WINDOW_WORDS] >> (offset % 8 * 8)
+    }
+
+    /// From 3.11 on a frame's callers lie just below it, so one read serves several.
+    #[inline(always)]
+    fn read_frame(&mut self) -> bool {
+        let (frame, layout) = (self.frame, &self.interpreter.layout);
+        if self.window_start <= frame && frame <= self.window_frame {
+            return true;
+        }
+        let below = if layout.code_instructions == ABSENT { 0 } else { (frame % 4096).min(WINDOW_BELOW) };
+        (self.window_start, self.window_frame) = (frame - below, frame);
+        kernel::read_user_part(&mut self.window, below as u32 + layout.frame_bytes, frame - below)
     }
 }
 
@@ -116,6 +155,7 @@ pub fn walk(thread: &mut Thread, interpreter: &Interpreter) -> Option<&'static m
     walker.head.header.kind = python::FRAMES;
     walker.head.ending = ending::ROOT.into();
     (walker.count, walker.last_code, walker.hash) = (0, 0, thread.record.head.hash);
+    walker.window_frame = 0;
     kernel::repeat(MOST_STEPS, step, &mut walker);
     if load(&walker.count) == 0 {
         walker.state = 0;
@@ -206,24 +246,31 @@ fn step(_: u32, walker: &mut &mut Walker) -> i64 {
         return 1;
     }
     walker.head.ending = ending::STUCK.into();
-    if !kernel::read_user_part(&mut walker.object, walker.interpreter.layout.frame_bytes, walker.frame) {
+    if !walker.read_frame() {
         return 1;
     }
     let layout = &walker.interpreter.layout;
-    let code = walker.word(layout.frame_code) & !TAG;
+    let code = walker.of_frame(layout.frame_code) & !TAG;
     let base = if layout.code_instructions == ABSENT { 0 } else { code };
-    let instruction = walker.field(layout.frame_instruction).wrapping_sub(base) as i32;
-    let is_evaluators = layout.frame_owner != ABSENT && walker.field(layout.frame_owner) as u8 >= EVALUATOR;
+    let instruction = walker.of_frame(layout.frame_instruction).wrapping_sub(base) as i32;
+    let is_evaluators = layout.frame_owner != ABSENT && walker.of_frame(layout.frame_owner) as u8 >= EVALUATOR;
     let is_entry = match layout.frame_is_entry {
         ABSENT => layout.frame_owner == ABSENT,
-        offset => walker.field(offset) as u8 != 0,
+        offset => walker.of_frame(offset) as u8 != 0,
     };
-    walker.frame = walker.word(layout.frame_previous);
+    let place = mix(mix(walker.interpreter.seed ^ walker.frame, code), u64::from(instruction as u32));
+    walker.frame = walker.of_frame(layout.frame_previous);
     let slot = load(&index) as usize % MAX_FRAMES;
     walker.frames[slot] = Frame { code: 0, instruction: 0, is_entry: 1 };
     if !is_evaluators {
         walker.frames[slot] = Frame { code: 0, instruction, is_entry: is_entry.into() };
-        if code != walker.last_code && !identify(walker, code) {
+        let seen = &walker.seen[(load(&place) >> 32) as usize % SEEN_FRAMES];
+        if seen.check == place && walker.head.header.time_ns < seen.trusted_until_ns {
+            (walker.last_code, walker.last_id, walker.last_trusted_until_ns) = (code, seen.id, seen.trusted_until_ns);
+        } else if code == walker.last_code || identify(walker, code) {
+            let (id, trusted_until_ns) = (walker.last_id, walker.last_trusted_until_ns);
+            walker.seen[(load(&place) >> 32) as usize % SEEN_FRAMES] = SeenFrame { check: place, id, trusted_until_ns };
+        } else {
             return 1;
         }
         walker.frames[slot].code = walker.last_id;
@@ -248,7 +295,8 @@ fn identify(walker: &mut Walker, code: u64) -> bool {
     key = mix(key ^ walker.word(layout.code_lines), walker.field(layout.code_first_line) & 0xffff_ffff);
     let Some(known) = borrow(KNOWN_CODE.get_ptr_mut((key >> 32) as u32 % KNOWN_SLOTS)) else { return false };
     (walker.last_code, walker.last_id) = (code, load(&known.id));
-    if load(&known.check) ^ walker.last_id == key && walker.head.header.time_ns < load(&known.trusted_until_ns) {
+    walker.last_trusted_until_ns = load(&known.trusted_until_ns);
+    if load(&known.check) ^ walker.last_id == key && walker.head.header.time_ns < walker.last_trusted_until_ns {
         return true;
     }
     if !describe(walker) {
@@ -260,6 +308,7 @@ fn identify(walker: &mut Walker, code: u64) -> bool {
         (known.check, known.id, known.first_seen_ns) = (key ^ id, id, now_ns);
     }
     known.trusted_until_ns = now_ns + (now_ns.saturating_sub(load(&known.first_seen_ns)) >> 10).min(LONGEST_TRUST_NS);
+    walker.last_trusted_until_ns = load(&known.trusted_until_ns);
     true
 }
 

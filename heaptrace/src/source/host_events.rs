@@ -17,8 +17,8 @@ pub enum Watched {
     Faults,
 }
 
-/// What the event and the program's first steps add to a fault of any process. The kernel's own work varies by more.
-const NS_PER_FAULT: f64 = 250.0;
+/// What the event and the program's first steps add to a fault of any process. The benchmark `why` measures it.
+const NS_PER_FAULT: f64 = 600.0;
 
 impl HostEvents {
     pub fn new(bpf: Bpf, watched: Watched) -> Self {
