@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use heaptrace_tests::{program_source, run, runtime};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, fills, watch};
+use crate::{GATE, answer, check, fills, unless_late, watch};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
     let mut command = runtime("node");
@@ -45,7 +45,9 @@ fn by_its_map() -> Result<()> {
 }
 
 fn named(flags: &[&str], scenario: &str, rounds: u32, args: &[&str]) -> Result<()> {
-    check(&watch(&mut node(flags, scenario, rounds), args)?, |site| site.max_size > 5000, is_shown)
+    unless_late(|| {
+        check(&watch(&mut node(flags, scenario, rounds), args)?, |site| site.max_size > 5000, is_shown)
+    })
 }
 
 #[test]

@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Site;
 use heaptrace_tests::{Compiler, Program, runtime};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, fills, watch};
+use crate::{GATE, answer, check, fills, unless_late, watch};
 
 fn java(flags: &[&str], scenario: &str, rounds: u32) -> Result<Command> {
     let library = program("jni_leak.c").flags(["-g", "-shared", "-fPIC"]).build()?;
@@ -34,7 +34,7 @@ fn is_shown(frame: &Value) -> bool {
 }
 
 fn named(flags: &[&str], scenario: &str, rounds: u32, args: &[&str]) -> Result<()> {
-    check(&watch(&mut java(flags, scenario, rounds)?, args)?, is_leak, is_shown)
+    unless_late(|| check(&watch(&mut java(flags, scenario, rounds)?, args)?, is_leak, is_shown))
 }
 
 /// An emulator can afford only a few rounds, so these are compiled early.

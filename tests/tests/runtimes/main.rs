@@ -88,6 +88,16 @@ fn is_same(seen: &Value, own: &Value) -> bool {
     seen[1] == own[1] && seen[2] == own[2] && (own[0].is_null() || seen[0] == own[0])
 }
 
+/// Code that dies while the collector waits for a CPU gets no name, and the report says so. That alone earns another
+/// try; a wrong frame fails at once.
+fn unless_late(check: impl Fn() -> Result<()>) -> Result<()> {
+    let is_late = |error: &anyhow::Error| {
+        let text = error.to_string();
+        text.starts_with("of ") && text.contains("gone before it could be named")
+    };
+    (0..3).map(|_| check()).find(|outcome| !outcome.as_ref().is_err_and(is_late)).unwrap_or_else(check)
+}
+
 /// Nearly all the blocks of each size have the program's own stack, and none has another. `is_its` picks the sites
 /// that are the program's doing, and `is_shown` the frames that its traces have.
 fn check(
