@@ -32,7 +32,7 @@ pub fn run(args: Args) -> Result<()> {
         // The dependencies are those of the release binary, which saves building them twice.
         for package in ["heaptrace", "heaptrace-common"] {
             unit.args(["--package", package]);
-            for setting in ["debug-assertions=true", "overflow-checks=true", "opt-level=1"] {
+            for setting in ["debug-assertions=true", "overflow-checks=true", "opt-level=0"] {
                 unit.arg("--config").arg(format!("profile.release.package.{package}.{setting}"));
             }
         }

@@ -86,6 +86,8 @@ fn install_from_git(root: &Path) -> Result<()> {
     }
     let mut install = cargo("install");
     install.args(["--locked", "--git", &format!("file://{}", workspace().display()), "heaptrace"]);
+    // What is checked is that it builds and runs, which takes a third of the time this way.
+    install.args(["--config", "profile.release.package.heaptrace.opt-level=0"]);
     install.current_dir(root).arg("--target-dir").arg(build.path()).arg("--root").arg(root.join("usr")).run()
 }
 
