@@ -61,7 +61,7 @@ impl ProcessLedger {
         {
             if let Owner::Site { site: same, born_ms: then } = owner
                 && same == site
-                && then.abs_diff(born_ms) < SAME_AGE_MS
+                && born_ms.checked_sub(then).is_some_and(|age| age < SAME_AGE_MS)
             {
                 self.ranges.remove(other.start);
                 self.account(&other, owner, false);
@@ -125,7 +125,9 @@ impl ProcessLedger {
                 });
                 if let Some(site) = site {
                     self.sites[site as usize].allocated.bytes += gap.end - gap.start;
-                    self.add_pages(gap, site, born_ms);
+                    // It stays a range apart, whose time tells a record that still waits that it was counted.
+                    self.account(&gap, Owner::Site { site, born_ms }, true);
+                    self.ranges.insert(gap, Owner::Site { site, born_ms });
                 }
             }
         }
@@ -176,6 +178,15 @@ mod tests {
         touch(&mut child, 3, 1);
         touch(&mut books, 3, 3);
         assert_eq!((child.copied_bytes(1), books.copied_bytes(3), books.copied_bytes(2)), (PAGE, PAGE, 0));
+    }
+
+    #[test]
+    fn pages_whose_records_were_still_waiting_count_once() {
+        let mut books = books();
+        touch(&mut books, 0, 1);
+        books.settle(SPAN, std::slice::from_ref(&(SPAN..SPAN + 9 * PAGE)));
+        (1..9).for_each(|page| touch(&mut books, page, 1));
+        assert_eq!((live(&books), books.sum().allocated.bytes), (vec![9, 0, 0], 9 * PAGE));
     }
 
     proptest! {
