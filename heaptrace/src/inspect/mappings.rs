@@ -45,7 +45,6 @@ pub struct Mappings {
     pub program_data: u64,
     pub copied: u64,
     pub main_stack: u64,
-    pub swapped: u64,
     /// One that a library brings in place of glibc's.
     pub allocator: Option<&'static str>,
     /// The pages of each piece of shared memory that it maps or has open, whether they are mapped here or not.
@@ -91,7 +90,6 @@ impl Mappings {
             sums.anonymous.add(*anonymous, share);
             sums.inherited += inherited;
             sums.reclaimable += usage.reclaimable;
-            sums.swapped += usage.swapped;
             match kind {
                 Some(Kind::Stacks) => sums.main_stack += anonymous,
                 Some(_) if code.contains(&(mapping.device, mapping.inode)) => sums.program_data += anonymous,

@@ -105,7 +105,7 @@ impl ProcessLedger {
     }
 
     /// Takes out the parts within `range` of the chosen pieces. They count as live until released.
-    pub(super) fn cut(&mut self, range: &Range<u64>, chosen: impl Fn(Owner) -> bool) -> Vec<Piece> {
+    fn cut(&mut self, range: &Range<u64>, chosen: impl Fn(Owner) -> bool) -> Vec<Piece> {
         let mut taken = Vec::new();
         for (whole, owner) in self.ranges.overlapping(range).into_iter().filter(|(_, owner)| chosen(*owner)) {
             let inside = whole.start.max(range.start)..whole.end.min(range.end);
@@ -126,7 +126,7 @@ impl ProcessLedger {
         self.release_pieces(replaced);
     }
 
-    pub(super) fn release_pieces(&mut self, pieces: Vec<Piece>) {
+    fn release_pieces(&mut self, pieces: Vec<Piece>) {
         pieces.iter().for_each(|(range, owner)| self.account(range, *owner, false));
     }
 

@@ -5,6 +5,7 @@ use std::ops::{Deref, DerefMut};
 use serde::{Deserialize, Serialize};
 
 use super::Totals;
+use super::figures::sum;
 
 /// Parts of the live figures. Each is `None` where it was not looked for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,7 +23,6 @@ pub struct Checked {
 
 impl Checked {
     pub fn absorb(&mut self, other: &Self) {
-        let sum = |a: Option<u64>, b: Option<u64>| b.map(|b| b.saturating_add(a.unwrap_or(0))).or(a);
         self.resident_bytes = sum(self.resident_bytes, other.resident_bytes);
         self.unreachable_count = sum(self.unreachable_count, other.unreachable_count);
         self.unreachable_bytes = sum(self.unreachable_bytes, other.unreachable_bytes);

@@ -72,6 +72,11 @@ impl Change {
     }
 }
 
+/// Adds two figures, of which either may not have been measured.
+pub(super) fn sum(a: Option<u64>, b: Option<u64>) -> Option<u64> {
+    b.map(|b| b.saturating_add(a.unwrap_or(0))).or(a)
+}
+
 impl Totals {
     pub(crate) fn zero(tracked_frees: bool) -> Self {
         let live = tracked_frees.then_some(0);
@@ -89,7 +94,6 @@ impl Totals {
     }
 
     pub(crate) fn absorb(&mut self, other: &Self) {
-        let sum = |a: Option<u64>, b: Option<u64>| b.map(|b| b.saturating_add(a.unwrap_or(0))).or(a);
         self.alloc_count = self.alloc_count.saturating_add(other.alloc_count);
         self.alloc_bytes = self.alloc_bytes.saturating_add(other.alloc_bytes);
         self.live_count = sum(self.live_count, other.live_count);
