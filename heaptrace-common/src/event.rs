@@ -70,6 +70,8 @@ pub mod flag {
     pub const REPLACES: u16 = 8;
     /// The kernel chose the process to be killed for memory.
     pub const OUT_OF_MEMORY: u16 = 16;
+    /// How the process ended is not known.
+    pub const NO_STATUS: u16 = 32;
     /// No word of this page of stack can be an address.
     pub const NO_ADDRESSES: u16 = 1 << 15;
     /// In place of a page: this copy leaves out the stack from here to the address that follows.

@@ -5,8 +5,13 @@
 pub mod event;
 pub mod exit;
 #[doc(hidden)]
+pub mod functions;
+#[doc(hidden)]
 pub mod gate;
 pub mod guard;
+#[doc(hidden)]
+#[cfg(not(target_arch = "bpf"))]
+pub mod preload;
 pub mod probe;
 #[doc(hidden)]
 pub mod python;

@@ -14,6 +14,11 @@ pub enum Function {
 }
 
 impl Function {
+    /// As a log has them, by number.
+    #[doc(hidden)]
+    pub const NAMES: [&str; 7] =
+        ["malloc", "calloc", "realloc", "memalign", "posix_memalign", "valloc", "free"];
+
     pub fn from_byte(byte: u8) -> Option<Self> {
         use Function::*;
         [Malloc, Calloc, Realloc, Memalign, PosixMemalign, Valloc, Free].get(usize::from(byte)).copied()

@@ -35,7 +35,7 @@ pub enum Base {
     Signal,
 }
 
-/// A [`Base`] and three offsets, each a multiple of 8 bytes, in one word.
+/// A [`Base`] and three offsets, each a multiple of the size of a pointer, in one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rule(pub u64);
 
@@ -47,8 +47,12 @@ pub enum Step {
 }
 
 const FIELD_BITS: u32 = 20;
-/// arm64 signs return addresses in the bits above these.
-const ADDRESS_BITS: u64 = (1 << 48) - 1;
+/// arm64 signs return addresses in the bits above these. 32-bit arm marks Thumb code in the lowest.
+#[doc(hidden)]
+pub const ADDRESS_BITS: u64 = if cfg!(target_arch = "arm") { 0xffff_fffe } else { (1 << 48) - 1 };
+/// In a signal's frame: from x29 to x30, or from r7 to r14.
+const FP_TO_LR: u64 = if cfg!(target_arch = "arm") { 28 } else { 8 };
+const WORD: i64 = size_of::<usize>() as i64;
 
 impl Rule {
     pub const STUCK: Self = Self(Base::Stuck as u64);
@@ -58,11 +62,12 @@ impl Rule {
     /// saved: the frame pointer is unchanged, and the return address is in the link register.
     /// Offsets that do not fit give [`Rule::STUCK`].
     pub fn new(base: Base, cfa_offset: i64, return_at: i64, fp_at: i64) -> Self {
-        let fits = |offset: &i64| offset % 8 == 0 && (offset / 8).unsigned_abs() < 1 << (FIELD_BITS - 1);
+        let fits =
+            |offset: &i64| offset % WORD == 0 && (offset / WORD).unsigned_abs() < 1 << (FIELD_BITS - 1);
         if ![cfa_offset, return_at, fp_at].iter().all(fits) {
             return Self::STUCK;
         }
-        Self::in_words(base, cfa_offset / 8, return_at / 8, fp_at / 8)
+        Self::in_words(base, cfa_offset / WORD, return_at / WORD, fp_at / WORD)
     }
 
     #[inline(always)]
@@ -81,7 +86,7 @@ impl Rule {
     #[inline(always)]
     fn field(self, index: u32) -> u64 {
         let on_top = (self.0 << (60 - FIELD_BITS * (index + 1))) as i64;
-        ((on_top >> (64 - FIELD_BITS)) * 8) as u64
+        ((on_top >> (64 - FIELD_BITS)) * WORD) as u64
     }
 
     /// Moves `at` to the caller, or leaves it alone. `read` gives a word of the stack.
@@ -110,7 +115,7 @@ impl Rule {
                 pc: read(at.sp.wrapping_add(return_at))?.wrapping_add(1),
                 sp: read(at.sp.wrapping_add(cfa_offset))?,
                 fp: read(at.sp.wrapping_add(fp_at))?,
-                lr: read(at.sp.wrapping_add(fp_at).wrapping_add(8))?,
+                lr: read(at.sp.wrapping_add(fp_at).wrapping_add(FP_TO_LR))?,
             });
         }
         if self.is(Base::Stuck) {

@@ -106,6 +106,25 @@ pub enum Caveat {
         error: String,
     },
 
+    // What the preloaded library does not see.
+    LibraryIgnored {
+        program: String,
+        is_target: bool,
+    },
+    NotInterposed {
+        allocator: &'static str,
+        file: PathBuf,
+        /// It serves a target's `malloc`.
+        is_main: bool,
+    },
+    CannotJoin {
+        pid: u32,
+    },
+    ChannelDamaged {
+        pid: u32,
+    },
+    ProcessesMissed(u64),
+
     // Processes that are not covered.
     LeftOut {
         reason: String,
@@ -238,6 +257,8 @@ impl Caveat {
         use Caveat::*;
         match self {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
+            LibraryIgnored { is_target: true, .. } | NotInterposed { is_main: true, .. } => Severity::Wrong,
+            CannotJoin { .. } | ChannelDamaged { .. } => Severity::Wrong,
             HeapReplaced { .. } => Severity::Minor,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
@@ -263,7 +284,10 @@ impl Caveat {
             WrapperNotPatched { .. } => "a trace without --fast probes it",
             PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",
             RunningChildren(_) => "--tree takes every descendant",
-            GateBypassed { .. } => "trace it again",
+            LibraryIgnored { .. } | NotInterposed { .. } | CannotJoin { .. } => {
+                "the probes see it: use sudo, and leave out --preload"
+            }
+            GateBypassed { .. } | ChannelDamaged { .. } => "trace it again",
             GateFull(_) => "raise --sample-bytes",
             StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
             HiddenAllocator { allocator, .. } if allocator.starts_with("Go") => "go tool pprof shows it",
@@ -378,6 +402,24 @@ impl Caveat {
                 format!("{} dropped, because too many sampled blocks were live", if *number == 1 { "1 sample was".into() } else { format!("{} samples were", count(*number)) })
             }
             StillPatched { pid, error } => format!("The code of process {pid} could not be restored: {error}"),
+
+            LibraryIgnored { program, .. } => format!(
+                "{program} did not load heaptrace's library, as happens to a static, set-user-ID or Go program and \
+                 after the environment is cleared, so none of its memory is counted"
+            ),
+            NotInterposed { allocator, file, .. } => format!(
+                "{} has its own {allocator}, which a preloaded library cannot stand in front of, so what that serves \
+                 is not counted",
+                file.display()
+            ),
+            CannotJoin { pid } => format!("the library in process {pid} could not attach heaptrace's shared memory"),
+            ChannelDamaged { pid } => {
+                format!("process {pid} has written over the memory that it shares with heaptrace, which ended its trace")
+            }
+            ProcessesMissed(number) => format!(
+                "{} not traced, for want of shared memory or because heaptrace was held up",
+                if *number == 1 { "1 program was".into() } else { format!("{} programs were", count(*number)) }
+            ),
 
             LeftOut { reason } => format!("Left out: {reason}"),
             ChildrenNotFollowed => {

@@ -50,3 +50,12 @@ pub fn release_binary() -> Result<PathBuf> {
         None => executable(cargo("build").args(["--release", "--package=heaptrace"])),
     }
 }
+
+/// Installs the standard library for another architecture, unless it is there.
+pub fn add_target(target: &str) -> Result<()> {
+    let libraries = Command::new("rustc").args(["--print=target-libdir", "--target", target]).read()?;
+    if PathBuf::from(libraries).exists() {
+        return Ok(());
+    }
+    Command::new("rustup").args(["target", "add", target]).run()
+}

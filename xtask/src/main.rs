@@ -1,5 +1,6 @@
 //! Development tasks: `cargo xtask --help`.
 
+mod agent;
 mod bench;
 mod cache;
 mod cargo;
@@ -37,6 +38,8 @@ enum Task {
     Runtimes(runtimes::Args),
     /// Build the BPF objects that heaptrace embeds
     Probes(probes::Args),
+    /// Build the preloaded library that heaptrace embeds
+    Agent(probes::Args),
     /// Check that no modules of the library import each other
     Imports,
     /// Build the Debian package
@@ -54,6 +57,7 @@ fn main() -> ExitCode {
         Task::Glibc(args) => glibc::run(args),
         Task::Runtimes(args) => runtimes::run(args),
         Task::Probes(args) => probes::run(args),
+        Task::Agent(args) => agent::run(args),
         Task::Imports => imports::run(),
         Task::Package(args) => package::run(args),
         Task::Bench(args) => bench::run(args),

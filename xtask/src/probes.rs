@@ -15,33 +15,23 @@ use crate::shell::{Run, note};
 const RUST: &str = "1.95.0";
 const LINKER: &str = "0.13.0";
 const LINKER_FEATURE: &str = "llvm-22";
+const RUST_SOURCES: &str = "lib/rustlib/src/rust";
 const TARGET: &str = "bpfel-unknown-none";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Write nothing: lint the source, and fail if a committed object differs from it
     #[arg(long)]
-    check: bool,
+    pub check: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let version = Command::new("rustc").arg("--version").read()?;
-    ensure!(
-        version.split(' ').nth(1) == Some(RUST),
-        "the probes are built with Rust {RUST}, not {version}; run `cargo +{RUST} xtask probes`"
-    );
-    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
-    let library = sysroot.join("lib/rustlib/src/rust");
-    if !library.exists() {
-        Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
-    }
-    let linker = linker(&sysroot)?;
-    let sources = [(workspace(), "heaptrace"), (&library, "rust"), (&registry()?, "crates")];
-
+    let sysroot = pinned_sysroot()?;
+    let (linker, remapped) = (linker(&sysroot)?, remapped_paths(&sysroot)?);
     for arch in ["x86_64", "aarch64"] {
         let mut flags = vec![format!("--cfg=bpf_target_arch=\"{arch}\""), "-Clink-arg=--btf".into()];
         flags.push(format!("-Clinker={}", linker.display()));
-        flags.extend(sources.map(|(path, name)| format!("--remap-path-prefix={}={name}", path.display())));
+        flags.extend(remapped.iter().cloned());
         let directory = workspace().join("target/probes").join(arch);
         let bpf = |subcommand| {
             let mut command = cargo(subcommand);
@@ -52,17 +42,43 @@ pub fn run(args: Args) -> Result<()> {
             command
         };
         bpf("build").run()?;
-        let built = fs::read(directory.join(TARGET).join("bpf/heaptrace-ebpf"))?;
-        let committed = workspace().join(format!("heaptrace/probes/{arch}.o"));
+        keep(&directory.join(TARGET).join("bpf/heaptrace-ebpf"), &format!("{arch}.o"), &args, "probes")?;
         if args.check {
-            let same = fs::read(&committed).is_ok_and(|bytes| bytes == built);
-            ensure!(same, "{} differs from its source; run `cargo xtask probes`", committed.display());
             bpf("clippy").args(["--", "-D", "warnings"]).run()?;
-        } else {
-            fs::write(&committed, built)?;
         }
     }
     Ok(())
+}
+
+/// That of the one compiler whose output is committed, with its sources.
+pub fn pinned_sysroot() -> Result<PathBuf> {
+    let version = Command::new("rustc").arg("--version").read()?;
+    ensure!(
+        version.split(' ').nth(1) == Some(RUST),
+        "the committed objects are built with Rust {RUST}, not {version}; run `cargo +{RUST} xtask`"
+    );
+    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
+    if !sysroot.join(RUST_SOURCES).exists() {
+        Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
+    }
+    Ok(sysroot)
+}
+
+/// The flags that keep this machine's paths out of an object.
+pub fn remapped_paths(sysroot: &Path) -> Result<[String; 3]> {
+    let sources =
+        [(workspace(), "heaptrace"), (&sysroot.join(RUST_SOURCES), "rust"), (&registry()?, "crates")];
+    Ok(sources.map(|(path, name)| format!("--remap-path-prefix={}={name}", path.display())))
+}
+
+/// Puts what `task` has built among the committed objects, or compares it with the one that is there.
+pub fn keep(built: &Path, name: &str, args: &Args, task: &str) -> Result<()> {
+    let (built, committed) = (fs::read(built)?, workspace().join("heaptrace/probes").join(name));
+    if fs::read(&committed).is_ok_and(|bytes| bytes == built) {
+        return Ok(());
+    }
+    ensure!(!args.check, "{} differs from its source; run `cargo xtask {task}`", committed.display());
+    Ok(fs::write(&committed, built)?)
 }
 
 /// The directory into which cargo unpacks crates.

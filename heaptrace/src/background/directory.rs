@@ -57,13 +57,37 @@ pub struct Directory {
 }
 
 impl Directory {
-    fn path() -> PathBuf {
-        std::env::var_os(OVERRIDE).filter(|path| !path.is_empty()).map_or(DEFAULT.into(), PathBuf::from)
+    /// The first is the one for new traces. A user's own is in `/tmp`, since their runtime directory goes when
+    /// they log out.
+    fn paths() -> Vec<PathBuf> {
+        let own = Some(rustix::process::geteuid()).filter(|uid| !uid.is_root());
+        let own = own.map(|uid| format!("/tmp/heaptrace-{}", uid.as_raw()));
+        match std::env::var_os(OVERRIDE).filter(|path| !path.is_empty()) {
+            Some(path) => vec![path.into()],
+            None => own.into_iter().chain([DEFAULT.into()]).map(PathBuf::from).collect(),
+        }
     }
 
-    /// `None` if no trace was ever started.
-    pub fn open() -> Result<Option<Self>> {
-        let path = Self::path();
+    fn path() -> PathBuf {
+        Self::paths().swap_remove(0)
+    }
+
+    /// Those in which a trace was ever started.
+    pub fn all() -> Result<Vec<Self>> {
+        Self::paths().into_iter().filter_map(|path| Self::open(path).transpose()).collect()
+    }
+
+    /// The one that has a trace of this pid, or else any.
+    pub fn of(pid: u32) -> Result<Option<Self>> {
+        let is_running = |it: &Self, target: &Identity| !matches!(it.connect(*target), Ok(None));
+        let rank = |it: &Self| {
+            it.targets().iter().filter(|target| target.pid == pid).map(|target| is_running(it, target)).max()
+        };
+        let all = Self::all()?;
+        Ok(if all.len() > 1 { all.into_iter().max_by_key(rank) } else { all.into_iter().next() })
+    }
+
+    fn open(path: PathBuf) -> Result<Option<Self>> {
         let handle = match OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             handle => handle.map_err(|error| Self::unusable(&error))?,
@@ -86,7 +110,7 @@ impl Directory {
                 .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755)))
                 .map_err(|error| Self::unusable(&error))?,
         }
-        Self::open()?.ok_or_else(|| Self::unusable(&ErrorKind::NotFound.into()))
+        Self::open(path)?.ok_or_else(|| Self::unusable(&ErrorKind::NotFound.into()))
     }
 
     fn unusable(error: &io::Error) -> anyhow::Error {

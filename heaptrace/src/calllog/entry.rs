@@ -8,8 +8,7 @@ use crate::model::Incomplete;
 use crate::recording::Position;
 
 /// In the order of [`Function`].
-pub const FUNCTIONS: [&str; 7] =
-    ["malloc", "calloc", "realloc", "memalign", "posix_memalign", "valloc", "free"];
+pub const FUNCTIONS: [&str; 7] = Function::NAMES;
 
 pub enum Entry {
     Call(Line),

@@ -141,7 +141,7 @@ impl TraceArgs {
         let running = Identity::of(given);
         let pid = running.map_or(given, |running| running.pid);
         let start = format!("start one with `heaptrace on -p {pid}`");
-        let Some(directory) = Directory::open()? else {
+        let Some(directory) = Directory::of(pid)? else {
             bail!("process {pid} has no background trace; {start}")
         };
         let mut targets = directory.targets();
@@ -167,12 +167,12 @@ impl TraceArgs {
 }
 
 fn on(args: &On) -> Result<()> {
-    let options = args.capture.options()?;
+    let mut options = args.capture.options()?;
     let pid = tracer::find(required_pid(&args.pid)?)?.pid;
     let target = Identity::of(pid).with_context(|| format!("process {pid} has exited"))?;
     let given = serde_json::to_value(&args.capture)?;
     if !args.force
-        && let Some(directory) = Directory::open()?
+        && let Some(directory) = Directory::of(pid)?
         && let Some(connection) = directory.connect(target)?
     {
         let none = CaptureArgs::augment_args(clap::Command::new("on")).try_get_matches_from(["on"])?;
@@ -181,7 +181,7 @@ fn on(args: &On) -> Result<()> {
         say(&format!("{} The figures so far are kept.", summary.description));
         return Ok(());
     }
-    crate::source::bpf::host::check()?;
+    tracer::choose_source(&mut options, &Scope::Processes(vec![pid]), &[pid])?;
     let directory = Directory::create()?;
     let starting = match detach(&directory)? {
         Side::Daemon(starting) => starting,
@@ -262,8 +262,11 @@ fn status(args: &Show) -> Result<()> {
         summaries.push(
             TraceArgs { pid: args.pid.clone(), earlier: args.earlier }.connect()?.ask(&Request::Status)?,
         );
-    } else if let Some(directory) = Directory::open()? {
-        let connections = directory.targets().into_iter().filter_map(|it| directory.connect(it).transpose());
+    } else {
+        let directories = Directory::all()?;
+        let connections = directories.iter().flat_map(|directory| {
+            directory.targets().into_iter().filter_map(|it| directory.connect(it).transpose())
+        });
         for connection in connections {
             match connection.and_then(|connection| connection.ask(&Request::Status)) {
                 Ok(summary) => summaries.push(summary),

@@ -4,17 +4,20 @@ use std::ffi::OsString;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::sampling::MAX_SAMPLE_BYTES;
 use serde::{Deserialize, Serialize};
 
 use super::pids::{self, PidList, TakesPids};
-use super::usage_error;
+use super::{say, usage_error};
 use crate::measure::Measure;
 use crate::model::Sampling;
 use crate::serve::{Listener, parse_address};
+use crate::source::bpf::host::{self, Unavailable};
+use crate::source::preload::{Lobby, library};
 use crate::target::launch::Launched;
+use crate::target::user::User;
 use crate::tracer::{Options, Pool, PoolFunction, Scope};
 use crate::units::parse_size;
 
@@ -85,7 +88,7 @@ impl ScopeArgs {
     }
 
     /// Forks the command, if there is one, and holds it until it is released.
-    pub(crate) fn prepare(&self) -> Result<(Scope, Option<Launched>)> {
+    pub(crate) fn prepare(&self, options: &mut Options) -> Result<(Scope, Option<Launched>)> {
         if self.flags.comm.as_ref().is_some_and(|name| name.is_empty()) {
             return Err(usage_error("--comm needs a name"));
         }
@@ -94,7 +97,7 @@ impl ScopeArgs {
         } else if self.flags.command.is_empty() {
             (Scope::Host { cgroup: self.flags.cgroup.clone(), name: self.flags.comm.clone() }, None)
         } else {
-            let child = Launched::start(&self.flags.command)?;
+            let child = launch(&self.flags.command, options)?;
             (
                 Scope::Launched {
                     pid: child.pid,
@@ -107,6 +110,26 @@ impl ScopeArgs {
     }
 }
 
+/// With heaptrace's library, if that is asked for or no probe can load.
+fn launch(command: &[OsString], options: &mut Options) -> Result<Launched> {
+    let unavailable = (!options.preload && options.suits_library()).then(host::check).and_then(Result::err);
+    if !options.preload && unavailable.is_none() {
+        return Launched::start(command);
+    }
+    library::check_command(command).map_err(|error| match &unavailable {
+        Some(unavailable) => anyhow!("{unavailable}; and {error}"),
+        None => error,
+    })?;
+    if let Some(Unavailable(problem)) = unavailable {
+        let cause = problem.split(';').next().unwrap_or_default();
+        say(&format!("No probe can load here, so heaptrace uses --preload: {cause}."));
+    }
+    let lobby = Lobby::create()?;
+    let child = Launched::start_with(command, User::invoking(), lobby.variables()?)?;
+    (options.preload, options.lobby) = (true, Some(lobby));
+    Ok(child)
+}
+
 #[derive(clap::Args, Clone, Debug, Serialize, Deserialize)]
 #[command(next_help_heading = "Capture options")]
 pub struct CaptureArgs {
@@ -117,6 +140,10 @@ pub struct CaptureArgs {
     #[arg(long, conflicts_with_all = ["growth", "pool_alloc", "unsafe_probes"])]
     #[serde(default)]
     fast: bool,
+    /// Take the calls from a preloaded library, which needs no root and no eBPF; the default where probes cannot load
+    #[arg(long, conflicts_with_all = ["growth", "resident", "pool_alloc", "unsafe_probes"])]
+    #[serde(default)]
+    preload: bool,
     /// Frames kept for each stack
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=MAX_FRAMES as i64))]
     stack_depth: u32,
@@ -189,6 +216,7 @@ impl CaptureArgs {
         let by_default = (self.fast && self.only_nth.is_none()).then_some(DEFAULT_SAMPLE_BYTES);
         Ok(Options {
             fast: self.fast,
+            preload: self.preload,
             track_free: self.track_free,
             growth: self.growth,
             resident: self.resident,
@@ -216,6 +244,11 @@ impl CaptureArgs {
         if scope.flags.all && self.fast {
             return Err(usage_error(
                 "--fast with --all would patch every process; choose some with --cgroup or --comm",
+            ));
+        }
+        if self.preload && scope.pid.is_empty() && scope.flags.command.is_empty() {
+            return Err(usage_error(
+                "--preload needs -- COMMAND, or -p for a process that has loaded the library",
             ));
         }
         options.follow_forks |= !scope.flags.command.is_empty() && !self.no_follow_forks;

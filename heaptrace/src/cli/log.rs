@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_common::MAX_FRAMES;
+use heaptrace_common::preload::LOG_DESCRIPTOR as DESCRIPTOR;
 use tokio::time::sleep;
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
@@ -25,8 +26,6 @@ use crate::target::user;
 use crate::tracer::Tracer;
 use crate::units::parse_period;
 
-/// Where log-malloc2 writes.
-const DESCRIPTOR: i32 = 1022;
 /// The queue for the writer, in sizes of the kernel's buffer.
 const QUEUE_BUFFERS: u64 = 4;
 /// Options of a trace that a log has no use for.
@@ -91,7 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let format = args.format.unwrap_or(if is_json { Format::Json } else { Format::Text });
     let inherited = if args.dump_file.is_none() { inherited_descriptor()? } else { None };
     let destination = Destination::open(args.dump_file.as_deref(), user::owner())?;
-    let (scope, child) = args.scope.prepare()?;
+    let (scope, child) = args.scope.prepare(&mut options)?;
     if scope.is_system_wide() {
         return Err(usage_error("a log needs -p PID or -- COMMAND"));
     }

@@ -6,6 +6,7 @@ pub mod capture_args;
 pub mod core_file;
 mod doctor;
 mod fallback;
+mod library;
 mod log;
 mod manual;
 mod objects;
@@ -44,9 +45,10 @@ use crate::tracer::Tracer;
   heaptrace -p 1234 --track-free -o heap.html    a flame graph, after Ctrl-C
   heaptrace -p 1234 --track-free --listen 9466   for Prometheus and pprof
   heaptrace --track-free -- ./server --port 80   a command, from its start
+  heaptrace --preload --track-free -- ./tests    the same with no root
   heaptrace arenas -p 1234                       a leak, or freed memory?
 
-Tracing needs root. `heaptrace COMMAND --help` has examples for each command."
+Probes need root. `heaptrace COMMAND --help` has examples for each command."
 )]
 pub struct Cli {
     #[command(subcommand)]
@@ -73,6 +75,8 @@ enum Command {
     Report(report::Args),
     /// Group the heap blocks of a core or a process by type, and show which nothing points to
     Objects(objects::Args),
+    /// Print the path of the library to put in LD_PRELOAD, so that a service can be traced later with no root
+    Library(library::Args),
     /// Show what works on this machine, and how to fix what does not
     Doctor(doctor::Args),
     /// Write the script that completes heaptrace's arguments in a shell
@@ -131,6 +135,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Some(Command::Objects(args)) => objects::run(args),
         Some(Command::Scan(args)) => scan::run(args),
         Some(Command::Report(args)) => report::run(args),
+        Some(Command::Library(_)) => library::run(),
         Some(Command::Doctor(args)) => doctor::run(args),
         None => trace::run(cli.trace),
     }

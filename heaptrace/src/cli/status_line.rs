@@ -52,7 +52,9 @@ pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
     if let Some(limit) = options.max_overhead {
         line += &format!(", with an overhead limit of {limit}% of a CPU");
     }
-    if options.is_gated() {
+    if options.preload {
+        line += ", through the preloaded library";
+    } else if options.is_gated() {
         line += if scope.is_system_wide() { ". Their" } else { ". Its" };
         line += " allocator is patched until the trace ends";
     } else if scope.is_system_wide() {

@@ -63,7 +63,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut output = args.report.open(user::owner())?;
     args.debug_dirs.choose()?;
     let listener = args.capture.bind()?;
-    let (scope, _) = args.scope.prepare()?;
+    let (scope, _) = args.scope.prepare(&mut options)?;
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(None)?;
         let tracer = Tracer::start_with(options, &scope, Detail::Arenas)?;

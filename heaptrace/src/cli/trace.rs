@@ -53,7 +53,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     args.debug_dirs.choose()?;
     let listener = args.capture.bind()?;
-    let (scope, child) = args.scope.prepare()?;
+    let (scope, child) = args.scope.prepare(&mut options)?;
     let runtime = super::runtime()?;
     let status = runtime.block_on(async {
         let mut signals = Signals::take(child)?;

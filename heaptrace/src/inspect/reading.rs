@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::mappings::Mappings;
-use crate::memory::LiveProcess;
+use crate::memory::{LiveProcess, pages};
 use crate::model::{Heaps, Kind, Kinds, Resident};
 use crate::ptmalloc::{self, Options, Statistics};
 use crate::target::process::{self, live_directory};
@@ -65,7 +65,11 @@ impl Reading {
     }
 
     pub(super) fn of_kernel(pid: u32) -> Option<Self> {
-        let (counters, stat) = (Counters::read(pid)?, process::stat(pid)?);
+        let (mut counters, stat) = (Counters::read(pid)?, process::stat(pid)?);
+        if counters.shared > 0 {
+            counters.shared =
+                counters.shared.saturating_sub(pages::agent_bytes(&live_directory(pid)?).unwrap_or(0));
+        }
         let forked_from = process::is_unchanged_fork(pid).then_some(stat.ppid as u32);
         Some(Self { counters, faults: stat.minflt + stat.majflt, forked_from, ..Self::default() })
     }

@@ -171,8 +171,26 @@ pub(crate) fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
     usage_under(&live.directory())
 }
 
-/// For a process's directory in `/proc`.
+/// For a process's directory in `/proc`. What it shares with heaptrace is no memory of its own.
 pub(crate) fn usage_under(directory: &Path) -> io::Result<Vec<Usage>> {
+    let mut usage = read_usage(directory)?;
+    usage.retain(|it| it.mapping.agent_key().is_none());
+    Ok(usage)
+}
+
+/// The resident bytes that it shares with heaptrace. Few processes have any, and `maps` tells at less cost.
+pub(crate) fn agent_bytes(directory: &Path) -> io::Result<u64> {
+    if maps::read(directory)?.iter().all(|it| it.agent_key().is_none()) {
+        return Ok(0);
+    }
+    Ok(read_usage(directory)?
+        .iter()
+        .filter(|it| it.mapping.agent_key().is_some())
+        .map(|it| it.resident)
+        .sum())
+}
+
+fn read_usage(directory: &Path) -> io::Result<Vec<Usage>> {
     parse_usage(BufReader::with_capacity(64 << 10, File::open(directory.join("smaps"))?))
 }
 

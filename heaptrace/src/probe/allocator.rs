@@ -14,9 +14,6 @@ use crate::symbols::{debug_file, demangle, elf};
 use crate::target::module::Module;
 use crate::unwind::Table;
 
-pub const NATIVE: Architecture =
-    if cfg!(target_arch = "aarch64") { Architecture::Aarch64 } else { Architecture::X86_64 };
-
 /// The functions of a custom pool, which are traced in place of any allocator's.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Pool {
@@ -50,7 +47,7 @@ pub(super) struct Function {
 pub(super) type Symbols = HashMap<String, Range<u64>>;
 
 impl Allocator {
-    /// Only a [`NATIVE`] file's probes may be attached. `is_program` allows the slower searches that only an executable is worth.
+    /// Only a native file's probes may be attached. `is_program` allows the slower searches that only an executable is worth.
     pub fn find<'a>(module: &Module, table: &dyn Fn() -> &'a Table, pool: &Pool, is_program: bool) -> Self {
         let mut found = Self::default();
         let (mut symbols, stripped) = read_symbols(&module.file, pool);
@@ -66,7 +63,8 @@ impl Allocator {
         };
         // Aliases share an address. Where one of them may throw, that decides how it is probed.
         let mut by_address: BTreeMap<u64, (&str, Cookie)> = BTreeMap::new();
-        for &(name, cookie) in &functions {
+        // 32-bit arm has no probes to place.
+        for &(name, cookie) in functions.iter().filter(|_| module.architecture != Architecture::Arm) {
             let kept = by_address.entry(symbols[name].start).or_insert((name, cookie));
             let rank = |(name, cookie): (&str, Cookie)| {
                 (!cookie.is(Role::AllocUntilExit), name.len(), name.to_owned())

@@ -65,6 +65,10 @@ impl Allocator {
         let has_family = !self.names.is_empty();
         functions.extend(self.standard(symbols, has_family));
 
+        // What follows needs a decoder.
+        if module.architecture == object::Architecture::Arm {
+            return functions;
+        }
         let operators = named(symbols, functions::operator);
         let seen = functions.iter().chain(&operators).map(|(name, _)| *name).chain(["__rdl_alloc"]);
         let address = |name: &str| Some(symbols.get(name)?.start);

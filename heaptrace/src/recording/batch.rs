@@ -1,7 +1,7 @@
 //! What a source delivers.
 
 use heaptrace_common::event::{Call, Header, ProcessEvent, Stack, kind};
-use heaptrace_common::python;
+use heaptrace_common::{preload, python};
 
 use crate::ledger::{Record, Records, is_call};
 use crate::target::maps::Mapping;
@@ -52,6 +52,10 @@ pub(super) enum Decoded<'a> {
     },
     Process(ProcessChange, &'a ProcessEvent),
     ExitsWanted,
+    CodeChanged {
+        pid: u32,
+        ticket: u64,
+    },
     Segment(Call),
     PythonFrames(&'a python::Frames, &'a [python::Frame]),
     PythonCode(&'a python::Code, &'a [u8]),
@@ -74,6 +78,10 @@ impl<'a> Decoded<'a> {
             kind::LEADER_EXIT => process(ProcessChange::MainThreadExit),
             kind::ATTACHED | kind::DETACHED => Some(Self::Segment(record.call())),
             kind::EXITS_WANTED => Some(Self::ExitsWanted),
+            preload::CODE_CHANGED => {
+                let (header, rest) = record.split::<Header>()?;
+                Some(Self::CodeChanged { pid: header.pid, ticket: *rest.first()? })
+            }
             python::FRAMES => record.split().and_then(|(head, rest)| {
                 Some(Self::PythonFrames(head, bytemuck::try_cast_slice(rest).ok()?))
             }),

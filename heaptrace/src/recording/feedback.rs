@@ -60,6 +60,11 @@ pub enum Event<'a> {
     Dropped {
         pid: u32,
     },
+    /// The recording has the code that the process had when it sent this ticket.
+    CodeRead {
+        pid: u32,
+        ticket: u64,
+    },
     ExitProbesWanted,
     /// Rules may name it by this index.
     NewRecipe {

@@ -10,11 +10,11 @@ use std::sync::{Arc, OnceLock, Weak};
 use rustix::fs::{AtFlags, MemfdFlags, StatxFlags};
 
 use crate::caveat::Caveat;
-use crate::probe::allocator::{Allocator, NATIVE, Pool};
+use crate::probe::allocator::{Allocator, Pool};
 use crate::runtime::jit;
 use crate::runtime::python::Python;
 use crate::target::maps::Mapping;
-use crate::target::module::{FileId, Module};
+use crate::target::module::{FileId, Module, NATIVE, is_agent};
 use crate::target::root;
 use crate::unwind::Table;
 
@@ -26,6 +26,8 @@ pub struct MappedFile {
     pub allocator: Allocator,
     pub python: Option<Result<Python, Caveat>>,
     pub jit: Option<jit::Kind>,
+    /// It is the library that heaptrace preloads.
+    pub is_agent: bool,
     table: OnceLock<Table>,
 }
 
@@ -111,12 +113,13 @@ impl Files {
         let table = OnceLock::new();
         let read_table = || table.get_or_init(|| Table::read(&module));
         let find = |pool| Allocator::find(&module, &read_table, pool, module.is_program());
-        let allocator =
-            self.pool.as_ref().filter(|_| module.architecture == NATIVE).map(find).unwrap_or_default();
+        let is_agent = is_agent(&module.path);
+        let may_allocate = module.architecture == NATIVE && !is_agent;
+        let allocator = self.pool.as_ref().filter(|_| may_allocate).map(find).unwrap_or_default();
         let for_symbols = self.copy(&module).unwrap_or_else(|| module.clone());
         let python = Python::find(&module).filter(|_| module.architecture == NATIVE);
-        let jit = jit::Kind::find(&module).filter(|_| module.architecture == NATIVE);
-        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, python, jit, table });
+        let jit = jit::Kind::find(&module).filter(|_| module.architecture == NATIVE && usize::BITS == 64);
+        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, python, jit, is_agent, table });
         self.by_id.insert(mapped.module.id, mapped.clone());
         Some(mapped)
     }

@@ -167,6 +167,9 @@ impl Recording {
                 Some(Decoded::Process(change, event)) => self.take_process_event(change, event, source),
                 Some(Decoded::Segment(call)) => self.take_segment(call),
                 Some(Decoded::ExitsWanted) => self.tell(source, Event::ExitProbesWanted),
+                Some(Decoded::CodeChanged { pid, ticket }) => {
+                    self.tell(source, Event::CodeRead { pid, ticket })
+                }
                 Some(Decoded::PythonFrames(head, frames)) => {
                     drop(self.python_frames.insert(head.header.tid, (*head, frames.into())))
                 }

@@ -222,11 +222,12 @@ impl Process {
         {
             frames = kept;
         }
-        let is_in_gate = |frame: &&Return| matches!(self.code.find(frame.address), Some((Backing::File(it), _)) if gate::is_gate(&it.module.path));
-        let frames: Vec<&Return> = frames
-            .iter()
-            .filter(|frame| !((settings.gated || settings.measure == Measure::Pages) && is_in_gate(frame)))
-            .collect();
+        let hides_gates = settings.gated || settings.measure == Measure::Pages;
+        let is_ours = |frame: &&Return| match self.code.find(frame.address) {
+            Some((Backing::File(it), _)) => it.is_agent || (hides_gates && gate::is_gate(&it.module.path)),
+            _ => false,
+        };
+        let frames: Vec<&Return> = frames.iter().filter(|frame| !is_ours(frame)).collect();
         let is_evaluator = |frame: &&Return| match self.code.find(frame.address) {
             Some((Backing::File(file), at)) => {
                 file.known_python().is_some_and(|it| it.is_in_evaluator(&file.module, file.table(), at))

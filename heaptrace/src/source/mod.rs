@@ -7,6 +7,7 @@ pub mod bpf;
 pub mod drain;
 pub mod gates;
 pub mod host_events;
+pub mod preload;
 #[cfg(test)]
 pub mod replay;
 pub mod uprobes;
@@ -19,6 +20,11 @@ use anyhow::Result;
 
 use crate::caveat::Caveat;
 use crate::recording::{Batch, Feedback, MappedFile, Processes, SourceReport};
+
+/// Below the size at which malloc maps memory, so that batches reuse each other's.
+const BATCH_BYTES: usize = 96 << 10;
+/// With this much queued a ring is left to fill, and its writers count what they lose.
+const QUEUE_LIMIT: usize = 384 << 20;
 
 pub trait Source: Feedback + Send {
     /// Starts to follow a process, and gives the seed of its image. `None` if it is followed already.

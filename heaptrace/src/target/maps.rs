@@ -5,6 +5,8 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use heaptrace_common::preload::{DOORBELL_KEY, SESSION_KEY};
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mapping {
     pub start: u64,
@@ -30,6 +32,12 @@ impl Mapping {
         let path = self.path.as_os_str().as_bytes();
         let starts = ["/dev/zero", "/dev/shm/", "/memfd:", "/SYSV", "/anon_hugepage", "[anon_shmem:"];
         self.shared && starts.iter().any(|start| path.starts_with(start.as_bytes()))
+    }
+
+    /// The key, less its low byte, of a segment that heaptrace's preloaded library has attached.
+    pub(crate) fn agent_key(&self) -> Option<i32> {
+        let key = i32::from_str_radix(self.path.to_str()?.strip_prefix("/SYSV")?, 16).ok()? & !0xff;
+        [DOORBELL_KEY, SESSION_KEY].contains(&key).then_some(key)
     }
 }
 

@@ -9,6 +9,18 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use object::{Architecture, Object, ObjectSection, ObjectSegment, ReadCache};
 
+/// That of the programs that heaptrace can trace.
+pub(crate) const NATIVE: Architecture = cfg_select! {
+    target_arch = "aarch64" => Architecture::Aarch64,
+    target_arch = "arm" => Architecture::Arm,
+    _ => Architecture::X86_64,
+};
+
+#[cfg(target_pointer_width = "64")]
+pub(crate) type NativeHeader = object::elf::FileHeader64<object::Endianness>;
+#[cfg(target_pointer_width = "32")]
+pub(crate) type NativeHeader = object::elf::FileHeader32<object::Endianness>;
+
 /// Tells files apart, and a file from its own later contents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct FileId {
@@ -122,6 +134,11 @@ impl Module {
 
 pub(crate) fn is_library(path: &std::path::Path) -> bool {
     path.file_name().unwrap_or_default().to_string_lossy().contains(".so")
+}
+
+/// By its name, it is the library that heaptrace preloads.
+pub(crate) fn is_agent(path: &std::path::Path) -> bool {
+    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libheaptrace"))
 }
 
 /// A path that leads to an open file or directory, whatever became of its name.

@@ -1,5 +1,6 @@
 //! What `/proc` says about a process.
 
+use std::ffi::OsString;
 use std::fs;
 use std::io;
 use std::path::PathBuf;
@@ -101,6 +102,13 @@ pub fn command_line(directory: &std::path::Path) -> Option<String> {
     let cut = if bytes.len() as u64 == LONGEST { "…" } else { "" };
     let text = String::from_utf8_lossy(&bytes).replace('\0', " ");
     (!text.trim().is_empty()).then(|| format!("{}{cut}", text.trim()))
+}
+
+/// Whether its program was started with this name and value in its environment.
+pub(crate) fn has_variable(pid: u32, (name, value): &(OsString, OsString)) -> bool {
+    let wanted = [name.as_encoded_bytes(), b"=", value.as_encoded_bytes()].concat();
+    fs::read(format!("/proc/{pid}/environ"))
+        .is_ok_and(|all| all.split(|byte| *byte == 0).any(|it| it == wanted))
 }
 
 /// The last `exec` gave the process privileges, as a set-user-ID program's does.

@@ -23,7 +23,7 @@ pub(crate) use self::examine::examine;
 pub(crate) use self::leaks::{ExitWatch, LeakCheck};
 pub use self::options::{Options, Scope};
 pub(crate) use self::resident::Detail;
-pub(crate) use self::start::find;
+pub(crate) use self::start::{choose_source, find};
 use crate::model::{MemoryLimit, Profile, Totals};
 pub use crate::probe::{PoolFunction, allocator::Pool};
 use crate::recording::{Checks, Process, Tap};

@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use heaptrace_common::sampling;
 use heaptrace_common::state::Config;
@@ -10,6 +11,7 @@ use crate::measure::Measure;
 use crate::model::Sampling;
 use crate::probe::allocator::Pool;
 use crate::recording::Settings;
+use crate::source::preload::Lobby;
 
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -37,6 +39,10 @@ pub struct Options {
     /// Patch a sampling gate into each target, so that only sampled calls reach a probe. With no
     /// `sampling`, they all do.
     pub fast: bool,
+    /// Take the calls from the preloaded library, in place of probes.
+    pub(crate) preload: bool,
+    /// The one that a launched command has in its environment.
+    pub(crate) lobby: Option<Arc<Lobby>>,
     /// Have the probes send calls whole, and walk the stacks of frees.
     pub(crate) detailed: bool,
     /// It runs unasked, beside a trace of page faults. So it looks at its cost often, and has no return probe, which
@@ -61,6 +67,8 @@ impl Default for Options {
             buffer_bytes: 16 << 20,
             unsafe_probes: false,
             fast: false,
+            preload: false,
+            lobby: None,
             detailed: false,
             auxiliary: false,
         }
@@ -96,7 +104,12 @@ impl Options {
     }
 
     pub(crate) fn is_gated(&self) -> bool {
-        self.fast && self.measure() == Measure::Blocks
+        self.fast && !self.preload && self.measure() == Measure::Blocks
+    }
+
+    /// The preloaded library sees what is asked for.
+    pub(crate) fn suits_library(&self) -> bool {
+        self.measure() == Measure::Blocks && self.pool.allocate.is_empty()
     }
 
     /// Whether the trace will have live figures.
@@ -111,6 +124,8 @@ impl Options {
             return None;
         }
         Some(match self.sampling {
+            None if self.preload && !self.detailed => "--sample-bytes 512k costs a few percent.",
+            _ if self.preload => return None,
             _ if self.detailed => "--min-size leaves out small blocks, which then cost about half as much.",
             _ if self.fast => "A larger --sample-bytes costs less, and --growth next to nothing.",
             _ if self.pool.allocate.is_empty() => {

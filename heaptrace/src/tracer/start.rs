@@ -14,16 +14,17 @@ use crate::gate::{self, data::Draws};
 use crate::measure::Measure;
 use crate::model::Sampling;
 use crate::probe::ReturnProbe;
-use crate::probe::allocator::NATIVE;
 use crate::recording::{Process, Recording};
 use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::drain::{Drain, Message};
 use crate::source::gates::{Gates, Selection, Whom};
 use crate::source::host_events::{HostEvents, Watched};
+use crate::source::preload::{self, Lobby};
 use crate::source::uprobes::attach::Method;
 use crate::source::uprobes::{self, Cover, Uprobes};
 use crate::source::{OffSwitch, Opened, Source};
+use crate::target::module::NATIVE;
 use crate::target::process;
 
 pub struct Started {
@@ -55,7 +56,7 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         Scope::Host { cgroup: Some(path), .. } => Some(open_cgroup(path)?),
         _ => None,
     };
-    host::check()?;
+    choose_source(&mut options, scope, &targets.iter().map(|target| target.pid).collect::<Vec<_>>())?;
 
     let Opened { source, feed, off_switch } = open_source(&options, scope, &targets, cgroup.as_ref())?;
     let (drain, messages) = Drain::start(feed)?;
@@ -65,7 +66,7 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         Scope::Processes(_) => {
             let check = |process: &Process| {
                 check_traceable(process, &options)?;
-                if options.is_gated() {
+                if options.is_gated() || options.preload {
                     return Ok(());
                 }
                 if options.measure() == Measure::Blocks {
@@ -92,12 +93,40 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     Ok(Started { collector, drain, messages, off_switch, rejected: rejections.0 })
 }
 
+/// A library that waits in every one of the running `targets` is cheaper than probes, and needs no privilege.
+pub fn choose_source(options: &mut Options, scope: &Scope, targets: &[u32]) -> Result<()> {
+    let is_possible = matches!(scope, Scope::Processes(_)) && options.suits_library();
+    if options.preload || !is_possible {
+        return if options.preload { Ok(()) } else { Ok(host::check()?) };
+    }
+    let waiting = targets.iter().try_for_each(|pid| preload::check_waiting(*pid));
+    options.preload = waiting.is_ok();
+    match (host::check(), waiting) {
+        (Err(Unavailable(problem)), Err(error)) => {
+            let has_library = targets.iter().any(|pid| preload::is_loaded(*pid));
+            let other_way = match has_library {
+                true => format!("{error:#}"),
+                false => {
+                    "a process that was started with LD_PRELOAD=$(heaptrace library) needs no probes".into()
+                }
+            };
+            bail!(Unavailable(format!("{problem}; {other_way}")))
+        }
+        _ => Ok(()),
+    }
+}
+
 fn open_source(
     options: &Options,
     scope: &Scope,
     targets: &[process::Status],
     cgroup: Option<&File>,
 ) -> Result<Opened> {
+    if options.preload {
+        let command = if let Scope::Launched { pid, .. } = scope { Some(*pid) } else { None };
+        let lobby = options.lobby.clone().map_or_else(Lobby::create, Ok)?;
+        return preload::open(lobby, &options.config(scope), options.buffer_bytes, command);
+    }
     let cover = match scope {
         Scope::Host { .. } => Cover::Everyone,
         _ if options.follow_forks => Cover::Families,

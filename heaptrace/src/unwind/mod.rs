@@ -1,6 +1,7 @@
 //! Makes unwind rules from a file's call frame information, and finishes the walks that the probes
 //! could not.
 
+mod arm;
 mod calls;
 pub mod go;
 mod pages;
@@ -13,10 +14,10 @@ use heaptrace_common::runtime::{Goroutine, KEY_LENGTH_SHIFT, Keyed, Reading};
 pub use pages::Pages;
 pub use table::Table;
 
-/// For code with no table: both architectures keep the caller's frame pointer and the return address
-/// side by side where the frame pointer points.
+/// For code with no table: both 64-bit architectures keep the caller's frame pointer and the return address
+/// side by side where the frame pointer points. 32-bit arm has no such custom.
 pub fn frame_pointer_rule() -> Rule {
-    Rule::new(Base::GuessedFp, 16, -8, -16)
+    if cfg!(target_arch = "arm") { Rule::STUCK } else { Rule::new(Base::GuessedFp, 16, -8, -16) }
 }
 
 /// For code in the vDSO, `offset` bytes in. On arm64 a signal handler returns there, to a stub with no table.

@@ -64,9 +64,13 @@ impl Pages {
     /// A word of the thread's latest copy, which spans `copied`. Other pages may be out of date.
     pub fn word(&self, tid: u32, copied: &Range<u64>, address: u64) -> Option<u64> {
         let within = address % PAGE_BYTES as u64;
-        let is_copied = copied.contains(&address) && within.is_multiple_of(8);
+        let is_copied = copied.contains(&address) && within.is_multiple_of(size_of::<usize>() as u64);
         let Page { words, .. } = self.pages.get(&(tid, address - within)).filter(|_| is_copied)?;
-        Some(words.as_ref().map_or(NO_ADDRESS, |words| words[within as usize / 8]))
+        Some(
+            words
+                .as_ref()
+                .map_or(NO_ADDRESS, |words| (words[within as usize / 8] >> (within % 8 * 8)) as usize as u64),
+        )
     }
 
     /// Notes how many bytes a copy spanned and how many its walk wanted, and says whether copies should

@@ -1,4 +1,4 @@
-//! A file's call frame information, from `.eh_frame`, `.debug_frame` or Go's own table.
+//! A file's call frame information, from `.eh_frame`, `.debug_frame`, `.ARM.exidx` or Go's own table.
 
 use std::fs::File;
 use std::ops::Range;
@@ -10,12 +10,12 @@ use gimli::{
     UnwindTableRow,
 };
 use heaptrace_common::rule::{Base, Rule};
-use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
-use object::{Architecture, Endianness, Object, ObjectSection, ReadCache, elf};
+use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
+use object::{Architecture, Object, ObjectSection, ReadCache, elf};
 
 use super::calls::return_offsets;
-use super::go;
-use crate::target::module::Module;
+use super::{arm, go};
+use crate::target::module::{Module, NativeHeader};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 
@@ -25,7 +25,8 @@ const LARGEST: u64 = 256 << 20;
 /// The file is read rather than mapped: a mapping would crash heaptrace if the file were truncated.
 pub struct Table {
     sections: Vec<Section>,
-    arm64: bool,
+    architecture: Architecture,
+    arm: Option<arm::Index>,
     entry_point: u64,
     pub go: Option<go::Functions>,
 }
@@ -43,7 +44,7 @@ macro_rules! with_frame {
     ($section:expr, $frame:ident => $body:expr) => {
         if $section.is_debug_frame {
             let mut $frame = DebugFrame::new(&$section.bytes, LittleEndian);
-            $frame.set_address_size(8);
+            $frame.set_address_size(size_of::<usize>() as u8);
             $frame.set_vendor(gimli::Vendor::AArch64);
             $body
         } else {
@@ -65,7 +66,8 @@ impl Table {
             sections.extend(debug_frame(&module.file).or_else(separate));
         }
         let entry_point = object::File::parse(&ReadCache::new(&module.file)).map_or(0, |file| file.entry());
-        Self { sections, entry_point, go, arm64: module.architecture == Architecture::Aarch64 }
+        let arm = (module.architecture == Architecture::Arm).then(|| arm::Index::read(module)).flatten();
+        Self { sections, entry_point, go, arm, architecture: module.architecture }
     }
 
     /// Most of the file's code has no entry. The start-up files have a few, and a little code with none,
@@ -84,7 +86,10 @@ impl Table {
         let Some((start, size)) = text else { return self.sections.is_empty() };
         let step = (size as usize / MOST_SAMPLES).max(STRIDE);
         let samples = (start..start.saturating_add(size)).step_by(step);
-        let left_out = (samples.filter(|address| self.function_at(*address).is_none()).count() * step) as u64;
+        let is_left_out = |at: &u64| {
+            self.function_at(*at).is_none() && self.arm.as_ref().and_then(|it| it.rule(*at)).is_none()
+        };
+        let left_out = (samples.filter(is_left_out).count() * step) as u64;
         left_out > START_UP_BYTES && left_out > size / 2
     }
 
@@ -102,6 +107,7 @@ impl Table {
             })
         });
         let from_entry = from_entry.or_else(|| self.go.as_ref()?.rule(return_address));
+        let from_entry = from_entry.or_else(|| self.arm.as_ref()?.rule(address));
         let starts_up = address.wrapping_sub(self.entry_point) < START_UP_BYTES;
         from_entry.or((starts_up && self.function_at(self.entry_point).is_none()).then_some(Rule::ROOT))
     }
@@ -125,7 +131,7 @@ impl Table {
                     let span = position(row.start_address()).zip(position(row.end_address()));
                     let Some(bytes) = span.and_then(|(from, to)| code.get(from..to)) else { break };
                     let mut rule = None;
-                    return_offsets(bytes, self.arm64, |end| {
+                    return_offsets(bytes, self.architecture == Architecture::Aarch64, |end| {
                         let rule = rule.get_or_insert_with(|| self.translate(&frame, &entry, row).unwrap_or(Rule::STUCK));
                         found(row.start_address() + end as u64, *rule);
                     });
@@ -147,7 +153,11 @@ impl Table {
         entry: &FrameDescriptionEntry<Bytes<'a>>,
         row: &UnwindTableRow<usize>,
     ) -> Option<Rule> {
-        let (sp, fp) = if self.arm64 { (Register(31), Register(29)) } else { (Register(7), Register(6)) };
+        let (sp, fp) = match self.architecture {
+            Architecture::Aarch64 => (Register(31), Register(29)),
+            Architecture::Arm => (Register(arm::SP.into()), Register(arm::FP.into())),
+            _ => (Register(7), Register(6)),
+        };
         let (return_rule, fp_rule) = (row.register(entry.cie().return_address_register()), row.register(fp));
         // The only expressions in practice are a register plus an offset, perhaps then read.
         let based_on = |expression: &UnwindExpression<usize>, base: Register| {
@@ -234,13 +244,17 @@ fn read(file: &File, offset: u64, size: u64) -> Option<Vec<u8>> {
     file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
 }
 
+fn address_of<Header: ProgramHeader>(segment: &Header, endian: Header::Endian) -> u64 {
+    segment.p_vaddr(endian).into()
+}
+
 /// Found as the runtime finds it, through the program headers, or else as a section.
 fn eh_frame(module: &Module) -> Option<Section> {
     let cache = ReadCache::new(&module.file);
-    let header = elf::FileHeader64::<Endianness>::parse(&cache).ok()?;
+    let header = NativeHeader::parse(&cache).ok()?;
     let endian = header.endian().ok()?;
     let segments = header.program_headers(endian, &cache).ok()?;
-    let file = ElfFile64::<Endianness, _>::parse(&cache).ok();
+    let file = ElfFile::<NativeHeader, _>::parse(&cache).ok();
     let named =
         file.as_ref().and_then(|file| file.section_by_name(".eh_frame")).map(|s| (s.address(), s.size()));
     let section = |address, size, index| {
@@ -254,9 +268,10 @@ fn eh_frame(module: &Module) -> Option<Section> {
     };
     let indexed = || {
         let segment = segments.iter().find(|segment| segment.p_type(endian) == elf::PT_GNU_EH_FRAME)?;
-        let bytes = read(&module.file, segment.p_offset(endian), segment.p_filesz(endian))?;
-        let bases = BaseAddresses::default().set_eh_frame_hdr(segment.p_vaddr(endian));
-        let parsed = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, 8).ok()?;
+        let (offset, size) = segment.file_range(endian);
+        let bytes = read(&module.file, offset, size)?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(address_of(segment, endian));
+        let parsed = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, size_of::<usize>() as u8).ok()?;
         let (address, table) = (parsed.eh_frame_ptr().direct().ok()?, parsed.table()?);
         let (mut index, mut rows) = (Vec::new(), table.iter(&bases));
         while let Some((start, entry)) = rows.next().ok()? {
@@ -264,7 +279,8 @@ fn eh_frame(module: &Module) -> Option<Section> {
         }
         let rest_of_segment = || {
             let mut loaded = segments.iter().filter(|segment| segment.p_type(endian) == elf::PT_LOAD);
-            loaded.find_map(|s| s.p_filesz(endian).checked_sub(address.checked_sub(s.p_vaddr(endian))?))
+            loaded
+                .find_map(|s| s.file_range(endian).1.checked_sub(address.checked_sub(address_of(s, endian))?))
         };
         section(address, named.map(|(_, size)| size).or_else(rest_of_segment)?, index)
     };
@@ -275,7 +291,7 @@ fn eh_frame(module: &Module) -> Option<Section> {
 
 fn debug_frame(file: &File) -> Option<Section> {
     let cache = ReadCache::new(file);
-    let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
+    let elf = ElfFile::<NativeHeader, _>::parse(&cache).ok()?;
     let stored = elf
         .section_by_name(".debug_frame")?
         .compressed_data()

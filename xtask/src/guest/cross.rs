@@ -25,11 +25,7 @@ impl Builder {
             return Ok(Self { arch, shared: None });
         }
         let shared = cache::lock("target")?;
-        let target = arch.names().rust;
-        let libraries = Command::new("rustc").args(["--print=target-libdir", "--target", target]).read()?;
-        if !Path::new(&libraries).exists() {
-            Command::new("rustup").args(["target", "add", target]).run()?;
-        }
+        cargo::add_target(arch.names().rust)?;
         let builder = Self { arch, shared: Some(shared) };
         builder.forget_other_checkouts()?;
         Ok(builder)

@@ -14,7 +14,8 @@ use clap::Parser;
 
 use self::cross::{Builder, Compilers};
 use self::overlay::{Overlay, quote};
-use self::system::{Arch, Release, System};
+pub use self::system::Arch;
+use self::system::{Release, System};
 use crate::setup::{self, Job};
 use crate::shell::note;
 

@@ -46,7 +46,8 @@ impl Python {
             symbols.extend(symbol.name().filter(is_wanted).map(|name| (name.into(), symbol.range())));
         });
         symbols.get("PyCode_Type")?;
-        let found = versions::identify(module, &symbols);
+        let found =
+            if usize::BITS == 64 { versions::identify(module, &symbols) } else { Err("32-bit".into()) };
         let (minor, layout, interpreters) = match found {
             Ok(found) => found,
             Err(build) => return Some(Err(Caveat::UnknownPython { file: module.path.clone(), build })),

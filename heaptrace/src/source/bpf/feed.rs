@@ -11,14 +11,10 @@ use super::sideband::Sideband;
 use crate::clock::monotonic_ns;
 use crate::ledger::Records;
 use crate::recording::Batch;
-use crate::source::{Feed, Queue};
+use crate::source::{BATCH_BYTES, Feed, QUEUE_LIMIT, Queue};
 
-/// Below the size at which malloc maps memory, so that batches reuse each other's.
-const BATCH_BYTES: usize = 96 << 10;
 /// With this much queued the probes send no pages of stack, which are the bulk of a burst.
 const NO_PAGES_ABOVE: usize = 128 << 20;
-/// With this much queued the ring is left to fill, and the probes count what they lose.
-const QUEUE_LIMIT: usize = 384 << 20;
 
 pub struct Rings {
     ring: Ring,

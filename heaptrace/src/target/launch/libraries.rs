@@ -9,10 +9,11 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{Endianness, ReadCache};
+use object::ReadCache;
+use object::read::elf::{ElfFile, ProgramHeader};
 
 use super::find_program;
+use crate::target::module::NativeHeader;
 use crate::target::user::User;
 
 /// Programs that run one of their arguments.
@@ -87,9 +88,9 @@ fn listed_path(line: &[u8]) -> Option<PathBuf> {
     path.contains(&b'/').then(|| OsStr::from_bytes(path).into())
 }
 
-fn loader_of(program: &Path) -> Option<PathBuf> {
+pub(super) fn loader_of(program: &Path) -> Option<PathBuf> {
     let cache = ReadCache::new(program.is_file().then(|| File::open(program))?.ok()?);
-    let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
+    let elf = ElfFile::<NativeHeader, _>::parse(&cache).ok()?;
     let mut headers = elf.elf_program_headers().iter();
     headers
         .find_map(|header| header.interpreter(elf.endian(), &cache).ok()?)

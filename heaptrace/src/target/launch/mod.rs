@@ -1,6 +1,7 @@
 //! Starts a command, and holds it back until its probes are in place.
 
 mod libraries;
+mod obstacle;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
@@ -10,11 +11,24 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::ExitStatus;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, waitid, waitpid};
 
+pub(crate) use self::obstacle::Obstacle;
 use super::user::User;
+
+/// The pid of the last command that was waited for, and below it the status that `wait` gave.
+static REAPED: AtomicU64 = AtomicU64::new(0);
+
+/// As `wait` gives it, for a process that has ended. That of another's child is there only until it is reaped.
+pub(crate) fn wait_status(pid: u32) -> Option<u32> {
+    let of_zombie =
+        super::process::stat(pid).filter(|stat| stat.state == 'Z').and_then(|stat| stat.exit_code);
+    let reaped = || Some(REAPED.load(SeqCst)).filter(|it| it >> 32 == u64::from(pid)).map(|it| it as u32);
+    of_zombie.map(|status| status as u32).or_else(reaped)
+}
 
 /// A child that waits just before its `exec`. If this is dropped first, or heaptrace dies, the child
 /// exits without running the command.
@@ -36,6 +50,15 @@ impl Launched {
 
     /// `None` keeps heaptrace's own user.
     pub fn start_as(arguments: &[OsString], user: Option<User>) -> Result<Self> {
+        Self::start_with(arguments, user, Vec::new())
+    }
+
+    /// With `variables` added to its environment.
+    pub(crate) fn start_with(
+        arguments: &[OsString],
+        user: Option<User>,
+        variables: Vec<(OsString, OsString)>,
+    ) -> Result<Self> {
         let name = arguments.first().context("there is no command after `--`")?;
         let program = find_program(name).ok_or_else(|| {
             anyhow!("cannot run {}: no such program; give its path, as sudo has its own PATH", name.display())
@@ -44,6 +67,7 @@ impl Launched {
         environment.extend(
             user.iter().flat_map(|user| &user.environment).map(|(name, value)| (name.into(), value.clone())),
         );
+        environment.extend(variables);
         let files = libraries::expected(&program, arguments, user.as_ref());
 
         let c_string = |text: OsString| CString::new(text.into_vec());
@@ -104,6 +128,7 @@ impl Launched {
         // While heaptrace is its tracer, a plain wait would also collect a stop, and the signal that it holds.
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         waitid(WaitId::Pid(pid), peek).ok()?.filter(|found| !found.trapped())?;
+        wait_status(self.pid).inspect(|it| REAPED.store(u64::from(self.pid) << 32 | u64::from(*it), SeqCst));
         let (_, status) = waitpid(Some(pid), WaitOptions::NOHANG).ok()??;
         let status = ExitStatus::from_raw(status.as_raw());
         status.code().or(status.signal().map(|signal| 128 + signal)).map(|code| code as u8)

@@ -1,0 +1,224 @@
+//! What becomes of each call that is not passed straight to the allocator.
+
+use core::ffi::CStr;
+use core::sync::atomic::Ordering::Relaxed;
+
+use heaptrace_common::event::{Call, flag, kind};
+use heaptrace_common::probe::{Argument, Cookie, Role};
+use heaptrace_common::sampling::next_distance;
+use heaptrace_common::state::recording;
+
+use crate::arch::Frame;
+use crate::hooks::{self, Hook};
+use crate::ring::words;
+use crate::session::{self, Session};
+use crate::thread::{self, Thread};
+use crate::{linux, log, set, walk};
+
+/// What a call asks for.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub size: u64,
+    pub count: u64,
+    /// The block to free or resize, or zero.
+    pub block: usize,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn of(cookie: Cookie, frame: &Frame) -> Self {
+        let argument = |which: Argument| which.index().map(|index| frame.arguments[index]);
+        let count = argument(cookie.count()).unwrap_or(if cookie.has(Cookie::WORDS) {
+            size_of::<usize>()
+        } else {
+            1
+        });
+        let size = (argument(cookie.size()).unwrap_or(0) as u64).saturating_mul(count as u64);
+        Self { size, count: count as u64, block: argument(cookie.block()).unwrap_or(0) }
+    }
+
+    /// The block that a function has given with this result, or zero. A string's size is known only now.
+    #[inline(always)]
+    pub fn new_block(&mut self, cookie: Cookie, frame: &Frame, result: usize) -> usize {
+        match cookie.out().index() {
+            _ if cookie.has(Cookie::IN_PLACE) => {
+                if result as u64 >= self.size {
+                    self.block
+                } else {
+                    0
+                }
+            }
+            Some(_) if result as u32 != 0 => 0,
+            // SAFETY: the function has just written there.
+            Some(index) => unsafe { *(frame.arguments[index] as *const usize) },
+            None if cookie.has(Cookie::STRING) && result != 0 => {
+                // SAFETY: the function has just made that string.
+                self.size = unsafe { CStr::from_ptr(result as *const _) }.count_bytes() as u64 + 1;
+                result
+            }
+            None => result,
+        }
+    }
+
+    /// For a call that has given no block: whether it has freed the old one all the same.
+    #[inline(always)]
+    pub fn frees_anyway(&self, cookie: Cookie) -> bool {
+        self.block != 0 && (self.size == 0 || cookie.has(Cookie::ALWAYS_FREES))
+    }
+}
+
+/// An exception or a cancellation may pass through, so nothing is held while the allocator runs.
+pub extern "C" fn handle(frame: &Frame, index: usize) -> usize {
+    hooks::find_once();
+    let hook = hooks::get(index);
+    if hooks::is_nested(frame.return_address) {
+        return call(hook, frame);
+    }
+    let Some(session) = session::current() else {
+        return if log::is_on() { log::handle(hook, frame) } else { call(hook, frame) };
+    };
+    let thread = thread::this();
+    if thread.session.get() != session.number {
+        enrol(session, thread);
+    }
+    session.watch_loader();
+    let request = Request::of(hook.cookie, frame);
+    let traced = Traced { session, thread, hook, frame };
+    if hook.cookie.is(Role::Free) { traced.free(request.block) } else { traced.allocate(request) }
+}
+
+/// It is no jump, so a function that the allocator jumps to in turn knows that it is nested.
+#[inline(always)]
+pub fn call(hook: &Hook, frame: &Frame) -> usize {
+    core::hint::black_box(hook.call(frame))
+}
+
+#[cold]
+fn enrol(session: &Session, thread: &Thread) {
+    thread.tid.set(linux::tid());
+    thread.random.set(heaptrace_common::mix(session.seed, thread.tid.get().into()));
+    draw_distance(session, thread);
+    thread.session.set(session.number);
+}
+
+fn draw_distance(session: &Session, thread: &Thread) {
+    let distance = next_distance(session.settings.sample_scale, thread.random());
+    thread.bytes_until_sample.set(distance.try_into().unwrap_or(usize::MAX));
+}
+
+pub struct Traced<'a> {
+    pub session: &'a Session,
+    pub thread: &'a Thread,
+    pub hook: &'a Hook,
+    pub frame: &'a Frame,
+}
+
+impl Traced<'_> {
+    /// Applies the sampler and the size filter.
+    #[inline(always)]
+    fn accepts(&self, size: u64) -> bool {
+        let (settings, thread) = (&self.session.settings, self.thread);
+        if settings.sample_scale != 0 {
+            // An empty block counts as a byte, or it could never be sampled.
+            let left = (thread.bytes_until_sample.get() as u64).saturating_sub(size.max(1));
+            if left != 0 {
+                thread.bytes_until_sample.set(left as usize);
+                return false;
+            }
+            draw_distance(self.session, thread);
+        }
+        (settings.min_size..=settings.max_size).contains(&size)
+            && (settings.sample_below == 0 || u64::from(thread.random()) < settings.sample_below)
+            && self.session.lobby.recording.load(Relaxed) == recording::ALL
+    }
+
+    /// Whether the collector should hear that the block is going.
+    #[inline(always)]
+    fn forgets(&self, block: usize) -> bool {
+        let settings = &self.session.settings;
+        block != 0
+            && settings.track_free != 0
+            && (settings.selective == 0 || set::remove(self.session.channel, block))
+    }
+
+    #[inline(always)]
+    fn begin(&self, kind: u8, address: usize) -> Call {
+        let mut header = self.session.header(self.thread, kind, linux::now_ns());
+        header.function = self.hook.cookie.function();
+        Call { header, address: address as u64, ..Call::default() }
+    }
+
+    /// Now and then it also measures how long the record has taken.
+    #[inline(always)]
+    fn send(&self, event: &Call, bytes: usize) {
+        const ONE_IN: u32 = 61;
+        /// Anything longer is a wait, which counts itself, or time without a CPU.
+        const LONGEST_NS: u64 = 20_000;
+        if !self.session.send_parts(&words(event)[..bytes / 8], &[]) {
+            self.session.count_loss();
+        }
+        let calls = self.thread.calls.get() + 1;
+        self.thread.calls.set(if calls < ONE_IN { calls } else { 0 });
+        if calls >= ONE_IN {
+            let taken = linux::now_ns().saturating_sub(event.header.time_ns).min(LONGEST_NS);
+            self.session.channel.busy_ns.0.fetch_add(taken * u64::from(ONE_IN), Relaxed);
+        }
+    }
+
+    /// The record comes first, since another thread can have the address as soon as it is free.
+    #[inline(always)]
+    fn free(&self, block: usize) -> usize {
+        if self.forgets(block) {
+            let mut event = self.begin(kind::FREE, block);
+            if self.session.settings.detailed == 0 {
+                self.send(&event, Call::UP_TO_ADDRESS);
+            } else {
+                let _blocked = walk::attach_stack(self, &mut event);
+                self.send(&event, Call::UP_TO_STACK);
+            }
+        }
+        call(self.hook, self.frame)
+    }
+
+    #[inline(always)]
+    fn allocate(&self, mut request: Request) -> usize {
+        let Self { session, thread, hook, frame } = *self;
+        let (settings, old) = (&session.settings, request.block);
+        let is_set_aside = self.forgets(old);
+        if is_set_aside {
+            self.send(&self.begin(kind::SET_ASIDE, old), Call::UP_TO_ADDRESS);
+        }
+        thread.last_result.set(0);
+        let result = call(hook, frame);
+        let address = request.new_block(hook.cookie, frame, result);
+        let kind = match address {
+            0 if request.frees_anyway(hook.cookie) => kind::RELEASED,
+            0 => kind::FAILED,
+            // A helper of the allocator's has called another of its functions, which was counted.
+            _ if thread.last_result.get() == !address => kind::RELEASED,
+            _ if self.accepts(request.size) => kind::ALLOC,
+            _ => kind::RELEASED,
+        };
+        if kind == kind::RELEASED && !is_set_aside {
+            return result;
+        }
+        if settings.selective != 0 && (kind == kind::ALLOC || (kind == kind::FAILED && is_set_aside)) {
+            set::insert(session.channel, if kind == kind::ALLOC { address } else { old });
+        }
+        thread.last_result.set(!address);
+        let mut event = self.begin(kind, address);
+        (event.size, event.old_address, event.count) = (request.size, old as u64, request.count);
+        event.header.flags = if is_set_aside { flag::SETTLES } else { 0 };
+        let is_detailed = settings.detailed != 0;
+        let _blocked = (kind == kind::ALLOC || is_detailed).then(|| walk::attach_stack(self, &mut event));
+        if is_detailed && address != 0 {
+            event.usable = hook.usable_size(address) as u64;
+        }
+        if is_detailed || is_set_aside {
+            self.send(&event, Call::WHOLE)
+        } else {
+            self.send(&event, Call::UP_TO_STACK)
+        }
+        result
+    }
+}

@@ -1,0 +1,90 @@
+//! The symbols that the program finds here.
+//!
+//! Each function ends in a jump, so the allocator or the thunk has the program for its caller.
+
+use core::ffi::{CStr, c_char};
+
+use crate::arch::thunk;
+use crate::{hooks, log, session};
+
+type Function = extern "C" fn(usize, usize, usize) -> usize;
+
+#[inline(always)]
+fn jump(address: usize, [a, b, c]: [usize; 3]) -> usize {
+    // SAFETY: it is the allocator's function for these arguments, or the thunk that leads there.
+    unsafe { core::mem::transmute::<usize, Function>(address)(a, b, c) }
+}
+
+/// `$is_skipped` says whether a call can go straight to the allocator while a trace samples.
+macro_rules! export {
+    ($($index:literal $name:ident($a:ident, $b:ident) or $fallback:ident, $is_skipped:expr;)*) => {
+        /// By index, each with what serves where nothing else defines it.
+        pub const STANDARD: [(&CStr, Function); [$($index),*].len()] =
+            [$((name(concat!(stringify!($name), "\0")), $fallback)),*];
+
+        $(
+            #[unsafe(no_mangle)]
+            extern "C" fn $name($a: usize, $b: usize, c: usize) -> usize {
+                if session::is_idle() || $is_skipped {
+                    return jump(hooks::get($index).address, [$a, $b, c]);
+                }
+                jump(thunk($index), [$a, $b, c])
+            }
+        )*
+    };
+}
+
+// A function that may jump to another of these is never skipped, or its call would have two chances.
+export! {
+    0 malloc(size, b) or fail, session::skips_block(size);
+    1 free(block, b) or fail, session::skips_free(block);
+    2 calloc(count, size) or fail, count.checked_mul(size).is_some_and(session::skips_block);
+    3 realloc(a, b) or fail, false;
+    4 reallocarray(a, b) or resize_array, false;
+    5 memalign(a, b) or fail, false;
+    6 aligned_alloc(a, b) or fail, false;
+    7 posix_memalign(a, b) or fail, false;
+    8 valloc(a, b) or fail, false;
+    9 pvalloc(a, b) or fail, false;
+    10 free_sized(a, b) or plain_free, false;
+    11 free_aligned_sized(a, b) or plain_free, false;
+}
+
+const fn name(text: &'static str) -> &'static CStr {
+    let Ok(name) = CStr::from_bytes_with_nul(text.as_bytes()) else { unreachable!() };
+    name
+}
+
+extern "C" fn fail(_: usize, _: usize, _: usize) -> usize {
+    0
+}
+
+extern "C" fn resize_array(block: usize, count: usize, size: usize) -> usize {
+    jump(hooks::get(3).address, [block, count.saturating_mul(size), 0])
+}
+
+pub extern "C" fn plain_free(block: usize, _: usize, _: usize) -> usize {
+    jump(hooks::get(1).address, [block, 0, 0])
+}
+
+/// AddressSanitizer would end a program in which another library comes before its own.
+#[unsafe(no_mangle)]
+extern "C" fn __asan_default_options() -> *const c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}
+
+extern "C" fn construct() {
+    hooks::find_once();
+    session::construct();
+    if log::is_on() {
+        log::load_unwinder();
+    }
+}
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static CONSTRUCTOR: extern "C" fn() = construct;
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static DESTRUCTOR: extern "C" fn() = log::finish;

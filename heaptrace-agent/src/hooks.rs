@@ -1,0 +1,173 @@
+//! The allocators' functions that the library stands in front of.
+//!
+//! It exports the standard ones. To export an allocator's own, such as `mallocx`, would make programs that look
+//! for them believe in an allocator that is not there. So those are redirected where they are defined.
+
+use core::cell::UnsafeCell;
+use core::ffi::CStr;
+use core::ops::Range;
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use heaptrace_common::functions;
+use heaptrace_common::probe::Cookie;
+
+use crate::arch::{self, Frame, Function, THUNKS};
+use crate::exports::STANDARD;
+use crate::linux::elf::{self, Object, Symbol};
+
+#[derive(Clone, Copy)]
+pub struct Hook {
+    pub address: usize,
+    bytes: usize,
+    pub cookie: Cookie,
+    /// Its allocator's `malloc_usable_size`, or zero.
+    usable_size: usize,
+}
+
+impl Hook {
+    #[inline(always)]
+    pub fn call(&self, frame: &Frame) -> usize {
+        let [a, b, c, d, e, f] = frame.arguments;
+        // SAFETY: it is the function that the program meant to call, and none takes more arguments.
+        unsafe { core::mem::transmute::<usize, Function>(self.address)(a, b, c, d, e, f) }
+    }
+
+    /// Of a block that it has just given, or zero if that is unknown.
+    pub fn usable_size(&self, block: usize) -> usize {
+        // SAFETY: the function is null, or takes a block of this allocator.
+        unsafe { core::mem::transmute::<usize, Option<extern "C" fn(usize) -> usize>>(self.usable_size) }
+            .map_or(0, |measure| measure(block))
+    }
+}
+
+struct Table(UnsafeCell<[Hook; THUNKS]>);
+
+// SAFETY: a hook is written once, as the process starts, and before any call can have its index.
+unsafe impl Sync for Table {}
+
+static TABLE: Table =
+    Table(UnsafeCell::new([Hook { address: 0, bytes: 0, cookie: Cookie(0), usable_size: 0 }; THUNKS]));
+static COUNT: AtomicUsize = AtomicUsize::new(0);
+
+/// The bounds of this library's code, and then of all the hooked functions.
+static OWN_CODE: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+static SPAN: [AtomicUsize; 2] = [AtomicUsize::new(usize::MAX), AtomicUsize::new(0)];
+
+#[inline(always)]
+pub fn get(index: usize) -> &'static Hook {
+    // SAFETY: see `Table`.
+    unsafe { &(*TABLE.0.get())[index % THUNKS] }
+}
+
+fn all() -> impl Iterator<Item = &'static Hook> {
+    (0..COUNT.load(Acquire)).map(get)
+}
+
+fn add(address: usize, bytes: usize, cookie: Cookie, usable_size: usize) -> Option<usize> {
+    let index = Some(COUNT.load(Relaxed)).filter(|index| *index < THUNKS)?;
+    // SAFETY: see `Table`.
+    unsafe { (*TABLE.0.get())[index] = Hook { address, bytes, cookie, usable_size } };
+    if bytes != 0 {
+        SPAN[0].fetch_min(address, Relaxed);
+        SPAN[1].fetch_max(address + bytes + 1, Relaxed);
+    }
+    COUNT.store(index + 1, Release);
+    Some(index)
+}
+
+#[inline(always)]
+fn range([start, end]: &[AtomicUsize; 2]) -> Range<usize> {
+    start.load(Relaxed)..end.load(Relaxed)
+}
+
+/// One of the hooked functions has made this call, or jumped here. That needs no state, which a `longjmp` would
+/// leave behind and a signal handler would find.
+#[inline(always)]
+pub fn is_nested(return_address: usize) -> bool {
+    is_ours(return_address)
+        || range(&SPAN).contains(&return_address)
+            && all().any(|hook| return_address.wrapping_sub(hook.address + 1) < hook.bytes)
+}
+
+#[inline(always)]
+pub fn is_ours(address: usize) -> bool {
+    range(&OWN_CODE).contains(&address)
+}
+
+/// The first call comes from the loader or a constructor, before there is a second thread.
+#[inline(always)]
+pub fn find_once() {
+    if COUNT.load(Acquire) == 0 {
+        find_standard();
+    }
+}
+
+#[cold]
+fn find_standard() {
+    let own = elf::find_object(|object| object.is_ours().then(|| object.code())?).unwrap_or_default();
+    OWN_CODE[0].store(own.start, Relaxed);
+    OWN_CODE[1].store(own.end, Relaxed);
+    let measure = elf::find_next(c"malloc_usable_size");
+    for (name, fallback) in STANDARD {
+        let cookie = name.to_str().ok().and_then(functions::standard).unwrap_or(Cookie(0));
+        let Some(Symbol { address, bytes, object, .. }) = elf::find_next(name) else {
+            add(fallback as usize, 0, cookie, 0);
+            continue;
+        };
+        add(address, bytes, cookie, measure.filter(|it| it.object == object).map_or(0, |it| it.address));
+    }
+}
+
+/// How to read the names of the allocator that an object holds.
+fn family(object: &Object) -> Option<fn(&str) -> Option<Cookie>> {
+    let families: [(&CStr, fn(&str) -> Option<Cookie>); 6] = [
+        (c"mallocx", functions::standard),
+        (c"je_mallocx", |name| functions::standard(name.strip_prefix("je_")?)),
+        (c"tc_malloc", functions::gperftools),
+        (c"mi_malloc", functions::mimalloc),
+        (c"scalable_malloc", functions::tbbmalloc),
+        (c"__TBB_malloc_proxy", |_| None),
+    ];
+    families.into_iter().find(|(mark, _)| object.find(mark).is_some()).map(|(_, cookie_of)| cookie_of)
+}
+
+/// Gives an address in each allocator whose own functions are then all redirected.
+///
+/// It is for the first call after libc has started: the loader has bound every object by then, and mapped no other.
+pub fn redirect_allocators() -> [usize; 8] {
+    let mut is_past = false;
+    let mut redirected = [0; _];
+    let mut slots = redirected.iter_mut();
+    elf::find_object::<()>(|object| {
+        // A program calls its own functions directly.
+        let was_past = is_past;
+        is_past |= object.is_ours();
+        let cookie_of = family(object).filter(|_| was_past)?;
+        let mut is_whole = true;
+        for (name, symbol) in object.functions().filter(|(name, _)| STANDARD.iter().all(|it| it.0 != *name)) {
+            let cookie = name.to_str().ok().and_then(|name| cookie_of(name).or(functions::operator(name)));
+            let Some(cookie) = cookie else { continue };
+            let index =
+                (STANDARD.len()..COUNT.load(Relaxed)).find(|index| get(*index).address == symbol.address);
+            let index = index.or_else(|| add(symbol.address, symbol.bytes, cookie, 0));
+            // SAFETY: the thunk calls that function.
+            is_whole &= index.is_some_and(|index| unsafe { object.redefine(symbol, arch::thunk(index)) });
+        }
+        *slots.next()? = if is_whole { object.code()?.start } else { 0 };
+        None
+    });
+    if COUNT.load(Relaxed) == STANDARD.len() {
+        return redirected;
+    }
+    let thunk_for = |address| {
+        let mut indices = STANDARD.len()..COUNT.load(Relaxed);
+        range(&SPAN)
+            .contains(&address)
+            .then(|| indices.find(|it| get(*it).address == address))?
+            .map(arch::thunk)
+    };
+    // SAFETY: each thunk calls the function whose address it replaces.
+    let failed = elf::find_object(|object| (!unsafe { object.rebind(thunk_for) }).then_some(()));
+    if failed.is_none() { redirected } else { [0; _] }
+}

@@ -1,0 +1,411 @@
+//! Joins a trace, and leaves it. With no thread of its own, the library does so inside the program's calls.
+
+use core::cell::UnsafeCell;
+use core::mem::MaybeUninit;
+use core::ptr::{from_ref, null_mut};
+use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+
+use heaptrace_common::mix;
+use heaptrace_common::preload::{
+    self, CODE_CHANGED, Channel, DOORBELL_KEY, Doorbell, Lobby, REFUSED, Ring, SESSION_KEY, SESSION_VARIABLE,
+    Settings, VERSION,
+};
+use heaptrace_common::state::recording;
+
+use crate::linux::elf::{self, LOADING};
+use crate::linux::{self, BlockedSignals, SEGMENT_ALIGNMENT, Segment};
+use crate::lock::Lock;
+use crate::ring::words;
+use crate::thread::{self, Thread};
+use crate::{hooks, log, python, set, stack};
+
+/// A thread may still use one that is over. Its memory is then zeros, or the next session's, and never unmapped.
+pub struct Session {
+    /// Never zero, and not that of the parent's.
+    pub number: u32,
+    pub settings: Settings,
+    pub lobby: &'static Lobby,
+    pub channel: &'static Channel,
+    pub ring: Ring<'static>,
+    /// Not zero, until a fork.
+    own_mark: &'static AtomicU32,
+    pub seed: u64,
+    /// What rules are filed under.
+    pub space: AtomicU64,
+    /// How often the loader was seen at work, and how much of that heaptrace has been told.
+    changes: AtomicU32,
+    told_changes: AtomicU32,
+    told_ns: AtomicU64,
+    tickets: AtomicU32,
+    unwatched_loads: AtomicU32,
+}
+
+static NEVER_RUNG: AtomicU32 = AtomicU32::new(1);
+/// Calls go straight to the allocator while the doorbell has been rung as often as `HEARD`.
+static RINGS: AtomicPtr<AtomicU32> = AtomicPtr::new(from_ref(&NEVER_RUNG).cast_mut());
+static HEARD: AtomicU32 = AtomicU32::new(0);
+static CURRENT: AtomicPtr<Session> = AtomicPtr::new(null_mut());
+/// The current session's number if it samples by bytes. No thread has this one.
+static SAMPLING: AtomicU32 = AtomicU32::new(u32::MAX);
+/// Its channel, if most frees are of no interest.
+static FILTER: AtomicPtr<Channel> = AtomicPtr::new(null_mut());
+
+#[inline(always)]
+pub fn is_idle() -> bool {
+    // SAFETY: a doorbell is never detached.
+    unsafe { (*RINGS.load(Relaxed)).load(Relaxed) == HEARD.load(Relaxed) }
+}
+
+#[inline(always)]
+pub fn skips_block(size: usize) -> bool {
+    let thread = thread::this();
+    let (left, size) = (thread.bytes_until_sample.get(), size.max(1));
+    let skips = size < left && thread.session.get() == SAMPLING.load(Relaxed) && elf::loader_state() == 0;
+    if skips {
+        thread.bytes_until_sample.set(left - size);
+    }
+    skips
+}
+
+#[inline(always)]
+pub fn skips_free(block: usize) -> bool {
+    // SAFETY: see `Session`.
+    let filter = unsafe { FILTER.load(Relaxed).as_ref() };
+    filter.is_some_and(|channel| !set::may_hold(channel, block)) && elf::loader_state() == 0
+}
+
+#[inline(always)]
+pub fn current() -> Option<&'static Session> {
+    // SAFETY: see `Session`.
+    match unsafe { CURRENT.load(Acquire).as_ref() } {
+        Some(session) if session.own_mark.load(Relaxed) != 0 && session.is_on() => Some(session),
+        _ if is_idle() || log::is_on() => None,
+        _ => settle(),
+    }
+}
+
+impl Session {
+    #[inline(always)]
+    fn is_on(&self) -> bool {
+        self.lobby.recording.load(Relaxed) != recording::NOTHING && self.channel.is_closed.load(Relaxed) == 0
+    }
+
+    /// Also ends the session if heaptrace has been killed.
+    pub fn is_served(&self) -> bool {
+        if matches!(linux::segment(self.settings.lifeline), Segment::Gone) {
+            self.channel.is_closed.store(1, Relaxed);
+        }
+        self.is_on()
+    }
+
+    /// Every call that may be the loader's comes here.
+    #[inline(always)]
+    pub fn watch_loader(&self) {
+        let state = elf::loader_state();
+        if state != 0 {
+            self.changes.fetch_add(1, Relaxed);
+            if state != LOADING {
+                self.space.fetch_add(1 << 48, Relaxed);
+            }
+        }
+    }
+
+    /// For before a stack is walked.
+    #[inline(always)]
+    pub fn tell_of_new_code(&self, thread: &Thread, now_ns: u64) {
+        const AT_MOST_EVERY_NS: u64 = 20_000_000;
+        let wanted = &self.channel.wants_code;
+        if wanted.load(Relaxed) != 0 && now_ns > self.told_ns.load(Relaxed) + AT_MOST_EVERY_NS {
+            wanted.store(0, Relaxed);
+            self.changes.fetch_add(1, Relaxed);
+        }
+        let changes = self.changes.load(Relaxed);
+        if changes != self.told_changes.load(Acquire) && elf::loader_state() == 0 {
+            self.tell(thread, changes);
+        }
+    }
+
+    /// For when a frame has no rule, which may be one of a library that musl has loaded.
+    pub fn look_for_new_code(&self, thread: &Thread, now_ns: u64) {
+        let loads = elf::loads_unwatched();
+        if self.unwatched_loads.swap(loads, Relaxed) != loads {
+            self.changes.fetch_add(1, Relaxed);
+            self.tell_of_new_code(thread, now_ns);
+        }
+    }
+
+    /// heaptrace reads the mappings and their files while the thread waits, since both may soon be gone.
+    #[cold]
+    fn tell(&self, thread: &Thread, changes: u32) {
+        let (now_ns, ticket) = (linux::now_ns(), self.tickets.fetch_add(1, Relaxed) + 1);
+        if !self.send_parts(words(&self.header(thread, CODE_CHANGED, now_ns)), &[ticket.into()]) {
+            return;
+        }
+        self.told_ns.store(now_ns, Relaxed);
+        self.told_changes.store(changes, Release);
+        let answer = &self.channel.acknowledged;
+        self.wait_until(|| answer.load(Acquire) >= ticket, || linux::wait(answer, ticket - 1, 10_000_000));
+    }
+}
+
+/// What only a thread that has the lock touches.
+struct State {
+    /// Zero until the library has started.
+    pid: u32,
+    own_mark: Option<&'static AtomicU32>,
+    /// The address and the size of the room for a lobby and a channel.
+    room: (usize, usize),
+    doorbell: Option<&'static Doorbell>,
+    /// The request that was answered last.
+    request: u64,
+    sessions: u32,
+    allocators: [usize; 8],
+}
+
+static STATE: Lock<State> = Lock::new(State {
+    pid: 0,
+    own_mark: None,
+    room: (0, 0),
+    doorbell: None,
+    request: 0,
+    sessions: 0,
+    allocators: [0; _],
+});
+
+struct Slots(UnsafeCell<[MaybeUninit<Session>; 8]>);
+
+// SAFETY: a slot is written under the lock, eight sessions after its last use.
+unsafe impl Sync for Slots {}
+
+static SLOTS: Slots = Slots(UnsafeCell::new([const { MaybeUninit::uninit() }; 8]));
+
+/// Runs once the libraries before this one have been constructed, and may have allocated.
+pub fn construct() {
+    extern "C" fn before_fork() {
+        // A request that is waiting covers the child too.
+        current();
+    }
+    extern "C" fn in_child() {
+        let _blocked = BlockedSignals::new();
+        let mut state = STATE.lock();
+        state.own_mark.inspect(|mark| mark.store(0, Relaxed));
+        state.release(false);
+    }
+    linux::at_fork(before_fork, in_child);
+    current();
+}
+
+/// Acts on whatever has changed: the start of the process, a fork, the end of a trace or a request for one.
+#[cold]
+fn settle() -> Option<&'static Session> {
+    let _blocked = BlockedSignals::new();
+    let mut state = STATE.lock();
+    let mut joined = None;
+    if state.pid == 0 {
+        let mut variables = linux::environment()?;
+        state.start()?;
+        let name = SESSION_VARIABLE.as_bytes();
+        match variables.find_map(|it| it.strip_prefix(name)?.strip_prefix(b"=")) {
+            _ if linux::is_privileged() => {}
+            Some(value) => joined = state.join_command(value),
+            None if log::start() => return None,
+            None => {}
+        }
+    }
+    let is_forked = state.own_mark?.swap(1, Relaxed) == 0;
+    if !is_forked && state.pid != linux::pid() {
+        // A child of `vfork` must not decide for its parent, whose memory this is.
+        return None;
+    }
+    state.pid = linux::pid();
+    // SAFETY: see `Session`.
+    match unsafe { CURRENT.load(Relaxed).as_ref() }.filter(|_| joined.is_none()) {
+        Some(session) if !is_forked && session.is_on() => return Some(session),
+        Some(parents) if is_forked && parents.lobby.recording.load(Relaxed) != recording::NOTHING => {
+            joined = state.open_channel(parents.lobby, parents.settings, true, false);
+        }
+        _ => {}
+    }
+    if joined.is_none() {
+        state.release(true);
+        joined = state.answer_doorbell();
+    }
+    let (session, id) = joined?;
+    announce(session, id);
+    Some(session)
+}
+
+/// Other threads find the session only once its first record is sent.
+fn announce(session: &'static Session, id: i32) {
+    let has_place = || {
+        session.lobby.arrivals.iter().any(|it| it.compare_exchange(0, id as u32 + 1, AcqRel, Relaxed).is_ok())
+    };
+    if !has_place() {
+        session.lobby.failures.fetch_add(1, Relaxed);
+        session.channel.is_closed.store(1, Relaxed);
+    }
+    session.tell(thread::this(), 0);
+    CURRENT.store(from_ref(session).cast_mut(), Release);
+    if session.settings.sample_scale != 0 {
+        SAMPLING.store(session.number, Relaxed);
+    }
+    if session.settings.selective != 0 || session.settings.track_free == 0 {
+        FILTER.store(from_ref(session.channel).cast_mut(), Relaxed);
+    }
+}
+
+type Joined = Option<(&'static Session, i32)>;
+
+impl State {
+    fn start(&mut self) -> Option<()> {
+        self.own_mark = Some(linux::word_wiped_on_fork()?);
+        self.own_mark?.store(1, Relaxed);
+        self.pid = linux::pid();
+        self.allocators = hooks::redirect_allocators();
+        linux::find_clock();
+        elf::watch_loader();
+        stack::start();
+        python::find_functions();
+        Some(())
+    }
+
+    fn join_command(&mut self, variable: &[u8]) -> Joined {
+        let (id, token) = core::str::from_utf8(variable).ok()?.split_once(':')?;
+        let (lobby, settings) = self.enter(id.parse().ok()?)?;
+        let is_first = settings.first_pid == self.pid;
+        (token.parse() == Ok(settings.token)).then(|| self.open_channel(lobby, settings, false, is_first))?
+    }
+
+    /// Makes the doorbell if there is none, and goes idle unless it has a request for this process.
+    fn answer_doorbell(&mut self) -> Joined {
+        if self.doorbell.is_none() && !linux::is_privileged() {
+            // SAFETY: the kernel chooses the place, and the segment is never detached.
+            self.doorbell = unsafe {
+                linux::create(DOORBELL_KEY, size_of::<Doorbell>(), 0).map(|(_, at)| &*(at as *const Doorbell))
+            };
+            self.doorbell.inspect(|doorbell| doorbell.version.store(VERSION, Release));
+        }
+        let counter = self.doorbell.map_or(&NEVER_RUNG, |doorbell| &doorbell.rings);
+        let rings = counter.load(Acquire);
+        for slot in self.doorbell.into_iter().flat_map(|doorbell| &doorbell.requests) {
+            let request = slot.load(Acquire);
+            if request >> 32 != u64::from(self.pid) || request == self.request {
+                continue;
+            }
+            self.request = request;
+            let Some((lobby, settings)) = self.enter(request as i32) else {
+                let _ = slot.compare_exchange(request, request | REFUSED, Relaxed, Relaxed);
+                continue;
+            };
+            if let Some(joined) = self.open_channel(lobby, settings, false, true) {
+                HEARD.store(rings.wrapping_sub(1), Relaxed);
+                RINGS.store(from_ref(counter).cast_mut(), Relaxed);
+                return Some(joined);
+            }
+        }
+        self.release(true);
+        HEARD.store(rings, Relaxed);
+        RINGS.store(from_ref(counter).cast_mut(), Release);
+        None
+    }
+
+    /// Attaches a lobby at the start of a room that is large enough for its channel.
+    fn enter(&mut self, id: i32) -> Option<(&'static Lobby, Settings)> {
+        const _: () = assert!(size_of::<Lobby>() <= SEGMENT_ALIGNMENT);
+        if !matches!(linux::segment(id), Segment::Bytes(bytes) if bytes == size_of::<Lobby>()) {
+            return None;
+        }
+        // SAFETY: the segment has a lobby's size, and nothing else knows of this mapping.
+        let settings: Settings = unsafe {
+            let first_look = linux::attach(id, 0)?;
+            let settings = preload::load(&(*(first_look as *const Lobby)).settings);
+            linux::unmap(first_look, size_of::<Lobby>());
+            settings
+        };
+        let words = settings.ring_words;
+        if settings.version != VERSION
+            || !words.is_power_of_two()
+            || !(Ring::LEAST_WORDS..=Ring::MOST_WORDS).contains(&words)
+        {
+            return None;
+        }
+        let bytes = SEGMENT_ALIGNMENT + channel_bytes(&settings).next_multiple_of(SEGMENT_ALIGNMENT);
+        if self.room.1 < bytes {
+            self.room =
+                (linux::allocate(bytes + SEGMENT_ALIGNMENT)?.next_multiple_of(SEGMENT_ALIGNMENT), bytes);
+        }
+        // SAFETY: the room is ours, and holds zeros.
+        Some((unsafe { &*(linux::attach(id, self.room.0)? as *const Lobby) }, settings))
+    }
+
+    fn open_channel(
+        &mut self,
+        lobby: &'static Lobby,
+        settings: Settings,
+        is_forked: bool,
+        is_named: bool,
+    ) -> Joined {
+        if !is_named && settings.follow_forks == 0 {
+            lobby.children_left_out.fetch_add(1, Relaxed);
+            return None;
+        }
+        if lobby.recording.load(Relaxed) == recording::NOTHING
+            || matches!(linux::segment(settings.lifeline), Segment::Gone)
+        {
+            return None;
+        }
+        // SAFETY: that part of the room holds zeros, or the parent's channel.
+        let created =
+            unsafe { linux::create(SESSION_KEY, channel_bytes(&settings), self.room.0 + SEGMENT_ALIGNMENT) };
+        let Some((id, at)) = created else {
+            lobby.failures.fetch_add(1, Relaxed);
+            return None;
+        };
+        // SAFETY: the segment has room for both, and any bits are valid in them.
+        let (channel, ring) = unsafe {
+            let channel = at as *const Channel;
+            (&*channel, core::slice::from_raw_parts(channel.add(1).cast(), settings.ring_words as usize))
+        };
+        channel.is_forked.store(is_forked.into(), Relaxed);
+        channel.allocators.iter().zip(self.allocators).for_each(|(to, it)| to.store(it as u64, Relaxed));
+        self.sessions += 1;
+        let seed = mix(mix(settings.token, id as u64), linux::now_ns());
+        let session = Session {
+            number: self.sessions,
+            settings,
+            lobby,
+            channel,
+            ring: Ring::new(ring),
+            own_mark: self.own_mark?,
+            seed,
+            // The low bits tell heaptrace whose rules these are.
+            space: AtomicU64::new(id as u64),
+            changes: AtomicU32::new(0),
+            told_changes: AtomicU32::new(0),
+            told_ns: AtomicU64::new(0),
+            tickets: AtomicU32::new(0),
+            unwatched_loads: AtomicU32::new(elf::loads_unwatched()),
+        };
+        // SAFETY: see `Slots`.
+        Some((unsafe { (*SLOTS.0.get())[self.sessions as usize % 8].write(session) }, id))
+    }
+
+    /// Lets go of the channel, and with `all` of the lobby and the session too.
+    fn release(&mut self, all: bool) {
+        SAMPLING.store(u32::MAX, Relaxed);
+        FILTER.store(null_mut(), Relaxed);
+        if all {
+            CURRENT.store(null_mut(), Relaxed);
+        }
+        let ((start, bytes), kept) = (self.room, if all { 0 } else { SEGMENT_ALIGNMENT });
+        if bytes != 0 {
+            // SAFETY: the room is ours, and its users expect zeros at any time.
+            unsafe { linux::map_zeros(start + kept, bytes - kept) };
+        }
+    }
+}
+
+fn channel_bytes(settings: &Settings) -> usize {
+    size_of::<Channel>() + settings.ring_words as usize * 8
+}

@@ -1,0 +1,88 @@
+//! Reads a thread's stack. A rule can be a wrong guess, and a bad read here would kill the program.
+
+use core::sync::atomic::AtomicUsize;
+use core::sync::atomic::Ordering::Relaxed;
+
+use crate::arch;
+use crate::linux::{self, PAGE};
+use crate::thread::Thread;
+
+/// No stack but a thread's own is taken to be longer.
+const LONGEST_OTHER: usize = 8 << 20;
+const LONGEST_OWN: usize = 256 << 20;
+
+static FIRST_THREAD: AtomicUsize = AtomicUsize::new(0);
+static FIRST_START: AtomicUsize = AtomicUsize::new(0);
+static FIRST_END: AtomicUsize = AtomicUsize::new(0);
+
+pub fn start() {
+    let stack = linux::first_stack();
+    FIRST_THREAD.store(arch::thread_pointer(), Relaxed);
+    FIRST_START.store(stack.start, Relaxed);
+    FIRST_END.store(stack.end, Relaxed);
+}
+
+pub struct Stack {
+    sp: usize,
+    /// From `sp` to the end of the thread's own stack. Zero on a coroutine's or a signal handler's.
+    bytes: usize,
+    own_end: usize,
+}
+
+impl Stack {
+    #[inline(always)]
+    pub fn new(thread: &Thread, sp: usize) -> Self {
+        // Any other thread's control block lies at the end of its stack.
+        let pointer = arch::thread_pointer();
+        let (is_own, own_end) = match pointer == FIRST_THREAD.load(Relaxed) {
+            true => (sp >= FIRST_START.load(Relaxed), FIRST_END.load(Relaxed)),
+            false => (
+                sp.wrapping_sub(1) >= thread.stack_start.get().0.wrapping_sub(1)
+                    || reaches(thread, pointer, sp),
+                pointer,
+            ),
+        };
+        Self { sp, bytes: if is_own { own_end.saturating_sub(sp) } else { 0 }, own_end }
+    }
+
+    /// The end of the stack that `address` is in, if that is the thread's own.
+    pub fn end_from(&self, address: usize) -> Option<usize> {
+        let is_own = address.wrapping_sub(self.sp) < self.bytes
+            || (address.wrapping_sub(self.sp) >= LONGEST_OTHER
+                && self.own_end.wrapping_sub(address) < LONGEST_OWN);
+        is_own.then_some(self.own_end)
+    }
+
+    #[inline(always)]
+    pub fn read(&self, address: u64) -> Option<u64> {
+        let address = usize::try_from(address).ok().filter(|at| at.is_multiple_of(size_of::<usize>()))?;
+        // SAFETY: the word is in the live part of the thread's stack, or has just been found readable.
+        (address.wrapping_sub(self.sp) < self.bytes || self.allows(address))
+            .then(|| unsafe { (address as *const usize).read_volatile() } as u64)
+    }
+
+    /// A walk may start on another stack, and return from a signal to the thread's own.
+    #[cold]
+    fn allows(&self, address: usize) -> bool {
+        let is_near = self.bytes == 0 && address.wrapping_sub(self.sp) < LONGEST_OTHER;
+        (is_near || self.own_end.wrapping_sub(address) < LONGEST_OWN) && linux::is_readable(address)
+    }
+}
+
+/// Looks further down from the end of the thread's stack, as far as its guard page.
+#[cold]
+fn reaches(thread: &Thread, end: usize, sp: usize) -> bool {
+    let (mut start, mut is_final) = thread.stack_start.get();
+    if end.wrapping_sub(sp) >= LONGEST_OWN {
+        return false;
+    }
+    if start == 0 {
+        start = end & !(PAGE - 1);
+    }
+    while sp < start && !is_final {
+        is_final = !linux::is_readable(start - PAGE);
+        start -= if is_final { 0 } else { PAGE };
+    }
+    thread.stack_start.set((start, is_final));
+    sp >= start
+}

@@ -1,0 +1,43 @@
+//! What each thread keeps. A signal handler may use it at any moment, so no field depends on another.
+
+use core::cell::Cell;
+
+use heaptrace_common::mix;
+
+pub const REMEMBERED_RULES: usize = 32;
+
+/// It is taken from every thread's stack, so it stays small.
+pub struct Thread {
+    /// The number of the session that the next three fields are for.
+    pub session: Cell<u32>,
+    pub tid: Cell<u32>,
+    pub bytes_until_sample: Cell<usize>,
+    pub random: Cell<u64>,
+    /// The complement of the block that was recorded last, which is then no pointer to it.
+    pub last_result: Cell<usize>,
+    /// The recorded calls so far.
+    pub calls: Cell<u32>,
+    /// How far down its own stack is known to reach, and whether that is its end.
+    pub stack_start: Cell<(usize, bool)>,
+    pub is_logging: Cell<bool>,
+    /// By depth, the rules of the last walk, in the form of the table's slots.
+    pub rules: [[Cell<u64>; 2]; REMEMBERED_RULES],
+}
+
+#[thread_local]
+// SAFETY: every field is a number or a truth value.
+static THREAD: Thread = unsafe { core::mem::zeroed() };
+
+#[inline(always)]
+pub fn this() -> &'static Thread {
+    // SAFETY: a `Thread` cannot be shared, so the reference ends with the thread.
+    unsafe { &*core::ptr::from_ref(&THREAD) }
+}
+
+impl Thread {
+    pub fn random(&self) -> u32 {
+        let state = self.random.get().wrapping_add(0x9e37_79b9_7f4a_7c15);
+        self.random.set(state);
+        (mix(mix(0, state), state >> 32) >> 32) as u32
+    }
+}

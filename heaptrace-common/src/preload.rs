@@ -1,0 +1,252 @@
+//! The memory that heaptrace shares with its preloaded library, as three kinds of System V segment.
+//!
+//! Each is marked for removal as soon as it is made, so none outlives its users, and none needs a descriptor.
+//! Either side may find anything in them.
+
+use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::python::Interpreter;
+use crate::rule::RULE_WAYS;
+
+/// Changes with every layout here.
+pub const VERSION: u32 = 1;
+
+/// Its value is the id of a command's [`Lobby`], a colon, and [`Settings::token`].
+pub const SESSION_VARIABLE: &str = "HEAPTRACE_SESSION";
+
+/// Where log-malloc2 writes.
+pub const LOG_DESCRIPTOR: i32 = 1022;
+
+/// A segment's key stays in the name of its mapping. The low byte is whichever was free.
+pub const DOORBELL_KEY: i32 = 0x6874_6400;
+pub const SESSION_KEY: i32 = 0x6874_7300;
+
+/// A [`Header`](crate::event::Header) and a ticket. The process may have other code than before, and waits
+/// until [`Channel::acknowledged`] has reached the ticket.
+pub const CODE_CHANGED: u8 = 26;
+
+/// A waiting library makes one, and its forked children share it.
+#[repr(C)]
+pub struct Doorbell {
+    /// Every allocator call looks whether this has changed.
+    pub rings: AtomicU32,
+    pub version: AtomicU32,
+    /// A pid in the high half, as that process sees it, and the id of its [`Lobby`] in the low half.
+    pub requests: [AtomicU64; 511],
+}
+
+/// The library sets this in a request whose lobby it cannot enter.
+pub const REFUSED: u64 = 1 << 63;
+
+/// Fixed for a trace. Switches are zero or one.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Settings {
+    /// Tells this lobby from a later segment with its id.
+    pub token: u64,
+    pub min_size: u64,
+    pub max_size: u64,
+    /// As in [`Config`](crate::state::Config), like the next.
+    pub sample_scale: u64,
+    pub sample_below: u64,
+    /// The longest that a call waits for heaptrace.
+    pub patience_ns: u64,
+    pub version: u32,
+    /// A segment that only heaptrace has attached, and that so ends with it.
+    pub lifeline: i32,
+    /// The command's own process.
+    pub first_pid: u32,
+    /// The size of each ring: a power of two.
+    pub ring_words: u32,
+    pub stack_depth: u32,
+    pub track_free: u32,
+    pub selective: u32,
+    pub detailed: u32,
+    pub follow_forks: u32,
+    pub padding: u32,
+}
+
+/// heaptrace makes one for each trace.
+#[repr(C)]
+pub struct Lobby {
+    pub settings: [AtomicU64; size_of::<Settings>() / 8],
+    /// One of [`recording`](crate::state::recording). With `NOTHING` the trace is over for good.
+    pub recording: AtomicU64,
+    pub children_left_out: AtomicU32,
+    /// Processes that could not make a channel.
+    pub failures: AtomicU32,
+    pub wakeup: Line<Wakeup>,
+    /// The ids of new channels, plus one.
+    pub arrivals: [AtomicU32; 2048],
+}
+
+#[repr(C)]
+pub struct Wakeup {
+    /// A futex.
+    pub calls: AtomicU32,
+    /// heaptrace has been called, and has not looked since.
+    pub is_due: AtomicU32,
+    /// A call has waited in vain since heaptrace last looked, so others need not.
+    pub is_stalled: AtomicU32,
+}
+
+/// On a cache line of its own.
+#[repr(C, align(64))]
+pub struct Line<T>(pub T);
+
+pub const RULE_BUCKETS: usize = 1 << 15;
+pub const SET_BUCKETS: usize = 1 << 15;
+
+/// Each image of a process makes one. Its ring follows it.
+#[repr(C)]
+pub struct Channel {
+    /// The end of what is reserved, in words since the start.
+    pub head: Line<AtomicU64>,
+    /// The end of what may be written again.
+    pub tail: Line<AtomicU64>,
+    /// A record that begins before this and is not filled yet will never be read.
+    pub given_up: AtomicU64,
+    pub lost_events: AtomicU64,
+    /// A futex.
+    pub acknowledged: AtomicU32,
+    /// The image is a copy of its parent's, and not that of an `exec`.
+    pub is_forked: AtomicU32,
+    /// heaptrace reads no more of it.
+    pub is_closed: AtomicU32,
+    /// A stack has led outside all known code.
+    pub wants_code: AtomicU32,
+    pub short_copies: AtomicU32,
+    /// The set has overflowed, so every free is sent.
+    pub all_frees: AtomicU32,
+    /// Its seed is written last, and is zero while there is none.
+    pub interpreter: [AtomicU64; size_of::<Interpreter>() / 8],
+    /// An address in each allocator whose functions the library has taken over.
+    pub allocators: [AtomicU64; 8],
+    /// An estimate of the time that calls have spent in the library.
+    pub busy_ns: Line<AtomicU64>,
+    /// As the probes' [`Bucket`](crate::rule::Bucket)s.
+    pub rules: [Line<[[AtomicU64; 2]; RULE_WAYS]>; RULE_BUCKETS],
+    /// The rest is the library's own. It is here so that each trace starts with none of it.
+    pub sent: [AtomicU64; 1 << 16],
+    pub copied: [AtomicU64; 1 << 13],
+    pub known_code: [[AtomicU64; 4]; 1 << 13],
+    /// The recorded blocks, where not all are: the ways of each bucket that are taken, and then each way.
+    pub set_masks: [AtomicU32; SET_BUCKETS],
+    pub set_ways: [[AtomicU64; SET_BUCKETS]; 32],
+}
+
+impl Channel {
+    #[inline(always)]
+    pub fn bucket(&self, key: u64) -> &[[AtomicU64; 2]; RULE_WAYS] {
+        &self.rules[(key >> (64 - RULE_BUCKETS.trailing_zeros())) as usize].0
+    }
+
+    /// The rule under a [key](crate::rule::rule_key).
+    #[inline(always)]
+    pub fn rule(&self, key: u64) -> Option<u64> {
+        self.bucket(key).iter().find_map(|[check, rule]| {
+            Some(rule.load(Relaxed)).filter(|rule| check.load(Relaxed) ^ rule == key)
+        })
+    }
+}
+
+pub fn store<T: Pod>(words: &[AtomicU64], value: &T) {
+    words.iter().zip(bytemuck::cast_slice(bytemuck::bytes_of(value))).rev().for_each(|(to, word)| {
+        to.store(*word, Release);
+    });
+}
+
+pub fn load<T: Pod>(words: &[AtomicU64]) -> T {
+    let mut value = T::zeroed();
+    let slots: &mut [u64] = bytemuck::cast_slice_mut(bytemuck::bytes_of_mut(&mut value));
+    slots.iter_mut().zip(words).for_each(|(to, word)| *to = word.load(Acquire));
+    value
+}
+
+/// The words of a ring, whose number is a power of two.
+///
+/// A record is a seal and its words. The seal is written last, and holds the record's length, a tag of its
+/// position and a checksum. So a reader clears nothing, can find the record after one that is still unfilled,
+/// and knows one that has been written over.
+#[derive(Clone, Copy)]
+pub struct Ring<'a>(&'a [AtomicU64]);
+
+/// Words are stored with these bits flipped, so that a search for leaks takes none for a pointer.
+const DISGUISE: u64 = 0xa5a5_a5a5_a5a5_a5a5;
+const TAG_BITS: u64 = !0 << 36;
+const LENGTH_BITS: u64 = (1 << 12) - 1;
+
+#[inline(always)]
+fn tag(position: u64) -> u64 {
+    (position + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15) & TAG_BITS | 1 << 63
+}
+
+#[inline(always)]
+fn seal(position: u64, length: u64, sum: u64) -> u64 {
+    tag(position) | sum.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40 << 12 | length
+}
+
+#[inline(always)]
+fn add(sum: u64, word: u64) -> u64 {
+    sum.rotate_left(7).wrapping_add(word)
+}
+
+pub enum Found {
+    /// With so many words.
+    Record(usize),
+    Unfilled,
+    Damaged,
+}
+
+impl<'a> Ring<'a> {
+    pub const LONGEST_RECORD: usize = LENGTH_BITS as usize;
+    pub const LEAST_WORDS: u32 = 1 << 13;
+    pub const MOST_WORDS: u32 = 1 << 25;
+
+    pub fn new(words: &'a [AtomicU64]) -> Self {
+        assert!(words.len().is_power_of_two());
+        Self(words)
+    }
+
+    #[inline(always)]
+    pub fn capacity(self) -> u64 {
+        self.0.len() as u64
+    }
+
+    #[inline(always)]
+    pub fn word(self, position: u64) -> &'a AtomicU64 {
+        // SAFETY: the length is a power of two, so the index is below it.
+        unsafe { self.0.get_unchecked(position as usize & (self.0.len() - 1)) }
+    }
+
+    /// Fills the `length + 1` words that were reserved at `position`.
+    #[inline(always)]
+    pub fn write(self, position: u64, length: usize, mut word: impl FnMut(usize) -> u64) {
+        let mut sum = 0;
+        for index in 0..length {
+            let word = word(index);
+            sum = add(sum, word);
+            self.word(position + 1 + index as u64).store(word ^ DISGUISE, Relaxed);
+        }
+        self.word(position).store(seal(position, length as u64, sum), Release);
+    }
+
+    /// Copies the record at `position`, if one is there that ends by `end`.
+    #[inline(always)]
+    pub fn read(self, position: u64, end: u64, words: &mut [u64; LENGTH_BITS as usize]) -> Found {
+        let found = self.word(position).load(Acquire);
+        if found & TAG_BITS != tag(position) {
+            return Found::Unfilled;
+        }
+        let (length, mut sum) = (found & LENGTH_BITS, 0);
+        for (word, at) in words[..length as usize].iter_mut().zip(position + 1..) {
+            *word = self.word(at).load(Relaxed) ^ DISGUISE;
+            sum = add(sum, *word);
+        }
+        let is_whole = position + length < end && found == seal(position, length, sum);
+        if is_whole { Found::Record(length as usize) } else { Found::Damaged }
+    }
+}

@@ -1,0 +1,124 @@
+//! Asks a process whose library waits to join a trace.
+
+use std::io::ErrorKind;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use heaptrace_common::preload::{self, DOORBELL_KEY, Doorbell, REFUSED, Settings, VERSION};
+use heaptrace_common::state::recording;
+
+use super::Lobby;
+use super::segment::{self, Segment};
+use crate::target::maps::{self, Mapping};
+use crate::target::module::is_agent;
+use crate::target::process::{self, Status};
+
+pub(super) fn mappings(pid: u32) -> Result<Vec<Mapping>> {
+    let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
+    maps::read(&directory)
+        .map_err(|_| anyhow!("process {pid} is not this user's to read; run heaptrace with sudo"))
+}
+
+/// A segment's id is the inode of its mapping.
+pub(super) fn id_among(mappings: &[Mapping]) -> Option<i32> {
+    mappings.iter().find(|it| it.agent_key() == Some(DOORBELL_KEY)).map(|it| it.inode as i32)
+}
+
+fn find(pid: u32) -> Result<Segment<Doorbell>> {
+    let mappings = mappings(pid)?;
+    ensure!(
+        mappings.iter().any(|it| is_agent(&it.path)),
+        "process {pid} has not loaded heaptrace's library; start it with LD_PRELOAD=$(heaptrace library)"
+    );
+    let id = id_among(&mappings).with_context(|| {
+        format!(
+            "the library in process {pid} is not waiting, as when it writes a log or serves another trace"
+        )
+    })?;
+    let namespace = |of: &str| std::fs::read_link(format!("/proc/{of}/ns/ipc")).ok();
+    ensure!(
+        namespace(&pid.to_string()).is_none_or(|its| Some(its) == namespace("self")),
+        "process {pid} has its own IPC namespace; run heaptrace in its container"
+    );
+    let doorbell = Segment::<Doorbell>::attach(id).map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => {
+            anyhow!("the library in process {pid} admits only the user who started it")
+        }
+        _ => anyhow!("the library in process {pid} cannot be reached: {error}"),
+    })?;
+    ensure!(
+        doorbell.version.load(Acquire) == VERSION,
+        "process {pid} has the library of another version of heaptrace; use that one, or restart the process"
+    );
+    Ok(doorbell)
+}
+
+pub fn is_loaded(pid: u32) -> bool {
+    mappings(pid).is_ok_and(|mappings| mappings.iter().any(|it| is_agent(&it.path)))
+}
+
+/// Whether the process has a library that this user can call on.
+pub fn check_waiting(pid: u32) -> Result<()> {
+    find(pid).map(drop)
+}
+
+/// Whether a request's trace goes on.
+fn is_current(request: u64) -> bool {
+    let Ok(lobby) = Segment::<preload::Lobby>::attach(request as i32) else {
+        return segment::exists(request as i32);
+    };
+    let Settings { lifeline, version, .. } = preload::load(&lobby.settings);
+    version == VERSION && lobby.recording.load(Relaxed) != recording::NOTHING && segment::exists(lifeline)
+}
+
+/// A place at a doorbell, which is given up when this is dropped.
+pub struct Request {
+    doorbell: Segment<Doorbell>,
+    slot: usize,
+    value: u64,
+}
+
+impl Request {
+    /// The process joins at its next call of the allocator, and counts that.
+    pub fn make(pid: u32, lobby: &Lobby) -> Result<Self> {
+        let (doorbell, status) = (find(pid)?, Status::read(pid)?);
+        let slots = || doorbell.requests.iter().map(|slot| (slot, slot.load(Acquire)));
+        let is_for_it = |request: u64| request >> 32 == u64::from(status.inner_pid);
+        // A child that has joined with its parent has no request of its own.
+        let joined =
+            mappings(pid)?.into_iter().filter(|it| it.agent_key().is_some_and(|key| key != DOORBELL_KEY));
+        let others =
+            slots().map(|(_, it)| it).filter(|it| is_for_it(*it)).chain(joined.take(1).map(|it| it.inode));
+        ensure!(
+            !others.filter(|other| *other as i32 != lobby.shared.id).any(is_current),
+            "process {pid} cannot be traced twice through its library; end the other trace"
+        );
+        if status.uid != rustix::process::geteuid().as_raw() {
+            lobby.shared.give_to(status.uid)?;
+        }
+        let value = u64::from(status.inner_pid) << 32 | lobby.shared.id as u64;
+        let take = |(slot, old): (&std::sync::atomic::AtomicU64, u64)| {
+            (old == 0 || !is_current(old)) && slot.compare_exchange(old, value, AcqRel, Relaxed).is_ok()
+        };
+        let slot = slots()
+            .position(take)
+            .with_context(|| format!("too many relatives of process {pid} are traced"))?;
+        doorbell.rings.fetch_add(1, Release);
+        Ok(Self { doorbell, slot, value })
+    }
+
+    pub fn doorbell_id(&self) -> i32 {
+        self.doorbell.id
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.doorbell.requests[self.slot].load(Relaxed) == self.value | REFUSED
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        let withdraw = |now: u64| (now & !REFUSED == self.value).then_some(0);
+        let _ = self.doorbell.requests[self.slot].try_update(Relaxed, Relaxed, withdraw);
+    }
+}

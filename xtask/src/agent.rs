@@ -1,0 +1,65 @@
+//! `cargo xtask agent`: builds the preloaded library that heaptrace embeds, for each architecture.
+//!
+//! It is linked against an empty libc, so it asks for no symbol's version, and loads on any glibc and on musl.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use clap::ValueEnum;
+use heaptrace_tests::workspace;
+
+use crate::cargo::{add_target, cargo};
+use crate::guest::Arch;
+use crate::probes::{Args, keep, pinned_sysroot, remapped_paths};
+use crate::shell::Run;
+
+const LINKER: [&str; 2] = ["-Clinker=rust-lld", "-Clinker-flavor=ld.lld"];
+
+pub fn run(args: Args) -> Result<()> {
+    let remapped = remapped_paths(&pinned_sysroot()?)?;
+    let directory = workspace().join("target/agent");
+    for names in Arch::value_variants().iter().map(|arch| arch.names()) {
+        add_target(names.rust)?;
+        let libc = empty_libc(&directory.join(names.rust), names.rust)?;
+        let mut flags = [LINKER, ["-Ztls-model=initial-exec", "-Cforce-unwind-tables=yes"]].concat();
+        let libraries = format!("-Lnative={}", libc.display());
+        flags.extend([&libraries, "-Clink-arg=--no-as-needed", "-Clink-arg=-lc", "-Clink-arg=--as-needed"]);
+        flags.extend(["-Clink-arg=-Bsymbolic", "-Clink-arg=-znodelete", "-Clink-arg=--hash-style=both"]);
+        flags.extend(remapped.iter().map(String::as_str));
+        let agent = |subcommand| {
+            let mut command = cargo(subcommand);
+            command.args(["--quiet", "--locked", "--package=heaptrace-agent", "--profile=agent"]);
+            command.args(["--target", names.rust, "--target-dir"]).arg(&directory);
+            command.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+            command.env("CARGO_INCREMENTAL", "0");
+            command
+        };
+        agent("build").run()?;
+        let built = directory.join(names.rust).join("agent/libheaptrace_agent.so");
+        keep(&built, &format!("agent-{}.so", names.own), &args, "agent")?;
+        if args.check {
+            agent("clippy").args(["--", "-D", "warnings"]).run()?;
+        }
+    }
+    Ok(())
+}
+
+/// Gives the directory of a library that has glibc's name and nothing else. musl answers to that name too.
+fn empty_libc(directory: &Path, target: &str) -> Result<PathBuf> {
+    let directory = directory.join("libc");
+    if directory.join("libc.so").exists() {
+        return Ok(directory);
+    }
+    fs::create_dir_all(&directory)?;
+    fs::write(directory.join("empty.rs"), "#![feature(no_core)]\n#![no_core]\n")?;
+    for name in ["m", "rt", "pthread", "dl", "util"] {
+        fs::write(directory.join(format!("lib{name}.a")), "!<arch>\n")?;
+    }
+    let mut rustc = Command::new("rustc");
+    rustc.current_dir(&directory).env("RUSTC_BOOTSTRAP", "1").args(LINKER);
+    rustc.args(["--crate-type=cdylib", "-Clink-arg=--soname=libc.so.6", "-o", "libc.so", "empty.rs"]);
+    rustc.args(["--target", target]).run()?;
+    Ok(directory)
+}
