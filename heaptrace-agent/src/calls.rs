@@ -165,10 +165,16 @@ impl Traced<'_> {
         }
     }
 
+    /// A helper of the allocator's has given the block to another of its functions.
+    #[inline(always)]
+    fn is_passed_on(&self, block: usize) -> bool {
+        self.thread.going.get() == !block && hooks::is_in_allocator(self.frame.return_address)
+    }
+
     /// The record comes first, since another thread can have the address as soon as it is free.
     #[inline(always)]
     fn free(&self, block: usize) -> usize {
-        if self.forgets(block) {
+        if !self.is_passed_on(block) && self.forgets(block) {
             let mut event = self.begin(kind::FREE, block);
             if self.session.settings.detailed == 0 {
                 self.send(&event, Call::UP_TO_ADDRESS);
@@ -177,7 +183,15 @@ impl Traced<'_> {
                 self.send(&event, Call::UP_TO_STACK);
             }
         }
-        call(self.hook, self.frame)
+        self.call_with(block)
+    }
+
+    #[inline(always)]
+    fn call_with(&self, block: usize) -> usize {
+        let outer = self.thread.going.replace(!block);
+        let result = call(self.hook, self.frame);
+        self.thread.going.set(outer);
+        result
     }
 
     #[inline(always)]
@@ -189,7 +203,7 @@ impl Traced<'_> {
             self.send(&self.begin(kind::SET_ASIDE, old), Call::UP_TO_ADDRESS);
         }
         thread.last_result.set(0);
-        let result = call(hook, frame);
+        let result = self.call_with(old);
         let address = request.new_block(hook.cookie, frame, result);
         let kind = match address {
             0 if request.frees_anyway(hook.cookie) => kind::RELEASED,

@@ -90,6 +90,11 @@ pub fn is_nested(return_address: usize) -> bool {
             && all().any(|hook| return_address.wrapping_sub(hook.address + 1) < hook.bytes)
 }
 
+/// It lies among the hooked functions, as their helpers do.
+pub fn is_in_allocator(address: usize) -> bool {
+    all().any(|hook| hook.address.abs_diff(address) < 64 << 10)
+}
+
 #[inline(always)]
 pub fn is_ours(address: usize) -> bool {
     range(&OWN_CODE).contains(&address)

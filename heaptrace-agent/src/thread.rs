@@ -15,6 +15,8 @@ pub struct Thread {
     pub random: Cell<u64>,
     /// The complement of the block that was recorded last, which is then no pointer to it.
     pub last_result: Cell<usize>,
+    /// Likewise, the block that the allocator is freeing or resizing now.
+    pub going: Cell<usize>,
     /// The recorded calls so far.
     pub calls: Cell<u32>,
     /// How far down its own stack is known to reach, and whether that is its end.

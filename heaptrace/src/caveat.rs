@@ -414,7 +414,7 @@ impl Caveat {
             ),
             CannotJoin { pid } => format!("the library in process {pid} could not attach heaptrace's shared memory"),
             ChannelDamaged { pid } => {
-                format!("process {pid} has written over the memory that it shares with heaptrace, which ended its trace")
+                format!("something has written over the memory that process {pid} shares with heaptrace, which ended its trace")
             }
             ProcessesMissed(number) => format!(
                 "{} not traced, for want of shared memory or because heaptrace was held up",

@@ -29,6 +29,7 @@ pub mod profile;
 mod program;
 mod stream;
 mod trace;
+pub mod user;
 mod wait;
 
 use std::path::Path;

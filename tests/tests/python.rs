@@ -76,6 +76,13 @@ fn so_it_has_through_a_gate() -> Result<()> {
 }
 
 #[test]
+fn so_it_has_through_the_preloaded_library() -> Result<()> {
+    let mut python = python();
+    python.env("LD_PRELOAD", run(heaptrace()?.arg("library"))?.success()?.stdout.trim());
+    check(watch(python, "everything", &["--min-size", "70000", "--preload"])?).map(drop)
+}
+
+#[test]
 fn host_only_so_it_has_among_all_the_interpreters_calls() -> Result<()> {
     let mut python = python();
     python.env("PYTHONMALLOC", "malloc");

@@ -54,6 +54,16 @@ struct Text {
 }
 
 impl Text {
+    /// `backtrace_symbols` puts a space before the address, which the log's own format lacks.
+    fn frame(&mut self, name: &[u8]) {
+        let start = self.length;
+        self.line(name);
+        if let Some(space) = self.bytes[start..self.length].windows(2).rposition(|pair| pair == b" [") {
+            self.bytes.copy_within(start + space + 1..self.length, start + space);
+            self.length -= 1;
+        }
+    }
+
     /// The end of the buffer is kept for the line that closes a record.
     fn line(&mut self, bytes: &[u8]) {
         if self.length + bytes.len() + 64 < self.bytes.len() {
@@ -217,7 +227,7 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
             _ => log.end_line(function, format_args!(""), is_foreign)?,
         }
         match &backtrace {
-            Some(backtrace) => Ok(backtrace.names().for_each(|name| log.text.line(name))),
+            Some(backtrace) => Ok(backtrace.names().for_each(|name| log.text.frame(name))),
             None => writeln!(
                 log.text,
                 "[{:#x}]\n# INCOMPLETE the next frame could not be unwound",

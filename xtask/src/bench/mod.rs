@@ -12,6 +12,7 @@ mod ledger;
 mod log;
 mod overhead;
 mod peers;
+mod preload;
 mod python;
 mod reports;
 mod samples;
@@ -48,6 +49,18 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "what --fast adds to a malloc/free pair, on one core and on all",
         by_default: true,
         run: fast::on_the_loop,
+    },
+    Benchmark {
+        name: "preload",
+        about: "the cost of exact tracing through the preloaded library, beside heaptrack",
+        by_default: true,
+        run: preload::run_exact,
+    },
+    Benchmark {
+        name: "library",
+        about: "the cost of the preloaded library while it waits and while it samples, beside --fast",
+        by_default: true,
+        run: preload::run_light,
     },
     Benchmark {
         name: "patch",

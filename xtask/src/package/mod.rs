@@ -10,6 +10,7 @@ use anyhow::{Context, Result};
 use heaptrace_tests::workspace;
 
 use crate::cargo::release_binary;
+use crate::guest::Arch;
 use crate::setup::{self, Job};
 use crate::shell::{Run, say};
 
@@ -101,6 +102,8 @@ fn stage(binary: &Path, root: &Path) -> Result<()> {
     ] {
         copy(&workspace().join("packaging").join(name), &root.join(directory).join(name))?;
     }
+    let library = format!("heaptrace/probes/agent-{}.so", Arch::host()?.names().own);
+    copy(&workspace().join(library), &root.join("usr/lib/heaptrace/libheaptrace.so"))?;
     for (shell, path) in COMPLETIONS {
         write(&root.join(path), &Command::new(binary).args(["completions", shell]).read()?)?;
     }

@@ -27,9 +27,9 @@ use crate::source::{Feed, QUEUE_LIMIT, Queue};
 use crate::target::module::is_agent;
 use crate::target::{launch, process};
 
-/// With this much queued the rings are left to fill, so that the targets wait for the collector.
+/// With this much queued the rings are left to fill, so that the targets keep pace with the collector.
 const QUEUE_AHEAD: usize = 16 << 20;
-/// Unless that has been at other work for so long.
+/// But for no longer at a time, while the queue has room.
 const LONGEST_PAUSE: Duration = Duration::from_millis(30);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
@@ -68,8 +68,7 @@ pub struct Channels {
     /// The processes that are no new children: those from before the trace.
     earlier: HashSet<u32>,
     looks: Pace,
-    /// The size of the queue after the last round, and when it was last seen to shrink.
-    queued: (usize, Instant),
+    emptied: Instant,
 }
 
 impl Channels {
@@ -80,7 +79,7 @@ impl Channels {
             members: BTreeMap::new(),
             earlier: process::all().into_iter().collect(),
             looks: Pace::new(LOOK_EVERY),
-            queued: (0, Instant::now()),
+            emptied: Instant::now(),
         })
     }
 
@@ -225,10 +224,10 @@ impl Channels {
             if let Some(mut image) = member.image.take_if(|_| has_ended) {
                 image.deliver(&self.shared, queue);
                 let is_exiting = stat.flags & StatFlags::PF_EXITING.bits() != 0;
-                member.is_in_new_program = !is_exiting && !image.is_damaged && self.shared.is_on();
+                member.is_in_new_program = !is_exiting && !image.is_damaged && self.shared.lobby.is_on();
                 member.looks_in_vain = if member.is_in_new_program { 0 } else { u32::MAX };
             }
-            if member.image.is_none() && is_thorough && self.shared.is_on() {
+            if member.image.is_none() && is_thorough && self.shared.lobby.is_on() {
                 self.look_at(pid, &mut member, queue);
             }
             self.members.insert(pid, member);
@@ -254,12 +253,10 @@ impl Feed for Channels {
         wakeup.is_due.swap(0, Acquire);
         wakeup.is_stalled.store(0, Relaxed);
         self.admit_all(queue);
-        if queue.bytes() < self.queued.0.max(QUEUE_AHEAD) {
-            self.queued.1 = now;
-        }
-        let limit = if now - self.queued.1 > LONGEST_PAUSE { QUEUE_LIMIT } else { QUEUE_AHEAD };
+        let limit = if now - self.emptied > LONGEST_PAUSE { QUEUE_LIMIT } else { QUEUE_AHEAD };
         let mut is_busy = queue.bytes() >= limit;
         if all || !is_busy {
+            self.emptied = now;
             let images = self.members.values_mut().filter_map(|member| member.image.as_mut());
             images.for_each(|image| is_busy |= image.deliver(&self.shared, queue));
         }
@@ -269,7 +266,6 @@ impl Feed for Channels {
             self.looks.start_round(begun);
             self.looks.charge(begun.elapsed());
         }
-        self.queued.0 = queue.bytes();
         is_busy
     }
 }

@@ -79,7 +79,8 @@ impl Image {
         let is_sound =
             !self.is_damaged && reader.read(Ring::new(channel.rest()), &cursors, Instant::now(), take);
         flush(&mut records, queue);
-        if !is_sound {
+        // The library closes a channel by itself only when heaptrace has gone.
+        if !is_sound || channel.is_closed.load(Relaxed) != 0 || shared.lobby.is_damaged() {
             channel.is_closed.store(1, Relaxed);
             self.is_damaged = true;
             shared.note(Caveat::ChannelDamaged { pid });

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use heaptrace_common::preload::{self, Ring, SESSION_VARIABLE, Settings, VERSION};
@@ -19,13 +19,15 @@ use super::segment::Segment;
 
 /// A command is there to be traced, and may wait while a large file is read. A service has other duties.
 const COMMAND_PATIENCE_NS: u64 = 2_000_000_000;
-const SERVICE_PATIENCE_NS: u64 = 200_000_000;
+const SERVICE_PATIENCE_NS: u64 = 500_000_000;
 
 pub struct Lobby {
     pub(super) shared: Segment<preload::Lobby>,
     /// It goes when heaptrace does, however that ends.
     pub(super) lifeline: Segment<AtomicU64>,
     token: u64,
+    /// What the shared word of that name should hold.
+    recording: Mutex<u64>,
 }
 
 impl fmt::Debug for Lobby {
@@ -38,7 +40,12 @@ impl Lobby {
     pub fn create() -> Result<Arc<Self>> {
         const FAILED: &str = "cannot make System V shared memory; see `ipcs -l`, and any seccomp filter";
         let (shared, lifeline) = (Segment::create().context(FAILED)?, Segment::create().context(FAILED)?);
-        Ok(Arc::new(Self { shared, lifeline, token: RandomState::new().hash_one(0) }))
+        Ok(Arc::new(Self {
+            shared,
+            lifeline,
+            token: RandomState::new().hash_one(0),
+            recording: recording::ALL.into(),
+        }))
     }
 
     pub(super) fn variable(&self) -> (OsString, OsString) {
@@ -99,8 +106,24 @@ impl Lobby {
         Ok(called)
     }
 
+    fn recording(&self) -> MutexGuard<'_, u64> {
+        self.recording.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Nothing follows `NOTHING`.
     pub(super) fn record(&self, what: u64) {
-        let is_on = |now| (now != recording::NOTHING).then_some(what);
-        let _ = self.shared.recording.try_update(Relaxed, Relaxed, is_on);
+        let mut recording = self.recording();
+        *recording = if *recording == recording::NOTHING { *recording } else { what };
+        self.shared.recording.store(*recording, Relaxed);
+    }
+
+    pub(super) fn is_on(&self) -> bool {
+        *self.recording() != recording::NOTHING
+    }
+
+    /// A process has written over it.
+    pub(super) fn is_damaged(&self) -> bool {
+        let recording = self.recording();
+        self.shared.recording.load(Relaxed) != *recording
     }
 }

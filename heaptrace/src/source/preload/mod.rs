@@ -66,10 +66,6 @@ impl Shared {
     fn take_targets(&self) -> Vec<(u32, Member)> {
         std::mem::take(&mut self.mail().targets)
     }
-
-    fn is_on(&self) -> bool {
-        self.lobby.shared.recording.load(Relaxed) != recording::NOTHING
-    }
 }
 
 /// What a process waits for, as it passes through the recording.

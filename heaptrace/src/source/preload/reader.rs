@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use heaptrace_common::preload::{Found, Ring};
 
 /// Holes are given up when they have kept a ring nearly full for so long.
-const LONGEST_BLOCK: Duration = Duration::from_millis(100);
+const LONGEST_BLOCK: Duration = Duration::from_millis(300);
+
+const PIECE_WORDS: u64 = 8 << 10;
 
 /// The words by which a ring's writers and its reader keep in step.
 pub struct Cursors<'a> {
@@ -55,6 +57,11 @@ impl Reader {
                 match ring.read(position, end, &mut words) {
                     Found::Record(length) => {
                         take(&mut words[..length]);
+                        // Writers that wait for room get it a piece at a time.
+                        if (position ^ (position + length as u64 + 1)) >= PIECE_WORDS && self.holes.is_empty()
+                        {
+                            cursors.tail.store(position, Release);
+                        }
                         position += length as u64;
                     }
                     Found::Damaged => self.damaged += 1,

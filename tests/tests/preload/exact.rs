@@ -1,0 +1,180 @@
+//! The programs of the tracer's tests give the same figures through the library.
+
+use anyhow::{Context, Result};
+use heaptrace_tests::counted::{Books, program, ready};
+use heaptrace_tests::profile::Profile;
+use heaptrace_tests::user::User;
+use heaptrace_tests::{Program, family, in_guest};
+
+use crate::{attach, launcher, report, start_waiting, watch};
+
+fn check_exact(program: &Program, scenario: &[&str]) -> Result<Profile> {
+    let (books, profile) = watch(program, scenario, &["--track-free"])?;
+    books.check(&profile).and_then(|()| books.check_uncounted(&profile)).context(scenario[0].to_owned())?;
+    Ok(profile)
+}
+
+#[test]
+fn every_function_and_its_odd_cases() -> Result<()> {
+    for scenario in ["functions", "edge-cases", "failures", "earlier-blocks", "holes"] {
+        let profile = check_exact(&program("exact_calls.c"), &[scenario])?;
+        assert_eq!(profile.complete_share(), 1.0, "{profile}");
+    }
+    Ok(())
+}
+
+#[test]
+fn host_only_totals_and_blocks_pass_four_gigabytes() -> Result<()> {
+    check_exact(&program("exact_calls.c"), &["many-gigabytes"])?;
+    check_exact(&program("exact_calls.c"), &["one-vast-block"]).map(drop)
+}
+
+#[test]
+fn a_size_range_and_a_trace_with_no_frees() -> Result<()> {
+    let range = ["--track-free", "--min-size", "100", "--max-size", "200"];
+    let (books, profile) = watch(&program("exact_calls.c"), &["size-range"], &range)?;
+    books.check(&profile)?;
+    let (books, profile) = watch(&program("exact_calls.c"), &["functions"], &[])?;
+    books.with_live(None).check(&profile)
+}
+
+#[test]
+fn sixteen_threads_race() -> Result<()> {
+    for scenario in ["mix", "swap", "storm", "first-calls"] {
+        check_exact(&program("exact_threads.c"), &[scenario, if in_guest() { "300" } else { "10000" }])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn the_main_thread_exits_or_an_exec_fails() -> Result<()> {
+    for scenario in ["main-exits", "main-exits-early", "failed-exec"] {
+        check_exact(&program("exact_lifetimes.c"), &[scenario])?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_target_that_exits_keeps_its_blocks() -> Result<()> {
+    let user = User::nobody()?;
+    let mut target = start_waiting(&user, &program("exact_lifetimes.c"), &["exit"])?;
+    let trace = attach(&user, &target, &["--track-free"])?;
+    let (books, profile) = (Books::after_work(&mut target)?, Profile::of(trace.finish()?)?);
+    assert_eq!(profile.json["processes"][0]["exited"], true);
+    books.check(&profile)
+}
+
+/// Neither image is position-independent, so they have different code at the same addresses.
+#[test]
+fn exec_ends_the_old_blocks_and_the_new_image_counts_from_its_start() -> Result<()> {
+    let (user, first) = (User::nobody()?, program("exact_lifetimes.c").flags(["-no-pie"]));
+    let next = user.install(&first.clone().flags(["-O0"]).named("next"))?;
+    for scenario in ["exec", "exec-in-thread"] {
+        let mut run = ready(
+            launcher(&user, &[], user.install(&first)?).args([scenario, "1"]).env("NEXT_IMAGE", &next),
+        )?;
+        let mut books = Books::after_work(&mut run)?.with_live(Some(0));
+        books.sites.extend(Books::read(&mut run)?.sites);
+        run.finish()?.success()?;
+        let profile = report(&user)?;
+        crate::check_own_sites(&books, &profile)?;
+        for site in profile.through("second") {
+            assert!(site.complete && site.frames()[0]["module"].as_str() == next.to_str(), "{profile}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn children_and_their_programs_have_books_of_their_own() -> Result<()> {
+    for scenario in ["siblings", "generations", "execs"] {
+        let user = User::nobody()?;
+        let mut run = ready(launcher(&user, &[], user.install(&program("family.c"))?).arg(scenario))?;
+        let books = family::Family::after_work(&mut run)?;
+        run.finish()?.success()?;
+        books.check(&report(&user)?).context(scenario)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn estimates_are_within_their_margin() -> Result<()> {
+    let mixed = (!in_guest()).then_some(("mixed", "200000", "--sample-bytes=8k"));
+    let periodic = [("periodic", "32000", "--only-nth=20"), ("periodic", "32000", "--sample-bytes=4k")];
+    for (scenario, calls, rate) in periodic.into_iter().chain(mixed) {
+        let (books, profile) = watch(&program("sampled.c"), &[scenario, calls], &["--track-free", rate])?;
+        books.check_estimates(&profile)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn hard_frames_are_walked() -> Result<()> {
+    let shapes = [
+        ("huge-frames", "vast"),
+        ("dynamic-frames", "both"),
+        ("signal", "interrupted"),
+        ("signal-stack", "interrupted"),
+    ];
+    for (scenario, caller) in shapes {
+        let profile = check_exact(&program("stack_shapes.c"), &[scenario, "1000"])?;
+        let whole = profile.through(caller).filter(|site| site.complete && site.frame("main").is_some());
+        let counts: Vec<u64> = whole.map(|site| site.totals.count).collect();
+        assert!(matches!(counts[..], [990..=1000]), "{scenario}: {profile}");
+    }
+    let profile = check_exact(&program("stack_shapes.c"), &["threads", "1000"])?;
+    assert!(profile.sites.len() == 1 && profile.complete_share() == 1.0, "{profile}");
+    Ok(())
+}
+
+fn check_allocator(program: Program, allocator: &str) -> Result<()> {
+    let (books, mut profile) = watch(&program, &["everything"], &["--track-free"])?;
+    // A `new` or a proxy that gets its block from a C function is that function's caller.
+    for site in &mut profile.sites {
+        site.functions.retain(|name| !name.starts_with("operator new") && !name.starts_with("mi_"));
+    }
+    books.check(&profile).and_then(|()| books.check_uncounted(&profile)).context(allocator.to_owned())?;
+    assert!(profile.json["processes"][0]["allocators"].to_string().contains(allocator), "{profile}");
+    assert!(
+        profile.sites.iter().all(|site| site.frame("main").is_some()) && !profile.notes("not counted"),
+        "{profile}"
+    );
+    Ok(())
+}
+
+#[test]
+fn musl() -> Result<()> {
+    check_allocator(Program::musl("allocators.c").flags(["-O2", "-g", "-fno-builtin"]), "musl")
+}
+
+#[test]
+fn host_only_shared_allocators_with_their_own_functions() -> Result<()> {
+    let with = |flags: &[&str]| program("allocators.c").flags(["-DOPERATORS"]).flags(flags);
+    check_allocator(with(&["-DJEMALLOC", "-ljemalloc"]), "jemalloc")?;
+    check_allocator(with(&["-DJEMALLOC", "-ljemalloc", "-Wl,-z,now"]), "jemalloc")?;
+    check_allocator(with(&["-DTCMALLOC", "-l:libtcmalloc_minimal.so.4"]), "tcmalloc")?;
+    check_allocator(with(&["-DMIMALLOC", "-lmimalloc", "-lstdc++"]), "mimalloc")?;
+    check_allocator(
+        with(&["-DTBBMALLOC", "-l:libtbbmalloc_proxy.so.2", "-l:libtbbmalloc.so.2", "-lstdc++"]),
+        "tbbmalloc",
+    )
+}
+
+#[test]
+fn an_exception_passes_through() -> Result<()> {
+    for libraries in [&[][..], &["-ljemalloc"]] {
+        let (user, throwing) =
+            (User::nobody()?, Program::cxx("throwing_new.cpp").flags(["-O2", "-g", "-std=c++17"]));
+        let mut target = start_waiting(&user, &throwing.flags(libraries), &[])?;
+        let trace = attach(&user, &target, &["--track-free"])?;
+        target.send("")?;
+        target.finish()?.success()?;
+        let profile = Profile::of(trace.finish()?)?;
+        assert_eq!(
+            (profile.totals.live_count, profile.totals.live_bytes),
+            (Some(10), Some(12340)),
+            "{profile}"
+        );
+    }
+    Ok(())
+}

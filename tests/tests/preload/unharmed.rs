@@ -1,0 +1,191 @@
+//! The target lives and behaves as it would, whatever it or heaptrace does.
+
+use anyhow::Result;
+use heaptrace_tests::counted::{Books, program};
+use heaptrace_tests::profile::Profile;
+use heaptrace_tests::user::User;
+use heaptrace_tests::{Program, in_guest, run, wait_until};
+
+use crate::{
+    PROGRAM, attach, check_launched, check_own_sites, launch, launcher, report, start_waiting, watch,
+};
+
+fn live_blocks(profile: &Profile, size: u64) -> u64 {
+    profile.sites.iter().filter(|site| site.max_size == size).filter_map(|site| site.totals.live_count).sum()
+}
+
+fn shares_a_ring(pid: u32) -> Result<bool> {
+    Ok(std::fs::read_to_string(format!("/proc/{pid}/maps"))?.contains("/SYSV687473"))
+}
+
+#[test]
+fn a_killed_heaptrace_is_left_and_the_next_one_is_joined() -> Result<()> {
+    let user = User::nobody()?;
+    let mut target = start_waiting(&user, &program(PROGRAM), &["forever", "2000"])?;
+    let mut work = || target.send("").and_then(|()| target.stdout.wait_for("worked")).map(|_| target.pid());
+    let pid = work()?;
+    let attach = || {
+        let small = ["--track-free", "--buffer-size=256k", "--format=json", "-p"];
+        heaptrace_tests::Trace::start(user.heaptrace().args(small).arg(pid.to_string()))
+    };
+    let first = attach()?;
+    assert!(shares_a_ring(work()?)?);
+    first.signal(libc::SIGKILL)?;
+    first.finish()?;
+    assert!(!shares_a_ring(work()?)?);
+    for _ in 0..2 {
+        let next = attach()?;
+        work()?;
+        let profile = Profile::of(next.stop()?)?;
+        assert!(profile.totals.count == 2001 || profile.lost_events > 0, "{profile}");
+    }
+    assert!(!shares_a_ring(work()?)?);
+    Ok(())
+}
+
+#[test]
+fn a_stopped_heaptrace_holds_nothing_up_and_its_losses_are_counted() -> Result<()> {
+    let user = User::nobody()?;
+    let mut target = start_waiting(&user, &program(PROGRAM), &["twice", "20000"])?;
+    let trace = attach(&user, &target, &["--buffer-size=256k"])?;
+    target.send("")?;
+    target.stdout.wait_for("ready")?;
+    trace.suspend()?;
+    let books = Books::after_work(&mut target)?;
+    trace.signal(libc::SIGCONT)?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert!(profile.lost_events > 10_000, "{profile}");
+    assert_eq!(profile.totals.count + profile.lost_events, books.totals().count, "{profile}");
+    Ok(())
+}
+
+#[test]
+fn a_small_ring_loses_nothing() -> Result<()> {
+    let user = User::nobody()?;
+    let mut heaptrace =
+        launch(&user, &["--buffer-size=64k"], &["work", if in_guest() { "5000" } else { "200000" }])?;
+    let books = Books::after_work(&mut heaptrace)?;
+    heaptrace.finish()?.success()?;
+    check_own_sites(&books, &report(&user)?)
+}
+
+#[test]
+fn forks_among_threads_and_behind_libcs_back() -> Result<()> {
+    for (scenario, children) in [("forks", 10), ("raw-fork", 1)] {
+        let profile = check_launched(&User::nobody()?, &[scenario])?;
+        assert_eq!(live_blocks(&profile, 4321), children, "{profile}");
+        assert_eq!(
+            profile.json["processes"].as_array().map(Vec::len),
+            Some(children as usize + 1),
+            "{profile}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn an_orphan_is_waited_for() -> Result<()> {
+    check_launched(&User::nobody()?, &["orphan"]).map(drop)
+}
+
+#[test]
+fn calls_in_signal_handlers_and_after_jumps_out_of_them() -> Result<()> {
+    check_launched(&User::nobody()?, &["timer"])?;
+    for scenario in ["handlers", "handlers_above", "timeouts"] {
+        let (books, profile) = watch(&program("interrupted.c"), &[scenario], &["--track-free"])?;
+        books.check(&profile)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn calls_as_threads_with_the_least_stack_exit() -> Result<()> {
+    check_launched(&User::nobody()?, &["thread-exits"]).map(drop)
+}
+
+#[test]
+fn calls_in_constructors_and_destructors() -> Result<()> {
+    let user = User::nobody()?;
+    let library =
+        user.install(&program("constructor.c").flags(["-shared", "-fPIC"]).named("constructor.so"))?;
+    run(launcher(&user, &[], "env").arg("true").env("LD_PRELOAD", &library))?.success()?;
+    let profile = report(&user)?;
+    let counts =
+        ["early", "late"].map(|name| profile.totals_through(name)).map(|it| (it.count, it.live_bytes));
+    assert_eq!(counts, [(2, Some(1111)), (1, Some(2222))], "{profile}");
+    Ok(())
+}
+
+#[test]
+fn libraries_that_come_and_go_keep_their_names() -> Result<()> {
+    let user = User::nobody()?;
+    for (name, padding) in [("first", 200), ("second", 4000)] {
+        let flags = ["-shared", "-fPIC", &format!("-DLEAK=leak_{name}"), &format!("-DPADDING={padding}")];
+        user.install(&program("leaky_library.c").flags(flags).named(&format!("{name}.so")))?;
+    }
+    let profile = check_launched(&user, &["plug-ins"])?;
+    for (size, name) in [(5000, "leak_first"), (5001, "leak_second")] {
+        let site = profile.site_of_size(size)?;
+        assert!(
+            site.complete && site.totals.count == 10 && site.functions[1..3] == [name, "plug_ins"],
+            "{profile}"
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn closing_every_descriptor_and_clearing_the_environment_ends_nothing() -> Result<()> {
+    check_launched(&User::nobody()?, &["closes-and-clears"])?;
+    let (books, profile) = watch(&program(PROGRAM), &["closed-before"], &["--track-free"])?;
+    books.check(&profile)
+}
+
+#[test]
+fn a_crash_is_reported_with_every_call() -> Result<()> {
+    let user = User::nobody()?;
+    let mut heaptrace = launch(&user, &[], &["crash"])?;
+    let books = Books::after_work(&mut heaptrace)?;
+    heaptrace.finish()?.exited_with(128 + libc::SIGSEGV)?;
+    let profile = report(&user)?;
+    assert_eq!(profile.json["endings"][0]["signal"], libc::SIGSEGV, "{profile}");
+    books.check(&profile)
+}
+
+#[test]
+fn a_wrong_guess_at_a_frame_reads_nothing_that_is_not_there() -> Result<()> {
+    check_launched(&User::nobody()?, &["wild-frames", "2000"]).map(drop)
+}
+
+#[test]
+fn garbage_in_the_shared_memory_harms_neither_side_and_is_told_of() -> Result<()> {
+    for seed in 1..if in_guest() { 2 } else { 6 } {
+        let user = User::nobody()?;
+        let mut heaptrace = launch(&user, &[], &["scribble", &seed.to_string()])?;
+        heaptrace.send("")?;
+        heaptrace.stdout.wait_for("done")?;
+        heaptrace.finish()?.success()?;
+        let profile = report(&user)?;
+        assert!(profile.notes("written over the memory"), "{profile}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_command_goes_on_when_its_trace_ends_first() -> Result<()> {
+    let user = User::nobody()?;
+    let mut heaptrace = launch(&user, &["--duration=100ms"], &["work"])?;
+    wait_until("the report", || Ok(user.path(crate::REPORT).exists().then_some(())))?;
+    Books::after_work(&mut heaptrace)?;
+    heaptrace.finish()?.success()?;
+    assert_eq!(report(&user)?.through("keep").count(), 0);
+    Ok(())
+}
+
+#[test]
+fn host_only_a_sanitized_program_runs() -> Result<()> {
+    let user = User::nobody()?;
+    let sanitized = user.install(&Program::c("echo.c").flags(["-fsanitize=address"]))?;
+    assert!(run(&mut launcher(&user, &[], sanitized))?.success()?.stdout.contains("ready"));
+    Ok(())
+}

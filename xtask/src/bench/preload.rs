@@ -1,0 +1,112 @@
+//! What the preloaded library costs, beside heaptrack.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::fast::{self, Pairs, window};
+use super::traced::Mode;
+use super::workload::{Target, Workload};
+use super::{Bench, Samples, peers, row, verdict};
+use crate::setup::{self, Job};
+use crate::shell::{Run, say};
+
+#[derive(Clone, Copy)]
+enum Tool {
+    None,
+    Preload,
+    Heaptrack,
+}
+
+/// Both tools start the program. Gives the nanoseconds that each adds to an operation, ours first.
+fn exact(bench: &Bench, workload: Workload) -> Result<[f64; 2]> {
+    // Their queues fill first, and heaptrack reads symbols.
+    let work = |target: &mut Target| {
+        target.warm_up(Duration::from_secs(1))?;
+        target.work(Duration::from_millis(bench.size(1000, 100)))
+    };
+    let times = bench.compare(&[Tool::None, Tool::Preload, Tool::Heaptrack], |tool| match tool {
+        Tool::None => work(&mut workload.start()?),
+        Tool::Heaptrack => peers::heaptrack(workload, work),
+        Tool::Preload => {
+            let report = tempfile::Builder::new().suffix(".json").tempfile()?;
+            let words = ["--preload", "--track-free", "-o"].map(PathBuf::from);
+            let launcher =
+                [&[bench.binary.clone()][..], &words, &[report.path().into(), "--".into()]].concat();
+            let mut target = workload.start_under(|_| launcher)?;
+            let (time, operations) = (work(&mut target)?, target.operations);
+            target.end()?;
+            Mode::Exact.check(&serde_json::from_slice(&std::fs::read(report)?)?, workload, operations)?;
+            Ok(time)
+        }
+    })?;
+    let [plain, ours, theirs] = [0, 1, 2].map(|index| Samples::median(&times[index]));
+    for (tool, time) in [("--preload, exact", ours), ("heaptrack", theirs)] {
+        row(tool, format!("x{:.2}; {:.0} ns added to {plain:.0}", time / plain, time - plain));
+    }
+    Ok([ours - plain, theirs - plain])
+}
+
+fn waiting(bench: &Bench, workload: Workload) -> Result<Target> {
+    let library = bench.heaptrace().arg("library").read()?;
+    workload
+        .start_under(|scratch| vec![format!("LD_PRELOAD={library}:{}/libc.so.6", scratch.display()).into()])
+}
+
+/// Untraced windows are those of a second process, which has no library.
+fn beside_plain(bench: &Bench, workload: Workload, mode: Option<Mode>) -> Result<Pairs> {
+    let (mut plain, mut target) = (workload.start()?, waiting(bench, workload)?);
+    let trace = mode.map(|mode| mode.attach(bench, &target)).transpose()?;
+    let pairs = Pairs::measure(bench, |has_library| {
+        window(bench, if has_library { &mut target } else { &mut plain })
+    })?;
+    if let Some((mode, trace)) = mode.zip(trace) {
+        mode.check(&trace.stop()?.success()?.json()?, workload, target.operations)?;
+    }
+    [plain, target].into_iter().try_for_each(|target| target.end().map(drop)).map(|()| pairs)
+}
+
+pub fn run_exact(bench: &Bench) -> Result<()> {
+    setup::install(&[Job::Test, Job::Bench])?;
+    let threads = std::thread::available_parallelism()?.get();
+    for (workload, heading, least) in [
+        (Workload::PLAIN_LOOP, "the loop on one thread, for a pair", 1.5),
+        (Workload::Loop { frame_pointers: false, threads }, "the loop on every core", 1.5),
+        (Workload::Python, "python3 with PYTHONMALLOC=malloc, for a batch of records", 1.0),
+        (Workload::Redis, "redis-server, for a SET pipelined 16 deep", 1.0),
+    ] {
+        say(format!(" {heading}"));
+        let [ours, theirs] = exact(bench, workload)?;
+        let lead = theirs / ours;
+        verdict(
+            "heaptrack's added time over ours",
+            format!("{lead:.2}"),
+            &format!("over {least}"),
+            lead > least,
+        );
+    }
+    Ok(())
+}
+
+pub fn run_light(bench: &Bench) -> Result<()> {
+    setup::install(&[Job::Test, Job::Bench])?;
+    say(" the loop on one thread, for a pair");
+    let idle = beside_plain(bench, Workload::PLAIN_LOOP, None)?;
+    verdict("the library, waiting", idle.describe(), "under 25%", idle.percent().median() < 25.0);
+    row("the library, sampling", beside_plain(bench, Workload::PLAIN_LOOP, Some(Mode::Sampled))?.describe());
+    row("--fast", fast::under_gate(bench, Workload::PLAIN_LOOP.start()?)?.describe());
+    for (workload, name, most) in
+        [(Workload::Redis, "redis-server", 5.0), (Workload::Python, "python3", 12.0)]
+    {
+        let pairs = beside_plain(bench, workload, Some(Mode::Sampled))?;
+        let is_met = pairs.percent().median() < most;
+        verdict(
+            &format!("the library, sampling {name}"),
+            pairs.describe(),
+            &format!("under {most}%"),
+            is_met,
+        );
+    }
+    Ok(())
+}
