@@ -18,11 +18,9 @@ use crate::source::bpf::host::{self, Unavailable};
 use crate::source::preload::{Lobby, library};
 use crate::target::launch::Launched;
 use crate::target::user::User;
-use crate::tracer::{Options, Pool, PoolFunction, Scope};
+use crate::tracer::{DEFAULT_SAMPLE_BYTES, Options, Pool, PoolFunction, Scope};
 use crate::units::parse_size;
 
-/// For `--fast` and `--all`.
-const DEFAULT_SAMPLE_BYTES: u64 = 512 << 10;
 /// For each CPU of the host.
 const SYSTEM_WIDE_OVERHEAD_PERCENT: f64 = 10.0;
 
@@ -188,7 +186,7 @@ pub struct CaptureArgs {
     /// The pool's function that frees, with the block as argument N (default 1)
     #[arg(long, value_name = "NAME[:N]", requires = "pool_alloc")]
     pool_free: Vec<PoolFunction>,
-    /// The kernel's buffer for events; raise it if events are lost
+    /// The buffer for events; raise it if events are lost
     #[arg(long, value_name = "SIZE", default_value = "16M", value_parser = parse_buffer_size)]
     buffer_size: u32,
     /// Use return probes on every malloc, also where they could kill the target

@@ -10,6 +10,7 @@ use self::Verdict::{Fail, Fine, Warn};
 use super::pids::{self, PidList, TakesPids};
 use crate::descriptors;
 use crate::source::bpf::{features, host};
+use crate::source::preload::{self, Lobby, library};
 use crate::source::uprobes::attach::Tracefs;
 use crate::target::launch::Launched;
 use crate::text::printable;
@@ -98,6 +99,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         findings.show(Fine, "attached by", links)?;
         findings.check(verdict, "tracefs", Tracefs::open().map(|_| "children can be followed".into()))?;
         findings.check(Fail, "trial trace", trial())?;
+    }
+    let preloading = Lobby::create().and_then(|_| library::path());
+    findings.check(Warn, "--preload", preloading.map(|path| format!("needs no probe, with {}", path.display())))?;
+    if let Some(pid) = pid.filter(|pid| preload::is_loaded(*pid)) {
+        findings.check(Warn, "library", preload::check_waiting(pid).map(|()| "it waits in the target".into()))?;
     }
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match (scope.trim(), rustix::process::geteuid().is_root()) {

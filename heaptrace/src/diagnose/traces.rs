@@ -9,13 +9,13 @@ use anyhow::Result;
 
 use crate::model::{Profile, Sampling};
 use crate::recording::Checks;
+use crate::source::preload;
 use crate::source::uprobes::attach::Method;
-use crate::tracer::{Options, Scope, Tracer};
+use crate::tracer::{DEFAULT_SAMPLE_BYTES, Options, Scope, Tracer};
 
 /// The percentage of a CPU at which the allocator's probes are taken out.
 const MOST_OVERHEAD: f64 = 5.0;
 const MOST_PROCESSES: usize = 64;
-const FAST_SAMPLE_BYTES: u64 = 512 << 10;
 
 #[derive(Default)]
 pub struct Traces {
@@ -36,7 +36,7 @@ impl Traces {
     pub fn start(roots: &[u32], fast: bool) -> Result<Self> {
         let (mut traces, scope) = (Self::default(), Scope::Processes(roots.into()));
         if fast {
-            let sampling = Some(Sampling::SampleBytes(FAST_SAMPLE_BYTES));
+            let sampling = Some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES));
             traces.blocks = Some(Tracer::start(
                 Options { fast, sampling, track_free: true, tree: true, ..Options::default() },
                 &scope,
@@ -56,16 +56,16 @@ impl Traces {
         self.pages.is_some() || self.blocks.is_some()
     }
 
-    /// Probes the allocator, once. A busy process gets that only where the probes come out again at once.
+    /// Probes the allocator, once. A busy process gets that only where the probes come out again at once, or a
+    /// library waits in it.
     pub fn try_blocks(&mut self, pids: &[u32], is_busy: bool) {
-        if std::mem::replace(&mut self.has_tried_blocks, true)
-            || self.pages.is_none()
-            || pids.len() > MOST_PROCESSES
-        {
+        if std::mem::replace(&mut self.has_tried_blocks, true) || pids.len() > MOST_PROCESSES {
             return;
         }
-        if !is_busy || Method::choose(false) == Method::Sessions {
+        let has_library = pids.iter().all(|pid| preload::check_waiting(*pid).is_ok());
+        if has_library || (self.pages.is_some() && (!is_busy || Method::choose(false) == Method::Sessions)) {
             let options = Options {
+                sampling: (has_library && is_busy).then_some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES)),
                 track_free: true,
                 max_overhead: Some(MOST_OVERHEAD),
                 auxiliary: true,

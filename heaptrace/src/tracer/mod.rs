@@ -21,6 +21,7 @@ use tokio::sync::{oneshot, watch};
 use self::collector::{Collector, Request};
 pub(crate) use self::examine::examine;
 pub(crate) use self::leaks::{ExitWatch, LeakCheck};
+pub(crate) use self::options::DEFAULT_SAMPLE_BYTES;
 pub use self::options::{Options, Scope};
 pub(crate) use self::resident::Detail;
 pub(crate) use self::start::{choose_source, find};

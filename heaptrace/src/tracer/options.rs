@@ -13,6 +13,9 @@ use crate::probe::allocator::Pool;
 use crate::recording::Settings;
 use crate::source::preload::Lobby;
 
+/// Where sampling is implied, as by `--fast` and `--all`.
+pub(crate) const DEFAULT_SAMPLE_BYTES: u64 = 512 << 10;
+
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Options {

@@ -71,7 +71,7 @@ pub fn requirements() -> Vec<Requirement> {
             "processor",
             std::env::consts::ARCH,
             cfg!(all(target_endian = "little", any(target_arch = "x86_64", target_arch = "aarch64"))),
-            "tracing needs x86_64 or aarch64, because probes can corrupt 32-bit arm code; use `heaptrace arenas` or `heaptrace objects`",
+            "probes need x86_64 or aarch64, because they can corrupt 32-bit arm code; use --preload, `heaptrace arenas` or `heaptrace objects`",
         ),
         Requirement {
             name: "privileges",
