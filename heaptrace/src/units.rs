@@ -87,6 +87,11 @@ pub fn bytes(amount: u64) -> String {
     format!("{value:.1} EiB")
 }
 
+/// `512 B`, `97.7 KiB (100,000 bytes)`: for a figure that a budget may be set by.
+pub(crate) fn exact_bytes(amount: u64) -> String {
+    if amount < 1024 { bytes(amount) } else { format!("{} ({} bytes)", bytes(amount), count(amount)) }
+}
+
 /// `1,234,567`.
 pub fn count(amount: u64) -> String {
     let digits = amount.to_string();

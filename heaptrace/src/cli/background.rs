@@ -7,6 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, FromArgMatches};
 
+use super::budget::{self, BudgetArgs};
 use super::capture_args::CaptureArgs;
 use super::pids::{self, PidList, TakesPids};
 use super::report_args::{DebugDirs, ReportArgs};
@@ -16,7 +17,9 @@ use super::{say, usage_error};
 use crate::background::{
     Connection, Daemon, Directory, Identity, Lock, Request, Side, Starting, State, Summary, detach,
 };
+use crate::model::Baseline;
 use crate::report::summary::{counted, time};
+use crate::report::{Format, ReportOptions};
 use crate::serve::{Listener, Server};
 use crate::target::user;
 use crate::text::printable;
@@ -88,6 +91,8 @@ pub struct Dump {
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
+    budget: BudgetArgs,
+    #[command(flatten)]
     debug_dirs: DebugDirs,
 }
 
@@ -116,19 +121,36 @@ pub fn run(command: Command) -> Result<ExitCode> {
             let pid = trace.connect()?.ask(&Request::Stop)?.pid;
             say(&format!("The trace of process {pid} is over, and its figures are dropped."));
         }
-        Command::Dump(args) => {
-            if !args.debug_dirs.is_empty() {
-                return Err(usage_error(
-                    "dump cannot use --debug-dir, since the daemon opens no file for a client; save with \
-                     `dump -o heap.json`, then run `heaptrace report heap.json --debug-dir DIR`",
-                ));
-            }
-            let mut output = args.report.open(user::owner())?;
-            args.trace.connect()?.dump(args.report.options(), |shown| output.write_selected(shown))?;
-        }
+        Command::Dump(args) => return dump(&args),
         Command::Status(args) => status(&args)?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn dump(args: &Dump) -> Result<ExitCode> {
+    if !args.debug_dirs.is_empty() {
+        return Err(usage_error(
+            "dump cannot use --debug-dir, since the daemon opens no file for a client; save with \
+             `dump -o heap.json`, then run `heaptrace report heap.json --debug-dir DIR`",
+        ));
+    }
+    let (policy, options) = (args.budget.load(&args.report)?, args.report.options());
+    let mut output = args.report.open(user::owner())?;
+    let connection = args.trace.connect()?;
+    if !policy.budget.is_set() && policy.suppressions.is_empty() {
+        return connection.dump(options, |shown| output.write_selected(shown)).map(|()| ExitCode::SUCCESS);
+    }
+    // Both need every stack, which a daemon of any version can give.
+    let (min_age, internal_stats) = (options.min_age, options.internal_stats);
+    let everything = ReportOptions { format: Format::Json, min_age, internal_stats, ..Default::default() };
+    let mut judgement = Default::default();
+    let written = connection.dump(everything, |whole| {
+        let (mut profile, mut previous) = (whole.clone(), whole.previous());
+        previous.iter_mut().for_each(|previous| previous.suppress(&policy.suppressions));
+        judgement = policy.apply(&mut profile);
+        output.report_against(&profile, previous.as_ref().map_or(Baseline::None, Baseline::Previous))
+    });
+    budget::conclude(judgement, written.map(|()| ExitCode::SUCCESS))
 }
 
 fn required_pid(lists: &[PidList]) -> Result<u32> {

@@ -2,6 +2,7 @@
 
 mod arenas;
 mod background;
+mod budget;
 pub mod capture_args;
 pub mod core_file;
 mod doctor;

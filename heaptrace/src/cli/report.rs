@@ -5,6 +5,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result};
 
+use super::budget::{self, BudgetArgs};
 use super::report_args::{DebugDirs, ReportArgs};
 use super::usage_error;
 use crate::debug_files::{debuginfod, directories};
@@ -18,6 +19,7 @@ use crate::symbols::saved;
   heaptrace report heap.json                       the top sites, as text
   heaptrace report heap.json -o heap.html          a page to explore
   heaptrace report after.json --base before.json   what grew
+  heaptrace report heap.json --max-peak 64M        exit with 3 if it held more
   heaptrace report heap.json --debug-dir build/    name what was stripped")]
 pub struct Args {
     /// A profile saved as JSON or a log of calls, gzipped or not; `-` is the standard input
@@ -31,6 +33,8 @@ pub struct Args {
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
+    budget: BudgetArgs,
+    #[command(flatten)]
     debug_dirs: DebugDirs,
 }
 
@@ -38,6 +42,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.file == Path::new("-") && args.base.as_ref() == Some(&args.file) {
         return Err(usage_error("only one of the two profiles can come from the standard input"));
     }
+    if args.base.is_some() && args.budget.max_peak.is_some() {
+        return Err(usage_error("a difference has no peak; use --max-peak without --base"));
+    }
+    let policy = args.budget.load(&args.report)?;
     let mut output = args.report.open(None)?;
     args.debug_dirs.choose()?;
     let limits = if args.no_limits { Limits::Lifted } else { Limits::Enforced };
@@ -66,14 +74,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if directories::are_chosen() || debuginfod::is_set_up() {
         saved::name(&mut [&mut profile].into_iter().chain(&mut base).collect::<Vec<_>>());
     }
-    let style = args.report.style();
-    let shown = style.select(&profile, base.as_ref().map_or(Baseline::None, Baseline::Base));
+    [&mut profile].into_iter().chain(&mut base).for_each(|profile| profile.suppress(&policy.suppressions));
+    let (style, baseline) = (args.report.style(), base.as_ref().map_or(Baseline::None, Baseline::Base));
+    let judgement = policy.budget.judge(&profile, baseline);
+    let shown = style.select(&profile, baseline);
     // Some formats need their room.
     drop((profile, base));
     if style.format == Format::Svg {
         let failed = || format!("cannot draw `{}`", args.file.display());
         limits.check(FLAME_GRAPH, crate::report::svg::memory_needed(&shown)).with_context(failed)?;
     }
-    output.write_selected(&shown)?;
-    Ok(ExitCode::SUCCESS)
+    budget::conclude(judgement, output.write_selected(&shown).map(|()| ExitCode::SUCCESS))
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::budget::{self, BudgetArgs};
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
@@ -35,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = parse_period)]
     duration: Option<Duration>,
     /// Follow no frees, and rank by bytes allocated
-    #[arg(long, conflicts_with_all = ["track_free", "min_age", "growth"])]
+    #[arg(long, conflicts_with_all = ["track_free", "min_age", "growth", "max_leaked", "max_peak"])]
     no_track_free: bool,
     #[command(flatten)]
     scope: ScopeArgs,
@@ -43,6 +44,8 @@ pub struct Args {
     capture: CaptureArgs,
     #[command(flatten)]
     report: ReportArgs,
+    #[command(flatten)]
+    budget: BudgetArgs,
     #[command(flatten)]
     debug_dirs: DebugDirs,
 }
@@ -59,6 +62,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !options.track_free && !args.report.min_age().is_zero() {
         return Err(usage_error("--min-age is about live blocks, so on a pool it needs --pool-free"));
     }
+    let policy = args.budget.load(&args.report)?;
+    policy.check_frees(&options)?;
     top::check_terminal()?;
     let mut output = args.report.open(user::owner())?;
     args.debug_dirs.choose()?;
@@ -80,9 +85,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         };
         drop(quiet);
         // Even if the terminal has gone, a file can still take the report.
+        let mut judgement = Default::default();
         let reported = async {
             tracer.stop().await?;
-            output.report(&tracer.profile_with(args.report.min_age(), Detail::Arenas).await?, None)
+            let mut profile = tracer.profile_with(args.report.min_age(), Detail::Arenas).await?;
+            judgement = policy.apply(&mut profile);
+            output.report(&profile, None)
         };
         let (reported, closed) = (signals.skipping_downloads(reported).await, tracer.close().await);
         saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));
@@ -91,8 +99,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
             End::TooCostly => say("The trace ended because it cost more than --max-overhead allows."),
             End::Asked => {}
         }
-        shown.and(reported).and(closed)?;
-        Ok(ExitCode::from(u8::from(!tracer.rejected().is_empty())))
+        let status = ExitCode::from(u8::from(!tracer.rejected().is_empty()));
+        budget::conclude(judgement, shown.and(reported).and(closed).map(|()| status))
     })
 }
 

@@ -7,17 +7,19 @@ use anyhow::Result;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
+use super::budget::{self, BudgetArgs, Policy};
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::fallback::fall_back;
 use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::status_line::{StatusLine, announcement};
 use super::{say, usage_error};
-use crate::caveat::Caveat;
 use crate::model::Profile;
+use crate::recording::Excuses;
 use crate::report::Output;
+use crate::report::budget::Judgement;
 use crate::target::user;
-use crate::tracer::{Detail, ExitWatch, LeakCheck, Scope, Tracer};
+use crate::tracer::{Detail, ExitWatch, Scope, Tracer};
 use crate::units::{self, parse_period};
 
 #[derive(clap::Args)]
@@ -32,18 +34,22 @@ pub struct Args {
     /// Also report this often, with each site's change since the last report
     #[arg(long, value_name = "TIME", value_parser = parse_period)]
     interval: Option<Duration>,
-    /// At the end, tell the live blocks that nothing points to from the rest; stops the target for a moment
+    /// At the end, and as each process of a command exits, find the live blocks that nothing points to; stops the target for a moment
     #[arg(long, conflicts_with_all = ["growth", "resident", "pool_alloc", "all", "cgroup", "comm"])]
     check_leaks: bool,
     #[command(flatten)]
     report: ReportArgs,
+    #[command(flatten)]
+    budget: BudgetArgs,
     #[command(flatten)]
     debug_dirs: DebugDirs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut options = args.capture.options_for(&args.scope)?;
-    options.track_free |= args.check_leaks;
+    let policy = args.budget.load(&args.report)?;
+    policy.check_frees(&options)?;
+    options.track_free |= args.check_leaks || policy.budget.is_set();
     if !args.report.min_age().is_zero() && !options.tracks_frees() {
         return Err(usage_error("--min-age is about live blocks, so it needs --track-free"));
     }
@@ -62,14 +68,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
             Err(error) => return fall_back(error, &scope, &args.report),
         };
         let server = super::serve(listener, &tracer, &args.report)?;
-        let reported = trace(&args, &tracer, &scope, &mut signals, output).await;
+        let reported = trace(&args, &tracer, &scope, &mut signals, output, policy).await;
         drop(server);
-        super::conclude("trace", reported, &tracer, &mut signals).await
+        let (judgement, written) = reported.unwrap_or_else(|error| (Judgement::default(), Err(error)));
+        budget::conclude(judgement, super::conclude("trace", written, &tracer, &mut signals).await)
     });
     // The report may be stuck on its reader.
     runtime.shutdown_background();
     status
 }
+
+/// How the last report stands to the budget, and whether it could be written.
+type Reported = (Judgement, Result<()>);
 
 async fn trace(
     args: &Args,
@@ -77,18 +87,16 @@ async fn trace(
     scope: &Scope,
     signals: &mut Signals,
     output: Output,
-) -> Result<()> {
+    policy: Policy,
+) -> Result<Reported> {
     let until = match (scope, args.duration) {
         (_, Some(duration)) => format!(" The report comes in {}.", units::duration(duration)),
         (Scope::Launched { .. }, None) => String::new(),
         _ => " Press Ctrl-C for the report.".into(),
     };
     say(&(announcement(tracer, scope) + &until));
-    // `--fast` must be able to stop the command itself.
     let exit_watch = match scope {
-        Scope::Launched { pid, files, .. } if args.check_leaks && !tracer.options().fast => {
-            Some(ExitWatch::start(*pid, files)?)
-        }
+        Scope::Launched { pid, .. } if args.check_leaks => Some(ExitWatch::start(tracer, *pid)),
         _ => None,
     };
     signals.release_command()?;
@@ -99,6 +107,7 @@ async fn trace(
         tracer: tracer.clone(),
         progress: StatusLine::new(tracer, scope),
         output,
+        policy,
         interval: args.interval,
         min_age: args.report.min_age(),
         leaks: args.check_leaks.then_some(leaks),
@@ -113,24 +122,7 @@ async fn trace(
         failed = &mut reporting => return failed?,
     }
     if args.check_leaks {
-        let mut check = exit_watch.map(ExitWatch::finish).unwrap_or_default();
-        // Once the trace has ended, a block that it has for live may have been freed, and its address taken by another.
-        let is_running = tracer.status().borrow().ended.is_none();
-        for pid in tracer
-            .running()
-            .await?
-            .into_iter()
-            .filter(|pid| !check.found.contains_key(pid))
-            .collect::<Vec<_>>()
-        {
-            match is_running {
-                true => check.add_running(pid, say),
-                false => {
-                    check.caveats.push(Caveat::NotChecked { pid, reason: "the trace had ended early".into() })
-                }
-            }
-        }
-        let _ = send_leaks.send(check);
+        let _ = send_leaks.send(tracer.finish_leak_checks(exit_watch, say).await?);
     }
     tracer.stop().await?;
     signals.unless_given_up("report", reporting).await??
@@ -141,14 +133,15 @@ struct Reporter {
     tracer: Tracer,
     progress: StatusLine,
     output: Output,
+    policy: Policy,
     interval: Option<Duration>,
     min_age: Duration,
-    leaks: Option<oneshot::Receiver<LeakCheck>>,
+    leaks: Option<oneshot::Receiver<Excuses>>,
 }
 
 impl Reporter {
-    async fn run(self) -> Result<()> {
-        let Self { tracer, mut progress, mut output, interval, min_age, leaks } = self;
+    async fn run(self) -> Result<Reported> {
+        let Self { tracer, mut progress, mut output, policy, interval, min_age, leaks } = self;
         let (mut next_report, mut status) = (after(interval), tracer.status());
         let mut previous: Option<Profile> = None;
         loop {
@@ -157,9 +150,12 @@ impl Reporter {
                 _ = tracer.ended() => break,
                 () = reach(next_report) => {
                     let due = next_report.zip(interval).map(|(last, interval)| last + interval);
-                    let profile = tracer.profile_with(min_age, Detail::Arenas).await?;
+                    let mut profile = tracer.profile_with(min_age, Detail::Arenas).await?;
+                    profile.suppress(&policy.suppressions);
                     progress.erase();
-                    output.report(&profile, previous.as_ref())?;
+                    if let Err(error) = output.report(&profile, previous.as_ref()) {
+                        return Ok((policy.budget.cut_short(), Err(error)));
+                    }
                     previous = Some(profile);
                     next_report = due.filter(|due| *due > Instant::now()).or(after(interval));
                 }
@@ -174,12 +170,12 @@ impl Reporter {
         let last = status.borrow().clone();
         progress.show(&last);
         drop(progress);
-        let Some(leaks) = leaks else {
-            return output.report(&tracer.profile_with(min_age, Detail::Arenas).await?, previous.as_ref());
+        let excuses = match leaks {
+            Some(leaks) => Some(leaks.await?),
+            None => None,
         };
-        let mut profile = tracer.checked_profile(min_age, Detail::Arenas, leaks.await?).await?;
-        LeakCheck::note_unchecked(&mut profile);
-        output.report(&profile, previous.as_ref())
+        let mut profile = tracer.checked_profile(min_age, Detail::Arenas, excuses).await?;
+        Ok((policy.apply(&mut profile), output.report(&profile, previous.as_ref())))
     }
 }
 

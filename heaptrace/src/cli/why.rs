@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
+use super::budget::{self, BudgetArgs};
 use super::pids::{self, PidList, TakesPids};
 use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
@@ -32,6 +33,8 @@ pub struct Args {
     #[command(flatten)]
     report: ReportArgs,
     #[command(flatten)]
+    budget: BudgetArgs,
+    #[command(flatten)]
     debug_dirs: DebugDirs,
 }
 
@@ -39,6 +42,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.report.min_age.is_some() {
         return Err(usage_error("--min-age is for a trace; use it with --track-free or --resident"));
     }
+    let policy = args.budget.load(&args.report)?;
     let mut output = args.report.open(user::owner())?;
     args.debug_dirs.choose()?;
     super::runtime()?.block_on(async {
@@ -57,6 +61,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         let profile = signals.skipping_downloads(watch.conclude()).await;
         let closed = watch.close().await;
-        output.report(&profile?, None).and(closed).map(|()| ExitCode::SUCCESS)
+        let mut profile = profile?;
+        let judgement = policy.apply(&mut profile);
+        budget::conclude(judgement, output.report(&profile, None).and(closed).map(|()| ExitCode::SUCCESS))
     })
 }

@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 use heaptrace_common::event::{Call, flag, kind};
+use heaptrace_common::probe::Function;
 
 use super::Settings;
 use super::blocks::Block;
@@ -63,6 +64,8 @@ pub struct LiveSummary {
 
 pub struct ProcessLedger {
     pub(super) sites: Vec<Site>,
+    /// For each site, the [`Function`] of its latest call.
+    functions: Vec<u8>,
     by_hash: HashMap<u64, u32>,
     /// The hashes before the last [`ProcessLedger::retire_hashes`], for calls that were under way.
     by_old_hash: HashMap<u64, u32>,
@@ -86,6 +89,7 @@ impl Default for ProcessLedger {
     fn default() -> Self {
         Self {
             sites: vec![Site::default()],
+            functions: Vec::new(),
             by_hash: HashMap::default(),
             by_old_hash: HashMap::default(),
             finished: HashMap::default(),
@@ -106,6 +110,17 @@ impl ProcessLedger {
     /// By their numbers.
     pub fn sites(&self) -> &[Site] {
         &self.sites
+    }
+
+    /// What a site calls. `None` for the one with no stack, and where sites are not allocator calls.
+    pub(crate) fn function_of(&self, site: usize) -> Option<Function> {
+        Function::from_byte(*self.functions.get(site).filter(|_| site != NO_STACK as usize)?)
+    }
+
+    #[cold]
+    fn note_function(&mut self, site: usize, call: &Call) {
+        self.functions.resize(self.sites.len(), u8::MAX);
+        self.functions[site] = call.header.function;
     }
 
     /// All the sites as one.
@@ -168,6 +183,9 @@ impl ProcessLedger {
     #[inline(always)]
     fn allocate(&mut self, call: &Call, settings: &Settings) {
         let site = self.record(call, call.size, settings);
+        if self.functions.get(site as usize) != Some(&call.header.function) {
+            self.note_function(site as usize, call);
+        }
         if !settings.track_free {
             return;
         }

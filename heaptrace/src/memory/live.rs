@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::pages::Pagemap;
-use super::stop::{Stop, already_traced};
+use super::stop::{Stop, already_traced, with_registers};
 use super::tasks::{self, Status, Waiting};
 use super::transfer::{self, Transfer};
 use super::{Cpu, Machine, Memory, Thread};
@@ -61,8 +61,22 @@ impl LiveProcess {
         if let Some(Status { process, .. }) = Status::of(pid, pid).filter(|status| status.process != pid) {
             bail!("{pid} is a thread of process {process}; use -p {process}");
         }
+        let mut live = Self::unread(pid, started);
+        live.refresh()?;
+        Ok(live)
+    }
+
+    /// A process of which only the first of `threads` is left, and is held at its exit.
+    pub(crate) fn at_exit(pid: u32, threads: Vec<Thread>) -> Result<Self> {
+        let reader = threads.first().map_or(pid, |thread| thread.tid);
+        let mut live = Self { reader, threads, ..Self::unread(pid, process::start_time(pid)) };
+        live.read_layout()?;
+        Ok(live)
+    }
+
+    fn unread(pid: u32, started: Option<u64>) -> Self {
         let page_size = rustix::param::page_size() as u64;
-        let mut live = Self {
+        Self {
             pid,
             reader: pid,
             started,
@@ -72,9 +86,7 @@ impl LiveProcess {
             stop: None,
             transfer: Transfer::default(),
             watched: Vec::new(),
-        };
-        live.refresh()?;
-        Ok(live)
+        }
     }
 
     /// Lists the threads and the mappings again.
@@ -83,6 +95,17 @@ impl LiveProcess {
         let tids = self.tids()?;
         let alive = tids.iter().find(|tid| Status::of(pid, **tid).is_some());
         self.reader = *alive.with_context(|| format!("process {pid} has exited"))?;
+        self.read_layout()?;
+        if self.stop.is_none() {
+            let from_reader = tids.into_iter().skip_while(|tid| *tid != self.reader);
+            self.threads = from_reader.map(unstopped).collect();
+        }
+        Ok(())
+    }
+
+    /// The mappings and the machine.
+    fn read_layout(&mut self) -> Result<()> {
+        let pid = self.pid;
         self.mappings = maps::read(&self.directory()).map_err(|error| self.explain(error))?;
         let readable = self.mappings.iter().find(|m| m.readable && m.writable && !m.shared);
         readable
@@ -94,17 +117,7 @@ impl LiveProcess {
         {
             return Err(self.explain(error));
         }
-        let mut header = [0; 20];
-        let program =
-            File::open(self.directory().join("exe")).and_then(|mut file| file.read_exact(&mut header));
-        program.map_err(|error| self.explain(error))?;
-        self.machine.word_size = if header[4] == object::elf::ELFCLASS32 { 4 } else { 8 };
-        self.machine.big_endian = header[5] == object::elf::ELFDATA2MSB;
-        self.machine.cpu = Cpu::from_elf(self.machine.u16(&header[18..]).unwrap_or_default());
-        if self.stop.is_none() {
-            let from_reader = tids.into_iter().skip_while(|tid| *tid != self.reader);
-            self.threads = from_reader.map(unstopped).collect();
-        }
+        self.machine = machine_of(self.reader).map_err(|error| self.explain(error))?;
         Ok(())
     }
 
@@ -134,11 +147,6 @@ impl LiveProcess {
         for thread in &mut self.threads {
             thread.stack_pointer = Waiting::of(self.pid, thread.tid).map(|at| at.stack_pointer);
         }
-    }
-
-    /// For a process whose other threads have just been ended: one of them may have been anywhere, so no stack is dead.
-    pub(crate) fn assume_another_thread(&mut self) {
-        self.threads.push(Thread::default());
     }
 
     /// Stops threads and watches the rest, until [`LiveProcess::resume`].
@@ -228,6 +236,25 @@ impl LiveProcess {
     fn transfer(&self, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
         self.transfer.read(self.reader, self.stop.is_some(), &self.mappings, pieces, buffer)
     }
+}
+
+/// By the header of the thread's program.
+fn machine_of(tid: u32) -> io::Result<Machine> {
+    let mut header = [0; 20];
+    File::open(format!("/proc/{tid}/exe"))?.read_exact(&mut header)?;
+    let machine = Machine {
+        cpu: Cpu::Other,
+        word_size: if header[4] == object::elf::ELFCLASS32 { 4 } else { 8 },
+        big_endian: header[5] == object::elf::ELFDATA2MSB,
+        page_size: rustix::param::page_size() as u64,
+    };
+    Ok(Machine { cpu: Cpu::from_elf(machine.u16(&header[18..]).unwrap_or_default()), ..machine })
+}
+
+/// A tracee of the calling thread. It has no registers if it has been killed meanwhile.
+pub(crate) fn stopped_thread(tid: u32) -> Thread {
+    let stopped = machine_of(tid).ok().and_then(|machine| with_registers(tid, machine));
+    Thread { tid, robust_list: tasks::robust_list(tid), ..stopped.unwrap_or_default() }
 }
 
 fn unstopped(tid: u32) -> Thread {

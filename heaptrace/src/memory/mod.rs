@@ -17,7 +17,7 @@ use std::io;
 use std::ops::Range;
 
 pub(crate) use buffer::Buffer;
-pub(crate) use live::ThreadsToStop;
+pub(crate) use live::{ThreadsToStop, stopped_thread};
 pub use live::{LiveProcess, StopOutcome};
 // The names of the first release.
 pub use live::{LiveProcess as Live, StopOutcome as Held};

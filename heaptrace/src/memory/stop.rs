@@ -83,11 +83,7 @@ impl Stop {
         }
         let ended = self.tracer.take().and_then(|tracer| tracer.join().ok());
         let pause = ended.map_or(Duration::ZERO, |(tid, pause)| {
-            // A join returns a moment before the kernel releases the tracees.
-            let (task, begun) = (format!("/proc/self/task/{tid}"), Instant::now());
-            while std::fs::exists(&task).unwrap_or(false) && begun.elapsed() < STOP_TIMEOUT {
-                std::thread::sleep(POLL);
-            }
+            await_release(tid);
             pause
         });
         self.no_suspend = None;
@@ -98,6 +94,14 @@ impl Stop {
 impl Drop for Stop {
     fn drop(&mut self) {
         self.end();
+    }
+}
+
+/// For a tracer thread that has been joined. A join returns a moment before the kernel releases the tracees.
+pub fn await_release(tracer: i32) {
+    let (task, begun) = (format!("/proc/self/task/{tracer}"), Instant::now());
+    while std::fs::exists(&task).unwrap_or(false) && begun.elapsed() < STOP_TIMEOUT {
+        std::thread::sleep(POLL);
     }
 }
 
@@ -141,10 +145,7 @@ fn wait_for(pid: u32, tid: u32, machine: Machine, since: Instant, limit: Duratio
             since.elapsed() < limit,
             "process {pid} was resumed, as thread {tid} had not stopped within --max-pause; allow more, or use --no-stop"
         );
-        // The registers can be read exactly when the thread has stopped.
-        if let Ok(set) = register_set(tid, object::elf::NT_PRSTATUS, 512) {
-            let mut thread = Thread::from_registers(machine, tid, &set);
-            thread.thread_pointer = thread.thread_pointer.or_else(|| thread_pointer(machine, &thread));
+        if let Some(thread) = with_registers(tid, machine) {
             return Ok(Some(thread));
         }
         let Some(status) = Status::of(pid, tid) else { return Ok(None) };
@@ -158,6 +159,13 @@ fn wait_for(pid: u32, tid: u32, machine: Machine, since: Instant, limit: Duratio
         }
         std::thread::sleep(POLL);
     }
+}
+
+/// The registers can be read exactly when the thread has stopped.
+pub(super) fn with_registers(tid: u32, machine: Machine) -> Option<Thread> {
+    let set = register_set(tid, object::elf::NT_PRSTATUS, 512).ok()?;
+    let thread = Thread::from_registers(machine, tid, &set);
+    Some(Thread { thread_pointer: thread.thread_pointer.or_else(|| thread_pointer(machine, &thread)), ..thread })
 }
 
 fn thread_pointer(machine: Machine, thread: &Thread) -> Option<u64> {

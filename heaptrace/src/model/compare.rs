@@ -83,6 +83,15 @@ impl Profile {
         }
     }
 
+    /// The earlier figures of a report that has every stack and its change. `None` if it has no changes.
+    pub(crate) fn previous(&self) -> Option<Self> {
+        let mut previous = Self { totals: self.totals.before(&self.view.change?).into(), ..self.clone() };
+        for site in &mut previous.sites {
+            site.totals = site.totals.before(&site.change.take().unwrap_or_default());
+        }
+        Some(previous)
+    }
+
     pub(super) fn is_same_trace(&self, other: &Self) -> bool {
         self.capture.started_unix_ms != 0 && self.capture.started_unix_ms == other.capture.started_unix_ms
     }

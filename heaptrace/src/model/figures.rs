@@ -77,6 +77,11 @@ pub(super) fn sum(a: Option<u64>, b: Option<u64>) -> Option<u64> {
     b.map(|b| b.saturating_add(a.unwrap_or(0))).or(a)
 }
 
+/// Takes a part from a figure, if that was measured.
+pub(super) fn less(whole: Option<u64>, part: Option<u64>) -> Option<u64> {
+    whole.map(|whole| whole.saturating_sub(part.unwrap_or(0)))
+}
+
 impl Totals {
     pub(crate) fn zero(tracked_frees: bool) -> Self {
         let live = tracked_frees.then_some(0);
@@ -98,6 +103,24 @@ impl Totals {
         self.alloc_bytes = self.alloc_bytes.saturating_add(other.alloc_bytes);
         self.live_count = sum(self.live_count, other.live_count);
         self.live_bytes = sum(self.live_bytes, other.live_bytes);
+    }
+
+    pub(super) fn remove(&mut self, part: &Self) {
+        self.alloc_count = self.alloc_count.saturating_sub(part.alloc_count);
+        self.alloc_bytes = self.alloc_bytes.saturating_sub(part.alloc_bytes);
+        self.live_count = less(self.live_count, part.live_count);
+        self.live_bytes = less(self.live_bytes, part.live_bytes);
+    }
+
+    /// What they were before `change`.
+    pub(super) fn before(&self, change: &Change) -> Self {
+        let undo = |now: u64, change: i64| now.saturating_add_signed(change.saturating_neg());
+        Self {
+            alloc_count: undo(self.alloc_count, change.alloc_count),
+            alloc_bytes: undo(self.alloc_bytes, change.alloc_bytes),
+            live_count: self.live_count.map(|now| undo(now, change.live_count.unwrap_or(0))),
+            live_bytes: self.live_bytes.map(|now| undo(now, change.live_bytes.unwrap_or(0))),
+        }
     }
 
     pub(super) fn since(&self, earlier: &Self) -> Change {
@@ -195,6 +218,8 @@ impl Profile {
             memory: self.memory.clone(),
             endings: self.endings.clone(),
             verdict: self.verdict.clone(),
+            suppressed: self.suppressed.clone(),
+            lost_blocks: None,
             sites: Vec::new(),
             ..*self
         }

@@ -17,6 +17,7 @@ mod memory;
 pub(crate) mod python;
 mod resident;
 mod select;
+mod suppress;
 #[cfg(test)]
 pub(crate) mod testing;
 mod wrappers;
@@ -27,7 +28,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-pub use checked::{Checked, Sums};
+pub use checked::{Checked, LostBlock, LostBlocks, Sums};
 pub use distribution::Bucket;
 pub(crate) use distribution::{age_bucket, size_bucket};
 pub use ending::{Ending, MemoryLimit};
@@ -40,6 +41,7 @@ pub(crate) use languages::Language;
 pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
+pub use suppress::{Called, Suppressed, Suppressions};
 
 /// The version of the JSON form that this build writes.
 pub const FORMAT_VERSION: u32 = 1;
@@ -97,6 +99,12 @@ pub struct Profile {
     /// Only `why` gives one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
+    /// What `--suppress` has taken out of the sites and the totals.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub suppressed: Option<Suppressed>,
+    /// Only a trace's own profile has them, until it is suppressed or selected from.
+    #[serde(skip)]
+    pub lost_blocks: Option<Vec<LostBlocks>>,
     #[serde(deserialize_with = "load::sites")]
     pub sites: Vec<Site>,
 }
@@ -249,6 +257,9 @@ pub struct Site {
     /// In a difference, where `totals` is the growth: the figures of the base.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<Totals>,
+    /// The allocator's function that the first frame called.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub called: Option<Called>,
     /// From the allocator's caller outward. An inlined call is a frame.
     pub frames: Vec<Arc<Frame>>,
 }

@@ -163,8 +163,14 @@ impl Selection {
                 shown.view.omit(Reason::NothingLive, &site.totals);
             }
         }
+        // A leak comes before any cache, however large.
+        let leaked = |site: &Site| match metric.is_count() {
+            true => site.checked.unreachable_count.unwrap_or(0),
+            false => site.checked.unreachable_bytes.unwrap_or(0),
+        };
+        let weight = |site: &Site| (leaked(site), metric.rank(&site.totals));
         shown.sites.sort_unstable_by(|a, b| {
-            let by_weight = metric.rank(&b.totals).cmp(&metric.rank(&a.totals));
+            let by_weight = weight(b).cmp(&weight(a));
             by_weight.then(a.pid.cmp(&b.pid)).then_with(|| a.frames.cmp(&b.frames))
         });
         if let Some(percentage) = self.percentage {

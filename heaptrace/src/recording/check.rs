@@ -1,10 +1,10 @@
-//! Looks at where the live blocks lie: on which pages, and among which of the blocks that nothing points to.
+//! Looks at which pages the live blocks lie on.
 
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
-use super::{Process, Recording};
+use super::{Excuses, Process, Recording};
 use crate::ledger::{Amount, ProcessLedger, SPAN};
 use crate::measure::Measure;
 use crate::memory::pages::Pagemap;
@@ -13,14 +13,12 @@ use crate::model::{Checked, Kind, Site};
 /// For all processes together. One that it does not suffice for gets no resident figures.
 const LONGEST_LOOK: Duration = Duration::from_secs(2);
 
-/// By pid, the sorted addresses of the blocks that nothing points to.
-pub type Unreachable = HashMap<u32, Vec<u64>>;
-
 /// What a profile is to have besides the figures of the books.
 #[derive(Default)]
 pub struct Checks {
     pub resident: bool,
-    pub unreachable: Unreachable,
+    /// With `--check-leaks`.
+    pub leaks: Option<Excuses>,
 }
 
 /// What was found for each site of a process, by its number.
@@ -30,19 +28,6 @@ pub(super) struct Findings {
 }
 
 impl Recording {
-    /// The running processes that have some or are targets, in order.
-    pub fn with_live_blocks(&self) -> Vec<u32> {
-        let has_blocks = |pid| self.ledger.books.get(&pid).is_some_and(|books| books.sum().live.count() > 0);
-        let mut pids: Vec<u32> = self
-            .processes
-            .values()
-            .filter(|it| it.is_target || has_blocks(it.pid))
-            .map(|it| it.pid)
-            .collect();
-        pids.sort_unstable();
-        pids
-    }
-
     pub(super) fn check(
         &self,
         process: &Process,
@@ -54,17 +39,6 @@ impl Recording {
         let (sites, sampling) = (books.sites().len(), self.settings.sampling);
         let mut findings = Findings { checked: vec![Checked::default(); sites], extents: Vec::new() };
         let blocks = || books.placed_blocks().filter(|(_, block)| Some(block.born_ms()) <= born_by_ms);
-        if let Some(lost) =
-            checks.unreachable.get(&process.pid).filter(|_| other_allocator(process).is_none())
-        {
-            let mut sums = vec![Amount::default(); sites];
-            for (_, block) in blocks().filter(|(address, _)| lost.binary_search(address).is_ok()) {
-                sums[block.site as usize] += Amount::of(block.size(), sampling);
-            }
-            for (checked, sum) in findings.checked.iter_mut().zip(sums) {
-                (checked.unreachable_count, checked.unreachable_bytes) = (Some(sum.count()), Some(sum.bytes));
-            }
-        }
         if !checks.resident || !self.settings.track_free {
             return findings;
         }
@@ -101,14 +75,6 @@ impl Recording {
         findings.checked.iter_mut().zip(sums).for_each(|(checked, sum)| checked.resident_bytes = Some(sum));
         findings
     }
-}
-
-/// The census knows only glibc's blocks.
-pub(super) fn other_allocator(process: &Process) -> Option<&'static str> {
-    let has_own_heap = |name: &&str| {
-        ["jemalloc", "tcmalloc", "mimalloc", "musl", "tbb"].iter().any(|it| name.to_lowercase().contains(it))
-    };
-    process.allocators.iter().copied().find(has_own_heap)
 }
 
 impl Findings {

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::frames::Position;
+use super::leaks::has_live_blocks;
 use super::process::{CallPath, Process};
 use crate::ledger::{Amount, ProcessLedger, Site};
-use crate::model::Frame;
+use crate::model::{Checked, Frame};
 use crate::symbols::Code;
 use crate::target::module::FileId;
 
@@ -21,8 +22,8 @@ const ALWAYS_KEPT: usize = 8;
 struct Entry {
     process: Process,
     books: ProcessLedger,
-    /// Live bytes, then bytes allocated.
-    weight: (u64, u64),
+    /// Bytes that nothing points to, then live bytes, then bytes allocated.
+    weight: (u64, u64, u64),
 }
 
 #[derive(Default)]
@@ -39,10 +40,12 @@ pub struct Exited {
 #[derive(Default)]
 pub struct Folded {
     pub processes: u64,
+    /// Those of them with live blocks that were not checked for leaks.
+    pub unchecked: u64,
     pub positions: Vec<Position>,
     numbers: HashMap<Place, u32>,
     /// By the name of the process and the stack. With no room for more stacks, the rest have none.
-    pub sites: HashMap<(Arc<str>, Option<CallPath>), Site>,
+    pub sites: HashMap<(Arc<str>, Option<CallPath>), (Site, Checked)>,
 }
 
 /// What a position is in any process.
@@ -56,6 +59,8 @@ enum Place {
 impl Folded {
     fn add(&mut self, process: &Process, books: &ProcessLedger) {
         self.processes += 1;
+        self.unchecked += u64::from(!process.leaks.is_made() && has_live_blocks(books));
+        let leaks = process.leaks.by_site(books.sites().iter().map(|site| site.live.bytes), Some(u64::MAX));
         let name: Arc<str> = process.name.as_str().into();
         for (number, site) in
             books.sites().iter().enumerate().filter(|(_, site)| site.allocated != Amount::default())
@@ -65,7 +70,9 @@ impl Folded {
             if self.sites.len() >= MOST_SITES && !self.sites.contains_key(&key) {
                 key = Default::default();
             }
-            self.sites.entry(key).or_default().merge(site);
+            let (figures, checked) = self.sites.entry(key).or_default();
+            figures.merge(site);
+            checked.absorb(&leaks[number]);
         }
     }
 
@@ -102,7 +109,10 @@ impl Exited {
         }
         self.allocated += sum.allocated;
         self.live += sum.live;
-        let weight = if process.is_target { (u64::MAX, 0) } else { (sum.live.bytes, sum.allocated.bytes) };
+        let weight = match process.is_target {
+            true => (u64::MAX, 0, 0),
+            false => (process.leaks.bytes(), sum.live.bytes, sum.allocated.bytes),
+        };
         let place = self.kept.partition_point(|entry| entry.weight >= weight);
         self.kept.insert(place, Entry { process, books, weight });
         while self.is_over_budget()

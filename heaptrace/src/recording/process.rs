@@ -15,6 +15,7 @@ use super::code::CodeMap;
 use super::copies;
 use super::files::{Backing, Files, MappedFile};
 use super::frames::{self, Position, RuntimeStack, Step};
+use super::leaks::LeakCheck;
 use crate::caveat::Caveat;
 use crate::gate;
 use crate::ledger::ProcessLedger;
@@ -72,6 +73,7 @@ pub struct Process {
     pub segments: HashMap<u64, u64>,
     /// The parent whose pages it has had since the fork.
     pub shares_with: Option<u32>,
+    pub leaks: LeakCheck,
 }
 
 impl Process {

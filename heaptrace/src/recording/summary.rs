@@ -5,7 +5,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::check::other_allocator;
 use super::frames::{self, Position};
 use super::process::{FRAMES_WHEN_FULL, Process};
 use super::{Checks, Recording};
@@ -82,7 +81,7 @@ impl Recording {
     }
 
     /// The running processes by pid, then those that have exited.
-    fn all_books(&self) -> impl Iterator<Item = (&Process, &ProcessLedger)> {
+    pub(super) fn all_books(&self) -> impl Iterator<Item = (&Process, &ProcessLedger)> {
         let running: BTreeMap<_, _> = self.processes.iter().collect();
         running
             .into_values()
@@ -103,6 +102,7 @@ impl Recording {
         let percent = 100.0 * source.cost_ns / (elapsed.as_nanos() as f64).max(1.0);
         let mut caveats = self.all_caveats(now_ns, source.caveats.clone());
         caveats.extend(Caveat::unless_zero(Caveat::ProcessesSummed, self.exited.folded.processes));
+        caveats.extend(checks.leaks.iter().flat_map(|excuses| self.leak_caveats(excuses)));
         let profile = Profile {
             format_version: FORMAT_VERSION,
             tracked_frees: self.settings.track_free,
@@ -135,6 +135,7 @@ impl Recording {
                 advice: advice(percent).map(Into::into),
             }),
             internal: Some(self.internal(&source)),
+            lost_blocks: Some(Vec::new()),
             ..Profile::default()
         };
         let mut unnamed = Unnamed { profile, positions: Vec::new(), stacks: Vec::new() };
@@ -142,30 +143,18 @@ impl Recording {
         for (process, books) in self.all_books() {
             self.add_process(&mut unnamed, process, books, now_ns, (checks, begun));
         }
-        self.add_folded(&mut unnamed);
+        self.add_folded(&mut unnamed, checks);
         let profile = &mut unnamed.profile;
         (profile.history, profile.peak, profile.sizes) =
             self.ledger.timeline.of_all(profile.capture.duration_ms, profile.tracked_frees);
         profile.processes.iter().for_each(|process| profile.totals.absorb(&process.totals));
         profile.sites.iter().for_each(|site| profile.totals.checked.absorb(&site.checked));
-        let checked =
-            || self.all_books().filter(|(process, _)| checks.unreachable.contains_key(&process.pid));
-        for (pid, name) in checked().filter_map(|(process, _)| Some((process.pid, other_allocator(process)?)))
-        {
-            profile.notes.push(
-                Caveat::NotChecked {
-                    pid,
-                    reason: format!("it uses {name}, and the check needs glibc's malloc"),
-                }
-                .to_string(),
-            );
-        }
-        if checked().any(|(process, _)| other_allocator(process).is_none()) {
-            profile.totals.checked.absorb(&Checked {
-                unreachable_count: Some(0),
-                unreachable_bytes: Some(0),
-                ..Checked::default()
-            });
+        if checks.leaks.is_some() {
+            let checked = &mut profile.totals.checked;
+            checked.unchecked_bytes.get_or_insert(0);
+            if self.all_books().any(|(process, _)| process.leaks.is_made()) {
+                checked.absorb(&Checked::unreachable(0, 0));
+            }
         }
         unnamed
     }
@@ -188,9 +177,11 @@ impl Recording {
         let mut findings = self.check(process, books, born_by_ms, checks, begun);
         let spreads = books.spreads(now_ms, born_by_ms, settings);
         let (first_site, mut totals) = (unnamed.stacks.len(), Totals::zero(self.settings.track_free));
-        for (number, (figures, live)) in
-            books.sites().iter().zip(books.survey(born_by_ms, settings)).enumerate()
-        {
+        let survey = books.survey(born_by_ms, settings);
+        let live_bytes = survey.iter().map(|live| live.amount.bytes);
+        let leaks = checks.leaks.as_ref().map(|_| process.leaks.by_site(live_bytes, born_by_ms));
+        let mut listed = vec![None; survey.len()];
+        for (number, (figures, live)) in books.sites().iter().zip(survey).enumerate() {
             if figures.allocated == Amount::default() {
                 continue;
             }
@@ -199,6 +190,7 @@ impl Recording {
             let age = |born_ms| now_ms.saturating_sub(born_ms);
             let mut site = Site {
                 pid: process.pid,
+                called: books.function_of(number).and_then(model::Called::of),
                 complete: incomplete.is_none(),
                 incomplete,
                 ages: live.born_ms.map(|(first, last)| Ages {
@@ -210,6 +202,8 @@ impl Recording {
             };
             spreads[number].describe(&mut site);
             findings.describe(number, books, &mut site);
+            leaks.iter().for_each(|leaks| site.checked.absorb(&leaks[number]));
+            listed[number] = Some(unnamed.profile.sites.len() as u32);
             self.ledger.timeline.of_site(
                 figures,
                 unnamed.profile.capture.duration_ms,
@@ -225,6 +219,8 @@ impl Recording {
                 .stacks
                 .push((unnamed.positions.len(), path.map(|path| path.frames.clone()).unwrap_or_default()));
         }
+        let graph = leaks.and_then(|_| process.leaks.graph(&listed, born_by_ms));
+        unnamed.profile.lost_blocks.get_or_insert_default().extend(graph);
         if unnamed.stacks.len() == first_site && !process.is_target {
             return;
         }
@@ -269,18 +265,19 @@ impl Recording {
         }
     }
 
-    fn add_folded(&self, unnamed: &mut Unnamed) {
+    fn add_folded(&self, unnamed: &mut Unnamed, checks: &Checks) {
         let folded = &self.exited.folded;
         if folded.processes == 0 {
             return;
         }
         let mut totals = Totals::zero(self.settings.track_free);
-        for ((program, path), figures) in &folded.sites {
+        for ((program, path), (figures, checked)) in &folded.sites {
             // What is live is a part of what was allocated, so that variance is a bound on its own.
             let variance = if figures.live.bytes > 0 { figures.variance } else { Default::default() };
             let site = Site {
                 complete: path.as_ref().is_some_and(|path| path.incomplete.is_none()),
                 incomplete: path.as_ref().and_then(|path| path.incomplete),
+                checked: checks.leaks.as_ref().map(|_| *checked).unwrap_or_default(),
                 program: path.as_ref().map(|_| program.to_string()),
                 ..self
                     .site(figures, &LiveSummary { amount: figures.live, variance, ..LiveSummary::default() })

@@ -107,6 +107,9 @@ pub fn undo_interruption(thread: &mut Thread) -> Result<()> {
     Ok(())
 }
 
+/// The call's result has taken the place of its first argument, so it cannot be made again.
+pub fn go_on_if_ignored(_tracee: Tracee) {}
+
 /// For a rewound thread that is about to be let go. A signal that has come meanwhile ends its call, if that
 /// is one which no handler restarts.
 pub fn heed_signals(pid: u32, thread: &Thread) {

@@ -6,6 +6,7 @@
 #[cfg(not(target_arch = "x86_64"))]
 mod arm64;
 mod borrow;
+mod exempt;
 mod exit;
 mod halt;
 mod ptrace;
@@ -25,7 +26,7 @@ pub use self::arch::number;
 #[cfg(not(target_arch = "x86_64"))]
 use self::arm64 as arch;
 pub use self::borrow::{Borrowed, Call, Gadgets};
-pub use self::exit::at_exit;
+pub use self::exit::{Exiting, Exits};
 pub use self::halt::Halted;
 pub use self::startup::Startup;
 #[cfg(target_arch = "x86_64")]

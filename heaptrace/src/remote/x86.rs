@@ -84,10 +84,18 @@ pub fn has_shadow_stack(tracee: Tracee) -> bool {
 
 /// Some calls fail with `EINTR` after any stop. This has them go on, as the others do.
 pub fn undo_interruption(thread: &mut Thread) -> Result<()> {
-    let registers = &mut thread.registers;
+    Ok(restart(thread.tracee, &mut thread.registers)?)
+}
+
+/// For a thread that is about to get a signal. One that it ignores wakes it only because it is traced.
+pub fn go_on_if_ignored(tracee: Tracee) {
+    let _ = tracee.registers().and_then(|mut registers| restart(tracee, &mut registers));
+}
+
+fn restart(tracee: Tracee, registers: &mut Registers) -> std::io::Result<()> {
     if registers.result() as i64 == -i64::from(libc::EINTR) && is_not_restarted(registers.0[ORIG_RAX] as _) {
         registers.0[RAX] = -ERESTARTNOHAND as u64;
-        thread.tracee.set_registers(registers)?;
+        tracee.set_registers(registers)?;
     }
     Ok(())
 }

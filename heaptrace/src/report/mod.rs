@@ -1,6 +1,7 @@
 //! Profiles to reports: one file for each format.
 
 pub(crate) mod arenas;
+pub(crate) mod budget;
 mod destination;
 pub(crate) mod ending;
 mod folded;

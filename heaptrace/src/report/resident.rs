@@ -160,6 +160,8 @@ pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
         .resident_bytes
         .or(profile.totals.live_bytes)
         .unwrap_or(profile.totals.alloc_bytes);
+    let suppressed = profile.suppressed.as_ref().and_then(|gone| gone.totals.live_bytes);
+    let traced = traced.saturating_add(suppressed.unwrap_or(0));
     // Each block takes some more than was asked for.
     let traced = traced.saturating_add(profile.totals.live_count.unwrap_or(0).saturating_mul(BLOCK_OVERHEAD));
     let change = profile.resident.iter().max_by_key(|change| growth(change, ANONYMOUS))?;

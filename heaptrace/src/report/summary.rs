@@ -298,7 +298,7 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
     Some(match profile.sites.iter().rev().max_by_key(|site| of(site)).filter(|site| of(site) > 0) {
         Some(worst) => format!(
             "{about}{} is leaked, as nothing points to it: {} of that comes from {}.",
-            bytes(lost),
+            if about.is_empty() { crate::units::exact_bytes(lost) } else { bytes(lost) },
             share(of(worst), lost),
             whence(worst)
         ),
@@ -352,6 +352,9 @@ fn nothing_seen(profile: &Profile) -> (String, &'static str) {
     let has_sizes = capture.min_size.or(capture.max_size).is_some();
     let was_measured = !profile.resident.is_empty() && profile.resident.len() == profile.processes.len();
     let (finding, advice) = match profile.totals.alloc_count {
+        _ if profile.suppressed.as_ref().is_some_and(|gone| gone.stacks > 0) => {
+            ("Nothing is left beside the suppressed stacks", ".")
+        }
         0 if capture.system_wide && profile.processes.is_empty() => (
             "No matching process allocated during the trace",
             ". Check the name or the cgroup, or trace for longer.",

@@ -106,9 +106,15 @@ pub fn command_line(directory: &std::path::Path) -> Option<String> {
 /// The last `exec` gave the process privileges, as a set-user-ID program's does.
 pub fn gained_privileges(pid: u32) -> bool {
     const AT_SECURE: u64 = 23;
-    let vector = fs::read(format!("/proc/{pid}/auxv")).unwrap_or_default();
+    auxiliary_value(pid, AT_SECURE).is_some_and(|value| value != 0)
+}
+
+/// An entry of a 64-bit process's auxiliary vector.
+pub(crate) fn auxiliary_value(pid: u32, key: u64) -> Option<u64> {
+    let vector = fs::read(format!("/proc/{pid}/auxv")).ok()?;
     let (words, _) = vector.as_chunks::<8>();
-    words.chunks_exact(2).any(|pair| u64::from_ne_bytes(pair[0]) == AT_SECURE && pair[1] != [0; 8])
+    let pair = words.chunks_exact(2).find(|pair| u64::from_ne_bytes(pair[0]) == key)?;
+    Some(u64::from_ne_bytes(pair[1]))
 }
 
 /// The process exists, and has run no program since it was forked.

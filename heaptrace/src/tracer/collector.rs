@@ -11,6 +11,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::{End, Options, Status};
 use crate::caveat::Caveat;
+use crate::census::objects::Leaks;
 use crate::clock::monotonic_ns;
 use crate::inspect::Vitals;
 use crate::pace::Pace;
@@ -192,6 +193,10 @@ impl Collector {
             self.recording.summarize(min_age, checks, monotonic_ns(), self.source.report(), advice);
         self.vitals.describe(&mut unnamed.profile);
         unnamed
+    }
+
+    pub fn add_leak_check(&mut self, pid: u32, leaks: Result<Leaks>) {
+        self.recording.add_leak_check(pid, leaks);
     }
 
     pub fn set_tap(&mut self, tap: Box<dyn Tap>) {

@@ -2,125 +2,80 @@
 //!
 //! Such a block can never be freed. So a census that is taken while the trace still runs holds at its end too.
 
-use std::fs::File;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread::JoinHandle;
+use anyhow::{Result, ensure};
 
-use anyhow::{Result, anyhow};
-
-use crate::caveat::Caveat;
+use super::Tracer;
 use crate::census::Progress;
-use crate::census::objects::{Census, Options, ProcessCensus, Reading};
+use crate::census::objects::{Leaks, Options, ProcessCensus, Reading};
 use crate::memory::LiveProcess;
-use crate::model::Profile;
-use crate::recording::Unreachable;
-use crate::remote;
-use crate::target::module::Module;
+use crate::recording::Excuses;
+use crate::remote::{Exiting, Exits};
+use crate::target::process;
+use crate::units;
 
-#[derive(Clone, Default)]
-pub(crate) struct LeakCheck {
-    pub found: Unreachable,
-    pub caveats: Vec<Caveat>,
-}
+/// Whoever kills a larger process may need its memory at once, as the kernel does.
+const MOST_WHEN_KILLED: u64 = 64 << 20;
 
-impl LeakCheck {
-    /// Stops the process while its memory is copied. `announce` is told of that beforehand.
-    pub fn add_running(&mut self, pid: u32, announce: impl Fn(&str)) {
-        let progress = Progress::default();
-        let census =
-            ProcessCensus::prepare(pid, Options { stop: true, max_pause: None, copy: true }, &progress);
-        self.add(
-            pid,
-            census.and_then(|census| {
-                census.announcement().inspect(|sentence| announce(sentence));
-                census.take_with_unreachable(&progress)
-            }),
-        );
-    }
-
-    fn add(&mut self, pid: u32, census: Result<(Census, Vec<u64>)>) {
-        match census {
-            Ok((census, addresses)) => {
-                self.found.insert(pid, addresses);
-                let warning = census.warnings.into_iter().next().filter(|_| !census.reachability_complete);
-                self.caveats.extend(warning.map(|warning| Caveat::CheckInDoubt { pid, warning }));
-            }
-            Err(error) => self.caveats.push(Caveat::NotChecked { pid, reason: format!("{error:#}") }),
-        }
-    }
-
-    /// Says so, if processes have exited with live blocks that were never looked at.
-    pub fn note_unchecked(profile: &mut Profile) {
-        let unchecked = profile
-            .sites
-            .iter()
-            .filter(|site| site.totals.live_count > Some(0) && site.checked.unreachable_count.is_none());
-        let pids: foldhash::HashSet<u32> = unchecked.map(|site| site.pid).collect();
-        let exited = profile
-            .processes
-            .iter()
-            .filter(|process| {
-                process.exited
-                    && pids.contains(&process.pid)
-                    && !profile
-                        .notes
-                        .iter()
-                        .any(|note| note.contains(&format!("of process {} were not", process.pid)))
-            })
-            .count();
-        profile.notes.extend(
-            Caveat::unless_zero(Caveat::ExitedUnchecked, exited as u64).map(|caveat| caveat.to_string()),
-        );
-    }
-}
-
-/// Checks a launched command as it exits.
+/// Checks a launched command and its descendants as they exit. It needs no privilege.
 pub(crate) struct ExitWatch {
-    cancelled: Arc<AtomicBool>,
-    thread: JoinHandle<LeakCheck>,
+    pid: u32,
+    exits: Result<Exits>,
 }
 
 impl ExitWatch {
-    /// The process is held from when this returns. `files` are those that it will map.
-    pub fn start(pid: u32, files: &[PathBuf]) -> Result<Self> {
-        let open = |path: &PathBuf| Module::new(File::open(path).ok()?, path.clone(), None).ok();
-        let is_sanitized =
-            files.iter().filter_map(open).any(|module| module.links_to(&["__asan_init", "__lsan_init"]));
-        let (cancelled, (ready, held)) = (Arc::new(AtomicBool::new(false)), std::sync::mpsc::channel::<()>());
-        let flag = cancelled.clone();
-        let watch = move || {
-            let mut check = LeakCheck::default();
-            if is_sanitized {
-                check.add(pid, Err(anyhow!("its sanitizer needs ptrace for a check of its own")));
-                return check;
-            }
-            let at_exit = || check.add(pid, census_at_exit(pid));
-            if let Err(error) = remote::at_exit(pid, || drop(ready), || flag.load(Relaxed), at_exit) {
-                check.add(pid, Err(error));
-            }
-            check
+    /// `pid` is a child that has yet to run its command.
+    pub fn start(tracer: &Tracer, pid: u32) -> Self {
+        let watch = || {
+            ensure!(!tracer.options().fast, "--fast needs ptrace for itself, so it cannot be held at its exit");
+            let tracer = tracer.clone();
+            Exits::watch(pid, move |exiting| {
+                let (pid, leaks) = (exiting.pid, leaks_at_exit(exiting));
+                // The books must have this before they hear of the exit.
+                let _ = tracer.request(move |it| it.add_leak_check(pid, leaks)).blocking_recv();
+            })
         };
-        let thread = std::thread::Builder::new().name("exit watch".into()).spawn(watch)?;
-        let _ = held.recv();
-        Ok(Self { cancelled, thread })
+        Self { pid, exits: watch() }
     }
 
-    /// Lets go of the process if it still runs.
-    pub fn finish(self) -> LeakCheck {
-        self.cancelled.store(true, Relaxed);
-        self.thread.join().unwrap_or_default()
+    fn finish(self) -> Excuses {
+        self.exits.map_or_else(|error| [(self.pid, format!("{error:#}"))].into(), Exits::finish)
     }
 }
 
-fn census_at_exit(pid: u32) -> Result<(Census, Vec<u64>)> {
-    let (mut process, progress) = (LiveProcess::open(pid)?, Progress::default());
-    process.find_stack_pointers();
-    process.assume_another_thread();
-    let (mut census, addresses) =
-        Reading::take(&process, &progress)?.census_with_unreachable(&process, &progress);
-    // The registers of a thread in `exit` point to nothing that it will use.
-    census.reachability_complete = census.heap_complete;
-    Ok((census, addresses))
+impl Tracer {
+    /// Ends the watch, and checks the processes that still run. Each is stopped while its memory is copied, and
+    /// `announce` is told of that beforehand.
+    pub(crate) async fn finish_leak_checks(
+        &self,
+        watch: Option<ExitWatch>,
+        announce: impl Fn(&str),
+    ) -> Result<Excuses> {
+        let excuses = watch.map(ExitWatch::finish).unwrap_or_default();
+        for pid in self.ask(|collector| collector.recording().unchecked()).await? {
+            let has_ended = self.status().borrow().ended.is_some();
+            let leaks = if has_ended { Ok(Leaks::default()) } else { leaks_now(pid, &announce) };
+            self.ask(move |collector| collector.add_leak_check(pid, leaks)).await?;
+        }
+        Ok(excuses)
+    }
+}
+
+fn leaks_now(pid: u32, announce: impl Fn(&str)) -> Result<Leaks> {
+    let progress = Progress::default();
+    let census = ProcessCensus::prepare(pid, Options { stop: true, max_pause: None, copy: true }, &progress)?;
+    census.announcement().inspect(|sentence| announce(sentence));
+    census.take_leaks(&progress)
+}
+
+fn leaks_at_exit(Exiting { pid, threads, was_killed }: Exiting) -> Result<Leaks> {
+    let stat = process::stat(threads[0].tid);
+    let resident = stat.as_ref().map_or(0, |stat| stat.rss * rustix::param::page_size() as u64);
+    ensure!(
+        !was_killed || resident <= MOST_WHEN_KILLED,
+        "it was killed, and its {} were not to be held up",
+        units::bytes(resident)
+    );
+    let is_borrowed = stat.is_some_and(|stat| process::share_memory(pid, stat.ppid as u32));
+    ensure!(!is_borrowed, "it shared its parent's memory, as after vfork");
+    Ok(Reading::take(&LiveProcess::at_exit(pid, threads)?, &Progress::default())?.leaks())
 }

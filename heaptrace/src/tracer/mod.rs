@@ -20,13 +20,13 @@ use tokio::sync::{oneshot, watch};
 
 use self::collector::{Collector, Request};
 pub(crate) use self::examine::examine;
-pub(crate) use self::leaks::{ExitWatch, LeakCheck};
+pub(crate) use self::leaks::ExitWatch;
 pub use self::options::{Options, Scope};
 pub(crate) use self::resident::Detail;
 pub(crate) use self::start::find;
 use crate::model::{MemoryLimit, Profile, Totals};
 pub use crate::probe::{PoolFunction, allocator::Pool};
-use crate::recording::{Checks, Process, Tap};
+use crate::recording::{Checks, Excuses, Process, Tap};
 use crate::scheduling::raise_priority;
 use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;
@@ -172,30 +172,32 @@ impl Tracer {
         &self,
         job: impl FnOnce(&mut Collector) -> T + Send + 'static,
     ) -> Result<T> {
+        self.request(job).await.context("the collector has failed")
+    }
+
+    fn request<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Collector) -> T + Send + 'static,
+    ) -> oneshot::Receiver<T> {
         let (reply, answer) = oneshot::channel();
         self.0.drain.request(Box::new(move |collector| drop(reply.send(job(collector)))));
-        answer.await.context("the collector has failed")
+        answer
     }
 
     /// Everything so far, unranked. Blocks younger than `min_age` do not count as live.
     pub(crate) async fn profile_with(&self, min_age: Duration, detail: Detail) -> Result<Profile> {
-        self.checked_profile(min_age, detail, LeakCheck::default()).await
+        self.checked_profile(min_age, detail, None).await
     }
 
-    /// The same, with what a check for leaks has found.
+    /// The same, with what the checks for leaks have found if there are `leaks`.
     pub(crate) async fn checked_profile(
         &self,
         min_age: Duration,
         detail: Detail,
-        leaks: LeakCheck,
+        leaks: Option<Excuses>,
     ) -> Result<Profile> {
-        let (start, checks) = (
-            self.resident().clone(),
-            Checks { resident: detail == Detail::Arenas, unreachable: leaks.found },
-        );
-        let mut profile = start.join(detail, self.traced_profile(min_age, checks)).await?;
-        profile.notes.extend(leaks.caveats.iter().map(ToString::to_string));
-        Ok(profile)
+        let (start, checks) = (self.resident().clone(), Checks { resident: detail == Detail::Arenas, leaks });
+        start.join(detail, self.traced_profile(min_age, checks)).await
     }
 
     /// With no resident memory beside it.
@@ -209,11 +211,6 @@ impl Tracer {
     /// Every running process of the trace.
     pub(crate) async fn followed(&self) -> Result<Vec<u32>> {
         self.ask(|collector| collector.recording().processes().keys().copied().collect()).await
-    }
-
-    /// The running processes that have live blocks, or were named.
-    pub(crate) async fn running(&self) -> Result<Vec<u32>> {
-        self.ask(|collector| collector.recording().with_live_blocks()).await
     }
 
     /// Takes out the probes that only allocate. Frees are still followed, so no freed block looks live.

@@ -9,6 +9,7 @@ mod copy;
 mod graph;
 mod groups;
 mod holders;
+mod leaks;
 mod mark;
 mod process;
 mod report;
@@ -26,6 +27,7 @@ use anyhow::Result;
 
 use self::blocks::Blocks;
 use self::contents::Contents;
+pub(crate) use self::leaks::Leaks;
 pub(crate) use self::process::{Options, ProcessCensus};
 pub(crate) use self::report::Order;
 pub use self::report::{Census, Example, Group, Holder, Kind, Tally, TcacheBlocks};
@@ -120,25 +122,6 @@ impl Reading {
 
     /// Names the types and follows the pointers. `memory` is the one that was read.
     pub fn census(self, memory: &dyn Memory, progress: &Progress) -> Census {
-        self.census_noting(memory, progress, None)
-    }
-
-    /// Also gives the addresses of the unreachable blocks, in order.
-    pub(crate) fn census_with_unreachable(
-        self,
-        memory: &dyn Memory,
-        progress: &Progress,
-    ) -> (Census, Vec<u64>) {
-        let mut addresses = Vec::new();
-        (self.census_noting(memory, progress, Some(&mut addresses)), addresses)
-    }
-
-    fn census_noting(
-        self,
-        memory: &dyn Memory,
-        progress: &Progress,
-        unreachable: Option<&mut Vec<u64>>,
-    ) -> Census {
         let (heap_complete, mut warnings) = (self.faults.is_empty(), self.faults);
         if self.approximate {
             warnings
@@ -148,9 +131,7 @@ impl Reading {
         let Contents { mut nodes, lists, buckets, unread } = self.contents;
         let unread = unread + self.roots.unread;
         if unread > 0 {
-            let size = units::bytes(unread);
-            warnings
-                .push(format!("{size} of memory could not be read, so what it points to looks unreachable."));
+            warnings.push(leaks::unread_warning(unread));
         }
         if self.roots.left_out > 0 {
             warnings.push(format!(
@@ -176,14 +157,6 @@ impl Reading {
         let roots = self.roots.named(memory, &names, |block| group_of[nodes[block][graph::TAG] as usize]);
         let paths = mark::mark(&mut nodes, &lists, &group_of, &roots, progress);
         holders::add_up(&mut types, &self.blocks, &nodes, &paths, &roots);
-        if let Some(addresses) = unreachable {
-            let is_lost = |number: usize| {
-                paths[(nodes[number][graph::TAG] & !mark::MARKED) as usize].reach == mark::Reach::Lost
-            };
-            self.blocks.each(0..self.blocks.len(), |number, block| {
-                addresses.extend(is_lost(number).then_some(block.start))
-            });
-        }
         types.sort_by_key(|group| Reverse(group.tally.bytes));
 
         let sum = |figure: fn(&Tally) -> u64| types.iter().map(|group| figure(&group.tally)).sum();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 
 use super::copy::{MemoryCopy, Pieces};
-use super::{Census, Reading};
+use super::{Census, Leaks, Reading};
 use crate::census::Progress;
 use crate::memory::available::{available_bytes, prefer_self_as_oom_victim};
 use crate::memory::{LiveProcess, Memory};
@@ -120,17 +120,22 @@ impl ProcessCensus {
     }
 
     pub fn take(self, progress: &Progress) -> Result<Census> {
-        self.take_noting(progress, None)
+        let expected_pause = self.expected_pause;
+        let (census, pause) = self.take_as(progress, |reading, process| reading.census(process, progress))?;
+        Ok(Census { expected_pause, pause, ..census })
     }
 
-    /// Also gives the addresses of the unreachable blocks, in order.
-    pub fn take_with_unreachable(self, progress: &Progress) -> Result<(Census, Vec<u64>)> {
-        let mut addresses = Vec::new();
-        Ok((self.take_noting(progress, Some(&mut addresses))?, addresses))
+    pub fn take_leaks(self, progress: &Progress) -> Result<Leaks> {
+        Ok(self.take_as(progress, |reading, _| reading.leaks())?.0)
     }
 
-    fn take_noting(self, progress: &Progress, unreachable: Option<&mut Vec<u64>>) -> Result<Census> {
-        let Self { pid, mut process, options, method, expected_pause } = self;
+    /// `examine` is called once the process runs again. Also gives the pause, if there was one.
+    fn take_as<T>(
+        self,
+        progress: &Progress,
+        examine: impl FnOnce(Reading, &LiveProcess) -> T,
+    ) -> Result<(T, Option<Duration>)> {
+        let Self { pid, mut process, options, method, .. } = self;
         if options.stop {
             process.stop_for_at_most(options.max_pause)?;
         } else {
@@ -160,10 +165,8 @@ impl ProcessCensus {
             }
             Method::InPlace(_) => (Reading::take(&process, progress), resume(&mut process)?),
         };
-        let census = reading.map(|reading| {
-            Reading { approximate: !options.stop, ..reading }.census_noting(&process, progress, unreachable)
-        });
+        let found = reading.map(|reading| examine(Reading { approximate: !options.stop, ..reading }, &process));
         ensure!(!process.has_exited(), "process {pid} exited before its types could be named");
-        Ok(Census { expected_pause, pause: options.stop.then_some(pause), ..census? })
+        Ok((found?, options.stop.then_some(pause)))
     }
 }

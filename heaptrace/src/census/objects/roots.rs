@@ -154,7 +154,9 @@ pub(super) fn may_hold_pointers(mapping: &Mapping) -> bool {
         path.starts_with(b"/dev/") && !path.starts_with(b"/dev/zero") && !path.starts_with(b"/dev/shm/");
     // The kernel's own pages, such as `[vvar]`, are the read-only ones with a label.
     let is_anonymous = mapping.inode == 0 && (path.is_empty() || path.starts_with(b"[anon"));
-    mapping.readable && !is_device && (mapping.writable || is_anonymous)
+    // What heaptrace shares with a preloaded recorder has the address of every block, lost or not.
+    let is_ours = path.starts_with(b"/memfd:heaptrace");
+    mapping.readable && !is_device && !is_ours && (mapping.writable || is_anonymous)
 }
 
 /// Gives each byte that may hold a pointer to one origin.
@@ -199,6 +201,10 @@ fn divide(memory: &dyn Memory, names: &Names, own: &[Range<u64>]) -> Vec<(Origin
 }
 
 impl Roots {
+    pub fn edges(&self) -> impl Iterator<Item = Edge> {
+        self.globals.iter().map(|(_, edge)| *edge).chain(self.others.values().flatten().copied())
+    }
+
     /// In the order of their origins. `group_of` gives the group of a block.
     pub fn named(self, memory: &dyn Memory, names: &Names, group_of: impl Fn(usize) -> u32) -> Vec<Root> {
         let addresses: Vec<u64> = self.globals.iter().map(|(address, _)| *address).collect();

@@ -1,0 +1,53 @@
+//! Only the blocks that nothing points to. Nothing is named, so no file is read and a small heap takes no time.
+
+use super::Reading;
+use super::graph::Edge;
+use crate::units;
+
+/// The unreachable blocks of one process.
+#[derive(Debug, Default)]
+pub(crate) struct Leaks {
+    /// In order.
+    pub addresses: Vec<u64>,
+    /// The pointers from one of them to another, as indexes into `addresses`.
+    pub pointers: Vec<[u32; 2]>,
+    /// A sentence on why the list may be wrong.
+    pub doubt: Option<String>,
+}
+
+impl Reading {
+    /// A pointer into the middle of a block keeps it, as it does for LeakSanitizer.
+    pub(crate) fn leaks(self) -> Leaks {
+        let (nodes, lists) = (&self.contents.nodes, &self.contents.lists);
+        let (mut is_reached, mut pending) = (vec![false; nodes.len()], Vec::new());
+        let mut reach = |edge: Edge, pending: &mut Vec<u32>| {
+            if !std::mem::replace(&mut is_reached[edge.block()], true) {
+                pending.push(edge.block() as u32);
+            }
+        };
+        self.roots.edges().for_each(|edge| reach(edge, &mut pending));
+        while let Some(block) = pending.pop() {
+            lists.follow(block as usize, nodes[block as usize], |edge| reach(edge, &mut pending));
+        }
+
+        let (mut leaks, mut numbers) = (Leaks::default(), Vec::new());
+        self.blocks.each(0..nodes.len(), |number, block| {
+            if !is_reached[number] {
+                numbers.push(number);
+                leaks.addresses.push(block.start);
+            }
+        });
+        for (from, &number) in (0..).zip(&numbers) {
+            lists.follow(number, nodes[number], |edge| {
+                leaks.pointers.extend(numbers.binary_search(&edge.block()).map(|to| [from, to as u32]));
+            });
+        }
+        let unread = self.contents.unread + self.roots.unread;
+        leaks.doubt = self.faults.into_iter().next().or_else(|| (unread > 0).then(|| unread_warning(unread)));
+        leaks
+    }
+}
+
+pub(super) fn unread_warning(bytes: u64) -> String {
+    format!("{} of memory could not be read, so what it points to looks unreachable.", units::bytes(bytes))
+}
