@@ -22,8 +22,8 @@ static pthread_barrier_t started;
 
 static void *filled(size_t size) { return memset(malloc(size), 1, size); }
 
-/* An address that is left in a dead frame would keep its block, for every checker. */
-SITE static void wipe_stack(void) {
+/* An address that is left in a register or a dead frame could keep its block. */
+SITE __attribute__((zero_call_used_regs("all"))) static void wipe_stack(void) {
     volatile char dead[16 << 10];
     for (size_t i = 0; i < sizeof dead; i++) dead[i] = 0;
 }
@@ -57,6 +57,13 @@ SITE static void lose_ring(void) {
     last = 0;
 }
 
+/* Leaves the address of a lost block wherever the frames of exit will be. */
+SITE static void litter(void) {
+    void *volatile slots[512];
+    slots[0] = malloc(40);
+    for (int i = 1; i < 512; i++) slots[i] = slots[0];
+}
+
 SITE static void spike(void) { free(last = filled(4 << 20)), last = 0; }
 
 /* Its block is on its stack alone when the process ends. */
@@ -77,6 +84,13 @@ static void *leak_and_exit(void *main_thread) {
     if (main_thread) pthread_join(*(pthread_t *)main_thread, NULL);
     leak_and_end(NULL);
     exit(0);
+}
+
+/* LeakSanitizer does not look at the stack of a thread that has ended, so no dead frame can mislead it. */
+static void *lose_apart(void *unused) {
+    for (int i = 0; i < 100; i++) leak();
+    lose_ring();
+    return unused;
 }
 
 static void *run_rest(void *arguments) {
@@ -139,6 +153,11 @@ SITE static void await_end(void) {
     dprintf(1, epoll_wait(poll, &event, 1, -1) == 1 ? "woken\n" : "interrupted\n");
 }
 
+static void await_line(void) {
+    char byte;
+    if (write(1, "ready\n", 6) < 0 || read(0, &byte, 1) < 0) abort();
+}
+
 int main(int count, char **arguments) {
     static pthread_t main_thread;
     for (int at = 1; at < count; at++) {
@@ -146,12 +165,17 @@ int main(int count, char **arguments) {
         if (!strcmp(word, "table")) set_up();
         else if (!strcmp(word, "leak")) for (int i = 0; i < 100; i++) leak();
         else if (!strcmp(word, "ring")) lose_ring();
+        else if (!strcmp(word, "apart")) pthread_join(start(lose_apart, NULL), NULL);
         else if (!strcmp(word, "spike")) spike();
         else if (!strcmp(word, "threads")) threads();
         else if (!strcmp(word, "fork")) forks();
         else if (!strcmp(word, "shared")) note_in_shared_memory();
         else if (!strcmp(word, "signals")) signals();
         else if (!strcmp(word, "wait")) await_end();
+        else if (!strcmp(word, "line")) await_line();
+        else if (!strcmp(word, "killed")) raise(SIGKILL);
+        else if (!strcmp(word, "user")) printf("user %d, %s\n", geteuid(), getenv("GREETING"));
+        else if (!strcmp(word, "litter")) return litter(), 0;
         else if (!strcmp(word, "fail")) return 7;
         else if (!strcmp(word, "thread-exits")) pthread_join(start(leak_and_exit, NULL), NULL);
         else if (!strcmp(word, "thread-execs")) pthread_join(start(run_rest, arguments + at), NULL);

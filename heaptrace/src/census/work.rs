@@ -59,7 +59,11 @@ pub(super) fn in_parallel<S: Send>(
         }
         Ok(state)
     };
-    let threads = std::thread::available_parallelism().map_or(1, usize::from).min(most_threads).min(count);
+    // Counting the cores reads several files.
+    let threads = match most_threads.min(count) {
+        few @ ..=1 => few,
+        wanted => std::thread::available_parallelism().map_or(1, usize::from).min(wanted),
+    };
     std::thread::scope(|scope| {
         // A thread that cannot start leaves its share to the others.
         let start = |_| std::thread::Builder::new().spawn_scoped(scope, work).ok();

@@ -38,7 +38,9 @@ impl BudgetArgs {
         let mut suppressions = Suppressions::default();
         for path in &self.suppress {
             let added = read(path).and_then(|text| suppressions.add(&text));
-            added.map_err(|error| usage_error(format!("cannot use `{}` for --suppress: {error}", path.display())))?;
+            added.map_err(|error| {
+                usage_error(format!("cannot use `{}` for --suppress: {error}", path.display()))
+            })?;
         }
         let (max_leaked, max_peak, wrappers) = (self.max_leaked, self.max_peak, report.wrappers.clone());
         Ok(Policy { budget: Budget { max_leaked, max_peak, wrappers }, suppressions })

@@ -74,6 +74,13 @@ impl LiveProcess {
         Ok(live)
     }
 
+    /// Puts a thread in the place of the one with its id.
+    pub(crate) fn replace_thread(&mut self, thread: Thread) {
+        if let Some(known) = self.threads.iter_mut().find(|known| known.tid == thread.tid) {
+            *known = thread;
+        }
+    }
+
     fn unread(pid: u32, started: Option<u64>) -> Self {
         let page_size = rustix::param::page_size() as u64;
         Self {

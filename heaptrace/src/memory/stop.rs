@@ -165,7 +165,10 @@ fn wait_for(pid: u32, tid: u32, machine: Machine, since: Instant, limit: Duratio
 pub(super) fn with_registers(tid: u32, machine: Machine) -> Option<Thread> {
     let set = register_set(tid, object::elf::NT_PRSTATUS, 512).ok()?;
     let thread = Thread::from_registers(machine, tid, &set);
-    Some(Thread { thread_pointer: thread.thread_pointer.or_else(|| thread_pointer(machine, &thread)), ..thread })
+    Some(Thread {
+        thread_pointer: thread.thread_pointer.or_else(|| thread_pointer(machine, &thread)),
+        ..thread
+    })
 }
 
 fn thread_pointer(machine: Machine, thread: &Thread) -> Option<u64> {

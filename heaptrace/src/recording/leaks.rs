@@ -50,7 +50,9 @@ impl LeakCheck {
     /// The figures of each site, given its live bytes. Only blocks that were born by `born_by_ms` count.
     pub(super) fn by_site(&self, live: impl Iterator<Item = u64>, born_by_ms: Option<u64>) -> Vec<Checked> {
         let Some(found) = self.made() else {
-            return live.map(|bytes| Checked { unchecked_bytes: Some(bytes), ..Checked::default() }).collect();
+            return live
+                .map(|bytes| Checked { unchecked_bytes: Some(bytes), ..Checked::default() })
+                .collect();
         };
         let mut sums = vec![Amount::default(); live.count()];
         for block in found.blocks.iter().flatten().filter(|block| Some(block.born_ms) <= born_by_ms) {
@@ -67,7 +69,10 @@ impl LeakCheck {
             let amount = if Some(born_ms) <= born_by_ms { amount } else { Amount::default() };
             Some(LostBlock { site: listed[site as usize]?, count: amount.count(), bytes: amount.bytes })
         };
-        Some(LostBlocks { blocks: found.blocks.iter().map(block).collect(), pointers: found.pointers.clone() })
+        Some(LostBlocks {
+            blocks: found.blocks.iter().map(block).collect(),
+            pointers: found.pointers.clone(),
+        })
     }
 }
 
@@ -90,7 +95,9 @@ impl Recording {
         process.leaks = match (other_allocator(process), leaks) {
             // A block that the books have for live may have been freed since, and its address taken by another.
             _ if self.stopwatch.is_stopped() => LeakCheck::Failed("the trace had ended early".into()),
-            (Some(name), _) => LeakCheck::Failed(format!("it uses {name}, and the check needs glibc's malloc")),
+            (Some(name), _) => {
+                LeakCheck::Failed(format!("it uses {name}, and the check needs glibc's malloc"))
+            }
             (None, Err(error)) => LeakCheck::Failed(format!("{error:#}")),
             (None, Ok(Leaks { addresses, pointers, doubt })) => {
                 let mut blocks = vec![None; addresses.len()];
@@ -128,7 +135,8 @@ impl Recording {
         reasons.extend(excuses);
         unexplained += reasons.len().saturating_sub(MOST_NAMED) as u64;
         let more_doubts = doubts.len().saturating_sub(MOST_NAMED) as u64;
-        let named = reasons.into_iter().take(MOST_NAMED).map(|(pid, reason)| Caveat::NotChecked { pid, reason });
+        let named =
+            reasons.into_iter().take(MOST_NAMED).map(|(pid, reason)| Caveat::NotChecked { pid, reason });
         named
             .chain(Caveat::unless_zero(Caveat::ExitedUnchecked, unexplained))
             .chain(doubts.into_iter().take(MOST_NAMED))

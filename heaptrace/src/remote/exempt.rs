@@ -38,9 +38,9 @@ impl Exemptions {
     pub fn release(&mut self, tracee: Tracee) -> Option<Vec<(u32, String)>> {
         let (pid, directory) = (tracee.0, PathBuf::from(format!("/proc/{}", tracee.0)));
         let need = match File::open(directory.join("exe")) {
-            Ok(program) => {
-                Ok(self.need(program).or_else(|| preloads_sanitizer(&directory).then_some(Need::Sanitizer))?)
-            }
+            Ok(program) => Ok(self
+                .need(program)
+                .or_else(|| preloads_sanitizer(&directory).then_some(Need::Sanitizer))?),
             Err(error) => Err(error),
         };
         let name = process::Status::read(pid).unwrap_or_default().name;
@@ -54,7 +54,9 @@ impl Exemptions {
             }
             Ok(Need::Privileges) => match execute_again(tracee, &directory) {
                 Ok(()) => format!("{name} gains privileges, so it and its children were left alone"),
-                Err(error) => format!("{name} ran without its privileges, as it was held by ptrace ({error:#})"),
+                Err(error) => {
+                    format!("{name} ran without its privileges, as it was held by ptrace ({error:#})")
+                }
             },
             Err(error) => format!(
                 "the file of {name} cannot be read ({error}); if it is set-user-ID, it ran without its privileges"
@@ -120,7 +122,8 @@ fn detach(pid: u32) -> bool {
 
 fn is_denied_privileges(program: &File) -> bool {
     let may_trace_all = || {
-        rustix::thread::capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
+        rustix::thread::capabilities(None)
+            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
     };
     let sets_id = program.metadata().is_ok_and(|file| file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0);
     let has_capabilities = || rustix::fs::fgetxattr(program, "security.capability", &mut [0u8; 32]).is_ok();
@@ -132,11 +135,13 @@ fn is_denied_privileges(program: &File) -> bool {
 fn execute_again(tracee: Tracee, directory: &Path) -> Result<()> {
     const AT_EXECFN: u64 = 31;
     let memory = File::open(directory.join("mem"))?;
-    let gadgets = Gadgets::find(&memory, &maps::read(directory)?).ok().context("it has no code to call through")?;
+    let gadgets =
+        Gadgets::find(&memory, &maps::read(directory)?).ok().context("it has no code to call through")?;
     let path_at = process::auxiliary_value(tracee.0, AT_EXECFN).context("its path is unknown")?;
     let mut path = vec![0; libc::PATH_MAX as usize];
     memory.read_at(&mut path, path_at)?;
-    let path = Path::new(std::ffi::OsStr::from_bytes(path.split(|byte| *byte == 0).next().unwrap_or_default()));
+    let path =
+        Path::new(std::ffi::OsStr::from_bytes(path.split(|byte| *byte == 0).next().unwrap_or_default()));
     let file = match path.strip_prefix("/") {
         Ok(absolute) => directory.join("root").join(absolute),
         Err(_) => directory.join("cwd").join(path),

@@ -117,7 +117,9 @@ fn wait(tracee: Option<Tracee>, flags: libc::c_int) -> io::Result<Option<(Tracee
         (info.si_pid(), info.si_code, info.si_status())
     };
     let change = match code {
-        libc::CLD_TRAPPED | libc::CLD_STOPPED => Change::Stopped { signal: status & 0xff, event: status >> 8 },
+        libc::CLD_TRAPPED | libc::CLD_STOPPED => {
+            Change::Stopped { signal: status & 0xff, event: status >> 8 }
+        }
         _ => Change::Died,
     };
     Ok((tid != 0).then_some((Tracee(tid as u32), change)))
@@ -165,10 +167,11 @@ impl Family {
             for exiting in self.left_alone() {
                 let done = Done(Tracee(exiting.threads[0].tid), done.clone());
                 looks += 1;
-                let _ = std::thread::Builder::new().name("leak check".into()).spawn_scoped(scope, move || {
-                    let _done = done;
-                    look(exiting);
-                });
+                let _ =
+                    std::thread::Builder::new().name("leak check".into()).spawn_scoped(scope, move || {
+                        let _done = done;
+                        look(exiting);
+                    });
             }
         }
     }
@@ -177,8 +180,11 @@ impl Family {
         match change {
             // Its status is for the thread that launched it, which is about to collect that.
             Change::Died if tracee.0 == self.command => std::thread::sleep(POLL),
-            // Its parent hears of it only after this.
-            Change::Died => drop(wait(Some(tracee), libc::WEXITED | libc::WNOHANG)),
+            Change::Died => {
+                self.ended.remove(&tracee.0);
+                // Its parent hears of it only after this.
+                let _ = wait(Some(tracee), libc::WEXITED | libc::WNOHANG);
+            }
             Change::Stopped { event: libc::PTRACE_EVENT_EXIT, .. } => self.exiting(tracee),
             Change::Stopped { event: libc::PTRACE_EVENT_EXEC, .. } => self.executed(tracee),
             Change::Stopped { signal, event } => resume(tracee, signal, event),
@@ -199,7 +205,9 @@ impl Family {
     /// that waits for it.
     fn exiting(&mut self, tracee: Tracee) {
         let tid = tracee.0;
-        let Some(Status { process: pid, .. }) = Status::of(tid, tid) else { return drop(tracee.order(DETACH, 0)) };
+        let Some(Status { process: pid, .. }) = Status::of(tid, tid) else {
+            return drop(tracee.order(DETACH, 0));
+        };
         let call = Waiting::of(pid, tid).and_then(|it| it.call).map(|(number, _)| number);
         let signal = tracee.exit_status().unwrap_or(0) & 0x7f;
         let ends_process = call == Some(libc::SYS_exit_group) || signal != 0;

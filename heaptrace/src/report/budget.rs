@@ -62,16 +62,20 @@ impl Budget {
         if !self.is_set() {
             return judgement;
         }
-        let by_caller = Selection { group_by: GroupBy::Caller, wrappers: self.wrappers.clone(), ..Default::default() };
+        let by_caller =
+            Selection { group_by: GroupBy::Caller, wrappers: self.wrappers.clone(), ..Default::default() };
         let all = by_caller.select_across_processes(profile, baseline);
         let base = if let Baseline::Base(base) = baseline { Some(base) } else { None };
         let flaw = [profile].into_iter().chain(base).find_map(flaw);
-        let limits = [("--max-leaked", self.max_leaked, leaked(&all)), ("--max-peak", self.max_peak, peak(&all))];
+        let limits =
+            [("--max-leaked", self.max_leaked, leaked(&all)), ("--max-peak", self.max_peak, peak(&all))];
         for (option, limit, figure) in limits {
             let Some(limit) = limit else { continue };
             let (outcome, lines) = match missing(&all).map_or(figure, Err) {
                 Ok(figure) => figure.against(option, limit, flaw, &all),
-                Err(reason) => (Outcome::Unknown, vec![format!("Cannot tell whether {option} is met: {reason}.")]),
+                Err(reason) => {
+                    (Outcome::Unknown, vec![format!("Cannot tell whether {option} is met: {reason}.")])
+                }
             };
             judgement.outcome = judgement.outcome.max(outcome);
             judgement.account.extend(lines);
@@ -114,7 +118,9 @@ fn leaked(profile: &Profile) -> Result<Figure, &'static str> {
             let of_site = |site: &Site| site.checked.unreachable_bytes.unwrap_or(0);
             Ok(Figure { bytes, meaning: "leaked".into(), unchecked, error, of_site })
         }
-        (None, Some(_)) => Err("no process could be checked for leaks; without --check-leaks it counts live bytes"),
+        (None, Some(_)) => {
+            Err("no process could be checked for leaks; without --check-leaks it counts live bytes")
+        }
         (None, None) => {
             let live = profile.measure().words().live;
             let meaning = match profile.view.base {
@@ -146,13 +152,22 @@ fn peak(profile: &Profile) -> Result<Figure, &'static str> {
 }
 
 impl Figure {
-    fn against(&self, option: &str, limit: u64, flaw: Option<&str>, profile: &Profile) -> (Outcome, Vec<String>) {
+    fn against(
+        &self,
+        option: &str,
+        limit: u64,
+        flaw: Option<&str>,
+        profile: &Profile,
+    ) -> (Outcome, Vec<String>) {
         let about = if profile.capture.sampling.is_some() { "~" } else { "" };
         let figure = format!("{about}{} {}", exact_bytes(self.bytes), self.meaning);
         let allowed = format!("{option} allows {}", exact_bytes(limit));
         if self.bytes > limit {
             let headline = format!("Over budget: {figure}, and {allowed}.");
-            return (Outcome::Over, [headline].into_iter().chain(top_sites(profile, self.of_site, about)).collect());
+            return (
+                Outcome::Over,
+                [headline].into_iter().chain(top_sites(profile, self.of_site, about)).collect(),
+            );
         }
         let (room, margin) = (limit - self.bytes, self.margin(profile));
         let (doubt, sites) = if let Some(flaw) = flaw {
@@ -165,7 +180,8 @@ impl Figure {
         } else {
             return (Outcome::Within, vec![format!("Within budget: {figure}, and {allowed}.")]);
         };
-        let headline = format!("Cannot tell whether the budget is met: {figure}, and {allowed}, but {doubt}.");
+        let headline =
+            format!("Cannot tell whether the budget is met: {figure}, and {allowed}, but {doubt}.");
         (Outcome::Unknown, [headline].into_iter().chain(sites).collect())
     }
 
@@ -220,7 +236,8 @@ mod tests {
         let mut profile = profile([site(3, "keep:1")]);
         profile.peak = Some(Peak { at_ms: 1, bytes: 500 });
         change(&mut profile);
-        let judge = |limit| Budget { max_leaked: Some(limit), ..Budget::default() }.judge(&profile, Baseline::None);
+        let judge =
+            |limit| Budget { max_leaked: Some(limit), ..Budget::default() }.judge(&profile, Baseline::None);
         limits.map(|limit| judge(limit).outcome)
     }
 

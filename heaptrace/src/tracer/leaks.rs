@@ -2,12 +2,12 @@
 //!
 //! Such a block can never be freed. So a census that is taken while the trace still runs holds at its end too.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::Tracer;
 use crate::census::Progress;
-use crate::census::objects::{Leaks, Options, ProcessCensus, Reading};
-use crate::memory::LiveProcess;
+use crate::census::objects::{ExitFrames, Leaks, Options, ProcessCensus, Reading};
+use crate::memory::{LiveProcess, Memory};
 use crate::recording::Excuses;
 use crate::remote::{Exiting, Exits};
 use crate::target::process;
@@ -26,10 +26,13 @@ impl ExitWatch {
     /// `pid` is a child that has yet to run its command.
     pub fn start(tracer: &Tracer, pid: u32) -> Self {
         let watch = || {
-            ensure!(!tracer.options().fast, "--fast needs ptrace for itself, so it cannot be held at its exit");
-            let tracer = tracer.clone();
+            ensure!(
+                !tracer.options().fast,
+                "--fast needs ptrace for itself, so it cannot be held at its exit"
+            );
+            let (tracer, frames) = (tracer.clone(), ExitFrames::default());
             Exits::watch(pid, move |exiting| {
-                let (pid, leaks) = (exiting.pid, leaks_at_exit(exiting));
+                let (pid, leaks) = (exiting.pid, leaks_at_exit(exiting, &frames));
                 // The books must have this before they hear of the exit.
                 let _ = tracer.request(move |it| it.add_leak_check(pid, leaks)).blocking_recv();
             })
@@ -67,15 +70,18 @@ fn leaks_now(pid: u32, announce: impl Fn(&str)) -> Result<Leaks> {
     census.take_leaks(&progress)
 }
 
-fn leaks_at_exit(Exiting { pid, threads, was_killed }: Exiting) -> Result<Leaks> {
-    let stat = process::stat(threads[0].tid);
-    let resident = stat.as_ref().map_or(0, |stat| stat.rss * rustix::param::page_size() as u64);
+fn leaks_at_exit(Exiting { pid, threads, was_killed }: Exiting, frames: &ExitFrames) -> Result<Leaks> {
+    let stat = process::stat(threads[0].tid).context("it was gone too soon")?;
+    let resident = stat.rss * rustix::param::page_size() as u64;
     ensure!(
         !was_killed || resident <= MOST_WHEN_KILLED,
         "it was killed, and its {} were not to be held up",
         units::bytes(resident)
     );
-    let is_borrowed = stat.is_some_and(|stat| process::share_memory(pid, stat.ppid as u32));
-    ensure!(!is_borrowed, "it shared its parent's memory, as after vfork");
-    Ok(Reading::take(&LiveProcess::at_exit(pid, threads)?, &Progress::default())?.leaks())
+    ensure!(!process::share_memory(pid, stat.ppid as u32), "it shared its parent's memory, as after vfork");
+    let mut process = LiveProcess::at_exit(pid, threads)?;
+    if let Some(thread) = frames.without(&process, &process.threads()[0], stat.startstack) {
+        process.replace_thread(thread);
+    }
+    Ok(Reading::take(&process, &Progress::default())?.leaks())
 }

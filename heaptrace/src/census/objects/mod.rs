@@ -6,6 +6,7 @@
 mod blocks;
 mod contents;
 mod copy;
+mod exit_frames;
 mod graph;
 mod groups;
 mod holders;
@@ -27,6 +28,7 @@ use anyhow::Result;
 
 use self::blocks::Blocks;
 use self::contents::Contents;
+pub(crate) use self::exit_frames::ExitFrames;
 pub(crate) use self::leaks::Leaks;
 pub(crate) use self::process::{Options, ProcessCensus};
 pub(crate) use self::report::Order;

@@ -165,7 +165,8 @@ impl ProcessCensus {
             }
             Method::InPlace(_) => (Reading::take(&process, progress), resume(&mut process)?),
         };
-        let found = reading.map(|reading| examine(Reading { approximate: !options.stop, ..reading }, &process));
+        let found =
+            reading.map(|reading| examine(Reading { approximate: !options.stop, ..reading }, &process));
         ensure!(!process.has_exited(), "process {pid} exited before its types could be named");
         Ok((found?, options.stop.then_some(pause)))
     }

@@ -17,6 +17,8 @@ use crate::target::maps::Mapping;
 
 /// How much of a large mapping one thread reads at a time.
 const SHARE: u64 = 64 << 20;
+/// Less than this is read in the time that it takes to start a thread.
+const WORTH_A_THREAD: u64 = 1 << 20;
 
 /// Where pointers lie. A block that several of these hold is credited to the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -96,9 +98,10 @@ pub(super) fn find(
     }
 
     progress.begin("reading globals, stacks and other mappings", jobs.len() as u64);
+    let size: u64 = jobs.iter().map(|(_, range)| range.end - range.start).sum();
     let states = in_parallel(
         jobs.len(),
-        64,
+        (size / WORTH_A_THREAD).clamp(1, 64) as usize,
         || (PointerFinder::new(machine, blocks), Vec::new()),
         |(finder, found), index| {
             let (origin, range) = jobs[index].clone();

@@ -45,7 +45,9 @@ impl Called {
             Self::Malloc => &["malloc", "__interceptor_malloc"],
             Self::Calloc => &["calloc", "__interceptor_calloc"],
             Self::Realloc => &["realloc", "__interceptor_realloc"],
-            Self::Memalign => &["memalign", "__interceptor_memalign", "aligned_alloc", "__interceptor_aligned_alloc"],
+            Self::Memalign => {
+                &["memalign", "__interceptor_memalign", "aligned_alloc", "__interceptor_aligned_alloc"]
+            }
             Self::PosixMemalign => &["posix_memalign", "__interceptor_posix_memalign"],
             Self::Valloc => &["valloc", "__interceptor_valloc"],
         }
@@ -84,20 +86,24 @@ impl Matcher<'_> {
         let (rules, frames) = (self.rules, site.common_frames(self.group_by));
         let is_whole = self.group_by == GroupBy::Stack || site.merged.is_none();
         // A sanitizer replaces `operator new`, so its stacks have neither that function's library nor `malloc`.
-        let is_new = |frame: &Arc<Frame>| frame.function.as_deref().is_some_and(|it| it.starts_with("operator new"));
+        let is_new =
+            |frame: &Arc<Frame>| frame.function.as_deref().is_some_and(|it| it.starts_with("operator new"));
         let (news, callers) = frames.split_at(frames.iter().take_while(|frame| is_new(frame)).count());
         let by_call = |call: Called| call.names().iter().find_map(|name| rules.find(name));
         let called = site.called.filter(|_| is_whole && news.is_empty());
         let by_frame = |frame: &Frame| {
             let module = frame.module.as_deref().map(|path| path.strip_suffix(" (deleted)").unwrap_or(path));
-            let names = [module.or(Some("<unknown module>")), frame.function.as_deref(), frame.file.as_deref()];
+            let names =
+                [module.or(Some("<unknown module>")), frame.function.as_deref(), frame.file.as_deref()];
             names.into_iter().flatten().find_map(|name| rules.find(name))
         };
         called
             .and_then(|call| *self.calls.entry(call).or_insert_with(|| by_call(call)))
             .or_else(|| news.iter().find_map(|frame| rules.find(frame.function.as_deref()?)))
             .or_else(|| {
-                callers.iter().find_map(|it| *self.frames.entry(Arc::as_ptr(it)).or_insert_with(|| by_frame(it)))
+                callers
+                    .iter()
+                    .find_map(|it| *self.frames.entry(Arc::as_ptr(it)).or_insert_with(|| by_frame(it)))
             })
     }
 }
@@ -143,7 +149,8 @@ impl Profile {
             process.totals.remove(&by_process.remove(&process.pid).unwrap_or_default());
         }
 
-        let mut gone = Suppressed { totals: Totals::zero(self.tracked_frees).into(), ..Suppressed::default() };
+        let mut gone =
+            Suppressed { totals: Totals::zero(self.tracked_frees).into(), ..Suppressed::default() };
         gone.totals.checked = held;
         patterns.iter().for_each(|used| gone.add(used.stacks, &used.totals));
         self.totals.remove(&gone.totals);
@@ -163,8 +170,11 @@ impl Profile {
 
     /// For LeakSanitizer a suppressed block is a root. So what it points to is no leak, wherever that was allocated.
     fn forgive_held(&mut self, graph: &LostBlocks, matches: &[Option<usize>]) -> Checked {
-        let mut is_reached: Vec<bool> =
-            graph.blocks.iter().map(|block| block.is_some_and(|it| matches[it.site as usize].is_some())).collect();
+        let mut is_reached: Vec<bool> = graph
+            .blocks
+            .iter()
+            .map(|block| block.is_some_and(|it| matches[it.site as usize].is_some()))
+            .collect();
         let mut pending: Vec<u32> = (0..).zip(&is_reached).filter_map(|(at, is)| is.then_some(at)).collect();
         let mut forgiven = Checked::default();
         while let Some(block) = pending.pop() {
@@ -184,11 +194,18 @@ impl Profile {
         forgiven
     }
 
-    fn suppression_notes(&self, gone: &Suppressed, patterns: &[PatternUse], has_pointers: bool) -> Vec<String> {
+    fn suppression_notes(
+        &self,
+        gone: &Suppressed,
+        patterns: &[PatternUse],
+        has_pointers: bool,
+    ) -> Vec<String> {
         let about = if self.capture.sampling.is_some() { "~" } else { "" };
         let words = self.measure().words();
-        let (size, state) =
-            gone.totals.live_bytes.map_or((gone.totals.alloc_bytes, words.allocated), |live| (live, words.live));
+        let (size, state) = gone
+            .totals
+            .live_bytes
+            .map_or((gone.totals.alloc_bytes, words.allocated), |live| (live, words.live));
         let leaked = gone.totals.checked.unreachable_bytes.filter(|bytes| *bytes > 0);
         let mut notes = vec![format!(
             "Suppressed: {} with {about}{} {state}{}, by {} of {}.",

@@ -25,7 +25,9 @@ impl Suppressions {
                 None if line == "{" => bail!(
                     "line {number} starts a suppression of valgrind's; write one of its `fun:NAME` lines as `leak:NAME`"
                 ),
-                None => bail!("line {number} is `{line:.60}`; write `leak:PATTERN`, or start a comment with `#`"),
+                None => {
+                    bail!("line {number} is `{line:.60}`; write `leak:PATTERN`, or start a comment with `#`")
+                }
             }
         }
         Ok(())
@@ -67,7 +69,9 @@ mod tests {
 
     #[test]
     fn patterns_match_as_leak_sanitizers_do() {
-        for pattern in ["load", "^cache", "^*load", "int)$", "cache*(*)$", "^cache::load(int)$", "*", "lo*$", ")$x"] {
+        for pattern in
+            ["load", "^cache", "^*load", "int)$", "cache*(*)$", "^cache::load(int)$", "*", "lo*$", ")$x"]
+        {
             assert!(matches(pattern, "cache::load(int)"), "{pattern}");
         }
         for pattern in ["Load", "^load", "load$", "int*cache", "c.che", " load", "$", "^$", "c$"] {

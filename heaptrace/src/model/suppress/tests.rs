@@ -15,7 +15,8 @@ fn left(mut profile: Profile, text: &str) -> Vec<u64> {
 
 #[test]
 fn any_frame_matches_by_function_file_or_module() {
-    let whole = profile([site(1, "load:3 main:9"), site(2, "parse@libxml.so main:10"), site(4, "libz.so+1a")]);
+    let whole =
+        profile([site(1, "load:3 main:9"), site(2, "parse@libxml.so main:10"), site(4, "libz.so+1a")]);
     assert_eq!(left(whole.clone(), "leak:^load$"), [2, 4]);
     assert_eq!(left(whole.clone(), "leak:app.c"), [4]);
     assert_eq!(left(whole.clone(), "leak:/opt/libz\nleak:libxml"), [1]);
@@ -41,12 +42,16 @@ fn what_is_taken_out_and_what_is_left_add_up() {
     let block = |site| Some(LostBlock { site, count: 1, bytes: 100 });
     // The table leads through an unlisted block to a ring of two entries. The third entry only points to the table.
     let blocks = vec![block(0), None, block(1), block(1), block(1)];
-    whole.lost_blocks = Some(vec![LostBlocks { blocks, pointers: vec![[0, 1], [1, 2], [2, 3], [3, 2], [4, 0]] }]);
+    whole.lost_blocks =
+        Some(vec![LostBlocks { blocks, pointers: vec![[0, 1], [1, 2], [2, 3], [3, 2], [4, 0]] }]);
     whole.suppress(&rules("leak:unused\nleak:table"));
 
     let gone = whole.suppressed.clone().unwrap();
     assert_eq!((gone.stacks, gone.totals.live_bytes), (1, Some(100)));
-    assert_eq!((gone.totals.checked, whole.totals.checked), (Checked::unreachable(3, 300), whole.sites[0].checked));
+    assert_eq!(
+        (gone.totals.checked, whole.totals.checked),
+        (Checked::unreachable(3, 300), whole.sites[0].checked)
+    );
     assert_eq!(whole.totals.checked, Checked::unreachable(1, 100));
     assert_eq!((*whole.totals, whole.processes[0].totals), (whole.sites[0].totals, whole.sites[0].totals));
     assert_eq!(gone.patterns.iter().map(|used| used.stacks).collect::<Vec<_>>(), [0, 1]);

@@ -1,0 +1,99 @@
+//! `--max-leaked` and `--max-peak`: the exit status and the account.
+
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+use heaptrace_tests::{Process, Trace, run};
+use serde_json::Value;
+
+use crate::{Job, assert_has, suite, words};
+
+#[test]
+fn the_leak_is_blamed_and_not_the_table_and_a_saved_profile_is_judged_alike() -> Result<()> {
+    let job = Job::new()?;
+    let options = "--check-leaks --max-leaked 0 --max-peak 6M -o all.json";
+    let traced = job.trace(options, &[&suite()?, "table", "leak", "spike"])?.exited_with(3)?;
+    let over =
+        "Over budget: 97.7 KiB (100,000 bytes) leaked, and --max-leaked allows 0 B.\n  97.7 KiB from leak at";
+    assert_has(&traced.stderr, &[over, "Within budget: 5.1 MiB (5,342,880 bytes) held at the peak"]);
+
+    let saved = job.run("report all.json --max-leaked 0 --max-entries 1")?.exited_with(3)?;
+    let head = saved.stdout.lines().take(2).collect::<String>();
+    assert_has(&head, &["100,000 bytes", "leak at leaky_suite.c"]);
+    assert!(!head.contains("set_up") && saved.stderr.contains(over), "{head}\n{}", saved.stderr);
+    for (arguments, status, said) in [
+        ("all.json --max-leaked 100000 --max-peak 5342880", 0, "Within budget"),
+        ("all.json --max-leaked 99999 --filter set_up", 3, "from leak at"),
+        ("all.json --max-peak 5342879 -o top.json --max-entries 1 --filter set_up", 3, "4.0 MiB from filled"),
+        ("top.json --max-leaked 99999", 3, "100,000 bytes"),
+        ("all.json --base all.json --max-leaked 0", 0, "0 B more live than in the base"),
+        ("all.json --base all.json --max-peak 1G", 2, "no peak"),
+        ("all.json --max-leaked lots", 2, "not a size"),
+    ] {
+        assert_has(&job.run(&format!("report {arguments}"))?.exited_with(status)?.stderr, &[said]);
+    }
+
+    // A reader that leaves early is no failure, and must not turn one into a success.
+    let (reader, writer) = std::io::pipe()?;
+    drop(reader);
+    let mut report = job.heaptrace()?;
+    report.args(words("report all.json --max-leaked 0")).stdout(writer).stderr(Stdio::piped());
+    Process::spawn_as_is(&mut report)?.finish()?.exited_with(3)?;
+
+    let mut damaged = job.json("all.json")?;
+    damaged["lost"]["events"] = Value::from(2);
+    job.write("lossy.json", damaged.to_string())?;
+    assert_has(&job.run("report lossy.json --max-leaked 1G")?.exited_with(1)?.stderr, &["events were lost"]);
+    Ok(())
+}
+
+#[test]
+fn a_commands_own_failure_comes_first_and_a_budget_implies_tracking_frees() -> Result<()> {
+    let traced = Job::new()?.trace("--max-leaked 1M", &[&suite()?, "table", "leak", "spike", "fail"])?;
+    assert_has(
+        &traced.exited_with(7)?.stderr,
+        &["Over budget: 1.1 MiB (1,148,576 bytes) still live", "from set_up"],
+    );
+    Ok(())
+}
+
+#[test]
+fn figures_that_are_missing_or_too_coarse_do_not_pass() -> Result<()> {
+    let (job, suite) = (Job::new()?, suite()?);
+    job.trace("-o busy.json", &[&suite, "leak"])?.success()?;
+    for option in ["--max-leaked", "--max-peak"] {
+        let said = job.run(&format!("report busy.json {option} 1G"))?.exited_with(1)?.stderr;
+        assert_has(&said, &["Cannot tell", "--track-free"]);
+    }
+    let sampled = job.trace("--sample-bytes 1G --max-leaked 2G", &[&suite, "ring"])?;
+    assert_has(&sampled.exited_with(1)?.stderr, &["Cannot tell", "sample more often"]);
+    Ok(())
+}
+
+#[test]
+fn dump_and_why_have_budgets_too() -> Result<()> {
+    let job = Job::new()?;
+    job.write("known", "leak:set_up\n")?;
+    let mut target = Process::spawn(Command::new(suite()?).args(words("line table leak line leak line")))?;
+    target.stdout.wait_for("ready")?;
+    let (pid, state) = (target.pid(), job.path("state"));
+    let ask = |line: &str| {
+        run(job.heaptrace()?.env("HEAPTRACE_STATE_DIR", &state).args(words(&format!("{line} -p {pid}"))))
+    };
+    let mut step = || target.send("").and_then(|()| target.stdout.wait_for("ready"));
+
+    ask("on --track-free")?.success()?;
+    let why =
+        Trace::start(job.heaptrace()?.args(words(&format!("why -p {pid} --duration 1h --max-leaked 0"))))?;
+    step()?;
+    assert_has(&why.stop()?.exited_with(3)?.stderr, &["Over budget"]);
+    let first = ask("dump --suppress known --max-leaked 100000")?.success()?;
+    assert_has(&first.stdout, &["97.7 KiB live in 100 blocks", "Suppressed: 1 stack with 1.0 MiB live"]);
+    step()?;
+    let second = ask("dump --suppress known --max-leaked 100000 --format json")?.exited_with(3)?;
+    assert_has(&second.stderr, &["200,000 bytes", "from leak at"]);
+    let profile = second.json()?;
+    assert!(profile["view"]["change"]["live_bytes"] == 100_000, "{profile}");
+    assert!(profile["sites"][0]["change"]["live_bytes"] == 100_000, "{profile}");
+    ask("stop")?.success().map(drop)
+}
