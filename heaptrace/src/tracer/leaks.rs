@@ -2,7 +2,7 @@
 //!
 //! Such a block can never be freed. So a census that is taken while the trace still runs holds at its end too.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Tracer;
 use crate::census::Progress;
@@ -56,7 +56,8 @@ impl Tracer {
         let excuses = watch.map(ExitWatch::finish).unwrap_or_default();
         for pid in self.ask(|collector| collector.recording().unchecked()).await? {
             let has_ended = self.status().borrow().ended.is_some();
-            let leaks = if has_ended { Ok(Leaks::default()) } else { leaks_now(pid, &announce) };
+            let leaks =
+                if has_ended { Err(anyhow!("the trace has ended")) } else { leaks_now(pid, &announce) };
             self.ask(move |collector| collector.add_leak_check(pid, leaks)).await?;
         }
         Ok(excuses)

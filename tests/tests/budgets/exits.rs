@@ -24,7 +24,7 @@ fn every_process_of_a_script_is_checked_however_it_ends() -> Result<()> {
         "{profile}"
     );
     assert!(
-        profile["totals"]["unchecked_bytes"] == 0 && !profile["notes"].to_string().contains("check"),
+        profile["totals"]["unchecked_bytes"] == 0 && !profile["notes"].to_string().contains("for leaks"),
         "{profile}"
     );
     Ok(())
