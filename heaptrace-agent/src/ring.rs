@@ -4,6 +4,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use bytemuck::Pod;
 use heaptrace_common::event::Header;
+use heaptrace_common::preload::{LONGEST_SILENCE_NS, Wakeup};
 
 use crate::session::Session;
 use crate::thread::Thread;
@@ -76,17 +77,21 @@ impl Session {
     pub fn wait_until(&self, is_done: impl Fn() -> bool, rest: impl Fn()) -> bool {
         /// While heaptrace is stalled, one call in so many looks whether it has been killed since.
         const LOOK_EVERY: u64 = 1024;
-        let stalled = &self.lobby.wakeup.0.is_stalled;
+        let Wakeup { is_stalled: stalled, heartbeat, .. } = &self.lobby.wakeup.0;
         if stalled.load(Relaxed) != 0 && !self.channel.lost_events.load(Relaxed).is_multiple_of(LOOK_EVERY) {
             return false;
         }
         self.wake();
         let begun = linux::now_ns();
-        let mut waited = 0;
+        let (mut waited, mut last_beat) = (0, (heartbeat.load(Relaxed), 0));
         while !is_done() && self.is_served() && stalled.load(Relaxed) == 0 {
             rest();
             waited = linux::now_ns() - begun;
-            if waited > self.settings.patience_ns && !is_done() {
+            if heartbeat.load(Relaxed) != last_beat.0 {
+                last_beat = (heartbeat.load(Relaxed), waited);
+            }
+            if (waited > self.settings.patience_ns || waited - last_beat.1 > LONGEST_SILENCE_NS) && !is_done()
+            {
                 stalled.store(1, Relaxed);
             }
         }

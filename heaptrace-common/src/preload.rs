@@ -38,6 +38,9 @@ pub struct Doorbell {
     pub requests: [AtomicU64; 511],
 }
 
+/// heaptrace is taken to be stopped when its heartbeat has paused for so long.
+pub const LONGEST_SILENCE_NS: u64 = 2_000_000_000;
+
 /// The library sets this in a request whose lobby it cannot enter.
 pub const REFUSED: u64 = 1 << 63;
 
@@ -89,6 +92,8 @@ pub struct Wakeup {
     pub calls: AtomicU32,
     /// heaptrace has been called, and has not looked since.
     pub is_due: AtomicU32,
+    /// It grows while heaptrace runs, however busy that is.
+    pub heartbeat: AtomicU32,
     /// A call has waited in vain since heaptrace last looked, so others need not.
     pub is_stalled: AtomicU32,
 }

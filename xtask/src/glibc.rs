@@ -76,7 +76,8 @@ pub fn run(args: Args) -> Result<()> {
         note(format!("== {name}, traced"));
         // One way of attaching is enough: the probes sit in the same places.
         let arguments = ["--quiet", "--skip=::tracefs"].map(String::from);
-        let preloaded = ["--quiet", "every_function", "sixteen_threads", "forks_among", "come_and_go", "both_logs"];
+        let preloaded =
+            ["--quiet", "every_function", "sixteen_threads", "forks_among", "come_and_go", "both_logs"];
         let outcome = test::end_to_end(&EXACTNESS.map(String::from), &arguments, &[(FLAGS, &flags)])
             .and(test::end_to_end(&["preload".into()], &preloaded.map(String::from), &[(FLAGS, &flags)]));
         summary.push(format!("{name}, traced: {}", if outcome.is_ok() { "passed" } else { "FAILED" }));

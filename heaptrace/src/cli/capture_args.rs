@@ -1,6 +1,7 @@
 //! The options that choose what to trace and how.
 
 use std::ffi::OsString;
+use std::fs::File;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
@@ -87,6 +88,15 @@ impl ScopeArgs {
 
     /// Forks the command, if there is one, and holds it until it is released.
     pub(crate) fn prepare(&self, options: &mut Options) -> Result<(Scope, Option<Launched>)> {
+        self.prepare_with(options, None)
+    }
+
+    /// Under `--preload`, the command gets `streams` in place of the three standard ones.
+    pub(crate) fn prepare_with(
+        &self,
+        options: &mut Options,
+        streams: Option<[&File; 3]>,
+    ) -> Result<(Scope, Option<Launched>)> {
         if self.flags.comm.as_ref().is_some_and(|name| name.is_empty()) {
             return Err(usage_error("--comm needs a name"));
         }
@@ -95,7 +105,7 @@ impl ScopeArgs {
         } else if self.flags.command.is_empty() {
             (Scope::Host { cgroup: self.flags.cgroup.clone(), name: self.flags.comm.clone() }, None)
         } else {
-            let child = launch(&self.flags.command, options)?;
+            let child = launch(&self.flags.command, options, streams)?;
             (
                 Scope::Launched {
                     pid: child.pid,
@@ -109,7 +119,7 @@ impl ScopeArgs {
 }
 
 /// With heaptrace's library, if that is asked for or no probe can load.
-fn launch(command: &[OsString], options: &mut Options) -> Result<Launched> {
+fn launch(command: &[OsString], options: &mut Options, streams: Option<[&File; 3]>) -> Result<Launched> {
     let unavailable = (!options.preload && options.suits_library()).then(host::check).and_then(Result::err);
     if !options.preload && unavailable.is_none() {
         return Launched::start(command);
@@ -123,7 +133,7 @@ fn launch(command: &[OsString], options: &mut Options) -> Result<Launched> {
         say(&format!("No probe can load here, so heaptrace uses --preload: {cause}."));
     }
     let lobby = Lobby::create()?;
-    let child = Launched::start_with(command, User::invoking(), lobby.variables()?)?;
+    let child = Launched::start_with(command, User::invoking(), lobby.variables()?, streams)?;
     (options.preload, options.lobby) = (true, Some(lobby));
     Ok(child)
 }

@@ -101,9 +101,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
         findings.check(Fail, "trial trace", trial())?;
     }
     let preloading = Lobby::create().and_then(|_| library::path());
-    findings.check(Warn, "--preload", preloading.map(|path| format!("needs no probe, with {}", path.display())))?;
+    findings.check(
+        Warn,
+        "--preload",
+        preloading.map(|path| format!("needs no probe, with {}", path.display())),
+    )?;
     if let Some(pid) = pid.filter(|pid| preload::is_loaded(*pid)) {
-        findings.check(Warn, "library", preload::check_waiting(pid).map(|()| "it waits in the target".into()))?;
+        findings.check(
+            Warn,
+            "library",
+            preload::check_waiting(pid).map(|()| "it waits in the target".into()),
+        )?;
     }
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     match (scope.trim(), rustix::process::geteuid().is_root()) {

@@ -1,9 +1,11 @@
 //! `heaptrace top`: a live view in the terminal.
 
+use std::fs::File;
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use tempfile::NamedTempFile;
 
 use super::budget::{self, BudgetArgs};
 use super::capture_args::{CaptureArgs, ScopeArgs};
@@ -51,12 +53,12 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    if args.scope.has_command() {
+    let mut options = args.capture.options_for(&args.scope)?;
+    if args.scope.has_command() && !options.preload {
         return Err(usage_error(
-            "top cannot share its terminal with a command; start that first, and use -p",
+            "top cannot share its terminal with a command; start that first, and use -p, or add --preload",
         ));
     }
-    let mut options = args.capture.options_for(&args.scope)?;
     let sees_frees = options.pool.allocate.is_empty() || !options.pool.free.is_empty();
     options.track_free = sees_frees && !args.no_track_free;
     if !options.track_free && !args.report.min_age().is_zero() {
@@ -68,12 +70,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut output = args.report.open(user::owner())?;
     args.debug_dirs.choose()?;
     let listener = args.capture.bind()?;
-    let (scope, _) = args.scope.prepare(&mut options)?;
+    let mut output_file =
+        args.scope.has_command().then(|| NamedTempFile::with_prefix("heaptrace-output-")).transpose()?;
+    let no_input = File::open("/dev/null")?;
+    let streams = output_file.as_ref().map(|file| [&no_input, file.as_file(), file.as_file()]);
+    let (scope, child) = args.scope.prepare_with(&mut options, streams)?;
     super::runtime()?.block_on(async {
-        let mut signals = Signals::take(None)?;
+        let mut signals = Signals::take(child)?;
         let tracer = Tracer::start_with(options, &scope, Detail::Arenas)?;
         let _server = super::serve(listener, &tracer, &args.report)?;
         say(&announcement(&tracer, &scope));
+        signals.release_command()?;
+        if let Some(file) = &mut output_file {
+            file.disable_cleanup(true);
+            say(&format!("The command's output goes to {}.", file.path().display()));
+        }
 
         let mut saved = Vec::new();
         let quiet = debuginfod::Quiet::begin();
@@ -92,15 +103,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
             judgement = policy.apply(&mut profile);
             output.report(&profile, None)
         };
-        let (reported, closed) = (signals.skipping_downloads(reported).await, tracer.close().await);
+        let reported = signals.skipping_downloads(reported).await;
         saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));
         match tracer.ended().await {
             End::TargetsExited => say("The trace ended because its last process exited."),
             End::TooCostly => say("The trace ended because it cost more than --max-overhead allows."),
             End::Asked => {}
         }
-        let status = ExitCode::from(u8::from(!tracer.rejected().is_empty()));
-        budget::conclude(judgement, shown.and(reported).and(closed).map(|()| status))
+        budget::conclude(
+            judgement,
+            super::conclude("trace", shown.and(reported), &tracer, &mut signals).await,
+        )
     })
 }
 

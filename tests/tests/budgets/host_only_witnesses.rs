@@ -19,9 +19,13 @@ fn both(suppressions: &str) -> Result<[u64; 2]> {
     let job = Job::new()?;
     job.write("known", suppressions)?;
     let suite = suite()?;
-    job.trace("--check-leaks --suppress known -o all.json", &[&[&*suite][..], &WORK].concat())?.success()?;
-    let ours =
-        job.json("all.json")?["totals"]["unreachable_bytes"].as_u64().context("nothing was checked")?;
+    let unreachable = |source: &str| {
+        let options = format!("{source} --check-leaks --suppress known -o all.json");
+        job.trace(&options, &[&[&*suite][..], &WORK].concat())?.success()?;
+        job.json("all.json")?["totals"]["unreachable_bytes"].as_u64().context("nothing was checked")
+    };
+    let ours = unreachable("")?;
+    assert_eq!(unreachable("--preload")?, ours);
     let options = format!("fast_unwind_on_malloc=0:suppressions={}", job.path("known").display());
     let said = run(program().flags(["-fsanitize=leak"]).command()?.args(WORK).env("LSAN_OPTIONS", options))?;
     Ok([

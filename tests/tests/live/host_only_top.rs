@@ -22,6 +22,10 @@ struct Top {
 
 impl Top {
     fn start(target: &Target, options: &[&str]) -> Result<Self> {
+        Self::run(&[&["-p", &target.pid().to_string()], options].concat())
+    }
+
+    fn run(arguments: &[&str]) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let mut server = Command::new("tmux");
         server.current_dir(&directory).env("LC_ALL", "C.UTF-8").args([
@@ -33,9 +37,9 @@ impl Top {
         ]);
         let top = Self { _server: Process::spawn(&mut server)?, directory };
         wait_until("tmux to listen", || Ok(top.tmux(&["-N", "set", "-g", "status", "off"]).ok()))?;
-        let (binary, pid) = (heaptrace_path()?.display().to_string(), target.pid().to_string());
+        let binary = heaptrace_path()?.display().to_string();
         let session = ["new-session", "-d", "-x", "80", "-y", "24", "sh", "-c", SCRIPT, "sh"];
-        top.tmux(&[&session[..], &[&binary, "top", "-p", &pid, "--interval", "200ms"], options].concat())?;
+        top.tmux(&[&session[..], &[&binary, "top", "--interval", "200ms"], arguments].concat())?;
         top.wait_for("No events lost")?;
         assert_eq!(top.tmux(&["display", "-p", "#{alternate_on} #{cursor_flag}"])?, "1 0\n");
         Ok(top)
@@ -228,6 +232,21 @@ fn it_refuses_a_pipe_and_a_command() -> Result<()> {
     assert!(done.stdout.is_empty() && !done.stderr.contains("Tracing"), "{done:?}");
     assert_has(&run(heaptrace()?.args(["top", "--", "true"]))?.exited_with(2)?.stderr, "use -p");
     Ok(())
+}
+
+#[test]
+fn a_preloaded_command_is_shown_and_keeps_off_the_terminal() -> Result<()> {
+    let script = "cat; echo from the command; until [ -e stop ]; do sleep 0.1; done; exit 5";
+    let top = Top::run(&["--preload", "--", "sh", "-c", script])?;
+    top.wait_for("sleep")?;
+    fs::write(top.directory.path().join("stop"), "")?;
+    assert!(!top.ended(5)?.contains("\nfrom the command"));
+    let said = top.file("stderr")?;
+    let output =
+        said.lines().find_map(|line| line.strip_prefix("The command's output goes to ")?.strip_suffix('.'));
+    let output = output.context(said.clone())?;
+    assert_eq!(fs::read_to_string(output)?, "from the command\n");
+    Ok(fs::remove_file(output)?)
 }
 
 #[test]

@@ -59,12 +59,12 @@ fn a_later_program_that_ignores_it_is_named() -> Result<()> {
     let user = User::nobody()?;
     let plain = user.install(&Program::c("echo.c").flags(["-static"]).named("alone"))?;
     for (script, is_wrong) in
-        [(r#"exec "$0""#, true), (r#""$0"; true"#, false), (r#"exec env -i sed ''"#, true)]
+        [(r#"exec "$0""#, true), (r#""$0"; true"#, false), (r#"exec env -i tail"#, true)]
     {
         let mut heaptrace =
             heaptrace_tests::Trace::start(launcher(&user, &[], "sh").args(["-c", script]).arg(&plain))?;
         let note = heaptrace.stderr.wait_for_text("did not load heaptrace's library")?;
-        assert!(note.contains(if script.contains("sed") { "sed" } else { "alone" }), "{note}");
+        assert!(note.contains(if script.contains("tail") { "tail" } else { "alone" }), "{note}");
         heaptrace.finish()?.success()?;
         assert_eq!(report(&user)?.notes("these figures are wrong"), is_wrong, "{script}");
     }

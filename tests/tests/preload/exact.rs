@@ -116,14 +116,20 @@ fn hard_frames_are_walked() -> Result<()> {
         ("signal", "interrupted"),
         ("signal-stack", "interrupted"),
     ];
-    for (scenario, caller) in shapes {
+    // The first has a frame that is too long for the rules of 32-bit arm.
+    for (scenario, caller) in shapes.into_iter().skip(cfg!(target_arch = "arm").into()) {
         let profile = check_exact(&program("stack_shapes.c"), &[scenario, "1000"])?;
         let whole = profile.through(caller).filter(|site| site.complete && site.frame("main").is_some());
         let counts: Vec<u64> = whole.map(|site| site.totals.count).collect();
         assert!(matches!(counts[..], [990..=1000]), "{scenario}: {profile}");
     }
     let profile = check_exact(&program("stack_shapes.c"), &["threads", "1000"])?;
-    assert!(profile.sites.len() == 1 && profile.complete_share() == 1.0, "{profile}");
+    // There the guest's libc has no table for a thread's first function.
+    let is_whole = profile.complete_share() == 1.0 || cfg!(target_arch = "arm");
+    assert!(
+        profile.sites.len() == 1 && profile.sites[0].frame("crew_member").is_some() && is_whole,
+        "{profile}"
+    );
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! The preloaded library, used by a user with no privilege.
 
+mod budgets;
 mod commands;
 mod exact;
 mod host_only_programs;

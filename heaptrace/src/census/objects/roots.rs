@@ -157,8 +157,8 @@ pub(super) fn may_hold_pointers(mapping: &Mapping) -> bool {
         path.starts_with(b"/dev/") && !path.starts_with(b"/dev/zero") && !path.starts_with(b"/dev/shm/");
     // The kernel's own pages, such as `[vvar]`, are the read-only ones with a label.
     let is_anonymous = mapping.inode == 0 && (path.is_empty() || path.starts_with(b"[anon"));
-    // What heaptrace shares with a preloaded recorder has the address of every block, lost or not.
-    let is_ours = path.starts_with(b"/memfd:heaptrace");
+    // What the preloaded library shares with heaptrace is large, and no part of the program.
+    let is_ours = mapping.agent_key().is_some();
     mapping.readable && !is_device && !is_ours && (mapping.writable || is_anonymous)
 }
 

@@ -17,8 +17,8 @@ use rustix::thread::futex;
 use super::library;
 use super::segment::Segment;
 
-/// A command is there to be traced, and may wait while a large file is read. A service has other duties.
-const COMMAND_PATIENCE_NS: u64 = 2_000_000_000;
+/// A command is there to be traced, and may wait for as long as heaptrace is at work. A service has other duties.
+const COMMAND_PATIENCE_NS: u64 = 30_000_000_000;
 const SERVICE_PATIENCE_NS: u64 = 500_000_000;
 
 pub struct Lobby {
@@ -97,8 +97,9 @@ impl Lobby {
                     calls,
                     futex::Flags::empty(),
                     heard,
-                    Some(&Timespec { tv_sec: 1, tv_nsec: 0 }),
+                    Some(&Timespec { tv_sec: 0, tv_nsec: 200_000_000 }),
                 );
+                lobby.shared.wakeup.0.heartbeat.fetch_add(1, Relaxed);
                 heard = calls.load(Acquire);
                 let _ = rustix::io::write(&bell, &1u64.to_ne_bytes());
             }

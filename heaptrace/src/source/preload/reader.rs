@@ -14,7 +14,7 @@ use heaptrace_common::preload::{Found, Ring};
 /// Holes are given up when they have kept a ring nearly full for so long.
 const LONGEST_BLOCK: Duration = Duration::from_millis(300);
 
-const PIECE_WORDS: u64 = 8 << 10;
+const PIECE_WORDS: u64 = if cfg!(test) { 50 } else { 8 << 10 };
 
 /// The words by which a ring's writers and its reader keep in step.
 pub struct Cursors<'a> {
@@ -51,30 +51,33 @@ impl Reader {
             return true;
         }
         let mut words = [0; Ring::LONGEST_RECORD];
-        let fresh = std::mem::replace(&mut self.next, head)..head;
-        for Range { start: mut position, end } in std::mem::take(&mut self.holes).into_iter().chain([fresh]) {
-            while position < end {
-                match ring.read(position, end, &mut words) {
-                    Found::Record(length) => {
-                        take(&mut words[..length]);
-                        // Writers that wait for room get it a piece at a time.
-                        if (position ^ (position + length as u64 + 1)) >= PIECE_WORDS && self.holes.is_empty()
-                        {
-                            cursors.tail.store(position, Release);
+        // Writers that wait for room get it a piece at a time.
+        loop {
+            let (fresh, mut position) = (self.next..head.min(self.next + PIECE_WORDS), 0);
+            for range in std::mem::take(&mut self.holes).into_iter().chain([fresh]) {
+                position = position.max(range.start);
+                while position < range.end {
+                    match ring.read(position, head, &mut words) {
+                        Found::Record(length) => {
+                            take(&mut words[..length]);
+                            position += length as u64;
                         }
-                        position += length as u64;
+                        Found::Damaged => self.damaged += 1,
+                        Found::Unfilled if position < self.given_up => {}
+                        Found::Unfilled => match self.holes.last_mut() {
+                            Some(hole) if hole.end == position => hole.end += 1,
+                            _ => self.holes.push(position..position + 1),
+                        },
                     }
-                    Found::Damaged => self.damaged += 1,
-                    Found::Unfilled if position < self.given_up => {}
-                    Found::Unfilled => match self.holes.last_mut() {
-                        Some(hole) if hole.end == position => hole.end += 1,
-                        _ => self.holes.push(position..position + 1),
-                    },
+                    position += 1;
                 }
-                position += 1;
+            }
+            self.next = position;
+            cursors.tail.store(self.tail(), Release);
+            if self.next == head {
+                break;
             }
         }
-        cursors.tail.store(self.tail(), Release);
         // The writers hear of it a round before it takes effect, and count what they fill too late.
         match self.blocked.filter(|(_, until)| self.tail() < *until) {
             Some((since, until)) if now - since > LONGEST_BLOCK => {

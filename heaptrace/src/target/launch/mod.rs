@@ -5,6 +5,7 @@ mod obstacle;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
+use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -50,14 +51,15 @@ impl Launched {
 
     /// `None` keeps heaptrace's own user.
     pub fn start_as(arguments: &[OsString], user: Option<User>) -> Result<Self> {
-        Self::start_with(arguments, user, Vec::new())
+        Self::start_with(arguments, user, Vec::new(), None)
     }
 
-    /// With `variables` added to its environment.
+    /// With `variables` added to its environment, and `streams` in place of the three standard ones.
     pub(crate) fn start_with(
         arguments: &[OsString],
         user: Option<User>,
         variables: Vec<(OsString, OsString)>,
+        streams: Option<[&File; 3]>,
     ) -> Result<Self> {
         let name = arguments.first().context("there is no command after `--`")?;
         let program = find_program(name).ok_or_else(|| {
@@ -87,6 +89,9 @@ impl Launched {
             if pid == 0 {
                 libc::close(gate.as_raw_fd());
                 libc::signal(libc::SIGPIPE, libc::SIG_DFL);
+                for (file, standard) in streams.into_iter().flatten().zip(0..) {
+                    libc::dup2(file.as_raw_fd(), standard);
+                }
                 if (&held).read(&mut [0]).is_ok_and(|count| count == 1) {
                     let is_user = user.as_ref().is_none_or(|user| {
                         libc::setgroups(user.groups.len() as _, user.groups.as_ptr()) == 0

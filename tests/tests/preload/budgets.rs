@@ -1,0 +1,29 @@
+//! Leaks are told from what is kept, with no privilege at all.
+
+use anyhow::Result;
+use heaptrace_tests::counted::program;
+use heaptrace_tests::run;
+use heaptrace_tests::user::User;
+
+use crate::{PROGRAM, launcher, report};
+
+/// Every block that `keep` makes is lost, and the last one's address has just passed through the library.
+#[test]
+fn host_only_each_lost_block_of_a_script_passes_the_budget() -> Result<()> {
+    let user = User::nobody()?;
+    user.install(&program(PROGRAM))?;
+    let script = "echo | ./preloaded work; echo | ./preloaded thread-exits";
+    let judge = |options: &[&str]| {
+        run(launcher(&user, &[&["--check-leaks"], options].concat(), "sh").args(["-c", script]))
+    };
+    let failed = judge(&["--max-leaked=20k"])?.exited_with(3)?;
+    assert!(failed.stderr.contains("keep"), "{}", failed.stderr);
+    let profile = report(&user)?;
+    let lost = |function| {
+        profile.through(function).filter_map(|site| site.json["unreachable_bytes"].as_u64()).sum::<u64>()
+    };
+    assert_eq!((lost("keep"), lost("at_thread_exit")), (21_000, 20 * 77), "{profile}");
+
+    std::fs::write(user.path("known"), "leak:keep\n")?;
+    judge(&["--max-leaked=20k", "--suppress=known"])?.success().map(drop)
+}
