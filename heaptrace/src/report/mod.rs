@@ -7,12 +7,13 @@ mod folded;
 mod html;
 pub mod input;
 mod options;
-mod pprof;
+pub(crate) mod pprof;
 pub(crate) mod resident;
 pub(crate) mod summary;
 pub(crate) mod svg;
 pub(crate) mod text;
 mod verdict;
+mod weight;
 
 use std::io::{self, Write};
 use std::path::Path;

@@ -119,14 +119,14 @@ fn routes(pages: Pages) -> Router {
     Router::new()
         .route("/", get(INDEX))
         .route("/metrics", get(|State(pages)| respond(pages, Kind::Metrics)))
-        .route("/debug/pprof/heap", get(heap))
-        // Go serves the same four sample types under this name, and some collectors ask for it.
-        .route("/debug/pprof/allocs", get(heap))
+        .route("/debug/pprof/heap", get(|State(pages), Query(query)| heap(pages, query, Kind::Pprof)))
+        // Go serves the same four sample types under this name, which is the one that collectors ask for.
+        .route("/debug/pprof/allocs", get(|State(pages), Query(query)| heap(pages, query, Kind::FittedPprof)))
         .fallback((StatusCode::NOT_FOUND, INDEX))
         .with_state(pages)
 }
 
-async fn heap(State(pages): State<Pages>, Query(query): Query<HashMap<String, String>>) -> Response {
+async fn heap(pages: Pages, query: HashMap<String, String>, kind: Kind) -> Response {
     let asks = |name| query.get(name).is_some_and(|value| value != "0");
     // To ignore it would pass off the whole trace as a few seconds of it.
     if asks("seconds") {
@@ -136,13 +136,13 @@ async fn heap(State(pages): State<Pages>, Query(query): Query<HashMap<String, St
     if asks("debug") {
         return refuse(StatusCode::BAD_REQUEST, "`debug` is not supported: use `go tool pprof -traces`");
     }
-    respond(pages, Kind::Pprof).await
+    respond(pages, kind).await
 }
 
 async fn respond(pages: Pages, kind: Kind) -> Response {
     let content_type = match kind {
         Kind::Metrics => "text/plain; version=0.0.4; charset=utf-8",
-        Kind::Pprof => "application/octet-stream",
+        Kind::Pprof | Kind::FittedPprof => "application/octet-stream",
     };
     match pages.get(kind).await {
         Ok(page) => {

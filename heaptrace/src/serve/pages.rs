@@ -2,7 +2,7 @@
 //! neither their number nor their leaving early adds work.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result};
 use axum::body::Bytes;
@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use super::{Settings, metrics};
 use crate::model::{Baseline, Profile, Selection, Totals};
 use crate::pace::Pace;
-use crate::report::{Format, Style};
+use crate::report::pprof;
 use crate::tracer::{Status, Tracer};
 
 const SHORTEST_REUSE: Duration = Duration::from_secs(1);
@@ -21,6 +21,8 @@ const SHORTEST_REUSE: Duration = Duration::from_secs(1);
 pub enum Kind {
     Metrics,
     Pprof,
+    /// The same, within the limits of continuous profilers.
+    FittedPprof,
 }
 
 pub struct Page {
@@ -55,8 +57,9 @@ struct Snapshot {
     profile: Arc<Profile>,
     status: Status,
     taken_at: Instant,
+    wall_time: SystemTime,
     /// By kind, once asked for.
-    bodies: [Option<Bytes>; 2],
+    bodies: [Option<Bytes>; 3],
 }
 
 struct PageCache {
@@ -78,16 +81,16 @@ impl PageCache {
         let body = match &snapshot.bodies[kind as usize] {
             Some(body) => body.clone(),
             None => {
-                let (profile, status, taken) =
-                    (snapshot.profile.clone(), snapshot.status.clone(), self.taken);
+                let (profile, status, wall_time, taken) =
+                    (snapshot.profile.clone(), snapshot.status.clone(), snapshot.wall_time, self.taken);
                 let selection =
                     Selection { wrappers: self.settings.wrappers.clone(), ..Selection::default() };
                 let render = move || match kind {
                     Kind::Metrics => Ok(metrics::render(&profile, selection, &status, taken).into_bytes()),
-                    Kind::Pprof => {
-                        let (style, mut body) =
-                            (Style { format: Format::Pprof, selection, full_stacks: false }, Vec::new());
-                        style.write(&profile, Baseline::None, &mut body).map(|()| body)
+                    Kind::Pprof | Kind::FittedPprof => {
+                        let (shown, mut body) = (selection.select(&profile, Baseline::None), Vec::new());
+                        let fit = matches!(kind, Kind::FittedPprof);
+                        pprof::served::write(shown, wall_time, fit, &mut body).map(|()| body)
                     }
                 };
                 let body = tokio::task::spawn_blocking(render).await??;
@@ -101,11 +104,18 @@ impl PageCache {
     async fn take_snapshot(&mut self, now: Instant) -> Result<Snapshot> {
         self.pace.start_round(now);
         self.taken += 1;
+        let wall_time = SystemTime::now();
         let mut profile =
             self.tracer.profile_with(self.settings.min_age, crate::tracer::Detail::Totals).await?;
         release_exited(&mut profile);
         let status = self.tracer.status().borrow().clone();
-        Ok(Snapshot { profile: Arc::new(profile), status, taken_at: now, bodies: [None, None] })
+        Ok(Snapshot {
+            profile: Arc::new(profile),
+            status,
+            taken_at: now,
+            wall_time,
+            bodies: Default::default(),
+        })
     }
 }
 

@@ -97,6 +97,8 @@ fn stage(binary: &Path, root: &Path) -> Result<()> {
         ("heaptrace@.service", "lib/systemd/system"),
         ("trace-service", "usr/lib/heaptrace"),
         ("prometheus.yml", "usr/share/doc/heaptrace/examples"),
+        ("parca.yaml", "usr/share/doc/heaptrace/examples"),
+        ("pyroscope.alloy", "usr/share/doc/heaptrace/examples"),
         ("heaptrace.rules.yml", "usr/share/doc/heaptrace/examples"),
     ] {
         copy(&workspace().join("packaging").join(name), &root.join(directory).join(name))?;

@@ -1,17 +1,20 @@
 //! A heap profile as Go writes one: gzipped protocol buffers with four sample types.
 
 mod proto;
+pub mod served;
 
+use std::hash::BuildHasher;
 use std::io::{self, Write};
 use std::sync::Arc;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use foldhash::HashMap;
+use foldhash::quality::FixedState;
 use prost::Message;
 
 use super::summary;
-use crate::model::{Frame, Metric, Profile, Sampling};
+use crate::model::{Frame, Metric, Profile, Sampling, Site};
 use crate::text::printable;
 
 const SAMPLE_TYPES: [(Metric, &str, &str); 4] = [
@@ -22,28 +25,22 @@ const SAMPLE_TYPES: [(Metric, &str, &str); 4] = [
 ];
 
 pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
-    let mut builder = Builder::default();
-    builder.string("");
-    builder.header(profile);
-    let names: HashMap<u32, &str> = profile.processes.iter().map(|p| (p.pid, &*p.name)).collect();
-    for site in &profile.sites {
-        let calls = site.common_frames(profile.view.group_by).split_inclusive(|frame| !frame.inlined);
-        let mut labels = vec![builder.label("pid", &site.pid.to_string())];
-        labels.extend(names.get(&site.pid).map(|name| builder.label("process", name)));
-        let sample = proto::Sample {
-            location_ids: calls.map(|frames| builder.location(frames)).collect(),
-            values: SAMPLE_TYPES.map(|(metric, ..)| signed(site.totals.get(metric))).into(),
-            labels,
-        };
-        builder.message.samples.push(sample);
-    }
-    // pprof takes the first mapping for the program.
-    let proto::Profile { mappings, strings, .. } = &mut builder.message;
-    mappings.sort_by_key(|mapping| strings[mapping.file as usize].contains(".so"));
+    pack(&Builder::build(profile), out)
+}
 
+fn pack(message: &proto::Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut packed = GzEncoder::new(out, Compression::fast());
-    packed.write_all(&builder.message.encode_to_vec())?;
+    packed.write_all(&message.encode_to_vec())?;
     packed.try_finish()
+}
+
+/// Inside the call instruction, should pprof be asked to look it up again. A runtime's frame has none, yet Alloy
+/// tells stacks apart by their addresses alone. So it gets one that stands for its function and line.
+fn address(frame: &Frame) -> u64 {
+    match frame.runtime() {
+        Some(_) => FixedState::default().hash_one(frame) >> 16,
+        None => frame.address.saturating_sub(1),
+    }
 }
 
 fn signed(value: u64) -> i64 {
@@ -61,6 +58,51 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
+    fn build(profile: &'a Profile) -> proto::Profile {
+        Self::start(profile).finish()
+    }
+
+    /// With a sample for each site.
+    fn start(profile: &'a Profile) -> Self {
+        let mut builder = Self::default();
+        builder.string("");
+        builder.header(profile);
+        let names: HashMap<u32, &str> = profile.processes.iter().map(|p| (p.pid, &*p.name)).collect();
+        for site in &profile.sites {
+            let mut labels = vec![builder.label("pid", &site.pid.to_string())];
+            labels.extend(names.get(&site.pid).map(|name| builder.label("process", name)));
+            builder.sample(site, site.common_frames(profile.view.group_by), labels);
+        }
+        builder
+    }
+
+    /// pprof takes the first mapping for the program, and Parca wants them numbered in order.
+    fn finish(mut self) -> proto::Profile {
+        let proto::Profile { mappings, locations, strings, .. } = &mut self.message;
+        mappings.sort_by_key(|mapping| strings[mapping.file as usize].contains(".so"));
+        let mut new_ids = vec![0; mappings.len() + 1];
+        for (mapping, id) in mappings.iter_mut().zip(1..) {
+            new_ids[std::mem::replace(&mut mapping.id, id) as usize] = id;
+        }
+        locations.iter_mut().for_each(|location| location.mapping_id = new_ids[location.mapping_id as usize]);
+        self.message
+    }
+
+    fn sample(&mut self, site: &Site, frames: &'a [Arc<Frame>], labels: Vec<proto::Label>) {
+        let calls = frames.split_inclusive(|frame| !frame.inlined);
+        let sample = proto::Sample {
+            location_ids: calls.map(|frames| self.location(frames)).collect(),
+            values: SAMPLE_TYPES.map(|(metric, ..)| signed(site.totals.get(metric))).into(),
+            labels,
+        };
+        self.message.samples.push(sample);
+    }
+
+    fn comment(&mut self, text: &str) {
+        let index = self.string(text);
+        self.message.comments.push(index);
+    }
+
     fn header(&mut self, profile: &Profile) {
         for (metric, name, unit) in SAMPLE_TYPES {
             let sample_type = self.value_type(name, unit);
@@ -80,7 +122,7 @@ impl<'a> Builder<'a> {
         if !profile.tracked_frees {
             comments.push("inuse_objects and inuse_space were not measured, and read as zero.".into());
         }
-        self.message.comments = comments.iter().map(|comment| self.string(comment)).collect();
+        comments.iter().for_each(|comment| self.comment(comment));
     }
 
     fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
@@ -111,8 +153,7 @@ impl<'a> Builder<'a> {
         let location = proto::Location {
             id,
             mapping_id: self.mapping(&frames[0]),
-            // Inside the call instruction, should pprof be asked to look it up again.
-            address: frames[0].address.saturating_sub(1),
+            address: address(&frames[0]),
             lines: frames.iter().map(|frame| self.line(frame)).collect(),
         };
         self.message.locations.push(location);
@@ -151,7 +192,7 @@ impl<'a> Builder<'a> {
             mappings.len() - 1
         });
         let mapping = &mut mappings[at];
-        mapping.limit = mapping.limit.max(frame.address.saturating_add(1));
+        mapping.limit = mapping.limit.max(frame.address.max(address(frame)).saturating_add(1));
         mapping.has_filenames |= frame.file.is_some();
         mapping.has_line_numbers |= frame.line.is_some();
         mapping.has_inline_frames |= frame.inlined;
