@@ -9,7 +9,7 @@ use super::traces::{Profiles, Traces};
 use super::verdict::Evidence;
 use crate::inspect::{self, Counters, Reader, Readings, Vitals};
 use crate::memory::available::Kills;
-use crate::model::{self, Ending, FORMAT_VERSION, Profile, Totals};
+use crate::model::{self, Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
 use crate::target::process;
 use crate::tracer::find;
 
@@ -37,6 +37,8 @@ pub struct Watch {
     first: Readings,
     /// In case a process dies: a reading from not long before.
     latest: Readings,
+    /// A point for each reading between the first and the last.
+    history: MemoryHistory,
     next_reading: Instant,
     begun: Instant,
     begun_unix_ms: u64,
@@ -69,6 +71,7 @@ impl Watch {
             kills,
             first,
             latest,
+            history: MemoryHistory::default(),
             next_reading: now,
             begun: now,
             begun_unix_ms,
@@ -185,6 +188,8 @@ impl Watch {
                 && Instant::now() >= self.next_reading
             {
                 self.read();
+                let now = inspect::between(&self.first, &self.last_readings(&[]));
+                self.history.add(self.begun.elapsed().as_millis() as u64, now.end);
             }
         }
     }
@@ -252,6 +257,10 @@ impl Watch {
         profile.notes.splice(..0, self.traces.notes.clone());
         (profile.endings, profile.verdict) = (endings, Some(verdict));
         self.vitals.describe(&mut profile);
+        let mut history = MemoryHistory { processes: memory.processes, ..self.history.clone() };
+        history.points.insert(0, MemoryPoint { at_ms: 0, bytes: memory.start });
+        history.add(profile.capture.duration_ms, memory.end);
+        profile.memory_history = Some(history);
         Ok(profile)
     }
 

@@ -1,4 +1,4 @@
-//! What must be known of a process before it dies: its size, and its cgroup's limit.
+//! What must be known of a process before it dies: its size over time, and its cgroup's limit.
 
 use std::time::Instant;
 
@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::Counters;
 use crate::memory::available::Limited;
-use crate::model::{MemoryLimit, Profile};
+use crate::model::{Kind, Kinds, MemoryHistory, MemoryLimit, Profile};
 
 /// More processes than this are not watched, or a look would take too long.
 const MOST_PROCESSES: usize = 64;
@@ -21,20 +21,43 @@ pub struct Vitals {
     last: HashMap<u32, Counters>,
     /// When the limited group was first seen and last, and how it stood.
     group: Option<[(Instant, Limited); 2]>,
+    /// With the moment that it began.
+    history: Option<(Instant, MemoryHistory)>,
 }
 
 impl Vitals {
+    /// From now on each look adds to the history, which starts out empty.
+    pub fn start_history(&mut self) {
+        self.history =
+            Some((Instant::now(), MemoryHistory { from_counters: true, ..MemoryHistory::default() }));
+    }
+
+    fn add_to_history(&mut self, read: &[Counters], unread: usize) {
+        let Some((began, history)) = self.history.as_mut().filter(|_| !read.is_empty()) else { return };
+        let sum = |part: fn(&Counters) -> u64| read.iter().map(part).sum();
+        let kinds = Kinds::from([
+            (Kind::InUse, sum(|it| it.anonymous)),
+            (Kind::Shared, sum(|it| it.shared)),
+            (Kind::Files, sum(|it| it.files)),
+        ]);
+        history.processes = history.processes.max(read.len() as u64);
+        history.unread_processes = history.unread_processes.max(unread as u64);
+        history.add(began.elapsed().as_millis() as u64, kinds);
+    }
+
     /// The limit is that of the first of the processes that runs.
     pub fn look(&mut self, pids: &[u32]) {
         if self.last.len() > 16 * MOST_PROCESSES {
             self.last.retain(|pid, _| pids.contains(pid));
         }
-        let mut running = None;
+        let (mut running, mut read) = (None, Vec::new());
         for &pid in pids.iter().take(MOST_PROCESSES) {
             let Some(counters) = Counters::read(pid) else { continue };
             self.last.insert(pid, counters);
             running.get_or_insert(pid);
+            read.push(counters);
         }
+        self.add_to_history(&read, pids.len().saturating_sub(MOST_PROCESSES));
         // A process that is dying has given up its memory before it leaves its group.
         let Some(group) =
             running.and_then(|pid| Limited::around(pid).filter(|_| Counters::read(pid).is_some()))
@@ -61,6 +84,8 @@ impl Vitals {
 
     pub fn describe(&self, profile: &mut Profile) {
         profile.limit = self.limit();
+        profile.memory_history =
+            self.history.as_ref().map(|(_, history)| history.clone()).filter(|it| !it.points.is_empty());
         for ending in &mut profile.endings {
             ending.resident_bytes =
                 self.last(ending.pid).map(|counters| counters.bytes()).filter(|bytes| *bytes >= LOADED);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{GroupBy, Highlights, Profile, Site, Totals};
+use super::{GroupBy, Metric, Profile, Site, Totals};
 use crate::units::{count, duration};
 
 impl Profile {
@@ -31,7 +31,7 @@ impl Profile {
         self.view.base = Some(*base.totals);
         self.view.omitted.clear();
         (self.resident, self.runtime_heaps, self.memory, self.verdict) = Default::default();
-        self.view.highlights = Highlights::default();
+        (self.view.highlights, self.memory_history) = Default::default();
         self.totals = Totals::zero(self.tracked_frees).into();
         (self.estimate, self.history, self.peak, self.sizes) = (None, None, None, Vec::new());
         self.capture.sampling = self.capture.sampling.or(base.capture.sampling);
@@ -104,6 +104,11 @@ impl Profile {
 }
 
 impl Site {
+    /// For a site of a difference: whether it grew in `metric` or, with `any_figure`, in another.
+    pub(super) fn grew(&self, metric: Metric, any_figure: bool) -> bool {
+        if any_figure { metric.rank(&self.totals) != [0; 4] } else { self.totals.get(metric) > 0 }
+    }
+
     pub(super) fn become_difference(&mut self, base: Totals) {
         self.totals = self.totals.since(&base).growth();
         self.base = Some(base);

@@ -144,6 +144,14 @@ impl Site {
         self.merged.map_or(1, |merged| merged.stacks)
     }
 
+    /// [`Self::absorb`] for sites that may have been compared with earlier ones.
+    pub(crate) fn add(&mut self, other: &Self) {
+        self.absorb(other);
+        // A change that was saved is that of one stack, not of the sum.
+        self.change = None;
+        self.base.iter_mut().zip(&other.base).for_each(|(ours, theirs)| ours.absorb(theirs));
+    }
+
     /// Adds another site's figures, and keeps this one's stack.
     pub(super) fn absorb(&mut self, other: &Self) {
         let mut merged = self.merged.unwrap_or(super::Merged { stacks: 1, heaviest: self.totals });
@@ -193,6 +201,8 @@ impl Profile {
             resident: self.resident.clone(),
             runtime_heaps: self.runtime_heaps.clone(),
             memory: self.memory.clone(),
+            memory_history: self.memory_history.clone(),
+            peak_sites: Vec::new(),
             endings: self.endings.clone(),
             verdict: self.verdict.clone(),
             sites: Vec::new(),

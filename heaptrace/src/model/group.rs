@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::frame::Place;
 use super::wrappers::Wrappers;
-use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Share, Site, Totals};
+use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Share, Site, Totals, has_enough_samples};
 
 /// Stacks that read as one entry.
 pub(super) struct Group<'a> {
@@ -30,10 +30,7 @@ impl Group<'_> {
             .max_by(|(a, _), (b, _)| weight(a).cmp(&weight(b)).then_with(|| b.frames.cmp(&a.frames)))?;
         let mut merged = Site { caller, ..heaviest.clone() };
         for (site, _) in self.members.iter().filter(|(site, _)| !std::ptr::eq(*site, heaviest)) {
-            merged.absorb(site);
-            // A change that was saved is that of one stack, not of the group.
-            merged.change = None;
-            merged.base.iter_mut().zip(&site.base).for_each(|(ours, theirs)| ours.absorb(theirs));
+            merged.add(site);
         }
         if self.members.iter().any(|(site, _)| site.pid != heaviest.pid) {
             let mut shares = BTreeMap::<u32, Totals>::new();
@@ -44,6 +41,20 @@ impl Group<'_> {
             merged.by_process.sort_by_key(|share| Reverse(metric.rank(&share.totals)));
         }
         Some(merged)
+    }
+}
+
+impl Selection {
+    /// Each entry that [`Self::select_across_processes`] would make, unranked, with the sites that it sums.
+    pub(crate) fn entries<'a>(&'a self, profile: &'a Profile) -> Vec<(Site, Vec<&'a Site>)> {
+        let entry = |group: Group<'a>| {
+            let mut sum = group.merge(profile.view.ranked_by)?;
+            sum.trend =
+                profile.trend_of(&sum.history).filter(|_| has_enough_samples(sum.estimate, &sum.totals));
+            Some((sum, group.members.into_iter().map(|(site, _)| site).collect()))
+        };
+        let by_program = self.group_by == GroupBy::Caller;
+        group(profile, None, false, by_program, self).into_iter().filter_map(entry).collect()
     }
 }
 

@@ -1,5 +1,6 @@
 //! The few callers that stand out in a trace's history, wherever they rank.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -38,6 +39,13 @@ impl Highlights {
             temporary: top(sites, |site| site.temporary_count as f64),
         }
     }
+}
+
+/// The sites that held most at the peak.
+pub(super) fn peak_sites(sites: &[Site]) -> Vec<Site> {
+    let mut held: Vec<&Site> = sites.iter().filter(|site| site.bytes_at_peak > 0).collect();
+    held.sort_unstable_by_key(|site| (Reverse(site.bytes_at_peak), site.pid, &site.frames));
+    held.into_iter().take(SHOWN).cloned().collect()
 }
 
 fn top(sites: &[Site], value: impl Fn(&Site) -> f64) -> Vec<Highlight> {

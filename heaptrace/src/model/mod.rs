@@ -37,7 +37,7 @@ pub use highlights::{Highlight, Highlights};
 pub use history::{History, Peak, Trend};
 pub(crate) use history::{doubling, has_enough_samples};
 pub(crate) use languages::Language;
-pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict};
+pub use memory::{Cause, Kind, Kinds, MemoryChange, MemoryHistory, MemoryPoint, Verdict};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
 
@@ -78,6 +78,9 @@ pub struct Profile {
     /// Present when frees were tracked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peak: Option<Peak>,
+    /// The few sites that held most at the peak, once selected. They need not be among `sites`.
+    #[serde(skip)]
+    pub peak_sites: Vec<Site>,
     /// Every allocation, by size.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sizes: Vec<Bucket>,
@@ -89,6 +92,8 @@ pub struct Profile {
     /// Of those processes together, by kind.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory: Option<MemoryChange>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_history: Option<MemoryHistory>,
     /// The targets that have ended, and any other process that was killed for memory.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub endings: Vec<Ending>,

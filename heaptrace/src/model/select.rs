@@ -106,15 +106,26 @@ impl View {
 impl Selection {
     /// The profile that a report shows: processes and sites in rank order, and `view` filled.
     pub(crate) fn select(&self, profile: &Profile, baseline: Baseline) -> Profile {
-        self.select_by(profile, baseline, false)
+        self.select_by(profile, baseline, false, false)
+    }
+
+    /// The same, but a difference keeps the sites that grew in any figure.
+    pub(crate) fn select_for_every_figure(&self, profile: &Profile, baseline: Baseline) -> Profile {
+        self.select_by(profile, baseline, false, true)
     }
 
     /// The same, but a caller is one site for all the processes of a program.
     pub(crate) fn select_across_processes(&self, profile: &Profile, baseline: Baseline) -> Profile {
-        self.select_by(profile, baseline, self.group_by == GroupBy::Caller)
+        self.select_by(profile, baseline, self.group_by == GroupBy::Caller, false)
     }
 
-    fn select_by(&self, profile: &Profile, baseline: Baseline, by_program: bool) -> Profile {
+    fn select_by(
+        &self,
+        profile: &Profile,
+        baseline: Baseline,
+        by_program: bool,
+        any_figure: bool,
+    ) -> Profile {
         let metric = Metric::new(profile.tracked_frees, self.sort_by_count);
         let mut shown = self.header(profile, metric);
         let (earlier, is_difference) = match baseline {
@@ -145,7 +156,7 @@ impl Selection {
                 shown.trend_of(&site.history).filter(|_| has_enough_samples(site.estimate, &site.totals));
             if !group.wanted {
                 shown.view.omit(Reason::Filter, &site.totals);
-            } else if is_difference && site.totals.get(metric) == 0 {
+            } else if is_difference && !site.grew(metric, any_figure) {
                 shown.view.omit(Reason::NoGrowth, &site.totals);
             } else {
                 shown.sites.push(site);
@@ -156,6 +167,7 @@ impl Selection {
         if profile.view.omitted.is_empty() || self.filter.is_some() {
             shown.view.highlights = Highlights::of(&shown.sites);
         }
+        shown.peak_sites = super::highlights::peak_sites(&shown.sites);
         if self.only_live {
             let is_empty =
                 |site: &mut Site| site.totals.live_count == Some(0) && site.totals.get(metric) == 0;

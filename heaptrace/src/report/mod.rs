@@ -7,10 +7,12 @@ mod folded;
 mod html;
 pub mod input;
 mod options;
+mod peak;
 pub(crate) mod pprof;
 pub(crate) mod resident;
 pub(crate) mod summary;
 pub(crate) mod svg;
+mod table;
 pub(crate) mod text;
 mod verdict;
 mod weight;
@@ -78,13 +80,14 @@ impl Style {
     pub(crate) fn select(&self, profile: &Profile, baseline: Baseline) -> Profile {
         match self.format {
             Format::Text => self.selection.select_across_processes(profile, baseline),
+            Format::Html => self.selection.select_for_every_figure(profile, baseline),
             _ => self.selection.select(profile, baseline),
         }
     }
 
     fn encode(&self, shown: &Profile, out: &mut dyn Write) -> io::Result<()> {
-        // JSON is the saved recording, so it keeps every frame.
-        let folds = !self.full_stacks && self.format != Format::Json;
+        // JSON is the saved recording, so it keeps every frame. The page folds after it has found the callers.
+        let folds = !self.full_stacks && !matches!(self.format, Format::Json | Format::Html);
         let has_runtime =
             || shown.sites.iter().flat_map(|site| &site.frames).any(|frame| frame.runtime().is_some());
         let mut folded = (folds && has_runtime()).then(|| shown.clone());
@@ -101,7 +104,7 @@ impl Style {
             Format::Folded => folded::write(shown, out),
             Format::Pprof => pprof::write(shown, out),
             Format::Svg => svg::write(shown, out),
-            Format::Html => html::write(shown, &self.selection.wrappers, out),
+            Format::Html => html::write(shown, self, out),
         }
     }
 }

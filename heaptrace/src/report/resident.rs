@@ -1,8 +1,10 @@
 //! The part of a trace's report that sets the sites beside the growth of resident memory.
 
-use super::summary::{share, signed};
+use super::summary::share;
+use super::table::MemoryTable;
+use super::verdict;
 use crate::measure::Measure;
-use crate::model::{Heap, Kind, Metric, Profile, Resident, ResidentChange, python};
+use crate::model::{Heap, Kind, Profile, Resident, ResidentChange, python};
 use crate::units::bytes;
 
 /// Less growth than this needs no explanation.
@@ -10,6 +12,10 @@ const NOTICEABLE: u64 = 256 << 10;
 
 /// About what the loader and the zeroed data of a program take.
 const STARTUP: u64 = 512 << 10;
+
+/// With more processes than this, only their sum gets a table.
+const FEW: usize = 2;
+const MOST_TABLES: usize = 10;
 
 type Part = fn(&Resident) -> Option<u64>;
 
@@ -58,42 +64,43 @@ fn parts(change: &ResidentChange) -> &'static [(&'static str, Part)] {
     }
 }
 
-pub(super) fn lines(profile: &Profile, change: &ResidentChange) -> Vec<String> {
-    let row = |label: &str, cells: [&str; 3]| {
-        format!("{label:<26}{}", cells.map(|cell| format!("{cell:>13}")).concat())
-    };
+/// A table by kind for `why` or several processes, and one for each of a few.
+pub(super) fn tables(profile: &Profile) -> Vec<MemoryTable> {
+    let is_why = profile.verdict.is_some();
+    let together = profile.memory.iter().filter(|memory| is_why || memory.processes > 1);
+    let has_own = !is_why && (profile.resident.len() <= FEW || profile.memory.is_none());
+    let own = profile.resident.iter().filter(|_| has_own).take(MOST_TABLES);
+    together.map(verdict::table).chain(own.map(|change| table(profile, change))).collect()
+}
+
+fn table(profile: &Profile, change: &ResidentChange) -> MemoryTable {
     let title = if profile.processes.len() > 1 {
         format!("Resident memory [{}]", change.pid)
     } else {
         "Resident memory".into()
     };
     let rough = if change.start.approximate || change.end.approximate { "~" } else { "" };
-    let mut lines = vec![row(&title, ["start", "end", "change"])];
     let figures = |part: Part| [&change.start, &change.end].map(|resident| part(resident).unwrap_or(0));
     let mut rows: Vec<_> = [("Total", ALL)]
         .iter()
         .chain(parts(change))
-        .map(|(label, part)| (format!("  {label}"), figures(*part)))
+        .map(|(label, part)| (*label, false, figures(*part)))
         .collect();
     // They are part of the last row, unless that is of files.
     let after = rows.len()
         - usize::from(change.start.outside_malloc_bytes.and(change.end.outside_malloc_bytes).is_none());
-    rows.splice(
-        after..after,
-        profile.heaps(change.pid).map(|(heap, figures)| (format!("    {}", heap.label()), figures)),
-    );
-    for (label, [start, end]) in rows {
-        let shown = [bytes(start), bytes(end)].map(|size| format!("{rough}{size}"));
-        let moved = signed(Metric::LiveBytes, (end as i64).wrapping_sub(start as i64));
-        lines.push(row(&label, [&shown[0], &shown[1], &moved]));
-    }
-    for (kind, figures) in alone(profile).into_iter().flat_map(|it| SPECIAL.map(|kind| (kind, it.of(kind)))) {
-        if figures[1] >= figures[0].saturating_add(NOTICEABLE) {
-            lines.push(format!("{} of the growth is {}.", bytes(figures[1] - figures[0]), kind.meaning()));
+    rows.splice(after..after, profile.heaps(change.pid).map(|(heap, figures)| (heap.label(), true, figures)));
+    let mut table = MemoryTable::new(title, 26);
+    rows.into_iter().for_each(|(label, nested, figures)| table.add(label, nested, rough, figures));
+    for (kind, [start, end]) in
+        alone(profile).into_iter().flat_map(|it| SPECIAL.map(|kind| (kind, it.of(kind))))
+    {
+        if end >= start.saturating_add(NOTICEABLE) {
+            table.remarks.push(format!("{} of the growth is {}.", bytes(end - start), kind.meaning()));
         }
     }
-    lines.extend(explanation(profile, change));
-    lines
+    table.remarks.extend(explanation(profile, change));
+    table
 }
 
 fn growth(change: &ResidentChange, part: Part) -> u64 {

@@ -1,9 +1,10 @@
 //! The sentences that every format shares: the answer, what puts it in doubt, and what is left out.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::{ending, resident, verdict};
-use crate::caveat::{self, Severity};
+use crate::caveat::{self, Caveat, Severity};
 use crate::measure::{Measure, Words};
 use crate::model::frame::file_name;
 use crate::model::{
@@ -29,6 +30,11 @@ pub fn share(part: u64, whole: u64) -> String {
         ..0.1 => "<0.1%".into(),
         percent => format!("{:.1}%", percent.min(99.9)),
     }
+}
+
+/// The mark of an estimate, if the figures are estimates.
+pub fn about(profile: &Profile) -> &'static str {
+    if profile.capture.sampling.is_some() { "~" } else { "" }
 }
 
 pub fn signed(metric: Metric, change: i64) -> String {
@@ -143,7 +149,12 @@ pub fn origin(site: &Site) -> String {
 pub fn headline(profile: &Profile) -> String {
     let line =
         profile.verdict.as_ref().map_or_else(|| amount_traced(profile), |it| verdict::headline(profile, it));
-    line + &ending::urgent(profile).map(|sentence| format!(" {sentence}")).unwrap_or_default()
+    with_ending(profile, line)
+}
+
+/// Adds a bad end of the targets to a headline.
+pub fn with_ending(profile: &Profile, headline: String) -> String {
+    headline + &ending::urgent(profile).map(|sentence| format!(" {sentence}")).unwrap_or_default()
 }
 
 fn amount_traced(profile: &Profile) -> String {
@@ -157,11 +168,15 @@ fn amount_traced(profile: &Profile) -> String {
 
 /// Who holds most of it, or why nobody does, or why the figures cannot tell.
 pub fn answer(profile: &Profile) -> String {
+    qualified(profile, finding(profile))
+}
+
+/// The finding with the note that limits it, or what takes its place.
+pub fn qualified(profile: &Profile, finding: String) -> String {
     match (&profile.verdict, profile.notes.iter().find(|note| Severity::is_wrong(note))) {
         (Some(verdict), _) => verdict.summary.clone(),
         (None, Some(note)) => note.clone(),
         (None, None) => {
-            let finding = finding(profile);
             let left_out = profile
                 .notes
                 .iter()
@@ -247,7 +262,7 @@ pub fn some_processes(pids: impl Iterator<Item = u32> + Clone) -> String {
 }
 
 /// The caller, and in how many processes.
-fn whence(site: &Site) -> String {
+pub fn whence(site: &Site) -> String {
     match site.by_process.len() {
         0 => origin(site),
         _ => {
@@ -294,7 +309,7 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
     let (lost, of) = (profile.totals.checked.unreachable_bytes?, |site: &Site| {
         site.checked.unreachable_bytes.unwrap_or(0)
     });
-    let about = if profile.capture.sampling.is_some() { "~" } else { "" };
+    let about = about(profile);
     Some(match profile.sites.iter().rev().max_by_key(|site| of(site)).filter(|site| of(site) > 0) {
         Some(worst) => format!(
             "{about}{} is leaked, as nothing points to it: {} of that comes from {}.",
@@ -421,8 +436,13 @@ pub fn warnings(profile: &Profile) -> Vec<String> {
 
 /// A sentence for each kind of site that the report leaves out.
 pub fn omissions(profile: &Profile) -> Vec<String> {
+    omissions_of(profile, "site")
+}
+
+/// The same, with `noun` for a site.
+pub fn omissions_of(profile: &Profile, noun: &str) -> Vec<String> {
     let line = |omitted: &crate::model::Omitted| {
-        let (sites, figures) = (counted(omitted.sites, "site"), Figures::plain(profile, &omitted.totals));
+        let (sites, figures) = (counted(omitted.sites, noun), Figures::plain(profile, &omitted.totals));
         match omitted.reason {
             Reason::Filter => format!("Not shown: {sites} outside --filter, with {}.", figures.ranked()),
             Reason::Percentage => {
@@ -498,36 +518,48 @@ pub fn trend_of(site: &Site, of_site: Trend) -> String {
     }
 }
 
-/// A heading, and under it each caller with its figure.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Topic {
+    Growth,
+    Peak,
+    Temporary,
+}
+
+/// A heading, and under it each figure with its caller, in words and as found.
 pub struct Finding {
+    pub topic: Topic,
     pub title: String,
-    pub rows: Vec<(String, String)>,
+    pub rows: Vec<(String, String, Highlight)>,
 }
 
 /// What the history shows: who still grows, who made the peak, and who frees at once.
 pub fn findings(profile: &Profile) -> Vec<Finding> {
-    let about = if profile.capture.sampling.is_some() { "~" } else { "" };
-    let finding = |title: String, highlights: &[Highlight], figure: &dyn Fn(f64) -> String| {
+    let about = about(profile);
+    let finding = |topic, title: String, highlights: &[Highlight], figure: &dyn Fn(f64) -> String| {
         let row = |highlight: &Highlight| {
             let is_of_several = |site: &Site| {
                 !site.by_process.is_empty() && site.frames.get(site.caller) == highlight.caller.as_ref()
             };
-            let pid = if profile.processes.len() > 1 && !profile.sites.iter().any(is_of_several) {
+            let pid = if profile.processes.len() > 1
+                && !profile.sites.iter().chain(&profile.peak_sites).any(is_of_several)
+            {
                 format!(" [{}]", highlight.pid)
             } else {
                 String::new()
             };
-            (format!("{about}{}", figure(highlight.value)), caller(highlight.caller.as_deref()) + &pid)
+            let name = caller(highlight.caller.as_deref()) + &pid;
+            (format!("{about}{}", figure(highlight.value)), name, highlight.clone())
         };
-        Finding { title, rows: highlights.iter().map(row).collect() }
+        Finding { topic, title, rows: highlights.iter().map(row).collect() }
     };
     let highlights = &profile.view.highlights;
-    let mut found = vec![finding("Still growing at the end".into(), &highlights.growing, &rate)];
+    let mut found =
+        vec![finding(Topic::Growth, "Still growing at the end".into(), &highlights.growing, &rate)];
     if let Some(peak) = profile.peak {
         let title = format!("Peak: {about}{} after {}", bytes(peak.bytes), time(peak.at_ms));
-        found.push(finding(title, &highlights.peak, &|held| bytes(held as u64)));
+        found.push(finding(Topic::Peak, title, &highlights.peak, &|held| bytes(held as u64)));
     }
-    found.push(finding("Freed at once".into(), &highlights.temporary, &|blocks| {
+    found.push(finding(Topic::Temporary, "Freed at once".into(), &highlights.temporary, &|blocks| {
         counted(blocks as u64, "block")
     }));
     found.retain(|finding| !finding.rows.is_empty());
@@ -597,9 +629,45 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
                 .into(),
         );
     }
-    if let Some(overhead) = &profile.overhead {
-        lines.push(format!("Tracing cost the target about {:.1}% of one CPU.", overhead.percent));
-        lines.extend(overhead.advice.clone());
-    }
+    lines.extend(cost(profile));
+    lines.extend(profile.overhead.as_ref().and_then(|overhead| overhead.advice.clone()));
     lines
+}
+
+pub fn cost(profile: &Profile) -> Option<String> {
+    let work = if profile.verdict.is_some() { "Watching" } else { "Tracing" };
+    Some(format!("{work} cost the target about {:.1}% of one CPU.", profile.overhead.as_ref()?.percent))
+}
+
+/// Every figure of the whole trace, and its losses.
+pub fn total(profile: &Profile) -> String {
+    let figures = Figures::whole(profile);
+    let live = if profile.tracked_frees { format!("{}; ", figures.live()) } else { String::new() };
+    let (events, stacks) = (counted(profile.lost.events, "event"), counted(profile.lost.stacks, "stack"));
+    format!("Total: {live}{}. Lost: {events}, {stacks}.", figures.allocated())
+}
+
+/// Names the files whose frames have no names, unless a note does.
+pub fn nameless(profile: &Profile) -> Option<String> {
+    let frames = profile.sites.iter().flat_map(|site| &site.frames);
+    let files: BTreeSet<_> = frames
+        .filter(|frame| frame.function.is_none() && frame.build_id.is_some())
+        .filter_map(|frame| frame.module.as_deref())
+        .collect();
+    (!files.is_empty() && !profile.notes.iter().any(|note| caveat::is_on_stripped_files(note)))
+        .then(|| Caveat::Nameless(files.into_iter().map(Into::into).collect()).to_string())
+}
+
+/// The sizes and ages of a site's blocks, and how many samples it rests on.
+pub fn blocks(site: &Site) -> Vec<String> {
+    let mut facts = vec![match (bytes(site.min_size), bytes(site.max_size)) {
+        (min, max) if min == max => format!("{min} each"),
+        (min, max) => format!("{min} to {max} each"),
+    }];
+    facts.extend(site.ages.as_ref().map(|ages| match (time(ages.newest_ms), time(ages.oldest_ms)) {
+        (newest, oldest) if newest == oldest => format!("{oldest} old"),
+        (newest, oldest) => format!("{newest} to {oldest} old"),
+    }));
+    facts.extend(site.estimate.map(|estimate| counted(estimate.samples, "sample")));
+    facts
 }

@@ -1,19 +1,17 @@
 //! The report for reading: the answer, then processes, sites and totals.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::ops::Range;
 
-use super::summary::{self, Figures, counted, share, time};
-use crate::caveat::{self, Caveat};
-use crate::model::{Frame, Profile, Site};
+use super::summary::{self, Figures, counted, share};
+use super::{peak, resident};
+use crate::model::{Frame, Peak, Profile, Site};
 use crate::text::printable;
 use crate::units::{bytes, count};
 
 const PROCESSES: usize = 10;
-/// With more processes than this, only their sum gets a table of resident memory.
-const TABLES: usize = 2;
 /// Frames shown from the caller outward, and at the thread's end of a longer stack.
 const INNER_FRAMES: usize = 10;
 const OUTER_FRAMES: usize = 4;
@@ -24,8 +22,7 @@ const LONG_PATH: usize = 48;
 pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<()> {
     let names = profile.processes.iter().map(|process| (process.pid, &*process.name)).collect();
     let mut page = Page { profile, names, full, out };
-    page.line(&summary::headline(profile))?;
-    page.line(&summary::answer(profile))?;
+    peak::opening(profile).iter().try_for_each(|line| page.line(line))?;
     if let Some(verdict) = &profile.verdict {
         super::verdict::lines(profile, verdict).iter().try_for_each(|line| page.line(line))?;
         let mut sites = profile.sites.iter().enumerate().filter(|_| full);
@@ -36,23 +33,15 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     for warning in summary::warnings(profile) {
         page.line(&format!("Warning: {warning}"))?;
     }
+    peak::leading(profile).map_or(Ok(()), |peak| page.peak(peak))?;
     page.processes()?;
     for (index, site) in profile.sites.iter().enumerate() {
         page.site(index + 1, site)?;
     }
     page.findings()?;
-    if let Some(memory) = profile.memory.as_ref().filter(|memory| memory.processes > 1) {
+    for table in resident::tables(profile) {
         page.line("")?;
-        super::verdict::table(memory).iter().try_for_each(|line| page.line(line))?;
-    }
-    for change in profile
-        .resident
-        .iter()
-        .filter(|_| profile.resident.len() <= TABLES || profile.memory.is_none())
-        .take(PROCESSES)
-    {
-        page.line("")?;
-        super::resident::lines(profile, change).iter().try_for_each(|line| page.line(line))?;
+        table.lines().iter().try_for_each(|line| page.line(line))?;
     }
     page.footer()?;
     page.out.flush()
@@ -94,22 +83,52 @@ impl Page<'_> {
         Ok(())
     }
 
+    /// The stacks that made the peak, and a heading for what was left.
+    fn peak(&mut self, peak: Peak) -> io::Result<()> {
+        let (profile, about) = (self.profile, summary::about(self.profile));
+        for mut site in profile.peak_sites.iter().cloned() {
+            if !self.full {
+                site.fold_machinery();
+            }
+            let (held, part) = (bytes(site.bytes_at_peak), share(site.bytes_at_peak, peak.bytes));
+            self.line("")?;
+            self.line(&format!("{about}{held} at the peak, {part}: {}", self.origin(&site)))?;
+            let facts = [vec![Figures::of(profile, &site).allocated()], summary::blocks(&site)].concat();
+            self.line(&format!("    {}", facts.join("; ")))?;
+            if let Some(merged) = site.merged {
+                self.line(&format!("    {} merged; one of them:", counted(merged.stacks, "stack")))?;
+            }
+            self.stack(&site)?;
+        }
+        if !profile.sites.is_empty() {
+            self.line("")?;
+            self.line("Still live at the exit")?;
+        }
+        Ok(())
+    }
+
+    /// The caller and, among several, its process.
+    fn origin(&self, site: &Site) -> String {
+        let origin = summary::origin(site);
+        let name = site.program.as_deref().or(self.names.get(&site.pid).copied()).unwrap_or("pid");
+        match &site.by_process[..] {
+            [] if self.names.len() > 1 => format!("{origin} [{name} {}]", site.pid),
+            [] => origin,
+            shares => {
+                format!(
+                    "{origin} [{name}, {}]",
+                    summary::some_processes(shares.iter().map(|share| share.pid))
+                )
+            }
+        }
+    }
+
     fn site(&mut self, rank: usize, site: &Site) -> io::Result<()> {
         let (profile, metric) = (self.profile, self.profile.view.ranked_by);
         let figures = Figures::of(profile, site);
         let part = share(site.totals.get(metric), profile.totals.get(metric));
-        let mut title = format!("#{rank:<2} {}, {part}: {}", figures.ranked(), summary::origin(site));
-        let name = site.program.as_deref().or(self.names.get(&site.pid).copied()).unwrap_or("pid");
-        if !site.by_process.is_empty() {
-            title += &format!(
-                " [{name}, {}]",
-                summary::some_processes(site.by_process.iter().map(|share| share.pid))
-            );
-        } else if self.names.len() > 1 {
-            title += &format!(" [{name} {}]", site.pid);
-        }
         self.line("")?;
-        self.line(&title)?;
+        self.line(&format!("#{rank:<2} {}, {part}: {}", figures.ranked(), self.origin(site)))?;
 
         let mut facts = Vec::new();
         if let Some(base) = site.base {
@@ -117,15 +136,7 @@ impl Page<'_> {
         } else if profile.tracked_frees {
             facts.push(figures.allocated());
         }
-        facts.push(match (bytes(site.min_size), bytes(site.max_size)) {
-            (min, max) if min == max => format!("{min} each"),
-            (min, max) => format!("{min} to {max} each"),
-        });
-        facts.extend(site.ages.as_ref().map(|ages| match (time(ages.newest_ms), time(ages.oldest_ms)) {
-            (newest, oldest) if newest == oldest => format!("{oldest} old"),
-            (newest, oldest) => format!("{newest} to {oldest} old"),
-        }));
-        facts.extend(site.estimate.map(|estimate| counted(estimate.samples, "sample")));
+        facts.extend(summary::blocks(site));
         self.line(&format!("    {}", facts.join("; ")))?;
         for line in summary::checks(site).into_iter().chain(summary::split(site, metric)) {
             self.line(&format!("    {line}"))?;
@@ -210,7 +221,7 @@ impl Page<'_> {
         for finding in summary::findings(self.profile) {
             self.line("")?;
             self.line(&finding.title)?;
-            for (figure, caller) in &finding.rows {
+            for (figure, caller, _) in &finding.rows {
                 self.line(&format!("  {figure:>18}  {caller}"))?;
             }
         }
@@ -219,21 +230,11 @@ impl Page<'_> {
 
     fn footer(&mut self) -> io::Result<()> {
         let profile = self.profile;
-        let figures = Figures::whole(profile);
-        let live = if profile.tracked_frees { format!("{}; ", figures.live()) } else { String::new() };
-        let (events, stacks) = (counted(profile.lost.events, "event"), counted(profile.lost.stacks, "stack"));
         self.line("")?;
-        self.line(&format!("Total: {live}{}. Lost: {events}, {stacks}.", figures.allocated()))?;
-        for line in summary::omissions(profile).iter().chain(&summary::remarks(profile)) {
-            self.line(line)?;
-        }
-        let frames = profile.sites.iter().flat_map(|site| &site.frames);
-        let nameless: BTreeSet<_> = frames
-            .filter(|frame| frame.function.is_none() && frame.build_id.is_some())
-            .filter_map(|frame| frame.module.as_deref())
-            .collect();
-        if !nameless.is_empty() && !profile.notes.iter().any(|note| caveat::is_on_stripped_files(note)) {
-            self.line(&Caveat::Nameless(nameless.into_iter().map(Into::into).collect()).to_string())?;
+        self.line(&summary::total(profile))?;
+        let remarks = [summary::omissions(profile), summary::remarks(profile)].concat();
+        for line in remarks.into_iter().chain(summary::nameless(profile)) {
+            self.line(&line)?;
         }
         if let Some(internal) = &profile.internal {
             self.line("")?;

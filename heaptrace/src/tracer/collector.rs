@@ -251,6 +251,7 @@ impl Collector {
         let now_ns = monotonic_ns();
         self.recording
             .start(now_ns, std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64));
+        self.vitals.start_history();
         self.tell(Control::RestartMeter { now_ns });
     }
 }

@@ -83,6 +83,8 @@ fn explain(error: &serde_json::Error) -> anyhow::Error {
 fn check(profile: &Profile) -> Result<()> {
     let points = profile.history.as_ref().map_or(0, |history| history.bytes.len());
     ensure!(points <= MOST_POINTS, "its history is too long");
+    let readings = profile.memory_history.as_ref().map_or(0, |history| history.points.len());
+    ensure!(readings <= MOST_POINTS, "its history of resident memory is too long");
     let in_order = |buckets: &[Bucket]| buckets.is_sorted_by(|a, b| a.from < b.from);
     let fits_mode = |totals: &Totals| {
         [totals.live_count, totals.live_bytes].iter().all(|live| live.is_some() == profile.tracked_frees)

@@ -1,30 +1,26 @@
-// Memory over time, and blocks by size and age.
-const SERIES_COLOURS = ["#e8684a", "#4c86e8", "#f0b13c", "#3fae86", "#9a72d8"];
+// Charts: bands over time, a site's small line, and blocks by size and age.
+const TIME_STEPS = [1, 10, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 3e4, 6e4, 12e4, 3e5, 6e5, 18e5, 36e5, 108e5, 432e5, 864e5];
 
-/** The largest values that a chart's bands and lines reach. */
-const highest = (points) => Math.max(0, ...points);
+const highest = (points) => points.reduce((high, point) => Math.max(high, point), 0);
 
-function drawTimeline() {
-  const total = data.history?.bytes ?? [];
-  byId("timeline-card").hidden = total.length < 2 || highest(total) === 0;
-  if (byId("timeline-card").hidden) return;
-  const title = data.tracked ? "Live memory over time" : "Bytes allocated so far";
-  byId("timeline-title").replaceChildren(title, badge(data.trend) ?? "");
+/**
+ * Fills `card` with bands that lie on each other. Each has a `label`, a `colour`, `values` for the `times`, and
+ * perhaps a `click` for its entry in the legend. `peak` is the index of the time to mark, and `mark` goes before sizes.
+ */
+function drawBands(card, { title, trend, times, bands, peak = -1, mark = "", caption }) {
+  const plot = el("div");
+  const entry = ({ label, colour, click }) =>
+    el("li", { title: label }, click ? el("button", { class: "link", click }, swatch(colour), label) : [swatch(colour), label]);
+  replace(card, el("h2", {}, title, badge(trend)), plot, el("ul", { class: "legend" }, bands.map(entry)),
+    caption && el("p", { class: "hint" }, caption));
 
-  const area = (row) => row.history.reduce((sum, value) => sum + value, 0);
-  const top = data.callers.filter((row) => row.history).map((row) => [area(row), row]);
-  const series = top.sort((a, b) => b[0] - a[0]).slice(0, SERIES_COLOURS.length).map(([, row]) => row);
-  const swatch = (colour) => el("span", { class: "swatch", style: `background:${colour}` });
-  const label = (row) => [callerOf(row).name, callerOf(row).place, data.process_count > 1 ? `[${row.pid}]` : ""].join(" ");
-
-  const [width, height, left, right, above, below] = [byId("timeline").clientWidth, 180, 66, 14, 10, 20];
-  const end = Math.max(data.duration_ms, 1);
-  const ceiling = Math.max(highest(total), data.peak?.bytes ?? 0);
-  const timeOf = (at) => (at === total.length - 1 ? end : Math.min(at * data.history.step_ms, end));
+  const [width, height, left, right, above, below] = [plot.clientWidth, 190, 62, 16, 16, 20];
+  const totals = times.map((_, at) => bands.reduce((sum, band) => sum + band.values[at], 0));
+  const [end, ceiling] = [Math.max(highest(times), 1), Math.max(highest(totals), 1)];
   const x = (ms) => left + (ms / end) * (width - left - right);
   const y = (amount) => height - below - (amount / ceiling) * (height - above - below);
-  const line = (points) => points.map((amount, at) => `${x(timeOf(at))},${y(amount)}`);
-  const chart = shape("svg", { width, height, role: "img", "aria-label": title });
+  const line = (points) => points.map((amount, at) => `${x(times[at])},${y(amount)}`);
+  const chart = shape("svg", { width, height, role: "img", "aria-label": `${title}; at most ${mark}${bytes(ceiling)}` });
 
   const byteStep = 2 ** Math.max(0, Math.ceil(Math.log2(ceiling / 5)));
   for (let amount = 0; amount <= ceiling; amount += byteStep) {
@@ -33,44 +29,41 @@ function drawTimeline() {
       shape("text", { x: left - 8, y: y(amount) + 4, "text-anchor": "end" }, bytes(amount).replace(".0", "")),
     );
   }
-  const steps = [1, 10, 50, 100, 200, 500, 1e3, 2e3, 5e3, 1e4, 3e4, 6e4, 12e4, 3e5, 6e5, 18e5, 36e5, 108e5, 432e5, 864e5];
-  const timeStep = steps.find((step) => end / step <= width / 80) ?? end / 4;
+  const timeStep = TIME_STEPS.find((step) => end / step <= width / 80) ?? end / 4;
   for (let ms = 0; ms <= end; ms += timeStep) {
     chart.append(shape("text", { x: x(ms), y: height - 4, "text-anchor": "middle" }, time(ms)));
   }
 
-  let floor = total.map(() => 0);
-  const band = (roof, attributes) => {
-    chart.append(shape("polygon", { points: [...line(roof), ...line(floor).reverse()].join(" "), ...attributes }));
+  let floor = times.map(() => 0);
+  for (const { values, colour } of bands) {
+    const roof = floor.map((sum, at) => sum + values[at]);
+    chart.append(shape("polygon", { points: [...line(roof), ...line(floor).reverse()].join(" "), style: `fill:${colour}` }));
     floor = roof;
-  };
-  series.forEach((row, at) => band(floor.map((sum, i) => sum + row.history[i]), { fill: SERIES_COLOURS[at], opacity: 0.85 }));
-  const hasRest = total.some((amount, at) => amount > floor[at]);
-  band(total, { class: "rest" });
-  chart.append(shape("polyline", { class: "total", points: line(total).join(" ") }));
-  if (data.peak) {
-    const [cx, cy] = [x(data.peak.at_ms), y(data.peak.bytes)];
+  }
+  chart.append(shape("polyline", { class: "total", points: line(totals).join(" ") }));
+  if (peak >= 0) {
+    const [cx, cy] = [x(times[peak]), y(totals[peak])];
     const side = cx > width / 2 ? { x: cx - 10, "text-anchor": "end" } : { x: cx + 10 };
-    chart.append(shape("circle", { class: "peak", cx, cy, r: 3.5 }), shape("text", { ...side, y: cy - 1 }, "peak"));
+    chart.append(shape("circle", { class: "peak", cx, cy, r: 3.5 }), shape("text", { ...side, y: cy - 4 }, "peak"));
   }
 
   const cursor = shape("line", { class: "cursor", y1: above, y2: height - below, visibility: "hidden" });
-  fill(chart, {
+  plot.append(fill(chart, {
     mousemove(event) {
       const pointer = event.clientX - chart.getBoundingClientRect().left;
-      const distances = total.map((_, at) => Math.abs(x(timeOf(at)) - pointer));
+      // The peak can be a hair's breadth from another point, so it draws the pointer to itself.
+      const distances = times.map((ms, at) => Math.abs(x(ms) - pointer) - (at === peak ? 6 : 0));
       const at = distances.indexOf(Math.min(...distances));
-      fill(cursor, { x1: x(timeOf(at)), x2: x(timeOf(at)), visibility: "visible" }, []);
-      const parts = series.map((row, i) => [swatch(SERIES_COLOURS[i]), `${about}${bytes(row.history[at])} ${label(row)}`]);
-      showTip(event, [`${about}${bytes(total[at])} after ${time(timeOf(at))}`, ...parts]);
+      fill(cursor, { x1: x(times[at]), x2: x(times[at]), visibility: "visible" });
+      const parts = bands.filter((band) => band.values[at] > 0).reverse()
+        .map(({ label, colour, values }) => [swatch(colour), `${mark}${bytes(values[at])} ${label}`]);
+      showTip(event, [`${at === peak ? "Peak: " : ""}${mark}${bytes(totals[at])} after ${time(times[at])}`, ...parts]);
     },
-    mouseleave: () => (cursor.setAttribute("visibility", "hidden"), hideTip()),
-  }, [cursor]);
-  byId("timeline").replaceChildren(chart);
-  byId("legend").replaceChildren(
-    ...series.map((row, at) => el("li", {}, swatch(SERIES_COLOURS[at]), label(row))),
-    hasRest ? el("li", { class: "faint" }, swatch("var(--line)"), "the rest") : "",
-  );
+    mouseleave() {
+      cursor.setAttribute("visibility", "hidden");
+      hideTip();
+    },
+  }, [cursor]));
 }
 
 function sparkline(points) {
@@ -83,19 +76,23 @@ function sparkline(points) {
 /** `bars` are [from, to, count, bytes]. Their lengths follow the chosen figure. */
 function histogram(title, bars, unit) {
   if (!bars?.length) return "";
-  const length = (bar) => bar[state.metric % 2 ? 2 : 3];
+  const length = (bar) => bar[isCount(state.metric) ? 2 : 3];
   const longest = highest(bars.map(length)) || 1;
   const range = ([from, to]) => (to >= 2 ** 63 ? `${unit(from)} or more` : `${unit(from)} to <${unit(to)}`).replaceAll(".0", "");
   const cells = bars.flatMap((bar) => [
-    el("span", { class: "faint" }, range(bar)),
+    faint(range(bar)),
     el("i", { style: `width:${(100 * length(bar)) / longest}%` }),
     el("span", {}, about + bytes(bar[3])),
-    el("span", { class: "faint" }, about + counted(bar[2], "block")),
+    faint(about + counted(bar[2], data.unit)),
   ]);
   return el("section", {}, el("h2", {}, title), el("div", { class: "histogram" }, cells));
 }
 
+const liveHistograms = (sizes, ages) =>
+  [histogram(`Live ${data.unit}s by size`, sizes, bytes), histogram(`Live ${data.unit}s by age`, ages, time)];
+
 function drawDistributions() {
-  const sizes = state.metric < 2 ? ["Live blocks by size", data.live_sizes] : ["All allocations by size", data.sizes];
-  byId("distributions").replaceChildren(histogram(...sizes, bytes), histogram("Live blocks by age", data.ages, time));
+  const [sizes, ages] = liveHistograms(data.live_sizes, data.ages);
+  const isLive = [LIVE_BYTES, LIVE_BLOCKS, UNREACHABLE].includes(state.metric);
+  replace(byId("distributions"), isLive ? sizes : histogram("All allocations by size", data.sizes, bytes), ages);
 }

@@ -1,24 +1,42 @@
 // The data, the page's state, and small helpers. Text only ever enters the page as text nodes.
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
-const state = { metric: data.metric, query: "" };
+const state = { metric: data.metric, query: "", hidesNative: false };
 
-const METRICS = ["Live bytes", "Live blocks", "Allocated bytes", "Allocations"];
-const shownMetrics = data.tracked ? [0, 1, 2, 3] : [2, 3];
-const processNames = new Map(data.processes.map(([pid, name]) => [pid, name]));
-const processLabel = (pid) => `${processNames.get(pid) ?? "process"} (pid ${pid})`;
+// Indexes into a row's figures. The first four also have a base, a change and a margin.
+const [LIVE_BYTES, LIVE_BLOCKS, ALLOCATED_BYTES, ALLOCATIONS, AT_PEAK, UNREACHABLE] = [0, 1, 2, 3, 4, 5];
+const metrics = new Map(data.metrics.map(([at, label, whole]) => [at, { label, whole }]));
+const shownMetrics = [...metrics.keys()];
+const labelOf = (metric) => metrics.get(metric).label;
+const isCount = (metric) => metric === LIVE_BLOCKS || metric === ALLOCATIONS;
 
-function fill(node, attributes, children) {
+/** Everything that the graph, the table and the buttons add up. */
+const stacks = [...data.stacks, ...data.merged.map((row) => ({ ...row, merged: true }))];
+const MERGED = "[smaller stacks, merged]";
+const sumOf = (rows, metric = state.metric) => rows.reduce((sum, row) => sum + row.figures[metric], 0);
+
+const processNames = new Map(data.processes.map(({ pid, name }) => [pid, name]));
+const processLabel = (pid) => (pid ? `${processNames.get(pid) ?? "process"} (pid ${pid})` : processNames.get(pid) ?? "others");
+
+function fill(node, attributes, children = []) {
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") node.addEventListener(name, value);
     else node.setAttribute(name, value);
   }
-  node.append(...children.flat().filter((child) => child));
+  node.append(...children.flat(2).filter((child) => child));
   return node;
 }
 const el = (tag, attributes = {}, ...children) => fill(document.createElement(tag), attributes, children);
 const shape = (tag, attributes = {}, ...children) =>
   fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+const faint = (...children) => el("span", { class: "faint" }, ...children);
+const swatch = (colour) => el("span", { class: "swatch", style: `background:${colour}` });
+const badge = (trend) => trend && el("span", { class: `badge ${trend[0]}` }, trend[1]);
+
+function replace(node, ...children) {
+  node.replaceChildren();
+  fill(node, {}, children);
+}
 
 function bytes(amount) {
   if (amount < 1024) return `${Math.round(amount)} B`;
@@ -27,15 +45,18 @@ function bytes(amount) {
     amount /= 1024;
     unit++;
   } while (amount >= 1023.95 && unit < 5);
-  return `${amount.toFixed(1)} ${"KMGTPE"[unit]}iB`;
+  // A tie goes to the even digit, as it does in the text report.
+  const tenths = amount * 10;
+  const rounded = tenths % 2 === 0.5 ? Math.floor(tenths) : Math.round(tenths);
+  return `${(rounded / 10).toFixed(1)} ${"KMGTPE"[unit]}iB`;
 }
 const count = (amount) => amount.toLocaleString("en-US");
 const counted = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 const about = data.sampled ? "~" : "";
-const figure = (amount, metric = state.metric) =>
-  (data.difference ? "+" : "") + about + (metric % 2 ? count(amount) : bytes(amount));
+const amountOf = (amount, metric = state.metric) => (isCount(metric) ? count(amount) : bytes(amount));
+const figure = (amount, metric = state.metric) => (data.difference ? "+" : "") + about + amountOf(amount, metric);
 
-function share(part, whole = data.figures[state.metric]) {
+function share(part, whole = metrics.get(state.metric).whole) {
   if (part === 0) return "0%";
   if (part >= whole) return "100%";
   return part < whole / 1000 ? "<0.1%" : `${Math.min((100 * part) / whole, 99.9).toFixed(1)}%`;
@@ -47,42 +68,56 @@ function time(ms) {
 }
 
 const frames = data.frames.map((parts) => {
-  const [name, whole, source, module] = parts.map((index) => data.strings[index]);
-  return { name, whole, source, module, nameId: parts[1], match: false };
+  const [name, whole, source, offset, module, language] = parts.map((index) => data.strings[index]);
+  const line = source.startsWith("node:") ? source : source.slice(source.lastIndexOf("/") + 1);
+  // A script's function says little without its file, and one function may leak on two lines.
+  const isScript = language !== "" && language !== "Go" && line !== "";
+  const [label, key] = isScript ? [`${name} (${line})`, `${parts[1]} ${parts[2]}`] : [name, parts[1]];
+  return { name, whole, source, line, offset, module, language, label, key, parts, match: false };
 });
+const libraryOf = (frame) => frame.module.split(", ")[0];
 
-/** Marks the frames that the query finds. */
-function search(query) {
-  state.query = query.trim().toLowerCase();
-  const found = data.strings.map((text) => state.query !== "" && text.toLowerCase().includes(state.query));
-  frames.forEach((frame, at) => (frame.match = data.frames[at].some((index) => found[index])));
+/** What follows a caller's name: its line, or else where in which file it is. */
+function placeOf(frame) {
+  if (frame.line) return ` ${frame.line}`;
+  return frame.module && !frame.name.includes(libraryOf(frame)) ? `${frame.offset} in ${libraryOf(frame)}` : "";
 }
-const rowMatches = (row) => row.frames.some((index) => frames[index].match);
+
+/** What follows a function's name in a stack. */
+const whereOf = (frame) => `${frame.offset}${frame.source && ` at ${frame.source}`}${frame.module && ` (${frame.module})`}`;
 
 function callerOf(row) {
   const frame = frames[row.frames[row.caller]];
-  if (!frame) return { name: "[unknown]", place: "" };
-  const place = frame.source.startsWith("+") ? `${frame.source} in ${frame.module}` : frame.source.split("/").pop();
-  return { name: frame.name, place };
+  if (!frame) return { name: row.merged ? MERGED : "[unknown]", place: "" };
+  return { name: frame.name, place: placeOf(frame) };
 }
 
-const badge = (trend) => trend && el("span", { class: `badge ${trend[0]}` }, trend[1]);
+/** The frames that all of a row's figures passed through. */
+const framesOf = (row) => (row.summed ? row.frames.slice(row.caller, row.caller + 1) : row.frames);
 
 /** A row of buttons of which one is pressed. */
-function choice(id, labels, pressed, choose) {
-  const buttons = labels.map((label, at) => el("button", { click: () => (press(at), choose(at)) }, label));
-  const press = (chosen) => buttons.forEach((button, at) => button.setAttribute("aria-pressed", at === chosen));
-  press(pressed);
-  byId(id).replaceChildren(...buttons);
+function choice(id, labels, choose) {
+  replace(byId(id), labels.map((label, at) => el("button", { click: () => choose(at) }, label)));
+}
+
+function press(id, chosen) {
+  [...byId(id).children].forEach((button, at) => button.setAttribute("aria-pressed", at === chosen));
+}
+
+/** Runs `redraw`, and gives the focus back to whatever then has the same `data-key` within `container`. */
+function keepingFocus(container, redraw) {
+  const key = container.contains(document.activeElement) && document.activeElement.dataset.key;
+  redraw();
+  if (key) container.querySelector(`[data-key="${key}"]`)?.focus({ preventScroll: true });
 }
 
 function showTip(event, lines) {
   const tip = byId("tip");
-  tip.replaceChildren(...lines.filter((line) => line).map((line) => el("div", {}, line)));
+  replace(tip, lines.filter((line) => line).map((line) => el("div", {}, line)));
   tip.hidden = false;
   tip.style.left = "0";
   const below = event.clientY + 18 + tip.offsetHeight < innerHeight;
-  tip.style.top = `${below ? event.clientY + 18 : event.clientY - 10 - tip.offsetHeight}px`;
+  tip.style.top = `${Math.max(0, below ? event.clientY + 18 : event.clientY - 10 - tip.offsetHeight)}px`;
   tip.style.left = `${Math.max(0, Math.min(event.clientX + 12, innerWidth - tip.offsetWidth - 24))}px`;
 }
 const hideTip = () => (byId("tip").hidden = true);

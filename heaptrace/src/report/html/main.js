@@ -1,72 +1,93 @@
-// Fills in the sentences and connects the controls.
-function drawText() {
-  document.title = `${data.subject} · heaptrace`;
-  const started = new Date(data.started_ms);
-  const when = data.started_ms && !isNaN(started) && `${started.toISOString().slice(0, 19).replace("T", " ")} UTC`;
-  const command = data.process_count === 1 && data.processes[0][2];
-  byId("origin").textContent = ["heaptrace", when, command].filter((part) => part).join("  ·  ");
-  byId("headline").textContent = data.headline;
-  byId("answer").textContent = data.answer;
-  byId("warnings").append(...data.warnings.map((line) => el("li", {}, line)));
-  byId("remarks").append(...[...data.remarks, ...data.internal].map((line) => el("li", {}, line)));
-  byId("findings").hidden = data.findings.length === 0;
-  for (const [title, rows] of data.findings) {
-    const items = rows.map(([value, caller]) => el("li", {}, el("b", {}, value), el("span", { class: "name", title: caller }, caller)));
-    byId("findings").append(el("h2", {}, title), el("ul", {}, items));
-  }
-}
-
-function drawProcesses() {
-  byId("processes-card").hidden = data.process_count < 2 || data.difference;
-  const unlisted = data.process_count - data.processes.length;
-  byId("processes").append(
-    el("tr", {}, el("th", {}, "Pid"), el("th", { class: "left" }, "Command"), shownMetrics.map((at) => el("th", {}, METRICS[at]))),
-    ...data.processes.map(([pid, name, command, figures]) => el("tr", {},
-      el("td", {}, `${pid}`),
-      el("td", { class: "grow name" }, command || name),
-      shownMetrics.map((at) => el("td", {}, figure(figures[at], at))))),
-    unlisted ? el("tr", {}, el("td"), el("td", { class: "left faint" }, `and ${count(unlisted)} smaller ones`)) : "",
-  );
-}
-
+// Connects the controls, and the parts of the page that lead to each other.
 function drawFigures() {
-  const matched = state.query ? flameRows.filter(rowMatches).reduce((sum, row) => sum + row.figures[state.metric], 0) : 0;
-  byId("matched").textContent = state.query && `Matches ${figure(matched)} (${share(matched)})`;
+  press("metrics", shownMetrics.indexOf(state.metric));
+  drawMatches();
   drawFlame();
   drawTable();
   drawDistributions();
 }
 
-function setQuery(query) {
-  search(query);
-  table.limit = PAGE_ROWS;
+function chooseMetric(metric) {
+  state.metric = metric;
   drawFigures();
+  bringIntoView(bestMatch(), false);
 }
 
-const metricLabels = shownMetrics.map((at) => [METRICS[at], el("b", {}, figure(data.figures[at], at))]);
-choice("metrics", metricLabels, shownMetrics.indexOf(state.metric), (at) => {
-  state.metric = shownMetrics[at];
-  drawFigures();
-});
-byId("search").addEventListener("input", (event) => setQuery(event.target.value));
-addEventListener("keydown", (event) => {
-  if (event.key === "/" && event.target !== byId("search")) {
-    event.preventDefault();
-    byId("search").focus();
-  } else if (event.key === "Escape") {
-    flame.zoom = flame.root;
-    setQuery((byId("search").value = ""));
-  }
-});
-addEventListener("resize", () => {
-  byId("timeline").replaceChildren();
-  drawTimeline();
-  drawFlame();
-});
+/** A new search looks at the whole graph. */
+function setQuery(query) {
+  if (byId("search").value !== query) byId("search").value = query;
+  search(query);
+  table.limit = PAGE_ROWS;
+  flame.zoom = flame.root;
+}
 
-drawText();
-drawProcesses();
-startFlame();
-startTable();
-drawFigures();
-drawTimeline();
+/** Whoever is reading the table stays there. */
+function searchAndShow(query) {
+  const isAtTable = byId("sites-card").getBoundingClientRect().top < innerHeight / 2;
+  setQuery(query);
+  drawFigures();
+  bringIntoView(bestMatch(), !isAtTable);
+  if (isAtTable && byId("sites-card").getBoundingClientRect().bottom < innerHeight / 2) byId("sites-card").scrollIntoView();
+}
+
+function showCaller(entry, metric) {
+  setQuery("");
+  table.byCaller = true;
+  table.open.set(callerKey(entry), null);
+  chooseMetric(metrics.has(metric) ? metric : state.metric);
+  focusRow(rowWithKey(callerKey(entry)), "start");
+}
+
+function showGraph(metric, query = "") {
+  setQuery(query);
+  chooseMetric(metric);
+  moveTo(bestMatch(), true);
+  byId("flame-card").scrollIntoView();
+}
+
+const showProcess = (pid) => showGraph(state.metric, `pid ${pid}`);
+
+function startExplorer() {
+  // Where options leave stacks out, a button has the sum of those on the page and then that of the whole trace.
+  const labels = shownMetrics.map((metric) => {
+    const [listed, whole] = [sumOf(stacks, metric), metrics.get(metric).whole].map((amount) => figure(amount, metric));
+    return [`${labelOf(metric)} `, el("b", {}, listed), listed !== whole && faint(` of ${whole}`)];
+  });
+  choice("metrics", labels, (at) => chooseMetric(shownMetrics[at]));
+  byId("search").addEventListener("input", (event) => searchAndShow(event.target.value));
+  byId("skip").addEventListener("click", () => focusRow(byId("sites").querySelector(".site"), "center"));
+  addEventListener("keydown", (event) => {
+    if (event.key === "/" && event.target !== byId("search") && !event.ctrlKey && !event.metaKey) {
+      event.preventDefault();
+      byId("search").focus();
+    } else if (event.key === "Escape" && (state.query || flame.zoom !== flame.root)) {
+      flame.current = flame.root;
+      searchAndShow("");
+    }
+  });
+  // Whatever is scrolled to must not end up under the bar.
+  const bar = document.querySelector("nav");
+  const clearBar = () => document.documentElement.style.setProperty("--bar", `${bar.offsetHeight}px`);
+  new ResizeObserver(clearBar).observe(bar);
+  search(byId("search").value);
+  startFlame();
+  startTable();
+}
+
+const hasStacks = shownMetrics.some((metric) => sumOf(stacks, metric) > 0);
+byId("explorer").hidden = byId("skip").hidden = !hasStacks;
+drawOverview();
+if (hasStacks) {
+  startExplorer();
+  drawFigures();
+}
+drawCharts();
+
+// A phone's address bar changes only the height.
+let drawnWidth = innerWidth;
+addEventListener("resize", () => {
+  if (innerWidth === drawnWidth) return;
+  drawnWidth = innerWidth;
+  drawCharts();
+  if (hasStacks) drawFlame();
+});

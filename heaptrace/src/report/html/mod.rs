@@ -1,25 +1,32 @@
 //! One page that works offline. The data is JSON inside it, which the script only ever shows as text.
 
 mod data;
+mod memory;
+mod names;
+mod rows;
 
 use std::io::{self, Write};
 
+use super::Style;
 use crate::model::Profile;
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
-const SCRIPTS: [&str; 5] = [
+const SCRIPTS: [&str; 9] = [
     include_str!("common.js"),
+    include_str!("search.js"),
     include_str!("charts.js"),
+    include_str!("overview.js"),
+    include_str!("tree.js"),
     include_str!("flame.js"),
+    include_str!("detail.js"),
     include_str!("table.js"),
     include_str!("main.js"),
 ];
 
-/// `wrappers` are the user's own, for the table's view by caller.
-pub fn write(profile: &Profile, wrappers: &[String], out: &mut dyn Write) -> io::Result<()> {
+pub fn write(profile: &Profile, style: &Style, out: &mut dyn Write) -> io::Result<()> {
     // In JSON `<` occurs only in strings, and without it no name can end the script element.
-    let json = serde_json::to_string(&data::Page::new(profile, wrappers))?.replace('<', "\\u003c");
+    let json = serde_json::to_string(&data::Page::new(profile, style))?.replace('<', "\\u003c");
     write!(out, "{PAGE}<style>\n{STYLE}</style>\n")?;
     writeln!(out, "<script id=\"data\" type=\"application/json\">{json}</script>")?;
     writeln!(out, "<script>\n\"use strict\";\n{}</script>", SCRIPTS.concat())

@@ -1,81 +1,162 @@
-// The ranked table. A row opens to show its stack.
+// The ranked table. Each line sums the stacks that match: those of one caller, or just one.
 const PAGE_ROWS = 25;
-const table = { rows: data.callers, limit: PAGE_ROWS };
+// `open` has the keys of the open lines, each with the stack that was turned to. `current` is the one that Tab stops at.
+const table = { byCaller: true, limit: PAGE_ROWS, open: new Map(), current: null };
+const callers = new Map(data.callers.map((row) => [row.entry, row]));
+const callerKey = (entry) => `caller-${entry}`;
 
-function detailOf(row, columns) {
-  const [smallest, largest] = row.size.map(bytes);
-  const facts = [
-    smallest === largest ? `${smallest} each` : `${smallest} to ${largest} each`,
-    row.temporary > 0 && `${about}${counted(row.temporary, "block")} freed at once`,
-    row.stacks > 1 && `${count(row.stacks)} stacks merged, of which this is the heaviest`,
-    ...(row.facts ?? []),
-    row.incomplete && `incomplete stack: ${row.incomplete}`,
-  ];
-  const stack = row.frames.map((index, at) => {
-    const { whole, source, module } = frames[index];
-    const role = at < row.caller ? "faint" : at === row.caller ? "caller" : "";
-    return el("li", {}, el("span", { class: role }, whole), el("span", { class: "faint" }, ` ${source} ${module && `(${module})`}`));
+/** Element by element. A missing list counts as zeros. */
+function addLists(lists, add = (a, b) => a + b) {
+  const known = lists.filter((list) => list);
+  return known.length ? known.reduce((sums, list) => sums.map((sum, at) => add(sum, list[at]))) : undefined;
+}
+
+/** The lines that have something under the chosen figure, in rank order, and how many others there are. */
+function rankedLines() {
+  const groups = new Map();
+  stacks.forEach((row, at) => {
+    const key = table.byCaller ? callerKey(row.entry) : `stack-${at}`;
+    if (!groups.has(key)) groups.set(key, { key, members: [], isWhole: true });
+    if (row.match) groups.get(key).members.push(row);
+    else groups.get(key).isWhole = false;
   });
-  const charts = [histogram("Live blocks by size", row.sizes, bytes), histogram("Live blocks by age", row.ages, time)];
-  return el("tr", { class: "detail" }, el("td", { colspan: columns },
-    el("p", {}, facts.filter((fact) => fact).join("; ")),
-    el("ol", {}, stack),
-    el("div", { class: "columns" }, charts)));
+  const found = [...groups.values()].filter(({ members }) => members.length > 0);
+  for (const group of found) group.value = sumOf(group.members);
+  const ranked = found.filter(({ value }) => value > 0).sort((a, b) => b.value - a.value);
+  return [ranked, found.length - ranked.length];
 }
 
-function rowOf(row, rank, hasHistory) {
-  const { name, place } = callerOf(row);
-  const value = row.figures[state.metric];
-  const margin = (at) => row.margins && at === state.metric && value > 0 &&
-    el("span", { class: "faint" }, ` ±${Math.ceil((100 * row.margins[at]) / value)}%`);
-  const toggle = () => {
-    const open = line.getAttribute("aria-expanded") === "true";
-    line.setAttribute("aria-expanded", !open);
-    if (open) line.nextSibling.remove();
-    else line.after(detailOf(row, line.children.length));
+function lineOf({ key, members, isWhole }) {
+  const value = (row) => row.figures[state.metric];
+  const sums = (field, add) => addLists(members.map((row) => row[field]), add);
+  const whole = table.byCaller && isWhole ? callers.get(members[0].entry) : undefined;
+  const counting = members.filter(value).sort((a, b) => value(b) - value(a));
+  const single = whole ?? (members.length === 1 ? members[0] : {});
+  return {
+    key, members, whole,
+    stacks: counting,
+    pids: new Set(counting.map((row) => row.pid)),
+    figures: sums("figures"),
+    change: sums("change"),
+    margins: sums("margins", Math.hypot),
+    history: whole?.history ?? sums("history"),
+    trend: single.trend,
   };
-  const keydown = (event) => event.key === "Enter" && toggle();
-  const line = el("tr", { class: "site", tabindex: 0, "aria-expanded": false, click: toggle, keydown },
-    el("td", { class: "faint" }, `${rank}`),
-    el("td", { class: "grow name" }, name, el("span", { class: "faint" }, ` ${place}`)),
-    data.process_count > 1 && el("td", { class: "left" }, row.processes ? `${count(row.processes)} processes` : processLabel(row.pid)),
-    el("td", { class: "share", style: `--share:${(100 * value) / (data.figures[state.metric] || 1)}%` }, share(value)),
-    shownMetrics.map((at) => el("td", {}, figure(row.figures[at], at), margin(at))),
-    hasHistory && [el("td", {}, row.history && sparkline(row.history)), el("td", { class: "left" }, badge(row.trend))]);
-  return line;
 }
+
+/** In a difference: what the stacks that grew in this figure had in the base. */
+const beforeOf = (line, metric) =>
+  line.members.reduce((sum, row) => sum + (row.figures[metric] > 0 ? row.base?.[metric] ?? 0 : 0), 0);
+
+function changeOf(line, metric) {
+  const change = line.change?.[metric];
+  return change !== undefined && faint(` (${change < 0 ? "-" : "+"}${amountOf(Math.abs(change), metric)})`);
+}
+
+/** A narrow screen keeps only the chosen figure. */
+const columnOf = (metric) => ({ class: metric === state.metric ? "chosen" : "spare" });
+
+function rowOf(line, rank) {
+  const [heaviest] = line.stacks;
+  const { name, place } = callerOf(heaviest);
+  const calling = data.strings[heaviest.calling] ?? "";
+  // Other stacks may have come to a nameless caller by another way.
+  const more = line.members.length > 1 && !calling.startsWith(",") ? "" : calling;
+  const value = line.figures[state.metric];
+  const cell = (metric) => {
+    const isChosen = metric === state.metric;
+    const margin = isChosen && line.margins?.[metric] !== undefined && faint(` ±${Math.ceil((100 * line.margins[metric]) / value)}%`);
+    return [
+      el("td", columnOf(metric), figure(line.figures[metric], metric), margin, isChosen && changeOf(line, metric)),
+      isChosen && data.difference && el("td", { class: "before faint" }, amountOf(beforeOf(line, metric), metric)),
+    ];
+  };
+  const row = el("tr", { class: "site", tabindex: -1, "data-key": line.key, "aria-expanded": table.open.has(line.key) },
+    el("td", { class: "faint rank" }, `${rank}`),
+    el("td", { class: "grow name", title: name + place + more }, el("span", {}, name, faint(place + more))),
+    data.process_count > 1 && el("td", { class: "left spare process" }, line.pids.size > 1 ? `${count(line.pids.size)} processes` : processLabel(heaviest.pid)),
+    el("td", { class: "share", style: `--share:${(100 * value) / (metrics.get(state.metric).whole || 1)}%` }, share(value)),
+    shownMetrics.map(cell),
+    data.history && el("td", { class: "left past" }, el("div", {}, line.history && sparkline(line.history), badge(line.trend))));
+  return table.open.has(line.key) ? [row, detailOf(line, row.children.length)] : row;
+}
+
+function headOf() {
+  const heading = (metric) => [
+    el("th", { ...columnOf(metric), ...(metric === state.metric && { "aria-sort": "descending" }) },
+      el("button", { tabindex: -1, "data-key": `metric-${metric}`, click: () => chooseMetric(metric) }, labelOf(metric))),
+    metric === state.metric && data.difference && el("th", {}, "Before"),
+  ];
+  return el("tr", {},
+    el("th", { class: "rank" }, "#"),
+    el("th", { class: "left" }, "Caller"),
+    data.process_count > 1 && el("th", { class: "left spare" }, "Process"),
+    el("th", { class: "share" }, "Share"),
+    shownMetrics.map(heading),
+    data.history && el("th", { class: "left past" }, "Over time"));
+}
+
+const rowWithKey = (key) => byId("sites").querySelector(`.site[data-key="${key}"]`);
 
 function drawTable() {
-  const value = (row) => row.figures[state.metric];
-  const ranked = table.rows.filter(value).sort((a, b) => value(b) - value(a)).map((row, at) => [row, at + 1]);
-  const found = state.query ? ranked.filter(([row]) => rowMatches(row)) : ranked;
-  const hasHistory = Boolean(data.history);
-  const heading = (at) => el("th", at === state.metric ? { "aria-sort": "descending" } : {},
-    el("button", { click: () => byId("metrics").children[shownMetrics.indexOf(at)].click() }, METRICS[at]));
-  byId("sites").tHead.replaceChildren(el("tr", {},
-    el("th", {}, "#"),
-    el("th", { class: "left" }, "Caller"),
-    data.process_count > 1 && el("th", { class: "left" }, "Process"),
-    el("th", {}, "Share"),
-    shownMetrics.map(heading),
-    hasHistory && el("th", { class: "left", colspan: 2 }, "Over time")));
-  const shown = found.slice(0, table.limit);
-  byId("sites").tBodies[0].replaceChildren(...shown.map(([row, rank]) => rowOf(row, rank, hasHistory)));
-  const zero = table.rows.length - ranked.length;
-  const searched = table.rows === data.callers ? " whose heaviest stack matches" : " that match";
-  byId("table-count").textContent = `${count(shown.length)} of ${count(found.length)}${state.query && searched}` +
-    `${zero ? `; ${count(zero)} more with no ${METRICS[state.metric].toLowerCase()}` : ""}. Click one for its stack.`;
-  byId("more").hidden = shown.length === found.length;
+  const [ranked, empty] = rankedLines();
+  // An open line stays, however far down it has moved.
+  const shown = ranked.map((group, at) => [group, at + 1]).filter(([{ key }, rank]) => rank <= table.limit || table.open.has(key));
+  keepingFocus(byId("sites"), () => {
+    replace(byId("sites").tHead, ranked.length > 0 && headOf());
+    replace(byId("sites").tBodies[0], shown.map(([group, rank]) => rowOf(lineOf(group), rank)));
+  });
+  (rowWithKey(table.current) ?? byId("sites").querySelector(".site"))?.setAttribute("tabindex", 0);
+  press("grouping", table.byCaller ? 0 : 1);
+
+  const noun = table.byCaller ? "caller" : "stack";
+  const sum = ranked.reduce((sum, { value }) => sum + value, 0);
+  const listed = `${shown.length < ranked.length ? `${count(shown.length)} of ` : ""}${counted(ranked.length, noun)}`;
+  const others = `${count(empty)} more ${data.difference ? "did not grow" : "with nothing"} under “${labelOf(state.metric)}”`;
+  byId("table-count").textContent = `${listed} with ${figure(sum)}${state.query && " in the stacks that match"}` +
+    `${empty ? `; ${others}` : ""}.${ranked.length ? " Click one for its stack." : ""}`;
+  byId("more").hidden = shown.length === ranked.length;
+}
+
+function focusRow(row, block = "nearest") {
+  if (!row) return;
+  byId("sites").querySelector('.site[tabindex="0"]')?.setAttribute("tabindex", -1);
+  table.current = row.dataset.key;
+  row.setAttribute("tabindex", 0);
+  row.focus({ preventScroll: true });
+  row.scrollIntoView({ block });
+}
+
+function toggleRow({ dataset: { key } }) {
+  if (!table.open.delete(key)) table.open.set(key, null);
+  drawTable();
+  focusRow(rowWithKey(key));
+}
+
+function onTableKey(event) {
+  if (!event.target.matches(".site") || event.altKey || event.ctrlKey || event.metaKey) return;
+  const rows = [...byId("sites").querySelectorAll(".site")];
+  const at = rows.indexOf(event.target);
+  const moves = { ArrowUp: rows[at - 1], ArrowDown: rows[at + 1], Home: rows[0], End: rows.at(-1) };
+  if (event.key in moves) focusRow(moves[event.key]);
+  else if (event.key === "Enter" || event.key === " ") toggleRow(event.target);
+  else return;
+  event.preventDefault();
 }
 
 function startTable() {
-  choice("grouping", ["By caller", "By stack"], 0, (at) => {
-    table.rows = at ? data.stacks : data.callers;
-    table.limit = PAGE_ROWS;
+  choice("grouping", ["By caller", "By stack"], (at) => {
+    Object.assign(table, { byCaller: at === 0, limit: PAGE_ROWS });
     drawTable();
   });
+  fill(byId("sites"), {
+    click: (event) => event.target.closest(".site") && toggleRow(event.target.closest(".site")),
+    keydown: onTableKey,
+  });
   byId("more").addEventListener("click", () => {
+    const firstNew = table.limit;
     table.limit += 4 * PAGE_ROWS;
     drawTable();
+    focusRow(byId("sites").querySelectorAll(".site")[firstNew]);
   });
 }

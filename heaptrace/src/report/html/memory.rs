@@ -1,0 +1,86 @@
+//! The page's part on resident memory, and the verdict of `why`.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+
+use super::names::text;
+use crate::model::{Kind, MemoryHistory, Profile, Verdict};
+use crate::report::summary::processes;
+use crate::report::table::MemoryTable;
+use crate::report::{resident, verdict};
+
+#[derive(Serialize)]
+pub struct Memory {
+    tables: Vec<MemoryTable>,
+    chart: Option<Chart>,
+    verdict: Option<VerdictCard>,
+}
+
+#[derive(Serialize)]
+struct Chart {
+    times_ms: Vec<u64>,
+    /// A kind, its name, and its bytes at each time.
+    bands: Vec<(Kind, &'static str, Vec<u64>)>,
+    caption: String,
+}
+
+#[derive(Serialize)]
+struct VerdictCard {
+    kind: Kind,
+    label: &'static str,
+    /// The size, what and who, and the callers of that.
+    causes: Vec<(String, String, Option<String>)>,
+    next_steps: Vec<String>,
+}
+
+impl Memory {
+    pub fn new(profile: &Profile) -> Self {
+        Self {
+            tables: resident::tables(profile),
+            chart: profile.memory_history.as_ref().and_then(|history| chart(profile, history)),
+            verdict: profile.verdict.as_ref().map(card),
+        }
+    }
+}
+
+fn chart(profile: &Profile, history: &MemoryHistory) -> Option<Chart> {
+    let points = &history.points;
+    let present = points.iter().flat_map(|point| &point.bytes).filter(|(_, bytes)| **bytes > 0);
+    let kinds: BTreeSet<Kind> = present.map(|(kind, _)| *kind).collect();
+    let band = |kind: Kind| {
+        let label = match &profile.memory {
+            _ if history.from_counters && kind == Kind::InUse => "Anonymous",
+            Some(memory) => memory.label(kind),
+            None => kind.label(),
+        };
+        (kind, label, points.iter().map(|point| point.bytes.get(&kind).copied().unwrap_or(0)).collect())
+    };
+    let mut caption = Vec::new();
+    if !history.from_counters {
+        caption.push(format!("From {} readings, with straight lines between them.", points.len()));
+    } else if history.processes > 1 {
+        let most = processes(history.processes);
+        caption.push(format!("The sum of up to {most}. Here a page that they share counts in each."));
+    }
+    if history.unread_processes > 0 {
+        caption.push(format!("Up to {} were not read.", processes(history.unread_processes)));
+    }
+    (points.len() > 1 && !kinds.is_empty()).then(|| Chart {
+        times_ms: points.iter().map(|point| point.at_ms).collect(),
+        bands: kinds.into_iter().map(band).collect(),
+        caption: caption.join(" "),
+    })
+}
+
+fn card(verdict: &Verdict) -> VerdictCard {
+    let cause = |(size, what, under): (String, String, Option<String>)| {
+        (size, text(&what), under.as_deref().map(text))
+    };
+    VerdictCard {
+        kind: verdict.kind,
+        label: verdict.kind.label(),
+        causes: verdict.causes.iter().map(verdict::cause).map(cause).collect(),
+        next_steps: verdict.next_steps.iter().map(|step| text(step)).collect(),
+    }
+}
