@@ -33,7 +33,7 @@ mod wait;
 
 use std::path::Path;
 
-pub use browser::Browser;
+pub use browser::{Browser, Key};
 pub use guest::{in_guest, require_guest};
 pub use process::{Finished, Process, run};
 pub use program::{Compiler, Program, Toolchain, copy_executable, program_source, runtime};

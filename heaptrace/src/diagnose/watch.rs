@@ -87,6 +87,8 @@ impl Watch {
         watch.first = watch.latest.clone();
         watch.traces.reset().await?;
         watch.begun = Instant::now();
+        watch.vitals.start_history();
+        watch.look();
         Ok(watch)
     }
 
@@ -257,10 +259,10 @@ impl Watch {
         profile.notes.splice(..0, self.traces.notes.clone());
         (profile.endings, profile.verdict) = (endings, Some(verdict));
         self.vitals.describe(&mut profile);
-        let mut history = MemoryHistory { processes: memory.processes, ..self.history.clone() };
-        history.points.insert(0, MemoryPoint { at_ms: 0, bytes: memory.start });
-        history.add(profile.capture.duration_ms, memory.end);
-        profile.memory_history = Some(history);
+        let ends = [(0, memory.start), (profile.capture.duration_ms, memory.end)];
+        let [first, last] = ends.map(|(at_ms, bytes)| MemoryPoint { at_ms, bytes });
+        let readings = [&[first], &self.history.points[..], &[last]].concat();
+        profile.memory_history.get_or_insert_default().split_by(&readings);
         Ok(profile)
     }
 

@@ -28,8 +28,7 @@ pub struct Vitals {
 impl Vitals {
     /// From now on each look adds to the history, which starts out empty.
     pub fn start_history(&mut self) {
-        self.history =
-            Some((Instant::now(), MemoryHistory { from_counters: true, ..MemoryHistory::default() }));
+        self.history = Some((Instant::now(), MemoryHistory::default()));
     }
 
     fn add_to_history(&mut self, read: &[Counters], unread: usize) {

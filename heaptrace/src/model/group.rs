@@ -20,7 +20,13 @@ pub(super) struct Group<'a> {
     pub earlier_estimate: Option<Estimate>,
 }
 
-impl Group<'_> {
+impl<'a> Group<'a> {
+    /// The member that held most at the peak, if any held something.
+    pub fn heaviest_at_peak(&self) -> Option<(&'a Site, usize)> {
+        let held = self.members.iter().filter(|(site, _)| site.bytes_at_peak > 0);
+        held.max_by_key(|(site, _)| site.bytes_at_peak).copied()
+    }
+
     /// The sum of the members, with the heaviest one's stack.
     pub fn merge(&self, metric: Metric) -> Option<Site> {
         let weight = |site: &Site| metric.rank(site.merged.as_ref().map_or(&site.totals, |m| &m.heaviest));

@@ -41,11 +41,19 @@ impl Highlights {
     }
 }
 
-/// The sites that held most at the peak.
-pub(super) fn peak_sites(sites: &[Site]) -> Vec<Site> {
-    let mut held: Vec<&Site> = sites.iter().filter(|site| site.bytes_at_peak > 0).collect();
-    held.sort_unstable_by_key(|site| (Reverse(site.bytes_at_peak), site.pid, &site.frames));
-    held.into_iter().take(SHOWN).cloned().collect()
+/// The sites that held most at the peak. `stacks` has, for each site, its stack that held most then, and its caller.
+pub(super) fn peak_sites(sites: &[Site], stacks: &[Option<(&Site, usize)>]) -> Vec<Site> {
+    let mut held: Vec<_> =
+        sites.iter().zip(stacks).filter_map(|(site, stack)| Some((site, (*stack)?))).collect();
+    held.sort_unstable_by_key(|(site, _)| (Reverse(site.bytes_at_peak), site.pid, &site.frames));
+    let with_stack = |(site, (stack, caller)): (&Site, (&Site, usize))| Site {
+        frames: stack.frames.clone(),
+        caller,
+        complete: stack.complete,
+        incomplete: stack.incomplete,
+        ..site.clone()
+    };
+    held.into_iter().take(SHOWN).map(with_stack).collect()
 }
 
 fn top(sites: &[Site], value: impl Fn(&Site) -> f64) -> Vec<Highlight> {

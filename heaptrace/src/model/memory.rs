@@ -92,44 +92,7 @@ impl MemoryChange {
     }
 }
 
-/// Resident memory over time.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct MemoryHistory {
-    /// The points are sums of the kernel's counters: `in_use` is all anonymous memory, and a page counts in each
-    /// process that has it.
-    pub from_counters: bool,
-    /// The most processes that one point sums.
-    pub processes: u64,
-    /// The most that one point leaves out, as there were too many.
-    pub unread_processes: u64,
-    pub points: Vec<MemoryPoint>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MemoryPoint {
-    pub at_ms: u64,
-    pub bytes: Kinds,
-}
-
-impl MemoryHistory {
-    const MOST_POINTS: usize = 96;
-
-    /// When the points run out, only the first, the last and the highest of each stretch of time stay.
-    pub fn add(&mut self, at_ms: u64, bytes: Kinds) {
-        if self.points.len() >= Self::MOST_POINTS {
-            let stretch_ms = at_ms / (Self::MOST_POINTS as u64 * 2 / 3) + 1;
-            let later = self.points.split_off(1);
-            let stretches = later.chunk_by(|a, b| a.at_ms / stretch_ms == b.at_ms / stretch_ms);
-            let highest =
-                stretches.filter_map(|points| points.iter().max_by_key(|point| total(&point.bytes)));
-            self.points.extend(highest.cloned());
-        }
-        self.points.push(MemoryPoint { at_ms, bytes });
-    }
-}
-
-fn total(kinds: &Kinds) -> u64 {
+pub(super) fn total(kinds: &Kinds) -> u64 {
     kinds.values().fold(0, |sum, bytes| sum.saturating_add(*bytes))
 }
 
@@ -160,21 +123,4 @@ pub struct Cause {
     pub processes: u64,
     /// The frames outward from the caller, as a report names them.
     pub callers: Vec<String>,
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_long_history_stays_short_and_keeps_its_ends_and_its_spike() {
-        let mut history = MemoryHistory::default();
-        for tick in 0..100_000 {
-            history.add(tick * 200, [(Kind::InUse, if tick == 777 { 1 << 30 } else { tick })].into());
-        }
-        let times: Vec<u64> = history.points.iter().map(|point| point.at_ms / 200).collect();
-        assert!(times.len() <= MemoryHistory::MOST_POINTS && times.is_sorted(), "{times:?}");
-        assert!([0, 777, 99_999].iter().all(|tick| times.contains(tick)), "{times:?}");
-        assert!(times.windows(2).all(|pair| pair[1] - pair[0] < 5000), "{times:?}");
-    }
 }

@@ -14,6 +14,7 @@ mod languages;
 pub(crate) mod limits;
 pub(crate) mod load;
 mod memory;
+mod memory_history;
 pub(crate) mod python;
 mod resident;
 mod select;
@@ -37,7 +38,8 @@ pub use highlights::{Highlight, Highlights};
 pub use history::{History, Peak, Trend};
 pub(crate) use history::{doubling, has_enough_samples};
 pub(crate) use languages::Language;
-pub use memory::{Cause, Kind, Kinds, MemoryChange, MemoryHistory, MemoryPoint, Verdict};
+pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict};
+pub use memory_history::{MemoryHistory, MemoryPoint};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
 

@@ -140,6 +140,7 @@ impl Selection {
             }
         }
 
+        let mut peak_stacks = Vec::new();
         for group in group(profile, earlier, is_difference, by_program, self) {
             let Some(mut site) = group.merge(metric) else { continue };
             if earlier.is_some() {
@@ -159,6 +160,7 @@ impl Selection {
             } else if is_difference && !site.grew(metric, any_figure) {
                 shown.view.omit(Reason::NoGrowth, &site.totals);
             } else {
+                peak_stacks.push(group.heaviest_at_peak().filter(|_| !is_difference));
                 shown.sites.push(site);
             }
         }
@@ -167,7 +169,7 @@ impl Selection {
         if profile.view.omitted.is_empty() || self.filter.is_some() {
             shown.view.highlights = Highlights::of(&shown.sites);
         }
-        shown.peak_sites = super::highlights::peak_sites(&shown.sites);
+        shown.peak_sites = super::highlights::peak_sites(&shown.sites, &peak_stacks);
         if self.only_live {
             let is_empty =
                 |site: &mut Site| site.totals.live_count == Some(0) && site.totals.get(metric) == 0;

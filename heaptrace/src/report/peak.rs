@@ -29,7 +29,7 @@ pub fn opening(profile: &Profile) -> [String; 2] {
         return [summary::headline(profile), summary::answer(profile)];
     };
     let headline = format!(
-        "{}: a peak of {}{} after {}, and {} when it exited after {}.",
+        "{}: a peak of {}{} after {}; {} at exit, after {}.",
         summary::subject(profile),
         summary::about(profile),
         bytes(peak.bytes),

@@ -96,13 +96,16 @@ impl Page<'_> {
             let facts = [vec![Figures::of(profile, &site).allocated()], summary::blocks(&site)].concat();
             self.line(&format!("    {}", facts.join("; ")))?;
             if let Some(merged) = site.merged {
-                self.line(&format!("    {} merged; one of them:", counted(merged.stacks, "stack")))?;
+                self.line(&format!(
+                    "    {} merged; the heaviest at the peak:",
+                    counted(merged.stacks, "stack")
+                ))?;
             }
             self.stack(&site)?;
         }
         if !profile.sites.is_empty() {
             self.line("")?;
-            self.line("Still live at the exit")?;
+            self.line("Still live at exit")?;
         }
         Ok(())
     }

@@ -1,12 +1,13 @@
-//! The files in `packaging`, given to systemd and Prometheus.
+//! The files in `packaging`, given to systemd and Prometheus, and read as Parca and Alloy read them.
 
 use std::fs;
+use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Context;
 use heaptrace_tests::{Trace, heaptrace_path, run, wait_until, workspace};
 use serde_json::Value;
 
-use super::host_only_listen::{address_in, get, listen, metrics_after};
+use super::host_only_listen::{address_in, get, listen, metrics_after, pprof_of};
 use super::*;
 
 fn shipped(name: &str) -> std::path::PathBuf {
@@ -115,5 +116,52 @@ fn prometheus_scrapes_with_the_shipped_configuration() -> Result<()> {
     let labels = &query("heaptrace_site_live_bytes%3D%3D777")?["metric"];
     assert_eq!(labels["function"], r#"f<script>"} 1\n\u{1b}]2;owned\u{7}\;'#xy"#);
     assert_eq!(labels["process"], r#"a"b\n\u{1b}]2;own\u{7}"#);
+    Ok(())
+}
+
+/// What Parca and Alloy both scrape, unless a configuration turns it off or gives another path.
+const DEFAULT_PROFILES: [(&str, &str); 5] = [
+    ("memory", "/debug/pprof/allocs"),
+    ("block", "/debug/pprof/block"),
+    ("goroutine", "/debug/pprof/goroutine"),
+    ("mutex", "/debug/pprof/mutex"),
+    ("process_cpu", "/debug/pprof/profile?seconds=29"),
+];
+
+/// The paths that a collector would ask for. `heading` gives the text that starts a profile's settings.
+fn scraped_paths(file: &str, heading: fn(&str) -> String) -> Result<Vec<String>> {
+    let config = fs::read_to_string(shipped(file))?;
+    let path = |(name, default): (&str, &str)| {
+        let settings = config.split_once(&heading(name)).and_then(|(_, rest)| rest.split('}').next());
+        let words = settings.unwrap_or_default().split(|c: char| c.is_whitespace() || "=:,\"".contains(c));
+        let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
+        let setting = |key: &str| words.chunks(2).find(|pair| pair[0] == key).map(|pair| pair[1]);
+        (setting("enabled") != Some("false")).then(|| setting("path").unwrap_or(default).to_owned())
+    };
+    Ok(DEFAULT_PROFILES.into_iter().filter_map(path).collect())
+}
+
+#[test]
+fn collectors_ask_only_for_what_is_served_and_get_the_time_of_the_snapshot() -> Result<()> {
+    let parca = scraped_paths("parca.yaml", |name| format!(" {name}: {{"))?;
+    let alloy = scraped_paths("pyroscope.alloy", |name| format!("profile.{name} {{"))?;
+    assert_eq!(parca, alloy);
+    let [path] = &parca[..] else { panic!("only one profile is served, not {parca:?}") };
+
+    let mut target = Target::start()?;
+    let (_trace, address) = listen(&target, &["--track-free"])?;
+    for path in [path, "/debug/pprof/heap"] {
+        let asked = UNIX_EPOCH.elapsed()?;
+        target.order("h")?;
+        // Clients share a snapshot for a while.
+        let (raw, taken) = wait_until("a profile that is dated after the request", || {
+            let raw = pprof_of(&format!("http://{address}{path}"), "-raw")?.success()?.stdout;
+            let time = raw.lines().find_map(|line| line.strip_prefix("Time: ")).context("it has no time")?;
+            let seconds = run(Command::new("date").args(["+%s.%N", "-d", time.trim_end_matches(" UTC")]))?;
+            let taken = Duration::from_secs_f64(seconds.success()?.stdout.trim().parse()?);
+            Ok((taken > asked && raw.contains("placeholder")).then_some((raw, taken)))
+        })?;
+        assert!(taken <= UNIX_EPOCH.elapsed()? && !raw.contains("Duration:"), "{raw}");
+    }
     Ok(())
 }

@@ -55,10 +55,14 @@ pub fn metrics_after(address: &str, allocations: u64) -> Result<String> {
 }
 
 fn pprof(address: &str, words: &str) -> Result<heaptrace_tests::Finished> {
+    pprof_of(&format!("http://{address}/debug/pprof/heap"), words)
+}
+
+pub fn pprof_of(url: &str, words: &str) -> Result<heaptrace_tests::Finished> {
     let home = tempfile::tempdir()?;
     let mut go = Command::new("go");
     go.current_dir(&home).env("HOME", home.path()).args(["tool", "pprof"]).args(words.split(' '));
-    run(go.arg(format!("http://{address}/debug/pprof/heap")))
+    run(go.env("TZ", "UTC").arg(url))
 }
 
 #[test]

@@ -1,8 +1,6 @@
-//! `go tool pprof` and Chromium read the output, and must show the profile's own figures.
+//! `go tool pprof` reads the output, and must show the profile's own figures.
 
 use std::process::Command;
-
-use heaptrace_tests::Browser;
 
 use super::*;
 
@@ -54,96 +52,5 @@ fn pprof_gets_mappings_inlined_calls_and_harmless_names() -> Result<()> {
     assert_has(&traces, "inner (inline)");
     assert_has(&traces, "app+0x99");
     assert!(!raw.contains('\x1b') && !traces.contains('\x1b'));
-    Ok(())
-}
-
-fn open(saved: &Saved, name: &str) -> Result<Browser> {
-    saved.report(&format!("-o {name}"))?;
-    Browser::open(&saved.path(name))
-}
-
-/// A frame's width, in percent of the graph.
-fn width(page: &mut Browser, name: &str) -> Result<Value> {
-    page.eval(&format!(
-        "Math.round(100 * ([...document.querySelectorAll('.frame')].find((box) => box.textContent === '{name}')
-            ?.offsetWidth ?? 0) / document.getElementById('flame').offsetWidth)"
-    ))
-}
-
-#[test]
-fn the_page_zooms_searches_and_switches() -> Result<()> {
-    let mut lossy = server();
-    lossy["lost"]["events"] = 3.into();
-    let saved = Saved::new(&lossy)?;
-    let page = &mut open(&saved, "heap.html")?;
-    assert_has(&page.texts("header")?[0], "Lost 3 events");
-    assert_eq!(page.texts("#metrics b")?, ["976.6 KiB", "1,700", "7.1 MiB", "101,700"]);
-    assert_eq!(page.texts(".site .name")?, ["leak app.c:50", "remember app.c:40"]);
-    assert_eq!([width(page, "serve")?, width(page, "retry")?, width(page, "scratch")?], [70, 20, 0]);
-
-    page.click(".frame", "serve")?;
-    assert_eq!([width(page, "serve")?, width(page, "retry")?, width(page, "start")?], [100, 29, 0]);
-    page.click("#reset", "")?;
-    assert_eq!(width(page, "start")?, 30);
-    page.click("#direction button", "caller")?;
-    assert_eq!([width(page, "leak")?, width(page, "xmalloc")?], [70, 0]);
-
-    page.click("#metrics button", "Allocations")?;
-    assert_eq!(width(page, "scratch")?, 98);
-    assert_eq!(page.texts(".site .name")?[0], "scratch app.c:30");
-    page.click("#metrics button", "Live bytes")?;
-
-    page.click("#grouping button", "By stack")?;
-    page.click("#search", "")?;
-    page.type_text("RETR")?;
-    assert_eq!(page.texts(".frame.match")?, ["retry"]);
-    assert_eq!(page.texts("#matched")?, ["Matches 195.3 KiB (20.0%)"]);
-    assert_eq!(page.texts(".site")?.len(), 1);
-    page.click(".site", "leak")?;
-    assert_eq!(page.texts(".detail li > :first-child")?, ["xmalloc", "leak", "retry", "serve", "main"]);
-    assert_eq!(page.complaints, [""; 0]);
-    Ok(())
-}
-
-#[test]
-fn hostile_names_stay_text_in_the_browser() -> Result<()> {
-    let saved = Saved::new(&hostile())?;
-    let page = &mut open(&saved, "heap.html")?;
-    page.click(".site", "")?;
-    page.click(".frame", "# main")?;
-    for selector in ["#remarks", ".detail", "#processes"] {
-        assert_has(&page.texts(selector)?[0], "</script><script>alert(1)</script><img src=x");
-    }
-    assert_eq!(page.eval("[document.scripts.length, document.images.length]")?, json!([2, 0]));
-
-    saved.report("-o heap.svg")?;
-    page.load(&saved.path("heap.svg"))?;
-    assert_eq!(page.texts("parsererror, img")?, [""; 0]);
-    let titles = page.texts("#frames title")?.join("\n");
-    assert_has(&titles, "<script>alert(1)</script>");
-    assert_has(&titles, "all (300 bytes, 100%)");
-    assert_eq!(page.complaints, [""; 0]);
-    Ok(())
-}
-
-#[test]
-fn a_page_with_too_many_sites_keeps_its_totals_and_says_what_it_merged() -> Result<()> {
-    let sites = (0..21_000).map(|line| site(1, 1, 100, &[&format!("f:{line}")]));
-    let saved = Saved::new(&profile(sites.collect()))?;
-    let page = &mut open(&saved, "heap.html")?;
-    assert_has(
-        &page.texts("#warnings")?[0],
-        "the 1,000 smallest stacks (97.7 KiB live in 1,000 blocks) are merged",
-    );
-    page.click("#metrics button", "Live blocks")?;
-    assert_eq!(page.texts(".frame")?[0], "all: 21,000");
-    assert_eq!(width(page, "f")?, 95);
-
-    page.load(&{
-        saved.report("--filter absent -o empty.html")?;
-        saved.path("empty.html")
-    })?;
-    assert_has(&page.texts("#answer")?[0], "--filter");
-    assert_eq!(page.complaints, [""; 0]);
     Ok(())
 }

@@ -2,8 +2,10 @@
 
 mod host_only_consumers;
 mod host_only_limits;
+mod host_only_page;
 mod input;
 mod options;
+mod peak;
 mod traced;
 
 use std::path::PathBuf;
@@ -47,6 +49,29 @@ fn server() -> Value {
         site(200, 200, 1000, &["xmalloc:5", "leak:50", "retry:60", "serve:12", "main:1"]),
         site(500, 500, 1000, &["xmalloc:5", "leak:50", "serve:10", "main:1"]),
     ])
+}
+
+/// A command that held 60 MiB for a moment between two points of its history, and exited with 1,000 bytes.
+fn spiky() -> Value {
+    const MIB: u64 = 1 << 20;
+    let holding = |mut site: Value, at_peak: u64, history: [u64; 4]| {
+        (site["bytes_at_peak"], site["history"]) = (at_peak.into(), json!(history));
+        site
+    };
+    let mut sites = vec![
+        holding(site(0, 40, MIB, &["xmalloc:5", "spike:70", "sort:80", "main:3"]), 40 * MIB, [0; 4]),
+        holding(site(0, 20, MIB, &["xmalloc:5", "spike:70", "merge:90", "main:4"]), 20 * MIB, [0; 4]),
+        holding(site(0, 900, MIB, &["xmalloc:5", "spike:70", "warm_up:95", "main:2"]), 0, [0; 4]),
+        holding(site(1, 1, 1000, &["leftover:7", "main:1"]), 1000, [0, 1000, 1000, 1000]),
+    ];
+    let steady = |at| holding(site(0, 1, MIB, &[&format!("steady_{at}:6"), "main:1"]), MIB, [0, MIB, MIB, 0]);
+    sites.extend((0..8).map(steady));
+    let mut profile = profile(sites);
+    profile["capture"] = json!({ "duration_ms": 3000 });
+    profile["history"] = json!({ "step_ms": 1000, "bytes": [0, 8 * MIB + 1000, 8 * MIB + 1000, 1000] });
+    profile["peak"] = json!({ "at_ms": 1500, "bytes": 68 * MIB + 1000 });
+    profile["processes"] = json!([{ "pid": 7, "name": "app", "exited": true }]);
+    profile
 }
 
 fn hostile() -> Value {

@@ -77,7 +77,8 @@ fn browse(bench: &Bench, page: &Path) -> Result<()> {
             times.push(start.elapsed().as_secs_f64() * 1000.0);
         }
     }
-    ensure!(browser.complaints.is_empty(), "the page misbehaved: {:?}", browser.complaints);
+    let complaints = browser.complaints()?;
+    ensure!(complaints.is_empty(), "the page misbehaved: {complaints:?}");
     for ((name, limit, _), times) in actions.into_iter().zip(times) {
         let times: Samples = times.into_iter().collect();
         let met = times.median() < limit.into();

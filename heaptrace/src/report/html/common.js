@@ -67,7 +67,7 @@ function time(ms) {
   return ms === 0 ? "0" : `${+(ms / size).toFixed(1)}${unit}`;
 }
 
-const frames = data.frames.map((parts) => {
+const allFrames = data.frames.map((parts) => {
   const [name, whole, source, offset, module, language] = parts.map((index) => data.strings[index]);
   const line = source.startsWith("node:") ? source : source.slice(source.lastIndexOf("/") + 1);
   // A script's function says little without its file, and one function may leak on two lines.
@@ -76,18 +76,23 @@ const frames = data.frames.map((parts) => {
   return { name, whole, source, line, offset, module, language, label, key, parts, match: false };
 });
 const libraryOf = (frame) => frame.module.split(", ")[0];
+/** Such a function goes by the name of its file already. */
+const isNameless = (frame) => frame.name.startsWith(`${libraryOf(frame)}+0x`) || frame.name.startsWith("0x");
 
 /** What follows a caller's name: its line, or else where in which file it is. */
 function placeOf(frame) {
   if (frame.line) return ` ${frame.line}`;
-  return frame.module && !frame.name.includes(libraryOf(frame)) ? `${frame.offset} in ${libraryOf(frame)}` : "";
+  return frame.module && !isNameless(frame) ? `${frame.offset} in ${libraryOf(frame)}` : "";
 }
 
 /** What follows a function's name in a stack. */
-const whereOf = (frame) => `${frame.offset}${frame.source && ` at ${frame.source}`}${frame.module && ` (${frame.module})`}`;
+function whereOf(frame) {
+  const file = isNameless(frame) ? frame.module.split(", ").slice(1).join(", ") : frame.module;
+  return `${frame.offset}${frame.source && ` at ${frame.source}`}${file && ` (${file})`}`;
+}
 
 function callerOf(row) {
-  const frame = frames[row.frames[row.caller]];
+  const frame = allFrames[row.frames[row.caller]];
   if (!frame) return { name: row.merged ? MERGED : "[unknown]", place: "" };
   return { name: frame.name, place: placeOf(frame) };
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::memory::Memory;
-use super::names::text;
+use super::names::{sentence, text};
 use super::rows::{Badge, Bars, Entries, Rows, bars, class_of};
 use crate::measure::Measure;
 use crate::model::{
@@ -107,8 +107,8 @@ impl<'a> Page<'a> {
             |metric| others.iter().fold(0u64, |sum, it| sum.saturating_add(it.totals.get(metric)));
         Self {
             subject: text(&summary::subject(profile)),
-            headline: text(&headline),
-            answer: text(&answer),
+            headline: sentence(&headline),
+            answer: sentence(&answer),
             warnings: sentences(summary::warnings(profile).into_iter().chain(merging).collect()),
             omissions: sentences(summary::omissions_of(profile, noun)),
             remarks: sentences(remarks.chain(summary::nameless(profile)).collect()),
@@ -144,7 +144,8 @@ impl Finding {
             Topic::Peak => AT_PEAK,
             Topic::Temporary => ALLOCATIONS,
         };
-        let rows = found.rows.into_iter().map(|(figure, name, it)| (figure, text(&name), entries.find(&it)));
+        let rows =
+            found.rows.into_iter().map(|(figure, name, it)| (figure, sentence(&name), entries.find(&it)));
         Self { title: found.title, metric, rows: rows.collect() }
     }
 }

@@ -1,9 +1,9 @@
 // What an open row of the table shows: all its figures, and one of its stacks at a time.
 
 function stackOf(row) {
-  const hides = state.hidesNative && row.frames.some((index) => frames[index].language);
+  const hides = state.hidesNative && row.frames.some((index) => allFrames[index].language);
   const lines = row.frames.map((index, at) => {
-    const frame = frames[index];
+    const frame = allFrames[index];
     const role = at < row.caller ? "faint" : at === row.caller ? "caller" : "";
     const classes = `${frame.language ? "runtime" : ""} ${frame.match ? "match" : ""}`;
     return (!hides || frame.language || at === row.caller) &&

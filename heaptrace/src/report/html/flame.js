@@ -4,7 +4,7 @@ const NARROWEST_PX = 3;
 const READABLE_PX = 28;
 const MOST_BOXES = 6000;
 const RUNTIME_HUE = 135;
-const languages = [...new Set(frames.map((frame) => frame.language))].filter((language) => language);
+const languages = [...new Set(allFrames.map((frame) => frame.language))].filter((language) => language);
 // `current` is the node that has the focus, or would get it. `boxes` has those that are drawn, row by row.
 const flame = { inverted: false, onlyMatches: false, root: null, zoom: null, current: null, boxes: new Map(), nodes: new WeakMap() };
 
@@ -18,7 +18,7 @@ const colourOf = (() => {
     return hues.get(libraryOf(frame));
   };
   const top = data.callers.toSorted((a, b) => b.figures[data.metric] - a.figures[data.metric])[0];
-  if (top?.frames.length) hue(frames[top.frames[0]]);
+  if (top?.frames.length) hue(allFrames[top.frames[0]]);
   return (frame) => {
     if (frame.pseudo) return "#cdd2da";
     const shade = [...frame.name.slice(0, 40)].reduce((hash, c) => (hash * 31 + c.codePointAt(0)) % 997, 0);
@@ -91,11 +91,11 @@ function drawFlame() {
   Object.assign(fill(byId("only-matches"), { "aria-pressed": onlyMatches }), { hidden: !isFound, disabled: areTiny });
   byId("flame-hint").textContent =
     queue.length < MOST_BOXES ? "Click a frame to zoom, or use the arrow keys and Enter." : "Zoom in to see the deepest rows.";
-  moveTo(flame.boxes.has(flame.current) ? flame.current : flame.zoom, hadFocus);
+  makeCurrent(flame.boxes.has(flame.current) ? flame.current : flame.zoom, hadFocus);
   showFigures(hadFocus ? flame.current : flame.zoom);
 }
 
-function moveTo(node, takesFocus) {
+function makeCurrent(node, takesFocus) {
   flame.boxes.get(flame.current)?.setAttribute("tabindex", -1);
   flame.current = node;
   flame.boxes.get(node).setAttribute("tabindex", 0);
@@ -160,7 +160,7 @@ function onFlameKey(event) {
   event.preventDefault();
   zoomTo(zooms[event.key]);
   if (moves[event.key]) {
-    moveTo(moves[event.key], true);
+    makeCurrent(moves[event.key], true);
     showFigures(flame.current);
     flame.boxes.get(flame.current).scrollIntoView({ block: "nearest" });
   }

@@ -41,7 +41,7 @@ function showCaller(entry, metric) {
 function showGraph(metric, query = "") {
   setQuery(query);
   chooseMetric(metric);
-  moveTo(bestMatch(), true);
+  makeCurrent(bestMatch(), true);
   byId("flame-card").scrollIntoView();
 }
 

@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::names::text;
+use super::names::{sentence, text};
 use crate::model::{Kind, MemoryHistory, Profile, Verdict};
-use crate::report::summary::processes;
+use crate::report::summary::{counted, processes};
 use crate::report::table::MemoryTable;
 use crate::report::{resident, verdict};
 
 #[derive(Serialize)]
 pub struct Memory {
+    /// The answer is about it, so it comes before the sites.
+    leads: bool,
     tables: Vec<MemoryTable>,
     chart: Option<Chart>,
     verdict: Option<VerdictCard>,
@@ -36,7 +38,9 @@ struct VerdictCard {
 
 impl Memory {
     pub fn new(profile: &Profile) -> Self {
+        let surprise = resident::runtime_growth(profile).or_else(|| resident::unexplained_growth(profile));
         Self {
+            leads: profile.verdict.is_some() || surprise.is_some(),
             tables: resident::tables(profile),
             chart: profile.memory_history.as_ref().and_then(|history| chart(profile, history)),
             verdict: profile.verdict.as_ref().map(card),
@@ -50,21 +54,22 @@ fn chart(profile: &Profile, history: &MemoryHistory) -> Option<Chart> {
     let kinds: BTreeSet<Kind> = present.map(|(kind, _)| *kind).collect();
     let band = |kind: Kind| {
         let label = match &profile.memory {
-            _ if history.from_counters && kind == Kind::InUse => "Anonymous",
+            _ if history.readings == 0 && kind == Kind::InUse => "Anonymous",
             Some(memory) => memory.label(kind),
             None => kind.label(),
         };
-        (kind, label, points.iter().map(|point| point.bytes.get(&kind).copied().unwrap_or(0)).collect())
+        (kind, label, points.iter().map(|point| point.of(kind)).collect())
     };
     let mut caption = Vec::new();
-    if !history.from_counters {
-        caption.push(format!("From {} readings, with straight lines between them.", points.len()));
+    if history.readings > 0 {
+        let readings = counted(history.readings, "full reading");
+        caption.push(format!("From {readings}. Between them it is an estimate from the kernel's counters."));
     } else if history.processes > 1 {
         let most = processes(history.processes);
         caption.push(format!("The sum of up to {most}. Here a page that they share counts in each."));
     }
     if history.unread_processes > 0 {
-        caption.push(format!("Up to {} were not read.", processes(history.unread_processes)));
+        caption.push(format!("The counters of up to {} were not read.", processes(history.unread_processes)));
     }
     (points.len() > 1 && !kinds.is_empty()).then(|| Chart {
         times_ms: points.iter().map(|point| point.at_ms).collect(),
@@ -75,7 +80,7 @@ fn chart(profile: &Profile, history: &MemoryHistory) -> Option<Chart> {
 
 fn card(verdict: &Verdict) -> VerdictCard {
     let cause = |(size, what, under): (String, String, Option<String>)| {
-        (size, text(&what), under.as_deref().map(text))
+        (size, sentence(&what), under.as_deref().map(sentence))
     };
     VerdictCard {
         kind: verdict.kind,

@@ -19,6 +19,21 @@ pub fn text(whole: &str) -> String {
     }
 }
 
+/// A sentence that stays readable: a very long name in it loses its middle.
+pub fn sentence(whole: &str) -> String {
+    const ENDS: usize = 60;
+    let shorten = |word: &str| {
+        let (head, tail) = (word.char_indices().nth(ENDS), word.char_indices().nth_back(ENDS - 1));
+        match head.zip(tail) {
+            Some(((head, _), (tail, _))) if tail > head + ENDS => {
+                format!("{}…{}", &word[..head], &word[tail..])
+            }
+            _ => word.into(),
+        }
+    };
+    text(&whole.split(' ').map(shorten).collect::<Vec<_>>().join(" "))
+}
+
 #[derive(Default, Serialize)]
 pub struct Names {
     /// Indexes into `strings`: short name, whole name, source, offset, module, and the language if it is a runtime's.

@@ -81,7 +81,7 @@ function drawTimeline() {
   });
   const rest = withPeak(history, data.peak?.bytes).map((total, at) => Math.max(0, bands.reduce((left, band) => left - band.values[at], total)));
   if (highest(rest) > 0) bands.push({ label: "the rest", colour: "var(--rest)", values: rest });
-  const title = data.tracked ? `${labelOf(LIVE_BYTES)} over time` : `${labelOf(ALLOCATED_BYTES)} so far`;
+  const title = data.tracked ? `${labelOf(LIVE_BYTES)} by caller` : `${labelOf(ALLOCATED_BYTES)} so far, by caller`;
   const times = withPeak(regular, Math.min(data.peak?.at_ms, end));
   drawBands(byId("timeline"), { title, trend: data.trend, times, bands, peak, mark: about });
 }
@@ -94,7 +94,7 @@ function drawResidentChart() {
   // What changes least lies at the bottom, where it does not bend the others.
   const change = ({ values }) => highest(values) - Math.min(...values);
   bands.sort((a, b) => change(a) - change(b));
-  drawBands(byId("resident-chart"), { title: "Resident memory over time", times: chart.times_ms, bands, caption: chart.caption });
+  drawBands(byId("resident-chart"), { title: "Resident memory by kind", times: chart.times_ms, bands, caption: chart.caption });
 }
 
 function drawResidentTables() {
@@ -139,5 +139,5 @@ function drawOverview() {
   drawFindings();
   drawResidentTables();
   drawProcesses();
-  if (data.memory.verdict || data.answer.startsWith("Resident memory")) byId("overview").before(byId("resident"));
+  if (data.memory.leads) byId("overview").before(byId("resident"));
 }

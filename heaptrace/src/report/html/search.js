@@ -21,7 +21,7 @@ function processMatches(pid, query) {
 
 /** The caller together with what it called, as in `load at db.py:7, calling execute in sqlite3`. */
 function originMatches(row, query) {
-  const frame = frames[row.frames[row.caller]];
+  const frame = allFrames[row.frames[row.caller]];
   if (row.calling === undefined || !frame) return false;
   const places = [placeOf(frame), ` at ${frame.line}`];
   return places.some((place) => `${frame.name}${place}`.toLowerCase().concat(lowerStrings[row.calling]).includes(query));
@@ -34,7 +34,7 @@ function search(typed) {
   const [, query, onlyPid] = state.query.match(/^(.+) \[(?:\S+ )?(\d+)\]$/) ?? [null, state.query];
   const inString = lowerStrings.map((text) => query !== "" && text.includes(query));
   const spansParts = /[ +]/.test(query);
-  for (const frame of frames) {
+  for (const frame of allFrames) {
     frame.match = frame.parts.some((index) => inString[index]) || (spansParts && spellingsOf(frame).includes(query));
   }
   matchingPids.clear();
@@ -42,7 +42,7 @@ function search(typed) {
     if (query !== "" && processMatches(pid, query)) matchingPids.add(pid);
   }
   for (const row of stacks) {
-    const isFound = () => matchingPids.has(row.pid) || framesOf(row).some((index) => frames[index].match) ||
+    const isFound = () => matchingPids.has(row.pid) || framesOf(row).some((index) => allFrames[index].match) ||
       (spansParts && originMatches(row, query)) || (row.merged && query.startsWith("[") && MERGED.startsWith(query));
     row.match = query === "" || ((!onlyPid || row.pid === +onlyPid) && Boolean(isFound()));
   }

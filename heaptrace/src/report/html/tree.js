@@ -11,7 +11,7 @@ const pseudoFrame = (() => {
 
 /** The boxes that a stack passes through, from the top of the graph down. */
 function pathOf(row, inverted) {
-  let path = framesOf(row).slice(inverted && !row.summed ? row.caller : 0).map((at) => frames[at]);
+  let path = framesOf(row).slice(inverted && !row.summed ? row.caller : 0).map((at) => allFrames[at]);
   if (state.hidesNative && path.length > 0) {
     path = path.filter((frame) => frame.language);
     if (path.length === 0) path.push(pseudoFrame("[native code]"));

@@ -1,15 +1,14 @@
 //! Headless Chromium, driven over its debugging pipe, so that no port is opened.
 
 use std::io::{BufRead, BufReader, Write};
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Child, ChildStdin, Command, Stdio};
+use std::process::{ChildStdin, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::{patience, wait_until};
+use super::{Driver, Key, Processes};
+use crate::patience;
 
 /// Chromium reads commands from descriptor 3 and answers on 4.
 const LAUNCH: &str = r#"exec chromium "$@" 3<&0 4>&1 </dev/null >/dev/null 2>&1"#;
@@ -24,29 +23,20 @@ const FLAGS: &[&str] = &[
     "--disable-quic",
     "--disable-sync",
     "--no-first-run",
-    "--window-size=1280,1400",
+    "--window-size=1280,900",
 ];
 
-pub struct Browser {
-    child: Child,
+pub struct Chromium {
     commands: ChildStdin,
     messages: Receiver<Value>,
     session: Value,
     calls: u64,
-    /// Console output, uncaught exceptions, dialogs, and requests for anything but the page.
-    pub complaints: Vec<String>,
-    _profile: tempfile::TempDir,
+    complaints: Vec<String>,
+    _processes: Processes,
 }
 
-impl Browser {
-    /// Returns once the file has loaded and its scripts have run.
-    pub fn open(page: &Path) -> Result<Self> {
-        let mut browser = Self::start().context("cannot drive chromium: run `cargo xtask setup`")?;
-        browser.load(page)?;
-        Ok(browser)
-    }
-
-    fn start() -> Result<Self> {
+impl Chromium {
+    pub fn start() -> Result<Self> {
         let profile = tempfile::tempdir()?;
         let mut command = Command::new("sh");
         command.args(["-c", LAUNCH, "sh"]).args(FLAGS);
@@ -55,7 +45,8 @@ impl Browser {
         if unsafe { libc::geteuid() } == 0 {
             command.arg("--no-sandbox");
         }
-        let mut child = command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let mut processes = Processes::spawn(command.stdin(Stdio::piped()).stdout(Stdio::piped()), profile)?;
+        let child = &mut processes.child;
         let (commands, answers) = child.stdin.take().zip(child.stdout.take()).context("no pipes")?;
         let (sender, messages) = channel();
         std::thread::spawn(move || {
@@ -64,7 +55,7 @@ impl Browser {
         });
         let complaints = Vec::new();
         let mut browser =
-            Self { child, commands, messages, session: Value::Null, calls: 0, complaints, _profile: profile };
+            Self { commands, messages, session: Value::Null, calls: 0, complaints, _processes: processes };
         let tab = browser.call("Target.createTarget", json!({ "url": "about:blank" }))?;
         let attach = json!({ "targetId": tab["targetId"], "flatten": true });
         browser.session = browser.call("Target.attachToTarget", attach)?["sessionId"].take();
@@ -73,18 +64,10 @@ impl Browser {
         }
         Ok(browser)
     }
+}
 
-    /// Replaces the page.
-    pub fn load(&mut self, page: &Path) -> Result<()> {
-        let url = format!("file://{}", page.canonicalize()?.display());
-        self.call("Page.navigate", json!({ "url": url }))?;
-        let loaded =
-            format!("decodeURI(location.href) === {} && document.readyState === 'complete'", json!(url));
-        wait_until("the page to load", || Ok(self.eval(&loaded).ok().filter(|done| *done == true).map(drop)))
-    }
-
-    /// Any method of the DevTools protocol.
-    pub fn call(&mut self, method: &str, params: Value) -> Result<Value> {
+impl Driver for Chromium {
+    fn call(&mut self, method: &str, params: Value) -> Result<Value> {
         self.calls += 1;
         let mut request = json!({ "id": self.calls, "method": method, "params": params });
         if !self.session.is_null() {
@@ -113,49 +96,51 @@ impl Browser {
         }
     }
 
-    /// The value of a JavaScript expression, awaited if it is a promise.
-    pub fn eval(&mut self, expression: &str) -> Result<Value> {
-        let params = json!({ "expression": expression, "returnByValue": true, "awaitPromise": true });
+    fn navigate(&mut self, url: &str) -> Result<()> {
+        self.call("Page.navigate", json!({ "url": url })).map(drop)
+    }
+
+    fn eval(&mut self, script: &str) -> Result<Value> {
+        let params = json!({ "expression": script, "returnByValue": true, "awaitPromise": true });
         let mut answer = self.call("Runtime.evaluate", params)?;
-        ensure!(answer["exceptionDetails"].is_null(), "{expression}: {}", answer["exceptionDetails"]);
+        ensure!(answer["exceptionDetails"].is_null(), "{}", answer["exceptionDetails"]);
         Ok(answer["result"]["value"].take())
     }
 
-    /// The text of every element that the selector finds.
-    pub fn texts(&mut self, selector: &str) -> Result<Vec<String>> {
-        let all =
-            format!("[...document.querySelectorAll({})].map((node) => node.textContent)", json!(selector));
-        Ok(serde_json::from_value(self.eval(&all)?)?)
-    }
-
-    /// Clicks, with the mouse, the first element that the selector finds and whose text contains `text`.
-    pub fn click(&mut self, selector: &str, text: &str) -> Result<()> {
-        let middle = self.eval(&format!(
-            "{{ const node = [...document.querySelectorAll({})].find((node) => node.textContent.includes({}));
-                node.scrollIntoView({{ block: 'center' }});
-                const box = node.getBoundingClientRect();
-                [box.x + box.width / 2, box.y + box.height / 2] }}",
-            json!(selector),
-            json!(text)
-        ))?;
-        for kind in ["mouseMoved", "mousePressed", "mouseReleased"] {
-            let event =
-                json!({ "type": kind, "x": middle[0], "y": middle[1], "button": "left", "clickCount": 1 });
+    fn point(&mut self, [x, y]: [i64; 2], clicks: bool) -> Result<()> {
+        for kind in &["mouseMoved", "mousePressed", "mouseReleased"][..if clicks { 3 } else { 1 }] {
+            let button = if *kind == "mouseMoved" { "none" } else { "left" };
+            let event = json!({ "type": kind, "x": x, "y": y, "button": button, "clickCount": 1 });
             self.call("Input.dispatchMouseEvent", event)?;
         }
         Ok(())
     }
 
-    /// Types into the element that has the focus.
-    pub fn type_text(&mut self, text: &str) -> Result<()> {
+    fn press(&mut self, key: Key) -> Result<()> {
+        let (name, code, text) = match key {
+            Key::Tab => ("Tab", 9, ""),
+            Key::Enter => ("Enter", 13, "\r"),
+            Key::Space => (" ", 32, " "),
+            Key::Escape => ("Escape", 27, ""),
+            Key::Backspace => ("Backspace", 8, ""),
+            Key::Left => ("ArrowLeft", 37, ""),
+            Key::Up => ("ArrowUp", 38, ""),
+            Key::Right => ("ArrowRight", 39, ""),
+            Key::Down => ("ArrowDown", 40, ""),
+            Key::End => ("End", 35, ""),
+        };
+        for kind in ["keyDown", "keyUp"] {
+            let event = json!({ "type": kind, "key": name, "windowsVirtualKeyCode": code, "text": text });
+            self.call("Input.dispatchKeyEvent", event)?;
+        }
+        Ok(())
+    }
+
+    fn type_text(&mut self, text: &str) -> Result<()> {
         self.call("Input.insertText", json!({ "text": text })).map(drop)
     }
-}
 
-impl Drop for Browser {
-    fn drop(&mut self) {
-        // SAFETY: `kill` touches no memory. The group is the child's, whose id is ours until it is reaped.
-        unsafe { libc::kill(-(self.child.id() as i32), libc::SIGKILL) };
-        let _ = self.child.wait();
+    fn complaints(&mut self) -> Result<Vec<String>> {
+        Ok(self.complaints.clone())
     }
 }

@@ -1,0 +1,108 @@
+//! The HTML page, opened from a file and used with the mouse and the keyboard.
+
+mod agreement;
+mod input;
+mod navigation;
+mod traced;
+
+use heaptrace_tests::{Browser, Key};
+
+use super::*;
+
+/// Makes a test in Chromium of each scenario.
+macro_rules! in_chromium {
+    ($($scenario:ident),* $(,)?) => {
+        mod chromium {$(
+            #[test]
+            fn $scenario() -> anyhow::Result<()> {
+                super::play(&mut super::Browser::chromium()?, &[super::$scenario])
+            }
+        )*}
+    };
+}
+use in_chromium;
+
+type Scenario = fn(&mut Browser) -> Result<()>;
+
+fn play(page: &mut Browser, scenarios: &[Scenario]) -> Result<()> {
+    scenarios.iter().try_for_each(|scenario| scenario(page))?;
+    assert_eq!(page.complaints()?, [""; 0]);
+    Ok(())
+}
+
+/// Firefox is slow to start, so one test has a scenario of each kind.
+#[test]
+fn it_works_in_firefox() -> Result<()> {
+    let scenarios: [Scenario; 7] = [
+        agreement::rows_sum_the_stacks_that_match,
+        agreement::a_difference_shows_what_grew_in_each_figure,
+        agreement::the_peak_is_named_and_leads_to_its_stacks,
+        navigation::the_right_part_of_a_deep_graph_comes_into_view,
+        navigation::the_keyboard_reaches_everything,
+        input::an_empty_profile_says_so_and_lost_events_are_a_warning,
+        input::long_names_stay_within_the_page,
+    ];
+    play(&mut Browser::firefox()?, &scenarios)
+}
+
+/// Loads the page that `heaptrace report` makes with these options.
+fn show(page: &mut Browser, saved: &Saved, options: &str) -> Result<()> {
+    saved.report(&format!("{options} -o heap.html"))?;
+    page.load(&saved.path("heap.html"))
+}
+
+fn open(page: &mut Browser, profile: &Value) -> Result<Saved> {
+    let saved = Saved::new(profile)?;
+    show(page, &saved, "").map(|()| saved)
+}
+
+fn text(page: &mut Browser, selector: &str) -> Result<String> {
+    Ok(page.texts(selector)?.join("\n"))
+}
+
+/// Replaces what the search box holds.
+fn search(page: &mut Browser, query: &str) -> Result<()> {
+    page.click("#search", "")?;
+    page.eval("document.activeElement.select()")?;
+    page.type_text(query)
+}
+
+/// A frame's width, in percent of the graph.
+fn width(page: &mut Browser, name: &str) -> Result<Value> {
+    page.eval(&format!(
+        "Math.round(100 * ([...document.querySelectorAll('.frame')].find((box) => box.textContent === '{name}')
+            ?.offsetWidth ?? 0) / document.getElementById('flame').offsetWidth)"
+    ))
+}
+
+/// Each row's caller and its chosen figure.
+fn rows(page: &mut Browser) -> Result<Vec<String>> {
+    let (names, figures) = (page.texts(".site .name")?, page.texts(".site .chosen")?);
+    Ok(names.iter().zip(figures).map(|(name, figure)| format!("{name}: {figure}")).collect())
+}
+
+/// The pressed button, the root of the graph and the sum of the table all have this figure.
+#[track_caller]
+fn assert_total(page: &mut Browser, total: &str) -> Result<()> {
+    assert_eq!(page.texts("#metrics [aria-pressed=true] b")?, [total]);
+    assert_eq!(page.texts(".frame:first-child")?, [format!("all: {total}")]);
+    assert_has(&text(page, "#table-count")?, &format!(" with {total}"));
+    Ok(())
+}
+
+/// Whether the middle of what the script finds is on the screen, with nothing over it.
+fn is_in_sight(page: &mut Browser, script: &str) -> Result<bool> {
+    let seen = page.eval(&format!(
+        "[{script}].every((node) => {{
+            const box = node.getBoundingClientRect();
+            return node.contains(document.elementFromPoint(box.x + box.width / 2, box.y + box.height / 2));
+        }})"
+    ))?;
+    Ok(seen == true)
+}
+
+/// Chromium's viewport becomes that of a phone.
+fn narrow(page: &mut Browser) -> Result<()> {
+    let metrics = json!({ "width": 380, "height": 700, "deviceScaleFactor": 1, "mobile": false });
+    page.call("Emulation.setDeviceMetricsOverride", metrics).map(drop)
+}
