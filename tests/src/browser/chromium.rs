@@ -123,10 +123,10 @@ impl Driver for Chromium {
             Key::Space => (" ", 32, " "),
             Key::Escape => ("Escape", 27, ""),
             Key::Backspace => ("Backspace", 8, ""),
-            Key::Left => ("ArrowLeft", 37, ""),
             Key::Up => ("ArrowUp", 38, ""),
             Key::Right => ("ArrowRight", 39, ""),
             Key::Down => ("ArrowDown", 40, ""),
+            Key::Home => ("Home", 36, ""),
             Key::End => ("End", 35, ""),
         };
         for kind in ["keyDown", "keyUp"] {

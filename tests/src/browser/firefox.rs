@@ -21,6 +21,11 @@ user_pref("network.connectivity-service.enabled", false);
 user_pref("browser.startup.page", 0);
 user_pref("dom.ipc.processPrelaunch.enabled", false);
 user_pref("general.smoothScroll", false);
+user_pref("fission.autostart", false);
+user_pref("browser.newtabpage.enabled", false);
+user_pref("browser.newtab.preload", false);
+user_pref("toolkit.cosmeticAnimations.enabled", false);
+user_pref("ui.prefersReducedMotion", 1);
 "#;
 /// It sees no exception from before the page has loaded, but such a page lacks what the tests look for.
 const WATCH: &str =
@@ -114,10 +119,10 @@ impl Driver for Firefox {
             Key::Space => " ",
             Key::Escape => "\u{e00c}",
             Key::Backspace => "\u{e003}",
-            Key::Left => "\u{e012}",
             Key::Up => "\u{e013}",
             Key::Right => "\u{e014}",
             Key::Down => "\u{e015}",
+            Key::Home => "\u{e011}",
             Key::End => "\u{e010}",
         })
     }

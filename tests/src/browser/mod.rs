@@ -19,10 +19,10 @@ pub enum Key {
     Space,
     Escape,
     Backspace,
-    Left,
     Up,
     Right,
     Down,
+    Home,
     End,
 }
 

@@ -11,12 +11,15 @@ const labelOf = (metric) => metrics.get(metric).label;
 const isCount = (metric) => metric === LIVE_BLOCKS || metric === ALLOCATIONS;
 
 /** Everything that the graph, the table and the buttons add up. */
-const stacks = [...data.stacks, ...data.merged.map((row) => ({ ...row, merged: true }))];
+const stacks = [...data.stacks, ...data.merged.map((row) => ({ ...row, merged: true, pid: row.entry === null ? null : row.pid }))];
 const MERGED = "[smaller stacks, merged]";
 const sumOf = (rows, metric = state.metric) => rows.reduce((sum, row) => sum + row.figures[metric], 0);
 
 const processNames = new Map(data.processes.map(({ pid, name }) => [pid, name]));
-const processLabel = (pid) => (pid ? `${processNames.get(pid) ?? "process"} (pid ${pid})` : processNames.get(pid) ?? "others");
+/** Pid 0 stands for many that have exited, and null for any. */
+function processLabel(pid) {
+  return pid ? `${processNames.get(pid) ?? "process"} (pid ${pid})` : processNames.get(pid) ?? "any process";
+}
 
 function fill(node, attributes, children = []) {
   for (const [name, value] of Object.entries(attributes)) {

@@ -109,7 +109,7 @@ impl<'a> Entries<'a> {
         let sums = sums.iter().map(|(sum, entry)| (sum, *entry)).collect();
         let (mut merged, smallest) = writer.fit(sums, MERGED, Writer::figures_row);
         if let Some(((first, _), others)) = smallest.split_first() {
-            let mut rest = Site { pid: 0, frames: Vec::new(), ..(*first).clone() };
+            let mut rest = Site { frames: Vec::new(), ..(*first).clone() };
             others.iter().for_each(|(site, _)| rest.add(site));
             merged.push(writer.figures_row(&rest));
         }
@@ -140,6 +140,9 @@ fn sum_by_caller(members: &[Member]) -> Vec<(Site, usize)> {
                 sums.push((Site { frames, caller: 0, ..site.clone() }, entry));
             }
         }
+        // No merged row has these, and there can be very many sums.
+        let sum = &mut sums[at].0;
+        (sum.history, sum.live_sizes, sum.ages) = Default::default();
     }
     sums
 }

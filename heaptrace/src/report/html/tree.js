@@ -20,7 +20,7 @@ function pathOf(row, inverted) {
   else if (row.frames.length === 0) path.push(pseudoFrame("[unknown]"));
   else if (row.incomplete) path.push(pseudoFrame("[incomplete]"));
   if (!inverted) path.reverse();
-  if (data.process_count > 1) path.unshift(pseudoFrame(processLabel(row.pid), row.pid));
+  if (data.process_count > 1 && row.entry !== null) path.unshift(pseudoFrame(processLabel(row.pid), row.pid));
   return path;
 }
 

@@ -2,13 +2,17 @@
 
 use super::*;
 
-in_chromium!(
-    rows_sum_the_stacks_that_match,
-    names_as_they_are_printed_and_pids_match,
-    a_difference_shows_what_grew_in_each_figure,
-    the_peak_is_named_and_leads_to_its_stacks,
-    what_is_left_out_or_merged_is_counted,
-);
+#[test]
+fn figures_agree() -> Result<()> {
+    let scenarios: [Scenario; 5] = [
+        rows_sum_the_stacks_that_match,
+        names_as_they_are_printed_and_pids_match,
+        a_difference_shows_what_grew_in_each_figure,
+        the_peak_is_named_and_leads_to_its_stacks,
+        what_is_left_out_or_merged_is_counted,
+    ];
+    play(Browser::chromium()?, &scenarios)
+}
 
 pub fn rows_sum_the_stacks_that_match(page: &mut Browser) -> Result<()> {
     let _saved = open(page, &server())?;
@@ -80,7 +84,7 @@ fn names_as_they_are_printed_and_pids_match(page: &mut Browser) -> Result<()> {
     Ok(())
 }
 
-pub fn a_difference_shows_what_grew_in_each_figure(page: &mut Browser) -> Result<()> {
+fn a_difference_shows_what_grew_in_each_figure(page: &mut Browser) -> Result<()> {
     let saved = Saved::new(&server())?;
     let base = profile(vec![
         site(0, 40_000, 64, &["scratch:30", "serve:11", "main:1"]),

@@ -2,12 +2,16 @@
 
 use super::*;
 
-in_chromium!(
-    an_empty_profile_says_so_and_lost_events_are_a_warning,
-    long_names_stay_within_the_page,
-    hostile_names_stay_text,
-    a_profile_of_the_first_release_opens,
-);
+#[test]
+fn odd_profiles_open() -> Result<()> {
+    let scenarios: [Scenario; 4] = [
+        an_empty_profile_says_so_and_lost_events_are_a_warning,
+        long_names_stay_within_the_page,
+        hostile_names_stay_text,
+        a_profile_of_the_first_release_opens,
+    ];
+    play(Browser::chromium()?, &scenarios)
+}
 
 pub fn an_empty_profile_says_so_and_lost_events_are_a_warning(page: &mut Browser) -> Result<()> {
     let _saved = open(page, &profile(Vec::new()))?;

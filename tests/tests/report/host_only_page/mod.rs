@@ -9,40 +9,27 @@ use heaptrace_tests::{Browser, Key};
 
 use super::*;
 
-/// Makes a test in Chromium of each scenario.
-macro_rules! in_chromium {
-    ($($scenario:ident),* $(,)?) => {
-        mod chromium {$(
-            #[test]
-            fn $scenario() -> anyhow::Result<()> {
-                super::play(&mut super::Browser::chromium()?, &[super::$scenario])
-            }
-        )*}
-    };
-}
-use in_chromium;
-
 type Scenario = fn(&mut Browser) -> Result<()>;
 
-fn play(page: &mut Browser, scenarios: &[Scenario]) -> Result<()> {
-    scenarios.iter().try_for_each(|scenario| scenario(page))?;
+/// A browser is slow to start, so each plays several scenarios.
+fn play(mut page: Browser, scenarios: &[Scenario]) -> Result<()> {
+    scenarios.iter().try_for_each(|scenario| scenario(&mut page))?;
     assert_eq!(page.complaints()?, [""; 0]);
     Ok(())
 }
 
-/// Firefox is slow to start, so one test has a scenario of each kind.
+/// Firefox is slower still, and gets those that depend most on the browser.
 #[test]
 fn it_works_in_firefox() -> Result<()> {
-    let scenarios: [Scenario; 7] = [
+    let scenarios: [Scenario; 6] = [
         agreement::rows_sum_the_stacks_that_match,
-        agreement::a_difference_shows_what_grew_in_each_figure,
         agreement::the_peak_is_named_and_leads_to_its_stacks,
         navigation::the_right_part_of_a_deep_graph_comes_into_view,
         navigation::the_keyboard_reaches_everything,
         input::an_empty_profile_says_so_and_lost_events_are_a_warning,
         input::long_names_stay_within_the_page,
     ];
-    play(&mut Browser::firefox()?, &scenarios)
+    play(Browser::firefox()?, &scenarios)
 }
 
 /// Loads the page that `heaptrace report` makes with these options.

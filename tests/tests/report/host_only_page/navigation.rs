@@ -2,13 +2,17 @@
 
 use super::*;
 
-in_chromium!(
-    the_graph_zooms_and_turns_over,
-    the_right_part_of_a_deep_graph_comes_into_view,
-    the_keyboard_reaches_everything,
-    an_open_stack_fits_a_phone,
-    every_frame_can_be_read_in_light_and_dark,
-);
+#[test]
+fn it_can_be_navigated() -> Result<()> {
+    let scenarios: [Scenario; 5] = [
+        the_graph_zooms_and_turns_over,
+        the_right_part_of_a_deep_graph_comes_into_view,
+        the_keyboard_reaches_everything,
+        every_frame_can_be_read_in_light_and_dark,
+        an_open_stack_fits_a_phone,
+    ];
+    play(Browser::chromium()?, &scenarios)
+}
 
 const FOCUSED: &str = "document.activeElement";
 
@@ -96,9 +100,9 @@ pub fn the_keyboard_reaches_everything(page: &mut Browser) -> Result<()> {
     assert_eq!((page.texts(".detail li")?.len(), page.eval("scrollY")?), (120, scrolled));
 
     // Coming back from far below, the row must not end up under the bar.
-    page.press(&[Key::End])?;
-    assert_has(focused(page)?.as_str().unwrap_or_default(), "small_23");
-    page.press(&[Key::Up; 24])?;
+    page.press(&[Key::End, Key::Up])?;
+    assert_has(focused(page)?.as_str().unwrap_or_default(), "small_22");
+    page.press(&[Key::Home])?;
     assert_has(focused(page)?.as_str().unwrap_or_default(), "level_119");
     assert!(is_in_sight(page, FOCUSED)?);
 

@@ -5,11 +5,15 @@ use heaptrace_tests::{Trace, program_source};
 
 use super::*;
 
-in_chromium!(
-    the_page_of_why_has_its_verdict_and_its_memory_by_kind,
-    the_page_of_a_trace_has_unreachable_bytes_and_resident_memory,
-    python_has_its_own_colour_and_can_be_seen_alone,
-);
+#[test]
+fn real_traces_are_shown_whole() -> Result<()> {
+    let scenarios: [Scenario; 3] = [
+        the_page_of_why_has_its_verdict_and_its_memory_by_kind,
+        the_page_of_a_trace_has_unreachable_bytes_and_resident_memory,
+        python_has_its_own_colour_and_can_be_seen_alone,
+    ];
+    play(Browser::chromium()?, &scenarios)
+}
 
 fn words(text: &str) -> String {
     text.split_whitespace().collect::<Vec<_>>().join(" ")
@@ -24,10 +28,12 @@ pub fn assert_page_says_what_text_says(page: &mut Browser, saved: &Saved) -> Res
             let title =
                 paragraph.lines().next().and_then(|line| line.split_once("%: ")).unwrap_or_default().1;
             search(page, title)?;
-            assert!(text(page, "#matched")?.to_lowercase().contains("matches"), "{title}");
-            assert_ne!(text(page, "#matched")?, "No stack matches.", "{title}");
+            let matched = text(page, "#matched")?;
+            assert!(matched.starts_with("Matches") || matched.contains("It matches"), "{title}: {matched}");
         } else if !paragraph.trim_start().starts_with("PID") {
-            paragraph.lines().for_each(|line| assert_has(&shown, &words(line)));
+            // The page does show the sites that text leaves out.
+            let lines = paragraph.lines().filter(|line| !line.starts_with("Not shown:"));
+            lines.for_each(|line| assert_has(&shown, &words(line.trim_start_matches("Warning:"))));
         }
     }
     Ok(())
