@@ -37,7 +37,8 @@ impl MemoryHistory {
     /// When the points run out, only the first, the last and the highest of each stretch of time stay.
     pub fn add(&mut self, at_ms: u64, bytes: Kinds) {
         if self.points.len() >= MOST_POINTS {
-            let stretch_ms = at_ms / (MOST_POINTS as u64 * 2 / 3) + 1;
+            // Each stretch must hold whole earlier ones, or what stays would drift toward the higher end.
+            let stretch_ms = (at_ms / (MOST_POINTS as u64 * 2 / 3) + 1).next_power_of_two();
             let later = self.points.split_off(1);
             let stretches = later.chunk_by(|a, b| a.at_ms / stretch_ms == b.at_ms / stretch_ms);
             let highest =
@@ -96,7 +97,7 @@ mod tests {
         let times: Vec<u64> = history.points.iter().map(|point| point.at_ms / 200).collect();
         assert!(times.len() <= MOST_POINTS && times.is_sorted(), "{times:?}");
         assert!([0, 777, 99_999].iter().all(|tick| times.contains(tick)), "{times:?}");
-        assert!(times.windows(2).all(|pair| pair[1] - pair[0] < 5000), "{times:?}");
+        assert!(times.windows(2).all(|pair| pair[1] - pair[0] < 6000), "{times:?}");
     }
 
     /// The bytes of `kind` at each second, if it goes from 100 to 500 while the anonymous counter is as given.

@@ -26,8 +26,8 @@ function drawFindings() {
   byId("findings").hidden = data.findings.length === 0;
   for (const { title, metric, rows } of data.findings.toSorted((a, b) => leads(b) - leads(a))) {
     const item = ([value, caller, entry]) => el("li", {}, el("b", {}, value), " ", entry !== null && listed.has(entry)
-      ? el("button", { class: "link name", title: caller, click: () => showCaller(entry, metric) }, caller)
-      : el("span", { class: "name", title: caller }, caller));
+      ? el("button", { class: "link name", title: caller, click: () => showCaller(entry, metric) }, el("span", {}, caller))
+      : el("span", { class: "name", title: caller }, el("span", {}, caller)));
     const graph = metric === AT_PEAK && metrics.has(AT_PEAK) &&
       el("button", { id: "peak-graph", click: () => showGraph(AT_PEAK) }, "Show as a flame graph");
     byId("findings").append(el("div", { class: "bar" }, el("h2", {}, title), graph), el("ul", {}, rows.map(item)));

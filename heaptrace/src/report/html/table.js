@@ -111,9 +111,9 @@ function drawTable() {
 
   const noun = table.byCaller ? "caller" : "stack";
   const sum = ranked.reduce((sum, { value }) => sum + value, 0);
-  const listed = `${shown.length < ranked.length ? `${count(shown.length)} of ` : ""}${counted(ranked.length, noun)}`;
+  const listed = shown.length < ranked.length ? `, of which ${count(shown.length)} are listed` : "";
   const others = `${count(empty)} more ${data.difference ? "did not grow" : "with nothing"} under “${labelOf(state.metric)}”`;
-  byId("table-count").textContent = `${listed} with ${figure(sum)}${state.query && " in the stacks that match"}` +
+  byId("table-count").textContent = `${counted(ranked.length, noun)} with ${figure(sum)}${state.query && " in the stacks that match"}${listed}` +
     `${empty ? `; ${others}` : ""}.${ranked.length ? " Click one for its stack." : ""}`;
   byId("more").hidden = shown.length === ranked.length;
 }
