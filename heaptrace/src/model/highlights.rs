@@ -1,5 +1,6 @@
 //! The few callers that stand out in a trace's history, wherever they rank.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -38,6 +39,21 @@ impl Highlights {
             temporary: top(sites, |site| site.temporary_count as f64),
         }
     }
+}
+
+/// The sites that held most at the peak. `stacks` has, for each site, its stack that held most then, and its caller.
+pub(super) fn peak_sites(sites: &[Site], stacks: &[Option<(&Site, usize)>]) -> Vec<Site> {
+    let mut held: Vec<_> =
+        sites.iter().zip(stacks).filter_map(|(site, stack)| Some((site, (*stack)?))).collect();
+    held.sort_unstable_by_key(|(site, _)| (Reverse(site.bytes_at_peak), site.pid, &site.frames));
+    let with_stack = |(site, (stack, caller)): (&Site, (&Site, usize))| Site {
+        frames: stack.frames.clone(),
+        caller,
+        complete: stack.complete,
+        incomplete: stack.incomplete,
+        ..site.clone()
+    };
+    held.into_iter().take(SHOWN).map(with_stack).collect()
 }
 
 fn top(sites: &[Site], value: impl Fn(&Site) -> f64) -> Vec<Highlight> {

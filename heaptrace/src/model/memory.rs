@@ -71,9 +71,13 @@ impl MemoryChange {
         [&self.start, &self.end].map(|kinds| kinds.get(&kind).copied().unwrap_or(0))
     }
 
+    /// The name of a kind's row.
+    pub fn label(&self, kind: Kind) -> &'static str {
+        if kind == Kind::InUse && self.unsplit { "Heap, in use or free" } else { kind.label() }
+    }
+
     pub fn total(&self) -> [u64; 2] {
-        [&self.start, &self.end]
-            .map(|kinds| kinds.values().fold(0, |sum: u64, bytes| sum.saturating_add(*bytes)))
+        [&self.start, &self.end].map(total)
     }
 
     /// Zero if it shrank.
@@ -86,6 +90,10 @@ impl MemoryChange {
         let [start, end] = self.total();
         end.saturating_sub(start)
     }
+}
+
+pub(super) fn total(kinds: &Kinds) -> u64 {
+    kinds.values().fold(0, |sum, bytes| sum.saturating_add(*bytes))
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
