@@ -15,6 +15,8 @@ use crate::session::{self, Session};
 use crate::thread::{self, Thread};
 use crate::{linux, log, set, walk};
 
+const TIMED_ONE_IN: u32 = 61;
+
 /// What a call asks for.
 #[derive(Clone, Copy)]
 pub struct Request {
@@ -143,7 +145,9 @@ impl Traced<'_> {
 
     #[inline(always)]
     fn begin(&self, kind: u8, address: usize) -> Call {
-        let mut header = self.session.header(self.thread, kind, linux::now_ns());
+        let is_precise = self.session.settings.detailed != 0 || self.thread.calls.get() + 1 >= TIMED_ONE_IN;
+        let time_ns = if is_precise { linux::now_ns() } else { self.thread.recent_ns() };
+        let mut header = self.session.header(self.thread, kind, time_ns);
         header.function = self.hook.cookie.function();
         Call { header, address: address as u64, ..Call::default() }
     }
@@ -151,17 +155,16 @@ impl Traced<'_> {
     /// Now and then it also measures how long the record has taken.
     #[inline(always)]
     fn send(&self, event: &Call, bytes: usize) {
-        const ONE_IN: u32 = 61;
         /// Anything longer is a wait, which counts itself, or time without a CPU.
         const LONGEST_NS: u64 = 20_000;
         if !self.session.send_parts(&words(event)[..bytes / 8], &[]) {
             self.session.count_loss();
         }
         let calls = self.thread.calls.get() + 1;
-        self.thread.calls.set(if calls < ONE_IN { calls } else { 0 });
-        if calls >= ONE_IN {
+        self.thread.calls.set(if calls < TIMED_ONE_IN { calls } else { 0 });
+        if calls >= TIMED_ONE_IN {
             let taken = linux::now_ns().saturating_sub(event.header.time_ns).min(LONGEST_NS);
-            self.session.channel.busy_ns.0.fetch_add(taken * u64::from(ONE_IN), Relaxed);
+            self.session.channel.busy_ns.0.fetch_add(taken * u64::from(TIMED_ONE_IN), Relaxed);
         }
     }
 

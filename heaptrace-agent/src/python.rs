@@ -53,17 +53,26 @@ fn thread_state(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
 /// finding a frame that is half made.
 #[inline(always)]
 fn is_readable(start: u64, bytes: u64) -> bool {
-    static READABLE: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; 4096];
-    let check = |page: usize| {
-        let known = &READABLE[page % READABLE.len()];
-        known.load(Relaxed) == !page
-            || (linux::is_readable(page * PAGE) && {
-                known.store(!page, Relaxed);
-                true
-            })
-    };
     let (first, last) = (start as usize / PAGE, start.saturating_add(bytes.max(1) - 1) as usize / PAGE);
-    start.is_multiple_of(8) && (first..last + 1).all(check)
+    let is_known = first == last && READABLE[first % READABLE.len()].load(Relaxed) == !first;
+    start.is_multiple_of(8) && (is_known || are_readable(first, last))
+}
+
+/// The complements of the numbers of pages that have been found readable.
+static READABLE: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; 4096];
+
+#[inline(never)]
+fn are_readable(first: usize, last: usize) -> bool {
+    for page in first..=last {
+        let known = &READABLE[page % READABLE.len()];
+        if known.load(Relaxed) != !page {
+            if !linux::is_readable(page * PAGE) {
+                return false;
+            }
+            known.store(!page, Relaxed);
+        }
+    }
+    true
 }
 
 /// A structure that has been found readable.
@@ -92,7 +101,7 @@ impl Object {
 }
 
 /// Adds the frames to the hash of the native stack. Gives their number and how they end, unless there are none.
-#[inline(always)]
+#[inline(never)]
 pub fn walk(
     traced: &Traced,
     header: Header,
@@ -156,8 +165,8 @@ fn identify(session: &Session, interpreter: &Interpreter, header: Header, code: 
     let layout = &interpreter.layout;
     let object = Object::at(code, layout.code_bytes).filter(|it| it.field(8) == interpreter.code_type);
     let object = object.ok_or(ending::STUCK)?;
-    let [name, file, lines] =
-        [layout.code_name, layout.code_file, layout.code_lines].map(|at| object.field(at));
+    let (name, file, lines) =
+        (object.field(layout.code_name), object.field(layout.code_file), object.field(layout.code_lines));
     let key = mix(
         code ^ name.rotate_left(21),
         file ^ lines.rotate_left(42) ^ object.field(layout.code_first_line) << 32,

@@ -3,6 +3,8 @@
 use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
+use heaptrace_common::rule::{Registers, Rule, Step};
+
 use crate::arch;
 use crate::linux::{self, PAGE};
 use crate::thread::Thread;
@@ -22,6 +24,7 @@ pub fn start() {
     FIRST_END.store(stack.end, Relaxed);
 }
 
+#[derive(Clone, Copy)]
 pub struct Stack {
     sp: usize,
     /// From `sp` to the end of the thread's own stack. Zero on a coroutine's or a signal handler's.
@@ -53,8 +56,21 @@ impl Stack {
         is_own.then_some(self.own_end)
     }
 
+    /// Moves `at` to its caller in the usual case, within the thread's own stack.
     #[inline(always)]
-    pub fn read(&self, address: u64) -> Option<u64> {
+    pub fn quick_step(&self, rule: Rule, at: &mut Registers) -> bool {
+        // SAFETY: the word is aligned, and in the live part of the stack.
+        let read = |offset| unsafe { ((self.sp + offset as usize) as *const usize).read_volatile() as u64 };
+        rule.quick_step(at, self.sp as u64, self.bytes as u64, read)
+    }
+
+    #[cold]
+    #[inline(never)]
+    pub fn step(self, rule: Rule, mut at: Registers) -> (Step, Registers) {
+        (rule.step(&mut at, |address| self.read(address)), at)
+    }
+
+    fn read(&self, address: u64) -> Option<u64> {
         let address = usize::try_from(address).ok().filter(|at| at.is_multiple_of(size_of::<usize>()))?;
         // SAFETY: the word is in the live part of the thread's stack, or has just been found readable.
         (address.wrapping_sub(self.sp) < self.bytes || self.allows(address))
@@ -62,7 +78,6 @@ impl Stack {
     }
 
     /// A walk may start on another stack, and return from a signal to the thread's own.
-    #[cold]
     fn allows(&self, address: usize) -> bool {
         let is_near = self.bytes == 0 && address.wrapping_sub(self.sp) < LONGEST_OTHER;
         (is_near || self.own_end.wrapping_sub(address) < LONGEST_OWN) && linux::is_readable(address)

@@ -4,6 +4,8 @@ use core::cell::Cell;
 
 use heaptrace_common::mix;
 
+use crate::linux;
+
 pub const REMEMBERED_RULES: usize = 32;
 
 /// It is taken from every thread's stack, so it stays small.
@@ -17,8 +19,10 @@ pub struct Thread {
     pub last_result: Cell<usize>,
     /// Likewise, the block that the allocator is freeing or resizing now.
     pub going: Cell<usize>,
-    /// The recorded calls so far.
+    /// The records since one was timed.
     pub calls: Cell<u32>,
+    /// The last reading of the clock, its tick, and how many more calls may use it.
+    time: Cell<(u64, u32, u32)>,
     /// How far down its own stack is known to reach, and whether that is its end.
     pub stack_start: Cell<(usize, bool)>,
     pub is_logging: Cell<bool>,
@@ -37,6 +41,21 @@ pub fn this() -> &'static Thread {
 }
 
 impl Thread {
+    /// Calls that come microseconds apart share a reading, but not across one of the kernel's ticks.
+    #[inline(always)]
+    pub fn recent_ns(&self) -> u64 {
+        const SHARED_BY: u32 = 16;
+        const BUSY_NS: u64 = 50_000;
+        let ((time_ns, tick, left), now) = (self.time.get(), linux::tick());
+        if left > 0 && tick == now {
+            self.time.set((time_ns, tick, left - 1));
+            return time_ns;
+        }
+        let now_ns = linux::now_ns();
+        self.time.set((now_ns, now, if now_ns.wrapping_sub(time_ns) < BUSY_NS { SHARED_BY - 1 } else { 0 }));
+        now_ns
+    }
+
     pub fn random(&self) -> u32 {
         let state = self.random.get().wrapping_add(0x9e37_79b9_7f4a_7c15);
         self.random.set(state);

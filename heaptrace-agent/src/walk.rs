@@ -53,17 +53,32 @@ pub fn sent(session: &Session, hash: u64) -> &AtomicU64 {
 fn walk(
     traced: &Traced,
     header: Header,
-    mut keep: impl FnMut(usize, u64),
+    keep: impl FnMut(usize, u64),
     keep_python: impl FnMut(usize, records::Frame),
 ) -> (event::Stack, Option<(usize, u32)>) {
-    let Traced { session, thread, .. } = *traced;
-    let has_python = python::is_there(session);
-    let limit = session.settings.stack_depth;
+    let (has_python, limit) = (python::is_there(traced.session), traced.session.settings.stack_depth);
     let limit = (if has_python { native_depth(limit) } else { limit } as usize).min(MAX_FRAMES);
+    let mut head = walk_native(traced, header.kind == kind::FREE, limit, keep);
+    let python = if has_python { python::walk(traced, header, &mut head.hash, keep_python) } else { None };
+    head.header = Header { kind: kind::STACK, flags: 0, ..header };
+    head.hash = mix(mix(head.hash, head.depth.into()), head.ending.into()) | 1;
+    (head, python)
+}
+
+/// It is a function of its own, so that its loop has the registers to itself.
+#[inline(never)]
+fn walk_native(
+    traced: &Traced,
+    is_free: bool,
+    limit: usize,
+    mut keep: impl FnMut(usize, u64),
+) -> event::Stack {
+    let Traced { session, thread, .. } = *traced;
+    let channel = session.channel;
     let (mut at, space) = (traced.frame.caller(), session.space.load(Relaxed));
     let stack = Stack::new(thread, at.sp as usize);
     let (mut depth, mut hash, mut guessed) = (0, mix(space, session.seed), false);
-    if header.kind == kind::FREE {
+    if is_free {
         // The stack of a free starts inside the function.
         let inside = (traced.hook.address as u64 & !1) + 2;
         keep(0, inside);
@@ -81,35 +96,38 @@ fn walk(
         depth += 1;
         let mut rule = remembered.get();
         if check.get() ^ rule != key {
+            rule = channel.rule(key).unwrap_or(0);
             // The collector alone reads the frames of a JIT.
-            let Some(found) = session.channel.rule(key).filter(|it| *it != 0 && !is_special(Rule(*it)))
-            else {
+            if rule == 0 || is_special(Rule(rule)) {
                 break ending::UNFINISHED;
-            };
-            rule = found;
+            }
             if Rule(rule) != Rule::STUCK {
                 check.set(key ^ rule);
                 remembered.set(rule);
             }
         }
+        if stack.quick_step(Rule(rule), &mut at) {
+            continue;
+        }
+        if Rule(rule) == Rule::ROOT {
+            break ending::ROOT;
+        }
         guessed |= Rule(rule).is(Base::GuessedFp);
-        match Rule(rule).step(&mut at, |address| stack.read(address)) {
-            Step::Caller => {}
-            Step::Root => break ending::ROOT,
-            Step::Stuck => break ending::STUCK,
+        match stack.step(Rule(rule), at) {
+            (Step::Caller, caller) => at = caller,
+            (Step::Root, _) => break ending::ROOT,
+            (Step::Stuck, _) => break ending::STUCK,
         }
     };
-    let python = has_python.then(|| python::walk(traced, header, &mut hash, keep_python)).flatten();
-    let head = event::Stack {
-        header: Header { kind: kind::STACK, flags: 0, ..header },
-        hash: mix(mix(hash, depth as u64), ending.into()) | 1,
+    event::Stack {
+        hash,
         space,
         registers: at,
         depth: depth as u32,
         ending,
         guessed: guessed.into(),
-    };
-    (head, python)
+        ..Default::default()
+    }
 }
 
 fn scratch() -> Guard<'static, Scratch> {

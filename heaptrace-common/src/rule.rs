@@ -106,6 +106,31 @@ impl Rule {
         }
     }
 
+    /// The usual case of [`Rule::step`], with few branches: the frame has saved its return address. `read` is given
+    /// only offsets of words in the `bytes` of stack from `start`. False leaves `at` for the whole step.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn quick_step(self, at: &mut Registers, start: u64, bytes: u64, read: impl Fn(u64) -> u64) -> bool {
+        let (return_at, fp_at) = (self.field(1), self.field(2));
+        let cfa = if self.is(Base::Sp) { at.sp } else { at.fp }.wrapping_add(self.field(0));
+        let offset = |place: u64| cfa.wrapping_add(place).wrapping_sub(start);
+        let (pc_offset, fp_offset) = (offset(return_at), offset(if fp_at == 0 { return_at } else { fp_at }));
+        if !(self.is(Base::Sp) || self.is(Base::Fp))
+            || return_at == 0
+            || cfa.wrapping_sub(at.sp).wrapping_sub(1) >= 1 << 30
+            || pc_offset >= bytes
+            || fp_offset >= bytes
+            || !cfa.is_multiple_of(WORD as u64)
+        {
+            return false;
+        }
+        let (pc, fp) = (read(pc_offset) & ADDRESS_BITS, read(fp_offset));
+        if pc != 0 {
+            *at = Registers { pc, sp: cfa, fp: if fp_at == 0 { at.fp } else { fp }, lr: 0 };
+        }
+        pc != 0
+    }
+
     #[inline(always)]
     fn caller(self, at: &Registers, read: &mut impl FnMut(u64) -> Option<u64>) -> Option<Registers> {
         let (cfa_offset, return_at, fp_at) = (self.field(0), self.field(1), self.field(2));
@@ -187,6 +212,27 @@ mod tests {
         assert_eq!(step(Rule::new(Base::Sp, 0, 0, 0), leaf, &stack), caller(0xcc, 8, 16));
         let (_, interrupted) = step(Rule::new(Base::Signal, 0, 32, 8), AT, &stack);
         assert_eq!(interrupted, Registers { pc: 0xbc, sp: 48, fp: 0xf0, lr: 0xaa });
+    }
+
+    #[test]
+    fn a_quick_step_is_the_whole_one_or_none() {
+        let stack = [0, 48, 0, 0xaa, 24, 0xbb, 13, 0xcc];
+        let (words, mut taken) = ([-24, -16, -8, 0, 8, 16, 24, 56], 0);
+        for base in
+            [Base::Stuck, Base::Root, Base::Sp, Base::Fp, Base::GuessedFp, Base::Realigned, Base::Signal]
+        {
+            for index in 0..words.len().pow(3) {
+                let [cfa_offset, return_at, fp_at] = [1, 8, 64].map(|place| words[index / place % 8]);
+                let (rule, mut at) = (Rule::new(base, cfa_offset, return_at, fp_at), AT);
+                let is_taken = rule.quick_step(&mut at, 8, 56, |offset| stack[1 + offset as usize / 8]);
+                assert_eq!(
+                    (Step::Caller, at),
+                    if is_taken { step(rule, AT, &stack) } else { (Step::Caller, AT) }
+                );
+                taken += u32::from(is_taken);
+            }
+        }
+        assert!(taken > 100, "{taken}");
     }
 
     #[test]

@@ -51,7 +51,18 @@ pub fn find_clock() {
 
 #[inline(always)]
 pub fn now_ns() -> u64 {
-    let (mut time, clock) = ([0usize; 2], libc::CLOCK_MONOTONIC as usize);
+    read_clock(libc::CLOCK_MONOTONIC)
+}
+
+/// It changes with each of the kernel's ticks, and is far quicker to read than the time.
+#[inline(always)]
+pub fn tick() -> u32 {
+    read_clock(libc::CLOCK_MONOTONIC_COARSE) as u32
+}
+
+#[inline(always)]
+fn read_clock(clock: libc::clockid_t) -> u64 {
+    let (mut time, clock) = ([0usize; 2], clock as usize);
     match VDSO_CLOCK.load(Relaxed) {
         0 => drop(call(libc::SYS_clock_gettime, [clock, out(&mut time)])),
         // SAFETY: that function takes a clock and a `timespec`.
