@@ -12,6 +12,7 @@ mod hooks;
 mod linux;
 mod lock;
 mod log;
+mod paths;
 mod python;
 mod ring;
 mod session;

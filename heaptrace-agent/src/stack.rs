@@ -58,10 +58,24 @@ impl Stack {
 
     /// Moves `at` to its caller in the usual case, within the thread's own stack.
     #[inline(always)]
-    pub fn quick_step(&self, rule: Rule, at: &mut Registers) -> bool {
+    pub fn quick_step(&self, rule: Rule, at: &mut Registers) -> Option<(u64, Option<u64>)> {
         // SAFETY: the word is aligned, and in the live part of the stack.
         let read = |offset| unsafe { ((self.sp + offset as usize) as *const usize).read_volatile() as u64 };
         rule.quick_step(at, self.sp as u64, self.bytes as u64, read)
+    }
+
+    /// The word so many words up, or else the last one.
+    ///
+    /// # Safety
+    /// [`Self::is_own`] must hold.
+    #[inline(always)]
+    pub unsafe fn word(&self, index: usize) -> u64 {
+        // SAFETY: `is_own` shows that there is such a word.
+        unsafe { (self.sp as *const usize).add(index.min(self.bytes / size_of::<usize>() - 1)).read_volatile() as u64 }
+    }
+
+    pub fn is_own(&self) -> bool {
+        self.bytes >= size_of::<usize>() && self.sp.is_multiple_of(size_of::<usize>())
     }
 
     #[cold]

@@ -6,8 +6,6 @@ use heaptrace_common::mix;
 
 use crate::linux;
 
-pub const REMEMBERED_RULES: usize = 32;
-
 /// It is taken from every thread's stack, so it stays small.
 pub struct Thread {
     /// The number of the session that the next three fields are for.
@@ -26,8 +24,6 @@ pub struct Thread {
     /// How far down its own stack is known to reach, and whether that is its end.
     pub stack_start: Cell<(usize, bool)>,
     pub is_logging: Cell<bool>,
-    /// By depth, the rules of the last walk, in the form of the table's slots.
-    pub rules: [[Cell<u64>; 2]; REMEMBERED_RULES],
 }
 
 #[thread_local]

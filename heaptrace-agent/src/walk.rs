@@ -9,13 +9,14 @@ use heaptrace_common::event::{
     self, CUT_SHORT, Call, Header, PAGE_BYTES, PAGE_LIFE_BITS, SHORT_COPY_BYTES, ending, flag, kind,
 };
 use heaptrace_common::python::{self as records, native_depth};
-use heaptrace_common::rule::{Base, Rule, Step, rule_key};
+use heaptrace_common::rule::{Base, Registers, Rule, Step, rule_key};
 use heaptrace_common::runtime::is_special;
 use heaptrace_common::{MAX_FRAMES, mix};
 
 use crate::calls::Traced;
 use crate::linux::{self, BlockedSignals, PAGE};
 use crate::lock::{Guard, Lock};
+use crate::paths::{Memo, Trail};
 use crate::python;
 use crate::ring::words;
 use crate::session::Session;
@@ -34,12 +35,21 @@ static SCRATCH: [Lock<Scratch>; 32] = [const { Lock::new(unsafe { core::mem::zer
 /// unfinished stack and its event, so the caller keeps the result until it has sent that.
 #[inline(always)]
 pub fn attach_stack(traced: &Traced, event: &mut Call) -> Option<BlockedSignals> {
-    traced.session.tell_of_new_code(traced.thread, event.header.time_ns);
-    let (head, _) = walk(traced, event.header, |_, _| {}, |_, _| {});
-    event.stack = head.hash;
-    let is_known =
-        head.ending != ending::UNFINISHED && sent(traced.session, head.hash).load(Acquire) == head.hash;
-    (!is_known).then(|| send_stack(traced, event))
+    let session = traced.session;
+    session.tell_of_new_code(traced.thread, event.header.time_ns);
+    let start = Start::new(traced, event.header);
+    let context = start.hash ^ start.limit as u64;
+    let memo = Memo::new(session.channel, start.stack, &start.at, context);
+    if let Some(mut hash) = memo.as_ref().and_then(Memo::recall).or_else(|| hash_native(traced, &start, memo)) {
+        if start.has_python {
+            python::walk(traced, event.header, &mut hash, |_, _| {});
+        }
+        event.stack = hash | 1;
+        if sent(session, event.stack).load(Acquire) == event.stack {
+            return None;
+        }
+    }
+    Some(send_stack(traced, event))
 }
 
 /// Holds the hash of a stack or a code object that the collector has.
@@ -48,86 +58,83 @@ pub fn sent(session: &Session, hash: u64) -> &AtomicU64 {
     &session.channel.sent[(hash >> 32) as usize % session.channel.sent.len()]
 }
 
-/// Also gives the number of Python's frames, and how they end.
-#[inline(always)]
-fn walk(
-    traced: &Traced,
-    header: Header,
-    keep: impl FnMut(usize, u64),
-    keep_python: impl FnMut(usize, records::Frame),
-) -> (event::Stack, Option<(usize, u32)>) {
-    let (has_python, limit) = (python::is_there(traced.session), traced.session.settings.stack_depth);
-    let limit = (if has_python { native_depth(limit) } else { limit } as usize).min(MAX_FRAMES);
-    let mut head = walk_native(traced, header.kind == kind::FREE, limit, keep);
-    let python = if has_python { python::walk(traced, header, &mut head.hash, keep_python) } else { None };
-    head.header = Header { kind: kind::STACK, flags: 0, ..header };
-    head.hash = mix(mix(head.hash, head.depth.into()), head.ending.into()) | 1;
-    (head, python)
+/// Where a walk begins.
+struct Start {
+    at: Registers,
+    stack: Stack,
+    space: u64,
+    hash: u64,
+    /// The stack of a free starts inside the function.
+    inside: Option<u64>,
+    limit: usize,
+    has_python: bool,
 }
 
-/// It is a function of its own, so that its loop has the registers to itself.
-#[inline(never)]
-fn walk_native(
-    traced: &Traced,
-    is_free: bool,
-    limit: usize,
-    mut keep: impl FnMut(usize, u64),
-) -> event::Stack {
-    let Traced { session, thread, .. } = *traced;
-    let channel = session.channel;
-    let (mut at, space) = (traced.frame.caller(), session.space.load(Relaxed));
-    let stack = Stack::new(thread, at.sp as usize);
-    let (mut depth, mut hash, mut guessed) = (0, mix(space, session.seed), false);
-    if is_free {
-        // The stack of a free starts inside the function.
-        let inside = (traced.hook.address as u64 & !1) + 2;
-        keep(0, inside);
-        (depth, hash) = (1, mix(hash, inside));
+impl Start {
+    #[inline(always)]
+    fn new(traced: &Traced, header: Header) -> Self {
+        let (session, at) = (traced.session, traced.frame.caller());
+        let (has_python, depth) = (python::is_there(session), session.settings.stack_depth);
+        let space = session.space.load(Relaxed);
+        let inside = (header.kind == kind::FREE).then_some((traced.hook.address as u64 & !1) + 2);
+        Self {
+            at,
+            stack: Stack::new(traced.thread, at.sp as usize),
+            space,
+            hash: mix(space ^ inside.unwrap_or(0), session.seed),
+            inside,
+            limit: (if has_python { native_depth(depth) } else { depth } as usize).min(MAX_FRAMES),
+            has_python,
+        }
     }
+}
+
+/// `None` if a rule is missing.
+#[inline(never)]
+fn hash_native(traced: &Traced, start: &Start, memo: Option<Memo>) -> Option<u64> {
+    let mut trail = Trail::new();
+    let head = walk_native(traced.session, start, &mut trail, |_, _| {});
+    if head.ending == ending::UNFINISHED {
+        return None;
+    }
+    memo.inspect(|memo| memo.keep(&trail, head.hash));
+    Some(head.hash)
+}
+
+#[inline(always)]
+fn walk_native(session: &Session, start: &Start, trail: &mut Trail, mut keep: impl FnMut(usize, u64)) -> event::Stack {
+    let Start { mut at, stack, space, mut hash, .. } = *start;
+    let (mut depth, mut guessed) = (usize::from(start.inside.is_some()), false);
+    start.inside.inspect(|inside| keep(0, *inside));
     let ending = loop {
-        if depth >= limit {
+        if depth >= start.limit {
             break ending::DEPTH;
         }
         keep(depth, at.pc);
         let (key, _) = rule_key(space, at.pc);
-        hash = hash.rotate_left(23).wrapping_mul(5) ^ key;
-        // A stack is often the last one again. The processor then goes on without waiting for the lookup.
-        let [check, remembered] = &thread.rules[depth % thread.rules.len()];
-        depth += 1;
-        let mut rule = remembered.get();
-        if check.get() ^ rule != key {
-            rule = channel.rule(key).unwrap_or(0);
-            // The collector alone reads the frames of a JIT.
-            if rule == 0 || is_special(Rule(rule)) {
-                break ending::UNFINISHED;
-            }
-            if Rule(rule) != Rule::STUCK {
-                check.set(key ^ rule);
-                remembered.set(rule);
-            }
-        }
-        if stack.quick_step(Rule(rule), &mut at) {
+        (depth, hash) = (depth + 1, hash.rotate_left(23).wrapping_mul(5) ^ key);
+        let rule = Rule(session.channel.rule(key).unwrap_or(0));
+        if let Some(places) = stack.quick_step(rule, &mut at) {
+            trail.step(rule, places);
             continue;
         }
-        if Rule(rule) == Rule::ROOT {
+        if rule == Rule::ROOT {
             break ending::ROOT;
         }
-        guessed |= Rule(rule).is(Base::GuessedFp);
-        match stack.step(Rule(rule), at) {
+        trail.spoil();
+        // The collector alone reads the frames of a JIT.
+        if rule.0 == 0 || is_special(rule) {
+            break ending::UNFINISHED;
+        }
+        guessed |= rule.is(Base::GuessedFp);
+        match stack.step(rule, at) {
             (Step::Caller, caller) => at = caller,
             (Step::Root, _) => break ending::ROOT,
             (Step::Stuck, _) => break ending::STUCK,
         }
     };
-    event::Stack {
-        hash,
-        space,
-        registers: at,
-        depth: depth as u32,
-        ending,
-        guessed: guessed.into(),
-        ..Default::default()
-    }
+    let hash = mix(mix(hash, depth as u64), ending.into());
+    event::Stack { hash, space, registers: at, depth: depth as u32, ending, guessed: guessed.into(), ..Default::default() }
 }
 
 fn scratch() -> Guard<'static, Scratch> {
@@ -141,12 +148,11 @@ fn send_stack(traced: &Traced, event: &mut Call) -> BlockedSignals {
     let (session, blocked) = (traced.session, BlockedSignals::new());
     session.look_for_new_code(traced.thread, event.header.time_ns);
     let Scratch { frames, python } = &mut *scratch();
-    let (mut head, runtime) = walk(
-        traced,
-        event.header,
-        |index, pc| frames[index % MAX_FRAMES] = pc,
-        |index, frame| python[index % MAX_FRAMES] = frame,
-    );
+    let start = Start::new(traced, event.header);
+    let mut head = walk_native(session, &start, &mut Trail::new(), |index, pc| frames[index % MAX_FRAMES] = pc);
+    let keep = |index, frame| python[index % MAX_FRAMES] = frame;
+    let runtime = start.has_python.then(|| python::walk(traced, event.header, &mut head.hash, keep)).flatten();
+    (head.header, head.hash) = (Header { kind: kind::STACK, flags: 0, ..event.header }, head.hash | 1);
     let send = |head: &event::Stack| {
         runtime.is_none_or(|(count, ending)| {
             let header = Header { kind: records::FRAMES, ..head.header };

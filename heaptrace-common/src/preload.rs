@@ -4,7 +4,7 @@
 //! Either side may find anything in them.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 
 use bytemuck::{Pod, Zeroable};
 
@@ -138,9 +138,23 @@ pub struct Channel {
     pub sent: [AtomicU64; 1 << 16],
     pub copied: [AtomicU64; 1 << 13],
     pub known_code: [[AtomicU64; 4]; 1 << 13],
+    pub paths: [Path; 1 << 12],
     /// The recorded blocks, where not all are: the ways of each bucket that are taken, and then each way.
     pub set_masks: [AtomicU32; SET_BUCKETS],
     pub set_ways: [[AtomicU64; SET_BUCKETS]; 32],
+}
+
+/// The words of a stack that decided an earlier walk, and what came of it.
+#[repr(C, align(64))]
+pub struct Path {
+    /// A hash of those words and of the rest of this, so a slot that is half written matches no stack.
+    pub check: AtomicU64,
+    pub hash: AtomicU64,
+    pub length: AtomicU16,
+    /// The register that holds the frame pointer counts as one of the words.
+    pub needs_fp: AtomicU16,
+    /// From the stack pointer, in words.
+    pub places: [AtomicU16; 118],
 }
 
 impl Channel {

@@ -107,10 +107,11 @@ impl Rule {
     }
 
     /// The usual case of [`Rule::step`], with few branches: the frame has saved its return address. `read` is given
-    /// only offsets of words in the `bytes` of stack from `start`. False leaves `at` for the whole step.
+    /// only offsets of words in the `bytes` of stack from `start`. It gives those of the return address
+    /// and of the frame pointer, if that was saved. `None` leaves `at` for the whole step.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn quick_step(self, at: &mut Registers, start: u64, bytes: u64, read: impl Fn(u64) -> u64) -> bool {
+    pub fn quick_step(self, at: &mut Registers, start: u64, bytes: u64, read: impl Fn(u64) -> u64) -> Option<(u64, Option<u64>)> {
         let (return_at, fp_at) = (self.field(1), self.field(2));
         let cfa = if self.is(Base::Sp) { at.sp } else { at.fp }.wrapping_add(self.field(0));
         let offset = |place: u64| cfa.wrapping_add(place).wrapping_sub(start);
@@ -122,13 +123,13 @@ impl Rule {
             || fp_offset >= bytes
             || !cfa.is_multiple_of(WORD as u64)
         {
-            return false;
+            return None;
         }
         let (pc, fp) = (read(pc_offset) & ADDRESS_BITS, read(fp_offset));
         if pc != 0 {
             *at = Registers { pc, sp: cfa, fp: if fp_at == 0 { at.fp } else { fp }, lr: 0 };
         }
-        pc != 0
+        (pc != 0).then_some((pc_offset, (fp_at != 0).then_some(fp_offset)))
     }
 
     #[inline(always)]
@@ -224,7 +225,7 @@ mod tests {
             for index in 0..words.len().pow(3) {
                 let [cfa_offset, return_at, fp_at] = [1, 8, 64].map(|place| words[index / place % 8]);
                 let (rule, mut at) = (Rule::new(base, cfa_offset, return_at, fp_at), AT);
-                let is_taken = rule.quick_step(&mut at, 8, 56, |offset| stack[1 + offset as usize / 8]);
+                let is_taken = rule.quick_step(&mut at, 8, 56, |offset| stack[1 + offset as usize / 8]).is_some();
                 assert_eq!(
                     (Step::Caller, at),
                     if is_taken { step(rule, AT, &stack) } else { (Step::Caller, AT) }

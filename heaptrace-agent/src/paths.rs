@@ -1,0 +1,96 @@
+//! Spares a walk that would repeat an earlier one.
+//!
+//! A walk follows from its first registers, the return addresses, and the saved frame pointers that it uses. If all of
+//! those are what they were, it is the same walk. Comparing them needs no rule, and no read waits for another.
+
+use core::sync::atomic::Ordering::Relaxed;
+
+use heaptrace_common::mix;
+use heaptrace_common::preload::{Channel, Path};
+use heaptrace_common::rule::{Base, Registers, Rule};
+
+use crate::stack::Stack;
+
+pub struct Memo<'a> {
+    path: &'a Path,
+    stack: Stack,
+    key: u64,
+    fp: u64,
+}
+
+impl<'a> Memo<'a> {
+    /// `context` stands for whatever else the walk depends on.
+    #[inline(always)]
+    pub fn new(channel: &'a Channel, stack: Stack, at: &Registers, context: u64) -> Option<Self> {
+        let key = mix(mix(context, at.pc), at.sp);
+        let path = &channel.paths[(key >> 40) as usize % channel.paths.len()];
+        stack.is_own().then_some(Self { path, stack, key, fp: at.fp })
+    }
+
+    #[inline(always)]
+    fn digest(&self, places: impl Iterator<Item = u16>, needs_fp: bool, hash: u64) -> u64 {
+        let first = self.key ^ hash ^ if needs_fp { mix(1, self.fp) } else { 0 };
+        // SAFETY: `new` has checked the stack.
+        let word = |place: u16| unsafe { self.stack.word(place.into()) } ^ u64::from(place) << 48;
+        places.fold(first, |sum, place| sum.rotate_left(23).wrapping_add(word(place).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+    }
+
+    /// The hash that the walk would give.
+    #[inline(always)]
+    pub fn recall(&self) -> Option<u64> {
+        let Path { check, hash, length, needs_fp, places } = self.path;
+        let (hash, places) = (hash.load(Relaxed), places.get(..length.load(Relaxed).into())?);
+        let digest = self.digest(places.iter().map(|place| place.load(Relaxed)), needs_fp.load(Relaxed) != 0, hash);
+        (digest == check.load(Relaxed)).then_some(hash)
+    }
+
+    pub fn keep(&self, trail: &Trail, hash: u64) {
+        let Some(places) = trail.places.get(..trail.length) else { return };
+        self.path.places.iter().zip(places).for_each(|(to, place)| to.store(*place, Relaxed));
+        self.path.length.store(places.len() as u16, Relaxed);
+        self.path.needs_fp.store(trail.needs_fp.into(), Relaxed);
+        self.path.hash.store(hash, Relaxed);
+        self.path.check.store(self.digest(places.iter().copied(), trail.needs_fp, hash), Relaxed);
+    }
+}
+
+/// The words that a walk has depended on so far.
+pub struct Trail {
+    places: [u16; 118],
+    /// Past the end, once the walk cannot be kept.
+    length: usize,
+    needs_fp: bool,
+    /// Where the frame pointer was last restored from.
+    fp_offset: Option<u64>,
+}
+
+impl Trail {
+    pub fn new() -> Self {
+        Self { places: [0; _], length: 0, needs_fp: false, fp_offset: None }
+    }
+
+    pub fn spoil(&mut self) {
+        self.length = self.places.len() + 1;
+    }
+
+    #[inline(always)]
+    fn add(&mut self, offset: u64) {
+        match (self.places.get_mut(self.length), u16::try_from(offset / size_of::<usize>() as u64)) {
+            (Some(slot), Ok(place)) => (*slot, self.length) = (place, self.length + 1),
+            _ => self.spoil(),
+        }
+    }
+
+    /// Notes a [quick step](Rule::quick_step).
+    #[inline(always)]
+    pub fn step(&mut self, rule: Rule, (pc_offset, fp_offset): (u64, Option<u64>)) {
+        if rule.is(Base::Fp) {
+            match self.fp_offset {
+                Some(offset) => self.add(offset),
+                None => self.needs_fp = true,
+            }
+        }
+        self.add(pc_offset);
+        self.fp_offset = fp_offset.or(self.fp_offset);
+    }
+}
