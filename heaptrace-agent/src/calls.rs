@@ -95,6 +95,21 @@ pub fn call(hook: &Hook, frame: &Frame) -> usize {
     core::hint::black_box(hook.call(frame))
 }
 
+/// For a call that frees or resizes `block`, unless that is zero.
+#[inline(always)]
+pub fn call_with(hook: &Hook, frame: &Frame, block: usize) -> usize {
+    let outer = thread::this().going.replace(!block);
+    let result = call(hook, frame);
+    thread::this().going.set(outer);
+    result
+}
+
+/// A helper of the allocator's has given that block to another of its functions.
+#[inline(always)]
+pub fn is_passed_on(frame: &Frame, block: usize) -> bool {
+    thread::this().going.get() == !block && hooks::is_in_allocator(frame.return_address)
+}
+
 #[cold]
 fn enrol(session: &Session, thread: &Thread) {
     thread.tid.set(linux::tid());
@@ -140,7 +155,7 @@ impl Traced<'_> {
         let settings = &self.session.settings;
         block != 0
             && settings.track_free != 0
-            && (settings.selective == 0 || set::remove(self.session.channel, block))
+            && self.session.set.is_none_or(|ways| set::remove(self.session.channel, ways, block))
     }
 
     #[inline(always)]
@@ -168,16 +183,10 @@ impl Traced<'_> {
         }
     }
 
-    /// A helper of the allocator's has given the block to another of its functions.
-    #[inline(always)]
-    fn is_passed_on(&self, block: usize) -> bool {
-        self.thread.going.get() == !block && hooks::is_in_allocator(self.frame.return_address)
-    }
-
     /// The record comes first, since another thread can have the address as soon as it is free.
     #[inline(always)]
     fn free(&self, block: usize) -> usize {
-        if !self.is_passed_on(block) && self.forgets(block) {
+        if !is_passed_on(self.frame, block) && self.forgets(block) {
             let mut event = self.begin(kind::FREE, block);
             if self.session.settings.detailed == 0 {
                 self.send(&event, Call::UP_TO_ADDRESS);
@@ -186,15 +195,7 @@ impl Traced<'_> {
                 self.send(&event, Call::UP_TO_STACK);
             }
         }
-        self.call_with(block)
-    }
-
-    #[inline(always)]
-    fn call_with(&self, block: usize) -> usize {
-        let outer = self.thread.going.replace(!block);
-        let result = call(self.hook, self.frame);
-        self.thread.going.set(outer);
-        result
+        call_with(self.hook, self.frame, block)
     }
 
     #[inline(always)]
@@ -206,7 +207,7 @@ impl Traced<'_> {
             self.send(&self.begin(kind::SET_ASIDE, old), Call::UP_TO_ADDRESS);
         }
         thread.last_result.set(0);
-        let result = self.call_with(old);
+        let result = call_with(hook, frame, old);
         let address = request.new_block(hook.cookie, frame, result);
         let kind = match address {
             0 if request.frees_anyway(hook.cookie) => kind::RELEASED,
@@ -219,8 +220,10 @@ impl Traced<'_> {
         if kind == kind::RELEASED && !is_set_aside {
             return result;
         }
-        if settings.selective != 0 && (kind == kind::ALLOC || (kind == kind::FAILED && is_set_aside)) {
-            set::insert(session.channel, if kind == kind::ALLOC { address } else { old });
+        if let Some(ways) = session.set
+            && (kind == kind::ALLOC || (kind == kind::FAILED && is_set_aside))
+        {
+            set::insert(session.channel, ways, if kind == kind::ALLOC { address } else { old });
         }
         thread.last_result.set(!address);
         let mut event = self.begin(kind, address);

@@ -18,14 +18,15 @@ fn jump(address: usize, [a, b, c]: [usize; 3]) -> usize {
 /// `$is_skipped` says whether a call can go straight to the allocator while a trace samples.
 macro_rules! export {
     ($($index:literal $name:ident($a:ident, $b:ident) or $fallback:ident, $is_skipped:expr;)*) => {
-        /// By index, each with what serves where nothing else defines it.
-        pub const STANDARD: [(&CStr, Function); [$($index),*].len()] =
-            [$((name(concat!(stringify!($name), "\0")), $fallback)),*];
+        /// By index: the name, the function, and what serves it where nothing else has that name.
+        pub const STANDARD: [(&CStr, Function, Function); [$($index),*].len()] =
+            [$((name(concat!(stringify!($name), "\0")), $name, $fallback)),*];
 
         $(
             #[unsafe(no_mangle)]
             extern "C" fn $name($a: usize, $b: usize, c: usize) -> usize {
-                if session::is_idle() || $is_skipped {
+                let rings = session::rings();
+                if session::is_idle(rings) || (session::is_undisturbed(rings) && $is_skipped) {
                     return jump(hooks::get($index).address, [$a, $b, c]);
                 }
                 jump(thunk($index), [$a, $b, c])

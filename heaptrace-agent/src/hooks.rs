@@ -110,11 +110,12 @@ pub fn find_once() {
 
 #[cold]
 fn find_standard() {
+    elf::start();
     let own = elf::find_object(|object| object.is_ours().then(|| object.code())?).unwrap_or_default();
     OWN_CODE[0].store(own.start, Relaxed);
     OWN_CODE[1].store(own.end, Relaxed);
     let measure = elf::find_next(c"malloc_usable_size");
-    for (name, fallback) in STANDARD {
+    for (name, _, fallback) in STANDARD {
         let cookie = name.to_str().ok().and_then(functions::standard).unwrap_or(Cookie(0));
         let Some(Symbol { address, bytes, object, .. }) = elf::find_next(name) else {
             add(fallback as usize, 0, cookie, 0);
@@ -124,9 +125,11 @@ fn find_standard() {
     }
 }
 
+type CookieOf = fn(&str) -> Option<Cookie>;
+
 /// How to read the names of the allocator that an object holds.
-fn family(object: &Object) -> Option<fn(&str) -> Option<Cookie>> {
-    let families: [(&CStr, fn(&str) -> Option<Cookie>); 6] = [
+fn family(object: &Object) -> Option<CookieOf> {
+    let families: [(&CStr, CookieOf); 6] = [
         (c"mallocx", functions::standard),
         (c"je_mallocx", |name| functions::standard(name.strip_prefix("je_")?)),
         (c"tc_malloc", functions::gperftools),
@@ -135,6 +138,16 @@ fn family(object: &Object) -> Option<fn(&str) -> Option<Cookie>> {
         (c"__TBB_malloc_proxy", |_| None),
     ];
     families.into_iter().find(|(mark, _)| object.find(mark).is_some()).map(|(_, cookie_of)| cookie_of)
+}
+
+/// A lookup that begins in libc, as with `RTLD_DEEPBIND` or its handle, then finds this library's functions too.
+fn redefine_standard(libc: &Object) {
+    for (index, (name, export, _)) in STANDARD.into_iter().enumerate() {
+        if let Some(symbol) = libc.find(name).filter(|it| it.address == get(index).address && it.bytes != 0) {
+            // SAFETY: the export calls that function.
+            unsafe { libc.redefine(symbol, export as usize) };
+        }
+    }
 }
 
 /// Gives an address in each allocator whose own functions are then all redirected.
@@ -148,6 +161,9 @@ pub fn redirect_allocators() -> [usize; 8] {
         // A program calls its own functions directly.
         let was_past = is_past;
         is_past |= object.is_ours();
+        if was_past && object.find(c"__libc_start_main").is_some() {
+            redefine_standard(object);
+        }
         let cookie_of = family(object).filter(|_| was_past)?;
         let mut is_whole = true;
         for (name, symbol) in object.functions().filter(|(name, _)| STANDARD.iter().all(|it| it.0 != *name)) {

@@ -6,6 +6,7 @@
 #![feature(thread_local)]
 
 mod arch;
+mod bytes;
 mod calls;
 mod exports;
 mod hooks;

@@ -32,7 +32,9 @@ impl<'a> Memo<'a> {
         let first = self.key ^ hash ^ if needs_fp { mix(1, self.fp) } else { 0 };
         // SAFETY: `new` has checked the stack.
         let word = |place: u16| unsafe { self.stack.word(place.into()) } ^ u64::from(place) << 48;
-        places.fold(first, |sum, place| sum.rotate_left(23).wrapping_add(word(place).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
+        places.fold(first, |sum, place| {
+            sum.rotate_left(23).wrapping_add(word(place).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        })
     }
 
     /// The hash that the walk would give.
@@ -40,7 +42,8 @@ impl<'a> Memo<'a> {
     pub fn recall(&self) -> Option<u64> {
         let Path { check, hash, length, needs_fp, places } = self.path;
         let (hash, places) = (hash.load(Relaxed), places.get(..length.load(Relaxed).into())?);
-        let digest = self.digest(places.iter().map(|place| place.load(Relaxed)), needs_fp.load(Relaxed) != 0, hash);
+        let digest =
+            self.digest(places.iter().map(|place| place.load(Relaxed)), needs_fp.load(Relaxed) != 0, hash);
         (digest == check.load(Relaxed)).then_some(hash)
     }
 

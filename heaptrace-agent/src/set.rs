@@ -1,8 +1,12 @@
 //! The recorded blocks, where not all are. Only their frees are sent.
 
+use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use heaptrace_common::preload::{Channel, SET_BUCKETS};
+
+/// Way by way, so that a few blocks touch few pages.
+pub type Ways = [[AtomicU64; SET_BUCKETS]; 32];
 
 #[inline(always)]
 fn bucket(block: usize) -> usize {
@@ -16,15 +20,13 @@ pub fn may_hold(channel: &Channel, block: usize) -> bool {
 }
 
 /// Once a bucket has overflowed, every bucket looks full.
-pub fn insert(channel: &Channel, block: usize) {
+pub fn insert(channel: &Channel, slots: &Ways, block: usize) {
     let bucket = bucket(block);
     match channel.set_masks[bucket]
         .try_update(Acquire, Relaxed, |mask| mask.checked_add(1).map(|it| it | mask))
     {
         // The complement is no pointer to the block.
-        Ok(mask) => {
-            channel.set_ways[mask.trailing_ones() as usize % 32][bucket].store(!block as u64, Relaxed)
-        }
+        Ok(mask) => slots[mask.trailing_ones() as usize % 32][bucket].store(!block as u64, Relaxed),
         Err(_) => {
             channel.all_frees.store(1, Relaxed);
             channel.set_masks.iter().for_each(|mask| mask.store(!0, Relaxed));
@@ -33,7 +35,7 @@ pub fn insert(channel: &Channel, block: usize) {
 }
 
 /// Whether the collector should hear that the block is going.
-pub fn remove(channel: &Channel, block: usize) -> bool {
+pub fn remove(channel: &Channel, slots: &Ways, block: usize) -> bool {
     if channel.all_frees.load(Relaxed) != 0 {
         return true;
     }
@@ -41,8 +43,8 @@ pub fn remove(channel: &Channel, block: usize) -> bool {
     let mut ways = channel.set_masks[bucket].load(Relaxed);
     while ways != 0 {
         let way = ways.trailing_zeros() as usize;
-        if channel.set_ways[way][bucket].load(Relaxed) == !block as u64 {
-            channel.set_ways[way][bucket].store(0, Relaxed);
+        if slots[way][bucket].load(Relaxed) == !block as u64 {
+            slots[way][bucket].store(0, Relaxed);
             channel.set_masks[bucket].fetch_and(!(1 << way), Release);
             return true;
         }

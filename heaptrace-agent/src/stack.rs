@@ -71,7 +71,10 @@ impl Stack {
     #[inline(always)]
     pub unsafe fn word(&self, index: usize) -> u64 {
         // SAFETY: `is_own` shows that there is such a word.
-        unsafe { (self.sp as *const usize).add(index.min(self.bytes / size_of::<usize>() - 1)).read_volatile() as u64 }
+        unsafe {
+            (self.sp as *const usize).add(index.min(self.bytes / size_of::<usize>() - 1)).read_volatile()
+                as u64
+        }
     }
 
     pub fn is_own(&self) -> bool {

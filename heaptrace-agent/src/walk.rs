@@ -40,7 +40,8 @@ pub fn attach_stack(traced: &Traced, event: &mut Call) -> Option<BlockedSignals>
     let start = Start::new(traced, event.header);
     let context = start.hash ^ start.limit as u64;
     let memo = Memo::new(session.channel, start.stack, &start.at, context);
-    if let Some(mut hash) = memo.as_ref().and_then(Memo::recall).or_else(|| hash_native(traced, &start, memo)) {
+    if let Some(mut hash) = memo.as_ref().and_then(Memo::recall).or_else(|| hash_native(traced, &start, memo))
+    {
         if start.has_python {
             python::walk(traced, event.header, &mut hash, |_, _| {});
         }
@@ -102,7 +103,12 @@ fn hash_native(traced: &Traced, start: &Start, memo: Option<Memo>) -> Option<u64
 }
 
 #[inline(always)]
-fn walk_native(session: &Session, start: &Start, trail: &mut Trail, mut keep: impl FnMut(usize, u64)) -> event::Stack {
+fn walk_native(
+    session: &Session,
+    start: &Start,
+    trail: &mut Trail,
+    mut keep: impl FnMut(usize, u64),
+) -> event::Stack {
     let Start { mut at, stack, space, mut hash, .. } = *start;
     let (mut depth, mut guessed) = (usize::from(start.inside.is_some()), false);
     start.inside.inspect(|inside| keep(0, *inside));
@@ -134,7 +140,15 @@ fn walk_native(session: &Session, start: &Start, trail: &mut Trail, mut keep: im
         }
     };
     let hash = mix(mix(hash, depth as u64), ending.into());
-    event::Stack { hash, space, registers: at, depth: depth as u32, ending, guessed: guessed.into(), ..Default::default() }
+    event::Stack {
+        hash,
+        space,
+        registers: at,
+        depth: depth as u32,
+        ending,
+        guessed: guessed.into(),
+        ..Default::default()
+    }
 }
 
 fn scratch() -> Guard<'static, Scratch> {
@@ -149,9 +163,11 @@ fn send_stack(traced: &Traced, event: &mut Call) -> BlockedSignals {
     session.look_for_new_code(traced.thread, event.header.time_ns);
     let Scratch { frames, python } = &mut *scratch();
     let start = Start::new(traced, event.header);
-    let mut head = walk_native(session, &start, &mut Trail::new(), |index, pc| frames[index % MAX_FRAMES] = pc);
+    let mut head =
+        walk_native(session, &start, &mut Trail::new(), |index, pc| frames[index % MAX_FRAMES] = pc);
     let keep = |index, frame| python[index % MAX_FRAMES] = frame;
-    let runtime = start.has_python.then(|| python::walk(traced, event.header, &mut head.hash, keep)).flatten();
+    let runtime =
+        start.has_python.then(|| python::walk(traced, event.header, &mut head.hash, keep)).flatten();
     (head.header, head.hash) = (Header { kind: kind::STACK, flags: 0, ..event.header }, head.hash | 1);
     let send = |head: &event::Stack| {
         runtime.is_none_or(|(count, ending)| {

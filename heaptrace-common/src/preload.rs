@@ -102,10 +102,13 @@ pub struct Wakeup {
 #[repr(C, align(64))]
 pub struct Line<T>(pub T);
 
-pub const RULE_BUCKETS: usize = 1 << 15;
-pub const SET_BUCKETS: usize = 1 << 15;
+pub const RULE_BUCKETS: usize = 1 << 14;
+pub const SET_BUCKETS: usize = 1 << 14;
 
-/// Each image of a process makes one. Its ring follows it.
+/// In [`Channel::is_closed`]: the library has found no heaptrace behind the lobby.
+pub const LEFT: u32 = 0x7466_656c;
+
+/// Each image of a process makes one. Its ring follows it, and in a selective trace the ways of its set.
 #[repr(C)]
 pub struct Channel {
     /// The end of what is reserved, in words since the start.
@@ -130,6 +133,8 @@ pub struct Channel {
     pub interpreter: [AtomicU64; size_of::<Interpreter>() / 8],
     /// An address in each allocator whose functions the library has taken over.
     pub allocators: [AtomicU64; 8],
+    /// The `malloc` that the program finds first.
+    pub first_malloc: AtomicU64,
     /// An estimate of the time that calls have spent in the library.
     pub busy_ns: Line<AtomicU64>,
     /// As the probes' [`Bucket`](crate::rule::Bucket)s.
@@ -137,11 +142,10 @@ pub struct Channel {
     /// The rest is the library's own. It is here so that each trace starts with none of it.
     pub sent: [AtomicU64; 1 << 16],
     pub copied: [AtomicU64; 1 << 13],
-    pub known_code: [[AtomicU64; 4]; 1 << 13],
-    pub paths: [Path; 1 << 12],
-    /// The recorded blocks, where not all are: the ways of each bucket that are taken, and then each way.
+    pub known_code: [[AtomicU64; 4]; 1 << 12],
+    pub paths: [Path; 1 << 11],
+    /// The recorded blocks, where not all are: the ways of each bucket that are taken.
     pub set_masks: [AtomicU32; SET_BUCKETS],
-    pub set_ways: [[AtomicU64; SET_BUCKETS]; 32],
 }
 
 /// The words of a stack that decided an earlier walk, and what came of it.

@@ -111,7 +111,13 @@ impl Rule {
     /// and of the frame pointer, if that was saved. `None` leaves `at` for the whole step.
     #[doc(hidden)]
     #[inline(always)]
-    pub fn quick_step(self, at: &mut Registers, start: u64, bytes: u64, read: impl Fn(u64) -> u64) -> Option<(u64, Option<u64>)> {
+    pub fn quick_step(
+        self,
+        at: &mut Registers,
+        start: u64,
+        bytes: u64,
+        read: impl Fn(u64) -> u64,
+    ) -> Option<(u64, Option<u64>)> {
         let (return_at, fp_at) = (self.field(1), self.field(2));
         let cfa = if self.is(Base::Sp) { at.sp } else { at.fp }.wrapping_add(self.field(0));
         let offset = |place: u64| cfa.wrapping_add(place).wrapping_sub(start);
@@ -225,7 +231,8 @@ mod tests {
             for index in 0..words.len().pow(3) {
                 let [cfa_offset, return_at, fp_at] = [1, 8, 64].map(|place| words[index / place % 8]);
                 let (rule, mut at) = (Rule::new(base, cfa_offset, return_at, fp_at), AT);
-                let is_taken = rule.quick_step(&mut at, 8, 56, |offset| stack[1 + offset as usize / 8]).is_some();
+                let is_taken =
+                    rule.quick_step(&mut at, 8, 56, |offset| stack[1 + offset as usize / 8]).is_some();
                 assert_eq!(
                     (Step::Caller, at),
                     if is_taken { step(rule, AT, &stack) } else { (Step::Caller, AT) }

@@ -258,7 +258,7 @@ impl Caveat {
         match self {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
             LibraryIgnored { is_target: true, .. } | NotInterposed { is_main: true, .. } => Severity::Wrong,
-            CannotJoin { .. } | ChannelDamaged { .. } => Severity::Wrong,
+            CannotJoin { .. } | ChannelDamaged { .. } | ProcessesMissed(_) => Severity::Wrong,
             HeapReplaced { .. } => Severity::Minor,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
@@ -270,6 +270,15 @@ impl Caveat {
                 Severity::Minor
             }
             _ => Severity::Partial,
+        }
+    }
+
+    /// The name of the program, if this says that the preloaded library misses what serves its `malloc`.
+    pub fn untraced_program(&self) -> Option<String> {
+        match self {
+            Self::LibraryIgnored { program, .. } => Some(program.clone()),
+            Self::NotInterposed { file, .. } => Some(file.file_name()?.to_string_lossy().into_owned()),
+            _ => None,
         }
     }
 
@@ -297,8 +306,10 @@ impl Caveat {
             OwnRustAllocator { .. } | OwnOperatorNew { is_probed: false, .. } => {
                 "--growth shows the memory that it maps"
             }
-            PhpHeap => "--growth shows that heap growing",
-            PythonPools => "--fast samples them in CPython 3.9 to 3.14, and --growth shows the pools growing",
+            PhpHeap => "with root, --growth shows that heap growing",
+            PythonPools => {
+                "with root, --fast samples them in CPython 3.9 to 3.14, and --growth shows the pools growing"
+            }
             UnfinishedCalls(_) => {
                 "if a malloc ends by jumping to code with no probe, --unsafe-probes sees its result"
             }
@@ -412,12 +423,12 @@ impl Caveat {
                  is not counted",
                 file.display()
             ),
-            CannotJoin { pid } => format!("the library in process {pid} could not attach heaptrace's shared memory"),
+            CannotJoin { pid } => format!("the library in process {pid} cannot reach heaptrace's shared memory, as in another IPC namespace"),
             ChannelDamaged { pid } => {
                 format!("something has written over the memory that process {pid} shares with heaptrace, which ended its trace")
             }
             ProcessesMissed(number) => format!(
-                "{} not traced, for want of shared memory or because heaptrace was held up",
+                "{} not traced, for want of address space or shared memory, or because heaptrace was stopped",
                 if *number == 1 { "1 program was".into() } else { format!("{} programs were", count(*number)) }
             ),
 
@@ -595,7 +606,9 @@ pub fn is_on_stripped_files(note: &str) -> bool {
 
 /// Whether a sentence of a saved profile says that the answer leaves out what the user will take it to cover.
 pub fn qualifies_the_answer(note: &str) -> bool {
-    note.contains(" running child") || note.contains(" not checked for leaks")
+    [" running child", " not checked for leaks", " did not load heaptrace's library"]
+        .iter()
+        .any(|it| note.contains(it))
 }
 
 /// Whether a sentence of a saved profile is about debuginfod.

@@ -25,8 +25,10 @@ static char *must(void *address) {
 
 static void wait_after(const char *word) {
     char byte;
-    dprintf(1, "%s\n", word);
-    if (read(0, &byte, 1) != 1) exit(0);
+    // dprintf would still hold a buffer when a trace begins or ends at this word.
+    char line[32];
+    int length = snprintf(line, sizeof line, "%s\n", word);
+    if (write(1, line, length) != length || read(0, &byte, 1) != 1) exit(0);
 }
 
 SITE void in_use(size_t step) { for (int n = 0; n < 256; n++) kept = memset(malloc(4096), 1, 4096); }

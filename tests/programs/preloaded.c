@@ -127,6 +127,28 @@ static void plug_ins(void) {
     work();
 }
 
+// Each of these looks for malloc in libc first.
+static void deep_binding(void) {
+    void *library = dlopen("./first.so", RTLD_NOW | RTLD_DEEPBIND), *libc = dlopen("libc.so.6", RTLD_NOW);
+    REQUIRE(library && libc);
+    ((int (*)(int))dlsym(library, "leak_first"))(5000);
+    struct block block = churn(64);
+    forget(block);
+    ((void (*)(void *))dlsym(libc, "free"))(block.at);
+}
+
+static void checked_heap(void) { REQUIRE(malloc_usable_size(keep(100).at) == 100); }
+static void second_libc(void) { REQUIRE(dlmopen(LM_ID_NEWLM, "libm.so.6", RTLD_NOW)), work(); }
+
+static void in_vfork_child(void) {
+    struct block block = churn(64);
+    pid_t child = vfork();
+    if (child == 0)
+        _exit(!keep(1000).at);
+    await_child(child);
+    release(block);
+}
+
 static void close_everything(void) {
     for (int descriptor = 3; descriptor < 2048; descriptor++)
         close(descriptor);
@@ -218,4 +240,6 @@ SCENARIOS({"work", work}, {"twice", twice}, {"forever", forever}, {"forks", run_
           {"raw-fork", raw_fork}, {"orphan", orphan}, {"thread-exits", thread_exits}, {"plug-ins", plug_ins},
           {"closes-and-clears", closes_and_clears}, {"closed-before", work, close_everything},
           {"reuses-1022", reuses_1022}, {"crash", crash}, {"scribble", scribble}, {"wild-frames", wild_frames},
-          {"timer", timer, warm_caches}, {"with-worker", with_worker, start_worker})
+          {"timer", timer, warm_caches}, {"with-worker", with_worker, start_worker},
+          {"deep-binding", deep_binding}, {"second-libc", second_libc}, {"vfork", in_vfork_child},
+          {"checked-heap", checked_heap})

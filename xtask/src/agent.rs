@@ -24,6 +24,8 @@ pub fn run(args: Args) -> Result<()> {
         add_target(names.rust)?;
         let libc = empty_libc(&directory.join(names.rust), names.rust)?;
         let mut flags = [LINKER, ["-Ztls-model=initial-exec", "-Cforce-unwind-tables=yes"]].concat();
+        // A sanitizer behind the library walks by frame pointers.
+        flags.push("-Cforce-frame-pointers=yes");
         let libraries = format!("-Lnative={}", libc.display());
         flags.extend([&libraries, "-Clink-arg=--no-as-needed", "-Clink-arg=-lc", "-Clink-arg=--as-needed"]);
         flags.extend(["-Clink-arg=-Bsymbolic", "-Clink-arg=-znodelete", "-Clink-arg=--hash-style=both"]);

@@ -8,9 +8,9 @@ use core::sync::atomic::Ordering::Relaxed;
 use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicUsize};
 
 #[cfg(target_pointer_width = "32")]
-use libc::{Elf32_Phdr as ProgramHeader, Elf32_Sym as RawSymbol};
+use libc::{Elf32_Ehdr as FileHeader, Elf32_Phdr as ProgramHeader, Elf32_Sym as RawSymbol};
 #[cfg(target_pointer_width = "64")]
-use libc::{Elf64_Phdr as ProgramHeader, Elf64_Sym as RawSymbol};
+use libc::{Elf64_Ehdr as FileHeader, Elf64_Phdr as ProgramHeader, Elf64_Sym as RawSymbol};
 
 const WORD: usize = size_of::<usize>();
 
@@ -22,6 +22,7 @@ mod tag {
     /// The address and the size of the relocations, and the words of each.
     pub const RELOCATIONS: (usize, usize, usize) =
         if cfg!(target_arch = "arm") { (17, 18, 2) } else { (7, 8, 3) };
+    pub const DEBUG: usize = 21;
     pub const JMPREL: usize = 23;
     pub const GNU_HASH: usize = 0x6fff_fef5;
     pub const VERSYM: usize = 0x6fff_fff0;
@@ -61,8 +62,35 @@ fn each_info(mut visit: Visitor) {
         // SAFETY: the first is the loader's, and the last is the one given below.
         unsafe { (*visit.cast::<Visitor>())(&*info).into() }
     }
-    // SAFETY: the visitor outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(call), (&raw mut visit).cast()) };
+    // SAFETY: the function is null or libc's, and the visitor outlives the call.
+    unsafe {
+        let iterate = core::mem::transmute::<usize, Option<Iterate>>(ITERATE.load(Relaxed));
+        iterate.unwrap_or(libc::dl_iterate_phdr)(Some(call), (&raw mut visit).cast());
+    }
+}
+
+type Callback = unsafe extern "C" fn(*mut libc::dl_phdr_info, usize, *mut c_void) -> c_int;
+type Iterate = unsafe extern "C" fn(Option<Callback>, *mut c_void) -> c_int;
+
+static ITERATE: AtomicUsize = AtomicUsize::new(0);
+
+/// Finds libc's own `dl_iterate_phdr`, by the list for debuggers. A sanitizer's, which the name would lead to, does
+/// not work while the sanitizer starts, and that is when it first allocates.
+pub fn start() -> Option<()> {
+    // SAFETY: the kernel or the loader has put the program's headers there.
+    let headers: &[ProgramHeader] = unsafe {
+        core::slice::from_raw_parts(super::auxiliary(libc::AT_PHDR) as _, super::auxiliary(libc::AT_PHNUM))
+    };
+    let own = headers.iter().find(|header| header.p_type == libc::PT_PHDR)?;
+    let program = Object { base: headers.as_ptr().addr().wrapping_sub(own.p_vaddr as usize), headers };
+    // SAFETY: `r_debug` has the first `link_map` in its second word. That has the base first, and the next fourth.
+    let word = |at: usize, index: usize| (at != 0).then(|| unsafe { *(at as *const usize).add(index) });
+    let maps = core::iter::successors(word(program.value(tag::DEBUG)?, 1), |map| word(*map, 3));
+    let libraries = maps.filter_map(|map| Object::at(word(map, 0)?));
+    let found = libraries
+        .filter(|it| it.find(c"__libc_start_main").is_some())
+        .find_map(|it| it.find(c"dl_iterate_phdr"));
+    found.map(|symbol| ITERATE.store(symbol.address, Relaxed))
 }
 
 /// The definition that this library's own hides.
@@ -82,6 +110,17 @@ pub fn find_anywhere(name: &CStr) -> Option<usize> {
 }
 
 impl Object<'_> {
+    /// A library has its file's header at its base.
+    fn at(base: usize) -> Option<Self> {
+        // SAFETY: the page has been found readable, and the loader has used these headers too.
+        unsafe {
+            let header = super::is_readable(base).then(|| &*(base as *const FileHeader))?;
+            let headers =
+                header.e_ident.starts_with(b"\x7fELF").then_some((base + header.e_phoff as usize) as _)?;
+            Some(Self { base, headers: core::slice::from_raw_parts(headers, header.e_phnum.into()) })
+        }
+    }
+
     fn segments(&self, kind: u32) -> impl Iterator<Item = (Range<usize>, u32)> {
         self.headers.iter().filter(move |header| header.p_type == kind).map(|header| {
             let start = self.base.wrapping_add(header.p_vaddr as usize);
@@ -134,16 +173,16 @@ impl Object<'_> {
         }
     }
 
-    /// What the object defines, in its default version.
-    fn definitions(&self, name: Option<&CStr>) -> Option<impl Iterator<Item = (&CStr, &RawSymbol)>> {
+    /// What the object defines, and whether in the default version.
+    fn definitions(&self, name: Option<&CStr>) -> Option<impl Iterator<Item = (&CStr, &RawSymbol, bool)>> {
         const HIDDEN: u16 = 0x8000;
         let (symbols, names) = (self.table::<RawSymbol>(tag::SYMTAB)?, self.table::<c_char>(tag::STRTAB)?);
         let versions = self.table::<u16>(tag::VERSYM);
         // SAFETY: the indices come from the object's own hash table.
         Some(self.candidates(name)?.filter_map(move |index| unsafe {
             let (symbol, version) = (&*symbols.add(index), versions.map_or(0, |all| *all.add(index)));
-            (symbol.st_shndx != 0 && version & HIDDEN == 0)
-                .then(|| (CStr::from_ptr(names.add(symbol.st_name as usize)), symbol))
+            (symbol.st_shndx != 0)
+                .then(|| (CStr::from_ptr(names.add(symbol.st_name as usize)), symbol, version & HIDDEN == 0))
         }))
     }
 
@@ -154,7 +193,9 @@ impl Object<'_> {
 
     pub fn find(&self, name: &CStr) -> Option<Symbol> {
         const INDIRECT: u8 = 10;
-        let (_, raw) = self.definitions(Some(name))?.find(|(other, _)| *other == name)?;
+        // glibc's library for debugging the heap has no default versions, and programs bind to it all the same.
+        let versions = self.definitions(Some(name))?.filter(|(other, ..)| *other == name);
+        let (_, raw, _) = versions.max_by_key(|(.., is_default)| *is_default)?;
         let symbol = self.symbol(raw);
         if raw.st_info & 15 != INDIRECT {
             return Some(symbol);
@@ -167,8 +208,8 @@ impl Object<'_> {
     pub fn functions(&self) -> impl Iterator<Item = (&CStr, Symbol)> {
         const FUNCTION: u8 = 2;
         let functions =
-            self.definitions(None).into_iter().flatten().filter(|(_, raw)| raw.st_info & 15 == FUNCTION);
-        functions.map(|(name, raw)| (name, self.symbol(raw)))
+            self.definitions(None).into_iter().flatten().filter(|(_, raw, _)| raw.st_info & 15 == FUNCTION);
+        functions.map(|(name, raw, _)| (name, self.symbol(raw)))
     }
 
     /// Stores a word, whatever the access of its page.
@@ -253,15 +294,23 @@ pub fn loader_state() -> u32 {
     unsafe { (*STATE.load(Relaxed)).load(Relaxed) }
 }
 
-/// For musl, whose loader has its own allocator and never unloads: a number that grows with each `dlopen`.
-/// It gives the first object with no lock, which glibc does not.
+/// A number that changes with the loads that [`loader_state`] does not show.
 pub fn loads_unwatched() -> u32 {
-    let mut loads = 0;
-    if core::ptr::eq(STATE.load(Relaxed), &AT_REST) {
+    let state = STATE.load(Relaxed);
+    if core::ptr::eq(state, &AT_REST) {
+        // musl's loader has its own allocator. It gives the first object with no lock, which glibc does not.
+        let mut loads = 0;
         each_info(&mut |info| {
             loads = info.dlpi_adds as u32;
             true
         });
+        return loads;
     }
-    loads
+    // SAFETY: from its version 2, `r_debug` has in its sixth word that of the first namespace of `dlmopen`.
+    unsafe {
+        let interface = state.cast::<usize>().sub(3);
+        let other =
+            if *interface.cast::<u32>() >= 2 { *interface.add(5) as *const usize } else { core::ptr::null() };
+        if other.is_null() { 0 } else { 1 + *other.add(3).cast::<u32>() }
+    }
 }

@@ -5,7 +5,7 @@ mod sizes;
 use core::ffi::{CStr, c_char, c_int};
 use core::fmt::{self, Write};
 use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use heaptrace_common::preload::LOG_DESCRIPTOR;
 use heaptrace_common::probe::{Function, Role};
@@ -27,8 +27,10 @@ static UNWINDER: [AtomicUsize; 4] = [const { AtomicUsize::new(0) }; 4];
 struct Log {
     /// The program may close the descriptor, and get its number for a file of its own.
     file: Option<(u64, u64)>,
-    /// Of the process that the figures are of.
+    /// Of the process that the figures are of. A child of `vfork` has its heap, and so its figures.
     pid: u32,
+    /// Zero after a fork.
+    own_mark: Option<&'static AtomicU32>,
     /// Every other process names itself before each record, and this one after.
     first_pid: u32,
     sizes: Sizes,
@@ -40,6 +42,7 @@ struct Log {
 static LOG: Lock<Log> = Lock::new(Log {
     file: None,
     pid: 0,
+    own_mark: None,
     first_pid: 0,
     sizes: Sizes::new(),
     live: Size { requested: 0, usable: 0 },
@@ -102,8 +105,9 @@ pub fn is_on() -> bool {
 }
 
 /// False if the descriptor is not open.
-pub fn start() -> bool {
+pub fn start(own_mark: &'static AtomicU32) -> bool {
     let mut log = LOG.lock();
+    log.own_mark = Some(own_mark);
     log.file = linux::writable_file(LOG_DESCRIPTOR);
     IS_ON.store(log.file.is_some(), Relaxed);
     is_on()
@@ -178,7 +182,7 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
     let (thread, cookie) = (thread::this(), hook.cookie);
     let mut request = Request::of(cookie, frame);
     let old = request.block;
-    if thread.is_logging.get() || (cookie.is(Role::Free) && old == 0) {
+    if thread.is_logging.get() || (cookie.is(Role::Free) && (old == 0 || calls::is_passed_on(frame, old))) {
         return calls::call(hook, frame);
     }
     if cookie.is(Role::Free) {
@@ -187,19 +191,30 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
             write!(log.text, "+ free -{} {old:#x}", size.unwrap_or_default().requested)?;
             log.end_line(Function::Free, format_args!(""), size.is_none())
         });
-        return calls::call(hook, frame);
+        return calls::call_with(hook, frame, old);
     }
     // Another thread can have the old address before this call returns.
     let mut old_size = None;
     if old != 0 {
-        record(|log| Ok(old_size = log.sizes.remove(old)));
+        record(|log| {
+            old_size = log.sizes.remove(old);
+            Ok(())
+        });
     }
-    let result = calls::call(hook, frame);
+    thread.last_result.set(0);
+    let result = calls::call_with(hook, frame, old);
     let address = request.new_block(cookie, frame, result);
+    // A helper of the allocator's has called another of its functions, which was logged.
+    let is_logged = thread.last_result.replace(!address) == !address && address != 0;
     let (Request { size, count, .. }, is_freed) = (request, address != 0 || request.frees_anyway(cookie));
     let blocked = BlockedSignals::new();
     thread.is_logging.set(true);
-    let backtrace = linux::keeping_errno(|| Backtrace::take(frame.return_address));
+    let (backtrace, usable) = linux::keeping_errno(|| {
+        (
+            Backtrace::take(frame.return_address),
+            if address == 0 { 0 } else { hook.usable_size(address) as u64 },
+        )
+    });
     thread.is_logging.set(false);
     record(|log| {
         let before = log.live.requested;
@@ -208,8 +223,11 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
             Some(old_size) => log.sizes.insert(old, old_size),
             None => {}
         }
-        if address != 0 {
-            let usable = size.max(hook.usable_size(address) as u64);
+        if is_logged && old == 0 {
+            return Ok(());
+        }
+        if address != 0 && !is_logged {
+            let usable = usable.max(size);
             log.sizes.insert(address, Size { requested: size, usable });
             log.live = Size { requested: log.live.requested + size, usable: log.live.usable + usable };
         }
@@ -227,7 +245,10 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
             _ => log.end_line(function, format_args!(""), is_foreign)?,
         }
         match &backtrace {
-            Some(backtrace) => Ok(backtrace.names().for_each(|name| log.text.frame(name))),
+            Some(backtrace) => {
+                backtrace.names().for_each(|name| log.text.frame(name));
+                Ok(())
+            }
             None => writeln!(
                 log.text,
                 "[{:#x}]\n# INCOMPLETE the next frame could not be unwound",
@@ -241,16 +262,16 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
 
 /// Writes what `fill` adds to the text, after the lines that open a process's log if this is its first record.
 fn record(fill: impl FnOnce(&mut Log) -> fmt::Result) {
-    let (blocked, pid) = (BlockedSignals::new(), linux::pid());
+    let blocked = BlockedSignals::new();
     let log = &mut *LOG.lock();
-    let is_new = log.pid != pid;
+    let is_new = log.pid == 0 || log.own_mark.is_some_and(|mark| mark.swap(1, Relaxed) == 0);
     if is_new {
         // A forked child's books start empty. Its copy of the old ones may be half written.
-        (log.pid, log.sizes, log.live, log.calls) = (pid, Sizes::new(), Size::default(), [0; _]);
+        (log.pid, log.sizes, log.live, log.calls) = (linux::pid(), Sizes::new(), Size::default(), [0; _]);
         log.first_pid = linux::first_user(LOG_DESCRIPTOR);
     }
     log.text.length = 0;
-    let first_pid = log.first_pid;
+    let (pid, first_pid) = (log.pid, log.first_pid);
     let compose = || {
         if pid != first_pid {
             writeln!(log.text, "# PROCESS {pid}")?;

@@ -78,9 +78,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let mut findings = Findings { failed: false };
+    let needs_no_probes =
+        host::check().is_err() && pid.is_some_and(|pid| preload::check_waiting(pid).is_ok());
     for need in host::requirements() {
         findings.check(
-            Fail,
+            if needs_no_probes { Warn } else { Fail },
             need.name,
             need.problem.map_or(Ok(need.found), |problem| Err(anyhow::anyhow!(problem))),
         )?;
@@ -90,7 +92,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "return probes",
         host::check_return_probes(None).map(|()| "safe under seccomp".into()),
     )?;
-    if !findings.failed {
+    if !findings.failed && !needs_no_probes {
         let (verdict, links) = if features::has_sessions() {
             (Warn, "session links, and tracefs for commands and children")
         } else {
@@ -106,7 +108,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "--preload",
         preloading.map(|path| format!("needs no probe, with {}", path.display())),
     )?;
-    if let Some(pid) = pid.filter(|pid| preload::is_loaded(*pid)) {
+    if let Some(pid) = pid.filter(|pid| preload::is_loaded(*pid) == Some(true)) {
         findings.check(
             Warn,
             "library",
@@ -125,7 +127,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         _ => findings.show(Fine, "ptrace", "`arenas` and `objects` can read a process")?,
     }
-    if let Some(pid) = pid {
+    if let Some(pid) = pid.filter(|_| !needs_no_probes) {
         match examine(pid) {
             Err(error) => findings.check(Fail, "target", Err(error))?,
             Ok(examination) => {

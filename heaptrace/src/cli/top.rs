@@ -15,6 +15,7 @@ use super::status_line::announcement;
 use super::{say, usage_error};
 use crate::debug_files::debuginfod;
 use crate::model::{GroupBy, Selection};
+use crate::source::bpf::host;
 use crate::target::user;
 use crate::top::{self, Settings};
 use crate::tracer::{Detail, End, Tracer};
@@ -54,7 +55,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut options = args.capture.options_for(&args.scope)?;
-    if args.scope.has_command() && !options.preload {
+    if args.scope.has_command() && !options.preload && host::check().is_ok() {
         return Err(usage_error(
             "top cannot share its terminal with a command; start that first, and use -p, or add --preload",
         ));

@@ -11,6 +11,7 @@ use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::{say, usage_error};
 use crate::diagnose::Watch;
+use crate::source::bpf::host;
 use crate::target::user;
 use crate::units::{self, parse_period};
 
@@ -48,7 +49,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(None)?;
         let mut watch = Watch::start(&pids::all(&args.pid), args.fast).await?;
-        let patched = if args.fast { " Its allocator is patched until the trace ends." } else { "" };
+        let patched = if args.fast && host::check().is_ok() {
+            " Its allocator is patched until the trace ends."
+        } else {
+            ""
+        };
         say(&format!(
             "Tracing {}.{patched} The report comes in {}, or at Ctrl-C.",
             watch.announcement(),

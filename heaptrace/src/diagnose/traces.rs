@@ -71,7 +71,13 @@ impl Traces {
                 auxiliary: true,
                 ..Options::default()
             };
-            self.blocks = Tracer::start(options, &Scope::Processes(pids.into())).ok();
+            match Tracer::start(options, &Scope::Processes(pids.into())) {
+                Ok(tracer) => self.blocks = Some(tracer),
+                Err(error) if has_library => {
+                    self.notes.push(format!("Its allocator could not be traced: {error:#}."))
+                }
+                Err(_) => {}
+            }
         }
     }
 

@@ -216,6 +216,7 @@ impl Profile {
             capture: self.capture.clone(),
             processes: self.processes.clone(),
             notes: self.notes.clone(),
+            untraced_programs: self.untraced_programs.clone(),
             overhead: self.overhead.clone(),
             internal: self.internal.clone(),
             view: self.view.clone(),

@@ -165,11 +165,15 @@ impl Frame {
     }
 }
 
+/// What [`Frame::owner`] has given.
+pub(super) type Owners<'a> = foldhash::HashMap<(*const Frame, Option<&'a str>), Owner>;
+
 /// The index of the caller among `candidates`: the user's innermost frame, or the nearest to that. `None` if the
 /// stack has no frame of a runtime's.
-pub(super) fn caller(
-    frames: &[Arc<Frame>],
+pub(super) fn caller<'a>(
+    frames: &'a [Arc<Frame>],
     candidates: impl Iterator<Item = usize>,
+    owners: &mut Owners<'a>,
 ) -> Option<Option<usize>> {
     // What lies outside the outermost only started the runtime.
     let is_code = |frame: &Arc<Frame>| frame.language().is_some() && !frame.is_machinery();
@@ -180,7 +184,10 @@ pub(super) fn caller(
         let evaluator = from_python.find(|frame| frame.language().is_none());
         evaluator.and_then(|frame| frame.module.as_deref()?.rsplitn(3, '/').nth(2)).unwrap_or_default()
     });
-    Some(candidates.filter(|at| *at <= outermost).min_by_key(|at| frames[*at].owner(prefix)))
+    let owner = |at: &usize| {
+        *owners.entry((Arc::as_ptr(&frames[*at]), prefix)).or_insert_with(|| frames[*at].owner(prefix))
+    };
+    Some(candidates.filter(|at| *at <= outermost).min_by_key(owner))
 }
 
 impl Site {

@@ -106,6 +106,9 @@ pub struct Profile {
     /// Only `why` gives one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
+    /// The names of the programs whose memory the preloaded library could not see.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub untraced_programs: Vec<String>,
     /// What `--suppress` has taken out of the sites and the totals.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suppressed: Option<Suppressed>,

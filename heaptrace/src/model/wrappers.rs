@@ -89,6 +89,7 @@ enum Kind {
 pub(super) struct Wrappers<'a> {
     extra: &'a [String],
     kinds: HashMap<*const Frame, Kind>,
+    owners: languages::Owners<'a>,
     /// Nameless code that some stack shows to be inside a wrapper, by module and offset.
     hidden: HashSet<(&'a str, u64)>,
 }
@@ -97,7 +98,8 @@ impl<'a> Wrappers<'a> {
     /// A stripped build names a wrapper's entry at most, and a tail call can hide even that. So a
     /// nameless frame that any of `sites` shows inside a wrapper counts as one in all of them.
     pub fn learn(extra: &'a [String], sites: impl Iterator<Item = &'a Site>) -> Self {
-        let mut wrappers = Self { extra, kinds: HashMap::default(), hidden: HashSet::default() };
+        let mut wrappers =
+            Self { extra, kinds: HashMap::default(), owners: HashMap::default(), hidden: HashSet::default() };
         for site in sites {
             let mut nameless: Vec<&Frame> = Vec::new();
             for frame in &site.frames {
@@ -121,11 +123,14 @@ impl<'a> Wrappers<'a> {
     /// The index of the first frame outside wrappers, if there is one.
     pub fn caller(&mut self, frames: &'a [Arc<Frame>]) -> Option<usize> {
         let outside = frames.iter().rposition(|frame| self.kind(frame) == Kind::Entry).unwrap_or(0);
+        let mut owners = std::mem::take(&mut self.owners);
         let mut callers = (outside..frames.len()).filter(|&at| {
             self.kind(&frames[at]) == Kind::Caller
                 && !code(&frames[at]).is_some_and(|code| self.hidden.contains(&code))
         });
-        languages::caller(frames, &mut callers).unwrap_or_else(|| callers.next())
+        let caller = languages::caller(frames, &mut callers, &mut owners).unwrap_or_else(|| callers.next());
+        self.owners = owners;
+        caller
     }
 
     fn kind(&mut self, frame: &'a Arc<Frame>) -> Kind {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use heaptrace_common::rule::Rule;
 
@@ -46,6 +47,8 @@ pub struct CodeMap {
     regions: BTreeMap<u64, Region>,
     /// The one file that is never unloaded.
     pub program: Option<FileId>,
+    /// No other state of any map has had it.
+    pub version: u64,
 }
 
 impl CodeMap {
@@ -72,6 +75,8 @@ impl CodeMap {
     }
 
     fn insert(&mut self, start: u64, region: Region) {
+        static VERSIONS: AtomicU64 = AtomicU64::new(1);
+        self.version = VERSIONS.fetch_add(1, Relaxed);
         let end = region.end;
         let covered = self.regions.range(..end).rev().take_while(|(_, region)| region.end > start);
         for (old_start, old) in covered.map(|(start, region)| (*start, region.clone())).collect::<Vec<_>>() {

@@ -39,6 +39,15 @@ pub struct CallPath {
     pub incomplete: Option<Incomplete>,
 }
 
+/// What a return address means while the code stays as it is.
+#[derive(Clone, Copy)]
+struct Meaning {
+    /// It is in heaptrace's own gate or library.
+    is_hidden: bool,
+    is_evaluator: bool,
+    position: Option<u32>,
+}
+
 #[derive(Default)]
 pub struct Process {
     pub pid: u32,
@@ -63,6 +72,10 @@ pub struct Process {
     /// A place in a file is the same location wherever the file is loaded.
     by_place: HashMap<(usize, u64), u32>,
     by_runtime_frame: HashMap<Arc<Frame>, u32>,
+    /// The same by address, for the frames that Python's code objects keep, and that are held here too.
+    by_python_frame: HashMap<usize, (Arc<Frame>, u32)>,
+    /// For one version of the code.
+    meanings: (u64, HashMap<u64, Meaning>),
     by_path: HashMap<CallPath, u32>,
     jit_map: OnceLock<Arc<JitMap>>,
     /// Once a JIT has been looked at: its reader, unless its version is unknown.
@@ -198,6 +211,7 @@ impl Process {
         self.exited_ns = Some(time_ns);
         (self.code, self.root, self.by_place, self.by_runtime_frame, self.by_path, self.jit) =
             Default::default();
+        (self.by_python_frame, self.meanings) = Default::default();
     }
 
     /// The site of a stack, whichever of the probes and the collector walked it.
@@ -224,19 +238,13 @@ impl Process {
         {
             frames = kept;
         }
-        let hides_gates = settings.gated || settings.measure == Measure::Pages;
-        let is_ours = |frame: &&Return| match self.code.find(frame.address) {
-            Some((Backing::File(it), _)) => it.is_agent || (hides_gates && gate::is_gate(&it.module.path)),
-            _ => false,
-        };
-        let frames: Vec<&Return> = frames.iter().filter(|frame| !is_ours(frame)).collect();
-        let is_evaluator = |frame: &&Return| match self.code.find(frame.address) {
-            Some((Backing::File(file), at)) => {
-                file.known_python().is_some_and(|it| it.is_in_evaluator(&file.module, file.table(), at))
-            }
-            _ => false,
-        };
-        let steps = frames::interleave(&frames, &runtime.groups, is_evaluator, is_whole);
+        if self.meanings.0 != self.code.version {
+            self.meanings = (self.code.version, HashMap::default());
+        }
+        let frames = frames.iter().map(|frame| (frame, self.meaning(frame.address, settings)));
+        let frames: Vec<_> = frames.filter(|(_, meaning)| !meaning.is_hidden).collect();
+        let steps =
+            frames::interleave(&frames, &runtime.groups, |(_, meaning)| meaning.is_evaluator, is_whole);
         let mut frames = self.positions_of(steps, settings.detailed);
         let kept = self.within_depth(&frames, settings.stack_depth as usize);
         if kept < frames.len() {
@@ -257,12 +265,28 @@ impl Process {
         })
     }
 
-    fn positions_of(&mut self, steps: Vec<Step<&Return>>, by_address: bool) -> Vec<u32> {
+    fn meaning(&mut self, address: u64, settings: &Settings) -> Meaning {
+        *self.meanings.1.entry(address).or_insert_with(|| {
+            let Some((Backing::File(file), at)) = self.code.find(address) else {
+                return Meaning { is_hidden: false, is_evaluator: false, position: None };
+            };
+            let hides_gates = settings.gated || settings.measure == Measure::Pages;
+            Meaning {
+                is_hidden: file.is_agent || (hides_gates && gate::is_gate(&file.module.path)),
+                is_evaluator: file
+                    .known_python()
+                    .is_some_and(|it| it.is_in_evaluator(&file.module, file.table(), at)),
+                position: None,
+            }
+        })
+    }
+
+    fn positions_of(&mut self, steps: Vec<Step<(&Return, Meaning)>>, by_address: bool) -> Vec<u32> {
         let (mut positions, mut is_late) = (Vec::with_capacity(steps.len()), false);
         for step in steps {
             match (step, self.jit.as_mut().and_then(Option::as_mut)) {
-                (Step::Runtime(frame), _) => positions.push(self.runtime_position(frame)),
-                (Step::Native(Return { address, key }), Some(jit)) if !key.words.is_empty() => {
+                (Step::Runtime(frame), _) => positions.push(self.python_position(frame)),
+                (Step::Native((Return { address, key }, _)), Some(jit)) if !key.words.is_empty() => {
                     let frames = jit.name(*address, key).unwrap_or_else(|| {
                         is_late = true;
                         vec![Arc::new(Frame {
@@ -273,11 +297,25 @@ impl Process {
                     positions.extend(frames.is_empty().then(|| self.location(*address, by_address)));
                     positions.extend(frames.iter().map(|frame| self.runtime_position(frame)));
                 }
-                (Step::Native(frame), _) => positions.push(self.location(frame.address, by_address)),
+                (Step::Native((_, Meaning { position: Some(position), .. })), _) => positions.push(*position),
+                (Step::Native((frame, _)), _) => {
+                    let position = self.location(frame.address, by_address);
+                    self.meanings.1.entry(frame.address).and_modify(|it| it.position = Some(position));
+                    positions.push(position);
+                }
             }
         }
         self.stacks_named_late += u64::from(is_late);
         positions
+    }
+
+    fn python_position(&mut self, frame: &Arc<Frame>) -> u32 {
+        let address = Arc::as_ptr(frame).addr();
+        self.by_python_frame.get(&address).map(|(_, position)| *position).unwrap_or_else(|| {
+            let position = self.runtime_position(frame);
+            self.by_python_frame.insert(address, (frame.clone(), position));
+            position
+        })
     }
 
     fn runtime_position(&mut self, frame: &Arc<Frame>) -> u32 {

@@ -128,6 +128,7 @@ impl Recording {
                     ]
                 }),
             },
+            untraced_programs: caveats.iter().filter_map(Caveat::untraced_program).collect(),
             notes: caveat::notes(caveats),
             overhead: Some(Overhead {
                 cpu_ms: source.cost_ns / 1e6,

@@ -72,7 +72,7 @@ impl Budget {
         for (option, limit, figure) in limits {
             let Some(limit) = limit else { continue };
             let (outcome, lines) = match missing(&all).map_or(figure, Err) {
-                Ok(figure) => figure.against(option, limit, flaw, &all),
+                Ok(figure) => figure.against(option, limit, flaw.as_deref(), &all),
                 Err(reason) => {
                     (Outcome::Unknown, vec![format!("Cannot tell whether {option} is met: {reason}.")])
                 }
@@ -102,10 +102,13 @@ fn missing(profile: &Profile) -> Option<&'static str> {
 }
 
 /// Why the figures may be off by any amount.
-fn flaw(profile: &Profile) -> Option<&'static str> {
-    match profile.lost.events {
-        0 => profile.notes.iter().any(|note| Severity::is_wrong(note)).then_some("calls are missing"),
-        _ => Some("events were lost"),
+fn flaw(profile: &Profile) -> Option<String> {
+    match (profile.lost.events, profile.untraced_programs.first()) {
+        (1.., _) => Some("events were lost".into()),
+        _ if profile.notes.iter().any(|note| Severity::is_wrong(note)) => Some("calls are missing".into()),
+        (_, program) => {
+            program.map(|it| format!("{it} was not traced; `leak:^{it}$` in a suppression file excuses it"))
+        }
     }
 }
 

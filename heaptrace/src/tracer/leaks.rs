@@ -5,11 +5,13 @@
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Tracer;
+use crate::caveat::Caveat;
 use crate::census::Progress;
 use crate::census::objects::{ExitFrames, Leaks, Options, ProcessCensus, Reading};
 use crate::memory::{LiveProcess, Memory};
 use crate::recording::Excuses;
 use crate::remote::{Exiting, Exits};
+use crate::source::preload;
 use crate::target::process;
 use crate::units;
 
@@ -32,6 +34,13 @@ impl ExitWatch {
             );
             let (tracer, frames) = (tracer.clone(), ExitFrames::default());
             Exits::watch(pid, move |exiting| {
+                // A program can come and go between two of the source's looks.
+                if tracer.options().preload && preload::is_loaded(exiting.pid) == Some(false) {
+                    let program = process::stat(exiting.pid).map(|stat| stat.comm).unwrap_or_default();
+                    let ignored = Caveat::LibraryIgnored { program, is_target: exiting.pid == pid };
+                    let _ = tracer.request(move |it| it.note([ignored])).blocking_recv();
+                    return;
+                }
                 let (pid, leaks) = (exiting.pid, leaks_at_exit(exiting, &frames));
                 // The books must have this before they hear of the exit.
                 let _ = tracer.request(move |it| it.add_leak_check(pid, leaks)).blocking_recv();

@@ -100,10 +100,12 @@ pub fn choose_source(options: &mut Options, scope: &Scope, targets: &[u32]) -> R
         return if options.preload { Ok(()) } else { Ok(host::check()?) };
     }
     let waiting = targets.iter().try_for_each(|pid| preload::check_waiting(*pid));
-    options.preload = waiting.is_ok();
-    match (host::check(), waiting) {
+    let probes = host::check();
+    // A gate also sees Python's small objects.
+    options.preload = waiting.is_ok() && !(options.fast && probes.is_ok());
+    match (probes, waiting) {
         (Err(Unavailable(problem)), Err(error)) => {
-            let has_library = targets.iter().any(|pid| preload::is_loaded(*pid));
+            let has_library = targets.iter().any(|pid| preload::is_loaded(*pid) == Some(true));
             let other_way = match has_library {
                 true => format!("{error:#}"),
                 false => {

@@ -27,3 +27,24 @@ fn host_only_each_lost_block_of_a_script_passes_the_budget() -> Result<()> {
     std::fs::write(user.path("known"), "leak:keep\n")?;
     judge(&["--max-leaked=20k", "--suppress=known"])?.success().map(drop)
 }
+
+#[test]
+fn host_only_a_program_that_is_not_traced_fails_the_job_until_it_is_excused() -> Result<()> {
+    let user = User::nobody()?;
+    user.install(&program(PROGRAM))?;
+    let wrapper = user.install(&program("own_malloc.c").flags(["-shared", "-fPIC"]).named("own.so"))?;
+    let before_ours = format!("LD_PRELOAD={}:$LD_PRELOAD ./preloaded work; true", wrapper.display());
+    let judge = |script: &str, options: &[&str]| {
+        run(launcher(&user, &[&["--check-leaks", "--max-leaked=1M"], options].concat(), "sh")
+            .args(["-c", script]))
+    };
+    std::fs::write(user.path("known"), "leak:^preloaded$\nleak:^own.so$\n")?;
+    for (script, name) in [("LD_PRELOAD= ./preloaded work; true", "preloaded"), (&before_ours, "own.so")] {
+        let said = judge(script, &[])?.exited_with(1)?.stderr;
+        assert!(said.contains(&format!("but {name} was not traced")), "{said}");
+        judge(script, &["--suppress=known"])?.success()?;
+    }
+    let said = judge("ulimit -v 8000; ./preloaded work; true", &[])?.exited_with(1)?.stderr;
+    assert!(said.contains("for want of address space"), "{said}");
+    Ok(())
+}

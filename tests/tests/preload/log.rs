@@ -6,15 +6,15 @@ use anyhow::Result;
 use heaptrace_tests::counted::{Books, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
-use heaptrace_tests::{Process, in_guest, run};
+use heaptrace_tests::{Process, Program, in_guest, run};
 
 use crate::PROGRAM;
 
 /// As a script for log-malloc2 would run it.
-fn alone(user: &User, source: &str, scenario: &str, redirection: &str) -> Result<Process> {
+fn alone(user: &User, program: Program, scenario: &str, redirection: &str) -> Result<Process> {
     let script = format!(r#"LD_PRELOAD=$LIBRARY exec "$0" {scenario} 1022{redirection}"#);
     let library = run(user.heaptrace().arg("library"))?.success()?.stdout;
-    let path = user.install(&program(source))?;
+    let path = user.install(&program)?;
     ready(user.command("bash").args(["-c", &script]).arg(path).env("LIBRARY", library.trim()))
 }
 
@@ -46,7 +46,7 @@ fn records(user: &User, log: &str) -> Result<Vec<String>> {
 fn both_logs_have_the_programs_own_figures_and_the_same_records() -> Result<()> {
     for scenario in ["functions", "edge-cases", "failures"].into_iter().take(if in_guest() { 1 } else { 3 }) {
         let user = User::nobody()?;
-        let books = finish(alone(&user, "exact_calls.c", scenario, ">alone.log")?)?;
+        let books = finish(alone(&user, program("exact_calls.c"), scenario, ">alone.log")?)?;
         finish(ready(user.heaptrace().args([
             "log",
             "--preload",
@@ -66,7 +66,7 @@ fn both_logs_have_the_programs_own_figures_and_the_same_records() -> Result<()> 
 #[test]
 fn threads_and_children_keep_their_records_apart() -> Result<()> {
     let user = User::nobody()?;
-    finish(alone(&user, PROGRAM, "forks 5", ">log")?)?;
+    finish(alone(&user, program(PROGRAM), "forks 5", ">log")?)?;
     let (profile, mut by_size) = (read(&user, "log")?, BTreeMap::<u64, Vec<u32>>::new());
     for site in &profile.sites {
         by_size
@@ -83,8 +83,29 @@ fn threads_and_children_keep_their_records_apart() -> Result<()> {
 #[test]
 fn a_closed_pipe_or_a_reused_descriptor_only_ends_the_log() -> Result<()> {
     let user = User::nobody()?;
-    finish(alone(&user, PROGRAM, "work 1000", "> >(true)")?)?;
-    finish(alone(&user, PROGRAM, "reuses-1022", ">log")?)?;
+    finish(alone(&user, program(PROGRAM), "work 1000", "> >(true)")?)?;
+    finish(alone(&user, program(PROGRAM), "reuses-1022", ">log")?)?;
     assert_eq!((std::fs::read(user.path("own"))?.len(), read(&user, "log")?.totals.count), (0, 101));
+    Ok(())
+}
+
+#[test]
+fn host_only_other_allocators_and_vfork_keep_the_totals_true() -> Result<()> {
+    let with = |flags: &[&str]| (program("allocators.c").flags(["-DOPERATORS"]).flags(flags), "everything");
+    for (program, scenario) in [
+        with(&["-DTCMALLOC", "-l:libtcmalloc_minimal.so.4"]),
+        with(&["-DMIMALLOC", "-lmimalloc", "-lstdc++"]),
+        (program(PROGRAM), "vfork"),
+    ] {
+        let user = User::nobody()?;
+        let mut process = alone(&user, program, scenario, ">log")?;
+        let before = read(&user, "log").map_or(0, |profile| profile.totals.live_bytes.unwrap_or(0));
+        let books = Books::after_work(&mut process)?;
+        assert_eq!(
+            read(&user, "log")?.totals.live_bytes.map(|live| live - before),
+            books.totals().live_bytes
+        );
+        assert!(!std::fs::read_to_string(user.path("log"))?.contains(" !f"));
+    }
     Ok(())
 }

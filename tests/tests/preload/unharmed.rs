@@ -1,10 +1,10 @@
 //! The target lives and behaves as it would, whatever it or heaptrace does.
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Books, program};
+use heaptrace_tests::counted::{Books, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
-use heaptrace_tests::{Program, in_guest, run, wait_until};
+use heaptrace_tests::{Process, Program, in_guest, run, wait_until};
 
 use crate::{
     PROGRAM, attach, check_launched, check_own_sites, launch, launcher, report, start_waiting, watch,
@@ -183,9 +183,68 @@ fn a_command_goes_on_when_its_trace_ends_first() -> Result<()> {
 }
 
 #[test]
-fn host_only_a_sanitized_program_runs() -> Result<()> {
+fn host_only_sanitizers_work_as_before() -> Result<()> {
     let user = User::nobody()?;
-    let sanitized = user.install(&Program::c("echo.c").flags(["-fsanitize=address"]))?;
-    assert!(run(&mut launcher(&user, &[], sanitized))?.success()?.stdout.contains("ready"));
+    let sanitized =
+        |kind: &str| user.install(&program(PROGRAM).flags([format!("-fsanitize={kind}")]).named(kind));
+    // With more random bits in its addresses than it expects, ThreadSanitizer cannot start at all.
+    let mut threads =
+        ready(launcher(&user, &[], "setarch").arg("-R").arg(sanitized("thread")?).arg("thread-exits"))?;
+    Books::after_work(&mut threads)?;
+    threads.finish()?.success()?;
+
+    let leaky = user.install(&Program::c("leaky_suite.c").flags(["-g", "-fsanitize=leak"]))?;
+    let said = run(launcher(&user, &[], leaky).arg("leak"))?.exited_with(23)?.stderr;
+    assert!(said.contains(" in leak "), "{said}");
+    let mut addresses =
+        ready(launcher(&user, &[], "setarch").arg("-R").arg(sanitized("address")?).arg("work"))?;
+    Books::after_work(&mut addresses)?;
+    addresses.finish()?.success().map(drop)
+}
+
+#[test]
+fn host_only_glibcs_checks_of_the_heap_stay_on() -> Result<()> {
+    let user = User::nobody()?;
+    let mut command = launcher(&user, &[], user.install(&program(PROGRAM))?);
+    command.arg("checked-heap").env("LD_PRELOAD", "libc_malloc_debug.so.0").env("MALLOC_CHECK_", "3");
+    let mut heaptrace = ready(&mut command)?;
+    let books = Books::after_work(&mut heaptrace)?;
+    heaptrace.finish()?.success()?;
+    check_own_sites(&books, &report(&user)?)
+}
+
+/// The target makes too few calls to fill a ring, or to reach its next sample.
+#[test]
+fn a_trace_counts_from_its_start_however_the_last_one_ended() -> Result<()> {
+    let user = User::nobody()?;
+    let mut target = start_waiting(&user, &program(PROGRAM), &["forever"])?;
+    let work = |target: &mut Process| target.send("").and_then(|()| target.stdout.wait_for("worked"));
+    for (rate, signal) in [
+        ("--sample-bytes=0", libc::SIGKILL),
+        ("--sample-bytes=1G", libc::SIGKILL),
+        ("--sample-bytes=1G", libc::SIGINT),
+    ] {
+        let first = attach(&user, &target, &["--track-free", rate])?;
+        work(&mut target)?;
+        first.signal(signal)?;
+        first.finish()?;
+        let second = attach(&user, &target, &["--track-free"])?;
+        work(&mut target)?;
+        let totals = Profile::of(second.stop()?)?.totals;
+        assert_eq!((totals.count, totals.live_count), (101, Some(1)), "after {rate} and signal {signal}");
+    }
+    Ok(())
+}
+
+#[test]
+fn lookups_that_begin_in_libc_are_seen_and_a_second_libc_is_named() -> Result<()> {
+    let user = User::nobody()?;
+    user.install(
+        &program("leaky_library.c").flags(["-shared", "-fPIC", "-DLEAK=leak_first"]).named("first.so"),
+    )?;
+    let profile = check_launched(&user, &["deep-binding"])?;
+    assert!(live_blocks(&profile, 5000) == 1 && !profile.notes("not counted"), "{profile}");
+    let profile = check_launched(&user, &["second-libc"])?;
+    assert!(profile.notes("has its own glibc"), "{profile}");
     Ok(())
 }

@@ -47,6 +47,7 @@ fn another_user_and_a_second_trace_are_refused() -> Result<()> {
     // Marked for removal, and for its owner alone.
     assert_eq!(fields.filter(|it| it[4] == pid).map(|it| it[2]).collect::<Vec<_>>(), ["1600"]);
 
+    assert!(run(user.heaptrace().args(["doctor", "-p", &pid]))?.success()?.stdout.contains("it waits"));
     let trace = attach(&user, &target, &["--track-free"])?;
     assert!(refusal(&user)?.stderr.contains("twice"));
     Books::after_work(&mut target)?.check(&Profile::of(trace.stop()?)?)

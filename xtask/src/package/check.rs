@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::{Process, Program, Trace, copy_executable, run as finish, workspace};
+use serde_json::Value;
 
 use super::{COMPLETIONS, DOC};
 use crate::cargo::cargo;
@@ -14,7 +15,7 @@ use crate::shell::{Run, say};
 
 #[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
 pub enum Way {
-    /// Unpack the package
+    /// The package, with dpkg
     Deb,
     /// `cargo install --git`, of the last commit
     Git,
@@ -24,17 +25,30 @@ pub fn run(package: &Path, ways: &[Way]) -> Result<()> {
     for way in if ways.is_empty() { &[Way::Deb, Way::Git] } else { ways } {
         let root = tempfile::tempdir()?;
         match way {
-            Way::Deb => unpack(package, root.path())?,
+            Way::Deb => install_package(package, root.path())?,
             Way::Git => install_from_git(root.path())?,
         }
         traces(root.path()).with_context(|| format!("heaptrace from {way:?} failed"))?;
-        say(format!("{way:?}: installed, and traced a process"));
+        say(format!("{way:?}: installed, and traced in each way"));
     }
     Ok(())
 }
 
-fn unpack(package: &Path, root: &Path) -> Result<()> {
-    Command::new("dpkg-deb").arg("--extract").arg(package).arg(root).run()?;
+fn install_package(package: &Path, root: &Path) -> Result<()> {
+    // dpkg gets an empty database of its own there, which has no libc.
+    let database = root.join("var/lib/dpkg");
+    ["updates", "info"].iter().try_for_each(|name| fs::create_dir_all(database.join(name)))?;
+    fs::write(database.join("status"), "")?;
+    let mut dpkg = Command::new("dpkg");
+    dpkg.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").arg(format!("--root={}", root.display()));
+    dpkg.args(["--log=/dev/null", "--force-depends,not-root,script-chrootless", "--install"])
+        .arg(package)
+        .read()?;
+    let embedded = Command::new(root.join("usr/bin/heaptrace")).arg("library").read()?;
+    ensure!(
+        fs::read(embedded)? == fs::read(root.join("usr/lib/heaptrace/libheaptrace.so"))?,
+        "the libraries differ"
+    );
     // apt reads the control file, and must find what it depends on.
     Command::new("apt-get").args(["install", "--simulate", "--reinstall"]).arg(package).read()?;
 
@@ -91,25 +105,34 @@ fn install_from_git(root: &Path) -> Result<()> {
     install.current_dir(root).arg("--target-dir").arg(build.path()).arg("--root").arg(root.join("usr")).run()
 }
 
-/// The main job, with the checkout hidden under an empty file system.
+/// Each way to trace, with the checkout hidden under an empty file system.
 fn traces(root: &Path) -> Result<()> {
     copy_executable(&Program::c("watched.c").flags(["-g", "-O0"]).build()?, &root.join("watched"))?;
-    let mut target = Process::spawn(Command::new(root.join("watched")).current_dir(root))?;
-    target.stdout.wait_for("ready")?;
-    let script = r#"mount -t tmpfs none "$0" && exec usr/bin/heaptrace -p "$1" --track-free --format json"#;
-    let mut hidden = as_root("unshare");
-    hidden
-        .current_dir(root)
-        .args(["--mount", "sh", "-c", script])
-        .arg(workspace())
-        .arg(target.pid().to_string());
-    let trace = Trace::start(&mut hidden)?;
-    target.send("a")?;
-    target.finish()?.success()?;
-    let top = &trace.finish()?.success()?.json()?["sites"][0];
-    ensure!(
-        top["live_bytes"] == 4 << 20 && top["frames"][0]["function"] == "keep_large",
-        "the top site is {top}"
-    );
+    let hidden = |arguments: &str| {
+        let script = format!(r#"mount -t tmpfs none "$0" && exec usr/bin/heaptrace {arguments}"#);
+        let mut command = as_root("unshare");
+        command.current_dir(root).args(["--mount", "sh", "-c", &script]).arg(workspace());
+        Trace::start(&mut command)
+    };
+    for way in ["--track-free", "--track-free --fast --sample-bytes 0", "why --duration 2", "--preload"] {
+        let mut target = Process::spawn(Command::new(root.join("watched")).current_dir(root))?;
+        target.stdout.wait_for("ready")?;
+        let mut trace = hidden(&match way {
+            "--preload" => "--preload --track-free -o report.json -- ./watched".into(),
+            _ => format!("{way} -o report.json -p {}", target.pid()),
+        })?;
+        if way == "--preload" { trace.send("a") } else { target.send("a") }?;
+        if !way.starts_with("why") {
+            target.close_stdin();
+        }
+        trace.finish()?.success()?;
+        let profile: Value = serde_json::from_str(&as_root("cat").arg(root.join("report.json")).read()?)?;
+        let top = &profile["sites"][0];
+        let has_its_size = way.starts_with("why") || top["live_bytes"] == 4 << 20;
+        ensure!(
+            has_its_size && top["frames"].to_string().contains("keep_large"),
+            "{way}: the top site is {top}"
+        );
+    }
     Ok(())
 }

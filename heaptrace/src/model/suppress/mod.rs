@@ -114,6 +114,7 @@ impl Profile {
         if rules.is_empty() {
             return;
         }
+        self.untraced_programs.retain(|program| rules.find(program).is_none());
         let (frames, calls) = Default::default();
         let mut matcher = Matcher { rules, group_by: self.view.group_by, frames, calls };
         let matches: Vec<Option<usize>> = self.sites.iter().map(|site| matcher.find(site)).collect();

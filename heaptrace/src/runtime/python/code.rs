@@ -1,7 +1,7 @@
 //! The code objects that the probes have described, and the names of their frames.
 
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
 use heaptrace_common::python::{self, ABSENT, Code, FILE_BYTES, LINES_BYTES, NAME_BYTES, ObjectHead, Part};
@@ -28,7 +28,13 @@ struct CodeObject {
     first_line: i32,
     first_traceable: i32,
     lines: Option<Vec<u8>>,
+    /// By the minor version and the instruction.
+    frames: HashMap<(u8, i32), Option<Arc<Frame>>>,
 }
+
+static UNKNOWN: LazyLock<Arc<Frame>> = LazyLock::new(|| {
+    Arc::new(Frame { module: Language::Python.module().map(Into::into), ..Frame::default() })
+});
 
 /// The frames that one call of the evaluator runs, innermost first.
 pub type Group = Vec<Arc<Frame>>;
@@ -96,40 +102,47 @@ impl CodeObjects {
             size_of::<CodeObject>() + [&name, &file].into_iter().flatten().map(String::len).sum::<usize>();
         self.bytes += lines.as_ref().map_or(0, Vec::len);
         let (first_line, first_traceable) = (code.first_line, code.first_traceable);
-        self.by_id.insert(code.id, CodeObject { name, file, first_line, first_traceable, lines });
+        self.by_id.insert(
+            code.id,
+            CodeObject { name, file, first_line, first_traceable, lines, frames: HashMap::default() },
+        );
     }
 
-    /// `None` for a frame that is still being set up, which Python's own tracebacks leave out too.
-    fn name(&self, python: &Python, frame: &python::Frame) -> Option<Frame> {
-        let unknown = Frame { module: Language::Python.module().map(Into::into), ..Frame::default() };
-        let Some(code) = self.by_id.get(&frame.code) else { return Some(unknown) };
-        let offset = match python.layout.code_instructions {
-            ABSENT if python.minor == 9 => frame.instruction,
-            ABSENT => frame.instruction.saturating_mul(2),
-            start => frame.instruction.saturating_sub(start as i32),
+    /// Names a thread's frames, with a group for each call of the evaluator.
+    pub fn groups(&mut self, python: &Python, frames: &[python::Frame]) -> Vec<Group> {
+        let mut name = |frame: &python::Frame| {
+            let Some(code) = self.by_id.get_mut(&frame.code) else { return Some(UNKNOWN.clone()) };
+            let key = (python.minor, frame.instruction);
+            code.frames.get(&key).cloned().unwrap_or_else(|| {
+                let named = code.name(python, frame.instruction).map(Arc::new);
+                code.frames.insert(key, named.clone());
+                named
+            })
         };
-        if python.layout.code_first_traceable != ABSENT && offset < code.first_traceable.saturating_mul(2) {
+        let named = |group: &[python::Frame]| {
+            group.iter().filter(|frame| frame.code != 0).filter_map(&mut name).collect()
+        };
+        frames.split_inclusive(|frame| frame.is_entry != 0).map(named).collect()
+    }
+}
+
+impl CodeObject {
+    /// `None` for a frame that is still being set up, which Python's own tracebacks leave out too.
+    fn name(&self, python: &Python, instruction: i32) -> Option<Frame> {
+        let offset = match python.layout.code_instructions {
+            ABSENT if python.minor == 9 => instruction,
+            ABSENT => instruction.saturating_mul(2),
+            start => instruction.saturating_sub(start as i32),
+        };
+        if python.layout.code_first_traceable != ABSENT && offset < self.first_traceable.saturating_mul(2) {
             return None;
         }
         let line = match u32::try_from(offset) {
             Ok(offset) => {
-                code.lines.as_ref().and_then(|it| lines::line_at(python.minor, it, code.first_line, offset))
+                self.lines.as_ref().and_then(|it| lines::line_at(python.minor, it, self.first_line, offset))
             }
-            Err(_) => code.first_line.try_into().ok(),
+            Err(_) => self.first_line.try_into().ok(),
         };
-        Some(Frame { function: code.name.clone(), file: code.file.clone(), line, ..unknown })
-    }
-
-    /// Names a thread's frames, with a group for each call of the evaluator.
-    pub fn groups(&self, python: &Python, frames: &[python::Frame]) -> Vec<Group> {
-        let named = |group: &[python::Frame]| {
-            group
-                .iter()
-                .filter(|frame| frame.code != 0)
-                .filter_map(|frame| self.name(python, frame))
-                .map(Arc::new)
-                .collect()
-        };
-        frames.split_inclusive(|frame| frame.is_entry != 0).map(named).collect()
+        Some(Frame { function: self.name.clone(), file: self.file.clone(), line, ..Frame::clone(&UNKNOWN) })
     }
 }

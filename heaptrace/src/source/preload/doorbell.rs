@@ -53,8 +53,10 @@ fn find(pid: u32) -> Result<Segment<Doorbell>> {
     Ok(doorbell)
 }
 
-pub fn is_loaded(pid: u32) -> bool {
-    mappings(pid).is_ok_and(|mappings| mappings.iter().any(|it| is_agent(&it.path)))
+/// `None` if its mappings cannot be read.
+pub fn is_loaded(pid: u32) -> Option<bool> {
+    let mappings = mappings(pid).ok().filter(|mappings| !mappings.is_empty())?;
+    Some(mappings.iter().any(|it| is_agent(&it.path)))
 }
 
 /// Whether the process has a library that this user can call on.
@@ -91,7 +93,7 @@ impl Request {
             slots().map(|(_, it)| it).filter(|it| is_for_it(*it)).chain(joined.take(1).map(|it| it.inode));
         ensure!(
             !others.filter(|other| *other as i32 != lobby.shared.id).any(is_current),
-            "process {pid} cannot be traced twice through its library; end the other trace"
+            "process {pid} cannot be traced twice through its library; end the other trace, or read it with `heaptrace dump`"
         );
         if status.uid != rustix::process::geteuid().as_raw() {
             lobby.shared.give_to(status.uid)?;

@@ -56,8 +56,8 @@ impl Member {
     }
 
     /// With no request, it is a command that has yet to run.
-    pub fn target(pid: u32, request: Option<Request>) -> Self {
-        Self { is_target: true, is_in_new_program: request.is_none(), request, ..Self::of(pid) }
+    pub fn target(pid: u32, name: String, request: Option<Request>) -> Self {
+        Self { name, is_target: true, is_in_new_program: request.is_none(), request, ..Self::of(pid) }
     }
 }
 
@@ -111,7 +111,7 @@ impl Channels {
     }
 
     fn admit(&mut self, id: i32, queue: &mut dyn Queue) {
-        let is_channel = |it: &Segment<Channel>| it.rest().len() == self.shared.ring_words && it.creator != 0;
+        let is_channel = |it: &Segment<Channel>| it.rest().len() >= self.shared.ring_words && it.creator != 0;
         let Some(channel) = Segment::attach(id).ok().filter(is_channel).map(Arc::new) else {
             self.shared.missed_processes.fetch_add(1, Relaxed);
             return;
@@ -182,7 +182,6 @@ impl Channels {
         if doorbell.is_some() && doorbell == member.request.as_ref().map(Request::doorbell_id) {
             return;
         }
-        member.name = Member::of(pid).name;
         if doorbell.is_some()
             && let Ok(request) = Request::make(pid, &self.shared.lobby)
         {
@@ -226,6 +225,9 @@ impl Channels {
                 let is_exiting = stat.flags & StatFlags::PF_EXITING.bits() != 0;
                 member.is_in_new_program = !is_exiting && !image.is_damaged && self.shared.lobby.is_on();
                 member.looks_in_vain = if member.is_in_new_program { 0 } else { u32::MAX };
+            }
+            if member.image.is_none() && stat.flags & StatFlags::PF_FORKNOEXEC.bits() == 0 {
+                member.name = stat.comm;
             }
             if member.image.is_none() && is_thorough && self.shared.lobby.is_on() {
                 self.look_at(pid, &mut member, queue);

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use heaptrace_common::event::{Call, Header, Stack, kind};
-use heaptrace_common::preload::{CODE_CHANGED, Channel, Ring};
+use heaptrace_common::preload::{CODE_CHANGED, Channel, LEFT, Ring};
 use heaptrace_common::python;
 
 use super::reader::{Cursors, Reader};
@@ -76,14 +76,18 @@ impl Image {
             }
             records.push_words(words.iter().copied());
         };
-        let is_sound =
-            !self.is_damaged && reader.read(Ring::new(channel.rest()), &cursors, Instant::now(), take);
+        let is_sound = !self.is_damaged
+            && reader.read(Ring::new(&channel.rest()[..shared.ring_words]), &cursors, Instant::now(), take);
         flush(&mut records, queue);
-        // The library closes a channel by itself only when heaptrace has gone.
         if !is_sound || channel.is_closed.load(Relaxed) != 0 || shared.lobby.is_damaged() {
-            channel.is_closed.store(1, Relaxed);
-            self.is_damaged = true;
-            shared.note(Caveat::ChannelDamaged { pid });
+            if !std::mem::replace(&mut self.is_damaged, true) {
+                let has_left = channel.is_closed.swap(1, Relaxed) == LEFT;
+                shared.note(if has_left {
+                    Caveat::CannotJoin { pid }
+                } else {
+                    Caveat::ChannelDamaged { pid }
+                });
+            }
             return has_any;
         }
         count_losses(channel.lost_events.load(Relaxed) as u32);

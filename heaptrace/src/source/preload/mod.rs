@@ -175,26 +175,33 @@ impl Preload {
     }
 }
 
-/// The library comes before other libraries, but not before the program, and knows only those loaded with it.
+/// The library knows only the allocators that were loaded with it, and comes neither before the program nor before
+/// whatever precedes it in `LD_PRELOAD`.
 fn unreached_allocators(process: &Process, channel: &Channel) -> Vec<Caveat> {
     let redirected = channel.allocators.each_ref().map(|address| address.load(Relaxed));
-    let mut caveats = Vec::new();
+    let (mut caveats, mut first_libc) = (Vec::new(), None);
     for (placed, _) in process.code.placements() {
-        let (module, is_redirected) =
-            (&placed.mapped.module, redirected.iter().any(|it| placed.range.contains(it)));
-        let has_standard_names = |name: &&&str| ["glibc", "musl", "malloc"].contains(name);
-        let unreached = placed
-            .mapped
-            .allocator
-            .names
-            .iter()
-            .filter(|name| module.is_program() || !has_standard_names(name));
-        caveats.extend(unreached.filter(|_| !is_redirected).map(|allocator| Caveat::NotInterposed {
-            allocator,
-            file: module.path.clone(),
-            is_main: module.is_program()
-                && process.is_target
-                && !["malloc", "operator new"].contains(allocator),
+        let (module, names) = (&placed.mapped.module, &placed.mapped.allocator.names);
+        let comes_first = module.is_program() || placed.range.contains(&channel.first_malloc.load(Relaxed));
+        // `dlmopen` loads another, which no preloaded library precedes.
+        let is_second_libc =
+            names.contains(&"glibc") && *first_libc.get_or_insert(placed.bias) != placed.bias;
+        let is_unreached =
+            |name: &&&str| comes_first || is_second_libc || !["glibc", "musl", "malloc"].contains(name);
+        let is_redirected = redirected.iter().any(|it| placed.range.contains(it));
+        let is_valgrind = module
+            .path
+            .file_name()
+            .is_some_and(|it| it.as_encoded_bytes().starts_with(b"vgpreload_memcheck"));
+        let unreached = names.iter().filter(|_| !is_redirected).filter(is_unreached).copied();
+        caveats.extend(unreached.chain(is_valgrind.then_some("allocator")).map(|allocator| {
+            Caveat::NotInterposed {
+                allocator,
+                file: module.path.clone(),
+                is_main: (comes_first || is_valgrind)
+                    && process.is_target
+                    && !["malloc", "operator new"].contains(&allocator),
+            }
         }));
     }
     caveats
@@ -253,10 +260,11 @@ impl Source for Preload {
             Control::Start => {
                 // The feed must know a target by the time that it arrives, so it waits for this lock.
                 let mut mail = self.shared.mail();
-                for &pid in processes.keys() {
+                for (&pid, process) in processes {
                     let request =
                         (self.command != Some(pid)).then(|| Request::make(pid, lobby)).transpose()?;
-                    mail.targets.push((pid, Member::target(pid, request)));
+                    let name = if request.is_some() { &process.name } else { &process.command };
+                    mail.targets.push((pid, Member::target(pid, name.into(), request)));
                 }
             }
             Control::RestartMeter { now_ns } => self.meter.restart(now_ns, self.counters()),

@@ -4,150 +4,19 @@ use core::cell::UnsafeCell;
 use core::mem::MaybeUninit;
 use core::ptr::{from_ref, null_mut};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use core::sync::atomic::{AtomicPtr, AtomicU32, AtomicU64};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use heaptrace_common::mix;
 use heaptrace_common::preload::{
-    self, CODE_CHANGED, Channel, DOORBELL_KEY, Doorbell, Lobby, REFUSED, Ring, SESSION_KEY, SESSION_VARIABLE,
-    Settings, VERSION,
+    self, Channel, DOORBELL_KEY, Doorbell, Lobby, REFUSED, Ring, SESSION_KEY, SESSION_VARIABLE, Settings,
+    VERSION,
 };
 use heaptrace_common::state::recording;
 
-use crate::linux::elf::{self, LOADING};
-use crate::linux::{self, BlockedSignals, SEGMENT_ALIGNMENT, Segment};
+use super::{CURRENT, FILTER, HEARD, NEVER_RUNG, RINGS, SAMPLING, SERVED_AT, Session, current, rings};
+use crate::linux::{self, BlockedSignals, SEGMENT_ALIGNMENT, Segment, elf};
 use crate::lock::Lock;
-use crate::ring::words;
-use crate::thread::{self, Thread};
-use crate::{hooks, log, python, set, stack};
-
-/// A thread may still use one that is over. Its memory is then zeros, or the next session's, and never unmapped.
-pub struct Session {
-    /// Never zero, and not that of the parent's.
-    pub number: u32,
-    pub settings: Settings,
-    pub lobby: &'static Lobby,
-    pub channel: &'static Channel,
-    pub ring: Ring<'static>,
-    /// Not zero, until a fork.
-    own_mark: &'static AtomicU32,
-    pub seed: u64,
-    /// What rules are filed under.
-    pub space: AtomicU64,
-    /// How often the loader was seen at work, and how much of that heaptrace has been told.
-    changes: AtomicU32,
-    told_changes: AtomicU32,
-    told_ns: AtomicU64,
-    tickets: AtomicU32,
-    unwatched_loads: AtomicU32,
-}
-
-static NEVER_RUNG: AtomicU32 = AtomicU32::new(1);
-/// Calls go straight to the allocator while the doorbell has been rung as often as `HEARD`.
-static RINGS: AtomicPtr<AtomicU32> = AtomicPtr::new(from_ref(&NEVER_RUNG).cast_mut());
-static HEARD: AtomicU32 = AtomicU32::new(0);
-static CURRENT: AtomicPtr<Session> = AtomicPtr::new(null_mut());
-/// The current session's number if it samples by bytes. No thread has this one.
-static SAMPLING: AtomicU32 = AtomicU32::new(u32::MAX);
-/// Its channel, if most frees are of no interest.
-static FILTER: AtomicPtr<Channel> = AtomicPtr::new(null_mut());
-
-#[inline(always)]
-pub fn is_idle() -> bool {
-    // SAFETY: a doorbell is never detached.
-    unsafe { (*RINGS.load(Relaxed)).load(Relaxed) == HEARD.load(Relaxed) }
-}
-
-#[inline(always)]
-pub fn skips_block(size: usize) -> bool {
-    let thread = thread::this();
-    let (left, size) = (thread.bytes_until_sample.get(), size.max(1));
-    let skips = size < left && thread.session.get() == SAMPLING.load(Relaxed) && elf::loader_state() == 0;
-    if skips {
-        thread.bytes_until_sample.set(left - size);
-    }
-    skips
-}
-
-#[inline(always)]
-pub fn skips_free(block: usize) -> bool {
-    // SAFETY: see `Session`.
-    let filter = unsafe { FILTER.load(Relaxed).as_ref() };
-    filter.is_some_and(|channel| !set::may_hold(channel, block)) && elf::loader_state() == 0
-}
-
-#[inline(always)]
-pub fn current() -> Option<&'static Session> {
-    // SAFETY: see `Session`.
-    match unsafe { CURRENT.load(Acquire).as_ref() } {
-        Some(session) if session.own_mark.load(Relaxed) != 0 && session.is_on() => Some(session),
-        _ if is_idle() || log::is_on() => None,
-        _ => settle(),
-    }
-}
-
-impl Session {
-    #[inline(always)]
-    fn is_on(&self) -> bool {
-        self.lobby.recording.load(Relaxed) != recording::NOTHING && self.channel.is_closed.load(Relaxed) == 0
-    }
-
-    /// Also ends the session if heaptrace has been killed.
-    pub fn is_served(&self) -> bool {
-        if matches!(linux::segment(self.settings.lifeline), Segment::Gone) {
-            self.channel.is_closed.store(1, Relaxed);
-        }
-        self.is_on()
-    }
-
-    /// Every call that may be the loader's comes here.
-    #[inline(always)]
-    pub fn watch_loader(&self) {
-        let state = elf::loader_state();
-        if state != 0 {
-            self.changes.fetch_add(1, Relaxed);
-            if state != LOADING {
-                self.space.fetch_add(1 << 48, Relaxed);
-            }
-        }
-    }
-
-    /// For before a stack is walked.
-    #[inline(always)]
-    pub fn tell_of_new_code(&self, thread: &Thread, now_ns: u64) {
-        const AT_MOST_EVERY_NS: u64 = 20_000_000;
-        let wanted = &self.channel.wants_code;
-        if wanted.load(Relaxed) != 0 && now_ns > self.told_ns.load(Relaxed) + AT_MOST_EVERY_NS {
-            wanted.store(0, Relaxed);
-            self.changes.fetch_add(1, Relaxed);
-        }
-        let changes = self.changes.load(Relaxed);
-        if changes != self.told_changes.load(Acquire) && elf::loader_state() == 0 {
-            self.tell(thread, changes);
-        }
-    }
-
-    /// For when a frame has no rule, which may be one of a library that musl has loaded.
-    pub fn look_for_new_code(&self, thread: &Thread, now_ns: u64) {
-        let loads = elf::loads_unwatched();
-        if self.unwatched_loads.swap(loads, Relaxed) != loads {
-            self.changes.fetch_add(1, Relaxed);
-            self.tell_of_new_code(thread, now_ns);
-        }
-    }
-
-    /// heaptrace reads the mappings and their files while the thread waits, since both may soon be gone.
-    #[cold]
-    fn tell(&self, thread: &Thread, changes: u32) {
-        let (now_ns, ticket) = (linux::now_ns(), self.tickets.fetch_add(1, Relaxed) + 1);
-        if !self.send_parts(words(&self.header(thread, CODE_CHANGED, now_ns)), &[ticket.into()]) {
-            return;
-        }
-        self.told_ns.store(now_ns, Relaxed);
-        self.told_changes.store(changes, Release);
-        let answer = &self.channel.acknowledged;
-        self.wait_until(|| answer.load(Acquire) >= ticket, || linux::wait(answer, ticket - 1, 10_000_000));
-    }
-}
+use crate::{hooks, log, python, set, stack, thread};
 
 /// What only a thread that has the lock touches.
 struct State {
@@ -161,6 +30,7 @@ struct State {
     request: u64,
     sessions: u32,
     allocators: [usize; 8],
+    first_malloc: usize,
 }
 
 static STATE: Lock<State> = Lock::new(State {
@@ -171,6 +41,7 @@ static STATE: Lock<State> = Lock::new(State {
     request: 0,
     sessions: 0,
     allocators: [0; _],
+    first_malloc: 0,
 });
 
 struct Slots(UnsafeCell<[MaybeUninit<Session>; 8]>);
@@ -198,7 +69,7 @@ pub fn construct() {
 
 /// Acts on whatever has changed: the start of the process, a fork, the end of a trace or a request for one.
 #[cold]
-fn settle() -> Option<&'static Session> {
+pub fn settle() -> Option<&'static Session> {
     let _blocked = BlockedSignals::new();
     let mut state = STATE.lock();
     let mut joined = None;
@@ -209,7 +80,7 @@ fn settle() -> Option<&'static Session> {
         match variables.find_map(|it| it.strip_prefix(name)?.strip_prefix(b"=")) {
             _ if linux::is_privileged() => {}
             Some(value) => joined = state.join_command(value),
-            None if log::start() => return None,
+            None if log::start(state.own_mark?) => return None,
             None => {}
         }
     }
@@ -219,9 +90,13 @@ fn settle() -> Option<&'static Session> {
         return None;
     }
     state.pid = linux::pid();
+    let rings = rings();
     // SAFETY: see `Session`.
     match unsafe { CURRENT.load(Relaxed).as_ref() }.filter(|_| joined.is_none()) {
-        Some(session) if !is_forked && session.is_on() => return Some(session),
+        Some(session) if !is_forked && session.is_served() => {
+            SERVED_AT.store(rings, Relaxed);
+            return Some(session);
+        }
         Some(parents) if is_forked && parents.lobby.recording.load(Relaxed) != recording::NOTHING => {
             joined = state.open_channel(parents.lobby, parents.settings, true, false);
         }
@@ -263,6 +138,7 @@ impl State {
         self.own_mark?.store(1, Relaxed);
         self.pid = linux::pid();
         self.allocators = hooks::redirect_allocators();
+        self.first_malloc = elf::find_anywhere(c"malloc").unwrap_or(0);
         linux::find_clock();
         elf::watch_loader();
         stack::start();
@@ -300,6 +176,7 @@ impl State {
             };
             if let Some(joined) = self.open_channel(lobby, settings, false, true) {
                 HEARD.store(rings.wrapping_sub(1), Relaxed);
+                SERVED_AT.store(rings, Relaxed);
                 RINGS.store(from_ref(counter).cast_mut(), Relaxed);
                 return Some(joined);
             }
@@ -317,12 +194,18 @@ impl State {
             return None;
         }
         // SAFETY: the segment has a lobby's size, and nothing else knows of this mapping.
-        let settings: Settings = unsafe {
+        let settings = unsafe {
             let first_look = linux::attach(id, 0)?;
-            let settings = preload::load(&(*(first_look as *const Lobby)).settings);
+            let settings = self.make_room(&*(first_look as *const Lobby));
             linux::unmap(first_look, size_of::<Lobby>());
-            settings
+            settings?
         };
+        // SAFETY: the room is ours, and holds zeros.
+        Some((unsafe { &*(linux::attach(id, self.room.0)? as *const Lobby) }, settings))
+    }
+
+    fn make_room(&mut self, lobby: &Lobby) -> Option<Settings> {
+        let settings: Settings = preload::load(&lobby.settings);
         let words = settings.ring_words;
         if settings.version != VERSION
             || !words.is_power_of_two()
@@ -332,11 +215,13 @@ impl State {
         }
         let bytes = SEGMENT_ALIGNMENT + channel_bytes(&settings).next_multiple_of(SEGMENT_ALIGNMENT);
         if self.room.1 < bytes {
-            self.room =
-                (linux::allocate(bytes + SEGMENT_ALIGNMENT)?.next_multiple_of(SEGMENT_ALIGNMENT), bytes);
+            let Some(room) = linux::allocate(bytes + SEGMENT_ALIGNMENT) else {
+                lobby.failures.fetch_add(1, Relaxed);
+                return None;
+            };
+            self.room = (room.next_multiple_of(SEGMENT_ALIGNMENT), bytes);
         }
-        // SAFETY: the room is ours, and holds zeros.
-        Some((unsafe { &*(linux::attach(id, self.room.0)? as *const Lobby) }, settings))
+        Some(settings)
     }
 
     fn open_channel(
@@ -350,23 +235,29 @@ impl State {
             lobby.children_left_out.fetch_add(1, Relaxed);
             return None;
         }
-        if lobby.recording.load(Relaxed) == recording::NOTHING
-            || matches!(linux::segment(settings.lifeline), Segment::Gone)
-        {
+        if lobby.recording.load(Relaxed) == recording::NOTHING {
             return None;
         }
-        // SAFETY: that part of the room holds zeros, or the parent's channel.
-        let created =
-            unsafe { linux::create(SESSION_KEY, channel_bytes(&settings), self.room.0 + SEGMENT_ALIGNMENT) };
+        // A heaptrace that seems gone may be in the IPC namespace that this process has left.
+        let created = match linux::segment(settings.lifeline) {
+            Segment::Gone => None,
+            // SAFETY: that part of the room holds zeros, or the parent's channel.
+            _ => unsafe {
+                linux::create(SESSION_KEY, channel_bytes(&settings), self.room.0 + SEGMENT_ALIGNMENT)
+            },
+        };
         let Some((id, at)) = created else {
             lobby.failures.fetch_add(1, Relaxed);
             return None;
         };
-        // SAFETY: the segment has room for both, and any bits are valid in them.
-        let (channel, ring) = unsafe {
+        // SAFETY: the segment has room for these, and any bits are valid in them.
+        let (channel, ring, set) = unsafe {
             let channel = at as *const Channel;
-            (&*channel, core::slice::from_raw_parts(channel.add(1).cast(), settings.ring_words as usize))
+            let ring =
+                core::slice::from_raw_parts(channel.add(1).cast::<AtomicU64>(), settings.ring_words as usize);
+            (&*channel, ring, (settings.selective != 0).then(|| &*ring.as_ptr_range().end.cast()))
         };
+        channel.first_malloc.store(self.first_malloc as u64, Relaxed);
         channel.is_forked.store(is_forked.into(), Relaxed);
         channel.allocators.iter().zip(self.allocators).for_each(|(to, it)| to.store(it as u64, Relaxed));
         self.sessions += 1;
@@ -377,6 +268,7 @@ impl State {
             lobby,
             channel,
             ring: Ring::new(ring),
+            set,
             own_mark: self.own_mark?,
             seed,
             // The low bits tell heaptrace whose rules these are.
@@ -407,5 +299,7 @@ impl State {
 }
 
 fn channel_bytes(settings: &Settings) -> usize {
-    size_of::<Channel>() + settings.ring_words as usize * 8
+    size_of::<Channel>()
+        + settings.ring_words as usize * 8
+        + if settings.selective != 0 { size_of::<set::Ways>() } else { 0 }
 }
