@@ -128,11 +128,11 @@ fn traces(root: &Path) -> Result<()> {
         trace.finish()?.success()?;
         let profile: Value = serde_json::from_str(&as_root("cat").arg(root.join("report.json")).read()?)?;
         let top = &profile["sites"][0];
-        let has_its_size = way.starts_with("why") || top["live_bytes"] == 4 << 20;
-        ensure!(
-            has_its_size && top["frames"].to_string().contains("keep_large"),
-            "{way}: the top site is {top}"
-        );
+        let is_right = match way.starts_with("why") {
+            true => profile["verdict"]["summary"].to_string().contains("watched"),
+            false => top["live_bytes"] == 4 << 20 && top["frames"][0]["function"] == "keep_large",
+        };
+        ensure!(is_right, "{way}: the top site is {top}, and the verdict {}", profile["verdict"]);
     }
     Ok(())
 }
