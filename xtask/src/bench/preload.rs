@@ -1,9 +1,11 @@
 //! What the preloaded library costs, beside heaptrack.
 
 use std::path::PathBuf;
+use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_tests::run;
 
 use super::fast::{self, Pairs, window};
 use super::traced::Mode;
@@ -48,6 +50,24 @@ fn exact(bench: &Bench, workload: Workload) -> Result<[f64; 2]> {
     Ok([ours - plain, theirs - plain])
 }
 
+/// Nearly every stack of such a script is new, which is the worst case. Both tools' reports are timed too.
+fn start_up(bench: &Bench) -> Result<()> {
+    let scratch = tempfile::tempdir()?;
+    let python = "/usr/bin/python3 -c 'import numpy'";
+    let scripts = [
+        ("untraced", python.to_owned()),
+        ("--preload, exact", format!(r#""$0" --preload --track-free -- {python}"#)),
+        ("heaptrack", format!("heaptrack --output recording {python} && heaptrack_print recording.*")),
+    ];
+    let times = bench.compare(&scripts, |(_, script)| {
+        let mut shell = Command::new("sh");
+        shell.current_dir(&scratch).env("PYTHONMALLOC", "malloc").args(["-c", script]).arg(&bench.binary);
+        Ok(run(&mut shell)?.success()?.elapsed.as_secs_f64())
+    })?;
+    scripts.iter().zip(times).for_each(|((tool, _), seconds)| row(tool, format!("{seconds:.2} s")));
+    Ok(())
+}
+
 fn waiting(bench: &Bench, workload: Workload) -> Result<Target> {
     let library = bench.heaptrace().arg("library").read()?;
     workload
@@ -86,7 +106,8 @@ pub fn run_exact(bench: &Bench) -> Result<()> {
             lead > least,
         );
     }
-    Ok(())
+    say(" python3 that only imports numpy, from its start to the end of the report");
+    start_up(bench)
 }
 
 pub fn run_light(bench: &Bench) -> Result<()> {

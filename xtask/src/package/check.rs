@@ -129,7 +129,7 @@ fn traces(root: &Path) -> Result<()> {
         let profile: Value = serde_json::from_str(&as_root("cat").arg(root.join("report.json")).read()?)?;
         let top = &profile["sites"][0];
         let is_right = match way.starts_with("why") {
-            true => profile["verdict"]["summary"].to_string().contains("watched"),
+            true => profile["verdict"]["pid"] == target.pid() && top["frames"].to_string().contains("keep_"),
             false => top["live_bytes"] == 4 << 20 && top["frames"][0]["function"] == "keep_large",
         };
         ensure!(is_right, "{way}: the top site is {top}, and the verdict {}", profile["verdict"]);
