@@ -35,12 +35,12 @@ macro_rules! export {
     };
 }
 
-// A function that may jump to another of these is never skipped, or its call would have two chances.
+// A function that may call another of these is never skipped, or its block would have two chances.
 export! {
     0 malloc(size, b) or fail, session::skips_block(size);
     1 free(block, b) or fail, session::skips_free(block);
     2 calloc(count, size) or fail, count.checked_mul(size).is_some_and(session::skips_block);
-    3 realloc(a, b) or fail, false;
+    3 realloc(block, size) or fail, hooks::get(3).is_libcs && session::skips_free(block) && session::skips_block(size);
     4 reallocarray(a, b) or resize_array, false;
     5 memalign(a, b) or fail, false;
     6 aligned_alloc(a, b) or fail, false;

@@ -23,9 +23,12 @@ pub struct Hook {
     pub cookie: Cookie,
     /// Its allocator's `malloc_usable_size`, or zero.
     usable_size: usize,
+    pub is_libcs: bool,
 }
 
 impl Hook {
+    const NONE: Self = Self { address: 0, bytes: 0, cookie: Cookie(0), usable_size: 0, is_libcs: false };
+
     #[inline(always)]
     pub fn call(&self, frame: &Frame) -> usize {
         let [a, b, c, d, e, f] = frame.arguments;
@@ -46,8 +49,7 @@ struct Table(UnsafeCell<[Hook; THUNKS]>);
 // SAFETY: a hook is written once, as the process starts, and before any call can have its index.
 unsafe impl Sync for Table {}
 
-static TABLE: Table =
-    Table(UnsafeCell::new([Hook { address: 0, bytes: 0, cookie: Cookie(0), usable_size: 0 }; THUNKS]));
+static TABLE: Table = Table(UnsafeCell::new([Hook::NONE; THUNKS]));
 static COUNT: AtomicUsize = AtomicUsize::new(0);
 
 /// The bounds of this library's code, and then of all the hooked functions.
@@ -64,10 +66,11 @@ fn all() -> impl Iterator<Item = &'static Hook> {
     (0..COUNT.load(Acquire)).map(get)
 }
 
-fn add(address: usize, bytes: usize, cookie: Cookie, usable_size: usize) -> Option<usize> {
+fn add(hook: Hook) -> Option<usize> {
+    let Hook { address, bytes, .. } = hook;
     let index = Some(COUNT.load(Relaxed)).filter(|index| *index < THUNKS)?;
     // SAFETY: see `Table`.
-    unsafe { (*TABLE.0.get())[index] = Hook { address, bytes, cookie, usable_size } };
+    unsafe { (*TABLE.0.get())[index] = hook };
     if bytes != 0 {
         SPAN[0].fetch_min(address, Relaxed);
         SPAN[1].fetch_max(address + bytes + 1, Relaxed);
@@ -114,14 +117,21 @@ fn find_standard() {
     let own = elf::find_object(|object| object.is_ours().then(|| object.code())?).unwrap_or_default();
     OWN_CODE[0].store(own.start, Relaxed);
     OWN_CODE[1].store(own.end, Relaxed);
-    let measure = elf::find_next(c"malloc_usable_size");
+    let (measure, libc) = (elf::find_next(c"malloc_usable_size"), elf::find_next(c"__libc_start_main"));
     for (name, _, fallback) in STANDARD {
         let cookie = name.to_str().ok().and_then(functions::standard).unwrap_or(Cookie(0));
         let Some(Symbol { address, bytes, object, .. }) = elf::find_next(name) else {
-            add(fallback as usize, 0, cookie, 0);
+            add(Hook { address: fallback as usize, cookie, ..Hook::NONE });
             continue;
         };
-        add(address, bytes, cookie, measure.filter(|it| it.object == object).map_or(0, |it| it.address));
+        let usable_size = measure.filter(|it| it.object == object).map_or(0, |it| it.address);
+        add(Hook {
+            address,
+            bytes,
+            cookie,
+            usable_size,
+            is_libcs: libc.is_some_and(|it| it.object == object),
+        });
     }
 }
 
@@ -171,7 +181,8 @@ pub fn redirect_allocators() -> [usize; 8] {
             let Some(cookie) = cookie else { continue };
             let index =
                 (STANDARD.len()..COUNT.load(Relaxed)).find(|index| get(*index).address == symbol.address);
-            let index = index.or_else(|| add(symbol.address, symbol.bytes, cookie, 0));
+            let index = index
+                .or_else(|| add(Hook { address: symbol.address, bytes: symbol.bytes, cookie, ..Hook::NONE }));
             // SAFETY: the thunk calls that function.
             is_whole &= index.is_some_and(|index| unsafe { object.redefine(symbol, arch::thunk(index)) });
         }

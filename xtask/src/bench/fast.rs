@@ -51,17 +51,17 @@ pub fn window(bench: &Bench, target: &mut Target) -> Result<f64> {
     target.work(Duration::from_millis(bench.size(300, 100)))
 }
 
-pub fn under_gate(bench: &Bench, mut target: Target) -> Result<Pairs> {
+pub fn under_gate(bench: &Bench, target: Target) -> Result<Pairs> {
+    in_turns(bench, Mode::Fast, target)
+}
+
+pub fn in_turns(bench: &Bench, mode: Mode, mut target: Target) -> Result<Pairs> {
     let pairs = Pairs::measure(bench, |is_traced| {
         let (trace, before) =
-            (is_traced.then(|| Mode::Fast.attach(bench, &target)).transpose()?, target.operations);
+            (is_traced.then(|| mode.attach(bench, &target)).transpose()?, target.operations);
         let time = window(bench, &mut target)?;
         if let Some(trace) = trace {
-            Mode::Fast.check(
-                &trace.stop()?.success()?.json()?,
-                target.workload,
-                target.operations - before,
-            )?;
+            mode.check(&trace.stop()?.success()?.json()?, target.workload, target.operations - before)?;
         }
         Ok(time)
     })?;

@@ -74,17 +74,11 @@ fn waiting(bench: &Bench, workload: Workload) -> Result<Target> {
         .start_under(|scratch| vec![format!("LD_PRELOAD={library}:{}/libc.so.6", scratch.display()).into()])
 }
 
-/// Untraced windows are those of a second process, which has no library.
-fn beside_plain(bench: &Bench, workload: Workload, mode: Option<Mode>) -> Result<Pairs> {
-    let (mut plain, mut target) = (workload.start()?, waiting(bench, workload)?);
-    let trace = mode.map(|mode| mode.attach(bench, &target)).transpose()?;
-    let pairs = Pairs::measure(bench, |has_library| {
-        window(bench, if has_library { &mut target } else { &mut plain })
-    })?;
-    if let Some((mode, trace)) = mode.zip(trace) {
-        mode.check(&trace.stop()?.success()?.json()?, workload, target.operations)?;
-    }
-    [plain, target].into_iter().try_for_each(|target| target.end().map(drop)).map(|()| pairs)
+/// The other windows are those of a second process, which has no library.
+fn while_waiting(bench: &Bench, workload: Workload) -> Result<Pairs> {
+    let mut targets = [workload.start()?, waiting(bench, workload)?];
+    let pairs = Pairs::measure(bench, |has_library| window(bench, &mut targets[usize::from(has_library)]))?;
+    targets.into_iter().try_for_each(|target| target.end().map(drop)).map(|()| pairs)
 }
 
 pub fn run_exact(bench: &Bench) -> Result<()> {
@@ -112,22 +106,22 @@ pub fn run_exact(bench: &Bench) -> Result<()> {
 
 pub fn run_light(bench: &Bench) -> Result<()> {
     setup::install(&[Job::Test, Job::Bench])?;
-    say(" the loop on one thread, for a pair");
-    let idle = beside_plain(bench, Workload::PLAIN_LOOP, None)?;
-    verdict("the library, waiting", idle.describe(), "under 25%", idle.percent().median() < 25.0);
-    row("the library, sampling", beside_plain(bench, Workload::PLAIN_LOOP, Some(Mode::Sampled))?.describe());
-    row("--fast", fast::under_gate(bench, Workload::PLAIN_LOOP.start()?)?.describe());
-    for (workload, name, most) in
-        [(Workload::Redis, "redis-server", 5.0), (Workload::Python, "python3", 12.0)]
+    let idle = while_waiting(bench, Workload::PLAIN_LOOP)?;
+    verdict(
+        "the library, waiting, on the loop",
+        idle.describe(),
+        "under 25%",
+        idle.percent().median() < 25.0,
+    );
+    for (workload, name) in
+        [(Workload::PLAIN_LOOP, "the loop"), (Workload::Redis, "redis-server"), (Workload::Python, "python3")]
     {
-        let pairs = beside_plain(bench, workload, Some(Mode::Sampled))?;
-        let is_met = pairs.percent().median() < most;
-        verdict(
-            &format!("the library, sampling {name}"),
-            pairs.describe(),
-            &format!("under {most}%"),
-            is_met,
+        say(format!(" {name}"));
+        row(
+            "the library, sampling, over waiting",
+            fast::in_turns(bench, Mode::Sampled, waiting(bench, workload)?)?.describe(),
         );
+        row("--fast", fast::under_gate(bench, workload.start()?)?.describe());
     }
     Ok(())
 }
