@@ -4,9 +4,8 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use heaptrace_common::rule::{Base, Rule};
-use object::{Object, ObjectSection, ReadCache};
+use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
 
-use crate::symbols::elf;
 use crate::target::module::Module;
 
 const CANNOT_UNWIND: u32 = 1;
@@ -54,12 +53,9 @@ impl Index {
         };
         let entries =
             section.data().ok()?.as_chunks().0.iter().zip((section.address()..).step_by(8)).map(entry);
-        let mut clone = 0..0;
-        elf::walk(&module.file, elf::Table::Dynamic, elf::NamesWanted::Most, |symbol| {
-            if symbol.name() == Some("clone") {
-                clone = symbol.range();
-            }
-        });
+        let clone = file.dynamic_symbols().find(|symbol| symbol.name() == Ok("clone"));
+        let clone =
+            clone.map_or(0..0, |symbol| symbol.address()..symbol.address().saturating_add(symbol.size()));
         Some(Self { entries: entries.collect(), clone })
     }
 

@@ -99,9 +99,9 @@ fn children_and_their_programs_have_books_of_their_own() -> Result<()> {
 
 #[test]
 fn estimates_are_within_their_margin() -> Result<()> {
-    let mixed = (!in_guest()).then_some(("mixed", "200000", "--sample-bytes=8k"));
+    let mixed = [("mixed", "200000", "--sample-bytes=8k"), ("storm", "40000", "--sample-bytes=6k")];
     let periodic = [("periodic", "32000", "--only-nth=20"), ("periodic", "32000", "--sample-bytes=4k")];
-    for (scenario, calls, rate) in periodic.into_iter().chain(mixed) {
+    for (scenario, calls, rate) in periodic.into_iter().chain(mixed.into_iter().filter(|_| !in_guest())) {
         let (books, profile) = watch(&program("sampled.c"), &[scenario, calls], &["--track-free", rate])?;
         books.check_estimates(&profile)?;
     }
