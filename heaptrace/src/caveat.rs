@@ -153,6 +153,11 @@ pub enum Caveat {
         live_bytes: u64,
     },
     WasOff(Duration),
+    /// A difference has only what is live at the end.
+    PeakChanged {
+        was: u64,
+        is: u64,
+    },
     TooCostly {
         percent: String,
         limit: String,
@@ -467,6 +472,7 @@ impl Caveat {
                 "Process {pid} ran another program, which released the {} that were live",
                 bytes(*live_bytes)
             ),
+            PeakChanged { was, is } => format!("The peak went from {} to {}", bytes(*was), bytes(*is)),
             WasOff(time) => format!(
                 "The trace was off for {}, and allocations made then are not counted. Trends are those of the \
                  last stretch for which it was on",
@@ -606,7 +612,7 @@ pub fn is_on_stripped_files(note: &str) -> bool {
 
 /// Whether a sentence of a saved profile says that the answer leaves out what the user will take it to cover.
 pub fn qualifies_the_answer(note: &str) -> bool {
-    [" running child", " not checked for leaks", " did not load heaptrace's library"]
+    [" running child", " not checked for leaks", " did not load heaptrace's library", "The peak went from"]
         .iter()
         .any(|it| note.contains(it))
 }

@@ -26,6 +26,7 @@ impl Counters {
         let status = String::from_utf8_lossy(&status);
         let field = |name| parse_size(status.lines().find_map(|line| line.strip_prefix(name))?).ok();
         let (anonymous, files, shared) = (field("RssAnon:")?, field("RssFile:")?, field("RssShmem:")?);
+        let shared = if shared == 0 { 0 } else { shared.saturating_sub(pages::agent_bytes(pid)?) };
         Some(Self { anonymous, files, shared, swapped: field("VmSwap:")? }).filter(|it| it.bytes() > 0)
     }
 
@@ -65,11 +66,7 @@ impl Reading {
     }
 
     pub(super) fn of_kernel(pid: u32) -> Option<Self> {
-        let (mut counters, stat) = (Counters::read(pid)?, process::stat(pid)?);
-        if counters.shared > 0 {
-            counters.shared =
-                counters.shared.saturating_sub(pages::agent_bytes(&live_directory(pid)?).unwrap_or(0));
-        }
+        let (counters, stat) = (Counters::read(pid)?, process::stat(pid)?);
         let forked_from = process::is_unchanged_fork(pid).then_some(stat.ppid as u32);
         Some(Self { counters, faults: stat.minflt + stat.majflt, forked_from, ..Self::default() })
     }

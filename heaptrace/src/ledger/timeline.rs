@@ -50,6 +50,8 @@ pub struct SiteHistory {
     point_ms: u64,
     peaks: u64,
     shift: u32,
+    /// Its process has exited, so it is no part of a later peak.
+    has_exited: bool,
     at_peak: u64,
     /// Those up to `point_ms`, less the zeros at their end.
     points: Vec<u64>,
@@ -61,7 +63,7 @@ impl SiteHistory {
     #[inline]
     fn catch_up(&mut self, value: u64, moment: &Moment) {
         if self.peaks != moment.peaks {
-            (self.peaks, self.at_peak) = (moment.peaks, value);
+            (self.peaks, self.at_peak) = (moment.peaks, if self.has_exited { 0 } else { value });
         }
         if self.point_ms < moment.point_ms {
             self.fill(value, moment);
@@ -144,6 +146,8 @@ impl Recorder {
 pub struct Timeline {
     moment: Moment,
     bytes: u64,
+    /// The part that processes had when they exited. It stays listed as live, but nobody holds it.
+    left_behind: u64,
     trail: SiteHistory,
     peak: Peak,
     sizes: Histogram,
@@ -163,9 +167,19 @@ impl Timeline {
             self.trail.fill(self.bytes, &self.moment);
         }
         self.bytes = self.bytes.saturating_add(books.recorder.added).saturating_sub(books.recorder.removed);
-        if self.bytes > self.peak.bytes {
-            self.peak = Peak { at_ms: self.moment.now_ms, bytes: self.bytes };
+        let held = self.bytes.saturating_sub(self.left_behind);
+        if held > self.peak.bytes {
+            self.peak = Peak { at_ms: self.moment.now_ms, bytes: held };
             self.moment.peaks += 1;
+        }
+    }
+
+    /// For a process that has exited, in a trace of frees.
+    pub(crate) fn retire(&mut self, books: &mut ProcessLedger) {
+        for site in &mut books.sites {
+            site.trail.catch_up(site.live.bytes, &self.moment);
+            site.trail.has_exited = true;
+            self.left_behind = self.left_behind.saturating_add(site.live.bytes);
         }
     }
 

@@ -173,25 +173,19 @@ pub(crate) fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
 
 /// For a process's directory in `/proc`. What it shares with heaptrace is no memory of its own.
 pub(crate) fn usage_under(directory: &Path) -> io::Result<Vec<Usage>> {
-    let mut usage = read_usage(directory)?;
+    let mut usage = parse_usage(BufReader::with_capacity(64 << 10, File::open(directory.join("smaps"))?))?;
     usage.retain(|it| it.mapping.agent_key().is_none());
     Ok(usage)
 }
 
-/// The resident bytes that it shares with heaptrace. Few processes have any, and `maps` tells at less cost.
-pub(crate) fn agent_bytes(directory: &Path) -> io::Result<u64> {
-    if maps::read(directory)?.iter().all(|it| it.agent_key().is_none()) {
-        return Ok(0);
-    }
-    Ok(read_usage(directory)?
-        .iter()
-        .filter(|it| it.mapping.agent_key().is_some())
-        .map(|it| it.resident)
-        .sum())
-}
-
-fn read_usage(directory: &Path) -> io::Result<Vec<Usage>> {
-    parse_usage(BufReader::with_capacity(64 << 10, File::open(directory.join("smaps"))?))
+/// The resident bytes that a process shares with heaptrace, as far as this user may know. `None` if it is exiting.
+pub(crate) fn agent_bytes(pid: u32) -> Option<u64> {
+    let Ok(mut mappings) = maps::read(&live_directory(pid)?) else { return Some(0) };
+    mappings.first()?;
+    mappings.retain(|it| it.agent_key().is_some());
+    let resident = |it: &Mapping| Pagemap::of_pid(pid)?.resident(it.start..it.end).ok();
+    let runs: Vec<_> = mappings.iter().map(resident).collect::<Option<_>>()?;
+    Some(runs.iter().flatten().map(|run| run.end - run.start).sum())
 }
 
 fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {

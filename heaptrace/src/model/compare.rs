@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::{GroupBy, Metric, Profile, Site, Totals};
-use crate::units::{count, duration};
+use crate::caveat::Caveat;
+use crate::units::{bytes, count, duration};
 
 impl Profile {
     /// Fails when the figures of `base` do not mean what this profile's do.
@@ -40,6 +41,23 @@ impl Profile {
         }
 
         let mut note = |text: &str| self.notes.push(text.into());
+        let peaks = base.peak.zip(now.peak).map(|(was, is)| (was.bytes, is.bytes));
+        if let Some((was, is)) = peaks.filter(|(was, is)| is.abs_diff(*was) > (was / 10).max(1 << 20)) {
+            note(&Caveat::PeakChanged { was, is }.to_string());
+        }
+        if let Some((was, is)) =
+            base.totals.checked.unreachable_bytes.zip(now.totals.checked.unreachable_bytes)
+        {
+            note(&format!(
+                "What nothing points to went from {} to {}; the sites here are by live bytes.",
+                bytes(was),
+                bytes(is)
+            ));
+        }
+        let mut names = BTreeSet::new();
+        if !now.processes.iter().all(|process| names.insert(&process.name)) {
+            note("The processes of one program are summed, under the pid of one of them.");
+        }
         if base.lost.events > 0 {
             note(&format!(
                 "The base lost {} of its events, so the growth is uncertain.",

@@ -121,6 +121,9 @@ impl Profile {
             process.totals.forget(&young.remove(&process.pid).unwrap_or_default());
         }
         // These were not saved by age.
+        if self.totals.checked.unreachable_bytes.is_some() {
+            self.notes.push("The saved check for leaks knows no ages, so --min-age leaves it out.".into());
+        }
         self.totals.checked = Default::default();
         self.sites.iter_mut().for_each(|site| site.checked = Default::default());
         (self.capture.min_age_ms, self.view.change) = (limit, None);

@@ -251,8 +251,11 @@ mod tests {
             })
         };
         let frames: Vec<_> = stack.iter().map(frame).collect();
-        let site =
-            Site { caller: caller(&frames, 0..frames.len()).unwrap().unwrap(), frames, ..Site::default() };
+        let site = Site {
+            caller: caller(&frames, 0..frames.len(), &mut Owners::default()).unwrap().unwrap(),
+            frames,
+            ..Site::default()
+        };
         (site.caller_frame().unwrap().function().into(), site.library_call(|name| name.into()))
     }
 

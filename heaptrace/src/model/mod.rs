@@ -15,6 +15,7 @@ pub(crate) mod limits;
 pub(crate) mod load;
 mod memory;
 mod memory_history;
+mod peak;
 pub(crate) mod python;
 mod resident;
 mod select;

@@ -86,6 +86,10 @@ pub enum Reason {
 }
 
 impl View {
+    pub(crate) fn is_filtered(&self) -> bool {
+        self.omitted.iter().any(|omitted| omitted.reason == Reason::Filter)
+    }
+
     fn omit(&mut self, reason: Reason, totals: &Totals) {
         match self.omitted.iter_mut().find(|omitted| omitted.reason == reason) {
             Some(omitted) => {
@@ -187,6 +191,13 @@ impl Selection {
             let by_weight = weight(b).cmp(&weight(a));
             by_weight.then(a.pid.cmp(&b.pid)).then_with(|| a.frames.cmp(&b.frames))
         });
+        // A cut must not take the stack that the answer names. Text lists the peak's stacks apart.
+        let is_cut =
+            self.percentage.is_some() || self.max_entries.is_some_and(|most| most < shown.sites.len());
+        if is_cut && !self.only_live && shown.leading_peak().is_some() {
+            let top = (0..shown.sites.len()).rev().max_by_key(|at| shown.sites[*at].bytes_at_peak);
+            top.inspect(|top| shown.sites[..=*top].rotate_right(1));
+        }
         if let Some(percentage) = self.percentage {
             let keep = covering(&shown.sites, metric, percentage);
             shown.view.cut(&mut shown.sites, keep, Reason::Percentage);

@@ -235,6 +235,9 @@ impl Recording {
                 ProcessLedger::drop_heap,
             );
         }
+        if self.settings.track_free {
+            self.ledger.timeline.retire(&mut books);
+        }
         process.retire(time_ns);
         self.exited.add(process, books);
         self.tell(source, Event::Exited { pid });

@@ -3,7 +3,7 @@
 use super::summary;
 use crate::caveat::{self, Severity};
 use crate::measure::Measure;
-use crate::model::{Baseline, GroupBy, Metric, Process, Profile, Sampling, Selection, Site};
+use crate::model::{Baseline, GroupBy, Metric, Profile, Sampling, Selection, Site};
 use crate::units::{bytes, count, exact_bytes};
 
 const SITES_SHOWN: usize = 3;
@@ -144,14 +144,7 @@ fn peak(profile: &Profile) -> Result<Figure, &'static str> {
         Sampling::SampleBytes(mean) => mean,
         Sampling::OnlyNth(nth) => nth.saturating_mul(largest()),
     });
-    let has_left_blocks = |process: &Process| process.exited && process.totals.live_bytes > Some(0);
-    let any_left = profile.processes.len() > 1 && profile.processes.iter().any(has_left_blocks);
-    let with = match (profile.suppressed.is_some(), any_left) {
-        (false, false) => "",
-        (true, false) => ", with the suppressed stacks",
-        (false, true) => ", with what exited processes had left",
-        (true, true) => ", with the suppressed stacks and what exited processes had left",
-    };
+    let with = if profile.suppressed.is_some() { ", with the suppressed stacks" } else { "" };
     Ok(Figure {
         bytes,
         meaning: format!("held at the peak{with}"),

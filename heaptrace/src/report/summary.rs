@@ -318,13 +318,19 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
             whence(worst)
         ),
         None if lost > 0 => format!(
-            "{about}{} is leaked, as nothing points to it, all at sites that are not shown; add --max-entries 0.",
-            bytes(lost)
+            "{about}{} is leaked, as nothing points to it, all at sites that are not shown; {}.",
+            bytes(lost),
+            if profile.view.is_filtered() { "leave out --filter" } else { "add --max-entries 0" }
         ),
         None => {
             top.checked.unreachable_bytes?;
             format!(
-                "Something still points to every block that was checked, as in a cache. Most comes from {}{}.",
+                "Something still points to every block that was checked{}, as in a cache. Most comes from {}{}.",
+                if profile.suppressed.as_ref().is_some_and(|gone| gone.stacks > 0) {
+                    " and not suppressed"
+                } else {
+                    ""
+                },
                 whence(top),
                 outlook(profile, top)
             )
@@ -559,7 +565,9 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
     let mut found =
         vec![finding(Topic::Growth, "Still growing at the end".into(), &highlights.growing, &rate)];
     if let Some(peak) = profile.peak {
-        let title = format!("Peak: {about}{} after {}", bytes(peak.bytes), time(peak.at_ms));
+        let is_passed = profile.totals.live_bytes > Some(peak.bytes);
+        let without = if is_passed { ", without what had exited by then" } else { "" };
+        let title = format!("Peak: {about}{} after {}{without}", bytes(peak.bytes), time(peak.at_ms));
         found.push(finding(Topic::Peak, title, &highlights.peak, &|held| bytes(held as u64)));
     }
     found.push(finding(Topic::Temporary, "Freed at once".into(), &highlights.temporary, &|blocks| {

@@ -33,7 +33,7 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     for warning in summary::warnings(profile) {
         page.line(&format!("Warning: {warning}"))?;
     }
-    peak::leading(profile).map_or(Ok(()), |peak| page.peak(peak))?;
+    profile.leading_peak().map_or(Ok(()), |peak| page.peak(peak))?;
     page.processes()?;
     for (index, site) in profile.sites.iter().enumerate() {
         page.site(index + 1, site)?;

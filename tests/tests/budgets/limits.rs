@@ -97,3 +97,39 @@ fn dump_and_why_have_budgets_too() -> Result<()> {
     assert!(profile["sites"][0]["change"]["live_bytes"] == 100_000, "{profile}");
     ask("stop")?.success().map(drop)
 }
+
+#[test]
+fn the_peak_is_of_the_processes_that_ran_at_once() -> Result<()> {
+    let job = Job::new()?;
+    let script = format!("{0} table; {0} table; {0} table; {0} table; {0} table; {0} spike", suite()?);
+    for source in ["", "--preload"] {
+        let options = format!("{source} --min-size 500k --max-peak 4M -o all.json");
+        let said = job.trace(&options, &["sh", "-c", &script])?.success()?.stderr;
+        assert_has(&said, &["4.0 MiB (4,194,304 bytes) held at the peak"]);
+        let profile = job.json("all.json")?;
+        let sites = profile["sites"].as_array().into_iter().flatten();
+        assert_eq!(sites.filter_map(|site| site["bytes_at_peak"].as_u64()).sum::<u64>(), 4 << 20);
+        assert_eq!(profile["totals"]["live_bytes"], 5 << 20);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_peak_leads_only_with_its_own_stack() -> Result<()> {
+    let job = Job::new()?;
+    job.trace("--track-free -o all.json", &[&suite()?, "leak", "spike"])?.success()?;
+    job.trace("--track-free -o small.json", &[&suite()?, "leak"])?.success()?;
+    let answer = |options: &str| -> Result<String> {
+        Ok(job.run(&format!("report all.json {options}"))?.success()?.stdout.lines().take(2).collect())
+    };
+    assert_has(&answer("")?, &["a peak of 4.1 MiB", "from filled"]);
+    job.write("known", "leak:filled\n")?;
+    assert!(!answer("--suppress known")?.contains("peak") && !answer("--filter leak")?.contains("peak"));
+    job.run("report all.json --max-entries 1 -o cut.json")?.success()?;
+    assert_eq!(job.json("cut.json")?["sites"][0]["bytes_at_peak"], 4 << 20);
+    assert_has(
+        &job.run("report all.json --base small.json")?.stdout,
+        &["The peak went from 97.7 KiB to 4.1 MiB"],
+    );
+    Ok(())
+}

@@ -98,6 +98,23 @@ fn children_and_their_programs_have_books_of_their_own() -> Result<()> {
 }
 
 #[test]
+fn the_ring_is_no_memory_of_the_targets() -> Result<()> {
+    let (_, profile) = watch(
+        &program(crate::PROGRAM),
+        &["work", if in_guest() { "5000" } else { "50000" }],
+        &["--track-free"],
+    )?;
+    let text = profile.json["memory_history"].to_string();
+    let shared = text
+        .split("\"shared\":")
+        .skip(1)
+        .map(|rest| rest.split([',', '}']).next().unwrap_or_default().parse::<u64>());
+    let shared = shared.collect::<Result<Vec<_>, _>>()?;
+    assert!(!shared.is_empty() && shared.iter().all(|bytes| *bytes < 256 << 10), "{text}");
+    Ok(())
+}
+
+#[test]
 fn estimates_are_within_their_margin() -> Result<()> {
     let mixed = [("mixed", "200000", "--sample-bytes=8k"), ("storm", "40000", "--sample-bytes=6k")];
     let periodic = [("periodic", "32000", "--only-nth=20"), ("periodic", "32000", "--sample-bytes=4k")];

@@ -158,7 +158,7 @@ impl Profile {
         self.totals.checked.remove(&gone.totals.checked);
         self.notes.extend(self.suppression_notes(&gone, &patterns, lost_blocks.is_some()));
         if gone.stacks > 0 {
-            self.view.change = None;
+            (self.view.change, self.sizes) = Default::default();
             // A selection sums these again from the sites.
             if self.view.omitted.is_empty() {
                 (self.estimate, self.view.incomplete) = Default::default();

@@ -184,7 +184,7 @@ fn known_peak(profile: &Profile) -> Option<Peak> {
 /// The figure that the answer speaks of.
 fn first_metric(profile: &Profile) -> usize {
     let ranked_by = profile.view.ranked_by;
-    if peak::leading(profile).and(known_peak(profile)).is_some() {
+    if profile.leading_peak().and(known_peak(profile)).is_some() {
         AT_PEAK
     } else if ranked_by == Metric::LiveBytes && profile.totals.checked.unreachable_bytes > Some(0) {
         UNREACHABLE
