@@ -10,7 +10,7 @@ use crate::source::preload::library;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   LD_PRELOAD=$(heaptrace library) ./server &        it runs at full speed
-  heaptrace -p $! --track-free                      later, as the same user
+  heaptrace -p 1234 --track-free                    later, as the same user
   LD_PRELOAD=$(heaptrace library) ./app 1022>log    log-malloc2's log")]
 pub struct Args {}
 
