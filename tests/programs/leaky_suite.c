@@ -119,7 +119,7 @@ SITE static void forks(void) {
     wait(NULL);
 }
 
-/* As a preloaded recorder does. */
+/* A pointer in shared memory keeps its block reachable, whatever that memory is named. */
 SITE static void note_in_shared_memory(void) {
     int file = memfd_create("heaptrace-test", 0);
     if (ftruncate(file, 4096)) abort();

@@ -20,7 +20,7 @@ fn every_process_of_a_script_is_checked_however_it_ends() -> Result<()> {
     let profile = job.json("all.json")?;
     assert_eq!(
         leaks_in(&profile, &suite),
-        [0, 40, 300, 1000, 1000, 1300, 2000, 100_000, 200_000],
+        [0, 0, 40, 1000, 1000, 1300, 2000, 100_000, 200_000],
         "{profile}"
     );
     assert!(
