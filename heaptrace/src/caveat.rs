@@ -633,6 +633,24 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_caveat_that_limits_the_answer_is_known_by_its_sentence() {
+        let limiting = vec![
+            Caveat::RunningChildren(1),
+            Caveat::RunningChildren(4),
+            Caveat::ExitedUnchecked(2),
+            Caveat::NotChecked { pid: 7, reason: "it was killed".into() },
+            Caveat::PeakChanged { was: 1, is: 2 },
+            Caveat::LibraryIgnored { program: "helper".into(), is_target: false },
+        ];
+        for note in notes(limiting) {
+            assert!(qualifies_the_answer(&note), "{note}");
+        }
+        for note in notes(vec![Caveat::MappingsLost, Caveat::PythonPools]) {
+            assert!(!qualifies_the_answer(&note), "{note}");
+        }
+    }
+
+    #[test]
     fn the_gravest_comes_first_and_is_known_by_its_sentence() {
         let moved = Caveat::ProbeFault { fault: Fault::Moved, pid: 7, file: "/bin/db".into() };
         let notes = notes(vec![Caveat::MappingsLost, Caveat::PythonPools, moved.clone()]);
