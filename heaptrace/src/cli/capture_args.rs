@@ -238,7 +238,7 @@ impl CaptureArgs {
             min_size: self.min_size,
             max_size: self.max_size,
             max_overhead: self.max_overhead.filter(|limit| *limit > 0.0),
-            follow_forks: self.follow_forks || self.tree,
+            follow_forks: self.follow_forks,
             pool: Pool { allocate: self.pool_alloc.clone(), free: self.pool_free.clone() },
             buffer_bytes: self.buffer_size,
             unsafe_probes: self.unsafe_probes,

@@ -18,11 +18,7 @@ fn every_process_of_a_script_is_checked_however_it_ends() -> Result<()> {
         "$0" leak leak killed || wait"#;
     job.trace("--check-leaks -o all.json", &["sh", "-c", script, &suite])?.success()?;
     let profile = job.json("all.json")?;
-    assert_eq!(
-        leaks_in(&profile, &suite),
-        [0, 0, 40, 1000, 1000, 1300, 2000, 100_000, 200_000],
-        "{profile}"
-    );
+    assert_eq!(leaks_in(&profile, &suite), [0, 0, 40, 1000, 1000, 1300, 2000, 100_000, 200_000], "{profile}");
     assert!(
         profile["totals"]["unchecked_bytes"] == 0 && !profile["notes"].to_string().contains("for leaks"),
         "{profile}"
