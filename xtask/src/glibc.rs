@@ -74,6 +74,8 @@ pub fn run(args: Args) -> Result<()> {
     let newest = traceable.pop();
     for (_, name, flags) in traceable.into_iter().take(1).chain(newest) {
         note(format!("== {name}, traced"));
+        // Before 2.34, `dlopen` is in a library of its own.
+        let flags = format!("{flags}\n-ldl");
         // One way of attaching is enough: the probes sit in the same places.
         let arguments = ["--quiet", "--skip=::tracefs"].map(String::from);
         let preloaded =
