@@ -97,13 +97,10 @@ fn children_and_their_programs_have_books_of_their_own() -> Result<()> {
     Ok(())
 }
 
+/// A guest's files are in a tmpfs, so there the program and its libc count as shared memory.
 #[test]
-fn the_ring_is_no_memory_of_the_targets() -> Result<()> {
-    let (_, profile) = watch(
-        &program(crate::PROGRAM),
-        &["work", if in_guest() { "5000" } else { "50000" }],
-        &["--track-free"],
-    )?;
+fn host_only_the_ring_is_no_memory_of_the_targets() -> Result<()> {
+    let (_, profile) = watch(&program(crate::PROGRAM), &["work", "50000"], &["--track-free"])?;
     let text = profile.json["memory_history"].to_string();
     let shared = text
         .split("\"shared\":")
