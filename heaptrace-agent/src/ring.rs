@@ -33,7 +33,7 @@ impl Session {
             let (end, tail) = (position.wrapping_add(length as u64 + 1), channel.tail.0.load(Acquire));
             // With a position that is out of date, the tail can be ahead.
             if end.wrapping_sub(tail) as i64 > capacity as i64 {
-                if !self.wait_until(|| channel.tail.0.load(Relaxed) != tail, linux::nap) {
+                if !self.wait_until(|| channel.tail.0.load(Relaxed) != tail, linux::back_off) {
                     return false;
                 }
                 position = channel.head.0.load(Relaxed);
@@ -72,9 +72,10 @@ impl Session {
         }
     }
 
-    /// False if heaptrace has gone, or has kept this call or another waiting for too long.
+    /// False if heaptrace has gone, or has kept this call or another waiting for too long. `rest` is told the
+    /// nanoseconds waited so far.
     #[cold]
-    pub fn wait_until(&self, is_done: impl Fn() -> bool, rest: impl Fn()) -> bool {
+    pub fn wait_until(&self, is_done: impl Fn() -> bool, rest: impl Fn(u64)) -> bool {
         /// While heaptrace is stalled, one call in so many looks whether it has been killed since.
         const LOOK_EVERY: u64 = 1024;
         let Wakeup { is_stalled: stalled, heartbeat, .. } = &self.lobby.wakeup.0;
@@ -85,7 +86,7 @@ impl Session {
         let begun = linux::now_ns();
         let (mut waited, mut last_beat) = (0, (heartbeat.load(Relaxed), 0));
         while !is_done() && self.is_served() && stalled.load(Relaxed) == 0 {
-            rest();
+            rest(waited);
             waited = linux::now_ns() - begun;
             if heartbeat.load(Relaxed) != last_beat.0 {
                 last_beat = (heartbeat.load(Relaxed), waited);

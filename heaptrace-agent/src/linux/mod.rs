@@ -85,9 +85,14 @@ pub fn wake(word: &AtomicU32) {
     let _ = call(libc::SYS_futex, [address(word), libc::FUTEX_WAKE as _, 1]);
 }
 
-/// By a futex, which every seccomp filter allows.
 pub fn nap() {
-    wait(&AtomicU32::new(0), 0, 100_000);
+    back_off(0);
+}
+
+/// Sleeps longer as a wait goes on, since many threads that kept waking would take the processors from heaptrace.
+/// It sleeps by a futex, which every seccomp filter allows.
+pub fn back_off(waited_ns: u64) {
+    wait(&AtomicU32::new(0), 0, (waited_ns / 8).clamp(100_000, 10_000_000) as usize);
 }
 
 /// The kernel reads a new signal mask before it finds that the order makes no sense.

@@ -159,6 +159,6 @@ impl Session {
         self.told_ns.store(now_ns, Relaxed);
         self.told_changes.store(changes, Release);
         let answer = &self.channel.acknowledged;
-        self.wait_until(|| answer.load(Acquire) >= ticket, || linux::wait(answer, ticket - 1, 10_000_000));
+        self.wait_until(|| answer.load(Acquire) >= ticket, |_| linux::wait(answer, ticket - 1, 10_000_000));
     }
 }
