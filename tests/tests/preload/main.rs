@@ -15,7 +15,7 @@ use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::{Books, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
-use heaptrace_tests::{Process, Program, Trace};
+use heaptrace_tests::{Process, Program, Trace, in_guest};
 
 const PROGRAM: &str = "preloaded.c";
 const REPORT: &str = "report.json";
@@ -26,8 +26,10 @@ fn start_waiting(user: &User, program: &Program, scenario: &[&str]) -> Result<Pr
 }
 
 fn attach(user: &User, target: &Process, args: &[&str]) -> Result<Trace> {
-    let trace =
-        Trace::start(user.heaptrace().args(["--format=json", "-p", &target.pid().to_string()]).args(args))?;
+    let mut heaptrace = user.heaptrace();
+    // Under emulation, heaptrace takes longer to read libc than a service will wait.
+    heaptrace.envs(in_guest().then_some(("HEAPTRACE_LONG_WAITS", "1")));
+    let trace = Trace::start(heaptrace.args(["--format=json", "-p", &target.pid().to_string()]).args(args))?;
     ensure!(trace.stderr.text().contains("through the preloaded library"), "{}", trace.stderr.text());
     Ok(trace)
 }
