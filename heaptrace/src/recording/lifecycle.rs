@@ -21,6 +21,10 @@ fn directory(pid: u32) -> PathBuf {
     process::live_directory(pid).unwrap_or_else(|| format!("/proc/{pid}").into())
 }
 
+fn is_gone(pid: u32) -> bool {
+    process::live_directory(pid).is_none()
+}
+
 impl Recording {
     /// Adds a process that is already running, as it is now.
     pub fn adopt(&mut self, pid: u32, seed: u64, is_target: bool) -> Result<&Process> {
@@ -253,14 +257,23 @@ impl Recording {
         self.pages.expire(now_ns.saturating_sub(10_000_000_000));
         let unused = self.files.forget_unused();
         self.tell(source, Event::FilesDropped(&unused));
-        // An exit that was lost shows as a process that is gone on two looks in a row.
+        self.retire_missing(now_ns, source);
+        self.look_for_missing(source_may_have_lost);
+    }
+
+    /// Notes the processes that are gone with no exit seen. Their exits may still be on the way.
+    pub fn look_for_missing(&mut self, source_may_have_lost: bool) {
         if source_may_have_lost || self.counts.orphan_calls > 0 {
-            let is_gone = |pid: &u32| process::live_directory(*pid).is_none();
-            let gone: Vec<u32> = self.processes.keys().copied().filter(is_gone).collect();
-            let earlier = std::mem::replace(&mut self.missing, gone.clone());
-            for pid in gone.into_iter().filter(|pid| earlier.contains(pid)) {
+            self.missing = self.processes.keys().copied().filter(|pid| is_gone(*pid)).collect();
+        }
+    }
+
+    /// For when the records have caught up with the last look: an exit that has not come by then was lost.
+    pub fn retire_missing(&mut self, now_ns: u64, source: &mut dyn Feedback) {
+        for pid in std::mem::take(&mut self.missing) {
+            if self.processes.contains_key(&pid) && is_gone(pid) {
                 self.tell(source, Event::Dropped { pid });
-                self.retire(pid, now_ns, source);
+                self.retire(pid, self.stopwatch.end(now_ns), source);
             }
         }
     }

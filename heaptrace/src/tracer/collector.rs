@@ -186,6 +186,9 @@ impl Collector {
     }
 
     pub fn summarize(&mut self, min_age: Duration, checks: &Checks) -> Unnamed {
+        if self.recording.stopwatch().is_stopped() {
+            self.recording.retire_missing(monotonic_ns(), &mut *self.source);
+        }
         self.tell(Control::Verify);
         self.recording.settle_pages(monotonic_ns());
         let advice = |percent| self.options.advice(percent);
@@ -214,6 +217,7 @@ impl Collector {
             return;
         }
         self.look(true);
+        self.recording.look_for_missing(self.source.report().may_have_lost);
         self.recording.stopwatch().stop(monotonic_ns());
         self.tell(Control::Stop);
         self.publish(0.0);

@@ -230,6 +230,16 @@ fn a_lost_exit_is_found_on_the_second_look() {
 }
 
 #[test]
+fn an_exit_that_is_lost_just_before_the_end_is_in_the_report() {
+    for lost_events in [0, 1] {
+        let mut trace = Trace::new();
+        trace.replay.state().lost_events = lost_events;
+        trace.collector.stop(End::TooCostly);
+        assert_eq!(trace.profile().processes[0].exited, lost_events > 0);
+    }
+}
+
+#[test]
 fn a_costly_trace_ends_and_says_why() {
     let mut trace = Trace::with(Options { max_overhead: Some(5.0), ..Options::default() }, |_| {});
     for (cost, ended) in [(5.0, None), (5.5, Some(End::TooCostly))] {
