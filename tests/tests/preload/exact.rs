@@ -135,7 +135,11 @@ fn hard_frames_are_walked() -> Result<()> {
         let profile = check_exact(&program("stack_shapes.c"), &[scenario, "1000"])?;
         let whole = profile.through(caller).filter(|site| site.complete && site.frame("main").is_some());
         let counts: Vec<u64> = whole.map(|site| site.totals.count).collect();
-        assert!(matches!(counts[..], [990..=1000]), "{scenario}: {profile}");
+        // A signal stack's copy lacks the interrupted frames, and an emulated heaptrace takes seconds to read libc.
+        let least = if scenario == "signal-stack" && in_guest() { 100 } else { 990 };
+        assert!(matches!(counts[..], [count] if count >= least), "{scenario}: {profile}");
+        let mut others = profile.sites.iter().filter(|site| site.frame(caller).is_none());
+        assert!(others.all(|site| !site.complete), "{scenario}: {profile}");
     }
     let profile = check_exact(&program("stack_shapes.c"), &["threads", "1000"])?;
     // There the guest's libc has no table for a thread's first function.
