@@ -85,6 +85,28 @@ fn pids_are_taken_as_pidof_and_pgrep_print_them() -> Result<()> {
 }
 
 #[test]
+fn arguments_are_taken_as_people_type_them() -> Result<()> {
+    let target = start(PROGRAM, &["exit"])?;
+    let pid = target.pid().to_string();
+    let sizes = ["--min-size", "100,000 bytes", "--max-size", "512Mi", "--only-nth", "1,000"];
+    let typed = ["--format", "JSON", "--group-by", "Stack", "--max-entries", "1,000", "--duration", "1hr"];
+    let profile =
+        Trace::start(heaptrace()?.args(["-p", &pid]).args(sizes).args(typed))?.stop()?.success()?.json()?;
+    let capture = &profile["capture"];
+    assert_eq!([&capture["min_size"], &capture["max_size"]], [100_000, 512 << 20], "{capture}");
+    assert_eq!(capture["sampling"]["only_nth"], 1000, "{capture}");
+
+    let why = Trace::start(heaptrace()?.args(["why", &pid, "--duration", "5mins"]))?.stop()?.success()?;
+    assert!(why.stderr.contains("5m00s") && why.stdout.contains(&format!("(pid {pid})")), "{why:?}");
+    run(heaptrace()?.args(["arenas", "-p", &pid, "--format", "Json"]))?.success()?.json()?;
+    for command in ["--track-free", "top", "log", "dump", "doctor", "arenas", "objects"] {
+        let said = run(heaptrace()?.args([command, &pid]))?.exited_with(2)?.stderr;
+        assert!(said.contains(&format!("for a process, write -p {pid}")), "{command}: {said}");
+    }
+    Ok(())
+}
+
+#[test]
 fn one_bad_pid_among_several_is_reported_and_remembered() -> Result<()> {
     let mut target = start(PROGRAM, &["exit"])?;
     let pids = format!("{NO_PID},{}", target.pid());

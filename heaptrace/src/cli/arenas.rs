@@ -7,10 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use clap::ArgGroup;
 
-use super::core_file::SearchArgs;
+use super::core_file::{self, SearchArgs};
 use super::pids::{self, PidList, TakesPids};
 use super::say;
-use crate::memory::core::Core;
 use crate::ptmalloc::{Change, Options, Outcome, Schedule, Statistics, Watch};
 use crate::report::Destination;
 use crate::report::arenas::Reading;
@@ -37,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "T", value_parser = parse_period, conflicts_with = "core")]
     interval: Option<Duration>,
     /// With --interval: end after N readings
-    #[arg(long, value_name = "N", requires = "interval", value_parser = clap::value_parser!(u64).range(1..))]
+    #[arg(long, value_name = "N", requires = "interval", value_parser = crate::units::count_in(1..=u64::MAX))]
     count: Option<u64>,
     /// With --interval: end after T
     #[arg(long, value_name = "T", requires = "interval", value_parser = parse_period)]
@@ -88,7 +87,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         Printer { args: &args, out, several: pids.len() > 1, reports: 0, rows: 0, failed: false };
     match &args.core {
         Some(path) => {
-            let core = Core::open(path, search.into())?;
+            let core = core_file::open(path, search)?;
             let statistics = Statistics::of_core(&core, args.params_offset);
             core.warnings().iter().for_each(|warning| say(&format!("heaptrace: warning: {warning}")));
             printer.first(&statistics?)?;

@@ -301,7 +301,7 @@ fn status(args: &Show) -> Result<()> {
     }
     let mut out = std::io::stdout().lock();
     for summary in &summaries {
-        if args.format == "json" {
+        if args.format.eq_ignore_ascii_case("json") {
             writeln!(out, "{}", serde_json::to_string(summary)?)?;
         } else {
             writeln!(out, "{}", printable(&headline(summary)))?;

@@ -20,7 +20,7 @@ use crate::source::preload::{Lobby, library};
 use crate::target::launch::Launched;
 use crate::target::user::User;
 use crate::tracer::{DEFAULT_SAMPLE_BYTES, Options, Pool, PoolFunction, Scope};
-use crate::units::parse_size;
+use crate::units::{count_in, parse_size};
 
 /// For each CPU of the host.
 const SYSTEM_WIDE_OVERHEAD_PERCENT: f64 = 10.0;
@@ -153,10 +153,10 @@ pub struct CaptureArgs {
     #[serde(default)]
     preload: bool,
     /// Frames kept for each stack
-    #[arg(long, value_name = "N", default_value_t = 64, value_parser = clap::value_parser!(u32).range(1..=MAX_FRAMES as i64))]
+    #[arg(long, value_name = "N", default_value_t = 64, value_parser = count_in(1..=MAX_FRAMES as u32))]
     stack_depth: u32,
     /// Record one allocation in N, at random; figures become estimates
-    #[arg(long, value_name = "N", conflicts_with = "sample_bytes", value_parser = clap::value_parser!(u64).range(1..=10_000_000))]
+    #[arg(long, value_name = "N", conflicts_with = "sample_bytes", value_parser = count_in(1..=10_000_000u64))]
     only_nth: Option<u64>,
     /// Record one allocation for every N bytes, on average; 0 records them all
     #[arg(long, value_name = "N", value_parser = parse_sample_bytes)]

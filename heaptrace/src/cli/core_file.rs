@@ -1,8 +1,11 @@
 //! The flags of the commands that read a core file.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use crate::memory::core::Search;
+use anyhow::Result;
+
+use super::{pids, usage_error};
+use crate::memory::core::{Core, Search};
 
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "When the core's files have moved")]
@@ -18,5 +21,12 @@ pub struct SearchArgs {
 impl From<SearchArgs> for Search {
     fn from(args: SearchArgs) -> Self {
         Self { exe: args.exe, sysroot: args.sysroot }
+    }
+}
+
+pub fn open(path: &Path, search: SearchArgs) -> Result<Core> {
+    match path.to_str().and_then(pids::lacks_flag).filter(|_| !path.exists()) {
+        Some(remedy) => Err(usage_error(format!("there is no file {}; {remedy}", path.display()))),
+        None => Core::open(path, search.into()),
     }
 }

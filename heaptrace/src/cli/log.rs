@@ -24,7 +24,7 @@ use crate::report::summary::counted;
 use crate::scheduling::raise_priority;
 use crate::target::user;
 use crate::tracer::Tracer;
-use crate::units::parse_period;
+use crate::units::{count_in, parse_period};
 
 /// The queue for the writer, in sizes of the kernel's buffer.
 const QUEUE_BUFFERS: u64 = 4;
@@ -48,7 +48,7 @@ const HIDDEN: [&str; 10] = [
     mut_args = |arg| if HIDDEN.contains(&arg.get_id().as_str()) { arg.hide(true) } else { arg },
     mut_arg("stack_depth", |arg| arg
         .help("Frames kept for each stack; 0 turns stacks off")
-        .value_parser(clap::value_parser!(u32).range(0..=MAX_FRAMES as i64))),
+        .value_parser(count_in(0..=MAX_FRAMES as u32))),
     after_help = "Examples:
   heaptrace log -p 4242 --min-size 1M          large blocks, as they come and go
   heaptrace log -o calls.log -- ./app          then: heaptrace report calls.log"

@@ -25,7 +25,8 @@ mod why;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::error::{ContextKind, ContextValue};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::serve::{Listener, Server, Settings};
 pub use crate::text::say;
@@ -89,7 +90,7 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = parse().unwrap_or_else(|error| error.exit());
     let to_keep_output = match cli.command {
         None
         | Some(
@@ -119,6 +120,25 @@ pub fn main() -> ExitCode {
             ExitCode::FAILURE
         }
     }
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    /// Every choice from a list, such as a format, may be written in capitals.
+    fn in_any_case(command: clap::Command) -> clap::Command {
+        let takes_a_choice =
+            |arg: &clap::Arg| !arg.get_possible_values().is_empty() && arg.get_action().takes_values();
+        command
+            .mut_args(|arg| if takes_a_choice(&arg) { arg.ignore_case(true) } else { arg })
+            .mut_subcommands(in_any_case)
+    }
+    let matches = in_any_case(Cli::command()).try_get_matches().map_err(|mut error| {
+        let refused = error.get(ContextKind::InvalidSubcommand).or(error.get(ContextKind::InvalidArg));
+        if let Some(remedy) = refused.and_then(|word| pids::lacks_flag(&word.to_string())) {
+            error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![remedy.into()]));
+        }
+        error
+    })?;
+    Cli::from_arg_matches(&matches)
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {

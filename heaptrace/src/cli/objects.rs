@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::core_file::SearchArgs;
+use super::core_file::{self, SearchArgs};
 use super::pids::{self, PidList, TakesPids};
 use super::{progress, say};
 use crate::census::objects::{Census, Options, Order, ProcessCensus};
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(short = 'o', long, value_name = "FILE")]
     dump_file: Option<PathBuf>,
     /// Groups shown; 0 shows all [default: 10 in text, all in JSON]
-    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(short = 'n', long, value_name = "N", value_parser = units::count_in(0..=usize::MAX))]
     max_entries: Option<usize>,
     /// Rank by number of blocks, not bytes
     #[arg(long)]
@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Some(pid) => {
             of_process(pid, Options { stop: !args.no_stop, max_pause: args.max_pause, copy: !args.no_copy })?
         }
-        None => of_core(&Core::open(&args.core.unwrap_or_default(), args.search.into())?)?,
+        None => of_core(&core_file::open(&args.core.unwrap_or_default(), args.search)?)?,
     };
     census.rank(Order { by_count: args.sort_by_count, unreachable_only: args.sort_by_unreachable });
     warn(&census.warnings);

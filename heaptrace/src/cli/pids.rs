@@ -40,6 +40,11 @@ impl TakesPids for clap::Arg {
     }
 }
 
+/// The remedy, if a word that was refused looks like a pid with no `-p` before it.
+pub fn lacks_flag(word: &str) -> Option<String> {
+    word.parse::<PidList>().ok().map(|_| format!("for a process, write -p {word}"))
+}
+
 /// Each pid once, in the order given. Empty without `-p`.
 pub fn all(lists: &[PidList]) -> Vec<u32> {
     let mut seen = foldhash::HashSet::default();

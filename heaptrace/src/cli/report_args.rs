@@ -10,7 +10,7 @@ use super::usage_error;
 use crate::debug_files::directories;
 use crate::model::GroupBy;
 use crate::report::{Destination, Format, Output, ReportOptions, Style};
-use crate::units::parse_duration;
+use crate::units::{count_in, parse_duration};
 
 #[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
 #[command(next_help_heading = "Report options", about = None, long_about = None)]
@@ -23,7 +23,7 @@ pub struct ReportArgs {
     #[arg(short = 'o', long, value_name = "FILE")]
     pub dump_file: Option<PathBuf>,
     /// Sites shown; 0 shows all [default: 10 in text, all in other formats]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = count_in(0..=usize::MAX))]
     pub max_entries: Option<usize>,
     /// Show the top sites that together make up P percent
     #[arg(long, value_name = "P", value_parser = parse_percentage)]

@@ -17,13 +17,16 @@ use crate::units::{self, parse_period};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  heaptrace why -p 1234                  the kind of memory, the code and the next step
+  heaptrace why 1234                     the kind of memory, the code and the next step
   heaptrace why -p 1234 --duration 10m   for slow growth
   heaptrace why -p 1234 --fast           who keeps the heap of a busy server
   heaptrace why -p 1234 -o why.html      with a flame graph")]
 pub struct Args {
     /// Running processes; their descendants are watched too
-    #[arg(short, long, takes_pids(), required = true)]
+    #[arg(value_name = "PID", required_unless_present = "pid")]
+    targets: Vec<PidList>,
+    /// The same, as the other commands take them
+    #[arg(short, long, takes_pids())]
     pid: Vec<PidList>,
     /// Watch for this long; Ctrl-C ends it sooner
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_period)]
@@ -48,7 +51,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.debug_dirs.choose()?;
     super::runtime()?.block_on(async {
         let mut signals = Signals::take(None)?;
-        let mut watch = Watch::start(&pids::all(&args.pid), args.fast).await?;
+        let mut watch = Watch::start(&pids::all(&[args.targets, args.pid].concat()), args.fast).await?;
         let patched = if args.fast && host::check().is_ok() {
             " Its allocator is patched until the trace ends."
         } else {
