@@ -32,6 +32,8 @@ enum Task {
     /// Run tests or a command in qemu, on other kernels and architectures
     #[command(subcommand)]
     Guest(guest::Task),
+    /// Start and kill overlapping traces at random, for long, in guests
+    Soak(guest::soak::Args),
     /// Check the arena statistics and the tracer against other releases of glibc
     Glibc(glibc::Args),
     /// Check runtimes' frames on other versions of Python, Java, Node.js and Go
@@ -53,6 +55,7 @@ fn main() -> ExitCode {
         Task::Demo => demo::run(),
         Task::Setup(args) => setup::run(args),
         Task::Guest(task) => guest::run(task),
+        Task::Soak(args) => guest::soak::run(args),
         Task::Test(args) => test::run(args),
         Task::Glibc(args) => glibc::run(args),
         Task::Runtimes(args) => runtimes::run(args),

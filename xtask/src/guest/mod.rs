@@ -4,6 +4,7 @@ mod cross;
 mod image;
 mod overlay;
 mod qemu;
+pub mod soak;
 mod system;
 
 use std::path::{Path, PathBuf};
@@ -84,8 +85,8 @@ pub fn run(task: Task) -> Result<()> {
     setup::install(&[Job::Guest])?;
     let failures = match task {
         Task::Run(args) => command(&args)?,
-        Task::Test(args) => tests(&args)?,
-        Task::Ci => plan()?.iter().map(tests).collect::<Result<Vec<_>>>()?.concat(),
+        Task::Test(args) => tests(&args, "")?,
+        Task::Ci => plan()?.iter().map(|args| tests(args, "")).collect::<Result<Vec<_>>>()?.concat(),
     };
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
@@ -118,14 +119,15 @@ fn command(args: &RunArgs) -> Result<Vec<String>> {
     })
 }
 
-fn tests(args: &TestArgs) -> Result<Vec<String>> {
+/// `prelude` is a shell command that runs before them.
+fn tests(args: &TestArgs, prelude: &str) -> Result<Vec<String>> {
     // A guest of the host's architecture borrows the host's compilers and libraries.
     setup::install(&[Job::Test])?;
     boot_each(&args.machine, |arch, overlay| {
         let builder = Builder::new(arch)?;
         builder.install(&builder.heaptrace()?, &overlay.payload("heaptrace"))?;
         let arguments = quote(&args.arguments);
-        let mut script = String::from("failed=0\n");
+        let mut script = format!("{prelude}\nfailed=0\n");
         for (name, path) in builder.tests(&args.files)? {
             builder.install(&path, &overlay.payload(format!("test-{name}")))?;
             script += &format!("echo 'Running {name}'\n");
