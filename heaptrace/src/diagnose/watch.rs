@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::traces::{Profiles, Traces};
 use super::verdict::Evidence;
 use crate::inspect::{self, Counters, Reader, Readings, Vitals};
-use crate::memory::available::Kills;
+use crate::memory::cgroup::{Group, Groups};
 use crate::model::{self, Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
 use crate::target::process;
 use crate::tracer::find;
@@ -32,8 +32,8 @@ pub struct Watch {
     family: BTreeMap<u32, Member>,
     traces: Traces,
     vitals: Vitals,
-    /// With their number at the start.
-    kills: Option<(Kills, u64)>,
+    /// How many had been killed for memory at the start, and in which group.
+    kills: Option<(u64, Group)>,
     first: Readings,
     /// In case a process dies: a reading from not long before.
     latest: Readings,
@@ -59,7 +59,7 @@ impl Watch {
                 traces.try_blocks(&all, false);
             }
         }
-        let kills = Kills::around(roots[0]).and_then(|kills| Some((kills.clone(), kills.count()?)));
+        let kills = Groups::around(roots[0]).all.into_iter().find_map(|group| Some((group.kills()?, group)));
         let (family, vitals, first, latest) = Default::default();
         let now = Instant::now();
         let begun_unix_ms = std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
@@ -287,7 +287,7 @@ impl Watch {
     /// With no probe, only the cgroup's count tells of a kill. The kernel picks the largest process.
     fn endings(&self) -> Vec<Ending> {
         let killed =
-            self.kills.as_ref().and_then(|(kills, before)| kills.count()?.checked_sub(*before)).unwrap_or(0);
+            self.kills.as_ref().and_then(|(before, group)| group.kills()?.checked_sub(*before)).unwrap_or(0);
         let mut ended: Vec<_> = self.family.iter().filter(|(_, member)| !member.runs).collect();
         ended.sort_by_key(|(pid, _)| std::cmp::Reverse(self.vitals.last(**pid).map(|it| it.bytes())));
         let ending = |(rank, (&pid, member)): (u64, (&u32, &Member))| Ending {

@@ -5,7 +5,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use super::Counters;
-use crate::memory::available::Limited;
+use crate::memory::cgroup::{Groups, Limited};
 use crate::model::{Kind, Kinds, MemoryHistory, MemoryLimit, Profile};
 
 /// More processes than this are not watched, or a look would take too long.
@@ -19,6 +19,7 @@ const LOADED: u64 = 256 << 10;
 #[derive(Default)]
 pub struct Vitals {
     last: HashMap<u32, Counters>,
+    groups: Groups,
     /// When the limited group was first seen and last, and how it stood.
     group: Option<[(Instant, Limited); 2]>,
     /// With the moment that it began.
@@ -57,16 +58,13 @@ impl Vitals {
             read.push(counters);
         }
         self.add_to_history(&read, pids.len().saturating_sub(MOST_PROCESSES));
+        let Some(pid) = running else { return };
+        self.groups.follow(pid);
         // A process that is dying has given up its memory before it leaves its group.
-        let Some(group) =
-            running.and_then(|pid| Limited::around(pid).filter(|_| Counters::read(pid).is_some()))
-        else {
-            return;
-        };
+        let Some(group) = self.groups.tightest().filter(|_| Counters::read(pid).is_some()) else { return };
         let now = (Instant::now(), group);
-        let first =
-            self.group.take().map(|[first, _]| first).filter(|(_, first)| first.directory == now.1.directory);
-        self.group = Some([first.unwrap_or_else(|| now.clone()), now]);
+        let first = self.group.take().map(|[first, _]| first).filter(|(_, first)| first.id == group.id);
+        self.group = Some([first.unwrap_or(now), now]);
     }
 
     pub fn last(&self, pid: u32) -> Option<Counters> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod available;
 mod buffer;
+pub(crate) mod cgroup;
 pub mod core;
 mod live;
 mod machine;

@@ -2,10 +2,11 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{Process, Trace, heaptrace};
+use heaptrace_tests::{Process, Trace, heaptrace, run};
 
 use crate::{MIB, assert_line, target, watch};
 
@@ -65,6 +66,52 @@ fn the_time_to_the_limit_follows_from_the_rate() -> Result<()> {
     let seconds =
         profile.json["limit"]["seconds_away"].as_f64().zip(profile.json["capture"]["duration_ms"].as_f64());
     assert!(seconds.is_some_and(|(away, ms)| (7.0..13.0).contains(&(away * 1000.0 / ms))), "{profile}");
+    Ok(())
+}
+
+/// Waits to be put in a group, and makes that the root of a cgroup namespace, as a container's runtime does.
+/// With `mount`, that root is all that its mounts show.
+fn container(mount: bool, command: &Command, limit: u64) -> Result<(Process, Group)> {
+    const MOUNT: &str = r#"umount -l /sys/fs/cgroup
+if grep -q :memory: /proc/self/cgroup; then
+    mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory
+    mount -t cgroup -o memory none /sys/fs/cgroup/memory
+else
+    mount -t cgroup2 none /sys/fs/cgroup
+fi"#;
+    let inside = format!("{}\nexec \"$@\"", if mount { MOUNT } else { "" });
+    let mut shell = Command::new("sh");
+    shell.args(["-ec", r#"read -r go; exec unshare --cgroup --mount sh -ec "$0" sh "$@""#, &inside]);
+    let mut process = Process::spawn(shell.arg(command.get_program()).args(command.get_args()))?;
+    let group = Group::around(&process, limit)?;
+    process.send("")?;
+    Ok((process, group))
+}
+
+#[test]
+fn from_a_container_the_limit_is_the_targets_or_none() -> Result<()> {
+    let limit_from_container = |mount, pid: u32| {
+        let mut why = heaptrace()?;
+        why.args(["why", "--duration=0.2", "--format=json", "-p", &pid.to_string()]);
+        let (why, _group) = container(mount, &why, 900 * MIB)?;
+        anyhow::Ok(why.finish()?.success()?.json()?["limit"]["bytes"].as_u64())
+    };
+    for target_mounts in [true, false] {
+        let (mut target, _group) = container(target_mounts, Command::new("cat").arg("-"), 300 * MIB)?;
+        target.send("ready")?;
+        target.stdout.wait_for("ready")?;
+        for mount in [true, false] {
+            assert_eq!(
+                limit_from_container(mount, target.pid())?,
+                Some(300 * MIB),
+                "{target_mounts} {mount}"
+            );
+        }
+        let hide = ["-t", &target.pid().to_string(), "--mount", "umount", "-l", "/sys/fs/cgroup"];
+        run(Command::new("nsenter").args(hide))?.success()?;
+        assert_eq!(limit_from_container(true, target.pid())?, None);
+        target.finish()?;
+    }
     Ok(())
 }
 
