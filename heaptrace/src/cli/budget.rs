@@ -49,7 +49,7 @@ impl BudgetArgs {
 
 fn read(path: &Path) -> Result<String> {
     let mut text = Vec::new();
-    File::open(path)?.take(LARGEST_FILE + 1).read_to_end(&mut text)?;
+    crate::text::decoded(File::open(path)?).take(LARGEST_FILE + 1).read_to_end(&mut text)?;
     ensure!(text.len() as u64 <= LARGEST_FILE, "it is over {}; name a list of patterns", bytes(LARGEST_FILE));
     Ok(String::from_utf8_lossy(&text).into_owned())
 }

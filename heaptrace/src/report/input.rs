@@ -32,9 +32,6 @@ fn recognise(head: &[u8]) -> Kind {
         [0x7f, b'E', b'L', b'F', ..] => {
             Kind::Other("a program or a core file (for a core, see `heaptrace objects`)")
         }
-        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-            Kind::Other("UTF-16 text (convert it with `iconv -f UTF-16 -t UTF-8`)")
-        }
         [b'<', ..] => Kind::Other("HTML or SVG, which is for a browser"),
         _ if head.len() as u64 == HEAD && !head.contains(&0) => Kind::Log,
         _ => Kind::Other("not a heaptrace profile, nor a log"),
@@ -56,13 +53,13 @@ pub(crate) fn read_within(path: &Path, limits: Limits) -> Result<Profile> {
 }
 
 fn parse(source: &mut dyn Read, unpacked: bool, limits: Limits) -> Result<Profile> {
-    let mut head = Vec::new();
-    match source.take(HEAD).read_to_end(&mut head) {
+    let (mut source, mut head) = (crate::text::decoded(source), Vec::new());
+    match source.by_ref().take(HEAD).read_to_end(&mut head) {
         Err(error) if error.kind() != io::ErrorKind::UnexpectedEof => bail!(error),
         Err(_) if !matches!(recognise(&head), Kind::Log) => bail!("it is truncated; copy it again"),
         _ => {}
     }
-    let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
+    let head = &head[..];
     let whole = BufReader::with_capacity(HEAD as usize, head.chain(source));
     let what = match recognise(head) {
         Kind::Profile => return crate::model::load::load(whole, limits),

@@ -18,6 +18,31 @@ fn a_profile_reads_however_it_travelled() -> Result<()> {
     Ok(())
 }
 
+#[test]
+fn profiles_logs_and_suppressions_read_in_every_encoding_that_has_a_mark() -> Result<()> {
+    let saved = Saved::new(&server())?;
+    let encodings: [fn(&str) -> Vec<u8>; 3] = [
+        |text| text.into(),
+        |text| text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        |text| text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+    ];
+    for (text, words, part) in [
+        (server().to_string().replace("leak", "fuite_é").as_str(), "file", "fuite_é at app.c:50"),
+        (include_str!("../../data/log-v1.log"), "file", "#1 "),
+        (include_str!("../../data/log-v1.jsonl"), "file", "#1 "),
+        ("leak:retry\n# é\n", "in.json --suppress file", "781.2 KiB"),
+    ] {
+        saved.put("file", text)?;
+        let expected = saved.try_report(words)?.success()?.stdout;
+        assert_has(&expected, part);
+        for encode in encodings {
+            saved.put("file", encode(&format!("\u{feff}{text}").replace('\n', "\r\n")))?;
+            assert_eq!(saved.try_report(words)?.success()?.stdout, expected);
+        }
+    }
+    Ok(())
+}
+
 /// The sample was saved by the first release, from `trends.c`. It must never be regenerated.
 #[test]
 fn a_profile_of_format_1_keeps_reading() -> Result<()> {

@@ -74,7 +74,7 @@ impl Reader {
             self.limits.check(PART_VALUES, count_values(line.bytes))?;
         }
         let text = String::from_utf8_lossy(line.bytes);
-        let text = text.trim_start_matches('\u{feff}').trim();
+        let text = text.trim();
         if !line::parse(text, &mut self.items) {
             if line.is_ended {
                 self.skipped += line.count;

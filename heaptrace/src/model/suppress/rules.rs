@@ -17,7 +17,7 @@ impl Suppressions {
     pub fn add(&mut self, text: &str) -> Result<()> {
         ensure!(!text.contains('\0'), "it is not plain text; save it as UTF-8");
         for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
-            let line = line.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}');
+            let line = line.trim();
             match line.strip_prefix("leak:") {
                 _ if line.is_empty() || line.starts_with('#') => {}
                 Some("") => bail!("line {number} has no pattern; put a name after `leak:`, or `*` for all"),
@@ -99,7 +99,6 @@ mod tests {
         #[test]
         fn how_a_file_was_saved_changes_nothing(
             lines in prop::collection::vec(("[ \t]{0,2}", "[a-z*^$#:é]([a-z *]{0,5}[a-z$])?", "[ \t\u{a0}]{0,2}", 0..3), 0..6),
-            mark in "\u{feff}?",
             end in "\n|\r\n|\r",
             ends_last: bool,
         ) {
@@ -108,7 +107,7 @@ mod tests {
                 1 => format!("{before}#leak:{pattern}{after}"),
                 _ => format!("{before}{after}"),
             });
-            let text = mark + &saved.collect::<Vec<_>>().join(&end) + if ends_last { &end } else { "" };
+            let text = saved.collect::<Vec<_>>().join(&end) + if ends_last { &end } else { "" };
             let patterns: Vec<_> = lines.into_iter().filter(|line| line.3 == 0).map(|line| line.1).collect();
             prop_assert_eq!(parse(&text).unwrap(), patterns);
         }
