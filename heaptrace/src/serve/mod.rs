@@ -3,7 +3,9 @@
 //! The server has its own thread, and clients get only bytes that are already rendered, so the trace
 //! never waits for one of them.
 
+mod addresses;
 mod connections;
+mod host;
 mod metrics;
 mod pages;
 
@@ -18,6 +20,7 @@ use axum::Router;
 use axum::extract::{Query, State};
 use axum::http::StatusCode;
 use axum::http::header::{AGE, CONTENT_TYPE};
+use axum::middleware::from_fn;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
 use tokio::sync::oneshot;
@@ -67,11 +70,14 @@ impl Listener {
         self.address
     }
 
+    fn is_local(&self) -> bool {
+        self.address.ip().to_canonical().is_loopback()
+    }
+
     /// A sentence that tells the user where to look.
     pub fn announcement(&self) -> String {
         let address = self.address;
-        let warning =
-            if address.ip().is_loopback() { "" } else { " to anyone who can reach it, with no password" };
+        let warning = if self.is_local() { "" } else { " to anyone who can reach it, with no password" };
         format!("Serving http://{address}/metrics and http://{address}/debug/pprof/heap{warning}")
     }
 
@@ -79,15 +85,19 @@ impl Listener {
     pub fn serve(self, tracer: &Tracer, settings: Settings) -> Result<Server> {
         let (stop, stopped) = oneshot::channel::<()>();
         let (ready, started) = std::sync::mpsc::channel();
-        let tracer = tracer.clone();
+        let (tracer, is_local) = (tracer.clone(), self.is_local());
         let run = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             runtime.block_on(async {
                 let socket = tokio::net::TcpListener::from_std(self.socket)?;
+                let mut routes = routes(Pages::start(tracer, settings));
+                if is_local {
+                    routes = routes.layer(from_fn(host::refuse_other_names));
+                }
                 let _ = ready.send(());
                 tokio::select! {
                     _ = stopped => {}
-                    () = connections::accept(socket, routes(Pages::start(tracer, settings))) => {}
+                    () = connections::accept(socket, routes) => {}
                 }
                 std::io::Result::Ok(())
             })?;

@@ -9,6 +9,7 @@ use axum::body::Bytes;
 use foldhash::HashMap;
 use tokio::sync::{mpsc, oneshot};
 
+use super::addresses::Disguise;
 use super::{Settings, metrics};
 use crate::model::{Baseline, Profile, Selection, Totals};
 use crate::pace::Pace;
@@ -36,8 +37,8 @@ pub struct Pages(mpsc::Sender<(Kind, oneshot::Sender<Result<Page>>)>);
 impl Pages {
     pub fn start(tracer: Tracer, settings: Settings) -> Self {
         let (orders, mut queue) = mpsc::channel::<(Kind, oneshot::Sender<_>)>(1);
-        let mut cache =
-            PageCache { tracer, settings, pace: Pace::new(SHORTEST_REUSE), latest: None, taken: 0 };
+        let (pace, disguise) = (Pace::new(SHORTEST_REUSE), Disguise::default());
+        let mut cache = PageCache { tracer, settings, pace, disguise, latest: None, taken: 0 };
         tokio::spawn(async move {
             while let Some((kind, reply)) = queue.recv().await {
                 let _ = reply.send(cache.page(kind).await);
@@ -66,6 +67,7 @@ struct PageCache {
     tracer: Tracer,
     settings: Settings,
     pace: Pace,
+    disguise: Disguise,
     latest: Option<Snapshot>,
     taken: u64,
 }
@@ -108,6 +110,7 @@ impl PageCache {
         let mut profile =
             self.tracer.profile_with(self.settings.min_age, crate::tracer::Detail::Totals).await?;
         release_exited(&mut profile);
+        self.disguise.apply(&mut profile);
         let status = self.tracer.status().borrow().clone();
         Ok(Snapshot {
             profile: Arc::new(profile),

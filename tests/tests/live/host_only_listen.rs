@@ -99,6 +99,44 @@ fn metrics_and_pprof_show_what_the_program_did() -> Result<()> {
 }
 
 #[test]
+fn a_web_page_cannot_read_loopback() -> Result<()> {
+    let target = Target::start()?;
+    let (_trace, address) = listen(&target, &[])?;
+    let ours = [address.as_str(), "localhost", "LocalHost:8080", "[::1]:9466"].map(|host| (host, "200"));
+    let others =
+        ["site.test", "localhost.site.test:9466", "127.0.0.1.site.test", ""].map(|host| (host, "403"));
+    for (host, status) in ours.into_iter().chain(others) {
+        for path in ["/", "/metrics", "/debug/pprof/heap", "/debug/pprof/allocs"] {
+            let mut answer = [0; 12];
+            send(&address, &format!("GET {path} HTTP/1.1\r\nHost: {host}\r\n\r\n"))?
+                .read_exact(&mut answer)?;
+            assert_eq!(&answer[9..], status.as_bytes(), "{host}{path}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn no_served_address_is_one_of_the_targets() -> Result<()> {
+    let mut target = Target::start()?;
+    let (_trace, address) = listen(&target, &["--track-free"])?;
+    target.order("a")?;
+    metrics_after(&address, ALLOCATED.0)?;
+    let hex = |digits: &str| u64::from_str_radix(digits, 16).ok();
+    let maps = std::fs::read_to_string(format!("/proc/{}/maps", target.pid()))?;
+    let ranges = maps.lines().filter_map(|line| line.split(' ').next()?.split_once('-'));
+    let ranges: Vec<_> = ranges.filter_map(|(start, end)| Some(hex(start)?..hex(end)?)).collect();
+    for page in ["heap", "allocs"] {
+        let raw = pprof_of(&format!("http://{address}/debug/pprof/{page}"), "-raw")?.success()?.stdout;
+        let served: Vec<u64> =
+            raw.split([' ', '/']).filter_map(|word| hex(word.strip_prefix("0x")?)).collect();
+        assert!(served.len() > 8 && ranges.len() > 8 && raw.contains("keep_small"), "{raw}");
+        assert!(!served.iter().any(|at| ranges.iter().any(|range| range.contains(at))), "{raw}\n{maps}");
+    }
+    Ok(())
+}
+
+#[test]
 fn series_are_bounded_and_hostile_names_stay_text() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let mut target = Target::hostile(directory.path())?;
@@ -165,8 +203,12 @@ fn a_port_in_use_is_found_before_anything_runs() -> Result<()> {
 fn stalled_clients_hold_up_neither_the_trace_nor_others() -> Result<()> {
     let mut target = Target::start()?;
     let (trace, address) = listen(&target, &["--track-free"])?;
-    let requests =
-        ["", "GET /metrics HTT", "GET /debug/pprof/heap HTTP/1.1\r\nHost: a\r\n\r\n", "\0\u{1}junk\r\n"];
+    let requests = [
+        "",
+        "GET /metrics HTT",
+        "GET /debug/pprof/heap HTTP/1.1\r\nHost: localhost\r\n\r\n",
+        "\0\u{1}junk\r\n",
+    ];
     let stalled = (0..200).map(|n| send(&address, requests[n % 4])).collect::<Result<Vec<_>>>()?;
     target.order("a")?;
     metrics_after(&address, ALLOCATED.0)?;
