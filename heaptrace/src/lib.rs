@@ -10,9 +10,12 @@ mod caveat;
 pub mod census;
 pub mod cli;
 mod clock;
+mod command_line;
+mod contents;
 mod debug_files;
 mod descriptors;
 mod diagnose;
+mod files;
 #[cfg(test)]
 mod fuzz_tests;
 mod gate;

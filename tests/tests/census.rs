@@ -102,7 +102,7 @@ fn check_objects(census: &Value, word_size: u64) {
         assert!(group["holders"][0]["root"].as_str().unwrap().starts_with(root), "{group:#}");
     }
     let keys = groups(census).iter().find(|group| group["kind"] == "text").unwrap();
-    assert_eq!(keys["examples"][0]["text"], "a key that is too long to be stored inline");
+    assert!(keys["examples"][0]["address"].is_string() && keys["examples"][0]["text"].is_null(), "{keys:#}");
     assert_eq!(keys["holders"][0]["chain"][1], "cache::Entry");
     let large = groups(census).iter().filter(|group| number(&group["min_size"]) >= 1 << 20);
     assert_eq!(large.map(|group| number(&group["count"])).sum::<u64>(), 2);

@@ -1,14 +1,16 @@
 //! The directory of control sockets, and the names in it.
 
-use std::fs::{self, DirBuilder, File, OpenOptions, Permissions};
+use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, chown};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use rustix::fs::OFlags;
 
 use super::Connection;
+use crate::files::{Place, open_in};
 use crate::source::bpf::host::pid_namespace;
 use crate::target::module::fd_path;
 use crate::target::process::{Status, start_time};
@@ -88,7 +90,7 @@ impl Directory {
     }
 
     fn open(path: PathBuf) -> Result<Option<Self>> {
-        let handle = match OpenOptions::new().read(true).custom_flags(libc::O_DIRECTORY).open(&path) {
+        let handle = match Place::find(&path, None).and_then(Place::into_directory) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
             handle => handle.map_err(|error| Self::unusable(&error))?,
         };
@@ -103,13 +105,9 @@ impl Directory {
 
     pub fn create() -> Result<Self> {
         let path = Self::path();
-        match DirBuilder::new().mode(0o755).create(&path) {
-            Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
-            // Owners must get in, whatever the umask.
-            made => made
-                .and_then(|()| fs::set_permissions(&path, Permissions::from_mode(0o755)))
-                .map_err(|error| Self::unusable(&error))?,
-        }
+        // Owners must get in.
+        let made = Place::find(&path, None).and_then(|place| place.create_directory(0o755));
+        made.map_err(|error| Self::unusable(&error))?;
         Self::open(path)?.ok_or_else(|| Self::unusable(&ErrorKind::NotFound.into()))
     }
 
@@ -146,8 +144,7 @@ impl Directory {
 
     /// Waits until no other daemon is about to claim a socket.
     pub fn lock(&self) -> Result<Lock> {
-        let path = fd_path(&self.handle).join("lock");
-        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(path);
+        let file = open_in(&self.handle, "lock", OFlags::WRONLY | OFlags::CREATE);
         file.and_then(|file| file.lock().map(|()| Lock { _file: file }))
             .map_err(|error| Self::unusable(&error))
     }

@@ -71,7 +71,8 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut options = args.capture.options_for(&args.scope)?;
-    let extension = args.dump_file.as_deref().and_then(Path::extension).unwrap_or_default();
+    let extension =
+        args.dump_file.as_deref().and_then(Path::extension).unwrap_or_default().to_ascii_lowercase();
     if extension == "gz" {
         return Err(usage_error("a log is written as it comes, not compressed; pipe it through gzip"));
     }
@@ -86,7 +87,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !options.pool.allocate.is_empty() && options.pool.free.is_empty() {
         return Err(usage_error("a pool's log needs --pool-free, or every block would look live"));
     }
-    let is_json = extension == "json" || extension == "jsonl";
+    let is_json = ["json", "jsonl", "ndjson"].iter().any(|json| extension == *json);
     let format = args.format.unwrap_or(if is_json { Format::Json } else { Format::Text });
     let inherited = if args.dump_file.is_none() { inherited_descriptor()? } else { None };
     let destination = Destination::open(args.dump_file.as_deref(), user::owner())?;

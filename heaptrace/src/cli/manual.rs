@@ -1,7 +1,7 @@
 //! `heaptrace completions` and `heaptrace man-pages`: what shells and `man` need, made from the help.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
@@ -11,6 +11,7 @@ use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
 use super::Cli;
+use crate::files::{Draft, Place};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -43,9 +44,17 @@ pub fn pages(args: PagesArgs) -> Result<ExitCode> {
     {
         let name = command.get_display_name().unwrap_or(command.get_name());
         let path = args.directory.join(format!("{name}.1"));
-        std::fs::write(&path, page(command)?).with_context(|| format!("cannot write {}", path.display()))?;
+        save(&path, &page(command)?).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn save(path: &Path, page: &[u8]) -> std::io::Result<()> {
+    let (directory, name) = Place::find(path, None)?.into_file()?;
+    let mut draft = Draft::new(&directory)?;
+    draft.file.write_all(page)?;
+    draft.set_mode(0o644)?;
+    draft.publish(name).map(drop)
 }
 
 fn page(command: &Command) -> std::io::Result<Vec<u8>> {

@@ -11,6 +11,7 @@ mod library;
 mod log;
 mod manual;
 mod objects;
+mod output_name;
 mod pids;
 mod progress;
 mod report;
@@ -55,6 +56,9 @@ Probes need root. `heaptrace COMMAND --help` has examples for each command."
 pub struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
+    /// Quote the program's data, which may be secret: its strings, and the arguments of its command line
+    #[arg(long, global = true)]
+    show_contents: bool,
     #[command(flatten)]
     trace: trace::Args,
 }
@@ -131,17 +135,22 @@ fn parse() -> Result<Cli, clap::Error> {
             .mut_args(|arg| if takes_a_choice(&arg) { arg.ignore_case(true) } else { arg })
             .mut_subcommands(in_any_case)
     }
-    let matches = in_any_case(Cli::command()).try_get_matches().map_err(|mut error| {
+    let mut command = in_any_case(Cli::command());
+    let matches = command.try_get_matches_from_mut(std::env::args_os()).map_err(|mut error| {
         let refused = error.get(ContextKind::InvalidSubcommand).or(error.get(ContextKind::InvalidArg));
         if let Some(remedy) = refused.and_then(|word| pids::lacks_flag(&word.to_string())) {
             error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![remedy.into()]));
         }
         error
     })?;
+    output_name::check(&command, &matches)?;
     Cli::from_arg_matches(&matches)
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
+    if cli.show_contents {
+        crate::contents::show();
+    }
     if !matches!(cli.command, Some(Command::Completions(_) | Command::ManPages(_))) {
         crate::debug_files::debuginfod::set_up().map_err(|error| usage_error(format!("{error:#}")))?;
     }

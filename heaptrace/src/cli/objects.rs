@@ -12,6 +12,7 @@ use super::{progress, say};
 use crate::census::objects::{Census, Options, Order, ProcessCensus};
 use crate::memory::core::Core;
 use crate::report::{self, Destination};
+use crate::target::user;
 use crate::units;
 
 #[derive(clap::Args)]
@@ -63,7 +64,7 @@ enum Format {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let pid = pids::one(&args.pid)?;
-    let mut destination = Destination::open(args.dump_file.as_deref(), None)?;
+    let mut destination = Destination::open(args.dump_file.as_deref(), user::owner())?;
     let mut census = match pid {
         Some(pid) => {
             of_process(pid, Options { stop: !args.no_stop, max_pause: args.max_pause, copy: !args.no_copy })?

@@ -13,6 +13,7 @@ use crate::model::limits::{FLAME_GRAPH, Limits};
 use crate::model::{Baseline, Profile};
 use crate::report::{Format, input};
 use crate::symbols::saved;
+use crate::target::user;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -46,7 +47,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return Err(usage_error("a difference has no peak; use --max-peak without --base"));
     }
     let policy = args.budget.load(&args.report)?;
-    let mut output = args.report.open(None)?;
+    let mut output = args.report.open(user::owner())?;
     args.debug_dirs.choose()?;
     let limits = if args.no_limits { Limits::Lifted } else { Limits::Enforced };
     let read = |path: &Path| -> Result<Profile> {

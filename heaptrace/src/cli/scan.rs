@@ -13,7 +13,10 @@ use super::{progress, say, usage_error};
 use crate::census::Names;
 use crate::census::words::{Member, ScannedFile, Window, Words};
 use crate::text::printable;
-use crate::units;
+use crate::{contents, units};
+
+/// Stands for a word that only `--show-contents` shows.
+const TEXT: &str = "(text)";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -150,7 +153,11 @@ fn list(args: &Args, words: &Words, names: Option<&Names>, out: &mut impl Write)
     }
     if args.output == Output::Gdb {
         for (word, count) in ranking.top {
-            writeln!(out, "p {count}\nx {word:#018x}\ninfo symbol {word:#018x}")?;
+            writeln!(out, "p {count}")?;
+            match is_withheld(word, words) {
+                true => writeln!(out, "# {TEXT}")?,
+                false => writeln!(out, "x {word:#018x}\ninfo symbol {word:#018x}")?,
+            }
         }
         return Ok(());
     }
@@ -158,9 +165,17 @@ fn list(args: &Args, words: &Words, names: Option<&Names>, out: &mut impl Write)
     let mut names = names.map(|names| names.describe(&values)).unwrap_or_default().into_iter();
     for (word, count) in ranking.top {
         let name = names.next().flatten().map(|name| format!(" {}", printable(&name)));
-        writeln!(out, "{word:#018x} : {count}{}", name.unwrap_or_default())?;
+        writeln!(out, "{} : {count}{}", shown(word, words), name.unwrap_or_default())?;
     }
     Ok(())
+}
+
+fn is_withheld(word: u64, words: &Words) -> bool {
+    !contents::are_shown() && words.is_text(word)
+}
+
+fn shown(word: u64, words: &Words) -> String {
+    if is_withheld(word, words) { format!("{TEXT:18}") } else { format!("{word:#018x}") }
 }
 
 fn list_places(args: &Args, word: u64, words: &Words, out: &mut impl Write) -> Result<()> {
@@ -176,7 +191,7 @@ fn list_places(args: &Args, word: u64, words: &Words, out: &mut impl Write) -> R
             continue;
         }
         for word in place.words {
-            write!(out, "{} ", word.map_or("?".repeat(18), |word| format!("{word:#018x}")))?;
+            write!(out, "{} ", word.map_or("?".repeat(18), |word| shown(word, words)))?;
         }
         writeln!(out, "at {:#x}", place.address)?;
     }

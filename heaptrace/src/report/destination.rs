@@ -1,18 +1,19 @@
 //! Where output goes: a file that is replaced whole, or a stream that is written through.
 
-use std::fs::{self, File, OpenOptions, Permissions};
+use std::ffi::{OsStr, OsString};
+use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt, fchown};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, fchown};
+use std::path::Path;
 
 use anyhow::{Context, Result, anyhow};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use tempfile::NamedTempFile;
+use rustix::fs::{Access, AtFlags, Mode, OFlags};
 
-/// The kernel's own limit on a chain of symbolic links.
-const MAX_LINKS: usize = 40;
+use crate::contents;
+use crate::files::{Draft, End, Place, is_same, stat_in};
 
 pub struct Destination {
     /// As the user wrote it.
@@ -22,12 +23,19 @@ pub struct Destination {
 
 enum Kind {
     Stream(File),
-    File { path: PathBuf, owner: Option<(u32, u32)> },
+    File(Replaced),
+}
+
+/// A regular file, which need not exist yet.
+struct Replaced {
+    directory: File,
+    name: OsString,
+    sudo_user: Option<(u32, u32)>,
 }
 
 impl Destination {
     /// Checks that `path` can be written, and changes nothing there yet. No path means stdout.
-    /// Files will belong to `owner`, a uid and a gid.
+    /// New files will belong to `owner`, the uid and gid of the user who ran sudo.
     pub fn open(path: Option<&Path>, owner: Option<(u32, u32)>) -> Result<Self> {
         let path = path.unwrap_or(Path::new("stdout"));
         let name = path.display().to_string();
@@ -53,8 +61,8 @@ impl Destination {
     pub(crate) fn into_stream(self) -> Result<File> {
         match self.kind {
             Kind::Stream(file) => Ok(file),
-            Kind::File { path, owner } => {
-                replace(&path, owner, |_| Ok(())).with_context(|| format!("cannot write `{}`", self.name))
+            Kind::File(file) => {
+                file.replace(|_| Ok(())).with_context(|| format!("cannot write `{}`", self.name))
             }
         }
     }
@@ -83,7 +91,8 @@ impl Destination {
         };
         match &self.kind {
             Kind::Stream(file) => fill(file).with_context(|| format!("cannot write to `{}`", self.name)),
-            Kind::File { path, owner } => replace(path, *owner, fill)
+            Kind::File(file) => file
+                .replace(fill)
                 .map(drop)
                 .with_context(|| format!("cannot write `{}`, so it is left as it was", self.name)),
         }
@@ -94,84 +103,73 @@ fn stream(standard: impl AsFd) -> io::Result<Kind> {
     Ok(Kind::Stream(standard.as_fd().try_clone_to_owned()?.into()))
 }
 
-fn open_path(path: &Path, owner: Option<(u32, u32)>) -> io::Result<Kind> {
-    // The kernel follows the links here, so its rules against links planted in /tmp apply.
-    let existing = match fs::metadata(path) {
-        Ok(metadata) => Some(metadata.file_type()),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-        Err(error) => return Err(error),
-    };
-    if existing.is_some_and(|kind| kind.is_dir()) || path.as_os_str().as_encoded_bytes().ends_with(b"/") {
-        return Err(io::Error::other("that names a directory"));
-    }
-    match follow_links(path)? {
-        Some(path) if existing.is_none_or(|kind| kind.is_file()) => {
-            if existing.is_some() {
-                OpenOptions::new().append(true).open(&path)?;
-            }
-            // One byte finds a disk that is already full.
-            draft(&path)?.as_file().write_all(b"\n")?;
-            Ok(Kind::File { path, owner })
+fn open_path(path: &Path, sudo_user: Option<(u32, u32)>) -> io::Result<Kind> {
+    let place = Place::find(path, sudo_user)?;
+    let names_directory =
+        [&b"/"[..], b"/."].iter().any(|end| path.as_os_str().as_encoded_bytes().ends_with(end));
+    match &place.end {
+        _ if names_directory || matches!(place.end, End::Directory) => {
+            return Err(io::Error::other("that names a directory"));
         }
-        target => {
-            if target.is_some() && existing.is_some_and(|kind| kind.is_fifo()) {
+        End::Descriptor(name, stat) => return open_stream(&place.directory, name, stat, OFlags::empty()),
+        End::Entry(name, stat) if !stat.is_file() => {
+            if stat.file_type().is_fifo() {
                 crate::text::say(&format!("Waiting until a reader opens {}", path.display()));
             }
-            OpenOptions::new().append(true).open(path).map(Kind::Stream)
+            return open_stream(&place.directory, name, stat, OFlags::NOFOLLOW);
         }
-    }
-}
-
-/// The file that a chain of links ends at, which need not exist. `None` for a link in `/proc`: that is
-/// an open descriptor, which replacing a file would not reach.
-fn follow_links(path: &Path) -> io::Result<Option<PathBuf>> {
-    let mut path = std::path::absolute(path)?;
-    for _ in 0..MAX_LINKS {
-        let Ok(target) = fs::read_link(&path) else { return Ok(Some(path)) };
-        let directory = directory_of(&path);
-        if rustix::fs::statfs(directory)?.f_type == rustix::fs::PROC_SUPER_MAGIC {
-            return Ok(None);
+        End::Entry(name, _) => {
+            rustix::fs::accessat(&place.directory, name, Access::WRITE_OK, AtFlags::empty())?
         }
-        path = directory.join(target);
+        End::Missing(_) | End::Directory => {}
     }
-    Err(rustix::io::Errno::LOOP.into())
+    let (directory, name) = place.into_file()?;
+    // One byte finds a disk that is already full.
+    Draft::new(&directory)?.file.write_all(b"\n")?;
+    Ok(Kind::File(Replaced { directory, name, sudo_user }))
 }
 
-fn directory_of(path: &Path) -> &Path {
-    path.parent().unwrap_or(Path::new("/"))
+fn open_stream(directory: &File, name: &OsStr, checked: &Metadata, flags: OFlags) -> io::Result<Kind> {
+    let flags = flags | OFlags::WRONLY | OFlags::APPEND | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::openat(directory, name, flags, Mode::empty())?);
+    if !is_same(&file.metadata()?, checked) {
+        return Err(io::Error::other("it was replaced while it was being opened"));
+    }
+    Ok(Kind::Stream(file))
 }
 
-/// A hidden file beside `path`, which is removed on drop.
-fn draft(path: &Path) -> io::Result<NamedTempFile> {
-    let mut builder = tempfile::Builder::new();
-    // The umask applies. `make_in` keeps the draft's random name out of errors.
-    builder.prefix(".heaptrace-").make_in(directory_of(path), |name| File::create_new(name))
-}
-
-fn replace(
-    path: &Path,
-    owner: Option<(u32, u32)>,
-    fill: impl FnOnce(&File) -> io::Result<()>,
-) -> io::Result<File> {
-    let draft = draft(path)?;
-    let file = draft.as_file();
-    let old = fs::metadata(path).ok();
-    // Some file systems have no owners or modes, and only root may give a file away: the report matters more.
-    if let Some(old) = &old {
-        let _ = file.set_permissions(Permissions::from_mode(old.mode() & 0o777));
+impl Replaced {
+    fn replace(&self, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<File> {
+        let draft = Draft::new(&self.directory)?;
+        let old = stat_in(&self.directory, &self.name).ok().filter(Metadata::is_file);
+        // What is root's stays root's, unless the user could have replaced it anyway.
+        let directory_owner = self.directory.metadata()?.uid();
+        let is_roots = old.as_ref().is_some_and(|old| old.uid() == 0);
+        let given_to = self.sudo_user.filter(|(uid, _)| !is_roots || directory_owner == *uid);
+        // Some file systems have no owners or modes: the report matters more.
+        if let Some((uid, gid)) = given_to {
+            let _ = fchown(&draft.file, Some(uid), Some(gid));
+        }
+        // Only the owner's own choice of readers is kept, and not for the program's data.
+        let owner = draft.file.metadata()?.uid();
+        if let Some(old) = old.filter(|old| old.uid() == owner && old.nlink() == 1 && !contents::are_shown())
+            && fchown(&draft.file, None, Some(old.gid())).is_ok()
+        {
+            let _ = draft.set_mode(old.mode() & 0o666);
+        }
+        fill(&draft.file)?;
+        draft.publish(&self.name)
     }
-    if let Some((uid, gid)) = owner.or(old.map(|old| (old.uid(), old.gid()))) {
-        let _ = fchown(file, Some(uid), Some(gid));
-    }
-    fill(file)?;
-    file.sync_all()?;
-    draft.persist(path).map_err(|failure| failure.error)
 }
 
 #[cfg(test)]
 mod tests {
+    use std::fs::{self, Permissions};
     use std::io::Read;
     use std::os::fd::AsRawFd;
+    use std::os::unix::fs::PermissionsExt;
+
+    use tempfile::NamedTempFile;
 
     use super::*;
 
@@ -199,11 +197,12 @@ mod tests {
         let (link, real) = (dir.path().join("link"), dir.path().join("real"));
         std::os::unix::fs::symlink("real", &link).unwrap();
         put(&link, "one").unwrap();
-        fs::set_permissions(&real, Permissions::from_mode(0o600)).unwrap();
+        assert_eq!(real.metadata().unwrap().mode() & 0o777, 0o600);
+        fs::set_permissions(&real, Permissions::from_mode(0o640)).unwrap();
         put(&link, "two").unwrap();
         assert!(link.is_symlink());
         assert_eq!(fs::read_to_string(&real).unwrap(), "two");
-        assert_eq!(real.metadata().unwrap().mode() & 0o777, 0o600);
+        assert_eq!(real.metadata().unwrap().mode() & 0o777, 0o640);
     }
 
     #[test]

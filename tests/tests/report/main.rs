@@ -5,6 +5,7 @@ mod host_only_limits;
 mod host_only_page;
 mod input;
 mod options;
+mod output;
 mod peak;
 mod traced;
 

@@ -157,9 +157,9 @@ fn a_wrong_file_is_neither_used_nor_kept() -> Result<()> {
     assert!(profile.notes("for app and libpart.so: what it sent is not of that build"), "{profile}");
     assert_eq!(build.cached()?, 0);
 
-    // Nor is one that another client left, nor elfutils' mark of a miss.
+    // Nor is one that another client left, nor elfutils' mark of a miss that has expired.
     build.shell(&format!(
-        "cd cache; mkdir {app} {library}; cp ../full/libpart.so {app}/debuginfo; touch {library}/debuginfo"
+        "cd cache; mkdir {app} {library}; cp ../full/libpart.so {app}/debuginfo; touch -d -11min {library}/debuginfo"
     ))?;
     assert_named(&Profile::of(run(
         &mut build.asking(&format!("{} {}", wrong.url, build.server()?.url), REPORT)?
@@ -178,6 +178,66 @@ fn what_root_puts_in_a_users_cache_is_that_users() -> Result<()> {
         let stat = path.metadata()?;
         assert_eq!((stat.uid(), stat.gid()), (12345, 54321), "{path:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn another_users_link_does_not_lead_root_elsewhere() -> Result<()> {
+    let build = Build::new()?.save()?;
+    let (server, app) = (build.server()?, build.id("app")?);
+    for link in ["cache".into(), format!("cache/{app}")] {
+        build.shell(&format!(
+            "rm -rf cache; mkdir -p system $(dirname {link}); ln -s $PWD/system {link}; chown -h 12345 {link}"
+        ))?;
+        let profile = Profile::of(run(&mut build.asking(&server.url, REPORT)?)?)?;
+        assert!(profile.notes("is a symbolic link of another user"), "{profile}");
+        assert_eq!(build.shell("ls -A system")?, "");
+    }
+    Ok(())
+}
+
+#[test]
+fn escapes_in_a_password_are_decoded() -> Result<()> {
+    let build = Build::new()?.save()?;
+    let server = build.server()?;
+    run(&mut build.asking(&server.url.replace("//", "//me%40work:p%40ss%2F%25@"), REPORT)?)?.success()?;
+    let login = build.shell("printf %s me@work:p@ss/% | base64")?;
+    assert!(server.was_sent(&format!("authorization: Basic {}", login.trim())));
+    Ok(())
+}
+
+#[test]
+fn the_old_cache_is_used_where_it_exists() -> Result<()> {
+    let build = Build::new()?.save()?;
+    let (server, app) = (build.server()?, build.id("app")?);
+    let old = "home/.debuginfod_client_cache";
+    build.shell(&format!("mkdir -p {old}/{app}; cp full/app {old}/{app}/debuginfo"))?;
+    let mut command = build.asking(&server.url, REPORT)?;
+    command.env_remove("DEBUGINFOD_CACHE_PATH").env("XDG_CACHE_HOME", build.path("cache"));
+    assert_named(&Profile::of(run(command.env("HOME", build.path("home")))?)?)?;
+    assert_eq!((server.asked(), build.cached()?), (vec![build.id("libpart.so")?], 0));
+    Ok(())
+}
+
+#[test]
+fn a_miss_is_remembered_as_elfutils_remembers_it() -> Result<()> {
+    let build = Build::new()?.save()?;
+    let (empty, failing) = (Mock::serving(Vec::new())?, Mock::start(|_, stream| reply(stream, 503, 0, &[]))?);
+    let requests_after = |script: &str, urls: &str| {
+        let before = build.shell(script).map(|_| empty.asked().len())?;
+        run(&mut build.asking(urls, REPORT)?)?.success().map(|_| empty.asked().len() - before)
+    };
+    assert_eq!(requests_after("", &format!("{} {}", empty.url, failing.url))?, 2);
+    assert_eq!(requests_after("", &empty.url)?, 2, "a server's failure is no miss");
+    assert_eq!(requests_after("touch -d -9min cache/*/debuginfo", &empty.url)?, 0);
+    assert_eq!(requests_after("touch -d -11min cache/*/debuginfo", &empty.url)?, 2);
+    assert_eq!(requests_after("", &empty.url)?, 0);
+
+    let mut theirs = Command::new("debuginfod-find");
+    theirs.env_clear().env("DEBUGINFOD_CACHE_PATH", build.path("cache")).env("DEBUGINFOD_URLS", &empty.url);
+    run(theirs.arg("debuginfo").arg(build.id("app")?))?.exited_with(1)?;
+    assert_eq!(empty.asked().len(), 6);
+    assert_eq!(requests_after("echo 0 >cache/cache_miss_s", &empty.url)?, 2);
     Ok(())
 }
 

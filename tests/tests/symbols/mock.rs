@@ -8,21 +8,22 @@ use anyhow::Result;
 
 pub struct Mock {
     pub url: String,
-    asked: Arc<Mutex<Vec<String>>>,
+    /// The lines of each request.
+    requests: Arc<Mutex<Vec<Vec<String>>>>,
 }
 
 impl Mock {
     /// `answer` gets the build id of each request.
     pub fn start(answer: impl Fn(&str, &mut TcpStream) + Send + Sync + 'static) -> Result<Self> {
         let listener = TcpListener::bind("127.0.0.1:0")?;
-        let mock = Self { url: format!("http://{}", listener.local_addr()?), asked: Arc::default() };
-        let (asked, answer) = (mock.asked.clone(), Arc::new(answer));
+        let mock = Self { url: format!("http://{}", listener.local_addr()?), requests: Arc::default() };
+        let (requests, answer) = (mock.requests.clone(), Arc::new(answer));
         std::thread::spawn(move || {
             for mut stream in listener.incoming().flatten() {
                 let lines = BufReader::new(&stream).lines().map_while(Result::ok);
                 let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-                let id = head.first().and_then(|line| line.split('/').nth(2)).unwrap_or_default().to_owned();
-                asked.lock().unwrap().push(id.clone());
+                let id = build_id(&head);
+                requests.lock().unwrap().push(head);
                 let answer = answer.clone();
                 std::thread::spawn(move || answer(&id, &mut stream));
             }
@@ -44,8 +45,16 @@ impl Mock {
     }
 
     pub fn asked(&self) -> Vec<String> {
-        self.asked.lock().unwrap().clone()
+        self.requests.lock().unwrap().iter().map(|head| build_id(head)).collect()
     }
+
+    pub fn was_sent(&self, header: &str) -> bool {
+        self.requests.lock().unwrap().iter().flatten().any(|line| line == header)
+    }
+}
+
+fn build_id(head: &[String]) -> String {
+    head.first().and_then(|line| line.split('/').nth(2)).unwrap_or_default().to_owned()
 }
 
 pub fn reply(stream: &mut TcpStream, status: u16, length: usize, body: &[u8]) {

@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use super::blocks::Blocks;
 use super::report::{Example, Kind};
 use crate::census::Names;
+use crate::contents;
 use crate::memory::{Cpu, Machine};
 
 /// How many signatures a thread finds again without hashing them in full.
@@ -99,7 +100,8 @@ impl<'a> Classifier<'a> {
         let bucket = &mut self.buckets[*recent];
         bucket.count += 1;
         if bucket.examples.len() < EXAMPLES {
-            bucket.examples.push(Example { address, text: excerpt(head, signature.content) });
+            let text = contents::are_shown().then(|| excerpt(head, signature.content)).flatten();
+            bucket.examples.push(Example { address, text });
         }
         bucket.number
     }

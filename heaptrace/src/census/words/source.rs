@@ -110,6 +110,16 @@ impl<'a> Words<'a> {
         self.machine.word_size
     }
 
+    /// Whether a word of a core looks like a piece of a string. A byte that only repeats is taken for filling.
+    pub fn is_text(&self, word: u64) -> bool {
+        let bytes = &word.to_le_bytes()[..self.word_size()];
+        let printable = bytes.iter().filter(|byte| matches!(byte, b' '..=b'~')).count();
+        // A 64-bit pointer has six bytes that can be anything.
+        printable >= bytes.len().min(7)
+            && bytes.iter().any(|byte| *byte != bytes[0])
+            && self.core.is_some_and(|core| core.mapping_at(word).is_none())
+    }
+
     /// How many words there are.
     pub fn count(&self) -> u64 {
         self.in_holes + self.pieces.iter().map(|piece| (piece.length / self.word_size()) as u64).sum::<u64>()

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
+use super::cache::OpenCache;
 use super::progress::{self, Progress};
 use super::request::{self, Event};
 use super::{Client, Server};
@@ -57,18 +58,11 @@ pub struct Download<'a> {
 }
 
 impl Download<'_> {
-    /// It has a thread of its own, which may give up root.
     pub fn run(&self) -> Result<(), Failure> {
-        std::thread::scope(|scope| {
-            let thread = std::thread::Builder::new().spawn_scoped(scope, || self.fill_cache());
-            let thread = thread.map_err(|error| Failure::File(error.to_string()))?;
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        })
+        self.client.settings.cache.write(|cache| self.fill(cache))?
     }
 
-    fn fill_cache(&self) -> Result<(), Failure> {
-        let cache = &self.client.settings.cache;
-        cache.become_its_owner()?;
+    fn fill(&self, cache: &OpenCache) -> Result<(), Failure> {
         let mut file = cache.scratch_file()?;
         let size = self.receive(&mut file)?;
         if build_id(&file).as_deref() != Some(self.id) {

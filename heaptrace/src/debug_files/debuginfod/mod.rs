@@ -20,6 +20,7 @@ use self::download::{Download, Failure};
 pub use self::progress::Quiet;
 use self::settings::Settings;
 use crate::caveat::Caveat;
+use crate::units::duration;
 
 static CLIENT: OnceLock<Client> = OnceLock::new();
 
@@ -37,6 +38,8 @@ struct History {
     servers: Vec<Server>,
     /// Build ids.
     asked: HashSet<String>,
+    /// The user has been told that misses are remembered.
+    has_told_of_miss: bool,
     /// Why no server is asked any more.
     ended: Option<Caveat>,
 }
@@ -136,16 +139,28 @@ impl Client {
 impl History {
     fn ask_servers(&mut self, client: &Client, id: &str, module: &Path) -> bool {
         let name = &module.file_name().unwrap_or_default().to_string_lossy();
+        let cache = &client.settings.cache;
+        if let Some(age) = cache.recent_miss(id) {
+            if !std::mem::replace(&mut self.has_told_of_miss, true) {
+                progress::tell(&format!(
+                    "No server had debug symbols for {name} {} ago. To ask again now, delete the empty files in {}.",
+                    duration(age),
+                    cache.0.display()
+                ));
+            }
+            return false;
+        }
+        let mut unknown_to = 0;
         for server in self.servers.iter_mut().filter(|server| server.failure.is_none()) {
             let started = Instant::now();
             let Err(failure) = (Download { client, server, id, name }).run() else { return true };
             server.wasted += started.elapsed();
             match failure {
-                Failure::Unknown => {}
+                Failure::Unknown => unknown_to += 1,
                 Failure::File(reason) => _ = server.withheld.entry(reason).or_default().insert(module.into()),
                 Failure::Server(error) => server.failure = Some(error),
                 Failure::Cache(error) => {
-                    let (cache, error) = (client.settings.cache.0.clone(), error.to_string());
+                    let (cache, error) = (cache.0.clone(), error.to_string());
                     self.ended = Some(Caveat::CacheUnwritable { cache, error });
                 }
                 Failure::Skipped => self.ended = Some(Caveat::FetchingSkipped),
@@ -153,6 +168,10 @@ impl History {
             if self.ended.is_some() {
                 break;
             }
+        }
+        // A server that failed may yet have the file. Without the mark, the next run only asks again.
+        if unknown_to == self.servers.len() {
+            let _ = cache.write(|cache| cache.mark_miss(id));
         }
         false
     }

@@ -5,7 +5,12 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode_str;
 use ureq::Agent;
+use ureq::config::RedirectAuthHeaders;
+use ureq::http::Uri;
+use ureq::http::header::AUTHORIZATION;
 use ureq::tls::{RootCerts, TlsConfig};
 
 /// A host that a firewall hides is not worth the wait that a busy server is.
@@ -30,6 +35,7 @@ pub fn agent(timeout: Option<Duration>) -> Agent {
     Agent::config_builder()
         .tls_config(tls.build())
         .user_agent(concat!("heaptrace/", env!("CARGO_PKG_VERSION")))
+        .redirect_auth_headers(RedirectAuthHeaders::SameHost)
         .timeout_connect(timeout.map(|_| LONGEST_CONNECT))
         .timeout_per_read(timeout.map(|timeout| timeout * 2))
         // A connection that the server has closed meanwhile would pass for its failure.
@@ -47,8 +53,21 @@ pub fn start(agent: Agent, url: String) -> io::Result<Receiver<Event>> {
     Ok(receiver)
 }
 
+/// ureq would send a URL's user and password with their escapes, such as `%40`, still in them.
+fn credentials(url: &str) -> Option<String> {
+    let url: Uri = url.parse().ok()?;
+    let (login, _) = url.authority()?.as_str().rsplit_once('@')?;
+    let no_password = (!login.contains(':')).then_some(b':');
+    let login: Vec<u8> = percent_decode_str(login).chain(no_password).collect();
+    Some(format!("Basic {}", BASE64_STANDARD.encode(login)))
+}
+
 fn get(agent: &Agent, url: &str, events: &SyncSender<Event>) -> Result<(), ureq::Error> {
-    let body = agent.get(url).call()?.into_body();
+    let mut request = agent.get(url);
+    if let Some(credentials) = credentials(url) {
+        request = request.header(AUTHORIZATION, credentials);
+    }
+    let body = request.call()?.into_body();
     let mut event = Event::Started(body.content_length());
     let mut body = body.into_reader();
     while events.send(event).is_ok() {

@@ -30,8 +30,12 @@ impl Settings {
         }
         let path = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
         let caches = path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
-        let cache = (path("DEBUGINFOD_CACHE_PATH").or(caches.map(|caches| caches.join("debuginfod_client"))))
-            .context("there is no home directory for debuginfod's cache; set DEBUGINFOD_CACHE_PATH")?;
+        // elfutils keeps to the place of its early releases, if that exists.
+        let old =
+            env::home_dir().map(|home| home.join(".debuginfod_client_cache")).filter(|old| old.exists());
+        let cache =
+            (path("DEBUGINFOD_CACHE_PATH").or(old).or(caches.map(|caches| caches.join("debuginfod_client"))))
+                .context("there is no home directory for debuginfod's cache; set DEBUGINFOD_CACHE_PATH")?;
         Ok(Some(Self {
             urls,
             // The daemon leaves the working directory.

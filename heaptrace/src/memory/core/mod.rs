@@ -31,7 +31,7 @@ pub(crate) use self::layout::Segment;
 use self::notes::Notes;
 use super::{Machine, Memory, Thread};
 use crate::target::maps::Mapping;
-use crate::units;
+use crate::{command_line, units};
 
 /// Far more than a process can have. They bound what a corrupt header can make us allocate.
 const MOST_SEGMENTS: u64 = 1 << 21;
@@ -305,7 +305,8 @@ impl Memory for Core {
     }
 
     fn command(&self) -> String {
-        self.notes.command.clone()
+        let executable = self.notes.entry.and_then(|entry| self.mapping_at(entry));
+        command_line::shown(&[&self.notes.command], executable.map_or(Path::new(""), |mapping| &mapping.path))
     }
 
     fn mappings(&self) -> &[Mapping] {
