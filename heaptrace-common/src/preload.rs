@@ -12,10 +12,14 @@ use crate::python::Interpreter;
 use crate::rule::RULE_WAYS;
 
 /// Changes with every layout here.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
-/// Its value is the id of a command's [`Lobby`], a colon, and [`Settings::token`].
+/// Its value is the id of a command's [`Lobby`], a colon, and [`Settings::token`]. A heaptrace that can admit other
+/// users adds a colon and [`Settings::lifeline`].
 pub const SESSION_VARIABLE: &str = "HEAPTRACE_SESSION";
+
+/// A program whose user may not attach the lobby asks for that by holding a segment of this size.
+pub const ADMISSION_BYTES: usize = 0x687;
 
 /// Where log-malloc2 writes.
 pub const LOG_DESCRIPTOR: i32 = 1022;
@@ -34,8 +38,11 @@ pub struct Doorbell {
     /// Every allocator call looks whether this has changed.
     pub rings: AtomicU32,
     pub version: AtomicU32,
+    /// Under so many seccomp filters the library has made every system call of a trace, and lived. A thread's
+    /// filters are only ever added to, so one that has as many has the same.
+    pub tested_filters: AtomicU32,
     /// A pid in the high half, as that process sees it, and the id of its [`Lobby`] in the low half.
-    pub requests: [AtomicU64; 511],
+    pub requests: [AtomicU64; 510],
 }
 
 /// heaptrace is taken to be stopped when its heartbeat has paused for so long.

@@ -4,8 +4,12 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <signal.h>
+#include <stddef.h>
 #include <sys/mman.h>
+#include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -40,6 +44,33 @@ static void forever(void) {
     while (await_line());
 }
 
+// From now on the call kills this thread's process, and those of its children.
+static void forbid(long call) {
+    struct sock_filter code[] = {{BPF_LD | BPF_ABS, .k = offsetof(struct seccomp_data, nr)},
+                                 {BPF_JMP | BPF_JEQ, .jt = 1, .k = call},
+                                 {BPF_RET, .k = SECCOMP_RET_ALLOW},
+                                 {BPF_RET, .k = 1u << 31}};
+    REQUIRE(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0);
+    REQUIRE(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){LENGTH(code), code}) == 0);
+}
+
+static void forbid_amount(void) { forbid(amount), amount = 0; }
+
+static void *filtered_thread(void *gate) {
+    forbid_amount();
+    pthread_barrier_wait(gate);
+    for (;;)
+        pause();
+}
+
+static void forbid_in_thread(void) {
+    static pthread_barrier_t gate;
+    pthread_barrier_init(&gate, NULL, 2);
+    REQUIRE(pthread_create(&(pthread_t){0}, NULL, filtered_thread, &gate) == 0);
+    pthread_barrier_wait(&gate);
+}
+
+static long worker_forbids;
 static int to_worker[2], from_worker[2];
 
 static void start_worker(void) {
@@ -47,9 +78,17 @@ static void start_worker(void) {
     if (fork())
         return;
     close(to_worker[1]);
+    if (worker_forbids)
+        forbid(worker_forbids);
     for (char order; read(to_worker[0], &order, 1) == 1;)
         work(), REQUIRE(write(from_worker[1], &order, 1) == 1);
     _exit(0);
+}
+
+static void start_filtered_worker(void) {
+    worker_forbids = SYS_getpid;
+    start_worker();
+    close(from_worker[1]);
 }
 
 static void with_worker(void) {
@@ -243,4 +282,5 @@ SCENARIOS({"work", work}, {"twice", twice}, {"forever", forever}, {"forks", run_
           {"reuses-1022", reuses_1022}, {"crash", crash}, {"scribble", scribble}, {"wild-frames", wild_frames},
           {"timer", timer, warm_caches}, {"with-worker", with_worker, start_worker},
           {"deep-binding", deep_binding}, {"second-libc", second_libc}, {"vfork", in_vfork_child},
-          {"checked-heap", checked_heap})
+          {"checked-heap", checked_heap}, {"filtered", forever, forbid_amount},
+          {"filtered-thread", forever, forbid_in_thread}, {"filtered-worker", with_worker, start_filtered_worker})

@@ -3,6 +3,7 @@
 //! The calls bypass libc, whose functions set `errno`, can be cancelled, and may be another library's.
 
 pub mod elf;
+pub mod seccomp;
 
 use core::ffi::{CStr, c_char};
 use core::sync::atomic::Ordering::Relaxed;
@@ -150,12 +151,12 @@ pub unsafe fn unmap(at: usize, bytes: usize) {
     let _ = call(libc::SYS_munmap, [at, bytes]);
 }
 
-/// A word that is zero in any copy of this address space. Before Linux 4.14 it is an ordinary one.
-pub fn word_wiped_on_fork() -> Option<&'static AtomicU32> {
+/// Words that are zero in any copy of this address space. Before Linux 4.14 they are ordinary ones.
+pub fn words_wiped_on_fork() -> Option<&'static [AtomicU32; 2]> {
     let page = allocate(PAGE)?;
     let _ = call(libc::SYS_madvise, [page, PAGE, libc::MADV_WIPEONFORK as _]);
     // SAFETY: the page is never unmapped.
-    Some(unsafe { &*(page as *const AtomicU32) })
+    Some(unsafe { &*(page as *const [AtomicU32; 2]) })
 }
 
 /// # Safety
@@ -284,14 +285,18 @@ pub fn write_all(descriptor: i32, mut bytes: &[u8]) -> Result<(), Option<i32>> {
     Ok(())
 }
 
-/// The first line of a file of `/proc/self`.
-fn read_line<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+/// As much of a file of `/proc` as fits.
+fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
     let flags = libc::O_RDONLY | libc::O_CLOEXEC;
     let file =
         call(libc::SYS_openat, [libc::AT_FDCWD as _, path.as_ptr().expose_provenance(), flags as _]).ok()?;
     let read = call(libc::SYS_read, [file, buffer.as_mut_ptr().expose_provenance(), buffer.len()]);
     let _ = call(libc::SYS_close, [file]);
-    buffer.get(..read.ok()?)?.split(|byte| *byte == b'\n').next()
+    buffer.get(..read.ok()?)
+}
+
+fn read_line<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+    read(path, buffer)?.split(|byte| *byte == b'\n').next()
 }
 
 pub fn statm(buffer: &mut [u8]) -> Option<&[u8]> {

@@ -8,12 +8,13 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use heaptrace_common::mix;
 use heaptrace_common::preload::{
-    self, Channel, DOORBELL_KEY, Doorbell, Lobby, REFUSED, Ring, SESSION_KEY, SESSION_VARIABLE, Settings,
-    VERSION,
+    self, ADMISSION_BYTES, Channel, Lobby, REFUSED, Ring, SESSION_KEY, SESSION_VARIABLE, Settings, VERSION,
 };
 use heaptrace_common::state::recording;
 
-use super::{CURRENT, FILTER, HEARD, NEVER_RUNG, RINGS, SAMPLING, SERVED_AT, Session, current, rings};
+use super::{
+    CURRENT, FILTER, HEARD, NEVER_RUNG, RINGS, SAMPLING, SERVED_AT, Session, current, doorbell, rings,
+};
 use crate::linux::{self, BlockedSignals, SEGMENT_ALIGNMENT, Segment, elf};
 use crate::lock::Lock;
 use crate::{hooks, log, python, set, stack, thread};
@@ -23,9 +24,10 @@ struct State {
     /// Zero until the library has started.
     pid: u32,
     own_mark: Option<&'static AtomicU32>,
+    /// A fork wipes it too.
+    own_pid: Option<&'static AtomicU32>,
     /// The address and the size of the room for a lobby and a channel.
     room: (usize, usize),
-    doorbell: Option<&'static Doorbell>,
     /// The request that was answered last.
     request: u64,
     sessions: u32,
@@ -36,8 +38,8 @@ struct State {
 static STATE: Lock<State> = Lock::new(State {
     pid: 0,
     own_mark: None,
+    own_pid: None,
     room: (0, 0),
-    doorbell: None,
     request: 0,
     sessions: 0,
     allocators: [0; _],
@@ -61,6 +63,7 @@ pub fn construct() {
         let _blocked = BlockedSignals::new();
         let mut state = STATE.lock();
         state.own_mark.inspect(|mark| mark.store(0, Relaxed));
+        state.own_pid.inspect(|pid| pid.store(linux::pid(), Relaxed));
         state.release(false);
     }
     linux::at_fork(before_fork, in_child);
@@ -72,8 +75,8 @@ pub fn construct() {
 pub fn settle() -> Option<&'static Session> {
     let _blocked = BlockedSignals::new();
     let mut state = STATE.lock();
-    let mut joined = None;
-    if state.pid == 0 {
+    let (mut joined, is_start) = (None, state.pid == 0);
+    if is_start {
         let mut variables = linux::environment()?;
         state.start()?;
         let name = SESSION_VARIABLE.as_bytes();
@@ -90,6 +93,7 @@ pub fn settle() -> Option<&'static Session> {
         return None;
     }
     state.pid = linux::pid();
+    state.own_pid?.store(state.pid, Relaxed);
     let rings = rings();
     // SAFETY: see `Session`.
     match unsafe { CURRENT.load(Relaxed).as_ref() }.filter(|_| joined.is_none()) {
@@ -102,13 +106,27 @@ pub fn settle() -> Option<&'static Session> {
         }
         _ => {}
     }
+    if let Some((session, id)) = joined {
+        announce(session, id);
+    }
+    // A command's comes after its channel, or heaptrace would take it for a process that has to be asked.
+    if is_start {
+        doorbell::create(state.own_pid?);
+        if let Some(doorbell) = doorbell::get().filter(|_| joined.is_some()) {
+            listen_during_trace(&doorbell.rings, doorbell.rings.load(Acquire));
+        }
+    }
     if joined.is_none() {
         state.release(true);
-        joined = state.answer_doorbell();
+        joined = state.answer_doorbell().inspect(|(session, id)| announce(session, *id));
     }
-    let (session, id) = joined?;
-    announce(session, id);
-    Some(session)
+    joined.map(|(session, _)| session)
+}
+
+fn listen_during_trace(counter: &'static AtomicU32, rings: u32) {
+    HEARD.store(rings.wrapping_sub(1), Relaxed);
+    SERVED_AT.store(rings, Relaxed);
+    RINGS.store(from_ref(counter).cast_mut(), Release);
 }
 
 /// Other threads find the session only once its first record is sent.
@@ -134,7 +152,8 @@ type Joined = Option<(&'static Session, i32)>;
 
 impl State {
     fn start(&mut self) -> Option<()> {
-        self.own_mark = Some(linux::word_wiped_on_fork()?);
+        let [own_mark, own_pid] = linux::words_wiped_on_fork()?;
+        (self.own_mark, self.own_pid) = (Some(own_mark), Some(own_pid));
         self.own_mark?.store(1, Relaxed);
         self.pid = linux::pid();
         self.allocators = hooks::redirect_allocators();
@@ -147,24 +166,46 @@ impl State {
     }
 
     fn join_command(&mut self, variable: &[u8]) -> Joined {
-        let (id, token) = core::str::from_utf8(variable).ok()?.split_once(':')?;
-        let (lobby, settings) = self.enter(id.parse().ok()?)?;
+        let mut fields = core::str::from_utf8(variable).ok()?.split(':');
+        let (id, token) = (fields.next()?.parse().ok()?, fields.next()?);
+        let (lobby, settings) = match fields.next().and_then(|lifeline| lifeline.parse().ok()) {
+            Some(lifeline) => self.enter_as_any_user(id, lifeline),
+            None => self.enter(id),
+        }?;
         let is_first = settings.first_pid == self.pid;
         (token.parse() == Ok(settings.token)).then(|| self.open_channel(lobby, settings, false, is_first))?
     }
 
-    /// Makes the doorbell if there is none, and goes idle unless it has a request for this process.
-    fn answer_doorbell(&mut self) -> Joined {
-        if self.doorbell.is_none() && !linux::is_privileged() {
-            // SAFETY: the kernel chooses the place, and the segment is never detached.
-            self.doorbell = unsafe {
-                linux::create(DOORBELL_KEY, size_of::<Doorbell>(), 0).map(|(_, at)| &*(at as *const Doorbell))
-            };
-            self.doorbell.inspect(|doorbell| doorbell.version.store(VERSION, Release));
+    /// A program that runs as another user than heaptrace waits until the lobby is given to that user.
+    fn enter_as_any_user(&mut self, id: i32, lifeline: i32) -> Option<(&'static Lobby, Settings)> {
+        const LONGEST_WAIT_NS: u64 = 5_000_000_000;
+        let mut request = None;
+        let (begun, is_shut) = (linux::now_ns(), || matches!(linux::segment(id), Segment::NotOurs));
+        let entered = loop {
+            // The lobby may pass to this user, or on to another, at any moment.
+            let (was_shut, entered, waited) = (is_shut(), self.enter(id), linux::now_ns() - begun);
+            let is_hopeless = waited > LONGEST_WAIT_NS || matches!(linux::segment(lifeline), Segment::Gone);
+            if entered.is_some() || is_hopeless || !(was_shut || is_shut()) {
+                break entered;
+            }
+            if request.is_none() {
+                // SAFETY: the kernel chooses the place.
+                request = Some(unsafe { linux::create(SESSION_KEY, ADMISSION_BYTES, 0) }?);
+            }
+            linux::back_off(waited);
+        };
+        if let Some((_, at)) = request {
+            // SAFETY: nothing has used it.
+            unsafe { linux::unmap(at, ADMISSION_BYTES) };
         }
-        let counter = self.doorbell.map_or(&NEVER_RUNG, |doorbell| &doorbell.rings);
+        entered
+    }
+
+    /// Goes idle unless the doorbell has a request for this process.
+    fn answer_doorbell(&mut self) -> Joined {
+        let counter = doorbell::get().map_or(&NEVER_RUNG, |doorbell| &doorbell.rings);
         let rings = counter.load(Acquire);
-        for slot in self.doorbell.into_iter().flat_map(|doorbell| &doorbell.requests) {
+        for slot in doorbell::get().into_iter().flat_map(|doorbell| &doorbell.requests) {
             let request = slot.load(Acquire);
             if request >> 32 != u64::from(self.pid) || request == self.request {
                 continue;
@@ -175,9 +216,7 @@ impl State {
                 continue;
             };
             if let Some(joined) = self.open_channel(lobby, settings, false, true) {
-                HEARD.store(rings.wrapping_sub(1), Relaxed);
-                SERVED_AT.store(rings, Relaxed);
-                RINGS.store(from_ref(counter).cast_mut(), Relaxed);
+                listen_during_trace(counter, rings);
                 return Some(joined);
             }
         }

@@ -1,5 +1,6 @@
 //! A process's part in a trace, and the switches that every call reads.
 
+mod doorbell;
 mod join;
 
 use core::ptr::{from_ref, null_mut};
@@ -95,6 +96,7 @@ pub fn current() -> Option<&'static Session> {
             Some(session)
         }
         _ if is_idle(rings()) || log::is_on() => None,
+        _ if doorbell::was_rung_for_another() => None,
         _ => join::settle(),
     }
 }

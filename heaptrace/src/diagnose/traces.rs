@@ -9,6 +9,7 @@ use anyhow::Result;
 
 use crate::model::{Profile, Sampling};
 use crate::recording::Checks;
+use crate::source::bpf::host;
 use crate::source::preload;
 use crate::source::uprobes::attach::Method;
 use crate::tracer::{DEFAULT_SAMPLE_BYTES, Options, Scope, Tracer};
@@ -56,13 +57,14 @@ impl Traces {
         self.pages.is_some() || self.blocks.is_some()
     }
 
-    /// Probes the allocator, once. A busy process gets that only where the probes come out again at once, or a
-    /// library waits in it.
+    /// Probes the allocator, once. A busy process gets that only where the probes come out again at once. Where
+    /// none can load, a library that waits in it serves.
     pub fn try_blocks(&mut self, pids: &[u32], is_busy: bool) {
         if std::mem::replace(&mut self.has_tried_blocks, true) || pids.len() > MOST_PROCESSES {
             return;
         }
-        let has_library = pids.iter().all(|pid| preload::check_waiting(*pid).is_ok());
+        let has_library =
+            host::check().is_err() && pids.iter().all(|pid| preload::is_loaded(*pid) == Some(true));
         if has_library || (self.pages.is_some() && (!is_busy || Method::choose(false) == Method::Sessions)) {
             let options = Options {
                 sampling: (has_library && is_busy).then_some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES)),

@@ -150,9 +150,12 @@ impl Recording {
         let out_of_memory =
             event.header.flags & flag::OUT_OF_MEMORY != 0 && i32::from(signal) == libc::SIGKILL;
         let is_wanted = self.processes.get(&pid).is_some_and(|process| process.is_target || out_of_memory);
-        if is_wanted && event.header.flags & flag::NO_STATUS == 0 && self.endings.len() < MOST {
-            let (status, signal) =
-                if signal == 0 { (Some((event.seed >> 8) as u8), None) } else { (None, Some(signal)) };
+        if is_wanted && self.endings.len() < MOST {
+            let (status, signal) = match signal {
+                _ if event.header.flags & flag::NO_STATUS != 0 => (None, None),
+                0 => (Some((event.seed >> 8) as u8), None),
+                _ => (None, Some(signal)),
+            };
             self.endings.push(Ending {
                 pid,
                 name: name.into(),

@@ -22,6 +22,8 @@ pub struct Status {
     pub stopped: bool,
     pub kernel_thread: bool,
     pub seccomp: bool,
+    /// How many seccomp filters it has. Zero before Linux 5.9.
+    pub filters: u32,
     pub shadow_stack: bool,
 }
 
@@ -45,6 +47,7 @@ impl Status {
             stopped: field("State:").is_some_and(|state| state.starts_with(['T', 't'])),
             kernel_thread: !dead && field("VmSize:").is_none(),
             seccomp: number("Seccomp:", 0).is_some_and(|mode| mode != 0),
+            filters: number("Seccomp_filters:", 0).unwrap_or(0),
             shadow_stack: field("x86_Thread_features:").is_some_and(|features| features.contains("shstk")),
         }
     }

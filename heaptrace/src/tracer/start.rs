@@ -93,29 +93,21 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
     Ok(Started { collector, drain, messages, off_switch, rejected: rejections.0 })
 }
 
-/// A library that waits in every one of the running `targets` is cheaper than probes, and needs no privilege.
+/// A library that waits in the running `targets` is woken only where that is asked for, or where no probe can load.
 pub fn choose_source(options: &mut Options, scope: &Scope, targets: &[u32]) -> Result<()> {
-    let is_possible = matches!(scope, Scope::Processes(_)) && options.suits_library();
-    if options.preload || !is_possible {
-        return if options.preload { Ok(()) } else { Ok(host::check()?) };
+    let Some(Unavailable(problem)) = (!options.preload).then(host::check).and_then(Result::err) else {
+        return Ok(());
+    };
+    ensure!(matches!(scope, Scope::Processes(_)) && options.suits_library(), Unavailable(problem));
+    if let Err(error) = targets.iter().try_for_each(|pid| preload::check_waiting(*pid)) {
+        let other_way = match targets.iter().any(|pid| preload::is_loaded(*pid) == Some(true)) {
+            true => format!("{error:#}"),
+            false => "a process that was started with LD_PRELOAD=$(heaptrace library) needs no probes".into(),
+        };
+        bail!(Unavailable(format!("{problem}; {other_way}")));
     }
-    let waiting = targets.iter().try_for_each(|pid| preload::check_waiting(*pid));
-    let probes = host::check();
-    // A gate also sees Python's small objects.
-    options.preload = waiting.is_ok() && !(options.fast && probes.is_ok());
-    match (probes, waiting) {
-        (Err(Unavailable(problem)), Err(error)) => {
-            let has_library = targets.iter().any(|pid| preload::is_loaded(*pid) == Some(true));
-            let other_way = match has_library {
-                true => format!("{error:#}"),
-                false => {
-                    "a process that was started with LD_PRELOAD=$(heaptrace library) needs no probes".into()
-                }
-            };
-            bail!(Unavailable(format!("{problem}; {other_way}")))
-        }
-        _ => Ok(()),
-    }
+    options.preload = true;
+    Ok(())
 }
 
 fn open_source(

@@ -3,9 +3,11 @@
 mod budgets;
 mod commands;
 mod exact;
+mod filters;
 mod host_only_programs;
 mod log;
 mod unharmed;
+mod users;
 mod waiting;
 
 use std::path::Path;
@@ -25,8 +27,16 @@ fn start_waiting(user: &User, program: &Program, scenario: &[&str]) -> Result<Pr
     ready(user.waiting(user.install(program)?)?.args(scenario))
 }
 
+/// Has a target that works for ever do one round.
+fn work(target: &mut Process) -> Result<()> {
+    target.send("")?;
+    target.stdout.wait_for("worked").map(drop)
+}
+
 fn attach(user: &User, target: &Process, args: &[&str]) -> Result<Trace> {
     let mut heaptrace = user.heaptrace();
+    // Root gets the probes unless it asks.
+    heaptrace.args((user.uid == 0).then_some("--preload")).arg("--max-overhead=0");
     // Under emulation, heaptrace takes longer to read libc than a service will wait.
     heaptrace.envs(in_guest().then_some(("HEAPTRACE_LONG_WAITS", "1")));
     let trace = Trace::start(heaptrace.args(["--format=json", "-p", &target.pid().to_string()]).args(args))?;
@@ -74,4 +84,8 @@ fn check_launched(user: &User, scenario: &[&str]) -> Result<Profile> {
     heaptrace.finish()?.success()?;
     let profile = report(user)?;
     check_own_sites(&books, &profile).map(|()| profile)
+}
+
+fn shares_a_ring(pid: u32) -> Result<bool> {
+    Ok(std::fs::read_to_string(format!("/proc/{pid}/maps"))?.contains("/SYSV687473"))
 }

@@ -7,15 +7,12 @@ use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Program, in_guest, run, wait_until};
 
 use crate::{
-    PROGRAM, attach, check_launched, check_own_sites, launch, launcher, report, start_waiting, watch,
+    PROGRAM, attach, check_launched, check_own_sites, launch, launcher, report, shares_a_ring, start_waiting,
+    watch,
 };
 
 fn live_blocks(profile: &Profile, size: u64) -> u64 {
     profile.sites.iter().filter(|site| site.max_size == size).filter_map(|site| site.totals.live_count).sum()
-}
-
-fn shares_a_ring(pid: u32) -> Result<bool> {
-    Ok(std::fs::read_to_string(format!("/proc/{pid}/maps"))?.contains("/SYSV687473"))
 }
 
 #[test]
@@ -25,7 +22,7 @@ fn a_killed_heaptrace_is_left_and_the_next_one_is_joined() -> Result<()> {
     let mut work = || target.send("").and_then(|()| target.stdout.wait_for("worked")).map(|_| target.pid());
     let pid = work()?;
     let attach = || {
-        let small = ["--track-free", "--buffer-size=256k", "--format=json", "-p"];
+        let small = ["--preload", "--track-free", "--buffer-size=256k", "--format=json", "-p"];
         heaptrace_tests::Trace::start(user.heaptrace().args(small).arg(pid.to_string()))
     };
     let first = attach()?;

@@ -4,14 +4,9 @@ use anyhow::Result;
 use heaptrace_tests::counted::{Books, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::{NOBODY, User};
-use heaptrace_tests::{Process, Trace, run, wait_until};
+use heaptrace_tests::{Trace, run, wait_until};
 
-use crate::{PROGRAM, attach, start_waiting};
-
-fn work(target: &mut Process) -> Result<()> {
-    target.send("")?;
-    target.stdout.wait_for("worked").map(drop)
-}
+use crate::{PROGRAM, attach, start_waiting, work};
 
 #[test]
 fn on_dump_and_off() -> Result<()> {
@@ -59,6 +54,32 @@ fn root_may_use_it_too() -> Result<()> {
     let mut target = start_waiting(&user, &program(PROGRAM), &["work"])?;
     let trace = attach(&User::new(0)?, &target, &["--track-free"])?;
     Books::after_work(&mut target)?.check(&Profile::of(trace.stop()?)?)
+}
+
+#[test]
+fn host_only_root_does_not_wake_it_unasked() -> Result<()> {
+    let user = User::nobody()?;
+    let mut target = start_waiting(&user, &program(PROGRAM), &["forever"])?;
+    for command in ["--track-free", "why"] {
+        let pid = target.pid().to_string();
+        let trace = Trace::start(User::new(0)?.heaptrace().args([command, "-p", &pid]))?;
+        work(&mut target)?;
+        assert!(!crate::shares_a_ring(target.pid())?, "{command}");
+        trace.stop()?.success()?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_command_can_be_traced_again_once_its_trace_is_over() -> Result<()> {
+    let user = User::nobody()?;
+    let mut launched = crate::launch(&user, &["--duration=100ms"], &["forever"])?;
+    launched.stderr.wait_for_text("waiting for the command")?;
+    let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", launched.pid()))?;
+    let trace = Trace::start(user.heaptrace().args(["--preload", "--format=json", "-p", children.trim()]))?;
+    work(&mut launched)?;
+    assert_eq!(Profile::of(trace.stop()?)?.totals.count, 101);
+    Ok(())
 }
 
 #[test]

@@ -7,16 +7,18 @@ use anyhow::{Context, Result, anyhow, ensure};
 use heaptrace_common::preload::{self, DOORBELL_KEY, Doorbell, REFUSED, Settings, VERSION};
 use heaptrace_common::state::recording;
 
-use super::Lobby;
 use super::segment::{self, Segment};
+use super::{Lobby, users};
 use crate::target::maps::{self, Mapping};
 use crate::target::module::is_agent;
 use crate::target::process::{self, Status};
 
 pub(super) fn mappings(pid: u32) -> Result<Vec<Mapping>> {
     let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
-    maps::read(&directory)
-        .map_err(|_| anyhow!("process {pid} is not this user's to read; run heaptrace with sudo"))
+    let read = || maps::read(&directory).ok();
+    let remedy = if users::is_root() { "give heaptrace CAP_SYS_PTRACE" } else { "run heaptrace with sudo" };
+    (read().or_else(|| users::as_user_of(pid, read)))
+        .with_context(|| format!("process {pid} is not this user's to read; {remedy}"))
 }
 
 /// A segment's id is the inode of its mapping.
@@ -32,7 +34,7 @@ fn find(pid: u32) -> Result<Segment<Doorbell>> {
     );
     let id = id_among(&mappings).with_context(|| {
         format!(
-            "the library in process {pid} is not waiting, as when it writes a log or serves another trace"
+            "the library in process {pid} is not waiting, as when it writes a log or has no shared memory"
         )
     })?;
     let namespace = |of: &str| std::fs::read_link(format!("/proc/{of}/ns/ipc")).ok();
@@ -50,7 +52,24 @@ fn find(pid: u32) -> Result<Segment<Doorbell>> {
         doorbell.version.load(Acquire) == VERSION,
         "process {pid} has the library of another version of heaptrace; use that one, or restart the process"
     );
-    Ok(doorbell)
+    check_filters(pid, doorbell.tested_filters.load(Relaxed)).map(|()| doorbell)
+}
+
+/// Any thread may be the one that joins, and each makes system calls during a trace.
+fn check_filters(pid: u32, tested: u32) -> Result<()> {
+    let threads: Vec<Status> = process::threads(pid).into_iter().flat_map(Status::read).collect();
+    ensure!(
+        !threads.is_empty(),
+        "the threads of process {pid} cannot be listed, so its seccomp filters are unknown"
+    );
+    let is_safe =
+        |thread: &Status| thread.dead || !thread.seccomp || (tested > 0 && thread.filters == tested);
+    ensure!(
+        threads.iter().all(is_safe),
+        "process {pid} has a seccomp filter that its library was not tested under at the start, and that might kill \
+         it for the library's system calls; the probes make none: trace it as root, without --preload"
+    );
+    Ok(())
 }
 
 /// `None` if its mappings cannot be read.
@@ -59,7 +78,7 @@ pub fn is_loaded(pid: u32) -> Option<bool> {
     Some(mappings.iter().any(|it| is_agent(&it.path)))
 }
 
-/// Whether the process has a library that this user can call on.
+/// Whether the process has a library that this user can call on, and with no risk to it.
 pub fn check_waiting(pid: u32) -> Result<()> {
     find(pid).map(drop)
 }

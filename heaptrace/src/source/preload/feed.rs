@@ -14,10 +14,10 @@ use heaptrace_common::event::{Header, ProcessEvent, flag, kind};
 use heaptrace_common::preload::Channel;
 use procfs_core::process::StatFlags;
 
-use super::Shared;
 use super::doorbell::{self, Request};
 use super::image::Image;
 use super::segment::Segment;
+use super::{Shared, users};
 use crate::caveat::Caveat;
 use crate::clock::monotonic_ns;
 use crate::ledger::Records;
@@ -112,7 +112,9 @@ impl Channels {
 
     fn admit(&mut self, id: i32, queue: &mut dyn Queue) {
         let is_channel = |it: &Segment<Channel>| it.rest().len() >= self.shared.ring_words && it.creator != 0;
-        let Some(channel) = Segment::attach(id).ok().filter(is_channel).map(Arc::new) else {
+        let attach = || Segment::attach(id).ok();
+        let channel = attach().or_else(|| users::take_over(id, &self.shared.lobby).and_then(|()| attach()));
+        let Some(channel) = channel.filter(is_channel).map(Arc::new) else {
             self.shared.missed_processes.fetch_add(1, Relaxed);
             return;
         };

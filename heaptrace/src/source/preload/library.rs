@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::StatVfsMountFlags;
 
-use crate::target::launch::Obstacle;
+use crate::target::launch::{Obstacle, loads_libraries};
 
 const CONTENTS: &[u8] = cfg_select! {
     target_arch = "x86_64" => include_bytes!("../../../probes/agent-x86_64.so"),
@@ -86,11 +86,16 @@ pub fn preload_list() -> Result<OsString> {
     Ok(list)
 }
 
-/// Refuses a command whose report could only be empty.
+/// Refuses a command whose report could only be empty. One like `gosu USER PROGRAM` need not load the library itself.
 pub fn check_command(arguments: &[OsString]) -> Result<()> {
     let Some((program, obstacle)) = Obstacle::find(arguments.first().context("there is no command")?) else {
         return Ok(());
     };
+    if matches!(obstacle, Obstacle::Go | Obstacle::Static)
+        && arguments[1..].iter().any(|it| loads_libraries(it))
+    {
+        return Ok(());
+    }
     let (what, remedy) = match obstacle {
         Obstacle::Go => ("a Go program, which has a heap of its own", "`go tool pprof` shows that heap"),
         Obstacle::Static => {

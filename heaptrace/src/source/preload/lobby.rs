@@ -14,8 +14,8 @@ use heaptrace_common::state::{Config, recording};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::thread::futex;
 
-use super::library;
 use super::segment::Segment;
+use super::{library, users};
 
 /// A command is there to be traced, and may wait for as long as heaptrace is at work. A service has other duties.
 const COMMAND_PATIENCE_NS: u64 = 30_000_000_000;
@@ -49,7 +49,8 @@ impl Lobby {
     }
 
     pub(super) fn variable(&self) -> (OsString, OsString) {
-        (SESSION_VARIABLE.into(), format!("{}:{}", self.shared.id, self.token).into())
+        let lifeline = if users::is_root() { format!(":{}", self.lifeline.id) } else { String::new() };
+        (SESSION_VARIABLE.into(), format!("{}:{}{lifeline}", self.shared.id, self.token).into())
     }
 
     /// What a command's environment needs.

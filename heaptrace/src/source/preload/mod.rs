@@ -7,6 +7,7 @@ pub mod library;
 mod lobby;
 mod reader;
 mod segment;
+mod users;
 
 use std::collections::BTreeSet;
 use std::sync::atomic::AtomicU64;
@@ -131,6 +132,9 @@ pub fn open(lobby: Arc<Lobby>, config: &Config, buffer_bytes: u32, command: Opti
         missed_processes: 0.into(),
         mail: Mutex::default(),
     });
+    if command.is_some() && users::is_root() {
+        users::admit_in_background(&lobby)?;
+    }
     let (followed, learners, by_pid, short_copies, meter) = Default::default();
     Ok(Opened {
         feed: Box::new(Channels::new(shared.clone())?),

@@ -46,6 +46,15 @@ pub fn exists(id: i32) -> bool {
     state(id).err().is_none_or(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
 
+/// Changes a segment's owner. Its creator has the same rights as before.
+pub fn give(id: i32, uid: u32) -> io::Result<()> {
+    let mut state = state(id)?;
+    state.shm_perm.uid = uid;
+    // SAFETY: the call gets a valid pointer.
+    let outcome = unsafe { libc::shmctl(id, libc::IPC_SET, &raw mut state) };
+    if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
 impl<T: Shared> Segment<T> {
     /// It is for this user alone, and lasts as long as any process has it attached.
     pub fn create() -> io::Result<Self> {
@@ -81,11 +90,7 @@ impl<T: Shared> Segment<T> {
 
     /// Lets another user attach it. Only root has any use for that.
     pub fn give_to(&self, uid: u32) -> io::Result<()> {
-        let mut state = state(self.id)?;
-        state.shm_perm.uid = uid;
-        // SAFETY: the call gets a valid pointer.
-        let outcome = unsafe { libc::shmctl(self.id, libc::IPC_SET, &raw mut state) };
-        if outcome == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        give(self.id, uid)
     }
 
     /// No other process has it attached.

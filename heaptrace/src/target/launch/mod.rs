@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use anyhow::{Context, Result, anyhow};
 use rustix::process::{Pid, WaitId, WaitIdOptions, WaitOptions, waitid, waitpid};
 
-pub(crate) use self::obstacle::Obstacle;
+pub(crate) use self::obstacle::{Obstacle, loads_libraries};
 use super::user::User;
 
 /// The pid of the last command that was waited for, and below it the status that `wait` gave.

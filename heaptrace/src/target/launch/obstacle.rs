@@ -20,6 +20,12 @@ pub(crate) enum Obstacle {
     Foreign,
 }
 
+/// The word names a program, and nothing is known to keep a library out of that.
+pub(crate) fn loads_libraries(word: &OsStr) -> bool {
+    let is_program = |path: PathBuf| path.metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o111 != 0);
+    find_program(word).is_some_and(is_program) && Obstacle::find(word).is_none()
+}
+
 impl Obstacle {
     /// Of a script, the trace itself tells.
     pub fn find(command: &OsStr) -> Option<(PathBuf, Self)> {
