@@ -1,11 +1,13 @@
 //! What grew from one profile to another.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
 
-use super::{GroupBy, Metric, Profile, Site, Totals};
+use super::group::Group;
+use super::{Estimate, GroupBy, Metric, Profile, Site, Totals};
 use crate::caveat::Caveat;
 use crate::units::{bytes, count, duration};
 
@@ -123,23 +125,85 @@ impl Profile {
     fn builds(&self) -> BTreeSet<(&str, &str)> {
         let mut seen = foldhash::HashSet::default();
         let frames = self.sites.iter().flat_map(|site| &site.frames);
-        let distinct = frames.filter(|frame| seen.insert(std::sync::Arc::as_ptr(frame)));
+        let distinct = frames.filter(|frame| seen.insert(Arc::as_ptr(frame)));
         let mut builds = BTreeSet::new();
         builds.extend(distinct.filter_map(|frame| frame.build_id.as_deref().zip(frame.module_name())));
         builds
     }
 }
 
-impl Site {
-    /// For a site of a difference: whether it grew in `metric` or, with `any_figure`, in another.
-    pub(super) fn grew(&self, metric: Metric, any_figure: bool) -> bool {
-        if any_figure { metric.rank(&self.totals) != [0; 4] } else { self.totals.get(metric) > 0 }
+/// All the stacks of one caller in a difference, with those that shrank or are gone.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct WholeCaller {
+    pub number: usize,
+    pub base: Totals,
+    pub growth: Totals,
+    pub estimate: Option<Estimate>,
+}
+
+/// Memory that only moved from one of a caller's stacks to another is no growth. So each caller's net growth is
+/// shared among its groups, by how much each grew, and every way to sum them gives the same figures.
+pub(super) struct Shares(Vec<Sharing>);
+
+struct Sharing {
+    caller: Arc<WholeCaller>,
+    /// What is still to be given out, and the growth of the groups that are still to get a share.
+    left: Totals,
+    gross: Totals,
+}
+
+impl Shares {
+    pub fn new(groups: &[Group], tracked_frees: bool) -> Self {
+        let zero = Totals::zero(tracked_frees);
+        let callers = groups.iter().map(|group| group.whole_caller + 1).max().unwrap_or(0);
+        let mut sums = vec![([zero; 3], None); callers];
+        for group in groups {
+            let ([now, base, gross], estimate) = &mut sums[group.whole_caller];
+            let (mut totals, mut error) = (zero, group.earlier_estimate);
+            for site in group.sites() {
+                totals.absorb(&site.totals);
+                error = Estimate::combine(error, site.estimate);
+            }
+            now.absorb(&totals);
+            base.absorb(&group.earlier);
+            gross.absorb(&totals.since(&group.earlier).growth());
+            *estimate = Estimate::combine(*estimate, error);
+        }
+        let sharing = |(number, ([now, base, gross], estimate)): (usize, ([Totals; 3], _))| {
+            let growth = now.since(&base).growth();
+            Sharing { caller: Arc::new(WholeCaller { number, base, growth, estimate }), left: growth, gross }
+        };
+        Self(sums.into_iter().enumerate().map(sharing).collect())
     }
 
-    pub(super) fn become_difference(&mut self, base: Totals) {
-        self.totals = self.totals.since(&base).growth();
-        self.base = Some(base);
-        (self.ages, self.history, self.live_sizes) = (None, Vec::new(), Vec::new());
-        (self.bytes_at_peak, self.temporary_count, self.checked, self.by_process) = Default::default();
+    /// Turns the figures of `site`, which sums `group`, into its share.
+    pub fn give(&mut self, group: &Group, site: &mut Site) {
+        let Sharing { caller, left, gross } = &mut self.0[group.whole_caller];
+        let own = site.totals.since(&group.earlier).growth();
+        let share = |metric| {
+            let part = u128::from(left.get(metric)) * u128::from(own.get(metric));
+            (part / u128::from(gross.get(metric).max(1))) as u64
+        };
+        site.totals = Totals {
+            alloc_count: share(Metric::AllocCount),
+            alloc_bytes: share(Metric::AllocBytes),
+            live_count: own.live_count.map(|_| share(Metric::LiveCount)),
+            live_bytes: own.live_bytes.map(|_| share(Metric::LiveBytes)),
+        };
+        left.remove(&site.totals);
+        gross.remove(&own);
+        (site.base, site.whole_caller) = (Some(group.earlier), Some(caller.clone()));
+        site.estimate = Estimate::combine(site.estimate, group.earlier_estimate);
+        (site.ages, site.history, site.live_sizes) = (None, Vec::new(), Vec::new());
+        (site.bytes_at_peak, site.temporary_count, site.checked, site.by_process) = Default::default();
+    }
+}
+
+impl Site {
+    /// For a site of a difference: whether it has a share in any figure of a caller that grew in `metric` or, with
+    /// `any_figure`, in another.
+    pub(super) fn grew(&self, metric: Metric, any_figure: bool) -> bool {
+        let caller_grew = self.whole_caller.as_ref().is_some_and(|caller| caller.growth.get(metric) > 0);
+        metric.rank(&self.totals) != [0; 4] && (any_figure || caller_grew)
     }
 }

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::frame::Place;
+use super::history::Exited;
 use super::wrappers::Wrappers;
-use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Share, Site, Totals, has_enough_samples};
+use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Share, Site, Totals};
 
 /// Stacks that read as one entry.
 pub(super) struct Group<'a> {
@@ -18,9 +19,15 @@ pub(super) struct Group<'a> {
     members: Vec<(&'a Site, usize)>,
     pub earlier: Totals,
     pub earlier_estimate: Option<Estimate>,
+    /// When two runs are compared, the groups of one caller in one program have the same number.
+    pub whole_caller: usize,
 }
 
 impl<'a> Group<'a> {
+    pub fn sites(&self) -> impl Iterator<Item = &'a Site> {
+        self.members.iter().map(|(site, _)| *site)
+    }
+
     /// The member that held most at the peak, if any held something.
     pub fn heaviest_at_peak(&self) -> Option<(&'a Site, usize)> {
         let held = self.members.iter().filter(|(site, _)| site.bytes_at_peak > 0);
@@ -53,11 +60,14 @@ impl<'a> Group<'a> {
 impl Selection {
     /// Each entry that [`Self::select_across_processes`] would make, unranked, with the sites that it sums.
     pub(crate) fn entries<'a>(&'a self, profile: &'a Profile) -> Vec<(Site, Vec<&'a Site>)> {
+        let exited = Exited::of(profile);
         let entry = |group: Group<'a>| {
             let mut sum = group.merge(profile.view.ranked_by)?;
-            sum.trend =
-                profile.trend_of(&sum.history).filter(|_| has_enough_samples(sum.estimate, &sum.totals));
-            Some((sum, group.members.into_iter().map(|(site, _)| site).collect()))
+            sum.trend = profile.trend_of_site(&sum, &exited);
+            if let Some(whole) = &sum.whole_caller {
+                (sum.base, sum.estimate) = (Some(whole.base), whole.estimate);
+            }
+            Some((sum, group.sites().collect()))
         };
         let by_program = self.group_by == GroupBy::Caller;
         group(profile, None, false, by_program, self).into_iter().filter_map(entry).collect()
@@ -76,6 +86,7 @@ struct Key<'a> {
     owner: Owner<'a>,
     wanted: bool,
     places: Box<[u32]>,
+    whole_caller: usize,
 }
 
 /// Numbers the distinct places, so that a stack's key is small and quick to hash.
@@ -90,6 +101,16 @@ struct Places<'a> {
 }
 
 impl<'a> Places<'a> {
+    /// Those of a stack, or of its caller alone. A stack that never leaves the wrappers has no known caller to share
+    /// with another.
+    fn of(&mut self, site: &'a Site, caller: Option<usize>) -> Box<[u32]> {
+        let telling = match caller {
+            Some(caller) if !self.exact => &site.frames[caller..=caller],
+            _ => &site.frames[..],
+        };
+        telling.iter().map(|frame| self.number(frame)).collect()
+    }
+
     fn number(&mut self, frame: &'a Arc<Frame>) -> u32 {
         *self.seen.entry(Arc::as_ptr(frame)).or_insert_with(|| {
             let place = match &self.shared_builds {
@@ -127,24 +148,24 @@ pub(super) fn group<'a>(
     let by_caller =
         selection.group_by == GroupBy::Caller || both().any(|p| p.view.group_by == GroupBy::Caller);
     let shared_builds = earlier.filter(|_| across_runs).map(|earlier| profile.builds_shared_with(earlier));
-    let by_function = across_runs && by_caller && both().all(knows_function_starts);
-    let mut places = Places {
+    let by_function = across_runs && both().all(knows_function_starts);
+    let [mut places, mut callers] = [by_caller, true].map(|by_caller| Places {
         exact: !by_caller,
-        shared_builds,
-        by_function,
+        shared_builds: shared_builds.clone(),
+        by_function: by_function && by_caller,
         numbers: HashMap::default(),
         seen: HashMap::default(),
-    };
+    });
     let mut passes = HashMap::<*const Frame, bool>::default();
     let by_pid = !across_runs || earlier.is_some_and(|earlier| profile.is_same_trace(earlier));
     let alone = both().all(|profile| profile.processes.len() <= 1);
 
-    let mut index = HashMap::<Key, usize>::default();
+    let [mut index, mut whole_callers] = [(); 2].map(|()| HashMap::<Key, usize>::default());
     let mut groups = Vec::new();
     for (source, is_earlier) in both().zip([false, true]) {
         let names: HashMap<u32, &str> = source.processes.iter().map(|p| (p.pid, &*p.name)).collect();
         for site in &source.sites {
-            let owner = match site.program.as_deref().or(names.get(&site.pid).copied()) {
+            let owner = |by_program: bool| match site.program.as_deref().or(names.get(&site.pid).copied()) {
                 Some(name) if by_pid && (by_program || site.pid == 0) => Owner::Name(name),
                 _ if by_pid => Owner::Pid(site.pid),
                 Some(name) if !alone => Owner::Name(name),
@@ -155,17 +176,32 @@ pub(super) fn group<'a>(
                     *passes.entry(Arc::as_ptr(frame)).or_insert_with(|| frame.label_contains(text))
                 })
             });
-            // A stack that never leaves the wrappers has no known caller to share with another.
             let caller = wrappers.caller(&site.frames);
-            let telling = match caller {
-                Some(caller) if by_caller => &site.frames[caller..=caller],
-                _ => &site.frames[..],
+            let key = |by_program, places, whole_caller| Key {
+                owner: owner(by_program),
+                wanted,
+                places,
+                whole_caller,
             };
-            let key =
-                Key { owner, wanted, places: telling.iter().map(|frame| places.number(frame)).collect() };
+            let next = whole_callers.len();
+            let whole_caller = match across_runs {
+                true => *whole_callers.entry(key(true, callers.of(site, caller), 0)).or_insert(next),
+                false => 0,
+            };
+            let key = match site.whole_caller.as_ref().filter(|_| by_program) {
+                // The comparison has told which are one caller, by rules that need both profiles.
+                Some(whole) => Key { owner: Owner::Only, ..key(true, Box::default(), whole.number) },
+                None => key(by_program, places.of(site, caller), whole_caller),
+            };
             let at = *index.entry(key).or_insert_with(|| {
                 let earlier = Totals::zero(profile.tracked_frees);
-                groups.push(Group { wanted, members: Vec::new(), earlier, earlier_estimate: None });
+                groups.push(Group {
+                    wanted,
+                    members: Vec::new(),
+                    earlier,
+                    earlier_estimate: None,
+                    whole_caller,
+                });
                 groups.len() - 1
             });
             let group = &mut groups[at];

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::history::Exited;
 use super::{Frame, Site, Trend};
 
 const SHOWN: usize = 3;
@@ -15,6 +16,9 @@ const SHOWN: usize = 3;
 pub struct Highlights {
     /// By bytes a second.
     pub growing: Vec<Highlight>,
+    /// The same, of processes that have exited.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub grew: Vec<Highlight>,
     /// By bytes live at the peak.
     pub peak: Vec<Highlight>,
     /// By blocks freed at once.
@@ -35,9 +39,18 @@ impl Highlights {
                 Some(Trend::Growing { bytes_per_second }) => bytes_per_second,
                 _ => 0.0,
             }),
+            grew: top(sites, |site| match site.trend {
+                Some(Trend::Grew { bytes_per_second }) => bytes_per_second,
+                _ => 0.0,
+            }),
             peak: top(sites, |site| site.bytes_at_peak as f64),
             temporary: top(sites, |site| site.temporary_count as f64),
         }
+    }
+
+    /// Earlier releases saved the callers of processes that had exited as `growing`.
+    pub(super) fn set_apart(&mut self, exited: &Exited) {
+        self.grew.extend(self.growing.extract_if(.., |highlight| exited.has(highlight.pid)));
     }
 }
 

@@ -1,8 +1,9 @@
 //! Memory over time, and what its shape says: a leak keeps growing, a cache levels off.
 
+use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Estimate, Profile, Totals};
+use super::{Estimate, Profile, Site, Totals};
 
 /// A shorter history has no shape worth naming.
 const FEWEST_POINTS: usize = 10;
@@ -37,11 +38,47 @@ pub enum Trend {
     /// Gave most of its memory back, and stayed low.
     Fell,
     Fluctuating,
+    /// It would be growing, but its processes have exited.
+    Grew {
+        bytes_per_second: f64,
+    },
+}
+
+impl Trend {
+    fn at_exit(self) -> Self {
+        if let Self::Growing { bytes_per_second } = self { Self::Grew { bytes_per_second } } else { self }
+    }
+}
+
+/// The pids of a profile under which nothing runs any more.
+pub(super) struct Exited(HashSet<u32>);
+
+impl Exited {
+    pub fn of(profile: &Profile) -> Self {
+        let pids = |exited| profile.processes.iter().filter(move |it| it.exited == exited).map(|it| it.pid);
+        Self(&pids(true).collect::<HashSet<_>>() - &pids(false).collect())
+    }
+
+    pub fn has(&self, pid: u32) -> bool {
+        self.0.contains(&pid)
+    }
 }
 
 impl Profile {
-    /// What the shape of `points`, a site's history or the total's, says.
+    /// What the shape of `points`, such as the total's history, says.
     pub fn trend_of(&self, points: &[u64]) -> Option<Trend> {
+        let is_over = !self.processes.is_empty() && self.processes.iter().all(|process| process.exited);
+        self.shape_of(points).map(|trend| if is_over { trend.at_exit() } else { trend })
+    }
+
+    pub(super) fn trend_of_site(&self, site: &Site, exited: &Exited) -> Option<Trend> {
+        let trend =
+            self.shape_of(&site.history).filter(|_| has_enough_samples(site.estimate, &site.totals))?;
+        let is_over = exited.has(site.pid) && site.by_process.iter().all(|share| exited.has(share.pid));
+        Some(if is_over { trend.at_exit() } else { trend })
+    }
+
+    fn shape_of(&self, points: &[u64]) -> Option<Trend> {
         let step_ms = self.history.as_ref().filter(|_| self.tracked_frees)?.step_ms;
         // While a trace is off its figures stand still, whatever the program does.
         let [from_ms, to_ms] = self.capture.last_on_ms.unwrap_or([0, self.capture.duration_ms]);

@@ -31,6 +31,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use checked::{Checked, LostBlock, LostBlocks, Sums};
+pub use compare::WholeCaller;
 pub use distribution::Bucket;
 pub(crate) use distribution::{age_bucket, size_bucket};
 pub use ending::{Ending, MemoryLimit};
@@ -268,6 +269,9 @@ pub struct Site {
     /// In a difference, where `totals` is the growth: the figures of the base.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base: Option<Totals>,
+    /// In a difference, until it is saved: the caller in whose growth the site has a share.
+    #[serde(skip)]
+    pub whole_caller: Option<Arc<WholeCaller>>,
     /// The allocator's function that the first frame called.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub called: Option<Called>,

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use super::compare::Shares;
 use super::group::group;
-use super::history::has_enough_samples;
+use super::history::Exited;
 use super::{Change, Estimate, Highlights, Incomplete, Metric, Profile, Site, Totals};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -145,23 +146,26 @@ impl Selection {
         }
 
         let mut peak_stacks = Vec::new();
-        for group in group(profile, earlier, is_difference, by_program, self) {
+        let groups = group(profile, earlier, is_difference, by_program, self);
+        let mut shares = is_difference.then(|| Shares::new(&groups, profile.tracked_frees));
+        let exited = Exited::of(profile);
+        for group in groups {
             let Some(mut site) = group.merge(metric) else { continue };
             if earlier.is_some() {
                 let change = site.totals.since(&group.earlier);
                 site.change = Some(change);
-                if is_difference {
-                    site.become_difference(group.earlier);
-                    site.estimate = Estimate::combine(site.estimate, group.earlier_estimate);
+                if let Some(shares) = &mut shares {
+                    shares.give(&group, &mut site);
                     shown.totals.absorb(&site.totals);
                     shown.estimate = Estimate::combine(shown.estimate, site.estimate);
                 }
             }
-            site.trend =
-                shown.trend_of(&site.history).filter(|_| has_enough_samples(site.estimate, &site.totals));
+            site.trend = shown.trend_of_site(&site, &exited);
+            // Text shows one figure, so a share in another is nothing to list.
+            let is_blank = self.only_live && site.totals.get(metric) == 0;
             if !group.wanted {
                 shown.view.omit(Reason::Filter, &site.totals);
-            } else if is_difference && !site.grew(metric, any_figure) {
+            } else if is_difference && (is_blank || !site.grew(metric, any_figure)) {
                 shown.view.omit(Reason::NoGrowth, &site.totals);
             } else {
                 peak_stacks.push(group.heaviest_at_peak().filter(|_| !is_difference));
@@ -172,6 +176,8 @@ impl Selection {
         // Sites that were cut before the profile was saved are in the saved highlights alone.
         if profile.view.omitted.is_empty() || self.filter.is_some() {
             shown.view.highlights = Highlights::of(&shown.sites);
+        } else {
+            shown.view.highlights.set_apart(&exited);
         }
         shown.peak_sites = super::highlights::peak_sites(&shown.sites, &peak_stacks);
         if self.only_live {

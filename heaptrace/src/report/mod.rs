@@ -14,6 +14,8 @@ pub(crate) mod resident;
 pub(crate) mod summary;
 pub(crate) mod svg;
 mod table;
+#[cfg(test)]
+mod tests;
 pub(crate) mod text;
 mod verdict;
 mod weight;
@@ -81,7 +83,7 @@ impl Style {
     pub(crate) fn select(&self, profile: &Profile, baseline: Baseline) -> Profile {
         match self.format {
             Format::Text => self.selection.select_across_processes(profile, baseline),
-            Format::Html => self.selection.select_for_every_figure(profile, baseline),
+            Format::Html | Format::Pprof => self.selection.select_for_every_figure(profile, baseline),
             _ => self.selection.select(profile, baseline),
         }
     }

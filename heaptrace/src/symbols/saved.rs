@@ -98,7 +98,8 @@ fn apply(profile: &mut Profile, names: &Names) {
         site.frames = frames;
     }
     let highlights = &mut profile.view.highlights;
-    let highlights = [&mut highlights.growing, &mut highlights.peak, &mut highlights.temporary];
+    let highlights =
+        [&mut highlights.growing, &mut highlights.grew, &mut highlights.peak, &mut highlights.temporary];
     for caller in highlights.into_iter().flatten().filter_map(|highlight| highlight.caller.as_mut()) {
         if let Some(outermost) = rename(caller).and_then(|mut frames| frames.pop()) {
             // The figure may be that of several calls in the function.

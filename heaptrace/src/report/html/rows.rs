@@ -232,6 +232,6 @@ pub fn class_of(trend: Trend) -> &'static str {
     match trend {
         Trend::Growing { .. } => "growing",
         Trend::Levelled { .. } => "levelled",
-        Trend::Fell | Trend::Fluctuating => "other",
+        Trend::Grew { .. } | Trend::Fell | Trend::Fluctuating => "other",
     }
 }

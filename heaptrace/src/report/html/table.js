@@ -38,14 +38,14 @@ function lineOf({ key, members, isWhole }) {
     pids: new Set(counting.map((row) => row.pid)),
     figures: sums("figures"),
     change: sums("change"),
-    margins: sums("margins", Math.hypot),
+    margins: whole?.margins ?? sums("margins", Math.hypot),
     history: whole?.history ?? sums("history"),
     trend: single.trend,
   };
 }
 
-/** In a difference: what the stacks that grew in this figure had in the base. */
-const beforeOf = (line, metric) =>
+/** In a difference: what the whole caller had in the base, or else those of its stacks that grew in this figure. */
+const beforeOf = (line, metric) => line.whole?.base?.[metric] ??
   line.members.reduce((sum, row) => sum + (row.figures[metric] > 0 ? row.base?.[metric] ?? 0 : 0), 0);
 
 function changeOf(line, metric) {

@@ -1,6 +1,6 @@
 //! A heap profile as Go writes one: gzipped protocol buffers with four sample types.
 
-mod proto;
+pub(super) mod proto;
 pub mod served;
 
 use std::hash::BuildHasher;

@@ -4,7 +4,7 @@ use super::site::untouched;
 use super::words::{Figures, about, caller, rate, share, subject, time, trend_of, whence};
 use crate::caveat::{self, Severity};
 use crate::measure::Measure;
-use crate::model::{Kind, Metric, Profile, Reason, Site, Trend};
+use crate::model::{Highlights, Kind, Metric, Profile, Reason, Site, Trend};
 use crate::report::{ending, resident, verdict};
 use crate::units::{bytes, counted};
 
@@ -119,6 +119,12 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
         site.checked.unreachable_bytes.unwrap_or(0)
     });
     let about = about(profile);
+    let empty = profile.totals.checked.unreachable_count.filter(|blocks| lost == 0 && *blocks > 0);
+    if let Some(blocks) = empty {
+        let worst = profile.sites.iter().find(|site| site.checked.unreachable_count > Some(0));
+        let from = worst.map(|site| format!(", as from {}", whence(site))).unwrap_or_default();
+        return Some(format!("Nothing points to {about}{}{from}.", counted(blocks, "empty block")));
+    }
     Some(match profile.sites.iter().rev().max_by_key(|site| of(site)).filter(|site| of(site) > 0) {
         Some(worst) => format!(
             "{about}{} is leaked, as nothing points to it: {} of that comes from {}.",
@@ -150,11 +156,16 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
 /// The largest site may be a cache, and the leak a smaller one.
 fn outlook(profile: &Profile, top: &Site) -> String {
     let own = top.trend.map(|own| format!(" ({})", trend_of(top, own))).unwrap_or_default();
-    match profile.view.highlights.growing.first() {
-        Some(fastest) if !matches!(top.trend, Some(Trend::Growing { .. })) => {
-            format!("{own}. Still growing by {}: {}", rate(fastest.value), caller(fastest.caller.as_deref()))
-        }
-        _ => own,
+    let Highlights { growing, grew, .. } = &profile.view.highlights;
+    let (verb, fastest) = match top.trend {
+        Some(Trend::Growing { .. }) => return own,
+        Some(Trend::Grew { .. }) if growing.is_empty() => return own,
+        _ if growing.is_empty() => ("Grew until exit", grew.first()),
+        _ => ("Still growing", growing.first()),
+    };
+    match fastest {
+        Some(it) => format!("{own}. {verb} by {}: {}", rate(it.value), caller(it.caller.as_deref())),
+        None => own,
     }
 }
 

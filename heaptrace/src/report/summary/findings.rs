@@ -39,8 +39,10 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
         Finding { topic, title, rows: highlights.iter().map(row).collect() }
     };
     let highlights = &profile.view.highlights;
-    let mut found =
-        vec![finding(Topic::Growth, "Still growing at the end".into(), &highlights.growing, &rate)];
+    let mut found = vec![
+        finding(Topic::Growth, "Still growing at the end".into(), &highlights.growing, &rate),
+        finding(Topic::Growth, "Grew until exit".into(), &highlights.grew, &rate),
+    ];
     if let Some(peak) = profile.peak {
         let is_passed = profile.totals.live_bytes > Some(peak.bytes);
         let without = if is_passed { ", without what had exited by then" } else { "" };

@@ -173,6 +173,7 @@ pub fn rate(bytes_per_second: f64) -> String {
 pub fn trend(trend: Trend) -> String {
     match trend {
         Trend::Growing { bytes_per_second } => format!("still growing, {}", rate(bytes_per_second)),
+        Trend::Grew { bytes_per_second } => format!("grew until exit, {}", rate(bytes_per_second)),
         Trend::Levelled { since_ms } => format!("levelled off after {}", time(since_ms)),
         Trend::Fell => "fell from its high".into(),
         Trend::Fluctuating => "rises and falls".into(),

@@ -97,12 +97,12 @@ fn a_difference_shows_what_grew_in_each_figure(page: &mut Browser) -> Result<()>
     assert_eq!(text(page, "#omissions li")?, "Not shown: 2 stacks that did not grow.");
     assert_total(page, "+390.6 KiB")?;
     assert_eq!(rows(page)?, ["leak app.c:50: +390.6 KiB"]);
-    assert_eq!(page.texts(".site .before")?, ["97.7 KiB"]);
+    assert_eq!(page.texts(".site .before")?, ["293.0 KiB"]);
 
     page.click("#metrics button", "Allocations")?;
     assert_total(page, "+60,400")?;
     assert_eq!(rows(page)?, ["scratch app.c:30: +60,000", "leak app.c:50: +400"]);
-    assert_eq!(page.texts(".site .before")?, ["40,000", "100"]);
+    assert_eq!(page.texts(".site .before")?, ["40,000", "300"]);
     Ok(())
 }
 
