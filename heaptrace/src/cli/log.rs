@@ -19,8 +19,8 @@ use super::status_line::announcement;
 use super::{say, usage_error};
 use crate::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};
 use crate::measure::Measure;
-use crate::report::Destination;
 use crate::report::summary::counted;
+use crate::report::{self, Destination};
 use crate::scheduling::raise_priority;
 use crate::target::user;
 use crate::tracer::Tracer;
@@ -87,7 +87,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if !options.pool.allocate.is_empty() && options.pool.free.is_empty() {
         return Err(usage_error("a pool's log needs --pool-free, or every block would look live"));
     }
-    let is_json = ["json", "jsonl", "ndjson"].iter().any(|json| extension == *json);
+    let is_json = args.dump_file.as_deref().and_then(report::Format::of_file) == Some(report::Format::Json);
     let format = args.format.unwrap_or(if is_json { Format::Json } else { Format::Text });
     let inherited = if args.dump_file.is_none() { inherited_descriptor()? } else { None };
     let destination = Destination::open(args.dump_file.as_deref(), user::owner())?;

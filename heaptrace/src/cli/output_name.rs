@@ -12,7 +12,7 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, ValueEnum};
 
 use crate::files::is_same;
-use crate::report::Format;
+use crate::report::{Format, extension};
 use crate::target::root;
 
 const OUTPUT: &str = "dump_file";
@@ -35,8 +35,7 @@ pub fn check(command: &Command, matches: &ArgMatches) -> Result<(), clap::Error>
 }
 
 fn wrong_format(path: &Path, command: &Command, matches: &ArgMatches) -> Option<String> {
-    let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
-    let (_, extension) = name.strip_suffix(".gz").unwrap_or(&name).rsplit_once('.')?;
+    let extension = extension(path)?;
     let is_in = |list: &str| list.split(' ').any(|it| it == extension);
     if is_in(OTHER_PACKING) {
         return Some(format!(

@@ -52,9 +52,8 @@ pub enum Format {
 impl Format {
     /// The format that a file's extension names.
     pub fn of_file(path: &Path) -> Option<Self> {
-        let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
-        match name.strip_suffix(".gz").unwrap_or(&name).rsplit_once('.')?.1 {
-            "json" => Some(Self::Json),
+        match extension(path)?.as_str() {
+            "json" | "jsonl" | "ndjson" => Some(Self::Json),
             "folded" | "collapsed" => Some(Self::Folded),
             "pprof" | "pb" | "prof" => Some(Self::Pprof),
             "svg" => Some(Self::Svg),
@@ -62,6 +61,12 @@ impl Format {
             _ => None,
         }
     }
+}
+
+/// In lower case, and before any `.gz`.
+pub(crate) fn extension(path: &Path) -> Option<String> {
+    let name = path.file_name()?.to_string_lossy().to_ascii_lowercase();
+    Some(name.strip_suffix(".gz").unwrap_or(&name).rsplit_once('.')?.1.into())
 }
 
 /// What a report shows, and how.

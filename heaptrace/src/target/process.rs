@@ -96,15 +96,17 @@ pub fn live_directory(pid: u32) -> Option<PathBuf> {
     Some(format!("/proc/{id}").into())
 }
 
-/// The arguments, joined by spaces and cut to a length that a report can show.
+/// As [a report shows it](crate::command_line).
 pub fn command_line(directory: &std::path::Path) -> Option<String> {
     use std::io::Read;
-    const LONGEST: u64 = 1024;
+    // A JVM's main class can come after a long class path.
+    const LONGEST: u64 = 256 << 10;
     let mut bytes = Vec::new();
     fs::File::open(directory.join("cmdline")).ok()?.take(LONGEST).read_to_end(&mut bytes).ok()?;
-    let cut = if bytes.len() as u64 == LONGEST { "…" } else { "" };
-    let text = String::from_utf8_lossy(&bytes).replace('\0', " ");
-    (!text.trim().is_empty()).then(|| format!("{}{cut}", text.trim()))
+    let text = String::from_utf8_lossy(&bytes);
+    let arguments: Vec<&str> = text.trim_end_matches('\0').split('\0').collect();
+    let executable = fs::read_link(directory.join("exe")).unwrap_or_default();
+    Some(crate::command_line::shown(&arguments, &executable)).filter(|line| !line.is_empty())
 }
 
 /// Whether its program was started with this name and value in its environment.

@@ -1,15 +1,16 @@
 //! The embedded library, as a file that a loader can open.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use rustix::fs::StatVfsMountFlags;
 
+use crate::files::{Draft, Place};
 use crate::target::launch::{Obstacle, loads_libraries};
 
 const CONTENTS: &[u8] = cfg_select! {
@@ -56,23 +57,21 @@ fn install(directory: &Path, uid: u32) -> Result<PathBuf> {
         directory.is_absolute() && !directory.as_os_str().as_encoded_bytes().iter().any(is_separator),
         "LD_PRELOAD cannot hold this path"
     );
-    if !directory.exists() {
-        DirBuilder::new().recursive(true).mode(0o755).create(directory)?;
-        fs::set_permissions(directory, Permissions::from_mode(0o755))?;
-    }
-    let state = fs::symlink_metadata(directory)?;
+    let opened = Place::find(directory, None)?.create_directory(0o755)?;
+    let state = opened.metadata()?;
     ensure!(state.uid() == uid && state.mode() & 0o022 == 0, "another user may write to it");
     ensure!(
-        !rustix::fs::statvfs(directory)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
+        !rustix::fs::fstatvfs(&opened)?.f_flag.contains(StatVfsMountFlags::NOEXEC),
         "it is mounted noexec"
     );
     let version = BuildHasherDefault::<DefaultHasher>::default().hash_one(CONTENTS);
-    let path = directory.join(format!("libheaptrace-{version:016x}.so"));
+    let name = format!("libheaptrace-{version:016x}.so");
+    let path = directory.join(&name);
     if !is_at(&path) {
-        let mut file = tempfile::NamedTempFile::new_in(directory)?;
-        file.write_all(CONTENTS)?;
-        file.as_file().set_permissions(Permissions::from_mode(0o644))?;
-        file.persist(&path)?;
+        let mut draft = Draft::new(&opened)?;
+        draft.file.write_all(CONTENTS)?;
+        draft.set_mode(0o644)?;
+        draft.publish(name)?;
     }
     Ok(path)
 }
