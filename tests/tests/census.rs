@@ -38,9 +38,16 @@ fn objects(core: &Path, flags: &[&str]) -> Result<Value> {
 }
 
 fn objects_of(process: &Process) -> Result<Value> {
-    run(heaptrace()?.args(["objects", "--format", "json", "-p", &process.pid().to_string()]))?
-        .success()?
-        .json()
+    run(heaptrace()?.args([
+        "objects",
+        "--format",
+        "json",
+        "--max-pause=1h",
+        "-p",
+        &process.pid().to_string(),
+    ]))?
+    .success()?
+    .json()
 }
 
 fn groups(census: &Value) -> &[Value] {
@@ -148,8 +155,9 @@ fn sleeps(process: &Process) -> Result<String> {
 #[test]
 fn a_copy_gives_the_census_that_a_reading_in_place_does() -> Result<()> {
     let process = start(&mut Command::new(sessions(&[])?))?;
-    let copied = run(&mut objects_command(&process, &["--format=json"])?)?.success()?;
-    let in_place = run(&mut objects_command(&process, &["--format=json", "--no-copy"])?)?.success()?;
+    let copied = run(&mut objects_command(&process, &["--format=json", "--max-pause=1h"])?)?.success()?;
+    let in_place =
+        run(&mut objects_command(&process, &["--format=json", "--max-pause=1h", "--no-copy"])?)?.success()?;
     assert!(
         copied.stderr.contains("(to copy ") && in_place.stderr.contains("in place"),
         "{copied:?}{in_place:?}"
@@ -167,7 +175,8 @@ fn no_copy_is_taken_on_a_host_that_is_short_of_memory() -> Result<()> {
     let (process, directory) = (start(&mut Command::new(sessions(&[])?))?, tempdir()?);
     let meminfo = directory.path().join("meminfo");
     std::fs::write(&meminfo, "MemAvailable: 1024 kB\n")?;
-    let script = r#"mount --bind "$1" /proc/meminfo && exec "$2" objects --format=json -p "$3""#;
+    let script =
+        r#"mount --bind "$1" /proc/meminfo && exec "$2" objects --format=json --max-pause=1h -p "$3""#;
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-c", script, "sh"]).arg(meminfo).arg(heaptrace_path()?);
     let finished = run(command.arg(process.pid().to_string()))?.success()?;
@@ -185,7 +194,7 @@ fn the_pause_is_announced_before_the_stop() -> Result<()> {
     // SAFETY: the call takes a descriptor that is open, and no pointer.
     let capacity = unsafe { libc::fcntl(writer.as_raw_fd(), libc::F_GETPIPE_SZ) };
     writer.write_all(&vec![b'\n'; capacity as usize])?;
-    let mut command = objects_command(&process, &[])?;
+    let mut command = objects_command(&process, &["--max-pause=1h"])?;
     let census = Process::spawn_as_is(command.stdout(Stdio::null()).stderr(writer))?;
     drop(command);
     let writing = format!("{} 0x2 ", libc::SYS_write);
@@ -208,9 +217,11 @@ fn a_pause_that_would_be_too_long_never_begins() -> Result<()> {
     let process = start(&mut Command::new(sessions(&[])?))?;
     let before = sleeps(&process)?;
     for flags in [&["--max-pause=0.5ms"][..], &["--max-pause=0.5ms", "--no-copy"]] {
-        let refused = run(&mut objects_command(&process, flags)?)?.exited_with(1)?;
-        assert!(refused.stderr.contains("was not stopped: the pause would be about"), "{refused:?}");
-        assert!(refused.stderr.contains("--no-stop") && refused.stdout.is_empty(), "{refused:?}");
+        let read = run(objects_command(&process, flags)?.arg("--format=json"))?.success()?;
+        assert!(read.stderr.contains("was read with no stop, as the pause would be about"), "{read:?}");
+        let census = read.json()?;
+        assert!(census["approximate"] == true && census["pause_ms"].is_null(), "{census:#}");
+        assert_eq!(class(&census, "Session")["count"], 10_001);
     }
     assert_eq!(sleeps(&process)?, before);
     run(&mut objects_command(&process, &["--max-pause=1s", "--no-stop"])?)?.exited_with(2)?;
@@ -243,10 +254,9 @@ fn without_a_stop_the_figures_are_marked() -> Result<()> {
 }
 
 #[test]
-fn a_process_is_resumed_when_its_pause_runs_over() -> Result<()> {
+fn a_thread_that_cannot_stop_holds_up_no_other() -> Result<()> {
     let mut process = start(&mut Program::c("stalls.c").flags(["-pthread"]).command()?)?;
-    let failed = run(&mut objects_command(&process, &["--max-pause=1s"])?)?.exited_with(1)?;
-    assert!(failed.stderr.contains("was resumed") && failed.stderr.contains("--max-pause"), "{failed:?}");
+    assert_eq!(objects_of(&process)?["approximate"], false);
     process.send("")?;
     process.stdout.wait_for("running")?;
     Ok(())

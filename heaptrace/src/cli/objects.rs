@@ -19,7 +19,7 @@ use crate::units;
 #[command(group(clap::ArgGroup::new("target").required(true).args(["core", "pid"])))]
 #[command(after_help = "Examples:
   heaptrace objects -p 1234                 what fills the heap, with no trace
-  heaptrace objects -p 1234 --max-pause 1s  the same, stopping it for 1 s at most
+  heaptrace objects -p 1234 --max-pause 1s  the same, for a heap that needs a longer stop
   heaptrace objects core.1234               the same, from a core file
   heaptrace objects -p 1234 --format json   for a script")]
 pub struct Args {
@@ -28,9 +28,9 @@ pub struct Args {
     /// A running process, which is stopped while its memory is copied
     #[arg(short, long, takes_pids(), conflicts_with_all = ["exe", "sysroot"])]
     pid: Vec<PidList>,
-    /// Stop the process for T at most; fail if that is not enough
-    #[arg(long, value_name = "T", value_parser = units::parse_period, conflicts_with_all = ["core", "no_stop"])]
-    max_pause: Option<Duration>,
+    /// Stop the process for T at most; if that is not enough, read it with no stop
+    #[arg(long, value_name = "T", default_value = "250ms", value_parser = units::parse_period, conflicts_with_all = ["core", "no_stop"])]
+    max_pause: Duration,
     /// Never stop the process; the figures are then marked as approximate
     #[arg(long, conflicts_with = "core")]
     no_stop: bool,
@@ -66,9 +66,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let pid = pids::one(&args.pid)?;
     let mut destination = Destination::open(args.dump_file.as_deref(), user::owner())?;
     let mut census = match pid {
-        Some(pid) => {
-            of_process(pid, Options { stop: !args.no_stop, max_pause: args.max_pause, copy: !args.no_copy })?
-        }
+        Some(pid) => of_process(
+            pid,
+            Options { stop: !args.no_stop, max_pause: Some(args.max_pause), copy: !args.no_copy },
+        )?,
         None => of_core(&core_file::open(&args.core.unwrap_or_default(), args.search)?)?,
     };
     census.rank(Order { by_count: args.sort_by_count, unreachable_only: args.sort_by_unreachable });

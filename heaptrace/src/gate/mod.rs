@@ -137,7 +137,7 @@ impl Survey {
 
     /// Gives the process its own code back. Call it as its tracer.
     fn unpatch(&self) -> Result<()> {
-        let halted = Halted::new(self.pid)?;
+        let mut halted = Halted::new(self.pid)?;
         // A jump is written whole, so no thread is inside one.
         self.jumps().try_for_each(|jump| halted.write_code(&self.memory, jump.address, &jump.original))
     }

@@ -1,6 +1,5 @@
 //! The memory of a running process.
 
-use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
@@ -11,8 +10,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::pages::Pagemap;
-use super::stop::{Stop, already_traced, with_registers};
-use super::tasks::{self, Status, Waiting};
+use super::stop::ptrace::Tracee;
+use super::stop::{Activity, LimitedStop, Look, Need, Plan, thread_of};
+use super::tasks::{self, Status};
 use super::transfer::{self, Transfer};
 use super::{Cpu, Machine, Memory, Thread};
 use crate::target::maps::{self, Mapping};
@@ -30,19 +30,12 @@ pub struct LiveProcess {
     machine: Machine,
     mappings: Vec<Mapping>,
     threads: Vec<Thread>,
-    stop: Option<Stop>,
+    stop: Option<LimitedStop>,
+    /// What earlier stops have learned of the threads.
+    activity: Activity,
     transfer: Transfer,
-    /// The threads that were left alone, as they were when the others stopped.
-    watched: Vec<(u32, Status)>,
-}
-
-/// Which threads to stop.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum ThreadsToStop {
-    All,
-    /// All but those asleep in a call, such as `epoll_wait`, that a stop would make fail.
-    Restartable,
-    None,
+    /// The threads as [`LiveProcess::watch`] found them.
+    watched: Vec<Look>,
 }
 
 /// What happened between a stop and its end.
@@ -91,6 +84,7 @@ impl LiveProcess {
             mappings: Vec::new(),
             threads: Vec::new(),
             stop: None,
+            activity: Activity::default(),
             transfer: Transfer::default(),
             watched: Vec::new(),
         }
@@ -111,7 +105,7 @@ impl LiveProcess {
     }
 
     /// The mappings and the machine.
-    fn read_layout(&mut self) -> Result<()> {
+    pub(crate) fn read_layout(&mut self) -> Result<()> {
         let pid = self.pid;
         self.mappings = maps::read(&self.directory()).map_err(|error| self.explain(error))?;
         let readable = self.mappings.iter().find(|m| m.readable && m.writable && !m.shared);
@@ -128,79 +122,85 @@ impl LiveProcess {
         Ok(())
     }
 
-    /// Stops every thread, reads their registers, and lists the mappings again.
+    /// Stops the threads, reads their registers, and lists the mappings again. A thread that would notice a stop is
+    /// left asleep, and its registers may be missing.
     pub fn stop(&mut self) -> Result<()> {
-        self.stop_for_at_most(None)
-    }
-
-    /// Like [`LiveProcess::stop`], but the threads run on by themselves once `limit` is over. The pause that
-    /// [`LiveProcess::resume`] then gives is at least `limit`.
-    pub(crate) fn stop_for_at_most(&mut self, limit: Option<Duration>) -> Result<()> {
-        self.stop_threads_for_at_most(ThreadsToStop::All, limit)?;
+        self.stop_for(Need::Registers, Plan::default())?;
         self.refresh()
     }
 
     /// Fails if a stop is sure to.
     pub(crate) fn check_stoppable(&self) -> Result<()> {
-        ensure!(self.pid != std::process::id(), "heaptrace cannot stop itself");
-        match Status::of(self.pid, self.reader).filter(|status| status.tracer != 0) {
-            Some(status) => Err(already_traced(self.pid, status.tracer)),
-            None => Ok(()),
-        }
-    }
-
-    /// Without a stop, the kernel tells those of the threads that wait.
-    pub(crate) fn find_stack_pointers(&mut self) {
-        for thread in &mut self.threads {
-            thread.stack_pointer = Waiting::of(self.pid, thread.tid).map(|at| at.stack_pointer);
-        }
-    }
-
-    /// Stops threads and watches the rest, until [`LiveProcess::resume`].
-    pub(crate) fn stop_threads(&mut self, which: ThreadsToStop) -> Result<()> {
-        self.stop_threads_for_at_most(which, None)
-    }
-
-    fn stop_threads_for_at_most(&mut self, which: ThreadsToStop, limit: Option<Duration>) -> Result<()> {
-        self.resume();
         let pid = self.pid;
-        if which != ThreadsToStop::None {
-            self.check_stoppable()?;
-            self.transfer.prepare(self.reader);
-        }
-        // A 32-bit process on a 64-bit kernel numbers its calls otherwise.
-        let native = self.machine.word_size == size_of::<usize>();
-        let mut threads = Vec::new();
+        ensure!(pid != std::process::id(), "heaptrace cannot stop itself");
+        let Some(tracer @ 1..) = Status::of(pid, self.reader).map(|status| status.tracer) else {
+            return Ok(());
+        };
+        let name = std::fs::read_to_string(format!("/proc/{tracer}/comm")).unwrap_or_default();
+        let name = if name.trim_end().is_empty() { String::new() } else { format!("{}, ", name.trim_end()) };
+        bail!(
+            "process {pid} is already under a debugger ({name}pid {tracer}), and can have only one; detach it, or \
+             use `--no-stop`, which needs no stop"
+        )
+    }
+
+    /// Holds the process still until [`LiveProcess::resume`], or until the plan's limit. That tells of the pause after
+    /// a failure too.
+    pub(crate) fn stop_for(&mut self, need: Need, plan: Plan) -> Result<()> {
+        self.resume();
+        self.check_stoppable()?;
+        self.transfer.prepare(self.reader);
+        let (pid, activity) = (self.pid, std::mem::take(&mut self.activity));
+        let (stop, threads) = LimitedStop::new(pid, self.machine, need, plan, activity)?;
+        self.stop = Some(stop);
+        let threads = threads
+            .with_context(|| format!("cannot stop process {pid}, which `--no-stop` reads without a stop"))?;
+        self.set_threads(threads)
+    }
+
+    /// Stops nothing. [`LiveProcess::resume`] then tells whether any thread has run.
+    pub(crate) fn watch(&mut self) -> Result<()> {
+        self.resume();
         for tid in self.tids()? {
-            let waiting = (which != ThreadsToStop::All).then(|| Waiting::of(pid, tid)).flatten();
-            let would_fail =
-                || native && waiting.as_ref().is_some_and(|call| call.fails_after_a_stop(pid, tid));
-            if (which == ThreadsToStop::None || would_fail())
-                && let Some(status) = Status::of(pid, tid)
-            {
-                self.watched.push((tid, status));
-                threads
-                    .push(Thread { program_counter: waiting.map(|at| at.program_counter), ..unstopped(tid) });
-            }
+            self.watched.extend(Look::of(self.pid, self.machine.cpu, tid)?);
         }
-        if which != ThreadsToStop::None {
-            let spared: BTreeSet<u32> = self.watched.iter().map(|(tid, _)| *tid).collect();
-            let (stop, stopped) = Stop::new(pid, self.machine, spared, limit)?;
-            self.stop = Some(stop);
-            threads
-                .extend(stopped.into_iter().map(|t| Thread { robust_list: tasks::robust_list(t.tid), ..t }));
-        }
+        self.set_threads(self.watched.iter().map(Look::thread).collect())
+    }
+
+    fn set_threads(&mut self, mut threads: Vec<Thread>) -> Result<()> {
+        let pid = self.pid;
         threads.sort_by_key(|thread| (thread.tid != pid, thread.tid));
         self.reader = threads.first().with_context(|| format!("process {pid} has exited"))?.tid;
+        threads.iter_mut().for_each(|thread| thread.robust_list = tasks::robust_list(thread.tid));
         self.threads = threads;
         Ok(())
     }
 
+    /// Gives the threads that were not stopped their thread pointers. On x86 that is the address of the thread's
+    /// descriptor, which starts with a pointer to itself and holds the robust list.
+    pub(crate) fn find_thread_pointers(&mut self) {
+        const SEARCHED: u64 = 1024;
+        for index in (0..self.threads.len()).filter(|_| matches!(self.machine.cpu, Cpu::X86_64 | Cpu::X86)) {
+            let Thread { thread_pointer: None, robust_list: Some(head), .. } = self.threads[index] else {
+                continue;
+            };
+            let start = head.saturating_sub(SEARCHED);
+            let bytes = self.bytes(start, SEARCHED as usize).unwrap_or_default();
+            let words = self.machine.words(&bytes).zip((start..).step_by(self.machine.word_size));
+            self.threads[index].thread_pointer =
+                words.filter(|(word, at)| word == at).map(|(word, _)| word).last();
+        }
+    }
+
     pub fn resume(&mut self) -> StopOutcome {
-        let slept =
-            |(tid, before): (u32, Status)| before.state != 'R' && Status::of(self.pid, tid) == Some(before);
-        let still = self.watched.drain(..).all(slept);
-        StopOutcome { still, pause: self.stop.take().map_or(Duration::ZERO, |mut stop| stop.end()) }
+        if let Some((outcome, activity)) = self.stop.take().and_then(|mut stop| stop.end()) {
+            self.activity = activity;
+            return outcome;
+        }
+        StopOutcome {
+            pause: Duration::ZERO,
+            still: self.watched.drain(..).all(|look| look.has_slept(self.pid)),
+        }
     }
 
     /// A process gives up its memory a moment before it becomes a zombie, and that counts too.
@@ -218,7 +218,9 @@ impl LiveProcess {
     }
 
     fn tids(&self) -> Result<Vec<u32>> {
-        let tids = Some(process::threads(self.pid)).filter(|_| process::start_time(self.pid) == self.started);
+        let tids = tasks::list(self.pid)
+            .with_context(|| format!("cannot list the threads of process {}", self.pid))?;
+        let tids = Some(tids).filter(|_| process::start_time(self.pid) == self.started);
         tids.with_context(|| format!("process {} has exited", self.pid))
     }
 
@@ -246,7 +248,7 @@ impl LiveProcess {
 }
 
 /// By the header of the thread's program.
-fn machine_of(tid: u32) -> io::Result<Machine> {
+pub(super) fn machine_of(tid: u32) -> io::Result<Machine> {
     let mut header = [0; 20];
     File::open(format!("/proc/{tid}/exe"))?.read_exact(&mut header)?;
     let machine = Machine {
@@ -260,7 +262,9 @@ fn machine_of(tid: u32) -> io::Result<Machine> {
 
 /// A tracee of the calling thread. It has no registers if it has been killed meanwhile.
 pub(crate) fn stopped_thread(tid: u32) -> Thread {
-    let stopped = machine_of(tid).ok().and_then(|machine| with_registers(tid, machine));
+    let registers = Tracee(tid).register_set(object::elf::NT_PRSTATUS, 512).ok();
+    let stopped =
+        machine_of(tid).ok().zip(registers).map(|(machine, set)| thread_of(Tracee(tid), machine, &set));
     Thread { tid, robust_list: tasks::robust_list(tid), ..stopped.unwrap_or_default() }
 }
 

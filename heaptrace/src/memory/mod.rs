@@ -18,8 +18,8 @@ use std::io;
 use std::ops::Range;
 
 pub(crate) use buffer::Buffer;
+pub(crate) use live::stopped_thread;
 pub use live::{LiveProcess, StopOutcome};
-pub(crate) use live::{ThreadsToStop, stopped_thread};
 // The names of the first release.
 pub use live::{LiveProcess as Live, StopOutcome as Held};
 pub use machine::{Cpu, Machine, Thread};

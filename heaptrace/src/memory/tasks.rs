@@ -1,34 +1,78 @@
 //! What `/proc` tells about threads without disturbing them.
 
+use std::io;
 use std::path::PathBuf;
+use std::time::Duration;
 
 pub(super) fn directory(pid: u32, tid: u32) -> PathBuf {
     format!("/proc/{pid}/task/{tid}").into()
 }
 
-/// Two equal readings of a thread that is not running prove that it did not run in between.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// `None` if it failed because the thread or its process is gone.
+fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ESRCH)) => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// The ids of a process's threads. Empty only if the process is gone.
+pub fn list(pid: u32) -> io::Result<Vec<u32>> {
+    let entries =
+        std::fs::read_dir(format!("/proc/{pid}/task")).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+    let entries = unless_gone(entries)?.unwrap_or_default();
+    Ok(entries.iter().filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect())
+}
+
+#[derive(Clone, Copy, Debug)]
 pub struct Status {
     pub state: char,
     pub process: u32,
     pub tracer: u32,
-    switches: (u64, u64),
+    /// By seccomp.
+    pub is_filtered: bool,
+    /// How often it has given up its CPU.
+    pub sleeps: u64,
+    preemptions: u64,
 }
 
 impl Status {
     /// `None` once the thread has exited.
+    pub fn read(pid: u32, tid: u32) -> io::Result<Option<Self>> {
+        let text = unless_gone(std::fs::read(directory(pid, tid).join("status")))?;
+        Ok(text.and_then(|text| Self::parse(&String::from_utf8_lossy(&text))))
+    }
+
+    /// Also `None` if it cannot be read.
     pub fn of(pid: u32, tid: u32) -> Option<Self> {
-        let text = std::fs::read(directory(pid, tid).join("status")).ok()?;
-        let text = String::from_utf8_lossy(&text);
+        Self::read(pid, tid).ok()?
+    }
+
+    fn parse(text: &str) -> Option<Self> {
         let field = |name| text.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
         let number = |name| field(name).and_then(|value| value.parse::<u64>().ok());
         Some(Self {
             state: field("State:")?.chars().next().filter(|state| !matches!(state, 'Z' | 'X'))?,
             process: number("Tgid:")? as u32,
             tracer: number("TracerPid:")? as u32,
-            switches: (number("voluntary_ctxt_switches:")?, number("nonvoluntary_ctxt_switches:")?),
+            is_filtered: number("Seccomp:").is_some_and(|mode| mode != 0),
+            sleeps: number("voluntary_ctxt_switches:")?,
+            preemptions: number("nonvoluntary_ctxt_switches:")?,
         })
     }
+
+    /// A thread that has run is running still, or has left its CPU once more.
+    pub fn has_slept_since(&self, before: &Self) -> bool {
+        self.state != 'R'
+            && (self.state, self.sleeps, self.preemptions)
+                == (before.state, before.sleeps, before.preemptions)
+    }
+}
+
+/// How long a thread has run. The kernel adds to it at each tick and each switch.
+pub fn cpu_time(pid: u32, tid: u32) -> Duration {
+    let line = std::fs::read_to_string(directory(pid, tid).join("schedstat")).unwrap_or_default();
+    Duration::from_nanos(line.split(' ').next().and_then(|field| field.parse().ok()).unwrap_or(0))
 }
 
 /// Where a thread that is off the processor waits.
@@ -52,89 +96,14 @@ impl Waiting {
             call: number.zip(fields.filter_map(hex).collect::<Vec<_>>().try_into().ok()),
         })
     }
-
-    /// The call would fail with `EINTR` after a stop, rather than go on. signal(7) lists these.
-    pub fn fails_after_a_stop(&self, pid: u32, tid: u32) -> bool {
-        let Some((number, [first, ..])) = self.call else { return false };
-        if ON_ANY_FILE.contains(&number) {
-            let file = std::fs::read_link(directory(pid, tid).join(format!("fd/{first}")));
-            return file.is_ok_and(|file| file.to_string_lossy().starts_with("socket:"));
-        }
-        is_not_restarted(number)
-    }
-
-    /// The call may have moved some of its bytes, and would return only that many after a stop.
-    pub fn may_be_cut_short(&self) -> bool {
-        let waits_for_all = |flags: u64| flags & libc::MSG_WAITALL as u64 != 0;
-        match self.call {
-            Some((libc::SYS_write | libc::SYS_sendto, [_, _, bytes, ..])) => bytes > libc::PIPE_BUF as u64,
-            Some((libc::SYS_writev | libc::SYS_sendmsg | libc::SYS_sendmmsg | libc::SYS_sendfile, _)) => true,
-            Some((libc::SYS_recvfrom, [_, _, _, flags, ..]) | (libc::SYS_recvmsg, [_, _, flags, ..])) => {
-                waits_for_all(flags)
-            }
-            Some((libc::SYS_recvmmsg, [_, _, count, flags, ..])) => {
-                count > 1 && flags & libc::MSG_WAITFORONE as u64 == 0
-            }
-            // It lingers until its data is sent.
-            Some((libc::SYS_close, _)) => true,
-            _ => false,
-        }
-    }
-
-    /// It waits for a child of `vfork` to run a program, and cannot be stopped until then.
-    pub fn is_in_vfork(&self) -> bool {
-        const VFORK: libc::c_long = 58;
-        let is_it = |number| {
-            matches!(number, libc::SYS_clone | libc::SYS_clone3)
-                || (cfg!(target_arch = "x86_64") && number == VFORK)
-        };
-        self.call.is_some_and(|(number, _)| is_it(number))
-    }
-}
-
-/// A stop can make this call fail with `EINTR`, and it can be made again.
-pub fn is_not_restarted(number: libc::c_long) -> bool {
-    [ON_ANY_FILE, INTERRUPTED, INTERRUPTED_HERE].iter().any(|calls| calls.contains(&number))
 }
 
 /// A signal waits that the thread does not block, and that has a handler.
-#[cfg(not(target_arch = "x86_64"))]
-pub fn has_signal_to_handle(pid: u32, tid: u32) -> bool {
+pub fn has_signal_to_handle(tid: u32) -> bool {
     use procfs_core::FromRead;
-    let status = procfs_core::process::Status::from_file(directory(pid, tid).join("status"));
+    let status = procfs_core::process::Status::from_file(directory(tid, tid).join("status"));
     status.is_ok_and(|status| (status.sigpnd | status.shdpnd) & !status.sigblk & status.sigcgt != 0)
 }
-
-/// These fail only on a socket that has a time limit.
-const ON_ANY_FILE: &[libc::c_long] = &[libc::SYS_read, libc::SYS_readv, libc::SYS_write, libc::SYS_writev];
-
-const INTERRUPTED: &[libc::c_long] = &[
-    libc::SYS_epoll_pwait,
-    libc::SYS_epoll_pwait2,
-    libc::SYS_rt_sigtimedwait,
-    libc::SYS_semop,
-    libc::SYS_semtimedop,
-    libc::SYS_io_getevents,
-    libc::SYS_io_uring_enter,
-    libc::SYS_accept,
-    libc::SYS_accept4,
-    libc::SYS_connect,
-    libc::SYS_recvfrom,
-    libc::SYS_recvmsg,
-    libc::SYS_recvmmsg,
-    libc::SYS_sendto,
-    libc::SYS_sendmsg,
-    libc::SYS_sendmmsg,
-];
-
-#[cfg(target_arch = "x86_64")]
-const INTERRUPTED_HERE: &[libc::c_long] = &[libc::SYS_epoll_wait];
-/// The numbers are the 64-bit time forms of `recvmmsg`, `semtimedop` and `rt_sigtimedwait`.
-#[cfg(target_arch = "arm")]
-const INTERRUPTED_HERE: &[libc::c_long] =
-    &[libc::SYS_epoll_wait, libc::SYS_recv, libc::SYS_send, 417, 420, 421];
-#[cfg(not(any(target_arch = "x86_64", target_arch = "arm")))]
-const INTERRUPTED_HERE: &[libc::c_long] = &[];
 
 pub(super) fn robust_list(tid: u32) -> Option<u64> {
     let (mut head, mut length) = (0usize, 0usize);

@@ -15,7 +15,8 @@ use super::find::Allocator;
 use super::headers::{Expected, Headers};
 use super::params::Params;
 use super::tcache::{Slot, Tcaches};
-use crate::memory::{LiveProcess, Memory, ThreadsToStop};
+use crate::memory::stop::{Busy, Effect, Need, Plan};
+use crate::memory::{LiveProcess, Memory};
 
 /// Tries that are always made while an arena is in doubt, and the limits on further ones.
 const FIRST_TRIES: usize = 3;
@@ -91,21 +92,26 @@ impl Snapshot {
         for tries in 1.. {
             reader.prepare(live, stop);
             let begun = *begun.get_or_insert_with(Instant::now);
-            let which = match (stop, disturbed < FIRST_TRIES - 1) {
-                (false, _) => ThreadsToStop::None,
-                (true, true) => ThreadsToStop::Restartable,
-                (true, false) => ThreadsToStop::All,
-            };
-            live.stop_threads(which)?;
+            // Without robust lists, only the registers lead to the tcaches.
+            let has_lists = live.threads().iter().any(|thread| thread.robust_list.is_some());
+            let need = if has_lists { Need::Memory } else { Need::Registers };
+            let plan = Plan { sleepers: (disturbed > 0).then_some(Effect::Repaired), ..Plan::default() };
+            match if stop { live.stop_for(need, plan) } else { live.watch() } {
+                Err(error) if error.is::<Busy>() && tries < FIRST_TRIES => {
+                    pauses.push(live.resume().pause);
+                    continue;
+                }
+                outcome => outcome?,
+            }
             let search = if tries < FIRST_TRIES { SHORT_SEARCH } else { LONG_SEARCH };
             let pass = reader.pass(live, || if stop { Some(Instant::now() + search) } else { deadline });
             let outcome = live.resume();
             if live.has_exited() {
                 bail!("process {} exited while it was read", live.pid().unwrap_or_default());
             }
-            pauses.extend(stop.then_some(outcome.pause));
+            pauses.push(outcome.pause);
             disturbed += usize::from(!outcome.still);
-            ran = !stop && (ran || !outcome.still);
+            ran = if stop { !outcome.still && !reader.tcaches.is_settled() } else { ran || !outcome.still };
             let done = reader.keep_best(pass?, outcome.still, stop)?;
             let spent = tries >= MOST_TRIES
                 || begun.elapsed() > MOST_ELAPSED
@@ -116,6 +122,7 @@ impl Snapshot {
             // Each thread needs a turn on a processor to leave malloc.
             std::thread::sleep(Duration::from_micros(250) * live.threads().len().min(32) as u32);
         }
+        pauses.retain(|pause| !pause.is_zero());
         let Reader { allocator, params, ring, mut arenas, tcaches, .. } = reader;
         let arenas = ring.iter().filter_map(|address| arenas.remove(address)?.best).collect();
         Ok(Self { allocator, params, arenas, tcaches: tcaches.best.map(|(caches, _)| caches), ran, pauses })

@@ -9,29 +9,26 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use super::halt::Thread;
-use super::ptrace::{Stop, TO_SYSTEM_CALL, Tracee};
+use super::ptrace::Tracee;
 use super::{Busy, Call, Gadgets};
-use crate::memory::tasks::{Waiting, has_signal_to_handle, is_not_restarted};
+use crate::memory::stop::Stopped;
 
 pub mod number {
     pub const MMAP: u64 = 222;
     pub const SIGNAL_RETURN: u64 = 139;
 }
 
-pub const AUDIT_ARCH: u32 = 0xc000_00b7;
 pub const ALIGNMENT: usize = 4;
 pub const RED_ZONE: u64 = 0;
-/// A call's result takes the place of its first argument.
-pub const FORGETS_FIRST_ARGUMENT: bool = true;
 pub const SYSTEM_CALL_BYTES: u64 = 4;
 pub const SYSTEM_CALL_AND_RETURN: &[u8] = &[0x01, 0, 0, 0xd4, 0xc0, 0x03, 0x5f, 0xd6];
 /// `mov x8, #139; svc #0`, which the vDSO has.
 pub const TO_SIGNAL_RETURN: [&[u8]; 1] = [&[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]];
 
 const NT_ARM_SVE: u32 = 0x405;
+const NT_ARM_SSVE: u32 = 0x40b;
+const NT_ARM_ZA: u32 = 0x40c;
 const NT_ARM_GCS: u32 = 0x410;
-const INTERRUPTED: u64 = -libc::EINTR as u64;
 
 /// `struct user_pt_regs`.
 #[repr(C)]
@@ -77,7 +74,7 @@ fn first_word(tracee: Tracee, kind: u32, bytes: usize) -> Option<u64> {
     Some(u64::from_ne_bytes(*tracee.register_set(kind, bytes).ok()?.first_chunk()?))
 }
 
-pub fn thread_pointer(thread: &Thread) -> Option<u64> {
+pub fn thread_pointer(thread: &Stopped) -> Option<u64> {
     first_word(thread.tracee, object::elf::NT_ARM_TLS, 8)
 }
 
@@ -89,49 +86,13 @@ pub fn has_shadow_stack(tracee: Tracee) -> bool {
     first_word(tracee, NT_ARM_GCS, 24).is_some_and(|features| features != 0)
 }
 
-/// Some calls fail with `EINTR` after any stop. This has them go on, as the others do.
-pub fn undo_interruption(thread: &mut Thread) -> Result<()> {
-    let registers = &mut thread.registers;
-    let Some(Waiting { call: Some((number, arguments)), stack_pointer, program_counter }) = thread.waiting
-    else {
-        return Ok(());
-    };
-    let is_that_call = (registers.sp, registers.pc, registers.x[8])
-        == (stack_pointer, program_counter, number as u64)
-        && registers.x[1..6] == arguments[1..];
-    if is_that_call && registers.x[0] == INTERRUPTED && is_not_restarted(number) {
-        (registers.x[0], registers.pc, thread.is_rewound) =
-            (arguments[0], registers.pc - SYSTEM_CALL_BYTES, true);
-        thread.tracee.set_registers(registers)?;
-    }
-    Ok(())
-}
-
-/// The call's result has taken the place of its first argument, so it cannot be made again.
-pub fn go_on_if_ignored(_tracee: Tracee) {}
-
-/// For a rewound thread that is about to be let go. A signal that has come meanwhile ends its call, if that
-/// is one which no handler restarts.
-pub fn heed_signals(pid: u32, thread: &Thread) {
-    use libc::*;
-    const ENDED_BY_HANDLERS: [c_long; 8] = [
-        SYS_ppoll,
-        SYS_pselect6,
-        SYS_rt_sigsuspend,
-        SYS_nanosleep,
-        SYS_clock_nanosleep,
-        SYS_restart_syscall,
-        SYS_msgrcv,
-        SYS_msgsnd,
-    ];
-    let Thread { tracee, mut registers, .. } = *thread;
-    let number = registers.x[8] as c_long;
-    let is_ended = ENDED_BY_HANDLERS.contains(&number)
-        || thread.waiting.is_some_and(|it| it.fails_after_a_stop(pid, tracee.0));
-    if is_ended && has_signal_to_handle(pid, tracee.0) {
-        (registers.x[0], registers.pc) = (INTERRUPTED, registers.pc + SYSTEM_CALL_BYTES);
-        let _ = tracee.set_registers(&registers);
-    }
+/// It is in SME's streaming mode, which any system call ends, or has the ZA array on, which the frame does not hold.
+pub fn has_matrix_state(tracee: Tracee) -> bool {
+    const HEADER_BYTES: usize = 16;
+    let header = |kind| tracee.register_set(kind, HEADER_BYTES).ok().filter(|it| it.len() == HEADER_BYTES);
+    header(NT_ARM_SSVE).is_some_and(|header| header[12] & 1 != 0)
+        || header(NT_ARM_ZA)
+            .is_some_and(|header| bytemuck::pod_read_unaligned::<u32>(&header[..4]) as usize > HEADER_BYTES)
 }
 
 pub struct Saved {
@@ -143,23 +104,19 @@ pub struct Saved {
     scalable: Option<Vec<u8>>,
 }
 
-pub fn save(thread: &mut Thread, memory: &File) -> Result<Saved> {
-    let (tracee, mut instruction, mut number) = (thread.tracee, [0; 4], thread.registers.x[8]);
+pub fn save(thread: &mut Stopped, memory: &File) -> Result<Saved> {
+    let (tracee, mut instruction, mut number) = (thread.tracee, [0; 4], thread.own_registers()?.x[8]);
     let mut is_at_call = |registers: &Registers| {
         memory.read_exact_at(&mut instruction, registers.pc).is_ok()
             && instruction == SYSTEM_CALL_AND_RETURN[..4]
     };
     // Only by entering the call again does a sleep show that it goes on as `restart_syscall`.
-    if is_at_call(&thread.registers) && !thread.is_rewound {
-        tracee.resume(TO_SYSTEM_CALL, Stop::Interrupted)?;
-        let entered = (tracee.wait()? == Stop::SystemCall).then(|| tracee.registers()).transpose()?;
-        let waiting = entered.map(|at| {
-            let (number, arguments) = at.system_call();
-            Waiting { call: Some((number as _, arguments)), stack_pointer: at.sp, program_counter: at.pc }
-        });
-        *thread = Thread::settle(tracee, waiting)?.context(Busy("it is exiting"))?;
-        thread.is_rewound = is_at_call(&thread.registers);
-        number = if thread.is_rewound { number } else { thread.registers.x[8] };
+    if is_at_call(&thread.own_registers()?) && !thread.is_rewound {
+        let waiting = thread.enter_call()?;
+        *thread = Stopped::settle(tracee, waiting, None)?.context(Busy("it is exiting"))?;
+        let registers = thread.own_registers()?;
+        thread.is_rewound = is_at_call(&registers);
+        number = if thread.is_rewound { number } else { registers.x[8] };
     }
     let scalable = tracee
         .register_set(NT_ARM_SVE, 16 << 10)

@@ -10,18 +10,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::halt::{Halted, Thread};
-use super::ptrace::{OPTIONS, Stop, TO_SYSTEM_CALL};
-use super::seccomp::{Filters, Verdict};
-use super::{Busy, arch, step};
+use super::halt::Halted;
+use super::ptrace::{CONTINUE, OPTIONS, TO_SYSTEM_CALL, Trap};
+use super::{Busy, Call, arch, step};
+use crate::memory::stop::seccomp::{Filters, Verdict};
+use crate::memory::stop::{Effect, Stopped};
 use crate::target::maps::Mapping;
-
-#[derive(Clone, Copy)]
-pub struct Call {
-    pub name: &'static str,
-    pub number: u64,
-    pub arguments: [u64; 6],
-}
 
 /// Instructions of the process's own.
 #[derive(Clone, Copy)]
@@ -33,6 +27,10 @@ pub struct Gadgets {
 }
 
 impl Gadgets {
+    fn after_system_call(self) -> u64 {
+        self.system_call + arch::SYSTEM_CALL_BYTES
+    }
+
     pub fn find(memory: &File, mappings: &[Mapping]) -> Result<Self> {
         const CHUNK: usize = 256 << 10;
         // Only the kernel's code, the C library's and the program's are sure to stay.
@@ -71,7 +69,8 @@ impl Gadgets {
 
 /// Dropping it gives the thread its registers back.
 pub struct Borrowed<'a> {
-    thread: &'a mut Thread,
+    thread: &'a mut Stopped,
+    registers: arch::Registers,
     memory: &'a File,
     gadgets: Gadgets,
     filters: Filters,
@@ -84,15 +83,16 @@ pub struct Borrowed<'a> {
     is_running: bool,
 }
 
+const INTERCEPTS: &str = "it intercepts its own system calls";
+
 /// What a signal's frame may take.
 const FRAME_BYTES: u64 = 16 << 10;
 
 /// The end of a stretch at the far end of the main stack that has never been used. It is the best place for
 /// the frame, since a goroutine's or a coroutine's stack may have another's memory just below it.
-fn unused_stack(threads: &[Thread], memory: &File, mappings: &[Mapping]) -> Option<u64> {
+fn unused_stack(stack_pointers: &[u64], memory: &File, mappings: &[Mapping]) -> Option<u64> {
     let stack = mappings.iter().find(|mapping| mapping.path == Path::new("[stack]"))?;
-    let used =
-        threads.iter().map(|thread| thread.registers.sp()).filter(|sp| (stack.start..stack.end).contains(sp));
+    let used = stack_pointers.iter().copied().filter(|sp| (stack.start..stack.end).contains(sp));
     let (lowest, mut bytes) = (used.min().unwrap_or(stack.end), vec![0; FRAME_BYTES as usize]);
     // A heaptrace that was killed has left its frame in the first.
     let mut ends =
@@ -102,39 +102,48 @@ fn unused_stack(threads: &[Thread], memory: &File, mappings: &[Mapping]) -> Opti
     })
 }
 
-/// It is on the stack that it was started with, and far from its end.
-fn has_room_on_stack(thread: &Thread, mappings: &[Mapping]) -> bool {
-    let sp = thread.registers.sp();
-    let is_own =
-        |stack: &Mapping| arch::thread_pointer(thread).is_some_and(|at| (sp..stack.end).contains(&at));
-    let stack = mappings.iter().find(|it| (it.start..it.end).contains(&sp));
-    stack.is_some_and(|it| it.path == Path::new("[stack]") || (sp > it.start + 2 * FRAME_BYTES && is_own(it)))
+/// A thread is on the stack that it was started with, and far from its end.
+fn has_room_on_stack(sp: u64, thread_pointer: Option<u64>, memory: &File, mappings: &[Mapping]) -> bool {
+    let Some(stack) = mappings.iter().find(|it| (it.start..it.end).contains(&sp)) else { return false };
+    let lowest = sp.saturating_sub(2 * FRAME_BYTES);
+    // Since glibc 2.42 several stacks can be one mapping, with only guard pages between them. Those cannot be read.
+    let is_one_stack = |top: u64| {
+        (lowest..top).step_by(rustix::param::page_size()).all(|at| memory.read_exact_at(&mut [0], at).is_ok())
+    };
+    stack.path == Path::new("[stack]")
+        || (lowest > stack.start
+            && thread_pointer.is_some_and(|top| (sp..stack.end).contains(&top) && is_one_stack(top)))
 }
 
 impl Halted {
     /// The best thread to make `calls`, its filters, and whether those must be suspended.
     fn volunteer(
         &self,
-        is_fit: impl Fn(&Thread) -> bool,
+        is_fit: impl Fn(&Stopped) -> bool,
         gadgets: Gadgets,
         calls: &[Call],
     ) -> Result<(usize, Filters, bool)> {
         const MOST_TRIES: usize = 8;
-        let mut outcome = Err(Busy(match self.threads.is_empty() {
+        let threads = &self.stop.threads;
+        let mut outcome = Err(Busy(match threads.is_empty() {
             true => "each of its threads is in a call that a stop would cut short, such as a long write",
             false => "no thread has room on its stack",
         })
         .into());
-        for index in (0..self.threads.len()).filter(|index| is_fit(&self.threads[*index])).take(MOST_TRIES) {
-            let tracee = self.threads[index].tracee;
+        for index in (0..threads.len()).filter(|index| is_fit(&threads[*index])).take(MOST_TRIES) {
+            let tracee = threads[index].tracee;
             outcome = Filters::of(tracee).and_then(|filters| {
                 ensure!(!arch::has_shadow_stack(tracee), "it has a shadow stack");
-                ensure!(!tracee.dispatches_system_calls(), "it intercepts its own system calls");
+                ensure!(!tracee.dispatches_system_calls(), INTERCEPTS);
+                ensure!(
+                    !arch::has_matrix_state(tracee),
+                    Busy("its threads are in the middle of work on matrices")
+                );
                 let back =
                     Call { name: "rt_sigreturn", number: arch::number::SIGNAL_RETURN, arguments: [0; 6] };
                 let mut must_suspend = false;
                 for call in calls.iter().chain([&back]) {
-                    match filters.judge(call, gadgets.system_call) {
+                    match filters.judge(call, gadgets.after_system_call()) {
                         Verdict::Allowed => {}
                         // If heaptrace dies, the filter is back at once, so only a harmless one may be suspended.
                         Verdict::Fails if call.number != back.number => must_suspend = true,
@@ -151,7 +160,16 @@ impl Halted {
     }
 
     /// Changes nothing.
-    pub fn check_borrowing(&self, gadgets: Gadgets, calls: &[Call]) -> Result<()> {
+    pub fn check_borrowing(&mut self, gadgets: Gadgets, calls: &[Call]) -> Result<()> {
+        if self.stop.threads.is_empty() {
+            self.stop.hold_one_more(Effect::Repaired)?;
+        }
+        ensure!(
+            !self.stop.threads.is_empty(),
+            Busy(
+                "that is not known yet: it takes a stop to read its seccomp filter, and each of its threads would notice one"
+            )
+        );
         self.volunteer(|_| true, gadgets, calls).map(drop)
     }
 
@@ -164,10 +182,20 @@ impl Halted {
         calls: &[Call],
         text: &[u8],
     ) -> Result<Borrowed<'a>> {
-        let unused = unused_stack(&self.threads, memory, mappings);
-        let is_fit = |thread: &Thread| unused.is_some() || has_room_on_stack(thread, mappings);
+        // Some thread must make the calls, even if the time limit of its own then starts again.
+        if self.stop.threads.is_empty() {
+            self.stop.hold_one_more(Effect::Delayed)?;
+        }
+        // Nobody knows how deep the stack of a thread that runs is.
+        let all_rest = self.stop.spared.values().all(|look| look.waiting.is_some());
+        let unused = unused_stack(&self.stack_pointers()?, memory, mappings).filter(|_| all_rest);
+        let has_room =
+            |thread: &Stopped, sp| has_room_on_stack(sp, arch::thread_pointer(thread), memory, mappings);
+        let is_fit = |thread: &Stopped| {
+            unused.is_some() || thread.own_registers().is_ok_and(|it| has_room(thread, it.sp()))
+        };
         let (index, filters, must_suspend) = self.volunteer(is_fit, gadgets, calls)?;
-        let thread = &mut self.threads[index];
+        let thread = &mut self.stop.threads[index];
         if must_suspend {
             let options = OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP as usize;
             let suspended = thread.tracee.order(libc::PTRACE_SETOPTIONS as _, options);
@@ -175,9 +203,9 @@ impl Halted {
         }
         let saved = arch::save(thread, memory)?;
         leave_critical_section(thread, memory)?;
-        let mask = thread.tracee.signal_mask()?;
-        let top = (unused.unwrap_or(thread.registers.sp() - arch::RED_ZONE) - text.len() as u64) & !63;
-        let (start, mut frame) = arch::signal_frame(&thread.registers, &saved, mask, gadgets, top)?;
+        let (registers, mask) = (thread.own_registers()?, thread.tracee.signal_mask()?);
+        let top = (unused.unwrap_or(registers.sp() - arch::RED_ZONE) - text.len() as u64) & !63;
+        let (start, mut frame) = arch::signal_frame(&registers, &saved, mask, gadgets, top)?;
         frame.resize((top - start) as usize, 0);
         frame.extend(text);
         let mut before = vec![0; frame.len()];
@@ -185,12 +213,23 @@ impl Halted {
         step();
         memory.write_all_at(&frame, start)?;
         let covered = (start, before);
-        Ok(Borrowed { thread, memory, gadgets, filters, saved, mask, covered, text: top, is_running: false })
+        Ok(Borrowed {
+            thread,
+            registers,
+            memory,
+            gadgets,
+            filters,
+            saved,
+            mask,
+            covered,
+            text: top,
+            is_running: false,
+        })
     }
 }
 
 /// The kernel would abort a restartable sequence as the thread resumes, but not after it has been elsewhere.
-fn leave_critical_section(thread: &mut Thread, memory: &File) -> Result<()> {
+fn leave_critical_section(thread: &mut Stopped, memory: &File) -> Result<()> {
     let read = |address: u64, words: &mut [u64]| {
         memory.read_exact_at(bytemuck::cast_slice_mut(words), address).is_ok()
     };
@@ -200,9 +239,8 @@ fn leave_critical_section(thread: &mut Thread, memory: &File) -> Result<()> {
         .restartable_sequence()
         .is_some_and(|at| read(at, &mut rseq) && read(rseq[1], &mut section));
     let [_, start, length, abort] = section;
-    if is_armed && thread.registers.pc().wrapping_sub(start) < length {
-        thread.registers.set_pc(abort);
-        thread.tracee.set_registers(&thread.registers)?;
+    if is_armed && thread.own_registers()?.pc().wrapping_sub(start) < length {
+        thread.jump_to(abort)?;
     }
     Ok(())
 }
@@ -216,28 +254,32 @@ impl Borrowed<'_> {
     pub fn call(&mut self, call: Call) -> Result<io::Result<u64>> {
         let tracee = self.thread.tracee;
         ensure!(
-            self.filters.judge(&call, self.gadgets.system_call) != Verdict::Harms,
+            self.filters.judge(&call, self.gadgets.after_system_call()) != Verdict::Harms,
             "its seccomp filter forbids {}, which mapping the gate takes",
             call.name
         );
-        tracee.set_registers(&self.thread.registers.for_call(&call, self.gadgets, self.covered.0))?;
-        // The frame has the mask to put back, so signals may wait from here on.
+        tracee.set_registers(&self.registers.for_call(&call, self.gadgets, self.covered.0))?;
+        // The frame has the mask to put back, so signals may wait from here on. But if the call were intercepted
+        // while SIGSYS is blocked, the kernel would remove that signal's handler.
         if !std::mem::replace(&mut self.is_running, true) {
-            tracee.set_signal_mask(!0)?;
+            tracee.set_signal_mask(!(1 << (libc::SIGSYS - 1)))?;
         }
-        let (mut stop, mut stops_to_come) = (Stop::Interrupted, 2);
+        let (mut stop, mut stops_to_come) = (Trap::Interrupted, 2);
         while stops_to_come > 0 {
             tracee.resume(TO_SYSTEM_CALL, stop)?;
             stop = tracee.wait()?;
-            ensure!(stop != Stop::Gone, Busy("it is exiting"));
-            stops_to_come -= u32::from(stop == Stop::SystemCall);
+            ensure!(stop != Trap::Gone, Busy("it is exiting"));
+            if tracee.has_dispatched() {
+                // The signal is heaptrace's doing, so it is dropped.
+                tracee.interrupt().and_then(|()| tracee.order(CONTINUE, 0))?;
+                bail!(INTERCEPTS);
+            } else if stop == Trap::Signal(libc::SIGSYS) {
+                tracee.set_signal_mask(!0)?;
+            }
+            stops_to_come -= u32::from(stop == Trap::SystemCall);
         }
         let after = tracee.registers()?;
-        ensure!(
-            after.pc() == self.gadgets.system_call + arch::SYSTEM_CALL_BYTES,
-            "{} did not take effect",
-            call.name
-        );
+        ensure!(after.pc() == self.gadgets.after_system_call(), "{} did not take effect", call.name);
         Ok(match after.result() as i64 {
             error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
             _ => Ok(after.result()),
@@ -247,10 +289,10 @@ impl Borrowed<'_> {
     fn give_back(&mut self) -> Result<()> {
         let tracee = self.thread.tracee;
         if self.is_running {
-            ensure!(tracee.settle()?, Busy("it is exiting"));
+            ensure!(tracee.settle(None)?, Busy("it is exiting"));
             arch::restore(tracee, &self.saved)?;
             tracee.set_signal_mask(self.mask)?;
-            tracee.set_registers(&self.thread.registers)?;
+            tracee.set_registers(&self.registers)?;
         }
         tracee.order(libc::PTRACE_SETOPTIONS as _, OPTIONS)?;
         step();
@@ -264,5 +306,43 @@ impl Drop for Borrowed<'_> {
         if self.give_back().is_err() {
             self.thread.is_rewound = false;
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use memmap2::MmapMut;
+
+    use super::*;
+
+    fn mapping(memory: &MmapMut, path: &str) -> [Mapping; 1] {
+        let start = memory.as_ptr().addr() as u64;
+        [Mapping { start, end: start + memory.len() as u64, path: path.into(), ..Mapping::default() }]
+    }
+
+    #[test]
+    fn zeros_above_a_stack_pointer_are_not_unused() {
+        let (stack, memory) = (MmapMut::map_anon(1 << 20).unwrap(), File::open("/proc/self/mem").unwrap());
+        let mappings = mapping(&stack, "[stack]");
+        let Mapping { start, end, .. } = mappings[0];
+        assert_eq!(unused_stack(&[1, end - 64], &memory, &mappings), Some(start + FRAME_BYTES));
+        assert_eq!(unused_stack(&[1, start + 64], &memory, &mappings), None);
+    }
+
+    #[test]
+    fn a_page_that_cannot_be_read_divides_a_mapping_into_two_stacks() {
+        let (stacks, memory) = (MmapMut::map_anon(1 << 20).unwrap(), File::open("/proc/self/mem").unwrap());
+        let (mappings, page, empty) =
+            (mapping(&stacks, ""), rustix::param::page_size(), tempfile::tempfile().unwrap());
+        let (middle, top) = (mappings[0].start + (512 << 10), mappings[0].end - 64);
+        let has_room = |sp| has_room_on_stack(sp, Some(top), &memory, &mappings);
+        let (below, near, far) = (middle - 64, middle + page as u64 + 64, top - 4096);
+        assert_eq!([below, near, far].map(has_room), [true; 3]);
+        // A page beyond a file's end fails as a guard does, and on every kernel.
+        let (protection, flags) =
+            (rustix::mm::ProtFlags::READ, rustix::mm::MapFlags::PRIVATE | rustix::mm::MapFlags::FIXED);
+        // SAFETY: the page is this test's own, and is never touched.
+        unsafe { rustix::mm::mmap(middle as usize as *mut _, page, protection, flags, &empty, 0) }.unwrap();
+        assert_eq!([below, near, far].map(has_room), [false, false, true]);
     }
 }

@@ -13,8 +13,10 @@ use foldhash::HashMap;
 use object::{Object, ObjectSection, ReadCache};
 use rustix::thread::CapabilitySet;
 
-use super::ptrace::{DETACH, Stop, TO_SYSTEM_CALL, Tracee};
+use super::ptrace::{DETACH, TO_SYSTEM_CALL, Tracee, Trap};
 use super::{Call, Gadgets};
+use crate::memory::stop::Stopped;
+use crate::memory::tasks::Waiting;
 use crate::target::module::{FileId, Module};
 use crate::target::{maps, process};
 
@@ -110,11 +112,16 @@ fn named_pids(directory: &Path) -> Vec<u32> {
 
 /// Lets go of a running process. False if it was not this thread's tracee.
 fn detach(pid: u32) -> bool {
+    // Only a stopped thread can be let go, and the debugger is about to stop them all anyway.
     let (mut seen, mut was_traced) = (foldhash::HashSet::default(), false);
     // A thread may start another before it stops.
     while let Some(tracee) = process::threads(pid).into_iter().find(|tid| seen.insert(*tid)).map(Tracee) {
-        if tracee.interrupt().is_ok() && tracee.settle().unwrap_or(false) {
-            was_traced |= tracee.order(DETACH, 0).is_ok();
+        let waiting = Waiting::of(pid, tracee.0);
+        if tracee.interrupt().is_ok()
+            && let Ok(Some(thread)) = Stopped::settle(tracee, waiting, None)
+        {
+            thread.detach();
+            was_traced = true;
         }
     }
     was_traced
@@ -151,7 +158,7 @@ fn execute_again(tracee: Tracee, directory: &Path) -> Result<()> {
 
     // Until `exec` returns, its result would overwrite the registers.
     tracee.order(TO_SYSTEM_CALL, 0)?;
-    ensure!(tracee.wait()? == Stop::SystemCall, "it did not stop");
+    ensure!(tracee.wait()? == Trap::SystemCall, "it did not stop");
     let (registers, mut count) = (tracee.registers()?, [0; 8]);
     memory.read_exact_at(&mut count, registers.sp())?;
     let arguments = registers.sp() + 8;

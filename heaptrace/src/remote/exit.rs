@@ -14,13 +14,11 @@ use std::{io, mem};
 use anyhow::{Context, Result};
 use foldhash::HashMap;
 
-use super::arch;
 use super::exempt::Exemptions;
-use super::ptrace::{CONTINUE, DETACH, Stop, Tracee};
-use crate::memory::stop::await_release;
-use crate::memory::tasks::{Status, Waiting};
+use super::ptrace::{CONTINUE, DETACH, Tracee, Trap};
+use crate::memory::stop::{Stopped, await_release};
+use crate::memory::tasks::{self, Status, Waiting};
 use crate::memory::{Thread, stopped_thread};
-use crate::target::process;
 
 const OPTIONS: libc::c_int = libc::PTRACE_O_TRACEEXIT
     | libc::PTRACE_O_TRACEEXEC
@@ -245,7 +243,7 @@ impl Family {
 /// Every other thread has died, or has been let go at its exit.
 fn is_last(pid: u32, tid: u32) -> bool {
     let is_to_come = |other| other != tid && Status::of(pid, other).is_some_and(|it| it.tracer != 0);
-    !process::threads(pid).into_iter().any(is_to_come)
+    tasks::list(pid).is_ok_and(|tids| !tids.into_iter().any(is_to_come))
 }
 
 /// Goes on as an untraced thread would.
@@ -256,8 +254,8 @@ fn resume(tracee: Tracee, signal: i32, event: i32) {
     }
     let _ = match event {
         0 => {
-            arch::go_on_if_ignored(tracee);
-            tracee.resume(CONTINUE, Stop::Signal(signal))
+            Stopped::go_on_if_ignored(tracee);
+            tracee.resume(CONTINUE, Trap::Signal(signal))
         }
         // Job control has stopped it. With SIGTRAP it is new, or has been continued.
         libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => tracee.order(libc::PTRACE_LISTEN as _, 0),

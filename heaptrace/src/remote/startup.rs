@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 
-use super::ptrace::{CONTINUE, OPTIONS, Stop, TO_SYSTEM_CALL, Tracee};
+use super::ptrace::{CONTINUE, OPTIONS, TO_SYSTEM_CALL, Tracee, Trap};
 use super::{Halted, arch};
 
 /// It belongs to the thread that made it, whose exit lets the command go.
@@ -29,14 +29,14 @@ impl Startup {
         let since = Instant::now();
         let is_over = || given_up.load(Relaxed) || since.elapsed() > time;
         let mut stops = 0..MOST_STOPS;
-        let is_there = self.run(CONTINUE, is_over, |stop| stop == Stop::Exec)?
+        let is_there = self.run(CONTINUE, is_over, |stop| stop == Trap::Exec)?
             && self.run(
                 TO_SYSTEM_CALL,
                 || given_up.load(Relaxed),
                 |stop| {
                     let is_loaded =
                         || self.0.registers().is_ok_and(|registers| is_loaded(registers.system_call()));
-                    stop == Stop::SystemCall && (stops.next().is_none() || is_loaded())
+                    stop == Trap::SystemCall && (stops.next().is_none() || is_loaded())
                 },
             )?;
         self.halt_if(is_there)
@@ -48,13 +48,13 @@ impl Startup {
             (Instant::now(), File::open(format!("/proc/{}/mem", self.0.0))?, [0; 8]);
         let is_over = || given_up.load(Relaxed) || since.elapsed() > Duration::from_secs(1);
         let is_set = |stop| {
-            stop == Stop::SystemCall && memory.read_exact_at(&mut word, address).is_ok() && word != [0; 8]
+            stop == Trap::SystemCall && memory.read_exact_at(&mut word, address).is_ok() && word != [0; 8]
         };
         self.halt_if(self.run(TO_SYSTEM_CALL, is_over, is_set)?)
     }
 
     fn halt_if(&self, is_wanted: bool) -> Result<Option<Halted>> {
-        is_wanted.then(|| Halted::with(self.0.0, Some(self.0))).transpose()
+        is_wanted.then(|| Halted::around(self.0)).transpose()
     }
 
     /// Resumes it from each stop until one `is_wanted`. False if it exits first, or the wait `is_over`.
@@ -62,12 +62,12 @@ impl Startup {
         &self,
         how: u32,
         is_over: impl Fn() -> bool,
-        mut is_wanted: impl FnMut(Stop) -> bool,
+        mut is_wanted: impl FnMut(Trap) -> bool,
     ) -> Result<bool> {
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
         let mut idle = 0;
         while !is_over() {
-            match self.0.stop() {
+            match self.0.trap() {
                 Some(stop) if is_wanted(stop) => return Ok(true),
                 Some(stop) => self.0.resume(how, stop).map(|()| idle = 0)?,
                 None if idle > 100 && self.0.is_gone() => break,

@@ -5,10 +5,9 @@ use std::fs::File;
 use anyhow::{Result, ensure};
 use bytemuck::{Pod, Zeroable};
 
-use super::halt::Thread;
 use super::ptrace::Tracee;
 use super::{Call, Gadgets};
-use crate::memory::tasks::is_not_restarted;
+use crate::memory::stop::Stopped;
 use crate::target::process::Status;
 
 pub mod number {
@@ -16,10 +15,8 @@ pub mod number {
     pub const SIGNAL_RETURN: u64 = 15;
 }
 
-pub const AUDIT_ARCH: u32 = 0xc000_003e;
 pub const ALIGNMENT: usize = 1;
 pub const RED_ZONE: u64 = 128;
-pub const FORGETS_FIRST_ARGUMENT: bool = false;
 pub const SYSTEM_CALL_BYTES: u64 = 2;
 pub const SYSTEM_CALL_AND_RETURN: &[u8] = &[0x0f, 0x05, 0xc3];
 /// `mov $15, %rax; syscall`, or else `pop %rax; ret`.
@@ -35,8 +32,6 @@ const ORIG_RAX: usize = libc::ORIG_RAX as usize;
 const RIP: usize = libc::RIP as usize;
 const RSP: usize = libc::RSP as usize;
 const ARGUMENTS: [i32; 6] = [libc::RDI, libc::RSI, libc::RDX, libc::R10, libc::R8, libc::R9];
-/// The kernel makes the call again, unless a signal's handler runs first.
-const ERESTARTNOHAND: i64 = 514;
 
 impl Registers {
     pub fn pc(&self) -> u64 {
@@ -69,8 +64,8 @@ impl Registers {
     }
 }
 
-pub fn thread_pointer(thread: &Thread) -> Option<u64> {
-    Some(thread.registers.0[libc::FS_BASE as usize])
+pub fn thread_pointer(thread: &Stopped) -> Option<u64> {
+    Some(thread.own_registers().ok()?.0[libc::FS_BASE as usize])
 }
 
 pub fn sets_thread_pointer(number: u64, first: u64) -> bool {
@@ -82,33 +77,17 @@ pub fn has_shadow_stack(tracee: Tracee) -> bool {
     Status::read(tracee.0).is_ok_and(|status| status.shadow_stack)
 }
 
-/// Some calls fail with `EINTR` after any stop. This has them go on, as the others do.
-pub fn undo_interruption(thread: &mut Thread) -> Result<()> {
-    Ok(restart(thread.tracee, &mut thread.registers)?)
+/// A system call leaves AMX's tiles alone, and the frame holds them.
+pub fn has_matrix_state(_tracee: Tracee) -> bool {
+    false
 }
-
-/// For a thread that is about to get a signal. One that it ignores wakes it only because it is traced.
-pub fn go_on_if_ignored(tracee: Tracee) {
-    let _ = tracee.registers().and_then(|mut registers| restart(tracee, &mut registers));
-}
-
-fn restart(tracee: Tracee, registers: &mut Registers) -> std::io::Result<()> {
-    if registers.result() as i64 == -i64::from(libc::EINTR) && is_not_restarted(registers.0[ORIG_RAX] as _) {
-        registers.0[RAX] = -ERESTARTNOHAND as u64;
-        tracee.set_registers(registers)?;
-    }
-    Ok(())
-}
-
-/// Here the kernel restarts calls by itself, after the stop.
-pub fn heed_signals(_pid: u32, _thread: &Thread) {}
 
 /// The floating-point and vector registers, as `xsave` writes them.
 pub struct Saved(Vec<u8>);
 
 const LEGACY_BYTES: usize = 512;
 
-pub fn save(thread: &mut Thread, _memory: &File) -> Result<Saved> {
+pub fn save(thread: &mut Stopped, _memory: &File) -> Result<Saved> {
     let fetch = |kind, most| thread.tracee.register_set(kind, most);
     Ok(Saved(
         fetch(object::elf::NT_X86_XSTATE, 32 << 10)
@@ -137,7 +116,9 @@ fn vector_state(Saved(saved): &Saved) -> Result<Vec<u8>> {
     state.truncate(size as usize);
     let description = [MAGIC[0], size + 4, parts as u32, (parts >> 32) as u32, size];
     state[DESCRIPTION..][..20].copy_from_slice(bytemuck::bytes_of(&description));
-    state.extend(MAGIC[1].to_ne_bytes());
+    // Some kernels look for the second word at `size`. Others look at the end of all the state that the thread may
+    // have, which depends on what it has asked for. The parts that would lie here are not read.
+    state.extend(MAGIC[1].to_ne_bytes().repeat((saved.len() - size as usize) / 4 + 1));
     Ok(state)
 }
 
@@ -172,4 +153,18 @@ pub fn signal_frame(
     words.extend([0; 8].into_iter().chain([mask]));
     words.resize(FRAME_BYTES as usize / 8, 0);
     Ok((vectors_at - FRAME_BYTES, [bytemuck::cast_slice(&words), &vectors[..]].concat()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_second_magic_word_is_wherever_a_kernel_may_look() {
+        // Only the legacy registers are in use, of the state of a processor with AMX.
+        let state = vector_state(&Saved(vec![0; 11008])).unwrap();
+        for end in [576, 832, 2440, 2696, 2816, 11008] {
+            assert_eq!(&state[end..end + 4], b"EXPF", "{end}");
+        }
+    }
 }

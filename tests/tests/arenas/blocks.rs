@@ -9,9 +9,10 @@ use crate::{Target, number};
 fn surplus(target: &mut Target) -> Result<[u64; 2]> {
     let own: [u64; 2] = serde_json::from_str(&target.ask("held")?)?;
     let mut objects = heaptrace()?;
-    let census = run(objects.args(["objects", "--format=json", "-p", &target.0.pid().to_string()]))?
-        .success()?
-        .json()?;
+    let census =
+        run(objects.args(["objects", "--format=json", "--max-pause=1h", "-p", &target.0.pid().to_string()]))?
+            .success()?
+            .json()?;
     let sum =
         |field| census["types"].as_array().unwrap().iter().map(|group| number(&group[field])).sum::<u64>();
     assert!(
@@ -62,7 +63,9 @@ fn in_the_heaps_of_other_threads() -> Result<()> {
 fn what_is_left_out_makes_up_the_bytes_that_malloc_counts_as_used() -> Result<()> {
     let mut target = Target::new(&["allocate 100 24", "free 20 100"])?;
     let (own, reading, pid) = (target.info()?, target.reading()?, target.0.pid().to_string());
-    let census = run(heaptrace()?.args(["objects", "--format=json", "-p", &pid]))?.success()?.json()?;
+    let census = run(heaptrace()?.args(["objects", "--format=json", "--max-pause=1h", "-p", &pid]))?
+        .success()?
+        .json()?;
     let word = number(&reading["found"]["word_size"]);
     let chunks = |part: &str| number(&census[part]["bytes"]) + word * number(&census[part]["count"]);
     let found = chunks("totals") + chunks("tcache_blocks") + reading["tcache"]["bytes"].as_u64().unwrap_or(0);

@@ -28,7 +28,8 @@ fn one_arena_with_every_kind_of_chunk() -> Result<()> {
     let info = &reading["mallinfo"];
     assert!(number(&info["ordblks"]) > 100 && number(&info["hblks"]) >= 3, "{info}");
     assert_eq!(number(&info["smblks"]) > 100, minor(&mut target)? < 43, "{info}");
-    assert_eq!(reading["pauses_ms"].as_array().map(Vec::len), Some(1));
+    // It is not stopped at all if it has gone back to sleep by then.
+    assert!(reading["pauses_ms"].as_array().is_some_and(|pauses| pauses.len() <= 1), "{reading}");
 
     let classes = reading["free_by_size"].as_array().unwrap();
     let sum = |field| classes.iter().map(|class| number(&class[field])).sum::<u64>();

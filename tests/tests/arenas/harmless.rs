@@ -69,7 +69,9 @@ fn a_busy_process_with_one_thread_takes_no_locks() -> Result<()> {
 
 #[test]
 fn killing_heaptrace_mid_read_leaves_the_target_running() -> Result<()> {
-    let mut target = Target::new(&["allocate 40000 200", "free 2 40000", "thread mix 100 1"])?;
+    let mut target = Target::new(&["allocate 40000 200", "free 2 40000", "thread mix 100 1", "churn 0 1"])?;
+    // One that sleeps would not be stopped.
+    target.obey(&["go"])?;
     let mut watch = Process::spawn(&mut target.command(&["--interval=1ms"])?)?;
     // heaptrace is frozen first, so that the kill is known to come while it holds the target.
     let frozen = format!("/proc/{}/stat", watch.pid());
@@ -83,6 +85,8 @@ fn killing_heaptrace_mid_read_leaves_the_target_running() -> Result<()> {
         Ok(caught.then_some(()))
     })?;
     watch.wait()?;
+    target.0.signal(libc::SIGUSR2)?;
+    assert_eq!(target.0.stdout.line()?, "ok");
     target.obey(&["mix 100 2"])?;
     assert_eq!(target.status("TracerPid")?, "0");
     target.agreed().map(drop)

@@ -8,6 +8,7 @@ mod lists;
 mod refusals;
 mod resident;
 mod trace;
+mod unnoticed;
 
 use std::process::Command;
 

@@ -118,8 +118,11 @@ pub fn pause(bench: &Bench) -> Result<()> {
     };
     let runs = bench.interleave(&[None, Some("--no-copy")], |flag| {
         longest_pause()?;
-        let finished =
-            run(bench.heaptrace().args(["objects", "--format=json", "-p", &pid]).args(flag))?.success()?;
+        let finished = run(bench
+            .heaptrace()
+            .args(["objects", "--format=json", "--max-pause=1h", "-p", &pid])
+            .args(flag))?
+        .success()?;
         let (pause, census) = (longest_pause()?, finished.json()?);
         ensure!(
             flag.is_some() || finished.stderr.contains("to copy"),

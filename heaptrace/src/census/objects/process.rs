@@ -2,22 +2,25 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::copy::{MemoryCopy, Pieces};
 use super::{Census, Leaks, Reading};
 use crate::census::Progress;
 use crate::memory::available::{available_bytes, prefer_self_as_oom_victim};
+use crate::memory::stop::{Busy, Need, Plan};
 use crate::memory::{LiveProcess, Memory};
 use crate::units;
 
 /// About what it takes to stop a thread and to read its registers.
 const TO_STOP_A_THREAD: Duration = Duration::from_micros(50);
-const REMEDY: &str = "allow more, or use --no-stop for approximate figures";
+/// Another stop is made when a spared thread has woken during the last.
+const MOST_STOPS: usize = 5;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Options {
     pub stop: bool,
+    /// Of all the stops together.
     pub max_pause: Option<Duration>,
     /// A copy may be taken, if there is room for it.
     pub copy: bool,
@@ -29,8 +32,10 @@ pub(crate) struct ProcessCensus {
     process: LiveProcess,
     options: Options,
     method: Method,
-    /// `None` if the process will not be stopped.
+    /// `None` if no stop was asked for.
     expected_pause: Option<Duration>,
+    /// So far.
+    paused: Duration,
 }
 
 enum Method {
@@ -63,7 +68,7 @@ impl Method {
 }
 
 impl ProcessCensus {
-    /// Never stops the process. Fails if it has no heap to read, or if the pause would be too long.
+    /// Never stops the process. Fails if it has no heap to read.
     pub fn prepare(pid: u32, options: Options, progress: &Progress) -> Result<Self> {
         let mut process = LiveProcess::open(pid)?;
         Reading::check(&process)?;
@@ -92,23 +97,17 @@ impl ProcessCensus {
             Method::InPlace(_) => Duration::ZERO,
         };
         let expected_pause = options.stop.then_some((to_stop + to_read).max(Duration::from_millis(1)));
-        let census = Self { pid, process, options, method, expected_pause };
-        if let Some((pause, limit)) =
-            expected_pause.zip(options.max_pause).filter(|(pause, limit)| pause > limit)
-        {
-            bail!(
-                "process {pid} was not stopped: the pause would be about {} ({}), and --max-pause is {}; {REMEDY}",
-                units::duration(pause),
-                census.work(),
-                units::duration(limit)
-            );
-        }
-        Ok(census)
+        Ok(Self { pid, process, options, method, expected_pause, paused: Duration::ZERO })
+    }
+
+    /// The expected pause, if the process will be stopped.
+    fn planned_pause(&self) -> Option<Duration> {
+        self.expected_pause.filter(|pause| self.options.max_pause.is_none_or(|limit| *pause <= limit))
     }
 
     /// A sentence on the pause to come, if there is one.
     pub fn announcement(&self) -> Option<String> {
-        let pause = units::duration(self.expected_pause?);
+        let pause = units::duration(self.planned_pause()?);
         Some(format!("Stopping process {} for about {pause} ({}).", self.pid, self.work()))
     }
 
@@ -119,55 +118,111 @@ impl ProcessCensus {
         }
     }
 
-    pub fn take(self, progress: &Progress) -> Result<Census> {
-        let expected_pause = self.expected_pause;
-        let (census, pause) = self.take_as(progress, |reading, process| reading.census(process, progress))?;
-        Ok(Census { expected_pause, pause, ..census })
+    /// A process that cannot be held still for long enough is read as it runs, and a warning says why.
+    pub fn take(mut self, progress: &Progress) -> Result<Census> {
+        let still = self.expected_pause.map(|expected| self.read_still(expected, progress)).transpose()?;
+        let (reading, remark) = match still {
+            Some(Ok(reading)) => (
+                reading,
+                self.missing_registers().map(|threads| format!("The search has left out {threads}.")),
+            ),
+            obstacle => {
+                self.process.watch()?;
+                self.process.read_layout()?;
+                let in_place = self.read(progress)?;
+                let reading = self.finish(in_place, progress)?;
+                let obstacle = obstacle.and_then(Result::err);
+                let remark =
+                    obstacle.map(|why| format!("Process {} was read with no stop, as {why}.", self.pid));
+                (Reading { approximate: true, ..reading }, remark)
+            }
+        };
+        let mut census = reading.census(&self.process, progress);
+        ensure!(!self.process.has_exited(), "process {} exited before its types could be named", self.pid);
+        census.warnings.splice(..0, remark);
+        let pause = Some(self.paused).filter(|pause| !pause.is_zero());
+        Ok(Census { expected_pause: self.planned_pause(), pause, ..census })
     }
 
-    pub fn take_leaks(self, progress: &Progress) -> Result<Leaks> {
-        Ok(self.take_as(progress, |reading, _| reading.leaks())?.0)
-    }
-
-    /// `examine` is called once the process runs again. Also gives the pause, if there was one.
-    fn take_as<T>(
-        self,
-        progress: &Progress,
-        examine: impl FnOnce(Reading, &LiveProcess) -> T,
-    ) -> Result<(T, Option<Duration>)> {
-        let Self { pid, mut process, options, method, .. } = self;
-        if options.stop {
-            process.stop_for_at_most(options.max_pause)?;
-        } else {
-            process.refresh()?;
-            process.find_stack_pointers();
+    /// Fails rather than call a block leaked that may not be.
+    pub fn take_leaks(mut self, progress: &Progress) -> Result<Leaks> {
+        let expected = self.expected_pause.context("the check needs a stop")?;
+        let leaks = self.read_still(expected, progress)?.map_err(|why| anyhow!(why))?.leaks();
+        ensure!(!self.process.has_exited(), "it exited during the check");
+        match self.missing_registers().filter(|_| !leaks.addresses.is_empty()) {
+            Some(threads) => Err(anyhow!("a block may be held only in {threads}")),
+            None => Ok(leaks),
         }
-        let resume = |process: &mut LiveProcess| {
-            let pause = process.resume().pause;
-            if let Some(limit) = options.max_pause.filter(|limit| pause >= *limit) {
-                let (pause, limit) = (units::duration(pause), units::duration(limit));
-                bail!(
-                    "process {pid} was resumed after {pause}, before it was all read, as --max-pause is {limit}; {REMEDY}"
-                );
-            }
-            Ok(pause)
+    }
+
+    fn missing_registers(&self) -> Option<String> {
+        let mut spared = self.process.threads().iter().filter(|thread| thread.registers.is_empty());
+        let (first, more) = (spared.next()?.tid, spared.count());
+        let more = if more > 0 { format!(" and {more} more") } else { String::new() };
+        Some(format!(
+            "the registers of thread {first}{more}, which would notice a stop; reading them without one takes root, \
+             Linux 6.1 and a 64-bit process"
+        ))
+    }
+
+    /// The memory at one moment, or else why it cannot be had.
+    fn read_still(&mut self, expected: Duration, progress: &Progress) -> Result<Result<Reading, String>> {
+        let limit = self.options.max_pause;
+        let too_long = |what: String| {
+            Ok(Err(format!(
+                "{what}, and --max-pause is {}; allow more for exact figures",
+                units::duration(limit.unwrap_or_default())
+            )))
         };
-        let (reading, pause) = match method {
-            Method::Copy { mut copy, most, .. } => {
-                let pieces = Pieces::of(&process);
-                let size = pieces.bytes();
-                let copied = (size <= most).then(|| copy.fill(&process, pieces, progress));
-                let pause = resume(&mut process)?;
-                copied.and_then(Result::ok).with_context(|| {
-                    format!("process {pid} grew to {}, too much to copy; use --no-copy", units::bytes(size))
-                })?;
-                (Reading::take(&copy.over(&process), progress), pause)
+        if self.planned_pause().is_none() {
+            return too_long(format!(
+                "the pause would be about {} ({})",
+                units::duration(expected),
+                self.work()
+            ));
+        }
+        let mut obstacle = String::new();
+        for _ in 0..MOST_STOPS {
+            let plan = Plan { expected, limit: limit.map(|limit| limit - self.paused), ..Plan::default() };
+            let held = self.process.stop_for(Need::Registers, plan).and_then(|()| self.process.read_layout());
+            let reading = held.map(|()| self.read(progress));
+            let outcome = self.process.resume();
+            self.paused += outcome.pause;
+            obstacle = match reading {
+                Ok(reading) if outcome.still => return self.finish(reading?, progress).map(Ok),
+                Ok(_) => {
+                    "a thread that would notice a stop, such as one in a long write, keeps running".into()
+                }
+                Err(error) => error.downcast::<Busy>()?.to_string(),
+            };
+            if limit.is_some_and(|limit| self.paused + expected.max(limit / 8) > limit) {
+                return too_long(format!(
+                    "it was resumed after {} before it was all read at one moment",
+                    units::duration(self.paused)
+                ));
             }
-            Method::InPlace(_) => (Reading::take(&process, progress), resume(&mut process)?),
+        }
+        Ok(Err(obstacle))
+    }
+
+    /// All that needs the process. Gives nothing if that is a copy, which can be read once the process runs again.
+    fn read(&mut self, progress: &Progress) -> Result<Option<Reading>> {
+        self.process.find_thread_pointers();
+        let Method::Copy { copy, most, .. } = &mut self.method else {
+            return Reading::take(&self.process, progress).map(Some);
         };
-        let found =
-            reading.map(|reading| examine(Reading { approximate: !options.stop, ..reading }, &process));
-        ensure!(!process.has_exited(), "process {pid} exited before its types could be named");
-        Ok((found?, options.stop.then_some(pause)))
+        let pieces = Pieces::of(&self.process);
+        let size = pieces.bytes();
+        let copied = (size <= *most).then(|| copy.fill(&self.process, pieces, progress));
+        copied.and_then(Result::ok).map(|()| None).with_context(|| {
+            format!("process {} grew to {}, too much to copy; use --no-copy", self.pid, units::bytes(size))
+        })
+    }
+
+    fn finish(&self, in_place: Option<Reading>, progress: &Progress) -> Result<Reading> {
+        match &self.method {
+            Method::Copy { copy, .. } => Reading::take(&copy.over(&self.process), progress),
+            Method::InPlace(_) => in_place.context("it was not read"),
+        }
     }
 }

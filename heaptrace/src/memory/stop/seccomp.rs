@@ -3,8 +3,17 @@
 use anyhow::{Result, bail};
 
 use super::ptrace::Tracee;
-use super::{Call, arch};
 use crate::target::process::Status;
+
+const AUDIT_ARCH: u64 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
+
+/// A system call of a 64-bit thread.
+#[derive(Clone, Copy)]
+pub struct Call {
+    pub name: &'static str,
+    pub number: u64,
+    pub arguments: [u64; 6],
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Verdict {
@@ -35,9 +44,13 @@ impl Filters {
         }
     }
 
-    pub fn judge(&self, call: &Call, instruction: u64) -> Verdict {
-        let mut data =
-            vec![call.number | u64::from(arch::AUDIT_ARCH) << 32, instruction + arch::SYSTEM_CALL_BYTES];
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// `next` is the address after the instruction that makes the call.
+    pub fn judge(&self, call: &Call, next: u64) -> Verdict {
+        let mut data = vec![call.number | AUDIT_ARCH << 32, next];
         data.extend(call.arguments);
         let judge = |filter: &Vec<u64>| match run(filter, bytemuck::cast_slice(&data)) {
             Some(result) => match (result & libc::SECCOMP_RET_ACTION_FULL, result & libc::SECCOMP_RET_DATA) {

@@ -8,10 +8,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use bytemuck::Pod;
 
-use super::arch::Registers;
 use super::{Busy, step};
-use crate::memory::tasks;
-use crate::target::process::Status;
+use crate::memory::tasks::Status;
 
 pub const CONTINUE: u32 = libc::PTRACE_CONT as _;
 pub const TO_SYSTEM_CALL: u32 = libc::PTRACE_SYSCALL as _;
@@ -22,8 +20,9 @@ pub const OPTIONS: usize = (libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEX
 const TIMEOUT: Duration = Duration::from_secs(2);
 const TIMEOUT_IF_ASLEEP: Duration = Duration::from_millis(50);
 
+/// Why a thread is stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Stop {
+pub enum Trap {
     /// On its way back to its own code, where the kernel deals with signals and restarts system calls.
     Interrupted,
     SystemCall,
@@ -79,13 +78,22 @@ impl Tracee {
         unsafe { self.request(libc::PTRACE_SETREGSET as _, kind as usize, (&raw mut place).addr()).map(drop) }
     }
 
-    pub fn registers(self) -> io::Result<Registers> {
-        let set = self.register_set(object::elf::NT_PRSTATUS, size_of::<Registers>())?;
-        bytemuck::try_pod_read_unaligned(&set).map_err(|_| io::Error::other("it is not a 64-bit thread"))
+    /// On arm: the system call that it is in, or -1 for none.
+    pub fn set_call_number(self, number: i32) -> io::Result<()> {
+        const SET_SYSCALL: u32 = 23;
+        match cfg!(target_arch = "arm") {
+            true => self.order(SET_SYSCALL, number as usize),
+            false => self.set_register_set(object::elf::NT_ARM_SYSTEM_CALL, &number.to_ne_bytes()),
+        }
     }
 
-    pub fn set_registers(self, registers: &Registers) -> io::Result<()> {
-        self.set_register_set(object::elf::NT_PRSTATUS, bytemuck::bytes_of(registers))
+    /// The thread pointer of a 32-bit thread: on x86 the base of a segment's `entry`, and on arm with none.
+    pub fn thread_area(self, entry: Option<u16>) -> Option<u64> {
+        let (kind, field) = if entry.is_some() { (25, 1) } else { (22, 0) };
+        let mut area = [0u32; 4];
+        // SAFETY: `PTRACE_GET_THREAD_AREA` writes one word on arm, and four on x86.
+        unsafe { self.request(kind, entry.unwrap_or(0).into(), area.as_mut_ptr().addr()).ok()? };
+        Some(area[field].into())
     }
 
     /// Within `ppoll` and the like, the mask that comes back after the call.
@@ -110,7 +118,7 @@ impl Tracee {
             .filter(|address| *address != 0)
     }
 
-    /// It has asked for a signal in place of its system calls, as emulators do.
+    /// It has asked for a signal in place of its system calls, as emulators do. Linux tells that from 6.4.
     pub fn dispatches_system_calls(self) -> bool {
         const GET_SYSCALL_USER_DISPATCH_CONFIG: u32 = 0x4211;
         self.fetch::<[u64; 4]>(GET_SYSCALL_USER_DISPATCH_CONFIG).is_ok_and(|[mode, ..]| mode != 0)
@@ -133,64 +141,74 @@ impl Tracee {
             .map(|[signal, _, code, ..]| (signal, code >> 8))
     }
 
+    /// It is stopped for the signal that it gets in place of a system call that it intercepts.
+    pub fn has_dispatched(self) -> bool {
+        const SYS_USER_DISPATCH: i32 = 2;
+        self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _)
+            .is_ok_and(|[signal, _, code, ..]| (signal, code) == (libc::SIGSYS, SYS_USER_DISPATCH))
+    }
+
     /// At the stop before its exit.
     pub fn exit_status(self) -> Option<usize> {
         self.fetch(libc::PTRACE_GETEVENTMSG as _).ok()
     }
 
     /// `None` while it runs.
-    pub fn stop(self) -> Option<Stop> {
+    pub fn trap(self) -> Option<Trap> {
         let [signal, _, code, ..] = self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _).ok()?;
         Some(match code >> 8 {
-            libc::PTRACE_EVENT_STOP => Stop::Interrupted,
-            libc::PTRACE_EVENT_EXEC => Stop::Exec,
-            _ if (signal, code) == (libc::SIGTRAP, libc::SIGTRAP | 0x80) => Stop::SystemCall,
-            _ => Stop::Signal(signal),
+            libc::PTRACE_EVENT_STOP => Trap::Interrupted,
+            libc::PTRACE_EVENT_EXEC => Trap::Exec,
+            _ if (signal, code) == (libc::SIGTRAP, libc::SIGTRAP | 0x80) => Trap::SystemCall,
+            _ => Trap::Signal(signal),
         })
     }
 
     pub fn is_gone(self) -> bool {
-        Status::read(self.0).map_or(true, |status| status.dead)
+        matches!(Status::read(self.0, self.0), Ok(None))
     }
 
-    pub fn wait(self) -> Result<Stop> {
-        self.wait_unless(false)
+    /// For a thread that was interrupted so long ago.
+    pub fn may_yet_stop(self, waited: Duration) -> bool {
+        let is_stuck = |status: Status| waited > TIMEOUT_IF_ASLEEP && matches!(status.state, 'D' | 'S');
+        waited < TIMEOUT && Status::read(self.0, self.0).map_or(true, |it| it.is_some_and(|it| !is_stuck(it)))
     }
 
-    fn wait_unless(self, gives_up_on_sleep: bool) -> Result<Stop> {
+    pub fn wait(self) -> Result<Trap> {
+        self.wait_while(|waited| waited < TIMEOUT)
+    }
+
+    fn wait_while(self, is_patient: impl Fn(Duration) -> bool) -> Result<Trap> {
         let since = Instant::now();
-        let is_asleep =
-            || tasks::Status::of(self.0, self.0).is_some_and(|status| matches!(status.state, 'D' | 'S'));
         loop {
-            match (self.stop(), since.elapsed()) {
-                (Some(stop), _) => return Ok(stop),
-                (None, waited) if waited > Duration::from_micros(500) && self.is_gone() => {
-                    return Ok(Stop::Gone);
+            let waited = since.elapsed();
+            let is_over = waited > Duration::from_micros(500) && !is_patient(waited);
+            match self.trap() {
+                Some(trap) => return Ok(trap),
+                None if waited > Duration::from_micros(500) && self.is_gone() => return Ok(Trap::Gone),
+                None if is_over => bail!(Busy(
+                    "a thread does not stop in time: it may be frozen, or wait for a CPU, a disk or a child of vfork"
+                )),
+                None => {
+                    std::thread::sleep((waited / 8).clamp(Duration::from_micros(5), Duration::from_millis(1)))
                 }
-                (None, waited)
-                    if waited > TIMEOUT
-                        || (waited > TIMEOUT_IF_ASLEEP && gives_up_on_sleep && is_asleep()) =>
-                {
-                    bail!(Busy(
-                        "a thread does not stop: it may be frozen, or wait for a disk or for a child of vfork"
-                    ))
-                }
-                (None, waited) => std::thread::sleep((waited / 8).max(Duration::from_micros(5))),
             }
         }
     }
 
     /// Leaves a stop, and passes on the signal that it holds.
-    pub fn resume(self, how: u32, stop: Stop) -> io::Result<()> {
-        self.order(how, if let Stop::Signal(signal) = stop { signal as usize } else { 0 })
+    pub fn resume(self, how: u32, stop: Trap) -> io::Result<()> {
+        self.order(how, if let Trap::Signal(signal) = stop { signal as usize } else { 0 })
     }
 
-    /// Brings a thread that has been interrupted, or is in any stop, to [`Stop::Interrupted`]. False if it is gone.
-    pub fn settle(self) -> Result<bool> {
+    /// Brings a thread that has been interrupted, or is in any stop, to [`Trap::Interrupted`]. False if it is gone.
+    pub fn settle(self, deadline: Option<Instant>) -> Result<bool> {
         loop {
-            match self.wait_unless(true)? {
-                Stop::Interrupted => return Ok(true),
-                Stop::Gone => return Ok(false),
+            match self.wait_while(|waited| {
+                self.may_yet_stop(waited) && deadline.is_none_or(|end| Instant::now() < end)
+            })? {
+                Trap::Interrupted => return Ok(true),
+                Trap::Gone => return Ok(false),
                 // These fail only for a thread that was killed, which the next wait notices.
                 other => drop(self.interrupt().and_then(|()| self.resume(CONTINUE, other))),
             }

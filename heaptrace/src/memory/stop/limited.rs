@@ -1,0 +1,146 @@
+//! A stop for reading. Its tracer is a thread of its own, which ends it on time whatever the reader is doing.
+
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow};
+
+use super::peek::Peek;
+use super::tracer::{NoSuspend, await_release, receive};
+use super::{Activity, Effect, Look, Plan, Stop, thread_of};
+use crate::memory::{Machine, StopOutcome, Thread};
+
+/// About what it takes to let one thread go.
+const TO_RELEASE_A_THREAD: Duration = Duration::from_micros(30);
+
+/// What a reader needs of a stop.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Need {
+    /// Memory that holds still.
+    Memory,
+    /// That, and the registers of every thread.
+    Registers,
+}
+
+pub struct LimitedStop {
+    release: Option<mpsc::Sender<()>>,
+    /// It gives its own thread id too.
+    tracer: Option<JoinHandle<(i32, StopOutcome, Activity)>>,
+    _no_suspend: NoSuspend,
+}
+
+impl LimitedStop {
+    /// Gives the threads too, or why they did not stop. Those that were spared may lack their registers.
+    pub fn new(
+        pid: u32,
+        machine: Machine,
+        need: Need,
+        plan: Plan,
+        activity: Activity,
+    ) -> Result<(Self, Result<Vec<Thread>>)> {
+        let _no_suspend = NoSuspend::begin();
+        let ((release, released), (report, reported)) = (mpsc::channel::<()>(), mpsc::channel());
+        let trace = move || {
+            let tid = rustix::thread::gettid().as_raw_pid();
+            let mut outcome = StopOutcome { pause: Duration::ZERO, still: false };
+            let (mut stop, peek) = match prepare(pid, machine, need, plan, activity) {
+                Ok(prepared) => prepared,
+                Err(error) => {
+                    let _ = report.send(Err(error));
+                    return (tid, outcome, Activity::default());
+                }
+            };
+            // The release is part of the pause, and this thread may be slow to wake for it.
+            let to_release = TO_RELEASE_A_THREAD * stop.looks.len() as u32;
+            stop.plan.limit = plan.limit.map(|limit| limit.saturating_sub(limit / 25 + to_release));
+            let threads = hold(&mut stop, machine, peek.as_ref());
+            if threads.is_ok() & report.send(threads).is_ok() {
+                let limit = stop.plan.limit.filter(|_| !stop.threads.is_empty()).unwrap_or(Duration::MAX);
+                outcome.still = released.recv_timeout(limit.saturating_sub(stop.pause()))
+                    != Err(RecvTimeoutError::Timeout)
+                    && stop.spared.values().all(|look| stop.pause() < limit && look.has_slept(pid));
+            }
+            outcome.pause = stop.release(true);
+            (tid, outcome, std::mem::take(&mut stop.activity))
+        };
+        let tracer = std::thread::Builder::new().name("heaptrace".into()).spawn(trace);
+        let stop = Self {
+            release: Some(release),
+            tracer: Some(tracer.context("cannot start a thread")?),
+            _no_suspend,
+        };
+        Ok((stop, receive(pid, &reported).unwrap_or_else(|| Err(anyhow!("the thread that stops it failed")))))
+    }
+
+    /// Lets the threads go. The outcome is not still if the limit has done that already.
+    pub fn end(&mut self) -> Option<(StopOutcome, Activity)> {
+        self.release = None;
+        let (tid, outcome, activity) = self.tracer.take()?.join().ok()?;
+        await_release(tid);
+        Some((outcome, activity))
+    }
+}
+
+impl Drop for LimitedStop {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+fn prepare(
+    pid: u32,
+    machine: Machine,
+    need: Need,
+    mut plan: Plan,
+    activity: Activity,
+) -> Result<(Stop, Option<Peek>)> {
+    if need == Need::Memory {
+        return Ok((Stop::prepare(pid, plan, activity)?, None));
+    }
+    plan.sleepers = Some(Effect::Unseen);
+    let mut first = Stop::prepare(pid, Plan { expected: Duration::ZERO, ..plan }, activity)?;
+    let may_be_spared =
+        |look: &Look| look.effect > Effect::Unseen || first.activity.is_transferring(look.tid);
+    let peek = first.looks.values().any(may_be_spared).then(|| Peek::load(machine)).flatten();
+    if peek.is_none() {
+        plan.sleepers = Some(Effect::Repaired);
+    }
+    // Loading takes a while, after which the first looks are out of date.
+    Ok((Stop::prepare(pid, plan, std::mem::take(&mut first.activity))?, peek))
+}
+
+fn hold(stop: &mut Stop, machine: Machine, peek: Option<&Peek>) -> Result<Vec<Thread>> {
+    stop.hold()?;
+    let mut threads: Vec<_> =
+        stop.threads.iter().map(|it| thread_of(it.tracee, machine, &it.registers)).collect();
+    for look in stop.spared.values() {
+        let peeked = peek.filter(|_| !stop.is_overdue()).and_then(|peek| peek.thread(look.tid));
+        threads.push(peeked.unwrap_or_else(|| look.thread()));
+    }
+    Ok(threads)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+    use crate::memory::LiveProcess;
+
+    #[test]
+    fn a_limit_ends_the_stop_while_its_owner_is_busy() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+        let mut echo = || input.write_all(b"x").and_then(|()| output.read_exact(&mut [0])).unwrap();
+        echo();
+        let (mut process, limit) = (LiveProcess::open(child.id()).unwrap(), Duration::from_millis(500));
+        process.stop_for(Need::Registers, Plan { limit: Some(limit), ..Plan::default() }).unwrap();
+        echo();
+        let outcome = process.resume();
+        assert!(outcome.pause >= limit / 2 && !outcome.still, "{outcome:?}");
+        drop(input);
+        child.wait().unwrap();
+    }
+}
