@@ -282,8 +282,7 @@ impl Memory for LiveProcess {
     }
 
     fn command(&self) -> String {
-        let line = std::fs::read(self.directory().join("cmdline")).unwrap_or_default();
-        String::from_utf8_lossy(&line).trim_end_matches('\0').replace('\0', " ")
+        process::command_line(&self.directory()).unwrap_or_default()
     }
 
     fn mappings(&self) -> &[Mapping] {

@@ -40,7 +40,7 @@ fn the_fifteen_lines_come_first() -> Result<()> {
             format!("Mmap threshold: {}", size(131_072)),
         ]
     };
-    let text = target.arenas(&[])?.success()?.stdout;
+    let text = target.arenas(&["--show-contents"])?.success()?.stdout;
     assert_eq!(text.lines().take(15).collect::<Vec<_>>(), expected(|bytes| bytes.to_string()));
     for part in [
         "Free resident",
@@ -58,7 +58,18 @@ fn the_fifteen_lines_come_first() -> Result<()> {
     let offset = number(&target.reading()?["found"]["mp"]) - u64::from_str_radix(libc, 16)?;
     for offset in [offset.to_string(), format!("{offset:#x}")] {
         let old_habits = target
-            .arenas(&["--brief", "-H", "-t", "ptmalloc", "-D", "-I", "0x10", "-P", &offset])?
+            .arenas(&[
+                "--show-contents",
+                "--brief",
+                "-H",
+                "-t",
+                "ptmalloc",
+                "-D",
+                "-I",
+                "0x10",
+                "-P",
+                &offset,
+            ])?
             .success()?;
         assert_eq!(
             old_habits.stdout.lines().collect::<Vec<_>>(),
