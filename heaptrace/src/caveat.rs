@@ -163,8 +163,11 @@ pub enum Caveat {
         limit: String,
         advice: Option<&'static str>,
     },
+    /// With so many bytes left.
+    LowMemory(u64),
 
     // Calls that were lost.
+    BufferReduced(u64),
     UnfinishedCalls(u64),
     ReturnProbesGivenUp {
         error: Option<String>,
@@ -264,7 +267,7 @@ impl Caveat {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
             LibraryIgnored { is_target: true, .. } | NotInterposed { is_main: true, .. } => Severity::Wrong,
             CannotJoin { .. } | ChannelDamaged { .. } | ProcessesMissed(_) => Severity::Wrong,
-            HeapReplaced { .. } => Severity::Minor,
+            HeapReplaced { .. } | BufferReduced(_) => Severity::Minor,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
             UnknownPython { .. } | TooMuchPythonCode(_) | UnknownJit { .. } | NamedTooLate(_) => {
@@ -302,6 +305,7 @@ impl Caveat {
                 "the probes see it: use sudo, and leave out --preload"
             }
             GateBypassed { .. } | ChannelDamaged { .. } => "trace it again",
+            LowMemory(_) => "raise the limit, or run heaptrace outside that cgroup and without --preload",
             GateFull(_) => "raise --sample-bytes",
             StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
             HiddenAllocator { allocator, .. } if allocator.starts_with("Go") => "go tool pprof shows it",
@@ -479,10 +483,16 @@ impl Caveat {
                 duration(*time)
             ),
             TooCostly { percent, limit, advice } => format!(
-                "The trace ended early: it cost {percent}% of a CPU, and --max-overhead allows {limit}%{}",
+                "The trace ended early: it cost {percent}% of a CPU, and --max-overhead allows {limit}%; --max-overhead 0 sets no limit{}",
                 advice.map(|advice| format!(". {}", advice.trim_end_matches('.'))).unwrap_or_default()
             ),
+            LowMemory(left) => format!(
+                "The trace ended early: only {} of memory was left under the limit, and going on could have had a \
+                 process killed",
+                bytes(*left)
+            ),
 
+            BufferReduced(size) => format!("Memory is short, so the buffer for events has only {}", bytes(*size)),
             UnfinishedCalls(number) => format!(
                 "{} {} not seen to return, as after an exception or a longjmp, and gave no block that is counted",
                 counted(*number, "call"),

@@ -26,6 +26,7 @@ pub mod ledger;
 mod measure;
 pub mod memory;
 mod model;
+mod oom_score;
 mod pace;
 mod prefetch;
 mod probe;

@@ -1,5 +1,6 @@
 //! Runs heaptrace itself.
 
+use std::borrow::Cow;
 use std::ops::{Deref, DerefMut};
 use std::path::PathBuf;
 use std::process::Command;
@@ -55,8 +56,16 @@ impl Trace {
         Self::start(heaptrace()?.arg("-p").arg(pid.to_string()).args(args))
     }
 
-    /// Runs any heaptrace command, and waits for its `Tracing` line.
+    /// Runs any heaptrace command, and waits for its `Tracing` line. An attach gets `--max-overhead=0` unless it
+    /// has a limit of its own, since on a slow machine any busy target would pass the default.
     pub fn start(command: &mut Command) -> Result<Self> {
+        let words: Vec<_> = command.get_args().map(|word| word.to_string_lossy()).collect();
+        let names_pid =
+            |pair: &[Cow<str>]| pair[0] == "-p" && pair[1].starts_with(|it: char| it.is_ascii_digit());
+        let is_exempt = |word: &Cow<str>| word == "why" || word == "--" || word.starts_with("--max-overhead");
+        if words.windows(2).any(names_pid) && !words.iter().any(is_exempt) {
+            command.arg("--max-overhead=0");
+        }
         let mut process = Process::spawn(command)?;
         process.stderr.wait_for("Tracing")?;
         Ok(Self(process))

@@ -1,11 +1,12 @@
 //! What a trace costs is shown, can be limited, and comes from probes that sit where heaptrace says.
 
 use std::collections::BTreeSet;
+use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use heaptrace_tests::both_ways;
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, start};
+use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, program, ready, start};
 use heaptrace_tests::profile::Profile;
+use heaptrace_tests::{Process, both_ways, heaptrace};
 use object::{Object, ObjectSymbol};
 use serde_json::Value;
 
@@ -67,5 +68,29 @@ fn internal_stats_tell_where_each_probe_sits(attach: Attach) -> Result<()> {
     if cfg!(target_arch = "x86_64") {
         assert!(emulated.contains("malloc") && emulated.contains("free"), "{profile}");
     }
+    Ok(())
+}
+
+#[test]
+fn host_only_a_costly_attach_ends_by_default_and_names_the_ways_on() -> Result<()> {
+    // It gets one whole CPU, however busy the machine is.
+    let mut command = Command::new("taskset");
+    command.args(["1", "nice", "-n", "-20"]).arg(program("exact_threads.c").build()?);
+    let mut target = ready(command.args(["flat-out", "2000000000"]))?;
+    let pid = target.pid().to_string();
+    let mut trace = Process::spawn(heaptrace()?.args([
+        "--track-free",
+        "--sample-bytes=1M",
+        "--format=json",
+        "-p",
+        &pid,
+    ]))?;
+    trace.stderr.wait_for("Tracing")?;
+    target.send("")?;
+    let note = trace.stderr.wait_for_text("ended early")?;
+    assert!(note.contains("--fast") && note.contains("--max-overhead 0"), "{note}");
+    let profile = Profile::of(trace.finish()?)?;
+    assert!(target.is_running()? && patched_libc_offsets(target.pid())?.is_empty());
+    assert!(profile.json["capture"]["duration_ms"].as_u64() >= Some(10_000), "{profile}");
     Ok(())
 }

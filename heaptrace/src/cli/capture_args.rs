@@ -24,6 +24,8 @@ use crate::units::{count_in, parse_size};
 
 /// For each CPU of the host.
 const SYSTEM_WIDE_OVERHEAD_PERCENT: f64 = 10.0;
+/// Of one CPU, for any other attach.
+const SUSTAINED_OVERHEAD_PERCENT: f64 = 50.0;
 
 /// What to trace.
 #[derive(Clone, Debug)]
@@ -178,7 +180,7 @@ pub struct CaptureArgs {
     #[arg(long, conflicts_with = "no_follow_forks")]
     #[serde(default)]
     tree: bool,
-    /// Detach and report when tracing costs more than this share of a CPU; 0 sets no limit
+    /// Detach and report when tracing costs more than this share of a CPU; 0 sets no limit [default: 50 for ten seconds; none for a command]
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     max_overhead: Option<f64>,
     /// Trace the children that start from now on too; the default for a command
@@ -238,6 +240,7 @@ impl CaptureArgs {
             min_size: self.min_size,
             max_size: self.max_size,
             max_overhead: self.max_overhead.filter(|limit| *limit > 0.0),
+            max_sustained_overhead: self.max_overhead.is_none().then_some(SUSTAINED_OVERHEAD_PERCENT),
             follow_forks: self.follow_forks,
             pool: Pool { allocate: self.pool_alloc.clone(), free: self.pool_free.clone() },
             buffer_bytes: self.buffer_size,
@@ -259,6 +262,7 @@ impl CaptureArgs {
                 "--preload needs -- COMMAND, or -p for a process that has loaded the library",
             ));
         }
+        options.max_sustained_overhead.take_if(|_| scope.has_command() || scope.flags.all);
         options.follow_forks |= !scope.flags.command.is_empty() && !self.no_follow_forks;
         if scope.flags.all
             && options.measure() == Measure::Blocks
@@ -291,4 +295,31 @@ fn parse_percent(text: &str) -> Result<f64, String> {
 fn parse_buffer_size(text: &str) -> Result<u32, String> {
     let size = Some(parse_size(text)?).filter(|size| (64 << 10..=1 << 30).contains(size));
     size.map(|size| size.next_power_of_two() as u32).ok_or("it must be from 64k to 1G".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+
+    #[derive(Parser)]
+    struct Args {
+        #[command(flatten)]
+        scope: ScopeArgs,
+        #[command(flatten)]
+        capture: CaptureArgs,
+    }
+
+    #[test]
+    fn an_attach_has_a_limit_on_its_cost_and_a_command_has_none() {
+        let limits = |words: &str| {
+            let Args { scope, capture } = Args::parse_from(["heaptrace"].into_iter().chain(words.split(' ')));
+            capture.options_for(&scope).map(|it| (it.max_overhead, it.max_sustained_overhead)).unwrap()
+        };
+        assert_eq!(limits("-p 1"), (None, Some(50.0)));
+        assert_eq!(limits("--comm db").1, Some(50.0));
+        assert_eq!(limits("-p 1 --max-overhead 80"), (Some(80.0), None));
+        assert_eq!([limits("-p 1 --max-overhead 0"), limits("-- true")], [(None, None); 2]);
+    }
 }

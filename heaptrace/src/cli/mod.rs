@@ -29,6 +29,7 @@ use anyhow::Result;
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::report::ending;
 use crate::serve::{Listener, Server, Settings};
 pub use crate::text::say;
 use crate::tracer::Tracer;
@@ -94,6 +95,7 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
+    crate::oom_score::raise();
     let cli = parse().unwrap_or_else(|error| error.exit());
     let to_keep_output = match cli.command {
         None
@@ -148,6 +150,7 @@ fn parse() -> Result<Cli, clap::Error> {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
+    crate::memory::available::watch()?;
     if cli.show_contents {
         crate::contents::show();
     }
@@ -202,7 +205,17 @@ async fn conclude(
     }
     let status = signals.command_status().await;
     written.and(closed)?;
-    Ok(ExitCode::from(status.unwrap_or(u8::from(!tracer.rejected().is_empty()))))
+    Ok(ExitCode::from(match status {
+        Some(status) => status,
+        None => u8::from(tell_of_deaths(tracer).await? || !tracer.rejected().is_empty()),
+    }))
+}
+
+/// The report may go to a file, or be a log. True if a target has crashed, as it would if the trace had harmed it.
+async fn tell_of_deaths(tracer: &Tracer) -> Result<bool> {
+    let endings = tracer.endings().await?;
+    ending::deaths(&endings).iter().for_each(|line| say(line));
+    Ok(endings.iter().any(ending::is_crash))
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {

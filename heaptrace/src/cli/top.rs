@@ -108,7 +108,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         saved.iter().for_each(|path| say(&format!("Saved {}.", path.display())));
         match tracer.ended().await {
             End::TargetsExited => say("The trace ended because its last process exited."),
-            End::TooCostly => say("The trace ended because it cost more than --max-overhead allows."),
+            End::TooCostly => say(
+                "The trace ended because it cost more than --max-overhead allows. --fast costs a few percent, and \
+                 --max-overhead 0 sets no limit.",
+            ),
+            End::LowMemory => say("The trace ended because too little memory was left under the limit."),
             End::Asked => {}
         }
         budget::conclude(

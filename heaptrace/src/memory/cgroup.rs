@@ -92,6 +92,19 @@ impl Group {
         Some(limit.saturating_sub(self.number(usage)?.saturating_sub(self.statistic(reclaimable))))
     }
 
+    /// What it can take before a process is killed, once the kernel has dropped its caches. `None` for a group with no
+    /// limit, or if a figure cannot be read.
+    pub fn room(&self) -> Option<u64> {
+        let Controller { limits, usage, reclaimable, active, .. } = self.controller;
+        let own_limit = self.number(limits[0])?;
+        let statistics = fs::read_to_string(self.file("memory.stat")).ok()?;
+        let statistic = |name: &str| number_after(&statistics, name);
+        // Version 1 also tells of a limit further out than the mount shows.
+        let limit = statistic("hierarchical_memory_limit").map_or(own_limit, |outer| outer.min(own_limit));
+        let caches: u64 = [reclaimable, active, "slab_reclaimable"].into_iter().filter_map(statistic).sum();
+        Some(limit.saturating_sub(self.number(usage)?.saturating_sub(caches)))
+    }
+
     /// How many of its processes were killed for memory.
     pub fn kills(&self) -> Option<u64> {
         field(&self.file(self.controller.events), "oom_kill ")
@@ -211,7 +224,11 @@ fn text(file: &Path) -> String {
 
 /// The number that follows `name` at the start of a line.
 pub(super) fn field(file: &Path, name: &str) -> Option<u64> {
-    text(file).lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+    number_after(&text(file), name)
+}
+
+fn number_after(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
 #[cfg(test)]
@@ -271,6 +288,27 @@ mod tests {
                 assert_eq!(found, limits, "{path} through {root}");
             }
         }
+    }
+
+    #[test]
+    fn the_room_before_a_kill_counts_every_cache_and_a_limit_out_of_sight() {
+        let room = |membership, files: &[_]| {
+            let (groups, _files) = groups("self", "/", membership, files);
+            groups.all[0].room()
+        };
+        let new = [
+            ("memory.max", "5000"),
+            ("memory.high", "1"),
+            ("memory.current", "4900"),
+            ("memory.stat", "active_file 1\ninactive_file 2\nslab_reclaimable 4\nshmem 8\n"),
+        ];
+        assert_eq!([room("0::/\n", &new), room("0::/\n", &new[..3])], [Some(107), None]);
+        let old = [
+            ("memory.limit_in_bytes", "9000"),
+            ("memory.usage_in_bytes", "1900"),
+            ("memory.stat", "hierarchical_memory_limit 2000\ntotal_active_file 5\n"),
+        ];
+        assert_eq!(room("4:memory:/\n", &old), Some(105));
     }
 
     #[test]

@@ -133,7 +133,8 @@ impl Files {
         self.copies.retain(|(copy, _)| copy.strong_count() > 0);
         let packaged = ["/usr", "/lib", "/lib64"].iter().any(|top| module.path.starts_with(top));
         let held: u64 = self.copies.iter().map(|(_, size)| size).sum();
-        if packaged || module.is_program() || size > LARGEST || held + size > IN_ALL {
+        let most = IN_ALL.min(crate::memory::available::room() / 8);
+        if packaged || module.is_program() || size > LARGEST || held + size > most {
             return None;
         }
         let mut copy = File::from(rustix::fs::memfd_create("heaptrace", MemfdFlags::CLOEXEC).ok()?);

@@ -203,6 +203,10 @@ impl Recording {
         }
     }
 
+    pub fn endings(&self) -> &[Ending] {
+        &self.endings
+    }
+
     /// Those that arose at some moment. A profile adds those that follow from its figures.
     pub fn caveats(&self) -> &[Caveat] {
         &self.caveats

@@ -20,6 +20,8 @@ fn signal_name(number: u8) -> String {
         (libc::SIGHUP, "HUP"),
         (libc::SIGINT, "INT"),
         (libc::SIGILL, "ILL"),
+        (libc::SIGTRAP, "TRAP"),
+        (libc::SIGSYS, "SYS"),
         (libc::SIGABRT, "ABRT"),
         (libc::SIGBUS, "BUS"),
         (libc::SIGKILL, "KILL"),
@@ -45,6 +47,22 @@ fn sentence(profile: &Profile, ending: &Ending) -> String {
     };
     let last = ending.resident_bytes.map(|size| format!("; it last had {} resident", bytes(size)));
     format!("Process {} ({}) {how}{}.", ending.pid, ending.name, last.unwrap_or_default())
+}
+
+pub fn is_crash(ending: &Ending) -> bool {
+    let faults = [libc::SIGSYS, libc::SIGTRAP, libc::SIGILL, libc::SIGSEGV, libc::SIGBUS, libc::SIGABRT];
+    ending.signal.is_some_and(|signal| faults.contains(&signal.into()))
+}
+
+/// A line for each of the first few processes that were not seen to exit by themselves.
+pub fn deaths(endings: &[Ending]) -> Vec<String> {
+    let mut deaths: Vec<&Ending> = endings.iter().filter(|ending| ending.status.is_none()).collect();
+    deaths.sort_by_key(|ending| (!is_crash(ending), rank(ending)));
+    let line = |Ending { pid, name, signal, .. }: &Ending| match signal {
+        Some(signal) => format!("Process {pid} ({name}) died of {} during the trace.", signal_name(*signal)),
+        None => format!("Process {pid} ({name}) ended during the trace, and only its parent was told how."),
+    };
+    deaths.into_iter().take(SHOWN).map(line).collect()
 }
 
 /// What belongs in a headline: a kill for memory, or a bad end of the last process.

@@ -23,8 +23,11 @@ use crate::recording::{Batch, Feedback, MappedFile, Processes, SourceReport};
 
 /// Below the size at which malloc maps memory, so that batches reuse each other's.
 const BATCH_BYTES: usize = 96 << 10;
+
 /// With this much queued a ring is left to fill, and its writers count what they lose.
-const QUEUE_LIMIT: usize = 384 << 20;
+fn queue_limit() -> usize {
+    (crate::memory::available::room() / 2).clamp(BATCH_BYTES as u64, 384 << 20) as usize
+}
 
 pub trait Source: Feedback + Send {
     /// Starts to follow a process, and gives the seed of its image. `None` if it is followed already.

@@ -9,7 +9,8 @@ use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 
-use super::{End, Options, Status};
+use super::overhead::Overhead;
+use super::{End, Options, Status, room};
 use crate::caveat::Caveat;
 use crate::census::objects::Leaks;
 use crate::clock::monotonic_ns;
@@ -30,6 +31,7 @@ pub struct Collector {
     status: watch::Sender<Status>,
     vitals: Vitals,
     looks: Pace,
+    overhead: Overhead,
 }
 
 impl Collector {
@@ -41,6 +43,7 @@ impl Collector {
             status: watch::Sender::default(),
             vitals: Vitals::default(),
             looks: Pace::new(TICK / 2),
+            overhead: Overhead::default(),
         }
     }
 
@@ -104,6 +107,16 @@ impl Collector {
         if self.recording.has_no_targets() {
             self.stop(End::TargetsExited);
         }
+        self.check_room();
+    }
+
+    fn check_room(&mut self) {
+        if let Some(left) = room::shortage(&self.options, self.vitals.limit())
+            && !self.recording.stopwatch().is_stopped()
+        {
+            self.note([Caveat::LowMemory(left)]);
+            self.stop(End::LowMemory);
+        }
     }
 
     fn control(&mut self, control: Control<'_>) -> Result<()> {
@@ -133,7 +146,7 @@ impl Collector {
             return;
         }
         let cost = self.source.recent_cost(now_ns);
-        if let Some(limit) = self.options.max_overhead.filter(|limit| cost > *limit) {
+        if let Some(limit) = self.overhead.passed_limit(&self.options, now_ns, cost) {
             let advice = self.options.advice(f64::INFINITY);
             self.note([Caveat::TooCostly {
                 percent: format!("{cost:.1}"),

@@ -7,7 +7,9 @@ mod collector;
 mod examine;
 mod leaks;
 mod options;
+mod overhead;
 mod resident;
+mod room;
 mod start;
 #[cfg(test)]
 mod tests;
@@ -25,7 +27,7 @@ pub(crate) use self::options::DEFAULT_SAMPLE_BYTES;
 pub use self::options::{Options, Scope};
 pub(crate) use self::resident::Detail;
 pub(crate) use self::start::{choose_source, find};
-use crate::model::{MemoryLimit, Profile, Totals};
+use crate::model::{Ending, MemoryLimit, Profile, Totals};
 pub use crate::probe::{PoolFunction, allocator::Pool};
 use crate::recording::{Checks, Excuses, Process, Tap};
 use crate::scheduling::raise_priority;
@@ -40,8 +42,10 @@ use crate::symbols::Symbolizer;
 pub enum End {
     Asked,
     TargetsExited,
-    /// It passed [`Options::max_overhead`].
+    /// It passed [`Options::max_overhead`] or [`Options::max_sustained_overhead`].
     TooCostly,
+    /// heaptrace or its targets came near a limit on memory.
+    LowMemory,
 }
 
 /// The state of a trace, renewed five times a second.
@@ -207,6 +211,11 @@ impl Tracer {
         let symbolizer = self.0.symbolizer.clone();
         let name = move || unnamed.name(&mut symbolizer.lock().unwrap_or_else(PoisonError::into_inner));
         Ok(tokio::task::spawn_blocking(name).await?)
+    }
+
+    /// How the targets that are gone have ended.
+    pub(crate) async fn endings(&self) -> Result<Vec<Ending>> {
+        self.ask(|collector| collector.recording().endings().to_vec()).await
     }
 
     /// Every running process of the trace.

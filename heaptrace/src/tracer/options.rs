@@ -31,11 +31,13 @@ pub struct Options {
     pub max_size: Option<u64>,
     /// End the trace when it costs more than this percentage of a CPU.
     pub max_overhead: Option<f64>,
+    /// End it when it has cost more than this for ten seconds.
+    pub max_sustained_overhead: Option<f64>,
     pub follow_forks: bool,
     /// Also take the descendants that are running already. It implies `follow_forks`.
     pub tree: bool,
     pub pool: Pool,
-    /// The size of the kernel's ring: a power of two.
+    /// The size of the kernel's ring: a power of two. It is smaller where memory is short.
     pub buffer_bytes: u32,
     /// Attach return probes even where they could kill the target.
     pub unsafe_probes: bool,
@@ -65,6 +67,7 @@ impl Default for Options {
             min_size: None,
             max_size: None,
             max_overhead: None,
+            max_sustained_overhead: None,
             follow_forks: false,
             pool: Pool::default(),
             buffer_bytes: 16 << 20,
@@ -129,7 +132,10 @@ impl Options {
         Some(match self.sampling {
             None if self.preload && !self.detailed => "--sample-bytes 512k costs a few percent.",
             _ if self.preload => return None,
-            _ if self.detailed => "--min-size leaves out small blocks, which then cost about half as much.",
+            _ if self.detailed => {
+                "--min-size leaves out small blocks, which then cost about half as much; a trace with --fast, in \
+                 place of a log, costs a few percent."
+            }
             _ if self.fast => "A larger --sample-bytes costs less, and --growth next to nothing.",
             _ if self.pool.allocate.is_empty() => {
                 "--fast patches the target and costs a few percent; --growth costs next to nothing."

@@ -78,3 +78,18 @@ fn a_command_that_has_forbidden_shared_memory_outlives_its_trace() -> Result<()>
     work(&mut launched)?;
     launched.finish()?.success().map(drop)
 }
+
+/// Nothing can foresee a filter that comes during a trace, but the death is not passed over.
+#[test]
+fn a_death_during_a_trace_is_a_failure() -> Result<()> {
+    let user = User::nobody()?;
+    for words in [&["--track-free", "-o", "report.json"][..], &["log"]] {
+        let mut target = start_waiting(&user, &program(PROGRAM), &["forever"])?;
+        let trace = Trace::start(user.heaptrace().args(words).args(["-p", &target.pid().to_string()]))?;
+        work(&mut target)?;
+        target.signal(libc::SIGSYS)?;
+        let said = trace.finish()?.exited_with(1)?.stderr;
+        assert!(said.contains("(SIGSYS) during the trace"), "{said}");
+    }
+    Ok(())
+}

@@ -36,7 +36,7 @@ fn work(target: &mut Process) -> Result<()> {
 fn attach(user: &User, target: &Process, args: &[&str]) -> Result<Trace> {
     let mut heaptrace = user.heaptrace();
     // Root gets the probes unless it asks.
-    heaptrace.args((user.uid == 0).then_some("--preload")).arg("--max-overhead=0");
+    heaptrace.args((user.uid == 0).then_some("--preload"));
     // Under emulation, heaptrace takes longer to read libc than a service will wait.
     heaptrace.envs(in_guest().then_some(("HEAPTRACE_LONG_WAITS", "1")));
     let trace = Trace::start(heaptrace.args(["--format=json", "-p", &target.pid().to_string()]).args(args))?;

@@ -11,10 +11,7 @@ use super::sideband::Sideband;
 use crate::clock::monotonic_ns;
 use crate::ledger::Records;
 use crate::recording::Batch;
-use crate::source::{BATCH_BYTES, Feed, QUEUE_LIMIT, Queue};
-
-/// With this much queued the probes send no pages of stack, which are the bulk of a burst.
-const NO_PAGES_ABOVE: usize = 128 << 20;
+use crate::source::{BATCH_BYTES, Feed, Queue, queue_limit};
 
 pub struct Rings {
     ring: Ring,
@@ -40,10 +37,11 @@ impl Feed for Rings {
         let (now_ns, started) = (monotonic_ns(), Instant::now());
         let (first, end) = (ring.position(), ring.end());
         loop {
-            let queued = queue.bytes();
-            switches.no_pages().store(u64::from(queued > NO_PAGES_ABOVE), Relaxed);
+            let (queued, limit) = (queue.bytes(), queue_limit());
+            // Pages of stack are the bulk of a burst, so they are the first to go.
+            switches.no_pages().store(u64::from(queued > limit / 3), Relaxed);
             let (before, mut records) = (ring.position(), Records::default());
-            if before < end && (queued < QUEUE_LIMIT || all) {
+            if before < end && (queued < limit || all) {
                 records = Records::with_capacity(((end - before) as usize).min(BATCH_BYTES + (8 << 10)));
                 ring.read(&mut records, BATCH_BYTES);
             }

@@ -23,7 +23,7 @@ use crate::clock::monotonic_ns;
 use crate::ledger::Records;
 use crate::pace::Pace;
 use crate::recording::Batch;
-use crate::source::{Feed, QUEUE_LIMIT, Queue};
+use crate::source::{Feed, Queue, queue_limit};
 use crate::target::module::is_agent;
 use crate::target::{launch, process};
 
@@ -257,7 +257,8 @@ impl Feed for Channels {
         wakeup.is_due.swap(0, Acquire);
         wakeup.is_stalled.store(0, Relaxed);
         self.admit_all(queue);
-        let limit = if now - self.emptied > LONGEST_PAUSE { QUEUE_LIMIT } else { QUEUE_AHEAD };
+        let limit =
+            queue_limit().min(if now - self.emptied > LONGEST_PAUSE { usize::MAX } else { QUEUE_AHEAD });
         let mut is_busy = queue.bytes() >= limit;
         if all || !is_busy {
             self.emptied = now;

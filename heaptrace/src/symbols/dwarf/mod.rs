@@ -19,15 +19,19 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use blazesym::helper::ElfResolver;
 use blazesym::symbolize::{CodeInfo, FindSymOpts, ResolvedSym, Symbolize};
-use object::{Object, ObjectSection};
+use object::{CompressionFormat, Object, ObjectSection};
 
 use super::demangle;
 use crate::debug_files::{self, DebugFile, Reach, reader};
+use crate::memory::available::room;
 use crate::model::Frame;
 use crate::target::module::{Module, fd_path};
 
 /// blazesym does not look up shorter build ids.
 const MIN_BUILD_ID: usize = 8;
+/// The lookup of one address can parse a whole unit.
+const FOR_A_UNIT: u64 = 2 << 20;
+const NO_ROOM: &str = "too little memory is left under heaptrace's limit to read it";
 
 pub(super) fn is_in(file: &File) -> bool {
     debug_files::has_section(file, ".debug_info")
@@ -44,6 +48,7 @@ pub(super) fn frames(
     let read = || {
         let (resolver, shared) = open(module, source, reach)?;
         let frames_at = |address: &u64| {
+            ensure!(room() >= FOR_A_UNIT, NO_ROOM);
             let Some(call) = address.checked_sub(1) else { return Ok(Vec::new()) };
             Ok(resolver.find_sym(call, &FindSymOpts::CodeInfoAndInlined)?.map(convert).unwrap_or_default())
         };
@@ -61,6 +66,7 @@ pub(super) fn frames(
 fn open(module: &Module, source: &DebugFile, reach: Reach) -> Result<(ElfResolver, Option<File>)> {
     let reader = reader(&source.file).context("it cannot be opened")?;
     let elf = object::File::parse(&reader)?;
+    ensure!(bytes_to_open(&elf) <= room() / 2, NO_ROOM);
     let shared = match elf.gnu_debugaltlink()? {
         Some((link, id)) => {
             ensure!(id.len() >= MIN_BUILD_ID, "its link to a dwz file is damaged");
@@ -91,6 +97,16 @@ fn open(module: &Module, source: &DebugFile, reach: Reach) -> Result<(ElfResolve
         symlink(fd_path(file), dir.join(format!("{}.debug", &id[2..])))?;
     }
     Ok((ElfResolver::open_with_debug_dirs(folder.join("module"), [folder])?, shared.map(|(file, _)| file)))
+}
+
+/// Compressed sections are unpacked whole. Others are mapped, and their indexes take a fraction of their size.
+fn bytes_to_open<'a>(elf: &object::File<'a, impl object::ReadRef<'a>>) -> u64 {
+    let is_debug = |name: &str| name.starts_with(".debug_") || name.starts_with(".zdebug_");
+    let sections = elf.sections().filter(|section| section.name().is_ok_and(is_debug));
+    let ranges = sections.filter_map(|section| section.compressed_file_range().ok());
+    ranges
+        .map(|range| range.uncompressed_size / if range.format == CompressionFormat::None { 8 } else { 1 })
+        .fold(0, u64::saturating_add)
 }
 
 /// blazesym prefers a `.gnu_debuglink` to a file's own debug information. Few files have both; this gives

@@ -92,6 +92,7 @@ impl Launched {
                 for (file, standard) in streams.into_iter().flatten().zip(0..) {
                     libc::dup2(file.as_raw_fd(), standard);
                 }
+                crate::oom_score::restore();
                 if (&held).read(&mut [0]).is_ok_and(|count| count == 1) {
                     let is_user = user.as_ref().is_none_or(|user| {
                         libc::setgroups(user.groups.len() as _, user.groups.as_ptr()) == 0

@@ -1,5 +1,7 @@
 //! Targets in other namespaces, and heaptrace in one.
 
+mod memory_limit;
+
 use std::fs;
 use std::process::Command;
 
