@@ -7,6 +7,7 @@ mod input;
 mod options;
 mod output;
 mod peak;
+mod secrets;
 mod traced;
 
 use std::path::PathBuf;

@@ -110,7 +110,8 @@ impl Launched {
             pid
         };
         let pid = u32::try_from(pid).map_err(|_| io::Error::last_os_error()).context("cannot fork")?;
-        let command = arguments.join(OsStr::new(" ")).to_string_lossy().into_owned();
+        let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
+        let command = crate::command_line::shown(&words, &program);
         Ok(Self { pid, command, files, program, gate: Some(gate), failure })
     }
 
