@@ -302,7 +302,7 @@ impl Caveat {
             PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",
             RunningChildren(_) => "--tree takes every descendant",
             LibraryIgnored { .. } | NotInterposed { .. } | CannotJoin { .. } => {
-                "the probes see it: use sudo, and leave out --preload"
+                "the probes see it: trace it with root's privileges and without --preload"
             }
             GateBypassed { .. } | ChannelDamaged { .. } => "trace it again",
             LowMemory(_) => "raise the limit, or run heaptrace outside that cgroup and without --preload",
@@ -324,7 +324,7 @@ impl Caveat {
             }
             UnknownRecords(_) => "rebuild heaptrace, whose probes do not match the rest of it",
             UnknownJit { is_java: true, .. } => {
-                "start it with -XX:+PreserveFramePointer, and have an agent write the map, or from JDK 17 jcmd PID Compiler.perfmap"
+                "start it with -XX:+PreserveFramePointer, and have an agent write the map, or from JDK 17 jcmd PID Compiler.perfmap, which may pause the JVM briefly"
             }
             UnknownJit { .. } => "start it with --perf-basic-prof --interpreted-frames-native-stack",
             NoUnwindTable { .. } => "install its debug symbols",

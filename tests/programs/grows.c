@@ -1,6 +1,7 @@
 /* Grows by 64 MiB in each of the ways that its arguments name, between two lines of input. */
 #define _GNU_SOURCE
 #include <fcntl.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -143,7 +144,9 @@ int main(int count, char **arguments) {
         int data = open("/var/tmp", O_TMPFILE | O_RDWR, 0600);
         if (write(data, old, STEPS * MIB) != STEPS * MIB) exit(4);
         file = must(mmap(0, STEPS * MIB, PROT_READ, MAP_PRIVATE, data, 0));
+        if (has("locked") && mlock2(file, STEPS * MIB, MLOCK_ONFAULT)) exit(4);
     }
+    if (has("lock_all") && mlockall(MCL_FUTURE)) exit(4);
     if (has("workers")) serve();
     else {
         wait_after("ready");
@@ -152,5 +155,6 @@ int main(int count, char **arguments) {
         grow(STEPS);
     }
     wait_after("done");
+    if (has("lock_all")) malloc_trim(0), wait_after("trimmed");
     return 7;
 }

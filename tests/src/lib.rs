@@ -21,6 +21,7 @@ mod browser;
 pub mod container;
 pub mod cores;
 pub mod counted;
+pub mod crates;
 pub mod family;
 pub mod guest;
 pub mod kernel;

@@ -13,6 +13,7 @@ use super::Connection;
 use crate::files::{Place, open_in};
 use crate::source::bpf::host::pid_namespace;
 use crate::target::module::fd_path;
+use crate::target::privilege;
 use crate::target::process::{Status, start_time};
 
 const DEFAULT: &str = "/run/heaptrace";
@@ -113,8 +114,9 @@ impl Directory {
 
     fn unusable(error: &io::Error) -> anyhow::Error {
         anyhow!(
-            "cannot use {} ({error}); run heaptrace with sudo, or name another directory in {OVERRIDE}",
-            Self::path().display()
+            "cannot use {} ({error}); name another directory in {OVERRIDE}, or {}",
+            Self::path().display(),
+            privilege::remedy("CAP_DAC_OVERRIDE")
         )
     }
 
@@ -137,7 +139,11 @@ impl Directory {
         match UnixStream::connect(self.socket(target)) {
             Ok(stream) => Connection::new(stream).map(Some),
             Err(error) if is_abandoned(&error) => Ok(None),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(anyhow!(not_yours(target.pid))),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(anyhow!(
+                "the trace of process {} admits only root and the user who started it; {}",
+                target.pid,
+                privilege::remedy("CAP_DAC_OVERRIDE")
+            )),
             Err(error) => Err(error).context(format!("cannot reach the trace of process {}", target.pid)),
         }
     }

@@ -1,5 +1,7 @@
 //! From arguments to a plan: one file for each command.
 
+#[cfg(test)]
+mod advice_tests;
 mod arenas;
 mod background;
 mod budget;

@@ -1,20 +1,19 @@
-//! From the readings and the traces to the answer, and the next step.
+//! From the readings and the traces to the answer.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::causes::{self, Found};
+use super::counts::Count;
 use crate::inspect::{Reading, Readings};
-use crate::model::{Heap, Kind, MemoryChange, Profile, Site, Verdict};
-use crate::ptmalloc::{self, Part, own_statistics};
+use crate::model::{Heap, Kind, MemoryChange, MemoryPoint, Profile, Site, Verdict};
 use crate::report::summary::{processes, share};
+use crate::target::privilege::Access;
 use crate::units::bytes;
 
 /// Less growth than this may be the probes' own pages, or noise.
-const NOTICEABLE: u64 = 512 << 10;
-/// From this much on, free memory that is most of a steady process is the answer.
-const MUCH_FREE: u64 = 8 << 20;
+pub(super) const NOTICEABLE: u64 = 512 << 10;
 
 pub struct Evidence<'a> {
     /// The first process that was named.
@@ -22,22 +21,38 @@ pub struct Evidence<'a> {
     pub first: &'a Readings,
     pub end: &'a Readings,
     pub memory: &'a MemoryChange,
+    /// The memory at each full reading, from the first to the last.
+    pub readings: &'a [MemoryPoint],
+    pub elapsed: Duration,
+    pub access: &'a Access,
     pub pages: Option<&'a Profile>,
     pub blocks: Option<&'a Profile>,
 }
 
 impl Evidence<'_> {
     /// Also says whether the allocator's trace is the one that shows the answer.
-    pub fn verdict(&self, elapsed: Duration) -> (Verdict, bool) {
-        let ([_, total], growth) = (self.memory.total(), self.memory.growth());
-        let least = NOTICEABLE.max(total / 2000);
+    pub fn verdict(&self) -> (Verdict, bool) {
+        let (mut verdict, is_of_blocks) = self.by_growth();
+        let mut seen = BTreeSet::new();
+        verdict.next_steps.retain(|step| seen.insert(step.clone()));
+        (verdict, is_of_blocks)
+    }
+
+    fn by_growth(&self) -> (Verdict, bool) {
+        let (least, growth) = (self.least(), self.memory.growth());
         let mut grown: Vec<(Kind, u64)> =
             self.memory.end.keys().map(|kind| (*kind, self.memory.growth_of(*kind))).collect();
         // Memory that only went from one kind to another matters if the program now uses it.
-        grown.retain(|(kind, bytes)| *bytes >= least && (growth >= least || *kind == Kind::InUse));
+        grown.retain(|(kind, bytes)| {
+            (*bytes > 0 && growth >= least) || (*bytes >= least && *kind == Kind::InUse)
+        });
         grown.sort_by_key(|(_, bytes)| Reverse(*bytes));
-        let Some(&(kind, most)) = grown.first() else { return (self.steady(), false) };
-        grown.retain(|(_, bytes)| *bytes >= most / 8);
+        let Some(&(kind, most)) = grown.first() else {
+            let verdict = self.quiet();
+            let is_of_blocks = !verdict.causes.is_empty();
+            return (verdict, is_of_blocks);
+        };
+        grown.retain(|(_, bytes)| *bytes >= (most / 8).max(least).min(most));
         grown.truncate(3);
 
         let (mut sentences, mut next_steps, mut causes) = (Vec::new(), Vec::new(), Vec::new());
@@ -77,62 +92,41 @@ impl Evidence<'_> {
         let is_of_blocks = !causes.is_empty()
             && causes.iter().all(|cause| !cause.first_touch)
             && self.blocks.is_some_and(is_touched);
-        let bytes_per_second = if growth >= least { growth as f64 / elapsed.as_secs_f64() } else { 0.0 };
-        (
-            Verdict {
-                pid: self.pid,
-                kind,
-                summary: sentences.join(" "),
-                next_steps,
-                bytes_per_second,
-                causes,
-            },
-            is_of_blocks,
-        )
+        let others: Vec<Count> = self
+            .grown_counts()
+            .into_iter()
+            .filter(|it| !grown.iter().any(|(kind, _)| *kind == it.kind))
+            .collect();
+        let changes: Vec<String> = others.iter().map(Count::change).collect();
+        sentences
+            .extend((!others.is_empty()).then(|| format!("Meanwhile its {}.", changes.join(", and its "))));
+        next_steps.extend(others.iter().map(|it| self.step_for(it)));
+        let bytes_per_second = if growth >= least { self.per_second(growth) } else { 0.0 };
+        let summary = sentences.join(" ");
+        (Verdict { summary, next_steps, bytes_per_second, causes, ..self.plain(kind) }, is_of_blocks)
     }
 
-    fn steady(&self) -> Verdict {
-        let [start, total] = self.memory.total();
-        let mut kinds: Vec<(Kind, u64)> =
-            self.memory.end.iter().map(|(kind, bytes)| (*kind, *bytes)).collect();
-        kinds.sort_by_key(|(_, bytes)| Reverse(*bytes));
-        let kinds: Vec<_> = kinds.into_iter().take(2).filter(|(_, bytes)| *bytes >= total / 8).collect();
-        let parts: Vec<String> =
-            kinds.iter().map(|(kind, size)| format!("{} is {}", bytes(*size), self.meaning(*kind))).collect();
-        let lost = |kind: &&Kind| self.memory.of(**kind)[0].saturating_sub(self.memory.of(**kind)[1]);
-        let state = match self.memory.start.keys().max_by_key(lost) {
-            Some(kind) if start.saturating_sub(total) > NOTICEABLE.max(start / 50) => {
-                format!("It shrank, mostly in {}. Now", kind.meaning())
-            }
-            _ => "It is steady:".into(),
-        };
-        let mut summary = format!("{state} {}.", parts.join(", and "));
-        let mut next_steps = Vec::new();
-        for &(kind, _) in kinds.iter().filter(|(_, size)| *size >= MUCH_FREE) {
-            next_steps.extend(match kind {
-                Kind::InUse if self.has_glibc() => {
-                    vec![format!("See what the blocks are: heaptrace objects -p {}", self.largest(kind).0)]
-                }
-                Kind::InUse if !self.memory.unsplit => Vec::new(),
-                _ => self.steps(kind, None),
-            });
+    /// With what every verdict has.
+    pub(super) fn plain(&self, kind: Kind) -> Verdict {
+        Verdict {
+            pid: self.pid,
+            kind,
+            summary: String::new(),
+            next_steps: Vec::new(),
+            bytes_per_second: 0.0,
+            sure_from_bytes_per_second: self.per_second(self.least()),
+            counts: self.counts().iter().map(|it| (it.key.into(), [it.start, it.end])).collect(),
+            causes: Vec::new(),
         }
-        let (mut slow, _) =
-            self.blocks.map(|blocks| causes::of(blocks, Kind::InUse, |_| true)).unwrap_or_default();
-        slow.retain(|it| it.is_growing);
-        summary.extend(
-            slow.first().map(|it| {
-                format!(" But {} more is in use{}.", bytes(it.cause.bytes), by(it, it.cause.bytes))
-            }),
-        );
-        next_steps
-            .push(format!("For slow growth, watch for longer: heaptrace why -p {} --duration 10m", self.pid));
-        let is_free = kinds.first().is_some_and(|&(kind, size)| kind == Kind::HeldFree && size >= MUCH_FREE);
-        let (kind, causes) = (
-            if is_free { Kind::HeldFree } else { Kind::Steady },
-            slow.into_iter().map(|it| it.cause).collect(),
-        );
-        Verdict { pid: self.pid, kind, summary, next_steps, bytes_per_second: 0.0, causes }
+    }
+
+    /// The growth that is an answer by its size alone.
+    pub(super) fn least(&self) -> u64 {
+        NOTICEABLE.max(self.memory.total()[1] / 2000)
+    }
+
+    pub(super) fn per_second(&self, amount: u64) -> f64 {
+        amount as f64 / self.elapsed.as_secs_f64()
     }
 
     fn causes(&self, kind: Kind, amount: u64) -> Vec<Found> {
@@ -163,7 +157,7 @@ impl Evidence<'_> {
     }
 
     /// The process that has most of a kind, or has gained most.
-    fn largest(&self, kind: Kind) -> (u32, Option<&Reading>) {
+    pub(super) fn largest(&self, kind: Kind) -> (u32, Option<&Reading>) {
         let size = |(pid, reading): &(&u32, &Reading)| {
             let before = self.first.get(pid).filter(|_| self.memory.growth_of(kind) >= NOTICEABLE);
             reading.bytes_of(kind).saturating_sub(before.map_or(0, |it| it.bytes_of(kind)))
@@ -171,15 +165,8 @@ impl Evidence<'_> {
         self.end.iter().max_by_key(size).map_or((self.pid, None), |(pid, reading)| (*pid, Some(reading)))
     }
 
-    fn has_glibc(&self) -> bool {
-        self.largest(Kind::InUse)
-            .1
-            .and_then(|it| it.statistics.as_ref())
-            .is_some_and(|it| !it.arenas.is_empty())
-    }
-
     /// The runtime's heap that grew most, or else the largest, with its process.
-    fn heap(&self) -> Option<(u32, Heap)> {
+    pub(super) fn heap(&self) -> Option<(u32, Heap)> {
         let (pid, reading) = self.largest(Kind::RuntimeHeap);
         let heaps =
             |reading: Option<&Reading>| reading.and_then(|it| it.heaps.clone()?.ok()).unwrap_or_default();
@@ -210,7 +197,7 @@ impl Evidence<'_> {
     }
 
     /// It goes after "is".
-    fn meaning(&self, kind: Kind) -> String {
+    pub(super) fn meaning(&self, kind: Kind) -> String {
         let reading = self.largest(kind).1;
         match kind {
             Kind::InUse if reading.is_some_and(|it| !it.has_allocator) => {
@@ -231,81 +218,23 @@ impl Evidence<'_> {
                 )
             }
             Kind::RuntimeHeap => self.heap().map_or(kind.meaning(), |(_, heap)| heap.name()).into(),
-            Kind::Shared | Kind::Files => format!(
-                "{}{}",
-                kind.meaning(),
-                self.main_file(kind).map(|file| format!(" ({file})")).unwrap_or_default()
-            ),
+            Kind::Shared | Kind::Files => {
+                let is_most = |[locked, _]: [u64; 2]| locked > self.memory.of(kind)[1] / 2;
+                let is_locked = kind == Kind::Files && self.kept_files().is_some_and(is_most);
+                format!(
+                    "{}{}{}",
+                    kind.meaning(),
+                    if is_locked { " that are locked in memory" } else { "" },
+                    self.main_file(kind).map(|file| format!(" ({file})")).unwrap_or_default()
+                )
+            }
             _ => kind.meaning().into(),
-        }
-    }
-
-    fn steps(&self, kind: Kind, found: Option<&Found>) -> Vec<String> {
-        let (pid, reading) = self.largest(kind);
-        let of_allocator = |part| {
-            reading
-                .and_then(|it| it.statistics.as_ref())
-                .map(|it| ptmalloc::steps(part, it))
-                .unwrap_or_default()
-        };
-        let stacks = found.map(|_| {
-            format!(
-                "See the whole stacks: heaptrace -p {} --resident{}",
-                self.pid,
-                if self.end.len() > 1 { " --tree" } else { "" }
-            )
-        });
-        let step = |text: &str| std::iter::once(text.to_owned()).chain(stacks.clone()).collect();
-        match kind {
-            Kind::InUse => {
-                let mut steps = Vec::new();
-                if found.is_none_or(|it| it.cause.first_touch) {
-                    steps.push(format!(
-                        "See who keeps it, with a small patch in the process: heaptrace why -p {} --fast",
-                        self.pid
-                    ));
-                }
-                steps.push(match self.has_glibc() {
-                    true => {
-                        format!("Tell a leak from a cache: heaptrace -p {pid} --track-free --check-leaks")
-                    }
-                    false => format!("See the whole stacks: heaptrace -p {pid} --track-free"),
-                });
-                let own = reading
-                    .filter(|it| !it.has_allocator)
-                    .and_then(Reading::allocator)
-                    .and_then(|name| Some((name, own_statistics(name)?)));
-                steps.extend(
-                    own.map(|(name, how)| format!("The statistics of {name} tell in use from free: {how}")),
-                );
-                steps
-            }
-            Kind::HeldFree => of_allocator(Part::HeldFree),
-            Kind::Stacks => [of_allocator(Part::Stacks), Vec::from_iter(stacks)].concat(),
-            Kind::RuntimeHeap => Vec::from_iter(
-                self.heap().map(|(pid, heap)| format!("See what fills {}: {}", heap.name(), heap.tool(pid))),
-            ),
-            Kind::Mapped => {
-                step(&format!("See who maps it, if the mappings are new: heaptrace -p {pid} --growth"))
-            }
-            Kind::Shared => step(
-                "It stays until its last mapping, descriptor and name are gone: see ipcs -m and /dev/shm.",
-            ),
-            Kind::CopyOnWrite => step(
-                "The copies last until one side of the fork ends: end it sooner, or write less to older memory (in Python, gc.freeze()).",
-            ),
-            Kind::Reclaimable => {
-                step("Nothing needs doing: the kernel takes these pages when memory is short.")
-            }
-            Kind::Files | Kind::Steady => {
-                step("The kernel drops a file's pages when memory is short, so this causes no kill.")
-            }
         }
     }
 }
 
 /// The end of a sentence on `amount` bytes.
-fn by(found: &Found, amount: u64) -> String {
+pub(super) fn by(found: &Found, amount: u64) -> String {
     let cause = &found.cause;
     let part = if cause.bytes < amount / 10 * 9 {
         format!("; {} of that was", bytes(cause.bytes))

@@ -10,6 +10,7 @@ use super::verdict::Evidence;
 use crate::inspect::{self, Counters, Reader, Readings, Vitals};
 use crate::memory::cgroup::{Group, Groups};
 use crate::model::{self, Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
+use crate::report::arenas::access;
 use crate::target::process;
 use crate::tracer::find;
 
@@ -19,6 +20,8 @@ const READING_LIMIT: Duration = Duration::from_secs(5);
 /// Between two readings there is a rest of this many times what the last took.
 const REST_FACTOR: u32 = 30;
 const NOTICEABLE: u64 = 1 << 20;
+/// Memory that seems to stand still is read after this long, and each time that the watch has doubled in length.
+const FIRST_QUIET_READING: Duration = Duration::from_millis(500);
 
 struct Member {
     name: String,
@@ -172,6 +175,7 @@ impl Watch {
 
     /// Returns when every process has ended.
     pub async fn run(&mut self) {
+        let mut due = FIRST_QUIET_READING;
         for poll in 1u32.. {
             tokio::time::sleep(POLL).await;
             if poll.is_multiple_of(POLLS_PER_LISTING) {
@@ -186,9 +190,9 @@ impl Watch {
             if grown >= NOTICEABLE {
                 self.traces.try_blocks(&running, true);
             }
-            if self.growth_since(&self.latest) >= NOTICEABLE.max(grown / 4)
-                && Instant::now() >= self.next_reading
-            {
+            let has_grown = self.growth_since(&self.latest) >= NOTICEABLE.max(grown / 4);
+            if (has_grown || self.begun.elapsed() >= due) && Instant::now() >= self.next_reading {
+                due = due.max(2 * self.begun.elapsed());
                 self.read();
                 let now = inspect::between(&self.first, &self.last_readings(&[]));
                 self.history.add(self.begun.elapsed().as_millis() as u64, now.end);
@@ -222,15 +226,21 @@ impl Watch {
             inspect::join(profile, &self.first, &end);
         }
         let memory = untraced.memory.clone().unwrap_or_default();
+        let ends = [(0, memory.start.clone()), (elapsed.as_millis() as u64, memory.end.clone())];
+        let [first, last] = ends.map(|(at_ms, bytes)| MemoryPoint { at_ms, bytes });
+        let readings = [&[first], &self.history.points[..], &[last]].concat();
         let evidence = Evidence {
             pid: self.roots[0],
             first: &self.first,
             end: &end,
             memory: &memory,
+            readings: &readings,
+            elapsed,
+            access: &access(),
             pages: pages.as_ref(),
             blocks: blocks.as_ref(),
         };
-        let (verdict, is_of_blocks) = evidence.verdict(elapsed);
+        let (verdict, is_of_blocks) = evidence.verdict();
         let mut profile = if is_of_blocks { blocks } else { pages.or(blocks) }.unwrap_or(untraced);
         if profile.history.is_none() {
             profile.capture.started_unix_ms = self.begun_unix_ms;
@@ -259,9 +269,6 @@ impl Watch {
         profile.notes.splice(..0, self.traces.notes.clone());
         (profile.endings, profile.verdict) = (endings, Some(verdict));
         self.vitals.describe(&mut profile);
-        let ends = [(0, memory.start), (profile.capture.duration_ms, memory.end)];
-        let [first, last] = ends.map(|(at_ms, bytes)| MemoryPoint { at_ms, bytes });
-        let readings = [&[first], &self.history.points[..], &[last]].concat();
         profile.memory_history.get_or_insert_default().split_by(&readings);
         Ok(profile)
     }

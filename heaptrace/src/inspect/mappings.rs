@@ -9,6 +9,7 @@ use foldhash::{HashMap, HashSet};
 use crate::memory::pages::{self, Usage};
 use crate::model::Kind;
 use crate::ptmalloc::other_allocator;
+use crate::runtime::heaps::is_heap_file;
 
 /// Resident bytes, and this process's share of them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -37,6 +38,11 @@ pub struct Entry {
 pub struct Mappings {
     pub files: Part,
     pub shared: Part,
+    /// The part of `shared` that is a runtime's heap.
+    pub heap_file: u64,
+    /// The parts of `files` that the kernel cannot drop: locked pages, and the others of files in tmpfs.
+    pub locked_files: u64,
+    pub files_in_memory: u64,
     pub anonymous: Part,
     /// The next five are parts of `anonymous`. These pages are another process's too, since a fork.
     pub inherited: u64,
@@ -73,6 +79,7 @@ impl Mappings {
                 _ => (usage.shared_dirty.min(*anonymous), anonymous - usage.shared_dirty.min(*anonymous) / 2),
             };
             let kind = match mapping.inode {
+                _ if is_heap_file(&mapping.path) => Some(Kind::RuntimeHeap),
                 _ if mapping.is_shared_memory()
                     || (mapping.shared && in_memory.contains(&mapping.device)) =>
                 {
@@ -85,7 +92,17 @@ impl Mappings {
                 }
                 _ => Some(Kind::Files),
             };
-            let backing = if kind == Some(Kind::Shared) { &mut sums.shared } else { &mut sums.files };
+            let is_shared = matches!(kind, Some(Kind::Shared | Kind::RuntimeHeap));
+            match kind {
+                Some(Kind::RuntimeHeap) => sums.heap_file += of_file,
+                Some(Kind::Shared) => {}
+                _ if usage.is_locked => sums.locked_files += of_file,
+                _ if in_memory.contains(&mapping.device) || is_memfd(&mapping.path) => {
+                    sums.files_in_memory += of_file
+                }
+                _ => {}
+            }
+            let backing = if is_shared { &mut sums.shared } else { &mut sums.files };
             backing.add(of_file, usage.proportional.saturating_sub(share));
             sums.anonymous.add(*anonymous, share);
             sums.inherited += inherited;
@@ -121,9 +138,9 @@ impl Mappings {
             .flatten()
             .take(MOST_DESCRIPTORS)
             .map(|it| it.path());
-        let is_memfd =
-            |link: &PathBuf| link.read_link().is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"));
-        let files = mapped.chain(open.filter(is_memfd)).filter_map(|link| link.metadata().ok());
+        let is_segment =
+            |link: &PathBuf| link.read_link().is_ok_and(|to| is_memfd(&to) && !is_heap_file(&to));
+        let files = mapped.chain(open.filter(is_segment)).filter_map(|link| link.metadata().ok());
         self.segments = files.map(|file| ((file.dev(), file.ino()), file.blocks() * 512)).collect();
     }
 
@@ -132,6 +149,10 @@ impl Mappings {
             .get(self.entries.partition_point(|it| it.range.end <= address))
             .filter(|it| it.range.start <= address)
     }
+}
+
+fn is_memfd(path: &Path) -> bool {
+    path.as_os_str().as_encoded_bytes().starts_with(b"/memfd:")
 }
 
 /// The devices of the process's tmpfs mounts.

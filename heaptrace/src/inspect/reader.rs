@@ -4,6 +4,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use super::reading::Descriptors;
 use super::{Reading, Readings};
 use crate::model::Heaps;
 use crate::runtime::heaps;
@@ -43,7 +44,8 @@ impl Reader {
             let _ = send.send((pid, reading.clone()));
             // The walks get half of the time that is left. The kernel's walk over the pages cannot be cut short.
             reading.add_allocator(pid, Instant::now() + until(deadline) / 2);
-            let _ = send.send((pid, reading));
+            let _ = send.send((pid, reading.clone()));
+            let _ = send.send((pid, Reading { descriptors: Descriptors::count(pid), ..reading }));
         });
         let heaps = share_out(queue, deadline, |pid, send| {
             let _ = send.send((pid, None)).and_then(|()| send.send((pid, Some(heaps::measure(pid)))));

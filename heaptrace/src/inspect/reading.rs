@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::mappings::Mappings;
 use crate::memory::{LiveProcess, pages};
-use crate::model::{Heaps, Kind, Kinds, Resident};
+use crate::model::{Heap, Heaps, Kind, Kinds, Resident};
 use crate::ptmalloc::{self, Options, Statistics};
 use crate::target::process::{self, live_directory};
 use crate::units::parse_size;
@@ -35,6 +35,28 @@ impl Counters {
     }
 }
 
+/// What is open holds memory in the kernel, which is no part of the process's own.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Descriptors {
+    pub sockets: u64,
+    pub others: u64,
+}
+
+impl Descriptors {
+    pub(super) fn count(pid: u32) -> Option<Self> {
+        let mut counted = Self::default();
+        for entry in std::fs::read_dir(live_directory(pid)?.join("fd")).ok()? {
+            match entry.ok()?.path().read_link() {
+                Ok(to) if to.as_os_str().as_encoded_bytes().starts_with(b"socket:") => counted.sockets += 1,
+                Ok(_) => counted.others += 1,
+                Err(error) if error.kind() == std::io::ErrorKind::NotFound => {}
+                Err(_) => return None,
+            }
+        }
+        Some(counted)
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Reading {
     pub counters: Counters,
@@ -45,6 +67,11 @@ pub struct Reading {
     /// Its `resident` is known. With no arenas and no jemalloc, only the stacks are.
     pub statistics: Option<Arc<Statistics>>,
     pub has_allocator: bool,
+    /// One is linked in, and its layout is not known.
+    pub has_unread_jemalloc: bool,
+    /// `None` if they may not be listed, or there was no time.
+    pub descriptors: Option<Descriptors>,
+    pub threads: u64,
     /// `None` if they were not asked for, and an error if they came too late.
     pub heaps: Option<Result<Heaps, ()>>,
     /// What it grew by after it was last read in full.
@@ -68,7 +95,13 @@ impl Reading {
     pub(super) fn of_kernel(pid: u32) -> Option<Self> {
         let (counters, stat) = (Counters::read(pid)?, process::stat(pid)?);
         let forked_from = process::is_unchanged_fork(pid).then_some(stat.ppid as u32);
-        Some(Self { counters, faults: stat.minflt + stat.majflt, forked_from, ..Self::default() })
+        Some(Self {
+            counters,
+            faults: stat.minflt + stat.majflt,
+            forked_from,
+            threads: stat.num_threads as u64,
+            ..Self::default()
+        })
     }
 
     pub(super) fn add_mappings(&mut self, pid: u32) {
@@ -85,14 +118,15 @@ impl Reading {
         let is_usable = |it: &Statistics| {
             let is_located =
                 it.resident.as_ref().is_some_and(|split| split.unlocated_bytes <= split.bytes / 100);
-            is_located && (it.jemalloc.is_some() || !is_replaced)
+            is_located && !it.has_unread_jemalloc && (it.jemalloc.is_some() || !is_replaced)
         };
         for _ in 0..TRIES {
             let Ok(statistics) = Statistics::of_process(&mut live, options) else { break };
+            self.has_unread_jemalloc = statistics.has_unread_jemalloc;
             if is_usable(&statistics) {
                 (self.statistics, self.has_allocator) = (Some(statistics.into()), true);
             }
-            if self.knows_free() || is_replaced || Instant::now() >= deadline {
+            if self.knows_free() || is_replaced || self.has_unread_jemalloc || Instant::now() >= deadline {
                 break;
             }
         }
@@ -193,7 +227,11 @@ impl Reading {
             .map_or(0, |it| it.free_resident_bytes[2]);
         carve(Reclaimable, mappings.reclaimable.min(muzzy), &[HeldFree, InUse]);
         carve(Reclaimable, mappings.reclaimable.saturating_sub(muzzy), &[rest, HeldFree, InUse]);
-        carve(RuntimeHeap, self.heaps.iter().flatten().flat_map(Heaps::values).sum(), &[rest, Shared]);
+        let heaps: u64 = self.heaps.iter().flatten().flat_map(Heaps::values).sum();
+        // It was measured apart from the heaps, so the two figures for it differ while it grows.
+        let java = self.heaps.iter().flatten().find_map(|it| it.get(&Heap::Java).copied());
+        carve(RuntimeHeap, mappings.heap_file, &[Shared]);
+        carve(RuntimeHeap, heaps - java.filter(|_| mappings.heap_file > 0).unwrap_or(0), &[rest, Shared]);
         self.later.iter().for_each(|(kind, bytes)| *kinds.entry(*kind).or_default() += bytes);
         kinds
     }
@@ -202,9 +240,9 @@ impl Reading {
         self.kinds(self.knows_free()).get(&kind).copied().unwrap_or(0)
     }
 
-    /// One that a library brings in place of glibc's.
+    /// One that it has in place of glibc's.
     pub fn allocator(&self) -> Option<&'static str> {
-        self.mappings.as_ref()?.allocator
+        self.mappings.as_ref()?.allocator.or(self.has_unread_jemalloc.then_some("jemalloc"))
     }
 
     fn is_mallocs(&self, range: &Range<u64>) -> bool {

@@ -16,6 +16,7 @@ use super::tasks::{self, Status};
 use super::transfer::{self, Transfer};
 use super::{Cpu, Machine, Memory, Thread};
 use crate::target::maps::{self, Mapping};
+use crate::target::privilege;
 use crate::target::process;
 
 /// The most pieces that one `process_vm_readv` takes.
@@ -234,9 +235,9 @@ impl LiveProcess {
         }
         let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
         let remedy = match scope.trim() {
-            "" | "0" => "run as its user or as root (in a container, with CAP_SYS_PTRACE)",
-            "3" => "kernel.yama.ptrace_scope is 3, which forbids that to everyone; use a core file",
-            _ => "kernel.yama.ptrace_scope restricts that; run as root (in a container, with CAP_SYS_PTRACE)",
+            "" | "0" => privilege::remedy("CAP_SYS_PTRACE and CAP_DAC_OVERRIDE"),
+            "3" => "kernel.yama.ptrace_scope is 3, which forbids that to everyone; use a core file".into(),
+            _ => format!("kernel.yama.ptrace_scope restricts that; {}", privilege::remedy("CAP_SYS_PTRACE")),
         };
         anyhow!("not allowed to read the memory of process {pid}: {remedy}")
     }

@@ -61,8 +61,14 @@ impl Pagemap {
     }
 
     pub fn of_pid(pid: u32) -> Option<Self> {
-        let file = File::open(live_directory(pid)?.join("pagemap")).ok()?;
-        Some(Self { file, page_size: rustix::param::page_size() as u64 })
+        Self::under(&live_directory(pid)?).ok()
+    }
+
+    fn under(directory: &Path) -> io::Result<Self> {
+        Ok(Self {
+            file: File::open(directory.join("pagemap"))?,
+            page_size: rustix::param::page_size() as u64,
+        })
     }
 
     /// The parts of `range` that are resident, shared or not. Pages of zeros count only for a reader that cannot tell them.
@@ -165,6 +171,8 @@ pub(crate) struct Usage {
     /// `MADV_DONTFORK` and `MAP_NORESERVE`.
     pub is_not_forked: bool,
     pub is_unreserved: bool,
+    /// By `mlock`, so the kernel can neither drop its pages nor swap them out.
+    pub is_locked: bool,
 }
 
 pub(crate) fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
@@ -175,7 +183,38 @@ pub(crate) fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
 pub(crate) fn usage_under(directory: &Path) -> io::Result<Vec<Usage>> {
     let mut usage = parse_usage(BufReader::with_capacity(64 << 10, File::open(directory.join("smaps"))?))?;
     usage.retain(|it| it.mapping.agent_key().is_none());
+    count_views_once(&mut usage, directory);
     Ok(usage)
+}
+
+/// The kernel counts a page in each mapping that has it, and ZGC maps its heap three times. Here each page of a shared
+/// file counts in one of them.
+fn count_views_once(usage: &mut [Usage], directory: &Path) {
+    let mut views: Vec<&mut Usage> =
+        usage.iter_mut().filter(|it| it.mapping.shared && it.mapping.inode != 0 && it.resident > 0).collect();
+    let file_of = |it: &Usage| (it.mapping.device, it.mapping.inode);
+    views.sort_by_key(|it| (file_of(it), it.mapping.offset));
+    for views in views.chunk_by_mut(|a, b| file_of(a) == file_of(b)) {
+        let overlap =
+            |[a, b]: &[&mut Usage; 2]| b.mapping.offset - a.mapping.offset < a.mapping.end - a.mapping.start;
+        let pagemap = views.array_windows().any(overlap).then(|| Pagemap::under(directory));
+        let Some(Ok(pagemap)) = pagemap else { continue };
+        let mut runs = Vec::new();
+        for (index, view) in views.iter_mut().enumerate() {
+            let Mapping { start, end, offset, .. } = view.mapping;
+            let Ok(present) = pagemap.runs(start..end, PRESENT) else { continue };
+            runs.extend(
+                present.iter().map(|run| (run.start - start + offset, run.end - start + offset, index)),
+            );
+            view.resident = 0;
+        }
+        runs.sort_unstable();
+        let mut counted_to = 0;
+        for (start, end, index) in runs {
+            views[index].resident += end.saturating_sub(start.max(counted_to));
+            counted_to = end.max(counted_to);
+        }
+    }
 }
 
 /// The resident bytes that a process shares with heaptrace, as far as this user may know. `None` if it is exiting.
@@ -208,7 +247,8 @@ fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {
             }
             (b"VmFlags:", Some(entry)) => {
                 let has = |wanted: &[u8]| rest.split(|byte| *byte == b' ').any(|flag| flag == wanted);
-                (entry.is_not_forked, entry.is_unreserved) = (has(b"dc"), has(b"nr"));
+                (entry.is_not_forked, entry.is_unreserved, entry.is_locked) =
+                    (has(b"dc"), has(b"nr"), has(b"lo"));
             }
             _ if name.is_empty() || name.ends_with(b":") || name.contains(&b'\t') => {}
             _ => {

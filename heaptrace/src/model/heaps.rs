@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Profile;
+use crate::target::privilege::Access;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -49,17 +50,35 @@ impl Heap {
         self.names()[1]
     }
 
-    /// What shows its contents. It goes after "see".
+    /// What shows its contents, and what that does to the process. It goes after "see".
     pub fn tool(self, pid: u32) -> String {
         match self {
-            Self::Java => format!("jcmd {pid} GC.class_histogram"),
-            Self::Metaspace => format!("jcmd {pid} VM.classloader_stats"),
-            Self::CodeCache => format!("jcmd {pid} Compiler.codecache"),
-            Self::V8 => format!("a heap snapshot: takeHeapSnapshot() in node inspect -p {pid}"),
-            Self::Go => "its heap profile, with go tool pprof".into(),
-            Self::Python => format!("heaptrace -p {pid} --track-free --fast"),
+            Self::Java => {
+                format!("jcmd {pid} GC.class_histogram, which pauses the JVM for a full collection")
+            }
+            Self::Metaspace => format!("jcmd {pid} VM.classloader_stats, which pauses the JVM"),
+            Self::CodeCache => format!("jcmd {pid} Compiler.codecache, which may pause the JVM briefly"),
+            Self::V8 => format!(
+                "a heap snapshot: takeHeapSnapshot() in node inspect -p {pid}, which opens a debugging port (9229) \
+                 until the process exits, pauses it, and can double its memory"
+            ),
+            Self::Go => "its heap profile, if it serves or writes one, with go tool pprof".into(),
+            Self::Python => format!("heaptrace {}", pools_trace(pid)),
         }
     }
+
+    /// The same as a next step.
+    pub(crate) fn step(self, pid: u32, access: &Access) -> String {
+        let purpose = format!("See what fills {}", self.name());
+        match self {
+            Self::Python => access.step(&purpose, &pools_trace(pid)),
+            _ => format!("{purpose}: {}", self.tool(pid)),
+        }
+    }
+}
+
+fn pools_trace(pid: u32) -> String {
+    format!("-p {pid} --track-free --fast")
 }
 
 impl Profile {

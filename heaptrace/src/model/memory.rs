@@ -16,8 +16,13 @@ pub enum Kind {
     Reclaimable,
     Files,
     Stacks,
-    /// Only a verdict has this one.
+    /// Only a verdict has this one, and those that follow.
     Steady,
+    Sockets,
+    /// Descriptors other than sockets.
+    Kernel,
+    Processes,
+    Swap,
 }
 
 impl Kind {
@@ -35,7 +40,11 @@ impl Kind {
             }
             Self::Files => ["Files", "mapped files"],
             Self::Stacks => ["Stacks", "thread stacks"],
-            Self::Steady => ["Steady", "steady"],
+            Self::Steady => ["No growth seen", "steady"],
+            Self::Sockets => ["Sockets", "sockets"],
+            Self::Kernel => ["Descriptors", "the kernel's memory for open descriptors"],
+            Self::Processes => ["Processes", "more processes"],
+            Self::Swap => ["Swap", "memory in swap"],
         }
     }
 
@@ -107,6 +116,12 @@ pub struct Verdict {
     /// Of resident memory, over the whole watch.
     #[serde(default)]
     pub bytes_per_second: f64,
+    /// Slower growth than this may have been missed.
+    #[serde(default)]
+    pub sure_from_bytes_per_second: f64,
+    /// Sockets, threads and the like, at the start and at the end.
+    #[serde(default)]
+    pub counts: BTreeMap<String, [u64; 2]>,
     /// The callers behind each kind that grew, largest first.
     #[serde(default)]
     pub causes: Vec<Cause>,

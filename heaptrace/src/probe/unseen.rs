@@ -1,12 +1,12 @@
 //! Names the heaps that a file has and no probe can show.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 
-use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
+use object::{Object, ObjectSymbol, ReadCache};
 
 use super::allocator::{Allocator, Symbols};
 use crate::caveat::Caveat;
+use crate::target::constants;
 use crate::target::module::Module;
 
 impl Allocator {
@@ -39,24 +39,12 @@ fn imports_malloc(file: &File) -> bool {
 
 /// Recognizes an allocator with no symbols by its messages.
 fn hidden_allocator(file: &File) -> Option<&'static str> {
-    const MOST_BYTES: u64 = 16 << 20;
-    const PIECE: u64 = 256 << 10;
-    // Spelled in two halves, or heaptrace's own file would seem to contain them.
-    let marks = [("jemalloc", ">: "), ("mimalloc", ": "), ("tcmalloc", ": ")]
-        .map(|(name, end)| (name, [name, end].concat()));
     let cache = ReadCache::new(file);
-    let elf = object::File::parse(&cache).ok()?;
-    if elf.section_by_name(".go.buildinfo").is_some() {
+    if object::File::parse(&cache).ok()?.section_by_name(".go.buildinfo").is_some() {
         return Some("Go's allocator");
     }
-    let (start, size) = elf.section_by_name(".rodata")?.file_range()?;
-    let mut piece = vec![0; PIECE as usize + 16];
-    (0..size.min(MOST_BYTES)).step_by(PIECE as usize).find_map(|offset| {
-        let read = file.read_at(&mut piece, start + offset).ok()?;
-        let text = &piece[..read.min((size - offset) as usize)];
-        marks
-            .iter()
-            .find(|(_, mark)| memchr::memmem::find(text, mark.as_bytes()).is_some())
-            .map(|(name, _)| *name)
+    let marks = ["jemalloc", "mimalloc", "tcmalloc"].map(|name| (name, constants::mark_of(name)));
+    constants::find(file, |text| {
+        marks.iter().find(|(_, mark)| memchr::memmem::find(text, mark).is_some()).map(|(name, _)| *name)
     })
 }

@@ -16,6 +16,7 @@ mod resident;
 mod salvage;
 mod snapshot;
 mod statistics;
+mod steps;
 mod tcache;
 #[cfg(test)]
 mod tests;
@@ -27,7 +28,8 @@ pub(crate) use heap::{Heap, State};
 pub(crate) use other::Jemalloc;
 pub(crate) use resident::{Kind, Outside, Resident};
 pub(crate) use statistics::{Options, Statistics};
-pub(crate) use verdict::{Growth, Part, Verdict, steps};
+pub(crate) use steps::{locked_step, objects_step, steps};
+pub(crate) use verdict::{Growth, Part, Verdict};
 pub(crate) use watch::{Change, Outcome, Schedule, Watch};
 
 /// What is wrong with a structure, and where.

@@ -23,6 +23,8 @@ pub(crate) struct Jemalloc {
     pub retained_bytes: u64,
     /// What is resident of the last four.
     pub free_resident_bytes: [u64; 4],
+    /// The environment variable that this build reads. `None` if its file does not tell.
+    pub settings_variable: Option<String>,
 }
 
 impl Statistics {
@@ -76,6 +78,7 @@ impl Statistics {
                 muzzy_bytes,
                 retained_bytes,
                 free_resident_bytes,
+                settings_variable: crate::jemalloc::settings_variable(live),
             }),
             ..Self::default()
         })
@@ -89,14 +92,22 @@ impl Jemalloc {
         let is_redis = ["redis", "valkey"]
             .iter()
             .any(|name| command.split(' ').next().is_some_and(|it| it.contains(name)));
+        let start_with = |setting: &str| match &self.settings_variable {
+            Some(variable) => format!("start it with {variable}={setting}"),
+            None => {
+                format!("start it with {setting} in MALLOC_CONF, whose name may have a prefix in this build")
+            }
+        };
+        // redis starts and stops the background threads by its own setting, whatever the environment says.
         let (defragment, purge) = match is_redis {
             true => (
-                "CONFIG SET activedefrag yes moves the rest together, if the build has it; else restart",
-                "send MEMORY PURGE",
+                "CONFIG SET activedefrag yes moves the rest together, if the build has it, and takes CPU time from \
+                 requests; else restart",
+                "send MEMORY PURGE, during which requests wait, or CONFIG SET jemalloc-bg-thread yes".into(),
             ),
             false => (
                 "jemalloc reuses them for blocks of the same size, and only a restart gives them back",
-                "call mallctl(\"arena.4096.purge\")",
+                format!("call mallctl(\"arena.4096.purge\"), or {}", start_with("background_thread:true")),
             ),
         };
         let mut steps = [
@@ -107,18 +118,13 @@ impl Jemalloc {
                     bytes(waste)
                 ),
             ),
-            (
-                dirty,
-                format!(
-                    "{} is dirty pages, which an idle jemalloc keeps: {purge}, or start it with MALLOC_CONF=background_thread:true.",
-                    bytes(dirty)
-                ),
-            ),
+            (dirty, format!("{} is dirty pages, which an idle jemalloc keeps: {purge}.", bytes(dirty))),
             (
                 muzzy,
                 format!(
-                    "{} is muzzy pages, which the kernel can take: MALLOC_CONF=muzzy_decay_ms:0 drops them at once.",
-                    bytes(muzzy)
+                    "{} is muzzy pages, which the kernel can take: to drop them at once, {}.",
+                    bytes(muzzy),
+                    start_with("muzzy_decay_ms:0")
                 ),
             ),
         ];

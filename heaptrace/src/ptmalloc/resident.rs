@@ -24,6 +24,8 @@ pub(crate) struct Resident {
     pub held_free_bytes: u64,
     /// Mapped files, and shared memory.
     pub file_bytes: u64,
+    /// The part of that which is locked in memory.
+    pub locked_file_bytes: u64,
     pub stack_bytes: u64,
     /// The stacks whose threads have ended.
     pub ended_stacks: usize,
@@ -41,6 +43,9 @@ pub(crate) struct Resident {
     /// For each arena: its resident bytes, and those of them that are in its bins and its top.
     #[serde(skip)]
     pub arenas: Vec<(u64, u64)>,
+    /// Some of malloc's pages are locked, and the kernel refuses to take those out of a mapping.
+    #[serde(skip)]
+    pub is_heap_locked: bool,
     /// What malloc owns, in order.
     #[serde(skip)]
     pub owned: Vec<Range<u64>>,
@@ -113,7 +118,9 @@ impl Resident {
             let free = runs.of_chunks(&arena.free) + runs.within(arena.top.clone());
             split.arenas.push((own.map(|region| runs.within(region.range.clone())).sum(), free));
             split.held_free_bytes += free;
-            split.trimmable_bytes += trimmable(arena, layout.machine.page_size, &runs);
+            if !split.is_heap_locked {
+                split.trimmable_bytes += trimmable(arena, layout.machine.page_size, &runs);
+            }
         }
         split.trimmable_bytes += runs.within(snapshot.releasable_top());
         split.held_free_bytes += snapshot.tcaches.as_ref().map_or(0, |caches| runs.of_chunks(&caches.chunks));
@@ -149,7 +156,7 @@ impl Resident {
         let mut files: BTreeMap<String, Outside> = BTreeMap::new();
         let (stacks, page) = (stack_anchors(live), live.machine().page_size);
         let mut guard_end = None;
-        for Usage { mapping, resident, anonymous, shared, swapped, .. } in pages::usage(live)? {
+        for Usage { mapping, resident, anonymous, shared, swapped, is_locked, .. } in pages::usage(live)? {
             let is_guarded = guard_end == Some(mapping.start);
             guard_end = (!mapping.readable && mapping.inode == 0).then_some(mapping.end);
             let before = total;
@@ -165,6 +172,7 @@ impl Resident {
             self.bytes += resident;
             self.swapped_bytes += swapped;
             self.in_use_bytes += resident - bytes;
+            self.is_heap_locked |= is_locked && resident > bytes;
 
             let name = mapping.path.to_string_lossy().into_owned();
             let mut outside =
@@ -173,6 +181,7 @@ impl Resident {
                 let copied = anonymous.min(bytes);
                 let bytes = bytes - copied;
                 self.file_bytes += bytes;
+                self.locked_file_bytes += if is_locked { bytes } else { 0 };
                 self.anonymous_bytes += copied;
                 self.outside.push(Outside { bytes: copied, ..outside.clone() });
                 let file = files.entry(outside.name.clone()).or_insert(Outside {

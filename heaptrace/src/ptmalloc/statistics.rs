@@ -67,6 +67,9 @@ pub(crate) struct Statistics {
     /// If that is the allocator, glibc's own fields are zero.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub jemalloc: Option<Jemalloc>,
+    /// It has a jemalloc that could not be read, whose heap may be any of the anonymous memory outside malloc.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_unread_jemalloc: bool,
     pub notes: Vec<String>,
 }
 
@@ -141,20 +144,29 @@ impl Statistics {
         let snapshot = Snapshot::of_core(memory, Allocator::find(memory, params_offset)?)?;
         let statistics = Self::new(memory, &snapshot);
         let outside = written::anonymous_bytes(memory).saturating_sub(statistics.total_bytes);
-        Ok(Self { outside_malloc_bytes: Some(outside), ..statistics })
+        Ok(Self { outside_malloc_bytes: Some(outside), ..statistics }.noting_jemalloc(memory))
     }
 
     /// Of glibc's malloc or of jemalloc, whichever holds more.
     pub fn of_process(live: &mut LiveProcess, options: Options) -> Result<Self> {
         let deadline = || options.deadline.unwrap_or(Instant::now() + LONGEST_READING);
         let Some(heap) = live.refresh().ok().and_then(|()| crate::jemalloc::read(live, deadline())) else {
-            return Self::of_glibc(live, options);
+            return Ok(Self::of_glibc(live, options)?.noting_jemalloc(live));
         };
         let jemallocs = Self::of_jemalloc(live, &heap, deadline())?;
         match Self::of_glibc(live, Options { stop: false, ..options }) {
             Ok(glibcs) if glibcs.total_bytes > jemallocs.total_bytes => Self::of_glibc(live, options),
             _ => Ok(jemallocs),
         }
+    }
+
+    /// For when no jemalloc was read. The search reads files, so it waits until there is memory to explain.
+    fn noting_jemalloc(self, memory: &dyn Memory) -> Self {
+        const NOTICEABLE: u64 = 1 << 20;
+        let outside = self.outside_malloc_bytes.or(self.resident.as_ref().map(|it| it.anonymous_bytes));
+        let has_unread_jemalloc =
+            outside > Some(NOTICEABLE) && crate::jemalloc::settings_variable(memory).is_some();
+        Self { has_unread_jemalloc, ..self }
     }
 
     fn of_glibc(live: &mut LiveProcess, options: Options) -> Result<Self> {
@@ -244,6 +256,7 @@ impl Statistics {
                 mp: allocator.params_at,
             },
             jemalloc: None,
+            has_unread_jemalloc: false,
             notes,
         }
     }

@@ -233,7 +233,7 @@ proptest! {
         }
         if let Ok(statistics) = Statistics::of_core(&fake, None) {
             prop_assert!(statistics.avail_bytes <= statistics.total_bytes);
-            Verdict::of(&statistics);
+            Verdict::of(&statistics, &crate::target::privilege::Access::Granted);
         }
         if let Ok(heap) = Heap::read(&fake) {
             let mut end = 0;

@@ -4,13 +4,13 @@ use serde::Serialize;
 
 use super::resident::{Kind, Outside, Resident};
 use super::statistics::Statistics;
+use super::steps::steps;
 use crate::model::Heaps;
+use crate::target::privilege::Access;
 use crate::units::bytes;
 
 /// A change smaller than this may be noise.
 const NOTICEABLE: i64 = 256 << 10;
-/// glibc keeps up to 40 MiB of the stacks of joined threads, and a stack is usually 8 MiB.
-const CACHED_STACKS: usize = 5;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -92,12 +92,15 @@ impl Growth {
 }
 
 impl Part {
-    fn meaning(self) -> &'static str {
+    fn meaning(self, statistics: &Statistics) -> &'static str {
         match self {
             Self::InUse => "in use: the program has not freed it",
             Self::HeldFree => "held free by malloc: the program freed it, so it is not a leak",
             Self::Files => "in mapped files or shared memory, not in the heap",
             Self::Stacks => "in thread stacks, not in the heap",
+            Self::Anonymous if statistics.has_unread_jemalloc => {
+                "in direct mappings or the heap of a jemalloc that heaptrace cannot read, in use or free"
+            }
             Self::Anonymous => "in anonymous mappings that the program's malloc did not make",
         }
     }
@@ -105,7 +108,7 @@ impl Part {
 
 impl Verdict {
     /// On one reading.
-    pub fn of(statistics: &Statistics) -> Self {
+    pub fn of(statistics: &Statistics, access: &Access) -> Self {
         let cached = statistics.tcache.as_ref().map_or(0, |tcache| tcache.bytes);
         let (whole, split) = match &statistics.resident {
             Some(resident) => ("resident", resident.clone()),
@@ -121,32 +124,41 @@ impl Verdict {
                 "malloc took only {}. Roughly {} more is {}.",
                 bytes(split.bytes),
                 bytes(outside),
-                Part::Anonymous.meaning()
+                Part::Anonymous.meaning(statistics)
             );
             let next_steps = vec!["See what fills them: heaptrace scan CORE".into()];
             return Self { part: Some(Part::Anonymous), summary, next_steps };
         }
         let (part, amount) = Growth::between(&Resident::default(), &split).largest();
-        let mut summary =
-            format!("Of the {} {whole}, {} is {}.", bytes(split.bytes), bytes(amount as u64), part.meaning());
+        let mut summary = format!(
+            "Of the {} {whole}, {} is {}.",
+            bytes(split.bytes),
+            bytes(amount as u64),
+            part.meaning(statistics)
+        );
         if statistics.total_bytes == 0 && statistics.jemalloc.is_none() {
             summary +=
                 " glibc's malloc holds nothing: the program has not allocated yet, or has its own allocator.";
         }
-        let mut next_steps = steps(part, statistics);
+        let mut next_steps = steps(part, statistics, access);
         if part != Part::HeldFree && split.held_free_bytes > (split.bytes / 4).max(4 << 20) {
-            summary += &format!(" Another {} is {}.", bytes(split.held_free_bytes), Part::HeldFree.meaning());
-            next_steps.extend(steps(Part::HeldFree, statistics));
+            summary += &format!(
+                " Another {} is {}.",
+                bytes(split.held_free_bytes),
+                Part::HeldFree.meaning(statistics)
+            );
+            next_steps.extend(steps(Part::HeldFree, statistics, access));
         }
         Self { part: Some(part), summary, next_steps }.with_runtime(
             &statistics.runtime_heaps,
             amount,
             statistics,
+            access,
         )
     }
 
     /// On the change since an earlier reading.
-    pub fn of_growth(statistics: &Statistics, growth: &Growth) -> Self {
+    pub fn of_growth(statistics: &Statistics, growth: &Growth, access: &Access) -> Self {
         let (part, amount) = growth.largest();
         if growth.bytes < NOTICEABLE {
             let mut summary = match u64::try_from(growth.bytes) {
@@ -165,19 +177,25 @@ impl Verdict {
                 " But {} more of it is in use, as with a leak that fills free chunks.",
                 bytes(growth.in_use_bytes as u64)
             );
-            return Self { part: Some(Part::InUse), summary, next_steps: steps(Part::InUse, statistics) };
+            return Self {
+                part: Some(Part::InUse),
+                summary,
+                next_steps: steps(Part::InUse, statistics, access),
+            };
         }
         let (grown, more) = (bytes(growth.bytes as u64), bytes(amount as u64));
-        let summary = format!("Resident memory grew by {grown}, and {more} more is {}.", part.meaning());
-        Self { part: Some(part), summary, next_steps: steps(part, statistics) }.with_runtime(
+        let summary =
+            format!("Resident memory grew by {grown}, and {more} more is {}.", part.meaning(statistics));
+        Self { part: Some(part), summary, next_steps: steps(part, statistics, access) }.with_runtime(
             &growth.runtime_heaps,
             amount,
             statistics,
+            access,
         )
     }
 
     /// If runtimes' `heaps` are most of the `amount` outside malloc, they are the answer.
-    fn with_runtime(mut self, heaps: &Heaps, amount: i64, statistics: &Statistics) -> Self {
+    fn with_runtime(mut self, heaps: &Heaps, amount: i64, statistics: &Statistics, access: &Access) -> Self {
         let is_most = heaps.values().sum::<u64>() > amount as u64 / 2
             && matches!(self.part, Some(Part::Anonymous | Part::Files));
         let Some(pid) = statistics.pid.filter(|_| is_most) else { return self };
@@ -185,75 +203,8 @@ impl Verdict {
         large.sort_by_key(|(_, size)| std::cmp::Reverse(**size));
         self.summary
             .extend(large.iter().map(|(heap, size)| format!(" {} is in {}.", bytes(**size), heap.name())));
-        self.next_steps.splice(
-            ..1,
-            large.iter().map(|(heap, _)| format!("See what fills {}: {}", heap.name(), heap.tool(pid))),
-        );
+        self.next_steps.splice(..1, large.iter().map(|(heap, _)| heap.step(pid, access)));
+        self.next_steps.dedup();
         self
     }
-}
-
-pub(crate) fn steps(part: Part, statistics: &Statistics) -> Vec<String> {
-    let live = statistics.pid.filter(|_| statistics.resident.is_some());
-    let pid = live.map_or("PID".into(), |pid| pid.to_string());
-    match part {
-        Part::InUse if live.is_none() => vec!["See what the blocks are: heaptrace objects CORE".into()],
-        Part::InUse if statistics.jemalloc.is_some() => {
-            vec![format!("If it keeps growing, trace it: heaptrace -p {pid} --track-free")]
-        }
-        Part::InUse => vec![
-            format!("If it keeps growing, trace it: heaptrace -p {pid} --track-free"),
-            format!("See what the blocks are: heaptrace objects -p {pid}"),
-        ],
-        Part::HeldFree => steps_for_free_memory(statistics),
-        Part::Files => {
-            vec!["The kernel can reclaim the pages of files, but not those of shared memory.".into()]
-        }
-        Part::Stacks => {
-            vec![match statistics.resident.as_ref().map_or(0, |resident| resident.ended_stacks) {
-                ended if ended > CACHED_STACKS.max(statistics.threads) => {
-                    format!(
-                        "Look for threads that are never joined or detached: {ended} have ended and left their stacks."
-                    )
-                }
-                _ => format!("Look for threads that never end: there are {}.", statistics.threads),
-            }]
-        }
-        Part::Anonymous => {
-            vec![
-                format!("See who maps it: heaptrace -p {pid} --growth"),
-                format!("See who touches it: heaptrace -p {pid} --resident"),
-            ]
-        }
-    }
-}
-
-fn steps_for_free_memory(statistics: &Statistics) -> Vec<String> {
-    if let Some(jemalloc) = &statistics.jemalloc {
-        return jemalloc.steps(&statistics.command);
-    }
-    let mut steps = Vec::new();
-    match &statistics.resident {
-        Some(resident) if resident.trimmable_bytes >= resident.held_free_bytes / 4 => {
-            steps.push(format!("Have the program call malloc_trim(0): it would give back about {}.", bytes(resident.trimmable_bytes)));
-        }
-        Some(resident) => steps.push(format!(
-            "malloc_trim(0) would give back only about {}: the rest shares its pages with blocks in use, or is in \
-             a thread's cache or arena top. malloc will reuse it.",
-            bytes(resident.trimmable_bytes)
-        )),
-        None => steps.push("Have the program call malloc_trim(0), which gives back the whole pages in free chunks.".into()),
-    }
-    let free =
-        |arena: &super::statistics::ArenaFigures| arena.free_resident_bytes.unwrap_or(arena.free_bytes);
-    let most = statistics.arenas.iter().map(free).max().unwrap_or(0);
-    if statistics.arenas.len() > 2
-        && statistics.arenas.iter().map(free).fold(0, u64::saturating_add) / 2 > most
-    {
-        steps.push(format!(
-            "It is spread over {} arenas, which cannot lend to one another: restart with MALLOC_ARENA_MAX=2.",
-            statistics.arenas.len()
-        ));
-    }
-    steps
 }

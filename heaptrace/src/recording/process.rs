@@ -25,6 +25,7 @@ use crate::model::{Frame, Incomplete};
 use crate::runtime::jit::{Jit, Recipes};
 use crate::symbols::{Code, JitMap, Location};
 use crate::target::maps::{self, Mapping};
+use crate::target::privilege;
 use crate::target::process::{self, Status};
 use crate::unwind::{Return, Walk};
 
@@ -112,8 +113,9 @@ impl Process {
         let directory = process::live_directory(pid);
         crate::descriptors::check()?;
         let directory = directory.with_context(|| format!("process {pid} has exited"))?;
-        let mappings = maps::read(&directory)
-            .with_context(|| format!("cannot read the mappings of process {pid}; run heaptrace as root"))?;
+        let mappings = maps::read(&directory).with_context(|| {
+            format!("cannot read the mappings of process {pid}; {}", privilege::remedy("CAP_SYS_PTRACE"))
+        })?;
         self.name = Status::read(pid).map(|status| status.name).unwrap_or_default();
         self.command = process::command_line(&directory).unwrap_or_else(|| self.name.clone());
         self.root = files.root(&directory);

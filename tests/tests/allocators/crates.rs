@@ -1,10 +1,7 @@
 //! Rust's allocator crates, and the recent mimalloc that one of them builds.
 
-use std::path::PathBuf;
-
-use anyhow::ensure;
+use heaptrace_tests::crates::Built;
 use heaptrace_tests::profile::Site;
-use heaptrace_tests::{program_source, workspace};
 
 use super::*;
 
@@ -18,20 +15,8 @@ pub const RUST_TOTALS: Totals = Totals {
     live_bytes: Some(300 * SIZES),
 };
 
-/// Builds `global_allocator` with a feature, and gives cargo's messages.
-fn build(feature: &str) -> Result<Vec<serde_json::Value>> {
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.current_dir(program_source("global_allocator"));
-    cargo.args(["build", "--release", "--locked", "--message-format=json", "--features", feature]);
-    cargo.arg("--target-dir").arg(workspace().join(format!("target/test-programs/crate-{feature}")));
-    // Full optimization and debug information would make jemalloc's build several times as long.
-    let output = cargo.env("CFLAGS", "-O1 -g0").output()?;
-    ensure!(output.status.success(), "{cargo:?} failed:\n{}", String::from_utf8_lossy(&output.stderr));
-    Ok(serde_json::Deserializer::from_slice(&output.stdout).into_iter().collect::<Result<_, _>>()?)
-}
-
 fn check_crate(allocator: &str) -> Result<()> {
-    let messages = build(allocator)?;
+    let Built(messages) = Built::global_allocator(allocator)?;
     let path = messages.iter().find_map(|message| message["executable"].as_str()).context("no program")?;
     let profile = until_done(Attach::Best, &mut Command::new(path))?;
     assert_eq!(
@@ -59,10 +44,8 @@ fn host_only_tikv_jemallocator() -> Result<()> {
 
 /// Links a C program with the crate's archive, and drops what it does not call.
 fn with_static_mimalloc(source: &str) -> Result<Program> {
-    let messages = build("mimalloc")?;
-    let is_mimallocs = |message: &&serde_json::Value| message["linked_libs"].to_string().contains("mimalloc");
-    let script = messages.iter().find(is_mimallocs).context("no build script made mimalloc")?;
-    let archive = PathBuf::from(script["out_dir"].as_str().context("no directory")?).join("libmimalloc.a");
+    let built = Built::global_allocator("mimalloc")?;
+    let (script, archive) = (built.script("mimalloc")?, built.directory("mimalloc")?.join("libmimalloc.a"));
     let mut variables = script["env"].as_array().into_iter().flatten();
     let headers =
         variables.find(|pair| pair[0] == "RUST_MIMALLOC_INCLUDE_DIR").and_then(|pair| pair[1].as_str());

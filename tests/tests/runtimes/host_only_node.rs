@@ -1,10 +1,10 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::{program_source, run, runtime};
+use heaptrace_tests::{Process, program_source, run, runtime};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, fills, unless_late, watch};
+use crate::{GATE, answer, check, fills, first_step, unless_late, watch};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
     let mut command = runtime("node");
@@ -91,4 +91,30 @@ fn the_answer_has_the_line_and_its_call() -> Result<()> {
 #[test]
 fn growth_of_v8s_heap_is_named() -> Result<()> {
     if_known(|| fills(|| Ok(node(&[], "objects", 100_000)), "V8's heap", "heap snapshot"))
+}
+
+#[test]
+fn the_advised_snapshot_works_and_its_port_is_announced() -> Result<()> {
+    let script = "const kept = []; console.log('ready'); process.stdin.on('data', () => { \
+                  for (let n = 0; n < 1000; n++) kept.push(new Array(12500).fill(n)); console.log('done') })";
+    if_known(|| {
+        // The port is fixed, so the program gets a network of its own.
+        let (node, mut isolated) = (runtime("node"), Command::new("unshare"));
+        isolated.args(["--net", "sh", "-ec", r#"ip link set lo up; exec "$@""#, "sh"]);
+        let (target, step) = first_step(isolated.arg(node.get_program()).args(["-e", script]))?;
+        let pid = target.pid().to_string();
+        let parts = [&format!("takeHeapSnapshot() in node inspect -p {pid}"), "port (9229)", "pauses it"];
+        ensure!(parts.iter().all(|part| step.contains(part)), "{step}");
+
+        let directory = tempfile::tempdir()?;
+        let mut inspect = Command::new("nsenter");
+        inspect.args(["--net", "-t", &pid]).arg(node.get_program()).args(["inspect", "-p", &pid]);
+        let mut debugger = Process::spawn(inspect.current_dir(&directory))?;
+        debugger.stdout.wait_for("ok")?;
+        debugger.send("takeHeapSnapshot()")?;
+        debugger.stdout.wait_for("Wrote snapshot")?;
+        let listening = std::fs::read_to_string(format!("/proc/{pid}/net/tcp"))?;
+        ensure!(listening.contains(&format!("0100007F:{:04X}", 9229)), "{listening}");
+        Ok(())
+    })
 }

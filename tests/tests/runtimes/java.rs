@@ -1,12 +1,14 @@
 use std::process::Command;
 
-use anyhow::{Result, ensure};
-use heaptrace_tests::counted::program;
+use anyhow::{Context, Result, ensure};
+use heaptrace_tests::counted::{program, ready};
 use heaptrace_tests::profile::Site;
-use heaptrace_tests::{Compiler, Program, runtime};
+use heaptrace_tests::{Compiler, Program, Trace, heaptrace, run, runtime};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, fills, unless_late, watch};
+use crate::{GATE, answer, check, fills, first_step, unless_late, watch};
+
+const JCMD: &str = "/usr/lib/jvm/default-java/bin/jcmd";
 
 fn java(flags: &[&str], scenario: &str, rounds: u32) -> Result<Command> {
     let library = program("jni_leak.c").flags(["-g", "-shared", "-fPIC"]).build()?;
@@ -79,4 +81,50 @@ fn host_only_the_answer_has_the_line_and_its_call() -> Result<()> {
 #[test]
 fn host_only_growth_of_the_java_heap_is_named() -> Result<()> {
     fills(|| java(&[], "arrays", 100_000), "the Java heap", "GC.class_histogram")
+}
+
+#[test]
+fn host_only_a_heap_that_zgc_maps_three_times_counts_once() -> Result<()> {
+    let mut target = ready(&mut java(&["-XX:+UseZGC", "-Xms16m", "-Xmx400m"], "arrays", 100_000)?)?;
+    let pid = target.pid().to_string();
+    // The kernel's proportional size has each page once.
+    let proportional = || {
+        let sums = std::fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+        let line = sums.lines().find_map(|line| line.strip_prefix("Pss_Shmem:")).unwrap_or_default();
+        anyhow::Ok(line.trim().trim_end_matches(" kB").parse::<u64>()? << 10)
+    };
+    let trace = Trace::start(heaptrace()?.args(["why", "--format=json", "-p", &pid]))?;
+    target.send("")?;
+    target.stdout.line()?;
+    // Each collection goes through another view.
+    for _ in 0..2 {
+        run(runtime(JCMD).args([&pid, "GC.run"]))?.success()?;
+    }
+    let why = trace.stop()?.success()?.json()?;
+    let arenas = run(heaptrace()?.args(["arenas", "--format=json", "-p", &pid]))?.success()?.json()?;
+    let (end, truth) = (&why["memory"]["end"], proportional()?);
+    let heaps = why["runtime_heaps"].as_array().into_iter().flatten().filter(|it| it["heap"] != "java");
+    let others: u64 = heaps.filter_map(|it| it["end_bytes"].as_u64()).sum();
+    for heap in
+        [end["runtime_heap"].as_u64().map(|all| all - others), arenas["runtime_heaps"]["java"].as_u64()]
+    {
+        ensure!(heap.is_some_and(|it| it.abs_diff(truth) < truth / 16), "{heap:?} is not {truth}: {end}");
+    }
+    ensure!(end["shared"].as_u64() < Some(1 << 20) && why["verdict"]["kind"] == "runtime_heap", "{end}");
+    ensure!(arenas["resident"]["file_bytes"].as_u64() < Some(truth + (64 << 20)), "{arenas:#}");
+    Ok(())
+}
+
+#[test]
+fn host_only_the_advised_jcmd_works_and_its_pause_is_announced() -> Result<()> {
+    let (target, step) = first_step(&mut java(&[], "arrays", 100_000)?)?;
+    let (command, warning) =
+        step.split_once(": jcmd ").and_then(|it| it.1.split_once(", ")).context(step.clone())?;
+    ensure!(warning.contains("pauses the JVM"), "{step}");
+    ensure!(run(runtime(JCMD).args(command.split(' ')))?.success()?.stdout.contains("[B"), "{step}");
+    for (command, word) in [("VM.classloader_stats", "ClassLoader"), ("Compiler.codecache", "used=")] {
+        let said = run(runtime(JCMD).args([&target.pid().to_string(), command]))?.success()?.stdout;
+        ensure!(said.contains(word), "{said}");
+    }
+    Ok(())
 }

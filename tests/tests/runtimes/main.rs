@@ -72,6 +72,16 @@ fn fills(mut command: impl FnMut() -> Result<Command>, heap: &str, tool: &str) -
     Ok(())
 }
 
+/// The first thing that `arenas` advises once the command has done its work.
+fn first_step(command: &mut Command) -> Result<(Process, String)> {
+    let mut target = ready(command)?;
+    target.send("")?;
+    target.stdout.line()?;
+    let reading = run(heaptrace()?.args(["arenas", "--format=json", "-p", &target.pid().to_string()]))?;
+    let step = reading.success()?.json()?["verdict"]["next_steps"][0].as_str().context("no step")?.into();
+    Ok((target, step))
+}
+
 #[test]
 fn host_only_pythons_arenas_are_named() -> Result<()> {
     let script = "print('ready'); input(); kept = [bytes(400) for _ in range(250_000)]; print({}); __import__('sys').stdin.read()";

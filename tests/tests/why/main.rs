@@ -1,9 +1,11 @@
 //! `why`, and what it rests on. The program's own sizes and the kernel's figures are the witnesses.
 
+mod advice;
 mod ending;
 mod host_only_jemalloc;
 mod leaks;
 mod resident;
+mod slow;
 mod traces;
 mod verdicts;
 

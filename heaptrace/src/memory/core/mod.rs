@@ -82,7 +82,9 @@ impl Core {
         );
         let header = match Header::parse(&input.part(0, 64)?) {
             Some(header) if header.kind == ET_CORE => header,
-            Some(_) => bail!("{name} is an ELF file but not a core; make a core with `gcore PID`"),
+            Some(_) => bail!(
+                "{name} is an ELF file but not a core; make a core with `gcore PID`, which pauses the process"
+            ),
             None => bail!("{name} is not an ELF core file; `heaptrace scan` reads any file"),
         };
         let mut warnings = std::mem::take(&mut input.warnings);

@@ -11,12 +11,13 @@ use super::segment::{self, Segment};
 use super::{Lobby, users};
 use crate::target::maps::{self, Mapping};
 use crate::target::module::is_agent;
+use crate::target::privilege;
 use crate::target::process::{self, Status};
 
 pub(super) fn mappings(pid: u32) -> Result<Vec<Mapping>> {
     let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
     let read = || maps::read(&directory).ok();
-    let remedy = if users::is_root() { "give heaptrace CAP_SYS_PTRACE" } else { "run heaptrace with sudo" };
+    let remedy = privilege::remedy("CAP_SYS_PTRACE");
     (read().or_else(|| users::as_user_of(pid, read)))
         .with_context(|| format!("process {pid} is not this user's to read; {remedy}"))
 }
@@ -67,7 +68,7 @@ fn check_filters(pid: u32, tested: u32) -> Result<()> {
     ensure!(
         threads.iter().all(is_safe),
         "process {pid} has a seccomp filter that its library was not tested under at the start, and that might kill \
-         it for the library's system calls; the probes make none: trace it as root, without --preload"
+         it for the library's system calls; the probes make none: trace it with root's privileges, without --preload"
     );
     Ok(())
 }

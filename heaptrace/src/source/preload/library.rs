@@ -97,12 +97,13 @@ pub fn check_command(arguments: &[OsString]) -> Result<()> {
     }
     let (what, remedy) = match obstacle {
         Obstacle::Go => ("a Go program, which has a heap of its own", "`go tool pprof` shows that heap"),
-        Obstacle::Static => {
-            ("linked statically", "link it dynamically, or trace it with sudo and without --preload")
-        }
+        Obstacle::Static => (
+            "linked statically",
+            "link it dynamically, or trace it with root's privileges and without --preload",
+        ),
         Obstacle::Privileged => (
             "set-user-ID, set-group-ID or has capabilities",
-            "run a plain copy of it, or trace it with sudo and without --preload",
+            "run a plain copy of it, or trace it with root's privileges and without --preload",
         ),
         Obstacle::Foreign => {
             ("for another processor than heaptrace", "use the heaptrace that is built for it")

@@ -63,7 +63,8 @@ impl Launched {
     ) -> Result<Self> {
         let name = arguments.first().context("there is no command after `--`")?;
         let program = find_program(name).ok_or_else(|| {
-            anyhow!("cannot run {}: no such program; give its path, as sudo has its own PATH", name.display())
+            let reason = if super::user::owner().is_some() { ", as sudo has its own PATH" } else { "" };
+            anyhow!("cannot run {}: no such program; give its path{reason}", name.display())
         })?;
         let mut environment: BTreeMap<OsString, OsString> = std::env::vars_os().collect();
         environment.extend(

@@ -1,0 +1,117 @@
+//! Follows the advice of `why` and `arenas`: each command must work for whoever was given it.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use heaptrace_tests::counted::{program, ready};
+use heaptrace_tests::user::User;
+use heaptrace_tests::{Process, Trace, heaptrace, run};
+use serde_json::Value;
+
+use crate::{GROWTH, assert_line, grow, target, watch};
+
+type Runner<'a> = &'a dyn Fn() -> Result<Command>;
+
+/// The next steps of `why` while the target grows and afterwards, and those of `arenas`.
+fn steps(target: &mut Process, heaptrace: Runner) -> Result<BTreeSet<String>> {
+    let json = ["--format=json", "-p", &target.pid().to_string()].map(String::from);
+    let trace = Trace::start(heaptrace()?.arg("why").args(&json))?;
+    grow(target)?;
+    let mut reports = vec![trace.stop()?.success()?.json()?];
+    for command in [&["why", "--duration=0.1"][..], &["arenas"]] {
+        reports.push(run(heaptrace()?.args(command).args(&json))?.success()?.json()?);
+    }
+    let all = reports.iter().flat_map(|report| report["verdict"]["next_steps"].as_array()).flatten();
+    Ok(all.filter_map(Value::as_str).map(String::from).collect())
+}
+
+/// Runs the command that ends each step, if there is one, and cuts a trace short. Gives those that ran.
+fn follow(steps: &BTreeSet<String>, user: Runner) -> Result<String> {
+    let mut ran = String::new();
+    for line in steps.iter().filter_map(|step| Some(step.rsplit_once(": ")?.1)) {
+        let words: Vec<&str> = line.split(' ').collect();
+        let (mut command, arguments) = match words[..] {
+            ["sudo", "heaptrace", ..] => (heaptrace()?, &words[2..]),
+            ["heaptrace", ..] => (user()?, &words[1..]),
+            _ => continue,
+        };
+        command.args(arguments);
+        let finished =
+            if arguments[0] == "objects" { run(&mut command) } else { Trace::start(&mut command)?.stop() };
+        ensure!(!finished?.success()?.stdout.is_empty(), "{line} gave no report");
+        ran += &format!("{line}\n");
+    }
+    Ok(ran)
+}
+
+#[track_caller]
+fn assert_has(text: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| text.contains(part)), "one of {parts:?} is not in:\n{text}");
+}
+
+#[test]
+fn every_command_runs_for_root() -> Result<()> {
+    let mut ran = String::new();
+    for ways in [&["in_use"][..], &["mapped", "shared"], &["workers", "copies"]] {
+        let mut target = target(ways)?;
+        ran += &follow(&steps(&mut target, &heaptrace)?, &heaptrace)?;
+    }
+    assert_has(&ran, &["--check-leaks", "objects", "--growth", "--resident --tree", "--duration 10m"]);
+    assert!(!ran.contains("sudo"), "{ran}");
+    Ok(())
+}
+
+#[test]
+fn a_plain_user_gets_sudo_where_it_is_needed() -> Result<()> {
+    let user = User::new(heaptrace_tests::user::NOBODY)?;
+    let (own, grows) = (|| Ok(user.heaptrace()), user.install(&program("grows.c"))?);
+    let mut target = ready(user.command(&grows).arg("in_use"))?;
+    assert_has(
+        &follow(&steps(&mut target, &own)?, &own)?,
+        &["sudo heaptrace why", "--fast", "sudo heaptrace -p"],
+    );
+    let mut waiting = ready(user.waiting(&grows)?.arg("in_use"))?;
+    let ran = follow(&steps(&mut waiting, &own)?, &own)?;
+    assert!(ran.lines().any(|line| line.starts_with("heaptrace -p")), "{ran}");
+    Ok(())
+}
+
+#[test]
+fn locked_files_are_not_said_to_be_reclaimable() -> Result<()> {
+    let mut target = target(&["files", "locked"])?;
+    let report = watch(&mut target, &["why"])?.stdout;
+    assert_eq!(target.memory("VmLck")?, GROWTH);
+    assert_line(&report, 2, &["mapped files that are locked in memory"]);
+    let arenas = run(heaptrace()?.args(["arenas", "-p", &target.pid().to_string()]))?.success()?.stdout;
+    for said in [report, arenas] {
+        assert_has(&said, &["64.0 MiB of it is locked"]);
+        assert!(!said.contains("no kill") && !said.contains("can reclaim"), "{said}");
+    }
+    Ok(())
+}
+
+#[test]
+fn malloc_trim_is_not_promised_for_a_locked_heap() -> Result<()> {
+    let mut target = target(&["held_free", "lock_all"])?;
+    let report = watch(&mut target, &["why"])?.stdout;
+    assert_has(&report, &["since the heap is locked"]);
+    let before = target.memory("VmRSS")?;
+    target.send("")?;
+    target.stdout.wait_for("trimmed")?;
+    assert!(target.memory("VmRSS")? > before - GROWTH / 16, "{before}");
+    Ok(())
+}
+
+#[test]
+fn another_allocators_statistics_come_as_advised() -> Result<()> {
+    for (library, heading) in
+        [("libtcmalloc_minimal.so.4", "Bytes in use"), ("libmimalloc.so.2", "heap stats")]
+    {
+        let mut command = program("grows.c").command()?;
+        let report = watch(&mut ready(command.arg("in_use").env("LD_PRELOAD", library))?, &["why"])?.stdout;
+        let variable = report.split(' ').find_map(|word| word.strip_suffix("=1")).context(report.clone())?;
+        assert_has(&run(command.env(variable, "1"))?.success()?.stderr, &[heading]);
+    }
+    Ok(())
+}
