@@ -85,7 +85,11 @@ fn host_only_growth_of_the_java_heap_is_named() -> Result<()> {
 
 #[test]
 fn host_only_a_heap_that_zgc_maps_three_times_counts_once() -> Result<()> {
-    let mut target = ready(&mut java(&["-XX:+UseZGC", "-Xms16m", "-Xmx400m"], "arrays", 100_000)?)?;
+    let mut target = ready(&mut java(
+        &["-XX:+UnlockExperimentalVMOptions", "-XX:+UseZGC", "-Xms16m", "-Xmx400m"],
+        "arrays",
+        100_000,
+    )?)?;
     let pid = target.pid().to_string();
     // The kernel's proportional size has each page once.
     let proportional = || {
