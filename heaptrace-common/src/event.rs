@@ -46,9 +46,6 @@ pub mod kind {
     /// `count` bytes at `old_address` became `size` bytes at `address`.
     pub const MOVED: u8 = 19;
 
-    /// A [`Header`](super::Header) alone: a return probe is no longer safe, so probe the exits.
-    pub const EXITS_WANTED: u8 = 20;
-
     /// A `Call` for a page fault at `address`, which has been served.
     pub const TOUCHED: u8 = 23;
     /// A `Call` that attached System V segment `count` at `address`. `size` is the pages by which the whole
@@ -72,6 +69,8 @@ pub mod flag {
     pub const OUT_OF_MEMORY: u16 = 16;
     /// How the process ended is not known.
     pub const NO_STATUS: u16 = 32;
+    /// The process passes the trace's filter by name or cgroup.
+    pub const SELECTED: u16 = 64;
     /// No word of this page of stack can be an address.
     pub const NO_ADDRESSES: u16 = 1 << 15;
     /// In place of a page: this copy leaves out the stack from here to the address that follows.

@@ -2,22 +2,19 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Where the running kernel keeps a thread's return probes, its signal stack, its program, its files and its end.
+/// Where the running kernel keeps a thread's parent, its signal stack, its code, its files and its end.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[non_exhaustive]
 pub struct GuardOffsets {
-    pub task_utask: u32,
+    pub task_parent: u32,
     pub task_signal_stack: u32,
     pub task_signal_stack_size: u32,
-    pub utask_returns: u32,
-    pub return_stack: u32,
-    pub return_next: u32,
     pub mm_probe_area: u32,
     pub probe_area_address: u32,
     pub mm_start_code: u32,
     pub mm_end_code: u32,
-    pub mm_exe_file: u32,
+    pub mm_flags: u32,
     pub file_inode: u32,
     pub inode_number: u32,
     pub task_files: u32,
@@ -35,11 +32,21 @@ pub struct GuardOffsets {
 /// The size of the ring that names stopped threads: a page on any machine.
 pub const STOPPED_RING_BYTES: u32 = 1 << 16;
 
-/// The values of the word that says how the results of known allocators are read.
-pub mod results {
-    pub const BY_RETURN_PROBES: u64 = 0;
-    /// Added when a return probe was unsafe, or nearly so, and the collector has been told.
-    pub const ASKED: u64 = 1;
-    /// From this value up the exits are probed, and no call gets a return probe.
-    pub const BY_EXITS: u64 = 1 << 32;
+/// Every page size is a multiple of this.
+pub const PAGE_BYTES: u64 = 4096;
+
+/// A search for probed code in a process's memory looks at one page in so many bytes.
+pub const STRIDE_BYTES: u64 = 16 * PAGE_BYTES;
+
+/// The first words of a page, by which it is known wherever it has been copied to.
+pub type PageStart = [u64; 4];
+
+/// Where a page of a probed file has breakpoints nearby.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct NearProbes {
+    /// From the start of the page.
+    pub distances: [i32; 8],
+    /// The offset in the file at which its last page of code ends.
+    pub code_end: u64,
 }

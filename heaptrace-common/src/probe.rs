@@ -37,7 +37,7 @@ pub enum Role {
     /// place. [`Role::Exit`] reads its result.
     AllocUntilExit,
     Free,
-    /// A return probe that is attached apart from its entry.
+    /// A return probe. It is attached apart from its entry.
     Return,
     /// A place from which a function can only return; see [`Exit`](crate::exit::Exit).
     Exit,
@@ -68,7 +68,7 @@ pub struct Cookie(pub u64);
 impl Cookie {
     /// The kernel single-steps the probed instruction, which costs far more than emulating it.
     pub const STEPPED: u64 = 1 << 48;
-    /// The function calls no other probed one, so an unwanted call needs no return probe.
+    /// The function calls no other probed one, so an unwanted call need not be kept pending.
     pub const LEAF: u64 = 1 << 49;
     /// The function resizes in place and returns the size that it reached.
     pub const IN_PLACE: u64 = 1 << 50;
@@ -76,7 +76,7 @@ impl Cookie {
     pub const ALWAYS_FREES: u64 = 1 << 51;
     /// Blocks have glibc's header, which gives their usable size.
     pub const GLIBC: u64 = 1 << 52;
-    /// An idle probe that still has a return probe, to measure what one costs.
+    /// It has a return probe whatever its role.
     pub const RETURNS: u64 = 1 << 53;
     /// The function returns a new string, whose length gives the block's size.
     pub const STRING: u64 = 1 << 54;

@@ -23,7 +23,7 @@ pub struct Config {
     pub selective: u32,
     /// Calls are sent whole, and frees have stacks.
     pub detailed: u32,
-    /// One attachment sees both a function's entry and its return.
+    /// Always zero.
     pub sessions: u32,
     pub follow_forks: u32,
     /// Every new process is followed, whatever its parent.

@@ -18,6 +18,7 @@ cfg_select! {
         /// What a return takes off the stack.
         pub const RETURN_BYTES: u64 = 8;
         pub const SHORTEST_INSTRUCTION: u64 = 1;
+        pub const BREAKPOINT: u8 = 0xcc;
 
         pub const MMAP: u32 = 9;
         pub const MPROTECT: u32 = 10;
@@ -26,6 +27,7 @@ cfg_select! {
         pub const MREMAP: u32 = 25;
         pub const SHMAT: u32 = 30;
         pub const SHMDT: u32 = 67;
+        pub const PKEY_MPROTECT: u32 = 329;
     }
     _ => {
         pub const ARGUMENTS: [usize; 4] = [0, 1, 2, 3];
@@ -42,6 +44,7 @@ cfg_select! {
         pub const NATIVE: (usize, u64, u64) = (33, 0x10, 0);
         pub const RETURN_BYTES: u64 = 0;
         pub const SHORTEST_INSTRUCTION: u64 = 4;
+        pub const BREAKPOINT: u32 = 0xd420_00a0;
 
         pub const MMAP: u32 = 222;
         pub const MPROTECT: u32 = 226;
@@ -50,5 +53,6 @@ cfg_select! {
         pub const MREMAP: u32 = 216;
         pub const SHMAT: u32 = 196;
         pub const SHMDT: u32 = 197;
+        pub const PKEY_MPROTECT: u32 = 288;
     }
 }

@@ -1,7 +1,7 @@
 //! The program behind every allocator probe.
 
 use aya_ebpf::EbpfContext;
-use aya_ebpf::helpers::{bpf_get_attach_cookie, bpf_get_func_ip};
+use aya_ebpf::helpers::bpf_get_attach_cookie;
 use aya_ebpf::programs::ProbeContext;
 use heaptrace_common::event::{Call, flag, kind};
 use heaptrace_common::exit::{Exit, Value};
@@ -12,7 +12,6 @@ use heaptrace_common::state::recording;
 
 use crate::maps::{self, NO_PROGRAMS, RECORDED, config, load};
 use crate::pending::{self, Pending, Relation};
-use crate::returns::{self, Way};
 use crate::thread::{Thread, Traced};
 use crate::{arch, gate, kernel, string, walk};
 
@@ -28,10 +27,9 @@ pub fn allocator_call(context: *mut core::ffi::c_void) -> u32 {
     unsafe { NO_PROGRAMS.tail_call(&context, 0) };
     // SAFETY: the helper takes the program's context.
     let cookie = Cookie(unsafe { bpf_get_attach_cookie(context.as_ptr()) });
-    let wants_return = dispatch(&context, cookie).is_some();
-    // In a session, one tells the kernel to leave the return address alone. In a plain link it would ask
-    // for the breakpoint's removal, which the kernel grants once the main thread has exited.
-    u32::from(config!(sessions) != 0 && cookie.has_return_probe() && !wants_return)
+    dispatch(&context, cookie);
+    // In a link, one would ask for the breakpoint's removal, which the kernel grants once the main thread has exited.
+    0
 }
 
 #[inline(always)]
@@ -40,23 +38,17 @@ fn register(context: &ProbeContext, index: usize) -> u64 {
     unsafe { context.as_ptr().cast::<u64>().add(index).read_volatile() }
 }
 
-/// `Some` if a call is now pending on its return probe.
 #[inline(always)]
 fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
     if cookie.is(Role::Idle) {
-        return cookie.has(Cookie::RETURNS).then_some(());
+        return None;
     }
     let control = maps::control()?;
     if load(&control.recording) == recording::NOTHING {
         return None;
     }
     let pc = register(context, arch::PC);
-    let returning = if config!(sessions) != 0 {
-        // SAFETY: the helper takes the program's context.
-        pc != unsafe { bpf_get_func_ip(context.as_ptr()) }
-    } else {
-        cookie.is(Role::Return)
-    };
+    let returning = cookie.is(Role::Return);
     count_hit(cookie, returning);
 
     let mut traced = Traced::current(control)?;
@@ -79,7 +71,6 @@ fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
         fp: register(context, arch::FP),
         lr: arch::LR.map_or(0, |lr| register(context, lr)),
     };
-    let mut wants_return = false;
     if returning {
         let entry_sp = register(context, arch::SP) - arch::RETURN_BYTES;
         leave(&mut traced, true, entry_sp, register(context, arch::RESULT));
@@ -100,13 +91,14 @@ fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
         }
         match relation {
             Relation::Nested => {}
-            Relation::TailCall => wants_return = take_over(&mut traced, cookie),
+            // The thread's call has jumped to this function, whose result will be its own.
+            Relation::TailCall => traced.thread.call.armed |= u32::from(cookie.has_return_probe()),
             Relation::Abandons | Relation::Apart if cookie.is(Role::Free) => free(&mut traced, cookie, block),
-            Relation::Abandons | Relation::Apart => wants_return = enter(&mut traced, cookie),
+            Relation::Abandons | Relation::Apart => enter(&mut traced, cookie),
         }
     }
     traced.stop_timing();
-    wants_return.then_some(())
+    Some(())
 }
 
 #[inline(always)]
@@ -142,15 +134,6 @@ fn abandon(traced: &mut Traced) {
         traced.send(Call::WHOLE);
     }
     pending::close(traced);
-}
-
-/// The thread's call has jumped to this function, whose result will be its own. True if that needs
-/// a return probe.
-#[inline(always)]
-fn take_over(traced: &mut Traced, cookie: Cookie) -> bool {
-    let arms = traced.thread.call.armed == 0 && returns::choose(traced, cookie) == Way::ReturnProbe;
-    traced.thread.call.armed |= u32::from(arms);
-    arms
 }
 
 /// Applies the size filter and the sampler.
@@ -236,9 +219,9 @@ fn saturating_product(a: u64, b: u64) -> u64 {
     if (a | b) >> 32 != 0 && b != 0 && load(&(u64::MAX / b)) < a { u64::MAX } else { a.wrapping_mul(b) }
 }
 
-/// Notes the arguments of an allocation. True if it needs its return probe.
+/// Notes the arguments of an allocation.
 #[inline(never)]
-fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
+fn enter(traced: &mut Traced, cookie: Cookie) {
     traced.notice_unmapped_code();
     let thread = &mut *traced.thread;
     let count = argument(thread, cookie.count(), if cookie.has(Cookie::WORDS) { 8 } else { 1 });
@@ -246,12 +229,7 @@ fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
 
     let decide_now = cookie.has(Cookie::LEAF) && thread.open_call.sp == 0;
     if decide_now && !accept(thread, size) {
-        return false;
-    }
-    let way = returns::choose(traced, cookie);
-    if way == Way::Neither {
-        maps::count_loss(traced.control);
-        return false;
+        return;
     }
     let is_open = cookie.is(Role::AllocUntilExit);
     if is_open {
@@ -267,7 +245,7 @@ fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
     }
     let thread = &mut *traced.thread;
     let at = &thread.record.head.registers;
-    let return_address = if way == Way::Exits { pending::return_address(at) } else { 0 };
+    let return_address = if cookie.has_return_probe() { 0 } else { pending::return_address(at) };
     let out = argument(thread, cookie.out(), 0);
     *if is_open { &mut thread.open_call } else { &mut thread.call } = Pending {
         sp: at.sp,
@@ -285,14 +263,13 @@ fn enter(traced: &mut Traced, cookie: Cookie) -> bool {
         inner_result: 0,
         set_aside: set_aside.into(),
         accepted: decide_now.into(),
-        armed: (way == Way::ReturnProbe).into(),
+        armed: cookie.has_return_probe().into(),
         suspended: 0,
     };
     // A pool may come back on any thread.
     if config!(pool) != 0 {
         pending::park_open(traced);
     }
-    way == Way::ReturnProbe
 }
 
 /// Reads the result of a function that is about to return.

@@ -17,7 +17,7 @@ const PROT_ACCESS: u64 = 7;
 const PROT_WRITE: u64 = 2;
 pub const MAP_FIXED: u64 = 0x10;
 const MAP_SHARED: u64 = 1;
-const MAP_ANONYMOUS: u64 = 0x20;
+pub const MAP_ANONYMOUS: u64 = 0x20;
 const MREMAP_DONTUNMAP: u64 = 4;
 
 /// The address of the `pt_regs` that the system call saved.
@@ -26,7 +26,7 @@ pub struct Saved(pub u64);
 
 impl Saved {
     #[inline(always)]
-    fn register(self, index: usize) -> u64 {
+    pub fn register(self, index: usize) -> u64 {
         kernel::read(self.0, index as u32 * 8)
     }
 
@@ -45,15 +45,21 @@ impl Saved {
         }
     }
 
+    /// The inode of the file that an `mmap` names, or zero.
+    #[inline(always)]
+    pub fn mapped_inode(self) -> u64 {
+        let table = kernel::read(kernel::read(Task::current().0, offset!(task_files)), offset!(files_table));
+        let file = kernel::read(kernel::read(table, offset!(table_files)), (self.argument(4) as u32).wrapping_mul(8));
+        kernel::read(file, offset!(file_inode))
+    }
+
     /// An `mmap` of `/dev/zero`, or a shared one of a file that exists only in memory.
     #[inline(always)]
     fn maps_memory(self) -> bool {
         const TMPFS: u32 = 0x0102_1994;
         const HUGETLBFS: u32 = 0x9584_58f6;
         const DEV_ZERO: u32 = 1 << 20 | 5;
-        let table = kernel::read(kernel::read(Task::current().0, offset!(task_files)), offset!(files_table));
-        let file = kernel::read(kernel::read(table, offset!(table_files)), (self.argument(4) as u32).wrapping_mul(8));
-        let inode = kernel::read(file, offset!(file_inode));
+        let inode = self.mapped_inode();
         let system = kernel::read(kernel::read(inode, offset!(inode_super_block)), offset!(super_block_magic));
         match kernel::read(inode, offset!(inode_device)) {
             0 => matches!(system, TMPFS | HUGETLBFS) && self.argument(3) & MAP_SHARED != 0,

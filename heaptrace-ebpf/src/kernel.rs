@@ -76,6 +76,13 @@ pub fn user_word(address: u64) -> Option<u64> {
     read_user(&mut word, address).then_some(word)
 }
 
+/// The address of the `pt_regs` with which the running thread entered the kernel.
+#[inline(always)]
+pub fn user_registers() -> u64 {
+    // SAFETY: the second helper takes the task that the first gives.
+    unsafe { helpers::generated::bpf_task_pt_regs(helpers::generated::bpf_get_current_task_btf()) as u64 }
+}
+
 /// One on a kernel that has no `bpf_loop`. The loader sets it, and the verifier drops the other way.
 #[unsafe(no_mangle)]
 static LOOPS_OVER_MAP: u32 = 0;

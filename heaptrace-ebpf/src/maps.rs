@@ -5,7 +5,7 @@ use aya_ebpf::helpers::bpf_ringbuf_output;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, CgroupArray, HashMap, PerCpuArray, ProgramArray, RingBuf};
 use heaptrace_common::event::Header;
-use heaptrace_common::guard::{GuardOffsets, STOPPED_RING_BYTES};
+use heaptrace_common::guard::GuardOffsets;
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS};
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
@@ -65,21 +65,12 @@ pub static RECORDED: HashMap<u64, u8> = HashMap::with_max_entries(1, BPF_F_NO_PR
 /// The calls that wait while their thread makes others; see `pending::key`.
 #[map]
 pub static PARKED_CALLS: HashMap<u64, Pending> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
-/// One of [`results`](heaptrace_common::guard::results).
-#[map]
-pub static RESULTS: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// Not zero while the far parts of copied stacks have been of no use.
 #[map]
 pub static SHORT_COPIES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// The samples that were dropped because a gate had no room for their blocks.
 #[map]
 pub static UNKEPT: Array<u64> = Array::with_max_entries(1, 0);
-/// The programs that have breakpoints in their own code, by the low half of their inode's number.
-#[map]
-pub static PROBED_PROGRAMS: HashMap<u32, u8> = HashMap::with_max_entries(1 << 12, BPF_F_NO_PREALLOC);
-/// The pid and the id of each thread that `moves` has stopped, and whether its code has been replaced.
-#[map]
-pub static STOPPED: RingBuf = RingBuf::with_byte_size(STOPPED_RING_BYTES, 0);
 #[map]
 pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 /// Stays empty; see `calls::allocator_call`.

@@ -232,10 +232,6 @@ pub fn suspend(traced: &mut Traced) -> u64 {
 
 #[inline(never)]
 fn park_call(traced: &mut Traced) {
-    // Calls that interrupt each other need not return in order, as the kernel expects of them.
-    if traced.thread.call.armed != 0 {
-        returns::ask_for_exits(traced);
-    }
     traced.thread.call.suspended = 1;
     park(traced, false);
 }

@@ -11,6 +11,7 @@ use heaptrace_common::state::Process;
 use crate::kernel::{self, Task};
 use crate::maps::{self, PROCESSES, THREADS, borrow, config, offset};
 use crate::python::{INTERPRETERS, WALKERS};
+use crate::thread::passes_filter;
 
 #[inline(never)]
 fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
@@ -18,6 +19,9 @@ fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
     let mut header = maps::header(kind, pid, pid, kernel::now(), control);
     if kind == kind::EXIT && kernel::read::<u64>(task.signal(), offset!(signal_oom_mm)) != 0 {
         header.flags = flag::OUT_OF_MEMORY;
+    }
+    if (config!(by_cgroup) != 0 || config!(name[0]) != 0) && passes_filter(*task) {
+        header.flags |= flag::SELECTED;
     }
     let event = ProcessEvent { header, seed, parent: parent.into(), name: task.name() };
     if !maps::send_with(&event, size_of::<ProcessEvent>(), BPF_RB_FORCE_WAKEUP) {

@@ -1,65 +1,8 @@
-//! Decides, for each call, whether a return probe is safe.
-//!
-//! When the kernel sets a return probe it forgets the thread's pending ones that lie deeper, taking
-//! them to have been left by `longjmp` (`cleanup_return_instances` in kernel/events/uprobes.c). If
-//! one was only interrupted, by a handler on a higher signal stack or by a coroutine, its return then
-//! kills the thread with SIGILL.
-
-use aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP;
-use heaptrace_common::event::{Header, kind};
-use heaptrace_common::guard::results;
-use heaptrace_common::probe::Cookie;
+//! Makes sense of a stack in which return probes, ours or another tracer's, have replaced return addresses.
 
 use crate::kernel::{self, Task};
-use crate::maps::{self, RESULTS, borrow, config, load, offset};
-use crate::thread::{Thread, Traced};
-
-/// How a call's result will be read.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Way {
-    ReturnProbe,
-    Exits,
-    /// A return probe is unsafe, and the exits are not probed yet.
-    Neither,
-}
-
-#[inline(always)]
-pub fn choose(traced: &mut Traced, cookie: Cookie) -> Way {
-    if !cookie.has_return_probe() {
-        return Way::Exits;
-    }
-    // Only a session can decline.
-    if config!(sessions) == 0 {
-        return Way::ReturnProbe;
-    }
-    if RESULTS.get(0).is_some_and(|state| load(state) >= results::BY_EXITS) {
-        return Way::Exits;
-    }
-    let thread = &mut *traced.thread;
-    if thread.utask == 0 {
-        thread.utask = kernel::read(Task::current().0, offset!(task_utask));
-    }
-    // The kernel's list has other tracers' return probes too.
-    let deepest: u64 = kernel::read(thread.utask, offset!(utask_returns));
-    if deepest == 0 || spares_pending(thread, deepest) {
-        return Way::ReturnProbe;
-    }
-    ask_for_exits(traced);
-    Way::Neither
-}
-
-/// A return probe here makes the kernel forget no call that may still return.
-#[inline(never)]
-fn spares_pending(thread: &Thread, deepest: u64) -> bool {
-    let sp = thread.record.head.registers.sp;
-    let slot: u64 = kernel::read(deepest, offset!(return_stack));
-    if sp <= slot || has_been_left(thread, slot) {
-        return true;
-    }
-    let next: u64 = kernel::read(deepest, offset!(return_next));
-    let is_overwritten = kernel::user_word(slot).is_some_and(|word| word != trampoline(thread));
-    is_overwritten && (next == 0 || sp <= kernel::read(next, offset!(return_stack)))
-}
+use crate::maps::{config, offset};
+use crate::thread::Thread;
 
 /// For a frame below the stack pointer: both are on the thread's own stack, so it is gone.
 #[inline(always)]
@@ -83,18 +26,4 @@ pub fn has_been_left(thread: &Thread, frame: u64) -> bool {
 #[inline(always)]
 pub fn trampoline(thread: &Thread) -> u64 {
     kernel::read(kernel::read(thread.mm, offset!(mm_probe_area)), offset!(probe_area_address))
-}
-
-/// Has the collector probe the exits, after which no call gets a return probe.
-#[inline(never)]
-pub fn ask_for_exits(traced: &mut Traced) {
-    let Some(state) = borrow(RESULTS.get_ptr_mut(0)) else { return };
-    if config!(sessions) != 0 && load(state) == results::BY_RETURN_PROBES {
-        let thread = &traced.thread;
-        let header = maps::header(kind::EXITS_WANTED, thread.pid, thread.tid, kernel::now(), traced.control);
-        if maps::send_with(&header, size_of::<Header>(), BPF_RB_FORCE_WAKEUP) {
-            // An addition, since the collector may have answered already.
-            maps::add(state, results::ASKED);
-        }
-    }
 }

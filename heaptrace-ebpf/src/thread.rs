@@ -29,8 +29,6 @@ pub struct Thread {
     pub old_break: u64,
     pub old_pages: u64,
     pub arguments: [u64; 4],
-    /// The kernel's `struct uprobe_task`, once there is one.
-    pub utask: u64,
     /// The call whose own calls are not counted.
     pub call: Pending,
     /// The innermost call whose own calls are counted, as those of `operator new` are.
@@ -166,8 +164,9 @@ fn admit(tgid: u32, tid: u32) -> bool {
     true
 }
 
+/// `task` is the running one, or a child that it has just forked.
 #[inline(always)]
-fn passes_filter(task: Task) -> bool {
+pub fn passes_filter(task: Task) -> bool {
     if config!(by_cgroup) != 0 && CGROUP.current_task_under_cgroup(0) != Ok(true) {
         return false;
     }

@@ -1,7 +1,9 @@
 // Processes that fork and exec. Each prints "pid N" and its own books, which start empty.
 #include "counted.h"
 
+#include <signal.h>
 #include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 
 FRAME static struct block in_parent(size_t size) { return COUNT(malloc(size), size); }
@@ -178,6 +180,33 @@ static void idle(void) {
 
 static void idle_child(void) { spawn(idle), leak(in_parent), finish(); }
 
+static int go[2];
+
+static void waiting_worker(void) {
+    leak(in_child);
+    REQUIRE(read(go[0], &(char){0}, 1) == 1);
+    brief();
+}
+
+static void run_other(void) {
+    execl(getenv("NEXT_IMAGE"), "other", "other", NULL);
+    REQUIRE(!"exec failed");
+}
+
+static void other(void) { prctl(PR_SET_PDEATHSIG, SIGKILL), say("other %d", getpid()), pause(); }
+
+// Starts a worker and another program, and after a second line one more worker.
+static void hands_over(void) {
+    REQUIRE(pipe(go) == 0);
+    pid_t worker = spawn(waiting_worker);
+    say("worker %d", worker);
+    pid_t stranger = spawn(run_other);
+    await_line();
+    REQUIRE(kill(stranger, SIGKILL) == 0 && waitpid(stranger, NULL, 0) == stranger && write(go[1], "", 1) == 1);
+    spawn(brief), leak(in_parent), finish();
+}
+
 SCENARIOS({"siblings", siblings}, {"generations", generations}, {"threads", threads}, {"execs", execs},
           {"new-image", NULL, new_image}, {"crowd", crowd}, {"churn", churn}, {"leaker", leaker},
+          {"hands-over", hands_over}, {"other", NULL, other},
           {"idle-child", idle_child}, {"many-threads", many_threads, start_many})

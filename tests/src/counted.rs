@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::kernel::{self, Link};
 use crate::profile::{Profile, Site, Totals};
-use crate::{Process, Program, Trace, heaptrace};
+use crate::{Process, Program, Trace, copy_executable, heaptrace};
 
 /// How heaptrace attaches its probes.
 #[derive(Clone, Copy, Debug)]
@@ -102,6 +102,15 @@ impl Attach {
 /// Built as distributions build, and with every allocator call left as it is written.
 pub fn program(source: &str) -> Program {
     Program::c(source).flags(["-O2", "-g", "-fomit-frame-pointer", "-fno-builtin"]).with_chosen_glibc()
+}
+
+/// A directory for `LD_LIBRARY_PATH` with a copy of libc, which keeps the probes of other tests out.
+pub fn private_libc() -> Result<tempfile::TempDir> {
+    let (directory, maps) = (tempfile::tempdir()?, fs::read_to_string("/proc/self/maps")?);
+    let libc =
+        maps.split_whitespace().find(|word| word.ends_with("/libc.so.6")).context("no libc is mapped")?;
+    copy_executable(libc.as_ref(), &directory.path().join("libc.so.6"))?;
+    Ok(directory)
 }
 
 /// Starts a scenario, and waits until it is ready.

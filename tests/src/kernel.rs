@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Link {
-    Session,
+    Multi,
     Tracefs,
 }
 
@@ -23,8 +23,8 @@ pub fn has(name: &str) -> bool {
 
 /// How a trace of a running process should attach.
 pub fn best_link() -> Link {
-    static HAS_SESSIONS: LazyLock<bool> = LazyLock::new(|| has("BPF_TRACE_UPROBE_SESSION"));
-    if *HAS_SESSIONS { Link::Session } else { Link::Tracefs }
+    static HAS_LINKS: LazyLock<bool> = LazyLock::new(|| has("BPF_TRACE_UPROBE_MULTI"));
+    if *HAS_LINKS { Link::Multi } else { Link::Tracefs }
 }
 
 /// The values of a field of `/proc/PID/fdinfo`, over all descriptors that have it.
@@ -39,7 +39,7 @@ pub fn descriptor_fields(pid: u32, field: &str) -> Vec<String> {
 pub fn links(pid: u32) -> BTreeSet<Link> {
     let kind = |name: String| match name.as_str() {
         "perf" => Some(Link::Tracefs),
-        name => name.ends_with("probe_multi").then_some(Link::Session),
+        name => name.ends_with("probe_multi").then_some(Link::Multi),
     };
     descriptor_fields(pid, "link_type:").into_iter().filter_map(kind).collect()
 }

@@ -1,22 +1,33 @@
 //! Programs whose allocator's code is moved or rewritten. They live, and no report passes for right.
 
+use std::process::Command;
+
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, program, ready};
+use heaptrace_tests::counted::{Attach, Books, private_libc, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Program, both_ways, heaptrace, run};
+use tempfile::TempDir;
 
 both_ways!(
     a_program_that_moves_its_allocator_lives,
+    a_child_that_is_not_traced_may_move_it,
+    what_only_looks_like_a_move_is_not_stopped,
     an_allocator_that_has_moved_is_refused,
     a_hooked_allocator_is_refused_and_left_alone,
     a_probe_that_the_kernel_leaves_out_is_refused,
     a_hook_that_comes_later_is_reported,
 );
 
-const MOVES: [&str; 4] = ["swap_in", "swap_under_load", "map_file", "refill"];
+const MOVES: [&str; 5] = ["swap_in", "swap_under_load", "map_file", "refill", "unmap_first"];
 
 fn linked_in() -> Program {
     program("changed_code.c").flags(["-static"])
+}
+
+fn shared(libc: &TempDir, flags: &[&str]) -> Result<Command> {
+    let mut command = program("changed_code.c").flags(flags).command()?;
+    command.env("LD_LIBRARY_PATH", libc.path());
+    Ok(command)
 }
 
 fn assert_says_calls_are_missing(profile: &Profile, cause: &str) {
@@ -51,6 +62,48 @@ fn a_launched_program_that_moves_its_allocator_lives() -> Result<()> {
         assert!(report.contains("has moved the allocator"), "{report}");
     }
     Ok(())
+}
+
+/// The guard is the same for each way of attaching, and links are the quicker.
+#[test]
+fn a_program_that_moves_a_shared_allocator_lives() -> Result<()> {
+    let libc = private_libc()?;
+    let with_jemalloc = ["swap_under_load", "map_file"].map(|change| (change, &["-l:libjemalloc.so.2"][..]));
+    for (change, flags) in MOVES.map(|change| (change, &[][..])).into_iter().chain(with_jemalloc) {
+        let mut target = ready(shared(&libc, flags)?.arg(change))?;
+        let (_, profile) = Attach::Best.watch(&mut target, &["--track-free"])?;
+        target.finish()?.success()?;
+        assert_says_calls_are_missing(&profile, "has moved the allocator");
+    }
+    Ok(())
+}
+
+/// It does so before heaptrace can have heard where libc is.
+#[test]
+fn a_launched_program_that_moves_libc_lives() -> Result<()> {
+    let (libc, mut command) = (private_libc()?, heaptrace()?);
+    command.env("LD_LIBRARY_PATH", libc.path()).args(["--track-free", "--"]);
+    let report =
+        run(command.arg(program("changed_code.c").build()?).args(["swap_in", "1"]))?.success()?.stdout;
+    assert!(report.contains("has moved the allocator"), "{report}");
+    Ok(())
+}
+
+fn check_exact(attach: Attach, change: &str) -> Result<()> {
+    let libc = private_libc()?;
+    let mut target = ready(shared(&libc, &[])?.arg(change))?;
+    let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
+    target.finish()?.success()?;
+    assert!(!profile.notes("Calls are missing"), "{profile}");
+    books.check(&profile)
+}
+
+fn a_child_that_is_not_traced_may_move_it(attach: Attach) -> Result<()> {
+    check_exact(attach, "swap_in_child")
+}
+
+fn what_only_looks_like_a_move_is_not_stopped(attach: Attach) -> Result<()> {
+    check_exact(attach, "look_alike")
 }
 
 fn an_allocator_that_has_moved_is_refused(attach: Attach) -> Result<()> {

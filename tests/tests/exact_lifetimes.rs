@@ -1,11 +1,9 @@
 //! Counts and bytes stay exact while threads, children, images and whole targets come and go.
 
-use std::path::Path;
-
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::{Attach, Books, program, ready, start};
+use heaptrace_tests::counted::{Attach, Books, private_libc, program, ready, start};
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{Program, Trace, both_ways, copy_executable, heaptrace};
+use heaptrace_tests::{Program, Trace, both_ways, heaptrace};
 
 const PROGRAM: &str = "exact_lifetimes.c";
 
@@ -41,10 +39,7 @@ fn a_killed_target_keeps_its_blocks(attach: Attach) -> Result<()> {
 
 fn the_main_thread_exits_during_the_trace(attach: Attach) -> Result<()> {
     // With a libc of its own, the other tests' tracers cannot take its breakpoints away meanwhile.
-    let directory = tempfile::tempdir()?;
-    let maps = std::fs::read_to_string("/proc/self/maps")?;
-    let libc = maps.split_whitespace().find(|word| word.ends_with("/libc.so.6")).context("no libc")?;
-    copy_executable(Path::new(libc), &directory.path().join("libc.so.6"))?;
+    let directory = private_libc()?;
     let mut target =
         ready(program(PROGRAM).command()?.arg("main-exits").env("LD_LIBRARY_PATH", directory.path()))?;
     let (books, profile) = attach.watch(&mut target, &["--track-free"])?;

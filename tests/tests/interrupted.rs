@@ -1,10 +1,9 @@
 //! Allocator calls that are interrupted, left or suspended. The target lives, and no call goes missing.
 
-use anyhow::{Context, Result, ensure};
-use heaptrace_tests::counted::{Attach, Books, program, ready};
+use anyhow::{Result, ensure};
+use heaptrace_tests::counted::{Attach, Books, private_libc, program, ready};
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{Program, Trace, both_ways, copy_executable, heaptrace, in_guest};
-use tempfile::TempDir;
+use heaptrace_tests::{Program, Trace, both_ways, heaptrace, in_guest};
 
 both_ways!(
     handlers_that_interrupt_a_call_are_counted,
@@ -17,6 +16,7 @@ both_ways!(
     a_function_that_restarts_is_one_call,
     the_return_probes_of_another_trace_stay_out,
     a_handler_may_switch_coroutines_or_look_back,
+    return_probes_come_only_on_request,
 );
 
 fn interrupted(flags: &[&str]) -> Program {
@@ -30,15 +30,6 @@ fn wrapped() -> Program {
 /// In microseconds. A handler must end before the next signal is due.
 fn timer_period() -> &'static str {
     if in_guest() { "20000" } else { "500" }
-}
-
-/// A directory with a copy of libc, which keeps the probes of other tests out.
-fn private_libc() -> Result<TempDir> {
-    let (directory, maps) = (tempfile::tempdir()?, std::fs::read_to_string("/proc/self/maps")?);
-    let libc =
-        maps.split_whitespace().find(|word| word.ends_with("/libc.so.6")).context("no libc is mapped")?;
-    copy_executable(libc.as_ref(), &directory.path().join("libc.so.6"))?;
-    Ok(directory)
 }
 
 fn watch(attach: Attach, program: &Program, scenario: &[&str]) -> Result<(Books, Profile)> {
@@ -77,27 +68,19 @@ fn a_signal_stack_above_the_call_is_survived(attach: Attach) -> Result<()> {
     check_exact(attach, &interrupted(&[]), &["timer_above", timer_period()]).map(drop)
 }
 
-/// With return probes, the calls until the exits are probed are lost, and counted.
 fn a_signal_stack_that_no_symbol_betrays_is_survived(attach: Attach) -> Result<()> {
-    for scenario in [&["handlers_above"][..], &["timer_above", timer_period()]] {
-        let (books, profile) = watch(attach, &interrupted(&["-DRAW_CALL"]), scenario)?;
-        // A call that is lost can make a nested one, which is then lost too.
-        let missing = books.totals().count.checked_sub(profile.totals.count);
-        let is_counted = |missing| (missing..=2 * missing).contains(&profile.lost_events);
-        assert!(missing.is_some_and(is_counted), "{profile}");
-        assert_eq!(profile.lost_events > 0, profile.notes("signal stack"), "{profile}");
-    }
-    Ok(())
+    check_exact(attach, &interrupted(&["-DRAW_CALL"]), &["handlers_above"])?;
+    check_exact(attach, &interrupted(&["-DRAW_CALL"]), &["timer_above", timer_period()]).map(drop)
 }
 
-/// A session link asks for return probes in every process that has a breakpoint where it has.
+/// A link's return probe goes to every process that has a breakpoint at its address.
 fn the_return_probes_of_another_trace_stay_out(attach: Attach) -> Result<()> {
     let libc = private_libc()?;
     let start = |flags| {
         ready(interrupted(flags).command()?.env("LD_LIBRARY_PATH", libc.path()).arg("handlers_above"))
     };
     let (bystander, mut target) = (start(&["-DRAW_CALL"])?, start(&[])?);
-    let other = Attach::Best.trace(&bystander, &["--track-free"])?;
+    let other = Attach::Best.trace(&bystander, &["--track-free", "--unsafe-probes"])?;
     let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
     other.stop()?.success()?;
     target.finish()?.success()?;
@@ -174,20 +157,55 @@ fn launched_commands_live_and_are_counted() -> Result<()> {
     Ok(())
 }
 
+/// The probes that have a return probe, and how often one was hit.
+fn return_probes(profile: &Profile) -> Result<(Vec<String>, u64)> {
+    let internal = &profile.json["internal"];
+    let mut probes: Vec<String> = serde_json::from_value(internal["probes"].clone())?;
+    probes.retain(|probe| probe.ends_with("with a return probe"));
+    Ok((probes, serde_json::from_value(internal["counters"]["hits_return"].clone())?))
+}
+
+fn return_probes_come_only_on_request(attach: Attach) -> Result<()> {
+    for flags in [&[][..], &["--unsafe-probes"]] {
+        let libc = private_libc()?;
+        let mut target =
+            ready(program("exact_calls.c").command()?.env("LD_LIBRARY_PATH", libc.path()).arg("functions"))?;
+        let trace = attach.trace(&target, &[&["--track-free", "--internal-stats"], flags].concat())?;
+        // Newer kernels name the kind of each link.
+        let kinds = heaptrace_tests::kernel::descriptor_fields(trace.pid(), "link_type:");
+        assert!(!flags.is_empty() || !kinds.iter().any(|kind| kind.contains("uretprobe")), "{kinds:?}");
+        let books = Books::after_work(&mut target)?;
+        let profile = Profile::of(trace.stop()?)?;
+        books.check(&profile)?;
+        let (probes, hits) = return_probes(&profile)?;
+        assert_eq!((probes.is_empty(), hits == 0), (flags.is_empty(), flags.is_empty()), "{probes:?}");
+    }
+    Ok(())
+}
+
 #[test]
-fn only_a_known_allocator_in_a_session_gets_return_probes() -> Result<()> {
-    let with_return_probes = |attach: Attach, args: &[&str]| -> Result<(bool, Vec<String>)> {
-        let target = ready(program("restarting.c").command()?.arg("work"))?;
-        let profile = Profile::of(attach.trace(&target, &[&["--internal-stats"], args].concat())?.stop()?)?;
-        let probes: Vec<String> = serde_json::from_value(profile.json["internal"]["probes"].clone())?;
-        let in_session = probes[0].contains("session");
-        Ok((in_session, probes.into_iter().filter(|probe| probe.ends_with("with a return probe")).collect()))
-    };
-    let (in_session, probes) = with_return_probes(Attach::Best, &[])?;
-    assert_eq!(!probes.is_empty(), in_session && cfg!(target_arch = "x86_64"));
-    assert!(probes.iter().all(|probe| probe.contains("libc.so")), "{probes:?}");
-    assert_eq!(with_return_probes(Attach::Tracefs, &[])?.1, [""; 0]);
-    let (_, probes) = with_return_probes(Attach::Tracefs, &["--unsafe-probes"])?;
-    assert!(probes.iter().any(|probe| probe.contains("restarting")), "{probes:?}");
+#[cfg(target_arch = "x86_64")]
+fn a_function_with_no_proven_exits_gets_a_return_probe_where_that_is_safe() -> Result<()> {
+    use heaptrace_tests::kernel::Link;
+    let library =
+        program("undecodable.c").flags(["-DLIBRARY", "-shared", "-fPIC"]).named("libodd.so").build()?;
+    for (attach, flags) in
+        [(Attach::Best, &[][..]), (Attach::Best, &["-DSIGNAL_STACK"]), (Attach::Tracefs, &[])]
+    {
+        let mut target =
+            ready(program("undecodable.c").flags(flags).flags([&library]).command()?.arg("work"))?;
+        let (books, profile) = attach.watch(&mut target, &["--track-free", "--internal-stats"])?;
+        target.finish()?.success()?;
+        let (probes, hits) = return_probes(&profile)?;
+        if attach.link() == Link::Multi && flags.is_empty() {
+            books.check(&profile)?;
+            assert!(probes.len() == 1 && probes[0].starts_with("je_malloc") && hits == 10, "{probes:?}");
+        } else {
+            assert!(
+                probes.is_empty() && profile.notes("je_malloc") && profile.notes("not traced"),
+                "{profile}"
+            );
+        }
+    }
     Ok(())
 }

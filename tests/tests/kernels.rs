@@ -30,8 +30,7 @@ fn a_false_version_changes_nothing(attach: Attach) -> Result<()> {
     assert_eq!(kernel::links(trace.pid()), [attach.link()].into());
     let books = Books::after_work(&mut target)?;
     let profile = Profile::of(trace.stop()?)?;
-    let said =
-        if attach.link() == Link::Session { "attached by session links" } else { "attached through tracefs" };
+    let said = if attach.link() == Link::Multi { "attached by links" } else { "attached through tracefs" };
     assert!(profile.json["internal"].to_string().contains(said), "{profile}");
     books.check(&profile)
 }
@@ -121,6 +120,6 @@ fn a_guest_with_private_bpf_stacks_preempts_its_kernel() -> Result<()> {
     let log = run(&mut Command::new("dmesg"))?.success()?.stdout;
     let mode = log.lines().rfind(|line| line.contains("Dynamic Preempt:"));
     assert!(!kernel::has("priv_stack_ptr") || mode.is_some_and(|line| line.ends_with("full")), "{mode:?}");
-    assert_eq!(kernel::has("priv_stack_ptr"), kernel::best_link() == Link::Session);
+    assert_eq!(kernel::has("priv_stack_ptr"), kernel::has("BPF_TRACE_UPROBE_SESSION"));
     Ok(())
 }

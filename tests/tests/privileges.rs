@@ -70,7 +70,7 @@ fn the_named_capabilities_are_enough_and_each_is_asked_for(attach: Attach) -> Re
 
 fn so_is_sys_admin_for_mounting_tracefs(attach: Attach) -> Result<()> {
     match try_with(attach, &NAMED, false)? {
-        None => assert_eq!(attach.link(), Link::Session),
+        None => assert_eq!(attach.link(), Link::Multi),
         refusal => assert_asks_for(refusal, "sys_admin"),
     }
     assert_eq!(try_with(attach, &["sys_admin", "sys_ptrace", "dac_override"], false)?, None);

@@ -1,4 +1,4 @@
-//! `--all`, `--cgroup` and `--comm`. They put probes in every process, so they run only in a guest.
+//! `--all`, `--cgroup` and `--comm`. They can reach any process, so they run only in a guest.
 
 use std::fs;
 use std::process::Command;
@@ -9,7 +9,7 @@ use heaptrace_tests::container::Container;
 use heaptrace_tests::counted::{Books, armed_gates, patched_libc_offsets, program, ready, start};
 use heaptrace_tests::family::Family;
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{Process, Trace, heaptrace, require_guest, wait_until};
+use heaptrace_tests::{Process, Trace, heaptrace, require_guest, run, wait_until};
 
 const PROGRAM: &str = "family.c";
 const EXACT: &[&str] = &["--track-free", "--sample-bytes", "0", "--max-overhead", "0", "--format", "json"];
@@ -30,6 +30,16 @@ fn leak(leaker: &mut Process) -> Result<Books> {
     leaker.send("")?;
     leaker.stdout.wait_for("pid")?;
     Books::read(leaker)
+}
+
+/// Waits until a process that no traced one has forked has all the breakpoints of one that is traced.
+fn await_probes(pid: u32, traced: u32) -> Result<()> {
+    let expected = patched_libc_offsets(traced)?;
+    assert!(!expected.is_empty());
+    wait_until(
+        "the later process to be probed",
+        || Ok((patched_libc_offsets(pid)? == expected).then_some(())),
+    )
 }
 
 fn check_process(books: &Books, pid: u32, profile: &Profile) -> Result<()> {
@@ -90,6 +100,8 @@ fn a_name_selects_processes_of_now_and_later() -> Result<()> {
     let (mut earlier, mut other) = (named()?, start(PROGRAM, &["leaker"])?);
     let trace = trace(&["--comm", name])?;
     let mut later = named()?;
+    await_probes(later.pid(), earlier.pid())?;
+    assert_eq!((patched_libc_offsets(other.pid())?, patched_libc_offsets(trace.pid())?), (vec![], vec![]));
     let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
     let profile = Profile::of(trace.stop()?)?;
     check_process(&books[0], earlier.pid(), &profile)?;
@@ -111,11 +123,72 @@ fn a_cgroup_selects_its_processes_and_those_below() -> Result<()> {
     let (mut earlier, mut other) = (join("service")?, join("")?);
     let trace = trace(&["--cgroup", "/service"])?;
     let mut later = join("service/worker")?;
+    await_probes(later.pid(), earlier.pid())?;
+    assert_eq!(patched_libc_offsets(other.pid())?, [0; 0]);
     let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
     let profile = Profile::of(trace.stop()?)?;
     check_process(&books[0], earlier.pid(), &profile)?;
     check_process(&books[1], later.pid(), &profile)?;
     assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
+    Ok(())
+}
+
+/// Its parent and its sibling keep them, and so does a child that comes later.
+#[test]
+#[ignore = "runs in a guest"]
+fn a_child_that_runs_another_program_loses_the_probes() -> Result<()> {
+    let _machine = whole_machine()?;
+    let mut parent = ready(
+        program(PROGRAM)
+            .named("parent")
+            .command()?
+            .arg("hands-over")
+            .env("NEXT_IMAGE", program(PROGRAM).build()?),
+    )?;
+    let trace = trace(&["--comm", "parent"])?;
+    let probed = patched_libc_offsets(parent.pid())?;
+    parent.send("")?;
+    let mut next_pid = |word: &str| anyhow::Ok(parent.stdout.wait_for(word)?[word.len()..].parse::<u32>()?);
+    let (worker, other) = (next_pid("worker ")?, next_pid("other ")?);
+    wait_until("the other program's breakpoints to go", || {
+        Ok(patched_libc_offsets(other)?.is_empty().then_some(()))
+    })?;
+    assert!(!probed.is_empty() && patched_libc_offsets(worker)? == probed);
+    let family = Family::after_work(&mut parent)?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert_eq!(family.0.len(), 3);
+    assert!(!profile.notes("selected process"), "{profile}");
+    family.check(&profile)
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn processes_that_are_probed_late_or_never_are_counted() -> Result<()> {
+    let _machine = whole_machine()?;
+    let brief = program(PROGRAM).named("brief");
+    brief.build()?;
+    let mut trace = trace(&["--comm", "brief"])?;
+    trace.suspend()?;
+    for _ in 0..3 {
+        run(brief.command()?.arg("new-image"))?.success()?;
+    }
+    let mut lasting = ready(brief.command()?.arg("leaker"))?;
+    trace.signal(libc::SIGCONT)?;
+    trace.stderr.wait_for_text("Now tracing glibc")?;
+    let books = leak(&mut lasting)?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert!(profile.notes("3 selected processes ran too briefly"), "{profile}");
+    assert!(profile.notes("A selected process was probed only after"), "{profile}");
+    check_process(&books, lasting.pid(), &profile)
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn a_whole_host_gets_no_return_probe_even_on_request() -> Result<()> {
+    let _machine = whole_machine()?;
+    let profile = Profile::of(trace(&["--all", "--unsafe-probes", "--internal-stats"])?.stop()?)?;
+    let probes = profile.json["internal"]["probes"].to_string();
+    assert!(probes.contains("malloc") && !probes.contains("return probe"), "{probes}");
     Ok(())
 }
 

@@ -93,10 +93,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
         host::check_return_probes(None).map(|()| "safe under seccomp".into()),
     )?;
     if !findings.failed && !needs_no_probes {
-        let (verdict, links) = if features::has_sessions() {
-            (Warn, "session links, and tracefs for commands and children")
+        let (verdict, links) = if features::has_links() {
+            (Warn, "links, and tracefs for commands, children, --comm and --cgroup")
         } else {
-            (Fail, "tracefs, since this kernel has no safe session links")
+            (Fail, "tracefs, since this kernel has no links for uprobes")
         };
         findings.show(Fine, "attached by", links)?;
         findings.check(verdict, "tracefs", Tracefs::open().map(|_| "children can be followed".into()))?;

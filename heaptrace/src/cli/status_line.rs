@@ -57,7 +57,9 @@ pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
     } else if options.is_gated() {
         line += if scope.is_system_wide() { ". Their" } else { ". Its" };
         line += " allocator is patched until the trace ends";
-    } else if scope.is_system_wide() {
+    } else if scope.is_system_wide()
+        && (options.measure() != Measure::Blocks || matches!(scope, Scope::Host { cgroup: None, name: None }))
+    {
         line += ". This slows every process on the host";
     }
     line + "."

@@ -65,7 +65,7 @@ impl Traces {
         }
         let has_library =
             host::check().is_err() && pids.iter().all(|pid| preload::is_loaded(*pid) == Some(true));
-        if has_library || (self.pages.is_some() && (!is_busy || Method::choose(false) == Method::Sessions)) {
+        if has_library || (self.pages.is_some() && (!is_busy || Method::choose(false) == Method::Links)) {
             let options = Options {
                 sampling: (has_library && is_busy).then_some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES)),
                 track_free: true,

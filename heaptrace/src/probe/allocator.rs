@@ -28,6 +28,8 @@ pub struct Allocator {
     /// The functions that can end a block's life, which stay probed while a trace is off.
     pub releasing: Vec<Probe>,
     pub allocating: Vec<Probe>,
+    /// The functions that only a return probe can trace.
+    pub undecodable: Vec<String>,
     /// What the probes are in, by address.
     pub(super) functions: Vec<Function>,
     /// The functions of the pool that the file defines.

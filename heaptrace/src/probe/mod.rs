@@ -12,7 +12,7 @@ mod unseen;
 use heaptrace_common::probe::Cookie;
 
 pub use functions::PoolFunction;
-pub use plan::{exits_in_reserve, parts_of, select};
+pub use plan::{parts_of, select};
 
 /// One instruction to probe.
 #[derive(Clone, Debug)]
@@ -28,13 +28,13 @@ pub struct Probe {
     pub description: String,
 }
 
-/// Whether a function can bear a return probe.
+/// When a function gets a return probe.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum ReturnProbe {
-    /// It is a known allocator's, which runs none of the program's code.
-    Safe,
-    /// It may switch stacks, be cancelled or look at its own callers.
-    Risky,
+    /// Its exits cannot be proven, and it is a known allocator's, which runs none of the program's code.
+    Needed,
+    /// Only with `--unsafe-probes`.
+    OnRequest,
     /// It may throw, or has no result.
     Never,
 }

@@ -27,16 +27,6 @@ pub fn select(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
     once_each(probes.iter().filter(is_needed).cloned())
 }
 
-/// The exits that [`select`] leaves out.
-pub fn exits_in_reserve(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
-    once_each(
-        probes
-            .iter()
-            .filter(|probe| probe.cookie.is(Role::Exit) && Some(probe.return_probe) <= allowed)
-            .cloned(),
-    )
-}
-
 /// A function, and the parts that the compiler has split off it.
 pub fn parts_of(module: &Module, table: &Table, function: Range<u64>) -> Vec<Range<u64>> {
     placement::parts(&Code::new(module, &|| table, Vec::new()), function)
@@ -64,21 +54,25 @@ impl Allocator {
         }
         let path = code.module.path.display();
         let entry = placement::entry(code, function.clone(), cookie);
-        let return_probe = self.return_probe(code.module, cookie);
-        let mut places = vec![(entry, return_probe)];
-        let mut last_entry = entry;
-        if cookie.is(Role::Alloc) {
-            last_entry = placement::after_first_push(code, function.clone(), &entry).unwrap_or(entry);
-            places.push((
-                Place { cookie: last_entry.cookie.with(Cookie::BY_EXITS), ..last_entry },
-                return_probe,
-            ));
-        }
-        if !cookie.is(Role::Free) {
-            match placement::exits(code, function.clone(), &last_entry) {
-                Some(exits) => places.extend(exits.into_iter().map(|exit| (exit, return_probe))),
-                // With no return probe either, its calls are counted as not seen to return.
-                None if return_probe == ReturnProbe::Safe => {}
+        let mut places = Vec::new();
+        if cookie.is(Role::Free) {
+            places.push((entry, ReturnProbe::Never));
+        } else {
+            let (mut by_exits, mut return_probe) = (entry, ReturnProbe::Never);
+            if cookie.is(Role::Alloc) {
+                let later = placement::after_first_push(code, function.clone(), &entry).unwrap_or(entry);
+                by_exits = Place { cookie: later.cookie.with(Cookie::BY_EXITS), ..later };
+                return_probe = ReturnProbe::OnRequest;
+            }
+            match placement::exits(code, function.clone(), &by_exits) {
+                Some(exits) => {
+                    let entries = cookie.is(Role::Alloc).then_some(entry).into_iter().chain([by_exits]);
+                    places.extend(entries.chain(exits).map(|place| (place, return_probe)));
+                }
+                None if self.can_bear_return_probe(code.module, cookie) => {
+                    self.undecodable.push(name.to_string());
+                    places.push((entry, ReturnProbe::Needed));
+                }
                 None => {
                     let (function, file) = (name.to_string(), code.module.path.clone());
                     return self.caveats.push(Caveat::Undecodable { function, file });
@@ -111,13 +105,8 @@ impl Allocator {
     }
 
     /// A program that has an allocator linked in may have its own wrappers under the same names.
-    fn return_probe(&self, module: &Module, cookie: Cookie) -> ReturnProbe {
-        let is_known = || !module.is_program() && self.is_known();
-        match cookie.is(Role::Alloc) {
-            true if cookie.has(Cookie::GLIBC) || is_known() => ReturnProbe::Safe,
-            true => ReturnProbe::Risky,
-            false => ReturnProbe::Never,
-        }
+    fn can_bear_return_probe(&self, module: &Module, cookie: Cookie) -> bool {
+        cookie.is(Role::Alloc) && (cookie.has(Cookie::GLIBC) || (!module.is_program() && self.is_known()))
     }
 }
 

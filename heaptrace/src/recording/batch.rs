@@ -77,7 +77,6 @@ impl<'a> Decoded<'a> {
             kind::EXIT => process(ProcessChange::Exit),
             kind::LEADER_EXIT => process(ProcessChange::MainThreadExit),
             kind::ATTACHED | kind::DETACHED => Some(Self::Segment(record.call())),
-            kind::EXITS_WANTED => Some(Self::ExitsWanted),
             preload::CODE_CHANGED => {
                 let (header, rest) = record.split::<Header>()?;
                 Some(Self::CodeChanged { pid: header.pid, ticket: *rest.first()? })

@@ -35,6 +35,12 @@ pub enum Event<'a> {
     Forked {
         pid: u32,
         parent: u32,
+        time_ns: u64,
+    },
+    /// The process passed the filter by name or cgroup as it was forked, ran a program or exited.
+    Selected {
+        pid: u32,
+        time_ns: u64,
     },
     /// A child that is not followed.
     ChildLeftOut {

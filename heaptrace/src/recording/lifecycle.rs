@@ -127,15 +127,23 @@ impl Recording {
         self.take_mappings(time_ns, source);
         let name = bytemuck::bytes_of(&event.name).split(|byte| *byte == 0).next().unwrap_or_default();
         let name = String::from_utf8_lossy(name).into_owned();
+        let selected = (event.header.flags & flag::SELECTED != 0).then_some(Event::Selected { pid, time_ns });
         match change {
-            ProcessChange::Fork => self.forked(event, name, source),
+            ProcessChange::Fork => {
+                self.forked(event, name, source);
+                selected.into_iter().for_each(|selected| self.tell(source, selected));
+            }
             ProcessChange::ForkIgnored => {
                 self.note([Caveat::ChildrenNotFollowed]);
                 self.tell(source, Event::ChildLeftOut { pid, time_ns });
             }
-            ProcessChange::Exec => self.executed(event, name, source),
+            ProcessChange::Exec => {
+                self.executed(event, name, source);
+                selected.into_iter().for_each(|selected| self.tell(source, selected));
+            }
             ProcessChange::MainThreadExit => self.tell(source, Event::MainThreadExited { pid, time_ns }),
             ProcessChange::Exit => {
+                selected.into_iter().for_each(|selected| self.tell(source, selected));
                 self.note_ending(event, &name);
                 self.processes.entry(pid).and_modify(|process| process.name = name);
                 self.retire(pid, time_ns, source);
@@ -188,7 +196,7 @@ impl Recording {
         // The pid was in use if its last owner's exit was lost.
         self.retire(pid, time_ns, source);
         self.enter(process, books);
-        self.tell(source, Event::Forked { pid, parent });
+        self.tell(source, Event::Forked { pid, parent, time_ns });
         files.iter().for_each(|file| self.tell(source, Event::FileMapped { pid, file, time_ns }));
     }
 

@@ -18,10 +18,11 @@ use crate::recording::{Process, Recording};
 use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::drain::{Drain, Message};
-use crate::source::gates::{Gates, Selection, Whom};
+use crate::source::gates::{Gates, Whom};
 use crate::source::host_events::{HostEvents, Watched};
 use crate::source::preload::{self, Lobby};
 use crate::source::uprobes::attach::Method;
+use crate::source::uprobes::selection::Selection;
 use crate::source::uprobes::{self, Cover, Uprobes};
 use crate::source::{OffSwitch, Opened, Source};
 use crate::target::module::NATIVE;
@@ -121,15 +122,17 @@ fn open_source(
         let lobby = options.lobby.clone().map_or_else(Lobby::create, Ok)?;
         return preload::open(lobby, &options.config(scope), options.buffer_bytes, command);
     }
+    let selection = selection(scope, cgroup)?;
     let cover = match scope {
+        Scope::Host { .. } if selection.is_some() => Cover::Selected,
         Scope::Host { .. } => Cover::Everyone,
         _ if options.follow_forks => Cover::Families,
         _ => Cover::Processes,
     };
-    let by_thread = cover == Cover::Families || targets.iter().any(|target| target.dead);
+    let by_thread =
+        matches!(cover, Cover::Families | Cover::Selected) || targets.iter().any(|target| target.dead);
     let method = Method::choose(by_thread && !options.is_gated());
-    let mut config = options.config(scope);
-    config.sessions = (method == Method::Sessions).into();
+    let config = options.config(scope);
     let sample_bytes = if let Some(Sampling::SampleBytes(mean)) = options.sampling { mean } else { 0 };
     let markers = options.is_gated().then_some(Markers { sample_bytes });
     let (bpf, ring) = Bpf::open(config, markers, options.buffer_bytes, cgroup)?;
@@ -137,14 +140,11 @@ fn open_source(
     let source: Box<dyn Source> = match options.measure() {
         Measure::Blocks if options.fast => {
             let draws = options.sampling.map_or(Draws::All, Draws::Some);
-            Box::new(Gates::new(bpf, method, whom_to_patch(scope, cgroup)?, draws)?)
+            Box::new(Gates::new(bpf, method, whom_to_patch(scope, selection)?, draws)?)
         }
         Measure::Blocks => {
-            let forced = options.unsafe_probes.then_some(ReturnProbe::Risky);
-            let return_probes = forced
-                .or_else(|| uprobes::safe_return_probes(method, targets))
-                .filter(|_| !options.auxiliary);
-            Box::new(Uprobes::new(bpf, method, cover, return_probes)?)
+            let wanted = if options.unsafe_probes { ReturnProbe::OnRequest } else { ReturnProbe::Needed };
+            Box::new(Uprobes::new(bpf, method, (cover, selection), (!options.auxiliary).then_some(wanted))?)
         }
         Measure::AddressSpace => Box::new(HostEvents::new(bpf, Watched::SystemCalls)),
         Measure::Pages => Box::new(HostEvents::new(bpf, Watched::Faults)),
@@ -152,17 +152,21 @@ fn open_source(
     Ok(Opened { source, feed: Box::new(Rings::open(ring, switches)?), off_switch })
 }
 
-fn whom_to_patch(scope: &Scope, cgroup: Option<&File>) -> Result<Whom> {
+/// `None` unless a name or a cgroup says whom to trace.
+fn selection(scope: &Scope, cgroup: Option<&File>) -> Result<Option<Selection>> {
+    let Scope::Host { name, .. } = scope else { return Ok(None) };
+    let name = name.as_ref().map(|name| name.as_encoded_bytes().iter().copied().take(15).collect());
+    let cgroup = cgroup.map(File::try_clone).transpose()?;
+    Ok((name.is_some() || cgroup.is_some()).then_some(Selection { cgroup, name }))
+}
+
+fn whom_to_patch(scope: &Scope, selection: Option<Selection>) -> Result<Whom> {
     Ok(match scope {
         Scope::Processes(_) => Whom::Followed,
         Scope::Launched { pid, .. } => Whom::Launched(*pid),
-        Scope::Host { cgroup: None, name: None } => {
-            bail!("--fast would patch every process; choose some with --cgroup or --comm")
-        }
-        Scope::Host { name, .. } => Whom::Selected(Selection {
-            cgroup: cgroup.map(File::try_clone).transpose()?,
-            name: name.as_ref().map(|name| name.as_encoded_bytes().iter().copied().take(15).collect()),
-        }),
+        Scope::Host { .. } => Whom::Selected(
+            selection.context("--fast would patch every process; choose some with --cgroup or --comm")?,
+        ),
     })
 }
 

@@ -94,7 +94,7 @@ const BENCHMARKS: &[Benchmark] = &[
     },
     Benchmark {
         name: "exits",
-        about: "the same with return probes and with exit probes, beside the build that HEAPTRACE_BASE names",
+        about: "the same by links and through tracefs, beside the build that HEAPTRACE_BASE names",
         by_default: true,
         run: overhead::exits,
     },

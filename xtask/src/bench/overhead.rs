@@ -104,12 +104,12 @@ pub fn pairs(bench: &Bench) -> Result<()> {
     Ok(())
 }
 
-/// The loop under return probes and under exit probes, and under `$HEAPTRACE_BASE` if that names another build.
+/// The loop under each way of attaching, and under `$HEAPTRACE_BASE` if that names another build.
 pub fn exits(bench: &Bench) -> Result<()> {
     let base = std::env::var_os("HEAPTRACE_BASE");
     let builds =
         [Some(("this build", bench.binary.clone().into_os_string())), base.map(|it| ("the base", it))];
-    let ways = [("session links", Attach::Best), ("tracefs", Attach::Tracefs)];
+    let ways = [("links", Attach::Best), ("tracefs", Attach::Tracefs)];
     let contenders: Vec<_> = builds.iter().flatten().flat_map(|build| ways.map(|way| (build, way))).collect();
     let bench = &Bench { binary: bench.binary.clone(), rounds: bench.rounds * 2, ..*bench };
     for mode in [Mode::Exact, Mode::Sampled] {

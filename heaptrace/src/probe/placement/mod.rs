@@ -266,8 +266,8 @@ fn may_jump_back(text: &impl Text, function: &Range<u64>, own: &[Instruction], l
 
 /// Another place that will do for `entry`, if that is on a push: the next emulated instruction.
 ///
-/// A session link asks for a return probe in every process that has a breakpoint at its address, even
-/// one that it is not for. So a trace that wants none keeps away from where another puts its sessions.
+/// A link's return probe goes to every process that has a breakpoint at its address, even one that it is
+/// not for. So a trace that wants none keeps away from where `--unsafe-probes` and other tools put theirs.
 pub fn after_first_push(text: &impl Text, function: Range<u64>, entry: &Place) -> Option<Place> {
     let own = decode(text, function.clone())?;
     let (push, later) = own[own.iter().position(|i| i.address == entry.address)?..].split_first()?;

@@ -13,17 +13,14 @@ pub fn offsets() -> Result<(Offsets, GuardOffsets)> {
     let thread_pointer = if cfg!(target_arch = "x86_64") { "thread.fsbase" } else { "thread.uw.tp_value" };
     let mut guard = GuardOffsets::default();
     for (offset, structure, path) in [
-        (&mut guard.task_utask, "task_struct", "utask"),
+        (&mut guard.task_parent, "task_struct", "real_parent"),
         (&mut guard.task_signal_stack, "task_struct", "sas_ss_sp"),
         (&mut guard.task_signal_stack_size, "task_struct", "sas_ss_size"),
-        (&mut guard.utask_returns, "uprobe_task", "return_instances"),
-        (&mut guard.return_stack, "return_instance", "stack"),
-        (&mut guard.return_next, "return_instance", "next"),
         (&mut guard.mm_probe_area, "mm_struct", "uprobes_state.xol_area"),
         (&mut guard.probe_area_address, "xol_area", "vaddr"),
         (&mut guard.mm_start_code, "mm_struct", "start_code"),
         (&mut guard.mm_end_code, "mm_struct", "end_code"),
-        (&mut guard.mm_exe_file, "mm_struct", "exe_file"),
+        (&mut guard.mm_flags, "mm_struct", "flags"),
         (&mut guard.file_inode, "file", "f_inode"),
         (&mut guard.inode_number, "inode", "i_ino"),
         (&mut guard.task_files, "task_struct", "files"),

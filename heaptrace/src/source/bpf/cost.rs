@@ -13,22 +13,20 @@ use heaptrace_common::state::Counters;
 pub struct Prices {
     pub emulated: f64,
     pub stepped: f64,
-    pub returned: f64,
     pub system_call: f64,
 }
 
 impl Default for Prices {
     /// Typical of a virtual machine. They stand until the measurement is done.
     fn default() -> Self {
-        Self { emulated: 400.0, stepped: 4000.0, returned: 300.0, system_call: 50.0 }
+        Self { emulated: 400.0, stepped: 4000.0, system_call: 50.0 }
     }
 }
 
 impl Prices {
     pub fn total_ns(&self, counters: &Counters) -> f64 {
-        counters.emulated_hits as f64 * self.emulated
+        (counters.emulated_hits + counters.return_hits) as f64 * self.emulated
             + counters.stepped_hits as f64 * self.stepped
-            + counters.return_hits as f64 * self.returned
             + counters.system_calls as f64 * self.system_call
             + counters.busy_ns as f64
     }

@@ -8,9 +8,8 @@ use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 use aya_obj::generated::{bpf_cmd, bpf_prog_type};
 
-use super::programs::UPROBE_SESSION;
+use super::programs::UPROBE_MULTI;
 use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, bpf_create, perf_event_open};
-use super::uretprobe::{self, Call};
 
 /// A kernel that refuses to be asked will refuse the probes too, and say why then.
 fn has_helper(helper: BpfHelper) -> bool {
@@ -27,21 +26,18 @@ pub fn has_bpf_loop() -> bool {
     std::env::var_os("HEAPTRACE_NO_BPF_LOOP").is_none() && has_helper(BpfHelper::BPF_FUNC_loop)
 }
 
-/// Whether session links, which came in Linux 6.13, are there and safe. They give return probes to
-/// children that are not traced, so a seccomp filter must be unable to kill for one.
-pub fn has_sessions() -> bool {
+/// Whether one link can hold many probes, for a whole process. That came in Linux 6.6, and was mended in 6.10.
+pub fn has_links() -> bool {
     static FOUND: LazyLock<bool> = LazyLock::new(|| {
-        let Ok(program) = idle_session_program() else { return false };
+        let Ok(program) = idle_program() else { return false };
         // Only a kernel that knows the link looks at its path. The fix that made the pid filter pass a
         // whole process, and not one thread, also made it refuse a negative pid before that.
-        link_error(&program, 0) == Some(libc::EBADF)
-            && link_error(&program, -1) == Some(libc::EINVAL)
-            && uretprobe::call() != Call::Filtered
+        link_error(&program, 0) == Some(libc::EBADF) && link_error(&program, -1) == Some(libc::EINVAL)
     });
     *FOUND
 }
 
-fn idle_session_program() -> std::io::Result<OwnedFd> {
+fn idle_program() -> std::io::Result<OwnedFd> {
     /// `r0 = 0; exit`
     const RETURN_ZERO: [u64; 2] = [0xb7, 0x95];
     // SAFETY: the kernel reads the instructions and the licence, which are constants.
@@ -49,7 +45,7 @@ fn idle_session_program() -> std::io::Result<OwnedFd> {
         bpf_create(bpf_cmd::BPF_PROG_LOAD, |attributes| {
             let load = &mut attributes.__bindgen_anon_3;
             load.prog_type = bpf_prog_type::BPF_PROG_TYPE_KPROBE as u32;
-            load.expected_attach_type = UPROBE_SESSION;
+            load.expected_attach_type = UPROBE_MULTI;
             load.insns = const { &RETURN_ZERO }.as_ptr() as u64;
             load.insn_cnt = RETURN_ZERO.len() as u32;
             load.license = c"GPL".as_ptr() as u64;
@@ -65,7 +61,7 @@ fn link_error(program: &OwnedFd, pid: i32) -> Option<i32> {
         bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
             let link = &mut attributes.link_create;
             link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
-            link.attach_type = UPROBE_SESSION;
+            link.attach_type = UPROBE_MULTI;
             let uprobes = &mut link.__bindgen_anon_3.uprobe_multi;
             uprobes.path = c"/".as_ptr() as u64;
             uprobes.offsets = &raw const offset as u64;

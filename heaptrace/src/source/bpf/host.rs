@@ -137,7 +137,7 @@ fn check_x86(call: Call, target: Option<&Status>) -> Result<()> {
     let who = target.map_or("some may".into(), |target| format!("process {} does", target.pid));
     bail!(
         "on this kernel a return probe can kill a process that has {danger}, and {who}; \
-         so functions are probed at their exits, which costs more; Linux 6.12.14 and 6.14 have the fix"
+         so a function whose exits cannot be found goes untraced, and --unsafe-probes may kill; Linux 6.12.14 and 6.14 have the fix"
     )
 }
 

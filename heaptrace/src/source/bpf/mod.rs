@@ -184,7 +184,7 @@ impl Source for Bpf {
                 ("ns_in_programs", counters.busy_ns),
                 ("ns_per_emulated_hit", prices.emulated as u64),
                 ("ns_per_stepped_hit", prices.stepped as u64),
-                ("ns_per_return_hit", prices.returned as u64),
+                ("ns_per_return_hit", prices.emulated as u64),
                 ("ns_per_system_call", prices.system_call as u64),
             ],
             probes: Default::default(),

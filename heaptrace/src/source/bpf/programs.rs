@@ -16,7 +16,7 @@ use aya::programs::{PerfEvent, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_prog_type};
 use heaptrace_common::MOST_REPEATS;
-use heaptrace_common::guard::{STOPPED_RING_BYTES, results};
+use heaptrace_common::guard::{NearProbes, PageStart, STOPPED_RING_BYTES};
 use heaptrace_common::python::Interpreter;
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS, RULE_WAYS, Rule, rule_key};
 use heaptrace_common::runtime::Recipe;
@@ -28,9 +28,10 @@ use super::ring::Ring;
 use super::sys::{SharedWords, bpf_create};
 use crate::recording::NO_RULE;
 
-/// `BPF_TRACE_UPROBE_SESSION`, which aya's bindings predate.
-pub const UPROBE_SESSION: u32 = 57;
+/// `BPF_TRACE_UPROBE_MULTI`.
 pub const UPROBE_MULTI: u32 = 48;
+/// The one program that sends no record of the trace.
+const MOVE_GUARD: &str = "code_replaced";
 /// At the default sampling rate these stand for over a hundred gigabytes.
 const RECORDED_BLOCKS: u32 = 1 << 18;
 
@@ -109,8 +110,6 @@ pub struct Markers {
 pub struct Programs {
     ebpf: Ebpf,
     rules: SharedWords,
-    /// One of [`results`].
-    results: SharedWords,
     short_copies: SharedWords,
     any_interpreter: SharedWords,
     victim: u64,
@@ -151,13 +150,11 @@ impl Programs {
             SharedWords::writable(map_fd(&ebpf, "RULES")?, RULE_BUCKETS as usize * size_of::<Bucket>())?;
         let switches =
             Arc::new(Switches(SharedWords::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
-        let results = SharedWords::writable(map_fd(&ebpf, "RESULTS")?, 8)?;
         let short_copies = SharedWords::writable(map_fd(&ebpf, "SHORT_COPIES")?, 8)?;
         let any_interpreter = SharedWords::writable(map_fd(&ebpf, "ANY_INTERPRETER")?, 8)?;
         let mut programs = Self {
             ebpf,
             rules,
-            results,
             short_copies,
             any_interpreter,
             victim: 0,
@@ -204,14 +201,22 @@ impl Programs {
         Ok(program.take_link(link)?)
     }
 
-    /// The ring names each thread that is stopped for replacing the code of a probed program.
+    /// The ring names each thread that is stopped for replacing probed code.
     pub fn watch_code_moves(&mut self) -> Result<(RawTracePointLink, Ring)> {
         let ring = Ring::new(map_fd(&self.ebpf, "STOPPED")?, STOPPED_RING_BYTES as usize)?;
-        Ok((self.link("code_replaced", "sys_enter")?, ring))
+        Ok((self.link(MOVE_GUARD, "mmap_lock_start_locking")?, ring))
     }
 
-    pub fn note_probed_program(&mut self, inode: u32) -> Result<()> {
-        Ok(HashMap::<_, u32, u8>::try_from(self.map_mut("PROBED_PROGRAMS")?)?.insert(inode, 0, 0)?)
+    /// Teaches the probes to know the code of a file, and copies of it, by these pages.
+    pub fn note_probed_code(&mut self, inode: u32, pages: &[(PageStart, NearProbes)]) -> Result<()> {
+        /// A copy may be padded to huge pages at both ends.
+        const PADDING: u64 = 4 << 20;
+        HashMap::<_, u32, u8>::try_from(self.map_mut("PROBED_FILES")?)?.insert(inode, 0, 0)?;
+        let mut known = HashMap::try_from(self.map_mut("PROBED_PAGES")?)?;
+        pages.iter().try_for_each(|(start, near)| known.insert(Plain(*start), Plain(*near), 0))?;
+        let longest = pages.iter().map(|(_, near)| near.code_end + PADDING).max().unwrap_or(0);
+        SharedWords::writable(map_fd(&self.ebpf, "LONGEST_CODE")?, 8)?[0].fetch_max(longest, Relaxed);
+        Ok(())
     }
 
     /// The probes walk the Python frames of this process from now on, and those of its later children.
@@ -224,18 +229,13 @@ impl Programs {
         self.short_copies[0].store(wanted.into(), Relaxed);
     }
 
-    /// Call it once the exits are probed.
-    pub fn decline_return_probes(&self) {
-        self.results[0].fetch_or(results::BY_EXITS, Relaxed);
-    }
-
     /// Detaches from every tracepoint and event.
     pub fn unwatch(&mut self) {
         self.tracepoints.clear();
         self.faults.clear();
     }
 
-    /// Loads the program behind the allocator probes. A session needs an attach type at load time,
+    /// Loads the program behind the allocator probes. A link needs an attach type at load time,
     /// which aya cannot give, so this links the program to aya's maps and loads it itself.
     pub fn load_uprobe(&self, attach_type: u32) -> Result<OwnedFd> {
         let mut object = aya_obj::Object::parse(object())?;
@@ -404,7 +404,7 @@ impl Programs {
                 .lines()
                 .find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
         };
-        self.ebpf.programs().filter_map(misses).sum()
+        self.ebpf.programs().filter(|(name, _)| *name != MOVE_GUARD).filter_map(misses).sum()
     }
 
     /// Prints what the probes have logged, under `HEAPTRACE_DEBUG`.
@@ -421,6 +421,7 @@ fn map_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
             Map::Array(data)
             | Map::PerCpuArray(data)
             | Map::HashMap(data)
+            | Map::LruHashMap(data)
             | Map::RingBuf(data)
             | Map::ProgramArray(data)
             | Map::CgroupArray(data),

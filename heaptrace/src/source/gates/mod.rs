@@ -4,7 +4,6 @@ mod launch;
 mod patcher;
 mod plans;
 mod pools;
-mod selection;
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -17,10 +16,10 @@ use self::launch::Launch;
 use self::patcher::{Outcome, Patcher};
 use self::plans::Code;
 pub use self::plans::check;
-pub use self::selection::Selection;
 use super::bpf::Bpf;
 use super::uprobes::attach::{Attacher, Method};
 use super::uprobes::calibrate;
+use super::uprobes::selection::Selection;
 use super::{Control, Source};
 use crate::caveat::Caveat;
 use crate::clock::monotonic_ns;
@@ -117,7 +116,7 @@ impl Gates {
         let mut patcher = lock(&self.patcher);
         let mut pids: Vec<u32> = match &self.whom {
             Whom::Followed => processes.keys().copied().collect(),
-            Whom::Selected(selection) => selection.among(processes),
+            Whom::Selected(selection) => selection.among(processes.keys().copied()),
             Whom::Launched(_) => Vec::new(),
         };
         pids.sort_unstable();
@@ -224,7 +223,7 @@ impl Gates {
             }
             // A process can change its name or its cgroup with no event.
             let found = if let Whom::Selected(selection) = &self.whom {
-                selection.among(processes)
+                selection.among(processes.keys().copied())
             } else {
                 Vec::new()
             };
@@ -270,7 +269,7 @@ impl Feedback for Gates {
                 caveats.extend(self.notice(pid, time_ns, processes))
             }
             Event::FilesDropped(files) => lock(&self.patcher).plans.forget(files),
-            Event::Forked { pid, parent } => {
+            Event::Forked { pid, parent, .. } => {
                 lock(&self.patcher).inherit(pid, parent);
                 self.selected.extend(self.selected.contains(&parent).then_some(pid));
             }

@@ -24,28 +24,23 @@ pub fn measure_into(attacher: &Attacher, prices: &Mutex<Prices>) {
 fn measure(attacher: &Attacher) -> Result<(Prices, Attachment)> {
     let module = Module::new(std::fs::File::open("/proc/self/exe")?, "heaptrace".into(), None)?;
     let mappings = maps::read(Path::new("/proc/self"))?;
-    let idle = Cookie::new(Role::Idle, Function::Free);
-    let probe = |function: extern "C" fn(), cookie| {
+    let probe = |function: extern "C" fn()| {
         let address = function as usize as u64;
         let mapping = mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address));
         let mapping = mapping.context("heaptrace cannot find its own code")?;
         anyhow::Ok(Probe {
             offset: address - mapping.start + mapping.offset,
-            cookie,
+            cookie: Cookie::new(Role::Idle, Function::Free),
             lead: 0,
             return_probe: ReturnProbe::Never,
             description: String::new(),
         })
     };
-    let probes =
-        [probe(emulated, idle)?, probe(stepped, idle)?, probe(returning, idle.with(Cookie::RETURNS))?];
+    let probes = [probe(emulated)?, probe(stepped)?];
     let tid = rustix::thread::gettid().as_raw_pid() as u32;
     let attachment = attacher.attach(&module, &probes, Reach::Thread(tid))?;
-    let [emulated, stepped, returning] = [emulated, stepped, returning].map(|f| time(|| black_box(f)()));
-    Ok((
-        Prices { emulated, stepped, returned: (returning - emulated).max(0.0), ..Prices::default() },
-        attachment,
-    ))
+    let [emulated, stepped] = [emulated, stepped].map(|f| time(|| black_box(f)()));
+    Ok((Prices { emulated, stepped, ..Prices::default() }, attachment))
 }
 
 /// Defines a function of exactly these instructions.
@@ -64,5 +59,4 @@ macro_rules! instructions {
 }
 
 instructions!(emulated, "push rax; pop rax; ret", "adr x9, .; ret");
-instructions!(returning, "push rcx; pop rcx; ret", "adr x10, .; ret");
 instructions!(stepped, "test rax, rax; ret", "mov x9, x0; ret");

@@ -5,6 +5,9 @@ pub mod calibrate;
 mod moves;
 mod probes;
 mod read_back;
+mod return_probes;
+mod selected;
+pub mod selection;
 mod verify;
 
 use std::collections::HashMap;
@@ -18,35 +21,28 @@ use heaptrace_common::rule::Rule;
 use self::attach::{Attacher, Method, keep_apart};
 pub use self::probes::Cover;
 use self::probes::Probes;
+use self::selected::Selected;
+use self::selection::Selection;
 pub use self::verify::check_code;
-use super::bpf::{Bpf, features, host};
+use super::bpf::{Bpf, features};
 use super::{Control, Source};
 use crate::caveat::Caveat;
 use crate::clock::monotonic_ns;
 use crate::probe::ReturnProbe;
-use crate::recording::{Event, Feedback, MappedFile, Processes, SourceReport};
+use crate::recording::{Event, Feedback, MappedFile, Process, Processes, SourceReport};
 use crate::target::process;
 
 /// A child that has run no other program after this long is likely to stay.
 const SWEEP_AFTER_NS: u64 = 500_000_000;
 
-/// With these, a signal handler that interrupts an allocator can change stacks or unwind through the
-/// call. A pending return probe survives neither.
-const UNSAFE_IN_HANDLERS: [&str; 8] = [
-    "sigaltstack",
-    "swapcontext",
-    "setcontext",
-    "jump_fcontext",
-    "backtrace",
-    "pthread_exit",
-    "pthread_setcanceltype",
-    "_ULx86_64_step",
-];
-
 pub struct Uprobes {
     /// Before `bpf`, so that it is dropped first.
     probes: Probes,
     bpf: Bpf,
+    /// The functions up to this kind get one, where [`return_probes`] allows it.
+    return_probes: Option<ReturnProbe>,
+    /// `None` unless a name or a cgroup says whom to probe.
+    selected: Option<Selected>,
     /// Where the probes sat, once they are on their way out.
     last_places: Option<Arc<[String]>>,
     /// Children that are not followed and have not run another program, with the time of their fork.
@@ -57,21 +53,8 @@ pub struct Uprobes {
     next_read_back: Instant,
 }
 
-/// A return probe is cheaper than probes on a function's exits, but it is safe only where each call can
-/// decline it, as in a session. One process's session would ask for it in the others, and on arm64 it is
-/// no cheaper.
-pub fn safe_return_probes(method: Method, targets: &[process::Status]) -> Option<ReturnProbe> {
-    let is_allowed = |target| host::check_return_probes(target).is_ok();
-    let is_safe = cfg!(target_arch = "x86_64")
-        && method == Method::Sessions
-        && targets.len() <= 1
-        && is_allowed(None)
-        && targets.iter().map(Some).all(is_allowed);
-    is_safe.then_some(ReturnProbe::Safe)
-}
-
-fn pids(processes: &Processes) -> Vec<u32> {
-    processes.keys().copied().collect()
+fn pids(processes: &[&Process]) -> Vec<u32> {
+    processes.iter().map(|process| process.pid).collect()
 }
 
 /// Rounded up, for a caveat on how long calls may have been missed.
@@ -84,15 +67,26 @@ fn not_traced(file: &MappedFile, error: &anyhow::Error) -> Caveat {
     Caveat::AllocatorNotTraced { allocator, file: path, error: format!("{error:#}") }
 }
 
+fn not_covered(error: anyhow::Error) -> Caveat {
+    Caveat::LeftOut { reason: format!("some of the selected processes could not be probed: {error:#}") }
+}
+
 impl Uprobes {
-    /// The functions up to `return_probes` get one.
-    pub fn new(bpf: Bpf, method: Method, cover: Cover, return_probes: Option<ReturnProbe>) -> Result<Self> {
+    /// `selection` goes with [`Cover::Selected`].
+    pub fn new(
+        bpf: Bpf,
+        method: Method,
+        (cover, selection): (Cover, Option<Selection>),
+        return_probes: Option<ReturnProbe>,
+    ) -> Result<Self> {
         let attacher = Attacher::new(method, &bpf.programs)?;
-        let probes = Probes::new(attacher, cover, return_probes, bpf.config.track_free != 0);
+        let probes = Probes::new(attacher, cover, bpf.config.track_free != 0);
         let (last_places, ignored_children, swept_ns, kept_apart) = Default::default();
         Ok(Self {
             probes,
             bpf,
+            return_probes,
+            selected: selection.map(Selected::new),
             last_places,
             ignored_children,
             swept_ns,
@@ -105,27 +99,27 @@ impl Uprobes {
         self.bpf.config.system_wide != 0
     }
 
+    /// The process should have the probes.
+    fn covers(&self, pid: u32) -> bool {
+        self.selected.as_ref().is_none_or(|selected| selected.covers(pid))
+    }
+
+    fn covered<'a>(&self, processes: &'a Processes) -> Vec<&'a Process> {
+        processes.values().filter(|process| self.covers(process.pid)).collect()
+    }
+
     fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Caveat>> {
         let (attacher, prices) = (self.probes.attacher.clone(), self.bpf.meter.prices.clone());
         self.probes.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
-        let files = || processes.values().flat_map(|process| process.code.files()).chain(expected);
-        let is_at_risk = |file: &Arc<MappedFile>| {
-            // The C library defines these functions, up to glibc 2.33 partly in a file of their own.
-            let name = file.module.path.file_name().unwrap_or_default().as_encoded_bytes();
-            let is_libc = name.starts_with(b"libpthread") || !file.allocator.names.is_empty();
-            (file.module.is_program() || !is_libc) && file.module.links_to(&UNSAFE_IN_HANDLERS)
-        };
-        if !self.is_system_wide() && files().any(is_at_risk) {
-            self.probes.avoid_return_probes();
-        }
-        let mut caveats = Vec::new();
-        for file in files() {
+        self.selected.iter_mut().for_each(|selected| selected.begin(processes));
+        let (covered, mut caveats) = (self.covered(processes), Vec::new());
+        for file in covered.iter().flat_map(|process| process.code.files()).chain(expected) {
             match self.probe_file(file, processes) {
                 Err(error) if self.is_system_wide() => caveats.push(not_traced(file, &error)),
-                outcome => drop(outcome?),
+                outcome => caveats.extend(outcome?.into_iter().flatten()),
             }
         }
-        let faults = verify::faults(&self.probes, processes);
+        let faults = verify::faults(&self.probes, &covered);
         let is_spoilt = |pid: &u32| faults.iter().any(|(faulty, _)| faulty == pid);
         if let Some((_, fault)) =
             faults.first().filter(|_| !self.is_system_wide() && processes.keys().all(is_spoilt))
@@ -136,40 +130,93 @@ impl Uprobes {
         Ok(caveats)
     }
 
-    /// Probes a file's allocator in every process. False if it has none, or is probed already.
-    fn probe_file(&mut self, file: &MappedFile, processes: &Processes) -> Result<bool> {
+    /// Probes a file's allocator in every process that the trace covers, and tells what that leaves out.
+    /// `None` if it has no allocator, or is probed already.
+    fn probe_file(&mut self, file: &MappedFile, processes: &Processes) -> Result<Option<Vec<Caveat>>> {
         if !self.probes.lacks(file) {
-            return Ok(false);
+            return Ok(None);
         }
-        verify::check_unpatched(file, processes)?;
-        self.probes.add(file, &pids(processes), &mut self.bpf.programs).map(|()| true)
+        let (covered, way) = (self.covered(processes), (self.probes.attacher.method(), self.probes.cover));
+        verify::check_unpatched(file, &covered)?;
+        let return_probes = return_probes::allowed(self.return_probes, way, file, &covered);
+        self.probes.add(file, &pids(&covered), return_probes, &mut self.bpf.programs)?;
+        self.selected.iter_mut().for_each(Selected::file_added);
+        let left_out = file.allocator.undecodable.iter().filter(|_| return_probes.is_none());
+        let caveat =
+            |name: &String| Caveat::Undecodable { function: name.clone(), file: file.module.path.clone() };
+        Ok(Some(left_out.map(caveat).collect()))
     }
 
-    fn probe_late(&mut self, file: &MappedFile, mapped_ns: u64, processes: &Processes) -> Option<Caveat> {
+    fn probe_late(&mut self, file: &MappedFile, mapped_ns: u64, processes: &Processes) -> Vec<Caveat> {
         match self.probe_file(file, processes) {
-            Ok(is_new) => is_new.then(|| Caveat::LateAllocator {
-                allocator: file.allocator.names.join(" and "),
-                file: file.module.path.clone(),
-                gap: time_since(mapped_ns),
-            }),
-            Err(error) => Some(not_traced(file, &error)),
+            Ok(None) => Vec::new(),
+            Ok(Some(mut caveats)) => {
+                let (allocator, file) = (file.allocator.names.join(" and "), file.module.path.clone());
+                caveats.push(Caveat::LateAllocator { allocator, file, gap: time_since(mapped_ns) });
+                caveats
+            }
+            Err(error) => vec![not_traced(file, &error)],
         }
+    }
+
+    /// Probes the processes that have been selected, and have not inherited the probes.
+    fn admit_selected(&mut self, processes: &Processes) -> Vec<Caveat> {
+        let Some(selected) = &mut self.selected else { return Vec::new() };
+        let (mut admitted, mut caveats) = (Vec::new(), Vec::new());
+        for process in selected.due().iter().filter_map(|pid| processes.get(pid)) {
+            match process.code.files().try_for_each(|file| verify::check_unpatched(file, &[process])) {
+                Ok(()) => admitted.push((process, selected.missed_since(process.pid))),
+                Err(error) => {
+                    selected.refuse(process.pid);
+                    caveats.push(Caveat::LeftOut { reason: format!("{error:#}") });
+                }
+            }
+        }
+        let pids: Vec<u32> = admitted.iter().map(|(process, _)| process.pid).collect();
+        if !pids.is_empty() {
+            caveats.extend(selected.admit(&pids, &mut self.probes).err().map(not_covered));
+        }
+        for (process, since_ns) in admitted {
+            caveats.extend(self.probe_files_of(process, since_ns.unwrap_or_else(monotonic_ns), processes));
+        }
+        caveats
+    }
+
+    fn probe_files_of(&mut self, process: &Process, since_ns: u64, processes: &Processes) -> Vec<Caveat> {
+        process.code.files().flat_map(|file| self.probe_late(file, since_ns, processes)).collect()
+    }
+
+    fn select(&mut self, pid: u32, time_ns: u64, processes: &Processes) -> Vec<Caveat> {
+        if self.selected.as_mut().is_some_and(|selected| selected.select(pid, time_ns)) {
+            return self.admit_selected(processes);
+        }
+        // It has inherited the probes, but may run a program with an allocator of its own.
+        let process = processes.get(&pid).filter(|_| self.covers(pid));
+        process.map(|process| self.probe_files_of(process, time_ns, processes)).unwrap_or_default()
+    }
+
+    fn tend_selected(&mut self, is_idle: bool, processes: &Processes) -> Vec<Caveat> {
+        let Some(selected) = self.selected.as_mut().filter(|_| self.last_places.is_none()) else {
+            return Vec::new();
+        };
+        let mut caveats = Vec::new();
+        // While records wait, a fork may be among them.
+        if is_idle {
+            let found = selected.look_for_more(processes);
+            caveats.extend(selected.renew(&mut self.probes).err().map(not_covered));
+            found
+                .into_iter()
+                .for_each(|(pid, since_ns)| caveats.extend(self.select(pid, since_ns, processes)));
+        }
+        [caveats, self.admit_selected(processes)].concat()
     }
 
     fn after_exec(&mut self, pid: u32) -> Option<Caveat> {
         // The kernel takes perf events from a process that gains privileges.
         let has_lost_events = || !self.probes.are_linked_by_process() && process::gained_privileges(pid);
         (!self.is_system_wide() && (self.probes.is_held(pid) || has_lost_events())).then(|| {
-            Caveat::GapAfterExec { pid, error: self.probes.renew(pid).err().map(|it| format!("{it:#}")) }
+            Caveat::GapAfterExec { pid, error: self.probes.extend(&[pid]).err().map(|it| format!("{it:#}")) }
         })
-    }
-
-    /// The probes have met calls that need not return in order.
-    fn give_up_return_probes(&mut self, processes: &Processes) -> Option<Caveat> {
-        let outcome =
-            self.probes.probe_exits(&pids(processes)).map(|()| self.bpf.programs.decline_return_probes());
-        let error = outcome.err().map(|error| format!("{error:#}"));
-        (error.is_some() || self.lost_events() > 0).then_some(Caveat::ReturnProbesGivenUp { error })
     }
 
     /// Takes the breakpoints out of children that are not followed, and have stayed.
@@ -189,7 +236,8 @@ impl Uprobes {
         /// The rest after a round, as a multiple of the time that it took.
         const REST_FACTOR: u32 = 200;
         let started = Instant::now();
-        let faults = verify::faults(&self.probes, processes).into_iter().map(|(_, fault)| fault);
+        let faults =
+            verify::faults(&self.probes, &self.covered(processes)).into_iter().map(|(_, fault)| fault);
         let caveats = self.probes.moves().chain(faults).collect();
         self.next_read_back = started + Duration::from_secs(1).max(started.elapsed() * REST_FACTOR);
         caveats
@@ -204,14 +252,24 @@ impl Feedback for Uprobes {
     fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
         let mut caveats = self.bpf.notify(event, processes);
         let is_by_process = self.probes.are_linked_by_process();
+        match (event, &mut self.selected) {
+            (Event::Forked { pid, parent, time_ns }, Some(selected)) => selected.forked(pid, parent, time_ns),
+            (Event::Executed { pid }, Some(selected)) => selected.executed(pid),
+            (Event::Exited { pid }, Some(selected)) => selected.exited(pid),
+            _ => {}
+        }
+        let has_anchors = |pid| self.selected.as_ref().is_none_or(|selected| selected.has_anchors(pid));
         match event {
             _ if self.last_places.is_some() => {}
-            Event::FileMapped { file, time_ns, .. } => {
+            Event::Selected { pid, time_ns } => caveats.extend(self.select(pid, time_ns, processes)),
+            Event::FileMapped { pid, file, time_ns } if self.covers(pid) => {
                 caveats.extend(self.probe_late(file, time_ns, processes))
             }
-            Event::FilesDropped(files) => self.probes.remove(|file| files.contains(file)),
+            Event::FilesDropped(files) => self.probes.forget(files),
             Event::Forked { pid, .. }
-                if self.probes.are_inherited() && features::sample_type_against_swaps().is_none() =>
+                if self.probes.are_inherited()
+                    && has_anchors(pid)
+                    && features::sample_type_against_swaps().is_none() =>
             {
                 self.kept_apart.extend(keep_apart(pid).map(|event| (pid, event)))
             }
@@ -224,7 +282,6 @@ impl Feedback for Uprobes {
                 caveats.push(Caveat::MainThreadExited { pid, gap: held.map(|()| time_since(time_ns)) });
             }
             Event::Exited { pid } => drop(self.kept_apart.remove(&pid)),
-            Event::ExitProbesWanted => caveats.extend(self.give_up_return_probes(processes)),
             _ => {}
         }
         caveats
@@ -239,7 +296,7 @@ impl Source for Uprobes {
     fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
         // No call is recorded before its probes are all in.
         if let Control::Resume = control {
-            self.probes.resume(&pids(processes))?;
+            self.probes.resume(&pids(&self.covered(processes)))?;
         }
         let mut caveats = self.bpf.control(control, processes)?;
         match control {
@@ -252,6 +309,7 @@ impl Source for Uprobes {
                 if is_idle {
                     self.sweep(now_ns);
                 }
+                caveats.extend(self.tend_selected(is_idle, processes));
                 if self.next_read_back <= Instant::now() {
                     caveats.extend(self.read_back(processes));
                 }
@@ -278,6 +336,8 @@ impl Source for Uprobes {
 
     fn report(&self) -> SourceReport {
         let probes = self.last_places.clone().unwrap_or_else(|| self.probes.describe().into());
-        SourceReport { probes, ..self.bpf.report() }
+        let mut report = SourceReport { probes, ..self.bpf.report() };
+        report.caveats.extend(self.selected.iter().flat_map(Selected::caveats));
+        report
     }
 }

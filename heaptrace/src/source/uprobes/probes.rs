@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use heaptrace_common::probe::Role;
 
-use super::attach::{Attacher, Attachment, Detacher, Method, Reach};
+use super::attach::{Anchors, Attacher, Attachment, Detacher, Method, Reach};
 use super::moves::MoveGuard;
 use crate::caveat::Caveat;
 use crate::probe::{self, Probe, ReturnProbe};
@@ -18,6 +18,8 @@ use crate::target::module::{FileId, Module};
 pub enum Cover {
     Processes,
     Families,
+    /// Those that a name or a cgroup [selects](super::selected).
+    Selected,
     Everyone,
 }
 
@@ -25,7 +27,7 @@ impl Cover {
     fn reach(self, pids: &[u32]) -> Reach<'_> {
         match self {
             Self::Processes => Reach::Processes(pids),
-            Self::Families => Reach::Families(pids),
+            Self::Families | Self::Selected => Reach::Families(pids),
             Self::Everyone => Reach::Everyone,
         }
     }
@@ -41,8 +43,6 @@ struct Probed {
 
 struct Group {
     probes: Vec<Probe>,
-    /// The exits that take over if return probes turn out to be unsafe.
-    reserve: Vec<Probe>,
     attachment: Attachment,
 }
 
@@ -57,35 +57,18 @@ pub struct Probes {
     pub detacher: Detacher,
     /// It lasts until the breakpoints are out.
     move_guard: Option<MoveGuard>,
-    cover: Cover,
-    /// The functions up to this kind get return probes.
-    return_probes: Option<ReturnProbe>,
+    pub cover: Cover,
     track_free: bool,
     paused: bool,
     files: BTreeMap<FileId, Probed>,
-    /// Processes that a session covers, though their main thread has gone.
+    /// Processes that a link covers, though their main thread has gone.
     leaderless: Vec<u32>,
 }
 
 impl Probes {
-    pub fn new(
-        attacher: Attacher,
-        cover: Cover,
-        return_probes: Option<ReturnProbe>,
-        track_free: bool,
-    ) -> Self {
+    pub fn new(attacher: Attacher, cover: Cover, track_free: bool) -> Self {
         let (detacher, move_guard, files, leaderless) = Default::default();
-        Self {
-            attacher,
-            detacher,
-            move_guard,
-            cover,
-            return_probes,
-            track_free,
-            paused: false,
-            files,
-            leaderless,
-        }
+        Self { attacher, detacher, move_guard, cover, track_free, paused: false, files, leaderless }
     }
 
     /// The file has an allocator that is not probed.
@@ -93,31 +76,28 @@ impl Probes {
         !mapped.allocator.names.is_empty() && !self.files.contains_key(&mapped.module.id)
     }
 
-    /// Probes a file's allocator in all of `pids`, whether or not they map it yet.
-    pub fn add(&mut self, mapped: &MappedFile, pids: &[u32], programs: &mut Programs) -> Result<()> {
-        if mapped.module.is_program() {
-            let guard = self.move_guard.take().map_or_else(|| MoveGuard::start(programs), Ok)?;
-            let offsets = mapped.allocator.probes().map(|probe| probe.offset).collect();
-            self.move_guard.insert(guard).add(programs, mapped.module.clone(), offsets)?;
-        }
+    /// Probes a file's allocator in all of `pids`, whether or not they map it yet. The functions up to
+    /// `return_probes` get one.
+    pub fn add(
+        &mut self,
+        mapped: &MappedFile,
+        pids: &[u32],
+        return_probes: Option<ReturnProbe>,
+        programs: &mut Programs,
+    ) -> Result<()> {
         let (mut releasing, mut allocating) =
             (mapped.allocator.releasing.clone(), mapped.allocator.allocating.clone());
         if !self.track_free {
             // Of these only the resizes matter, as allocations.
             allocating.extend(releasing.drain(..).filter(|probe| !probe.cookie.is(Role::Free)));
         }
-        let attach = |planned: Vec<Probe>, now: bool| {
-            let probes = probe::select(&planned, self.return_probes);
-            let attachment = self.attacher.attach(
-                &mapped.module,
-                if now { &probes } else { &[] },
-                self.cover.reach(pids),
-            )?;
-            anyhow::Ok(Group {
-                probes,
-                reserve: probe::exits_in_reserve(&planned, self.return_probes),
-                attachment,
-            })
+        let [releasing, allocating] = [releasing, allocating].map(|it| probe::select(&it, return_probes));
+        let guard = self.move_guard.take().map_or_else(|| MoveGuard::start(programs), Ok)?;
+        self.move_guard.insert(guard).add(programs, mapped, [&releasing, &allocating])?;
+        let attach = |probes: Vec<Probe>, now: bool| {
+            let reach = self.cover.reach(pids);
+            let attachment = self.attacher.attach(&mapped.module, if now { &probes } else { &[] }, reach)?;
+            anyhow::Ok(Group { probes, attachment })
         };
         let (releasing, allocating) = (attach(releasing, true)?, attach(allocating, !self.paused)?);
         let mut probed = Probed { module: mapped.module.clone(), releasing, allocating, holds: Vec::new() };
@@ -125,27 +105,6 @@ impl Probes {
             probed.holds.push(self.attacher.hold(&probed.module, &probed.probes(), *pid)?);
         }
         self.files.insert(mapped.module.id, probed);
-        Ok(())
-    }
-
-    /// Files that are added from here on get no return probes, unless the user has asked for them.
-    pub fn avoid_return_probes(&mut self) {
-        self.return_probes.take_if(|kind| *kind == ReturnProbe::Safe);
-    }
-
-    /// Adds the exits of the functions that have return probes, so that those can be declined.
-    pub fn probe_exits(&mut self, pids: &[u32]) -> Result<()> {
-        self.return_probes = None;
-        for Probed { module, releasing, allocating, holds } in self.files.values_mut() {
-            for (group, now) in [(releasing, true), (allocating, !self.paused)] {
-                let exits = if now { &group.reserve[..] } else { &[] };
-                group.attachment.join(self.attacher.attach(module, exits, self.cover.reach(pids))?);
-                for pid in &self.leaderless {
-                    holds.push(self.attacher.hold(module, &group.reserve, *pid)?);
-                }
-                group.probes.append(&mut group.reserve);
-            }
-        }
         Ok(())
     }
 
@@ -164,11 +123,11 @@ impl Probes {
 
     /// Whether the probes depend on each process's main thread, and stay in its children.
     pub fn are_linked_by_process(&self) -> bool {
-        self.attacher.method() == Method::Sessions && self.cover == Cover::Processes
+        self.attacher.method() == Method::Links && self.cover == Cover::Processes
     }
 
     pub fn are_inherited(&self) -> bool {
-        self.cover == Cover::Families
+        matches!(self.cover, Cover::Families | Cover::Selected)
     }
 
     /// Keeps a process probed after its main thread has exited.
@@ -184,11 +143,19 @@ impl Probes {
         self.leaderless.contains(&pid)
     }
 
-    /// Probes a process again after the kernel has dropped its perf events.
-    pub fn renew(&mut self, pid: u32) -> Result<()> {
-        let mut groups =
-            self.files.values_mut().flat_map(|probed| [&mut probed.releasing, &mut probed.allocating]);
-        groups.try_for_each(|group| group.attachment.extend(self.cover.reach(&[pid])))
+    fn attachments(&mut self) -> impl Iterator<Item = &mut Attachment> {
+        self.files.values_mut().flat_map(|it| [&mut it.releasing.attachment, &mut it.allocating.attachment])
+    }
+
+    /// Probes more processes through tracefs, or one whose perf events the kernel has dropped.
+    pub fn extend(&mut self, pids: &[u32]) -> Result<()> {
+        let reach = self.cover.reach(pids);
+        self.attachments().try_for_each(|attachment| attachment.extend(reach))
+    }
+
+    /// Dropping the result ends the probes of every process that is not [probed again](Self::extend) first.
+    pub fn take_anchors(&mut self) -> Vec<Anchors> {
+        self.attachments().flat_map(Attachment::take_anchors).collect()
     }
 
     /// Takes the breakpoints out of children that are not traced.
@@ -224,6 +191,12 @@ impl Probes {
         }));
     }
 
+    /// For files that no process maps any more.
+    pub fn forget(&mut self, files: &[FileId]) {
+        self.remove(|file| files.contains(file));
+        self.move_guard.iter().for_each(|guard| guard.forget(files));
+    }
+
     /// Waits until every probe is out.
     pub fn close(&mut self) {
         self.remove(|_| true);
@@ -233,7 +206,7 @@ impl Probes {
 
     pub fn describe(&self) -> Vec<String> {
         let method = match self.attacher.method() {
-            Method::Sessions => "attached by session links",
+            Method::Links => "attached by links",
             Method::Tracefs => "attached through tracefs",
         };
         let probes = self.files.values().flat_map(Probed::probes);

@@ -17,6 +17,9 @@ use crate::target::process;
 /// The bytes that a breakpoint replaces.
 pub const UNIT: usize = if cfg!(target_arch = "aarch64") { 4 } else { 1 };
 
+/// What the kernel puts in their place.
+pub const BREAKPOINT: &[u8] = if UNIT == 4 { &0xd420_00a0_u32.to_le_bytes() } else { &[0xcc] };
+
 /// Anyone's: `brk` with any number, or `int3`.
 pub fn is_breakpoint(unit: &[u8]) -> bool {
     match *unit {

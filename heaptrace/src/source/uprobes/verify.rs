@@ -7,7 +7,7 @@ use super::read_back::ProcessCode;
 use crate::caveat::{Caveat, Fault};
 use crate::gate;
 use crate::probe::Probe;
-use crate::recording::{MappedFile, Process, Processes};
+use crate::recording::{MappedFile, Process};
 use crate::target::module::Module;
 
 /// The first of `probes`, all in `file`, that cannot see the process's calls.
@@ -45,10 +45,10 @@ pub fn check_code(process: &Process) -> Result<()> {
 }
 
 /// Refuses a file that another tool has hooked in any process: a breakpoint would corrupt its jump.
-pub fn check_unpatched(file: &MappedFile, processes: &Processes) -> Result<()> {
+pub fn check_unpatched(file: &MappedFile, processes: &[&Process]) -> Result<()> {
     let has =
         |process: &Process, is_it: &dyn Fn(&Module) -> bool| process.code.files().any(|it| is_it(&it.module));
-    for process in processes.values().filter(|it| has(it, &|module| gate::is_gate(&module.path))) {
+    for process in processes.iter().filter(|it| has(it, &|module| gate::is_gate(&module.path))) {
         let is_patched =
             || gate::Survey::of(process.pid).is_ok_and(|it| it.is_some_and(|it| it.is_patched()));
         if has(process, &|module| module.id == file.module.id) && is_patched() {
@@ -59,7 +59,7 @@ pub fn check_unpatched(file: &MappedFile, processes: &Processes) -> Result<()> {
         }
     }
     let mut faults =
-        processes.values().filter_map(|it| find_fault(it, &file.module, file.allocator.probes(), false));
+        processes.iter().filter_map(|it| find_fault(it, &file.module, file.allocator.probes(), false));
     match faults.find(|fault| matches!(fault, Caveat::ProbeFault { fault: Fault::Patched(_), .. })) {
         Some(fault) => bail!(fault.reason()),
         None => Ok(()),
@@ -67,11 +67,11 @@ pub fn check_unpatched(file: &MappedFile, processes: &Processes) -> Result<()> {
 }
 
 /// What keeps attached probes from working, with the pid.
-pub fn faults(probes: &Probes, processes: &Processes) -> Vec<(u32, Caveat)> {
+pub fn faults(probes: &Probes, processes: &[&Process]) -> Vec<(u32, Caveat)> {
     let mut faults = Vec::new();
     for (file, probes) in probes.attached() {
         faults.extend(
-            processes.values().filter_map(|it| Some((it.pid, find_fault(it, file, probes.clone(), true)?))),
+            processes.iter().filter_map(|it| Some((it.pid, find_fault(it, file, probes.clone(), true)?))),
         );
     }
     faults

@@ -1,12 +1,12 @@
 //! Attaches probes, in one of two ways.
 //!
-//! A session link is the cheaper, and leaves nothing behind, but covers one process or all of them.
+//! A link is quicker to take out, and leaves nothing behind, but covers one process or all of them.
 //! Events defined through tracefs work on older kernels and pass to children as they are forked. The
 //! perf events that aya makes do neither: they stop firing when the main thread exits, and a `fork`
 //! fails if it has to inherit one.
 
 mod anchors;
-mod session;
+mod link;
 mod tracefs;
 
 use std::os::fd::OwnedFd;
@@ -16,17 +16,17 @@ use std::thread::JoinHandle;
 use anyhow::Result;
 use heaptrace_common::probe::{Cookie, Function, Role};
 
-use self::session::Linker;
+pub use self::anchors::Anchors;
 use crate::probe::Probe;
 use crate::source::bpf::features;
-use crate::source::bpf::programs::Programs;
+use crate::source::bpf::programs::{Programs, UPROBE_MULTI};
 use crate::target::module::Module;
 use crate::target::process;
 pub use tracefs::{Tracefs, keep_apart};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
-    Sessions,
+    Links,
     Tracefs,
 }
 
@@ -34,7 +34,7 @@ impl Method {
     /// `by_thread` says that a link to a process's main thread will not do.
     pub fn choose(by_thread: bool) -> Self {
         let forced = std::env::var_os("HEAPTRACE_ATTACH").is_some_and(|method| method == "tracefs");
-        if by_thread || forced || !features::has_sessions() { Self::Tracefs } else { Self::Sessions }
+        if by_thread || forced || !features::has_links() { Self::Tracefs } else { Self::Links }
     }
 }
 
@@ -56,71 +56,75 @@ pub struct Attachment {
 }
 
 impl Attachment {
-    pub fn join(&mut self, mut other: Self) {
-        self.links.append(&mut other.links);
-        self.events.append(&mut other.events);
-    }
-
-    /// Covers a process again after the kernel took its inherited events away.
+    /// Covers more processes, or one whose inherited events the kernel has taken away.
     pub fn extend(&mut self, reach: Reach<'_>) -> Result<()> {
         self.events.iter_mut().try_for_each(|event| event.anchor(reach))
+    }
+
+    /// What covers the processes so far, and the children that have inherited from them.
+    pub fn take_anchors(&mut self) -> impl Iterator<Item = Anchors> {
+        self.events.iter_mut().map(tracefs::Event::take_anchors)
+    }
+}
+
+/// One run of the program: at an instruction, or as the function that starts there returns.
+struct Trap {
+    offset: u64,
+    cookie: Cookie,
+}
+
+impl Trap {
+    fn is_return(&self) -> bool {
+        self.cookie.is(Role::Return)
+    }
+
+    /// Returns and exits come first, so that no call is left pending.
+    fn all_of(probes: &[Probe]) -> Vec<Self> {
+        let returning = probes.iter().filter(|probe| probe.cookie.has_return_probe());
+        let mut traps: Vec<Self> = returning
+            .map(|probe| Self { offset: probe.offset, cookie: probe.cookie.with_role(Role::Return) })
+            .chain(probes.iter().map(|probe| Self { offset: probe.offset, cookie: probe.cookie }))
+            .collect();
+        traps.sort_by_key(|trap| (!trap.is_return(), !trap.cookie.is(Role::Exit)));
+        traps
     }
 }
 
 #[derive(Clone)]
 pub struct Attacher {
-    way: Way,
-}
-
-#[derive(Clone)]
-enum Way {
-    Sessions(Arc<Linker>),
-    Tracefs(Arc<Tracefs>, Arc<OwnedFd>),
+    program: Arc<OwnedFd>,
+    /// `None` if it makes links.
+    tracefs: Option<Arc<Tracefs>>,
 }
 
 impl Attacher {
     pub fn new(method: Method, programs: &Programs) -> Result<Self> {
-        let way = match method {
-            Method::Sessions => Way::Sessions(Arc::new(Linker::load(programs)?)),
-            Method::Tracefs => {
-                let program = programs.load_uprobe(0)?;
-                Way::Tracefs(Arc::new(Tracefs::open()?), Arc::new(program))
-            }
-        };
-        Ok(Self { way })
+        let by_links = method == Method::Links;
+        let program = Arc::new(programs.load_uprobe(if by_links { UPROBE_MULTI } else { 0 })?);
+        Ok(Self { program, tracefs: if by_links { None } else { Some(Arc::new(Tracefs::open()?)) } })
     }
 
     pub fn method(&self) -> Method {
-        if matches!(self.way, Way::Tracefs(..)) { Method::Tracefs } else { Method::Sessions }
+        if self.tracefs.is_some() { Method::Tracefs } else { Method::Links }
     }
 
     pub fn attach(&self, module: &Module, probes: &[Probe], reach: Reach<'_>) -> Result<Attachment> {
-        let mut attachment = Attachment::default();
-        let (tracefs, program) = match &self.way {
-            Way::Tracefs(tracefs, program) => (tracefs, program),
-            Way::Sessions(linker) => {
-                attachment.links = linker.attach(module, probes, reach)?;
-                return Ok(attachment);
+        let (mut attachment, traps) = (Attachment::default(), Trap::all_of(probes));
+        let Some(tracefs) = &self.tracefs else {
+            for kind in traps.chunk_by(|one, next| one.is_return() == next.is_return()) {
+                attachment.links.extend(link::link(&self.program, module, kind, reach)?);
             }
+            return Ok(attachment);
         };
-        // Returns and exits first, so that no call is left pending.
-        let on_return = |probe: &Probe| match probe.cookie {
-            cookie if !cookie.has_return_probe() => None,
-            cookie if cookie.is(Role::Alloc) => Some((probe.offset, cookie.with_role(Role::Return), true)),
-            cookie => Some((probe.offset, cookie, true)),
-        };
-        let mut events: Vec<_> = probes.iter().filter_map(on_return).collect();
-        events.extend(probes.iter().map(|probe| (probe.offset, probe.cookie, false)));
-        events.sort_by_key(|(_, cookie, returns)| !returns && !cookie.is(Role::Exit));
-        for (offset, cookie, returns) in events {
-            let mut event = tracefs.define(module, offset, returns, reach)?;
-            event.run(program, cookie)?;
+        for trap in traps {
+            let mut event = tracefs.define(module, trap.offset, trap.is_return(), reach)?;
+            event.run(&self.program, trap.cookie)?;
             attachment.events.push(event);
         }
         Ok(attachment)
     }
 
-    /// Keeps the breakpoints of a session in a process whose main thread has gone. The kernel judges
+    /// Keeps the breakpoints of a link in a process whose main thread has gone. The kernel judges
     /// by that thread whether they are still wanted, whenever a library is mapped or anyone detaches.
     pub fn hold(&self, module: &Module, probes: &[Probe], pid: u32) -> Result<Attachment> {
         let tracefs = Arc::new(Tracefs::open()?);
@@ -134,7 +138,7 @@ impl Attacher {
         Ok(Attachment { links: Vec::new(), events: probes.iter().map(hold).collect::<Result<_>>()? })
     }
 
-    /// Dropping the result clears a session's breakpoints out of children that copied them in `fork`.
+    /// Dropping the result clears a link's breakpoints out of children that copied them in `fork`.
     pub fn sweeper(&self, module: &Module, probes: &[Probe]) -> Result<Attachment> {
         let idle = |probe: &Probe| Probe { cookie: Cookie::new(Role::Idle, Function::Free), ..probe.clone() };
         self.attach(
@@ -159,7 +163,7 @@ impl Detacher {
             attachment.links.into_iter().for_each(|link| self.spawn(move || drop(link)));
             events.extend(attachment.events);
         }
-        events.iter_mut().for_each(tracefs::Event::stop_spreading);
+        events.iter_mut().for_each(|event| drop(event.take_anchors()));
         let mut shares: [Vec<_>; THREADS_FOR_EVENTS] = Default::default();
         events
             .into_iter()

@@ -8,6 +8,9 @@
 //! out. The kernel checks that an event is idle only when it removes its last probe
 //! (`unregister_trace_uprobe`): it frees the others while in use, and crashes at their next hit. And we
 //! cannot know when an event is idle, since a thread that is exiting may still hold a copy of an anchor.
+//!
+//! A return probe here has both an entry and a return handler, as a [session](super::link) has. So only
+//! `--unsafe-probes` defines one.
 
 use std::collections::HashSet;
 use std::fs::{self, File, OpenOptions};
@@ -141,6 +144,7 @@ impl Event {
             Reach::Thread(tid) => return self.carry_at((tid as i32, -1)),
             Reach::Everyone => return self.carry_at((-1, 0)),
         };
+        self.carry_on_no_process()?;
         // A thread that starts meanwhile inherits from its creator, or shows in the next listing.
         let mut seen = HashSet::new();
         for _ in 0..3 {
@@ -150,7 +154,6 @@ impl Event {
             if fresh.is_empty() {
                 break;
             }
-            fresh.iter().try_for_each(|tid| self.carry_at((*tid as i32, -1)))?;
             // At each hit the kernel looks for a live anchor from the newest on, and old threads last longest.
             fresh.reverse();
             self.spread(&fresh, matches!(reach, Reach::Processes(_)))?;
@@ -164,6 +167,24 @@ impl Event {
             let opened =
                 sys::perf_event_open(PERF_TYPE_TRACEPOINT, self.id, place, |event| event.set_disabled(1));
             self.carrier = unless_gone(opened)?;
+        }
+        Ok(())
+    }
+
+    /// Makes the carrier on a thread of ours that then ends. It keeps the breakpoint in no process, so that leaves
+    /// a target with the other anchors, long before the kernel has removed the event.
+    fn carry_on_no_process(&mut self) -> Result<()> {
+        if self.carrier.is_none() {
+            let id = self.id;
+            let open = move || {
+                sys::perf_event_open(PERF_TYPE_TRACEPOINT, id, (0, -1), |event| {
+                    event.set_disabled(1);
+                    // With this the kernel places no breakpoint now (`trace_uprobe_filter_add`).
+                    event.set_enable_on_exec(1);
+                })
+            };
+            let thread = std::thread::Builder::new().stack_size(128 << 10).spawn(open)?;
+            self.carrier = Some(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
         }
         Ok(())
     }
@@ -191,10 +212,10 @@ impl Event {
         })
     }
 
-    /// Closes all anchors but the carrier, which is quick. The last takes the kernel about a tenth of a
-    /// second, under a lock that a target would wait for if it still had anchors to pass to a new thread.
-    pub fn stop_spreading(&mut self) {
-        self.anchors = Anchors::default();
+    /// All but the carrier. They are quick to close. The last takes the kernel about a tenth of a second,
+    /// under a lock that a target would wait for if it still had anchors to pass to a new thread.
+    pub fn take_anchors(&mut self) -> Anchors {
+        std::mem::take(&mut self.anchors)
     }
 
     /// Has the probes run `program`. The link outlives the thread of the anchor that carries it.
@@ -218,7 +239,7 @@ impl Event {
 impl Drop for Event {
     fn drop(&mut self) {
         self.link = None;
-        self.stop_spreading();
+        drop(self.take_anchors());
         self.carrier = None;
         // A thread that is exiting can keep it busy for a moment. After that, a later trace removes it.
         let is_busy = || {

@@ -1,10 +1,9 @@
-//! The processes that `--cgroup` and `--comm` mean. Only those are patched, so the others pay nothing.
+//! The processes that `--cgroup` and `--comm` mean. Only those are probed or patched, so the others pay nothing.
 
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::Path;
 
-use crate::recording::Processes;
 use crate::target::module::fd_path;
 
 pub struct Selection {
@@ -18,10 +17,10 @@ impl Selection {
         self.is_named(pid) && self.members().is_none_or(|members| members.contains(&pid))
     }
 
-    pub fn among(&self, processes: &Processes) -> Vec<u32> {
+    pub fn among(&self, pids: impl Iterator<Item = u32>) -> Vec<u32> {
         let members = self.members();
         let is_member = |pid: &u32| members.as_ref().is_none_or(|members| members.contains(pid));
-        processes.keys().copied().filter(|pid| is_member(pid) && self.is_named(*pid)).collect()
+        pids.filter(|pid| *pid != std::process::id() && is_member(pid) && self.is_named(*pid)).collect()
     }
 
     fn is_named(&self, pid: u32) -> bool {
