@@ -1,4 +1,4 @@
-// unaware asleep|busy|streaming|alone|dispatch [filtered]: exits with a message if any of its calls shows a stop.
+// unaware asleep|busy|forking|streaming|alone|dispatch [filtered]: exits with a message if any of its calls shows a stop.
 //
 // It says "ready", starts its threads at the first line, and answers every line with "fine". `filtered` has a seccomp
 // filter kill it for `restart_syscall`.
@@ -18,6 +18,7 @@
 #include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -98,6 +99,15 @@ static void busy_poll(void) {
     for (;; work(2000)) REQUIRE(poll(NULL, 0, 1) == 0);
 }
 
+// Its children often end during a stop, and their SIGCHLD, which it ignores, then goes to another thread.
+static void busy_fork(void) {
+    for (;;) {
+        pid_t child = fork();
+        if (child == 0) usleep(3000), _exit(0);
+        REQUIRE(child > 0 && waitpid(child, NULL, 0) == child);
+    }
+}
+
 static int stream[2];
 
 static void stream_out(void) {
@@ -163,6 +173,7 @@ int main(int argc, char **argv) {
         LIFE(receive_all), LIFE(low_water_mark), LIFE(timed_receive), LIFE(timed_signal), LIFE(long_write),
         LIFE(small_write), {0}};
     static const struct life busy[] = {LIFE(busy_epoll), LIFE(busy_sleep), LIFE(busy_poll), {0}};
+    static const struct life forking[] = {LIFE(endless_epoll), LIFE(timed_epoll), LIFE(busy_fork), {0}};
     static const struct life streaming[] = {LIFE(stream_out), LIFE(stream_in), {0}};
     char byte;
     REQUIRE(argc > 1 && sem_init(&started, 0, 0) == 0 && pipe(stream) == 0);
@@ -172,6 +183,7 @@ int main(int argc, char **argv) {
     REQUIRE(read(0, &byte, 1) == 1);
     if (!strcmp(argv[1], "asleep")) start(asleep);
     if (!strcmp(argv[1], "busy")) start(busy);
+    if (!strcmp(argv[1], "forking")) start(forking);
     if (!strcmp(argv[1], "streaming")) start(streaming);
     if (!strcmp(argv[1], "dispatch")) intercept_calls();
     lose_a_block();

@@ -115,6 +115,16 @@ fn threads_that_enter_calls_all_the_time_are_stopped() -> Result<()> {
 }
 
 #[test]
+fn host_only_an_ignored_signal_during_a_stop_ends_no_call() -> Result<()> {
+    let mut target = start(&["forking"])?;
+    for command in [&["arenas", "--interval=1ms", "--count=50"], OBJECTS, OBJECTS, FAST] {
+        examine(&target, command)?.success()?;
+        check(&mut target)?;
+    }
+    Ok(())
+}
+
+#[test]
 fn host_only_a_stream_of_long_writes_is_never_cut_short() -> Result<()> {
     let mut target = start(&["streaming"])?;
     for command in [&["arenas", "--interval=1ms", "--count=50"], OBJECTS, FAST] {

@@ -98,14 +98,11 @@ fn prepare(
     if need == Need::Memory {
         return Ok((Stop::prepare(pid, plan, activity)?, None));
     }
-    plan.sleepers = Some(Effect::Unseen);
+    plan.sleepers = Some(Effect::Repaired);
     let mut first = Stop::prepare(pid, Plan { expected: Duration::ZERO, ..plan }, activity)?;
     let may_be_spared =
-        |look: &Look| look.effect > Effect::Unseen || first.activity.is_transferring(look.tid);
+        |look: &Look| look.effect > Effect::Repaired || first.activity.is_transferring(look.tid);
     let peek = first.looks.values().any(may_be_spared).then(|| Peek::load(machine)).flatten();
-    if peek.is_none() {
-        plan.sleepers = Some(Effect::Repaired);
-    }
     // Loading takes a while, after which the first looks are out of date.
     Ok((Stop::prepare(pid, plan, std::mem::take(&mut first.activity))?, peek))
 }

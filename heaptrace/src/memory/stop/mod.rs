@@ -3,6 +3,9 @@
 //! A thread that stays asleep in the kernel changes no memory, so one that would notice a stop is spared, and
 //! its counts of context switches show that it slept on. The others are stopped with ptrace, and their calls then go on.
 //!
+//! The kernel does not drop a signal that a traced thread ignores, and wakes another thread for it if that one is
+//! stopped. So the spared threads are traced too, and the call of one that wakes is repaired like any other.
+//!
 //! If heaptrace is killed, the kernel lets every thread go. Stops are never collected with `wait`, so a signal that one
 //! holds back stays with its thread, and a process that was stopped stays stopped.
 
@@ -100,9 +103,17 @@ impl Stop {
     /// Stops the threads that the plan names.
     pub fn hold(&mut self) -> Result<()> {
         let (mut known, begun) = (BTreeSet::new(), Instant::now());
+        let is_chosen = |stop: &Self, tid: &u32| {
+            stop.looks.get(tid).is_none_or(|look| stop.activity.may_stop(look, stop.plan))
+        };
+        let stops_any = self.since.is_some() || self.looks.keys().any(|tid| is_chosen(self, tid));
+        if stops_any {
+            // To these a stop does less than a signal that wakes them may.
+            self.plan.sleepers = self.plan.sleepers.max(Some(Effect::Repaired));
+        }
         // A thread may start another before it stops, so go on until a listing shows no new one.
         loop {
-            let (tids, before) = (list(self.pid)?, known.len());
+            let (mut tids, before) = (list(self.pid)?, known.len());
             known.extend(tids.iter().copied());
             let (pid, activity, spared) = (self.pid, &self.activity, self.spared.len());
             if begun.elapsed() < TRANSFER_WAIT {
@@ -116,16 +127,15 @@ impl Stop {
             }
             ensure!(!self.is_overdue(), Busy("its threads do not stop in the time that is allowed"));
             let stopped: BTreeSet<u32> = self.threads.iter().map(|thread| thread.tracee.0).collect();
-            for tid in tids.into_iter().filter(|tid| !stopped.contains(tid)) {
-                if !self.spared.contains_key(&tid) {
-                    self.stop_or_spare(tid)?;
+            tids.retain(|tid| !stopped.contains(tid) && !self.spared.contains_key(tid));
+            tids.sort_by_cached_key(|tid| is_chosen(self, tid));
+            for tid in tids {
+                self.stop_or_spare(tid)?;
+                if stops_any && self.spared.get(&tid).is_some_and(|look| look.effect == Effect::Delayed) {
+                    let _ = Tracee(tid).order(libc::PTRACE_SEIZE as _, OPTIONS);
                 }
             }
             self.settle()?;
-        }
-        // The kernel passes on a signal that a traced thread ignores, and may wake a spared thread for it.
-        for look in self.spared.values().filter(|look| self.since.is_some() && look.effect > Effect::Unseen) {
-            let _ = Tracee(look.tid).order(libc::PTRACE_SEIZE as _, OPTIONS);
         }
         Ok(())
     }
@@ -230,11 +240,10 @@ impl Stop {
     /// Lets the threads go, and tells for how long they were stopped. If the tracer `exits` next, it is left to that,
     /// since the kernel then resumes them all at once.
     pub fn release(&mut self, exits: bool) -> Duration {
-        for look in std::mem::take(&mut self.spared).values().filter(|_| self.since.is_some()) {
-            self.threads.extend(Stopped::if_trapped(Tracee(look.tid), look.waiting));
-        }
-        let detaches = !exits || !self.pending.is_empty();
-        self.detach_arrivals();
+        let is_stopped = self.since.is_some();
+        self.spared.retain(|_, look| is_stopped && look.effect == Effect::Delayed);
+        self.interrupt_woken();
+        let detaches = !exits || !self.pending.is_empty() || !self.spared.is_empty();
         for thread in std::mem::take(&mut self.threads) {
             if self.held == Some(thread.tracee) {
                 continue;
@@ -245,6 +254,8 @@ impl Stop {
             }
         }
         let (pause, since) = (self.pause(), Instant::now());
+        self.interrupt_woken();
+        self.spared.clear();
         // A thread that was interrupted too late must still have its call put right. No other waits for it now.
         while self.pending.iter().any(|look| Tracee(look.tid).may_yet_stop(since.elapsed())) {
             std::thread::sleep(POLL);
@@ -256,6 +267,19 @@ impl Stop {
             scheduling::take_turns();
         }
         pause
+    }
+
+    /// Another thread may take the signal for which a spared one was woken, and that one would then not stop.
+    fn interrupt_woken(&mut self) {
+        let (pid, activity) = (self.pid, &self.activity);
+        let has_woken = |tid: &u32, _: &mut Look| {
+            Tracee(*tid).trap().is_some()
+                || (!activity.is_transferring(*tid) && Waiting::of(pid, *tid).is_none())
+        };
+        let woken = self.spared.extract_if(.., has_woken).map(|(_, look)| look);
+        self.pending.extend(
+            woken.filter(|look| Tracee(look.tid).trap().is_some() || Tracee(look.tid).interrupt().is_ok()),
+        );
     }
 
     fn detach_arrivals(&mut self) {
