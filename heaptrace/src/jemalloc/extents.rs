@@ -40,7 +40,7 @@ pub struct Descriptor {
     pub marks: Marks,
 }
 
-/// The size class of an extent and whether it is a slab, as the tree has them. A freed slab's descriptor keeps its own.
+/// The size class of an extent and whether it is a slab, as the tree has them. They outlast the freeing of a slab.
 #[derive(Clone, Copy)]
 pub enum Marks {
     Packed {
@@ -90,13 +90,13 @@ impl Layout {
         descriptor.bits >> self.state_shift & self.state_mask
     }
 
-    /// The class that the tree gives it, if it is a slab.
+    /// The class that the tree gives it, if it is a slab in use.
     fn slab_class(&self, descriptor: &Descriptor) -> Option<u64> {
         let (class, is_slab) = match descriptor.marks {
             Marks::Packed { class, is_slab } => (class, is_slab),
             Marks::Apart(word) => (self.apart)(word),
         };
-        is_slab.then_some(class)
+        (is_slab && self.state(descriptor) == 0).then_some(class)
     }
 
     fn slabs<'a>(&self, all: &'a [Descriptor]) -> impl Iterator<Item = (&'a Descriptor, u64)> {
@@ -216,6 +216,14 @@ mod tests {
                 );
             }
         }
+    }
+
+    #[test]
+    fn freed_slabs_may_outnumber_the_others() {
+        let marks = Marks::Packed { class: 2, is_slab: true };
+        let freed = |n: u64| Descriptor { marks, ..other(1 << 17 | 232 << 20, n << 30, 4096) };
+        let read = states(&[slab(20, 2, 1, marks), freed(2), freed(3)]).unwrap();
+        assert_eq!(read[1..], [State::Dirty; 2]);
     }
 
     #[test]
