@@ -39,6 +39,9 @@ fn with_no_privilege_it_names_the_remedy() -> Result<()> {
     let mut command = Command::new("setpriv");
     command.args(["--bounding-set=-all", "--inh-caps=-all"]).arg(heaptrace_path()?).arg("doctor");
     let said = run(&mut command)?.exited_with(1)?.stdout;
-    assert!(said.contains("sudo"), "{said}");
+    assert!(
+        said.contains("CAP_BPF") && said.contains("container or service") && !said.contains("sudo"),
+        "{said}"
+    );
     Ok(())
 }

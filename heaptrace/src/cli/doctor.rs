@@ -5,14 +5,17 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rustix::thread::CapabilitySet;
 
 use self::Verdict::{Fail, Fine, Warn};
 use super::pids::{self, PidList, TakesPids};
 use crate::descriptors;
+use crate::memory::LiveProcess;
 use crate::source::bpf::{features, host};
 use crate::source::preload::{self, Lobby, library};
 use crate::source::uprobes::attach::Tracefs;
 use crate::target::launch::Launched;
+use crate::target::privilege;
 use crate::text::printable;
 use crate::tracer::{Options, Scope, Tracer, examine};
 
@@ -115,18 +118,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             preload::check_waiting(pid).map(|()| "it waits in the target".into()),
         )?;
     }
-    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    match (scope.trim(), rustix::process::geteuid().is_root()) {
-        ("3", _) => findings.show(
-            Warn,
-            "ptrace",
-            "switched off until a reboot, so `arenas` and `objects` need a core file",
-        )?,
-        ("1" | "2", false) => {
-            findings.show(Warn, "ptrace", "restricted by Yama; run `arenas` and `objects` with sudo")?
-        }
-        _ => findings.show(Fine, "ptrace", "`arenas` and `objects` can read a process")?,
-    }
+    findings.check(Warn, "ptrace", ptrace(pid))?;
     if let Some(pid) = pid.filter(|_| !needs_no_probes) {
         match examine(pid) {
             Err(error) => findings.check(Fail, "target", Err(error))?,
@@ -140,7 +132,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
                         .map(|()| "its allocator's code is the file's, so probes are safe there".into()),
                 )?;
                 findings.check(Fail, "allocator", examination.allocators)?;
-                let patching = examination.patching.context("--fast cannot patch it");
+                let patching = host::check()
+                    .map_err(Into::into)
+                    .and(examination.patching)
+                    .context("--fast cannot patch it");
                 findings.check(Warn, "--fast", patching.map(|()| "its allocator can be patched".into()))?;
                 for caveat in &examination.caveats {
                     findings.show(Warn, "coverage", &caveat.to_string())?;
@@ -149,6 +144,25 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::from(u8::from(findings.failed)))
+}
+
+/// Whether that process can be read, or else whether any can.
+fn ptrace(pid: Option<u32>) -> Result<String> {
+    if let Some(pid) = pid {
+        return LiveProcess::open(pid).map(|_| "`arenas` and `objects` can read the process".into());
+    }
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
+    ensure!(scope.trim() != "3", "switched off until a reboot, so `arenas` and `objects` need a core file");
+    let limit = match scope.trim() {
+        "1" | "2" => "Yama keeps `arenas` and `objects` from reading a process",
+        _ => "`arenas` and `objects` can read only this user's processes",
+    };
+    ensure!(
+        privilege::held().contains(CapabilitySet::SYS_PTRACE),
+        "{limit}; {}",
+        privilege::remedy("CAP_SYS_PTRACE")
+    );
+    Ok("`arenas` and `objects` can read a process".into())
 }
 
 /// Traces a copy of heaptrace that makes a known set of allocations.

@@ -10,7 +10,7 @@ use super::verdict::Evidence;
 use crate::inspect::{self, Counters, Reader, Readings, Vitals};
 use crate::memory::cgroup::{Group, Groups};
 use crate::model::{self, Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
-use crate::report::arenas::access;
+use crate::source::bpf::host;
 use crate::target::process;
 use crate::tracer::find;
 
@@ -236,7 +236,7 @@ impl Watch {
             memory: &memory,
             readings: &readings,
             elapsed,
-            access: &access(),
+            access: &host::access(),
             pages: pages.as_ref(),
             blocks: blocks.as_ref(),
         };

@@ -9,7 +9,6 @@ use super::summary::{counted, share, signed};
 use crate::model::Metric;
 use crate::ptmalloc::{Change, Growth, Jemalloc, Kind, Outside, Resident, Statistics, Verdict};
 use crate::source::bpf::host;
-use crate::target::privilege::{self, Access};
 use crate::text::printable;
 use crate::units::{self, bytes, count};
 
@@ -33,8 +32,8 @@ impl<'a> From<&'a Change> for Reading<'a> {
 impl Reading<'_> {
     pub fn verdict(&self) -> Verdict {
         match &self.growth {
-            Some(growth) => Verdict::of_growth(self.statistics, growth, &access()),
-            None => Verdict::of(self.statistics, &access()),
+            Some(growth) => Verdict::of_growth(self.statistics, growth, &host::access()),
+            None => Verdict::of(self.statistics, &host::access()),
         }
     }
 
@@ -134,17 +133,6 @@ impl Reading<'_> {
         }
         lines.extend(verdict_lines(&self.verdict()));
         write_lines(&lines, out)
-    }
-}
-
-/// Whether a trace can be advised.
-pub fn access() -> Access {
-    let unmet: Vec<_> = host::requirements().into_iter().filter(|need| need.problem.is_some()).collect();
-    let unfixable = unmet.into_iter().min_by_key(|need| need.name == "privileges");
-    match unfixable {
-        None => Access::Granted,
-        Some(need) if need.name == "privileges" && !privilege::is_root() => Access::BySudo,
-        Some(need) => Access::Denied(need.problem.unwrap_or_default()),
     }
 }
 

@@ -1,5 +1,7 @@
 //! Advice that fits the privileges that heaptrace has. Root in a container lacks most, and sudo gives it no more.
 
+use rustix::thread::CapabilitySet;
+
 /// Whether probes can be loaded.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Access {
@@ -22,6 +24,10 @@ impl Access {
 
 pub(crate) fn is_root() -> bool {
     rustix::process::geteuid().is_root()
+}
+
+pub(crate) fn held() -> CapabilitySet {
+    rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective)
 }
 
 /// How to get `capabilities`, which heaptrace was found to lack.

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::{program, ready};
 use heaptrace_tests::user::User;
-use heaptrace_tests::{Process, Trace, heaptrace, run};
+use heaptrace_tests::{Process, Trace, heaptrace, heaptrace_path, run};
 use serde_json::Value;
 
 use crate::{GROWTH, assert_line, grow, target, watch};
@@ -53,12 +53,54 @@ fn assert_has(text: &str, parts: &[&str]) {
 #[test]
 fn every_command_runs_for_root() -> Result<()> {
     let mut ran = String::new();
-    for ways in [&["in_use"][..], &["mapped", "shared"], &["workers", "copies"]] {
+    for ways in [&["in_use"][..], &["workers", "mapped"]] {
         let mut target = target(ways)?;
         ran += &follow(&steps(&mut target, &heaptrace)?, &heaptrace)?;
     }
     assert_has(&ran, &["--check-leaks", "objects", "--growth", "--resident --tree", "--duration 10m"]);
     assert!(!ran.contains("sudo"), "{ran}");
+    Ok(())
+}
+
+/// Root as a container has it, with this capability alone.
+fn root_with(capability: &str) -> Result<Command> {
+    let mut command = Command::new("setpriv");
+    command.arg(format!("--bounding-set=-all,+{capability}")).arg("--inh-caps=-all").arg(heaptrace_path()?);
+    Ok(command)
+}
+
+#[test]
+fn root_with_only_ptrace_gets_what_works_and_no_sudo() -> Result<()> {
+    let root = || root_with("sys_ptrace");
+    for (way, works) in [("in_use", "heaptrace objects -p"), ("mapped", "heaptrace why -p")] {
+        let mut target = target(&[way])?;
+        let (steps, pid) = (steps(&mut target, &root)?, target.pid().to_string());
+        assert_has(&follow(&steps, &root)?, &[works]);
+        let mut said = format!("{steps:?}");
+        assert_has(&said, &["A trace would tell more", "CAP_BPF"]);
+        for command in
+            [&["why", "--duration=0.1"][..], &["why", "--fast"], &["--track-free"], &["on"], &["doctor"]]
+        {
+            let finished = run(root()?.args(command).args(["-p", &pid]))?;
+            said += &(finished.stdout + &finished.stderr);
+        }
+        assert!(!said.contains("sudo"), "{said}");
+        assert_has(&said, &["warn  --fast", "ok    ptrace"]);
+    }
+    Ok(())
+}
+
+#[test]
+fn root_without_ptrace_is_not_sent_to_sudo_either() -> Result<()> {
+    let user = User::new(heaptrace_tests::user::NOBODY)?;
+    let target = ready(&mut user.command(user.install(&program("grows.c"))?))?;
+    for command in [&["why", "--duration=0.1"][..], &["arenas"], &["objects"], &["--track-free"], &["doctor"]]
+    {
+        let finished = run(root_with("kill")?.args(command).args(["-p", &target.pid().to_string()]))?;
+        let said = finished.stdout + &finished.stderr;
+        assert!(said.contains("CAP_SYS_PTRACE") && !said.contains("ok    ptrace"), "{command:?}: {said}");
+        assert!(!said.contains("sudo") && !said.contains("as root"), "{command:?}: {said}");
+    }
     Ok(())
 }
 

@@ -10,6 +10,7 @@ use rustix::thread::CapabilitySet;
 use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, perf_event_open};
 use super::uretprobe::{self, Call};
 use super::{btf, features};
+use crate::target::privilege::{self, Access};
 use crate::target::process::Status;
 
 /// Probes cannot run here at all, whatever the target.
@@ -36,12 +37,13 @@ pub fn has_own_proc() -> bool {
     std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()))
 }
 
+const PRIVILEGES: &str = "privileges";
 /// What a trace needs in place of root.
 const CAPABILITIES: &str = "CAP_BPF, CAP_PERFMON, CAP_SYS_PTRACE and CAP_DAC_OVERRIDE";
 
 /// What stands in the way of a trace, as far as privileges go.
 fn missing_privilege() -> Option<String> {
-    let held = rustix::thread::capabilities(None).map_or(CapabilitySet::empty(), |sets| sets.effective);
+    let held = privilege::held();
     if held.contains(CapabilitySet::SYS_ADMIN) {
         return None;
     }
@@ -51,12 +53,19 @@ fn missing_privilege() -> Option<String> {
     let strictness = format!("CAP_SYS_ADMIN while kernel.perf_event_paranoid is {}", level.trim());
     if !held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON | CapabilitySet::SYS_PTRACE) {
         let more = if is_strict { format!(", with {strictness}") } else { String::new() };
-        return Some(format!("tracing needs root (or {CAPABILITIES}{more}); run it again with sudo"));
+        return Some(match privilege::is_root() {
+            true => format!(
+                "tracing needs {CAPABILITIES}{more}, and root here lacks some; {}",
+                privilege::remedy("those")
+            ),
+            false => format!("tracing needs root (or {CAPABILITIES}{more}); run it again with sudo"),
+        });
     }
     let open =
         || perf_event_open(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, (0, -1), |event| event.set_disabled(1));
-    (is_strict && open().is_err_and(|error| error.raw_os_error() == Some(libc::EACCES)))
-        .then(|| format!("tracing needs {strictness}; run it again with sudo, or lower that sysctl to 2"))
+    (is_strict && open().is_err_and(|error| error.raw_os_error() == Some(libc::EACCES))).then(|| {
+        format!("tracing needs {strictness}; lower that sysctl to 2, or {}", privilege::remedy("that"))
+    })
 }
 
 pub fn requirements() -> Vec<Requirement> {
@@ -73,11 +82,7 @@ pub fn requirements() -> Vec<Requirement> {
             cfg!(all(target_endian = "little", any(target_arch = "x86_64", target_arch = "aarch64"))),
             "probes need x86_64 or aarch64, because they can corrupt 32-bit arm code; use --preload, `heaptrace arenas` or `heaptrace objects`",
         ),
-        Requirement {
-            name: "privileges",
-            found: "enough to load probes".into(),
-            problem: missing_privilege(),
-        },
+        Requirement { name: PRIVILEGES, found: "enough to load probes".into(), problem: missing_privilege() },
         need(
             "kernel version",
             &kernel,
@@ -112,6 +117,16 @@ pub fn check() -> Result<(), Unavailable> {
         .into_iter()
         .find_map(|need| need.problem)
         .map_or(Ok(()), |problem| Err(Unavailable(problem)))
+}
+
+/// Whether a trace can be advised.
+pub fn access() -> Access {
+    let unmet = requirements().into_iter().filter_map(|need| Some((need.name == PRIVILEGES, need.problem?)));
+    match unmet.min_by_key(|(is_of_privileges, _)| *is_of_privileges) {
+        None => Access::Granted,
+        Some((true, _)) if !privilege::is_root() => Access::BySudo,
+        Some((_, problem)) => Access::Denied(problem),
+    }
 }
 
 /// The inode of heaptrace's pid namespace, or zero if that is the host's.

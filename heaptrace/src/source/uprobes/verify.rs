@@ -9,6 +9,7 @@ use crate::gate;
 use crate::probe::Probe;
 use crate::recording::{MappedFile, Process};
 use crate::target::module::Module;
+use crate::target::privilege;
 
 /// The first of `probes`, all in `file`, that cannot see the process's calls.
 fn find_fault<'a>(
@@ -31,8 +32,9 @@ pub fn check_code(process: &Process) -> Result<()> {
     let memory = std::fs::File::open(format!("/proc/{}/mem", process.pid));
     anyhow::ensure!(
         !memory.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied),
-        "cannot read the code of process {}; run heaptrace as root, or give it CAP_SYS_PTRACE and CAP_DAC_OVERRIDE",
-        process.pid
+        "cannot read the code of process {}; {}",
+        process.pid,
+        privilege::remedy("CAP_SYS_PTRACE and CAP_DAC_OVERRIDE")
     );
     match process
         .code

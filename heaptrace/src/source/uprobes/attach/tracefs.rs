@@ -35,6 +35,7 @@ use crate::source::bpf::features;
 use crate::source::bpf::host::{Unavailable, pid_namespace};
 use crate::source::bpf::sys::{self, PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
 use crate::target::module::{Module, fd_path};
+use crate::target::privilege;
 use crate::target::process;
 
 const GROUP: &str = "heaptrace";
@@ -57,8 +58,10 @@ impl Tracefs {
         descriptors::check()?;
         let tracefs = tracefs.map_err(|error| {
             Unavailable(format!(
-                "cannot use tracefs ({error}); run heaptrace as root, or give it CAP_DAC_OVERRIDE and either \
-                 CAP_SYS_ADMIN or a writable tracefs at /sys/kernel/tracing"
+                "cannot use tracefs ({error}); {}",
+                privilege::remedy(
+                    "CAP_DAC_OVERRIDE and either CAP_SYS_ADMIN or a writable tracefs at /sys/kernel/tracing"
+                )
             ))
         })?;
         for event in fs::read_dir(tracefs.path(&format!("events/{GROUP}"))).into_iter().flatten().flatten() {
