@@ -140,6 +140,11 @@ pub enum Caveat {
         file: PathBuf,
         gap: Duration,
     },
+    ProbedLate {
+        processes: u64,
+        longest: Duration,
+    },
+    NeverProbed(u64),
     MainThreadExited {
         pid: u32,
         gap: Result<Duration, String>,
@@ -169,9 +174,6 @@ pub enum Caveat {
     // Calls that were lost.
     BufferReduced(u64),
     UnfinishedCalls(u64),
-    ReturnProbesGivenUp {
-        error: Option<String>,
-    },
     SkippedTracepoints(u64),
     MissedFrees(u64),
     UnknownRecords(u64),
@@ -300,6 +302,7 @@ impl Caveat {
             }
             WrapperNotPatched { .. } => "a trace without --fast probes it",
             PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",
+            ProbedLate { .. } | NeverProbed(_) => "-p with --follow-forks on what starts them leaves no gap",
             RunningChildren(_) => "--tree takes every descendant",
             LibraryIgnored { .. } | NotInterposed { .. } | CannotJoin { .. } => {
                 "the probes see it: trace it with root's privileges and without --preload"
@@ -460,6 +463,16 @@ impl Caveat {
                 file.display(),
                 duration(*gap)
             ),
+            ProbedLate { processes, longest } => format!(
+                "{} probed only after {} had begun to run, so the first calls, of {} at most, were not seen",
+                if *processes == 1 { "A selected process was".into() } else { format!("{} selected processes were", count(*processes)) },
+                if *processes == 1 { "it" } else { "they" },
+                duration(*longest)
+            ),
+            NeverProbed(number) => format!(
+                "{} too briefly to be probed, and went uncounted",
+                if *number == 1 { "A selected process ran".into() } else { format!("{} selected processes ran", count(*number)) }
+            ),
             MainThreadExited { pid, gap: Ok(gap) } => format!(
                 "The main thread of process {pid} exited; calls in the next {} were missed if another tracer \
                  detached from its allocator then",
@@ -497,11 +510,6 @@ impl Caveat {
                 "{} {} not seen to return, as after an exception or a longjmp, and gave no block that is counted",
                 counted(*number, "call"),
                 if *number == 1 { "was" } else { "were" }
-            ),
-            ReturnProbesGivenUp { error } => format!(
-                "An allocator call began above an unfinished one, as on a signal stack, where a return probe \
-                 could kill the target. Such calls count as lost events{}",
-                error.as_ref().map_or(" until other probes took over".into(), |error| format!(": {error}"))
             ),
             SkippedTracepoints(number) => format!(
                 "{} times the kernel skipped a busy tracepoint, for any process on the host; a fork or a mapping \

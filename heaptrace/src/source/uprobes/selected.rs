@@ -217,8 +217,9 @@ impl Selected {
     /// The gaps so far.
     pub fn caveats(&self) -> impl Iterator<Item = Caveat> {
         let longest = Duration::from_millis(self.longest_gap_ns.div_ceil(1_000_000));
-        let late = (self.probed_late > 0).then_some(Caveat::PatchedLate { times: self.probed_late, longest });
+        let late =
+            (self.probed_late > 0).then_some(Caveat::ProbedLate { processes: self.probed_late, longest });
         let unprobed = self.exited_first + self.waiting.values().flatten().count() as u64;
-        late.into_iter().chain(Caveat::unless_zero(Caveat::ExitedUnpatched, unprobed))
+        late.into_iter().chain(Caveat::unless_zero(Caveat::NeverProbed, unprobed))
     }
 }
