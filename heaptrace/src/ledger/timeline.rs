@@ -14,6 +14,9 @@ const MOST_POINTS: u64 = 64;
 /// A block is temporary if it is freed by this tick of the millisecond clock after its own.
 const TEMPORARY_MS: u64 = 1;
 
+/// A site's label, and how much more it holds.
+pub(crate) type Change = (u32, i64);
+
 /// Where the trace stands.
 #[derive(Clone, Copy, Debug, Default)]
 struct Moment {
@@ -53,12 +56,23 @@ pub struct SiteHistory {
     /// Its process has exited, so it is no part of a later peak.
     has_exited: bool,
     at_peak: u64,
+    most: u64,
+    /// What [`Timeline::changes`] knows the site by. Zero unless it has been given one.
+    label: u32,
     /// Those up to `point_ms`, less the zeros at their end.
     points: Vec<u64>,
     temporary: Amount,
 }
 
 impl SiteHistory {
+    pub(crate) fn label(&self) -> u32 {
+        self.label
+    }
+
+    fn fall(&self, bytes: u64) -> Change {
+        (self.label, (bytes as i64).wrapping_neg())
+    }
+
     /// `value` is the figure before it changes.
     #[inline]
     fn catch_up(&mut self, value: u64, moment: &Moment) {
@@ -100,6 +114,7 @@ pub(super) struct Recorder {
     moment: Moment,
     added: u64,
     removed: u64,
+    changes: Option<Vec<Change>>,
     /// The size of the latest allocation, and what it stands for.
     allocated: Option<(u64, Amount)>,
 }
@@ -123,6 +138,8 @@ impl Recorder {
     pub fn adding(&mut self, site: &mut Site, amount: Amount) {
         site.trail.catch_up(site.live.bytes, &self.moment);
         self.added = self.added.wrapping_add(amount.bytes);
+        site.trail.most = site.trail.most.max(site.live.bytes.saturating_add(amount.bytes));
+        self.changes.iter_mut().for_each(|changes| changes.push((site.trail.label, amount.bytes as i64)));
     }
 
     #[inline]
@@ -130,6 +147,7 @@ impl Recorder {
         if amount.bytes > 0 {
             site.trail.catch_up(site.live.bytes, &self.moment);
             self.removed = self.removed.wrapping_add(amount.bytes);
+            self.changes.iter_mut().for_each(|changes| changes.push(site.trail.fall(amount.bytes)));
         }
     }
 
@@ -150,6 +168,8 @@ pub struct Timeline {
     left_behind: u64,
     trail: SiteHistory,
     peak: Peak,
+    /// If they are wanted: the changes in what running processes hold, in order, until someone takes them.
+    pub(crate) changes: Option<Vec<Change>>,
     sizes: Histogram,
 }
 
@@ -158,8 +178,15 @@ impl Timeline {
     #[inline]
     pub fn watch(&mut self, books: &mut ProcessLedger, now_ms: u64, change: impl FnOnce(&mut ProcessLedger)) {
         self.moment.advance(now_ms);
-        books.recorder = Recorder { moment: self.moment, ..Recorder::default() };
+        let known = self.changes.as_ref().map_or(0, Vec::len);
+        books.recorder =
+            Recorder { moment: self.moment, changes: self.changes.take(), ..Recorder::default() };
         change(books);
+        self.changes = books.recorder.changes.take();
+        // They are one step, so no rise may come before a fall.
+        self.changes
+            .iter_mut()
+            .for_each(|changes| changes[known..].sort_unstable_by_key(|(_, bytes)| *bytes));
         if let Some((size, amount)) = books.recorder.allocated {
             self.sizes.add_size(size, amount);
         }
@@ -167,7 +194,7 @@ impl Timeline {
             self.trail.fill(self.bytes, &self.moment);
         }
         self.bytes = self.bytes.saturating_add(books.recorder.added).saturating_sub(books.recorder.removed);
-        let held = self.bytes.saturating_sub(self.left_behind);
+        let held = self.held();
         if held > self.peak.bytes {
             self.peak = Peak { at_ms: self.moment.now_ms, bytes: held };
             self.moment.peaks += 1;
@@ -180,7 +207,18 @@ impl Timeline {
             site.trail.catch_up(site.live.bytes, &self.moment);
             site.trail.has_exited = true;
             self.left_behind = self.left_behind.saturating_add(site.live.bytes);
+            self.changes.iter_mut().for_each(|changes| changes.push(site.trail.fall(site.live.bytes)));
         }
+    }
+
+    /// For a site that has no blocks yet.
+    pub(crate) fn label(books: &mut ProcessLedger, site: usize, label: u32) {
+        books.sites[site].trail.label = label;
+    }
+
+    /// By the processes that run.
+    pub(crate) fn held(&self) -> u64 {
+        self.bytes.saturating_sub(self.left_behind)
     }
 
     fn at(&self, duration_ms: u64) -> Moment {
@@ -219,6 +257,7 @@ impl Timeline {
         }
         if tracked_frees {
             (shown.bytes_at_peak, shown.temporary_count) = (at_peak, site.trail.temporary.count());
+            shown.most_bytes = Some(site.trail.most);
         }
     }
 }

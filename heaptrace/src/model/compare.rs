@@ -33,6 +33,7 @@ impl Profile {
     pub(super) fn begin_difference(&mut self, now: &Self, base: &Self) {
         self.view.base = Some(*base.totals);
         self.view.omitted.clear();
+        self.gaps = Some([now.all_gaps(), base.all_gaps()].concat());
         (self.resident, self.runtime_heaps, self.memory, self.verdict) = Default::default();
         (self.view.highlights, self.memory_history) = Default::default();
         self.totals = Totals::zero(self.tracked_frees).into();
@@ -195,7 +196,8 @@ impl Shares {
         (site.base, site.whole_caller) = (Some(group.earlier), Some(caller.clone()));
         site.estimate = Estimate::combine(site.estimate, group.earlier_estimate);
         (site.ages, site.history, site.live_sizes) = (None, Vec::new(), Vec::new());
-        (site.bytes_at_peak, site.temporary_count, site.checked, site.by_process) = Default::default();
+        (site.bytes_at_peak, site.most_bytes, site.temporary_count, site.checked, site.by_process) =
+            Default::default();
     }
 }
 

@@ -186,6 +186,8 @@ impl Site {
         self.max_size = self.max_size.max(other.max_size);
         self.estimate = Estimate::combine(self.estimate, other.estimate);
         self.bytes_at_peak = self.bytes_at_peak.saturating_add(other.bytes_at_peak);
+        self.most_bytes =
+            self.most_bytes.zip(other.most_bytes).map(|(ours, theirs)| ours.saturating_add(theirs));
         self.temporary_count = self.temporary_count.saturating_add(other.temporary_count);
         Bucket::add_all(&mut self.live_sizes, &other.live_sizes);
         self.history.resize(self.history.len().max(other.history.len()), 0);
@@ -217,6 +219,7 @@ impl Profile {
             processes: self.processes.clone(),
             notes: self.notes.clone(),
             untraced_programs: self.untraced_programs.clone(),
+            gaps: self.gaps.clone(),
             overhead: self.overhead.clone(),
             internal: self.internal.clone(),
             view: self.view.clone(),

@@ -6,6 +6,7 @@ mod distribution;
 mod ending;
 mod figures;
 pub(crate) mod frame;
+mod gaps;
 mod group;
 mod heaps;
 mod highlights;
@@ -36,6 +37,7 @@ pub use distribution::Bucket;
 pub(crate) use distribution::{age_bucket, size_bucket};
 pub use ending::{Ending, MemoryLimit};
 pub use figures::{Change, Metric};
+pub use gaps::{CUT_SHORT, Gap, GapKind};
 pub(crate) use heaps::{Heap, Heaps};
 pub use highlights::{Highlight, Highlights};
 pub use history::{History, Peak, Trend};
@@ -45,7 +47,7 @@ pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict};
 pub use memory_history::{MemoryHistory, MemoryPoint};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
-pub use suppress::{Called, Suppressed, Suppressions};
+pub use suppress::{Called, PeakBounds, Suppressed, Suppressions};
 
 /// The version of the JSON form that this build writes.
 pub const FORMAT_VERSION: u32 = 1;
@@ -111,6 +113,12 @@ pub struct Profile {
     /// The names of the programs whose memory the preloaded library could not see.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub untraced_programs: Vec<String>,
+    /// Why no budget can be met. Earlier releases did not save it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gaps: Option<Vec<Gap>>,
+    /// Until it is suppressed: the peak without the sites that are `left_out_of_peak`.
+    #[serde(skip)]
+    pub peak_of_rest: Option<u64>,
     /// What `--suppress` has taken out of the sites and the totals.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suppressed: Option<Suppressed>,
@@ -251,6 +259,12 @@ pub struct Site {
     /// The site's live bytes at the moment of the profile's peak.
     #[serde(default)]
     pub bytes_at_peak: u64,
+    /// The most that it had live at any moment. For several stacks, the sum of theirs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub most_bytes: Option<u64>,
+    /// The trace knew from the start that it would be suppressed.
+    #[serde(skip)]
+    pub left_out_of_peak: bool,
     /// Blocks that were freed at once.
     #[serde(default)]
     pub temporary_count: u64,

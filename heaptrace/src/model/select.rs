@@ -124,6 +124,11 @@ impl Selection {
         self.select_by(profile, baseline, self.group_by == GroupBy::Caller, false)
     }
 
+    /// Both of those.
+    pub(crate) fn select_by_caller_for_every_figure(&self, profile: &Profile, baseline: Baseline) -> Profile {
+        self.select_by(profile, baseline, true, true)
+    }
+
     fn select_by(
         &self,
         profile: &Profile,

@@ -1,12 +1,16 @@
 //! What `--check-leaks` found, or why it found nothing, for each process.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 
-use super::{Process, Recording};
+use super::Recording;
 use crate::caveat::Caveat;
 use crate::census::objects::Leaks;
 use crate::ledger::{Amount, ProcessLedger};
 use crate::model::{Checked, LostBlock, LostBlocks};
+
+/// It keeps no address of a block in its own globals or thread-local storage, where one would pass for the program's.
+const CHECKED_BY_THE_BOOKS: &str = "mimalloc";
 
 /// By pid, why a process could not be held at its exit.
 pub type Excuses = BTreeMap<u32, String>;
@@ -25,6 +29,8 @@ pub struct Unreachable {
     blocks: Vec<Option<Lost>>,
     pointers: Vec<[u32; 2]>,
     doubt: Option<String>,
+    /// The live blocks of which the search could not tell.
+    unchecked: Vec<Lost>,
 }
 
 #[derive(Clone, Copy)]
@@ -54,11 +60,20 @@ impl LeakCheck {
                 .map(|bytes| Checked { unchecked_bytes: Some(bytes), ..Checked::default() })
                 .collect();
         };
-        let mut sums = vec![Amount::default(); live.count()];
-        for block in found.blocks.iter().flatten().filter(|block| Some(block.born_ms) <= born_by_ms) {
-            sums[block.site as usize] += block.amount;
-        }
-        sums.into_iter().map(|sum| Checked::unreachable(sum.count(), sum.bytes)).collect()
+        let sites = live.count();
+        let sum = |blocks: &mut dyn Iterator<Item = &Lost>| {
+            let mut sums = vec![Amount::default(); sites];
+            blocks
+                .filter(|it| Some(it.born_ms) <= born_by_ms)
+                .for_each(|it| sums[it.site as usize] += it.amount);
+            sums
+        };
+        let figures = |(lost, unchecked): (Amount, Amount)| Checked {
+            unchecked_bytes: Some(unchecked.bytes.max(unchecked.count())).filter(|bytes| *bytes > 0),
+            ..Checked::unreachable(lost.count(), lost.bytes)
+        };
+        let lost = sum(&mut found.blocks.iter().flatten());
+        lost.into_iter().zip(sum(&mut found.unchecked.iter())).map(figures).collect()
     }
 
     /// `None` if no lost block points to another. `listed` has each site's place in the profile.
@@ -87,27 +102,59 @@ impl Recording {
         pids
     }
 
+    /// The name of the process's allocator, unless the census can walk its heap.
+    pub fn other_allocator(&self, pid: u32) -> Option<&'static str> {
+        let has_own_heap = |name: &&str| {
+            ["jemalloc", "tcmalloc", "mimalloc", "musl", "tbb"]
+                .iter()
+                .any(|it| name.to_lowercase().contains(it))
+        };
+        // One that rules out any check comes first.
+        let names = self.processes.get(&pid)?.allocators.iter().copied();
+        names.filter(has_own_heap).min_by_key(|name| *name == CHECKED_BY_THE_BOOKS)
+    }
+
+    /// The live blocks in order, for a process whose check goes by the books.
+    pub fn blocks_to_check(&self, pid: u32) -> Option<Vec<Range<u64>>> {
+        self.other_allocator(pid).filter(|name| *name == CHECKED_BY_THE_BOOKS)?;
+        let placed = self.ledger.books.get(&pid)?.placed_blocks();
+        let mut blocks: Vec<_> =
+            placed.map(|(start, block)| start..start.saturating_add(block.size())).collect();
+        blocks.sort_unstable_by_key(|block| block.start);
+        Some(blocks)
+    }
+
     /// Every call that the process made before the census must be in the books.
     pub fn add_leak_check(&mut self, pid: u32, leaks: anyhow::Result<Leaks>) {
+        let other = self.other_allocator(pid);
         let (Some(process), Some(books)) = (self.processes.get_mut(&pid), self.ledger.books.get(&pid)) else {
             return;
         };
-        process.leaks = match (other_allocator(process), leaks) {
+        process.leaks = match (other.filter(|name| *name != CHECKED_BY_THE_BOOKS), leaks) {
             // A block that the books have for live may have been freed since, and its address taken by another.
             _ if self.stopwatch.is_stopped() => LeakCheck::Failed("the trace had ended early".into()),
             (Some(name), _) => {
                 LeakCheck::Failed(format!("it uses {name}, and the check needs glibc's malloc"))
             }
             (None, Err(error)) => LeakCheck::Failed(format!("{error:#}")),
-            (None, Ok(Leaks { addresses, pointers, doubt })) => {
-                let mut blocks = vec![None; addresses.len()];
+            (None, Ok(leaks)) => {
+                let (mut blocks, mut unchecked) = (vec![None; leaks.addresses.len()], Vec::new());
                 for (address, block) in books.placed_blocks() {
-                    if let Ok(index) = addresses.binary_search(&address) {
-                        let amount = Amount::of(block.size(), self.settings.sampling);
-                        blocks[index] = Some(Lost { site: block.site, born_ms: block.born_ms(), amount });
+                    let amount = Amount::of(block.size(), self.settings.sampling);
+                    let lost = Lost { site: block.site, born_ms: block.born_ms(), amount };
+                    match leaks.block_at(address).map(|start| leaks.addresses.binary_search(&start)) {
+                        Some(Ok(index)) if other.is_none() => blocks[index] = Some(lost),
+                        Some(Ok(_)) => unchecked.push(lost),
+                        None if leaks.is_final => unchecked.push(lost),
+                        _ => {}
                     }
                 }
-                LeakCheck::Made(Unreachable { blocks, pointers, doubt })
+                LeakCheck::Made(Unreachable {
+                    blocks,
+                    pointers: leaks.pointers,
+                    doubt: leaks.doubt,
+                    unchecked,
+                })
             }
         };
     }
@@ -125,6 +172,11 @@ impl Recording {
                     reasons.push((pid, reason.clone()));
                 }
                 _ if !has_live_blocks(books) => {}
+                LeakCheck::Made(found) if !found.unchecked.is_empty() => {
+                    let reason =
+                        "some are not in a heap of glibc's that could be walked, nor known to be reachable";
+                    reasons.push((pid, reason.into()));
+                }
                 LeakCheck::Made(found) => {
                     doubts.extend(found.doubt.clone().map(|warning| Caveat::CheckInDoubt { pid, warning }));
                 }
@@ -147,12 +199,4 @@ impl Recording {
 
 pub(super) fn has_live_blocks(books: &ProcessLedger) -> bool {
     books.sites().iter().any(|site| site.live != Amount::default())
-}
-
-/// The census knows only glibc's blocks.
-fn other_allocator(process: &Process) -> Option<&'static str> {
-    let has_own_heap = |name: &&str| {
-        ["jemalloc", "tcmalloc", "mimalloc", "musl", "tbb"].iter().any(|it| name.to_lowercase().contains(it))
-    };
-    process.allocators.iter().copied().find(has_own_heap)
 }

@@ -1,10 +1,12 @@
 //! Holds a profile against `--max-leaked` and `--max-peak`, and words the outcome.
 
 use super::summary;
-use crate::caveat::{self, Severity};
+use crate::caveat;
 use crate::measure::Measure;
-use crate::model::{Baseline, GroupBy, Metric, Profile, Sampling, Selection, Site};
-use crate::units::{bytes, count, exact_bytes};
+use crate::model::{
+    Baseline, Checked, GroupBy, Metric, PeakBounds, Profile, Sampling, Selection, Site, Totals,
+};
+use crate::units::{bytes, count, counted, exact_bytes};
 
 const SITES_SHOWN: usize = 3;
 const NOTES_SHOWN: usize = 6;
@@ -40,6 +42,8 @@ struct Figure {
     meaning: String,
     /// Bytes that may belong to it too.
     unchecked: u64,
+    /// Why they may, to complete "5 bytes more".
+    doubt: &'static str,
     /// One standard error, for an estimate.
     error: f64,
     of_site: fn(&Site) -> u64,
@@ -64,11 +68,13 @@ impl Budget {
         }
         let by_caller =
             Selection { group_by: GroupBy::Caller, wrappers: self.wrappers.clone(), ..Default::default() };
-        let all = by_caller.select_across_processes(profile, baseline);
+        let all = by_caller.select_by_caller_for_every_figure(profile, baseline);
         let base = if let Baseline::Base(base) = baseline { Some(base) } else { None };
         let flaw = [profile].into_iter().chain(base).find_map(flaw);
-        let limits =
-            [("--max-leaked", self.max_leaked, leaked(&all)), ("--max-peak", self.max_peak, peak(&all))];
+        let limits = [
+            ("--max-leaked", self.max_leaked, leaked(&all, empty_blocks(profile, &all))),
+            ("--max-peak", self.max_peak, peak(&all)),
+        ];
         for (option, limit, figure) in limits {
             let Some(limit) = limit else { continue };
             let (outcome, lines) = match missing(&all).map_or(figure, Err) {
@@ -103,54 +109,88 @@ fn missing(profile: &Profile) -> Option<&'static str> {
 
 /// Why the figures may be off by any amount.
 fn flaw(profile: &Profile) -> Option<String> {
-    match (profile.lost.events, profile.untraced_programs.first()) {
-        (1.., _) => Some("events were lost".into()),
-        _ if profile.notes.iter().any(|note| Severity::is_wrong(note)) => Some("calls are missing".into()),
-        (_, program) => {
-            program.map(|it| format!("{it} was not traced; `leak:^{it}$` in a suppression file excuses it"))
-        }
+    match profile.lost.events {
+        0 => profile.all_gaps().first().map(ToString::to_string),
+        _ => Some("events were lost".into()),
     }
 }
 
-fn leaked(profile: &Profile) -> Result<Figure, &'static str> {
-    let checked = profile.totals.checked;
-    let error = profile.estimate.map_or(0.0, |estimate| estimate.live_bytes_error);
-    let unchecked = checked.unchecked_bytes.unwrap_or(0);
-    match (checked.unreachable_bytes, checked.unchecked_bytes) {
-        (Some(bytes), _) => {
-            let of_site = |site: &Site| site.checked.unreachable_bytes.unwrap_or(0);
-            Ok(Figure { bytes, meaning: "leaked".into(), unchecked, error, of_site })
-        }
-        (None, Some(_)) => {
-            Err("no process could be checked for leaks; without --check-leaks it counts live bytes")
-        }
-        (None, None) => {
-            let live = profile.measure().words().live;
-            let meaning = match profile.view.base {
-                Some(_) => format!("more {live} than in the base"),
-                None => format!("still {live}"),
-            };
-            let of_site = |site: &Site| site.totals.get(Metric::LiveBytes);
-            Ok(Figure { bytes: profile.totals.get(Metric::LiveBytes), meaning, unchecked, error, of_site })
-        }
+/// The blocks and the bytes that are held against `--max-leaked`.
+fn lost(totals: &Totals, checked: &Checked) -> (u64, u64) {
+    let live = (totals.get(Metric::LiveCount), totals.get(Metric::LiveBytes));
+    checked.unreachable_count.zip(checked.unreachable_bytes).unwrap_or(live)
+}
+
+/// At least so many of those blocks have no bytes. `shown` is what was selected from `stacks`.
+fn empty_blocks(stacks: &Profile, shown: &Profile) -> u64 {
+    let excess = |(blocks, bytes): (u64, u64)| blocks.saturating_sub(bytes);
+    let sum = |sites: &mut dyn Iterator<Item = &Site>| {
+        sites.map(|site| excess(lost(&site.totals, &site.checked))).fold(0, u64::saturating_add)
+    };
+    match shown.view.base {
+        // More blocks need not have more bytes.
+        Some(_) => sum(&mut shown.sites.iter().filter(|site| site.max_size == 0)),
+        None => sum(&mut stacks.sites.iter()).max(excess(lost(&shown.totals, &shown.totals.checked))),
     }
+}
+
+/// An empty block counts as a byte, as it does for LeakSanitizer, since it takes memory all the same.
+fn leaked(profile: &Profile, empty: u64) -> Result<Figure, &'static str> {
+    let (checked, live) = (profile.totals.checked, profile.measure().words().live);
+    let meaning = match (checked.unreachable_bytes, checked.unchecked_bytes, profile.view.base) {
+        (Some(_), ..) => "leaked".into(),
+        (None, Some(_), _) => {
+            return Err("no process could be checked for leaks; without --check-leaks it counts live bytes");
+        }
+        (None, None, Some(_)) => format!("more {live} than in the base"),
+        (None, None, None) => format!("still {live}"),
+    };
+    let with = if empty > 0 {
+        format!(", with a byte for each of {}", counted(empty, "empty block"))
+    } else {
+        String::new()
+    };
+    let of_site = |site: &Site| match lost(&site.totals, &site.checked) {
+        _ if site.checked.unreachable_bytes.is_none() && site.checked.unchecked_bytes.is_some() => 0,
+        (blocks, 0) if site.min_size == 0 => blocks,
+        (_, bytes) => bytes,
+    };
+    Ok(Figure {
+        bytes: checked
+            .unreachable_bytes
+            .unwrap_or(profile.totals.get(Metric::LiveBytes))
+            .saturating_add(empty),
+        meaning: meaning + &with,
+        unchecked: checked.unchecked_bytes.unwrap_or(0),
+        doubt: "could not be checked",
+        error: profile.estimate.map_or(0.0, |estimate| estimate.live_bytes_error),
+        of_site,
+    })
 }
 
 fn peak(profile: &Profile) -> Result<Figure, &'static str> {
-    let bytes = profile.peak.ok_or("the profile does not record its peak")?.bytes;
+    let PeakBounds { at_least: bytes, at_most } =
+        profile.peak_bounds().ok_or("the profile does not record its peak")?;
     // Only the variance of what is live at the end is kept, so that of the peak follows from the rate.
     let largest = || profile.sites.iter().map(|site| site.max_size).max().unwrap_or(0);
     let per_sample = profile.capture.sampling.map_or(0, |sampling| match sampling {
         Sampling::SampleBytes(mean) => mean,
         Sampling::OnlyNth(nth) => nth.saturating_mul(largest()),
     });
-    let with = if profile.suppressed.is_some() { ", with the suppressed stacks" } else { "" };
+    let is_of_rest = profile.suppressed.as_ref().is_some_and(|gone| gone.stacks > 0);
     Ok(Figure {
         bytes,
-        meaning: format!("held at the peak{with}"),
-        unchecked: 0,
-        error: (bytes as f64 * per_sample as f64).sqrt(),
-        of_site: |site| site.bytes_at_peak,
+        meaning: format!(
+            "held at the peak{}",
+            if is_of_rest { " without the suppressed stacks" } else { "" }
+        ),
+        unchecked: at_most.saturating_sub(bytes),
+        doubt: "may have been held at another moment; give --suppress and --max-peak to the trace itself",
+        error: (at_most as f64 * per_sample as f64).sqrt(),
+        of_site: match is_of_rest {
+            true => |site| site.most_bytes.unwrap_or(site.bytes_at_peak),
+            false => |site| site.bytes_at_peak,
+        },
     })
 }
 
@@ -176,7 +216,7 @@ impl Figure {
         let (doubt, sites) = if let Some(flaw) = flaw {
             (flaw.into(), Vec::new())
         } else if self.unchecked > room {
-            let doubt = format!("{about}{} more could not be checked", exact_bytes(self.unchecked));
+            let doubt = format!("{about}{} more {}", exact_bytes(self.unchecked), self.doubt);
             (doubt, top_sites(profile, |site| site.checked.unchecked_bytes.unwrap_or(0), about))
         } else if margin > room - self.unchecked {
             (format!("the estimate may be {} too low; sample more often", bytes(margin)), Vec::new())
@@ -231,8 +271,8 @@ fn qualifications(profile: &Profile) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Peak;
     use crate::model::testing::{profile, site};
-    use crate::model::{Checked, Peak};
 
     /// For 300 live bytes, and a peak of 500.
     fn outcomes(change: impl Fn(&mut Profile), limits: [u64; 3]) -> [Outcome; 3] {
@@ -257,5 +297,27 @@ mod tests {
         let partly = Checked { unchecked_bytes: Some(50), ..Checked::unreachable(1, 100) };
         assert_eq!(outcomes(|it| it.totals.checked = partly, [99, 149, 150]), [Over, Unknown, Within]);
         assert_eq!(outcomes(|it| it.totals.checked.unchecked_bytes = Some(0), [0, 300, 999]), [Unknown; 3]);
+        assert_eq!(
+            outcomes(|it| it.totals.checked = Checked::unreachable(2, 0), [0, 1, 2]),
+            [Over, Over, Within]
+        );
+    }
+
+    #[test]
+    fn a_gap_is_known_by_its_data_and_in_an_earlier_profile_by_its_note() {
+        use Outcome::*;
+        let (limits, unsure) = ([299, 300, u64::MAX], [Over, Unknown, Unknown]);
+        assert_eq!(outcomes(|it| it.add_gap(crate::model::GapKind::CutShort), limits), unsure);
+        let killed = crate::model::Ending { signal: Some(9), ..Default::default() };
+        assert_eq!(outcomes(|it| it.endings.push(killed.clone()), limits), unsure);
+        let later = r#"[{"kind": "of_a_later_release"}]"#;
+        assert_eq!(outcomes(|it| it.gaps = serde_json::from_str(later).unwrap(), limits), unsure);
+        for note in [
+            "The trace ended early: it cost 60.0% of a CPU, and --max-overhead allows 50%.",
+            "Python keeps objects of up to 512 bytes in pools of its own, which do not show here",
+            "The log has no FINI record, so it is cut off: blocks listed as live may have been freed later.",
+        ] {
+            assert_eq!(outcomes(|it| it.notes.push(note.into()), limits), unsure);
+        }
     }
 }

@@ -2,13 +2,15 @@
 //!
 //! Such a block can never be freed. So a census that is taken while the trace still runs holds at its end too.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::Tracer;
 use crate::caveat::Caveat;
 use crate::census::Progress;
-use crate::census::objects::{ExitFrames, Leaks, Options, ProcessCensus, Reading};
-use crate::memory::{LiveProcess, Memory};
+use crate::census::objects::{ExitFrames, Leaks, Options, ProcessCensus, Reading, kernel_pointers};
+use crate::memory::{LiveProcess, Memory, Thread};
 use crate::recording::Excuses;
 use crate::remote::{Exiting, Exits};
 use crate::source::preload;
@@ -41,7 +43,10 @@ impl ExitWatch {
                     let _ = tracer.request(move |it| it.note([ignored])).blocking_recv();
                     return;
                 }
-                let (pid, leaks) = (exiting.pid, leaks_at_exit(exiting, &frames));
+                let pid = exiting.pid;
+                let listed =
+                    || tracer.request(move |it| it.recording().blocks_to_check(pid)).blocking_recv().ok()?;
+                let leaks = leaks_at_exit(exiting, &frames, listed());
                 // The books must have this before they hear of the exit.
                 let _ = tracer.request(move |it| it.add_leak_check(pid, leaks)).blocking_recv();
             })
@@ -65,8 +70,13 @@ impl Tracer {
         let excuses = watch.map(ExitWatch::finish).unwrap_or_default();
         for pid in self.ask(|collector| collector.recording().unchecked()).await? {
             let has_ended = self.status().borrow().ended.is_some();
-            let leaks =
-                if has_ended { Err(anyhow!("the trace has ended")) } else { leaks_now(pid, &announce) };
+            let leaks = match self.ask(move |collector| collector.recording().other_allocator(pid)).await? {
+                _ if has_ended => Err(anyhow!("the trace has ended")),
+                Some(name) => {
+                    Err(anyhow!("it uses {name}, and the check of a running process needs glibc's malloc"))
+                }
+                None => leaks_now(pid, &announce),
+            };
             self.ask(move |collector| collector.add_leak_check(pid, leaks)).await?;
         }
         Ok(excuses)
@@ -80,7 +90,12 @@ fn leaks_now(pid: u32, announce: impl Fn(&str)) -> Result<Leaks> {
     census.take_leaks(&progress)
 }
 
-fn leaks_at_exit(Exiting { pid, threads, was_killed }: Exiting, frames: &ExitFrames) -> Result<Leaks> {
+/// `listed` are the blocks of a heap that cannot be walked.
+fn leaks_at_exit(
+    Exiting { pid, mut threads, was_killed }: Exiting,
+    frames: &ExitFrames,
+    listed: Option<Vec<Range<u64>>>,
+) -> Result<Leaks> {
     let stat = process::stat(threads[0].tid).context("it was gone too soon")?;
     let resident = stat.rss * rustix::param::page_size() as u64;
     ensure!(
@@ -89,9 +104,22 @@ fn leaks_at_exit(Exiting { pid, threads, was_killed }: Exiting, frames: &ExitFra
         units::bytes(resident)
     );
     ensure!(!process::share_memory(pid, stat.ppid as u32), "it shared its parent's memory, as after vfork");
+    let ended_main =
+        threads.iter().all(|thread| thread.tid != pid).then(|| Thread { tid: pid, ..Thread::default() });
+    threads.extend(ended_main.clone());
     let mut process = LiveProcess::at_exit(pid, threads)?;
+    // Of its stack, only the arguments and the environment outlive it.
+    if let Some(main) = ended_main {
+        process.replace_thread(ExitFrames::live_from(&process, &main, stat.startstack, Vec::new()));
+    }
     if let Some(thread) = frames.without(&process, &process.threads()[0], stat.startstack) {
         process.replace_thread(thread);
     }
-    Ok(Reading::take(&process, &Progress::default())?.leaks())
+    let reading = match listed {
+        Some(blocks) => Reading::of_listed(&process, &blocks)?,
+        None => Reading::take(&process, &Progress::default())?,
+    };
+    let mut leaks = reading.with_kernel_pointers(&kernel_pointers(&process.directory())).leaks();
+    leaks.is_final = true;
+    Ok(leaks)
 }

@@ -112,6 +112,23 @@ impl Table {
         from_entry.or((starts_up && self.function_at(self.entry_point).is_none()).then_some(Rule::ROOT))
     }
 
+    /// Where that frame keeps its caller's registers: each one's DWARF number, and its distance from the caller's stack
+    /// pointer.
+    pub fn saved_registers(&self, return_address: u64) -> Option<Vec<(u16, i64)>> {
+        let address = return_address.checked_sub(1)?;
+        let saved = |(register, rule): &(Register, RegisterRule<usize>)| match rule {
+            RegisterRule::Offset(offset) => Some((register.0, *offset)),
+            _ => None,
+        };
+        self.sections.iter().find_map(|section| {
+            with_frame!(section, frame => {
+                let (entry, mut context) = (section.entry(&frame, address)?, UnwindContext::new());
+                let row = entry.unwind_info_for_address(&frame, &section.bases, &mut context, address).ok()?;
+                Some(row.registers().filter_map(saved).collect())
+            })
+        })
+    }
+
     /// Gives each return address in `code`, which starts at `start`, with what [`Table::rule`] gives for it.
     pub fn each_call(&self, code: &[u8], start: u64, mut found: impl FnMut(u64, Rule)) {
         let mut context = UnwindContext::new();

@@ -9,7 +9,7 @@ use crate::{Job, program, suite};
 
 const WORK: [&str; 3] = ["table", "threads", "apart"];
 
-fn number_after(text: &str, label: &str) -> Result<u64> {
+pub fn number_after(text: &str, label: &str) -> Result<u64> {
     let rest = text.split_once(label).with_context(|| format!("no `{label}` in {text}"))?.1;
     Ok(rest.split(' ').next().unwrap_or_default().replace(',', "").parse()?)
 }

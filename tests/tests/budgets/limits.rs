@@ -115,6 +115,28 @@ fn the_peak_is_of_the_processes_that_ran_at_once() -> Result<()> {
 }
 
 #[test]
+fn the_peak_is_judged_without_the_suppressed_stacks() -> Result<()> {
+    let (job, suite) = (Job::new()?, suite()?);
+    job.write("spike", "leak:filled\n")?;
+    job.write("table", "leak:set_up\n")?;
+    // Beside the spike, two tables are held one after the other.
+    let command = ["sh", "-c", r#""$0" spike; "$0" table; "$0" table"#, &suite];
+    for (source, limit, status) in [("", 1 << 20, 0), ("--preload", (1 << 20) - 1, 3)] {
+        let options = format!("{source} --min-size 500k --suppress spike --max-peak {limit}");
+        let said = job.trace(&options, &command)?.exited_with(status)?.stderr;
+        assert_has(&said, &["(1,048,576 bytes) held at the peak without the suppressed"]);
+    }
+    // A saved profile does not tell that the two were never held at once.
+    job.trace("--min-size 500k --track-free -o all.json", &command)?.success()?;
+    for (options, status) in
+        [("spike --max-peak 1023k", 3), ("spike --max-peak 1M", 1), ("spike --max-peak 2M", 0)]
+    {
+        job.run(&format!("report all.json --suppress {options}"))?.exited_with(status)?;
+    }
+    job.run("report all.json --suppress table --max-peak 4095k")?.exited_with(3).map(drop)
+}
+
+#[test]
 fn a_peak_leads_only_with_its_own_stack() -> Result<()> {
     let job = Job::new()?;
     job.trace("--track-free -o all.json", &[&suite()?, "leak", "spike"])?.success()?;

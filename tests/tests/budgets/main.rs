@@ -1,10 +1,12 @@
 //! Leak budgets, suppressions, and the check for leaks at the exits of a command's processes.
 
 mod exits;
+mod gaps;
 mod host_only_witnesses;
 mod limits;
 mod suppressions;
 mod unharmed;
+mod verdicts;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

@@ -12,8 +12,8 @@ use foldhash::HashMap;
 use self::line::Item;
 use self::lines::Line;
 use self::replay::Replay;
-use crate::model::Profile;
 use crate::model::limits::{Limits, OTHER_LINES, PART_VALUES, count_values};
+use crate::model::{GapKind, Profile};
 use crate::units::counted;
 
 /// How much memory may go to remembering lines that are frames.
@@ -43,6 +43,7 @@ pub fn read(source: impl BufRead, limits: Limits) -> Result<Profile> {
     }
     if reader.is_cut || broke_off {
         profile.notes.push("The log is cut off in its last line, which was skipped.".into());
+        profile.add_gap(GapKind::Truncated);
     }
     Ok(profile)
 }

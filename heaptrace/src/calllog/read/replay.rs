@@ -1,5 +1,6 @@
 //! Follows a log's calls to what they leave live.
 
+use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock};
 
@@ -9,7 +10,7 @@ use heaptrace_common::probe::Function;
 use super::line::{Call, Item};
 use crate::ledger::{Eviction, Heap, OldBlock};
 use crate::model::limits::{Budget, Limits, PROCESS_NAME, TooLarge};
-use crate::model::{self, FORMAT_VERSION, Frame, Incomplete, Profile, Site, Totals};
+use crate::model::{self, FORMAT_VERSION, Frame, Gap, GapKind, Incomplete, Profile, Site, Totals};
 use crate::units::counted;
 
 /// The memory that a live block takes, and a process with none.
@@ -65,6 +66,7 @@ pub struct Replay {
     lost: u64,
     double_frees: u64,
     notes: Vec<String>,
+    gaps: BTreeSet<Gap>,
     budget: Budget,
 }
 
@@ -108,6 +110,9 @@ impl Replay {
         }
         if let Item::Name(name) | Item::Exec(name) = &item {
             self.budget.limits.check(PROCESS_NAME, name.len() as u64)?;
+        }
+        if let Item::Note(note) = &item {
+            self.gaps.extend(Gap::in_note(note));
         }
         let processes = self.processes.len();
         self.records += u64::from(matches!(item, Item::Call(_) | Item::Init | Item::Fini(_)));
@@ -195,7 +200,10 @@ impl Replay {
         // The end of the file may have taken frames with it.
         self.stack.1 = self.stack.1.or(Some(Incomplete::Depth));
         self.settle()?;
+        let is_whole = |it: &Process| it.inits == 1 && it.is_finished() && !it.differs_from_fini();
+        self.gaps.extend((!self.processes.iter().all(is_whole)).then(|| GapKind::Truncated.into()));
         let mut profile = Profile {
+            gaps: Some(self.gaps.iter().cloned().collect()),
             format_version: FORMAT_VERSION,
             tracked_frees: true,
             totals: Totals::zero(true).into(),
@@ -233,9 +241,6 @@ impl Replay {
     fn caveats(&self) -> Vec<String> {
         let any = |test: &dyn Fn(&Process) -> bool| self.processes.iter().any(test);
         let displaced: u64 = self.processes.iter().map(|process| process.displaced).sum();
-        // log-malloc2's totals have 32 bits.
-        let differs =
-            |it: &Process| it.inits == 1 && it.at_fini.is_some_and(|(said, sum)| said as u32 != sum as u32);
         let caveats = [
             (any(&|it| it.inits == 0), "The log has no INIT record, so its start is missing.".into()),
             (
@@ -243,7 +248,7 @@ impl Replay {
                 "The log has no FINI record, so it is cut off: blocks listed as live may have been freed later.".into(),
             ),
             (
-                self.lost == 0 && any(&differs),
+                self.lost == 0 && any(&Process::differs_from_fini),
                 "The records do not add up to FINI's total, so some are missing and the live figures are uncertain.".into(),
             ),
             (
@@ -262,6 +267,11 @@ impl Replay {
 }
 
 impl Process {
+    /// log-malloc2's totals have 32 bits.
+    fn differs_from_fini(&self) -> bool {
+        self.inits == 1 && self.at_fini.is_some_and(|(said, sum)| said as u32 != sum as u32)
+    }
+
     fn is_finished(&self) -> bool {
         self.finis >= self.inits.max(1)
     }

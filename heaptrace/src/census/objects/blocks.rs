@@ -125,6 +125,11 @@ impl Blocks {
         }
     }
 
+    /// The usable bytes of one block.
+    pub fn range(&self, number: usize) -> Range<u64> {
+        self.spans[self.spans.partition_point(|span| span.blocks.end <= number)].range(self.slots[number])
+    }
+
     #[inline(always)]
     fn span(&self, address: u64) -> Option<&Span> {
         let span = self.spans.get(self.spans.partition_point(|span| span.end <= address))?;

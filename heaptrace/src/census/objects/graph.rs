@@ -41,6 +41,11 @@ pub(super) fn is_leaf(node: Node) -> bool {
     node[LINK] == NO_EDGE
 }
 
+/// Takes away a block's edges.
+pub(super) fn make_leaf(node: &mut Node) {
+    node[LINK] = NO_EDGE;
+}
+
 /// The lists of one part, as they are written.
 #[derive(Default)]
 pub(super) struct ListWriter {

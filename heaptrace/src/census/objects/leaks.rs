@@ -1,11 +1,18 @@
 //! Only the blocks that nothing points to. Nothing is named, so no file is read and a small heap takes no time.
 
+use std::ops::Range;
+
+use anyhow::Result;
+
 use super::Reading;
+use super::blocks::Blocks;
 use super::graph::Edge;
+use crate::census::Progress;
+use crate::memory::Memory;
 use crate::units;
 
 /// The unreachable blocks of one process.
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(crate) struct Leaks {
     /// In order.
     pub addresses: Vec<u64>,
@@ -13,9 +20,31 @@ pub(crate) struct Leaks {
     pub pointers: Vec<[u32; 2]>,
     /// A sentence on why the list may be wrong.
     pub doubt: Option<String>,
+    /// The process can have made no block since.
+    pub is_final: bool,
+    searched: Blocks,
+}
+
+impl Leaks {
+    /// The start of the block, reachable or not, that holds an address. `None` if the search knew of no such block.
+    pub fn block_at(&self, address: u64) -> Option<u64> {
+        Some(self.searched.range(self.searched.find(address)?.block()).start)
+    }
 }
 
 impl Reading {
+    /// For an allocator whose heap cannot be walked: the blocks, in order, are those that a trace has seen. Any mapping
+    /// may be that allocator's, with the old pointers of freed blocks, so only globals and threads are roots. A block that
+    /// they reach is no leak, and nothing is known of the others.
+    pub(crate) fn of_listed(memory: &dyn Memory, listed: &[Range<u64>]) -> Result<Self> {
+        let mut blocks = Blocks::default();
+        let refused = listed.iter().filter(|it| !blocks.push(it.start, (it.end - it.start).max(1))).count();
+        anyhow::ensure!(refused == 0, "some of its blocks overlap, so a free was missed");
+        let mut reading = Self::of_blocks(memory, blocks, &[], Vec::new(), &Progress::default())?;
+        reading.roots.drop_mappings();
+        Ok(reading)
+    }
+
     /// A pointer into the middle of a block keeps it, as it does for LeakSanitizer.
     pub(crate) fn leaks(self) -> Leaks {
         let (nodes, lists) = (&self.contents.nodes, &self.contents.lists);
@@ -44,7 +73,7 @@ impl Reading {
         }
         let unread = self.contents.unread + self.roots.unread;
         leaks.doubt = self.faults.into_iter().next().or_else(|| (unread > 0).then(|| unread_warning(unread)));
-        leaks
+        Leaks { searched: self.blocks, ..leaks }
     }
 }
 

@@ -6,10 +6,12 @@
 mod blocks;
 mod contents;
 mod copy;
+mod ended;
 mod exit_frames;
 mod graph;
 mod groups;
 mod holders;
+mod kernel;
 mod leaks;
 mod mark;
 mod process;
@@ -29,6 +31,7 @@ use anyhow::Result;
 use self::blocks::Blocks;
 use self::contents::Contents;
 pub(crate) use self::exit_frames::ExitFrames;
+pub(crate) use self::kernel::kernel_pointers;
 pub(crate) use self::leaks::Leaks;
 pub(crate) use self::process::{Options, ProcessCensus};
 pub(crate) use self::report::Order;
@@ -101,6 +104,12 @@ impl Reading {
         Ok(Self { tcache_blocks, ..Self::of_blocks(memory, blocks, &own, faults, progress)? })
     }
 
+    /// Adds what [`kernel_pointers`] has found to the roots.
+    pub(crate) fn with_kernel_pointers(mut self, pointers: &[u64]) -> Self {
+        self.roots.add_kernel(pointers.iter().filter_map(|pointer| self.blocks.find(*pointer)));
+        self
+    }
+
     fn of_blocks(
         memory: &dyn Memory,
         mut blocks: Blocks,
@@ -110,8 +119,9 @@ impl Reading {
     ) -> Result<Self> {
         blocks.seal();
         let names = Names::new(memory);
-        let contents = contents::read(memory, &names, &blocks, progress)?;
+        let mut contents = contents::read(memory, &names, &blocks, progress)?;
         let roots = roots::find(memory, &names, &blocks, own, progress)?;
+        roots.dead_blocks.iter().for_each(|block| graph::make_leaf(&mut contents.nodes[*block]));
         Ok(Self {
             blocks,
             contents,

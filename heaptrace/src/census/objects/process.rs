@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::copy::{MemoryCopy, Pieces};
-use super::{Census, Leaks, Reading};
+use super::{Census, Leaks, Reading, kernel_pointers};
 use crate::census::Progress;
 use crate::memory::available::{available_bytes, prefer_self_as_oom_victim};
 use crate::memory::stop::{Busy, Need, Plan};
@@ -36,6 +36,8 @@ pub(crate) struct ProcessCensus {
     expected_pause: Option<Duration>,
     /// So far.
     paused: Duration,
+    /// Listing every descriptor takes a while, so it is done during the stop only if that has no limit.
+    kernel_pointers: Option<Vec<u64>>,
 }
 
 enum Method {
@@ -97,7 +99,15 @@ impl ProcessCensus {
             Method::InPlace(_) => Duration::ZERO,
         };
         let expected_pause = options.stop.then_some((to_stop + to_read).max(Duration::from_millis(1)));
-        Ok(Self { pid, process, options, method, expected_pause, paused: Duration::ZERO })
+        Ok(Self {
+            pid,
+            process,
+            options,
+            method,
+            expected_pause,
+            paused: Duration::ZERO,
+            kernel_pointers: None,
+        })
     }
 
     /// The expected pause, if the process will be stopped.
@@ -208,6 +218,8 @@ impl ProcessCensus {
     /// All that needs the process. Gives nothing if that is a copy, which can be read once the process runs again.
     fn read(&mut self, progress: &Progress) -> Result<Option<Reading>> {
         self.process.find_thread_pointers();
+        self.kernel_pointers =
+            self.options.max_pause.is_none().then(|| kernel_pointers(&self.process.directory()));
         let Method::Copy { copy, most, .. } = &mut self.method else {
             return Reading::take(&self.process, progress).map(Some);
         };
@@ -219,10 +231,12 @@ impl ProcessCensus {
         })
     }
 
-    fn finish(&self, in_place: Option<Reading>, progress: &Progress) -> Result<Reading> {
-        match &self.method {
+    fn finish(&mut self, in_place: Option<Reading>, progress: &Progress) -> Result<Reading> {
+        let held = self.kernel_pointers.take().unwrap_or_else(|| kernel_pointers(&self.process.directory()));
+        let reading = match &self.method {
             Method::Copy { copy, .. } => Reading::take(&copy.over(&self.process), progress),
             Method::InPlace(_) => in_place.context("it was not read"),
-        }
+        };
+        Ok(reading?.with_kernel_pointers(&held))
     }
 }

@@ -9,7 +9,7 @@ use object::elf::PF_W;
 use super::blocks::Blocks;
 use super::contents::{PointerFinder, is_zero, read_touched};
 use super::graph::Edge;
-use super::stacks;
+use super::stacks::{self, Stacks};
 use crate::census::Names;
 use crate::census::work::{Progress, in_parallel};
 use crate::memory::{Cpu, Memory};
@@ -27,6 +27,7 @@ pub(super) enum Origin {
     ThreadLocal(u32),
     Stack(u32),
     Registers(u32),
+    Kernel,
     /// By its index in the list of mappings.
     Mapping(usize),
     EndedThread,
@@ -49,6 +50,8 @@ pub(super) struct Roots {
     pub left_out: u64,
     /// The pages that hold anything in anonymous mappings of no known purpose, as another allocator's are.
     pub foreign: u64,
+    /// The blocks that are kept, but whose contents nothing can use any more.
+    pub dead_blocks: Vec<usize>,
 }
 
 /// Memory that no kind of root has claimed yet: the end of each range, by its start.
@@ -80,7 +83,9 @@ pub(super) fn find(
 ) -> Result<Roots> {
     let (mut roots, machine) = (Roots::default(), memory.machine());
     let mut jobs = Vec::new();
-    for (origin, range) in divide(memory, names, own) {
+    let mut stacks = stacks::find(memory, blocks, names.thread_local_size());
+    roots.dead_blocks = std::mem::take(&mut stacks.dead_blocks);
+    for (origin, range) in divide(memory, names, stacks, own) {
         let cut = memory.cut(range.clone());
         roots.unread += cut;
         // A file's pages are left out of a core when they are unchanged.
@@ -163,7 +168,12 @@ pub(super) fn may_hold_pointers(mapping: &Mapping) -> bool {
 }
 
 /// Gives each byte that may hold a pointer to one origin.
-fn divide(memory: &dyn Memory, names: &Names, own: &[Range<u64>]) -> Vec<(Origin, Range<u64>)> {
+fn divide(
+    memory: &dyn Memory,
+    names: &Names,
+    stacks: Stacks,
+    own: &[Range<u64>],
+) -> Vec<(Origin, Range<u64>)> {
     let (machine, mappings) = (memory.machine(), memory.mappings());
     let mut data: Vec<Range<u64>> = names.modules.iter().flat_map(|module| module.parts(PF_W)).collect();
     data.sort_by_key(|part| part.start);
@@ -174,8 +184,10 @@ fn divide(memory: &dyn Memory, names: &Names, own: &[Range<u64>]) -> Vec<(Origin
     };
     let wanted = mappings.iter().filter(|mapping| may_hold_pointers(mapping) || is_data(mapping));
     let mut unclaimed = Unclaimed(wanted.map(|mapping| (mapping.start, mapping.end)).collect());
-    let stacks = stacks::find(memory, names.thread_local_size());
-    own.iter().chain(&stacks.dead).for_each(|range| drop(unclaimed.take(range.clone())));
+    own.iter().for_each(|range| drop(unclaimed.take(range.clone())));
+    let ended = stacks.ended.into_iter().flat_map(|range| unclaimed.take(range));
+    let mut parts: Vec<_> = ended.map(|part| (Origin::EndedThread, part)).collect();
+    stacks.dead.into_iter().for_each(|range| drop(unclaimed.take(range)));
 
     let mut claims: Vec<_> = data.into_iter().map(|part| (Origin::Global, part)).collect();
     // `struct pthread`, with the values of `pthread_setspecific`, lies on the pointer's other side.
@@ -191,10 +203,9 @@ fn divide(memory: &dyn Memory, names: &Names, own: &[Range<u64>]) -> Vec<(Origin
         claims.extend(near.map(|range| (Origin::ThreadLocal(thread.tid), range)));
     }
     claims.extend(stacks.live.into_iter().map(|(tid, range)| (Origin::Stack(tid), range)));
-    claims.extend(stacks.ended.into_iter().map(|range| (Origin::EndedThread, range)));
     claims.extend(mappings.iter().enumerate().map(|(index, m)| (Origin::Mapping(index), m.start..m.end)));
 
-    let (mut parts, mask) = (Vec::new(), machine.word_size as u64 - 1);
+    let mask = machine.word_size as u64 - 1;
     for (origin, range) in claims {
         let range = range.start & !mask..range.end.saturating_add(mask) & !mask;
         parts.extend(unclaimed.take(range).into_iter().map(|part| (origin, part)));
@@ -204,6 +215,15 @@ fn divide(memory: &dyn Memory, names: &Names, own: &[Range<u64>]) -> Vec<(Origin
 }
 
 impl Roots {
+    pub fn add_kernel(&mut self, edges: impl Iterator<Item = Edge>) {
+        self.others.entry(Origin::Kernel).or_default().extend(edges);
+    }
+
+    /// Leaves out the mappings of no known purpose.
+    pub fn drop_mappings(&mut self) {
+        self.others.retain(|origin, _| !matches!(origin, Origin::Mapping(_)));
+    }
+
     pub fn edges(&self) -> impl Iterator<Item = Edge> {
         self.globals.iter().map(|(_, edge)| *edge).chain(self.others.values().flatten().copied())
     }
@@ -238,6 +258,7 @@ impl Roots {
                 Origin::ThreadLocal(tid) => format!("thread-local storage of thread {tid}"),
                 Origin::Stack(tid) => format!("stack of thread {tid}"),
                 Origin::Registers(tid) => format!("registers of thread {tid}"),
+                Origin::Kernel => "data left with the kernel (epoll, timers, io_uring)".into(),
                 Origin::EndedThread => "thread-local storage of threads that have ended".into(),
                 Origin::Mapping(index) => match &memory.mappings()[index] {
                     Mapping { path, start, .. } if path.as_os_str().is_empty() => {

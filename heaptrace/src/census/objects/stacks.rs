@@ -3,6 +3,8 @@
 
 use std::ops::Range;
 
+use super::blocks::Blocks;
+use super::ended::EndedThread;
 use crate::memory::pthread::descriptor;
 use crate::memory::{Cpu, Memory};
 
@@ -11,14 +13,21 @@ pub(super) struct Stacks {
     /// With the id of the thread.
     pub live: Vec<(u32, Range<u64>)>,
     pub dead: Vec<Range<u64>>,
-    /// The descriptors and thread-local storage that threads left behind.
+    /// What still counts of the descriptors and thread-local storage that threads left behind. It may lie within `dead`.
     pub ended: Vec<Range<u64>>,
+    /// The blocks whose contents are as dead as those stacks.
+    pub dead_blocks: Vec<usize>,
+}
+
+/// How far below its stack pointer a function that calls no other may keep its variables.
+pub(super) fn red_zone(cpu: Cpu) -> u64 {
+    if cpu == Cpu::X86_64 { 128 } else { 0 }
 }
 
 /// `storage` is the size of a thread's thread-local storage.
-pub(super) fn find(memory: &dyn Memory, storage: u64) -> Stacks {
+pub(super) fn find(memory: &dyn Memory, blocks: &Blocks, storage: u64) -> Stacks {
     let machine = memory.machine();
-    let red_zone = if machine.cpu == Cpu::X86_64 { 128 } else { 0 };
+    let red_zone = red_zone(machine.cpu);
     let below = if matches!(machine.cpu, Cpu::X86_64 | Cpu::X86) { storage } else { 0 };
     let mut pointers: Vec<_> =
         memory.threads().iter().filter_map(|t| Some((t.stack_pointer?, t.tid))).collect();
@@ -39,11 +48,19 @@ pub(super) fn find(memory: &dyn Memory, storage: u64) -> Stacks {
                 at_home += 1;
             }
             None => {
-                idle.extend(descriptor.map(|at| (bottom, at.saturating_sub(below).max(bottom), mapping.end)))
+                let Some(at) = descriptor else { continue };
+                match EndedThread::read(memory, blocks, at..mapping.end) {
+                    Some(EndedThread { roots, storage }) => {
+                        stacks.dead.push(bottom..mapping.end);
+                        stacks.ended.extend(roots);
+                        stacks.dead_blocks.extend(storage);
+                    }
+                    None => idle.push((bottom, at.saturating_sub(below).max(bottom), mapping.end)),
+                }
             }
         }
     }
-    // glibc keeps the stacks of threads that have ended. But while a thread runs elsewhere, on a
+    // A fork leaves the stacks of the other threads behind. But while a thread runs elsewhere, on a
     // coroutine's stack or a signal stack, its own looks just the same.
     if at_home == memory.threads().len() && at_home > 0 {
         for (bottom, top, end) in idle {

@@ -13,7 +13,7 @@ use serde_json::error::Category;
 pub(super) use self::parts::sites;
 use self::parts::{Metered, ProfileParser};
 use super::limits::{Limits, PROCESS_NAME, TooLarge};
-use super::{Bucket, FORMAT_VERSION, Metric, Profile, Totals};
+use super::{Bucket, FORMAT_VERSION, GapKind, Metric, Profile, Totals};
 use crate::units::count;
 
 const NEWER: &str = "it has format version";
@@ -40,6 +40,7 @@ pub fn load(json: impl Read, limits: Limits) -> Result<Profile> {
                     "The rest of the file, after this profile, was skipped: {}.",
                     explain(&error)
                 ));
+                whole.add_gap(GapKind::Truncated);
                 break;
             }
         }

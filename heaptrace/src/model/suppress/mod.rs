@@ -1,5 +1,6 @@
 //! Takes the stacks that `--suppress` names out of a profile, and counts them.
 
+mod peak;
 mod rules;
 #[cfg(test)]
 mod tests;
@@ -10,6 +11,7 @@ use foldhash::HashMap;
 use heaptrace_common::probe::Function;
 use serde::{Deserialize, Serialize};
 
+pub use self::peak::PeakBounds;
 pub use self::rules::Suppressions;
 use super::{Checked, Frame, GroupBy, LostBlocks, Profile, Share, Site, Sums, Totals};
 use crate::units::{bytes, counted};
@@ -62,6 +64,9 @@ pub struct Suppressed {
     pub totals: Sums,
     /// Every pattern, used or not.
     pub patterns: Vec<PatternUse>,
+    /// That of the stacks which are left.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub peak: Option<PeakBounds>,
 }
 
 /// The stacks that a pattern was the first to match.
@@ -108,16 +113,29 @@ impl Matcher<'_> {
     }
 }
 
+impl Suppressions {
+    fn matcher(&self, group_by: GroupBy) -> Matcher<'_> {
+        Matcher { rules: self, group_by, frames: HashMap::default(), calls: HashMap::default() }
+    }
+
+    pub(crate) fn matches(&self, stack: &Site) -> bool {
+        self.matcher(GroupBy::Stack).find(stack).is_some()
+    }
+}
+
 impl Profile {
-    /// Takes the sites that match out of the list, the totals and the history. The peak stays that of all.
+    /// Takes the sites that match out of the list, the totals and the history. `peak` stays that of all.
     pub fn suppress(&mut self, rules: &Suppressions) {
         if rules.is_empty() {
             return;
         }
         self.untraced_programs.retain(|program| rules.find(program).is_none());
-        let (frames, calls) = Default::default();
-        let mut matcher = Matcher { rules, group_by: self.view.group_by, frames, calls };
+        if let Some(gaps) = &mut self.gaps {
+            gaps.retain(|gap| gap.program.iter().chain(&gap.path).all(|name| rules.find(name).is_none()));
+        }
+        let mut matcher = rules.matcher(self.view.group_by);
         let matches: Vec<Option<usize>> = self.sites.iter().map(|site| matcher.find(site)).collect();
+        let peak = self.peak_without(&matches);
         let (lost_blocks, mut held) = (self.lost_blocks.take(), Checked::default());
         for graph in lost_blocks.iter().flatten() {
             held.absorb(&self.forgive_held(graph, &matches));
@@ -167,6 +185,7 @@ impl Profile {
         let all = self.suppressed.get_or_insert_default();
         all.add(gone.stacks, &gone.totals);
         all.patterns.extend(patterns);
+        all.peak = peak;
     }
 
     /// For LeakSanitizer a suppressed block is a root. So what it points to is no leak, wherever that was allocated.

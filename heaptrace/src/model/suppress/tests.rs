@@ -57,3 +57,32 @@ fn what_is_taken_out_and_what_is_left_add_up() {
     assert_eq!(gone.patterns.iter().map(|used| used.stacks).collect::<Vec<_>>(), [0, 1]);
     assert_eq!(serde_json::from_str::<Profile>(&serde_json::to_string(&whole).unwrap()).unwrap(), whole);
 }
+
+proptest::proptest! {
+    #![proptest_config(crate::memory::core::sample::seeded(300))]
+
+    /// Each step gives one of four sites its live bytes. The first two are suppressed.
+    #[test]
+    fn the_peak_of_the_rest_is_within_its_bounds(
+        steps in proptest::collection::vec((0..4usize, 0..9u64), 1..30),
+        foreseen in 0..3usize,
+    ) {
+        let mut whole = profile(["known:1", "known:2", "new:1", "new:2"].map(|stack| site(0, stack)));
+        let (mut live, mut moments) = ([0; 4], vec![[0; 4]]);
+        for (number, bytes) in steps {
+            live[number] = bytes;
+            moments.push(live);
+        }
+        let peak_from = |first: usize| moments.iter().map(|live| live[first..].iter().sum::<u64>()).max().unwrap();
+        let at_peak = moments.iter().find(|live| live.iter().sum::<u64>() == peak_from(0)).unwrap();
+        for (number, site) in whole.sites.iter_mut().enumerate() {
+            (site.bytes_at_peak, site.left_out_of_peak) = (at_peak[number], number < foreseen);
+            site.most_bytes = moments.iter().map(|live| live[number]).max();
+        }
+        whole.peak = Some(crate::model::Peak { at_ms: 0, bytes: peak_from(0) });
+        whole.peak_of_rest = Some(peak_from(foreseen));
+        whole.suppress(&rules("leak:known"));
+        let PeakBounds { at_least, at_most } = whole.peak_bounds().unwrap();
+        proptest::prop_assert!((at_least..=at_most).contains(&peak_from(2)) && (foreseen < 2 || at_least == at_most));
+    }
+}
