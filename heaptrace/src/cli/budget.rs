@@ -11,7 +11,7 @@ use super::report_args::ReportArgs;
 use super::{is_closed_pipe, say, usage_error};
 use crate::model::{Baseline, Profile, Suppressions};
 use crate::report::budget::{Budget, Judgement, Outcome};
-use crate::tracer::Options;
+use crate::tracer::{Options, Tracer};
 use crate::units::{bytes, parse_size};
 
 const OVER_BUDGET: u8 = 3;
@@ -65,6 +65,14 @@ impl Policy {
     pub fn check_frees(&self, options: &Options) -> Result<()> {
         match self.budget.is_set() && !options.pool.allocate.is_empty() && options.pool.free.is_empty() {
             true => Err(usage_error("a budget is about live blocks, so on a pool it needs --pool-free")),
+            false => Ok(()),
+        }
+    }
+
+    /// For a trace that has just started.
+    pub async fn prepare(&self, tracer: &Tracer) -> Result<()> {
+        match self.budget.max_peak.is_some() && !self.suppressions.is_empty() {
+            true => tracer.leave_out_of_peak(self.suppressions.clone()).await,
             false => Ok(()),
         }
     }

@@ -139,7 +139,7 @@ async fn log(
 ) -> Result<()> {
     let (mut writing, mut written) = (std::pin::pin!(writing), None);
     tokio::select! {
-        () = signals.interrupted() => signals.let_command_end().await,
+        () = signals.interrupted() => signals.end_trace(tracer, duration).await,
         () = sleep(duration.unwrap_or_default()), if duration.is_some() => {}
         _ = tracer.ended() => {}
         failed = &mut writing => written = Some(failed),

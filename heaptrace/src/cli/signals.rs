@@ -9,6 +9,7 @@ use tokio::io::unix::AsyncFd;
 
 use crate::debug_files::debuginfod;
 use crate::target::launch::Launched;
+use crate::tracer::Tracer;
 
 /// How long a command may take to end after a signal, and still be traced to its end.
 const GRACE: Duration = Duration::from_secs(1);
@@ -83,8 +84,11 @@ impl Signals {
         while !self.next().await.unwrap_or(true) {}
     }
 
-    /// After such a signal, gives the command a moment to act on it.
-    pub async fn let_command_end(&mut self) {
+    /// After such a signal, gives the command a moment to act on it. Without one, a trace that had a `duration` is cut short.
+    pub async fn end_trace(&mut self, tracer: &Tracer, duration: Option<Duration>) {
+        if self.child.is_none() && duration.is_some() {
+            tracer.cut_short();
+        }
         let _ = tokio::time::timeout(GRACE, self.command_status()).await;
     }
 

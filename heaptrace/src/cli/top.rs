@@ -80,6 +80,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let mut signals = Signals::take(child)?;
         let tracer = Tracer::start_with(options, &scope, Detail::Arenas)?;
         let _server = super::serve(listener, &tracer, &args.report)?;
+        policy.prepare(&tracer).await?;
         say(&announcement(&tracer, &scope));
         signals.release_command()?;
         if let Some(file) = &mut output_file {
@@ -89,6 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
         let mut saved = Vec::new();
         let quiet = debuginfod::Quiet::begin();
+        let begun = std::time::Instant::now();
         let shown = tokio::select! {
             shown = top::show(&tracer, settings(&args), &mut saved) => shown,
             () = signals.interrupted() => Ok(()),
@@ -96,6 +98,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
             _ = tracer.ended() => Ok(()),
         };
         drop(quiet);
+        if args.duration.is_some_and(|duration| begun.elapsed() < duration) {
+            tracer.cut_short();
+        }
         // Even if the terminal has gone, a file can still take the report.
         let mut judgement = Default::default();
         let reported = async {

@@ -94,6 +94,7 @@ async fn trace(
         (Scope::Launched { .. }, None) => String::new(),
         _ => " Press Ctrl-C for the report.".into(),
     };
+    policy.prepare(tracer).await?;
     say(&(announcement(tracer, scope) + &until));
     let exit_watch = match scope {
         Scope::Launched { pid, .. } if args.check_leaks => Some(ExitWatch::start(tracer, *pid)),
@@ -116,7 +117,7 @@ async fn trace(
     let mut reporting = tokio::task::spawn_blocking(move || runtime.block_on(reporter.run()));
     tokio::select! {
         biased;
-        () = signals.interrupted() => signals.let_command_end().await,
+        () = signals.interrupted() => signals.end_trace(tracer, args.duration).await,
         () = reach(deadline) => {}
         _ = tracer.ended() => {}
         failed = &mut reporting => return failed?,

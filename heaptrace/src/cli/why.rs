@@ -11,6 +11,7 @@ use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::{say, usage_error};
 use crate::diagnose::Watch;
+use crate::model::GapKind;
 use crate::source::bpf::host;
 use crate::target::user;
 use crate::units::{self, parse_period};
@@ -62,14 +63,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
             watch.announcement(),
             units::duration(args.duration)
         ));
-        tokio::select! {
-            () = signals.interrupted() => {}
-            () = tokio::time::sleep(args.duration) => {}
-            () = watch.run() => {}
-        }
+        let is_cut_short = tokio::select! {
+            () = signals.interrupted() => true,
+            () = tokio::time::sleep(args.duration) => false,
+            () = watch.run() => false,
+        };
         let profile = signals.skipping_downloads(watch.conclude()).await;
         let closed = watch.close().await;
         let mut profile = profile?;
+        if is_cut_short {
+            profile.add_gap(GapKind::CutShort);
+        }
         let judgement = policy.apply(&mut profile);
         budget::conclude(judgement, output.report(&profile, None).and(closed).map(|()| ExitCode::SUCCESS))
     })

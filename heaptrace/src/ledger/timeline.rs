@@ -216,6 +216,10 @@ impl Timeline {
         books.sites[site].trail.label = label;
     }
 
+    pub(crate) fn peak_bytes(&self) -> u64 {
+        self.peak.bytes
+    }
+
     /// By the processes that run.
     pub(crate) fn held(&self) -> u64 {
         self.bytes.saturating_sub(self.left_behind)

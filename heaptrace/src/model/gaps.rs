@@ -116,7 +116,7 @@ impl Caveat {
             PeakChanged { .. } | StillPatched { .. } | CopyNotRestored { .. } => return None,
             HeapsNotMeasured { .. } | MergedBeforeNaming => return None,
 
-            TooCostly { .. } => (GapKind::CutShort, None),
+            TooCostly { .. } | LowMemory(_) => (GapKind::CutShort, None),
             LibraryIgnored { .. } => (GapKind::NotTraced, None),
             NotInterposed { file, .. } => (GapKind::NotTraced, Some(file)),
             PythonPools | PoolsNotPatched { .. } => (GapKind::PythonPools, None),
@@ -184,6 +184,7 @@ mod tests {
             PythonPools,
             PhpHeap,
             GateFull(1),
+            LowMemory(1),
             PoolsNotPatched { file: file() },
             WrapperNotPatched { file: file() },
             HiddenAllocator { allocator: "jemalloc", file: file() },

@@ -10,6 +10,7 @@ mod exited;
 mod feedback;
 mod files;
 mod frames;
+mod gaps;
 mod leaks;
 mod lifecycle;
 mod pages;
@@ -18,6 +19,7 @@ mod segments;
 mod stacks;
 mod stopwatch;
 mod summary;
+mod suppress;
 mod tap;
 
 use std::collections::VecDeque;
@@ -100,6 +102,10 @@ pub struct Recording {
     missing: Vec<u32>,
     /// In the order in which they arose. The list only grows.
     caveats: Vec<Caveat>,
+    gaps: gaps::Gaps,
+    /// The target is a command that heaptrace started.
+    is_launch: bool,
+    peak_of_rest: Option<suppress::PeakOfRest>,
     tap: Option<Box<dyn Tap>>,
 }
 
@@ -144,6 +150,9 @@ impl Recording {
             counts,
             missing,
             caveats,
+            gaps: gaps::Gaps::default(),
+            is_launch: false,
+            peak_of_rest: None,
             tap,
         }
     }
@@ -166,7 +175,12 @@ impl Recording {
                 Some(Decoded::Call) => self.counts.orphan_calls += 1,
                 Some(Decoded::Stack(stack, frames)) => self.take_stack(stack, frames, source),
                 Some(Decoded::Page { header, address, words }) => self.pages.add(header, address, words),
-                Some(Decoded::Process(change, event)) => self.take_process_event(change, event, source),
+                Some(Decoded::Process(change, event)) => {
+                    if matches!(change, batch::ProcessChange::Exit) {
+                        self.keep_gaps(&event.header, source);
+                    }
+                    self.take_process_event(change, event, source);
+                }
                 Some(Decoded::Segment(call)) => self.take_segment(call),
                 Some(Decoded::ExitsWanted) => self.tell(source, Event::ExitProbesWanted),
                 Some(Decoded::CodeChanged { pid, ticket }) => {
@@ -180,6 +194,7 @@ impl Recording {
             }
         }
         self.tap.iter_mut().for_each(|tap| tap.flush());
+        self.settle_peak(false);
         if let Some(time_ns) = batch.complete_until_ns {
             self.take_mappings(time_ns, source);
         }
@@ -194,6 +209,7 @@ impl Recording {
     pub fn note(&mut self, caveats: impl IntoIterator<Item = Caveat>) {
         const MOST_CAVEATS: usize = 40;
         for caveat in caveats {
+            self.gaps.extend(caveat.gap());
             // There is room for some of the gravest, however many others came first.
             let most = if caveat.severity() == Severity::Wrong { 2 * MOST_CAVEATS } else { MOST_CAVEATS };
             let caveat = if self.caveats.len() < most { caveat } else { Caveat::More(None) };
@@ -226,7 +242,7 @@ impl Recording {
     /// Forgets every figure. [`Recording::start`] comes next.
     pub fn clear(&mut self, lost_by_source: u64) {
         self.ledger.books.values_mut().for_each(|books| books.reset());
-        self.ledger.timeline = Default::default();
+        (self.ledger.timeline, self.peak_of_rest) = Default::default();
         self.exited = Exited::default();
         self.counts.forgiven_losses += self.lost_events(lost_by_source);
     }

@@ -23,6 +23,7 @@ use crate::measure::Measure;
 use crate::model::python::is_interpreter;
 use crate::model::{Frame, Incomplete};
 use crate::runtime::jit::{Jit, Recipes};
+use crate::runtime::own_heaps;
 use crate::symbols::{Code, JitMap, Location};
 use crate::target::maps::{self, Mapping};
 use crate::target::privilege;
@@ -204,7 +205,8 @@ impl Process {
     pub fn note_file(&mut self, mapped: &MappedFile) {
         self.has_python |= mapped.python.is_some();
         self.allocators.extend(&mapped.allocator.names);
-        self.caveats.extend(mapped.allocator.caveats.iter().cloned());
+        let holds = |caveat: &&Caveat| !own_heaps::is_switched_off(caveat, self.pid);
+        self.caveats.extend(mapped.allocator.caveats.iter().filter(holds).cloned());
         self.caveats.extend(mapped.python.as_ref().and_then(|python| python.as_ref().err()).cloned());
     }
 

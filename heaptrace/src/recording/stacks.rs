@@ -45,7 +45,7 @@ impl Recording {
         let depth = self.settings.stack_depth;
         let depth = if interpreter.is_some() { python::native_depth(depth) } else { depth };
         let mut walk = Walk::new(frames, stack.ending, stack.guessed != 0);
-        let mut replaced = Vec::new();
+        let (mut replaced, known_sites) = (Vec::new(), process.paths.len());
         let mut learn = |at: &Registers, copy: &mut ReadStack| {
             let mut read = |rule, process: &Process, recipes: &_| {
                 process.jit()?.read(Keyed::of(rule)?, at, header.time_ns, recipes, copy)
@@ -99,6 +99,12 @@ impl Recording {
                 books.name_hash(stack.hash, site);
                 self.counts.whole_stacks += 1;
             }
+        }
+        if let Some(peak) = &mut self.peak_of_rest
+            && let Some(process) = self.processes.get(&header.pid).filter(|it| it.paths.len() > known_sites)
+            && let Some(books) = self.ledger.books.get_mut(&header.pid)
+        {
+            peak.add_site(process, books);
         }
         while let Some((index, recipe)) = self.recipes.next_new() {
             self.tell(source, Event::NewRecipe { index, recipe: &recipe });

@@ -129,6 +129,8 @@ impl Recording {
                 }),
             },
             untraced_programs: caveats.iter().filter_map(Caveat::untraced_program).collect(),
+            gaps: Some(self.all_gaps(&source.caveats)),
+            peak_of_rest: self.peak_of_rest.as_ref().map(|peak| peak.bytes),
             notes: caveat::notes(caveats),
             overhead: Some(Overhead {
                 cpu_ms: source.cost_ns / 1e6,
@@ -201,6 +203,8 @@ impl Recording {
                 }),
                 ..self.site(figures, &live)
             };
+            site.left_out_of_peak =
+                self.peak_of_rest.as_ref().is_some_and(|it| it.leaves_out(figures.trail.label()));
             spreads[number].describe(&mut site);
             findings.describe(number, books, &mut site);
             leaks.iter().for_each(|leaks| site.checked.absorb(&leaks[number]));
@@ -311,10 +315,7 @@ impl Recording {
             |(process, books): &(&Process, &ProcessLedger)| process.is_target || books.sites().len() > 1;
         let mut of_processes = BTreeSet::new();
         for (process, _) in self.all_books().filter(|entry| is_listed(entry) || !settings.system_wide) {
-            // A gate stands before Python's pools, or its source says that it could not.
-            let holds =
-                |caveat: &&Caveat| !(settings.gated && process.has_python && **caveat == Caveat::PythonPools);
-            of_processes.extend(process.caveats.iter().filter(holds).cloned());
+            of_processes.extend(process.caveats.iter().filter(|it| self.holds_for(process, it)).cloned());
             if lacks_allocator(process) {
                 let is_pool = !settings.pool.allocate.is_empty();
                 of_processes.insert(Caveat::NoAllocator { process: process.name.clone(), is_pool });

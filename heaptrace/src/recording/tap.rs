@@ -68,6 +68,9 @@ impl Recording {
         if let Some(mut tap) = self.tap.take() {
             tap.lost(source.lost_events);
             notes.iter().for_each(|note| tap.note(note));
+            if self.gaps.is_cut_short() {
+                tap.note(crate::model::CUT_SHORT);
+            }
         }
         notes
     }

@@ -3,6 +3,7 @@
 pub mod heaps;
 mod hotspot;
 pub mod jit;
+pub mod own_heaps;
 mod peek;
 pub mod python;
 mod v8;

@@ -55,6 +55,10 @@ impl Collector {
         &self.recording
     }
 
+    pub fn recording_mut(&mut self) -> &mut Recording {
+        &mut self.recording
+    }
+
     pub fn subscribe(&self) -> watch::Receiver<Status> {
         self.status.subscribe()
     }
@@ -70,6 +74,7 @@ impl Collector {
     /// Starts to follow a child that has yet to run its command, and opens the files that it will map.
     pub fn expect(&mut self, pid: u32, command: &str, paths: &[PathBuf]) -> Result<Vec<Arc<MappedFile>>> {
         let seed = self.source.follow(pid)?.context("the command is traced already")?;
+        self.recording.note_launch();
         Ok(self.recording.expect(pid, seed, command, paths))
     }
 
@@ -204,6 +209,7 @@ impl Collector {
         }
         self.tell(Control::Verify);
         self.recording.settle_pages(monotonic_ns());
+        self.recording.settle_peak(true);
         let advice = |percent| self.options.advice(percent);
         let mut unnamed =
             self.recording.summarize(min_age, checks, monotonic_ns(), self.source.report(), advice);

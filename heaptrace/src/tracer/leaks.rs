@@ -67,6 +67,7 @@ impl Tracer {
         watch: Option<ExitWatch>,
         announce: impl Fn(&str),
     ) -> Result<Excuses> {
+        self.note_what_outlasts();
         let excuses = watch.map(ExitWatch::finish).unwrap_or_default();
         for pid in self.ask(|collector| collector.recording().unchecked()).await? {
             let has_ended = self.status().borrow().ended.is_some();

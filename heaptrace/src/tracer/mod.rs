@@ -27,7 +27,7 @@ pub(crate) use self::options::DEFAULT_SAMPLE_BYTES;
 pub use self::options::{Options, Scope};
 pub(crate) use self::resident::Detail;
 pub(crate) use self::start::{choose_source, find};
-use crate::model::{Ending, MemoryLimit, Profile, Totals};
+use crate::model::{Ending, MemoryLimit, Profile, Suppressions, Totals};
 pub use crate::probe::{PoolFunction, allocator::Pool};
 use crate::recording::{Checks, Excuses, Process, Tap};
 use crate::scheduling::raise_priority;
@@ -35,6 +35,7 @@ use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;
 use crate::source::drain::Drain;
 use crate::symbols::Symbolizer;
+use crate::target::process;
 
 /// Why a trace ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -248,8 +249,27 @@ impl Tracer {
             .unwrap_or(End::Asked)
     }
 
+    /// Has the profile say that the trace ended before its time, unless it has ended by itself.
+    pub(crate) fn cut_short(&self) {
+        if self.0.status.borrow().ended.is_none() {
+            drop(self.request(|collector| collector.recording_mut().cut_short()));
+        }
+    }
+
+    /// The same if a launched command still runs. The collector may be behind, so the targets are looked at now.
+    fn note_what_outlasts(&self) {
+        let runs = self.targets().iter().any(|target| process::live_directory(target.pid).is_some());
+        drop(self.request(move |collector| collector.recording_mut().note_what_outlasts(runs)));
+    }
+
+    /// From now on the collector also keeps the peak without the stacks that match.
+    pub(crate) async fn leave_out_of_peak(&self, rules: Suppressions) -> Result<()> {
+        self.ask(|collector| collector.recording_mut().leave_out_of_peak(rules)).await
+    }
+
     /// Ends the recording at once, and starts to detach. Profiles can still be had.
     pub async fn stop(&self) -> Result<()> {
+        self.note_what_outlasts();
         (self.0.off_switch)();
         self.ask(|collector| collector.stop(End::Asked)).await?;
         self.0.drain.close();

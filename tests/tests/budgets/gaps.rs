@@ -21,9 +21,10 @@ fn a_command_that_outlasts_its_trace_meets_no_budget() -> Result<()> {
         ("--preload --check-leaks --max-leaked 1G -o all.json", "all.json --max-leaked 1G"),
         ("log -o calls.log", "calls.log --max-leaked 1G"),
     ] {
-        let options = format!("{options} --duration 100ms");
-        let mut trace =
-            Trace::start(&mut launch(job.heaptrace()?, &words(&options), &[&suite, "ring", "line"]))?;
+        let command = ["sh", "-c", r#"trap "" INT; exec "$0" ring line"#, &suite];
+        let mut trace = Trace::start(&mut launch(job.heaptrace()?, &words(options), &command))?;
+        trace.stdout.wait_for("ready")?;
+        trace.signal(libc::SIGINT)?;
         trace.stderr.wait_for("is over")?;
         trace.finish()?.exited_with(i32::from(!options.starts_with("log")))?;
         cannot_tell(&job, saved, "cut short")?;
