@@ -146,9 +146,9 @@ impl Interpreter {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::memory::core::sample::seeded;
 
     /// Each line, with `|` between its arguments, and what is kept of it.
     const LINES: [(&str, &str); 21] = [
@@ -196,7 +196,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(seeded(300))]
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
         fn nothing_after_a_script_is_kept(
