@@ -123,7 +123,7 @@ fn free_memory_in_many_arenas_suggests_fewer() -> Result<()> {
         target.obey(&["thread fill 60 100000", "free 2 60", "free 4 59"])?;
     }
     assert_contains(&target.agreed()?["verdict"].to_string(), "MALLOC_ARENA_MAX=2");
-    let mut limited = Target::start(program().command()?.env("MALLOC_ARENA_MAX", "2"), &[])?;
+    let mut limited = Target::start(crate::program().command()?.env("MALLOC_ARENA_MAX", "2"), &[])?;
     limited.obey(&["thread fill 60 100000"; 4])?;
     assert_eq!(limited.agreed()?["arenas"].as_array().map(Vec::len), Some(2));
     Ok(())
