@@ -15,6 +15,8 @@ use crate::target::process::live_directory;
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
+/// By `MADV_GUARD_INSTALL`, as between stacks since glibc 2.42. Such a page shows as swapped, and cannot be read.
+const GUARD: u64 = 1 << 58;
 /// Mapped only here. Linux has this bit from 4.2.
 const EXCLUSIVE: u64 = 1 << 56;
 const FILE_OR_SHARED: u64 = 1 << 61;
@@ -105,7 +107,7 @@ impl Pagemap {
 
     /// The parts of `range` that are in memory or in swap.
     pub fn touched(&self, range: Range<u64>) -> io::Result<Vec<Range<u64>>> {
-        self.runs(range, PRESENT | SWAPPED)
+        self.runs_where(range, |entry| entry & (PRESENT | SWAPPED) != 0 && entry & GUARD == 0)
     }
 
     /// The parts of `range` that are in memory. A page that was read but never written is the kernel's
@@ -260,4 +262,22 @@ fn parse_usage(smaps: impl BufRead) -> io::Result<Vec<Usage>> {
         }
     }
     Ok(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_guard_page_is_not_touched_memory() {
+        const MADV_GUARD_INSTALL: i32 = 102;
+        let page = rustix::param::page_size();
+        let mut stack = memmap2::MmapMut::map_anon(2 * page).unwrap();
+        stack[page] = 1;
+        // SAFETY: the page is this test's own, and is never used. Before Linux 6.13 it just stays untouched.
+        unsafe { libc::madvise(stack.as_mut_ptr().cast(), page, MADV_GUARD_INSTALL) };
+        let [guard, used, end] = [0, 1, 2].map(|index| (stack.as_ptr().addr() + index * page) as u64);
+        let touched = Pagemap::of_pid(std::process::id()).unwrap().touched(guard..end).unwrap();
+        assert_eq!(touched, vec![used..end]);
+    }
 }
