@@ -11,7 +11,6 @@ use anyhow::{Result, ensure};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::cgroup::{Group, Groups, field};
-pub(crate) use crate::oom_score::raise as prefer_self_as_oom_victim;
 use crate::units::bytes;
 
 /// With less than this left heaptrace exits.

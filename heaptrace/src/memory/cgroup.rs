@@ -26,6 +26,8 @@ struct Controller {
     reclaimable: &'static str,
     /// And the line for the rest of it.
     active: &'static str,
+    /// The limit on swap, and its use. Version 1 counts memory in both.
+    swap: [&'static str; 2],
 }
 
 const V1: Controller = Controller {
@@ -35,6 +37,7 @@ const V1: Controller = Controller {
     usage: "memory.usage_in_bytes",
     reclaimable: "total_inactive_file",
     active: "total_active_file",
+    swap: ["memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"],
 };
 const V2: Controller = Controller {
     file_system: "cgroup2",
@@ -43,6 +46,7 @@ const V2: Controller = Controller {
     usage: "memory.current",
     reclaimable: "inactive_file",
     active: "active_file",
+    swap: ["memory.swap.max", "memory.swap.current"],
 };
 
 /// One memory cgroup. It is held open, since the mount that led to it may end with the process.
@@ -137,6 +141,16 @@ impl Groups {
         self.all.iter().filter_map(Group::limited).min_by_key(|group| group.limit.saturating_sub(group.used))
     }
 
+    /// How much more of the process may be swapped out, if the host has the swap.
+    pub fn swap_room(&self) -> u64 {
+        let of = |group: &Group| {
+            let [limit, usage] = group.controller.swap.map(|name| group.number(name));
+            let left = limit.map_or(u64::MAX, |limit| limit.saturating_sub(usage.unwrap_or(0)));
+            if group.number("memory.swappiness") == Some(0) { 0 } else { left }
+        };
+        self.all.iter().map(of).min().unwrap_or(u64::MAX)
+    }
+
     fn under(proc: &Path, pid: u32) -> Self {
         let membership = text(&proc.join(format!("{pid}/cgroup")));
         let path_for = |name: &str| {
@@ -223,7 +237,7 @@ fn text(file: &Path) -> String {
 }
 
 /// The number that follows `name` at the start of a line.
-pub(super) fn field(file: &Path, name: &str) -> Option<u64> {
+pub(crate) fn field(file: &Path, name: &str) -> Option<u64> {
     number_after(&text(file), name)
 }
 
@@ -309,6 +323,13 @@ mod tests {
             ("memory.stat", "hierarchical_memory_limit 2000\ntotal_active_file 5\n"),
         ];
         assert_eq!(room("4:memory:/\n", &old), Some(105));
+    }
+
+    #[test]
+    fn the_strictest_group_decides_on_swap() {
+        let files = [("a/memory.swap.max", "max"), ("memory.swap.max", "90"), ("memory.swap.current", "20")];
+        let (groups, _files) = groups("self", "/", "0::/a\n", &files);
+        assert_eq!(groups.swap_room(), 70);
     }
 
     #[test]

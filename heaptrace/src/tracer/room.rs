@@ -7,7 +7,7 @@ use super::{Options, Scope};
 use crate::caveat::Caveat;
 use crate::measure::Measure;
 use crate::memory::available;
-use crate::memory::cgroup::Groups;
+use crate::memory::cgroup::{Groups, field};
 use crate::model::MemoryLimit;
 use crate::target::process;
 use crate::units::bytes;
@@ -62,10 +62,16 @@ pub fn fit(options: &mut Options, scope: &Scope, targets: &[u32]) -> Result<Opti
 /// For each limited cgroup around the processes: one of them, the bytes that it has left, and how many it has.
 fn limited_groups(pids: &[u32]) -> Vec<(u32, u64, u64)> {
     let (mut groups, mut limited) = (Groups::default(), foldhash::HashMap::default());
+    let free_swap = field("/proc/meminfo".as_ref(), "SwapFree:").unwrap_or(0) << 10;
     for &pid in pids {
         groups.follow(pid);
+        // A service that is at its limit and swaps is in no danger from a few more pages.
+        let swap = groups.swap_room().min(free_swap);
         for group in &groups.all {
-            limited.entry(group.id).or_insert_with(|| (pid, group.room(), 0)).2 += 1;
+            limited
+                .entry(group.id)
+                .or_insert_with(|| (pid, group.room().map(|room| room.saturating_add(swap)), 0))
+                .2 += 1;
         }
     }
     limited.into_values().filter_map(|(pid, left, processes)| Some((pid, left?, processes))).collect()

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::collector::{Collector, Request};
-use super::{Options, Scope};
+use super::{Options, Scope, room};
 use crate::caveat::Caveat;
 use crate::descriptors;
 use crate::gate::{self, data::Draws};
@@ -57,11 +57,14 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
         Scope::Host { cgroup: Some(path), .. } => Some(open_cgroup(path)?),
         _ => None,
     };
-    choose_source(&mut options, scope, &targets.iter().map(|target| target.pid).collect::<Vec<_>>())?;
+    let pids: Vec<u32> = targets.iter().map(|target| target.pid).collect();
+    choose_source(&mut options, scope, &pids)?;
+    let reduced = room::fit(&mut options, scope, &pids)?;
 
     let Opened { source, feed, off_switch } = open_source(&options, scope, &targets, cgroup.as_ref())?;
     let (drain, messages) = Drain::start(feed)?;
     let mut collector = Collector::new(options.clone(), source, Recording::new(options.settings(scope)));
+    collector.note(reduced);
     let mut expected = Vec::new();
     match scope {
         Scope::Processes(_) => {
@@ -76,12 +79,11 @@ pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
                 uprobes::check_code(process)
             };
             rejections.sift(targets.iter().map(|target| collector.adopt(target.pid, true, check)))?;
-            let roots: Vec<u32> = targets.iter().map(|target| target.pid).collect();
             match options.tree {
-                true => adopt_descendants(&mut collector, &roots, check),
+                true => adopt_descendants(&mut collector, &pids, check),
                 false => collector.note(Caveat::unless_zero(
                     Caveat::RunningChildren,
-                    process::descendants(&roots).len() as u64,
+                    process::descendants(&pids).len() as u64,
                 )),
             }
         }

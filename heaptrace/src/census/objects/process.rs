@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use super::copy::{MemoryCopy, Pieces};
 use super::{Census, Leaks, Reading, kernel_pointers};
 use crate::census::Progress;
-use crate::memory::available::{available_bytes, prefer_self_as_oom_victim};
+use crate::memory::available::available_bytes;
 use crate::memory::stop::{Busy, Need, Plan};
 use crate::memory::{LiveProcess, Memory};
 use crate::units;
@@ -77,7 +77,6 @@ impl ProcessCensus {
         if options.stop {
             process.check_stoppable()?;
         }
-        prefer_self_as_oom_victim();
         let begun = Instant::now();
         process.refresh()?;
         let to_stop = begun.elapsed() + TO_STOP_A_THREAD * process.threads().len() as u32;
