@@ -55,6 +55,14 @@ fn a_process_and_its_core_give_away_neither_strings_nor_arguments() -> Result<()
 }
 
 #[test]
+fn a_programs_output_in_a_log_is_not_quoted() -> Result<()> {
+    let saved = Saved::new(&server())?;
+    saved.put("mixed", format!("{PASSWORD}\n{}", include_str!("../../data/log-v1.log")))?;
+    assert_is_asked_for(PASSWORD, &plain_and_shown(&["report", &saved.path("mixed").to_string_lossy()])?);
+    Ok(())
+}
+
+#[test]
 fn a_trace_saves_the_program_and_its_script() -> Result<()> {
     let saved = Saved::new(&server())?;
     saved.put("job", format!("sh -c 'exit 0' {PASSWORD}; exit"))?;

@@ -12,6 +12,7 @@ use foldhash::HashMap;
 use self::line::Item;
 use self::lines::Line;
 use self::replay::Replay;
+use crate::contents;
 use crate::model::limits::{Limits, OTHER_LINES, PART_VALUES, count_values};
 use crate::model::{GapKind, Profile};
 use crate::units::counted;
@@ -79,7 +80,11 @@ impl Reader {
         if !line::parse(text, &mut self.items) {
             if line.is_ended {
                 self.skipped += line.count;
-                self.first_skipped.get_or_insert_with(|| format!("line {}: \"{text:.60}\"", line.number));
+                self.first_skipped.get_or_insert_with(|| match contents::are_shown() {
+                    // It may be the program's own output.
+                    true => format!("line {}: \"{text:.60}\"", line.number),
+                    false => format!("line {}", line.number),
+                });
             } else {
                 self.is_cut = true;
             }
