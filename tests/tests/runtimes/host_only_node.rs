@@ -110,9 +110,9 @@ fn the_advised_snapshot_works_and_its_port_is_announced() -> Result<()> {
         let mut inspect = Command::new("nsenter");
         inspect.args(["--net", "-t", &pid]).arg(node.get_program()).args(["inspect", "-p", &pid]);
         let mut debugger = Process::spawn(inspect.current_dir(&directory))?;
-        debugger.stdout.wait_for("ok")?;
+        debugger.stdout.wait_for_text("... ok")?;
         debugger.send("takeHeapSnapshot()")?;
-        debugger.stdout.wait_for("Wrote snapshot")?;
+        debugger.stdout.wait_for_text("Wrote snapshot")?;
         let listening = std::fs::read_to_string(format!("/proc/{pid}/net/tcp"))?;
         ensure!(listening.contains(&format!("0100007F:{:04X}", 9229)), "{listening}");
         Ok(())
