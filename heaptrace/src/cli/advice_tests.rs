@@ -44,7 +44,7 @@ fn arguments(text: &str) -> Vec<String> {
 fn every_command_that_is_named_parses() {
     let (cli, mut parsed, mut refused) = (Cli::command(), 0, Vec::new());
     for line in source().iter().filter(|line| !line.contains("[OPTIONS]")) {
-        for words in line.split("heaptrace ").skip(1).map(arguments) {
+        for words in line.replace("_heaptrace", "").split("heaptrace ").skip(1).map(arguments) {
             if !words
                 .first()
                 .is_some_and(|first| first.starts_with('-') || cli.find_subcommand(first).is_some())
@@ -75,7 +75,9 @@ fn every_flag_that_is_named_exists() {
         .flat_map(|it| it.get_long().into_iter().chain(it.get_all_aliases().unwrap_or_default()))
         .collect();
     let source = source();
-    let named = source.iter().flat_map(|line| line.split([' ', '`', '(', '"'])).filter_map(|word| {
+    let named = source.iter().flat_map(|line| line.split([' ', '`', '('])).filter_map(|word| {
+        // A flag that is a string of its own is data, and no part of a sentence.
+        let word = word.strip_prefix('"').filter(|rest| !rest.contains('"')).unwrap_or(word);
         let name = word.strip_prefix("--")?.split(|it: char| !it.is_ascii_lowercase() && it != '-').next()?;
         name.starts_with(|it: char| it.is_ascii_lowercase()).then_some(name)
     });

@@ -1,7 +1,7 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::{Process, program_source, run, runtime};
+use heaptrace_tests::{Process, program_source, run, runtime, wait_until};
 use serde_json::Value;
 
 use crate::{GATE, answer, check, fills, first_step, unless_late, watch};
@@ -110,7 +110,7 @@ fn the_advised_snapshot_works_and_its_port_is_announced() -> Result<()> {
         let mut inspect = Command::new("nsenter");
         inspect.args(["--net", "-t", &pid]).arg(node.get_program()).args(["inspect", "-p", &pid]);
         let mut debugger = Process::spawn(inspect.current_dir(&directory))?;
-        debugger.stdout.wait_for_text("... ok")?;
+        wait_until("the prompt", || Ok(debugger.stdout.text().contains("debug> ").then_some(())))?;
         debugger.send("takeHeapSnapshot()")?;
         debugger.stdout.wait_for_text("Wrote snapshot")?;
         let listening = std::fs::read_to_string(format!("/proc/{pid}/net/tcp"))?;
