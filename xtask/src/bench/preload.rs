@@ -119,7 +119,7 @@ pub fn run_light(bench: &Bench) -> Result<()> {
         say(format!(" {name}"));
         row(
             "the library, sampling, over waiting",
-            fast::in_turns(bench, Mode::Sampled, waiting(bench, workload)?)?.describe(),
+            fast::in_turns(bench, Mode::Library, waiting(bench, workload)?)?.describe(),
         );
         row("--fast", fast::under_gate(bench, workload.start()?)?.describe());
     }

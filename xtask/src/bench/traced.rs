@@ -16,6 +16,8 @@ const BLOCKS_PER_SAMPLE: f64 = 8192.0;
 pub enum Mode {
     Exact,
     Sampled,
+    /// Sampled, through a library that waits.
+    Library,
     Fast,
     Growth,
 }
@@ -25,6 +27,7 @@ impl Mode {
         match self {
             Self::Exact => &["--track-free"],
             Self::Sampled => &["--track-free", "--sample-bytes", "512k"],
+            Self::Library => &["--track-free", "--sample-bytes", "512k", "--preload"],
             Self::Fast => &["--track-free", "--fast"],
             Self::Growth => &["--growth"],
         }
@@ -54,12 +57,12 @@ impl Mode {
             Self::Exact if is_loop => in_loop + count(&is_cut_in_warm_up) == operations && in_loop > 0,
             Self::Exact => all >= operations && complete * 100 >= all * 99,
             // Five standard errors.
-            Self::Sampled | Self::Fast if is_loop => {
+            Self::Sampled | Self::Library | Self::Fast if is_loop => {
                 in_loop > 0
                     && in_loop.abs_diff(operations) as f64
                         <= 5.0 * (operations as f64 * BLOCKS_PER_SAMPLE).sqrt()
             }
-            Self::Sampled | Self::Fast => all > 0,
+            Self::Sampled | Self::Library | Self::Fast => all > 0,
             Self::Growth => profile["capture"]["growth"] == true && (in_loop > 0 || !is_loop),
         };
         let odd = sites.iter().filter(|site| site["complete"] != true).take(3);
