@@ -154,7 +154,9 @@ fn a_child_that_runs_another_program_loses_the_probes() -> Result<()> {
         Ok(patched_libc_offsets(other)?.is_empty().then_some(()))
     })?;
     assert!(!probed.is_empty() && patched_libc_offsets(worker)? == probed);
-    let family = Family::after_work(&mut parent)?;
+    let mut family = Family::after_work(&mut parent)?;
+    parent.wait()?;
+    family.0.values_mut().for_each(|books| *books = books.clone().with_live(Some(0)));
     let profile = Profile::of(trace.stop()?)?;
     assert_eq!(family.0.len(), 3);
     assert!(!profile.notes("selected process"), "{profile}");

@@ -178,6 +178,10 @@ impl Uprobes {
         }
         for (process, since_ns) in admitted {
             caveats.extend(self.probe_files_of(process, since_ns.unwrap_or_else(monotonic_ns), processes));
+            self.selected
+                .iter_mut()
+                .zip(since_ns)
+                .for_each(|(selected, since_ns)| selected.end_gap(since_ns));
         }
         caveats
     }

@@ -97,11 +97,14 @@ impl Selected {
             let member = self.members.entry(*pid).or_default();
             (member.is_selected, member.has_own_anchors) = (true, true);
             member.covered_ns.get_or_insert(self.anchored_ns);
-            if let Some(Some(since_ns)) = self.waiting.remove(pid) {
-                self.probed_late += 1;
-                self.longest_gap_ns = self.longest_gap_ns.max(self.anchored_ns.saturating_sub(since_ns));
-            }
+            self.waiting.remove(pid);
         }
+    }
+
+    /// A process whose calls have been missed since `since_ns` now has its probes.
+    pub fn end_gap(&mut self, since_ns: u64) {
+        self.probed_late += 1;
+        self.longest_gap_ns = self.longest_gap_ns.max(monotonic_ns().saturating_sub(since_ns));
     }
 
     pub fn forked(&mut self, pid: u32, parent: u32, time_ns: u64) {

@@ -31,6 +31,7 @@ use super::Reach;
 use super::anchors::{Anchors, FEW, unless_gone};
 use crate::clock::monotonic_ns;
 use crate::descriptors;
+use crate::memory::stop::await_release;
 use crate::source::bpf::features;
 use crate::source::bpf::host::{Unavailable, pid_namespace};
 use crate::source::bpf::sys::{self, PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, PERF_TYPE_TRACEPOINT};
@@ -180,14 +181,18 @@ impl Event {
         if self.carrier.is_none() {
             let id = self.id;
             let open = move || {
-                sys::perf_event_open(PERF_TYPE_TRACEPOINT, id, (0, -1), |event| {
+                let opened = sys::perf_event_open(PERF_TYPE_TRACEPOINT, id, (0, -1), |event| {
                     event.set_disabled(1);
                     // With this the kernel places no breakpoint now (`trace_uprobe_filter_add`).
                     event.set_enable_on_exec(1);
-                })
+                });
+                (opened, rustix::thread::gettid().as_raw_pid())
             };
             let thread = std::thread::Builder::new().stack_size(128 << 10).spawn(open)?;
-            self.carrier = Some(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            let (opened, tid) = thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            // Until it is quite gone, the next anchor would put the breakpoint into heaptrace too.
+            await_release(tid);
+            self.carrier = Some(opened?);
         }
         Ok(())
     }
