@@ -12,6 +12,7 @@ use crate::memory::{Cpu, Machine, Thread};
 
 /// The start of `struct pt_regs`, which is laid out as the start of an `NT_PRSTATUS` set.
 const REGISTER_BYTES: i32 = if cfg!(target_arch = "x86_64") { 21 * 8 } else { 34 * 8 };
+const TO_READ_BTF: u64 = 32 << 20;
 const ITERATOR: u32 = bpf_attach_type::BPF_TRACE_ITER as u32;
 
 pub struct Peek {
@@ -20,11 +21,12 @@ pub struct Peek {
 }
 
 impl Peek {
-    /// `None` where it does not work.
+    /// `None` where it does not work, or memory is short.
     pub fn load(machine: Machine) -> Option<Self> {
         if !matches!(machine.cpu, Cpu::X86_64 | Cpu::Aarch64) || machine.word_size != size_of::<usize>() {
             return None;
         }
+        crate::memory::available::require(TO_READ_BTF, "reading registers").ok()?;
         let btf = Btf::from_sys_fs().ok()?;
         let (target, code) = (btf.id_by_type_name_kind("bpf_iter_task", BtfKind::Func).ok()?, instructions());
         let program = create(bpf_cmd::BPF_PROG_LOAD, |attributes| {
