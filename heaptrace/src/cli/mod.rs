@@ -152,6 +152,7 @@ fn parse() -> Result<Cli, clap::Error> {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
+    crate::target::launch::reserved_signal::remember();
     crate::memory::available::watch()?;
     if cli.show_contents {
         crate::contents::show();

@@ -2,6 +2,7 @@
 
 mod libraries;
 mod obstacle;
+pub(crate) mod reserved_signal;
 
 use std::collections::BTreeMap;
 use std::ffi::{CString, OsStr, OsString};
@@ -101,6 +102,7 @@ impl Launched {
                             && libc::setuid(user.uid) == 0
                     });
                     if is_user {
+                        reserved_signal::restore();
                         libc::execvpe(path.as_ptr(), argv.as_ptr(), envp.as_ptr());
                     }
                     let _ = (&report)
