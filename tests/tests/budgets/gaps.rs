@@ -25,7 +25,11 @@ fn a_command_that_outlasts_its_trace_meets_no_budget() -> Result<()> {
         let mut trace = Trace::start(&mut launch(job.heaptrace()?, &words(options), &command))?;
         trace.stdout.wait_for("ready")?;
         trace.signal(libc::SIGINT)?;
-        trace.stderr.wait_for("is over")?;
+        trace.stderr.wait_for(if options.starts_with("log") {
+            "The log is over"
+        } else {
+            "The trace is over"
+        })?;
         trace.finish()?.exited_with(i32::from(!options.starts_with("log")))?;
         cannot_tell(&job, saved, "cut short")?;
     }
