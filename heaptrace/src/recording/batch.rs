@@ -51,7 +51,6 @@ pub(super) enum Decoded<'a> {
         words: &'a [u64],
     },
     Process(ProcessChange, &'a ProcessEvent),
-    ExitsWanted,
     CodeChanged {
         pid: u32,
         ticket: u64,

@@ -71,7 +71,6 @@ pub enum Event<'a> {
         pid: u32,
         ticket: u64,
     },
-    ExitProbesWanted,
     /// Rules may name it by this index.
     NewRecipe {
         index: u32,

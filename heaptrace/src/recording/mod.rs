@@ -182,7 +182,6 @@ impl Recording {
                     self.take_process_event(change, event, source);
                 }
                 Some(Decoded::Segment(call)) => self.take_segment(call),
-                Some(Decoded::ExitsWanted) => self.tell(source, Event::ExitProbesWanted),
                 Some(Decoded::CodeChanged { pid, ticket }) => {
                     self.tell(source, Event::CodeRead { pid, ticket })
                 }
