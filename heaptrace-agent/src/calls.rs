@@ -183,9 +183,21 @@ impl Traced<'_> {
         }
     }
 
+    #[cold]
+    fn tell_of_heap(&self, kind: u8, block: usize) {
+        if self.session.settings.track_free != 0 {
+            let event = Call { size: block as u64, ..self.begin(kind, self.frame.arguments[0]) };
+            self.send(&event, Call::UP_TO_STACK);
+        }
+    }
+
     /// The record comes first, since another thread can have the address as soon as it is free.
     #[inline(always)]
     fn free(&self, block: usize) -> usize {
+        if let Some(ending) = self.hook.cookie.heap_ending() {
+            self.tell_of_heap(ending, 0);
+            return call(self.hook, self.frame);
+        }
         if !is_passed_on(self.frame, block) && self.forgets(block) {
             let mut event = self.begin(kind::FREE, block);
             if self.session.settings.detailed == 0 {
@@ -238,6 +250,9 @@ impl Traced<'_> {
             self.send(&event, Call::WHOLE)
         } else {
             self.send(&event, Call::UP_TO_STACK)
+        }
+        if kind == kind::ALLOC && hook.cookie.has(Cookie::ON_HEAP) {
+            self.tell_of_heap(kind::IN_HEAP, address);
         }
         result
     }

@@ -53,6 +53,13 @@ pub mod kind {
     pub const ATTACHED: u8 = 24;
     /// The segment at `address` was detached. `size` is the pages by which it shrank.
     pub const DETACHED: u8 = 25;
+
+    /// A `Call` that follows a block's `ALLOC`: the block at `size` is in the allocator's heap at `address`.
+    pub const IN_HEAP: u8 = 32;
+    /// That heap is about to be freed with all its blocks.
+    pub const HEAP_DESTROYED: u8 = 33;
+    /// It is about to be freed, and its blocks live on.
+    pub const HEAP_DELETED: u8 = 34;
 }
 
 /// The bits of [`Header::flags`].

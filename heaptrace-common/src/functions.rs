@@ -76,13 +76,19 @@ pub fn tbbmalloc(name: &str) -> Option<Cookie> {
 /// mimalloc's functions.
 pub fn mimalloc(name: &str) -> Option<Cookie> {
     let name = name.strip_prefix("mi_")?;
+    // A `theap` is one thread's part of a heap, and is not what a program destroys.
+    let on_heap = if name.starts_with("heap_") { Cookie::ON_HEAP } else { 0 };
     if let Some(name) = name.strip_prefix("heap_").or_else(|| name.strip_prefix("theap_")) {
         // `mi_heap_new` makes a heap.
         let cookie = match name.strip_prefix("alloc_") {
             Some(new) => mimalloc_allocating(new),
             None => mimalloc_allocating(name).filter(|_| name != "new"),
         };
-        return after_one_argument(cookie?);
+        return match name {
+            "destroy" if on_heap != 0 => Some(FREE.with(on_heap | Cookie::ALWAYS_FREES)),
+            "delete" if on_heap != 0 => Some(FREE.with(on_heap)),
+            _ => after_one_argument(cookie?).map(|cookie| cookie.with(on_heap)),
+        };
     }
     match without_ends(name, &["_nonnull", "_local", "_small", "_aligned", "_size", "_sized", "_aligned"]) {
         "free" | "cfree" | "ufree" => Some(FREE),

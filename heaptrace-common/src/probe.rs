@@ -82,6 +82,9 @@ impl Cookie {
     pub const STRING: u64 = 1 << 54;
     /// The size is in words of eight bytes.
     pub const WORDS: u64 = 1 << 55;
+    /// The first argument is a heap, which gives the block or, for [`Role::Free`], ends. With [`Self::ALWAYS_FREES`] its
+    /// blocks end with it.
+    pub const ON_HEAP: u64 = 1 << 56;
     /// The probe sits after the function has pushed one register.
     pub const AFTER_PUSH: u64 = 1 << 59;
     /// That register was the frame pointer, which may have changed since.
@@ -143,6 +146,16 @@ impl Cookie {
     #[inline(always)]
     pub const fn has_return_probe(self) -> bool {
         (self.is(Role::Alloc) && !self.has(Self::BY_EXITS)) || self.has(Self::RETURNS)
+    }
+
+    /// The kind of its record, for a function that ends a heap.
+    #[inline(always)]
+    pub const fn heap_ending(self) -> Option<u8> {
+        match self.is(Role::Free) && self.has(Self::ON_HEAP) {
+            true if self.has(Self::ALWAYS_FREES) => Some(crate::event::kind::HEAP_DESTROYED),
+            true => Some(crate::event::kind::HEAP_DELETED),
+            false => None,
+        }
     }
 
     #[inline(always)]

@@ -183,6 +183,9 @@ pub fn remember(traced: &mut Traced, address: u64) {
 
 #[inline(never)]
 fn free(traced: &mut Traced, cookie: Cookie, address: u64) {
+    if let Some(ending) = cookie.heap_ending() {
+        return tell_of_heap(traced, ending, address, 0);
+    }
     if traced.thread.open_call.inner_result == address {
         traced.thread.open_call.inner_result = 0;
     }
@@ -211,6 +214,15 @@ fn free(traced: &mut Traced, cookie: Cookie, address: u64) {
     thread.event.size = 0;
     walk::attach_stack(traced);
     traced.send(Call::UP_TO_STACK);
+}
+
+#[inline(never)]
+fn tell_of_heap(traced: &mut Traced, kind: u8, heap: u64, block: u64) {
+    if config!(track_free) != 0 {
+        traced.begin(kind, kernel::now(), heap);
+        traced.thread.event.size = block;
+        traced.send(Call::UP_TO_STACK);
+    }
 }
 
 /// `a * b`, or all ones. The multiplications of `core` that detect overflow need 128 bits.
@@ -246,7 +258,8 @@ fn enter(traced: &mut Traced, cookie: Cookie) {
     let thread = &mut *traced.thread;
     let at = &thread.record.head.registers;
     let return_address = if cookie.has_return_probe() { 0 } else { pending::return_address(at) };
-    let out = argument(thread, cookie.out(), 0);
+    // No function has both a heap and a place for its result.
+    let out = argument(thread, cookie.out(), thread.arguments[0]);
     *if is_open { &mut thread.open_call } else { &mut thread.call } = Pending {
         sp: at.sp,
         fp: at.fp,
@@ -321,14 +334,14 @@ fn finish(traced: &mut Traced, is_open: bool, result: u64) {
     // When `operator new` got its block from `malloc`, that call has been counted. So has one that
     // a wrapper made after its coroutine was resumed.
     let counted = (is_open || call.suspended != 0) && result != 0 && result == thread.open_call.inner_result;
-    let Pending { cookie, mut size, count, block, time_ns, set_aside, accepted, .. } = *call;
+    let Pending { cookie, mut size, count, block, out, time_ns, set_aside, accepted, .. } = *call;
     let mut address = result;
     if cookie.has(Cookie::IN_PLACE) {
         address = if result >= size { block } else { 0 };
     } else if cookie.out().index().is_some() {
         address = 0;
         if result as u32 == 0 {
-            let Some(stored) = kernel::user_word(call.out) else { return maps::count_loss(traced.control) };
+            let Some(stored) = kernel::user_word(out) else { return maps::count_loss(traced.control) };
             address = stored;
         }
     } else if cookie.has(Cookie::STRING) && result != 0 {
@@ -364,7 +377,11 @@ fn finish(traced: &mut Traced, is_open: bool, result: u64) {
         walk::attach_stack(traced);
     }
     if config!(detailed) == 0 {
-        return traced.send(if set_aside != 0 { Call::WHOLE } else { Call::UP_TO_STACK });
+        traced.send(if set_aside != 0 { Call::WHOLE } else { Call::UP_TO_STACK });
+        if kind == kind::ALLOC && cookie.has(Cookie::ON_HEAP) {
+            tell_of_heap(traced, kind::IN_HEAP, out, address);
+        }
+        return;
     }
     if address != 0
         && cookie.has(Cookie::GLIBC)

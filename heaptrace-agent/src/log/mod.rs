@@ -182,7 +182,10 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
     let (thread, cookie) = (thread::this(), hook.cookie);
     let mut request = Request::of(cookie, frame);
     let old = request.block;
-    if thread.is_logging.get() || (cookie.is(Role::Free) && (old == 0 || calls::is_passed_on(frame, old))) {
+    if thread.is_logging.get()
+        || cookie.heap_ending().is_some()
+        || (cookie.is(Role::Free) && (old == 0 || calls::is_passed_on(frame, old)))
+    {
         return calls::call(hook, frame);
     }
     if cookie.is(Role::Free) {

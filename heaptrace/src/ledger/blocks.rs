@@ -90,10 +90,15 @@ impl<B: Copy + Default> Blocks<B> {
         (occupant != 0).then(|| shard.vacate(index)).map(|()| block)
     }
 
-    pub fn contains(&self, address: u64) -> bool {
+    pub fn get(&self, address: u64) -> Option<B> {
         let hash = hash(address);
-        let shard = &self.shards[shard_of(hash)];
-        shard.used > 0 && shard.slots[shard.find(hash, address)].0 != 0
+        let shard = Some(&self.shards[shard_of(hash)]).filter(|shard| shard.used > 0)?;
+        let (occupant, block) = shard.slots[shard.find(hash, address)];
+        (occupant != 0).then_some(block)
+    }
+
+    pub fn contains(&self, address: u64) -> bool {
+        self.get(address).is_some()
     }
 
     /// Starts to fetch the memory that a later use of `address` will need.

@@ -5,6 +5,7 @@ mod blocks;
 mod growth;
 mod heap;
 mod histograms;
+mod owners;
 mod pages;
 mod process;
 mod ranges;
@@ -17,7 +18,7 @@ mod weight;
 use std::ops::RangeInclusive;
 
 use foldhash::HashMap;
-use heaptrace_common::event::kind;
+use heaptrace_common::event::{Call, kind};
 
 pub use blocks::Block;
 pub(crate) use heap::{Eviction, Heap, OldBlock};
@@ -85,6 +86,13 @@ impl Ledger {
         Self { settings, ..Self::default() }
     }
 
+    /// For a record that is about one of an allocator's heaps.
+    pub(crate) fn apply_to_heap(&mut self, call: &Call) {
+        let Some(books) = self.books.get_mut(&call.header.pid) else { return };
+        let now_ms = self.settings.millisecond(call.header.time_ns);
+        self.timeline.watch(books, now_ms, |books| books.apply_to_heap(call, &self.settings));
+    }
+
     /// Applies calls, and returns the first record that needs more than that: one that is no call, or
     /// whose process has no books.
     pub fn apply_calls<'a>(&mut self, records: &mut Cursor<'a>) -> Option<Record<'a>> {
@@ -113,7 +121,7 @@ impl Ledger {
     }
 }
 
-/// Whether a record of this kind is a [`Call`](heaptrace_common::event::Call).
+/// Whether a record of this kind is a [`Call`].
 #[inline]
 pub fn is_call(kind: u8) -> bool {
     matches!(kind, kind::ALLOC..=kind::FAILED | kind::MAPPED..=kind::MOVED | kind::TOUCHED)

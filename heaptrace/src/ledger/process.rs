@@ -10,6 +10,7 @@ use heaptrace_common::probe::Function;
 use super::Settings;
 use super::blocks::Block;
 use super::heap::{Eviction, Heap, OldBlock};
+use super::owners::Owners;
 use super::pages::Touches;
 use super::ranges::{Owner, Piece, Ranges};
 use super::timeline::{Recorder, SiteHistory};
@@ -72,6 +73,7 @@ pub struct ProcessLedger {
     /// For each thread, the site of the stack that the collector last finished for it.
     finished: HashMap<u32, u32>,
     pub(super) heap: Heap<Block>,
+    pub(super) owners: Owners,
     pub(super) ranges: Ranges,
     pub(super) unmapping: HashMap<u32, Vec<Piece>>,
     pub(super) recorder: Recorder,
@@ -94,6 +96,7 @@ impl Default for ProcessLedger {
             by_old_hash: HashMap::default(),
             finished: HashMap::default(),
             heap: Heap::default(),
+            owners: Owners::default(),
             ranges: Ranges::default(),
             unmapping: HashMap::default(),
             recorder: Recorder::default(),
@@ -306,7 +309,7 @@ impl ProcessLedger {
 
     /// The heap is gone, as after `exec`. What was allocated stays counted.
     pub fn drop_heap(&mut self) {
-        (self.heap, self.ranges) = Default::default();
+        (self.heap, self.owners, self.ranges) = Default::default();
         (self.unmapping, self.unlisted_change, self.touches.spans) = Default::default();
         (0..self.sites.len()).for_each(|site| self.remove_live(site as u32, self.sites[site].live));
     }

@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn functions_that_only_sound_like_an_allocators_are_left_alone() {
-        let names = "mi_heap_new mi_heap_free mi_theap_free mi_heap_delete mi_malloc_size mi_malloc_usable_size \
+        let names = "mi_heap_new mi_heap_free mi_theap_free mi_heap_collect mi_malloc_size mi_malloc_usable_size \
                      mi_free_generic_local mi_malloc.part.0 mi_heap_recalloc_sized tc_new_filter tc_malloc_size \
                      TCMallocInternalMallocSize TCMallocInternalMallocTrim TCMallocInternalNew.cold scalable_msize";
         assert_eq!(names.split(' ').filter(|name| of_any_allocator(name)).collect::<Vec<_>>(), [""; 0]);

@@ -56,6 +56,8 @@ pub(super) enum Decoded<'a> {
         ticket: u64,
     },
     Segment(Call),
+    /// About one of an allocator's heaps.
+    Heap(Call),
     PythonFrames(&'a python::Frames, &'a [python::Frame]),
     PythonCode(&'a python::Code, &'a [u8]),
 }
@@ -70,6 +72,7 @@ impl<'a> Decoded<'a> {
                 let (header, rest) = record.split()?;
                 rest.split_first().map(|(&address, words)| Self::Page { header, address, words })
             }
+            kind::IN_HEAP..=kind::HEAP_DELETED => Some(Self::Heap(record.call())),
             kind::FORK => process(ProcessChange::Fork),
             kind::FORK_IGNORED => process(ProcessChange::ForkIgnored),
             kind::EXEC => process(ProcessChange::Exec),

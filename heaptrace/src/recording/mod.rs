@@ -181,6 +181,7 @@ impl Recording {
                     }
                     self.take_process_event(change, event, source);
                 }
+                Some(Decoded::Heap(call)) => self.ledger.apply_to_heap(&call),
                 Some(Decoded::Segment(call)) => self.take_segment(call),
                 Some(Decoded::CodeChanged { pid, ticket }) => {
                     self.tell(source, Event::CodeRead { pid, ticket })

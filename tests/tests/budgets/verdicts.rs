@@ -76,3 +76,18 @@ fn a_block_that_only_the_kernel_points_to_is_no_leak() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn host_only_a_destroyed_heap_takes_its_blocks_with_it() -> Result<()> {
+    let program = Program::c("mimalloc_heaps.c").flags(["-g", "-lmimalloc"]).build()?.display().to_string();
+    assert_eq!(lost(&[&program])?, [0, 0]);
+    let job = Job::new()?;
+    for source in ["", "--preload"] {
+        let options = format!("{source} --check-leaks --max-leaked 2999 --max-size 500 -o all.json");
+        let said = job.trace(&options, &[&program, "forget"])?.exited_with(1)?.stderr;
+        assert!(said.contains("(3,000 bytes) more could not be checked"), "{said}");
+        let profile = job.json("all.json")?;
+        assert!(profile["totals"]["live_bytes"] == 3000 && profile["peak"]["bytes"] == 8000, "{profile}");
+    }
+    Ok(())
+}

@@ -97,7 +97,9 @@ pub fn plan(module: &Module, table: &Table, allocator: &Allocator) -> Result<Vec
     let probed: Vec<u64> = allocator.probes().filter_map(|probe| module.address_of(probe.offset)).collect();
     let allocates_at = |at| functions.iter().any(|it| it.range.start == at && !it.cookie.is(Role::Free));
     let mut patches = Vec::new();
-    for function in functions.iter().filter(|it| !placement::only_forwards(&code, it.range.clone())) {
+    // A gate passes on only blocks, so the end of a heap goes unseen.
+    let of_blocks = functions.iter().filter(|it| it.cookie.heap_ending().is_none());
+    for function in of_blocks.filter(|it| !placement::only_forwards(&code, it.range.clone())) {
         let (name, cookie, range) =
             (demangle(&function.names[0]).to_string(), function.cookie, &function.range);
         let nests = !cookie.is(Role::Free)
