@@ -6,6 +6,7 @@ use heaptrace_common::mix;
 use heaptrace_common::python::native_depth;
 use heaptrace_common::rule::{Base, Rule, Step, rule_key, rule_space};
 use heaptrace_common::runtime::{KEY_LENGTH_SHIFT, STACK_WORDS, is_special};
+use heaptrace_common::state::{Control, Process};
 
 use crate::{copy, kernel, python, runtime};
 use crate::maps::{self, RULES, SENT, SENT_SLOTS, SHORT_COPIES, borrow, config, load};
@@ -13,8 +14,27 @@ use crate::thread::{StackRecord, Thread, Traced, WINDOW_WORDS};
 
 /// Walks from the registers in the thread's record, makes sure that the collector has the stack,
 /// and names it in the thread's event.
-#[inline(never)]
+#[inline(always)]
 pub fn attach_stack(traced: &mut Traced) {
+    // SAFETY: the pointers come from references that are not used meanwhile.
+    unsafe { walk_stack(traced.thread, traced.process, traced.control) };
+}
+
+/// Exported, which makes it a global function. The verifier checks such a one once, and any other for each path to each
+/// call. That took seconds and hundreds of megabytes on Linux 6.18. It may take only numbers and pointers to plain data,
+/// which the verifier holds to be possibly null, and must return a number.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn walk_stack(thread: *mut Thread, process: *mut Process, control: *mut Control) -> u32 {
+    // SAFETY: each is null or valid, and the references end with this call.
+    if let (Some(thread), Some(process), Some(control)) = unsafe { (thread.as_mut(), process.as_mut(), control.as_mut()) } {
+        walk_and_send(&mut Traced { thread, process, control });
+    }
+    0
+}
+
+#[inline(always)]
+fn walk_and_send(traced: &mut Traced) {
     let interpreter = python::interpreter(traced);
     let mut thread = &mut *traced.thread;
     let head = &mut thread.record.head;

@@ -174,13 +174,13 @@ fn a_copy_gives_the_census_that_a_reading_in_place_does() -> Result<()> {
 fn no_copy_is_taken_on_a_host_that_is_short_of_memory() -> Result<()> {
     let (process, directory) = (start(&mut Command::new(sessions(&[])?))?, tempdir()?);
     let meminfo = directory.path().join("meminfo");
-    std::fs::write(&meminfo, "MemAvailable: 1024 kB\n")?;
+    std::fs::write(&meminfo, "MemAvailable: 5120 kB\n")?;
     let script =
         r#"mount --bind "$1" /proc/meminfo && exec "$2" objects --format=json --max-pause=1h -p "$3""#;
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-c", script, "sh"]).arg(meminfo).arg(heaptrace_path()?);
     let finished = run(command.arg(process.pid().to_string()))?.success()?;
-    assert!(finished.stderr.contains("is too much for the 1.0 MiB that is available"), "{finished:?}");
+    assert!(finished.stderr.contains("is too much for the 5.0 MiB that is available"), "{finished:?}");
     check_objects(&finished.json()?, WORD);
     Ok(())
 }

@@ -123,3 +123,16 @@ fn a_guest_with_private_bpf_stacks_preempts_its_kernel() -> Result<()> {
     assert_eq!(kernel::has("priv_stack_ptr"), kernel::has("BPF_TRACE_UPROBE_SESSION"));
     Ok(())
 }
+
+#[test]
+#[ignore = "runs in a guest"]
+fn only_one_trace_has_return_probes_through_tracefs() -> Result<()> {
+    require_guest()?;
+    let targets = [start("exact_calls.c", &["functions"])?, start("exact_calls.c", &["functions"])?];
+    let unsafe_trace = |target: &Process| Attach::Tracefs.command(target.pid(), &["--unsafe-probes"]);
+    let first = Trace::start(&mut unsafe_trace(&targets[0])?)?;
+    let said = run(unsafe_trace(&targets[1])?.arg("--duration=1"))?.exited_with(1)?.stderr;
+    assert!(said.contains("another trace has return probes"), "{said}");
+    first.stop()?.success()?;
+    Trace::start(&mut unsafe_trace(&targets[1])?)?.stop()?.success().map(drop)
+}

@@ -41,10 +41,10 @@ fn suppressed_stacks_are_left_out_and_counted_in_every_format() -> Result<()> {
 fn a_bad_file_is_refused_before_the_command_runs() -> Result<()> {
     let job = Job::new()?;
     job.write("other", "leak:a\nrace:b\n")?;
-    job.write("wide", b"\xff\xfel\0e\0a\0k\0:\0a\0")?;
+    job.write("joined", "leak:a\n\u{feff}leak:b\n")?;
     for (file, said) in [
         ("other", "line 2"),
-        ("wide", "UTF-8"),
+        ("joined", "line 2"),
         ("absent", "No such file"),
         (".", "directory"),
         ("/dev/zero", "over"),

@@ -10,7 +10,7 @@
 //! cannot know when an event is idle, since a thread that is exiting may still hold a copy of an anchor.
 //!
 //! A return probe here has both an entry and a return handler, as a [session](super::link) has. So only
-//! `--unsafe-probes` defines one.
+//! `--unsafe-probes` defines one, and only one trace of a host at a time.
 
 use std::collections::HashSet;
 use std::fs::{self, File, OpenOptions};
@@ -20,7 +20,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use aya_obj::generated::{bpf_attach_type, bpf_cmd};
 use heaptrace_common::probe::Cookie;
 use rustix::io::Errno;
@@ -43,6 +43,9 @@ const GROUP: &str = "heaptrace";
 
 pub struct Tracefs {
     root: File,
+    /// Locked by the one trace that has return probes. It was opened before any event, so that a heaptrace which is
+    /// killed closes it after them.
+    lock: File,
     /// The threads of crowds that are [kept apart](keep_apart), which once is enough for all probes.
     apart: Mutex<(HashSet<u32>, Anchors)>,
 }
@@ -74,8 +77,8 @@ impl Tracefs {
     }
 
     fn at(root: File) -> io::Result<Self> {
-        let tracefs = Self { root, apart: Mutex::default() };
-        tracefs.definitions().map(|_| tracefs)
+        let lock = Self::definitions(&root)?;
+        Ok(Self { root, lock, apart: Mutex::default() })
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -83,12 +86,12 @@ impl Tracefs {
     }
 
     /// Opened to append, because truncating it would remove everyone's probes.
-    fn definitions(&self) -> io::Result<File> {
-        OpenOptions::new().append(true).open(self.path("uprobe_events"))
+    fn definitions(root: &File) -> io::Result<File> {
+        OpenOptions::new().append(true).open(fd_path(root).join("uprobe_events"))
     }
 
     fn command(&self, line: &str) -> io::Result<()> {
-        self.definitions()?.write_all(format!("{line}\n").as_bytes())
+        Self::definitions(&self.root)?.write_all(format!("{line}\n").as_bytes())
     }
 
     /// Puts in one breakpoint.
@@ -99,6 +102,11 @@ impl Tracefs {
         returns: bool,
         reach: Reach<'_>,
     ) -> Result<Event> {
+        ensure!(
+            !returns || self.lock.try_lock().is_ok(),
+            "another trace has return probes through tracefs, and two could corrupt the kernel; \
+             end that one, or leave out --unsafe-probes"
+        );
         static SERIAL: AtomicU32 = AtomicU32::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         // A name that is taken would add a second probe to that event, so the time makes it unique.
