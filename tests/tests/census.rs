@@ -397,20 +397,24 @@ mod host_only {
         let program = Program::c("lost.c").flags(["-O2"]).build()?;
         // Each of the 16 threads may keep a stale pointer to its newest node, which has a name.
         for (shape, stale) in [("lists", 0), ("cycles", 0), ("interior", 0), ("threads", 32)] {
-            let mut valgrind = Command::new("valgrind");
-            let said = run(valgrind.arg("--run-libc-freeres=no").arg(&program).arg(shape))?.success()?.stderr;
-            let blocks = |label: &str| -> Result<u64> {
+            let valgrind = |cleans_up: &str| -> Result<String> {
+                let option = format!("--run-libc-freeres={cleans_up}");
+                Ok(run(Command::new("valgrind").arg(option).arg(&program).arg(shape))?.success()?.stderr)
+            };
+            // valgrind takes the stacks of ended threads for roots until glibc cleans up, which also frees some blocks.
+            let (said, cleaned) = (valgrind("no")?, valgrind("yes")?);
+            let blocks = |said: &String, label: &str| -> Result<u64> {
                 let line = said.lines().find(|line| line.contains(label)).context(said.clone())?;
                 Ok(line.rsplit(' ').nth(1).unwrap().replace(',', "").parse()?)
             };
             let totals = &objects_of(&start(Command::new(&program).arg(shape))?)?["totals"];
-            let lost = blocks("definitely lost")? + blocks("indirectly lost")?;
+            let lost = blocks(&cleaned, "definitely lost")? + blocks(&cleaned, "indirectly lost")?;
             assert!(
                 lost >= 3000 && number(&totals["unreachable_count"]).abs_diff(lost) <= stale,
-                "{said}{totals}"
+                "{cleaned}{totals}"
             );
-            assert_eq!(totals["count"], blocks("in use at exit")?, "{shape}");
-            assert_eq!(totals["interior_count"], blocks("possibly lost")?, "{shape}");
+            assert_eq!(totals["count"], blocks(&said, "in use at exit")?, "{shape}");
+            assert_eq!(totals["interior_count"], blocks(&said, "possibly lost")?, "{shape}");
         }
         Ok(())
     }

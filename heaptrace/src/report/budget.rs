@@ -213,11 +213,12 @@ impl Figure {
             );
         }
         let (room, margin) = (limit - self.bytes, self.margin(profile));
-        let (doubt, sites) = if let Some(flaw) = flaw {
-            (flaw.into(), Vec::new())
-        } else if self.unchecked > room {
-            let doubt = format!("{about}{} more {}", exact_bytes(self.unchecked), self.doubt);
+        let (doubt, sites) = if self.unchecked > room {
+            let flaw = flaw.map(|flaw| format!("{flaw}. Also, ")).unwrap_or_default();
+            let doubt = format!("{flaw}{about}{} more {}", exact_bytes(self.unchecked), self.doubt);
             (doubt, top_sites(profile, |site| site.checked.unchecked_bytes.unwrap_or(0), about))
+        } else if let Some(flaw) = flaw {
+            (flaw.into(), Vec::new())
         } else if margin > room - self.unchecked {
             (format!("the estimate may be {} too low; sample more often", bytes(margin)), Vec::new())
         } else {

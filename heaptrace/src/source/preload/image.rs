@@ -118,7 +118,8 @@ fn is_sound(header: &Header, rest: &[u64], id: i32) -> bool {
         kind::ALLOC => {
             address != 0 && at(std::mem::offset_of!(Call, size)).is_some_and(|size| size < LARGEST_BLOCK)
         }
-        kind::FREE | kind::SET_ASIDE => address != 0,
+        kind::FREE | kind::SET_ASIDE | kind::IN_HEAP => address != 0,
+        kind::HEAP_DESTROYED | kind::HEAP_DELETED => true,
         kind::STACK => at(std::mem::offset_of!(Stack, space)).is_some_and(|space| space as i32 == id),
         kind::RELEASED | kind::FAILED | kind::PAGE | python::FRAMES | python::CODE | CODE_CHANGED => {
             !rest.is_empty()
