@@ -12,8 +12,9 @@ use crate::model::MemoryLimit;
 use crate::target::process;
 use crate::units::bytes;
 
-/// What a trace takes to start, but for its buffer. Most of the probes' share is their maps and the kernel's BTF.
-const TO_LOAD_PROBES: u64 = 36 << 20;
+/// What a trace takes to start, but for its buffer. The probes' share is their maps, the kernel's BTF and, for a moment,
+/// the verifier's memory, which Linux 6.18 charges to heaptrace.
+const TO_LOAD_PROBES: u64 = 64 << 20;
 const TO_SERVE_LIBRARY: u64 = 8 << 20;
 const LEAST_BUFFER: u64 = 256 << 10;
 /// The pages of code that a process copies for its breakpoints.

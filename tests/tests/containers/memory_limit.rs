@@ -74,6 +74,8 @@ fn with_little_room_each_command_works_or_says_why_not() -> Result<()> {
         (12, "why --duration=1", ""),
         (12, "objects", ""),
         (24, "--preload --track-free --duration=1", "Memory is short"),
+        (52, "--track-free --duration=1", "a trace needs"),
+        (84, "--track-free --duration=1", "Memory is short"),
     ] {
         scene.limit(used + room * MIB)?;
         let done = run(&mut scene.beside(words)?)?;
@@ -81,11 +83,7 @@ fn with_little_room_each_command_works_or_says_why_not() -> Result<()> {
         done.exited_with((room == 3 || outcome == "a trace needs").into())?;
         scene.hold(0)?;
     }
-    // Newer kernels charge heaptrace for their verifier, which takes more than this.
-    scene.limit(used + 52 * MIB)?;
-    let said = run(&mut scene.beside("--track-free --duration=1")?)?.stderr;
-    assert!(said.contains("Memory is short") || said.contains("so it gives up"), "{said}");
-    scene.hold(0)
+    Ok(())
 }
 
 /// The target fits by itself, but not beside heaptrace.

@@ -130,5 +130,13 @@ fn host_only_the_advised_jcmd_works_and_its_pause_is_announced() -> Result<()> {
         let said = run(runtime(JCMD).args([&target.pid().to_string(), command]))?.success()?.stdout;
         ensure!(said.contains(word), "{said}");
     }
+    // A note on an unknown JVM offers this one from JDK 17.
+    let jcmd = |command| run(runtime(JCMD).args([&target.pid().to_string(), command]));
+    if !jcmd("VM.version")?.stdout.contains("JDK 11") {
+        let map = format!("/tmp/perf-{}.map", target.pid());
+        jcmd("Compiler.perfmap")?.success()?;
+        ensure!(std::fs::read_to_string(&map)?.contains("Interpreter"), "{map}");
+        std::fs::remove_file(map)?;
+    }
     Ok(())
 }

@@ -52,6 +52,10 @@ fn redis_after_mass_deletion_holds_free_memory() -> Result<()> {
         "{why:#}"
     );
 
+    // Only a build with redis's own jemalloc has it, which the advice allows for.
+    let answer = ask(&["CONFIG", "SET", "activedefrag", "yes"])?;
+    assert!(answer.trim() == "OK" || answer.contains("requires a Redis server compiled with"), "{answer}");
+
     // Freed slabs are dirty pages now.
     ask(&["EVAL", "for n = 0, 299999, 10 do redis.call('DEL', 'key:' .. n) end", "0"])?;
     let (advice, before) =

@@ -3,6 +3,7 @@
 mod advice;
 mod ending;
 mod host_only_jemalloc;
+mod host_only_tools;
 mod leaks;
 mod resident;
 mod slow;
