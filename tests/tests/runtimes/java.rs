@@ -131,7 +131,7 @@ fn host_only_the_advised_jcmd_works_and_its_pause_is_announced() -> Result<()> {
         ensure!(said.contains(word), "{said}");
     }
     // A note on an unknown JVM offers this one from JDK 17.
-    let jcmd = |command| run(runtime(JCMD).args([&target.pid().to_string(), command]));
+    let jcmd = |command: &str| run(runtime(JCMD).arg(target.pid().to_string()).arg(command));
     if !jcmd("VM.version")?.stdout.contains("JDK 11") {
         let map = format!("/tmp/perf-{}.map", target.pid());
         jcmd("Compiler.perfmap")?.success()?;
