@@ -254,6 +254,23 @@ impl Stopped {
         Ok(Some(Waiting { call, stack_pointer: entered.get(sp), program_counter: entered.get(pc) }))
     }
 
+    /// Detaching marks a thread as having a signal, so a call that it was about to enter would end at once and go on
+    /// through `restart_syscall` after all. So it ends here, where its result can still choose a plain restart.
+    fn avoid_restart_call(&self) -> Result<()> {
+        if self.enter_call()?.is_none() {
+            return Ok(());
+        }
+        self.tracee.interrupt()?;
+        self.tracee.resume(TO_SYSTEM_CALL, Trap::SystemCall)?;
+        let (has_left, result) = (self.tracee.wait()? == Trap::SystemCall, self.layout.result);
+        match Self::read(self.tracee, None)
+            .filter(|left| has_left && left.signed(result) == -ERESTART_RESTARTBLOCK)
+        {
+            Some(mut left) => Ok(left.set(&[(result, -ERESTARTNOHAND as u64)])?),
+            None => Ok(()),
+        }
+    }
+
     /// The last thing before a thread is let go.
     pub fn prepare_release(&self) {
         let (tid, Layout { result, pc, .. }) = (self.tracee.0, self.layout);
@@ -275,7 +292,7 @@ impl Stopped {
                 let _ = self.clone().set(&[(result, -EINTR as u64), (pc, self.get(pc) + self.call_bytes())]);
             }
         } else if self.layout.is_arm() && self.faces_forbidden_restart() && !self.is_suspended() {
-            let _ = self.enter_call();
+            let _ = self.avoid_restart_call();
         }
     }
 }
