@@ -172,16 +172,18 @@ fn a_copy_gives_the_census_that_a_reading_in_place_does() -> Result<()> {
 
 #[test]
 fn no_copy_is_taken_on_a_host_that_is_short_of_memory() -> Result<()> {
-    let (process, directory) = (start(&mut Command::new(sessions(&[])?))?, tempdir()?);
+    let (process, directory) =
+        (start(Program::c("big_heap.c").command()?.args(["ordered", "400000"]))?, tempdir()?);
     let meminfo = directory.path().join("meminfo");
-    std::fs::write(&meminfo, "MemAvailable: 5120 kB\n")?;
+    std::fs::write(&meminfo, "MemAvailable: 32768 kB\n")?;
     let script =
         r#"mount --bind "$1" /proc/meminfo && exec "$2" objects --format=json --max-pause=1h -p "$3""#;
     let mut command = Command::new("unshare");
     command.args(["--mount", "sh", "-c", script, "sh"]).arg(meminfo).arg(heaptrace_path()?);
     let finished = run(command.arg(process.pid().to_string()))?.success()?;
-    assert!(finished.stderr.contains("is too much for the 5.0 MiB that is available"), "{finished:?}");
-    check_objects(&finished.json()?, WORD);
+    assert!(finished.stderr.contains("is too much for the 32.0 MiB that is available"), "{finished:?}");
+    let totals = &finished.json()?["totals"];
+    assert!(totals["count"] == 400_000 && *totals == objects_of(&process)?["totals"], "{totals}");
     Ok(())
 }
 

@@ -149,7 +149,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
 /// Whether that process can be read, or else whether any can.
 fn ptrace(pid: Option<u32>) -> Result<String> {
     if let Some(pid) = pid {
-        return LiveProcess::open(pid).map(|_| "`arenas` and `objects` can read the process".into());
+        return LiveProcess::open(pid)
+            .map(|_| "heaptrace may read the process's memory, as `arenas` and `objects` do".into());
     }
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     ensure!(scope.trim() != "3", "switched off until a reboot, so `arenas` and `objects` need a core file");

@@ -65,7 +65,7 @@ impl Evidence<'_> {
         };
         match grown.kind {
             Kind::Sockets | Kind::Kernel => format!(
-                "Each holds memory in the kernel. Look for what is never closed: ls -l /proc/{}/fd",
+                "Each open descriptor holds memory in the kernel. Look for what is never closed: ls -l /proc/{}/fd",
                 most(|it| it.descriptors.map(|open| open.sockets + open.others))
             ),
             Kind::Stacks => {

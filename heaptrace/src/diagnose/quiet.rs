@@ -26,7 +26,6 @@ fn keeps_rising(readings: &[MemoryPoint], kind: Kind) -> bool {
 }
 
 impl Evidence<'_> {
-    /// The verdict has no causes unless the allocator's trace gave them.
     pub(super) fn quiet(&self) -> Verdict {
         let (grown, slow, largest) = (self.grown_counts(), self.slow_growth(), self.largest_kinds());
         let is_free =
@@ -95,7 +94,12 @@ impl Evidence<'_> {
         let is_rising =
             |kind: &Kind| keeps_rising(self.readings, *kind) || (*kind == Kind::InUse && !sites.is_empty());
         let kind = OWN_KINDS.into_iter().filter(is_rising).max_by_key(|kind| self.memory.growth_of(*kind))?;
-        Some((kind, if kind == Kind::InUse { sites } else { Vec::new() }))
+        if kind != Kind::InUse {
+            let amount = self.memory.growth_of(kind);
+            sites = self.causes(kind, amount);
+            sites.retain(|it| it.cause.bytes >= amount / 4);
+        }
+        Some((kind, sites))
     }
 
     /// The start of a sentence.

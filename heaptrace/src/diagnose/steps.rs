@@ -23,7 +23,9 @@ impl Evidence<'_> {
             Kind::InUse => self.steps_for_blocks(found),
             Kind::HeldFree => of_allocator(Part::HeldFree),
             Kind::Stacks => [of_allocator(Part::Stacks), Vec::from_iter(stacks)].concat(),
-            Kind::RuntimeHeap => Vec::from_iter(self.heap().map(|(pid, heap)| heap.step(pid, self.access))),
+            Kind::RuntimeHeap => Vec::from_iter(
+                self.heap().map(|(pid, heap)| heap.step(pid, self.memory.growth_of(kind), self.access)),
+            ),
             Kind::Mapped => step(
                 &self.access.step("See who maps it, if the mappings are new", &format!("-p {pid} --growth")),
             ),
@@ -88,7 +90,7 @@ impl Evidence<'_> {
         match self.kept_files() {
             Some([locked, _]) if locked >= noticeable => ptmalloc::locked_step(locked),
             Some([_, unbacked]) if unbacked >= noticeable => format!(
-                "{} of it is files in tmpfs or programs' written data, which the kernel cannot drop.",
+                "Of the mapped files, {} is in tmpfs or is programs' written data, which the kernel cannot drop.",
                 bytes(unbacked)
             ),
             Some(_) => "The kernel drops a file's pages when memory is short, so this causes no kill.".into(),

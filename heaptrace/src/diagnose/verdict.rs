@@ -49,7 +49,7 @@ impl Evidence<'_> {
         grown.sort_by_key(|(_, bytes)| Reverse(*bytes));
         let Some(&(kind, most)) = grown.first() else {
             let verdict = self.quiet();
-            let is_of_blocks = !verdict.causes.is_empty();
+            let is_of_blocks = verdict.causes.first().is_some_and(|cause| !cause.first_touch);
             return (verdict, is_of_blocks);
         };
         grown.retain(|(_, bytes)| *bytes >= (most / 8).max(least).min(most));
@@ -129,7 +129,7 @@ impl Evidence<'_> {
         amount as f64 / self.elapsed.as_secs_f64()
     }
 
-    fn causes(&self, kind: Kind, amount: u64) -> Vec<Found> {
+    pub(super) fn causes(&self, kind: Kind, amount: u64) -> Vec<Found> {
         let counts = |site: &Site| self.end.contains_key(&site.pid);
         // With `--fast`, the blocks include Python's small objects.
         let is_pools = kind == Kind::RuntimeHeap && self.heap().is_some_and(|(_, heap)| heap == Heap::Python);

@@ -67,11 +67,18 @@ impl Heap {
         }
     }
 
-    /// The same as a next step.
-    pub(crate) fn step(self, pid: u32, access: &Access) -> String {
+    /// The same as a next step, for a heap that was seen to grow by so many bytes.
+    pub(crate) fn step(self, pid: u32, growth: u64, access: &Access) -> String {
         let purpose = format!("See what fills {}", self.name());
         match self {
-            Self::Python => access.step(&purpose, &pools_trace(pid)),
+            Self::Python => {
+                // At the default rate, a trace of the same length would have too few samples of slow growth.
+                let rate = match (growth / (64 * 1024)).next_power_of_two() {
+                    kib @ ..256 if growth > 0 => format!(" --sample-bytes {}k", kib.max(4)),
+                    _ => String::new(),
+                };
+                access.step(&(purpose + ", with a small patch in the process"), &(pools_trace(pid) + &rate))
+            }
             _ => format!("{purpose}: {}", self.tool(pid)),
         }
     }

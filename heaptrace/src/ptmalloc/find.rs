@@ -297,7 +297,8 @@ pub(crate) fn own_statistics(allocator: &str) -> Option<&'static str> {
 
 fn not_glibc(allocator: &str) -> String {
     let read = if allocator == "jemalloc" {
-        "; jemalloc's are read only in a running process that has used version 5.1 to 5.4, without hpa:true"
+        "; `objects` needs glibc's, and `arenas` reads jemalloc only in a running process that has used version 5.1 to \
+         5.4, without hpa:true"
     } else {
         ""
     };

@@ -203,7 +203,7 @@ impl Verdict {
         large.sort_by_key(|(_, size)| std::cmp::Reverse(**size));
         self.summary
             .extend(large.iter().map(|(heap, size)| format!(" {} is in {}.", bytes(**size), heap.name())));
-        self.next_steps.splice(..1, large.iter().map(|(heap, _)| heap.step(pid, access)));
+        self.next_steps.splice(..1, large.iter().map(|(heap, _)| heap.step(pid, 0, access)));
         self.next_steps.dedup();
         self
     }

@@ -37,6 +37,13 @@ pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     if lines.is_empty() {
         return write_empty(&[title, xml_text(&summary::answer(profile))], out);
     }
+    let mut weights = profile.sites.iter().map(|site| site.totals.get(profile.view.ranked_by));
+    if weights.try_fold(0, u64::checked_add).is_none() {
+        return write_empty(
+            &[title, "The figures add up to too much to draw: the input is damaged.".into()],
+            out,
+        );
+    }
     let mut subtitle =
         [summary::warnings(profile), summary::omissions(profile), summary::limits(profile)].concat();
     subtitle.push(format!("Frames under {NARROWEST}% are not drawn."));

@@ -1,6 +1,8 @@
 //! Growth that resident memory hardly shows. The answer says what was measured, and what could have been missed.
 
-use anyhow::Result;
+use std::process::Command;
+
+use anyhow::{Context, Result};
 use heaptrace_tests::counted::{program, ready, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
@@ -21,6 +23,23 @@ fn five_megabytes_an_hour_are_found_and_named() -> Result<()> {
         2,
         &["It grows slowly", "MiB/h", "heap memory in use", "allocated by drip at creeps.c"],
     );
+    Ok(())
+}
+
+#[test]
+fn host_only_a_slow_leak_of_pythons_small_objects_has_its_line_and_a_step_that_finds_it() -> Result<()> {
+    let script = "import time\nseen = []\ndef remember(): seen.append('x' * 200 + str(len(seen)))\n\
+                  for _ in range(20_000): remember()\nprint('ready')\nwhile True: remember(); time.sleep(0.005)";
+    let target = ready(Command::new("/usr/bin/python3").args(["-uc", script]))?;
+    let report =
+        run(heaptrace()?.args(["why", "--duration=6", &target.pid().to_string()]))?.success()?.stdout;
+    assert_line(&report, 2, &["It grows slowly", "Python's arenas", "remember at <string>:3"]);
+    let step = report
+        .lines()
+        .find_map(|line| line.split_once("patch in the process: heaptrace "))
+        .context(report.clone())?;
+    let traced = run(heaptrace()?.args(step.1.split(' ')).arg("--duration=6"))?.success()?.stdout;
+    assert_line(&traced, 2, &["remember at <string>:3"]);
     Ok(())
 }
 
