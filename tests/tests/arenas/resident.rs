@@ -38,10 +38,14 @@ fn the_parts_are_what_the_program_made_them() -> Result<()> {
     assert_near(part("anonymous"), 9_000_000, &reading);
     assert_near(number(&reading["largest_outside_malloc"][0]["bytes"]), 9_000_000, &reading);
     assert_eq!(reading["verdict"]["part"], "in_use");
-    assert_contains(
-        &reading["verdict"].to_string(),
-        &format!("heaptrace -p {} --track-free", target.0.pid()),
-    );
+    // No probe can load on 32-bit arm, so a trace is not offered there.
+    let (pid, has_probes) = (target.0.pid(), cfg!(not(target_arch = "arm")));
+    let step = if has_probes {
+        format!("heaptrace -p {pid} --track-free")
+    } else {
+        format!("heaptrace objects -p {pid}")
+    };
+    assert_contains(&reading["verdict"].to_string(), &step);
     Ok(())
 }
 
