@@ -195,8 +195,8 @@ impl Traced<'_> {
     #[inline(always)]
     fn free(&self, block: usize) -> usize {
         if let Some(ending) = self.hook.cookie.heap_ending() {
+            // The heap is a block too. The allocator frees it within this call, where no other is recorded.
             self.tell_of_heap(ending, 0);
-            return call(self.hook, self.frame);
         }
         if !is_passed_on(self.frame, block) && self.forgets(block) {
             let mut event = self.begin(kind::FREE, block);

@@ -220,8 +220,18 @@ impl Stopped {
                 waiting?.call?.1[0]
             }
         };
-        let file = std::fs::read_link(tasks::directory(tid, tid).join(format!("fd/{first}"))).ok()?;
-        file.to_string_lossy().starts_with(kind).then_some(first)
+        let descriptors = tasks::directory(tid, tid).join("fd");
+        let is_of_kind = |number: &u64| {
+            std::fs::read_link(descriptors.join(number.to_string()))
+                .is_ok_and(|file| file.to_string_lossy().starts_with(kind))
+        };
+        // Some arm64 kernels forget the argument when the number is set. Only one descriptor may fit all the same.
+        Some(first).filter(is_of_kind).or_else(|| {
+            let open = std::fs::read_dir(&descriptors).ok().filter(|_| self.call().starts_with("epoll"))?;
+            let mut fitting =
+                open.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).filter(is_of_kind);
+            fitting.next().filter(|_| fitting.next().is_none())
+        })
     }
 
     /// The kernel has set it back to a call, and may yet replace that by a `restart_syscall` that is forbidden.
