@@ -62,7 +62,10 @@ impl Allocator {
             if cookie.is(Role::Alloc) {
                 let later = placement::after_first_push(code, function.clone(), &entry).unwrap_or(entry);
                 by_exits = Place { cookie: later.cookie.with(Cookie::BY_EXITS), ..later };
-                return_probe = ReturnProbe::OnRequest;
+                // Up to glibc 2.33, a process's first call of each function leaves through a hook.
+                let has_hook =
+                    cookie.has(Cookie::GLIBC) && placement::jumps_through_pointer(code, function.clone());
+                return_probe = if has_hook { ReturnProbe::Needed } else { ReturnProbe::OnRequest };
             }
             match placement::exits(code, function.clone(), &by_exits) {
                 Some(exits) => {

@@ -103,6 +103,12 @@ pub fn exits(text: &impl Text, function: Range<u64>, entry: &Place) -> Option<Ve
     Some(graph.cut(starts))
 }
 
+/// Whether `function` can end by jumping through a pointer, and so leave by code that has no probe.
+pub fn jumps_through_pointer(text: &impl Text, function: Range<u64>) -> bool {
+    decode(text, function)
+        .is_some_and(|code| code.iter().any(|i| i.jumps_anywhere) && !code.iter().any(|i| i.reads_table))
+}
+
 /// The jumps by which `function` starts over, as glibc's `free` does once it has made a thread's cache.
 pub fn restarts(text: &impl Text, function: Range<u64>) -> Vec<Place> {
     let target = |jump: &Instruction| destination(text, jump)?.function();

@@ -26,7 +26,7 @@ use heaptrace_common::probe::{Cookie, Role};
 use object::Architecture;
 
 pub use self::arm64::stub_slot as arm64_stub_slot;
-pub use self::exits::{exits, restarts};
+pub use self::exits::{exits, jumps_through_pointer, restarts};
 pub use self::nesting::may_reach;
 
 /// What a jump leads to.

@@ -30,14 +30,14 @@ pub fn allowed(
     file: &MappedFile,
     processes: &[&Process],
 ) -> Option<ReturnProbe> {
+    let is_needed = || file.allocator.probes().any(|probe| probe.return_probe == ReturnProbe::Needed);
     match cover {
         Cover::Everyone | Cover::Selected => None,
         _ if wanted == Some(ReturnProbe::OnRequest) => wanted,
         // Two of tracefs's return probes on one function can corrupt the kernel.
-        Cover::Processes if method == Method::Links && !file.allocator.undecodable.is_empty() => wanted
-            .filter(|_| {
-                host::check_return_probes(None).is_ok() && processes.iter().all(|it| can_bear_one(it))
-            }),
+        Cover::Processes if method == Method::Links && is_needed() => wanted.filter(|_| {
+            host::check_return_probes(None).is_ok() && processes.iter().all(|it| can_bear_one(it))
+        }),
         _ => None,
     }
 }
