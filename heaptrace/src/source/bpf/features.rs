@@ -1,14 +1,14 @@
 //! What the running kernel can do, found by trying it. Its version does not tell: distributions carry
 //! features and fixes back, and some never change the number.
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::LazyLock;
 
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 use aya_obj::generated::{bpf_cmd, bpf_prog_type};
 
-use super::programs::UPROBE_MULTI;
+use super::programs::{UPROBE_MULTI, link_uprobes};
 use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, bpf_create, perf_event_open};
 
 /// A kernel that refuses to be asked will refuse the probes too, and say why then.
@@ -55,21 +55,7 @@ fn idle_program() -> std::io::Result<OwnedFd> {
 
 /// Why the kernel will not link `program` to a directory.
 fn link_error(program: &OwnedFd, pid: i32) -> Option<i32> {
-    let offset = 0_u64;
-    // SAFETY: the kernel reads the path and the offset, which outlive the call.
-    let link = unsafe {
-        bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
-            let link = &mut attributes.link_create;
-            link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
-            link.attach_type = UPROBE_MULTI;
-            let uprobes = &mut link.__bindgen_anon_3.uprobe_multi;
-            uprobes.path = c"/".as_ptr() as u64;
-            uprobes.offsets = &raw const offset as u64;
-            uprobes.cnt = 1;
-            uprobes.pid = pid as u32;
-        })
-    };
-    link.err()?.raw_os_error()
+    link_uprobes(program, c"/", &[(0, 0)], 0, pid as u32).err()?.raw_os_error()
 }
 
 /// The sample type that keeps the scheduler from swapping an inherited perf event with a related

@@ -1,5 +1,6 @@
 //! Loads the embedded BPF programs, and gives access to their maps.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -60,6 +61,32 @@ fn empty_program_array() -> std::io::Result<OwnedFd> {
             let map = &mut attributes.__bindgen_anon_1;
             map.map_type = aya_obj::generated::bpf_map_type::BPF_MAP_TYPE_PROG_ARRAY as u32;
             (map.key_size, map.value_size, map.max_entries) = (4, 4, 1);
+        })
+    }
+}
+
+/// Links `program` to these offsets of a file, each with its cookie. A `pid` of zero stands for every process.
+pub fn link_uprobes(
+    program: &OwnedFd,
+    path: &CStr,
+    places: &[(u64, u64)],
+    flags: u32,
+    pid: u32,
+) -> std::io::Result<OwnedFd> {
+    let (offsets, cookies): (Vec<u64>, Vec<u64>) = places.iter().copied().unzip();
+    // SAFETY: the kernel reads the path and the two arrays, which outlive the call.
+    unsafe {
+        bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
+            let link = &mut attributes.link_create;
+            link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
+            link.attach_type = UPROBE_MULTI;
+            let uprobes = &mut link.__bindgen_anon_3.uprobe_multi;
+            uprobes.path = path.as_ptr() as u64;
+            uprobes.offsets = offsets.as_ptr() as u64;
+            uprobes.cookies = cookies.as_ptr() as u64;
+            uprobes.cnt = places.len() as u32;
+            uprobes.flags = flags;
+            uprobes.pid = pid;
         })
     }
 }

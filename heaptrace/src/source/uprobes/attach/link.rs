@@ -7,15 +7,13 @@
 //! The kernel sets a return probe in every process that has a breakpoint at its address, whatever the link's pid.
 
 use std::ffi::CString;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result};
-use aya_obj::generated::bpf_cmd;
 
 use super::{Reach, Trap};
-use crate::source::bpf::programs::UPROBE_MULTI;
-use crate::source::bpf::sys::bpf_create;
+use crate::source::bpf::programs::link_uprobes;
 use crate::target::module::Module;
 
 /// `BPF_F_UPROBE_MULTI_RETURN`.
@@ -29,26 +27,11 @@ pub fn link(program: &OwnedFd, module: &Module, traps: &[Trap], reach: Reach<'_>
         Reach::Everyone => &[0],
     };
     let path = CString::new(module.open_path().into_os_string().into_vec())?;
-    let offsets: Vec<u64> = traps.iter().map(|trap| trap.offset).collect();
-    let cookies: Vec<u64> = traps.iter().map(|trap| trap.cookie.0).collect();
+    let places: Vec<(u64, u64)> = traps.iter().map(|trap| (trap.offset, trap.cookie.0)).collect();
+    let flags = if traps.iter().any(Trap::is_return) { ON_RETURN } else { 0 };
     let mut links = Vec::new();
     for &pid in pids {
-        // SAFETY: the kernel reads the path and the two arrays, which outlive the call.
-        let link = unsafe {
-            bpf_create(bpf_cmd::BPF_LINK_CREATE, |attributes| {
-                let link = &mut attributes.link_create;
-                link.__bindgen_anon_1.prog_fd = program.as_raw_fd() as u32;
-                link.attach_type = UPROBE_MULTI;
-                let uprobes = &mut link.__bindgen_anon_3.uprobe_multi;
-                uprobes.path = path.as_ptr() as u64;
-                uprobes.offsets = offsets.as_ptr() as u64;
-                uprobes.cookies = cookies.as_ptr() as u64;
-                uprobes.cnt = traps.len() as u32;
-                uprobes.flags = if traps.iter().any(Trap::is_return) { ON_RETURN } else { 0 };
-                uprobes.pid = pid;
-            })
-        };
-        match link {
+        match link_uprobes(program, &path, &places, flags, pid) {
             Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
             link => links.push(link.with_context(|| format!("cannot attach to {}", module.path.display()))?),
         }
