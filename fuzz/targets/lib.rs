@@ -4,12 +4,14 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use heaptrace::census::objects::Reading;
-use heaptrace::census::words::{Window, Words};
-use heaptrace::census::{Names, Progress};
-use heaptrace::memory::core::{Core, Input, Search};
-use heaptrace::profile::{Baseline, GroupBy, Profile, Selection};
-use heaptrace::report::{Format, Style, input};
+use heaptrace::input;
+use heaptrace_heap::census::objects::Reading;
+use heaptrace_heap::census::words::{Window, Words};
+use heaptrace_heap::census::{Names, Progress};
+use heaptrace_os::memory::core::{Core, Input, Search};
+use heaptrace_profile::limits::Limits;
+use heaptrace_profile::{Baseline, GroupBy, Profile, Selection};
+use heaptrace_report::{Format, Style};
 
 pub const PACKED_CORES: [&[u8]; 2] = [
     include_bytes!("../../tests/samples/cores/aarch64.core.zst"),
@@ -76,7 +78,7 @@ pub fn log(input: &[u8]) -> bool {
 fn read(bytes: &[u8]) -> Option<Profile> {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, bytes).unwrap();
-    input::read(file.path()).ok()
+    input::read(file.path(), Limits::Enforced).ok()
 }
 
 fn render(profile: &Profile, baseline: Baseline) {
@@ -85,7 +87,7 @@ fn render(profile: &Profile, baseline: Baseline) {
         let style =
             Style { format, selection: Selection { group_by, ..Selection::default() }, full_stacks: false };
         // inferno may refuse the figures, which is no fault.
-        let _ = style.render(profile, baseline, &mut std::io::sink());
+        let _ = style.write(profile, baseline, &mut std::io::sink());
     }
 }
 

@@ -5,7 +5,6 @@ use bytemuck::{Pod, Zeroable};
 /// Where the running kernel keeps a thread's parent, its signal stack, its code, its files and its end.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-#[non_exhaustive]
 pub struct GuardOffsets {
     pub task_parent: u32,
     pub task_signal_stack: u32,

@@ -73,7 +73,7 @@ pub fn remapped_paths(sysroot: &Path) -> Result<[String; 3]> {
 
 /// Puts what `task` has built among the committed objects, or compares it with the one that is there.
 pub fn keep(built: &Path, name: &str, args: &Args, task: &str) -> Result<()> {
-    let (built, committed) = (fs::read(built)?, workspace().join("heaptrace/probes").join(name));
+    let (built, committed) = (fs::read(built)?, workspace().join("crates/trace/probes").join(name));
     if fs::read(&committed).is_ok_and(|bytes| bytes == built) {
         return Ok(());
     }

@@ -5,11 +5,11 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use heaptrace_profile::Profile;
+use heaptrace_report::ReportOptions;
 
 use super::directory::is_trusted;
 use super::{Reply, Request, Summary};
-use crate::model::Profile;
-use crate::report::ReportOptions;
 
 const MISMATCH: &str = "the trace's daemon is another version of heaptrace; use that version's commands";
 

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
+use heaptrace_profile::{Baseline, Profile};
+use heaptrace_report::ReportOptions;
+use heaptrace_trace::tracer::{End, Tracer};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, mpsc};
 
 use super::directory::{Claim, already_traced, not_yours};
 use super::{Reply, Request, State, Summary};
-use crate::model::{Baseline, Profile};
-use crate::report::ReportOptions;
-use crate::tracer::{End, Tracer};
 
 const LONGEST_REQUEST: u64 = 1 << 20;
 const SOCKET_CHECK_EVERY: Duration = Duration::from_secs(1);
@@ -83,7 +83,7 @@ impl Daemon {
     async fn await_end(self: Arc<Self>) -> Result<()> {
         self.tracer.ended().await;
         self.tracer.close().await?;
-        self.tracer.profile_with(Duration::ZERO, crate::tracer::Detail::Totals).await.map(drop)
+        self.tracer.profile_with(Duration::ZERO, heaptrace_trace::tracer::Detail::Totals).await.map(drop)
     }
 
     async fn serve(
@@ -147,7 +147,8 @@ impl Daemon {
             min_age.is_zero() || self.tracer.options().track_free,
             "--min-age is about live blocks, so it needs a trace that was started with --track-free"
         );
-        let whole = Arc::new(self.tracer.profile_with(min_age, crate::tracer::Detail::Totals).await?);
+        let whole =
+            Arc::new(self.tracer.profile_with(min_age, heaptrace_trace::tracer::Detail::Totals).await?);
         // A reset starts the clock again.
         let previous = (self.previous.lock().await.clone())
             .filter(|previous| previous.capture.started_unix_ms == whole.capture.started_unix_ms);

@@ -39,7 +39,7 @@ pub fn detach(directory: &Directory) -> Result<Side> {
         0 => {
             drop(reader);
             let_go(&[writer.as_raw_fd(), directory.handle.as_raw_fd()])?;
-            crate::memory::available::watch()?;
+            heaptrace_os::memory::available::watch()?;
             Ok(Side::Daemon(Starting(writer)))
         }
         _ => {

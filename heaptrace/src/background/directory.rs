@@ -7,14 +7,14 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use heaptrace_os::files::{Place, open_in};
+use heaptrace_os::target::module::fd_path;
+use heaptrace_os::target::privilege;
+use heaptrace_os::target::process::{Status, start_time};
+use heaptrace_trace::source::bpf::host::pid_namespace;
 use rustix::fs::OFlags;
 
 use super::Connection;
-use crate::files::{Place, open_in};
-use crate::source::bpf::host::pid_namespace;
-use crate::target::module::fd_path;
-use crate::target::privilege;
-use crate::target::process::{Status, start_time};
 
 const DEFAULT: &str = "/run/heaptrace";
 const OVERRIDE: &str = "HEAPTRACE_STATE_DIR";

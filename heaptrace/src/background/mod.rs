@@ -12,15 +12,13 @@ mod directory;
 #[cfg(test)]
 mod tests;
 
-use serde::{Deserialize, Serialize};
-
 pub use client::Connection;
 pub use daemon::Daemon;
 pub use detach::{Side, Starting, detach};
 pub use directory::{Directory, Identity, Lock};
-
-use crate::model::{Profile, Totals};
-use crate::report::ReportOptions;
+use heaptrace_profile::{Profile, Totals};
+use heaptrace_report::ReportOptions;
+use serde::{Deserialize, Serialize};
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use heaptrace_profile::GroupBy;
+use heaptrace_report::{Format, ReportOptions};
 use serde_json::Value;
 
 use super::{Reply, Request};
-use crate::model::GroupBy;
-use crate::report::{Format, ReportOptions};
 
 /// Each request is followed by its reply. It must never be recorded again.
 const RECORDED: &str = include_str!("../../../tests/data/daemon-v1.jsonl");

@@ -24,7 +24,10 @@ fn lines(directory: &Path) -> Vec<String> {
 }
 
 fn source() -> Vec<String> {
-    lines(&Path::new(env!("CARGO_MANIFEST_DIR")).join("src"))
+    ["src", "../crates"]
+        .iter()
+        .flat_map(|path| lines(&Path::new(env!("CARGO_MANIFEST_DIR")).join(path)))
+        .collect()
 }
 
 /// The arguments at the start of `text`, with a number in place of whatever stands for a value.

@@ -6,14 +6,14 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ArgGroup;
+use heaptrace_heap::ptmalloc::{Change, Options, Outcome, Schedule, Statistics, Watch};
+use heaptrace_profile::units::parse_period;
 
 use super::core_file::{self, SearchArgs};
 use super::pids::{self, PidList, TakesPids};
 use super::say;
-use crate::ptmalloc::{Change, Options, Outcome, Schedule, Statistics, Watch};
-use crate::report::Destination;
-use crate::report::arenas::Reading;
-use crate::units::parse_period;
+use crate::arenas::Reading;
+use crate::destination::Destination;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("target").required(true)))]
@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(long, value_name = "T", value_parser = parse_period, conflicts_with = "core")]
     interval: Option<Duration>,
     /// With --interval: end after N readings
-    #[arg(long, value_name = "N", requires = "interval", value_parser = crate::units::count_in(1..=u64::MAX))]
+    #[arg(long, value_name = "N", requires = "interval", value_parser = heaptrace_profile::units::count_in(1..=u64::MAX))]
     count: Option<u64>,
     /// With --interval: end after T
     #[arg(long, value_name = "T", requires = "interval", value_parser = parse_period)]

@@ -6,6 +6,13 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, FromArgMatches};
+use heaptrace_os::target::user;
+use heaptrace_profile::Baseline;
+use heaptrace_profile::text::printable;
+use heaptrace_profile::units::bytes;
+use heaptrace_report::summary::{counted, time};
+use heaptrace_report::{Format, ReportOptions};
+use heaptrace_trace::tracer::{self, Options, Scope, Tracer};
 
 use super::budget::{self, BudgetArgs};
 use super::capture_args::CaptureArgs;
@@ -17,14 +24,7 @@ use super::{say, usage_error};
 use crate::background::{
     Connection, Daemon, Directory, Identity, Lock, Request, Side, Starting, State, Summary, detach,
 };
-use crate::model::Baseline;
-use crate::report::summary::{counted, time};
-use crate::report::{Format, ReportOptions};
 use crate::serve::{Listener, Server};
-use crate::target::user;
-use crate::text::printable;
-use crate::tracer::{self, Options, Scope, Tracer};
-use crate::units::bytes;
 
 #[derive(clap::Subcommand)]
 pub enum Command {

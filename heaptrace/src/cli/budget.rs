@@ -6,13 +6,13 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use heaptrace_profile::units::{bytes, parse_size};
+use heaptrace_profile::{Baseline, Profile, Suppressions};
+use heaptrace_report::budget::{Budget, Judgement, Outcome};
+use heaptrace_trace::tracer::{Options, Tracer};
 
 use super::report_args::ReportArgs;
 use super::{is_closed_pipe, say, usage_error};
-use crate::model::{Baseline, Profile, Suppressions};
-use crate::report::budget::{Budget, Judgement, Outcome};
-use crate::tracer::{Options, Tracer};
-use crate::units::{bytes, parse_size};
 
 const OVER_BUDGET: u8 = 3;
 const LARGEST_FILE: u64 = 1 << 20;
@@ -49,7 +49,7 @@ impl BudgetArgs {
 
 fn read(path: &Path) -> Result<String> {
     let mut text = Vec::new();
-    crate::text::decoded(File::open(path)?).take(LARGEST_FILE + 1).read_to_end(&mut text)?;
+    heaptrace_profile::text::decoded(File::open(path)?).take(LARGEST_FILE + 1).read_to_end(&mut text)?;
     ensure!(text.len() as u64 <= LARGEST_FILE, "it is over {}; name a list of patterns", bytes(LARGEST_FILE));
     Ok(String::from_utf8_lossy(&text).into_owned())
 }

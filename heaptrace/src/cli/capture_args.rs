@@ -8,19 +8,19 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::sampling::MAX_SAMPLE_BYTES;
+use heaptrace_os::target::launch::Launched;
+use heaptrace_os::target::user::User;
+use heaptrace_profile::Sampling;
+use heaptrace_profile::measure::Measure;
+use heaptrace_profile::units::{count_in, parse_size};
+use heaptrace_trace::source::bpf::host::{self, Unavailable};
+use heaptrace_trace::source::preload::{Lobby, library};
+use heaptrace_trace::tracer::{DEFAULT_SAMPLE_BYTES, Options, Pool, PoolFunction, Scope};
 use serde::{Deserialize, Serialize};
 
 use super::pids::{self, PidList, TakesPids};
 use super::{say, usage_error};
-use crate::measure::Measure;
-use crate::model::Sampling;
 use crate::serve::{Listener, parse_address};
-use crate::source::bpf::host::{self, Unavailable};
-use crate::source::preload::{Lobby, library};
-use crate::target::launch::Launched;
-use crate::target::user::User;
-use crate::tracer::{DEFAULT_SAMPLE_BYTES, Options, Pool, PoolFunction, Scope};
-use crate::units::{count_in, parse_size};
 
 /// For each CPU of the host.
 const SYSTEM_WIDE_OVERHEAD_PERCENT: f64 = 10.0;

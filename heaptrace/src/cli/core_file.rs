@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use heaptrace_os::memory::core::{Core, Search};
 
 use super::{pids, usage_error};
-use crate::memory::core::{Core, Search};
 
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "When the core's files have moved")]

@@ -5,19 +5,19 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use heaptrace_os::descriptors;
+use heaptrace_os::memory::LiveProcess;
+use heaptrace_os::target::launch::Launched;
+use heaptrace_os::target::privilege;
+use heaptrace_profile::text::printable;
+use heaptrace_trace::source::bpf::{features, host};
+use heaptrace_trace::source::preload::{self, Lobby, library};
+use heaptrace_trace::source::uprobes::attach::Tracefs;
+use heaptrace_trace::tracer::{Options, Scope, Tracer, examine};
 use rustix::thread::CapabilitySet;
 
 use self::Verdict::{Fail, Fine, Warn};
 use super::pids::{self, PidList, TakesPids};
-use crate::descriptors;
-use crate::memory::LiveProcess;
-use crate::source::bpf::{features, host};
-use crate::source::preload::{self, Lobby, library};
-use crate::source::uprobes::attach::Tracefs;
-use crate::target::launch::Launched;
-use crate::target::privilege;
-use crate::text::printable;
-use crate::tracer::{Options, Scope, Tracer, examine};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -183,7 +183,7 @@ fn trial() -> Result<String> {
         child.release()?;
         let _ = tokio::time::timeout(Duration::from_secs(60), tracer.ended()).await;
         tracer.close().await?;
-        tracer.profile_with(Duration::ZERO, crate::tracer::Detail::Totals).await
+        tracer.profile_with(Duration::ZERO, heaptrace_trace::tracer::Detail::Totals).await
     })?;
     let seen = profile.totals.live_count.unwrap_or(0);
     ensure!(

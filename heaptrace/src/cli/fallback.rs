@@ -5,14 +5,15 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_heap::ptmalloc::{Options, Statistics};
+use heaptrace_os::memory::LiveProcess;
+use heaptrace_report::Format;
+use heaptrace_trace::tracer::{Scope, Unavailable};
 
 use super::report_args::ReportArgs;
 use super::say;
-use crate::memory::LiveProcess;
-use crate::ptmalloc::{Options, Statistics};
-use crate::report::arenas::Reading;
-use crate::report::{Destination, Format};
-use crate::tracer::{Scope, Unavailable};
+use crate::arenas::Reading;
+use crate::destination::Destination;
 
 /// Shows arena statistics if `error` says that no probe can run. The status is still a failure.
 pub fn fall_back(error: anyhow::Error, scope: &Scope, report: &ReportArgs) -> Result<ExitCode> {

@@ -4,8 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::Result;
-
-use crate::source::preload::library;
+use heaptrace_trace::source::preload::library;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -11,20 +11,21 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::preload::LOG_DESCRIPTOR as DESCRIPTOR;
+use heaptrace_os::scheduling::raise_priority;
+use heaptrace_os::target::user;
+use heaptrace_profile::measure::Measure;
+use heaptrace_profile::units::{count_in, parse_period};
+use heaptrace_report::summary::counted;
+use heaptrace_report::{self as report};
+use heaptrace_trace::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};
+use heaptrace_trace::tracer::Tracer;
 use tokio::time::sleep;
 
 use super::capture_args::{CaptureArgs, ScopeArgs};
 use super::signals::Signals;
 use super::status_line::announcement;
 use super::{say, usage_error};
-use crate::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};
-use crate::measure::Measure;
-use crate::report::summary::counted;
-use crate::report::{self, Destination};
-use crate::scheduling::raise_priority;
-use crate::target::user;
-use crate::tracer::Tracer;
-use crate::units::{count_in, parse_period};
+use crate::destination::Destination;
 
 /// The queue for the writer, in sizes of the kernel's buffer.
 const QUEUE_BUFFERS: u64 = 4;

@@ -9,9 +9,9 @@ use clap::{Command, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
+use heaptrace_os::files::{Draft, Place};
 
 use super::Cli;
-use crate::files::{Draft, Place};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

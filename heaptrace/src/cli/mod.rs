@@ -30,11 +30,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+pub use heaptrace_profile::text::say;
+use heaptrace_report::ending;
+use heaptrace_trace::tracer::Tracer;
 
-use crate::report::ending;
 use crate::serve::{Listener, Server, Settings};
-pub use crate::text::say;
-use crate::tracer::Tracer;
 
 /// Shows where a running process's native memory is going, without restarting it.
 #[derive(Parser)]
@@ -97,7 +97,7 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    crate::oom_score::raise();
+    heaptrace_os::oom_score::raise();
     let cli = parse().unwrap_or_else(|error| error.exit());
     let to_keep_output = match cli.command {
         None
@@ -123,7 +123,7 @@ pub fn main() -> ExitCode {
             }
             say(&format!(
                 "heaptrace: {}",
-                crate::descriptors::shortage(&error).unwrap_or(format!("{error:#}"))
+                heaptrace_os::descriptors::shortage(&error).unwrap_or(format!("{error:#}"))
             ));
             ExitCode::FAILURE
         }
@@ -152,13 +152,14 @@ fn parse() -> Result<Cli, clap::Error> {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
-    crate::target::launch::reserved_signal::remember();
-    crate::memory::available::watch()?;
+    heaptrace_os::target::launch::reserved_signal::remember();
+    heaptrace_os::memory::available::watch()?;
     if cli.show_contents {
-        crate::contents::show();
+        heaptrace_os::contents::show();
     }
     if !matches!(cli.command, Some(Command::Completions(_) | Command::ManPages(_))) {
-        crate::debug_files::debuginfod::set_up().map_err(|error| usage_error(format!("{error:#}")))?;
+        heaptrace_binary::debug_files::debuginfod::set_up()
+            .map_err(|error| usage_error(format!("{error:#}")))?;
     }
     match cli.command {
         Some(Command::Why(args)) => why::run(*args),

@@ -5,15 +5,16 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_heap::census::objects::{Census, Options, Order, ProcessCensus};
+use heaptrace_os::memory::core::Core;
+use heaptrace_os::target::user;
+use heaptrace_profile::units;
+use heaptrace_report::{self as report};
 
 use super::core_file::{self, SearchArgs};
 use super::pids::{self, PidList, TakesPids};
 use super::{progress, say};
-use crate::census::objects::{Census, Options, Order, ProcessCensus};
-use crate::memory::core::Core;
-use crate::report::{self, Destination};
-use crate::target::user;
-use crate::units;
+use crate::destination::Destination;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("target").required(true).args(["core", "pid"])))]

@@ -10,10 +10,9 @@ use std::path::{Path, PathBuf};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, ValueEnum};
-
-use crate::files::is_same;
-use crate::report::{Format, extension};
-use crate::target::root;
+use heaptrace_os::files::is_same;
+use heaptrace_os::target::root;
+use heaptrace_report::{Format, extension};
 
 const OUTPUT: &str = "dump_file";
 

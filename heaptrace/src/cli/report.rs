@@ -4,16 +4,17 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use heaptrace_binary::debug_files::{debuginfod, directories};
+use heaptrace_binary::symbols::saved;
+use heaptrace_os::target::user;
+use heaptrace_profile::limits::{FLAME_GRAPH, Limits};
+use heaptrace_profile::{Baseline, Profile};
+use heaptrace_report::Format;
 
 use super::budget::{self, BudgetArgs};
 use super::report_args::{DebugDirs, ReportArgs};
 use super::usage_error;
-use crate::debug_files::{debuginfod, directories};
-use crate::model::limits::{FLAME_GRAPH, Limits};
-use crate::model::{Baseline, Profile};
-use crate::report::{Format, input};
-use crate::symbols::saved;
-use crate::target::user;
+use crate::input;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -51,7 +52,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     args.debug_dirs.choose()?;
     let limits = if args.no_limits { Limits::Lifted } else { Limits::Enforced };
     let read = |path: &Path| -> Result<Profile> {
-        let mut profile = input::read_within(path, limits)?;
+        let mut profile = input::read(path, limits)?;
         if let Some(min_age) = args.report.min_age {
             let failed = || format!("cannot apply --min-age to `{}`", path.display());
             profile.keep_older_than(min_age).with_context(failed)?;
@@ -62,7 +63,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if args.report.internal_stats && profile.internal.is_none() {
         profile.notes.push("The profile was saved without --internal-stats, so it has none.".into());
     }
-    if args.report.filter.is_some() && profile.view.group_by == crate::model::GroupBy::Caller {
+    if args.report.filter.is_some() && profile.view.group_by == heaptrace_profile::GroupBy::Caller {
         profile
             .notes
             .push("The profile was saved by caller, so --filter sees only each heaviest stack.".into());
@@ -83,7 +84,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     drop((profile, base));
     if style.format == Format::Svg {
         let failed = || format!("cannot draw `{}`", args.file.display());
-        limits.check(FLAME_GRAPH, crate::report::svg::memory_needed(&shown)).with_context(failed)?;
+        limits.check(FLAME_GRAPH, heaptrace_report::svg::memory_needed(&shown)).with_context(failed)?;
     }
     budget::conclude(judgement, output.write_selected(&shown).map(|()| ExitCode::SUCCESS))
 }

@@ -4,13 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_binary::debug_files::directories;
+use heaptrace_profile::GroupBy;
+use heaptrace_profile::units::{count_in, parse_duration};
+use heaptrace_report::{Format, ReportOptions, Style};
 use serde::{Deserialize, Serialize};
 
 use super::usage_error;
-use crate::debug_files::directories;
-use crate::model::GroupBy;
-use crate::report::{Destination, Format, Output, ReportOptions, Style};
-use crate::units::{count_in, parse_duration};
+use crate::destination::Destination;
+use crate::output::Output;
 
 #[derive(clap::Args, Clone, Debug, Default, Serialize, Deserialize)]
 #[command(next_help_heading = "Report options", about = None, long_about = None)]

@@ -7,13 +7,14 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use heaptrace_heap::census::Names;
+use heaptrace_heap::census::words::{Member, ScannedFile, Window, Words};
+use heaptrace_os::contents;
+use heaptrace_profile::text::printable;
+use heaptrace_profile::units;
 
 use super::core_file::SearchArgs;
 use super::{progress, say, usage_error};
-use crate::census::Names;
-use crate::census::words::{Member, ScannedFile, Window, Words};
-use crate::text::printable;
-use crate::{contents, units};
 
 /// Stands for a word that only `--show-contents` shows.
 const TEXT: &str = "(text)";

@@ -4,12 +4,11 @@ use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
 
+use heaptrace_binary::debug_files::debuginfod;
+use heaptrace_os::target::launch::Launched;
+use heaptrace_trace::tracer::Tracer;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::unix::AsyncFd;
-
-use crate::debug_files::debuginfod;
-use crate::target::launch::Launched;
-use crate::tracer::Tracer;
 
 /// How long a command may take to end after a signal, and still be traced to its end.
 const GRACE: Duration = Duration::from_secs(1);

@@ -2,16 +2,17 @@
 
 use std::io::{IsTerminal, Write};
 
+use heaptrace_profile::Sampling;
+use heaptrace_profile::measure::Measure;
+use heaptrace_profile::units::{bytes, count, duration};
+use heaptrace_trace::tracer::{Scope, Status, Tracer};
+
 use super::say;
-use crate::measure::Measure;
-use crate::model::Sampling;
-use crate::tracer::{Scope, Status, Tracer};
-use crate::units::{bytes, count, duration};
 
 /// The line that tells scripts that every call from now on is counted.
 pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
     let options = tracer.options();
-    let describe = |target: &crate::tracer::Target| {
+    let describe = |target: &heaptrace_trace::tracer::Target| {
         let details = std::iter::once(target.name.as_str()).chain(target.allocators.iter().copied());
         format!("{} ({})", target.pid, details.collect::<Vec<_>>().join(", "))
     };
@@ -122,7 +123,7 @@ impl StatusLine {
         parts.push(format!("cost {:.1}% of a CPU", status.overhead_percent));
         let away = status.limit.and_then(|limit| limit.seconds_away);
         parts.extend(
-            away.map(|seconds| format!("memory limit in {}", crate::report::ending::roughly(seconds))),
+            away.map(|seconds| format!("memory limit in {}", heaptrace_report::ending::roughly(seconds))),
         );
         parts.join(" | ")
     }

@@ -5,6 +5,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_binary::debug_files::debuginfod;
+use heaptrace_os::target::user;
+use heaptrace_profile::units::parse_period;
+use heaptrace_profile::{GroupBy, Selection};
+use heaptrace_trace::source::bpf::host;
+use heaptrace_trace::tracer::{Detail, End, Tracer};
 use tempfile::NamedTempFile;
 
 use super::budget::{self, BudgetArgs};
@@ -13,13 +19,7 @@ use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::status_line::announcement;
 use super::{say, usage_error};
-use crate::debug_files::debuginfod;
-use crate::model::{GroupBy, Selection};
-use crate::source::bpf::host;
-use crate::target::user;
 use crate::top::{self, Settings};
-use crate::tracer::{Detail, End, Tracer};
-use crate::units::parse_period;
 
 #[derive(clap::Args)]
 #[command(

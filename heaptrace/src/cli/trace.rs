@@ -4,6 +4,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_os::target::user;
+use heaptrace_profile::Profile;
+use heaptrace_profile::units::{self, parse_period};
+use heaptrace_report::budget::Judgement;
+use heaptrace_trace::recording::Excuses;
+use heaptrace_trace::tracer::{Detail, ExitWatch, Scope, Tracer};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
@@ -14,13 +20,7 @@ use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::status_line::{StatusLine, announcement};
 use super::{say, usage_error};
-use crate::model::Profile;
-use crate::recording::Excuses;
-use crate::report::Output;
-use crate::report::budget::Judgement;
-use crate::target::user;
-use crate::tracer::{Detail, ExitWatch, Scope, Tracer};
-use crate::units::{self, parse_period};
+use crate::output::Output;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -4,6 +4,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_os::target::user;
+use heaptrace_profile::GapKind;
+use heaptrace_profile::units::{self, parse_period};
+use heaptrace_trace::source::bpf::host;
 
 use super::budget::{self, BudgetArgs};
 use super::pids::{self, PidList, TakesPids};
@@ -11,10 +15,6 @@ use super::report_args::{DebugDirs, ReportArgs};
 use super::signals::Signals;
 use super::{say, usage_error};
 use crate::diagnose::Watch;
-use crate::model::GapKind;
-use crate::source::bpf::host;
-use crate::target::user;
-use crate::units::{self, parse_period};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -1,7 +1,7 @@
 //! The code behind each kind of growth.
 
-use crate::model::{Baseline, Cause, GroupBy, Kind, Profile, Selection, Site, Trend};
-use crate::report::summary;
+use heaptrace_profile::{Baseline, Cause, GroupBy, Kind, Profile, Selection, Site, Trend};
+use heaptrace_report::summary;
 
 const MOST: usize = 3;
 const CALLERS_SHOWN: usize = 3;

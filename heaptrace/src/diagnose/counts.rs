@@ -1,9 +1,10 @@
 //! What a family of processes can pile up while its resident memory stands still.
 
+use heaptrace_heap::inspect::{Reading, Readings};
+use heaptrace_profile::Kind;
+use heaptrace_profile::units::{bytes, count};
+
 use super::verdict::{Evidence, NOTICEABLE};
-use crate::inspect::{Reading, Readings};
-use crate::model::Kind;
-use crate::units::{bytes, count};
 
 /// Fewer more than this, or than a tenth, may be requests that are under way.
 const NOTICEABLE_COUNT: u64 = 10;

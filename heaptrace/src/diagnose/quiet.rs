@@ -3,12 +3,13 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use heaptrace_profile::units::bytes;
+use heaptrace_profile::{Kind, MemoryPoint, Metric, Verdict};
+use heaptrace_report::summary::{signed, time};
+
 use super::causes::{self, Found};
 use super::counts::Count;
 use super::verdict::{Evidence, NOTICEABLE, by};
-use crate::model::{Kind, MemoryPoint, Metric, Verdict};
-use crate::report::summary::{signed, time};
-use crate::units::bytes;
 
 /// From this much on, free memory that is most of a steady process is the answer.
 const MUCH_FREE: u64 = 8 << 20;

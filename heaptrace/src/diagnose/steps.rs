@@ -1,12 +1,12 @@
 //! What to do next about each kind of memory. A step is offered only in a form that can work here.
 
+use heaptrace_heap::inspect::Reading;
+use heaptrace_heap::ptmalloc::{self, Part, own_statistics};
+use heaptrace_profile::units::bytes;
+use heaptrace_profile::{Access, Kind};
+
 use super::causes::Found;
 use super::verdict::Evidence;
-use crate::inspect::Reading;
-use crate::model::Kind;
-use crate::ptmalloc::{self, Part, own_statistics};
-use crate::target::privilege::Access;
-use crate::units::bytes;
 
 impl Evidence<'_> {
     pub(super) fn steps(&self, kind: Kind, found: Option<&Found>) -> Vec<String> {

@@ -6,13 +6,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-
-use crate::model::{Profile, Sampling};
-use crate::recording::Checks;
-use crate::source::bpf::host;
-use crate::source::preload;
-use crate::source::uprobes::attach::Method;
-use crate::tracer::{DEFAULT_SAMPLE_BYTES, Options, Scope, Tracer};
+use heaptrace_profile::{Profile, Sampling};
+use heaptrace_trace::recording::Checks;
+use heaptrace_trace::source::bpf::host;
+use heaptrace_trace::source::preload;
+use heaptrace_trace::source::uprobes::attach::Method;
+use heaptrace_trace::tracer::{DEFAULT_SAMPLE_BYTES, Options, Scope, Tracer};
 
 /// The percentage of a CPU at which the allocator's probes are taken out.
 const MOST_OVERHEAD: f64 = 5.0;

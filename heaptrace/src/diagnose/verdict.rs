@@ -4,13 +4,13 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use heaptrace_heap::inspect::{Reading, Readings};
+use heaptrace_profile::units::bytes;
+use heaptrace_profile::{Access, Heap, Kind, MemoryChange, MemoryPoint, Profile, Site, Verdict};
+use heaptrace_report::summary::{processes, share};
+
 use super::causes::{self, Found};
 use super::counts::Count;
-use crate::inspect::{Reading, Readings};
-use crate::model::{Heap, Kind, MemoryChange, MemoryPoint, Profile, Site, Verdict};
-use crate::report::summary::{processes, share};
-use crate::target::privilege::Access;
-use crate::units::bytes;
 
 /// Less growth than this may be the probes' own pages, or noise.
 pub(super) const NOTICEABLE: u64 = 512 << 10;
@@ -139,7 +139,7 @@ impl Evidence<'_> {
             let (found, all) = causes::of(blocks, kind, counts);
             let overhead = blocks.totals.live_count.unwrap_or(0) * 16;
             if all + overhead >= amount / 2
-                && !blocks.notes.iter().any(|note| crate::caveat::Severity::is_wrong(note))
+                && !blocks.notes.iter().any(|note| heaptrace_profile::caveat::Severity::is_wrong(note))
             {
                 return found;
             }

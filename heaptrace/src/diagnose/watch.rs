@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use heaptrace_heap::inspect::{self, Counters, Reader, Readings, Vitals};
+use heaptrace_os::memory::cgroup::{Group, Groups};
+use heaptrace_os::target::process;
+use heaptrace_profile::{Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
+use heaptrace_trace::source::bpf::host;
+use heaptrace_trace::tracer::find;
 
 use super::traces::{Profiles, Traces};
 use super::verdict::Evidence;
-use crate::inspect::{self, Counters, Reader, Readings, Vitals};
-use crate::memory::cgroup::{Group, Groups};
-use crate::model::{self, Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
-use crate::source::bpf::host;
-use crate::target::process;
-use crate::tracer::find;
 
 const POLL: Duration = Duration::from_millis(100);
 const POLLS_PER_LISTING: u32 = 10;
@@ -247,7 +247,7 @@ impl Watch {
         }
         profile.capture.duration_ms = elapsed.as_millis() as u64;
         if let Some(overhead) = &mut profile.overhead {
-            *overhead = model::Overhead {
+            *overhead = heaptrace_profile::Overhead {
                 cpu_ms: cost_ms,
                 percent: cost_ms / 10.0 / elapsed.as_secs_f64(),
                 advice: None,
@@ -256,7 +256,7 @@ impl Watch {
         for (&pid, member) in &self.family {
             if !profile.processes.iter().any(|process| process.pid == pid) {
                 let (name, command) = (member.name.clone(), member.command.clone());
-                profile.processes.push(model::Process {
+                profile.processes.push(heaptrace_profile::Process {
                     pid,
                     name,
                     command,

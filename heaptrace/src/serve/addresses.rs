@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use foldhash::quality::FixedState;
-
-use crate::model::{Frame, Profile};
+use heaptrace_profile::{Frame, Profile};
 
 /// No process has an address with this bit.
 const MADE_UP: u64 = 1 << 62;

@@ -3,12 +3,11 @@
 use std::fmt::{Display, Write};
 
 use foldhash::HashMap;
-
-use crate::model::frame::file_name;
-use crate::model::{Baseline, Frame, GroupBy, Metric, Profile, Sampling, Selection, Totals};
-use crate::report::text::shorten;
-use crate::text::printable;
-use crate::tracer::Status;
+use heaptrace_profile::frame::file_name;
+use heaptrace_profile::text::printable;
+use heaptrace_profile::{Baseline, Frame, GroupBy, Metric, Profile, Sampling, Selection, Totals};
+use heaptrace_report::text::shorten;
+use heaptrace_trace::tracer::Status;
 
 const MOST_PROCESSES: usize = 20;
 const MOST_SITES: usize = 50;
@@ -161,10 +160,10 @@ impl Page<'_> {
 
 #[cfg(test)]
 mod tests {
+    use heaptrace_profile::testing::{profile, site};
     use proptest::prelude::*;
 
     use super::*;
-    use crate::model::testing::{profile, site};
 
     fn page(profile: &Profile) -> String {
         render(profile, Selection::default(), &Status::default(), 1)
@@ -188,9 +187,10 @@ mod tests {
     /// The shipped scrape configuration has Prometheus refuse more.
     #[test]
     fn a_whole_host_has_at_most_300_series() {
-        let site_of = |pid| crate::model::Site { pid, ..site(1, "f:1") };
+        let site_of = |pid| heaptrace_profile::Site { pid, ..site(1, "f:1") };
         let mut host = profile((1..=500).map(site_of));
-        host.processes = (1..=500).map(|pid| crate::model::Process { pid, ..Default::default() }).collect();
+        host.processes =
+            (1..=500).map(|pid| heaptrace_profile::Process { pid, ..Default::default() }).collect();
         let page = page(&host);
         assert_eq!(values(&page, "heaptrace_omitted_processes"), [480]);
         assert!(page.lines().filter(|line| !line.starts_with('#')).count() <= 300);

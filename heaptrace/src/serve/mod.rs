@@ -23,10 +23,10 @@ use axum::http::header::{AGE, CONTENT_TYPE};
 use axum::middleware::from_fn;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use heaptrace_trace::tracer::Tracer;
 use tokio::sync::oneshot;
 
 use self::pages::{Kind, Pages};
-use crate::tracer::Tracer;
 
 const INDEX: &str = "heaptrace serves /metrics and /debug/pprof/heap\n";
 

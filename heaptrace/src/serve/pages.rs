@@ -7,14 +7,14 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, Result};
 use axum::body::Bytes;
 use foldhash::HashMap;
+use heaptrace_os::pace::Pace;
+use heaptrace_profile::{Baseline, Profile, Selection, Totals};
+use heaptrace_report::pprof;
+use heaptrace_trace::tracer::{Status, Tracer};
 use tokio::sync::{mpsc, oneshot};
 
 use super::addresses::Disguise;
 use super::{Settings, metrics};
-use crate::model::{Baseline, Profile, Selection, Totals};
-use crate::pace::Pace;
-use crate::report::pprof;
-use crate::tracer::{Status, Tracer};
 
 const SHORTEST_REUSE: Duration = Duration::from_secs(1);
 
@@ -108,7 +108,7 @@ impl PageCache {
         self.taken += 1;
         let wall_time = SystemTime::now();
         let mut profile =
-            self.tracer.profile_with(self.settings.min_age, crate::tracer::Detail::Totals).await?;
+            self.tracer.profile_with(self.settings.min_age, heaptrace_trace::tracer::Detail::Totals).await?;
         release_exited(&mut profile);
         self.disguise.apply(&mut profile);
         let status = self.tracer.status().borrow().clone();
@@ -150,9 +150,10 @@ fn release_exited(profile: &mut Profile) {
 
 #[cfg(test)]
 mod tests {
+    use heaptrace_profile::Process;
+    use heaptrace_profile::testing::{profile, site};
+
     use super::*;
-    use crate::model::Process;
-    use crate::model::testing::{profile, site};
 
     #[test]
     fn an_exited_process_holds_nothing_even_if_its_pid_runs_again() {

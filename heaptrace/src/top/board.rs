@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::model::{Baseline, Change, GroupBy, Metric, Profile, Selection, Site, Totals};
+use heaptrace_profile::{Baseline, Change, GroupBy, Metric, Profile, Selection, Site, Totals};
 
 /// Rates are measured over at least this long, and about twice as long at most.
 const WINDOW_MS: u64 = 5000;
@@ -132,8 +132,9 @@ fn is_same(a: &Site, b: &Site, group_by: GroupBy) -> bool {
 
 #[cfg(test)]
 mod tests {
+    use heaptrace_profile::testing::{profile, site};
+
     use super::*;
-    use crate::model::testing::{profile, site};
 
     /// A cache that is full after two seconds, and a leak of 1,000 bytes a second.
     fn advance(board: &mut Board, seconds: std::ops::RangeInclusive<u64>) {
@@ -163,8 +164,11 @@ mod tests {
     #[test]
     fn workers_share_a_row_and_another_program_does_not() {
         let mut now = profile([7, 8, 9].map(|pid| Site { pid, ..site(pid.into(), "leak:2") }));
-        let process =
-            |(pid, name): (u32, &str)| crate::model::Process { pid, name: name.into(), ..Default::default() };
+        let process = |(pid, name): (u32, &str)| heaptrace_profile::Process {
+            pid,
+            name: name.into(),
+            ..Default::default()
+        };
         now.processes = [(7, "app"), (8, "app"), (9, "other")].map(process).into();
         let mut board = Board::new(Selection { group_by: GroupBy::Caller, ..Selection::default() }, true);
         board.update(now);

@@ -1,5 +1,11 @@
 //! Draws the screen around the table: the totals, the selected stack, the keys and the help.
 
+use heaptrace_profile::frame::file_name;
+use heaptrace_profile::text::printable;
+use heaptrace_profile::units::{bytes, count};
+use heaptrace_profile::{Metric, Reason, Sampling, Site};
+use heaptrace_report::summary::{self, Figures, counted};
+use heaptrace_report::text::shorten;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -10,12 +16,6 @@ use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 use super::board::Board;
 use super::state::{KEYS, Mode, State};
 use super::table;
-use crate::model::frame::file_name;
-use crate::model::{Metric, Reason, Sampling, Site};
-use crate::report::summary::{self, Figures, counted};
-use crate::report::text::shorten;
-use crate::text::printable;
-use crate::units::{bytes, count};
 
 /// All text from a target goes through here, so no name can drive the terminal.
 fn safe(text: &str) -> Span<'static> {
@@ -271,14 +271,14 @@ fn fold(line: &Line, width: usize) -> Vec<Line<'static>> {
 
 #[cfg(test)]
 mod tests {
+    use heaptrace_profile::Selection;
+    use heaptrace_profile::testing::{profile, site};
     use proptest::prelude::*;
     use ratatui::backend::TestBackend;
     use ratatui::crossterm::event::KeyCode;
 
     use super::super::state::Action;
     use super::*;
-    use crate::model::Selection;
-    use crate::model::testing::{profile, site};
 
     fn state(sites: u64, lost: u64) -> State {
         let mut state = State::new(Board::new(Selection::default(), true));

@@ -10,16 +10,18 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use heaptrace_os::pace::Pace;
+use heaptrace_os::target::user;
+use heaptrace_profile::{Baseline, Profile, Selection};
+use heaptrace_report::{Format, Style};
+use heaptrace_trace::tracer::Tracer;
 use ratatui::crossterm::event::Event;
 
 use self::board::Board;
 use self::state::{Action, State};
 pub use self::terminal::check as check_terminal;
-use crate::model::{Baseline, Profile, Selection};
-use crate::pace::Pace;
-use crate::report::{Destination, Format, Output, Style};
-use crate::target::user;
-use crate::tracer::Tracer;
+use crate::destination::Destination;
+use crate::output::Output;
 
 pub struct Settings {
     /// What is shown at first.
@@ -39,7 +41,7 @@ pub async fn show(tracer: &Tracer, settings: Settings, saved: &mut Vec<PathBuf>)
     let (mut pace, mut status) = (Pace::new(settings.interval), tracer.status());
     let fetch = |wait| async move {
         tokio::time::sleep(wait).await;
-        (Instant::now(), tracer.profile_with(settings.min_age, crate::tracer::Detail::Totals).await)
+        (Instant::now(), tracer.profile_with(settings.min_age, heaptrace_trace::tracer::Detail::Totals).await)
     };
     // Rates over a shorter time would be noise.
     let mut next = Box::pin(fetch(settings.interval.min(Duration::from_millis(500))));

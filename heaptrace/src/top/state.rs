@@ -1,10 +1,10 @@
 //! What the user has chosen, and what each key does.
 
+use heaptrace_profile::GroupBy;
+use heaptrace_trace::tracer::Status;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use super::board::Board;
-use crate::model::GroupBy;
-use crate::tracer::Status;
 
 pub const KEYS: [(&str, &str); 9] = [
     ("↑ ↓ j k", "choose a site; PgUp, PgDn, Home and End go further"),

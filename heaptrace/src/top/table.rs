@@ -1,5 +1,12 @@
 //! Draws the ranked sites.
 
+use heaptrace_profile::frame::file_name;
+use heaptrace_profile::measure::Measure;
+use heaptrace_profile::text::printable;
+use heaptrace_profile::units::{bytes, count};
+use heaptrace_profile::{Change, GroupBy, Metric, Site};
+use heaptrace_report::summary::{self, share};
+use heaptrace_report::text::{shorten, sparkline};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Rect};
 use ratatui::style::{Style, Stylize};
@@ -8,13 +15,6 @@ use ratatui::widgets::{Row, Table};
 
 use super::board::{Board, Column};
 use super::state::State;
-use crate::measure::Measure;
-use crate::model::frame::file_name;
-use crate::model::{Change, GroupBy, Metric, Site};
-use crate::report::summary::{self, share};
-use crate::report::text::{shorten, sparkline};
-use crate::text::printable;
-use crate::units::{bytes, count};
 
 /// Columns are left out until the callers have this much room.
 const NAME_WIDTH: u16 = 28;

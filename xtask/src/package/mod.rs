@@ -104,7 +104,7 @@ fn stage(binary: &Path, root: &Path) -> Result<()> {
     ] {
         copy(&workspace().join("packaging").join(name), &root.join(directory).join(name))?;
     }
-    let library = format!("heaptrace/probes/agent-{}.so", Arch::host()?.names().own);
+    let library = format!("crates/trace/probes/agent-{}.so", Arch::host()?.names().own);
     copy(&workspace().join(library), &root.join("usr/lib/heaptrace/libheaptrace.so"))?;
     for (shell, path) in COMPLETIONS {
         write(&root.join(path), &Command::new(binary).args(["completions", shell]).read()?)?;

@@ -1,0 +1,8 @@
+//! Executable files: symbols, unwind rules, debug files and the structures of runtimes.
+
+pub mod debug_files;
+pub mod probe;
+pub mod runtime;
+pub mod symbols;
+pub mod unwind;
+pub mod varint;

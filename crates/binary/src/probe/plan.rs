@@ -1,0 +1,202 @@
+//! Plans the probes of an allocator's functions.
+
+use std::cell::OnceCell;
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use heaptrace_common::probe::{Cookie, Role};
+use heaptrace_os::target::module::Module;
+use heaptrace_profile::caveat::Caveat;
+use object::read::elf::{ElfFile64, Rela, SectionHeader};
+use object::{Architecture, Endianness, Object, ObjectSymbol, ReadCache, elf};
+
+use super::allocator::Allocator;
+use super::placement::{self, Linked, Place, Text};
+use super::{Probe, ReturnProbe};
+use crate::symbols::demangle;
+use crate::unwind::Table;
+
+/// The probes to attach when the functions up to `allowed` get return probes, and the rest do not.
+pub fn select(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
+    let is_needed = |probe: &&Probe| match Some(probe.return_probe) <= allowed {
+        true => !probe.cookie.is(Role::Exit) && !probe.cookie.has(Cookie::BY_EXITS),
+        false => !probe.cookie.has_return_probe(),
+    };
+    once_each(probes.iter().filter(is_needed).cloned())
+}
+
+/// A function, and the parts that the compiler has split off it.
+pub fn parts_of(module: &Module, table: &Table, function: Range<u64>) -> Vec<Range<u64>> {
+    placement::parts(&Code::new(module, &|| table, Vec::new()), function)
+}
+
+/// Functions share the code that they end in.
+fn once_each(probes: impl Iterator<Item = Probe>) -> Vec<Probe> {
+    let mut seen = HashSet::new();
+    probes.filter(|probe| seen.insert((probe.offset, probe.cookie))).collect()
+}
+
+impl Allocator {
+    pub fn probes(&self) -> impl Iterator<Item = &Probe> {
+        self.releasing.iter().chain(&self.allocating)
+    }
+
+    pub(super) fn place(&mut self, code: &Code, name: &str, function: Range<u64>, cookie: Cookie) {
+        let name = demangle(name);
+        // A pool's own function may change the size on the way, and the first is the one asked for.
+        if cookie.is(Role::AllocUntilExit)
+            && self.pool_functions.is_empty()
+            && placement::only_forwards(code, function.clone())
+        {
+            return;
+        }
+        let path = code.module.path.display();
+        let entry = placement::entry(code, function.clone(), cookie);
+        let mut places = Vec::new();
+        if cookie.is(Role::Free) {
+            places.push((entry, ReturnProbe::Never));
+        } else {
+            let (mut by_exits, mut return_probe) = (entry, ReturnProbe::Never);
+            if cookie.is(Role::Alloc) {
+                let later = placement::after_first_push(code, function.clone(), &entry).unwrap_or(entry);
+                by_exits = Place { cookie: later.cookie.with(Cookie::BY_EXITS), ..later };
+                // Up to glibc 2.33, a process's first call of each function leaves through a hook.
+                let has_hook =
+                    cookie.has(Cookie::GLIBC) && placement::jumps_through_pointer(code, function.clone());
+                return_probe = if has_hook { ReturnProbe::Needed } else { ReturnProbe::OnRequest };
+            }
+            match placement::exits(code, function.clone(), &by_exits) {
+                Some(exits) => {
+                    let entries = cookie.is(Role::Alloc).then_some(entry).into_iter().chain([by_exits]);
+                    places.extend(entries.chain(exits).map(|place| (place, return_probe)));
+                }
+                None if self.can_bear_return_probe(code.module, cookie) => {
+                    self.undecodable.push(name.to_string());
+                    places.push((entry, ReturnProbe::Needed));
+                }
+                None => {
+                    let (function, file) = (name.to_string(), code.module.path.clone());
+                    return self.caveats.push(Caveat::Undecodable { function, file });
+                }
+            }
+        }
+        places.extend(
+            placement::restarts(code, function.clone()).into_iter().map(|jump| (jump, ReturnProbe::Never)),
+        );
+        let probes =
+            if cookie.block().index().is_some() { &mut self.releasing } else { &mut self.allocating };
+        for (Place { address, emulated, reason, cookie }, return_probe) in places {
+            let Some(offset) = code.module.offset_of(address) else { continue };
+            let distance = address.wrapping_sub(function.start);
+            let how = if emulated { "emulated" } else { "single-stepped" };
+            probes.push(Probe {
+                offset,
+                cookie: if emulated { cookie } else { cookie.with(Cookie::STEPPED) },
+                lead: if cookie.is(Role::Exit) { 0 } else { distance },
+                return_probe,
+                description: format!("{name}{:+} in {path}: {how}; {reason}", distance as i64),
+            });
+        }
+    }
+
+    /// Its C functions run none of the program's code, so nothing unwinds through them.
+    pub fn is_known(&self) -> bool {
+        const KNOWN: [&str; 5] = ["glibc", "musl", "jemalloc", "tcmalloc", "mimalloc"];
+        self.names.iter().all(|name| KNOWN.contains(name))
+    }
+
+    /// A program that has an allocator linked in may have its own wrappers under the same names.
+    fn can_bear_return_probe(&self, module: &Module, cookie: Cookie) -> bool {
+        cookie.is(Role::Alloc) && (cookie.has(Cookie::GLIBC) || (!module.is_program() && self.is_known()))
+    }
+}
+
+pub(super) struct Code<'a, 'table> {
+    module: &'a Module,
+    table: &'a dyn Fn() -> &'table Table,
+    probed: Vec<u64>,
+    linkage: OnceCell<Linkage>,
+}
+
+impl<'a, 'table> Code<'a, 'table> {
+    /// `probed` holds the start of every function that will be traced.
+    pub fn new(module: &'a Module, table: &'a dyn Fn() -> &'table Table, probed: Vec<u64>) -> Self {
+        Self { module, table, probed, linkage: OnceCell::new() }
+    }
+
+    /// A symbol may have no size.
+    pub fn extent(&self, symbol: Range<u64>) -> Range<u64> {
+        let known = symbol.is_empty().then(|| self.function_at(symbol.start)).flatten();
+        known.filter(|known| known.start == symbol.start).unwrap_or(symbol)
+    }
+
+    fn linkage(&self) -> &Linkage {
+        self.linkage.get_or_init(|| Linkage::read(&self.module.file).unwrap_or_default())
+    }
+}
+
+#[derive(Default)]
+struct Linkage {
+    /// The slots of the offset table whose contents matter.
+    slots: HashMap<u64, Linked>,
+    has_restartable_sequences: bool,
+}
+
+impl Linkage {
+    fn read(file: &File) -> Option<Self> {
+        let cache = ReadCache::new(file);
+        let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
+        let endian = elf.endian();
+        let symbols = elf.dynamic_symbol_table();
+        let linked = |relocation: &elf::Rela64<Endianness>| {
+            // The loader picks these by the processor. Of such functions only the copiers return a block.
+            if matches!(relocation.r_type(endian, false), elf::R_X86_64_IRELATIVE | elf::R_AARCH64_IRELATIVE)
+            {
+                return Some(Linked::Copier);
+            }
+            let index = relocation.symbol(endian, false)?;
+            let symbol = object::ObjectSymbolTable::symbol_by_index(symbols.as_ref()?, index).ok()?;
+            if symbol.is_definition() {
+                return Some(Linked::Function(symbol.address()));
+            }
+            matches!(symbol.name(), Ok("memset" | "memcpy" | "memmove")).then_some(Linked::Copier)
+        };
+        let sections = elf.elf_section_table().iter();
+        let loaded = sections.filter(|section| section.sh_flags(endian) & u64::from(elf::SHF_ALLOC) != 0);
+        let relocations =
+            loaded.filter_map(|section| section.rela(endian, &cache).ok()?).flat_map(|(all, _)| all);
+        Some(Self {
+            slots: relocations.filter_map(|it| Some((it.r_offset(endian), linked(it)?))).collect(),
+            has_restartable_sequences: elf.section_by_name("__rseq_cs").is_some(),
+        })
+    }
+}
+
+impl Text for Code<'_, '_> {
+    fn architecture(&self) -> Architecture {
+        self.module.architecture
+    }
+
+    fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        (self.table)().function_at(address)
+    }
+
+    fn linked_at(&self, slot: u64) -> Option<Linked> {
+        self.linkage().slots.get(&slot).copied()
+    }
+
+    fn has_restartable_sequences(&self) -> bool {
+        self.linkage().has_restartable_sequences
+    }
+
+    fn is_probed(&self, address: u64) -> bool {
+        self.probed.contains(&address)
+    }
+
+    fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.module.file.read_exact_at(&mut bytes, self.module.offset_of(range.start)?).ok().map(|()| bytes)
+    }
+}

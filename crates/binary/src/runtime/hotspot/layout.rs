@@ -1,0 +1,236 @@
+//! Where one build of HotSpot keeps things, from the tables in which it describes itself.
+
+use std::collections::HashMap;
+
+use heaptrace_os::target::module::Module;
+
+use crate::runtime::peek::Peek;
+use crate::symbols::elf;
+
+const VERSIONS: std::ops::RangeInclusive<u32> = 11..=25;
+
+/// By `Type::field`, the offset of a field or the address of a static one. By `Type`, its size.
+pub struct Described(HashMap<String, u64>);
+
+impl Described {
+    /// `shift` turns the file's addresses into the process's.
+    pub fn read(module: &Module, shift: u64, memory: &Peek) -> Option<Self> {
+        const MOST_ENTRIES: u64 = 1 << 13;
+        let mut symbols = HashMap::new();
+        elf::walk(&module.file, elf::Table::Dynamic, elf::NamesWanted::Most, |symbol| {
+            let name = symbol.name().and_then(|name| name.strip_prefix("gHotSpotVM"));
+            symbols.extend(name.map(|name| (name.to_owned(), symbol.address)));
+        });
+        let value = |name: &str| memory.word(*symbols.get(name)?, shift);
+        let entries = |table: &str| {
+            let (start, stride) = (value(&format!("{table}s"))?, value(&format!("{table}EntryArrayStride"))?);
+            let entries = (0..MOST_ENTRIES).map(move |index| start.wrapping_add(index.wrapping_mul(stride)));
+            Some(entries.take_while(|entry| memory.word(*entry, 0).is_some_and(|name| name != 0)))
+        };
+        let text = |entry, offset| memory.c_string(memory.word(entry, offset)?);
+        let mut described = HashMap::new();
+        let [owner, field, is_static, offset, address] =
+            ["TypeName", "FieldName", "IsStatic", "Offset", "Address"]
+                .map(|part| value(&format!("StructEntry{part}Offset")));
+        for entry in entries("Struct")? {
+            let place = if memory.get::<i32>(entry, is_static?)? == 0 { offset? } else { address? };
+            let name = format!("{}::{}", text(entry, owner?)?, text(entry, field?)?);
+            described.insert(name, memory.word(entry, place)?);
+        }
+        let (name, size) = (value("TypeEntryTypeNameOffset")?, value("TypeEntrySizeOffset")?);
+        for entry in entries("Type")? {
+            described.insert(text(entry, name)?, memory.word(entry, size)?);
+        }
+        Some(Self(described))
+    }
+
+    /// The JVM fills in parts of its tables as it starts, and makes its interpreter after that.
+    pub fn has_started(&self, memory: &Peek) -> bool {
+        self.get("AbstractInterpreter::_code")
+            .is_none_or(|code| memory.word(code, 0).is_some_and(|it| it != 0))
+    }
+
+    pub fn get(&self, name: &str) -> Option<u64> {
+        self.0.get(name).copied()
+    }
+
+    /// Of the first of these names that this version has. The error is the first name.
+    fn any(&self, names: &[&str]) -> Result<u64, String> {
+        names.iter().find_map(|name| self.get(name)).ok_or_else(|| format!("it has no {}", names[0]))
+    }
+}
+
+/// Where a compiled method's debug information is.
+pub enum DebugInfo {
+    /// Up to JDK 22, all is in the blob. These are offsets of an address and of three distances from its start.
+    Within { scopes: u64, metadata: u64, calls: u64, calls_end: u64 },
+    /// The calls and then the scopes have memory of their own.
+    Apart { base: u64, bytes: u64, calls: u64, scopes: u64, metadata: Metadata },
+}
+
+pub enum Metadata {
+    /// In JDK 23 and 24, at the sum of two distances from the blob's start.
+    AfterCode { data: u64, metadata: u64 },
+    /// From JDK 25, after the relocations, in memory of their own.
+    Mutable { base: u64, relocation_bytes: u64 },
+}
+
+/// A field that says where something is in a blob.
+#[derive(Clone, Copy)]
+pub enum Pointer {
+    Address(u64),
+    Distance(u64),
+}
+
+impl Pointer {
+    pub fn read(self, memory: &Peek, blob: u64) -> Option<u64> {
+        match self {
+            Self::Address(field) => memory.word(blob, field),
+            Self::Distance(field) => Some(blob.wrapping_add_signed(memory.get::<i32>(blob, field)?.into())),
+        }
+    }
+}
+
+/// Offsets, unless a field says otherwise.
+pub struct Layout {
+    /// From JDK 20 on, no byte of a packed number is zero.
+    pub excluded_bytes: u8,
+    /// The address of the pointer to the list of code heaps.
+    pub heaps: u64,
+    pub list_length: u64,
+    pub list_items: u64,
+    pub heap_memory: u64,
+    pub heap_segment_map: u64,
+    pub heap_segment_bits: u64,
+    pub space_low: u64,
+    pub space_high: u64,
+    pub block_bytes: u64,
+    pub block_is_used: u64,
+    pub blob_name: u64,
+    pub blob_bytes: u64,
+    pub blob_frame_words: u64,
+    pub blob_code: Pointer,
+    pub compiled_id: u64,
+    pub compiled_method: u64,
+    pub compiled_original_pc: u64,
+    pub compiled_deopt_handlers: [Pointer; 2],
+    pub debug_info: DebugInfo,
+    pub call_bytes: u64,
+    pub call_offset: u64,
+    pub call_scope: u64,
+    pub method_constant_part: u64,
+    pub constant_part_bytes: u64,
+    pub method_bytes: u64,
+    pub method_pool: u64,
+    pub method_flags: u64,
+    pub method_code_bytes: u64,
+    pub method_name: u64,
+    pub pool_bytes: u64,
+    pub pool_class: u64,
+    /// The index of the source file's name is in the pool, or in older versions in the class.
+    pub source_file: u64,
+    pub is_source_file_in_pool: bool,
+    pub class_name: u64,
+    pub class_loader: u64,
+    /// The addresses of the pointers to the newest class loader and to the Java heap.
+    pub first_loader: u64,
+    pub java_heap: u64,
+    pub loader_next: u64,
+    pub loader_classes: u64,
+    pub heap_collections: u64,
+    pub symbol_references: u64,
+    pub symbol_length: u64,
+    pub symbol_text: u64,
+}
+
+impl Layout {
+    /// The error says what the build is, or lacks.
+    pub fn new(described: &Described, memory: &Peek) -> Result<Self, String> {
+        const SOURCE_FILE_IN_POOL: &str = "ConstantPool::_source_file_name_index";
+        let get = |name: &str| described.any(&[name]);
+        let version =
+            described.any(&["Abstract_VM_Version::_vm_major_version", "VM_Version::_vm_major_version"])?;
+        let version = memory.get::<u32>(version, 0).unwrap_or(0);
+        // Up to JDK 8 HotSpot had numbers of its own.
+        described.get("CodeCache::_heaps").ok_or("JDK 8 or older")?;
+        if !VERSIONS.contains(&version) {
+            return Err(format!("JDK {version}"));
+        }
+        let pointer = |address: &str, distance: &str| match described.get(address) {
+            Some(field) => Ok(Pointer::Address(field)),
+            None => get(distance).map(Pointer::Distance),
+        };
+        let handler =
+            |name| pointer(&format!("CompiledMethod::{name}_begin"), &format!("nmethod::{name}_offset"));
+        let calls = get("nmethod::_scopes_pcs_offset")?;
+        let debug_info = match described.get("nmethod::_immutable_data") {
+            None => DebugInfo::Within {
+                scopes: get("CompiledMethod::_scopes_data_begin")?,
+                metadata: get("nmethod::_metadata_offset")?,
+                calls,
+                calls_end: get("nmethod::_dependencies_offset")?,
+            },
+            Some(base) => DebugInfo::Apart {
+                base,
+                bytes: get("nmethod::_immutable_data_size")?,
+                calls,
+                scopes: get("nmethod::_scopes_data_offset")?,
+                metadata: match described.get("CodeBlob::_mutable_data") {
+                    Some(base) => {
+                        Metadata::Mutable { base, relocation_bytes: get("CodeBlob::_relocation_size")? }
+                    }
+                    None => Metadata::AfterCode {
+                        data: get("CodeBlob::_data_offset")?,
+                        metadata: get("nmethod::_metadata_offset")?,
+                    },
+                },
+            },
+        };
+        Ok(Self {
+            excluded_bytes: u8::from(version >= 20),
+            heaps: get("CodeCache::_heaps")?,
+            list_length: described.any(&["GrowableArrayBase::_len", "GenericGrowableArray::_len"])?,
+            list_items: get("GrowableArray<int>::_data")?,
+            heap_memory: get("CodeHeap::_memory")?,
+            heap_segment_map: get("CodeHeap::_segmap")?,
+            heap_segment_bits: get("CodeHeap::_log2_segment_size")?,
+            space_low: get("VirtualSpace::_low")?,
+            space_high: get("VirtualSpace::_high")?,
+            block_bytes: get("HeapBlock")?,
+            block_is_used: get("HeapBlock::Header::_used")?,
+            blob_name: get("CodeBlob::_name")?,
+            blob_bytes: get("CodeBlob::_size")?,
+            blob_frame_words: get("CodeBlob::_frame_size")?,
+            blob_code: pointer("CodeBlob::_code_begin", "CodeBlob::_code_offset")?,
+            compiled_id: get("nmethod::_compile_id")?,
+            compiled_method: described.any(&["nmethod::_method", "CompiledMethod::_method"])?,
+            compiled_original_pc: get("nmethod::_orig_pc_offset")?,
+            compiled_deopt_handlers: [handler("_deopt_handler")?, handler("_deopt_mh_handler")?],
+            debug_info,
+            call_bytes: get("PcDesc")?,
+            call_offset: get("PcDesc::_pc_offset")?,
+            call_scope: get("PcDesc::_scope_decode_offset")?,
+            method_constant_part: get("Method::_constMethod")?,
+            constant_part_bytes: get("ConstMethod")?,
+            method_bytes: get("ConstMethod::_constMethod_size")?,
+            method_pool: get("ConstMethod::_constants")?,
+            method_flags: described.any(&["ConstMethod::_flags", "ConstMethod::_flags._flags"])?,
+            method_code_bytes: get("ConstMethod::_code_size")?,
+            method_name: get("ConstMethod::_name_index")?,
+            pool_bytes: get("ConstantPool")?,
+            pool_class: get("ConstantPool::_pool_holder")?,
+            source_file: described.any(&[SOURCE_FILE_IN_POOL, "InstanceKlass::_source_file_name_index"])?,
+            is_source_file_in_pool: described.get(SOURCE_FILE_IN_POOL).is_some(),
+            class_name: get("Klass::_name")?,
+            class_loader: get("Klass::_class_loader_data")?,
+            first_loader: get("ClassLoaderDataGraph::_head")?,
+            java_heap: get("Universe::_collectedHeap")?,
+            loader_next: get("ClassLoaderData::_next")?,
+            loader_classes: get("ClassLoaderData::_klasses")?,
+            heap_collections: get("CollectedHeap::_total_collections")?,
+            symbol_references: described.any(&["Symbol::_hash_and_refcount", "Symbol::_refcount"])?,
+            symbol_length: get("Symbol::_length")?,
+            symbol_text: get("Symbol::_body")?,
+        })
+    }
+}

@@ -1,0 +1,101 @@
+//! A Java method's class, name, source file and lines.
+
+use heaptrace_common::runtime::{UNREAD, role};
+use heaptrace_profile::Frame;
+
+use super::layout::Layout;
+use super::packed::Packed;
+use crate::runtime::jit::Reads;
+use crate::runtime::peek::Peek;
+
+pub struct Method<'a> {
+    layout: &'a Layout,
+    memory: &'a Peek,
+    constant_part: u64,
+    pool: u64,
+    pub class: u64,
+}
+
+/// Of a symbol's first word, all but the count of its references. That leaves a random number and its length.
+fn symbol_mask(layout: &Layout) -> u64 {
+    !(0xffff << (layout.symbol_references * 8))
+}
+
+/// What tells a class from another that had its address.
+pub fn class_mark(class: u64, layout: &Layout, memory: &Peek) -> Option<u64> {
+    Some(memory.word(memory.word(class, layout.class_name)?, 0)? & symbol_mask(layout))
+}
+
+/// A method of a later class can get the address of an unloaded one. These two words of a key tell them apart.
+pub fn add_identity(reads: &mut Reads, layout: &Layout, method: u8) {
+    let constant_part = reads.add(method, layout.method_constant_part as i64, Reads::WORD, 0);
+    reads.add(constant_part, layout.method_code_bytes as i64, Reads::WORD, role::KEY);
+    let pool = reads.add(constant_part, layout.method_pool as i64, Reads::WORD, 0);
+    let class = reads.add(pool, layout.pool_class as i64, Reads::WORD, 0);
+    let name = reads.add(class, layout.class_name as i64, Reads::WORD, 0);
+    reads.add(name, 0, symbol_mask(layout), role::KEY);
+}
+
+impl<'a> Method<'a> {
+    pub fn at(address: u64, layout: &'a Layout, memory: &'a Peek) -> Option<Self> {
+        let constant_part = memory.word(address, layout.method_constant_part)?;
+        let pool = memory.word(constant_part, layout.method_pool)?;
+        Some(Self { layout, memory, constant_part, pool, class: memory.word(pool, layout.pool_class)? })
+    }
+
+    /// A probe cannot read a page of the shared archive that nothing has touched. Its classes are never unloaded.
+    pub fn has_identity(&self, identity: [u64; 2]) -> bool {
+        let own = [
+            self.memory.word(self.constant_part, self.layout.method_code_bytes),
+            class_mark(self.class, self.layout, self.memory),
+        ];
+        own.into_iter().zip(identity).all(|(own, seen)| seen == UNREAD || own == Some(seen))
+    }
+
+    fn short(&self, base: u64, offset: u64) -> Option<u64> {
+        self.memory.get::<u16>(base, offset).map(u64::from)
+    }
+
+    /// The address of its first bytecode, and how many bytes they take: none in a native method.
+    pub fn code(&self) -> Option<(u64, u64)> {
+        let start = self.constant_part.checked_add(self.layout.constant_part_bytes)?;
+        Some((start, self.short(self.constant_part, self.layout.method_code_bytes)?))
+    }
+
+    fn symbol(&self, address: u64) -> Option<String> {
+        let length = self.short(address, self.layout.symbol_length)?;
+        let bytes = self.memory.bytes(address.checked_add(self.layout.symbol_text)?, length)?;
+        Some(simd_cesu8::mutf8::decode_lossy(&bytes).into_owned())
+    }
+
+    fn pool_symbol(&self, index: u64) -> Option<String> {
+        let entry =
+            (index != 0).then(|| self.memory.word(self.pool, self.layout.pool_bytes + 8 * index))??;
+        self.symbol(entry & !1)
+    }
+
+    /// The table follows the bytecodes, if the lowest flag says that there is one.
+    fn line(&self, index: u32) -> Option<u32> {
+        self.short(self.constant_part, self.layout.method_flags).filter(|flags| flags & 1 != 0)?;
+        let words = self.memory.get::<u32>(self.constant_part, self.layout.method_bytes)?;
+        let (code, length) = self.code()?;
+        let rest = (8 * u64::from(words)).checked_sub(self.layout.constant_part_bytes + length)?;
+        let bytes = self.memory.bytes(code + length, rest)?;
+        Packed { bytes: &bytes, excluded: self.layout.excluded_bytes }.line_at(index)
+    }
+
+    /// At this bytecode index, if that is known.
+    pub fn frame(&self, index: Option<u32>) -> Option<Frame> {
+        let layout = self.layout;
+        let class = self.symbol(self.memory.word(self.class, layout.class_name)?)?.replace('/', ".");
+        let name = self.pool_symbol(self.short(self.constant_part, layout.method_name)?)?;
+        let file = self
+            .short(if layout.is_source_file_in_pool { self.pool } else { self.class }, layout.source_file)?;
+        Some(Frame {
+            function: Some(format!("{class}.{name}")),
+            file: self.pool_symbol(file),
+            line: index.and_then(|index| self.line(index)),
+            ..Frame::default()
+        })
+    }
+}

@@ -1,0 +1,158 @@
+//! The result of a census. Serialized, it is the JSON report.
+
+use std::cmp::Reverse;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Census {
+    pub format_version: u32,
+    pub pid: Option<u32>,
+    pub command: String,
+    pub threads: usize,
+    /// The process ran while it was read, so a figure can be wrong in either direction.
+    pub approximate: bool,
+    /// What was announced before the stop.
+    #[serde(rename = "expected_pause_ms", serialize_with = "in_milliseconds")]
+    pub expected_pause: Option<Duration>,
+    /// How long the process was stopped, if it was.
+    #[serde(rename = "pause_ms", serialize_with = "in_milliseconds")]
+    pub pause: Option<Duration>,
+    /// The whole heap was walked, and every free chunk is known for one.
+    pub heap_complete: bool,
+    /// Every place that could hold a pointer was read. If not, the unreachable figures are upper bounds.
+    pub reachability_complete: bool,
+    pub totals: Tally,
+    /// Not among the totals.
+    pub tcache_blocks: TcacheBlocks,
+    /// Ranked by bytes.
+    pub types: Vec<Group>,
+    pub warnings: Vec<String>,
+}
+
+/// What the groups are ranked by.
+#[derive(Clone, Copy, Debug)]
+pub struct Order {
+    /// Blocks, not bytes.
+    pub by_count: bool,
+    pub unreachable_only: bool,
+}
+
+impl Census {
+    pub fn rank(&mut self, order: Order) {
+        self.types.sort_by_key(|Group { tally, .. }| {
+            Reverse(match (order.unreachable_only, order.by_count) {
+                (false, false) => tally.bytes,
+                (false, true) => tally.count,
+                (true, false) => tally.unreachable_bytes,
+                (true, true) => tally.unreachable_count,
+            })
+        });
+    }
+
+    /// Drops all but the first `most` groups, and writes the rest.
+    pub fn write_json(&mut self, most: usize, out: &mut dyn Write) -> io::Result<()> {
+        self.types.truncate(most);
+        writeln!(out, "{}", serde_json::to_string_pretty(self)?)
+    }
+}
+
+/// The blocks in which malloc keeps each thread's tcache. They are in use, but not by the program.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct TcacheBlocks {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+/// Bytes are usable ones, as `malloc_usable_size` gives them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Tally {
+    pub count: u64,
+    pub bytes: u64,
+    pub unreachable_count: u64,
+    pub unreachable_bytes: u64,
+    /// Reachable, but only by way of a pointer into the middle of some block.
+    pub interior_count: u64,
+    pub interior_bytes: u64,
+}
+
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Group {
+    /// The C++ class.
+    pub name: Option<String>,
+    /// The class, or else the size and the kind.
+    pub description: String,
+    pub kind: Kind,
+    #[serde(flatten)]
+    pub tally: Tally,
+    pub min_size: u64,
+    pub max_size: u64,
+    /// The first few blocks.
+    pub examples: Vec<Example>,
+    /// The first few unreachable blocks.
+    #[serde(serialize_with = "all_in_hex")]
+    pub unreachable_examples: Vec<u64>,
+    /// What holds the most of the reachable blocks.
+    pub holders: Vec<Holder>,
+    /// How the unreachable blocks were lost.
+    pub lost_with: Vec<Holder>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Class,
+    Text,
+    /// With at least one pointer to another block.
+    Pointers,
+    Zeros,
+    #[default]
+    Data,
+}
+
+impl Kind {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Class => "class",
+            Self::Text => "text",
+            Self::Pointers => "pointers",
+            Self::Zeros => "zeros",
+            Self::Data => "data",
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Example {
+    #[serde(serialize_with = "in_hex")]
+    pub address: u64,
+    /// The first readable text in the block.
+    pub text: Option<String>,
+}
+
+/// The blocks of a group that one root holds.
+#[derive(Clone, Debug, Serialize)]
+pub struct Holder {
+    pub root: String,
+    /// The groups between the root and these blocks, on the way that leads to most of them.
+    pub chain: Vec<String>,
+    /// The way has a pointer into the middle of a block.
+    pub interior: bool,
+    pub count: u64,
+    pub bytes: u64,
+}
+
+fn in_milliseconds<S: Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    time.map(|time| time.as_micros() as f64 / 1000.0).serialize(serializer)
+}
+
+/// Many JSON readers lose the low bits of a 64-bit number.
+fn in_hex<S: Serializer>(address: &u64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&format_args!("{address:#x}"))
+}
+
+fn all_in_hex<S: Serializer>(addresses: &[u64], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(addresses.iter().map(|address| format!("{address:#x}")))
+}

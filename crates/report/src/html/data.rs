@@ -1,0 +1,213 @@
+//! What the page is given. Its sentences and tables are those of the text report.
+
+use heaptrace_profile::measure::Measure;
+use heaptrace_profile::units::count;
+use heaptrace_profile::{
+    Baseline, Bucket, GroupBy, History, Metric, Peak, Process, Profile, Selection, age_bucket,
+    has_enough_samples, size_bucket,
+};
+use serde::Serialize;
+
+use super::memory::Memory;
+use super::names::{sentence, text};
+use super::rows::{Badge, Bars, Entries, Rows, bars, class_of};
+use crate::summary::{self, Topic};
+use crate::weight::METRICS;
+use crate::{Style, peak};
+
+const PROCESSES: usize = 200;
+const SENTENCES: usize = 100;
+/// Indexes into a row's figures.
+const LIVE_BYTES: usize = 0;
+const ALLOCATIONS: usize = 3;
+const AT_PEAK: usize = 4;
+const UNREACHABLE: usize = 5;
+
+#[derive(Serialize)]
+pub struct Page<'a> {
+    subject: String,
+    headline: String,
+    answer: String,
+    warnings: Vec<String>,
+    omissions: Vec<String>,
+    remarks: Vec<String>,
+    findings: Vec<Finding>,
+    internal: Vec<String>,
+    tracked: bool,
+    sampled: bool,
+    difference: bool,
+    /// What a site's bytes come in: block, region or range.
+    unit: &'static str,
+    /// The figures that can be chosen: the index into a row's, the label, and that of the whole trace.
+    metrics: Vec<(usize, &'static str, u64)>,
+    /// The one that is chosen at first.
+    metric: usize,
+    started_ms: u64,
+    duration_ms: u64,
+    history: &'a Option<History>,
+    trend: Option<Badge>,
+    peak: Option<Peak>,
+    sizes: Bars,
+    live_sizes: Bars,
+    ages: Bars,
+    memory: Memory,
+    process_count: usize,
+    processes: Vec<ProcessRow>,
+    /// The figures of the processes that are not listed.
+    other_processes: [u64; 4],
+    #[serde(flatten)]
+    rows: Rows,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    title: String,
+    /// The figure under which its callers are best seen.
+    metric: usize,
+    /// The figure, the caller, and the number of its entry.
+    rows: Vec<(String, String, Option<usize>)>,
+}
+
+#[derive(Serialize)]
+struct ProcessRow {
+    pid: u32,
+    name: String,
+    command: String,
+    exited: bool,
+    figures: [u64; 4],
+}
+
+impl<'a> Page<'a> {
+    pub fn new(profile: &'a Profile, style: &Style) -> Self {
+        let selection = Selection {
+            group_by: GroupBy::Caller,
+            sort_by_count: profile.view.ranked_by.is_count(),
+            wrappers: style.selection.wrappers.clone(),
+            ..Selection::default()
+        };
+        let by_caller = selection.select_across_processes(profile, Baseline::None);
+        let ([headline, answer], findings) = (peak::opening(&by_caller), summary::findings(&by_caller));
+        let metric = first_metric(&by_caller);
+        drop(by_caller);
+        let entries = Entries::new(profile, &selection);
+        let (rows, merging) = entries.rows(style.full_stacks);
+
+        let noun = if profile.view.group_by == GroupBy::Caller { "caller" } else { "stack" };
+        let remarks = [summary::total(profile)].into_iter().chain(summary::remarks(profile));
+        let internal = profile.internal.iter().flat_map(|internal| {
+            let counters = internal.counters.iter().map(|(name, value)| format!("{name}: {}", count(*value)));
+            counters.chain(internal.probes.iter().cloned())
+        });
+        let history =
+            profile.history.as_ref().filter(|_| has_enough_samples(profile.estimate, &profile.totals));
+        let trend = history.and_then(|history| profile.trend_of(&history.bytes));
+        let (live_sizes, ages) = live_buckets(profile);
+        let (listed, others) = profile.processes.split_at(profile.processes.len().min(PROCESSES));
+        let of_others =
+            |metric| others.iter().fold(0u64, |sum, it| sum.saturating_add(it.totals.get(metric)));
+        Self {
+            subject: text(&summary::subject(profile)),
+            headline: sentence(&headline),
+            answer: sentence(&answer),
+            warnings: sentences(summary::warnings(profile).into_iter().chain(merging).collect()),
+            omissions: sentences(summary::omissions_of(profile, noun)),
+            remarks: sentences(remarks.chain(summary::nameless(profile)).collect()),
+            findings: findings.into_iter().map(|found| Finding::new(found, &entries)).collect(),
+            internal: sentences(internal.collect()),
+            tracked: profile.tracked_frees,
+            sampled: profile.capture.sampling.is_some(),
+            difference: profile.view.base.is_some(),
+            unit: profile.measure().words().unit,
+            metrics: metrics(profile),
+            metric,
+            started_ms: profile.capture.started_unix_ms,
+            duration_ms: profile.capture.duration_ms,
+            history: &profile.history,
+            trend: trend.map(|trend| (class_of(trend), summary::trend(trend))),
+            peak: profile.peak,
+            sizes: bars(&profile.sizes, size_bucket),
+            live_sizes: bars(&live_sizes, size_bucket),
+            ages: bars(&ages, age_bucket),
+            memory: Memory::new(profile),
+            process_count: profile.processes.len(),
+            processes: listed.iter().map(ProcessRow::new).collect(),
+            other_processes: METRICS.map(of_others),
+            rows,
+        }
+    }
+}
+
+impl Finding {
+    fn new(found: summary::Finding, entries: &Entries) -> Self {
+        let metric = match found.topic {
+            Topic::Growth => LIVE_BYTES,
+            Topic::Peak => AT_PEAK,
+            Topic::Temporary => ALLOCATIONS,
+        };
+        let rows =
+            found.rows.into_iter().map(|(figure, name, it)| (figure, sentence(&name), entries.find(&it)));
+        Self { title: found.title, metric, rows: rows.collect() }
+    }
+}
+
+impl ProcessRow {
+    fn new(process: &Process) -> Self {
+        Self {
+            pid: process.pid,
+            name: text(&process.name),
+            command: text(&process.command),
+            exited: process.exited,
+            figures: METRICS.map(|metric| process.totals.get(metric)),
+        }
+    }
+}
+
+fn metrics(profile: &Profile) -> Vec<(usize, &'static str, u64)> {
+    let labels = match profile.measure() {
+        Measure::Blocks => ["Live bytes", "Live blocks", "Allocated bytes", "Allocations"],
+        Measure::AddressSpace => ["Bytes still mapped", "Regions", "Mapped bytes", "Calls"],
+        Measure::Pages => ["Resident bytes", "Ranges", "Touched bytes", "Faults"],
+    };
+    let measured = (0..4).filter(|at| profile.tracked_frees || !METRICS[*at].is_live());
+    let usual = measured.map(|at| (at, labels[at], profile.totals.get(METRICS[at])));
+    usual
+        .chain(known_peak(profile).map(|peak| (AT_PEAK, "At the peak", peak.bytes)))
+        .chain(profile.totals.checked.unreachable_bytes.map(|bytes| (UNREACHABLE, "Unreachable", bytes)))
+        .collect()
+}
+
+/// The peak, if a site on the page had a part in it.
+fn known_peak(profile: &Profile) -> Option<Peak> {
+    profile.peak.filter(|_| profile.sites.iter().any(|site| site.bytes_at_peak > 0))
+}
+
+/// The figure that the answer speaks of.
+fn first_metric(profile: &Profile) -> usize {
+    let ranked_by = profile.view.ranked_by;
+    if profile.leading_peak().and(known_peak(profile)).is_some() {
+        AT_PEAK
+    } else if ranked_by == Metric::LiveBytes && profile.totals.checked.unreachable_bytes > Some(0) {
+        UNREACHABLE
+    } else {
+        METRICS.iter().position(|metric| *metric == ranked_by).unwrap_or(LIVE_BYTES)
+    }
+}
+
+/// The live blocks by size, unless some site lacks them, and by age.
+fn live_buckets(profile: &Profile) -> (Vec<Bucket>, Vec<Bucket>) {
+    let (mut sizes, mut ages) = (Vec::new(), Vec::new());
+    for site in &profile.sites {
+        Bucket::add_all(&mut sizes, &site.live_sizes);
+        Bucket::add_all(&mut ages, site.ages.as_ref().map_or(&[], |ages| &ages.buckets));
+    }
+    if profile.sites.iter().any(|site| site.totals.get(Metric::LiveCount) > 0 && site.live_sizes.is_empty()) {
+        sizes.clear();
+    }
+    (sizes, ages)
+}
+
+fn sentences(all: Vec<String>) -> Vec<String> {
+    let more =
+        (all.len() > SENTENCES).then(|| format!("The JSON profile has {} more.", all.len() - SENTENCES));
+    all.iter().take(SENTENCES).map(|sentence| text(sentence)).chain(more).collect()
+}

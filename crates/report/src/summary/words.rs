@@ -1,0 +1,192 @@
+//! Figures, callers and trends as a report words them.
+
+use std::time::Duration;
+
+use heaptrace_profile::frame::file_name;
+use heaptrace_profile::measure::Words;
+use heaptrace_profile::units::{bytes, count, counted, duration};
+use heaptrace_profile::{Change, Estimate, Frame, Metric, Profile, Site, Totals, Trend, doubling};
+
+use crate::text::shorten;
+
+pub fn time(ms: u64) -> String {
+    duration(Duration::from_millis(ms))
+}
+
+pub fn amount(metric: Metric, value: u64) -> String {
+    if metric.is_count() { count(value) } else { bytes(value) }
+}
+
+/// Never rounds a part up to the whole, or down to nothing.
+pub fn share(part: u64, whole: u64) -> String {
+    match part as f64 * 100.0 / whole.max(1) as f64 {
+        _ if part == 0 => "0%".into(),
+        _ if part >= whole => "100%".into(),
+        ..0.1 => "<0.1%".into(),
+        percent => format!("{:.1}%", percent.min(99.9)),
+    }
+}
+
+/// The mark of an estimate, if the figures are estimates.
+pub fn about(profile: &Profile) -> &'static str {
+    if profile.capture.sampling.is_some() { "~" } else { "" }
+}
+
+pub fn signed(metric: Metric, change: i64) -> String {
+    format!("{}{}", if change < 0 { '-' } else { '+' }, amount(metric, change.unsigned_abs()))
+}
+
+/// Figures as they are read out: `~1.5 MiB ±4% (+200 B)`.
+pub struct Figures<'a> {
+    profile: &'a Profile,
+    totals: &'a Totals,
+    estimate: Option<Estimate>,
+    change: Option<Change>,
+}
+
+impl<'a> Figures<'a> {
+    pub fn plain(profile: &'a Profile, totals: &'a Totals) -> Self {
+        Self { profile, totals, estimate: None, change: None }
+    }
+
+    pub fn whole(profile: &'a Profile) -> Self {
+        Self { profile, totals: &profile.totals, estimate: profile.estimate, change: profile.view.change }
+    }
+
+    pub fn of(profile: &'a Profile, site: &'a Site) -> Self {
+        Self { profile, totals: &site.totals, estimate: site.estimate, change: site.change }
+    }
+
+    fn one(&self, metric: Metric, noun: Option<&str>) -> String {
+        let value = self.totals.get(metric);
+        let mut text = noun.map_or_else(|| amount(metric, value), |noun| counted(value, noun));
+        if self.profile.capture.sampling.is_some() {
+            text.insert(0, '~');
+        }
+        if let Some(estimate) = self.estimate.filter(|_| value > 0 && metric == self.profile.view.ranked_by) {
+            text += &format!(" ±{:.0}%", (estimate.margin(metric) * 100.0 / value as f64).ceil());
+        }
+        match self.change {
+            _ if self.profile.view.base.is_some() => format!("+{text}"),
+            Some(change) => format!("{text} ({})", signed(metric, change.get(metric))),
+            None => text,
+        }
+    }
+
+    /// `1.5 MiB live in 300 blocks`.
+    pub fn live(&self) -> String {
+        let Words { live: state, unit: noun, .. } = self.profile.measure().words();
+        format!(
+            "{} {state} in {}",
+            self.one(Metric::LiveBytes, None),
+            self.one(Metric::LiveCount, Some(noun))
+        )
+    }
+
+    /// `2.0 MiB allocated in 400 calls`.
+    pub fn allocated(&self) -> String {
+        let Words { allocated: verb, event, .. } = self.profile.measure().words();
+        let calls = self.one(Metric::AllocCount, Some(event));
+        format!("{} {verb} in {calls}", self.one(Metric::AllocBytes, None))
+    }
+
+    /// The figures that the report ranks by.
+    pub fn ranked(&self) -> String {
+        if self.profile.tracked_frees { self.live() } else { self.allocated() }
+    }
+}
+
+/// `app (pid 12)`, or `3 processes`.
+pub fn subject(profile: &Profile) -> String {
+    match &profile.processes[..] {
+        [] => "heaptrace".into(),
+        [only] => format!("{} (pid {})", only.name, only.pid),
+        several => some_processes(several.iter().map(|process| process.pid)),
+    }
+}
+
+/// `leak at app.c:12`, or as near to that as is known.
+pub fn caller(frame: Option<&Frame>) -> String {
+    let Some(frame) = frame else { return "an unknown stack".into() };
+    let name = shorten(&frame.label()).into_owned();
+    match (&frame.file, frame.line, frame.module_name()) {
+        (Some(file), Some(line), _) if file.starts_with("node:") => format!("{name} at {file}:{line}"),
+        (Some(file), Some(line), _) => format!("{name} at {}:{line}", file_name(file)),
+        (Some(file), None, _) if frame.runtime().is_some() => format!("{name} in {}", file_name(file)),
+        (_, _, Some(module)) if frame.function.is_none() && frame.runtime().is_some() => {
+            format!("a frame of {module} that could not be named")
+        }
+        (_, _, Some(module)) if frame.function.is_some() => match frame.function_offset {
+            Some(offset) => format!("{name}+{offset:#x} in {module}"),
+            None => format!("{name} in {module}"),
+        },
+        _ => name,
+    }
+}
+
+/// The site's caller. One with no name is placed by the nearest function that has one, unless other
+/// stacks were merged in, which may have come another way.
+pub fn origin(site: &Site) -> String {
+    let text = caller(site.caller_frame());
+    if let Some(call) = site.library_call(shorten) {
+        return format!("{text}, calling {call}");
+    }
+    let mut outward = site.frames.iter().skip(site.caller).take(3).map(|frame| frame.function.as_deref());
+    match (outward.next(), outward.flatten().next()) {
+        (Some(None), Some(named)) if site.merged.is_none() => {
+            format!("{text} under {}", shorten(named))
+        }
+        _ => text,
+    }
+}
+
+/// `3 processes`.
+pub fn processes(number: u64) -> String {
+    format!("{} process{}", count(number), if number == 1 { "" } else { "es" })
+}
+
+/// Pid 0 stands for many.
+pub fn some_processes(pids: impl Iterator<Item = u32> + Clone) -> String {
+    let listed = processes(pids.clone().filter(|pid| *pid != 0).count() as u64);
+    if pids.into_iter().any(|pid| pid == 0) { format!("over {listed}") } else { listed }
+}
+
+/// The caller, and in how many processes.
+pub fn whence(site: &Site) -> String {
+    match site.by_process.len() {
+        0 => origin(site),
+        _ => {
+            format!("{}, in {}", origin(site), some_processes(site.by_process.iter().map(|share| share.pid)))
+        }
+    }
+}
+
+/// `1.5 MiB/s`, or by the minute or hour when that is slow.
+pub fn rate(bytes_per_second: f64) -> String {
+    let (scale, unit) = match bytes_per_second {
+        10.0.. => (1.0, "s"),
+        0.2.. => (60.0, "min"),
+        _ => (3600.0, "h"),
+    };
+    format!("{}/{unit}", bytes((bytes_per_second * scale).round() as u64))
+}
+
+pub fn trend(trend: Trend) -> String {
+    match trend {
+        Trend::Growing { bytes_per_second } => format!("still growing, {}", rate(bytes_per_second)),
+        Trend::Grew { bytes_per_second } => format!("grew until exit, {}", rate(bytes_per_second)),
+        Trend::Levelled { since_ms } => format!("levelled off after {}", time(since_ms)),
+        Trend::Fell => "fell from its high".into(),
+        Trend::Fluctuating => "rises and falls".into(),
+    }
+}
+
+/// The same, and whether the site grows by doubling.
+pub fn trend_of(site: &Site, of_site: Trend) -> String {
+    match of_site {
+        Trend::Growing { bytes_per_second } if doubling(&site.history).is_some() => {
+            format!("still growing by doubling, {}", rate(bytes_per_second))
+        }
+        _ => trend(of_site),
+    }
+}

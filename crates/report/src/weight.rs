@@ -1,0 +1,31 @@
+//! Which sites matter most, for a format that shows every figure and has no room for every site.
+
+use std::cmp::Reverse;
+
+use heaptrace_profile::{Metric, Site};
+
+/// The four figures that every site has, in the order of [`figures`].
+pub const METRICS: [Metric; 4] =
+    [Metric::LiveBytes, Metric::LiveCount, Metric::AllocBytes, Metric::AllocCount];
+
+/// Those of [`METRICS`], then the bytes at the peak and the unreachable bytes.
+pub type Figures = [u64; 6];
+
+pub fn figures(site: &Site) -> Figures {
+    let [a, b, c, d] = METRICS.map(|metric| site.totals.get(metric));
+    [a, b, c, d, site.bytes_at_peak, site.checked.unreachable_bytes.unwrap_or(0)]
+}
+
+pub fn sum<'a>(sites: impl IntoIterator<Item = &'a Site>) -> Figures {
+    let add = |sum: Figures, part: Figures| std::array::from_fn(|at| sum[at].saturating_add(part[at]));
+    sites.into_iter().map(figures).fold(Figures::default(), add)
+}
+
+/// Sorts by the greatest share that a site has of any figure.
+pub fn sort<T>(items: &mut [T], site: impl Fn(&T) -> &Site) {
+    let whole = sum(items.iter().map(&site));
+    items.sort_by_cached_key(|item| {
+        let share = |(part, whole): (u64, u64)| (u128::from(part) << 40) / u128::from(whole.max(1));
+        Reverse(figures(site(item)).into_iter().zip(whole).map(share).max())
+    });
+}

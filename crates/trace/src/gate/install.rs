@@ -1,0 +1,322 @@
+//! Puts gates into a process: proves first that it is safe, and then stops it once.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use heaptrace_binary::probe::patch::Patch;
+use heaptrace_common::probe::Role;
+use heaptrace_os::memory::tasks;
+use heaptrace_os::remote::{Busy, Gadgets, Halted};
+use heaptrace_os::target::maps::{self, Mapping};
+use heaptrace_os::target::module::Module;
+use heaptrace_os::target::process::{self, Status};
+use procfs_core::FromRead;
+use procfs_core::process::{LimitValue, Limits};
+
+use super::data::{self, Data, Draws};
+use super::image::{self, Image, Jump, Site};
+use super::{Gate, NAME, Survey, mapping, place};
+
+/// An allocator as a process has it mapped.
+pub struct Allocator {
+    pub module: Arc<Module>,
+    pub patches: Arc<[Patch]>,
+    /// The offsets in the file at which a trace without a gate would have breakpoints.
+    pub probed: Vec<u64>,
+    /// Turns an address in the file into one in the process, with wrapping.
+    pub shift: u64,
+}
+
+impl Allocator {
+    fn code(&self) -> Range<u64> {
+        let ends = || self.patches.iter().flat_map(|patch| [patch.code.start, patch.code.end]);
+        ends().min().unwrap_or(0).wrapping_add(self.shift)..ends().max().unwrap_or(0).wrapping_add(self.shift)
+    }
+
+    /// But for `jumps`, the code is the file's wherever a patch or a probe would rely on it.
+    fn check(&self, survey: &Survey, jumps: &[&Jump]) -> Result<()> {
+        let probed =
+            self.probed.iter().filter_map(|offset| self.module.address_of(*offset)).map(|at| at..at + 1);
+        let in_code = self.patches.iter().filter(|patch| patch.pointed_to.is_none());
+        for range in in_code.map(|patch| patch.code.clone()).chain(probed) {
+            let (start, mut expected) =
+                (range.start.wrapping_add(self.shift), vec![0; (range.end - range.start) as usize]);
+            self.module.file.read_exact_at(
+                &mut expected,
+                self.module.offset_of(range.start).context("code is missing")?,
+            )?;
+            for (address, byte) in jumps.iter().flat_map(|jump| (jump.address..).zip(&jump.patched)) {
+                expected
+                    .get_mut(address.wrapping_sub(start) as usize)
+                    .into_iter()
+                    .for_each(|own| *own = *byte);
+            }
+            ensure!(survey.memory.read_exact_at(&mut [0], start).is_ok(), Busy("its code is being replaced"));
+            let is_same = survey.holds(start, &expected);
+            let is_still_mapped = |now: Vec<Mapping>| {
+                survey.mappings.iter().filter(|it| it.executable).all(|it| now.contains(it))
+            };
+            ensure!(
+                is_same || maps::read(&survey.directory).is_ok_and(is_still_mapped),
+                Busy("its code is being replaced")
+            );
+            ensure!(
+                is_same,
+                "its code differs from {}, as when another trace has probes in the allocator or a tool has hooked it",
+                self.module.path.display()
+            );
+        }
+        Ok(())
+    }
+}
+
+/// What a process needs to have its gates.
+struct Work {
+    /// Those that it lacks.
+    unmapped: Vec<Image>,
+    /// The positions in the survey of those that it has.
+    reused: Vec<usize>,
+    data: u64,
+    lacks_data: bool,
+    /// Jumps into gates of another make.
+    obsolete: Vec<Jump>,
+    jumps: Vec<Jump>,
+    covered: BTreeMap<u64, u64>,
+    /// No call reaches a gate, so the set has missed frees.
+    is_idle: bool,
+}
+
+impl Work {
+    fn plan(survey: &Survey, allocators: &[Allocator], tracks_frees: bool) -> Result<Self> {
+        let placed: Vec<&Jump> = survey.jumps().collect();
+        allocators.iter().try_for_each(|allocator| allocator.check(survey, &placed))?;
+        let owner = survey.gates.iter().find(|gate| {
+            gate.manifest.layout == data::LAYOUT && gate.manifest.data == gate.mapping.start + image::BYTES
+        });
+        let mut data = owner.map(|gate| gate.manifest.data);
+        let mut taken: Vec<_> =
+            survey.mappings.iter().map(|it| (it.start..it.end, it.path.as_path())).collect();
+        let (mut unmapped, mut reused, mut jumps, mut covered) =
+            (Vec::new(), Vec::new(), Vec::new(), BTreeMap::new());
+        for allocator in allocators {
+            let Allocator { module, patches, shift, .. } = allocator;
+            let build = |gate, data| Image::build(module, patches, Site { gate, data, shift: *shift });
+            let existing = survey.gates.iter().enumerate().find_map(|(index, gate)| {
+                Some((index, build(gate.mapping.start, data?).ok().filter(|image| image.is_in(&gate.file))?))
+            });
+            let image = match &existing {
+                Some((index, image)) => {
+                    reused.push(*index);
+                    image
+                }
+                None => {
+                    let bytes = image::BYTES + if data.is_none() { data::BYTES } else { 0 };
+                    let gate = place::find_room(&taken, &allocator.code(), bytes, module.is_program())
+                        .with_context(|| {
+                            format!(
+                                "there is no free address within a jump's reach of {}",
+                                module.path.display()
+                            )
+                        })?;
+                    taken.insert(
+                        taken.partition_point(|(range, _)| range.start < gate),
+                        (gate..gate + bytes, Path::new("")),
+                    );
+                    unmapped.push(build(gate, *data.get_or_insert(gate + image::BYTES))?);
+                    &unmapped[unmapped.len() - 1]
+                }
+            };
+            let wanted = patches
+                .iter()
+                .zip(&image.manifest.jumps)
+                .filter(|(patch, _)| tracks_frees || !patch.cookie.is(Role::Free));
+            jumps.extend(wanted.map(|(_, jump)| jump.clone()));
+            covered.extend(&image.covered);
+        }
+        if !unmapped.is_empty() {
+            check_limits(&survey.directory)?;
+        }
+        let is_reused =
+            |jump: &Jump| reused.iter().any(|index| survey.gates[*index].manifest.jumps.contains(jump));
+        let is_in_the_way =
+            |jump: &Jump| allocators.iter().any(|allocator| allocator.code().contains(&jump.address));
+        Ok(Self {
+            obsolete: placed
+                .iter()
+                .filter(|jump| is_in_the_way(jump) && !is_reused(jump))
+                .map(|&jump| jump.clone())
+                .collect(),
+            data: data.context("it has no allocator that a gate can serve")?,
+            lacks_data: owner.is_none_or(|gate| gate.mapping.end > gate.manifest.data),
+            is_idle: placed.is_empty(),
+            unmapped,
+            reused,
+            jumps,
+            covered,
+        })
+    }
+
+    fn maps(&self) -> bool {
+        self.lacks_data || !self.unmapped.is_empty()
+    }
+}
+
+/// The gate must not take the memory that the process still needs.
+fn check_limits(directory: &Path) -> Result<()> {
+    const LEAST_LEFT: u64 = 8 * data::BYTES;
+    let (limits, status) = (
+        Limits::from_file(directory.join("limits")),
+        procfs_core::process::Status::from_file(directory.join("status")),
+    );
+    let Ok((limits, status)) = limits.and_then(|limits| Ok((limits, status?))) else { return Ok(()) };
+    for (name, limit, used) in [
+        ("RLIMIT_DATA", limits.max_data_size, status.vmdata),
+        ("RLIMIT_AS", limits.max_address_space, status.vmsize),
+    ] {
+        let is_near = matches!(limit.soft_limit, LimitValue::Value(most) if most < (used.unwrap_or(0) << 10) + LEAST_LEFT);
+        ensure!(
+            !is_near,
+            "it is too near its {name} to spare the gate's {}",
+            heaptrace_profile::units::bytes(data::BYTES)
+        );
+    }
+    Ok(())
+}
+
+/// Says why [`Installation::new`] would refuse, and changes nothing. Only a seccomp filter takes a stop to read.
+pub fn check(survey: &Survey, allocators: &[Allocator]) -> Result<()> {
+    survey.claim_all()?;
+    let work = Work::plan(survey, allocators, true)?;
+    let (status, gadgets) = (Status::read(survey.pid)?, Gadgets::find(&survey.memory, &survey.mappings)?);
+    let is_debugged = tasks::Status::of(survey.pid, survey.pid).is_some_and(|status| status.tracer != 0);
+    ensure!(!is_debugged, "a debugger or another tracer is attached to it");
+    if work.maps() && (status.seccomp || status.shadow_stack) {
+        Halted::new(survey.pid)?.check_borrowing(gadgets, &mapping::examples(work.data))?;
+    }
+    Ok(())
+}
+
+/// The gates of a process, with their jumps in place.
+pub struct Installation {
+    pub gates: Vec<Gate>,
+    pub data: Data,
+    jumps: Vec<Jump>,
+    /// The mappings of code that they are in.
+    code: Vec<Mapping>,
+    /// Whether any jump had to be written.
+    pub is_new: bool,
+    pub pause: Duration,
+}
+
+impl Installation {
+    /// Call it as the process's tracer. `halted` is for one that is stopped already, and stays so. New gates
+    /// choose no call until their [`Data`] says so. `claim` gets the file of each gate before it is touched.
+    pub fn new(
+        mut survey: Survey,
+        allocators: &[Allocator],
+        tracks_frees: bool,
+        halted: Option<&mut Halted>,
+        claim: &mut dyn FnMut(&File) -> Result<()>,
+    ) -> Result<Self> {
+        survey.gates.iter().try_for_each(|gate| claim(&gate.file))?;
+        let work = Work::plan(&survey, allocators, tracks_frees)?;
+        let data = Data { memory: survey.memory.try_clone()?, address: work.data };
+        let missing: Vec<&Jump> =
+            work.jumps.iter().filter(|jump| !survey.holds(jump.address, &jump.patched)).collect();
+        let (mut gates, mut pause) = (Vec::new(), Duration::ZERO);
+        if !missing.is_empty() {
+            if work.is_idle && !work.lacks_data {
+                data.forget_blocks()?;
+            }
+            let needs = work.maps().then(|| Gadgets::find(&survey.memory, &survey.mappings)).transpose()?;
+            let needs = needs.map(|gadgets| (gadgets, mapping::left_open(&survey.directory)));
+            let mut own = None;
+            let halted = match halted {
+                Some(halted) => halted,
+                None => own.insert(Halted::new(survey.pid)?),
+            };
+            let expect = |jump: &Jump, code: &[u8]| {
+                ensure!(survey.holds(jump.address, code), Busy("its code keeps changing"));
+                Ok(())
+            };
+            for jump in &work.obsolete {
+                expect(jump, &jump.patched)
+                    .and_then(|()| halted.write_code(&survey.memory, jump.address, &jump.original))?;
+            }
+            missing.iter().try_for_each(|jump| expect(jump, &jump.original))?;
+            // Writing a byte as it is shows whether the kernel allows that, before anything is mapped.
+            let written = halted.write_code(&survey.memory, missing[0].address, &missing[0].original[..1]);
+            written.context("its code cannot be written, as with proc_mem.force_override=never")?;
+            if let Some((gadgets, left_open)) = needs {
+                let examples = mapping::examples(work.data);
+                let thread = &mut halted.borrow(
+                    &survey.memory,
+                    &survey.mappings,
+                    gadgets,
+                    &examples,
+                    NAME.to_bytes_with_nul(),
+                )?;
+                mapping::close_left_open(thread, &left_open)?;
+                for image in &work.unmapped {
+                    let file = mapping::map_gate(thread, image, claim)?;
+                    gates.push(Gate::mapped(file, image)?);
+                }
+                if work.lacks_data {
+                    mapping::map_data_at(thread, work.data)?;
+                }
+            }
+            if work.is_idle {
+                data.set_draws(Draws::None)?;
+            }
+            halted.redirect(&survey.memory, &survey.mappings, &work.covered)?;
+            missing
+                .iter()
+                .try_for_each(|jump| halted.write_code(&survey.memory, jump.address, &jump.patched))?;
+            pause = own.map_or(pause, Halted::release);
+        }
+        let is_new = !missing.is_empty();
+        let found = std::mem::take(&mut survey.gates).into_iter().enumerate();
+        gates.extend(found.filter(|(index, _)| work.reused.contains(index)).map(|(_, gate)| gate));
+        survey.mappings.retain(|it| {
+            it.executable && work.jumps.iter().any(|jump| (it.start..it.end).contains(&jump.address))
+        });
+        Ok(Self { gates, data, jumps: work.jumps, code: survey.mappings, is_new, pause })
+    }
+
+    /// Something has written over a jump, so that calls pass the gate by.
+    pub fn is_damaged(&self, pid: u32) -> bool {
+        let differs = |address: u64, expected: &[u8]| {
+            let mut found = vec![0; expected.len()];
+            self.data.memory.read_exact_at(&mut found, address).is_ok() && found != expected
+        };
+        let inode_at =
+            |all: &[Mapping], at| all.iter().find(|it| (it.start..it.end).contains(&at)).map(|it| it.inode);
+        let mut changed = self.jumps.iter().filter(|jump| differs(jump.address, &jump.patched));
+        changed.any(|jump| match inode_at(&self.code, jump.address) {
+            // A library that has been closed has no jumps, even if it has been opened again.
+            Some(inode) => {
+                let now = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+                let mut same_file =
+                    self.jumps.iter().filter(|it| inode_at(&self.code, it.address) == Some(inode));
+                inode_at(&now.unwrap_or_default(), jump.address) == Some(inode)
+                    && same_file.any(|other| !differs(other.address, &other.patched))
+            }
+            // A table of pointers begins with a context. A hook sets that, and passes its calls on.
+            None => !differs(jump.address - 8, &[0; 8]),
+        })
+    }
+}
+
+impl Gate {
+    fn mapped(file: File, image: &Image) -> Result<Self> {
+        let (start, inode) = (image.site.gate, std::os::unix::fs::MetadataExt::ino(&file.metadata()?));
+        let mapping = Mapping { start, end: start + image::BYTES, inode, ..Mapping::default() };
+        Ok(Self { mapping, file, manifest: image.manifest.clone() })
+    }
+}

@@ -1,0 +1,206 @@
+//! The gate: code in the target that chooses which calls reach a probe. `docs/fast.md` describes it.
+//!
+//! Each file with an allocator gets a gate, which is a memfd mapped near it. A gate is never unmapped,
+//! since a thread may be in it at any time. The next trace finds it by its name, and uses it again.
+
+mod arm64;
+pub mod data;
+mod image;
+mod install;
+mod mapping;
+mod place;
+mod x86;
+
+use std::fs::{File, OpenOptions};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use heaptrace_os::remote::Halted;
+use heaptrace_os::target::maps::{self, Mapping};
+use heaptrace_os::target::process;
+
+use self::image::{Jump, Manifest};
+pub use self::install::{Allocator, Installation, check};
+
+/// It ends like a library's, so that it is not searched as a program is.
+const NAME: &std::ffi::CStr = c"heaptrace-gate.so";
+const PATH: &str = "/memfd:heaptrace-gate.so";
+
+/// No request so large is granted, so it goes straight to a function that throws, and not first to its twin.
+const HOPELESS_SIZE_BITS: u32 = 46;
+
+pub fn is_gate(path: &Path) -> bool {
+    path == Path::new(PATH)
+}
+
+/// A process loses its memory and its files some time before it shows as dead.
+pub fn is_of_exit(error: &anyhow::Error) -> bool {
+    let code = error.root_cause().downcast_ref::<std::io::Error>().and_then(std::io::Error::raw_os_error);
+    matches!(code, Some(libc::ESRCH | libc::ENOENT))
+}
+
+/// A gate that a process has mapped. Its children have the same file.
+pub struct Gate {
+    pub mapping: Mapping,
+    pub file: File,
+    manifest: Manifest,
+}
+
+impl Gate {
+    /// The offset in the file of the instruction to probe.
+    pub fn marker(&self) -> u64 {
+        self.manifest.marker
+    }
+
+    pub fn is_mapped_by(mapping: &Mapping, pid: u32) -> bool {
+        let file = std::fs::metadata(format!("/proc/{pid}/map_files/{:x}-{:x}", mapping.start, mapping.end));
+        file.is_ok_and(|file| file.ino() == mapping.inode)
+    }
+}
+
+/// A process as it is now, with its gates.
+pub struct Survey {
+    pub pid: u32,
+    directory: PathBuf,
+    /// It shows nothing once the process has run another program.
+    pub memory: File,
+    pub mappings: Vec<Mapping>,
+    pub gates: Vec<Gate>,
+}
+
+impl Survey {
+    /// `None` if the process has exited.
+    pub fn of(pid: u32) -> Result<Option<Self>> {
+        let Some(directory) = process::live_directory(pid) else { return Ok(None) };
+        let open = |name: &str| OpenOptions::new().read(true).write(true).open(directory.join(name));
+        let survey = || {
+            let memory = open("mem").context("its memory cannot be opened, which takes root")?;
+            let (mappings, mut gates) = (maps::read(&directory)?, Vec::new());
+            for mapping in mappings.iter().filter(|mapping| is_gate(&mapping.path) && mapping.offset == 0) {
+                let file = open(&format!("map_files/{:x}-{:x}", mapping.start, mapping.end))?;
+                gates.extend(Manifest::read(&file).map(|manifest| Gate {
+                    mapping: mapping.clone(),
+                    file,
+                    manifest,
+                }));
+            }
+            Ok(Some(Self { pid, directory: directory.clone(), memory, mappings, gates }))
+        };
+        survey().or_else(|error| if is_of_exit(&error) { Ok(None) } else { Err(error) })
+    }
+
+    fn holds(&self, address: u64, code: &[u8]) -> bool {
+        let mut found = vec![0; code.len()];
+        self.memory.read_exact_at(&mut found, address).is_ok() && found == code
+    }
+
+    /// The jumps that lead into its gates.
+    fn jumps(&self) -> impl Iterator<Item = &Jump> {
+        self.gates
+            .iter()
+            .flat_map(|gate| &gate.manifest.jumps)
+            .filter(|jump| self.holds(jump.address, &jump.patched))
+    }
+
+    /// The word at `address`, as it would be with no gate.
+    pub fn own_word(&self, address: u64) -> Option<u64> {
+        let mut word = [0; 8];
+        self.memory.read_exact_at(&mut word, address).ok()?;
+        let patched = self
+            .jumps()
+            .find(|jump| jump.address == address)
+            .and_then(|jump| jump.original[..].try_into().ok());
+        Some(u64::from_ne_bytes(patched.unwrap_or(word)))
+    }
+
+    pub fn is_patched(&self) -> bool {
+        self.jumps().next().is_some()
+    }
+
+    /// Fails if a running heaptrace, this one included, has a claim.
+    pub fn claim_all(&self) -> Result<Vec<Claim>> {
+        self.gates.iter().map(|gate| Claim::take(Arc::new(gate.file.try_clone()?), self.pid)).collect()
+    }
+
+    /// Stops its gates from choosing calls, which takes no pause.
+    pub fn idle(self) -> Result<()> {
+        let Some(gate) =
+            self.gates.iter().find(|gate| gate.manifest.layout == data::LAYOUT && self.is_patched())
+        else {
+            return Ok(());
+        };
+        Ok(data::Data { address: gate.manifest.data, memory: self.memory }.set_draws(data::Draws::None)?)
+    }
+
+    /// Gives the process its own code back. Call it as its tracer.
+    fn unpatch(&self) -> Result<()> {
+        let mut halted = Halted::new(self.pid)?;
+        // A jump is written whole, so no thread is inside one.
+        self.jumps().try_for_each(|jump| halted.write_code(&self.memory, jump.address, &jump.original))
+    }
+}
+
+/// The process, if it has gates. Of any other, only the mappings are read.
+pub fn survey_if_gated(pid: u32) -> Result<Option<Survey>> {
+    let mappings = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+    if mappings.is_some_and(|all| all.iter().any(|mapping| is_gate(&mapping.path))) {
+        Survey::of(pid)
+    } else {
+        Ok(None)
+    }
+}
+
+/// Shows that a running heaptrace uses a gate in one process. It is a lock on a byte of the gate's file,
+/// so it ends with its heaptrace.
+pub struct Claim {
+    file: Arc<File>,
+    byte: i64,
+}
+
+impl Claim {
+    /// The claims that are made through one `file` do not exclude each other.
+    pub fn take(file: Arc<File>, pid: u32) -> Result<Self> {
+        // Every heaptrace finds the same numbers, whatever its own namespace.
+        let namespace = std::fs::metadata(format!("/proc/{pid}/ns/pid")).map_or(0, |file| file.ino() as u32);
+        let byte = i64::from(namespace) << 22 | i64::from(process::Status::read(pid)?.inner_pid);
+        ensure!(lock(&file, byte, libc::F_WRLCK), Claimed);
+        Ok(Self { file, byte })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        lock(&self.file, self.byte, libc::F_UNLCK);
+    }
+}
+
+fn lock(file: &File, byte: i64, kind: i32) -> bool {
+    // SAFETY: the structure is plain integers, and is only read.
+    unsafe {
+        let range = libc::flock { l_type: kind as _, l_start: byte as _, l_len: 1, ..std::mem::zeroed() };
+        libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const range) == 0
+    }
+}
+
+#[derive(Debug)]
+pub struct Claimed;
+
+impl std::fmt::Display for Claimed {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("another heaptrace is tracing it with --fast")
+    }
+}
+
+impl std::error::Error for Claimed {}
+
+/// Takes out the jumps of a process's gates, unless a running heaptrace has a claim on them.
+pub fn remove_abandoned(pid: u32) -> Result<()> {
+    heaptrace_os::remote::patiently(pid, || {
+        let Some(survey) = survey_if_gated(pid)? else { return Ok(()) };
+        let _claims = survey.claim_all()?;
+        if survey.is_patched() { survey.unpatch() } else { Ok(()) }
+    })
+}

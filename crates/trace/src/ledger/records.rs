@@ -1,0 +1,74 @@
+//! Records from the ring, copied back to back.
+
+use bytemuck::Pod;
+use heaptrace_common::event::{Call, Header};
+
+/// Each record is its length in words, then its words.
+#[derive(Debug, Default)]
+pub struct Records(Vec<u64>);
+
+impl Records {
+    pub fn with_capacity(bytes: usize) -> Self {
+        Self(Vec::with_capacity(bytes / 8))
+    }
+
+    /// Adds the first `bytes` of a call, as a probe would.
+    pub fn push(&mut self, call: &Call, bytes: usize) {
+        self.push_words(bytemuck::cast_slice(&bytemuck::bytes_of(call)[..bytes]).iter().copied());
+    }
+
+    pub fn push_words(&mut self, words: impl ExactSizeIterator<Item = u64>) {
+        self.0.push(words.len() as u64);
+        self.0.extend(words);
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.0.len() * 8
+    }
+
+    pub fn iter(&self) -> Cursor<'_> {
+        Cursor(&self.0)
+    }
+}
+
+#[derive(Clone)]
+pub struct Cursor<'a>(&'a [u64]);
+
+impl<'a> Iterator for Cursor<'a> {
+    type Item = Record<'a>;
+
+    #[inline]
+    fn next(&mut self) -> Option<Record<'a>> {
+        let (length, rest) = self.0.split_first()?;
+        let (record, rest) = rest.split_at_checked(*length as usize)?;
+        self.0 = rest;
+        Some(Record(record))
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Record<'a>(&'a [u64]);
+
+impl<'a> Record<'a> {
+    #[inline]
+    pub fn header(self) -> Header {
+        bytemuck::cast(self.words::<3>())
+    }
+
+    #[inline]
+    pub fn call(self) -> Call {
+        bytemuck::cast(self.words::<9>())
+    }
+
+    /// A record of another type, and the words after it.
+    pub fn split<T: Pod>(self) -> Option<(&'a T, &'a [u64])> {
+        let (head, rest) = self.0.split_at_checked(size_of::<T>() / 8)?;
+        Some((bytemuck::from_bytes(bytemuck::cast_slice(head)), rest))
+    }
+
+    /// Words that the probe left off are zero.
+    #[inline]
+    fn words<const N: usize>(self) -> [u64; N] {
+        std::array::from_fn(|index| self.0.get(index).copied().unwrap_or(0))
+    }
+}

@@ -1,0 +1,101 @@
+//! The kernel's records of new code mappings, which perf calls side-band records.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering;
+
+use anyhow::Result;
+use heaptrace_os::target::maps::{Mapping, split_deleted};
+
+use super::programs::refused;
+use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, SharedWords, perf_event_open};
+use crate::recording::{MappingChange, MappingEvent};
+
+const DATA_BYTES: usize = 128 << 10;
+/// The positions of `data_head` and `data_tail` in `struct perf_event_mmap_page`, in words.
+const HEAD: usize = 128;
+const TAIL: usize = 129;
+
+pub struct Sideband {
+    cpus: Vec<(OwnedFd, SharedWords)>,
+    page_words: usize,
+}
+
+impl Sideband {
+    /// Listens on every CPU. Doing it for each thread would add to the cost of its context switches.
+    pub fn open() -> Result<Self> {
+        const SAMPLE_TIME: u64 = 4;
+        let page = rustix::param::page_size();
+        let mut cpus = Vec::new();
+        for cpu in aya::util::online_cpus().map_err(|(_, error)| error)? {
+            let fd = perf_event_open(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY, (-1, cpu as i32), |event| {
+                event.set_mmap(1);
+                event.set_mmap2(1);
+                event.set_comm(1);
+                event.set_comm_exec(1);
+                event.set_sample_id_all(1);
+                event.sample_type = SAMPLE_TIME;
+                event.set_use_clockid(1);
+                event.clockid = libc::CLOCK_MONOTONIC;
+                event.set_watermark(1);
+                event.__bindgen_anon_2.wakeup_watermark = 1;
+            });
+            let fd = fd.map_err(refused)?;
+            let buffer = SharedWords::writable(fd.as_fd(), page + DATA_BYTES).map_err(refused)?;
+            cpus.push((fd, buffer));
+        }
+        Ok(Self { cpus, page_words: page / 8 })
+    }
+
+    pub fn fds(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.cpus.iter().map(|(fd, _)| fd.as_fd())
+    }
+
+    pub fn read(&mut self) -> Vec<MappingEvent> {
+        let mut events = Vec::new();
+        for (_, buffer) in &self.cpus {
+            let data = &buffer[self.page_words..];
+            let word = |at: u64| data[(at / 8 % data.len() as u64) as usize].load(Ordering::Relaxed);
+            let head = buffer[HEAD].load(Ordering::Acquire);
+            let mut tail = buffer[TAIL].load(Ordering::Relaxed);
+            while tail < head {
+                let bytes = (word(tail) >> 48).max(8);
+                events.extend(parse(&(tail..tail + bytes).step_by(8).map(word).collect::<Vec<_>>()));
+                tail += bytes;
+            }
+            buffer[TAIL].store(tail, Ordering::Release);
+        }
+        events
+    }
+}
+
+/// The layouts are in the kernel's include/uapi/linux/perf_event.h.
+fn parse(record: &[u64]) -> Option<MappingEvent> {
+    const LOST: u32 = 2;
+    const COMM: u32 = 3;
+    const MMAP2: u32 = 10;
+    const BY_EXEC: u64 = 1 << (32 + 13);
+    let &[header, ids, ref body @ .., time_ns] = record else { return None };
+    let change = match (header as u32, body) {
+        (LOST, _) => MappingChange::Lost,
+        (COMM, _) if header & BY_EXEC != 0 => MappingChange::Cleared,
+        (MMAP2, &[start, length, offset, device, inode, _generation, _protection, ref name @ ..]) => {
+            let name = bytemuck::cast_slice::<_, u8>(name).split(|byte| *byte == 0).next()?;
+            let (path, deleted) = split_deleted(if name == b"//anon" { b"" } else { name });
+            let device = (device as u32, (device >> 32) as u32);
+            let end = start.checked_add(length)?;
+            MappingChange::Mapped(Mapping {
+                start,
+                end,
+                executable: true,
+                offset,
+                device,
+                inode,
+                path,
+                deleted,
+                ..Mapping::default()
+            })
+        }
+        _ => return None,
+    };
+    Some(MappingEvent { time_ns, pid: ids as u32, change })
+}

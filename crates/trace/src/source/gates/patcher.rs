@@ -1,0 +1,241 @@
+//! The gates of a trace: which processes have them, and the probes on their markers.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Result;
+use heaptrace_binary::probe::{Probe, ReturnProbe};
+use heaptrace_common::probe::{Cookie, Function, Role};
+use heaptrace_os::remote::{Busy, Halted};
+use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::target::module::Module;
+use heaptrace_os::target::process;
+use heaptrace_profile::caveat::Caveat;
+
+use super::plans::{Code, Found, Plans};
+use crate::gate::data::{Draws, Settings};
+use crate::gate::{self, Claim, Claimed, Gate, Installation, Survey};
+use crate::recording::Processes;
+use crate::source::uprobes::attach::{Attacher, Attachment, Detacher, Reach};
+
+pub struct Patcher {
+    pub attacher: Attacher,
+    pub detacher: Detacher,
+    pub plans: Plans,
+    settings: Settings,
+    draws: Draws,
+    /// By the inode of the gate's file, which a process shares with its children.
+    markers: HashMap<u64, Marker>,
+    gated: HashMap<u32, Gated>,
+    /// The allocations that have passed through gates.
+    pub calls: u64,
+    pub longest_pause: Duration,
+}
+
+struct Marker {
+    /// Every claim is made through it.
+    file: Arc<File>,
+    /// Once it is probed.
+    probed: Option<(Mapping, Attachment)>,
+}
+
+#[derive(Default)]
+struct Gated {
+    claims: HashMap<u64, Claim>,
+    /// A child that has its parent's gates may not have been looked at yet.
+    installation: Option<Installation>,
+    calls_seen: u64,
+}
+
+#[derive(Default)]
+pub struct Outcome {
+    /// Code was written, so calls before now were not seen.
+    pub is_new: bool,
+    pub is_gone: bool,
+    /// See [`Found::awaited`].
+    pub awaited: Option<u64>,
+    pub caveats: Vec<Caveat>,
+}
+
+impl Patcher {
+    pub fn new(attacher: Attacher, settings: Settings, draws: Draws) -> Self {
+        let (detacher, plans, markers, gated, calls, longest_pause) = Default::default();
+        Self { attacher, detacher, plans, settings, draws, markers, gated, calls, longest_pause }
+    }
+
+    /// Makes sure that each allocator of the process has a working gate. Call it as the process's tracer.
+    pub fn patch(&mut self, pid: u32, code: &Code, halted: Option<&mut Halted>) -> Result<Outcome> {
+        if code.is_empty() {
+            return Ok(Outcome::default());
+        }
+        let gone = || Outcome { is_gone: true, ..Outcome::default() };
+        let Some(survey) = Survey::of(pid)? else { return Ok(gone()) };
+        let memory = survey.memory.try_clone()?;
+        let address =
+            survey.mappings.iter().find(|mapping| mapping.executable).map_or(0, |mapping| mapping.start);
+        match self.install(survey, code, halted) {
+            // It has exited, or has run another program, of which an event will tell.
+            Err(_) if memory.read_exact_at(&mut [0], address).is_err() => Ok(gone()),
+            Err(error) if gate::is_of_exit(&error) => Err(Busy("it is exiting").into()),
+            outcome => outcome,
+        }
+    }
+
+    fn install(&mut self, survey: Survey, code: &Code, halted: Option<&mut Halted>) -> Result<Outcome> {
+        let (pid, Found { allocators, caveats, awaited }) =
+            (survey.pid, self.plans.allocators(code, &survey)?);
+        if allocators.is_empty() {
+            return Ok(Outcome { caveats, awaited, ..Outcome::default() });
+        }
+        let mut claim = |file: &File| {
+            let (inode, file) = (file.metadata()?.ino(), Arc::new(file.try_clone()?));
+            let marker = self.markers.entry(inode).or_insert(Marker { file, probed: None });
+            if !self.gated.get(&pid).is_some_and(|gated| gated.claims.contains_key(&inode)) {
+                let claim = Claim::take(marker.file.clone(), pid)?;
+                self.gated.entry(pid).or_default().claims.insert(inode, claim);
+            }
+            Ok(())
+        };
+        let mut installation =
+            Installation::new(survey, &allocators, self.settings.keeps_blocks != 0, halted, &mut claim)?;
+        self.longest_pause = self.longest_pause.max(installation.pause);
+        std::mem::take(&mut installation.gates).into_iter().try_for_each(|gate| self.probe(gate))?;
+        installation.data.configure(self.settings)?;
+        installation.data.set_draws(self.draws)?;
+        let (gated, is_new) = (self.gated.entry(pid).or_default(), installation.is_new);
+        (gated.calls_seen, gated.installation) = (installation.data.calls()?, Some(installation));
+        Ok(Outcome { is_new, is_gone: false, caveats, awaited })
+    }
+
+    /// Only the process and its descendants have the file, so the probe need not know who they are.
+    fn probe(&mut self, gate: Gate) -> Result<()> {
+        let Some(marker) = self.markers.get_mut(&gate.mapping.inode).filter(|it| it.probed.is_none()) else {
+            return Ok(());
+        };
+        let probe = Probe {
+            offset: gate.marker(),
+            cookie: Cookie::new(Role::Free, Function::Free),
+            lead: 0,
+            return_probe: ReturnProbe::Never,
+            description: String::new(),
+        };
+        let attachment = self.attacher.attach(
+            &Module::new(gate.file, "the gate".into(), None)?,
+            &[probe],
+            Reach::Everyone,
+        )?;
+        marker.probed = Some((gate.mapping, attachment));
+        Ok(())
+    }
+
+    /// A child works with its parent's gates from its first instruction. The parent gets new random
+    /// numbers, or its next child would choose the same calls.
+    pub fn inherit(&mut self, pid: u32, parent: u32) {
+        if let Some(parent) = self.gated.get(&parent) {
+            parent.installation.iter().for_each(|it| drop(it.data.set_draws(self.draws)));
+            self.gated.entry(pid).or_default();
+        }
+    }
+
+    /// True if the process had gates.
+    pub fn forget(&mut self, pid: u32) -> bool {
+        self.gated.remove(&pid).is_some()
+    }
+
+    /// News of an `exec` can come after the new program has been patched.
+    pub fn forget_unless_gated(&mut self, pid: u32) {
+        let mut inodes = self.gated.get(&pid).into_iter().flat_map(|gated| gated.claims.keys());
+        if !inodes.any(|inode| self.markers.get(inode).is_some_and(|marker| marker.is_mapped_by(pid))) {
+            self.forget(pid);
+        }
+    }
+
+    pub fn set_draws(&mut self, draws: Draws) {
+        self.draws = draws;
+        self.gated
+            .values()
+            .flat_map(|gated| &gated.installation)
+            .for_each(|it| drop(it.data.set_draws(draws)));
+    }
+
+    /// For a child that is not followed. Its code is restored at the end.
+    pub fn idle(&self, pid: u32) {
+        if self.markers.values().any(|marker| marker.is_mapped_by(pid))
+            && !self.gated.keys().any(|traced| process::share_memory(*traced, pid))
+            && let Ok(Some(survey)) = Survey::of(pid)
+            && let Ok(_claims) = survey.claim_all()
+        {
+            let _ = survey.idle();
+        }
+    }
+
+    /// Counts the calls, and tells of the jumps that have been written over.
+    pub fn read_back(&mut self) -> Vec<Caveat> {
+        let mut caveats = Vec::new();
+        for (&pid, Gated { installation, calls_seen, .. }) in &mut self.gated {
+            let Some((installation, calls)) =
+                installation.as_ref().and_then(|it| Some((it, it.data.calls().ok()?)))
+            else {
+                continue;
+            };
+            self.calls += calls.saturating_sub(std::mem::replace(calls_seen, calls));
+            caveats.extend(installation.is_damaged(pid).then_some(Caveat::GateBypassed { pid }));
+        }
+        caveats
+    }
+
+    /// For a trace that follows every child, and so knows who has each gate.
+    pub fn drop_unused_markers(&mut self, processes: &Processes) {
+        let mut unused: HashSet<u64> = self
+            .markers
+            .iter()
+            .filter(|(_, it)| Arc::strong_count(&it.file) == 1)
+            .map(|(inode, _)| *inode)
+            .collect();
+        if !unused.is_empty() {
+            processes
+                .values()
+                .flat_map(|it| it.code.files())
+                .for_each(|file| _ = unused.remove(&file.module.id.inode));
+            let dropped = self.markers.extract_if(|inode, _| unused.contains(inode));
+            self.detacher.detach(dropped.filter_map(|(_, marker)| Some(marker.probed?.1)));
+        }
+    }
+
+    /// Restores the code of the targets, and of every child that has a copy of it.
+    pub fn unpatch_all(&mut self) -> Vec<Caveat> {
+        /// A child may fork again before its turn.
+        const MOST_ROUNDS: usize = 20;
+        let mut pids: Vec<u32> = std::mem::take(&mut self.gated).into_keys().collect();
+        let (mut caveats, mut seen) = (Vec::new(), HashSet::new());
+        for _ in 0..MOST_ROUNDS {
+            for pid in pids.into_iter().filter(|pid| seen.insert(*pid)) {
+                match gate::remove_abandoned(pid) {
+                    Err(error) if !error.is::<Claimed>() && !gate::is_of_exit(&error) => {
+                        caveats.push(Caveat::StillPatched { pid, error: format!("{error:#}") })
+                    }
+                    _ => {}
+                }
+            }
+            let has_gate = |pid: &u32| {
+                process::is_unchanged_fork(*pid) && self.markers.values().any(|it| it.is_mapped_by(*pid))
+            };
+            pids = if self.markers.is_empty() { Vec::new() } else { process::all() };
+            pids.retain(|pid| !seen.contains(pid) && has_gate(pid));
+            if pids.is_empty() {
+                break;
+            }
+        }
+        self.detacher.detach(self.markers.drain().filter_map(|(_, marker)| Some(marker.probed?.1)));
+        caveats
+    }
+}
+
+impl Marker {
+    fn is_mapped_by(&self, pid: u32) -> bool {
+        self.probed.as_ref().is_some_and(|(mapping, _)| Gate::is_mapped_by(mapping, pid))
+    }
+}

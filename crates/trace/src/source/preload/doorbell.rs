@@ -1,0 +1,146 @@
+//! Asks a process whose library waits to join a trace.
+
+use std::io::ErrorKind;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use heaptrace_common::preload::{self, DOORBELL_KEY, Doorbell, REFUSED, Settings, VERSION};
+use heaptrace_common::state::recording;
+use heaptrace_os::target::maps::{self, Mapping};
+use heaptrace_os::target::module::is_agent;
+use heaptrace_os::target::privilege;
+use heaptrace_os::target::process::{self, Status};
+
+use super::segment::{self, Segment};
+use super::{Lobby, users};
+
+pub(super) fn mappings(pid: u32) -> Result<Vec<Mapping>> {
+    let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
+    let read = || maps::read(&directory).ok();
+    let remedy = privilege::remedy("CAP_SYS_PTRACE");
+    (read().or_else(|| users::as_user_of(pid, read)))
+        .with_context(|| format!("process {pid} is not this user's to read; {remedy}"))
+}
+
+/// A segment's id is the inode of its mapping.
+pub(super) fn id_among(mappings: &[Mapping]) -> Option<i32> {
+    mappings.iter().find(|it| it.agent_key() == Some(DOORBELL_KEY)).map(|it| it.inode as i32)
+}
+
+fn find(pid: u32) -> Result<Segment<Doorbell>> {
+    let mappings = mappings(pid)?;
+    ensure!(
+        mappings.iter().any(|it| is_agent(&it.path)),
+        "process {pid} has not loaded heaptrace's library; start it with LD_PRELOAD=$(heaptrace library)"
+    );
+    let id = id_among(&mappings).with_context(|| {
+        format!(
+            "the library in process {pid} is not waiting, as when it writes a log or has no shared memory"
+        )
+    })?;
+    let namespace = |of: &str| std::fs::read_link(format!("/proc/{of}/ns/ipc")).ok();
+    ensure!(
+        namespace(&pid.to_string()).is_none_or(|its| Some(its) == namespace("self")),
+        "process {pid} has its own IPC namespace; run heaptrace in its container"
+    );
+    let doorbell = Segment::<Doorbell>::attach(id).map_err(|error| match error.kind() {
+        ErrorKind::PermissionDenied => {
+            anyhow!("the library in process {pid} admits only the user who started it")
+        }
+        _ => anyhow!("the library in process {pid} cannot be reached: {error}"),
+    })?;
+    ensure!(
+        doorbell.version.load(Acquire) == VERSION,
+        "process {pid} has the library of another version of heaptrace; use that one, or restart the process"
+    );
+    check_filters(pid, doorbell.tested_filters.load(Relaxed)).map(|()| doorbell)
+}
+
+/// Any thread may be the one that joins, and each makes system calls during a trace.
+fn check_filters(pid: u32, tested: u32) -> Result<()> {
+    let threads: Vec<Status> = process::threads(pid).into_iter().flat_map(Status::read).collect();
+    ensure!(
+        !threads.is_empty(),
+        "the threads of process {pid} cannot be listed, so its seccomp filters are unknown"
+    );
+    let is_safe =
+        |thread: &Status| thread.dead || !thread.seccomp || (tested > 0 && thread.filters == tested);
+    ensure!(
+        threads.iter().all(is_safe),
+        "process {pid} has a seccomp filter that its library was not tested under at the start, and that might kill \
+         it for the library's system calls; the probes make none: trace it with root's privileges, without --preload"
+    );
+    Ok(())
+}
+
+/// `None` if its mappings cannot be read.
+pub fn is_loaded(pid: u32) -> Option<bool> {
+    let mappings = mappings(pid).ok().filter(|mappings| !mappings.is_empty())?;
+    Some(mappings.iter().any(|it| is_agent(&it.path)))
+}
+
+/// Whether the process has a library that this user can call on, and with no risk to it.
+pub fn check_waiting(pid: u32) -> Result<()> {
+    find(pid).map(drop)
+}
+
+/// Whether a request's trace goes on.
+fn is_current(request: u64) -> bool {
+    let Ok(lobby) = Segment::<preload::Lobby>::attach(request as i32) else {
+        return segment::exists(request as i32);
+    };
+    let Settings { lifeline, version, .. } = preload::load(&lobby.settings);
+    version == VERSION && lobby.recording.load(Relaxed) != recording::NOTHING && segment::exists(lifeline)
+}
+
+/// A place at a doorbell, which is given up when this is dropped.
+pub struct Request {
+    doorbell: Segment<Doorbell>,
+    slot: usize,
+    value: u64,
+}
+
+impl Request {
+    /// The process joins at its next call of the allocator, and counts that.
+    pub fn make(pid: u32, lobby: &Lobby) -> Result<Self> {
+        let (doorbell, status) = (find(pid)?, Status::read(pid)?);
+        let slots = || doorbell.requests.iter().map(|slot| (slot, slot.load(Acquire)));
+        let is_for_it = |request: u64| request >> 32 == u64::from(status.inner_pid);
+        // A child that has joined with its parent has no request of its own.
+        let joined =
+            mappings(pid)?.into_iter().filter(|it| it.agent_key().is_some_and(|key| key != DOORBELL_KEY));
+        let others =
+            slots().map(|(_, it)| it).filter(|it| is_for_it(*it)).chain(joined.take(1).map(|it| it.inode));
+        ensure!(
+            !others.filter(|other| *other as i32 != lobby.shared.id).any(is_current),
+            "process {pid} cannot be traced twice through its library; end the other trace, or read it with `heaptrace dump`"
+        );
+        if status.uid != rustix::process::geteuid().as_raw() {
+            lobby.shared.give_to(status.uid)?;
+        }
+        let value = u64::from(status.inner_pid) << 32 | lobby.shared.id as u64;
+        let take = |(slot, old): (&std::sync::atomic::AtomicU64, u64)| {
+            (old == 0 || !is_current(old)) && slot.compare_exchange(old, value, AcqRel, Relaxed).is_ok()
+        };
+        let slot = slots()
+            .position(take)
+            .with_context(|| format!("too many relatives of process {pid} are traced"))?;
+        doorbell.rings.fetch_add(1, Release);
+        Ok(Self { doorbell, slot, value })
+    }
+
+    pub fn doorbell_id(&self) -> i32 {
+        self.doorbell.id
+    }
+
+    pub fn is_refused(&self) -> bool {
+        self.doorbell.requests[self.slot].load(Relaxed) == self.value | REFUSED
+    }
+}
+
+impl Drop for Request {
+    fn drop(&mut self) {
+        let withdraw = |now: u64| (now & !REFUSED == self.value).then_some(0);
+        let _ = self.doorbell.requests[self.slot].try_update(Relaxed, Relaxed, withdraw);
+    }
+}

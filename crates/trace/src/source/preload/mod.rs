@@ -1,0 +1,310 @@
+//! Records from heaptrace's library, which the target has preloaded. It needs no privilege.
+
+mod doorbell;
+mod feed;
+mod image;
+pub mod library;
+mod lobby;
+mod reader;
+mod segment;
+mod users;
+
+use std::collections::BTreeSet;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::Result;
+use foldhash::HashMap;
+use heaptrace_common::preload::{self, Channel};
+use heaptrace_common::rule::{RULE_WAYS, Rule, rule_key};
+use heaptrace_common::state::{Config, Counters, recording};
+use heaptrace_profile::caveat::Caveat;
+
+use self::doorbell::Request;
+pub use self::doorbell::{check_waiting, is_loaded};
+use self::feed::{Channels, Member};
+pub use self::lobby::Lobby;
+use self::segment::Segment;
+use super::bpf::Meter;
+use super::{Control, Opened, Source};
+use crate::recording::{Event, Feedback, NO_RULE, Process, Processes, SourceReport};
+
+/// What the source and its feed both use.
+struct Shared {
+    lobby: Arc<Lobby>,
+    ring_words: usize,
+    follows_forks: bool,
+    lost_events: AtomicU64,
+    busy_ns: AtomicU64,
+    /// They were gone before their channels could be attached.
+    missed_processes: AtomicU64,
+    mail: Mutex<Mail>,
+}
+
+#[derive(Default)]
+struct Mail {
+    /// For the feed.
+    targets: Vec<(u32, Member)>,
+    /// For the source, like the next.
+    channels: HashMap<i32, Arc<Segment<Channel>>>,
+    caveats: BTreeSet<Caveat>,
+}
+
+impl Shared {
+    fn mail(&self) -> MutexGuard<'_, Mail> {
+        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn note(&self, caveat: Caveat) {
+        self.mail().caveats.insert(caveat);
+    }
+
+    fn hand_over(&self, channel: Arc<Segment<Channel>>) {
+        self.mail().channels.insert(channel.id, channel);
+    }
+
+    fn take_targets(&self) -> Vec<(u32, Member)> {
+        std::mem::take(&mut self.mail().targets)
+    }
+}
+
+/// What a process waits for, as it passes through the recording.
+struct Ticket {
+    channel: i32,
+    number: u32,
+    has_new_code: bool,
+}
+
+impl From<Ticket> for u64 {
+    fn from(ticket: Ticket) -> Self {
+        u64::from(ticket.has_new_code) << 63 | (ticket.channel as u64) << 32 | u64::from(ticket.number)
+    }
+}
+
+impl From<u64> for Ticket {
+    fn from(word: u64) -> Self {
+        Self { channel: (word >> 32) as i32 & i32::MAX, number: word as u32, has_new_code: word >> 63 != 0 }
+    }
+}
+
+/// A channel, as the recording has got to know it.
+struct Learner {
+    channel: Arc<Segment<Channel>>,
+    /// The keys of the rules that say "stuck", which code that comes later may prove wrong.
+    stuck: Vec<u64>,
+}
+
+impl Learner {
+    fn install(&mut self, key: u64, rule: Rule) {
+        let slots = self.channel.bucket(key);
+        let holds = |[check, old]: &&[AtomicU64; 2]| check.load(Relaxed) ^ old.load(Relaxed) == key;
+        let free = || slots.iter().find(|[_, old]| old.load(Relaxed) == 0);
+        let [check, old] = slots.iter().find(holds).or_else(free).unwrap_or(&slots[key as usize % RULE_WAYS]);
+        old.store(rule.0, Relaxed);
+        check.store(if rule == NO_RULE { 0 } else { key ^ rule.0 }, Relaxed);
+        if rule == Rule::STUCK {
+            self.stuck.push(key);
+            self.channel.wants_code.store(1, Relaxed);
+        }
+    }
+}
+
+pub struct Preload {
+    shared: Arc<Shared>,
+    command: Option<u32>,
+    followed: foldhash::HashSet<u32>,
+    /// By the channel's id, which is also the low half of the space of its rules.
+    learners: HashMap<i32, Learner>,
+    by_pid: HashMap<u32, i32>,
+    short_copies: bool,
+    meter: Meter,
+}
+
+/// `command` is the pid of a child that has the lobby in its environment. Other targets' libraries must be waiting.
+pub fn open(lobby: Arc<Lobby>, config: &Config, buffer_bytes: u32, command: Option<u32>) -> Result<Opened> {
+    let shared = Arc::new(Shared {
+        ring_words: lobby.open(config, buffer_bytes, command) as usize,
+        lobby: lobby.clone(),
+        follows_forks: config.follow_forks != 0,
+        lost_events: 0.into(),
+        busy_ns: 0.into(),
+        missed_processes: 0.into(),
+        mail: Mutex::default(),
+    });
+    if command.is_some() && users::is_root() {
+        users::admit_in_background(&lobby)?;
+    }
+    let (followed, learners, by_pid, short_copies, meter) = Default::default();
+    Ok(Opened {
+        feed: Box::new(Channels::new(shared.clone())?),
+        source: Box::new(Preload { shared, command, followed, learners, by_pid, short_copies, meter }),
+        off_switch: Box::new(move || lobby.record(recording::NOTHING)),
+    })
+}
+
+impl Preload {
+    fn counters(&self) -> Counters {
+        Counters { busy_ns: self.shared.busy_ns.load(Relaxed), ..Counters::default() }
+    }
+
+    fn forget(&mut self, pid: u32) {
+        self.by_pid.remove(&pid).and_then(|id| self.learners.remove(&id));
+    }
+
+    /// The recording has read the process's code, so that can go on.
+    fn acknowledge(&mut self, process: &Process, ticket: Ticket) -> Vec<Caveat> {
+        let handed = self.shared.mail().channels.remove(&ticket.channel);
+        if let Some(channel) = handed {
+            self.forget(process.pid);
+            channel.short_copies.store(self.short_copies.into(), Relaxed);
+            self.by_pid.insert(process.pid, channel.id);
+            self.learners.insert(channel.id, Learner { channel, stuck: Vec::new() });
+        }
+        let Some(learner) = self.learners.get_mut(&ticket.channel) else { return Vec::new() };
+        if ticket.has_new_code {
+            std::mem::take(&mut learner.stuck).into_iter().for_each(|key| learner.install(key, NO_RULE));
+        }
+        let channel = &learner.channel;
+        if let Some((file, python, shift)) = process.code.python() {
+            preload::store(&channel.interpreter, &python.loaded(&file.module, shift, 1));
+        }
+        channel.acknowledged.fetch_max(ticket.number, Release);
+        let _ = rustix::thread::futex::wake(
+            &channel.acknowledged,
+            rustix::thread::futex::Flags::empty(),
+            i32::MAX as _,
+        );
+        unreached_allocators(process, channel)
+    }
+}
+
+/// The library knows only the allocators that were loaded with it, and comes neither before the program nor before
+/// whatever precedes it in `LD_PRELOAD`.
+fn unreached_allocators(process: &Process, channel: &Channel) -> Vec<Caveat> {
+    let redirected = channel.allocators.each_ref().map(|address| address.load(Relaxed));
+    let (mut caveats, mut first_libc) = (Vec::new(), None);
+    for (placed, _) in process.code.placements() {
+        let (module, names) = (&placed.mapped.module, &placed.mapped.allocator.names);
+        let comes_first = module.is_program() || placed.range.contains(&channel.first_malloc.load(Relaxed));
+        // `dlmopen` loads another, which no preloaded library precedes.
+        let is_second_libc =
+            names.contains(&"glibc") && *first_libc.get_or_insert(placed.bias) != placed.bias;
+        let is_unreached =
+            |name: &&&str| comes_first || is_second_libc || !["glibc", "musl", "malloc"].contains(name);
+        let is_redirected = redirected.iter().any(|it| placed.range.contains(it));
+        let is_valgrind = module
+            .path
+            .file_name()
+            .is_some_and(|it| it.as_encoded_bytes().starts_with(b"vgpreload_memcheck"));
+        let unreached = names.iter().filter(|_| !is_redirected).filter(is_unreached).copied();
+        caveats.extend(unreached.chain(is_valgrind.then_some("allocator")).map(|allocator| {
+            Caveat::NotInterposed {
+                allocator,
+                file: module.path.clone(),
+                is_main: (comes_first || is_valgrind)
+                    && process.is_target
+                    && !["malloc", "operator new"].contains(&allocator),
+            }
+        }));
+    }
+    caveats
+}
+
+impl Feedback for Preload {
+    fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule {
+        let (Some(learner), (key, _)) = (self.learners.get_mut(&(space as i32)), rule_key(space, pc)) else {
+            return find();
+        };
+        learner.channel.rule(key).map(Rule).filter(|rule| *rule != NO_RULE).unwrap_or_else(|| {
+            let rule = find();
+            learner.install(key, rule);
+            rule
+        })
+    }
+
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
+        match event {
+            Event::CodeRead { pid, ticket } => {
+                return processes
+                    .get(&pid)
+                    .map_or(Vec::new(), |process| self.acknowledge(process, ticket.into()));
+            }
+            Event::Exited { pid } | Event::Dropped { pid } => {
+                self.followed.remove(&pid);
+                self.forget(pid);
+                return std::mem::take(&mut self.shared.mail().caveats).into_iter().collect();
+            }
+            Event::RuleReplaced { space, pc, rule } => {
+                self.learners.entry(space as i32).and_modify(|it| it.install(rule_key(space, pc).0, rule));
+            }
+            Event::ShortCopiesSuffice(suffice) if suffice != self.short_copies => {
+                self.short_copies = suffice;
+                self.learners.values().for_each(|it| it.channel.short_copies.store(suffice.into(), Relaxed));
+            }
+            _ => {}
+        }
+        Vec::new()
+    }
+}
+
+impl Source for Preload {
+    fn follow(&mut self, pid: u32) -> Result<Option<u64>> {
+        if self.command != Some(pid) {
+            check_waiting(pid)?;
+        } else if let Some((uid, _)) = heaptrace_os::target::user::owner() {
+            self.shared.lobby.shared.give_to(uid)?;
+        }
+        Ok(self.followed.insert(pid).then_some(0))
+    }
+
+    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+        let lobby = &self.shared.lobby;
+        match control {
+            Control::Start => {
+                // The feed must know a target by the time that it arrives, so it waits for this lock.
+                let mut mail = self.shared.mail();
+                for (&pid, process) in processes {
+                    let request =
+                        (self.command != Some(pid)).then(|| Request::make(pid, lobby)).transpose()?;
+                    let name = if request.is_some() { &process.name } else { &process.command };
+                    mail.targets.push((pid, Member::target(pid, name.into(), request)));
+                }
+            }
+            Control::RestartMeter { now_ns } => self.meter.restart(now_ns, self.counters()),
+            Control::Pause => lobby.record(recording::FREES),
+            Control::Resume => lobby.record(recording::ALL),
+            Control::Stop | Control::Close => lobby.record(recording::NOTHING),
+            Control::Attach(_) | Control::Tick { .. } | Control::Verify => {}
+        }
+        let has_left_out = lobby.shared.children_left_out.load(Relaxed) != 0;
+        let caveats = std::mem::take(&mut self.shared.mail().caveats);
+        Ok(caveats.into_iter().chain(has_left_out.then_some(Caveat::ChildrenNotFollowed)).collect())
+    }
+
+    fn lost_events(&self) -> u64 {
+        self.shared.lost_events.load(Relaxed)
+    }
+
+    fn recent_cost(&mut self, now_ns: u64) -> f64 {
+        self.meter.read(now_ns, self.counters())
+    }
+
+    fn report(&self) -> SourceReport {
+        let failures = self.shared.lobby.shared.failures.load(Relaxed);
+        let missed = self.shared.missed_processes.load(Relaxed) + u64::from(failures);
+        SourceReport {
+            lost_events: self.lost_events(),
+            cost_ns: self.meter.total_ns(&self.counters()),
+            caveats: Caveat::unless_zero(Caveat::ProcessesMissed, missed).into_iter().collect(),
+            counters: vec![("ns_in_library", self.counters().busy_ns)],
+            ..SourceReport::default()
+        }
+    }
+}
+
+impl Drop for Preload {
+    fn drop(&mut self) {
+        self.shared.lobby.record(recording::NOTHING);
+    }
+}

@@ -1,0 +1,47 @@
+//! The processes that `--cgroup` and `--comm` mean. Only those are probed or patched, so the others pay nothing.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::path::Path;
+
+use heaptrace_os::target::module::fd_path;
+
+pub struct Selection {
+    pub cgroup: Option<File>,
+    /// As the kernel keeps it: 15 bytes at most.
+    pub name: Option<Vec<u8>>,
+}
+
+impl Selection {
+    pub fn has(&self, pid: u32) -> bool {
+        self.is_named(pid) && self.members().is_none_or(|members| members.contains(&pid))
+    }
+
+    pub fn among(&self, pids: impl Iterator<Item = u32>) -> Vec<u32> {
+        let members = self.members();
+        let is_member = |pid: &u32| members.as_ref().is_none_or(|members| members.contains(pid));
+        pids.filter(|pid| *pid != std::process::id() && is_member(pid) && self.is_named(*pid)).collect()
+    }
+
+    fn is_named(&self, pid: u32) -> bool {
+        let is_it = |name: &[u8]| {
+            fs::read(format!("/proc/{pid}/comm")).is_ok_and(|own| own.strip_suffix(b"\n") == Some(name))
+        };
+        self.name.as_deref().is_none_or(is_it)
+    }
+
+    fn members(&self) -> Option<HashSet<u32>> {
+        let mut members = HashSet::new();
+        collect(&fd_path(self.cgroup.as_ref()?), &mut members);
+        Some(members)
+    }
+}
+
+fn collect(cgroup: &Path, members: &mut HashSet<u32>) {
+    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
+    members.extend(listed.lines().filter_map(|pid| pid.parse::<u32>().ok()));
+    let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .for_each(|below| collect(&below.path(), members));
+}

@@ -1,0 +1,80 @@
+//! Makes sure that probes can go in, that they did, and that they stay.
+
+use anyhow::{Result, bail};
+use heaptrace_binary::probe::Probe;
+use heaptrace_os::target::module::Module;
+use heaptrace_os::target::privilege;
+use heaptrace_profile::caveat::{Caveat, Fault};
+
+use super::probes::Probes;
+use super::read_back::ProcessCode;
+use crate::gate;
+use crate::recording::{MappedFile, Process};
+
+/// The first of `probes`, all in `file`, that cannot see the process's calls.
+fn find_fault<'a>(
+    process: &Process,
+    file: &Module,
+    probes: impl Iterator<Item = &'a Probe>,
+    are_attached: bool,
+) -> Option<Caveat> {
+    let addresses =
+        |probe: &'a Probe| process.code.addresses_of(file, probe.offset).map(move |at| (probe, at));
+    let mut places = probes.flat_map(addresses).peekable();
+    places.peek()?;
+    let code = ProcessCode::open(process.pid)?;
+    let fault = places.find_map(|(probe, address)| code.check(file, probe, address, are_attached))?;
+    Some(Caveat::ProbeFault { fault, pid: process.pid, file: file.path.clone() })
+}
+
+/// Refuses a process whose allocator is not as its file has it. Call it before any probe is attached.
+pub fn check_code(process: &Process) -> Result<()> {
+    let memory = std::fs::File::open(format!("/proc/{}/mem", process.pid));
+    anyhow::ensure!(
+        !memory.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied),
+        "cannot read the code of process {}; {}",
+        process.pid,
+        privilege::remedy("CAP_SYS_PTRACE and CAP_DAC_OVERRIDE")
+    );
+    match process
+        .code
+        .files()
+        .find_map(|file| find_fault(process, &file.module, file.allocator.probes(), false))
+    {
+        Some(fault) => bail!(fault.reason()),
+        None => Ok(()),
+    }
+}
+
+/// Refuses a file that another tool has hooked in any process: a breakpoint would corrupt its jump.
+pub fn check_unpatched(file: &MappedFile, processes: &[&Process]) -> Result<()> {
+    let has =
+        |process: &Process, is_it: &dyn Fn(&Module) -> bool| process.code.files().any(|it| is_it(&it.module));
+    for process in processes.iter().filter(|it| has(it, &|module| gate::is_gate(&module.path))) {
+        let is_patched =
+            || gate::Survey::of(process.pid).is_ok_and(|it| it.is_some_and(|it| it.is_patched()));
+        if has(process, &|module| module.id == file.module.id) && is_patched() {
+            bail!(
+                "--fast has patched it in process {}, where a probe could corrupt a jump; end that trace",
+                process.pid
+            );
+        }
+    }
+    let mut faults =
+        processes.iter().filter_map(|it| find_fault(it, &file.module, file.allocator.probes(), false));
+    match faults.find(|fault| matches!(fault, Caveat::ProbeFault { fault: Fault::Patched(_), .. })) {
+        Some(fault) => bail!(fault.reason()),
+        None => Ok(()),
+    }
+}
+
+/// What keeps attached probes from working, with the pid.
+pub fn faults(probes: &Probes, processes: &[&Process]) -> Vec<(u32, Caveat)> {
+    let mut faults = Vec::new();
+    for (file, probes) in probes.attached() {
+        faults.extend(
+            processes.iter().filter_map(|it| Some((it.pid, find_fault(it, file, probes.clone(), true)?))),
+        );
+    }
+    faults
+}

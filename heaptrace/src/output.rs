@@ -1,0 +1,76 @@
+//! Writes reports to their destination.
+
+use std::io::{self, Write};
+
+use anyhow::{Result, anyhow};
+use heaptrace_profile::{Baseline, Profile, Selection};
+use heaptrace_report::{Format, Style, summary};
+
+use crate::destination::Destination;
+
+/// A report's style and its place, ready for any number of reports.
+pub struct Output {
+    style: Style,
+    destination: Destination,
+    written: bool,
+}
+
+impl Output {
+    pub fn new(style: Style, destination: Destination) -> Self {
+        Self { style, destination, written: false }
+    }
+
+    /// Whether a second report would still be readable: a file is replaced each time, but on a
+    /// stream only text and JSON can follow themselves.
+    pub fn can_repeat(&self) -> bool {
+        !self.destination.is_stream() || matches!(self.style.format, Format::Text | Format::Json)
+    }
+
+    /// Writes one report, with each site's change since `previous`.
+    pub fn report(&mut self, profile: &Profile, previous: Option<&Profile>) -> Result<()> {
+        let written = self.report_against(profile, previous.map_or(Baseline::None, Baseline::Previous));
+        written
+            .map_err(|error| if self.destination.is_stream() { error } else { self.rescue(profile, error) })
+    }
+
+    /// Like [`Self::report`], for a profile that is safe elsewhere.
+    pub fn report_against(&mut self, profile: &Profile, baseline: Baseline) -> Result<()> {
+        self.write_selected(&self.style.select(profile, baseline))
+    }
+
+    /// Writes a profile that the style's selection has already ranked and cut.
+    pub fn write_selected(&mut self, shown: &Profile) -> Result<()> {
+        let repeated = std::mem::replace(&mut self.written, true) && self.destination.is_stream();
+        let format = self.style.format;
+        // The tools that read these formats would show none of this.
+        if matches!(format, Format::Folded | Format::Pprof | Format::Svg) {
+            summary::caveats(shown).iter().for_each(|line| heaptrace_profile::text::say(line));
+        }
+        let content = |out: &mut dyn Write| {
+            if repeated && format == Format::Text {
+                writeln!(out, "\n{}\n", "=".repeat(78))?;
+            }
+            self.style.encode(shown, out)
+        };
+        match format {
+            // It is gzipped already.
+            Format::Pprof => self.destination.write(content),
+            _ => self.destination.write_as_named(content),
+        }
+    }
+
+    /// A trace cannot be taken again, so when its file fails the answer goes to stderr.
+    fn rescue(&self, profile: &Profile, error: anyhow::Error) -> anyhow::Error {
+        let selection = Selection {
+            group_by: heaptrace_profile::GroupBy::Caller,
+            max_entries: Some(10),
+            only_live: true,
+            ..self.style.selection.clone()
+        };
+        let style = Style { selection, ..Style::default() };
+        match style.write(profile, Baseline::None, &mut io::BufWriter::new(io::stderr())) {
+            Ok(()) => error.context(anyhow!("the report went to stderr as text instead")),
+            Err(_) => error,
+        }
+    }
+}
