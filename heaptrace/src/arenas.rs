@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
-use heaptrace_heap::ptmalloc::{Change, Growth, Jemalloc, Kind, Outside, Resident, Statistics, Verdict};
+use heaptrace_heap::glibc::{Change, Growth, Jemalloc, Kind, Outside, Resident, Statistics, Verdict};
 use heaptrace_profile::Metric;
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units::{self, bytes, count};

@@ -1,6 +1,6 @@
 //! Reads the heaps of allocators and runtimes, and takes a census of their objects.
 
 pub mod census;
+pub mod glibc;
 pub mod inspect;
 pub mod jemalloc;
-pub mod ptmalloc;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ArgGroup;
-use heaptrace_heap::ptmalloc::{Change, Options, Outcome, Schedule, Statistics, Watch};
+use heaptrace_heap::glibc::{Change, Options, Outcome, Schedule, Statistics, Watch};
 use heaptrace_profile::units::parse_period;
 
 use super::core_file::{self, SearchArgs};

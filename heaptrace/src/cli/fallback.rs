@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_heap::ptmalloc::{Options, Statistics};
+use heaptrace_heap::glibc::{Options, Statistics};
 use heaptrace_os::memory::LiveProcess;
 use heaptrace_report::Format;
 use heaptrace_trace::tracer::{Scope, Unavailable};

@@ -1,7 +1,7 @@
 //! What to do next about each kind of memory. A step is offered only in a form that can work here.
 
+use heaptrace_heap::glibc::{self, Part, own_statistics};
 use heaptrace_heap::inspect::Reading;
-use heaptrace_heap::ptmalloc::{self, Part, own_statistics};
 use heaptrace_profile::units::bytes;
 use heaptrace_profile::{Access, Kind};
 
@@ -13,7 +13,7 @@ impl Evidence<'_> {
         let (pid, reading) = self.largest(kind);
         let of_allocator = |part| {
             let statistics = reading.and_then(|it| it.statistics.as_ref());
-            statistics.map(|it| ptmalloc::steps(part, it, self.access)).unwrap_or_default()
+            statistics.map(|it| glibc::steps(part, it, self.access)).unwrap_or_default()
         };
         let tree = if self.end.len() > 1 { " --tree" } else { "" };
         let stacks = found
@@ -47,7 +47,7 @@ impl Evidence<'_> {
     pub(super) fn objects(&self) -> Option<String> {
         let (pid, reading) = self.largest(Kind::InUse);
         let has_glibc = !reading?.statistics.as_ref()?.arenas.is_empty();
-        has_glibc.then(|| ptmalloc::objects_step(pid))
+        has_glibc.then(|| glibc::objects_step(pid))
     }
 
     fn steps_for_blocks(&self, found: Option<&Found>) -> Vec<String> {
@@ -88,7 +88,7 @@ impl Evidence<'_> {
     fn fate_of_files(&self) -> String {
         let noticeable = (self.memory.of(Kind::Files)[1] / 10).max(1 << 20);
         match self.kept_files() {
-            Some([locked, _]) if locked >= noticeable => ptmalloc::locked_step(locked),
+            Some([locked, _]) if locked >= noticeable => glibc::locked_step(locked),
             Some([_, unbacked]) if unbacked >= noticeable => format!(
                 "Of the mapped files, {} is in tmpfs or is programs' written data, which the kernel cannot drop.",
                 bytes(unbacked)

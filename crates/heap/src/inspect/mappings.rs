@@ -9,7 +9,7 @@ use heaptrace_binary::runtime::heaps::is_heap_file;
 use heaptrace_os::memory::pages::{self, Usage};
 use heaptrace_profile::Kind;
 
-use crate::ptmalloc::other_allocator;
+use crate::glibc::other_allocator;
 
 /// Resident bytes, and this process's share of them.
 #[derive(Clone, Copy, Debug, Default)]

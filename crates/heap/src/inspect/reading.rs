@@ -10,7 +10,7 @@ use heaptrace_profile::units::parse_size;
 use heaptrace_profile::{Heap, Heaps, Kind, Kinds, Resident};
 
 use super::mappings::Mappings;
-use crate::ptmalloc::{self, Options, Statistics};
+use crate::glibc::{self, Options, Statistics};
 
 /// What anyone may read of any process, at next to no cost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -137,12 +137,11 @@ impl Reading {
                 threads: process::threads(pid).len(),
                 ..Statistics::default()
             };
-            self.statistics =
-                ptmalloc::Resident::without_malloc(&live, deadline).map(statistics).map(Arc::new);
+            self.statistics = glibc::Resident::without_malloc(&live, deadline).map(statistics).map(Arc::new);
         }
     }
 
-    fn split(&self) -> Option<&ptmalloc::Resident> {
+    fn split(&self) -> Option<&glibc::Resident> {
         self.statistics.as_ref()?.resident.as_ref()
     }
 
@@ -154,9 +153,8 @@ impl Reading {
     /// In the form of a profile's `resident`.
     pub fn resident(&self) -> Resident {
         // glibc's malloc is there but idle, so the program has another.
-        let is_idle = |it: &Statistics, split: &ptmalloc::Resident| {
-            it.total_bytes == 0 && split.anonymous_bytes > 1 << 20
-        };
+        let is_idle =
+            |it: &Statistics, split: &glibc::Resident| it.total_bytes == 0 && split.anonymous_bytes > 1 << 20;
         match self
             .statistics
             .as_ref()
@@ -268,9 +266,8 @@ impl Reading {
     /// All of malloc's memory counts as in use, and a runtime's as mapped.
     pub(super) fn kind_at(&self, address: u64) -> Option<Kind> {
         let entry = self.mappings.as_ref()?.at(address)?;
-        let is_stack = |it: &ptmalloc::Outside| {
-            it.kind == ptmalloc::Kind::Stack && (it.start..it.end).contains(&address)
-        };
+        let is_stack =
+            |it: &glibc::Outside| it.kind == glibc::Kind::Stack && (it.start..it.end).contains(&address);
         entry.kind.or_else(|| match self.split()?.outside.iter().any(is_stack) {
             true => Some(Kind::Stacks),
             false if self.is_mallocs(&(address..address + 1)) => Some(Kind::InUse),

@@ -40,7 +40,7 @@ pub use self::process::{Options, ProcessCensus};
 pub use self::report::{Census, Example, Group, Holder, Kind, Order, Tally, TcacheBlocks};
 use self::roots::Roots;
 use super::{Names, Progress};
-use crate::ptmalloc::{Heap, State};
+use crate::glibc::{Heap, State};
 
 /// The loader and libc have less anonymous memory than this.
 const NOTICEABLE: u64 = 256 << 10;
