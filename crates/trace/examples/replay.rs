@@ -1,6 +1,6 @@
 //! Replays made-up events through the ledger, for `cargo xtask bench ledger`.
 //!
-//! `replay LIVE_BLOCKS EVENTS` fills the books, then frees a block at random and allocates another,
+//! `replay LIVE_BLOCKS EVENTS` fills the ledger, then frees a block at random and allocates another,
 //! over and over. It prints the nanoseconds that the ledger took for each of those events.
 
 use std::collections::VecDeque;
@@ -72,7 +72,7 @@ fn cpu_time() -> Result<Duration> {
 
 /// Makes records in batches the size of the collector's, and returns the time spent applying them.
 fn replay(
-    ledger: &mut Ledger,
+    (ledger, process): (&mut Ledger, &mut ProcessLedger),
     steps: usize,
     mut step: impl FnMut(&mut Records) -> Result<()>,
 ) -> Result<Duration> {
@@ -80,8 +80,9 @@ fn replay(
     for first in (0..steps).step_by(BATCH_EVENTS / 2) {
         let mut records = Records::default();
         (first..steps).take(BATCH_EVENTS / 2).try_for_each(|_| step(&mut records))?;
-        let start = cpu_time()?;
-        ensure!(ledger.apply_calls(&mut records.iter()).is_none(), "the ledger refused a record");
+        let (mut cursor, start) = (records.iter(), cpu_time()?);
+        ledger.apply_calls(PID, process, &mut cursor);
+        ensure!(cursor.next().is_none(), "the ledger refused a record");
         spent += cpu_time()? - start;
     }
     Ok(spent)
@@ -93,27 +94,25 @@ fn main() -> Result<()> {
     let (blocks, events) = number(1).zip(number(2)).context("usage: replay LIVE_BLOCKS EVENTS")?;
     let pairs = events / 2;
 
-    let mut books = ProcessLedger::default();
+    let mut process = ProcessLedger::default();
     for index in 0..SITES {
-        let site = books.add_site();
-        books.name_hash(stack_hash(index), site);
+        let site = process.add_site();
+        process.name_hash(stack_hash(index), site);
     }
     let mut ledger = Ledger::default();
-    ledger.books.insert(PID, books);
 
     let mut heap = Heap::new(blocks as u64);
-    replay(&mut ledger, blocks, |records| heap.allocate(records))?;
-    let spent = replay(&mut ledger, pairs, |records| {
+    replay((&mut ledger, &mut process), blocks, |records| heap.allocate(records))?;
+    let spent = replay((&mut ledger, &mut process), pairs, |records| {
         heap.free(records);
         heap.allocate(records)
     })?;
 
-    let books = &ledger.books[&PID];
-    let mut recorded: Vec<u64> = books.live_addresses().collect();
+    let mut recorded: Vec<u64> = process.live_addresses().collect();
     recorded.sort_unstable();
     heap.live.sort_unstable();
     ensure!(recorded == heap.live, "the ledger's live blocks are not the heap's");
-    ensure!(books.live_blocks().all(|block| block.site != NO_STACK), "a block has no site");
+    ensure!(process.live_blocks().all(|block| block.site != NO_STACK), "a block has no site");
     writeln!(std::io::stdout(), "{}", spent.as_nanos() as f64 / (2 * pairs) as f64)?;
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Keeps the books of `--growth`. A live "block" is a range that is still mapped, in whole pages.
+//! Keeps the ledger of `--growth`. A live "block" is a range that is still mapped, in whole pages.
 
 use std::ops::Range;
 

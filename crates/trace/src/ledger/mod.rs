@@ -4,12 +4,12 @@
 mod blocks;
 mod growth;
 mod heap;
-mod histograms;
 mod owners;
 mod pages;
 mod process;
 mod ranges;
 mod records;
+mod summary;
 #[cfg(test)]
 mod tests;
 mod timeline;
@@ -18,44 +18,31 @@ mod weight;
 use std::ops::RangeInclusive;
 
 pub use blocks::Block;
-use foldhash::HashMap;
 pub use heap::{Eviction, Heap, OldBlock};
-use heaptrace_common::event::{Call, kind};
 use heaptrace_profile::Sampling;
+use heaptrace_profile::measure::Measure;
 pub use pages::SPAN;
-/// Another name for [`LiveSummary`].
-pub use process::LiveSummary as Live;
-/// Another name for [`ProcessLedger`].
-pub use process::ProcessLedger as Books;
-pub use process::{LiveSummary, NO_STACK, ProcessLedger, Site};
-pub use records::{Cursor, Record, Records};
+pub use process::{NO_STACK, ProcessLedger, Site};
+pub use records::{Cursor, Record, Records, is_call};
+use smart_default::SmartDefault;
+pub use summary::LiveSummary;
 pub use timeline::Timeline;
 pub use weight::{Amount, Variance};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 pub struct Settings {
+    #[default(true)]
     pub track_free: bool,
-    /// The calls are system calls or page faults.
-    pub growth: bool,
+    #[default(Measure::Blocks)]
+    pub measure: Measure,
     pub sampling: Option<Sampling>,
-    /// Applies to `growth`; the probes filter allocator calls themselves.
+    /// Applies to system calls; the probes filter allocator calls themselves.
+    #[default(0..=u64::MAX)]
     pub sizes: RangeInclusive<u64>,
+    #[default(4096)]
     pub page_bytes: u64,
     /// When the trace began, by the clock of the events.
     pub origin_ns: u64,
-}
-
-impl Default for Settings {
-    fn default() -> Self {
-        Self {
-            track_free: true,
-            growth: false,
-            sampling: None,
-            sizes: 0..=u64::MAX,
-            page_bytes: 4096,
-            origin_ns: 0,
-        }
-    }
 }
 
 impl Settings {
@@ -66,12 +53,10 @@ impl Settings {
     }
 }
 
-/// A ledger for each running process.
+/// What the ledgers of all processes share.
 #[derive(Default)]
 pub struct Ledger {
     pub settings: Settings,
-    /// By pid.
-    pub books: HashMap<u32, ProcessLedger>,
     pub calls: u64,
     pub timeline: Timeline,
 }
@@ -84,43 +69,30 @@ impl Ledger {
         Self { settings, ..Self::default() }
     }
 
-    /// For a record that is about one of an allocator's heaps.
-    pub fn apply_to_heap(&mut self, call: &Call) {
-        let Some(books) = self.books.get_mut(&call.header.pid) else { return };
-        let now_ms = self.settings.millisecond(call.header.time_ns);
-        self.timeline.watch(books, now_ms, |books| books.apply_to_heap(call, &self.settings));
+    /// Every change to a process's figures must be made within this, to be seen at its proper time.
+    #[inline]
+    pub fn change(
+        &mut self,
+        process: &mut ProcessLedger,
+        time_ns: u64,
+        change: impl FnOnce(&mut ProcessLedger, &Settings),
+    ) {
+        self.timeline
+            .watch(process, self.settings.millisecond(time_ns), |process| change(process, &self.settings));
     }
 
-    /// Applies calls, and returns the first record that needs more than that: one that is no call, or
-    /// whose process has no books.
-    pub fn apply_calls<'a>(&mut self, records: &mut Cursor<'a>) -> Option<Record<'a>> {
+    /// Applies the calls of the process `pid` that come next, up to the first other record.
+    pub fn apply_calls(&mut self, pid: u32, process: &mut ProcessLedger, records: &mut Cursor<'_>) {
         let mut ahead = records.clone();
         let mut lead = 0;
-        let mut record = records.next()?;
-        loop {
-            let pid = record.header().pid;
-            let Some(books) = self.books.get_mut(&pid) else { return Some(record) };
-            while record.header().pid == pid {
-                if !is_call(record.header().kind) {
-                    return Some(record);
-                }
-                // Gains on the cursor a step at a time, which wastes little when runs are short.
-                for _ in 0..if lead < LOOKAHEAD { 2 } else { 1 } {
-                    ahead.next().inspect(|later| books.heap.table().prefetch(later.call().address));
-                }
-                lead += 1;
-                let call = record.call();
-                let now_ms = self.settings.millisecond(call.header.time_ns);
-                self.timeline.watch(books, now_ms, |books| books.apply(&call, &self.settings));
-                self.calls += 1;
-                record = records.next()?;
+        while let Some(call) = records.next_call_of(pid) {
+            // Gains on the cursor a step at a time, which wastes little when runs are short.
+            for _ in 0..if lead < LOOKAHEAD { 2 } else { 1 } {
+                ahead.next().inspect(|later| process.heap.table().prefetch(later.call().address));
             }
+            lead += 1;
+            self.change(process, call.header.time_ns, |process, settings| process.apply(&call, settings));
+            self.calls += 1;
         }
     }
-}
-
-/// Whether a record of this kind is a [`Call`].
-#[inline]
-pub fn is_call(kind: u8) -> bool {
-    matches!(kind, kind::ALLOC..=kind::FAILED | kind::MAPPED..=kind::MOVED | kind::TOUCHED)
 }

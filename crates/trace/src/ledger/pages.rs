@@ -1,7 +1,7 @@
-//! Keeps the books of `--resident`. A live "block" is a run of pages that one site touched, and that are still resident.
+//! Keeps the ledger of `--resident`. A live "block" is a run of pages that one site touched, and that are still resident.
 //!
 //! A fault tells of one page, though it may bring in its neighbours too, and nothing tells when pages leave. So the
-//! books are settled from time to time against what is resident.
+//! ledger is settled from time to time against what is resident.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -20,7 +20,7 @@ const SAME_AGE_MS: u64 = 100;
 
 #[derive(Default)]
 pub(super) struct Touches {
-    /// The starts of the spans that have had a fault since the books were last settled.
+    /// The starts of the spans that have had a fault since the ledger was last settled.
     pub spans: BTreeSet<u64>,
     /// By site, the bytes that were copied on write.
     pub copied: HashMap<u32, u64>,
@@ -38,7 +38,7 @@ impl ProcessLedger {
             // The kernel also faults to notice a write or an access, which takes no memory.
             Some(Owner::Unlisted) if self.touches.sharers == 0 => return,
             Some(Owner::Unlisted | Owner::Inherited) => true,
-            // The books were settled while this record waited, and took the page for its neighbour's.
+            // The ledger was settled while this record waited, and took the page for its neighbour's.
             Some(Owner::Site { site, born_ms }) if born_ms > now_ms => {
                 let allocated = &mut self.sites[site as usize].allocated.bytes;
                 *allocated = allocated.saturating_sub(settings.page_bytes);
@@ -80,7 +80,7 @@ impl ProcessLedger {
         }
     }
 
-    /// The books of a forked child, which shares every page with this process from now on.
+    /// The ledger of a forked child, which shares every page with this process from now on.
     pub fn share_pages(&mut self) -> Self {
         let mut child = Self::default();
         self.ranges.iter().for_each(|(range, _)| child.ranges.insert(range, Owner::Inherited));
@@ -105,7 +105,7 @@ impl ProcessLedger {
         self.placed_blocks().flat_map(spans).collect()
     }
 
-    /// Makes the books of one span agree with `resident`, its runs of resident pages in order.
+    /// Makes the ledger of one span agree with `resident`, its runs of resident pages in order.
     pub fn settle(&mut self, start: u64, resident: &[Range<u64>]) {
         let starts = std::iter::once(start).chain(resident.iter().map(|run| run.end));
         let ends = resident.iter().map(|run| run.start).chain([start + SPAN]);
@@ -137,6 +137,7 @@ impl ProcessLedger {
 #[cfg(test)]
 mod tests {
     use heaptrace_common::event::kind;
+    use heaptrace_profile::measure::Measure;
     use heaptrace_profile::testing::seeded;
     use proptest::prelude::*;
 
@@ -144,49 +145,49 @@ mod tests {
 
     const PAGE: u64 = 4096;
 
-    fn books() -> ProcessLedger {
-        let mut books = ProcessLedger::default();
+    fn three_sites() -> ProcessLedger {
+        let mut ledger = ProcessLedger::default();
         (1..=3).for_each(|hash| {
-            let site = books.add_site();
-            books.name_hash(hash, site);
+            let site = ledger.add_site();
+            ledger.name_hash(hash, site);
         });
-        books
+        ledger
     }
 
-    fn touch(books: &mut ProcessLedger, page: u64, site: u64) {
+    fn touch(ledger: &mut ProcessLedger, page: u64, site: u64) {
         let mut call = Call { address: SPAN + page * PAGE + 9, stack: site, ..Call::default() };
         call.header.kind = kind::TOUCHED;
-        books.apply(&call, &Settings { growth: true, ..Settings::default() });
+        ledger.apply(&call, &Settings { measure: Measure::Pages, ..Settings::default() });
     }
 
-    fn live(books: &ProcessLedger) -> Vec<u64> {
-        books.sites()[1..].iter().map(|site| site.live.bytes / PAGE).collect()
+    fn live(ledger: &ProcessLedger) -> Vec<u64> {
+        ledger.sites()[1..].iter().map(|site| site.live.bytes / PAGE).collect()
     }
 
     #[test]
     fn a_huge_page_is_its_touchers_and_older_pages_are_nobodys() {
-        let mut books = books();
-        books.add_earlier_pages(SPAN..SPAN + 12 * PAGE, false);
-        touch(&mut books, 3, 1);
-        touch(&mut books, 100, 2);
-        books.settle(SPAN, std::slice::from_ref(&(SPAN..2 * SPAN)));
-        assert_eq!(live(&books), [0, 500, 0]);
+        let mut ledger = three_sites();
+        ledger.add_earlier_pages(SPAN..SPAN + 12 * PAGE, false);
+        touch(&mut ledger, 3, 1);
+        touch(&mut ledger, 100, 2);
+        ledger.settle(SPAN, std::slice::from_ref(&(SPAN..2 * SPAN)));
+        assert_eq!(live(&ledger), [0, 500, 0]);
 
-        let mut child = books.share_pages();
+        let mut child = ledger.share_pages();
         let site = child.add_site();
         child.name_hash(1, site);
         touch(&mut child, 3, 1);
-        touch(&mut books, 3, 3);
-        assert_eq!((child.copied_bytes(1), books.copied_bytes(3), books.copied_bytes(2)), (PAGE, PAGE, 0));
+        touch(&mut ledger, 3, 3);
+        assert_eq!((child.copied_bytes(1), ledger.copied_bytes(3), ledger.copied_bytes(2)), (PAGE, PAGE, 0));
     }
 
     #[test]
     fn pages_whose_records_were_still_waiting_count_once() {
-        let mut books = books();
-        touch(&mut books, 0, 1);
-        books.settle(SPAN, std::slice::from_ref(&(SPAN..SPAN + 9 * PAGE)));
-        (1..9).for_each(|page| touch(&mut books, page, 1));
-        assert_eq!((live(&books), books.sum().allocated.bytes), (vec![9, 0, 0], 9 * PAGE));
+        let mut ledger = three_sites();
+        touch(&mut ledger, 0, 1);
+        ledger.settle(SPAN, std::slice::from_ref(&(SPAN..SPAN + 9 * PAGE)));
+        (1..9).for_each(|page| touch(&mut ledger, page, 1));
+        assert_eq!((live(&ledger), ledger.sum().allocated.bytes), (vec![9, 0, 0], 9 * PAGE));
     }
 
     proptest! {
@@ -194,20 +195,20 @@ mod tests {
 
         #[test]
         fn each_resident_page_is_its_last_touchers(steps in prop::collection::vec((0..40u64, 0..4u64), 0..200)) {
-            let (mut books, mut owners) = (books(), [0; 40]);
+            let (mut ledger, mut owners) = (three_sites(), [0; 40]);
             for (page, site) in steps {
                 owners[page as usize] = site;
                 if site != 0 {
-                    touch(&mut books, page, site);
+                    touch(&mut ledger, page, site);
                     continue;
                 }
                 let resident = (0..40).filter(|page| owners[*page as usize] != 0);
                 let runs: Vec<_> = resident.map(|page| SPAN + page * PAGE..SPAN + (page + 1) * PAGE).collect();
-                books.settle(SPAN, &runs);
+                ledger.settle(SPAN, &runs);
             }
             let expected: Vec<u64> = (1..=3).map(|site| owners.iter().filter(|it| **it == site).count() as u64).collect();
-            prop_assert_eq!(live(&books), expected);
-            prop_assert_eq!(books.sum().live.count(), books.live_blocks().count() as u64);
+            prop_assert_eq!(live(&ledger), expected);
+            prop_assert_eq!(ledger.sum().live.count(), ledger.live_blocks().count() as u64);
         }
     }
 }

@@ -7,6 +7,8 @@ use heaptrace_common::event::{Call, flag, kind};
 use heaptrace_common::probe::Function;
 use heaptrace_profile::measure::Measure;
 
+use smart_default::SmartDefault;
+
 use super::Settings;
 use super::blocks::Block;
 use super::heap::{Eviction, Heap, OldBlock};
@@ -19,29 +21,16 @@ use super::weight::{Amount, Variance};
 /// The site of calls whose stack never arrived.
 pub const NO_STACK: u32 = 0;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, SmartDefault)]
 pub struct Site {
     pub allocated: Amount,
     pub live: Amount,
+    #[default(u64::MAX)]
     pub min_size: u64,
     pub max_size: u64,
     /// Of `allocated`, under sampling.
     pub variance: Variance,
     pub trail: SiteHistory,
-}
-
-impl Default for Site {
-    fn default() -> Self {
-        let none = Amount::default();
-        Self {
-            allocated: none,
-            live: none,
-            min_size: u64::MAX,
-            max_size: 0,
-            variance: Variance::default(),
-            trail: SiteHistory::default(),
-        }
-    }
 }
 
 impl Site {
@@ -54,16 +43,9 @@ impl Site {
     }
 }
 
-/// What a pass over the live blocks tells about one site.
-#[derive(Clone, Debug, Default)]
-pub struct LiveSummary {
-    pub amount: Amount,
-    pub variance: Variance,
-    /// The first and the last birth.
-    pub born_ms: Option<(u64, u64)>,
-}
-
+#[derive(SmartDefault)]
 pub struct ProcessLedger {
+    #[default(vec![Site::default()])]
     pub(super) sites: Vec<Site>,
     /// For each site, the [`Function`] of its latest call.
     functions: Vec<u8>,
@@ -85,28 +67,6 @@ pub struct ProcessLedger {
     pub missed_frees: u64,
     /// Under `--growth`, how the usable bytes that belong to no site have changed.
     pub unlisted_change: i64,
-}
-
-impl Default for ProcessLedger {
-    fn default() -> Self {
-        Self {
-            sites: vec![Site::default()],
-            functions: Vec::new(),
-            by_hash: HashMap::default(),
-            by_old_hash: HashMap::default(),
-            finished: HashMap::default(),
-            heap: Heap::default(),
-            owners: Owners::default(),
-            ranges: Ranges::default(),
-            unmapping: HashMap::default(),
-            recorder: Recorder::default(),
-            touches: Touches::default(),
-            failed_allocs: 0,
-            unknown_frees: 0,
-            missed_frees: 0,
-            unlisted_change: 0,
-        }
-    }
 }
 
 impl ProcessLedger {
@@ -158,7 +118,7 @@ impl ProcessLedger {
 
     #[inline]
     pub fn apply(&mut self, call: &Call, settings: &Settings) {
-        if Measure::of_growth_flag(settings.growth) == Measure::AddressSpace {
+        if settings.measure != Measure::Blocks {
             return match call.header.kind {
                 kind::TOUCHED => self.touch(call, settings),
                 _ => self.apply_system_call(call, settings),
@@ -271,21 +231,6 @@ impl ProcessLedger {
 
     pub fn live_addresses(&self) -> impl Iterator<Item = u64> {
         self.heap.table().iter().map(|(address, _)| address)
-    }
-
-    /// For each site, its live blocks that were born by `born_by_ms`.
-    pub fn survey(&self, born_by_ms: Option<u64>, settings: &Settings) -> Vec<LiveSummary> {
-        let mut survey = vec![LiveSummary::default(); self.sites.len()];
-        for block in self.live_blocks().filter(|block| Some(block.born_ms()) <= born_by_ms) {
-            let (live, born) = (&mut survey[block.site as usize], block.born_ms());
-            live.amount += Amount::of(block.size(), settings.sampling);
-            live.born_ms =
-                Some(live.born_ms.map_or((born, born), |(first, last)| (first.min(born), last.max(born))));
-            if let Some(sampling) = settings.sampling {
-                live.variance.add(block.size(), sampling);
-            }
-        }
-        survey
     }
 
     /// The blocks in the table, and the bytes that it takes.

@@ -1,7 +1,7 @@
 //! Records from the ring, copied back to back.
 
 use bytemuck::Pod;
-use heaptrace_common::event::{Call, Header};
+use heaptrace_common::event::{Call, Header, kind};
 
 /// Each record is its length in words, then its words.
 #[derive(Debug, Default)]
@@ -33,6 +33,18 @@ impl Records {
 
 #[derive(Clone)]
 pub struct Cursor<'a>(&'a [u64]);
+
+impl Cursor<'_> {
+    /// Takes the next record, if it is a call by this process.
+    #[inline]
+    pub fn next_call_of(&mut self, pid: u32) -> Option<Call> {
+        let mut rest = self.clone();
+        let record =
+            rest.next().filter(|record| record.header().pid == pid && is_call(record.header().kind))?;
+        *self = rest;
+        Some(record.call())
+    }
+}
 
 impl<'a> Iterator for Cursor<'a> {
     type Item = Record<'a>;
@@ -71,4 +83,10 @@ impl<'a> Record<'a> {
     fn words<const N: usize>(self) -> [u64; N] {
         std::array::from_fn(|index| self.0.get(index).copied().unwrap_or(0))
     }
+}
+
+/// Whether a record of this kind is a [`Call`].
+#[inline]
+pub fn is_call(kind: u8) -> bool {
+    matches!(kind, kind::ALLOC..=kind::FAILED | kind::MAPPED..=kind::MOVED | kind::TOUCHED)
 }

@@ -16,14 +16,18 @@ fn seeded() -> Config {
 }
 
 /// Site `n` has the hash `n`.
-fn ledger(settings: Settings) -> Ledger {
-    let (mut ledger, mut books) = (Ledger::new(settings), ProcessLedger::default());
+struct Traced {
+    ledger: Ledger,
+    process: ProcessLedger,
+}
+
+fn ledger(settings: Settings) -> Traced {
+    let (ledger, mut process) = (Ledger::new(settings), ProcessLedger::default());
     for hash in 1..=SITES {
-        let site = books.add_site();
-        books.name_hash(hash, site);
+        let site = process.add_site();
+        process.name_hash(hash, site);
     }
-    ledger.books.insert(PID, books);
-    ledger
+    Traced { ledger, process }
 }
 
 fn call(kind: u8, tid: u32, address: u64, size: u64, stack: u64) -> Call {
@@ -45,18 +49,19 @@ fn ending(kind: u8, tid: u32, old_address: u64) -> Call {
     Call { old_address, ..settling(call(kind, tid, 0, 0, 0)) }
 }
 
-fn apply(ledger: &mut Ledger, calls: &[Call]) {
+fn apply(traced: &mut Traced, calls: &[Call]) {
     let mut records = Records::default();
     calls.iter().for_each(|call| records.push(call, Call::WHOLE));
-    assert!(ledger.apply_calls(&mut records.iter()).is_none());
+    let mut cursor = records.iter();
+    traced.ledger.apply_calls(PID, &mut traced.process, &mut cursor);
+    assert!(cursor.next().is_none());
 }
 
 /// Each site's live count and bytes. The running figures must agree with a pass over the blocks.
-fn live(ledger: &Ledger) -> Vec<(u64, u64)> {
-    let books = &ledger.books[&PID];
-    let surveyed = books.survey(Some(u64::MAX), &ledger.settings).into_iter().map(|live| live.amount);
-    assert!(surveyed.eq(books.sites().iter().map(|site| site.live)));
-    books.sites()[1..].iter().map(|site| (site.live.count(), site.live.bytes)).collect()
+fn live(Traced { ledger, process }: &Traced) -> Vec<(u64, u64)> {
+    let surveyed = process.summarize(0, Some(u64::MAX), &ledger.settings).into_iter().map(|live| live.amount);
+    assert!(surveyed.eq(process.sites().iter().map(|site| site.live)));
+    process.sites()[1..].iter().map(|site| (site.live.count(), site.live.bytes)).collect()
 }
 
 proptest! {
@@ -81,7 +86,7 @@ proptest! {
     /// Threads allocate, free and resize in a heap so small that addresses are reused at once, also
     /// while the resize that gave them up has yet to return. Its old block is then known to be gone.
     #[test]
-    fn books_agree_with_the_heap(steps in prop::collection::vec((0..3u32, 0..4u8, 1..12u64, 0..1u64 << 33, 1..=SITES), 0..300), names_old: bool) {
+    fn the_ledger_agrees_with_the_heap(steps in prop::collection::vec((0..3u32, 0..4u8, 1..12u64, 0..1u64 << 33, 1..=SITES), 0..300), names_old: bool) {
         let mut ledger = ledger(Settings::default());
         let (mut heap, mut resizing) = (BTreeMap::new(), BTreeMap::new());
         let (mut allocated, mut failures) = (0, 0);
@@ -116,9 +121,9 @@ proptest! {
             }
             prop_assert_eq!(live(&ledger), expected);
         }
-        let books = &ledger.books[&PID];
-        prop_assert_eq!((books.sum().allocated.bytes, books.failed_allocs), (allocated, failures));
-        prop_assert_eq!((books.unknown_frees, books.missed_frees), (0, 0));
+        let process = &ledger.process;
+        prop_assert_eq!((process.sum().allocated.bytes, process.failed_allocs), (allocated, failures));
+        prop_assert_eq!((process.unknown_frees, process.missed_frees), (0, 0));
     }
 
     /// Coroutines resize, so any thread may begin or end any number of resizes, in any order.
@@ -156,7 +161,7 @@ proptest! {
             let of = |site| blocks.clone().filter(|it| it.0 == site).fold((0, 0), |sum, it| (sum.0 + 1, sum.1 + it.1));
             prop_assert_eq!(live(&ledger), [1, 2, 3].map(of));
         }
-        prop_assert_eq!((ledger.books[&PID].unknown_frees, ledger.books[&PID].missed_frees), (0, 0));
+        prop_assert_eq!((ledger.process.unknown_frees, ledger.process.missed_frees), (0, 0));
     }
 
     /// The model has an owner for each page: none, reserved (site zero) or a site.
@@ -166,10 +171,10 @@ proptest! {
         const RESERVED: Option<u64> = Some(0);
         const EARLIER: Option<u64> = Some(98);
         const CLOSED: Option<u64> = Some(99);
-        let mut ledger = ledger(Settings { growth: true, ..Settings::default() });
+        let mut ledger = ledger(Settings { measure: Measure::AddressSpace, ..Settings::default() });
         let mut pages = [None; 48];
         pages[10..30].fill(EARLIER);
-        ledger.books.get_mut(&PID).unwrap().add_earlier_range(10 * PAGE..30 * PAGE, true);
+        ledger.process.add_earlier_range(10 * PAGE..30 * PAGE, true);
         for (action, first, length, site) in steps {
             let event = |kind| call(kind, 1, first * PAGE, length * PAGE - 5, site);
             let fixed = |kind| {
@@ -195,14 +200,14 @@ proptest! {
             let bytes_of = |owner| pages.iter().filter(|page| **page == owner).count() as u64 * PAGE;
             let expected = (1..=SITES).map(|site| bytes_of(Some(site)));
             prop_assert!(live(&ledger).into_iter().map(|(_, bytes)| bytes).eq(expected));
-            prop_assert_eq!(ledger.books[&PID].unlisted_change, bytes_of(EARLIER) as i64 - 20 * PAGE as i64);
+            prop_assert_eq!(ledger.process.unlisted_change, bytes_of(EARLIER) as i64 - 20 * PAGE as i64);
         }
     }
 }
 
 #[test]
 fn a_range_mapped_again_before_its_munmap_returns_stays_live() {
-    let mut ledger = ledger(Settings { growth: true, ..Settings::default() });
+    let mut ledger = ledger(Settings { measure: Measure::AddressSpace, ..Settings::default() });
     let steps = [(kind::MAPPED, 1, 1), (kind::UNMAPPING, 1, 0), (kind::MAPPED, 2, 2), (kind::RELEASED, 1, 0)];
     apply(&mut ledger, &steps.map(|(kind, tid, site)| call(kind, tid, PAGE, 2 * PAGE, site)));
     assert_eq!(live(&ledger), [(0, 0), (1, 2 * PAGE), (0, 0)]);
@@ -210,7 +215,7 @@ fn a_range_mapped_again_before_its_munmap_returns_stays_live() {
 
 #[test]
 fn mremap_is_charged_for_only_what_it_adds() {
-    let mut ledger = ledger(Settings { growth: true, ..Settings::default() });
+    let mut ledger = ledger(Settings { measure: Measure::AddressSpace, ..Settings::default() });
     let moved = Call { old_address: PAGE, count: 2 * PAGE, ..call(kind::MOVED, 1, 50 * PAGE, 5 * PAGE, 2) };
     apply(
         &mut ledger,
@@ -227,7 +232,7 @@ fn a_block_whose_resize_never_ends_goes_when_its_address_turns_up() {
         apply(&mut ledger, &begun);
         assert_eq!(live(&ledger)[0], (1, 5));
         apply(&mut ledger, &[call(kind, 2, 16, 7, 2)]);
-        assert_eq!((live(&ledger)[0], ledger.books[&PID].missed_frees), ((0, 0), 0), "{kind}");
+        assert_eq!((live(&ledger)[0], ledger.process.missed_frees), ((0, 0), 0), "{kind}");
     }
     // Where ends name no address, the thread's next one shows it too.
     let mut ledger = ledger(Settings::default());
@@ -246,7 +251,7 @@ fn ends_that_were_lost_do_not_confuse_later_resizes_of_the_address() {
     apply(&mut ledger, &[ending(kind::FAILED, 2, 16)]);
     assert_eq!(live(&ledger)[0], (1, 5));
     apply(&mut ledger, &[begun[1], ending(kind::RELEASED, 1, 16)]);
-    assert_eq!((live(&ledger)[0], ledger.books[&PID].unknown_frees), ((0, 0), 0));
+    assert_eq!((live(&ledger)[0], ledger.process.unknown_frees), ((0, 0), 0));
 }
 
 #[test]
@@ -263,9 +268,9 @@ fn lost_events_leave_their_mark() {
         ],
     );
     assert_eq!(live(&ledger), [(0, 0), (1, 7), (0, 0)]);
-    let books = &ledger.books[&PID];
+    let process = &ledger.process;
     assert_eq!(
-        (books.missed_frees, books.unknown_frees, books.sites()[NO_STACK as usize].live.bytes),
+        (process.missed_frees, process.unknown_frees, process.sites()[NO_STACK as usize].live.bytes),
         (1, 1, 9)
     );
 }

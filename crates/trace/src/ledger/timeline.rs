@@ -6,8 +6,8 @@
 use heaptrace_profile::{Bucket, History, Peak};
 
 use super::Settings;
-use super::histograms::Histogram;
 use super::process::{ProcessLedger, Site};
+use super::summary::Histogram;
 use super::weight::Amount;
 
 /// With the one at the end of the trace. When they run out, every other one is dropped.
@@ -175,26 +175,31 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    /// Every change to a site's figures must be made within this, to be seen at its proper time.
     #[inline]
-    pub fn watch(&mut self, books: &mut ProcessLedger, now_ms: u64, change: impl FnOnce(&mut ProcessLedger)) {
+    pub(super) fn watch(
+        &mut self,
+        process: &mut ProcessLedger,
+        now_ms: u64,
+        change: impl FnOnce(&mut ProcessLedger),
+    ) {
         self.moment.advance(now_ms);
         let known = self.changes.as_ref().map_or(0, Vec::len);
-        books.recorder =
+        process.recorder =
             Recorder { moment: self.moment, changes: self.changes.take(), ..Recorder::default() };
-        change(books);
-        self.changes = books.recorder.changes.take();
+        change(process);
+        self.changes = process.recorder.changes.take();
         // They are one step, so no rise may come before a fall.
         self.changes
             .iter_mut()
             .for_each(|changes| changes[known..].sort_unstable_by_key(|(_, bytes)| *bytes));
-        if let Some((size, amount)) = books.recorder.allocated {
+        if let Some((size, amount)) = process.recorder.allocated {
             self.sizes.add_size(size, amount);
         }
         if self.trail.point_ms < self.moment.point_ms {
             self.trail.fill(self.bytes, &self.moment);
         }
-        self.bytes = self.bytes.saturating_add(books.recorder.added).saturating_sub(books.recorder.removed);
+        self.bytes =
+            self.bytes.saturating_add(process.recorder.added).saturating_sub(process.recorder.removed);
         let held = self.held();
         if held > self.peak.bytes {
             self.peak = Peak { at_ms: self.moment.now_ms, bytes: held };
@@ -203,8 +208,8 @@ impl Timeline {
     }
 
     /// For a process that has exited, in a trace of frees.
-    pub fn retire(&mut self, books: &mut ProcessLedger) {
-        for site in &mut books.sites {
+    pub fn retire(&mut self, process: &mut ProcessLedger) {
+        for site in &mut process.sites {
             site.trail.catch_up(site.live.bytes, &self.moment);
             site.trail.has_exited = true;
             self.left_behind = self.left_behind.saturating_add(site.live.bytes);
@@ -213,8 +218,8 @@ impl Timeline {
     }
 
     /// For a site that has no blocks yet.
-    pub fn label(books: &mut ProcessLedger, site: usize, label: u32) {
-        books.sites[site].trail.label = label;
+    pub fn label(process: &mut ProcessLedger, site: usize, label: u32) {
+        process.sites[site].trail.label = label;
     }
 
     pub fn peak_bytes(&self) -> u64 {
@@ -299,14 +304,14 @@ mod tests {
         ) {
             let mut timeline = Timeline::default();
             let mut processes = [(); 2].map(|()| ProcessLedger::default());
-            processes.iter_mut().for_each(|books| (0..2).for_each(|_| _ = books.add_site()));
+            processes.iter_mut().for_each(|process| (0..2).for_each(|_| _ = process.add_site()));
             let (mut now_ms, mut live, mut at_peak, mut peak) = (0, [[0; 3]; 2], [[0; 3]; 2], Peak::default());
             for (time_ms, pid, site, bytes) in &mut steps {
                 now_ms += *time_ms;
                 *time_ms = now_ms;
-                timeline.watch(&mut processes[*pid], now_ms, |books| {
-                    books.add_live(*site as u32, Amount::one(*bytes));
-                    books.remove_live(*site as u32, Amount::one(live[*pid][*site]));
+                timeline.watch(&mut processes[*pid], now_ms, |process| {
+                    process.add_live(*site as u32, Amount::one(*bytes));
+                    process.remove_live(*site as u32, Amount::one(live[*pid][*site]));
                 });
                 live[*pid][*site] = *bytes;
                 if live.as_flattened().iter().sum::<u64>() > peak.bytes {
@@ -323,8 +328,8 @@ mod tests {
             let expected: Vec<_> = times.map(|time| live_before(&steps, time)).chain([live]).collect();
             let totals: Vec<u64> = expected.iter().map(|live| live.as_flattened().iter().sum()).collect();
             prop_assert_eq!((bytes, profile.peak), (totals, Some(peak)));
-            for (pid, books) in processes.iter().enumerate() {
-                for (number, site) in books.sites().iter().enumerate() {
+            for (pid, process) in processes.iter().enumerate() {
+                for (number, site) in process.sites().iter().enumerate() {
                     prop_assert!(site.trail.points.capacity() as u64 <= MOST_POINTS);
                     let mut shown = heaptrace_profile::Site { history: vec![0; expected.len()], ..Default::default() };
                     timeline.of_site(site, profile.capture.duration_ms, true, &mut shown);

@@ -42,7 +42,7 @@ pub(super) enum ProcessChange {
 }
 
 pub(super) enum Decoded<'a> {
-    /// The ledger reads these itself, a run at a time.
+    /// The ledger reads those of known processes itself, a run at a time.
     Call,
     Stack(&'a Stack, &'a [u64]),
     Page {
@@ -52,7 +52,6 @@ pub(super) enum Decoded<'a> {
     },
     Process(ProcessChange, &'a ProcessEvent),
     CodeChanged {
-        pid: u32,
         ticket: u64,
     },
     Segment(Call),
@@ -80,8 +79,7 @@ impl<'a> Decoded<'a> {
             kind::LEADER_EXIT => process(ProcessChange::MainThreadExit),
             kind::ATTACHED | kind::DETACHED => Some(Self::Segment(record.call())),
             preload::CODE_CHANGED => {
-                let (header, rest) = record.split::<Header>()?;
-                Some(Self::CodeChanged { pid: header.pid, ticket: *rest.first()? })
+                Some(Self::CodeChanged { ticket: *record.split::<Header>()?.1.first()? })
             }
             python::FRAMES => record.split().and_then(|(head, rest)| {
                 Some(Self::PythonFrames(head, bytemuck::try_cast_slice(rest).ok()?))

@@ -9,9 +9,8 @@ use heaptrace_os::target::module::FileId;
 use heaptrace_profile::{Checked, Frame};
 
 use super::frames::Position;
-use super::leaks::has_live_blocks;
 use super::process::{CallPath, Process};
-use crate::ledger::{Amount, ProcessLedger, Site};
+use crate::ledger::{Amount, Site};
 
 const MOST_PROCESSES: usize = 1000;
 const MOST_SITES: usize = 100_000;
@@ -21,7 +20,6 @@ const ALWAYS_KEPT: usize = 8;
 
 struct Entry {
     process: Process,
-    books: ProcessLedger,
     /// Bytes that nothing points to, then live bytes, then bytes allocated.
     weight: (u64, u64, u64),
 }
@@ -57,15 +55,16 @@ enum Place {
 }
 
 impl Folded {
-    fn add(&mut self, process: &Process, books: &ProcessLedger) {
+    fn add(&mut self, process: &Process) {
+        let ledger = &process.ledger;
         self.processes += 1;
-        self.unchecked += u64::from(!process.leaks.is_made() && has_live_blocks(books));
-        let leaks = process.leaks.by_site(books.sites().iter().map(|site| site.live.bytes), Some(u64::MAX));
+        self.unchecked += u64::from(!process.leaks.is_made() && process.has_live_blocks());
+        let leaks = process.leaks.by_site(ledger.sites().iter().map(|site| site.live.bytes), Some(u64::MAX));
         let name: Arc<str> = process.name.as_str().into();
         for (number, site) in
-            books.sites().iter().enumerate().filter(|(_, site)| site.allocated != Amount::default())
+            ledger.sites().iter().enumerate().filter(|(_, site)| site.allocated != Amount::default())
         {
-            let path = number.checked_sub(1).and_then(|index| self.path(process, &process.paths[index]));
+            let path = process.path(number).and_then(|path| self.path(process, path));
             let mut key = (name.clone(), path);
             if self.sites.len() >= MOST_SITES && !self.sites.contains_key(&key) {
                 key = Default::default();
@@ -102,8 +101,8 @@ impl Folded {
 }
 
 impl Exited {
-    pub fn add(&mut self, process: Process, books: ProcessLedger) {
-        let sum = books.sum();
+    pub fn add(&mut self, process: Process) {
+        let sum = process.ledger.sum();
         if sum.allocated == Amount::default() && !process.is_target {
             return;
         }
@@ -114,22 +113,22 @@ impl Exited {
             false => (process.leaks.bytes(), sum.live.bytes, sum.allocated.bytes),
         };
         let place = self.kept.partition_point(|entry| entry.weight >= weight);
-        self.kept.insert(place, Entry { process, books, weight });
+        self.kept.insert(place, Entry { process, weight });
         while self.is_over_budget()
             && let Some(lightest) = self.kept.pop_if(|entry| !entry.process.is_target)
         {
-            self.folded.add(&lightest.process, &lightest.books);
+            self.folded.add(&lightest.process);
         }
     }
 
     fn is_over_budget(&self) -> bool {
-        let rest = || self.kept.iter().skip(ALWAYS_KEPT).map(|entry| &entry.books);
+        let rest = || self.kept.iter().skip(ALWAYS_KEPT).map(|entry| &entry.process.ledger);
         self.kept.len() > MOST_PROCESSES
-            || rest().map(|books| books.sites().len()).sum::<usize>() > MOST_SITES
-            || rest().map(|books| books.table_size().0).sum::<usize>() > MOST_BLOCKS
+            || rest().map(|ledger| ledger.sites().len()).sum::<usize>() > MOST_SITES
+            || rest().map(|ledger| ledger.table_size().0).sum::<usize>() > MOST_BLOCKS
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&Process, &ProcessLedger)> {
-        self.kept.iter().map(|entry| (&entry.process, &entry.books))
+    pub fn iter(&self) -> impl Iterator<Item = &Process> {
+        self.kept.iter().map(|entry| &entry.process)
     }
 }

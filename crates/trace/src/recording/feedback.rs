@@ -57,7 +57,7 @@ pub enum Event<'a> {
     /// These blocks will never be freed. `seed` stands for the image that had them.
     HeapEnded {
         seed: u64,
-        books: &'a ProcessLedger,
+        ledger: &'a ProcessLedger,
     },
     Exited {
         pid: u32,

@@ -50,6 +50,7 @@ pub enum Backing {
     Unreadable(Arc<Path>),
 }
 
+#[derive(Default)]
 pub struct Files {
     by_id: HashMap<FileId, Arc<MappedFile>>,
     roots: HashMap<(u64, u64), Weak<File>>,
@@ -60,7 +61,7 @@ pub struct Files {
 
 impl Files {
     pub fn new(pool: Option<Pool>) -> Self {
-        Self { by_id: HashMap::new(), roots: HashMap::new(), copies: Vec::new(), pool }
+        Self { pool, ..Self::default() }
     }
 
     /// A process's root directory. Processes with the same one share a descriptor.

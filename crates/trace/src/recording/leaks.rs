@@ -8,10 +8,10 @@ use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::{Checked, LostBlock, LostBlocks};
 
 use super::Recording;
-use crate::ledger::{Amount, ProcessLedger};
+use crate::ledger::Amount;
 
 /// It keeps no address of a block in its own globals or thread-local storage, where one would pass for the program's.
-const CHECKED_BY_THE_BOOKS: &str = "mimalloc";
+const CHECKED_BY_THE_LEDGER: &str = "mimalloc";
 
 /// By pid, why a process could not be held at its exit.
 pub type Excuses = BTreeMap<u32, String>;
@@ -26,7 +26,7 @@ pub enum LeakCheck {
 
 /// The blocks of a process that nothing points to.
 pub struct Unreachable {
-    /// `None` for one that is not in the books. It may still point to one that is.
+    /// `None` for one that is not in the ledger. It may still point to one that is.
     blocks: Vec<Option<Lost>>,
     pointers: Vec<[u32; 2]>,
     doubt: Option<String>,
@@ -95,10 +95,9 @@ impl LeakCheck {
 impl Recording {
     /// The running processes that have live blocks or are targets, and have had no check, in order.
     pub fn unchecked(&self) -> Vec<u32> {
-        let has_blocks = |pid| self.ledger.books.get(&pid).is_some_and(has_live_blocks);
         let unchecked = self.processes.values().filter(|it| matches!(it.leaks, LeakCheck::NotMade));
         let mut pids: Vec<u32> =
-            unchecked.filter(|it| it.is_target || has_blocks(it.pid)).map(|it| it.pid).collect();
+            unchecked.filter(|it| it.is_target || it.has_live_blocks()).map(|it| it.pid).collect();
         pids.sort_unstable();
         pids
     }
@@ -112,27 +111,25 @@ impl Recording {
         };
         // One that rules out any check comes first.
         let names = self.processes.get(&pid)?.allocators.iter().copied();
-        names.filter(has_own_heap).min_by_key(|name| *name == CHECKED_BY_THE_BOOKS)
+        names.filter(has_own_heap).min_by_key(|name| *name == CHECKED_BY_THE_LEDGER)
     }
 
-    /// The live blocks in order, for a process whose check goes by the books.
+    /// The live blocks in order, for a process whose check goes by the ledger.
     pub fn blocks_to_check(&self, pid: u32) -> Option<Vec<Range<u64>>> {
-        self.other_allocator(pid).filter(|name| *name == CHECKED_BY_THE_BOOKS)?;
-        let placed = self.ledger.books.get(&pid)?.placed_blocks();
+        self.other_allocator(pid).filter(|name| *name == CHECKED_BY_THE_LEDGER)?;
+        let placed = self.processes.get(&pid)?.ledger.placed_blocks();
         let mut blocks: Vec<_> =
             placed.map(|(start, block)| start..start.saturating_add(block.size())).collect();
         blocks.sort_unstable_by_key(|block| block.start);
         Some(blocks)
     }
 
-    /// Every call that the process made before the census must be in the books.
+    /// Every call that the process made before the census must be in the ledger.
     pub fn add_leak_check(&mut self, pid: u32, leaks: anyhow::Result<Leaks>) {
         let other = self.other_allocator(pid);
-        let (Some(process), Some(books)) = (self.processes.get_mut(&pid), self.ledger.books.get(&pid)) else {
-            return;
-        };
-        process.leaks = match (other.filter(|name| *name != CHECKED_BY_THE_BOOKS), leaks) {
-            // A block that the books have for live may have been freed since, and its address taken by another.
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        process.leaks = match (other.filter(|name| *name != CHECKED_BY_THE_LEDGER), leaks) {
+            // A block that the ledger has for live may have been freed since, and its address taken by another.
             _ if self.stopwatch.is_stopped() => LeakCheck::Failed("the trace had ended early".into()),
             (Some(name), _) => {
                 LeakCheck::Failed(format!("it uses {name}, and the check needs glibc's malloc"))
@@ -140,7 +137,7 @@ impl Recording {
             (None, Err(error)) => LeakCheck::Failed(format!("{error:#}")),
             (None, Ok(leaks)) => {
                 let (mut blocks, mut unchecked) = (vec![None; leaks.addresses.len()], Vec::new());
-                for (address, block) in books.placed_blocks() {
+                for (address, block) in process.ledger.placed_blocks() {
                     let amount = Amount::of(block.size(), self.settings.sampling);
                     let lost = Lost { site: block.site, born_ms: block.born_ms(), amount };
                     match leaks.block_at(address).map(|start| leaks.addresses.binary_search(&start)) {
@@ -165,14 +162,14 @@ impl Recording {
         const MOST_NAMED: usize = 5;
         let (mut excuses, mut reasons, mut doubts) = (excuses.clone(), Vec::new(), Vec::new());
         let mut unexplained = self.exited.folded.unchecked;
-        for (process, books) in self.all_books() {
+        for process in self.all_processes() {
             let (pid, excuse) = (process.pid, excuses.remove(&process.pid));
             match &process.leaks {
                 LeakCheck::NotMade if excuse.is_some() => reasons.extend(excuse.map(|reason| (pid, reason))),
-                LeakCheck::Failed(reason) if process.is_target || has_live_blocks(books) => {
+                LeakCheck::Failed(reason) if process.is_target || process.has_live_blocks() => {
                     reasons.push((pid, reason.clone()));
                 }
-                _ if !has_live_blocks(books) => {}
+                _ if !process.has_live_blocks() => {}
                 LeakCheck::Made(found) if !found.unchecked.is_empty() => {
                     let reason =
                         "some are not in a heap of glibc's that could be walked, nor known to be reachable";
@@ -196,8 +193,4 @@ impl Recording {
             .chain(Caveat::unless_zero(|more| Caveat::More(Some(more)), more_doubts))
             .collect()
     }
-}
-
-pub(super) fn has_live_blocks(books: &ProcessLedger) -> bool {
-    books.sites().iter().any(|site| site.live != Amount::default())
 }

@@ -1,4 +1,4 @@
-//! Follows processes as they start, map code, run other programs and exit.
+//! Follows processes as they start, run other programs and exit.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
@@ -6,20 +6,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use heaptrace_common::event::{ProcessEvent, flag};
-use heaptrace_os::descriptors;
 use heaptrace_os::target::process;
 use heaptrace_profile::Ending;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 
-use super::batch::{MappingChange, MappingEvent, ProcessChange};
-use super::files::Backing;
+use super::batch::ProcessChange;
+use super::mappings::directory;
 use super::{Event, Feedback, MappedFile, Process, Recording};
-use crate::ledger::ProcessLedger;
-
-fn directory(pid: u32) -> PathBuf {
-    process::live_directory(pid).unwrap_or_else(|| format!("/proc/{pid}").into())
-}
 
 fn is_gone(pid: u32) -> bool {
     process::live_directory(pid).is_none()
@@ -28,13 +22,13 @@ fn is_gone(pid: u32) -> bool {
 impl Recording {
     /// Adds a process that is already running, as it is now.
     pub fn adopt(&mut self, pid: u32, seed: u64, is_target: bool) -> Result<&Process> {
-        let (mut process, mut books) = (Process::new(pid, seed), ProcessLedger::default());
+        let mut process = Process::new(pid, seed);
         process.is_target = is_target;
-        self.inspect(&mut process, &mut books)?;
+        self.inspect(&mut process)?;
         if is_target {
             process.start_jit();
         }
-        self.enter(process, books);
+        self.processes.insert(pid, process);
         Ok(&self.processes[&pid])
     }
 
@@ -43,78 +37,33 @@ impl Recording {
     pub fn expect(&mut self, pid: u32, seed: u64, command: &str, paths: &[PathBuf]) -> Vec<Arc<MappedFile>> {
         let mut process = Process::new(pid, seed);
         (process.is_target, process.command) = (true, command.into());
-        process.root = self.files.root(Path::new("/proc/self"));
-        let open = |path: PathBuf| self.files.add(File::open(&path).ok()?, path, process.root.as_ref());
+        process.root = self.mappings.files.root(Path::new("/proc/self"));
+        let open =
+            |path: PathBuf| self.mappings.files.add(File::open(&path).ok()?, path, process.root.as_ref());
         let files = paths.iter().filter_map(|path| path.canonicalize().ok()).filter_map(open).collect();
-        self.enter(process, ProcessLedger::default());
+        self.processes.insert(pid, process);
         files
     }
 
     /// Takes out a process that has no figures yet.
     pub fn reject(&mut self, pid: u32, source: &mut dyn Feedback) {
         self.processes.remove(&pid);
-        self.ledger.books.remove(&pid);
         self.tell(source, Event::Dropped { pid });
     }
 
-    fn enter(&mut self, process: Process, books: ProcessLedger) {
-        self.ledger.books.insert(process.pid, books);
-        self.processes.insert(process.pid, process);
-    }
-
-    fn inspect(&mut self, process: &mut Process, books: &mut ProcessLedger) -> Result<()> {
-        let mappings = process.inspect(&mut self.files)?;
+    fn inspect(&mut self, process: &mut Process) -> Result<()> {
+        let mappings = process.inspect(&mut self.mappings.files)?;
         if self.settings.measure == Measure::AddressSpace {
             for mapping in mappings.iter().filter(|mapping| mapping.inode == 0 || mapping.is_shared_memory())
             {
                 let usable = mapping.readable || mapping.writable || mapping.executable;
-                books.add_earlier_range(mapping.start..mapping.end, usable);
+                process.ledger.add_earlier_range(mapping.start..mapping.end, usable);
             }
         }
         if self.settings.measure == Measure::Pages && !self.settings.system_wide {
-            super::pages::add_earlier(process.pid, books);
+            super::pages::add_earlier(process.pid, &mut process.ledger);
         }
         Ok(())
-    }
-
-    /// Applies the mappings up to `time_ns`.
-    pub(super) fn take_mappings(&mut self, time_ns: u64, source: &mut dyn Feedback) {
-        while let Some(MappingEvent { time_ns, pid, change }) =
-            self.mappings.pop_front_if(|mapping| mapping.time_ns <= time_ns)
-        {
-            match (change, self.processes.get_mut(&pid)) {
-                (MappingChange::Lost, _) => self.inspect_again(time_ns, source),
-                (_, None) => {}
-                (MappingChange::Cleared, Some(process)) => {
-                    (process.code, process.allocators, process.caveats, process.jit) = Default::default();
-                    process.root = self.files.root(&directory(pid)).or(process.root.take());
-                }
-                (MappingChange::Mapped(mapping), Some(process)) => {
-                    let directory = if mapping.inode == 0 { PathBuf::new() } else { directory(pid) };
-                    let backing = self.files.open(&directory, process.root.as_ref(), &mapping, false);
-                    process.code.map(&mapping, backing.clone());
-                    if let Backing::File(file) = backing {
-                        process.note_file(&file);
-                        self.tell(source, Event::FileMapped { pid, file: &file, time_ns });
-                    }
-                    if mapping.inode != 0
-                        && let Err(error) = descriptors::check()
-                    {
-                        self.note([Caveat::NewCodeUnreadable { error: error.to_string() }]);
-                    }
-                }
-            }
-        }
-    }
-
-    /// After mappings were lost, `/proc` is the best that is left.
-    fn inspect_again(&mut self, time_ns: u64, source: &mut dyn Feedback) {
-        self.note([Caveat::MappingsLost]);
-        self.processes.values_mut().for_each(|process| drop(process.inspect(&mut self.files)));
-        let files = self.processes.values().flat_map(|it| it.code.files().map(|file| (it.pid, file.clone())));
-        for (pid, file) in files.collect::<Vec<_>>() {
-            self.tell(source, Event::FileMapped { pid, file: &file, time_ns });
-        }
     }
 
     pub(super) fn take_process_event(
@@ -143,6 +92,7 @@ impl Recording {
             }
             ProcessChange::MainThreadExit => self.tell(source, Event::MainThreadExited { pid, time_ns }),
             ProcessChange::Exit => {
+                self.keep_gaps(pid);
                 selected.into_iter().for_each(|selected| self.tell(source, selected));
                 self.note_ending(event, &name);
                 self.processes.entry(pid).and_modify(|process| process.name = name);
@@ -177,17 +127,12 @@ impl Recording {
 
     fn forked(&mut self, event: &ProcessEvent, name: String, source: &mut dyn Feedback) {
         let (pid, parent, time_ns) = (event.header.pid, event.parent as u32, event.header.time_ns);
-        let (mut process, books) = match self.processes.get(&parent).zip(self.ledger.books.get_mut(&parent)) {
-            Some((process, books)) if self.settings.measure == Measure::Pages => {
-                let mut child = process.forked(pid, event.seed);
-                child.shares_with = Some(parent);
-                (child, books.share_pages())
-            }
-            Some((process, books)) => (process.forked(pid, event.seed), books.forked()),
+        let mut process = match self.processes.get_mut(&parent) {
+            Some(process) => process.forked(pid, event.seed, self.settings.measure),
             None => {
-                let (mut process, mut books) = (Process::new(pid, event.seed), ProcessLedger::default());
-                let _ = self.inspect(&mut process, &mut books);
-                (process, books)
+                let mut process = Process::new(pid, event.seed);
+                let _ = self.inspect(&mut process);
+                process
             }
         };
         process.name = name;
@@ -195,7 +140,7 @@ impl Recording {
             process.code.files().filter(|file| !file.allocator.names.is_empty()).cloned().collect();
         // The pid was in use if its last owner's exit was lost.
         self.retire(pid, time_ns, source);
-        self.enter(process, books);
+        self.processes.insert(pid, process);
         self.tell(source, Event::Forked { pid, parent, time_ns });
         files.iter().for_each(|file| self.tell(source, Event::FileMapped { pid, file, time_ns }));
     }
@@ -203,17 +148,10 @@ impl Recording {
     fn executed(&mut self, event: &ProcessEvent, name: String, source: &mut dyn Feedback) {
         let pid = event.header.pid;
         self.end_heap(pid, source);
-        let (Some(process), Some(books)) = (self.processes.get_mut(&pid), self.ledger.books.get_mut(&pid))
-        else {
-            return;
-        };
-        let dropped = books.sum().live;
-        self.ledger.timeline.watch(
-            books,
-            self.ledger.settings.millisecond(event.header.time_ns),
-            ProcessLedger::drop_heap,
-        );
-        books.retire_hashes();
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        let dropped = process.ledger.sum().live;
+        self.ledger.change(&mut process.ledger, event.header.time_ns, |ledger, _| ledger.drop_heap());
+        process.ledger.retire_hashes();
         process.seed = event.seed;
         // A launched command is known already, and may be gone before it can be read.
         let is_launch = process.name.is_empty();
@@ -229,32 +167,23 @@ impl Recording {
 
     fn end_heap(&mut self, pid: u32, source: &mut dyn Feedback) {
         self.stop_sharing(pid);
-        if let Some((process, books)) = self.processes.get(&pid).zip(self.ledger.books.get(&pid)) {
-            let caveats = source.notify(Event::HeapEnded { seed: process.seed, books }, &self.processes);
-            self.note(caveats);
+        if let Some(Process { seed, ledger, .. }) = self.processes.get(&pid) {
+            self.notes.add(source.notify(Event::HeapEnded { seed: *seed, ledger }, &self.processes));
         }
     }
 
     fn retire(&mut self, pid: u32, time_ns: u64, source: &mut dyn Feedback) {
         self.end_heap(pid, source);
-        let (Some(mut process), Some(mut books)) =
-            (self.processes.remove(&pid), self.ledger.books.remove(&pid))
-        else {
-            return;
-        };
+        let Some(mut process) = self.processes.remove(&pid) else { return };
         // What a target held at its exit is its leak. On a whole host, and for a child's pages, it is memory that came back.
         if self.settings.system_wide || (self.settings.measure == Measure::Pages && !process.is_target) {
-            self.ledger.timeline.watch(
-                &mut books,
-                self.ledger.settings.millisecond(time_ns),
-                ProcessLedger::drop_heap,
-            );
+            self.ledger.change(&mut process.ledger, time_ns, |ledger, _| ledger.drop_heap());
         }
         if self.settings.track_free {
-            self.ledger.timeline.retire(&mut books);
+            self.ledger.timeline.retire(&mut process.ledger);
         }
         process.retire(time_ns);
-        self.exited.add(process, books);
+        self.exited.add(process);
         self.tell(source, Event::Exited { pid });
     }
 
@@ -265,8 +194,8 @@ impl Recording {
 
     /// Upkeep, for when no records wait.
     pub fn tidy(&mut self, now_ns: u64, source_may_have_lost: bool, source: &mut dyn Feedback) {
-        self.pages.expire(now_ns.saturating_sub(10_000_000_000));
-        let unused = self.files.forget_unused();
+        self.stacks.pages.expire(now_ns.saturating_sub(10_000_000_000));
+        let unused = self.mappings.files.forget_unused();
         self.tell(source, Event::FilesDropped(&unused));
         self.retire_missing(now_ns, source);
         self.look_for_missing(source_may_have_lost);
@@ -274,7 +203,7 @@ impl Recording {
 
     /// Notes the processes that are gone with no exit seen. Their exits may still be on the way.
     pub fn look_for_missing(&mut self, source_may_have_lost: bool) {
-        if source_may_have_lost || self.counts.orphan_calls > 0 {
+        if source_may_have_lost || self.losses.orphan_calls > 0 {
             self.missing = self.processes.keys().copied().filter(|pid| is_gone(*pid)).collect();
         }
     }

@@ -3,18 +3,19 @@
 //! It takes batches of records from any source. It loads no probe and starts no thread.
 
 mod batch;
-mod check;
 mod code;
 mod copies;
 mod exited;
 mod feedback;
 mod files;
 mod frames;
-mod gaps;
 mod leaks;
 mod lifecycle;
+mod mappings;
+mod notes;
 mod pages;
 mod process;
+mod residency;
 mod segments;
 mod stacks;
 mod stopwatch;
@@ -22,37 +23,36 @@ mod summary;
 mod suppress;
 mod tap;
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use foldhash::HashMap;
 use heaptrace_binary::probe::allocator::Pool;
-use heaptrace_binary::runtime::jit::Recipes;
-use heaptrace_binary::runtime::python::CodeObjects;
-use heaptrace_binary::unwind::Pages;
-use heaptrace_common::python;
-use heaptrace_profile::caveat::{Caveat, Severity};
+use heaptrace_common::event::{Header, Stack};
+use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::{Ending, Sampling};
 
 use self::batch::Decoded;
 pub use self::batch::{Batch, MappingChange, MappingEvent};
-pub use self::check::Checks;
 use self::exited::Exited;
 pub use self::feedback::{Event, Feedback, NO_RULE};
 pub use self::files::{Files, MappedFile};
 pub use self::frames::{Position, name as name_positions};
 pub use self::leaks::Excuses;
+use self::mappings::Mappings;
+use self::notes::Notes;
 pub use self::process::Process;
+pub use self::residency::Checks;
+use self::stacks::StackReader;
 use self::stopwatch::Stopwatch;
 pub use self::summary::{SourceReport, Unnamed};
 pub use self::tap::{Stacks, Tap};
-use crate::ledger::{self, Ledger};
+use crate::ledger::{self, Ledger, Record, is_call};
 
 /// The running processes, by pid.
 pub type Processes = HashMap<u32, Process>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Settings {
     pub measure: Measure,
     pub track_free: bool,
@@ -81,80 +81,47 @@ impl Settings {
     }
 }
 
+#[derive(Default)]
 pub struct Recording {
     settings: Settings,
-    files: Files,
-    /// It has the books of each running process.
     ledger: Ledger,
     processes: Processes,
     exited: Exited,
     endings: Vec<Ending>,
-    /// Those that wait for the records to catch up with them, oldest first.
-    mappings: VecDeque<MappingEvent>,
-    pages: Pages,
-    recipes: Recipes,
-    code_objects: CodeObjects,
-    /// By thread, until the stack that they belong to comes.
-    python_frames: HashMap<u32, (python::Frames, Vec<python::Frame>)>,
-    stopwatch: Stopwatch,
-    counts: Counts,
     /// Processes that seemed gone at the last look, with no exit seen.
     missing: Vec<u32>,
-    /// In the order in which they arose. The list only grows.
-    caveats: Vec<Caveat>,
-    gaps: gaps::Gaps,
-    /// The target is a command that heaptrace started.
-    is_launch: bool,
+    mappings: Mappings,
+    stacks: StackReader,
+    stopwatch: Stopwatch,
+    losses: Losses,
+    notes: Notes,
     peak_of_rest: Option<suppress::PeakOfRest>,
     tap: Option<Box<dyn Tap>>,
 }
 
 #[derive(Default)]
-struct Counts {
+struct Losses {
     /// Calls of processes whose start was lost.
     orphan_calls: u64,
     unknown_records: u64,
-    /// Losses from before the last reset, which no longer matter.
-    forgiven_losses: u64,
-    whole_stacks: u64,
-    finished_stacks: u64,
-    rules: u64,
+    /// Those from before the last reset, which no longer matter.
+    before_reset: u64,
 }
 
 impl Recording {
     pub fn new(settings: Settings) -> Self {
         let ledger = Ledger::new(ledger::Settings {
             track_free: settings.track_free,
-            growth: settings.measure != Measure::Blocks,
+            measure: settings.measure,
             sampling: settings.sampling,
             sizes: settings.min_size.unwrap_or(0)..=settings.max_size.unwrap_or(u64::MAX),
             page_bytes: rustix::param::page_size() as u64,
             origin_ns: 0,
         });
-        let files = Files::new((settings.measure == Measure::Blocks).then(|| settings.pool.clone()));
-        let (processes, exited, mappings, pages, stopwatch, counts, missing, caveats, tap) =
-            Default::default();
-        Self {
-            settings,
-            files,
-            ledger,
-            processes,
-            exited,
-            endings: Vec::new(),
-            mappings,
-            pages,
-            recipes: Recipes::default(),
-            code_objects: CodeObjects::default(),
-            python_frames: HashMap::default(),
-            stopwatch,
-            counts,
-            missing,
-            caveats,
-            gaps: gaps::Gaps::default(),
-            is_launch: false,
-            peak_of_rest: None,
-            tap,
-        }
+        let mut recording = Self { ledger, ..Self::default() };
+        recording.mappings.files =
+            Files::new((settings.measure == Measure::Blocks).then(|| settings.pool.clone()));
+        Self { settings, ..recording }
     }
 
     pub fn processes(&self) -> &Processes {
@@ -163,34 +130,19 @@ impl Recording {
 
     /// Applies a batch. What the source should hear of, it hears at once.
     pub fn take(&mut self, batch: &mut Batch, source: &mut dyn Feedback) {
-        if !batch.mappings.is_empty() {
-            self.mappings.extend(batch.mappings.drain(..));
-            self.mappings.make_contiguous().sort_by_key(|mapping| mapping.time_ns);
-        }
+        self.mappings.queue(&mut batch.mappings);
         let mut records = batch.records.iter();
-        loop {
-            self.feed_tap(&records);
-            let Some(record) = self.ledger.apply_calls(&mut records) else { break };
-            match Decoded::of(record) {
-                Some(Decoded::Call) => self.counts.orphan_calls += 1,
-                Some(Decoded::Stack(stack, frames)) => self.take_stack(stack, frames, source),
-                Some(Decoded::Page { header, address, words }) => self.pages.add(header, address, words),
-                Some(Decoded::Process(change, event)) => {
-                    if matches!(change, batch::ProcessChange::Exit) {
-                        self.keep_gaps(&event.header, source);
-                    }
-                    self.take_process_event(change, event, source);
+        while let Some(record) = records.clone().next() {
+            let Header { pid, kind, .. } = record.header();
+            match self.processes.get_mut(&pid).filter(|_| is_call(kind)) {
+                Some(process) => {
+                    self.tap.iter_mut().for_each(|tap| tap::show_calls(&mut **tap, process, records.clone()));
+                    self.ledger.apply_calls(pid, &mut process.ledger, &mut records);
                 }
-                Some(Decoded::Heap(call)) => self.ledger.apply_to_heap(&call),
-                Some(Decoded::Segment(call)) => self.take_segment(call),
-                Some(Decoded::CodeChanged { pid, ticket }) => {
-                    self.tell(source, Event::CodeRead { pid, ticket })
+                None => {
+                    records.next();
+                    self.take_record(record, source);
                 }
-                Some(Decoded::PythonFrames(head, frames)) => {
-                    drop(self.python_frames.insert(head.header.tid, (*head, frames.into())))
-                }
-                Some(Decoded::PythonCode(code, contents)) => self.take_python_code(code, contents, source),
-                None => self.counts.unknown_records += 1,
             }
         }
         self.tap.iter_mut().for_each(|tap| tap.flush());
@@ -200,23 +152,61 @@ impl Recording {
         }
     }
 
-    fn tell(&mut self, source: &mut dyn Feedback, event: Event<'_>) {
-        let caveats = source.notify(event, &self.processes);
-        self.note(caveats);
+    fn take_record(&mut self, record: Record<'_>, source: &mut dyn Feedback) {
+        let Header { pid, time_ns, .. } = record.header();
+        match Decoded::of(record) {
+            Some(Decoded::Call) => self.losses.orphan_calls += 1,
+            Some(Decoded::Stack(stack, frames)) => self.take_stack(stack, frames, source),
+            Some(Decoded::Page { header, address, words }) => self.stacks.pages.add(header, address, words),
+            Some(Decoded::Process(change, event)) => {
+                self.tap.iter_mut().for_each(|tap| tap.process_event(event));
+                self.take_process_event(change, event, source);
+            }
+            Some(Decoded::Heap(call)) => {
+                let Some(process) = self.processes.get_mut(&pid) else { return };
+                self.ledger.change(&mut process.ledger, time_ns, |ledger, settings| {
+                    ledger.apply_to_heap(&call, settings)
+                });
+            }
+            Some(Decoded::Segment(call)) => self.take_segment(call),
+            Some(Decoded::CodeChanged { ticket }) => self.tell(source, Event::CodeRead { pid, ticket }),
+            Some(Decoded::PythonFrames(head, frames)) => self.stacks.add_python_frames(head, frames),
+            Some(Decoded::PythonCode(code, contents)) => {
+                self.take_mappings(time_ns, source);
+                let Some(process) = self.processes.get(&pid) else { return };
+                self.stacks.add_python_code(process, code, contents);
+            }
+            None => self.losses.unknown_records += 1,
+        }
     }
 
-    /// Adds each caveat to the report, once.
-    pub fn note(&mut self, caveats: impl IntoIterator<Item = Caveat>) {
-        const MOST_CAVEATS: usize = 40;
-        for caveat in caveats {
-            self.gaps.extend(caveat.gap());
-            // There is room for some of the gravest, however many others came first.
-            let most = if caveat.severity() == Severity::Wrong { 2 * MOST_CAVEATS } else { MOST_CAVEATS };
-            let caveat = if self.caveats.len() < most { caveat } else { Caveat::More(None) };
-            if !self.caveats.contains(&caveat) {
-                self.caveats.push(caveat);
-            }
+    fn take_stack(&mut self, stack: &Stack, frames: &[u64], source: &mut dyn Feedback) {
+        self.take_mappings(stack.header.time_ns, source);
+        let Some(process) = self.processes.get_mut(&stack.header.pid) else {
+            self.stacks.pages.take_skipped(stack.header.tid);
+            return;
+        };
+        let known_sites = process.paths.len();
+        let learned = self.stacks.read(stack, frames, process, &self.settings, source);
+        if let Some(peak) = self.peak_of_rest.as_mut().filter(|_| process.paths.len() > known_sites) {
+            peak.add_site(process);
         }
+        while let Some((index, recipe)) = self.stacks.recipes.next_new() {
+            self.tell(source, Event::NewRecipe { index, recipe: &recipe });
+        }
+        learned.into_iter().for_each(|event| self.tell(source, event));
+    }
+
+    fn take_mappings(&mut self, time_ns: u64, source: &mut dyn Feedback) {
+        self.mappings.apply(time_ns, &mut self.processes, &mut self.notes, source);
+    }
+
+    fn tell(&mut self, source: &mut dyn Feedback, event: Event<'_>) {
+        self.notes.add(source.notify(event, &self.processes));
+    }
+
+    pub fn note(&mut self, caveats: impl IntoIterator<Item = Caveat>) {
+        self.notes.add(caveats);
     }
 
     pub fn endings(&self) -> &[Ending] {
@@ -225,12 +215,12 @@ impl Recording {
 
     /// Those that arose at some moment. A profile adds those that follow from its figures.
     pub fn caveats(&self) -> &[Caveat] {
-        &self.caveats
+        &self.notes.caveats
     }
 
     /// Since the last reset, given all that the source has ever lost.
     pub fn lost_events(&self, by_source: u64) -> u64 {
-        by_source + self.counts.orphan_calls + self.counts.unknown_records - self.counts.forgiven_losses
+        by_source + self.losses.orphan_calls + self.losses.unknown_records - self.losses.before_reset
     }
 
     /// The figures begin now.
@@ -241,10 +231,10 @@ impl Recording {
 
     /// Forgets every figure. [`Recording::start`] comes next.
     pub fn clear(&mut self, lost_by_source: u64) {
-        self.ledger.books.values_mut().for_each(|books| books.reset());
+        self.processes.values_mut().for_each(|process| process.ledger.reset());
         (self.ledger.timeline, self.peak_of_rest) = Default::default();
         self.exited = Exited::default();
-        self.counts.forgiven_losses += self.lost_events(lost_by_source);
+        self.losses.before_reset += self.lost_events(lost_by_source);
     }
 
     pub fn stopwatch(&mut self) -> &mut Stopwatch {

@@ -1,4 +1,4 @@
-//! Keeps the books of `--resident` in step with the pages that processes have.
+//! Keeps the ledger of `--resident` in step with the pages that processes have.
 
 use std::time::{Duration, Instant};
 
@@ -13,7 +13,7 @@ use crate::ledger::{ProcessLedger, SPAN};
 const LONGEST_LOOK: Duration = Duration::from_secs(1);
 
 /// Notes what is resident already.
-pub(super) fn add_earlier(pid: u32, books: &mut ProcessLedger) -> Option<()> {
+pub(super) fn add_earlier(pid: u32, ledger: &mut ProcessLedger) -> Option<()> {
     const STEP: u64 = 1 << 30;
     let (pagemap, usage) = (Pagemap::of_pid(pid)?, pages::usage_under(&live_directory(pid)?).ok()?);
     let begun = Instant::now();
@@ -27,9 +27,9 @@ pub(super) fn add_earlier(pid: u32, books: &mut ProcessLedger) -> Option<()> {
             // A write to a private mapping of a file makes a copy too.
             let is_files = mapping.inode != 0 && !mapping.shared && mapping.writable && usage.anonymous == 0;
             if usage.shared && usage.anonymous > 0 {
-                pagemap.inherited(part).ok()?.into_iter().for_each(|run| books.add_earlier_pages(run, true));
+                pagemap.inherited(part).ok()?.into_iter().for_each(|run| ledger.add_earlier_pages(run, true));
             }
-            resident.into_iter().for_each(|run| books.add_earlier_pages(run, is_files));
+            resident.into_iter().for_each(|run| ledger.add_earlier_pages(run, is_files));
         }
     }
     Some(())
@@ -41,21 +41,21 @@ impl Recording {
         if self.settings.measure != Measure::Pages || self.stopwatch.is_stopped() {
             return;
         }
-        let now_ms = self.ledger.settings.millisecond(now_ns);
-        for (&pid, books) in &mut self.ledger.books {
-            let spans = books.spans_in_use();
+        for (&pid, Process { ledger, .. }) in &mut self.processes {
+            let spans = ledger.spans_in_use();
             let Some(pagemap) = (!spans.is_empty()).then(|| Pagemap::of_pid(pid)).flatten() else { continue };
             for start in spans {
                 let Ok(resident) = pagemap.resident_together(start..start + SPAN) else { break };
-                self.ledger.timeline.watch(books, now_ms, |books| books.settle(start, &resident));
+                self.ledger.change(ledger, now_ns, |ledger, _| ledger.settle(start, &resident));
             }
         }
     }
 
     /// A forked child no longer has its parent's pages.
     pub(super) fn stop_sharing(&mut self, pid: u32) {
-        let parent =
-            self.processes.get_mut(&pid).and_then(|process: &mut Process| process.shares_with.take());
-        parent.and_then(|parent| self.ledger.books.get_mut(&parent)).map(ProcessLedger::lose_sharer);
+        let parent = self.processes.get_mut(&pid).and_then(|process| process.shares_with.take());
+        if let Some(parent) = parent.and_then(|parent| self.processes.get_mut(&parent)) {
+            parent.ledger.lose_sharer();
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! A traced process: who it is, and the call paths of its sites.
+//! A traced process: who it is, the call paths of its sites, and its ledger.
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -27,7 +27,7 @@ use super::frames::{self, Position, RuntimeStack, Step};
 use super::leaks::LeakCheck;
 use super::{Settings, copies};
 use crate::gate;
-use crate::ledger::ProcessLedger;
+use crate::ledger::{Amount, ProcessLedger};
 
 /// What a new stack keeps once its process has [`Settings::most_sites`].
 pub const FRAMES_WHEN_FULL: usize = 4;
@@ -88,6 +88,7 @@ pub struct Process {
     /// The parent whose pages it has had since the fork.
     pub shares_with: Option<u32>,
     pub leaks: LeakCheck,
+    pub ledger: ProcessLedger,
 }
 
 impl Process {
@@ -95,8 +96,11 @@ impl Process {
         Self { pid, seed, ..Self::default() }
     }
 
-    pub fn forked(&self, pid: u32, seed: u64) -> Self {
+    pub fn forked(&mut self, pid: u32, seed: u64, measure: Measure) -> Self {
+        let shares_with = (measure == Measure::Pages).then_some(self.pid);
         Self {
+            ledger: if shares_with.is_some() { self.ledger.share_pages() } else { self.ledger.forked() },
+            shares_with,
             command: self.command.clone(),
             root: self.root.clone(),
             code: self.code.clone(),
@@ -105,6 +109,15 @@ impl Process {
             caveats: self.caveats.clone(),
             ..Self::new(pid, seed)
         }
+    }
+
+    /// The stack of a site. The first has none.
+    pub fn path(&self, site: usize) -> Option<&CallPath> {
+        self.paths.get(site.checked_sub(1)?)
+    }
+
+    pub fn has_live_blocks(&self) -> bool {
+        self.ledger.sites().iter().any(|site| site.live != Amount::default())
     }
 
     /// Reads its name and code from `/proc`, and gives all its mappings.
@@ -218,13 +231,7 @@ impl Process {
     }
 
     /// The site of a stack, whichever of the probes and the collector walked it.
-    pub fn site(
-        &mut self,
-        walk: &Walk,
-        runtime: &RuntimeStack,
-        books: &mut ProcessLedger,
-        settings: &Settings,
-    ) -> u32 {
+    pub fn site(&mut self, walk: &Walk, runtime: &RuntimeStack, settings: &Settings) -> u32 {
         let is_whole = walk.ending == ending::ROOT && matches!(runtime.ending, 0 | ending::ROOT);
         let mut incomplete =
             match if walk.ending == ending::ROOT && !is_whole { runtime.ending } else { walk.ending } {
@@ -264,7 +271,7 @@ impl Process {
         }
         *self.by_path.entry(path).or_insert_with_key(|path| {
             self.paths.push(path.clone());
-            books.add_site()
+            self.ledger.add_site()
         })
     }
 

@@ -7,11 +7,9 @@ use super::Recording;
 
 impl Recording {
     pub(super) fn take_segment(&mut self, mut call: Call) {
-        let (pid, settings) = (call.header.pid, &self.ledger.settings);
-        let Some((process, books)) = self.processes.get_mut(&pid).zip(self.ledger.books.get_mut(&pid)) else {
-            return;
-        };
-        let guess = call.size.saturating_mul(settings.page_bytes);
+        let pid = call.header.pid;
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        let guess = call.size.saturating_mul(self.ledger.settings.page_bytes);
         if call.header.kind == kind::ATTACHED {
             let mappings = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
             let is_it = |it: &maps::Mapping| {
@@ -24,7 +22,8 @@ impl Recording {
             (call.header.kind, call.size) =
                 (kind::UNMAPPED, process.segments.remove(&call.address).unwrap_or(guess));
         }
-        let now_ms = settings.millisecond(call.header.time_ns);
-        self.ledger.timeline.watch(books, now_ms, |books| books.apply(&call, settings));
+        self.ledger.change(&mut process.ledger, call.header.time_ns, |ledger, settings| {
+            ledger.apply(&call, settings)
+        });
     }
 }

@@ -1,40 +1,54 @@
 //! Turns the stacks that a source sends into sites, and finishes the walks that it could not.
 
-use heaptrace_binary::unwind::{ReadStack, Walk};
+use foldhash::HashMap;
+use heaptrace_binary::runtime::jit::Recipes;
+use heaptrace_binary::runtime::python::CodeObjects;
+use heaptrace_binary::unwind::{Pages, ReadStack, Walk};
 use heaptrace_common::event::{CUT_SHORT, PAGE_BYTES, Stack, ending};
 use heaptrace_common::python;
 use heaptrace_common::rule::Registers;
 use heaptrace_common::runtime::Keyed;
 
 use super::frames::RuntimeStack;
-use super::{Event, Feedback, NO_RULE, Process, Recording};
+use super::{Event, Feedback, NO_RULE, Process, Settings};
 
-impl Recording {
-    pub(super) fn take_python_code(
-        &mut self,
-        code: &python::Code,
-        contents: &[u8],
-        source: &mut dyn Feedback,
-    ) {
-        self.take_mappings(code.header.time_ns, source);
-        if let Some((file, python, shift)) =
-            self.processes.get(&code.header.pid).and_then(|it| it.code.python())
-        {
+/// What a source sends ahead of its stacks, and what has been learned from them.
+#[derive(Default)]
+pub(super) struct StackReader {
+    pub pages: Pages,
+    pub recipes: Recipes,
+    pub code_objects: CodeObjects,
+    /// By thread, until the stack that they belong to comes.
+    python_frames: HashMap<u32, (python::Frames, Vec<python::Frame>)>,
+    pub whole_stacks: u64,
+    pub finished_stacks: u64,
+    pub rules: u64,
+}
+
+impl StackReader {
+    pub fn add_python_frames(&mut self, head: &python::Frames, frames: &[python::Frame]) {
+        self.python_frames.insert(head.header.tid, (*head, frames.into()));
+    }
+
+    pub fn add_python_code(&mut self, process: &Process, code: &python::Code, contents: &[u8]) {
+        if let Some((file, python, shift)) = process.code.python() {
             self.code_objects.add(code, contents, python, &file.module, shift);
         }
     }
 
-    pub(super) fn take_stack(&mut self, stack: &Stack, frames: &[u64], source: &mut dyn Feedback) {
+    /// Gives the stack a site in the process's ledger. Returns what the source should hear of.
+    pub fn read(
+        &mut self,
+        stack: &Stack,
+        frames: &[u64],
+        process: &mut Process,
+        settings: &Settings,
+        source: &mut dyn Feedback,
+    ) -> Vec<Event<'static>> {
         let header = stack.header;
-        self.take_mappings(header.time_ns, source);
         let skipped = self.pages.take_skipped(header.tid);
-        let (Some(process), Some(books)) =
-            (self.processes.get_mut(&header.pid), self.ledger.books.get_mut(&header.pid))
-        else {
-            return;
-        };
         if std::mem::replace(&mut process.space, stack.space) != stack.space {
-            books.retire_hashes();
+            process.ledger.retire_hashes();
         }
         let interpreter = process.code.python().map(|(_, python, _)| python);
         let sent =
@@ -42,10 +56,10 @@ impl Recording {
         let runtime = interpreter.zip(sent).map_or_else(RuntimeStack::default, |(python, (head, frames))| {
             RuntimeStack { groups: self.code_objects.groups(python, &frames), ending: head.ending as u32 }
         });
-        let depth = self.settings.stack_depth;
+        let depth = settings.stack_depth;
         let depth = if interpreter.is_some() { python::native_depth(depth) } else { depth };
         let mut walk = Walk::new(frames, stack.ending, stack.guessed != 0);
-        let (mut replaced, known_sites) = (Vec::new(), process.paths.len());
+        let mut learned = Vec::new();
         let mut learn = |at: &Registers, copy: &mut ReadStack| {
             let mut read = |rule, process: &Process, recipes: &_| {
                 process.jit()?.read(Keyed::of(rule)?, at, header.time_ns, recipes, copy)
@@ -55,7 +69,7 @@ impl Recording {
             };
             let mut found = None;
             let known = source.rule(stack.space, at.pc, &mut || {
-                self.counts.rules += 1;
+                self.rules += 1;
                 lasting(*found.insert(process.rule(at.pc, &mut self.recipes)), process)
             });
             let mut rule = found.unwrap_or(known);
@@ -64,7 +78,11 @@ impl Recording {
             if reading.is_none() && Keyed::of(rule).is_some() {
                 rule = process.rule(at.pc, &mut self.recipes);
                 reading = read(rule, process, &self.recipes);
-                replaced.push((at.pc, lasting(rule, process)));
+                learned.push(Event::RuleReplaced {
+                    space: stack.space,
+                    pc: at.pc,
+                    rule: lasting(rule, process),
+                });
             }
             (rule, reading)
         };
@@ -85,32 +103,21 @@ impl Recording {
                     walk.ending = ending::LOST;
                 }
                 let is_short = self.pages.prefers_short(spanned, wanted);
-                let site = process.site(&walk, &runtime, books, &self.settings);
-                books.name_next_call(header.tid, site);
-                self.counts.finished_stacks += 1;
-                self.tell(source, Event::ShortCopiesSuffice(is_short));
+                let site = process.site(&walk, &runtime, settings);
+                process.ledger.name_next_call(header.tid, site);
+                self.finished_stacks += 1;
+                learned.push(Event::ShortCopiesSuffice(is_short));
             }
             ending => {
                 // Even with no pages, the next walk can get a frame further.
                 if ending == ending::LOST {
                     learn(&stack.registers, &mut |_| None);
                 }
-                let site = process.site(&walk, &runtime, books, &self.settings);
-                books.name_hash(stack.hash, site);
-                self.counts.whole_stacks += 1;
+                let site = process.site(&walk, &runtime, settings);
+                process.ledger.name_hash(stack.hash, site);
+                self.whole_stacks += 1;
             }
         }
-        if let Some(peak) = &mut self.peak_of_rest
-            && let Some(process) = self.processes.get(&header.pid).filter(|it| it.paths.len() > known_sites)
-            && let Some(books) = self.ledger.books.get_mut(&header.pid)
-        {
-            peak.add_site(process, books);
-        }
-        while let Some((index, recipe)) = self.recipes.next_new() {
-            self.tell(source, Event::NewRecipe { index, recipe: &recipe });
-        }
-        for (pc, rule) in replaced {
-            self.tell(source, Event::RuleReplaced { space: stack.space, pc, rule });
-        }
+        learned
     }
 }

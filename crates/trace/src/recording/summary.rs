@@ -1,7 +1,7 @@
 //! Turns a recording into a profile. This only copies figures; names, which can take long, are looked
 //! up on another thread.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,12 +11,12 @@ use heaptrace_os::target::process;
 use heaptrace_profile::caveat::{self, Caveat};
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::{
-    self, Ages, Capture, Checked, Estimate, FORMAT_VERSION, Incomplete, Internal, Overhead, Profile, Site,
-    Totals, units,
+    Capture, Checked, Estimate, FORMAT_VERSION, Incomplete, Internal, Kind, Overhead, Profile, Site, Totals,
+    units,
 };
 
 use super::frames::{self, Position};
-use super::process::{FRAMES_WHEN_FULL, Process};
+use super::process::Process;
 use super::{Checks, Recording};
 use crate::ledger::{self, Amount, LiveSummary, ProcessLedger};
 
@@ -76,17 +76,14 @@ impl Recording {
     pub fn totals(&self) -> Totals {
         let mut sum =
             ledger::Site { allocated: self.exited.allocated, live: self.exited.live, ..Default::default() };
-        self.ledger.books.values().for_each(|books| sum.merge(&books.sum()));
+        self.processes.values().for_each(|process| sum.merge(&process.ledger.sum()));
         self.as_totals(sum.allocated, sum.live)
     }
 
     /// The running processes by pid, then those that have exited.
-    pub(super) fn all_books(&self) -> impl Iterator<Item = (&Process, &ProcessLedger)> {
+    pub(super) fn all_processes(&self) -> impl Iterator<Item = &Process> {
         let running: BTreeMap<_, _> = self.processes.iter().collect();
-        running
-            .into_values()
-            .filter_map(|process| Some((process, self.ledger.books.get(&process.pid)?)))
-            .chain(self.exited.iter())
+        running.into_values().chain(self.exited.iter())
     }
 
     /// `advice` names a cheaper mode, given the cost in percent of a CPU.
@@ -143,8 +140,8 @@ impl Recording {
         };
         let mut unnamed = Unnamed { profile, positions: Vec::new(), stacks: Vec::new() };
         let begun = Instant::now();
-        for (process, books) in self.all_books() {
-            self.add_process(&mut unnamed, process, books, now_ns, (checks, begun));
+        for process in self.all_processes() {
+            self.add_process(&mut unnamed, process, now_ns, checks, begun);
         }
         self.add_folded(&mut unnamed, checks);
         let profile = &mut unnamed.profile;
@@ -155,7 +152,7 @@ impl Recording {
         if checks.leaks.is_some() {
             let checked = &mut profile.totals.checked;
             checked.unchecked_bytes.get_or_insert(0);
-            if self.all_books().any(|(process, _)| process.leaks.is_made()) {
+            if self.all_processes().any(|process| process.leaks.is_made()) {
                 checked.absorb(&Checked::unreachable(0, 0));
             }
         }
@@ -166,47 +163,46 @@ impl Recording {
         &self,
         unnamed: &mut Unnamed,
         process: &Process,
-        books: &ProcessLedger,
         now_ns: u64,
-        (checks, begun): (&Checks, Instant),
+        checks: &Checks,
+        begun: Instant,
     ) {
-        let settings = &self.ledger.settings;
+        let (settings, ledger) = (&self.ledger.settings, &process.ledger);
         let now_ms = settings.millisecond(process.exited_ns.unwrap_or(self.stopwatch.end(now_ns)));
         // A call that was under way when the trace stopped is a moment younger than the stop.
         let born_by_ms = match unnamed.profile.capture.min_age_ms {
             0 => Some(u64::MAX),
             age => now_ms.checked_sub(age),
         };
-        let mut findings = self.check(process, books, born_by_ms, checks, begun);
-        let spreads = books.spreads(now_ms, born_by_ms, settings);
         let (first_site, mut totals) = (unnamed.stacks.len(), Totals::zero(self.settings.track_free));
-        let survey = books.survey(born_by_ms, settings);
-        let live_bytes = survey.iter().map(|live| live.amount.bytes);
+        let live = ledger.summarize(now_ms, born_by_ms, settings);
+        let live_bytes = live.iter().map(|live| live.amount.bytes);
         let leaks = checks.leaks.as_ref().map(|_| process.leaks.by_site(live_bytes, born_by_ms));
-        let mut listed = vec![None; survey.len()];
-        for (number, (figures, live)) in books.sites().iter().zip(survey).enumerate() {
+        let mut sites: Vec<Site> =
+            ledger.sites().iter().zip(live).map(|(figures, live)| self.site(figures, &live)).collect();
+        if checks.resident && self.settings.track_free {
+            self.check_residency(process, born_by_ms, begun, &mut sites);
+        }
+        let mut listed = vec![None; sites.len()];
+        for (number, (figures, site)) in ledger.sites().iter().zip(sites).enumerate() {
             if figures.allocated == Amount::default() {
                 continue;
             }
-            let path = number.checked_sub(1).map(|index| &process.paths[index]);
+            let path = process.path(number);
             let incomplete = path.map_or(Some(Incomplete::Lost), |path| path.incomplete);
-            let age = |born_ms| now_ms.saturating_sub(born_ms);
             let mut site = Site {
                 pid: process.pid,
-                called: books.function_of(number).and_then(heaptrace_profile::Called::of),
+                called: ledger.function_of(number).and_then(heaptrace_profile::Called::of),
                 complete: incomplete.is_none(),
                 incomplete,
-                ages: live.born_ms.map(|(first, last)| Ages {
-                    oldest_ms: age(first),
-                    newest_ms: age(last),
-                    ..Ages::default()
-                }),
-                ..self.site(figures, &live)
+                kind: (ledger.copied_bytes(number as u32) > site.totals.alloc_bytes / 2)
+                    .then_some(Kind::CopyOnWrite),
+                left_out_of_peak: self
+                    .peak_of_rest
+                    .as_ref()
+                    .is_some_and(|it| it.leaves_out(figures.trail.label())),
+                ..site
             };
-            site.left_out_of_peak =
-                self.peak_of_rest.as_ref().is_some_and(|it| it.leaves_out(figures.trail.label()));
-            spreads[number].describe(&mut site);
-            findings.describe(number, books, &mut site);
             leaks.iter().for_each(|leaks| site.checked.absorb(&leaks[number]));
             listed[number] = Some(unnamed.profile.sites.len() as u32);
             self.ledger.timeline.of_site(
@@ -236,7 +232,7 @@ impl Recording {
             && self.settings.measure == Measure::Blocks
             && !(self.settings.is_selective() || self.stopwatch.was_paused());
         let has_failed =
-            || self.caveats.iter().any(|caveat| matches!(caveat, Caveat::PoolsNotPatched { .. }));
+            || self.notes.caveats.iter().any(|caveat| matches!(caveat, Caveat::PoolsNotPatched { .. }));
         let uses_pools = || !chosen_allocator(process.pid).starts_with(b"malloc");
         let pools = (self.settings.gated && process.has_python && !has_failed() && uses_pools())
             .then_some(heaptrace_profile::python::POOLS);
@@ -249,8 +245,8 @@ impl Recording {
             exited: process.exited_ns.is_some(),
             allocators: process.allocators.iter().copied().chain(pools).map(String::from).collect(),
             totals,
-            failed_allocs: books.failed_allocs,
-            earlier_frees: sees_all_frees.then_some(books.unknown_frees),
+            failed_allocs: ledger.failed_allocs,
+            earlier_frees: sees_all_frees.then_some(ledger.unknown_frees),
         });
     }
 
@@ -259,6 +255,8 @@ impl Recording {
             totals: self.as_totals(figures.allocated, live.amount),
             min_size: figures.min_size,
             max_size: figures.max_size,
+            ages: live.ages(),
+            live_sizes: live.sizes.buckets(),
             estimate: self.settings.sampling.map(|_| Estimate {
                 samples: figures.variance.samples,
                 alloc_count_error: figures.variance.count.sqrt(),
@@ -305,74 +303,20 @@ impl Recording {
         });
     }
 
-    /// Those that arose on the way, those of the processes' files, the source's, and those of the figures.
-    pub(super) fn all_caveats(&self, now_ns: u64, of_source: Vec<Caveat>) -> Vec<Caveat> {
-        const MOST_OF_PROCESSES: usize = 10;
-        let settings = &self.settings;
-        let lacks_allocator =
-            |process: &Process| process.allocators.is_empty() && settings.measure == Measure::Blocks;
-        let is_listed =
-            |(process, books): &(&Process, &ProcessLedger)| process.is_target || books.sites().len() > 1;
-        let mut of_processes = BTreeSet::new();
-        for (process, _) in self.all_books().filter(|entry| is_listed(entry) || !settings.system_wide) {
-            of_processes.extend(process.caveats.iter().filter(|it| self.holds_for(process, it)).cloned());
-            if lacks_allocator(process) {
-                let is_pool = !settings.pool.allocate.is_empty();
-                of_processes.insert(Caveat::NoAllocator { process: process.name.clone(), is_pool });
-            }
-            if process.paths.len() >= settings.most_sites {
-                let (pid, most) = (process.pid, settings.most_sites);
-                of_processes.insert(Caveat::TooManySites { pid, most, frames: FRAMES_WHEN_FULL });
-            }
-        }
-        let more = of_processes.len().saturating_sub(MOST_OF_PROCESSES) as u64;
-        let unseen =
-            self.processes.values().filter(|process| settings.system_wide && lacks_allocator(process));
-        let missed_frees = self.all_books().map(|(_, books)| books.missed_frees).sum();
-        let given_back = -self.all_books().map(|(_, books)| books.unlisted_change).sum::<i64>();
-        let counted = [
-            Caveat::unless_zero(|more| Caveat::More(Some(more)), more),
-            Caveat::unless_zero(Caveat::ProcessesWithNoAllocator, unseen.count() as u64),
-            Caveat::unless_zero(Caveat::MissedFrees, missed_frees),
-            Caveat::unless_zero(Caveat::TooMuchPythonCode, self.code_objects.dropped),
-            Caveat::unless_zero(
-                Caveat::NamedTooLate,
-                self.all_books().map(|(it, _)| it.stacks_named_late).sum(),
-            ),
-            Caveat::unless_zero(Caveat::UnknownRecords, self.counts.unknown_records),
-            Caveat::unless_zero(Caveat::UnlistedShrinkage, given_back.max(0) as u64)
-                .filter(|_| settings.measure == Measure::AddressSpace),
-            (settings.measure == Measure::Pages && self.exited.live.bytes > 0)
-                .then_some(Caveat::PagesOfExited),
-            Caveat::unless_zero(
-                |ns| Caveat::WasOff(Duration::from_nanos(ns)),
-                self.stopwatch.time_off_ns(now_ns),
-            ),
-        ];
-        let of_processes = of_processes.into_iter().take(MOST_OF_PROCESSES);
-        self.caveats
-            .iter()
-            .cloned()
-            .chain(of_processes)
-            .chain(of_source)
-            .chain(counted.into_iter().flatten())
-            .collect()
-    }
-
     fn internal(&self, source: &SourceReport) -> Internal {
         let sum = |figure: fn(&ProcessLedger) -> usize| {
-            self.all_books().map(|(_, books)| figure(books) as u64).sum()
+            self.all_processes().map(|process| figure(&process.ledger) as u64).sum()
         };
         let figures = [
             ("events", self.ledger.calls),
-            ("stacks_walked_in_kernel", self.counts.whole_stacks),
-            ("stacks_finished_by_collector", self.counts.finished_stacks),
-            ("unwind_rules_installed", self.counts.rules),
-            ("sites", sum(|books| books.sites().len() - 1)),
-            ("live_blocks", sum(|books| books.table_size().0)),
-            ("live_table_bytes", sum(|books| books.table_size().1)),
+            ("stacks_walked_in_kernel", self.stacks.whole_stacks),
+            ("stacks_finished_by_collector", self.stacks.finished_stacks),
+            ("unwind_rules_installed", self.stacks.rules),
+            ("sites", sum(|ledger| ledger.sites().len() - 1)),
+            ("live_blocks", sum(|ledger| ledger.table_size().0)),
+            ("live_table_bytes", sum(|ledger| ledger.table_size().1)),
             ("processes_running", self.processes.len() as u64),
-            ("files_open", self.files.len() as u64),
+            ("files_open", self.mappings.files.len() as u64),
         ];
         let figures = figures.into_iter().chain(source.counters.iter().copied());
         Internal {

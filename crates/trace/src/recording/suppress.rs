@@ -7,10 +7,11 @@ use heaptrace_binary::symbols::Symbolizer;
 use heaptrace_profile::{Site, Suppressions};
 
 use super::{Position, Process, Recording, frames};
-use crate::ledger::{ProcessLedger, Timeline};
+use crate::ledger::Timeline;
 
 const MOST_CHANGES: usize = 1 << 20;
 
+#[derive(Default)]
 pub(super) struct PeakOfRest {
     rules: Suppressions,
     symbolizer: Symbolizer,
@@ -25,9 +26,13 @@ pub(super) struct PeakOfRest {
 
 impl PeakOfRest {
     /// For the site that was added last.
-    pub fn add_site(&mut self, process: &Process, books: &mut ProcessLedger) {
+    pub fn add_site(&mut self, process: &mut Process) {
         let Some(path) = process.paths.last() else { return };
-        Timeline::label(books, process.paths.len(), (self.is_suppressed.len() + self.lengths.len()) as u32);
+        Timeline::label(
+            &mut process.ledger,
+            process.paths.len(),
+            (self.is_suppressed.len() + self.lengths.len()) as u32,
+        );
         self.positions
             .extend(path.frames.iter().map(|position| process.positions[*position as usize].clone()));
         self.lengths.push(path.frames.len());
@@ -40,18 +45,11 @@ impl PeakOfRest {
 
 impl Recording {
     pub fn leave_out_of_peak(&mut self, rules: Suppressions) {
-        let (timeline, (symbolizer, positions, lengths)) = (&mut self.ledger.timeline, Default::default());
+        let timeline = &mut self.ledger.timeline;
         let (held, bytes) = (timeline.held(), timeline.peak_bytes());
         timeline.changes = Some(Vec::new());
-        self.peak_of_rest = Some(PeakOfRest {
-            rules,
-            symbolizer,
-            is_suppressed: vec![false],
-            positions,
-            lengths,
-            held,
-            bytes,
-        });
+        self.peak_of_rest =
+            Some(PeakOfRest { rules, is_suppressed: vec![false], held, bytes, ..Default::default() });
     }
 
     /// Sums the changes that are kept, if they are many or if the peak `is_wanted`.

@@ -3,10 +3,9 @@
 use heaptrace_common::event::{Call, ProcessEvent};
 use heaptrace_profile::{Incomplete, caveat};
 
-use super::batch::Decoded;
 use super::process::Process;
 use super::{Position, Recording, SourceReport};
-use crate::ledger::{Cursor, is_call};
+use crate::ledger::Cursor;
 
 /// It runs in the collector, so it must never wait.
 pub trait Tap: Send {
@@ -30,8 +29,9 @@ pub struct Stacks<'a>(&'a Process);
 impl<'a> Stacks<'a> {
     /// The numbers of a site's positions, and why they end where they do.
     pub fn path(self, site: u32) -> (&'a [u32], Option<Incomplete>) {
-        let path = site.checked_sub(1).and_then(|index| self.0.paths.get(index as usize));
-        path.map_or((&[], Some(Incomplete::Lost)), |path| (&path.frames, path.incomplete))
+        self.0
+            .path(site as usize)
+            .map_or((&[], Some(Incomplete::Lost)), |path| (&path.frames, path.incomplete))
     }
 
     pub fn has_glibc(self) -> bool {
@@ -67,25 +67,17 @@ impl Recording {
         if let Some(mut tap) = self.tap.take() {
             tap.lost(source.lost_events);
             notes.iter().for_each(|note| tap.note(note));
-            if self.gaps.is_cut_short() {
+            if self.notes.gaps.is_cut_short() {
                 tap.note(heaptrace_profile::CUT_SHORT);
             }
         }
         notes
     }
+}
 
-    /// Shows the tap what the ledger is about to take, and the record at which it will stop.
-    pub(super) fn feed_tap(&mut self, records: &Cursor<'_>) {
-        let Some(tap) = &mut self.tap else { return };
-        for record in records.clone() {
-            let header = record.header();
-            if let Some(Decoded::Process(_, event)) = Decoded::of(record) {
-                tap.process_event(event);
-            }
-            let known = self.processes.get(&header.pid).zip(self.ledger.books.get(&header.pid));
-            let Some((process, books)) = known.filter(|_| is_call(header.kind)) else { return };
-            let call = record.call();
-            tap.call(&call, books.site_of(&call), Stacks(process));
-        }
+/// Shows a tap the calls that the ledger is about to take.
+pub(super) fn show_calls(tap: &mut dyn Tap, process: &Process, mut records: Cursor<'_>) {
+    while let Some(call) = records.next_call_of(process.pid) {
+        tap.call(&call, process.ledger.site_of(&call), Stacks(process));
     }
 }

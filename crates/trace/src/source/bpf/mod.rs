@@ -114,8 +114,8 @@ impl Feedback for Bpf {
             }
             // A child that was forked before its parent's interpreter was noted has not inherited that.
             Event::Executed { pid } | Event::Forked { pid, .. } => self.note_interpreter(processes.get(&pid)),
-            Event::HeapEnded { seed, books } if self.config.selective != 0 => {
-                self.programs.forget_blocks(seed, books.live_addresses())
+            Event::HeapEnded { seed, ledger } if self.config.selective != 0 => {
+                self.programs.forget_blocks(seed, ledger.live_addresses())
             }
             Event::NewRecipe { index, recipe } => drop(self.programs.install_recipe(index, *recipe)),
             Event::RuleReplaced { space, pc, rule } => self.programs.install_rule(space, pc, rule),

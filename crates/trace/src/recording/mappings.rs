@@ -1,0 +1,84 @@
+//! Keeps each process's code in step with the records, so that an address means what it meant at the time of a call.
+
+use std::collections::VecDeque;
+use std::path::PathBuf;
+
+use heaptrace_os::descriptors;
+use heaptrace_os::target::process;
+use heaptrace_profile::caveat::Caveat;
+
+use super::files::Backing;
+use super::{Event, Feedback, Files, MappingChange, MappingEvent, Notes, Processes};
+
+pub(super) fn directory(pid: u32) -> PathBuf {
+    process::live_directory(pid).unwrap_or_else(|| format!("/proc/{pid}").into())
+}
+
+#[derive(Default)]
+pub(super) struct Mappings {
+    pub files: Files,
+    /// Those that wait for the records to catch up with them, oldest first.
+    waiting: VecDeque<MappingEvent>,
+}
+
+impl Mappings {
+    pub fn queue(&mut self, events: &mut Vec<MappingEvent>) {
+        if !events.is_empty() {
+            self.waiting.extend(events.drain(..));
+            self.waiting.make_contiguous().sort_by_key(|mapping| mapping.time_ns);
+        }
+    }
+
+    /// Applies the mappings up to `time_ns`.
+    pub fn apply(
+        &mut self,
+        time_ns: u64,
+        processes: &mut Processes,
+        notes: &mut Notes,
+        source: &mut dyn Feedback,
+    ) {
+        while let Some(MappingEvent { time_ns, pid, change }) =
+            self.waiting.pop_front_if(|mapping| mapping.time_ns <= time_ns)
+        {
+            match (change, processes.get_mut(&pid)) {
+                (MappingChange::Lost, _) => self.inspect_again(time_ns, processes, notes, source),
+                (_, None) => {}
+                (MappingChange::Cleared, Some(process)) => {
+                    (process.code, process.allocators, process.caveats, process.jit) = Default::default();
+                    process.root = self.files.root(&directory(pid)).or(process.root.take());
+                }
+                (MappingChange::Mapped(mapping), Some(process)) => {
+                    let directory = if mapping.inode == 0 { PathBuf::new() } else { directory(pid) };
+                    let backing = self.files.open(&directory, process.root.as_ref(), &mapping, false);
+                    process.code.map(&mapping, backing.clone());
+                    if let Backing::File(file) = backing {
+                        process.note_file(&file);
+                        notes.add(source.notify(Event::FileMapped { pid, file: &file, time_ns }, processes));
+                    }
+                    if mapping.inode != 0
+                        && let Err(error) = descriptors::check()
+                    {
+                        notes.add([Caveat::NewCodeUnreadable { error: error.to_string() }]);
+                    }
+                }
+            }
+        }
+    }
+
+    /// After mappings were lost, `/proc` is the best that is left.
+    fn inspect_again(
+        &mut self,
+        time_ns: u64,
+        processes: &mut Processes,
+        notes: &mut Notes,
+        source: &mut dyn Feedback,
+    ) {
+        notes.add([Caveat::MappingsLost]);
+        processes.values_mut().for_each(|process| drop(process.inspect(&mut self.files)));
+        for (&pid, process) in processes.iter() {
+            for file in process.code.files() {
+                notes.add(source.notify(Event::FileMapped { pid, file, time_ns }, processes));
+            }
+        }
+    }
+}
