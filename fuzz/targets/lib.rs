@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use heaptrace::input;
-use heaptrace_heap::census::objects::Reading;
-use heaptrace_heap::census::words::{Window, Words};
-use heaptrace_heap::census::{Names, Progress};
+use heaptrace_heap::native::Reading;
+use heaptrace_heap::words::{Window, Words};
+use heaptrace_heap::{Names, Progress};
 use heaptrace_os::memory::core::{Core, Input, Search};
 use heaptrace_profile::limits::Limits;
 use heaptrace_profile::{Baseline, GroupBy, Profile, Selection};
@@ -106,6 +106,6 @@ fn examine(bytes: &[u8], scan: bool) {
     if let Ok(reading) = Reading::take(&core, &progress) {
         let census = reading.census(&core, &progress);
         assert!(census.totals.unreachable_count + census.totals.interior_count <= census.totals.count);
-        census.write_text(usize::MAX, &mut std::io::sink()).unwrap();
+        heaptrace_report::census::write_text(&census, usize::MAX, &mut std::io::sink()).unwrap();
     }
 }

@@ -4,3 +4,10 @@ pub mod census;
 pub mod glibc;
 pub mod inspect;
 pub mod jemalloc;
+mod names;
+pub mod native;
+pub mod words;
+mod work;
+
+pub use names::Names;
+pub use work::Progress;

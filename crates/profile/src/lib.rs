@@ -2,6 +2,7 @@
 
 mod access;
 pub mod caveat;
+pub mod census;
 mod checked;
 mod compare;
 mod distribution;

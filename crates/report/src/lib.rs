@@ -1,6 +1,7 @@
 //! Profiles to reports: one file for each format.
 
 pub mod budget;
+pub mod census;
 pub mod ending;
 mod folded;
 mod html;

@@ -5,9 +5,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_heap::census::objects::{Census, Options, Order, ProcessCensus};
+use heaptrace_heap::native::{Options, ProcessCensus, census_of_core};
 use heaptrace_os::memory::core::Core;
 use heaptrace_os::target::user;
+use heaptrace_profile::census::{Census, Order};
 use heaptrace_profile::units;
 use heaptrace_report::{self as report};
 
@@ -74,21 +75,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => of_core(&core_file::open(&args.core.unwrap_or_default(), args.search)?)?,
     };
     census.rank(Order { by_count: args.sort_by_count, unreachable_only: args.sort_by_unreachable });
-    warn(&census.warnings);
+    warn(&report::census::warnings(&census));
     let named_json =
         args.dump_file.and_then(|path| report::Format::of_file(&path)) == Some(report::Format::Json);
     let most = args.max_entries.map(|most| if most == 0 { usize::MAX } else { most });
     destination.write_as_named(|out| {
         match args.format.unwrap_or(if named_json { Format::Json } else { Format::Text }) {
-            Format::Text => census.write_text(most.unwrap_or(10), out),
-            Format::Json => census.write_json(most.unwrap_or(usize::MAX), out),
+            Format::Text => report::census::write_text(&census, most.unwrap_or(10), out),
+            Format::Json => report::census::write_json(&mut census, most.unwrap_or(usize::MAX), out),
         }
     })?;
     Ok(ExitCode::SUCCESS)
 }
 
 fn of_core(core: &Core) -> Result<Census> {
-    progress::showing(|progress| Census::of_core(core, progress)).inspect_err(|_| warn(&core.warnings()))
+    progress::showing(|progress| census_of_core(core, progress)).inspect_err(|_| warn(&core.warnings()))
 }
 
 fn of_process(pid: u32, options: Options) -> Result<Census> {

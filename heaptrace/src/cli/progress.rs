@@ -4,7 +4,7 @@ use std::io::{IsTerminal, Write};
 use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
-use heaptrace_heap::census::Progress;
+use heaptrace_heap::Progress;
 
 /// Runs `work`. A terminal gets one line that is rewritten; a log gets a line every few seconds.
 /// A run that is over quickly shows nothing.

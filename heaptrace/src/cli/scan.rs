@@ -7,8 +7,8 @@ use std::time::Instant;
 
 use anyhow::Result;
 use clap::ValueEnum;
-use heaptrace_heap::census::Names;
-use heaptrace_heap::census::words::{Member, ScannedFile, Window, Words};
+use heaptrace_heap::Names;
+use heaptrace_heap::words::{Member, ScannedFile, Window, Words};
 use heaptrace_os::contents;
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units;

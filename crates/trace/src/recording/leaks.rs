@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use heaptrace_heap::census::objects::Leaks;
+use heaptrace_heap::native::Leaks;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::{Checked, LostBlock, LostBlocks};
 

@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use heaptrace_heap::census::Progress;
-use heaptrace_heap::census::objects::{ExitFrames, Leaks, Options, ProcessCensus, Reading, kernel_pointers};
+use heaptrace_heap::Progress;
+use heaptrace_heap::native::{ExitFrames, Leaks, Options, ProcessCensus, Reading, kernel_pointers};
 use heaptrace_os::memory::{LiveProcess, Memory, Thread};
 use heaptrace_os::remote::{Exiting, Exits};
 use heaptrace_os::target::process;

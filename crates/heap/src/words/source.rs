@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use heaptrace_os::memory::core::{Core, Input};
 use heaptrace_os::memory::{Buffer, Cpu, Machine, Memory};
 
-use crate::census::work::each_word;
+use crate::work::each_word;
 
 /// How much is read at a time: little enough to leave the cache to the tables.
 const PIECE: u64 = 64 << 10;

@@ -9,12 +9,12 @@ use heaptrace_os::contents;
 use heaptrace_os::memory::{Cpu, Machine};
 
 use super::blocks::Blocks;
-use super::report::{Example, Kind};
-use crate::census::Names;
+use crate::Names;
+use crate::census::EXAMPLES;
+use heaptrace_profile::census::{Example, Kind};
 
 /// How many signatures a thread finds again without hashing them in full.
 const RECENT: usize = 256;
-pub(super) const EXAMPLES: usize = 3;
 
 /// What can be told about a block without looking anything up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]

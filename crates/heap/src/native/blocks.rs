@@ -5,7 +5,7 @@ use std::ops::Range;
 use heaptrace_os::huge_pages::prefer_huge_pages;
 use heaptrace_os::prefetch::prefetch;
 
-use super::graph::{Edge, MOST_BLOCKS};
+use crate::census::{Edge, MOST_OBJECTS};
 
 /// A larger gap between two blocks starts a new span, so that no index covers it.
 const WIDEST_GAP: u64 = 1 << 20;
@@ -58,7 +58,7 @@ impl Blocks {
     #[inline(always)]
     pub fn push(&mut self, start: u64, size: u64) -> bool {
         let number = self.slots.len();
-        let Some(end) = start.checked_add(size).filter(|_| size > 0 && number < MOST_BLOCKS) else {
+        let Some(end) = start.checked_add(size).filter(|_| size > 0 && number < MOST_OBJECTS) else {
             return false;
         };
         let offset = match self.spans.last_mut() {
@@ -209,7 +209,7 @@ mod tests {
             prop_assert_eq!(&listed, &ranges[half..]);
             for address in ranges.iter().flat_map(|r| [r.start - 1, r.start, r.start.midpoint(r.end), r.end - 1, r.end]) {
                 let expected = ranges.iter().position(|range| range.contains(&address));
-                let found = blocks.find(address).map(|edge| (edge.block(), edge.is_interior()));
+                let found = blocks.find(address).map(|edge| (edge.object(), edge.is_interior()));
                 prop_assert_eq!(found, expected.map(|block| (block, ranges[block].start != address)));
             }
         }

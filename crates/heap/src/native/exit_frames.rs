@@ -13,7 +13,7 @@ use heaptrace_os::target::maps::Mapping;
 use heaptrace_os::target::module::{FileId, Module};
 
 use super::stacks::red_zone;
-use crate::census::work::lock;
+use crate::work::lock;
 
 const MOST_FRAMES: usize = 16;
 /// The most that `_start` puts on the stack.

@@ -43,7 +43,7 @@ impl EndedThread {
         for &(address, value) in &fields {
             let Some(entries) = table_entries(memory, blocks, value) else { continue };
             ended.roots.push(address..address + word);
-            ended.storage.extend(entries.into_iter().filter_map(|it| Some(blocks.find(it)?.block())));
+            ended.storage.extend(entries.into_iter().filter_map(|it| Some(blocks.find(it)?.object())));
         }
         ended.roots.first()?;
         if state & TERMINATED == 0 {
@@ -63,7 +63,7 @@ fn table_entries(memory: &dyn Memory, blocks: &Blocks, pointer: u64) -> Option<V
     let machine = memory.machine();
     let entry = 2 * machine.word_size as u64;
     let start = pointer.checked_sub(entry)?;
-    let block = blocks.find(start).filter(|edge| !edge.is_interior())?.block();
+    let block = blocks.find(start).filter(|edge| !edge.is_interior())?.object();
     let size = blocks.range(block).end - start;
     let count = memory.word(start).filter(|count| *count >= FEWEST)?;
     let spare = size.checked_sub(count.checked_add(2)?.checked_mul(entry)?)?;

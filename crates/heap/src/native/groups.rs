@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use heaptrace_profile::units;
 
-use super::report::{Group, Kind};
-use super::signature::{Bucket, EXAMPLES};
-use crate::census::Names;
-use crate::census::names::Vtable;
+use super::signature::Bucket;
+use crate::Names;
+use crate::census::EXAMPLES;
+use crate::names::Vtable;
+use heaptrace_profile::census::{Group, Kind};
 
 /// A size that holds less than this share of the heap is merged with its neighbours, up to the next
 /// power of two. Otherwise buffers of every length would hide as thousands of small groups.
@@ -51,8 +52,6 @@ pub(super) fn group(names: &Names, buckets: Vec<Bucket>) -> (Vec<Group>, Vec<u32
     let mut groups = vec![Group { min_size: u64::MAX, ..Group::default() }; numbers.len()];
     for (key, mut bucket) in keys.iter().zip(buckets) {
         let (group, size) = (&mut groups[numbers[key] as usize], bucket.signature.size);
-        group.tally.count += bucket.count;
-        group.tally.bytes += bucket.count * size;
         (group.min_size, group.max_size) = (group.min_size.min(size), group.max_size.max(size));
         group.examples.append(&mut bucket.examples);
         group.examples.sort_by_key(|example| example.address);
@@ -96,7 +95,7 @@ fn label(key: &Key, group: &mut Group) {
         Key::Size(kind, _) | Key::Band(kind, _) => {
             let (least, most) = (units::count(group.min_size), units::count(group.max_size));
             let sizes = if least == most { least } else { format!("{least} to {most}") };
-            (*kind, format!("{} ({sizes} B)", kind.as_str()))
+            (*kind, format!("{} ({sizes} B)", format!("{kind:?}").to_lowercase()))
         }
     };
 }

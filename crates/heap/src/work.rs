@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 
 /// How much is read at a time: little enough to stay in the processor's cache.
-pub(super) const PIECE: u64 = 256 << 10;
+pub(crate) const PIECE: u64 = 256 << 10;
 
 /// The stage that a long run is in. Another thread may watch it.
 #[derive(Default)]
@@ -18,13 +18,13 @@ pub struct Progress {
 }
 
 impl Progress {
-    pub(super) fn begin(&self, stage: impl Into<String>, total: u64) {
+    pub(crate) fn begin(&self, stage: impl Into<String>, total: u64) {
         *lock(&self.stage) = stage.into();
         self.done.store(0, Relaxed);
         self.total.store(total, Relaxed);
     }
 
-    pub(super) fn advance(&self, steps: u64) {
+    pub(crate) fn advance(&self, steps: u64) {
         self.done.fetch_add(steps, Relaxed);
     }
 
@@ -38,13 +38,13 @@ impl Progress {
     }
 }
 
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Calls `step` once for each index below `count`, on at most `most_threads` threads. Each thread
 /// has a state of its own and sees its indexes in rising order. Returns the states.
-pub(super) fn in_parallel<S: Send>(
+pub(crate) fn in_parallel<S: Send>(
     count: usize,
     most_threads: usize,
     new_state: impl Fn() -> S + Sync,
@@ -78,7 +78,7 @@ pub(super) fn in_parallel<S: Send>(
 /// Calls `each` with the index and value of every whole word. Choosing the layout once, outside
 /// the loop, makes it several times faster than [`Machine::words`](heaptrace_os::memory::Machine::words).
 #[inline(always)]
-pub(super) fn each_word(
+pub(crate) fn each_word(
     machine: heaptrace_os::memory::Machine,
     bytes: &[u8],
     mut each: impl FnMut(usize, u64),
@@ -100,7 +100,7 @@ pub(super) fn each_word(
 /// Calls `each` with the index and value of the chosen values. Choosing 64 at a time leaves no branch to
 /// mispredict, and no store whose address waits for the choice.
 #[inline(always)]
-pub(super) fn each_chosen(values: &[u64], is_chosen: impl Fn(u64) -> bool, mut each: impl FnMut(usize, u64)) {
+pub(crate) fn each_chosen(values: &[u64], is_chosen: impl Fn(u64) -> bool, mut each: impl FnMut(usize, u64)) {
     for (number, values) in values.chunks(64).enumerate() {
         let mut chosen =
             values.iter().rev().fold(0u64, |bits, value| bits * 2 + u64::from(is_chosen(*value)));

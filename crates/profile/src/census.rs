@@ -1,12 +1,11 @@
-//! The result of a census. Serialized, it is the JSON report.
+//! The result of a census. Serialized, with its warnings in words, it is the JSON report.
 
 use std::cmp::Reverse;
-use std::io::{self, Write};
 use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Default, Serialize)]
 pub struct Census {
     pub format_version: u32,
     pub pid: Option<u32>,
@@ -29,11 +28,31 @@ pub struct Census {
     pub tcache_blocks: TcacheBlocks,
     /// Ranked by bytes.
     pub types: Vec<Group>,
-    pub warnings: Vec<String>,
+    #[serde(skip)]
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Warning {
+    /// What the core's reader says is wrong with the file.
+    Core(String),
+    /// What the heap's reader says is wrong with the heap.
+    Heap(String),
+    /// Why the process could not be held still.
+    StopFailed(String),
+    NotStopped,
+    /// Which roots are missing, and why.
+    NotSearched(String),
+    NoRegisters,
+    /// The bytes that could not be read.
+    Unread(u64),
+    LeftOutOfCore(u64),
+    /// The bytes in anonymous mappings that are not the heap's.
+    OutsideMalloc(u64),
 }
 
 /// What the groups are ranked by.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Order {
     /// Blocks, not bytes.
     pub by_count: bool,
@@ -50,12 +69,6 @@ impl Census {
                 (true, true) => tally.unreachable_count,
             })
         });
-    }
-
-    /// Drops all but the first `most` groups, and writes the rest.
-    pub fn write_json(&mut self, most: usize, out: &mut dyn Write) -> io::Result<()> {
-        self.types.truncate(most);
-        writeln!(out, "{}", serde_json::to_string_pretty(self)?)
     }
 }
 
@@ -80,7 +93,7 @@ pub struct Tally {
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Group {
-    /// The C++ class.
+    /// The class.
     pub name: Option<String>,
     /// The class, or else the size and the kind.
     pub description: String,
@@ -112,18 +125,6 @@ pub enum Kind {
     Data,
 }
 
-impl Kind {
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Class => "class",
-            Self::Text => "text",
-            Self::Pointers => "pointers",
-            Self::Zeros => "zeros",
-            Self::Data => "data",
-        }
-    }
-}
-
 #[derive(Clone, Debug, Serialize)]
 pub struct Example {
     #[serde(serialize_with = "in_hex")]
@@ -135,13 +136,28 @@ pub struct Example {
 /// The blocks of a group that one root holds.
 #[derive(Clone, Debug, Serialize)]
 pub struct Holder {
-    pub root: String,
+    pub root: Source,
     /// The groups between the root and these blocks, on the way that leads to most of them.
     pub chain: Vec<String>,
     /// The way has a pointer into the middle of a block.
     pub interior: bool,
     pub count: u64,
     pub bytes: u64,
+}
+
+/// Where a chain of references starts.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub enum Source {
+    /// No reference at all leads to its first object.
+    #[serde(rename = "nothing")]
+    Nothing,
+    /// Lost objects that refer to each other.
+    #[serde(rename = "a cycle")]
+    Cycle,
+    #[serde(rename = "one of too many chains to tell apart")]
+    Untold,
+    #[serde(untagged)]
+    Root(String),
 }
 
 fn in_milliseconds<S: Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {

@@ -10,19 +10,18 @@ use heaptrace_os::huge_pages::prefer_huge_pages;
 use heaptrace_os::memory::{Buffer, Machine, Memory};
 
 use super::blocks::Blocks;
-use super::graph::{Edge, ListWriter, Lists, Node, PART};
-use super::report::Kind;
+use super::lists::{ListWriter, Lists, PART};
 use super::signature::{Bucket, Classifier};
-use crate::census::Names;
-use crate::census::work::{PIECE, Progress, each_chosen, each_word, in_parallel, lock};
+use crate::Names;
+use crate::census::{Edge, Object, Objects};
+use crate::work::{PIECE, Progress, each_chosen, each_word, in_parallel, lock};
+use heaptrace_profile::census::Kind;
 
 pub(super) struct Contents {
-    pub nodes: Vec<Node>,
+    /// Their tags are indexes into `buckets`. They have no types yet.
+    pub objects: Objects<u32>,
     pub lists: Lists,
-    /// The nodes' tags are indexes into these.
     pub buckets: Vec<Bucket>,
-    /// Bytes of blocks that could not be read.
-    pub unread: u64,
 }
 
 pub(super) fn read(
@@ -31,16 +30,17 @@ pub(super) fn read(
     blocks: &Blocks,
     progress: &Progress,
 ) -> Result<Contents> {
-    let mut nodes = vec![[0; 2]; blocks.len()];
-    prefer_huge_pages(&mut nodes);
-    let parts: Vec<_> = nodes.chunks_mut(PART).map(|nodes| Mutex::new((nodes, Box::default()))).collect();
+    // SAFETY: an object is two numbers, and zero is valid for both. The threads fault in the pages as they fill them.
+    let mut table = unsafe { Box::<[Object<u32>]>::new_zeroed_slice(blocks.len()).assume_init() }.into_vec();
+    prefer_huge_pages(&mut table);
+    let parts: Vec<_> = table.chunks_mut(PART).map(|table| Mutex::new((table, Box::default()))).collect();
     progress.begin("reading blocks", parts.len() as u64);
     let numbered = &AtomicU32::new(0);
     let new_state =
         || (Reader::new(memory, blocks), Classifier::new(memory.machine(), names, blocks, numbered));
     let states = in_parallel(parts.len(), 64, new_state, |(reader, classifier), index| {
-        let (nodes, list) = &mut *lock(&parts[index]);
-        reader.read(index * PART, nodes, classifier).context("some blocks hold over two billion pointers")?;
+        let (table, list) = &mut *lock(&parts[index]);
+        reader.read(index * PART, table, classifier).context("some blocks hold over two billion pointers")?;
         *list = reader.lists.finish();
         progress.advance(1);
         Ok(())
@@ -49,7 +49,7 @@ pub(super) fn read(
     let unread = states.iter().map(|(reader, _)| reader.unread).sum();
     let mut buckets: Vec<_> = states.into_iter().flat_map(|(_, classifier)| classifier.buckets).collect();
     buckets.sort_unstable_by_key(|bucket| bucket.number);
-    Ok(Contents { nodes, lists, buckets, unread })
+    Ok(Contents { objects: Objects { table, unread, ..Objects::default() }, lists, buckets })
 }
 
 /// Finds the pointers in a piece of memory.
@@ -110,10 +110,10 @@ impl<'a> Reader<'a> {
         Self { memory, blocks, finder, ranges: Vec::new(), buffer, lists: ListWriter::default(), unread: 0 }
     }
 
-    /// Fills in the nodes of the blocks from number `first` on.
-    fn read(&mut self, first: usize, nodes: &mut [Node], classifier: &mut Classifier) -> Option<()> {
+    /// Fills in the entries of the blocks from number `first` on.
+    fn read(&mut self, first: usize, table: &mut [Object<u32>], classifier: &mut Classifier) -> Option<()> {
         self.ranges.clear();
-        self.blocks.each(first..first + nodes.len(), |_, range| self.ranges.push(range));
+        self.blocks.each(first..first + table.len(), |_, range| self.ranges.push(range));
         let mut done = 0;
         while let Some(next) = self.ranges.get(done) {
             let (start, rest) = (next.start, &self.ranges[done..]);
@@ -130,7 +130,7 @@ impl<'a> Reader<'a> {
                 while let [(offset, edge), later @ ..] = pointers
                     && (*offset as usize) < held.end
                 {
-                    if *offset as usize >= held.start && edge.block() != number {
+                    if *offset as usize >= held.start && edge.object() != number {
                         self.lists.push(*edge);
                     }
                     starts_with_pointer |= *offset as usize == held.start;
@@ -143,7 +143,7 @@ impl<'a> Reader<'a> {
                     self.unread += self.memory.absent(end..block.end);
                     self.unread += read_touched(self.memory, end..block.end, |_, bytes| {
                         is_zero = is_zero && self::is_zero(bytes);
-                        let edges = finder.find(bytes).iter().filter(|(_, edge)| edge.block() != number);
+                        let edges = finder.find(bytes).iter().filter(|(_, edge)| edge.object() != number);
                         edges.for_each(|(_, edge)| self.lists.push(*edge));
                     });
                 }
@@ -154,7 +154,8 @@ impl<'a> Reader<'a> {
                 };
                 let signature =
                     classifier.classify(block, if starts_with_pointer { &[] } else { head }, content);
-                nodes[done] = self.lists.close(classifier.count(signature, block.start, head))?;
+                let tag = classifier.count(signature, block.start, head);
+                table[done] = Object { tag, handle: self.lists.close()? };
                 done += 1;
             }
         }

@@ -8,8 +8,10 @@ use heaptrace_profile::units;
 
 use super::Reading;
 use super::blocks::Blocks;
-use super::graph::Edge;
-use crate::census::Progress;
+use super::contents::Contents;
+use super::graph::Graph;
+use crate::Progress;
+use crate::census::{self, Unreachable};
 
 /// The unreachable blocks of one process.
 #[derive(Default)]
@@ -28,7 +30,7 @@ pub struct Leaks {
 impl Leaks {
     /// The start of the block, reachable or not, that holds an address. `None` if the search knew of no such block.
     pub fn block_at(&self, address: u64) -> Option<u64> {
-        Some(self.searched.range(self.searched.find(address)?.block()).start)
+        Some(self.searched.range(self.searched.find(address)?.object()).start)
     }
 }
 
@@ -45,38 +47,14 @@ impl Reading {
         Ok(reading)
     }
 
-    /// A pointer into the middle of a block keeps it, as it does for LeakSanitizer.
     pub fn leaks(self) -> Leaks {
-        let (nodes, lists) = (&self.contents.nodes, &self.contents.lists);
-        let (mut is_reached, mut pending) = (vec![false; nodes.len()], Vec::new());
-        let mut reach = |edge: Edge, pending: &mut Vec<u32>| {
-            if !std::mem::replace(&mut is_reached[edge.block()], true) {
-                pending.push(edge.block() as u32);
-            }
-        };
-        self.roots.edges().for_each(|edge| reach(edge, &mut pending));
-        while let Some(block) = pending.pop() {
-            lists.follow(block as usize, nodes[block as usize], |edge| reach(edge, &mut pending));
-        }
-
-        let (mut leaks, mut numbers) = (Leaks::default(), Vec::new());
-        self.blocks.each(0..nodes.len(), |number, block| {
-            if !is_reached[number] {
-                numbers.push(number);
-                leaks.addresses.push(block.start);
-            }
+        let Self { blocks, contents: Contents { objects, lists, .. }, roots, faults, .. } = self;
+        let Unreachable { addresses, references, unread } =
+            census::unreachable(Graph { roots: roots.unnamed(), objects, blocks: &blocks, lists });
+        let doubt = faults.into_iter().next().or_else(|| {
+            let unread = (unread > 0).then(|| units::bytes(unread))?;
+            Some(format!("{unread} of memory could not be read, so what it points to looks unreachable."))
         });
-        for (from, &number) in (0..).zip(&numbers) {
-            lists.follow(number, nodes[number], |edge| {
-                leaks.pointers.extend(numbers.binary_search(&edge.block()).map(|to| [from, to as u32]));
-            });
-        }
-        let unread = self.contents.unread + self.roots.unread;
-        leaks.doubt = self.faults.into_iter().next().or_else(|| (unread > 0).then(|| unread_warning(unread)));
-        Leaks { searched: self.blocks, ..leaks }
+        Leaks { addresses, pointers: references, doubt, is_final: false, searched: blocks }
     }
-}
-
-pub(super) fn unread_warning(bytes: u64) -> String {
-    format!("{} of memory could not be read, so what it points to looks unreachable.", units::bytes(bytes))
 }

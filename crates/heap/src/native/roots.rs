@@ -10,10 +10,10 @@ use object::elf::PF_W;
 
 use super::blocks::Blocks;
 use super::contents::{PointerFinder, is_zero, read_touched};
-use super::graph::Edge;
 use super::stacks::{self, Stacks};
-use crate::census::Names;
-use crate::census::work::{Progress, in_parallel};
+use crate::Names;
+use crate::census::{Edge, Root};
+use crate::work::{Progress, in_parallel};
 
 /// How much of a large mapping one thread reads at a time.
 const SHARE: u64 = 64 << 20;
@@ -31,12 +31,6 @@ pub(super) enum Origin {
     /// By its index in the list of mappings.
     Mapping(usize),
     EndedThread,
-}
-
-pub(super) struct Root {
-    pub origin: Origin,
-    pub name: String,
-    pub edges: Vec<Edge>,
 }
 
 #[derive(Default)]
@@ -224,8 +218,13 @@ impl Roots {
         self.others.retain(|origin, _| !matches!(origin, Origin::Mapping(_)));
     }
 
-    pub fn edges(&self) -> impl Iterator<Item = Edge> {
-        self.globals.iter().map(|(_, edge)| *edge).chain(self.others.values().flatten().copied())
+    pub fn unnamed(self) -> Vec<Root> {
+        let globals = self.globals.into_iter().map(|(_, edge)| edge).collect();
+        self.others
+            .into_values()
+            .chain([globals])
+            .map(|edges| Root { name: String::new(), rank: 0, edges })
+            .collect()
     }
 
     /// In the order of their origins. `group_of` gives the group of a block.
@@ -234,7 +233,7 @@ impl Roots {
         let mut roots: Vec<Root> = Vec::new();
         let mut previous = None;
         for (&(address, edge), symbol) in self.globals.iter().zip(names.symbols(&addresses)) {
-            let this = (symbol.as_ref().map(|symbol| symbol.start), address, group_of(edge.block()));
+            let this = (symbol.as_ref().map(|symbol| symbol.start), address, group_of(edge.object()));
             // Without symbols, a run of pointers to like blocks is taken for one array.
             let continues = previous.replace(this).is_some_and(|(start, before, group): (_, u64, _)| {
                 start == this.0 && (start.is_some() || (address - before <= 256 && group == this.2))
@@ -248,26 +247,26 @@ impl Roots {
                             format!("global at {}", names.place(address).unwrap_or(format!("{address:#x}")))
                         }
                     };
-                    roots.push(Root { origin: Origin::Global, name, edges: vec![edge] });
+                    roots.push(Root { name, rank: 0, edges: vec![edge] });
                 }
             }
         }
         for (origin, edges) in self.others.into_iter().filter(|(_, edges)| !edges.is_empty()) {
-            let name = match origin {
+            let (rank, name) = match origin {
                 Origin::Global => continue,
-                Origin::ThreadLocal(tid) => format!("thread-local storage of thread {tid}"),
-                Origin::Stack(tid) => format!("stack of thread {tid}"),
-                Origin::Registers(tid) => format!("registers of thread {tid}"),
-                Origin::Kernel => "data left with the kernel (epoll, timers, io_uring)".into(),
-                Origin::EndedThread => "thread-local storage of threads that have ended".into(),
+                Origin::ThreadLocal(tid) => (1, format!("thread-local storage of thread {tid}")),
+                Origin::Stack(tid) => (2, format!("stack of thread {tid}")),
+                Origin::Registers(tid) => (3, format!("registers of thread {tid}")),
+                Origin::Kernel => (4, "data left with the kernel (epoll, timers, io_uring)".into()),
                 Origin::Mapping(index) => match &memory.mappings()[index] {
                     Mapping { path, start, .. } if path.as_os_str().is_empty() => {
-                        format!("anonymous mapping at {start:#x}")
+                        (5, format!("anonymous mapping at {start:#x}"))
                     }
-                    Mapping { path, .. } => format!("mapping of {}", path.display()),
+                    Mapping { path, .. } => (5, format!("mapping of {}", path.display())),
                 },
+                Origin::EndedThread => (6, "thread-local storage of threads that have ended".into()),
             };
-            roots.push(Root { origin, name, edges });
+            roots.push(Root { name, rank, edges });
         }
         roots
     }

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 use heaptrace_os::memory::core::{Core, Input, Search};
 
 use super::{Window, Words};
-use crate::census::Names;
+use crate::Names;
 
 pub enum ScannedFile {
     Core(Box<Core>),

@@ -9,8 +9,9 @@ use heaptrace_os::memory::{LiveProcess, Memory};
 use heaptrace_profile::units;
 
 use super::copy::{MemoryCopy, Pieces};
-use super::{Census, Leaks, Reading, kernel_pointers};
-use crate::census::Progress;
+use super::{Leaks, Reading, kernel_pointers};
+use crate::Progress;
+use heaptrace_profile::census::{Census, Warning};
 
 /// About what it takes to stop a thread and to read its registers.
 const TO_STOP_A_THREAD: Duration = Duration::from_micros(50);
@@ -130,25 +131,24 @@ impl ProcessCensus {
     /// A process that cannot be held still for long enough is read as it runs, and a warning says why.
     pub fn take(mut self, progress: &Progress) -> Result<Census> {
         let still = self.expected_pause.map(|expected| self.read_still(expected, progress)).transpose()?;
-        let (reading, remark) = match still {
-            Some(Ok(reading)) => (
-                reading,
-                self.missing_registers().map(|threads| format!("The search has left out {threads}.")),
-            ),
+        let census = match still {
+            Some(Ok(reading)) => {
+                let mut census = reading.census(&self.process, progress);
+                census.warnings.splice(..0, self.missing_registers().map(Warning::NotSearched));
+                census
+            }
             obstacle => {
                 self.process.watch()?;
                 self.process.read_layout()?;
                 let in_place = self.read(progress)?;
-                let reading = self.finish(in_place, progress)?;
-                let obstacle = obstacle.and_then(Result::err);
-                let remark =
-                    obstacle.map(|why| format!("Process {} was read with no stop, as {why}.", self.pid));
-                (Reading { approximate: true, ..reading }, remark)
+                let mut census = self.finish(in_place, progress)?.census(&self.process, progress);
+                let obstacle = obstacle.and_then(Result::err).map(Warning::StopFailed);
+                census.warnings.retain(|warning| *warning != Warning::NoRegisters);
+                census.warnings.splice(..0, obstacle.into_iter().chain([Warning::NotStopped]));
+                Census { approximate: true, ..census }
             }
         };
-        let mut census = reading.census(&self.process, progress);
         ensure!(!self.process.has_exited(), "process {} exited before its types could be named", self.pid);
-        census.warnings.splice(..0, remark);
         let pause = Some(self.paused).filter(|pause| !pause.is_zero());
         Ok(Census { expected_pause: self.planned_pause(), pause, ..census })
     }

@@ -18,7 +18,7 @@ use heaptrace_os::memory::Buffer;
 use heaptrace_os::prefetch::prefetch;
 
 use super::source::{BATCH, Values};
-use crate::census::work::{Progress, each_chosen, in_parallel, lock};
+use crate::work::{Progress, each_chosen, in_parallel, lock};
 
 const CANDIDATE_BITS: u32 = 12;
 const CANDIDATES: usize = 1 << CANDIDATE_BITS;

@@ -12,8 +12,8 @@ use heaptrace_os::memory::Buffer;
 pub use self::file::ScannedFile;
 use self::source::Values;
 pub use self::source::{Member, Window, Words};
-use super::Progress;
-use super::work::each_word;
+use crate::Progress;
+use crate::work::each_word;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Ranking {

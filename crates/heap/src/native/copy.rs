@@ -13,7 +13,7 @@ use heaptrace_os::target::maps::Mapping;
 use memmap2::{Advice, MmapMut, RemapOptions};
 
 use super::roots::may_hold_pointers;
-use crate::census::work::{Progress, in_parallel, lock};
+use crate::work::{Progress, in_parallel, lock};
 
 /// What a thread copies at a time.
 const PIECE: u64 = 1 << 20;

@@ -12,7 +12,7 @@ use heaptrace_os::target::module::Module;
 use object::elf;
 
 /// An executable or a library, as it is loaded.
-pub(super) struct Loaded<'a> {
+pub(crate) struct Loaded<'a> {
     /// With its `.bss`.
     pub range: Range<u64>,
     mapping: &'a Mapping,
@@ -22,14 +22,14 @@ pub(super) struct Loaded<'a> {
 
 /// The symbol that covers an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Symbol {
+pub(crate) struct Symbol {
     pub name: String,
     pub start: u64,
 }
 
 /// What the words around an address say about it.
 #[derive(Debug, PartialEq, Eq)]
-pub(super) enum Vtable {
+pub(crate) enum Vtable {
     No,
     /// It is shaped like one, but the class's name was not compiled in, or cannot be read.
     Nameless,
@@ -39,7 +39,7 @@ pub(super) enum Vtable {
 pub struct Names<'a> {
     memory: &'a dyn Memory,
     /// In address order, without overlap.
-    pub(super) modules: Vec<Loaded<'a>>,
+    pub(crate) modules: Vec<Loaded<'a>>,
 }
 
 impl<'a> Names<'a> {
@@ -77,19 +77,19 @@ impl<'a> Names<'a> {
     }
 
     /// About how much thread-local storage each thread has, with room for alignment.
-    pub(super) fn thread_local_size(&self) -> u64 {
+    pub(crate) fn thread_local_size(&self) -> u64 {
         let sizes = self.modules.iter().map(|module| module.image.thread_local_size).filter(|size| *size > 0);
         sizes.map(|size| size.min(1 << 30).next_multiple_of(64)).sum()
     }
 
     #[inline]
-    pub(super) fn module_at(&self, address: u64) -> Option<&Loaded<'a>> {
+    pub(crate) fn module_at(&self, address: u64) -> Option<&Loaded<'a>> {
         let module = self.modules.get(self.modules.partition_point(|module| module.range.end <= address));
         module.filter(|module| module.range.start <= address)
     }
 
     /// As in `libfoo.so+0x1f30`, with the address that the file's own symbols would have.
-    pub(super) fn place(&self, address: u64) -> Option<String> {
+    pub(crate) fn place(&self, address: u64) -> Option<String> {
         let module = self.module_at(address)?;
         let name = module.mapping.path.file_name()?.to_string_lossy();
         Some(format!("{name}+{:#x}", address.wrapping_sub(module.bias)))
@@ -97,7 +97,7 @@ impl<'a> Names<'a> {
 
     /// An object's vtable pointer has the distance to the object's top and the address of a
     /// `type_info` before it, and virtual functions from it on.
-    pub(super) fn vtable(&self, pointer: u64) -> Vtable {
+    pub(crate) fn vtable(&self, pointer: u64) -> Vtable {
         self.read_vtable(pointer).unwrap_or(Vtable::No)
     }
 
@@ -144,7 +144,7 @@ impl<'a> Names<'a> {
     }
 
     /// The symbol that covers each address. A file is opened only if an address lies in it.
-    pub(super) fn symbols(&self, addresses: &[u64]) -> Vec<Option<Symbol>> {
+    pub(crate) fn symbols(&self, addresses: &[u64]) -> Vec<Option<Symbol>> {
         let mut sorted = addresses.to_vec();
         sorted.sort_unstable();
         sorted.dedup();

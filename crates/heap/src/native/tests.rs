@@ -1,5 +1,6 @@
 use heaptrace_os::memory::core::sample::{Sample, input};
 use heaptrace_os::memory::core::{Core, Search};
+use heaptrace_profile::census::{Holder, Source, Tally};
 use heaptrace_profile::testing::seeded;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -77,7 +78,7 @@ fn a_long_list_is_one_step_of_a_chain() {
     let census = census(Sample::new(8, false), &list, &[(0, false)]);
     let [nodes, tail] = &census.types[..] else { panic!("{census:?}") };
     assert_eq!((nodes.description.as_str(), nodes.holders[0].count), ("pointers (32 B)", 4999));
-    assert_eq!(tail.holders[0].root, "anonymous mapping at 0x8000");
+    assert_eq!(tail.holders[0].root, Source::Root("anonymous mapping at 0x8000".into()));
     assert_eq!(tail.holders[0].chain, ["pointers (32 B)"]);
 }
 
