@@ -1,15 +1,21 @@
 //! Processes, their memory and their cores, as Linux shows them.
 
-pub mod clock;
-pub mod command_line;
-pub mod contents;
-pub mod descriptors;
+pub mod cgroup;
+pub mod core_file;
+pub mod elf;
 pub mod files;
-pub mod huge_pages;
 pub mod memory;
-pub mod oom_score;
-pub mod pace;
-pub mod prefetch;
-pub mod remote;
-pub mod scheduling;
-pub mod target;
+pub mod own;
+pub mod process;
+pub mod ptrace;
+
+// The former paths, until their last users have moved.
+pub use own::{cache as huge_pages, cache as prefetch, clock, descriptors, oom_score, pace, scheduling};
+pub use process::{command_line, contents};
+pub use ptrace::remote;
+pub mod target {
+    pub use crate::elf::{self as module, constants};
+    pub use crate::files::root;
+    pub use crate::own::{privilege, user};
+    pub use crate::process::{self, launch, maps};
+}

@@ -4,6 +4,7 @@
 
 mod draft;
 mod place;
+pub mod root;
 #[cfg(test)]
 mod tests;
 

@@ -10,13 +10,14 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::pages::Pagemap;
-use super::stop::ptrace::Tracee;
-use super::stop::{Activity, LimitedStop, Look, Need, Plan, thread_of};
-use super::tasks::{self, Status};
 use super::transfer::{self, Transfer};
 use super::{Cpu, Machine, Memory, Thread};
-use crate::target::maps::{self, Mapping};
-use crate::target::{privilege, process};
+use crate::own::privilege;
+use crate::process;
+use crate::process::maps::{self, Mapping};
+use crate::process::tasks::{self, Status};
+use crate::ptrace::Tracee;
+use crate::ptrace::stop::{Activity, LimitedStop, Look, Need, Plan, thread_of};
 
 /// The most pieces that one `process_vm_readv` takes.
 const IOV_MAX: usize = 1024;
@@ -248,7 +249,7 @@ impl LiveProcess {
 }
 
 /// By the header of the thread's program.
-pub(super) fn machine_of(tid: u32) -> io::Result<Machine> {
+pub(crate) fn machine_of(tid: u32) -> io::Result<Machine> {
     let mut header = [0; 20];
     File::open(format!("/proc/{tid}/exe"))?.read_exact(&mut header)?;
     let machine = Machine {

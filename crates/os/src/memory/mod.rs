@@ -1,16 +1,11 @@
 //! Read-only access to a target's memory, whether it is a live process or a core file.
 
-pub mod available;
 mod buffer;
-pub mod cgroup;
-pub mod core;
-mod live;
+pub(crate) mod live;
 mod machine;
 pub mod pages;
 pub mod pthread;
-pub mod stop;
-pub mod tasks;
-mod transfer;
+pub(crate) mod transfer;
 pub mod written;
 
 use std::fs::File;
@@ -18,12 +13,10 @@ use std::io;
 use std::ops::Range;
 
 pub use buffer::Buffer;
-// The names of the first release.
-pub use live::{LiveProcess as Live, StopOutcome as Held};
 pub use live::{LiveProcess, StopOutcome, stopped_thread};
 pub use machine::{Cpu, Machine, Thread};
 
-use crate::target::maps::Mapping;
+use crate::process::maps::Mapping;
 
 /// An address space, with the threads that run in it.
 pub trait Memory: Sync {
@@ -93,3 +86,8 @@ pub trait Memory: Sync {
         mappings.get(mappings.partition_point(|m| m.end <= address)).filter(|m| m.start <= address)
     }
 }
+
+// The former paths, until their last users have moved.
+pub use crate::own::available;
+pub use crate::process::tasks;
+pub use crate::{cgroup, core_file as core, ptrace::stop};

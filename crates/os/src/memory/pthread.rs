@@ -1,7 +1,7 @@
 //! Recognizes the stacks that glibc makes for threads.
 
 use super::{Cpu, Memory};
-use crate::target::maps::Mapping;
+use crate::process::maps::Mapping;
 
 /// How far below the end of a stack its thread descriptor is looked for. On arm it lies under the
 /// thread-local storage.

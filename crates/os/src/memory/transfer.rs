@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use heaptrace_profile::units::parse_size;
 
-use crate::target::maps::Mapping;
+use crate::process::maps::Mapping;
 
 /// A process that runs may fork, so it is looked at again after this long.
 const TRUSTED: Duration = Duration::from_secs(1);
@@ -111,7 +111,7 @@ impl Way {
     }
 }
 
-pub(super) fn pinning(thread: u32, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn pinning(thread: u32, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
     let piece = |&(address, length): &(u64, usize)| {
         Some(libc::iovec { iov_base: usize::try_from(address).ok()? as *mut _, iov_len: length })
     };

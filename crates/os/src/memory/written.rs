@@ -2,7 +2,7 @@
 
 use super::Memory;
 use super::pthread::descriptor;
-use crate::target::maps::Mapping;
+use crate::process::maps::Mapping;
 
 const PAGE: u64 = 4096;
 const MOST_SAMPLES: u64 = 4096;

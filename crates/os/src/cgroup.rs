@@ -1,0 +1,357 @@
+//! Finds the memory cgroups around a process, and reads their figures.
+//!
+//! The kernel writes a process's cgroup, and the root of each mount, as paths from the reader's cgroup namespace. They
+//! start with `..` where they lie outside it. A mount shows a group only if its root leads to that group.
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use procfs_core::process::MountInfo;
+
+use crate::elf::fd_path;
+use crate::files::root::locate;
+
+/// What a version of cgroups calls its figures.
+#[derive(Debug)]
+struct Controller {
+    file_system: &'static str,
+    /// At the first a process is killed.
+    limits: &'static [&'static str],
+    /// It has the line `oom_kill`.
+    events: &'static str,
+    usage: &'static str,
+    /// The line of `memory.stat` for the page cache that is given up first.
+    reclaimable: &'static str,
+    /// And the line for the rest of it.
+    active: &'static str,
+    /// The limit on swap, and its use. Version 1 counts memory in both.
+    swap: [&'static str; 2],
+}
+
+const V1: Controller = Controller {
+    file_system: "cgroup",
+    limits: &["memory.limit_in_bytes"],
+    events: "memory.oom_control",
+    usage: "memory.usage_in_bytes",
+    reclaimable: "total_inactive_file",
+    active: "total_active_file",
+    swap: ["memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"],
+};
+const V2: Controller = Controller {
+    file_system: "cgroup2",
+    limits: &["memory.max", "memory.high"],
+    events: "memory.events",
+    usage: "memory.current",
+    reclaimable: "inactive_file",
+    active: "active_file",
+    swap: ["memory.swap.max", "memory.swap.current"],
+};
+
+/// One memory cgroup. It is held open, since the mount that led to it may end with the process.
+#[derive(Clone, Debug)]
+pub struct Group {
+    controller: &'static Controller,
+    directory: Arc<File>,
+    /// The same through every mount.
+    pub id: u64,
+}
+
+/// A cgroup whose processes are killed at a limit.
+#[derive(Clone, Copy, Debug)]
+pub struct Limited {
+    pub id: u64,
+    pub limit: u64,
+    /// Less the cached files, which the kernel drops first.
+    pub used: u64,
+}
+
+impl Group {
+    fn file(&self, name: &str) -> PathBuf {
+        fd_path(&*self.directory).join(name)
+    }
+
+    fn number(&self, name: &str) -> Option<u64> {
+        fs::read_to_string(self.file(name)).ok()?.trim().parse().ok()
+    }
+
+    fn statistic(&self, name: &str) -> u64 {
+        field(&self.file("memory.stat"), name).unwrap_or(0)
+    }
+
+    pub fn limited(&self) -> Option<Limited> {
+        /// Version 1 writes no limit as a number near 2^63.
+        const NONE_FROM: u64 = 1 << 60;
+        let Controller { limits, usage, reclaimable, active, .. } = self.controller;
+        let limit = self.number(limits[0]).filter(|limit| *limit < NONE_FROM)?;
+        let used = self.number(usage)?.saturating_sub(self.statistic(reclaimable) + self.statistic(active));
+        Some(Limited { id: self.id, limit, used })
+    }
+
+    /// What it can take before it is throttled or a process is killed. `None` for a group with no limit.
+    pub fn left(&self) -> Option<u64> {
+        let Controller { limits, usage, reclaimable, .. } = self.controller;
+        let limit = limits.iter().filter_map(|name| self.number(name)).min()?;
+        Some(limit.saturating_sub(self.number(usage)?.saturating_sub(self.statistic(reclaimable))))
+    }
+
+    /// What it can take before a process is killed, once the kernel has dropped its caches. `None` for a group with no
+    /// limit, or if a figure cannot be read.
+    pub fn room(&self) -> Option<u64> {
+        let Controller { limits, usage, reclaimable, active, .. } = self.controller;
+        let own_limit = self.number(limits[0])?;
+        let statistics = fs::read_to_string(self.file("memory.stat")).ok()?;
+        let statistic = |name: &str| number_after(&statistics, name);
+        // Version 1 also tells of a limit further out than the mount shows.
+        let limit = statistic("hierarchical_memory_limit").map_or(own_limit, |outer| outer.min(own_limit));
+        let caches: u64 = [reclaimable, active, "slab_reclaimable"].into_iter().filter_map(statistic).sum();
+        Some(limit.saturating_sub(self.number(usage)?.saturating_sub(caches)))
+    }
+
+    /// How many of its processes were killed for memory.
+    pub fn kills(&self) -> Option<u64> {
+        field(&self.file(self.controller.events), "oom_kill ")
+    }
+}
+
+/// The memory cgroups around a process, as far as its mounts or heaptrace's show them.
+#[derive(Clone, Debug, Default)]
+pub struct Groups {
+    /// The text of `/proc/PID/cgroup`.
+    membership: String,
+    /// Innermost first.
+    pub all: Vec<Group>,
+}
+
+impl Groups {
+    pub fn around(pid: u32) -> Self {
+        Self::under(Path::new("/proc"), pid)
+    }
+
+    /// Finding them reads whole tables of mounts, so it is done again only for a process that is in other groups.
+    pub fn follow(&mut self, pid: u32) {
+        if self.membership != text(&Path::new("/proc").join(format!("{pid}/cgroup"))) {
+            *self = Self::around(pid);
+        }
+    }
+
+    /// The one with least left.
+    pub fn tightest(&self) -> Option<Limited> {
+        self.all.iter().filter_map(Group::limited).min_by_key(|group| group.limit.saturating_sub(group.used))
+    }
+
+    /// How much more of the process may be swapped out, if the host has the swap.
+    pub fn swap_room(&self) -> u64 {
+        let of = |group: &Group| {
+            let [limit, usage] = group.controller.swap.map(|name| group.number(name));
+            let left = limit.map_or(u64::MAX, |limit| limit.saturating_sub(usage.unwrap_or(0)));
+            if group.number("memory.swappiness") == Some(0) { 0 } else { left }
+        };
+        self.all.iter().map(of).min().unwrap_or(u64::MAX)
+    }
+
+    fn under(proc: &Path, pid: u32) -> Self {
+        let membership = text(&proc.join(format!("{pid}/cgroup")));
+        let path_for = |name: &str| {
+            membership.lines().find_map(|line| {
+                let (names, path) = line.split_once(':')?.1.split_once(':')?;
+                names.split(',').any(|it| it == name).then(|| Path::new(path))
+            })
+        };
+        let found = path_for("memory").map(|path| (&V1, path)).or_else(|| Some((&V2, path_for("")?)));
+        let Some((controller, path)) = found else { return Self { membership, all: Vec::new() } };
+        let through = |process: PathBuf| {
+            let root = locate(None, &process.join("root"));
+            let table = text(&process.join("mountinfo"));
+            let mounts = table.lines().filter_map(|line| MountInfo::from_line(line).ok());
+            mounts
+                .filter(|mount| mount.fs_type == controller.file_system)
+                .filter(|mount| mount.fs_type == V2.file_system || mount.super_options.contains_key("memory"))
+                .filter_map(|mount| shown_by(root.as_ref()?, &mount, controller, path, pid))
+                .max_by_key(Vec::len)
+        };
+        let all = through(proc.join("self")).or_else(|| through(proc.join(pid.to_string())));
+        Self { all: all.unwrap_or_default(), membership }
+    }
+}
+
+/// The group at `path`, and those around it up to the root of the mount. `None` if the mount does not have it.
+fn shown_by(
+    root: &File,
+    mount: &MountInfo,
+    controller: &'static Controller,
+    path: &Path,
+    pid: u32,
+) -> Option<Vec<Group>> {
+    let mounted = locate(Some(root), &unescape(&mount.mount_point.to_string_lossy()))?;
+    let device = mounted.metadata().ok()?.dev();
+    // Another mount may cover this one.
+    if mount.majmin != format!("{}:{}", rustix::fs::major(device), rustix::fs::minor(device)) {
+        return None;
+    }
+    let top = fd_path(&mounted);
+    let ((mount_ups, mount_names), (ups, names)) = (split(&unescape(&mount.root)), split(path));
+    let inside = match mount_ups.checked_sub(ups)? {
+        0 => names.strip_prefix(mount_names).ok()?.to_owned(),
+        _ if mount_names.components().next().is_some() => return None,
+        // The mount is older than the namespace, and the kernel does not name the groups between their roots.
+        unnamed => {
+            let has_process = |group: &PathBuf| {
+                text(&top.join(group).join("cgroup.procs")).lines().any(|line| line.parse() == Ok(pid))
+            };
+            let starts = (0..unnamed).fold(vec![PathBuf::new()], |level, _| children(&top, &level));
+            starts.iter().map(|start| start.join(&names)).find(has_process)?
+        }
+    };
+    let open = |group: &Path| {
+        let directory = locate(None, &top.join(group))?;
+        let status = directory.metadata().ok().filter(|status| status.dev() == device)?;
+        Some(Group { controller, directory: directory.into(), id: status.ino() })
+    };
+    inside.ancestors().map(open).collect()
+}
+
+fn children(top: &Path, groups: &[PathBuf]) -> Vec<PathBuf> {
+    let of = |group: &PathBuf| {
+        let entries = fs::read_dir(top.join(group)).into_iter().flatten().flatten();
+        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        directories.map(|entry| group.join(entry.file_name())).collect::<Vec<_>>()
+    };
+    groups.iter().flat_map(of).collect()
+}
+
+/// How many steps up a path takes, and the names that follow.
+fn split(path: &Path) -> (usize, PathBuf) {
+    let ups = path.components().filter(|part| *part == Component::ParentDir).count();
+    (ups, path.components().filter(|part| matches!(part, Component::Normal(_))).collect())
+}
+
+/// A table of mounts has these four characters in octal. The names of systemd's groups often have a backslash.
+fn unescape(path: &str) -> PathBuf {
+    path.replace(r"\040", " ").replace(r"\011", "\t").replace(r"\012", "\n").replace(r"\134", r"\").into()
+}
+
+fn text(file: &Path) -> String {
+    String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned()
+}
+
+/// The number that follows `name` at the start of a line.
+pub fn field(file: &Path, name: &str) -> Option<u64> {
+    number_after(&text(file), name)
+}
+
+fn number_after(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The groups around process 7, where `viewer` has mounted the group `root` at `/c g`.
+    fn groups(
+        viewer: &str,
+        root: &str,
+        membership: &str,
+        files: &[(&str, &str)],
+    ) -> (Groups, impl Sized + use<>) {
+        let proc = tempfile::tempdir().unwrap();
+        let device = proc.path().metadata().unwrap().dev();
+        let (major, minor) = (rustix::fs::major(device), rustix::fs::minor(device));
+        let mounts = ["cgroup cgroup rw,cpu", "cgroup cgroup rw,memory", "cgroup2 cgroup2 rw"]
+            .map(|kind| format!("2 1 {major}:{minor} {root} /c\\040g rw - {kind}\n"));
+        let own = [("7/cgroup".to_owned(), membership), (format!("{viewer}/mountinfo"), &mounts.concat())];
+        let files = files.iter().map(|(name, text)| (format!("{viewer}/root/c g/{name}"), *text));
+        for (name, text) in files.chain(own) {
+            let path = proc.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        (Groups::under(proc.path(), 7), proc)
+    }
+
+    #[test]
+    fn only_a_mount_that_leads_to_the_group_is_read() {
+        let files = [
+            ("memory.max", "1"),
+            ("a/memory.max", "2"),
+            ("a/b/memory.max", "3"),
+            ("a/b/cgroup.procs", "6\n7\n"),
+            ("z/b/memory.max", "4"),
+            ("z/b/cgroup.procs", "77\n"),
+        ];
+        let cases: [(&str, &str, &[u64]); 12] = [
+            ("/", "/a/b", &[3, 2, 1]),
+            ("/", "/", &[1]),
+            ("/", "/..", &[]),
+            ("/", "/../a", &[]),
+            ("/", "/gone", &[]),
+            (r"/x\134x2dy", r"/x\x2dy/a", &[2, 1]),
+            ("/docker/1f", "/docker/2e", &[]),
+            ("/../pod", "/../pod/a", &[2, 1]),
+            ("/../pod", "/", &[]),
+            ("/..", "/../a", &[2, 1]),
+            ("/../..", "/", &[3, 2, 1]),
+            ("/../..", "/../b", &[3, 2, 1]),
+        ];
+        for viewer in ["self", "7"] {
+            for (root, path, limits) in cases {
+                let (groups, _files) = groups(viewer, root, &format!("0::{path}\n"), &files);
+                let found: Vec<u64> = groups.all.iter().filter_map(|it| it.number("memory.max")).collect();
+                assert_eq!(found, limits, "{path} through {root}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_room_before_a_kill_counts_every_cache_and_a_limit_out_of_sight() {
+        let room = |membership, files: &[_]| {
+            let (groups, _files) = groups("self", "/", membership, files);
+            groups.all[0].room()
+        };
+        let new = [
+            ("memory.max", "5000"),
+            ("memory.high", "1"),
+            ("memory.current", "4900"),
+            ("memory.stat", "active_file 1\ninactive_file 2\nslab_reclaimable 4\nshmem 8\n"),
+        ];
+        assert_eq!([room("0::/\n", &new), room("0::/\n", &new[..3])], [Some(107), None]);
+        let old = [
+            ("memory.limit_in_bytes", "9000"),
+            ("memory.usage_in_bytes", "1900"),
+            ("memory.stat", "hierarchical_memory_limit 2000\ntotal_active_file 5\n"),
+        ];
+        assert_eq!(room("4:memory:/\n", &old), Some(105));
+    }
+
+    #[test]
+    fn the_strictest_group_decides_on_swap() {
+        let files = [("a/memory.swap.max", "max"), ("memory.swap.max", "90"), ("memory.swap.current", "20")];
+        let (groups, _files) = groups("self", "/", "0::/a\n", &files);
+        assert_eq!(groups.swap_room(), 70);
+    }
+
+    #[test]
+    fn the_lower_limit_and_the_cache_count_in_either_version() {
+        let left = |membership, files| {
+            let (groups, _files) = groups("self", "/", membership, files);
+            groups.all.iter().map(Group::left).collect::<Vec<_>>()
+        };
+        let nested = [
+            ("app/memory.max", "max\n"),
+            ("app/memory.current", "100\n"),
+            ("memory.max", "5000\n"),
+            ("memory.high", "4000\n"),
+            ("memory.current", "3000\n"),
+            ("memory.stat", "active_file 7\ninactive_file 500\n"),
+        ];
+        assert_eq!(left("0::/app\n", &nested[..]), [None, Some(1500)]);
+        let old = [
+            ("memory.limit_in_bytes", "2000\n"),
+            ("memory.usage_in_bytes", "1900\n"),
+            ("memory.stat", "inactive_file 1\ntotal_inactive_file 200\n"),
+        ];
+        assert_eq!(left("5:cpu:/other\n4:memory:/\n0::/unified\n", &old[..]), [Some(300)]);
+    }
+}

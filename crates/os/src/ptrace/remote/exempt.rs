@@ -1,0 +1,170 @@
+//! Lets go of the programs that a tracer would break, before their first instruction.
+//!
+//! A thread can have one tracer, so debuggers and the sanitizers' leak check fail under another. And the kernel
+//! withholds a set-user-ID program's privileges from the tracee of an ordinary user.
+
+use std::fs::{self, File};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use foldhash::HashMap;
+use object::{Object, ObjectSection, ReadCache};
+use rustix::thread::CapabilitySet;
+
+use super::{Call, Gadgets};
+use crate::elf::{FileId, Module};
+use crate::process;
+use crate::process::maps;
+use crate::process::tasks::Waiting;
+use crate::ptrace::stop::Stopped;
+use crate::ptrace::{DETACH, TO_SYSTEM_CALL, Tracee, Trap};
+
+const SANITIZERS: [&str; 3] = ["__asan_init", "__hwasan_init", "__lsan_init"];
+const SANITIZER_LIBRARIES: [&str; 4] = ["libasan.", "liblsan.", "libhwasan.", "libclang_rt."];
+
+#[derive(Clone, Copy)]
+enum Need {
+    Sanitizer,
+    Debugger,
+    Privileges,
+}
+
+/// What is known of each program, since a build runs the same few again and again.
+#[derive(Default)]
+pub(super) struct Exemptions(HashMap<FileId, Option<Need>>);
+
+impl Exemptions {
+    /// For a process that is stopped after its `exec`. Gives those that were let go, each with the reason, or `None`
+    /// if it can stay.
+    pub fn release(&mut self, tracee: Tracee) -> Option<Vec<(u32, String)>> {
+        let (pid, directory) = (tracee.0, PathBuf::from(format!("/proc/{}", tracee.0)));
+        let need = match File::open(directory.join("exe")) {
+            Ok(program) => Ok(self
+                .need(program)
+                .or_else(|| preloads_sanitizer(&directory).then_some(Need::Sanitizer))?),
+            Err(error) => Err(error),
+        };
+        let name = process::Status::read(pid).unwrap_or_default().name;
+        let mut released = Vec::new();
+        let reason = match need {
+            Ok(Need::Sanitizer) => format!("the sanitizer in {name} needs ptrace for a check of its own"),
+            Ok(Need::Debugger) => {
+                let reason = |pid| (pid, format!("it was left to {name}, which named it"));
+                released.extend(named_pids(&directory).into_iter().filter(|pid| detach(*pid)).map(reason));
+                format!("{name} uses ptrace itself, so it and its children were left alone")
+            }
+            Ok(Need::Privileges) => match execute_again(tracee, &directory) {
+                Ok(()) => format!("{name} gains privileges, so it and its children were left alone"),
+                Err(error) => {
+                    format!("{name} ran without its privileges, as it was held by ptrace ({error:#})")
+                }
+            },
+            Err(error) => format!(
+                "the file of {name} cannot be read ({error}); if it is set-user-ID, it ran without its privileges"
+            ),
+        };
+        let _ = tracee.order(DETACH, 0);
+        released.push((pid, reason));
+        Some(released)
+    }
+
+    fn need(&mut self, program: File) -> Option<Need> {
+        const MOST_KNOWN: usize = 4096;
+        if is_denied_privileges(&program) {
+            return Some(Need::Privileges);
+        }
+        if self.0.len() >= MOST_KNOWN {
+            self.0.clear();
+        }
+        *self.0.entry(FileId::of(&program).ok()?).or_insert_with(|| {
+            let module = Module::new(program, PathBuf::new(), None).ok()?;
+            if module.links_to(&SANITIZERS) || has_sanitizer_linked_in(&module.file) {
+                return Some(Need::Sanitizer);
+            }
+            module.links_to(&["ptrace"]).then_some(Need::Debugger)
+        })
+    }
+}
+
+/// A sanitizer starts from `.preinit_array`, which few other programs have. So few symbol tables are read.
+fn has_sanitizer_linked_in(program: &File) -> bool {
+    let cache = ReadCache::new(program);
+    let elf = object::File::parse(&cache).ok().filter(|elf| elf.section_by_name(".preinit_array").is_some());
+    let names = elf.and_then(|elf| elf.section_by_name(".strtab")?.data().ok()).unwrap_or_default();
+    SANITIZERS.iter().any(|name| memchr::memmem::find(names, name.as_bytes()).is_some())
+}
+
+fn strings(file: &Path) -> Vec<String> {
+    String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).split('\0').map(String::from).collect()
+}
+
+fn preloads_sanitizer(directory: &Path) -> bool {
+    let names_one = |list: &str| SANITIZER_LIBRARIES.iter().any(|library| list.contains(library));
+    strings(&directory.join("environ")).iter().any(|it| it.strip_prefix("LD_PRELOAD=").is_some_and(names_one))
+}
+
+/// The numbers that end its arguments, as in `-p 12` and `--pid=12`.
+fn named_pids(directory: &Path) -> Vec<u32> {
+    let number = |argument: &String| argument.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
+    strings(&directory.join("cmdline")).iter().skip(1).filter_map(number).collect()
+}
+
+/// Lets go of a running process. False if it was not this thread's tracee.
+fn detach(pid: u32) -> bool {
+    // Only a stopped thread can be let go, and the debugger is about to stop them all anyway.
+    let (mut seen, mut was_traced) = (foldhash::HashSet::default(), false);
+    // A thread may start another before it stops.
+    while let Some(tracee) = process::threads(pid).into_iter().find(|tid| seen.insert(*tid)).map(Tracee) {
+        let waiting = Waiting::of(pid, tracee.0);
+        if tracee.interrupt().is_ok()
+            && let Ok(Some(thread)) = Stopped::settle(tracee, waiting, None)
+        {
+            thread.detach();
+            was_traced = true;
+        }
+    }
+    was_traced
+}
+
+fn is_denied_privileges(program: &File) -> bool {
+    let may_trace_all = || {
+        rustix::thread::capabilities(None)
+            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
+    };
+    let sets_id = program.metadata().is_ok_and(|file| file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0);
+    let has_capabilities = || rustix::fs::fgetxattr(program, "security.capability", &mut [0u8; 32]).is_ok();
+    (sets_id || has_capabilities()) && !may_trace_all()
+}
+
+/// Has the process repeat its `exec` once it is let go, with the strings that the kernel has just put on its stack.
+/// That takes one change to its registers, so it cannot be left half done.
+fn execute_again(tracee: Tracee, directory: &Path) -> Result<()> {
+    const AT_EXECFN: u64 = 31;
+    let memory = File::open(directory.join("mem"))?;
+    let gadgets =
+        Gadgets::find(&memory, &maps::read(directory)?).ok().context("it has no code to call through")?;
+    let path_at = process::auxiliary_value(tracee.0, AT_EXECFN).context("its path is unknown")?;
+    let mut path = vec![0; libc::PATH_MAX as usize];
+    memory.read_at(&mut path, path_at)?;
+    let path =
+        Path::new(std::ffi::OsStr::from_bytes(path.split(|byte| *byte == 0).next().unwrap_or_default()));
+    let file = match path.strip_prefix("/") {
+        Ok(absolute) => directory.join("root").join(absolute),
+        Err(_) => directory.join("cwd").join(path),
+    };
+    let id = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino()));
+    ensure!(id(&file)? == id(&directory.join("exe"))?, "it was not started by its own path");
+
+    // Until `exec` returns, its result would overwrite the registers.
+    tracee.order(TO_SYSTEM_CALL, 0)?;
+    ensure!(tracee.wait()? == Trap::SystemCall, "it did not stop");
+    let (registers, mut count) = (tracee.registers()?, [0; 8]);
+    memory.read_exact_at(&mut count, registers.sp())?;
+    let arguments = registers.sp() + 8;
+    let environment = arguments + 8 * (u64::from_ne_bytes(count) + 1);
+    let arguments = [path_at, arguments, environment, 0, 0, 0];
+    let call = Call { name: "execve", number: libc::SYS_execve as u64, arguments };
+    Ok(tracee.set_registers(&registers.for_call(&call, gadgets, registers.sp()))?)
+}
