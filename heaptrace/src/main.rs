@@ -1,3 +1,3 @@
 fn main() -> std::process::ExitCode {
-    heaptrace::cli::main()
+    heaptrace::main()
 }

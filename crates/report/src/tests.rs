@@ -22,7 +22,8 @@ type ByCaller = BTreeMap<String, [u64; 4]>;
 type Stack = (u32, String, u64, u64);
 
 fn render(format: Format, group_by: Option<GroupBy>, now: &Profile, base: Option<&Profile>) -> Vec<u8> {
-    let style = ReportOptions { format, group_by, max_entries: Some(0), ..Default::default() }.style();
+    let style =
+        ReportOptions { format: Some(format), group_by, max_entries: Some(0), ..Default::default() }.style();
     let mut out = Vec::new();
     style.write(now, base.map_or(Baseline::None, Baseline::Base), &mut out).unwrap();
     out

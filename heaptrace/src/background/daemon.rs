@@ -8,40 +8,29 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use heaptrace_profile::{Baseline, Profile};
 use heaptrace_report::ReportOptions;
-use heaptrace_trace::tracer::{End, Tracer};
+use heaptrace_trace::tracer::{Detail, End, Tracer};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{Mutex, mpsc};
 
 use super::directory::{Claim, already_traced, not_yours};
-use super::{Reply, Request, State, Summary};
+use super::{GREETING, Reply, Request, State, Summary};
 
 const LONGEST_REQUEST: u64 = 1 << 20;
 const SOCKET_CHECK_EVERY: Duration = Duration::from_secs(1);
 
 pub struct Daemon {
-    tracer: Tracer,
-    pid: u32,
-    owner: u32,
-    description: String,
-    options: serde_json::Value,
-    listen: Option<SocketAddr>,
+    pub tracer: Tracer,
+    pub pid: u32,
+    pub owner: u32,
+    pub description: String,
+    pub options: serde_json::Value,
+    pub listen: Option<SocketAddr>,
     /// All of the last dump that a client wrote out.
-    previous: Mutex<Option<Arc<Profile>>>,
+    pub previous: Mutex<Option<Arc<Profile>>>,
 }
 
 impl Daemon {
-    pub fn new(
-        tracer: Tracer,
-        pid: u32,
-        owner: u32,
-        description: String,
-        options: serde_json::Value,
-        listen: Option<SocketAddr>,
-    ) -> Self {
-        Self { tracer, pid, owner, description, options, listen, previous: Mutex::default() }
-    }
-
     /// Each client has a task of its own, so that one which stalls holds up no other.
     pub async fn run(
         self,
@@ -83,7 +72,7 @@ impl Daemon {
     async fn await_end(self: Arc<Self>) -> Result<()> {
         self.tracer.ended().await;
         self.tracer.close().await?;
-        self.tracer.profile_with(Duration::ZERO, heaptrace_trace::tracer::Detail::Totals).await.map(drop)
+        self.tracer.profile_with(Duration::ZERO, Detail::Totals).await.map(drop)
     }
 
     async fn serve(
@@ -91,7 +80,7 @@ impl Daemon {
         mut stream: UnixStream,
         stops: mpsc::UnboundedSender<UnixStream>,
     ) -> Result<()> {
-        stream.write_all(b" ").await?;
+        stream.write_all(GREETING).await?;
         let done = match self.receive(&mut stream).await {
             Ok(Request::Stop) => return Ok(stops.send(stream)?),
             Ok(Request::Dump(options)) => match self.dump(options).await {
@@ -142,13 +131,12 @@ impl Daemon {
 
     /// The whole profile, and what the report shows of it.
     async fn dump(&self, options: ReportOptions) -> Result<(Arc<Profile>, Profile)> {
-        let min_age = options.min_age.unwrap_or_default();
+        let min_age = options.min_age();
         ensure!(
-            min_age.is_zero() || self.tracer.options().track_free,
+            min_age.is_zero() || self.tracer.plan().mode.tracks_frees(),
             "--min-age is about live blocks, so it needs a trace that was started with --track-free"
         );
-        let whole =
-            Arc::new(self.tracer.profile_with(min_age, heaptrace_trace::tracer::Detail::Totals).await?);
+        let whole = Arc::new(self.tracer.profile_with(min_age, Detail::Totals).await?);
         // A reset starts the clock again.
         let previous = (self.previous.lock().await.clone())
             .filter(|previous| previous.capture.started_unix_ms == whole.capture.started_unix_ms);
@@ -181,7 +169,7 @@ impl Daemon {
             options: self.options.clone(),
             listen: self.listen,
             duration_ms: status.elapsed.as_millis() as u64,
-            estimated: self.tracer.options().sampling.is_some(),
+            estimated: self.tracer.plan().mode.sampling().is_some(),
             totals: status.totals,
             lost_events: status.lost_events,
             overhead_percent: status.overhead_percent,

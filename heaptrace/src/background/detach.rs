@@ -30,16 +30,15 @@ impl Starting {
     }
 }
 
-/// Call it before starting any thread but the one that watches memory, and with no file open but `directory`.
+/// Call it before starting any thread, and with no file open but `directory`.
 pub fn detach(directory: &Directory) -> Result<Side> {
     let (mut reader, writer) = io::pipe()?;
-    // SAFETY: the only other thread takes no lock but the allocator's, which `fork` resets in the child.
+    // SAFETY: there is no other thread.
     match unsafe { libc::fork() } {
         -1 => Err(io::Error::last_os_error()).context("cannot start the daemon"),
         0 => {
             drop(reader);
             let_go(&[writer.as_raw_fd(), directory.handle.as_raw_fd()])?;
-            heaptrace_os::memory::available::watch()?;
             Ok(Side::Daemon(Starting(writer)))
         }
         _ => {

@@ -1,16 +1,13 @@
 //! Traces that outlive the command that started them.
 //!
 //! Each has a daemon of its own, behind a socket in the state [`Directory`]. The daemon greets a
-//! connection with a space. It then carries one [`Request`] and its [`Reply`], each as a line of JSON.
-//! The daemon opens no file for a client. It outlives an upgrade, so the JSON may only gain fields that
-//! have a default.
+//! connection with its version. It then carries one [`Request`] and its [`Reply`], each as a line of JSON.
+//! The daemon opens no file for a client. It outlives an upgrade, and a client asks nothing of another version.
 
 mod client;
 mod daemon;
 mod detach;
 mod directory;
-#[cfg(test)]
-mod tests;
 
 pub use client::Connection;
 pub use daemon::Daemon;
@@ -19,6 +16,8 @@ pub use directory::{Directory, Identity, Lock};
 use heaptrace_profile::{Profile, Totals};
 use heaptrace_report::ReportOptions;
 use serde::{Deserialize, Serialize};
+
+const GREETING: &[u8] = concat!(env!("CARGO_PKG_VERSION"), "\n").as_bytes();
 
 #[derive(Serialize, Deserialize)]
 pub enum Request {

@@ -9,11 +9,12 @@ use clap::ArgGroup;
 use heaptrace_heap::glibc::{Change, Options, Outcome, Schedule, Statistics, Watch};
 use heaptrace_profile::units::parse_period;
 
-use super::core_file::{self, SearchArgs};
-use super::pids::{self, PidList, TakesPids};
-use super::say;
 use crate::arenas::Reading;
-use crate::destination::Destination;
+use crate::args::TextOrJson as Format;
+use crate::args::core_file::{self, SearchArgs};
+use crate::args::pids::{self, PidList, TakesPids};
+use crate::reports::destination::Destination;
+use crate::say;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("target").required(true)))]
@@ -64,12 +65,6 @@ pub struct Args {
     mallinfo_offset: Option<u64>,
     #[command(flatten)]
     search: SearchArgs,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
 }
 
 fn parse_offset(text: &str) -> Result<u64, String> {

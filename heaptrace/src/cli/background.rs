@@ -1,7 +1,6 @@
 //! `heaptrace on`, `off`, `dump`, `reset`, `status` and `stop`: a trace that runs in the background.
 
 use std::io::Write;
-use std::net::SocketAddr;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -12,19 +11,21 @@ use heaptrace_profile::text::printable;
 use heaptrace_profile::units::bytes;
 use heaptrace_report::summary::{counted, time};
 use heaptrace_report::{Format, ReportOptions};
-use heaptrace_trace::tracer::{self, Options, Scope, Tracer};
+use heaptrace_trace::tracer::{self, Plan, Tracer};
 
-use super::budget::{self, BudgetArgs};
-use super::capture_args::CaptureArgs;
-use super::pids::{self, PidList, TakesPids};
-use super::report_args::{DebugDirs, ReportArgs};
-use super::signals::Signals;
-use super::status_line::announcement;
-use super::{say, usage_error};
+use super::exit_status;
+use crate::args::capture::{CaptureArgs, ScopeArgs};
+use crate::args::pids::{self, PidList, TakesPids};
+use crate::args::report::ReportArgs;
+use crate::args::{TextOrJson, refuse_if};
 use crate::background::{
     Connection, Daemon, Directory, Identity, Lock, Request, Side, Starting, State, Summary, detach,
 };
-use crate::serve::{Listener, Server};
+use crate::say;
+use crate::serve::Server;
+use crate::session::block_on;
+use crate::session::signals::Signals;
+use crate::session::status_line::announcement;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -90,10 +91,6 @@ pub struct Dump {
     trace: TraceArgs,
     #[command(flatten)]
     report: ReportArgs,
-    #[command(flatten)]
-    budget: BudgetArgs,
-    #[command(flatten)]
-    debug_dirs: DebugDirs,
 }
 
 #[derive(Args)]
@@ -105,8 +102,8 @@ pub struct Show {
     #[arg(long, requires = "pid")]
     earlier: bool,
     /// `json` writes one object a line
-    #[arg(long, value_name = "F", value_parser = ["text", "json"], default_value = "text")]
-    format: String,
+    #[arg(long, value_name = "F", default_value = "text")]
+    format: TextOrJson,
 }
 
 pub fn run(command: Command) -> Result<ExitCode> {
@@ -128,29 +125,28 @@ pub fn run(command: Command) -> Result<ExitCode> {
 }
 
 fn dump(args: &Dump) -> Result<ExitCode> {
-    if !args.debug_dirs.is_empty() {
-        return Err(usage_error(
-            "dump cannot use --debug-dir, since the daemon opens no file for a client; save with \
-             `dump -o heap.json`, then run `heaptrace report heap.json --debug-dir DIR`",
-        ));
-    }
-    let (policy, options) = (args.budget.load(&args.report)?, args.report.options());
-    let mut output = args.report.open(user::owner())?;
-    let connection = args.trace.connect()?;
-    if !policy.budget.is_set() && policy.suppressions.is_empty() {
+    refuse_if!(
+        !args.report.debug_dirs.is_empty(),
+        "dump cannot use --debug-dir, since the daemon opens no file for a client; save with \
+         `dump -o heap.json`, then run `heaptrace report heap.json --debug-dir DIR`"
+    );
+    let (mut output, connection) = (args.report.open()?, args.trace.connect()?);
+    let options = ReportOptions { format: Some(output.options.format()), ..output.options.clone() };
+    if !output.budget.is_set() && output.suppressions.is_empty() {
         return connection.dump(options, |shown| output.write_selected(shown)).map(|()| ExitCode::SUCCESS);
     }
-    // Both need every stack, which a daemon of any version can give.
+    // Both need every stack.
     let (min_age, internal_stats) = (options.min_age, options.internal_stats);
-    let everything = ReportOptions { format: Format::Json, min_age, internal_stats, ..Default::default() };
+    let everything =
+        ReportOptions { format: Some(Format::Json), min_age, internal_stats, ..Default::default() };
     let mut judgement = Default::default();
     let written = connection.dump(everything, |whole| {
         let (mut profile, mut previous) = (whole.clone(), whole.previous());
-        previous.iter_mut().for_each(|previous| previous.suppress(&policy.suppressions));
-        judgement = policy.apply(&mut profile);
+        previous.iter_mut().for_each(|previous| previous.suppress(&output.suppressions));
+        judgement = output.judge(&mut profile);
         output.report_against(&profile, previous.as_ref().map_or(Baseline::None, Baseline::Previous))
     });
-    budget::conclude(judgement, written.map(|()| ExitCode::SUCCESS))
+    exit_status(judgement, written.map(|()| ExitCode::SUCCESS))
 }
 
 fn required_pid(lists: &[PidList]) -> Result<u32> {
@@ -189,7 +185,7 @@ impl TraceArgs {
 }
 
 fn on(args: &On) -> Result<()> {
-    let mut options = args.capture.options()?;
+    let mode = args.capture.mode(&ScopeArgs::of_process(required_pid(&args.pid)?))?;
     let pid = tracer::find(required_pid(&args.pid)?)?.pid;
     let target = Identity::of(pid).with_context(|| format!("process {pid} has exited"))?;
     let given = serde_json::to_value(&args.capture)?;
@@ -203,7 +199,8 @@ fn on(args: &On) -> Result<()> {
         say(&format!("{} The figures so far are kept.", summary.description));
         return Ok(());
     }
-    tracer::choose_source(&mut options, &Scope::Processes(vec![pid]), &[pid])?;
+    let (mut plan, _) = args.capture.plan(mode, &ScopeArgs::of_process(pid), None)?;
+    plan.choose_source(&[pid])?;
     let directory = Directory::create()?;
     let starting = match detach(&directory)? {
         Side::Daemon(starting) => starting,
@@ -212,41 +209,31 @@ fn on(args: &On) -> Result<()> {
             return Ok(());
         }
     };
-    let runtime = super::runtime()?;
-    let served = runtime.block_on(async {
+    block_on(async {
         let mut signals = Signals::take(None)?;
-        let owner = user::owner().map_or(rustix::process::geteuid().as_raw(), |(uid, _)| uid);
-        let started = start(options, target, args, &directory, &starting)
-            .and_then(|(started, lock)| Ok((started, directory.claim(target, owner, lock)?)));
-        let (Started { tracer, description, listen, server: _server }, socket) = match started {
+        let started = start(plan, target, args, &directory, &starting).and_then(|(daemon, server, lock)| {
+            Ok((directory.claim(target, daemon.owner, lock)?, daemon, server))
+        });
+        let (socket, daemon, _server) = match started {
             Ok(started) => started,
             Err(error) => return starting.report(Err(format!("{error:#}"))),
         };
-        let mut lines = vec![format!("{description} `heaptrace dump -p {pid}` gives the report.")];
-        lines.extend(tracer.status().borrow().notes.iter().cloned());
+        let mut lines = vec![format!("{} `heaptrace dump -p {pid}` gives the report.", daemon.description)];
+        lines.extend(daemon.tracer.status().borrow().notes.iter().cloned());
         starting.report(Ok(lines))?;
-        Daemon::new(tracer, pid, owner, description, given, listen).run(socket, signals.interrupted()).await
-    });
-    // A dump may still be reading symbols.
-    runtime.shutdown_background();
-    served
-}
-
-struct Started {
-    tracer: Tracer,
-    description: String,
-    listen: Option<SocketAddr>,
-    server: Option<Server>,
+        daemon.run(socket, signals.interrupted()).await
+    })
 }
 
 /// The old trace goes only once the new one runs, so that a start which fails loses nothing.
 fn start(
-    options: Options,
+    plan: Plan,
     target: Identity,
     args: &On,
     directory: &Directory,
     starting: &Starting,
-) -> Result<(Started, Lock)> {
+) -> Result<(Daemon, Option<Server>, Lock)> {
+    heaptrace_os::memory::available::watch()?;
     let old = || if args.force { directory.connect(target) } else { Ok(None) };
     // The old trace's own port is free only once that has gone.
     let (mut listener, takes_over) = match args.capture.bind() {
@@ -258,8 +245,7 @@ fn start(
         }
     };
 
-    let scope = Scope::Processes(vec![target.pid]);
-    let tracer = Tracer::start(options, &scope)?;
+    let tracer = Tracer::start(plan)?;
     ensure!(Identity::of(target.pid) == Some(target), "process {} has exited", target.pid);
     // Held until the socket is ours, so that of two replacements at once the later replaces the earlier.
     let lock = directory.lock()?;
@@ -271,11 +257,13 @@ fn start(
     if takes_over {
         listener = args.capture.bind()?;
     }
-    let mut description = announcement(&tracer, &scope);
+    let mut description = announcement(&tracer);
     description.extend(listener.iter().map(|listener| format!(" {}.", listener.announcement())));
-    let listen = listener.as_ref().map(Listener::address);
-    let server = listener.map(|listener| listener.serve(&tracer, Default::default())).transpose()?;
-    Ok((Started { tracer, description, listen, server }, lock))
+    let listen = listener.as_ref().map(|listener| listener.address);
+    let server = listener.map(|listener| listener.serve(&tracer, &Default::default())).transpose()?;
+    let owner = user::owner().map_or(rustix::process::geteuid().as_raw(), |(uid, _)| uid);
+    let (options, previous) = (serde_json::to_value(&args.capture)?, Default::default());
+    Ok((Daemon { tracer, pid: target.pid, owner, description, options, listen, previous }, server, lock))
 }
 
 fn status(args: &Show) -> Result<()> {
@@ -301,7 +289,7 @@ fn status(args: &Show) -> Result<()> {
     }
     let mut out = std::io::stdout().lock();
     for summary in &summaries {
-        if args.format.eq_ignore_ascii_case("json") {
+        if args.format == TextOrJson::Json {
             writeln!(out, "{}", serde_json::to_string(summary)?)?;
         } else {
             writeln!(out, "{}", printable(&headline(summary)))?;

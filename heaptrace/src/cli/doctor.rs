@@ -5,7 +5,6 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_os::descriptors;
 use heaptrace_os::memory::LiveProcess;
 use heaptrace_os::target::launch::Launched;
 use heaptrace_os::target::privilege;
@@ -13,11 +12,13 @@ use heaptrace_profile::text::printable;
 use heaptrace_trace::source::bpf::{features, host};
 use heaptrace_trace::source::preload::{self, Lobby, library};
 use heaptrace_trace::source::uprobes::attach::Tracefs;
-use heaptrace_trace::tracer::{Options, Scope, Tracer, examine};
+use heaptrace_trace::tracer::{
+    CallSource, Children, Detail, Mode, Plan, Record, ReturnProbe, Scope, Sizes, Tracer, examine,
+};
 use rustix::thread::CapabilitySet;
 
 use self::Verdict::{Fail, Fine, Warn};
-use super::pids::{self, PidList, TakesPids};
+use crate::args::pids::{self, PidList, TakesPids};
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -65,9 +66,7 @@ impl Findings {
     fn check(&mut self, verdict: Verdict, subject: &str, outcome: Result<String>) -> std::io::Result<()> {
         match outcome {
             Ok(detail) => self.show(Fine, subject, &detail),
-            Err(error) => {
-                self.show(verdict, subject, &descriptors::shortage(&error).unwrap_or(format!("{error:#}")))
-            }
+            Err(error) => self.show(verdict, subject, &super::explain(&error)),
         }
     }
 }
@@ -170,20 +169,17 @@ fn ptrace(pid: Option<u32>) -> Result<String> {
 fn trial() -> Result<String> {
     let program = format!("/proc/{}/exe", std::process::id());
     let mut child = Launched::start_as(&[program.into(), "doctor".into(), "--allocate".into()], None)?;
-    let scope =
-        Scope::Launched { pid: child.pid, command: child.command.clone(), files: child.files.clone() };
-    let options = Options {
-        track_free: true,
-        min_size: Some(TRIAL_SIZE),
-        max_size: Some(TRIAL_SIZE),
-        ..Options::default()
+    let mode = Mode::Calls {
+        source: CallSource::probes(Some(ReturnProbe::Needed)),
+        record: Record::AllocationsAndFrees(None),
+        sizes: Sizes { min: Some(TRIAL_SIZE), max: Some(TRIAL_SIZE) },
     };
-    let profile = super::runtime()?.block_on(async {
-        let tracer = Tracer::start(options, &scope)?;
+    let profile = crate::session::block_on(async {
+        let tracer = Tracer::start(Plan::new(Scope::launched(&child, Children::None), mode))?;
         child.release()?;
         let _ = tokio::time::timeout(Duration::from_secs(60), tracer.ended()).await;
         tracer.close().await?;
-        tracer.profile_with(Duration::ZERO, heaptrace_trace::tracer::Detail::Totals).await
+        tracer.profile_with(Duration::ZERO, Detail::Totals).await
     })?;
     let seen = profile.totals.live_count.unwrap_or(0);
     ensure!(

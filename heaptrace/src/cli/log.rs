@@ -13,19 +13,18 @@ use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::preload::LOG_DESCRIPTOR as DESCRIPTOR;
 use heaptrace_os::scheduling::raise_priority;
 use heaptrace_os::target::user;
-use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{count_in, parse_period};
 use heaptrace_report::summary::counted;
 use heaptrace_report::{self as report};
 use heaptrace_trace::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};
-use heaptrace_trace::tracer::Tracer;
-use tokio::time::sleep;
+use heaptrace_trace::tracer::{Mode, Record, Sizes};
 
-use super::capture_args::{CaptureArgs, ScopeArgs};
-use super::signals::Signals;
-use super::status_line::announcement;
-use super::{say, usage_error};
-use crate::destination::Destination;
+use crate::args::capture::{CaptureArgs, ScopeArgs};
+use crate::args::{refuse_if, usage_error};
+use crate::reports::destination::Destination;
+use crate::say;
+use crate::session::status_line::announcement;
+use crate::session::{self, Session};
 
 /// The queue for the writer, in sizes of the kernel's buffer.
 const QUEUE_BUFFERS: u64 = 4;
@@ -71,80 +70,68 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let mut options = args.capture.options_for(&args.scope)?;
-    let extension =
-        args.dump_file.as_deref().and_then(Path::extension).unwrap_or_default().to_ascii_lowercase();
-    if extension == "gz" {
-        return Err(usage_error("a log is written as it comes, not compressed; pipe it through gzip"));
-    }
-    if args.capture.listen.is_some() {
-        return Err(usage_error("a log has no profile to serve; use `heaptrace -p PID --listen PORT`"));
-    }
-    if options.sampling.is_some() || options.fast || options.measure() != Measure::Blocks {
+    let (capture, mode) = (&args.capture, args.capture.mode(&args.scope)?);
+    let extension = args.dump_file.as_deref().and_then(Path::extension).unwrap_or_default();
+    refuse_if!(
+        extension.eq_ignore_ascii_case("gz"),
+        "a log is written as it comes, not compressed; pipe it through gzip"
+    );
+    refuse_if!(
+        capture.listen.is_some(),
+        "a log has no profile to serve; use `heaptrace -p PID --listen PORT`"
+    );
+    let (None, false, Mode::Calls { source, sizes, .. }) = (mode.sampling(), capture.fast, mode) else {
         return Err(usage_error(
             "a log has every call of the processes that you name; narrow it with --min-size",
         ));
-    }
-    if !options.pool.allocate.is_empty() && options.pool.free.is_empty() {
-        return Err(usage_error("a pool's log needs --pool-free, or every block would look live"));
-    }
+    };
+    refuse_if!(!capture.can_see_frees(), "a pool's log needs --pool-free, or every block would look live");
+    refuse_if!(args.scope.is_system_wide(), "a log needs -p PID or -- COMMAND");
     let is_json = args.dump_file.as_deref().and_then(report::Format::of_file) == Some(report::Format::Json);
     let format = args.format.unwrap_or(if is_json { Format::Json } else { Format::Text });
     let inherited = if args.dump_file.is_none() { inherited_descriptor()? } else { None };
     let destination = Destination::open(args.dump_file.as_deref(), user::owner())?;
-    let (scope, child) = args.scope.prepare(&mut options)?;
-    if scope.is_system_wide() {
-        return Err(usage_error("a log needs -p PID or -- COMMAND"));
-    }
-    let is_filtered = options.min_size.is_some() || options.max_size.is_some();
+    let mode = Mode::Calls { source, record: Record::EveryCall, sizes };
+    let (mut plan, child) = capture.plan(mode, &args.scope, None)?;
+    let Sizes { min, max } = sizes;
     let settings = Settings {
-        stack_depth: options.stack_depth as usize,
-        sizes: is_filtered.then(|| options.min_size.unwrap_or(0)..=options.max_size.unwrap_or(u64::MAX)),
+        stack_depth: plan.stack_depth as usize,
+        sizes: min.or(max).map(|_| min.unwrap_or(0)..=max.unwrap_or(u64::MAX)),
         free_stacks: format == Format::Json,
     };
-    options.stack_depth = (options.stack_depth + 1).clamp(2, MAX_FRAMES as u32);
-    let queue = Arc::new(Queue::new(u64::from(options.buffer_bytes) * QUEUE_BUFFERS));
+    plan.stack_depth = (plan.stack_depth + 1).clamp(2, MAX_FRAMES as u32);
+    let queue = Arc::new(Queue::new(u64::from(plan.buffer_bytes) * QUEUE_BUFFERS));
 
-    let runtime = super::runtime()?;
-    let status = runtime.block_on(async {
+    session::block_on(async {
         let is_launched = child.is_some();
-        let mut signals = Signals::take(child)?;
-        let tracer = Tracer::start_tapped(options, &scope, Box::new(Recorder::new(settings, queue.clone())))?;
-        let announce = || say(&announcement(&tracer, &scope));
+        let mut session =
+            Session::start(plan, child, Some(Box::new(Recorder::new(settings, queue.clone()))))?;
         if is_launched {
-            announce();
-            signals.release_command()?;
+            say(&announcement(&session.tracer));
+            session.signals.release_command()?;
         }
         // Only now, so that a trace or a command that cannot start leaves an older log alone.
         let file = inherited.map_or_else(|| destination.into_stream(), Ok)?;
         if !is_launched {
-            announce();
+            say(&announcement(&session.tracer));
         }
         let writing = tokio::task::spawn_blocking(move || {
             raise_priority();
             Writer::new(file, format, is_launched).run(&queue)
         });
-        let logged = log(&tracer, &mut signals, args.duration, async { writing.await? }).await;
-        super::conclude("log", logged, &tracer, &mut signals).await
-    });
-    // The writer may be stuck on its reader.
-    runtime.shutdown_background();
-    status
+        let logged = log(&mut session, args.duration, async { writing.await? }).await;
+        session.conclude("log", logged).await
+    })
 }
 
 async fn log(
-    tracer: &Tracer,
-    signals: &mut Signals,
+    session: &mut Session,
     duration: Option<Duration>,
     writing: impl Future<Output = io::Result<Outcome>>,
 ) -> Result<()> {
-    let (mut writing, mut written) = (std::pin::pin!(writing), None);
-    tokio::select! {
-        () = signals.interrupted() => signals.end_trace(tracer, duration).await,
-        () = sleep(duration.unwrap_or_default()), if duration.is_some() => {}
-        _ = tracer.ended() => {}
-        failed = &mut writing => written = Some(failed),
-    }
+    let mut writing = std::pin::pin!(writing);
+    let written = session.wait(duration, &mut writing).await;
+    let Session { tracer, signals, .. } = session;
     tracer.stop().await?;
     let notes = tracer.drop_tap().await?;
     let written = match written {

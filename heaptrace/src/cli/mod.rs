@@ -1,26 +1,17 @@
-//! From arguments to a plan: one file for each command.
+//! The commands, with a file for each, and their exit statuses.
 
 #[cfg(test)]
 mod advice_tests;
 mod arenas;
 mod background;
-mod budget;
-pub mod capture_args;
-pub mod core_file;
 mod doctor;
-mod fallback;
 mod library;
 mod log;
 mod manual;
 mod objects;
-mod output_name;
-mod pids;
 mod progress;
 mod report;
-pub mod report_args;
 mod scan;
-mod signals;
-mod status_line;
 mod top;
 mod trace;
 mod why;
@@ -30,11 +21,12 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-pub use heaptrace_profile::text::say;
-use heaptrace_report::ending;
-use heaptrace_trace::tracer::Tracer;
+use heaptrace_report::budget::{Judgement, Outcome};
 
-use crate::serve::{Listener, Server, Settings};
+use crate::args::{core_file, output_name, pids, usage_error};
+use crate::say;
+
+const OVER_BUDGET: u8 = 3;
 
 /// Shows where a running process's native memory is going, without restarting it.
 #[derive(Parser)]
@@ -56,7 +48,7 @@ use crate::serve::{Listener, Server, Settings};
 
 Probes need root. `heaptrace COMMAND --help` has examples for each command."
 )]
-pub struct Cli {
+struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     /// Quote the program's data, which may be secret: its strings, and the arguments of its command line
@@ -95,6 +87,16 @@ enum Command {
     ManPages(manual::PagesArgs),
 }
 
+impl Command {
+    /// Whether its memory grows with its work, so that it could fill a limit that it shares. A daemon has its own watch.
+    fn takes_memory(&self) -> bool {
+        match self {
+            Self::Background(command) => matches!(command, background::Command::Dump(_)),
+            _ => !matches!(self, Self::Library(_) | Self::Completions(_) | Self::ManPages(_)),
+        }
+    }
+}
+
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
     heaptrace_os::oom_score::raise();
@@ -109,25 +111,23 @@ pub fn main() -> ExitCode {
         ) => "use -o FILE",
         _ => "redirect it to a file",
     };
-    match run(cli) {
-        Ok(status) => status,
-        Err(error) => {
-            if let Some(usage) = error.downcast_ref::<clap::Error>() {
-                usage.exit();
-            }
-            if is_closed_pipe(&error) {
-                say(&format!(
-                    "heaptrace: the reader closed the pipe before the output ended; {to_keep_output} to keep it all"
-                ));
-                return ExitCode::SUCCESS;
-            }
-            say(&format!(
-                "heaptrace: {}",
-                heaptrace_os::descriptors::shortage(&error).unwrap_or(format!("{error:#}"))
-            ));
-            ExitCode::FAILURE
+    run(cli).unwrap_or_else(|error| {
+        if let Some(usage) = error.downcast_ref::<clap::Error>() {
+            usage.exit();
         }
-    }
+        if is_closed_pipe(&error) {
+            say(&format!(
+                "heaptrace: the reader closed the pipe before the output ended; {to_keep_output} to keep it all"
+            ));
+            return ExitCode::SUCCESS;
+        }
+        say(&format!("heaptrace: {}", explain(&error)));
+        ExitCode::FAILURE
+    })
+}
+
+fn explain(error: &anyhow::Error) -> String {
+    heaptrace_os::descriptors::shortage(error).unwrap_or(format!("{error:#}"))
 }
 
 fn parse() -> Result<Cli, clap::Error> {
@@ -153,7 +153,9 @@ fn parse() -> Result<Cli, clap::Error> {
 
 fn run(cli: Cli) -> Result<ExitCode> {
     heaptrace_os::target::launch::reserved_signal::remember();
-    heaptrace_os::memory::available::watch()?;
+    if cli.command.as_ref().is_none_or(Command::takes_memory) {
+        heaptrace_os::memory::available::watch()?;
+    }
     if cli.show_contents {
         heaptrace_os::contents::show();
     }
@@ -178,56 +180,18 @@ fn run(cli: Cli) -> Result<ExitCode> {
     }
 }
 
-/// One thread is enough: the collector has its own.
-fn runtime() -> std::io::Result<tokio::runtime::Runtime> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()
-}
-
-/// Answers on the port of `--listen`, if there is one, until the server is dropped.
-fn serve(
-    listener: Option<Listener>,
-    tracer: &Tracer,
-    report: &report_args::ReportArgs,
-) -> Result<Option<Server>> {
-    let Some(listener) = listener else { return Ok(None) };
-    say(&listener.announcement());
-    listener
-        .serve(tracer, Settings { min_age: report.min_age(), wrappers: report.wrappers.clone() })
-        .map(Some)
-}
-
-/// Waits for the probes to go and for a launched command to end, even if the output failed.
-async fn conclude(
-    what: &str,
-    written: Result<()>,
-    tracer: &Tracer,
-    signals: &mut signals::Signals,
-) -> Result<ExitCode> {
-    let closed = tracer.close().await;
-    if signals.command_is_running() {
-        say(&format!("The {what} is over; waiting for the command to end."));
+/// Gives the account of the budget, and the exit status. Any other failure comes first, but a reader that left early is none.
+fn exit_status(judgement: Judgement, status: Result<ExitCode>) -> Result<ExitCode> {
+    judgement.account.iter().for_each(|line| say(line));
+    let is_success = status.as_ref().map_or_else(is_closed_pipe, |status| *status == ExitCode::SUCCESS);
+    match judgement.outcome {
+        Outcome::Over if is_success => Ok(OVER_BUDGET.into()),
+        Outcome::Unknown if is_success => Ok(ExitCode::FAILURE),
+        _ => status,
     }
-    let status = signals.command_status().await;
-    written.and(closed)?;
-    Ok(ExitCode::from(match status {
-        Some(status) => status,
-        None => u8::from(tell_of_deaths(tracer).await? || !tracer.rejected().is_empty()),
-    }))
-}
-
-/// The report may go to a file, or be a log. True if a target has crashed, as it would if the trace had harmed it.
-async fn tell_of_deaths(tracer: &Tracer) -> Result<bool> {
-    let endings = tracer.endings().await?;
-    ending::deaths(&endings).iter().for_each(|line| say(line));
-    Ok(endings.iter().any(ending::is_crash))
 }
 
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     let mut causes = error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>());
     causes.any(|cause| cause.kind() == std::io::ErrorKind::BrokenPipe)
-}
-
-/// An error that ends the program with status 2.
-pub fn usage_error(message: impl std::fmt::Display) -> anyhow::Error {
-    clap::Error::raw(clap::error::ErrorKind::ValueValidation, format!("{message}\n")).into()
 }

@@ -6,15 +6,14 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use heaptrace_binary::debug_files::{debuginfod, directories};
 use heaptrace_binary::symbols::saved;
-use heaptrace_os::target::user;
 use heaptrace_profile::limits::{FLAME_GRAPH, Limits};
 use heaptrace_profile::{Baseline, Profile};
 use heaptrace_report::Format;
 
-use super::budget::{self, BudgetArgs};
-use super::report_args::{DebugDirs, ReportArgs};
-use super::usage_error;
-use crate::input;
+use super::exit_status;
+use crate::args::refuse_if;
+use crate::args::report::ReportArgs;
+use crate::reports::input;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -34,36 +33,32 @@ pub struct Args {
     no_limits: bool,
     #[command(flatten)]
     report: ReportArgs,
-    #[command(flatten)]
-    budget: BudgetArgs,
-    #[command(flatten)]
-    debug_dirs: DebugDirs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    if args.file == Path::new("-") && args.base.as_ref() == Some(&args.file) {
-        return Err(usage_error("only one of the two profiles can come from the standard input"));
-    }
-    if args.base.is_some() && args.budget.max_peak.is_some() {
-        return Err(usage_error("a difference has no peak; use --max-peak without --base"));
-    }
-    let policy = args.budget.load(&args.report)?;
-    let mut output = args.report.open(user::owner())?;
-    args.debug_dirs.choose()?;
+    refuse_if!(
+        args.file == Path::new("-") && args.base.as_ref() == Some(&args.file),
+        "only one of the two profiles can come from the standard input"
+    );
+    refuse_if!(
+        args.base.is_some() && args.report.max_peak.is_some(),
+        "a difference has no peak; use --max-peak without --base"
+    );
+    let (mut output, options) = (args.report.open()?, args.report.options);
     let limits = if args.no_limits { Limits::Lifted } else { Limits::Enforced };
     let read = |path: &Path| -> Result<Profile> {
         let mut profile = input::read(path, limits)?;
-        if let Some(min_age) = args.report.min_age {
+        if let Some(min_age) = options.min_age {
             let failed = || format!("cannot apply --min-age to `{}`", path.display());
             profile.keep_older_than(min_age).with_context(failed)?;
         }
         Ok(profile)
     };
     let mut profile = read(&args.file)?;
-    if args.report.internal_stats && profile.internal.is_none() {
+    if options.internal_stats && profile.internal.is_none() {
         profile.notes.push("The profile was saved without --internal-stats, so it has none.".into());
     }
-    if args.report.filter.is_some() && profile.view.group_by == heaptrace_profile::GroupBy::Caller {
+    if options.filter.is_some() && profile.view.group_by == heaptrace_profile::GroupBy::Caller {
         profile
             .notes
             .push("The profile was saved by caller, so --filter sees only each heaviest stack.".into());
@@ -76,9 +71,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     if directories::are_chosen() || debuginfod::is_set_up() {
         saved::name(&mut [&mut profile].into_iter().chain(&mut base).collect::<Vec<_>>());
     }
-    [&mut profile].into_iter().chain(&mut base).for_each(|profile| profile.suppress(&policy.suppressions));
-    let (style, baseline) = (args.report.style(), base.as_ref().map_or(Baseline::None, Baseline::Base));
-    let judgement = policy.budget.judge(&profile, baseline);
+    [&mut profile].into_iter().chain(&mut base).for_each(|profile| profile.suppress(&output.suppressions));
+    let (style, baseline) = (options.style(), base.as_ref().map_or(Baseline::None, Baseline::Base));
+    let judgement = output.budget.judge(&profile, baseline);
     let shown = style.select(&profile, baseline);
     // Some formats need their room.
     drop((profile, base));
@@ -86,5 +81,5 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let failed = || format!("cannot draw `{}`", args.file.display());
         limits.check(FLAME_GRAPH, heaptrace_report::svg::memory_needed(&shown)).with_context(failed)?;
     }
-    budget::conclude(judgement, output.write_selected(&shown).map(|()| ExitCode::SUCCESS))
+    exit_status(judgement, output.write_selected(&shown).map(|()| ExitCode::SUCCESS))
 }

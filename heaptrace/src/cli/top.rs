@@ -6,20 +6,18 @@ use std::time::Duration;
 
 use anyhow::Result;
 use heaptrace_binary::debug_files::debuginfod;
-use heaptrace_os::target::user;
 use heaptrace_profile::units::parse_period;
-use heaptrace_profile::{GroupBy, Selection};
-use heaptrace_trace::source::bpf::host;
-use heaptrace_trace::tracer::{Detail, End, Tracer};
+use heaptrace_trace::tracer::{Detail, End};
 use tempfile::NamedTempFile;
 
-use super::budget::{self, BudgetArgs};
-use super::capture_args::{CaptureArgs, ScopeArgs};
-use super::report_args::{DebugDirs, ReportArgs};
-use super::signals::Signals;
-use super::status_line::announcement;
-use super::{say, usage_error};
-use crate::top::{self, Settings};
+use super::exit_status;
+use crate::args::capture::{CaptureArgs, ScopeArgs};
+use crate::args::refuse_if;
+use crate::args::report::ReportArgs;
+use crate::say;
+use crate::session::status_line::announcement;
+use crate::session::{self, Session};
+use crate::top;
 
 #[derive(clap::Args)]
 #[command(
@@ -47,41 +45,33 @@ pub struct Args {
     capture: CaptureArgs,
     #[command(flatten)]
     report: ReportArgs,
-    #[command(flatten)]
-    budget: BudgetArgs,
-    #[command(flatten)]
-    debug_dirs: DebugDirs,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    let mut options = args.capture.options_for(&args.scope)?;
-    if args.scope.has_command() && !options.preload && host::check().is_ok() {
-        return Err(usage_error(
-            "top cannot share its terminal with a command; start that first, and use -p, or add --preload",
-        ));
-    }
-    let sees_frees = options.pool.allocate.is_empty() || !options.pool.free.is_empty();
-    options.track_free = sees_frees && !args.no_track_free;
-    if !options.track_free && !args.report.min_age().is_zero() {
-        return Err(usage_error("--min-age is about live blocks, so on a pool it needs --pool-free"));
-    }
-    let policy = args.budget.load(&args.report)?;
-    policy.check_frees(&options)?;
+pub fn run(mut args: Args) -> Result<ExitCode> {
+    args.capture.track_free |= args.capture.can_see_frees() && !args.no_track_free;
+    let (mode, min_age) = (args.capture.mode(&args.scope)?, args.report.options.min_age());
+    refuse_if!(
+        args.scope.has_command() && !mode.is_preloaded() && mode.obstacle().is_none(),
+        "top cannot share its terminal with a command; start that first, and use -p, or add --preload"
+    );
+    refuse_if!(
+        !mode.tracks_frees() && !min_age.is_zero(),
+        "--min-age is about live blocks, so on a pool it needs --pool-free"
+    );
+    args.report.needs_frees(&args.capture)?;
+    let mut output = args.report.open()?;
     top::check_terminal()?;
-    let mut output = args.report.open(user::owner())?;
-    args.debug_dirs.choose()?;
     let listener = args.capture.bind()?;
     let mut output_file =
         args.scope.has_command().then(|| NamedTempFile::with_prefix("heaptrace-output-")).transpose()?;
     let no_input = File::open("/dev/null")?;
     let streams = output_file.as_ref().map(|file| [&no_input, file.as_file(), file.as_file()]);
-    let (scope, child) = args.scope.prepare_with(&mut options, streams)?;
-    super::runtime()?.block_on(async {
-        let mut signals = Signals::take(child)?;
-        let tracer = Tracer::start_with(options, &scope, Detail::Arenas)?;
-        let _server = super::serve(listener, &tracer, &args.report)?;
-        policy.prepare(&tracer).await?;
-        say(&announcement(&tracer, &scope));
+    let (plan, child) = args.capture.plan(mode, &args.scope, streams)?;
+    session::block_on(async {
+        let mut session = Session::start(plan, child, None)?;
+        session.prepare_reports(listener, &output).await?;
+        let Session { tracer, signals, .. } = &mut session;
+        say(&announcement(tracer));
         signals.release_command()?;
         if let Some(file) = &mut output_file {
             file.disable_cleanup(true);
@@ -92,7 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let quiet = debuginfod::Quiet::begin();
         let begun = std::time::Instant::now();
         let shown = tokio::select! {
-            shown = top::show(&tracer, settings(&args), &mut saved) => shown,
+            shown = top::show(tracer, &output.options, args.interval, &mut saved) => shown,
             () = signals.interrupted() => Ok(()),
             () = tokio::time::sleep(args.duration.unwrap_or(Duration::MAX)) => Ok(()),
             _ = tracer.ended() => Ok(()),
@@ -105,8 +95,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         let mut judgement = Default::default();
         let reported = async {
             tracer.stop().await?;
-            let mut profile = tracer.profile_with(args.report.min_age(), Detail::Arenas).await?;
-            judgement = policy.apply(&mut profile);
+            let mut profile = tracer.profile_with(min_age, Detail::Arenas).await?;
+            judgement = output.judge(&mut profile);
             output.report(&profile, None)
         };
         let reported = signals.skipping_downloads(reported).await;
@@ -120,21 +110,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
             End::LowMemory => say("The trace ended because too little memory was left under the limit."),
             End::Asked => {}
         }
-        budget::conclude(
-            judgement,
-            super::conclude("trace", shown.and(reported), &tracer, &mut signals).await,
-        )
+        exit_status(judgement, session.conclude("trace", shown.and(reported)).await)
     })
-}
-
-/// The screen scrolls, so the options that cut a report short apply only to the one at the end.
-fn settings(args: &Args) -> Settings {
-    let selection = Selection {
-        group_by: args.report.group_by.unwrap_or(GroupBy::Caller),
-        max_entries: None,
-        percentage: None,
-        only_live: false,
-        ..args.report.style().selection
-    };
-    Settings { selection, min_age: args.report.min_age(), interval: args.interval }
 }

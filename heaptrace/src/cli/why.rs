@@ -4,17 +4,18 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_os::target::user;
 use heaptrace_profile::GapKind;
 use heaptrace_profile::units::{self, parse_period};
 use heaptrace_trace::source::bpf::host;
 
-use super::budget::{self, BudgetArgs};
-use super::pids::{self, PidList, TakesPids};
-use super::report_args::{DebugDirs, ReportArgs};
-use super::signals::Signals;
-use super::{say, usage_error};
+use super::exit_status;
+use crate::args::pids::{self, PidList, TakesPids};
+use crate::args::refuse_if;
+use crate::args::report::ReportArgs;
 use crate::diagnose::Watch;
+use crate::say;
+use crate::session::block_on;
+use crate::session::signals::Signals;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -37,20 +38,15 @@ pub struct Args {
     fast: bool,
     #[command(flatten)]
     report: ReportArgs,
-    #[command(flatten)]
-    budget: BudgetArgs,
-    #[command(flatten)]
-    debug_dirs: DebugDirs,
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    if args.report.min_age.is_some() {
-        return Err(usage_error("--min-age is for a trace; use it with --track-free or --resident"));
-    }
-    let policy = args.budget.load(&args.report)?;
-    let mut output = args.report.open(user::owner())?;
-    args.debug_dirs.choose()?;
-    super::runtime()?.block_on(async {
+    refuse_if!(
+        args.report.options.min_age.is_some(),
+        "--min-age is for a trace; use it with --track-free or --resident"
+    );
+    let mut output = args.report.open()?;
+    block_on(async {
         let mut signals = Signals::take(None)?;
         let mut watch = Watch::start(&pids::all(&[args.targets, args.pid].concat()), args.fast).await?;
         let patched = if args.fast && host::check().is_ok() {
@@ -74,7 +70,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         if is_cut_short {
             profile.add_gap(GapKind::CutShort);
         }
-        let judgement = policy.apply(&mut profile);
-        budget::conclude(judgement, output.report(&profile, None).and(closed).map(|()| ExitCode::SUCCESS))
+        let judgement = output.judge(&mut profile);
+        exit_status(judgement, output.report(&profile, None).and(closed).map(|()| ExitCode::SUCCESS))
     })
 }

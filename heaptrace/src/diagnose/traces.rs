@@ -6,12 +6,12 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_profile::{Profile, Sampling};
+use heaptrace_profile::Profile;
 use heaptrace_trace::recording::Checks;
 use heaptrace_trace::source::bpf::host;
 use heaptrace_trace::source::preload;
 use heaptrace_trace::source::uprobes::attach::Method;
-use heaptrace_trace::tracer::{DEFAULT_SAMPLE_BYTES, Options, Scope, Tracer};
+use heaptrace_trace::tracer::{CallSource, Children, CostLimit, DEFAULT_SAMPLING, Mode, Plan, Scope, Tracer};
 
 /// The percentage of a CPU at which the allocator's probes are taken out.
 const MOST_OVERHEAD: f64 = 5.0;
@@ -34,16 +34,13 @@ pub struct Profiles {
 impl Traces {
     /// Only `--fast` can fail, since the user asked for that.
     pub fn start(roots: &[u32], fast: bool) -> Result<Self> {
-        let (mut traces, scope) = (Self::default(), Scope::Processes(roots.into()));
+        let start = |mode| Tracer::start(Plan::new(Scope::running(roots, Children::All), mode));
+        let mut traces = Self::default();
         if fast {
-            let sampling = Some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES));
-            traces.blocks = Some(Tracer::start(
-                Options { fast, sampling, track_free: true, tree: true, ..Options::default() },
-                &scope,
-            )?);
+            traces.blocks = Some(start(Mode::live_blocks(CallSource::Gate, Some(DEFAULT_SAMPLING)))?);
             traces.has_tried_blocks = true;
         }
-        match Tracer::start(Options { resident: true, tree: true, ..Options::default() }, &scope) {
+        match start(Mode::Resident) {
             Ok(tracer) => traces.pages = Some(tracer),
             Err(error) => traces
                 .notes
@@ -65,14 +62,12 @@ impl Traces {
         let has_library =
             host::check().is_err() && pids.iter().all(|pid| preload::is_loaded(*pid) == Some(true));
         if has_library || (self.pages.is_some() && (!is_busy || Method::choose(false) == Method::Links)) {
-            let options = Options {
-                sampling: (has_library && is_busy).then_some(Sampling::SampleBytes(DEFAULT_SAMPLE_BYTES)),
-                track_free: true,
-                max_overhead: Some(MOST_OVERHEAD),
-                auxiliary: true,
-                ..Options::default()
-            };
-            match Tracer::start(options, &Scope::Processes(pids.into())) {
+            let sampling = (has_library && is_busy).then_some(DEFAULT_SAMPLING);
+            // A return probe would hide the allocator's caller from the trace of page faults.
+            let mode = Mode::live_blocks(CallSource::probes(None), sampling);
+            let cost_limit = CostLimit { at_once: Some(MOST_OVERHEAD), sustained: None, is_strict: true };
+            match Tracer::start(Plan { cost_limit, ..Plan::new(Scope::running(pids, Children::None), mode) })
+            {
                 Ok(tracer) => self.blocks = Some(tracer),
                 Err(error) if has_library => {
                     self.notes.push(format!("Its allocator could not be traced: {error:#}."))

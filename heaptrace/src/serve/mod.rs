@@ -13,7 +13,6 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::thread::JoinHandle;
-use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use axum::Router;
@@ -23,6 +22,7 @@ use axum::http::header::{AGE, CONTENT_TYPE};
 use axum::middleware::from_fn;
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
+use heaptrace_report::ReportOptions;
 use heaptrace_trace::tracer::Tracer;
 use tokio::sync::oneshot;
 
@@ -38,17 +38,10 @@ pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     })
 }
 
-/// The report options that also shape what is served.
-#[derive(Clone, Default)]
-pub struct Settings {
-    pub min_age: Duration,
-    pub wrappers: Vec<String>,
-}
-
 /// A port that is ours, and that nothing answers on yet.
 pub struct Listener {
     socket: TcpListener,
-    address: SocketAddr,
+    pub address: SocketAddr,
 }
 
 impl Listener {
@@ -66,10 +59,6 @@ impl Listener {
         Ok(Self { address: socket.local_addr()?, socket })
     }
 
-    pub fn address(&self) -> SocketAddr {
-        self.address
-    }
-
     fn is_local(&self) -> bool {
         self.address.ip().to_canonical().is_loopback()
     }
@@ -81,40 +70,35 @@ impl Listener {
         format!("Serving http://{address}/metrics and http://{address}/debug/pprof/heap{warning}")
     }
 
-    /// Starts a thread, which inherits the caller's signal mask.
-    pub fn serve(self, tracer: &Tracer, settings: Settings) -> Result<Server> {
+    /// Starts a thread, which inherits the caller's signal mask. Of the `options`, the minimum age and the wrappers apply.
+    pub fn serve(self, tracer: &Tracer, options: &ReportOptions) -> Result<Server> {
         let (stop, stopped) = oneshot::channel::<()>();
+        let mut routes = routes(Pages::new(tracer.clone(), options.clone()));
+        if self.is_local() {
+            routes = routes.layer(from_fn(host::refuse_other_names));
+        }
         let (ready, started) = std::sync::mpsc::channel();
-        let (tracer, is_local) = (tracer.clone(), self.is_local());
-        let run = move || {
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(async {
-                let socket = tokio::net::TcpListener::from_std(self.socket)?;
-                let mut routes = routes(Pages::start(tracer, settings));
-                if is_local {
-                    routes = routes.layer(from_fn(host::refuse_other_names));
-                }
-                let _ = ready.send(());
-                tokio::select! {
-                    _ = stopped => {}
-                    () = connections::accept(socket, routes) => {}
-                }
-                std::io::Result::Ok(())
-            })?;
-            runtime.shutdown_background();
+        let serve = async move {
+            let socket = tokio::net::TcpListener::from_std(self.socket)?;
+            let _ = ready.send(());
+            tokio::select! {
+                _ = stopped => {}
+                () = connections::accept(socket, routes) => {}
+            }
             Ok(())
         };
-        let thread = std::thread::Builder::new().name("http".into()).spawn(run)?;
+        let thread =
+            std::thread::Builder::new().name("http".into()).spawn(|| crate::session::block_on(serve))?;
         if started.recv().is_err() {
-            let cause = thread.join().ok().and_then(std::io::Result::err);
-            return Err(cause.map_or(anyhow!("it failed"), Into::into).context("cannot start the server"));
+            let cause = thread.join().ok().and_then(Result::err);
+            return Err(cause.unwrap_or(anyhow!("it failed")).context("cannot start the server"));
         }
         Ok(Server(Some((stop, thread))))
     }
 }
 
 /// Dropping it closes every connection and frees the port.
-pub struct Server(Option<(oneshot::Sender<()>, JoinHandle<std::io::Result<()>>)>);
+pub struct Server(Option<(oneshot::Sender<()>, JoinHandle<Result<()>>)>);
 
 impl Drop for Server {
     fn drop(&mut self) {

@@ -1,20 +1,20 @@
-//! Renders what is served. One task does it for all clients, from a profile that they share, so
+//! Renders what is served. It is done for one client at a time, from a profile that they share, so
 //! neither their number nor their leaving early adds work.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::body::Bytes;
 use foldhash::HashMap;
 use heaptrace_os::pace::Pace;
 use heaptrace_profile::{Baseline, Profile, Selection, Totals};
-use heaptrace_report::pprof;
-use heaptrace_trace::tracer::{Status, Tracer};
-use tokio::sync::{mpsc, oneshot};
+use heaptrace_report::{ReportOptions, pprof};
+use heaptrace_trace::tracer::{Detail, Status, Tracer};
+use tokio::sync::Mutex;
 
 use super::addresses::Disguise;
-use super::{Settings, metrics};
+use super::metrics;
 
 const SHORTEST_REUSE: Duration = Duration::from_secs(1);
 
@@ -32,25 +32,18 @@ pub struct Page {
 }
 
 #[derive(Clone)]
-pub struct Pages(mpsc::Sender<(Kind, oneshot::Sender<Result<Page>>)>);
+pub struct Pages(Arc<Mutex<PageCache>>);
 
 impl Pages {
-    pub fn start(tracer: Tracer, settings: Settings) -> Self {
-        let (orders, mut queue) = mpsc::channel::<(Kind, oneshot::Sender<_>)>(1);
+    pub fn new(tracer: Tracer, options: ReportOptions) -> Self {
         let (pace, disguise) = (Pace::new(SHORTEST_REUSE), Disguise::default());
-        let mut cache = PageCache { tracer, settings, pace, disguise, latest: None, taken: 0 };
-        tokio::spawn(async move {
-            while let Some((kind, reply)) = queue.recv().await {
-                let _ = reply.send(cache.page(kind).await);
-            }
-        });
-        Self(orders)
+        Self(Arc::new(Mutex::new(PageCache { tracer, options, pace, disguise, latest: None, taken: 0 })))
     }
 
-    pub async fn get(&self, kind: Kind) -> Result<Page> {
-        let (reply, page) = oneshot::channel();
-        let _ = self.0.send((kind, reply)).await;
-        page.await.context("the trace has ended")?
+    pub async fn get(self, kind: Kind) -> Result<Page> {
+        let mut cache = self.0.lock_owned().await;
+        // The task goes on if the client leaves.
+        tokio::spawn(async move { cache.page(kind).await }).await?
     }
 }
 
@@ -65,7 +58,7 @@ struct Snapshot {
 
 struct PageCache {
     tracer: Tracer,
-    settings: Settings,
+    options: ReportOptions,
     pace: Pace,
     disguise: Disguise,
     latest: Option<Snapshot>,
@@ -85,8 +78,7 @@ impl PageCache {
             None => {
                 let (profile, status, wall_time, taken) =
                     (snapshot.profile.clone(), snapshot.status.clone(), snapshot.wall_time, self.taken);
-                let selection =
-                    Selection { wrappers: self.settings.wrappers.clone(), ..Selection::default() };
+                let selection = Selection { wrappers: self.options.wrappers.clone(), ..Selection::default() };
                 let render = move || match kind {
                     Kind::Metrics => Ok(metrics::render(&profile, selection, &status, taken).into_bytes()),
                     Kind::Pprof | Kind::FittedPprof => {
@@ -107,8 +99,7 @@ impl PageCache {
         self.pace.start_round(now);
         self.taken += 1;
         let wall_time = SystemTime::now();
-        let mut profile =
-            self.tracer.profile_with(self.settings.min_age, heaptrace_trace::tracer::Detail::Totals).await?;
+        let mut profile = self.tracer.profile_with(self.options.min_age(), Detail::Totals).await?;
         release_exited(&mut profile);
         self.disguise.apply(&mut profile);
         let status = self.tracer.status().borrow().clone();

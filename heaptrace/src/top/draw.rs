@@ -13,7 +13,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Block, Borders, Paragraph, Wrap};
 
-use super::board::Board;
+use super::ranking::Ranking;
 use super::state::{KEYS, Mode, State};
 use super::table;
 
@@ -27,15 +27,15 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
         Layout::vertical([Length(1), Length(1), Length(1), Fill(1), Length(1)]).areas(frame.area());
     draw_title(frame, title, state);
     frame.render_widget(footer(state), keys);
-    if !state.board.has_figures() {
+    if !state.ranking.has_figures() {
         return frame.render_widget(" Reading symbols…".dim(), totals);
     }
-    frame.render_widget(totals_line(&state.board), totals);
+    frame.render_widget(totals_line(&state.ranking), totals);
     frame.render_widget(trust_line(state), trust);
-    match (state.mode, state.board.selected()) {
+    match (state.mode, state.ranking.selected()) {
         (Mode::Help, _) => draw_page(frame, body, state, " Notes and keys ".into(), help(state)),
         (Mode::Stack, Some(site)) => {
-            let (title, lines) = (site_title(&state.board), details(&state.board, site, true));
+            let (title, lines) = (site_title(&state.ranking), details(&state.ranking, site, true));
             draw_page(frame, body, state, title, lines);
         }
         _ => draw_sites(frame, body, state),
@@ -43,7 +43,7 @@ pub fn draw(frame: &mut Frame, state: &mut State) {
 }
 
 fn draw_title(frame: &mut Frame, area: Rect, state: &State) {
-    let profile = &state.board.shown;
+    let profile = &state.ranking.shown;
     let mut right = Line::from(format!(
         " {}  cost {:.1}% of a CPU ",
         summary::time(profile.capture.duration_ms),
@@ -58,11 +58,11 @@ fn draw_title(frame: &mut Frame, area: Rect, state: &State) {
     frame.render_widget(right.reversed(), right_area);
 }
 
-fn totals_line(board: &Board) -> Line<'static> {
-    let profile = &board.shown;
+fn totals_line(ranking: &Ranking) -> Line<'static> {
+    let profile = &ranking.shown;
     let figures = Figures::plain(profile, &profile.totals);
     let mut line = Line::from(format!(" {}", figures.ranked()).bold());
-    let rate = table::rate(board, profile.view.change, Metric::new(profile.tracked_frees, false));
+    let rate = table::rate(ranking, profile.view.change, Metric::new(profile.tracked_frees, false));
     if rate.content != "0" {
         line.extend(["  ".into(), rate.bold()]);
     }
@@ -76,7 +76,7 @@ fn totals_line(board: &Board) -> Line<'static> {
 
 /// Whether the figures can be taken as they stand. The gravest comes first.
 fn trust_line(state: &State) -> Line<'static> {
-    let profile = &state.board.shown;
+    let profile = &state.ranking.shown;
     let mut parts = vec![match profile.lost.events {
         0 => "No events lost".dim(),
         lost => format!("LOST {}: figures are uncertain", counted(lost, "event")).red().bold(),
@@ -104,7 +104,7 @@ fn footer(state: &State) -> Line<'static> {
         (Some(Ok(done)), _) => return Line::from(vec![" ".into(), safe(done).green()]),
         (Some(Err(failure)), _) => return Line::from(vec![" ".into(), safe(failure).red().bold()]),
         (_, Mode::Filter) => {
-            let text = safe(state.board.selection.filter.as_deref().unwrap_or_default());
+            let text = safe(state.ranking.selection.filter.as_deref().unwrap_or_default());
             let hint = "  Enter keeps it, Esc clears it".dim();
             return Line::from(vec![" Function contains: ".cyan().bold(), text, " ".reversed(), hint]);
         }
@@ -128,10 +128,10 @@ fn rule(title: String) -> Block<'static> {
 }
 
 /// Says what the table holds, and what the filter leaves out.
-fn table_title(board: &Board) -> String {
-    let profile = &board.shown;
+fn table_title(ranking: &Ranking) -> String {
+    let profile = &ranking.shown;
     let sites = counted(profile.sites.len() as u64, "site");
-    let Some(filter) = &board.selection.filter else { return format!(" {sites} ") };
+    let Some(filter) = &ranking.selection.filter else { return format!(" {sites} ") };
     let hidden = profile.view.omitted.iter().find(|omitted| omitted.reason == Reason::Filter);
     let hidden = hidden.map(|hidden| {
         let amount = bytes(hidden.totals.get(Metric::new(profile.tracked_frees, false)));
@@ -143,34 +143,35 @@ fn table_title(board: &Board) -> String {
 fn draw_sites(frame: &mut Frame, area: Rect, state: &mut State) {
     let stack_height = if area.height < 12 { 0 } else { (area.height * 9 / 20).min(18) };
     let [upper, lower] = Layout::vertical([Fill(1), Length(stack_height)]).areas(area);
-    let block = rule(table_title(&state.board));
+    let block = rule(table_title(&state.ranking));
     let inner = block.inner(upper);
     frame.render_widget(block, upper);
-    let Some(site) = state.board.selected() else {
-        let is_filtered = state.board.selection.filter.is_some() && state.board.shown.totals.alloc_count > 0;
+    let Some(site) = state.ranking.selected() else {
+        let is_filtered =
+            state.ranking.selection.filter.is_some() && state.ranking.shown.totals.alloc_count > 0;
         let why =
-            if is_filtered { "No function matches.".into() } else { summary::answer(&state.board.shown) };
+            if is_filtered { "No function matches.".into() } else { summary::answer(&state.ranking.shown) };
         let text = Paragraph::new(safe(&why)).wrap(Wrap { trim: true });
         return frame.render_widget(text, inner.inner(ratatui::layout::Margin::new(1, 1)));
     };
-    let mut lines = details(&state.board, site, false);
+    let mut lines = details(&state.ranking, site, false);
     let room = usize::from(stack_height.saturating_sub(1));
     if lines.len() > room && room > 0 {
         let rest = lines.split_off(room - 1).len();
         lines.push(format!("   … {rest} more lines (Enter)").dim().into());
     }
-    frame.render_widget(Paragraph::new(lines).block(rule(site_title(&state.board))), lower);
+    frame.render_widget(Paragraph::new(lines).block(rule(site_title(&state.ranking))), lower);
     table::draw(frame, inner, state);
 }
 
-fn site_title(board: &Board) -> String {
-    let caller = summary::caller(board.selected().and_then(Site::caller_frame));
-    format!(" #{} {caller} ", board.cursor() + 1)
+fn site_title(ranking: &Ranking) -> String {
+    let caller = summary::caller(ranking.selected().and_then(Site::caller_frame));
+    format!(" #{} {caller} ", ranking.cursor() + 1)
 }
 
 /// A site's facts and its stack. Unless `whole`, names are shortened and wrappers are one line.
-fn details(board: &Board, site: &Site, whole: bool) -> Vec<Line<'static>> {
-    let profile = &board.shown;
+fn details(ranking: &Ranking, site: &Site, whole: bool) -> Vec<Line<'static>> {
+    let profile = &ranking.shown;
     let (least, most) = (bytes(site.min_size), bytes(site.max_size));
     let mut facts =
         vec![if least == most { format!("{least} each") } else { format!("{least} to {most} each") }];
@@ -221,7 +222,7 @@ fn details(board: &Board, site: &Site, whole: bool) -> Vec<Line<'static>> {
 }
 
 fn help(state: &State) -> Vec<Line<'static>> {
-    let profile = &state.board.shown;
+    let profile = &state.ranking.shown;
     let note = |text: &str| safe(&format!(" {text}"));
     let mut lines: Vec<Line> =
         summary::warnings(profile).iter().map(|text| note(text).yellow().into()).collect();
@@ -281,12 +282,12 @@ mod tests {
     use super::*;
 
     fn state(sites: u64, lost: u64) -> State {
-        let mut state = State::new(Board::new(Selection::default(), true));
+        let mut state = State::new(Ranking::new(Selection::default(), true));
         let mut profile =
             profile((1..=sites).map(|n| site(n, &format!("\x1b[2J漢{}:{n} main:1", "f".repeat(90)))));
         profile.lost.events = lost;
         profile.capture.sampling = Some(Sampling::SampleBytes(512 << 10));
-        state.board.update(profile);
+        state.ranking.update(profile);
         state
     }
 
@@ -323,7 +324,7 @@ mod tests {
             let mut state = state(sites, 0);
             for (key, width, height) in steps {
                 if state.press(keys[key].into()) == Some(Action::Select) {
-                    state.board.select();
+                    state.ranking.select();
                 }
                 prop_assert!(!screen(&mut state, width, height).contains(char::is_control));
             }

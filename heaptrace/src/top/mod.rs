@@ -1,7 +1,7 @@
 //! `heaptrace top`: the sites of a running trace, ranked in the terminal.
 
-mod board;
 mod draw;
+mod ranking;
 mod state;
 mod table;
 mod terminal;
@@ -11,45 +11,48 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use heaptrace_os::pace::Pace;
-use heaptrace_os::target::user;
-use heaptrace_profile::{Baseline, Profile, Selection};
-use heaptrace_report::{Format, Style};
-use heaptrace_trace::tracer::Tracer;
+use heaptrace_profile::{Baseline, GroupBy, Profile, Selection};
+use heaptrace_report::{Format, ReportOptions};
+use heaptrace_trace::tracer::{Detail, Tracer};
 use ratatui::crossterm::event::Event;
 
-use self::board::Board;
+use self::ranking::Ranking;
 use self::state::{Action, State};
 pub use self::terminal::check as check_terminal;
-use crate::destination::Destination;
-use crate::output::Output;
-
-pub struct Settings {
-    /// What is shown at first.
-    pub selection: Selection,
-    pub min_age: Duration,
-    pub interval: Duration,
-}
+use crate::reports::output::Output;
 
 /// Runs until the user quits. The terminal is given back then, or when the future is dropped.
 /// `saved` gains the name of each file that the user saves.
-pub async fn show(tracer: &Tracer, settings: Settings, saved: &mut Vec<PathBuf>) -> Result<()> {
-    let options = tracer.options();
-    let mut state = State::new(Board::new(settings.selection, options.tracks_frees()));
+pub async fn show(
+    tracer: &Tracer,
+    options: &ReportOptions,
+    interval: Duration,
+    saved: &mut Vec<PathBuf>,
+) -> Result<()> {
+    // The screen scrolls, so the options that cut a report short apply only to the one at the end.
+    let selection = Selection {
+        group_by: options.group_by.unwrap_or(GroupBy::Caller),
+        max_entries: None,
+        percentage: None,
+        only_live: false,
+        ..options.style().selection
+    };
+    let mut state = State::new(Ranking::new(selection, tracer.plan().mode.tracks_frees()));
     let mut screen = terminal::Screen::take()?;
     let mut events = terminal::events()?;
 
-    let (mut pace, mut status) = (Pace::new(settings.interval), tracer.status());
+    let (mut pace, mut status) = (Pace::new(interval), tracer.status());
     let fetch = |wait| async move {
         tokio::time::sleep(wait).await;
-        (Instant::now(), tracer.profile_with(settings.min_age, heaptrace_trace::tracer::Detail::Totals).await)
+        (Instant::now(), tracer.profile_with(options.min_age(), Detail::Totals).await)
     };
     // Rates over a shorter time would be noise.
-    let mut next = Box::pin(fetch(settings.interval.min(Duration::from_millis(500))));
+    let mut next = Box::pin(fetch(interval.min(Duration::from_millis(500))));
     loop {
         screen.draw(|frame| draw::draw(frame, &mut state))?;
         tokio::select! {
             (started, profile) = &mut next, if !state.paused => {
-                state.board.update(profile?);
+                state.ranking.update(profile?);
                 state.status = status.borrow_and_update().clone();
                 pace.start_round(started);
                 pace.charge(started.elapsed());
@@ -65,12 +68,12 @@ pub async fn show(tracer: &Tracer, settings: Settings, saved: &mut Vec<PathBuf>)
                         Some(Action::Quit) => return Ok(()),
                         Some(Action::Clear) => screen.clear()?,
                         Some(Action::Select) => must_select = true,
-                        Some(Action::Save) => state.message = Some(save(&state.board, saved)),
+                        Some(Action::Save) => state.message = Some(save(&state.ranking, saved)),
                         None => {}
                     }
                 }
                 if must_select {
-                    state.board.select();
+                    state.ranking.select();
                 }
                 if was_paused && !state.paused {
                     next.set(fetch(pace.wait(Instant::now())));
@@ -81,15 +84,15 @@ pub async fn show(tracer: &Tracer, settings: Settings, saved: &mut Vec<PathBuf>)
 }
 
 /// Saves the figures that are on screen, and says how that went.
-fn save(board: &Board, saved: &mut Vec<PathBuf>) -> Result<String, String> {
-    if !board.has_figures() {
+fn save(ranking: &Ranking, saved: &mut Vec<PathBuf>) -> Result<String, String> {
+    if !ranking.has_figures() {
         return Err("There is nothing to save yet.".into());
     }
-    let path = unused_name(board.latest());
-    let selection = Selection { wrappers: board.selection.wrappers.clone(), ..Selection::default() };
-    let style = Style { format: Format::Json, selection, full_stacks: true };
-    Destination::open(Some(&path), user::owner())
-        .and_then(|file| Output::new(style, file).report_against(board.latest(), Baseline::None))
+    let path = unused_name(ranking.latest());
+    let (format, dump_file, wrappers) =
+        (Some(Format::Json), Some(path.clone()), ranking.selection.wrappers.clone());
+    Output::open(ReportOptions { format, dump_file, wrappers, ..ReportOptions::default() })
+        .and_then(|mut output| output.report_against(ranking.latest(), Baseline::None))
         .map_err(|error| {
             let cause = error.root_cause().to_string();
             format!("Not saved: {}", cause.split(';').next().unwrap_or(&cause))

@@ -4,7 +4,7 @@ use heaptrace_profile::GroupBy;
 use heaptrace_trace::tracer::Status;
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use super::board::Board;
+use super::ranking::Ranking;
 
 pub const KEYS: [(&str, &str); 9] = [
     ("↑ ↓ j k", "choose a site; PgUp, PgDn, Home and End go further"),
@@ -36,7 +36,7 @@ pub enum Action {
 }
 
 pub struct State {
-    pub board: Board,
+    pub ranking: Ranking,
     pub status: Status,
     pub mode: Mode,
     pub paused: bool,
@@ -50,10 +50,10 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(board: Board) -> Self {
+    pub fn new(ranking: Ranking) -> Self {
         let status = Status::default();
         Self {
-            board,
+            ranking,
             status,
             mode: Mode::Sites,
             paused: false,
@@ -66,7 +66,7 @@ impl State {
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Action> {
         self.message = None;
-        let (page, selection) = (self.page.max(1) as isize, &mut self.board.selection);
+        let (page, selection) = (self.page.max(1) as isize, &mut self.ranking.selection);
         match (self.mode, key.code) {
             (_, code) if key.modifiers.contains(KeyModifiers::CONTROL) => {
                 return match code {
@@ -91,7 +91,7 @@ impl State {
                 return selection.filter.take().map(|_| Action::Select);
             }
             (Mode::Sites, KeyCode::Enter) => {
-                self.board.move_cursor(0);
+                self.ranking.move_cursor(0);
                 self.open(Mode::Stack);
             }
             (_, KeyCode::Enter | KeyCode::Esc) | (Mode::Help, KeyCode::Char('?')) => self.mode = Mode::Sites,
@@ -105,8 +105,8 @@ impl State {
                 selection.group_by = if by_caller { GroupBy::Stack } else { GroupBy::Caller };
                 return Some(Action::Select);
             }
-            (Mode::Sites, KeyCode::Left | KeyCode::Char('<')) => self.board.sort_by_next(-1),
-            (Mode::Sites, KeyCode::Right | KeyCode::Char('>')) => self.board.sort_by_next(1),
+            (Mode::Sites, KeyCode::Left | KeyCode::Char('<')) => self.ranking.sort_by_next(-1),
+            (Mode::Sites, KeyCode::Right | KeyCode::Char('>')) => self.ranking.sort_by_next(1),
             (_, KeyCode::Up | KeyCode::Char('k')) => self.scroll(-1),
             (_, KeyCode::Down | KeyCode::Char('j')) => self.scroll(1),
             (_, KeyCode::PageUp) => self.scroll(-page),
@@ -124,7 +124,7 @@ impl State {
 
     fn scroll(&mut self, step: isize) {
         match self.mode {
-            Mode::Sites | Mode::Filter => self.board.move_cursor(step),
+            Mode::Sites | Mode::Filter => self.ranking.move_cursor(step),
             Mode::Stack | Mode::Help => self.first_line = self.first_line.saturating_add_signed(step),
         }
     }

@@ -13,7 +13,7 @@ use ratatui::style::{Style, Stylize};
 use ratatui::text::{Line, Span};
 use ratatui::widgets::{Row, Table};
 
-use super::board::{Board, Column};
+use super::ranking::{Column, Ranking};
 use super::state::State;
 
 /// Columns are left out until the callers have this much room.
@@ -54,20 +54,20 @@ impl Field {
         }
     }
 
-    fn cell(self, board: &Board, site: &Site) -> Span<'static> {
-        let about = if board.shown.capture.sampling.is_some() { "~" } else { "" };
+    fn cell(self, ranking: &Ranking, site: &Site) -> Span<'static> {
+        let about = if ranking.shown.capture.sampling.is_some() { "~" } else { "" };
         match self {
             Self::Figure(Column::Amount(metric)) => match site.totals.get(metric) {
                 0 => "0".dim(),
                 value if metric.is_count() => format!("{about}{}", short_count(value as f64)).into(),
                 value => format!("{about}{}", bytes(value)).into(),
             },
-            Self::Figure(Column::Rate(metric)) => rate(board, site.change, metric),
+            Self::Figure(Column::Rate(metric)) => rate(ranking, site.change, metric),
             Self::Pid if !site.by_process.is_empty() => format!("×{}", site.by_process.len()).into(),
             Self::Pid => site.pid.to_string().into(),
             Self::Share => {
-                let metric = Metric::new(board.shown.tracked_frees, false);
-                share(site.totals.get(metric), board.shown.totals.get(metric)).into()
+                let metric = Metric::new(ranking.shown.tracked_frees, false);
+                share(site.totals.get(metric), ranking.shown.totals.get(metric)).into()
             }
             // Full blocks would run into the row above.
             Self::History => sparkline(&site.history, HISTORY_WIDTH.into()).replace('█', "▇").cyan(),
@@ -76,8 +76,8 @@ impl Field {
 }
 
 /// A recent change in a second. Live memory is red when it grows, and green when it shrinks.
-pub fn rate(board: &Board, change: Option<Change>, metric: Metric) -> Span<'static> {
-    match board.per_second(change, metric) {
+pub fn rate(ranking: &Ranking, change: Option<Change>, metric: Metric) -> Span<'static> {
+    match ranking.per_second(change, metric) {
         0.0 => "0".dim(),
         calls if metric.is_count() => short_count(calls).into(),
         bytes if !metric.is_live() => summary::rate(bytes).into(),
@@ -98,14 +98,14 @@ fn short_count(value: f64) -> String {
 }
 
 /// The fields that fit, from left to right. The one that is sorted by always stays.
-fn fields(board: &Board, width: u16) -> Vec<Field> {
-    let mut fields: Vec<Field> = board.columns().iter().map(|column| Field::Figure(*column)).collect();
+fn fields(ranking: &Ranking, width: u16) -> Vec<Field> {
+    let mut fields: Vec<Field> = ranking.columns().iter().map(|column| Field::Figure(*column)).collect();
     fields.insert(1, Field::Share);
-    fields.extend(board.shown.history.is_some().then_some(Field::History));
-    let has_pid = board.shown.processes.len() > 1;
+    fields.extend(ranking.shown.history.is_some().then_some(Field::History));
+    let has_pid = ranking.shown.processes.len() > 1;
     let room = width.saturating_sub(NAME_WIDTH + if has_pid { 8 } else { 0 });
     while fields.iter().map(|field| field.title_and_width(Measure::Blocks).1 + 1).sum::<u16>() > room {
-        let Some(last) = fields.iter().rposition(|field| *field != Field::Figure(board.sorted_by)) else {
+        let Some(last) = fields.iter().rposition(|field| *field != Field::Figure(ranking.sorted_by)) else {
             break;
         };
         fields.remove(last);
@@ -115,25 +115,25 @@ fn fields(board: &Board, width: u16) -> Vec<Field> {
 }
 
 pub fn draw(frame: &mut Frame, area: Rect, state: &mut State) {
-    let (board, cursor) = (&state.board, state.board.cursor());
-    let (sites, measure) = (&board.shown.sites, board.shown.measure());
+    let (ranking, cursor) = (&state.ranking, state.ranking.cursor());
+    let (sites, measure) = (&ranking.shown.sites, ranking.shown.measure());
     state.page = usize::from(area.height.saturating_sub(1)).max(1);
     let last_page = sites.len().saturating_sub(state.page);
     state.first_row = state.first_row.min(last_page).clamp(cursor.saturating_sub(state.page - 1), cursor);
 
-    let fields = fields(board, area.width);
+    let fields = fields(ranking, area.width);
     let titles = fields.iter().map(|field| {
         let (title, _) = field.title_and_width(measure);
-        let is_sorted = *field == Field::Figure(board.sorted_by);
+        let is_sorted = *field == Field::Figure(ranking.sorted_by);
         Line::from(if is_sorted { format!("▼{title}").cyan() } else { title.into() }).right_aligned()
     });
-    let grouping = if board.selection.group_by == GroupBy::Caller { " CALLER" } else { " STACK" };
+    let grouping = if ranking.selection.group_by == GroupBy::Caller { " CALLER" } else { " STACK" };
     let header = Row::new(titles.chain([grouping.into()])).bold();
 
     // Only the rows in view are built, however many sites there are.
     let rows = sites.iter().enumerate().skip(state.first_row).take(state.page).map(|(index, site)| {
-        let cells = fields.iter().map(|field| Line::from(field.cell(board, site)).right_aligned());
-        let mut cells: Vec<Line> = cells.chain([name(board, site)]).collect();
+        let cells = fields.iter().map(|field| Line::from(field.cell(ranking, site)).right_aligned());
+        let mut cells: Vec<Line> = cells.chain([name(ranking, site)]).collect();
         if index != cursor {
             return Row::new(cells);
         }
@@ -150,11 +150,11 @@ pub fn draw(frame: &mut Frame, area: Rect, state: &mut State) {
 }
 
 /// Stacks that share a caller are told apart by the frames above it.
-fn name(board: &Board, site: &Site) -> Line<'static> {
+fn name(ranking: &Ranking, site: &Site) -> Line<'static> {
     let frame = site.caller_frame();
     let label = frame.map_or("unknown".into(), |frame| frame.label());
     let mut name = Line::from(format!(" {}", printable(&shorten(&label))));
-    if board.selection.group_by == GroupBy::Caller {
+    if ranking.selection.group_by == GroupBy::Caller {
         let place = frame.and_then(|frame| match frame.source() {
             Some(source) => Some(format!("  {}", printable(file_name(&source)))),
             None => frame.function.as_ref().and(frame.function_offset).map(|offset| format!("+{offset:#x}")),

@@ -15,8 +15,8 @@ use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
 
 use super::overhead::Overhead;
-use super::{End, Options, Status, room};
-use crate::recording::{Batch, Checks, MappedFile, Process, Recording, Tap, Unnamed};
+use super::{End, Plan, Status, room};
+use crate::recording::{Batch, Checks, MappedFile, Process, Recording, Unnamed};
 use crate::source::drain::Message;
 use crate::source::{Control, Source};
 
@@ -25,19 +25,19 @@ pub type Request = Box<dyn FnOnce(&mut Collector) + Send>;
 const TICK: Duration = Duration::from_millis(200);
 
 pub struct Collector {
-    options: Options,
+    plan: Plan,
     source: Box<dyn Source>,
-    recording: Recording,
-    status: watch::Sender<Status>,
+    pub recording: Recording,
+    pub status: watch::Sender<Status>,
     vitals: Vitals,
     looks: Pace,
     overhead: Overhead,
 }
 
 impl Collector {
-    pub fn new(options: Options, source: Box<dyn Source>, recording: Recording) -> Self {
+    pub fn new(plan: Plan, source: Box<dyn Source>, recording: Recording) -> Self {
         Self {
-            options,
+            plan,
             source,
             recording,
             status: watch::Sender::default(),
@@ -45,22 +45,6 @@ impl Collector {
             looks: Pace::new(TICK / 2),
             overhead: Overhead::default(),
         }
-    }
-
-    pub fn options(&self) -> &Options {
-        &self.options
-    }
-
-    pub fn recording(&self) -> &Recording {
-        &self.recording
-    }
-
-    pub fn recording_mut(&mut self) -> &mut Recording {
-        &mut self.recording
-    }
-
-    pub fn subscribe(&self) -> watch::Receiver<Status> {
-        self.status.subscribe()
     }
 
     /// Starts to follow a process that is already running, unless `check` refuses it.
@@ -86,7 +70,7 @@ impl Collector {
     }
 
     pub async fn run(mut self, mut messages: UnboundedReceiver<Message<Request>>) {
-        let mut ticks = tokio::time::interval(if self.options.auxiliary { TICK / 8 } else { TICK });
+        let mut ticks = tokio::time::interval(if self.plan.cost_limit.is_strict { TICK / 8 } else { TICK });
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
@@ -116,7 +100,7 @@ impl Collector {
     }
 
     fn check_room(&mut self) {
-        if let Some(left) = room::shortage(&self.options, self.vitals.limit())
+        if let Some(left) = room::shortage(&self.plan, self.vitals.limit())
             && !self.recording.stopwatch().is_stopped()
         {
             self.note([Caveat::LowMemory(left)]);
@@ -151,8 +135,8 @@ impl Collector {
             return;
         }
         let cost = self.source.recent_cost(now_ns);
-        if let Some(limit) = self.overhead.passed_limit(&self.options, now_ns, cost) {
-            let advice = self.options.advice(f64::INFINITY);
+        if let Some(limit) = self.overhead.passed_limit(&self.plan.cost_limit, now_ns, cost) {
+            let advice = self.plan.mode.advice(f64::INFINITY);
             self.note([Caveat::TooCostly {
                 percent: format!("{cost:.1}"),
                 limit: limit.to_string(),
@@ -170,7 +154,7 @@ impl Collector {
         self.publish(cost);
     }
 
-    /// Reads what no record tells. The pages wait until the books have caught up with their faults.
+    /// Reads what no record tells. The pages wait until the ledger has caught up with their faults.
     fn look(&mut self, is_idle: bool) {
         let begun = Instant::now();
         self.looks.start_round(begun);
@@ -192,7 +176,7 @@ impl Collector {
                 (self.recording.totals(), self.recording.elapsed(monotonic_ns()));
             status.limit = self.vitals.limit();
             status.lost_events = self.recording.lost_events(self.source.lost_events());
-            (status.overhead_percent, status.advice) = (cost, self.options.advice(cost));
+            (status.overhead_percent, status.advice) = (cost, self.plan.mode.advice(cost));
         });
     }
 
@@ -210,19 +194,11 @@ impl Collector {
         self.tell(Control::Verify);
         self.recording.settle_pages(monotonic_ns());
         self.recording.settle_peak(true);
-        let advice = |percent| self.options.advice(percent);
+        let advice = |percent| self.plan.mode.advice(percent);
         let mut unnamed =
             self.recording.summarize(min_age, checks, monotonic_ns(), self.source.report(), advice);
         self.vitals.describe(&mut unnamed.profile);
         unnamed
-    }
-
-    pub fn add_leak_check(&mut self, pid: u32, leaks: Result<Leaks>) {
-        self.recording.add_leak_check(pid, leaks);
-    }
-
-    pub fn set_tap(&mut self, tap: Box<dyn Tap>) {
-        self.recording.set_tap(tap);
     }
 
     /// Gives the notes that a report would have.

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result};
 use heaptrace_profile::caveat::Caveat;
 
-use super::Options;
 use super::start::{check_traceable, find};
+use super::{CallSource, Mode, Pool};
 use crate::gate;
 use crate::recording::{Files, Process};
 use crate::source::gates;
@@ -21,9 +21,9 @@ pub struct Examination {
 }
 
 pub fn examine(id: u32) -> Result<Examination> {
-    let (status, options) = (find(id)?, Options::default());
-    let mut process = Process::new(status.pid, 0);
-    process.inspect(&mut Files::new(Some(options.pool.clone()))).context("cannot look into it")?;
+    let (mut process, mode) =
+        (Process::new(find(id)?.pid, 0), Mode::live_blocks(CallSource::probes(None), None));
+    process.inspect(&mut Files::new(Some(Pool::default()))).context("cannot look into it")?;
     let mut files: Vec<_> = process.code.files().collect();
     files.dedup_by_key(|file| file.module.id);
     let with_allocator = files.iter().filter(|file| !file.allocator.names.is_empty());
@@ -39,7 +39,7 @@ pub fn examine(id: u32) -> Result<Examination> {
             _ => check_code(&process),
         },
         patching: gates::check(&process),
-        allocators: check_traceable(&process, &options).map(|()| found.collect::<Vec<_>>().join(", ")),
+        allocators: check_traceable(&process, &mode).map(|()| found.collect::<Vec<_>>().join(", ")),
         command: format!("{}: {}", process.pid, process.command),
         caveats,
     })

@@ -6,10 +6,11 @@
 mod collector;
 mod examine;
 mod leaks;
-mod options;
 mod overhead;
+mod plan;
 mod resident;
 mod room;
+mod source;
 mod start;
 #[cfg(test)]
 mod tests;
@@ -18,10 +19,9 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use heaptrace_binary::probe::PoolFunction;
 pub use heaptrace_binary::probe::allocator::Pool;
+pub use heaptrace_binary::probe::{PoolFunction, ReturnProbe};
 use heaptrace_binary::symbols::Symbolizer;
-use heaptrace_os::scheduling::raise_priority;
 use heaptrace_os::target::process;
 use heaptrace_profile::{Ending, MemoryLimit, Profile, Suppressions, Totals};
 use tokio::sync::{oneshot, watch};
@@ -29,10 +29,11 @@ use tokio::sync::{oneshot, watch};
 use self::collector::{Collector, Request};
 pub use self::examine::examine;
 pub use self::leaks::ExitWatch;
-pub use self::options::{DEFAULT_SAMPLE_BYTES, Options, Scope};
+pub use self::overhead::CostLimit;
+pub use self::plan::{CallSource, Children, DEFAULT_SAMPLING, Mode, Plan, Record, Running, Scope, Sizes};
 pub use self::resident::Detail;
-pub use self::start::{choose_source, find};
-use crate::recording::{Checks, Excuses, Process, Tap};
+pub use self::start::find;
+use crate::recording::{Checks, Excuses};
 use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;
 use crate::source::drain::Drain;
@@ -42,7 +43,7 @@ use crate::source::drain::Drain;
 pub enum End {
     Asked,
     TargetsExited,
-    /// It passed [`Options::max_overhead`] or [`Options::max_sustained_overhead`].
+    /// It passed its [`CostLimit`].
     TooCostly,
     /// heaptrace or its targets came near a limit on memory.
     LowMemory,
@@ -83,34 +84,14 @@ struct Inner {
     status: watch::Receiver<Status>,
     symbolizer: Arc<Mutex<Symbolizer>>,
     resident: Mutex<resident::Start>,
-    options: Options,
+    plan: Plan,
     targets: Vec<Target>,
     rejected: Vec<String>,
 }
 
 impl Tracer {
-    /// Every call made after this returns is counted. The error is an [`Unavailable`] if no probe can
-    /// run on this machine or in that process.
-    pub fn start(options: Options, scope: &Scope) -> Result<Self> {
-        Self::start_with(options, scope, Detail::Totals)
-    }
-
-    /// `detail` is that of the first reading of resident memory.
-    pub fn start_with(options: Options, scope: &Scope, detail: Detail) -> Result<Self> {
-        let tracer = Self::run(start::start(options, scope)?)?;
-        *tracer.resident() = resident::Start::read(scope, tracer.targets(), detail);
-        Ok(tracer)
-    }
-
     fn resident(&self) -> MutexGuard<'_, resident::Start> {
         self.0.resident.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Also shows `tap` every call, whole and with its stack.
-    pub fn start_tapped(options: Options, scope: &Scope, tap: Box<dyn Tap>) -> Result<Self> {
-        let mut started = start::start(Options { detailed: true, track_free: true, ..options }, scope)?;
-        started.collector.set_tap(tap);
-        Self::run(started)
     }
 
     /// Drops the tap once it has seen every call so far, and gives the notes that a report would have.
@@ -118,37 +99,8 @@ impl Tracer {
         self.ask(Collector::drop_tap).await
     }
 
-    fn run(
-        start::Started { collector, drain, messages, off_switch, rejected }: start::Started,
-    ) -> Result<Self> {
-        let describe = |process: &Process| Target {
-            pid: process.pid,
-            name: if process.name.is_empty() { process.command.clone() } else { process.name.clone() },
-            allocators: process.allocators.iter().copied().collect(),
-        };
-        let mut targets: Vec<Target> =
-            collector.recording().processes().values().filter(|p| p.is_target).map(describe).collect();
-        targets.sort_by_key(|target| target.pid);
-        let inner = Inner {
-            drain,
-            off_switch,
-            status: collector.subscribe(),
-            symbolizer: Arc::new(Mutex::new(Symbolizer::fetching())),
-            resident: Mutex::default(),
-            options: collector.options().clone(),
-            targets,
-            rejected,
-        };
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
-        std::thread::Builder::new().name("collector".into()).spawn(move || {
-            raise_priority();
-            runtime.block_on(collector.run(messages));
-        })?;
-        Ok(Self(Arc::new(inner)))
-    }
-
-    pub fn options(&self) -> &Options {
-        &self.0.options
+    pub fn plan(&self) -> &Plan {
+        &self.0.plan
     }
 
     /// Empty for a system-wide trace.
@@ -213,12 +165,12 @@ impl Tracer {
 
     /// How the targets that are gone have ended.
     pub async fn endings(&self) -> Result<Vec<Ending>> {
-        self.ask(|collector| collector.recording().endings().to_vec()).await
+        self.ask(|collector| collector.recording.endings().to_vec()).await
     }
 
     /// Every running process of the trace.
     pub async fn followed(&self) -> Result<Vec<u32>> {
-        self.ask(|collector| collector.recording().processes().keys().copied().collect()).await
+        self.ask(|collector| collector.recording.processes().keys().copied().collect()).await
     }
 
     /// Takes out the probes that only allocate. Frees are still followed, so no freed block looks live.
@@ -249,19 +201,19 @@ impl Tracer {
     /// Has the profile say that the trace ended before its time, unless it has ended by itself.
     pub fn cut_short(&self) {
         if self.0.status.borrow().ended.is_none() {
-            drop(self.request(|collector| collector.recording_mut().cut_short()));
+            drop(self.request(|collector| collector.recording.cut_short()));
         }
     }
 
     /// The same if a launched command still runs. The collector may be behind, so the targets are looked at now.
     fn note_what_outlasts(&self) {
         let runs = self.targets().iter().any(|target| process::live_directory(target.pid).is_some());
-        drop(self.request(move |collector| collector.recording_mut().note_what_outlasts(runs)));
+        drop(self.request(move |collector| collector.recording.note_what_outlasts(runs)));
     }
 
     /// From now on the collector also keeps the peak without the stacks that match.
     pub async fn leave_out_of_peak(&self, rules: Suppressions) -> Result<()> {
-        self.ask(|collector| collector.recording_mut().leave_out_of_peak(rules)).await
+        self.ask(|collector| collector.recording.leave_out_of_peak(rules)).await
     }
 
     /// Ends the recording at once, and starts to detach. Profiles can still be had.

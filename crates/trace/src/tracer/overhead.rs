@@ -1,9 +1,18 @@
 //! Tells when a trace has cost too much.
 
-use super::Options;
-
-/// For how long a trace may cost more than [`Options::max_sustained_overhead`].
+/// For how long a trace may cost more than [`CostLimit::sustained`].
 const SUSTAINED_NS: u64 = 10_000_000_000;
+
+/// In percent of a CPU.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CostLimit {
+    /// The trace ends as soon as it costs more.
+    pub at_once: Option<f64>,
+    /// It ends when it has cost more for ten seconds.
+    pub sustained: Option<f64>,
+    /// The cost is looked at more often, for a trace that the user did not ask for.
+    pub is_strict: bool,
+}
 
 #[derive(Default)]
 pub struct Overhead {
@@ -14,13 +23,13 @@ pub struct Overhead {
 
 impl Overhead {
     /// Takes a reading of the recent cost, in percent of a CPU, and gives the limit that it has passed.
-    pub fn passed_limit(&mut self, options: &Options, now_ns: u64, cost: f64) -> Option<f64> {
+    pub fn passed_limit(&mut self, limit: &CostLimit, now_ns: u64, cost: f64) -> Option<f64> {
         let step_ns = now_ns - self.last_ns.replace(now_ns).unwrap_or(now_ns);
         let is_passed = |limit: &f64| cost > *limit;
-        let sustained = options.max_sustained_overhead.filter(is_passed);
+        let sustained = limit.sustained.filter(is_passed);
         self.above_ns =
             if sustained.is_some() { self.above_ns + step_ns } else { self.above_ns.saturating_sub(step_ns) };
-        options.max_overhead.filter(is_passed).or(sustained.filter(|_| self.above_ns >= SUSTAINED_NS))
+        limit.at_once.filter(is_passed).or(sustained.filter(|_| self.above_ns >= SUSTAINED_NS))
     }
 }
 
@@ -30,12 +39,12 @@ mod tests {
 
     /// The second at which a trace ends, if its cost is each of these for so many seconds.
     fn end(stretches: &[(f64, usize)]) -> Option<u64> {
-        let options = Options { max_sustained_overhead: Some(50.0), ..Options::default() };
+        let limit = CostLimit { sustained: Some(50.0), ..CostLimit::default() };
         let mut overhead = Overhead::default();
         let costs = stretches.iter().flat_map(|&(cost, seconds)| std::iter::repeat_n(cost, seconds));
         let mut readings = (0..).zip([0.0].into_iter().chain(costs));
         let found =
-            readings.find(|&(at, cost)| overhead.passed_limit(&options, at * 1_000_000_000, cost).is_some());
+            readings.find(|&(at, cost)| overhead.passed_limit(&limit, at * 1_000_000_000, cost).is_some());
         found.map(|(at, _)| at)
     }
 

@@ -7,10 +7,9 @@ use heaptrace_os::memory::cgroup::{Groups, field};
 use heaptrace_os::target::process;
 use heaptrace_profile::MemoryLimit;
 use heaptrace_profile::caveat::Caveat;
-use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::bytes;
 
-use super::{Options, Scope};
+use super::{CallSource, Children, Mode, Plan};
 
 /// What a trace takes to start, but for its buffer. The probes' share is their maps, the kernel's BTF and, for a moment,
 /// the verifier's memory, which Linux 6.18 charges to heaptrace.
@@ -21,30 +20,30 @@ const LEAST_BUFFER: u64 = 256 << 10;
 const BREAKPOINTS: u64 = 128 << 10;
 
 /// The most that each process is charged for, with a buffer of this size.
-fn in_target(options: &Options, buffer_bytes: u64) -> u64 {
-    match options.measure() {
+fn in_target(mode: &Mode, buffer_bytes: u64) -> u64 {
+    let Mode::Calls { source, .. } = mode else { return 0 };
+    match source {
         // The set of sampled blocks is sparse, and seldom has more than a few ways in use.
-        _ if options.preload => (size_of::<Channel>() + 4 * SET_BUCKETS * 8) as u64 + buffer_bytes / 4,
-        _ if options.is_gated() => crate::gate::data::BYTES + BREAKPOINTS,
-        Measure::Blocks => BREAKPOINTS,
-        Measure::AddressSpace | Measure::Pages => 0,
+        CallSource::Library(_) => (size_of::<Channel>() + 4 * SET_BUCKETS * 8) as u64 + buffer_bytes / 4,
+        CallSource::Gate => crate::gate::data::BYTES + BREAKPOINTS,
+        CallSource::Probes { .. } => BREAKPOINTS,
     }
 }
 
 /// Makes the buffer smaller where it has to be, and refuses if that is not enough.
-pub fn fit(options: &mut Options, scope: &Scope, targets: &[u32]) -> Result<Option<Caveat>> {
-    let asked = u64::from(options.buffer_bytes);
+pub fn fit(plan: &mut Plan, targets: &[u32]) -> Result<Option<Caveat>> {
+    let asked = u64::from(plan.buffer_bytes);
     let sizes =
         || std::iter::successors(Some(asked), |size| Some(size / 2).filter(|half| *half >= LEAST_BUFFER));
-    let to_start = if options.preload { TO_SERVE_LIBRARY } else { TO_LOAD_PROBES };
-    // The rest is for the books.
+    let to_start = if plan.mode.is_preloaded() { TO_SERVE_LIBRARY } else { TO_LOAD_PROBES };
+    // The rest is for the ledger.
     let for_buffer = available::require(to_start + LEAST_BUFFER, "a trace")? / 4;
     let mut buffer = sizes().find(|size| *size <= for_buffer).unwrap_or(asked.min(LEAST_BUFFER));
 
     let descendants =
-        if options.tree && !scope.is_system_wide() { process::descendants(targets) } else { Vec::new() };
+        if plan.scope.children() == Children::All { process::descendants(targets) } else { Vec::new() };
     for (pid, left, processes) in limited_groups(&[targets, &descendants].concat()) {
-        let needed = |size| processes * in_target(options, size);
+        let needed = |size| processes * in_target(&plan.mode, size);
         // The target needs room to grow, and to fork.
         let fitting = sizes().find(|size| *size <= buffer && needed(*size) <= left / 3);
         ensure!(
@@ -56,7 +55,7 @@ pub fn fit(options: &mut Options, scope: &Scope, targets: &[u32]) -> Result<Opti
         );
         buffer = fitting.unwrap_or(buffer);
     }
-    options.buffer_bytes = buffer as u32;
+    plan.buffer_bytes = buffer as u32;
     Ok((buffer < asked).then_some(Caveat::BufferReduced(buffer)))
 }
 
@@ -79,8 +78,9 @@ fn limited_groups(pids: &[u32]) -> Vec<(u32, u64, u64)> {
 }
 
 /// The bytes that are left, if they are so few that the trace must end. The library gives back its share then.
-pub fn shortage(options: &Options, targets: Option<MemoryLimit>) -> Option<u64> {
-    let of_targets = targets.filter(|_| options.preload).map(|it| it.bytes.saturating_sub(it.used_bytes));
+pub fn shortage(plan: &Plan, targets: Option<MemoryLimit>) -> Option<u64> {
+    let of_targets =
+        targets.filter(|_| plan.mode.is_preloaded()).map(|it| it.bytes.saturating_sub(it.used_bytes));
     available::shortage()
-        .or(of_targets.filter(|left| *left < in_target(options, options.buffer_bytes.into())))
+        .or(of_targets.filter(|left| *left < in_target(&plan.mode, plan.buffer_bytes.into())))
 }

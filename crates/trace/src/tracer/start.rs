@@ -1,176 +1,122 @@
 //! Checks a trace's targets, and attaches to them.
 
-use std::fs::File;
-use std::path::Path;
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use heaptrace_binary::probe::ReturnProbe;
+use anyhow::{Result, anyhow, bail, ensure};
+use heaptrace_binary::symbols::Symbolizer;
 use heaptrace_os::descriptors;
+use heaptrace_os::scheduling::raise_priority;
 use heaptrace_os::target::module::NATIVE;
 use heaptrace_os::target::process;
-use heaptrace_profile::Sampling;
 use heaptrace_profile::caveat::Caveat;
-use heaptrace_profile::measure::Measure;
-use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::collector::{Collector, Request};
-use super::{Options, Scope, room};
-use crate::gate::data::Draws;
-use crate::gate::{self};
-use crate::recording::{Process, Recording};
+use super::collector::Collector;
+use super::{CallSource, Children, Detail, Inner, Mode, Plan, Scope, Target, Tracer, resident, room};
+use crate::gate;
+use crate::recording::{Process, Recording, Tap};
 use crate::source::bpf::host::{self, Unavailable};
-use crate::source::bpf::{Bpf, Markers, Rings};
-use crate::source::drain::{Drain, Message};
-use crate::source::gates::{Gates, Whom};
-use crate::source::host_events::{HostEvents, Watched};
-use crate::source::preload::{self, Lobby};
-use crate::source::uprobes::attach::Method;
-use crate::source::uprobes::selection::Selection;
-use crate::source::uprobes::{self, Cover, Uprobes};
-use crate::source::{OffSwitch, Opened, Source};
+use crate::source::drain::Drain;
+use crate::source::{Opened, uprobes};
 
-pub struct Started {
-    pub collector: Collector,
-    pub drain: Drain<Request>,
-    pub messages: UnboundedReceiver<Message<Request>>,
-    pub off_switch: OffSwitch,
-    /// Why each target that is left out cannot be traced.
-    pub rejected: Vec<String>,
+impl Tracer {
+    /// Every call made after this returns is counted. The error is an [`Unavailable`] if no probe can
+    /// run on this machine or in that process.
+    pub fn start(plan: Plan) -> Result<Self> {
+        Self::start_with(plan, Detail::Totals, None)
+    }
+
+    /// `detail` is that of the first reading of resident memory, and `tap` is shown every call.
+    pub fn start_with(mut plan: Plan, detail: Detail, tap: Option<Box<dyn Tap>>) -> Result<Self> {
+        descriptors::raise_limit();
+        descriptors::check()?;
+        if !host::has_own_proc() {
+            host::check()?;
+        }
+        let mut rejections = Rejections::default();
+        let mut found = match &plan.scope {
+            Scope::Processes(running) => rejections.sift(running.pids.iter().map(|pid| find(*pid)))?,
+            Scope::Launched { pid, .. } => vec![find(*pid)?],
+            Scope::Host { .. } => Vec::new(),
+        };
+        found.sort_by_key(|target| target.pid);
+        found.dedup_by_key(|target| target.pid);
+        let selection = plan.selection()?;
+        let pids: Vec<u32> = found.iter().map(|target| target.pid).collect();
+        plan.choose_source(&pids)?;
+        let reduced = room::fit(&mut plan, &pids)?;
+
+        let Opened { source, feed, off_switch } = plan.open_source(&found, selection)?;
+        let (drain, messages) = Drain::start(feed)?;
+        let mut collector = Collector::new(plan.clone(), source, Recording::new(plan.settings()));
+        collector.note(reduced);
+        attach(&mut collector, &plan, &pids, &mut rejections)?;
+        descriptors::check()?;
+        collector.note(rejections.0.iter().map(|reason| Caveat::LeftOut { reason: reason.clone() }));
+        tap.into_iter().for_each(|tap| collector.recording.set_tap(tap));
+
+        let (targets, status) = (targets(&collector.recording), collector.status.subscribe());
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build()?;
+        std::thread::Builder::new().name("collector".into()).spawn(move || {
+            raise_priority();
+            runtime.block_on(collector.run(messages));
+        })?;
+        Ok(Self(Arc::new(Inner {
+            drain,
+            off_switch,
+            status,
+            symbolizer: Arc::new(Mutex::new(Symbolizer::fetching())),
+            resident: Mutex::new(resident::Start::read(&plan.scope, &targets, detail)),
+            plan,
+            targets,
+            rejected: rejections.0,
+        })))
+    }
 }
 
-pub fn start(mut options: Options, scope: &Scope) -> Result<Started> {
-    descriptors::raise_limit();
-    descriptors::check()?;
-    options.track_free = options.tracks_frees();
-    options.follow_forks |= scope.is_system_wide() || options.tree;
-    if !host::has_own_proc() {
-        host::check()?;
-    }
-    let mut rejections = Rejections::default();
-    let mut targets = match scope {
-        Scope::Processes(pids) => rejections.sift(pids.iter().map(|pid| find(*pid)))?,
-        Scope::Launched { pid, .. } => vec![find(*pid)?],
-        Scope::Host { .. } => Vec::new(),
-    };
-    targets.sort_by_key(|target| target.pid);
-    targets.dedup_by_key(|target| target.pid);
-    let cgroup = match scope {
-        Scope::Host { cgroup: Some(path), .. } => Some(open_cgroup(path)?),
-        _ => None,
-    };
-    let pids: Vec<u32> = targets.iter().map(|target| target.pid).collect();
-    choose_source(&mut options, scope, &pids)?;
-    let reduced = room::fit(&mut options, scope, &pids)?;
-
-    let Opened { source, feed, off_switch } = open_source(&options, scope, &targets, cgroup.as_ref())?;
-    let (drain, messages) = Drain::start(feed)?;
-    let mut collector = Collector::new(options.clone(), source, Recording::new(options.settings(scope)));
-    collector.note(reduced);
+fn attach(collector: &mut Collector, plan: &Plan, pids: &[u32], rejections: &mut Rejections) -> Result<()> {
     let mut expected = Vec::new();
-    match scope {
-        Scope::Processes(_) => {
-            let check = |process: &Process| {
-                check_traceable(process, &options)?;
-                if options.is_gated() || options.preload {
-                    return Ok(());
-                }
-                if options.measure() == Measure::Blocks {
-                    clear_gates(process.pid)?;
-                }
-                uprobes::check_code(process)
-            };
-            rejections.sift(targets.iter().map(|target| collector.adopt(target.pid, true, check)))?;
-            match options.tree {
-                true => adopt_descendants(&mut collector, &pids, check),
-                false => collector.note(Caveat::unless_zero(
-                    Caveat::RunningChildren,
-                    process::descendants(&pids).len() as u64,
-                )),
+    match &plan.scope {
+        Scope::Processes(running) => {
+            let check = |process: &Process| check_running(process, &plan.mode);
+            rejections.sift(pids.iter().map(|pid| collector.adopt(*pid, true, check)))?;
+            if running.children == Children::All {
+                adopt_descendants(collector, pids, check);
+            } else {
+                let left_out = process::descendants(pids).len() as u64;
+                collector.note(Caveat::unless_zero(Caveat::RunningChildren, left_out));
             }
         }
-        Scope::Launched { pid, command, files } => expected = collector.expect(*pid, command, files)?,
-        Scope::Host { .. } => adopt_everyone(&mut collector),
-    }
-    collector.start(&expected)?;
-    descriptors::check()?;
-    collector.note(rejections.0.iter().map(|reason| Caveat::LeftOut { reason: reason.clone() }));
-    Ok(Started { collector, drain, messages, off_switch, rejected: rejections.0 })
-}
-
-/// A library that waits in the running `targets` is woken only where that is asked for, or where no probe can load.
-pub fn choose_source(options: &mut Options, scope: &Scope, targets: &[u32]) -> Result<()> {
-    let Some(Unavailable(problem)) = (!options.preload).then(host::check).and_then(Result::err) else {
-        return Ok(());
-    };
-    ensure!(matches!(scope, Scope::Processes(_)) && options.suits_library(), Unavailable(problem));
-    if let Err(error) = targets.iter().try_for_each(|pid| preload::check_waiting(*pid)) {
-        let other_way = match targets.iter().any(|pid| preload::is_loaded(*pid) == Some(true)) {
-            true => format!("{error:#}"),
-            false => "a process that was started with LD_PRELOAD=$(heaptrace library) needs no probes".into(),
-        };
-        bail!(Unavailable(format!("{problem}; {other_way}")));
-    }
-    options.preload = true;
-    Ok(())
-}
-
-fn open_source(
-    options: &Options,
-    scope: &Scope,
-    targets: &[process::Status],
-    cgroup: Option<&File>,
-) -> Result<Opened> {
-    if options.preload {
-        let command = if let Scope::Launched { pid, .. } = scope { Some(*pid) } else { None };
-        let lobby = options.lobby.clone().map_or_else(Lobby::create, Ok)?;
-        return preload::open(lobby, &options.config(scope), options.buffer_bytes, command);
-    }
-    let selection = selection(scope, cgroup)?;
-    let cover = match scope {
-        Scope::Host { .. } if selection.is_some() => Cover::Selected,
-        Scope::Host { .. } => Cover::Everyone,
-        _ if options.follow_forks => Cover::Families,
-        _ => Cover::Processes,
-    };
-    let by_thread =
-        matches!(cover, Cover::Families | Cover::Selected) || targets.iter().any(|target| target.dead);
-    let method = Method::choose(by_thread && !options.is_gated());
-    let config = options.config(scope);
-    let sample_bytes = if let Some(Sampling::SampleBytes(mean)) = options.sampling { mean } else { 0 };
-    let markers = options.is_gated().then_some(Markers { sample_bytes });
-    let (bpf, ring) = Bpf::open(config, markers, options.buffer_bytes, cgroup)?;
-    let (off_switch, switches) = (bpf.off_switch(), bpf.switches());
-    let source: Box<dyn Source> = match options.measure() {
-        Measure::Blocks if options.fast => {
-            let draws = options.sampling.map_or(Draws::All, Draws::Some);
-            Box::new(Gates::new(bpf, method, whom_to_patch(scope, selection)?, draws)?)
+        Scope::Launched { pid, command, files, .. } => expected = collector.expect(*pid, command, files)?,
+        Scope::Host { .. } => {
+            // A process that forks meanwhile is reported by the source.
+            for pid in process::all().into_iter().filter(|pid| find(*pid).is_ok()) {
+                adopt_or_note(collector, pid, false, |_| Ok(()));
+            }
         }
-        Measure::Blocks => {
-            let wanted = if options.unsafe_probes { ReturnProbe::OnRequest } else { ReturnProbe::Needed };
-            Box::new(Uprobes::new(bpf, method, (cover, selection), (!options.auxiliary).then_some(wanted))?)
-        }
-        Measure::AddressSpace => Box::new(HostEvents::new(bpf, Watched::SystemCalls)),
-        Measure::Pages => Box::new(HostEvents::new(bpf, Watched::Faults)),
+    }
+    collector.start(&expected)
+}
+
+fn targets(recording: &Recording) -> Vec<Target> {
+    let describe = |process: &Process| Target {
+        pid: process.pid,
+        name: if process.name.is_empty() { process.command.clone() } else { process.name.clone() },
+        allocators: process.allocators.iter().copied().collect(),
     };
-    Ok(Opened { source, feed: Box::new(Rings::open(ring, switches)?), off_switch })
+    let mut targets: Vec<_> =
+        recording.processes().values().filter(|it| it.is_target).map(describe).collect();
+    targets.sort_by_key(|target| target.pid);
+    targets
 }
 
-/// `None` unless a name or a cgroup says whom to trace.
-fn selection(scope: &Scope, cgroup: Option<&File>) -> Result<Option<Selection>> {
-    let Scope::Host { name, .. } = scope else { return Ok(None) };
-    let name = name.as_ref().map(|name| name.as_encoded_bytes().iter().copied().take(15).collect());
-    let cgroup = cgroup.map(File::try_clone).transpose()?;
-    Ok((name.is_some() || cgroup.is_some()).then_some(Selection { cgroup, name }))
-}
-
-fn whom_to_patch(scope: &Scope, selection: Option<Selection>) -> Result<Whom> {
-    Ok(match scope {
-        Scope::Processes(_) => Whom::Followed,
-        Scope::Launched { pid, .. } => Whom::Launched(*pid),
-        Scope::Host { .. } => Whom::Selected(
-            selection.context("--fast would patch every process; choose some with --cgroup or --comm")?,
-        ),
-    })
+fn check_running(process: &Process, mode: &Mode) -> Result<()> {
+    check_traceable(process, mode)?;
+    match mode {
+        Mode::Calls { source: CallSource::Gate | CallSource::Library(_), .. } => return Ok(()),
+        Mode::Calls { source: CallSource::Probes { .. }, .. } => clear_gates(process.pid)?,
+        Mode::Growth(_) | Mode::Resident => {}
+    }
+    uprobes::check_code(process)
 }
 
 /// A breakpoint must not meet a gate's jump. Those that a killed heaptrace has left are taken out.
@@ -195,11 +141,7 @@ fn adopt_descendants(
     for _ in 0..MOST_LISTINGS {
         let before = seen.len();
         for pid in process::descendants(roots).into_iter().filter(|pid| seen.insert(*pid)) {
-            if let Err(error) = collector.adopt(pid, true, check)
-                && find(pid).is_ok()
-            {
-                collector.note([Caveat::LeftOut { reason: format!("{error:#}") }]);
-            }
+            adopt_or_note(collector, pid, true, check);
         }
         if seen.len() == before {
             return;
@@ -207,14 +149,17 @@ fn adopt_descendants(
     }
 }
 
-fn adopt_everyone(collector: &mut Collector) {
-    // A process that forks meanwhile is reported by the source, and one that exits is no loss.
-    for pid in process::all().into_iter().filter(|pid| find(*pid).is_ok()) {
-        if let Err(error) = collector.adopt(pid, false, |_| Ok(()))
-            && find(pid).is_ok()
-        {
-            collector.note([Caveat::LeftOut { reason: format!("{error:#}") }]);
-        }
+/// One that has exited meanwhile is no loss.
+fn adopt_or_note(
+    collector: &mut Collector,
+    pid: u32,
+    is_target: bool,
+    check: impl Fn(&Process) -> Result<()>,
+) {
+    if let Err(error) = collector.adopt(pid, is_target, check)
+        && find(pid).is_ok()
+    {
+        collector.note([Caveat::LeftOut { reason: format!("{error:#}") }]);
     }
 }
 
@@ -260,48 +205,26 @@ pub fn find(id: u32) -> Result<process::Status> {
 }
 
 /// Refuses a process whose report could only be empty.
-pub fn check_traceable(process: &Process, options: &Options) -> Result<()> {
-    let (pid, pool) = (process.pid, &options.pool);
+pub fn check_traceable(process: &Process, mode: &Mode) -> Result<()> {
+    let pid = process.pid;
     if process.code.files().any(|file| file.module.architecture != NATIVE) {
         bail!(Unavailable(format!(
             "process {pid} is not a native 64-bit program, which the probes need; use `heaptrace arenas`"
         )));
     }
     let found: Vec<&String> = process.code.files().flat_map(|file| &file.allocator.pool_functions).collect();
-    if let Some(missing) =
-        pool.allocate.iter().chain(&pool.free).find(|function| !found.contains(&&function.name))
-    {
+    let mut named = mode.pool().into_iter().flat_map(|pool| pool.allocate.iter().chain(&pool.free));
+    if let Some(missing) = named.find(|function| !found.contains(&&function.name)) {
         bail!(
             "process {pid} has no function named {}; check the name with `nm -C`, and that it is not inlined",
             missing.name
         );
     }
     ensure!(
-        options.measure() != Measure::Blocks || !process.allocators.is_empty() || process.code.is_loading(),
+        !matches!(mode, Mode::Calls { .. }) || !process.allocators.is_empty() || process.code.is_loading(),
         "no allocator can be seen in process {pid} ({}), as in a static binary with no symbols; \
          install its debug symbols, or use --growth, which needs none",
         process.name
     );
     Ok(())
-}
-
-/// Takes a directory, or a path as `/proc/PID/cgroup` writes it.
-fn open_cgroup(path: &Path) -> Result<File> {
-    const CGROUP2: u64 = 0x6367_7270;
-    let relative = path.strip_prefix("/").unwrap_or(path);
-    let candidates = [
-        path.to_owned(),
-        Path::new("/sys/fs/cgroup").join(relative),
-        Path::new("/sys/fs/cgroup/unified").join(relative),
-    ];
-    let is_cgroup =
-        |file: &File| rustix::fs::fstatfs(file).is_ok_and(|stat| u64::try_from(stat.f_type) == Ok(CGROUP2));
-    let mut directories =
-        candidates.iter().filter(|path| path.is_dir()).filter_map(|path| File::open(path).ok());
-    directories.find(is_cgroup).with_context(|| {
-        format!(
-            "{} is not a version 2 cgroup; give the path that follows `0::` in /proc/PID/cgroup",
-            path.display()
-        )
-    })
 }

@@ -13,7 +13,7 @@ use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::{Incomplete, Profile};
 
 use super::collector::Collector;
-use super::{End, Options, Scope};
+use super::{CallSource, Children, End, Mode, Plan, Scope};
 use crate::recording::{Batch, MappingChange, MappingEvent, Recording, Settings};
 use crate::source::Feed;
 use crate::source::replay::{Replay, Saved};
@@ -28,18 +28,21 @@ struct Trace {
 }
 
 impl Trace {
-    fn with(options: Options, adjust: impl FnOnce(&mut Settings)) -> Self {
-        let mut settings = options.settings(&Scope::Processes(vec![]));
+    fn with(most_overhead: Option<f64>, adjust: impl FnOnce(&mut Settings)) -> Self {
+        let mode = Mode::live_blocks(CallSource::probes(None), None);
+        let mut plan = Plan::new(Scope::running(&[], Children::None), mode);
+        plan.cost_limit.at_once = most_overhead;
+        let mut settings = plan.settings();
         adjust(&mut settings);
         let replay = Replay::default();
-        let mut collector = Collector::new(options, Box::new(replay.clone()), Recording::new(settings));
+        let mut collector = Collector::new(plan, Box::new(replay.clone()), Recording::new(settings));
         collector.expect(PID, "app", &[]).unwrap();
         collector.start(&[]).unwrap();
         Self { collector, replay, batch: Batch::default() }
     }
 
     fn new() -> Self {
-        Self::with(Options { track_free: true, ..Options::default() }, |_| {})
+        Self::with(None, |_| {})
     }
 
     fn header(kind: u8, pid: u32) -> Header {
@@ -169,7 +172,7 @@ fn lost_mappings_are_noted_and_read_again_from_proc() {
 
 #[test]
 fn past_the_limit_on_sites_new_stacks_are_cut_and_no_byte_is_lost() {
-    let mut trace = Trace::with(Options { track_free: true, ..Options::default() }, |it| it.most_sites = 3);
+    let mut trace = Trace::with(None, |it| it.most_sites = 3);
     let code = Mapping { start: 1, end: 4096, executable: true, ..Mapping::default() };
     trace.mapping(PID, MappingChange::Mapped(code));
     for size in 1..=2 {
@@ -241,7 +244,7 @@ fn an_exit_that_is_lost_just_before_the_end_is_in_the_report() {
 
 #[test]
 fn a_costly_trace_ends_and_says_why() {
-    let mut trace = Trace::with(Options { max_overhead: Some(5.0), ..Options::default() }, |_| {});
+    let mut trace = Trace::with(Some(5.0), |_| {});
     for (cost, ended) in [(5.0, None), (5.5, Some(End::TooCostly))] {
         trace.replay.state().cost_percent = cost;
         trace.collector.tick(false);

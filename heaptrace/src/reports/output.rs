@@ -3,27 +3,44 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, anyhow};
-use heaptrace_profile::{Baseline, Profile, Selection};
-use heaptrace_report::{Format, Style, summary};
+use heaptrace_os::target::user;
+use heaptrace_profile::{Baseline, Profile, Selection, Suppressions};
+use heaptrace_report::budget::{Budget, Judgement};
+use heaptrace_report::{Format, ReportOptions, Style, summary};
 
-use crate::destination::Destination;
+use super::destination::Destination;
 
-/// A report's style and its place, ready for any number of reports.
+/// A report's options and its place, ready for any number of reports.
 pub struct Output {
-    style: Style,
+    pub options: ReportOptions,
+    pub budget: Budget,
+    pub suppressions: Suppressions,
     destination: Destination,
     written: bool,
 }
 
 impl Output {
-    pub fn new(style: Style, destination: Destination) -> Self {
-        Self { style, destination, written: false }
+    /// With no budget, and nothing suppressed.
+    pub fn open(options: ReportOptions) -> Result<Self> {
+        let destination = Destination::open(options.dump_file.as_deref(), user::owner())?;
+        let (budget, suppressions) = Default::default();
+        Ok(Self { options, budget, suppressions, destination, written: false })
+    }
+
+    pub fn is_terminal(&self) -> bool {
+        self.destination.is_terminal()
+    }
+
+    /// Suppresses, and judges what is left.
+    pub fn judge(&self, profile: &mut Profile) -> Judgement {
+        profile.suppress(&self.suppressions);
+        self.budget.judge(profile, Baseline::None)
     }
 
     /// Whether a second report would still be readable: a file is replaced each time, but on a
     /// stream only text and JSON can follow themselves.
     pub fn can_repeat(&self) -> bool {
-        !self.destination.is_stream() || matches!(self.style.format, Format::Text | Format::Json)
+        !self.destination.is_stream() || matches!(self.options.format(), Format::Text | Format::Json)
     }
 
     /// Writes one report, with each site's change since `previous`.
@@ -35,22 +52,22 @@ impl Output {
 
     /// Like [`Self::report`], for a profile that is safe elsewhere.
     pub fn report_against(&mut self, profile: &Profile, baseline: Baseline) -> Result<()> {
-        self.write_selected(&self.style.select(profile, baseline))
+        self.write_selected(&self.options.style().select(profile, baseline))
     }
 
     /// Writes a profile that the style's selection has already ranked and cut.
     pub fn write_selected(&mut self, shown: &Profile) -> Result<()> {
         let repeated = std::mem::replace(&mut self.written, true) && self.destination.is_stream();
-        let format = self.style.format;
+        let format = self.options.format();
         // The tools that read these formats would show none of this.
         if matches!(format, Format::Folded | Format::Pprof | Format::Svg) {
-            summary::caveats(shown).iter().for_each(|line| heaptrace_profile::text::say(line));
+            summary::caveats(shown).iter().for_each(|line| crate::say(line));
         }
         let content = |out: &mut dyn Write| {
             if repeated && format == Format::Text {
                 writeln!(out, "\n{}\n", "=".repeat(78))?;
             }
-            self.style.encode(shown, out)
+            self.options.style().encode(shown, out)
         };
         match format {
             // It is gzipped already.
@@ -65,7 +82,7 @@ impl Output {
             group_by: heaptrace_profile::GroupBy::Caller,
             max_entries: Some(10),
             only_live: true,
-            ..self.style.selection.clone()
+            ..self.options.style().selection
         };
         let style = Style { selection, ..Style::default() };
         match style.write(profile, Baseline::None, &mut io::BufWriter::new(io::stderr())) {

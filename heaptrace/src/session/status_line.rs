@@ -3,71 +3,66 @@
 use std::io::{IsTerminal, Write};
 
 use heaptrace_profile::Sampling;
-use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, count, duration};
-use heaptrace_trace::tracer::{Scope, Status, Tracer};
+use heaptrace_trace::tracer::{CallSource, Children, Mode, Plan, Scope, Status, Target, Tracer};
 
-use super::say;
+use crate::say;
 
 /// The line that tells scripts that every call from now on is counted.
-pub(crate) fn announcement(tracer: &Tracer, scope: &Scope) -> String {
-    let options = tracer.options();
-    let describe = |target: &heaptrace_trace::tracer::Target| {
-        let details = std::iter::once(target.name.as_str()).chain(target.allocators.iter().copied());
-        format!("{} ({})", target.pid, details.collect::<Vec<_>>().join(", "))
+pub fn announcement(tracer: &Tracer) -> String {
+    let Plan { scope, mode, cost_limit, .. } = tracer.plan();
+    let what = match mode {
+        Mode::Growth(_) => "address space growth",
+        Mode::Resident => "page faults",
+        _ if mode.tracks_frees() => "allocations and frees",
+        _ => "allocations",
     };
-    let whom = match scope {
-        Scope::Host { cgroup, name } => {
+    let sampling = match mode.sampling() {
+        Some(Sampling::OnlyNth(n)) => format!(", sampling 1 in {}", count(n)),
+        Some(Sampling::SampleBytes(mean)) => format!(", sampling once per {}", bytes(mean)),
+        None => String::new(),
+    };
+    let limit = cost_limit.at_once.map(|limit| format!(", with an overhead limit of {limit}% of a CPU"));
+    let effect = match (mode, scope) {
+        (Mode::Calls { source: CallSource::Library(_), .. }, _) => ", through the preloaded library",
+        (_, Scope::Host { .. }) if mode.is_gated() => ". Their allocator is patched until the trace ends",
+        _ if mode.is_gated() => ". Its allocator is patched until the trace ends",
+        (Mode::Growth(_) | Mode::Resident, Scope::Host { .. })
+        | (_, Scope::Host { cgroup: None, name: None }) => ". This slows every process on the host",
+        _ => "",
+    };
+    format!(
+        "Tracing {what} of {}{sampling}{}{effect}.",
+        subject(scope, tracer.targets()),
+        limit.unwrap_or_default()
+    )
+}
+
+fn subject(scope: &Scope, targets: &[Target]) -> String {
+    let mut named = targets.to_vec();
+    let more = match (scope, scope.children()) {
+        (Scope::Host { cgroup, name }, _) => {
             let named = name.iter().map(|name| format!(" named {}", name.display()));
             let within = cgroup.iter().map(|path| format!(" in {}", path.display()));
-            format!("every process{}", named.chain(within).collect::<String>())
+            return format!("every process{}", named.chain(within).collect::<String>());
         }
-        _ => {
-            let is_named =
-                |pid| !options.tree || !matches!(scope, Scope::Processes(pids) if !pids.contains(&pid));
-            let (named, others): (Vec<_>, Vec<_>) =
-                tracer.targets().iter().partition(|target| is_named(target.pid));
-            let more = match scope {
-                Scope::Processes(_) if options.tree => format!(" and its descendants ({} now)", others.len()),
-                Scope::Processes(_) if options.follow_forks => {
-                    " and the children that it starts from now on".into()
-                }
-                _ if options.follow_forks => " and its children".into(),
-                _ => String::new(),
-            };
-            format!("pid {}{more}", named.into_iter().map(describe).collect::<Vec<_>>().join(", "))
+        (_, Children::None) => String::new(),
+        (Scope::Launched { .. }, _) => " and its children".into(),
+        (_, Children::New) => " and the children that it starts from now on".into(),
+        (Scope::Processes(running), Children::All) => {
+            named.retain(|target| running.pids.contains(&target.pid));
+            format!(" and its descendants ({} now)", targets.len() - named.len())
         }
     };
-    let what = match (options.measure(), options.track_free) {
-        (Measure::AddressSpace, _) => "address space growth",
-        (Measure::Pages, _) => "page faults",
-        (Measure::Blocks, true) => "allocations and frees",
-        (Measure::Blocks, false) => "allocations",
+    let describe = |target: &Target| {
+        format!("{} ({})", target.pid, [&[target.name.as_str()], &target.allocators[..]].concat().join(", "))
     };
-    let mut line = format!("Tracing {what} of {whom}");
-    match options.sampling {
-        Some(Sampling::OnlyNth(n)) => line += &format!(", sampling 1 in {}", count(n)),
-        Some(Sampling::SampleBytes(mean)) => line += &format!(", sampling once per {}", bytes(mean)),
-        None => {}
-    }
-    if let Some(limit) = options.max_overhead {
-        line += &format!(", with an overhead limit of {limit}% of a CPU");
-    }
-    if options.preload {
-        line += ", through the preloaded library";
-    } else if options.is_gated() {
-        line += if scope.is_system_wide() { ". Their" } else { ". Its" };
-        line += " allocator is patched until the trace ends";
-    } else if scope.is_system_wide()
-        && (options.measure() != Measure::Blocks || matches!(scope, Scope::Host { cgroup: None, name: None }))
-    {
-        line += ". This slows every process on the host";
-    }
-    line + "."
+    format!("pid {}{more}", named.iter().map(describe).collect::<Vec<_>>().join(", "))
 }
 
 /// Shows notes as they arise and, on a terminal, a status line that it erases when dropped.
-pub(crate) struct StatusLine {
+#[derive(Default)]
+pub struct StatusLine {
     draws: bool,
     is_drawn: bool,
     notes_shown: usize,
@@ -77,17 +72,12 @@ pub(crate) struct StatusLine {
 
 impl StatusLine {
     /// A launched command shares the terminal, so it gets no status line.
-    pub fn new(tracer: &Tracer, scope: &Scope) -> Self {
+    pub fn new(plan: &Plan) -> Self {
         let is_terminal =
             std::io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-        let draws = is_terminal && !matches!(scope, Scope::Launched { .. });
-        Self {
-            draws,
-            is_drawn: false,
-            notes_shown: 0,
-            advised: false,
-            estimated: tracer.options().sampling.is_some(),
-        }
+        let (draws, estimated) =
+            (is_terminal && plan.scope.launched_pid().is_none(), plan.mode.sampling().is_some());
+        Self { draws, estimated, ..Self::default() }
     }
 
     pub fn show(&mut self, status: &Status) {

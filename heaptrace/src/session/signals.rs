@@ -6,12 +6,8 @@ use std::time::Duration;
 
 use heaptrace_binary::debug_files::debuginfod;
 use heaptrace_os::target::launch::Launched;
-use heaptrace_trace::tracer::Tracer;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::unix::AsyncFd;
-
-/// How long a command may take to end after a signal, and still be traced to its end.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// For this long after a trace, a signal is taken for the same wish again, not for giving up its output.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -22,7 +18,7 @@ const ONLY_PASSED_ON: [Signal; 6] =
 
 /// tokio's own handlers do not tell who sent a signal. One from the terminal has reached the command
 /// already, and must not reach it twice.
-pub(crate) struct Signals {
+pub struct Signals {
     fd: AsyncFd<OwnedFd>,
     child: Option<Launched>,
     child_status: Option<u8>,
@@ -83,14 +79,6 @@ impl Signals {
         while !self.next().await.unwrap_or(true) {}
     }
 
-    /// After such a signal, gives the command a moment to act on it. Without one, a trace that had a `duration` is cut short.
-    pub async fn end_trace(&mut self, tracer: &Tracer, duration: Option<Duration>) {
-        if self.child.is_none() && duration.is_some() {
-            tracer.cut_short();
-        }
-        let _ = tokio::time::timeout(GRACE, self.command_status()).await;
-    }
-
     /// Waits for the last of the output to be written. A signal gives that up, once the user has been told so.
     pub async fn unless_given_up<T>(
         &mut self,
@@ -100,7 +88,7 @@ impl Signals {
         let give_up = async {
             self.ignore_for(PATIENCE).await;
             // stderr may be the very stream that is stuck.
-            let say = |line: String| drop(tokio::task::spawn_blocking(move || super::say(&line)));
+            let say = |line: String| drop(tokio::task::spawn_blocking(move || crate::say(&line)));
             if debuginfod::is_busy() {
                 say(format!("Press Ctrl-C to have the {what} without waiting for debug symbols."));
                 self.interrupted().await;

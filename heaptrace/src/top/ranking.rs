@@ -15,7 +15,7 @@ pub enum Column {
     Rate(Metric),
 }
 
-pub struct Board {
+pub struct Ranking {
     pub selection: Selection,
     pub sorted_by: Column,
     /// `latest` after `selection`, in the order of `sorted_by`.
@@ -28,7 +28,7 @@ pub struct Board {
     follows_site: bool,
 }
 
-impl Board {
+impl Ranking {
     pub fn new(selection: Selection, tracked_frees: bool) -> Self {
         let start = Arc::new(Profile {
             tracked_frees,
@@ -137,28 +137,28 @@ mod tests {
     use super::*;
 
     /// A cache that is full after two seconds, and a leak of 1,000 bytes a second.
-    fn advance(board: &mut Board, seconds: std::ops::RangeInclusive<u64>) {
+    fn advance(ranking: &mut Ranking, seconds: std::ops::RangeInclusive<u64>) {
         for second in seconds {
             let mut now = profile([site(second.min(2) * 100, "cache:1"), site(second * 10, "leak:2")]);
             now.capture.duration_ms = second * 1000;
-            board.update(now);
+            ranking.update(now);
         }
     }
 
-    fn selected(board: &Board) -> (usize, String, f64) {
-        let site = board.selected().unwrap();
-        (board.cursor(), site.frames[0].label().into(), board.per_second(site.change, Metric::LiveBytes))
+    fn selected(ranking: &Ranking) -> (usize, String, f64) {
+        let site = ranking.selected().unwrap();
+        (ranking.cursor(), site.frames[0].label().into(), ranking.per_second(site.change, Metric::LiveBytes))
     }
 
     #[test]
     fn rates_are_recent_and_can_be_sorted_by() {
-        let mut board = Board::new(Selection::default(), true);
-        advance(&mut board, 1..=2);
-        assert_eq!(selected(&board), (0, "cache".into(), 10_000.0));
-        advance(&mut board, 3..=12);
-        assert_eq!(selected(&board), (0, "cache".into(), 0.0));
-        board.sort_by_next(1);
-        assert_eq!(selected(&board), (0, "leak".into(), 1000.0));
+        let mut ranking = Ranking::new(Selection::default(), true);
+        advance(&mut ranking, 1..=2);
+        assert_eq!(selected(&ranking), (0, "cache".into(), 10_000.0));
+        advance(&mut ranking, 3..=12);
+        assert_eq!(selected(&ranking), (0, "cache".into(), 0.0));
+        ranking.sort_by_next(1);
+        assert_eq!(selected(&ranking), (0, "leak".into(), 1000.0));
     }
 
     #[test]
@@ -170,23 +170,23 @@ mod tests {
             ..Default::default()
         };
         now.processes = [(7, "app"), (8, "app"), (9, "other")].map(process).into();
-        let mut board = Board::new(Selection { group_by: GroupBy::Caller, ..Selection::default() }, true);
-        board.update(now);
+        let mut ranking = Ranking::new(Selection { group_by: GroupBy::Caller, ..Selection::default() }, true);
+        ranking.update(now);
         let row = |site: &Site| (site.totals.live_count, site.by_process.iter().map(|it| it.pid).collect());
-        let rows: Vec<(_, Vec<u32>)> = board.shown.sites.iter().map(row).collect();
+        let rows: Vec<(_, Vec<u32>)> = ranking.shown.sites.iter().map(row).collect();
         assert_eq!(rows, [(Some(15), vec![8, 7]), (Some(9), vec![])]);
     }
 
     #[test]
     fn the_cursor_stays_with_a_site_that_was_chosen() {
-        let mut board = Board::new(Selection::default(), true);
-        board.move_cursor(1);
-        advance(&mut board, 1..=2);
-        board.move_cursor(isize::MAX);
-        advance(&mut board, 3..=30);
-        assert_eq!(selected(&board), (0, "leak".into(), 1000.0));
-        board.move_cursor(1);
-        advance(&mut board, 31..=31);
-        assert_eq!(selected(&board), (1, "cache".into(), 0.0));
+        let mut ranking = Ranking::new(Selection::default(), true);
+        ranking.move_cursor(1);
+        advance(&mut ranking, 1..=2);
+        ranking.move_cursor(isize::MAX);
+        advance(&mut ranking, 3..=30);
+        assert_eq!(selected(&ranking), (0, "leak".into(), 1000.0));
+        ranking.move_cursor(1);
+        advance(&mut ranking, 31..=31);
+        assert_eq!(selected(&ranking), (1, "cache".into(), 0.0));
     }
 }

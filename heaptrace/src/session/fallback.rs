@@ -7,22 +7,21 @@ use std::time::Duration;
 use anyhow::Result;
 use heaptrace_heap::glibc::{Options, Statistics};
 use heaptrace_os::memory::LiveProcess;
-use heaptrace_report::Format;
+use heaptrace_report::{Format, ReportOptions};
 use heaptrace_trace::tracer::{Scope, Unavailable};
 
-use super::report_args::ReportArgs;
-use super::say;
 use crate::arenas::Reading;
-use crate::destination::Destination;
+use crate::reports::destination::Destination;
+use crate::say;
 
 /// Shows arena statistics if `error` says that no probe can run. The status is still a failure.
-pub fn fall_back(error: anyhow::Error, scope: &Scope, report: &ReportArgs) -> Result<ExitCode> {
-    let (Scope::Processes(pids), true) = (scope, error.is::<Unavailable>()) else { return Err(error) };
+pub fn fall_back(error: anyhow::Error, scope: &Scope, report: &ReportOptions) -> Result<ExitCode> {
+    let (Scope::Processes(running), true) = (scope, error.is::<Unavailable>()) else { return Err(error) };
     say(&format!("heaptrace: {error:#}"));
     // Whatever expects a profile must not get something else.
     let is_for_reading = report.format() == Format::Text && report.dump_file.is_none();
     let mut out = Destination::open(Some(Path::new(if is_for_reading { "stdout" } else { "stderr" })), None)?;
-    for &pid in pids {
+    for &pid in &running.pids {
         let read = |stop| {
             Statistics::of_process(&mut LiveProcess::open(pid)?, Options { stop, ..Options::default() })
         };

@@ -10,7 +10,7 @@ use super::usage_error;
 
 /// The pids of one argument. There is at least one.
 #[derive(Clone, Debug)]
-pub struct PidList(Vec<u32>);
+pub struct PidList(pub(super) Vec<u32>);
 
 impl FromStr for PidList {
     type Err = String;
