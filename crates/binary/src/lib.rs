@@ -1,8 +1,9 @@
 //! Executable files: symbols, unwind rules, debug files and the structures of runtimes.
 
+mod contents;
 pub mod debug_files;
 pub mod probe;
 pub mod runtime;
 pub mod symbols;
 pub mod unwind;
-pub mod varint;
+mod varint;

@@ -3,8 +3,9 @@
 
 use std::ops::Range;
 
+use heaptrace_binary::debug_files;
+use heaptrace_binary::symbols::demangle;
 use heaptrace_binary::symbols::elf::{Entry, Kind, NamesWanted, Table, walk};
-use heaptrace_binary::symbols::{debug_file, demangle};
 use heaptrace_os::memory::Memory;
 use heaptrace_os::memory::core::elf::Image;
 use heaptrace_os::target::maps::Mapping;
@@ -161,7 +162,7 @@ impl<'a> Names<'a> {
     fn look_up(&self, loaded: &Loaded, addresses: &[u64], found: &mut [Option<Symbol>]) -> Option<()> {
         let file = self.memory.open(loaded.mapping).ok()?;
         let module = Module::new(file, loaded.mapping.path.clone(), self.memory.root()).ok()?;
-        let separate = debug_file::find(&module).map(|found| found.file);
+        let separate = debug_files::find(&module).map(|found| found.file);
         let mut consider = |symbol: Entry| {
             if symbol.kind == Kind::Other {
                 return;

@@ -2,12 +2,16 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 
 /// How much is read at a time: little enough to stay in the processor's cache.
 pub(crate) const PIECE: u64 = 256 << 10;
+
+/// Counting them reads several files.
+pub(crate) static PROCESSORS: LazyLock<usize> =
+    LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
 /// The stage that a long run is in. Another thread may watch it.
 #[derive(Default)]
@@ -60,10 +64,9 @@ pub(crate) fn in_parallel<S: Send>(
         }
         Ok(state)
     };
-    // Counting the cores reads several files.
     let threads = match most_threads.min(count) {
         few @ ..=1 => few,
-        wanted => std::thread::available_parallelism().map_or(1, usize::from).min(wanted),
+        wanted => wanted.min(*PROCESSORS),
     };
     std::thread::scope(|scope| {
         // A thread that cannot start leaves its share to the others.

@@ -155,7 +155,7 @@ pub enum Source {
     #[serde(rename = "a cycle")]
     Cycle,
     #[serde(rename = "one of too many chains to tell apart")]
-    Untold,
+    Overflow,
     #[serde(untagged)]
     Root(String),
 }

@@ -16,19 +16,19 @@ static CHOSEN: OnceLock<Directories> = OnceLock::new();
 
 #[derive(Default)]
 struct Directories {
-    tops: Vec<PathBuf>,
+    roots: Vec<PathBuf>,
     /// The ELF files at any depth, by build id.
-    loose: HashMap<String, Vec<PathBuf>>,
+    by_id: HashMap<String, Vec<PathBuf>>,
 }
 
-/// Has every later search of this process look in `tops` too. They are listed now, so that the collector
+/// Has every later search of this process look in `roots` too. They are listed now, so that the collector
 /// never has to. Only the first call counts.
-pub fn choose(tops: &[PathBuf]) -> Result<()> {
-    let mut directories = Directories { tops: tops.to_vec(), ..Directories::default() };
-    for top in tops {
+pub fn choose(roots: &[PathBuf]) -> Result<()> {
+    let mut directories = Directories { roots: roots.to_vec(), ..Directories::default() };
+    for top in roots {
         directories.list(top).with_context(|| format!("cannot use --debug-dir `{}`", top.display()))?;
     }
-    directories.loose.values_mut().for_each(|paths| paths.sort());
+    directories.by_id.values_mut().for_each(|paths| paths.sort());
     let _ = CHOSEN.set(directories);
     Ok(())
 }
@@ -50,7 +50,7 @@ impl Directories {
                     // Its own tree of build ids needs no listing.
                     pending.extend((path != top.join(".build-id")).then_some(path));
                 } else if let Some(id) = open(None, &path).and_then(|found| build_id(&found.file)) {
-                    self.loose.entry(id).or_default().push(path);
+                    self.by_id.entry(id).or_default().push(path);
                 }
             }
         }
@@ -59,23 +59,23 @@ impl Directories {
 }
 
 pub fn are_chosen() -> bool {
-    !tops().is_empty()
+    !chosen().is_empty()
 }
 
-pub(super) fn tops() -> &'static [PathBuf] {
-    CHOSEN.get().map_or(&[], |chosen| &chosen.tops)
+pub(super) fn chosen() -> &'static [PathBuf] {
+    CHOSEN.get().map_or(&[], |chosen| &chosen.roots)
 }
 
 /// Where files of this build may be.
 pub(super) fn paths_of(id: &str) -> Vec<PathBuf> {
-    let loose = CHOSEN.get().and_then(|chosen| chosen.loose.get(id)).into_iter().flatten().cloned();
-    tops().iter().filter_map(|top| by_build_id(top, id)).chain(loose).collect()
+    let by_id = CHOSEN.get().and_then(|chosen| chosen.by_id.get(id)).into_iter().flatten().cloned();
+    chosen().iter().filter_map(|top| by_build_id(top, id)).chain(by_id).collect()
 }
 
 /// A file of any build that is called as the debug file of `module` would be.
-pub(super) fn namesake(module: &Path) -> Option<PathBuf> {
+pub(super) fn of_same_name(module: &Path) -> Option<PathBuf> {
     let name = module.file_name()?;
     let is_debug_file = |path: &Path| path.extension().is_some_and(|end| end == "debug" || end == "dbg");
-    let paths = CHOSEN.get()?.loose.values().flatten();
+    let paths = CHOSEN.get()?.by_id.values().flatten();
     paths.filter(|path| path.file_stem() == Some(name) && is_debug_file(path)).min().cloned()
 }

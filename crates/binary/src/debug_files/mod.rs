@@ -12,8 +12,10 @@ use std::path::{Path, PathBuf};
 
 use heaptrace_os::target::module::{Module, fd_path};
 use heaptrace_os::target::root;
-use object::{Object, ObjectSection, ReadCache};
+use object::{Object, ObjectSection};
 use rustix::fs::MemfdFlags;
+
+use crate::contents::{has_section, reader, with_elf};
 
 const DEBUG_DIR: &str = "/usr/lib/debug";
 const MAX_EMBEDDED: u64 = 128 << 20;
@@ -37,7 +39,7 @@ pub enum Reach {
 }
 
 /// A failure gives a file that has the right name and belongs to another build.
-pub type Search = Result<DebugFile, Option<PathBuf>>;
+type Search = Result<DebugFile, Option<PathBuf>>;
 
 /// The module's separate debug file, by build id or by `.gnu_debuglink`. It has the module's addresses.
 /// Nothing is downloaded.
@@ -45,13 +47,13 @@ pub fn find(module: &Module) -> Option<DebugFile> {
     search(module, Reach::Disk).ok()
 }
 
-pub fn search(module: &Module, reach: Reach) -> Search {
+pub(crate) fn search(module: &Module, reach: Reach) -> Search {
     let link = module.unchanged().then(|| debug_link(&module.file)).flatten();
     let id = module.build_id.as_deref();
     let mut chosen = id.map(directories::paths_of).unwrap_or_default();
     let mut paths: Vec<PathBuf> = id.and_then(installed_path).into_iter().collect();
     if let (Some((name, _)), Some(dir)) = (&link, module.path.parent()) {
-        chosen.extend(directories::tops().iter().map(|top| top.join(name)));
+        chosen.extend(directories::chosen().iter().map(|top| top.join(name)));
         let mut dirs = vec![dir.to_owned(), dir.join(".debug")];
         dirs.extend(dir.strip_prefix("/").map(|dir| Path::new(DEBUG_DIR).join(dir)));
         paths.extend(dirs.iter().map(|dir| dir.join(name)).filter(|path| *path != module.path));
@@ -61,18 +63,18 @@ pub fn search(module: &Module, reach: Reach) -> Search {
         _ => link.as_ref().is_some_and(|&(_, crc)| is_elf(file) && checksum(file) == Some(crc)),
     };
     let from_debuginfod = || through_debuginfod(id?, &module.path, reach);
-    best(ours(&chosen).chain(candidates(module, &paths)), matches, from_debuginfod, &module.path)
+    best(in_own_root(&chosen).chain(candidates(module, &paths)), matches, from_debuginfod, &module.path)
 }
 
 /// The debug file of a module that is known only from a saved profile. It may be downloaded.
-pub fn of_build(id: &str, module: &Path) -> Search {
+pub(crate) fn of_build(id: &str, module: &Path) -> Search {
     if !is_build_id(id) {
         return Err(None);
     }
     let mut paths = directories::paths_of(id);
     paths.extend(installed_path(id));
     let matches = |file: &File| build_id(file).as_deref() == Some(id);
-    best(ours(&paths), matches, || through_debuginfod(id, module, Reach::Servers), module)
+    best(in_own_root(&paths), matches, || through_debuginfod(id, module, Reach::Servers), module)
 }
 
 /// The first file with debug information, else one with a symbol table. A stripped copy of the module has its
@@ -83,17 +85,17 @@ fn best(
     from_debuginfod: impl FnOnce() -> Option<DebugFile>,
     module: &Path,
 ) -> Search {
-    let (mut lesser, mut stale) = (None, None);
+    let (mut symbols_only, mut of_other_build) = (None, None);
     for found in candidates.chain(std::iter::once_with(from_debuginfod).flatten()) {
         if !matches(&found.file) {
-            stale.get_or_insert(found.path);
+            of_other_build.get_or_insert(found.path);
         } else if has_section(&found.file, ".debug_info") {
             return Ok(found);
         } else if [".symtab", ".debug_frame"].iter().any(|name| has_section(&found.file, name)) {
-            lesser.get_or_insert(found);
+            symbols_only.get_or_insert(found);
         }
     }
-    lesser.ok_or_else(|| stale.or_else(|| directories::namesake(module)))
+    symbols_only.ok_or_else(|| of_other_build.or_else(|| directories::of_same_name(module)))
 }
 
 fn through_debuginfod(id: &str, module: &Path, reach: Reach) -> Option<DebugFile> {
@@ -104,27 +106,27 @@ fn through_debuginfod(id: &str, module: &Path, reach: Reach) -> Option<DebugFile
 }
 
 /// The file into which `dwz` moved what `linker` shares with other files.
-pub fn shared_part(module: &Module, linker: &DebugFile, link: &Path, id: &str, reach: Reach) -> Option<File> {
+pub fn dwz_file(module: &Module, linker: &DebugFile, link: &Path, id: &str, reach: Reach) -> Option<File> {
     // A relative link starts from where the file really is, and `.build-id` holds only links.
     let real = std::fs::read_link(fd_path(&linker.file)).ok();
     let beside = real.iter().chain([&linker.path]).filter_map(|path| Some(path.parent()?.join(link)));
     let paths: Vec<PathBuf> = installed_path(id).into_iter().chain(beside).collect();
     let chosen = directories::paths_of(id);
-    let mut on_disk = ours(&chosen).chain(candidates(module, &paths));
+    let mut on_disk = in_own_root(&chosen).chain(candidates(module, &paths));
     let found = on_disk.find(|found| build_id(&found.file).as_deref() == Some(id));
     found.or_else(|| through_debuginfod(id, link, reach)).map(|found| found.file)
 }
 
 /// The package of a `-gsplit-dwarf` build. Its units are looked up by hash, so another build's find no use.
-pub fn package(module: &Module) -> Option<File> {
+pub(crate) fn package(module: &Module) -> Option<File> {
     let paths = [module.path.with_added_extension("dwp")];
     let name = paths[0].file_name()?;
-    let chosen: Vec<PathBuf> = directories::tops().iter().map(|top| top.join(name)).collect();
-    candidates(module, &paths).chain(ours(&chosen)).map(|found| found.file).find(is_elf)
+    let chosen: Vec<PathBuf> = directories::chosen().iter().map(|top| top.join(name)).collect();
+    candidates(module, &paths).chain(in_own_root(&chosen)).map(|found| found.file).find(is_elf)
 }
 
 /// The symbol table that Fedora and RHEL pack into a stripped file's `.gnu_debugdata`, as an ELF file.
-pub fn embedded(file: &File) -> Option<File> {
+pub(crate) fn embedded(file: &File) -> Option<File> {
     let reader = reader(file)?;
     let packed = object::File::parse(&reader).ok()?.section_by_name(".gnu_debugdata")?.data().ok()?;
     let mut unpacked = File::from(rustix::fs::memfd_create("symbols", MemfdFlags::CLOEXEC).ok()?);
@@ -146,29 +148,12 @@ fn installed_path(id: &str) -> Option<PathBuf> {
     by_build_id(Path::new(DEBUG_DIR), id)
 }
 
-/// The file has contents for that section.
-pub fn has_section(file: &File, name: &str) -> bool {
-    let Some(reader) = reader(file) else { return false };
-    let Ok(elf) = object::File::parse(&reader) else { return false };
-    elf.section_by_name(name).is_some_and(|section| section.file_range().is_some())
-}
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// A view of `file` with a read position of its own.
-pub fn reader(file: &File) -> Option<ReadCache<File>> {
-    File::open(fd_path(file)).ok().map(ReadCache::new)
-}
-
 fn candidates<'a>(module: &'a Module, paths: &'a [PathBuf]) -> impl Iterator<Item = DebugFile> + 'a {
     let roots = module.root.as_deref().map(Some).into_iter().chain([None]);
     roots.flat_map(move |root| paths.iter().filter_map(move |path| open(root, path)))
 }
 
-/// The files at `paths` under our own root.
-fn ours(paths: &[PathBuf]) -> impl Iterator<Item = DebugFile> {
+fn in_own_root(paths: &[PathBuf]) -> impl Iterator<Item = DebugFile> {
     paths.iter().filter_map(|path| open(None, path))
 }
 
@@ -177,17 +162,18 @@ fn open(root: Option<&File>, path: &Path) -> Option<DebugFile> {
 }
 
 fn debug_link(file: &File) -> Option<(PathBuf, u32)> {
-    let reader = reader(file)?;
-    let (name, crc) = object::File::parse(&reader).ok()?.gnu_debuglink().ok()??;
-    (!name.contains(&b'/')).then(|| (OsStr::from_bytes(name).into(), crc))
+    with_elf(file, |elf| {
+        let (name, crc) = elf.gnu_debuglink().ok()??;
+        (!name.contains(&b'/')).then(|| (OsStr::from_bytes(name).into(), crc))
+    })
 }
 
 fn build_id(file: &File) -> Option<String> {
-    object::File::parse(&reader(file)?).ok()?.build_id().ok()?.map(hex)
+    with_elf(file, |elf| elf.build_id().ok()?.map(hex::encode))
 }
 
 fn is_elf(file: &File) -> bool {
-    reader(file).is_some_and(|reader| object::File::parse(&reader).is_ok())
+    with_elf(file, |_| Some(())).is_some()
 }
 
 fn checksum(file: &File) -> Option<u32> {

@@ -11,7 +11,7 @@ use object::Architecture;
 
 use super::plan::Code;
 use super::{PoolFunction, Probe, paths};
-use crate::symbols::{debug_file, demangle, elf};
+use crate::symbols::{demangle, elf};
 use crate::unwind::Table;
 
 /// The functions of a custom pool, which are traced in place of any allocator's.
@@ -55,7 +55,7 @@ impl Allocator {
         let (mut symbols, stripped) = read_symbols(&module.file, pool);
         if stripped
             && (is_program || !pool.allocate.is_empty())
-            && let Some(debug) = debug_file::find(module)
+            && let Some(debug) = crate::debug_files::find(module)
         {
             symbols.extend(read_symbols(&debug.file, pool).0);
         }

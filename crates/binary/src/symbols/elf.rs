@@ -7,7 +7,7 @@ use std::ops::Range;
 use object::read::elf::{FileHeader, SectionHeader, Sym};
 use object::{Endianness, FileKind, ReadCache, ReadRef, elf};
 
-use crate::debug_files::reader;
+use crate::contents::reader;
 
 /// `ReadCache` gives up on a string after 4 KiB, and the names of C++ templates run longer.
 const MAX_NAME: u64 = 64 << 10;

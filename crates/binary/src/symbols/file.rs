@@ -5,6 +5,7 @@ use heaptrace_profile::Frame;
 use heaptrace_profile::caveat::Caveat;
 
 use super::{Symbol, demangle, dwarf, table};
+use crate::contents::has_section;
 use crate::debug_files::{self, DebugFile, Reach};
 use crate::unwind::{Table, go};
 
@@ -48,10 +49,11 @@ pub(super) fn place_nameless(module: &Module, stacks: &mut [Vec<Frame>]) {
 
 /// A module that is no longer `intact` still has its old build id, which can find a debug file.
 fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, reach }: Reading) -> Answer {
+    let has_dwarf = |source: &DebugFile| has_section(&source.file, ".debug_info");
     let own = intact.then(|| module.file.try_clone().ok()).flatten();
     let own = own.map(|file| DebugFile { file, path: module.path.clone() });
     let separate = match &own {
-        Some(own) if dwarf::is_in(&own.file) => Err(None),
+        Some(own) if has_dwarf(own) => Err(None),
         _ => debug_files::search(module, reach),
     };
     let sources: Vec<&DebugFile> = own.iter().chain(&separate).collect();
@@ -60,13 +62,10 @@ fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, 
         own.as_ref().filter(|_| separate.is_err()).and_then(|own| debug_files::embedded(&own.file));
     let tables: Vec<_> = sources.iter().map(|source| &source.file).chain(&embedded).collect();
     let names = table::look_up(&tables, offsets);
-    let source = sources.iter().find(|source| !linker_names && dwarf::is_in(&source.file));
-    let (mut lines, damage) =
-        match source.map(|source| (source, dwarf::frames(module, source, offsets, reach))) {
-            Some((_, Ok(lines))) => (lines, None),
-            Some((source, Err(error))) => (Vec::new(), Some((&source.path, error))),
-            None => (Vec::new(), None),
-        };
+    let source = sources.iter().find(|source| !linker_names && has_dwarf(source));
+    let lines = source.map(|source| dwarf::frames(module, source, offsets, reach)).transpose();
+    let damage = source.zip(lines.as_ref().err().map(|error| format!("{error:#}")));
+    let mut lines = lines.ok().flatten().unwrap_or_default();
     lines.resize(offsets.len(), Vec::new());
     let go = (intact && !linker_names).then(|| go::Functions::read(module)).flatten();
     let stacks: Vec<Vec<Frame>> = (offsets.iter().zip(names.symbols).zip(lines))
@@ -81,7 +80,7 @@ fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, 
     let caveat = if sources.is_empty() {
         Some(Caveat::Overwritten { file })
     } else if let Some((source, error)) = damage {
-        Some(Caveat::DebugInfoUnusable { file: source.clone(), error: format!("{error:#}") })
+        Some(Caveat::DebugInfoUnusable { file: source.path.clone(), error })
     } else if let Err(Some(stale)) = &separate {
         Some(Caveat::WrongDebugFile { debug_file: stale.clone(), file })
     } else {

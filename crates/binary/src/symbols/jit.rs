@@ -112,8 +112,8 @@ fn parse(line: &[u8]) -> Option<(u64, u64, &[u8])> {
 mod tests {
     use std::fs;
 
+    use heaptrace_profile::testing::seeded;
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
 
@@ -157,7 +157,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+        #![proptest_config(seeded(256))]
 
         #[test]
         fn the_last_line_that_covers_a_call_names_it(lines in prop::collection::vec((0..50u64, 0..20u64), 0..12)) {

@@ -2,7 +2,6 @@
 //!
 //! Parsed debug information is large, so files are read one at a time and only the answers are kept.
 
-pub mod debug_file;
 mod demangle;
 mod dwarf;
 pub mod elf;

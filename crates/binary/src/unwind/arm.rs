@@ -1,11 +1,13 @@
 //! The unwind tables of 32-bit arm, as its Exception Handling ABI describes them.
 
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use heaptrace_common::rule::{Base, Rule};
 use heaptrace_os::target::module::Module;
 use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
+
+use crate::contents::bytes_at;
+use crate::varint::take_varint;
 
 const CANNOT_UNWIND: u32 = 1;
 const INLINE: u32 = 1 << 31;
@@ -33,14 +35,7 @@ impl Index {
         let cache = ReadCache::new(&module.file);
         let file = object::File::parse(&cache).ok()?;
         let section = file.section_by_name(".ARM.exidx")?;
-        let word_at = |address: u64| {
-            let mut bytes = [0; 4];
-            module
-                .file
-                .read_exact_at(&mut bytes, module.offset_of(address)?)
-                .ok()
-                .map(|()| u32::from_le_bytes(bytes))
-        };
+        let word_at = |address| Some(u32::from_le_bytes(bytes_at(module, address, 4)?.try_into().ok()?));
         let entry = |(bytes, place): (&[u8; 8], u64)| {
             let [start, word] = bytemuck::cast::<_, [u32; 2]>(*bytes).map(u32::from_le);
             let instructions = match word {
@@ -84,35 +79,26 @@ fn instructions(mut address: u64, word_at: impl Fn(u64) -> Option<u32>) -> Optio
 }
 
 /// The instructions move a virtual stack pointer, and pop registers from it.
-fn interpret(instructions: &[u8]) -> Option<Rule> {
-    let (mut bytes, mut base, mut offset, mut saved) =
-        (instructions.iter().copied(), Base::Sp, 0i64, [None; 16]);
-    while let Some(byte) = bytes.next() {
+fn interpret(mut bytes: &[u8]) -> Option<Rule> {
+    let (mut base, mut offset, mut saved) = (Base::Sp, 0i64, [None; 16]);
+    while let Some(&byte) = bytes.split_off_first() {
+        let mut operand = || bytes.split_off_first().copied();
         let (low, mut popped) = (i64::from(byte & 7), 0u16);
         match byte {
             0x00..=0x3f => offset += 4 * i64::from(byte) + 4,
             0x40..=0x7f => offset -= 4 * i64::from(byte & 0x3f) + 4,
             0x80..=0x8f => {
-                popped = Some(u16::from_be_bytes([byte, bytes.next()?]) << 4).filter(|it| *it != 0)?
+                popped = Some(u16::from_be_bytes([byte, operand()?]) << 4).filter(|it| *it != 0)?
             }
             0x90..=0x9f if byte & 15 == FP && saved == [None; 16] => (base, offset) = (Base::Fp, 0),
             0xa0..=0xaf => popped = ((2 << low) - 1) << 4 | u16::from(byte & 8 != 0) << LR,
             0xb0 => break,
-            0xb1 => popped = bytes.next()?.into(),
-            0xb2 => {
-                offset += 0x204;
-                for shift in (2..32).step_by(7) {
-                    let part = bytes.next()?;
-                    offset += i64::from(part & 0x7f) << shift;
-                    if part < 0x80 {
-                        break;
-                    }
-                }
-            }
+            0xb1 => popped = operand()?.into(),
+            0xb2 => offset += 0x204 + 4 * i64::from(u32::try_from(take_varint(&mut bytes)?).ok()?),
             // The rest pop floating-point registers, some with a word of padding.
-            0xb3 => offset += 8 * i64::from(bytes.next()? & 15) + 12,
+            0xb3 => offset += 8 * i64::from(operand()? & 15) + 12,
             0xb8..=0xbf => offset += 8 * low + 12,
-            0xc8 | 0xc9 => offset += 8 * i64::from(bytes.next()? & 15) + 8,
+            0xc8 | 0xc9 => offset += 8 * i64::from(operand()? & 15) + 8,
             0xd0..=0xd7 => offset += 8 * low + 8,
             _ => return None,
         }

@@ -2,7 +2,6 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, EndianSlice, FrameDescriptionEntry,
@@ -16,13 +15,11 @@ use object::{Architecture, Object, ObjectSection, ReadCache, elf};
 
 use super::calls::return_offsets;
 use super::{arm, go};
+use crate::contents::{LARGEST, bytes_at, decompressed};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
+type Segment = <NativeHeader as FileHeader>::ProgramHeader;
 
-/// No real table is larger, and a damaged header must not make us allocate more.
-const LARGEST: u64 = 256 << 20;
-
-/// The file is read rather than mapped: a mapping would crash heaptrace if the file were truncated.
 pub struct Table {
     sections: Vec<Section>,
     architecture: Architecture,
@@ -31,6 +28,7 @@ pub struct Table {
     pub go: Option<go::Functions>,
 }
 
+#[derive(Default)]
 struct Section {
     bytes: Vec<u8>,
     is_debug_frame: bool,
@@ -80,9 +78,8 @@ impl Table {
             return false;
         }
         let cache = ReadCache::new(&module.file);
-        let text = object::File::parse(&cache)
-            .ok()
-            .and_then(|elf| elf.section_by_name(".text").map(|text| (text.address(), text.size())));
+        let elf = object::File::parse(&cache).ok();
+        let text = elf.and_then(|elf| elf.section_by_name(".text").map(|text| (text.address(), text.size())));
         let Some((start, size)) = text else { return self.sections.is_empty() };
         let step = (size as usize / MOST_SAMPLES).max(STRIDE);
         let samples = (start..start.saturating_add(size)).step_by(step);
@@ -133,7 +130,7 @@ impl Table {
     pub fn each_call(&self, code: &[u8], start: u64, mut found: impl FnMut(u64, Rule)) {
         let mut context = UnwindContext::new();
         let position = |address: u64| usize::try_from(address.checked_sub(start)?).ok();
-        let c_calls = self.go.iter().flat_map(|go| go.c_calls());
+        let c_calls = self.go.iter().flat_map(|go| &go.c_calls);
         for (address, rule) in
             c_calls.filter(|(address, _)| position(*address).is_some_and(|at| at < code.len()))
         {
@@ -256,38 +253,24 @@ impl Section {
     }
 }
 
-fn read(file: &File, offset: u64, size: u64) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; Some(size).filter(|size| *size <= LARGEST)? as usize];
-    file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
-}
-
-fn address_of<Header: ProgramHeader>(segment: &Header, endian: Header::Endian) -> u64 {
-    segment.p_vaddr(endian).into()
-}
-
 /// Found as the runtime finds it, through the program headers, or else as a section.
 fn eh_frame(module: &Module) -> Option<Section> {
     let cache = ReadCache::new(&module.file);
     let header = NativeHeader::parse(&cache).ok()?;
     let endian = header.endian().ok()?;
     let segments = header.program_headers(endian, &cache).ok()?;
+    let address_of = |segment: &Segment| -> u64 { segment.p_vaddr(endian).into() };
     let file = ElfFile::<NativeHeader, _>::parse(&cache).ok();
     let named =
         file.as_ref().and_then(|file| file.section_by_name(".eh_frame")).map(|s| (s.address(), s.size()));
     let section = |address, size, index| {
-        let bytes = read(&module.file, module.offset_of(address)?, size)?;
-        Some(Section {
-            bytes,
-            is_debug_frame: false,
-            bases: BaseAddresses::default().set_eh_frame(address),
-            index,
-        })
+        let bases = BaseAddresses::default().set_eh_frame(address);
+        Some(Section { bytes: bytes_at(module, address, size)?, is_debug_frame: false, bases, index })
     };
     let indexed = || {
         let segment = segments.iter().find(|segment| segment.p_type(endian) == elf::PT_GNU_EH_FRAME)?;
-        let (offset, size) = segment.file_range(endian);
-        let bytes = read(&module.file, offset, size)?;
-        let bases = BaseAddresses::default().set_eh_frame_hdr(address_of(segment, endian));
+        let bytes = bytes_at(module, address_of(segment), segment.file_range(endian).1)?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(address_of(segment));
         let parsed = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, size_of::<usize>() as u8).ok()?;
         let (address, table) = (parsed.eh_frame_ptr().direct().ok()?, parsed.table()?);
         let (mut index, mut rows) = (Vec::new(), table.iter(&bases));
@@ -296,8 +279,7 @@ fn eh_frame(module: &Module) -> Option<Section> {
         }
         let rest_of_segment = || {
             let mut loaded = segments.iter().filter(|segment| segment.p_type(endian) == elf::PT_LOAD);
-            loaded
-                .find_map(|s| s.file_range(endian).1.checked_sub(address.checked_sub(address_of(s, endian))?))
+            loaded.find_map(|s| s.file_range(endian).1.checked_sub(address.checked_sub(address_of(s))?))
         };
         section(address, named.map(|(_, size)| size).or_else(rest_of_segment)?, index)
     };
@@ -309,25 +291,9 @@ fn eh_frame(module: &Module) -> Option<Section> {
 fn debug_frame(file: &File) -> Option<Section> {
     let cache = ReadCache::new(file);
     let elf = ElfFile::<NativeHeader, _>::parse(&cache).ok()?;
-    let stored = elf
-        .section_by_name(".debug_frame")?
-        .compressed_data()
-        .ok()
-        .filter(|s| s.uncompressed_size <= LARGEST)?;
-    let mut bytes = Vec::new();
-    let unpack = |reader: &mut dyn std::io::Read, bytes: &mut Vec<u8>| {
-        std::io::copy(&mut std::io::Read::take(reader, stored.uncompressed_size), bytes).ok()
-    };
-    match stored.format {
-        object::CompressionFormat::None => unpack(&mut { stored.data }, &mut bytes)?,
-        object::CompressionFormat::Zlib => {
-            unpack(&mut flate2::read::ZlibDecoder::new(stored.data), &mut bytes)?
-        }
-        _ => unpack(&mut zstd::Decoder::new(stored.data).ok()?, &mut bytes)?,
-    };
-    Some(
-        Section { bytes, is_debug_frame: true, bases: BaseAddresses::default(), index: Vec::new() }.scanned(),
-    )
+    let stored = elf.section_by_name(".debug_frame")?.compressed_data().ok()?;
+    let bytes = (stored.uncompressed_size <= LARGEST).then(|| decompressed(stored))?.ok()?.into();
+    Some(Section { bytes, is_debug_frame: true, ..Section::default() }.scanned())
 }
 
 #[cfg(test)]

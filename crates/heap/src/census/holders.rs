@@ -61,7 +61,7 @@ pub(super) fn add_up<H: Heap>(
                 Start::Root(number) => Source::Root(heap.roots()[number as usize].name.clone()),
                 Start::Nothing => Source::Nothing,
                 Start::Cycle => Source::Cycle,
-                Start::Untold => Source::Untold,
+                Start::Overflow => Source::Overflow,
             };
             let (chain, interior) = (chain(heap, path, paths, &names), path.reach == Reach::Interior);
             list.push(Holder { root, chain, interior, count, bytes });

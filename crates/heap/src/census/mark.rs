@@ -151,7 +151,7 @@ impl<H: Heap> Marker<'_, H> {
         self.drain();
     }
 
-    fn lose_the_rest(&mut self) {
+    fn mark_unreachable(&mut self) {
         let add = |word, object: &Object<_>| word << 1 | u64::from(object.tag & MARKED == 0);
         let lost: Vec<u64> = self.table.chunks(64).map(|objects| objects.iter().rev().fold(0, add)).collect();
         let mut heads = lost.clone();
@@ -218,7 +218,7 @@ pub(super) fn mark<H: Heap>(
     marker.search();
     if marker.marked < marker.table.len() {
         marker.begin(Reach::Lost);
-        marker.lose_the_rest();
+        marker.mark_unreachable();
     }
     (marker.paths.all, marker.unread)
 }

@@ -26,7 +26,7 @@ pub(super) enum Start {
     Nothing,
     /// Lost objects that point to each other.
     Cycle,
-    Untold,
+    Overflow,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -53,7 +53,7 @@ pub(super) struct Paths<Field> {
 impl<Field: Copy + Default + Eq + Hash> Paths<Field> {
     pub fn number(&mut self, mut path: Path<Field>) -> u32 {
         if self.all.len() >= MOST_PATHS && !self.numbers.contains_key(&path) {
-            path = Self::first(Start::Untold, path.group, path.reach);
+            path = Self::first(Start::Overflow, path.group, path.reach);
         }
         *self.numbers.entry(path).or_insert_with(|| {
             self.all.push(path);

@@ -316,10 +316,11 @@ pub(super) fn follow(
         };
         let read = chunks.split_off(start);
         // Read the wrong way, a list goes wild at its first link.
-        let merit = (allocator.seen_masked.get() == Some(&masked), read.len(), !fault.starts_with(WILD));
-        failures.push((merit, read, fault));
+        let likelihood = (allocator.seen_masked.get() == Some(&masked), read.len(), !fault.starts_with(WILD));
+        failures.push((likelihood, read, fault));
     }
-    let (_, mut read, fault) = failures.into_iter().max_by_key(|(merit, ..)| *merit).unwrap_or_default();
+    let (_, mut read, fault) =
+        failures.into_iter().max_by_key(|(likelihood, ..)| *likelihood).unwrap_or_default();
     read.sort_unstable_by_key(|chunk| chunk.address);
     read.dedup();
     chunks.append(&mut read);
@@ -338,7 +339,6 @@ fn follow_as(
     let (mut marked, mut steps) = (0, 0u64);
     while link != 0 {
         let at = link.wrapping_sub(list.bias);
-
         let [size, next, _] = read_header(layout, headers, from, at, list.size)?;
         chunks.push(Free { address: at, size });
         if link == marked {

@@ -81,11 +81,11 @@ impl Allocator {
     /// The releases of glibc that have this layout.
     pub fn releases(&self) -> &'static str {
         match (self.layout.head, self.form) {
-            (Head::Classic, Form::Total) => "2.17 to 2.23",
-            (Head::Classic, _) => "2.24 to 2.26",
-            (Head::Flagged, Form::Plain) => "2.27 to 2.34",
-            (Head::Flagged, _) => "2.35 to 2.42",
-            (Head::Bare, _) => "2.43 and later",
+            (Head::Until26, Form::Until23) => "2.17 to 2.23",
+            (Head::Until26, _) => "2.24 to 2.26",
+            (Head::From27, Form::From24) => "2.27 to 2.34",
+            (Head::From27, _) => "2.35 to 2.42",
+            (Head::From43, _) => "2.43 and later",
         }
     }
 
@@ -93,8 +93,8 @@ impl Allocator {
     /// of one layout, so there each list has to tell.
     pub fn masks(&self) -> &'static [bool] {
         match (self.layout.head, self.form) {
-            (Head::Classic, _) => &[false],
-            (_, Form::Plain) => &[true, false],
+            (Head::Until26, _) => &[false],
+            (_, Form::From24) => &[true, false],
             _ => &[true],
         }
     }
@@ -114,7 +114,7 @@ impl Allocator {
     ) -> Result<Self> {
         // This word is either a count of threads or the arena's size.
         let after_links = memory.word(main_arena + layout.next_at() + 2 * layout.word());
-        layout.counts_threads = layout.head != Head::Classic || after_links < Some(32 << 10);
+        layout.counts_threads = layout.head != Head::Until26 || after_links < Some(32 << 10);
         let arena = Fields::read(memory, &layout, main_arena).map_err(anyhow::Error::msg)?;
 
         let near = main_arena.saturating_sub(NEARBY).max(data.start)..(main_arena + NEARBY).min(data.end);
@@ -142,15 +142,8 @@ impl Allocator {
                 found.len()
             );
         };
-        Ok(Self {
-            layout,
-            form,
-            main_arena,
-            params_at,
-            data: data.clone(),
-            notes: Vec::new(),
-            seen_masked: OnceLock::new(),
-        })
+        let (notes, seen_masked) = Default::default();
+        Ok(Self { layout, form, main_arena, params_at, data: data.clone(), notes, seen_masked })
     }
 }
 
@@ -315,48 +308,35 @@ fn not_glibc(allocator: &str) -> String {
 fn explain(memory: &dyn Memory, refusal: Option<anyhow::Error>) -> anyhow::Error {
     const TRUNCATED: &str = "the core is truncated, and malloc's arenas are not in what is left; get a whole \
                              core, or try `heaptrace objects`, which can read a part of a heap";
+    const LEFT_OUT: &str = "the core leaves out the data in which malloc's arenas would be; write it again \
+                            with bit 0 of /proc/PID/coredump_filter set";
+    const NO_LIBC: &str = "found no glibc malloc: the process has no libc.so.6, and no arena of a known layout in \
+                           its own data; it may be linked statically with musl or another allocator, or be written in Go";
     let is_truncated = memory.cut(0..u64::MAX) > 0;
     let data = places(memory);
     let libc = data.iter().find(|mapping| is_libc(mapping));
     let is_missing = |mapping: &&Mapping| memory.absent(mapping.start..mapping.end) > 0;
     let lacks_data = libc.map_or(data.is_empty() || data.iter().any(is_missing), is_missing);
-    match refusal {
-        Some(refusal) if is_truncated => {
-            refusal.context("the core is truncated, which may be the cause of this")
+    let error = match (refusal, other_allocator(memory.mappings()), libc) {
+        (Some(refusal), ..) if is_truncated => {
+            return refusal.context("the core is truncated, which may be the cause of this");
         }
-        Some(refusal) => refusal,
-        None if other_allocator(memory.mappings()).is_some() => nothing_found(memory),
+        (Some(refusal), ..) => return refusal,
+        (_, Some(other), _) => not_glibc(other),
         // With no libc to look in, the arenas may have been anywhere.
-        None if is_truncated && (lacks_data || libc.is_none()) => anyhow!(TRUNCATED),
-        None if lacks_data && memory.absent(0..u64::MAX) > 0 => anyhow!(
-            "the core leaves out the data in which malloc's arenas would be; write it again with bit 0 of \
-             /proc/PID/coredump_filter set"
+        _ if is_truncated && (lacks_data || libc.is_none()) => TRUNCATED.into(),
+        _ if lacks_data && memory.absent(0..u64::MAX) > 0 => LEFT_OUT.into(),
+        (.., Some(libc)) if memory.word(libc.end - 8).is_none() => format!(
+            "the data of {} at {:#x} cannot be read, and the arenas start there",
+            libc.path.display(),
+            libc.start
         ),
-        None => nothing_found(memory),
-    }
-}
-
-fn nothing_found(memory: &dyn Memory) -> anyhow::Error {
-    if let Some(other) = other_allocator(memory.mappings()) {
-        return anyhow!(not_glibc(other));
-    }
-    let data = places(memory);
-    match data.iter().find(|mapping| is_libc(mapping)) {
-        Some(libc) if memory.word(libc.end - 8).is_none() => {
-            anyhow!(
-                "the data of {} at {:#x} cannot be read, and the arenas start there",
-                libc.path.display(),
-                libc.start
-            )
-        }
-        Some(libc) => anyhow!(
+        (.., Some(libc)) => format!(
             "unknown layout of glibc's malloc in {}: nothing in its data looks like main_arena; it may be \
              overwritten, or this glibc is not one from 2.17 to 2.44",
             libc.path.display()
         ),
-        None => anyhow!(
-            "found no glibc malloc: the process has no libc.so.6, and no arena of a known layout in its own data; \
-             it may be linked statically with musl or another allocator, or be written in Go"
-        ),
-    }
+        _ => NO_LIBC.into(),
+    };
+    anyhow!(error)
 }

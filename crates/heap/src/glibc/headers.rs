@@ -7,6 +7,8 @@ use heaptrace_os::huge_pages::prefer_huge_pages;
 use heaptrace_os::memory::{Buffer, Machine, Memory};
 use heaptrace_os::prefetch::prefetch;
 
+use crate::work::{PROCESSORS, in_parallel, lock};
+
 const PAGE: u64 = 4096;
 const LARGEST_WINDOW: usize = 256 << 10;
 /// Copying this much between two headers costs about as much as asking for another piece.
@@ -18,9 +20,6 @@ const HEADERS_PER_THREAD: usize = 2048;
 const SHARE: usize = 1024;
 /// How many steps ahead of a walk its headers are fetched into the cache.
 const AHEAD: usize = 16;
-
-static PROCESSORS: LazyLock<usize> =
-    LazyLock::new(|| std::thread::available_parallelism().map_or(1, |count| count.get().min(8)));
 
 /// A buffer over the target's memory. It reads further ahead for as long as it is moved forward.
 pub(super) struct Window<'a> {
@@ -108,19 +107,13 @@ impl Expected {
         let shares = |walk: &'a mut Self| walk.sorted.chunks(SHARE).zip(walk.headers.chunks_mut(SHARE));
         let shares: Vec<_> = walks.flat_map(shares).collect();
         let headers: usize = shares.iter().map(|(addresses, _)| addresses.len()).sum();
-        let threads = (headers / HEADERS_PER_THREAD).min(*PROCESSORS);
-        let shares = Mutex::new(shares.into_iter());
-        let work = || {
-            let mut buffer = Vec::new();
-            while let Some((addresses, headers)) = shares.lock().ok().and_then(|mut shares| shares.next()) {
-                read_sorted(memory, addresses, headers, &mut buffer);
-            }
-        };
-        std::thread::scope(|scope| {
-            // A thread that cannot be started leaves its share to the others.
-            (1..threads).for_each(|_| drop(std::thread::Builder::new().spawn_scoped(scope, work)));
-            work();
-        });
+        let shares: Vec<_> = shares.into_iter().map(Mutex::new).collect();
+        let _ =
+            in_parallel(shares.len(), (headers / HEADERS_PER_THREAD).min(8), Vec::new, |buffer, index| {
+                let (addresses, headers) = &mut *lock(&shares[index]);
+                read_sorted(memory, addresses, headers, buffer);
+                Ok(())
+            });
     }
 }
 

@@ -10,7 +10,7 @@ use super::Fault;
 use super::arena::{self, Arena, Fields};
 use super::find::Allocator;
 use super::headers::{Headers, Window};
-use super::layout::{FLAGS, IS_MMAPPED, PREV_INUSE};
+use super::layout::{FLAGS, IS_MMAPPED, Layout, PREV_INUSE};
 use super::regions::{FENCE, Region, Search, after_foreign, fence_end};
 use super::tcache::{Slot, Tcaches};
 
@@ -38,12 +38,14 @@ pub struct Chunk {
 
 /// glibc's heap in a core, or in a process that is stopped.
 pub struct Heap {
-    pub(super) allocator: Allocator,
+    pub(super) layout: Layout,
+    pub(super) main_arena: u64,
     pub(super) arenas: Vec<Arena>,
     pub(super) regions: Vec<Region>,
     /// The chunks that look used to their neighbours but are not the program's, by address.
-    pub(super) exceptions: Vec<(u64, State)>,
-    pub(super) warnings: Vec<String>,
+    pub(super) not_in_use: Vec<(u64, State)>,
+    /// Whole sentences on what could not be read.
+    pub warnings: Vec<String>,
 }
 
 impl Heap {
@@ -54,19 +56,14 @@ impl Heap {
         let (ring, fault) = arena::ring(memory, layout, allocator.main_arena);
         let mut faults: Vec<Fault> = fault.into_iter().collect();
         let mut warnings = allocator.notes.clone();
-        let (mut arenas, mut exceptions) = (Vec::new(), Vec::new());
+        let (mut arenas, mut not_in_use) = (Vec::new(), Vec::new());
         let mut headers = Headers::new(memory);
         for &address in &ring {
-            let fields = match Fields::read(memory, layout, address) {
-                Ok(fields) => fields,
-                Err(fault) => {
-                    faults.push(fault);
-                    continue;
-                }
-            };
+            let fields = Fields::read(memory, layout, address);
+            let Ok(fields) = fields.map_err(|fault| faults.push(fault)) else { continue };
             let mut arena = Arena::outline(memory, &allocator, &params, &fields);
             arena.read_fast_bins(&allocator, &fields, &mut headers);
-            exceptions
+            not_in_use
                 .extend(std::mem::take(&mut arena.free).iter().map(|chunk| (chunk.address, State::Cached)));
             if fields.is_locked() {
                 warnings.push(format!(
@@ -80,11 +77,11 @@ impl Heap {
             .map(|slot| slot.read(memory, &allocator, &params, &mut headers));
         warnings.extend(Tcaches::missing(caches.as_ref(), layout, &params));
         if let Some(caches) = caches {
-            exceptions.extend(caches.chunks.iter().map(|chunk| (chunk.address, State::Cached)));
-            exceptions.extend(caches.blocks.iter().map(|block| (block - layout.header(), State::Internal)));
+            not_in_use.extend(caches.chunks.iter().map(|chunk| (chunk.address, State::Cached)));
+            not_in_use.extend(caches.blocks.iter().map(|block| (block - layout.header(), State::Internal)));
             faults.extend(caches.fault);
         }
-        exceptions.sort_unstable_by_key(|(address, _)| *address);
+        not_in_use.sort_unstable_by_key(|(address, _)| *address);
 
         let listed: Vec<&Arena> = arenas.iter().collect();
         let worth_reading = &|range| memory.touched(range);
@@ -92,7 +89,7 @@ impl Heap {
             Search { memory, layout, params: &params, arenas: &listed, worth_reading, deadline: None }.run();
         warnings.extend(faults.iter().map(|fault| format!("The heap is damaged or incomplete: {fault}.")));
         warnings.extend(notes);
-        Ok(Self { allocator, arenas, regions, exceptions, warnings })
+        Ok(Self { layout: *layout, main_arena: allocator.main_arena, arenas, regions, not_in_use, warnings })
     }
 
     /// Fails as [`Heap::read`] would, but needs no stop and reads little.
@@ -100,16 +97,10 @@ impl Heap {
         Allocator::find(memory, None).map(drop)
     }
 
-    /// Whole sentences on what could not be read.
-    pub fn warnings(&self) -> &[String] {
-        &self.warnings
-    }
-
     /// All memory that is malloc's, in address order: its heaps, its mmapped chunks and `main_arena`
     /// itself. A pointer in there is no root.
     pub fn owned(&self) -> Vec<Range<u64>> {
-        let main_arena =
-            self.allocator.main_arena..self.allocator.main_arena + self.allocator.layout.arena_size();
+        let main_arena = self.main_arena..self.main_arena + self.layout.arena_size();
         let mut owned: Vec<_> =
             self.regions.iter().map(|region| region.range.clone()).chain([main_arena]).collect();
         owned.sort_by_key(|range| range.start);
@@ -118,18 +109,18 @@ impl Heap {
 
     /// Calls `visit` with each chunk, in address order. Returns a sentence for each part that it skipped.
     pub fn walk(&self, memory: &dyn Memory, mut visit: impl FnMut(Chunk)) -> Vec<String> {
-        let layout = &self.allocator.layout;
+        let layout = &self.layout;
         let mut window = Window::new(memory);
-        let mut exceptions = &self.exceptions[..];
+        let mut not_in_use = &self.not_in_use[..];
         // Only an argument may have an attribute.
         let mut visit = std::convert::identity(
             #[inline(always)]
             |at: u64, size: u64, state: State, mmapped: bool| {
-                while exceptions.first().is_some_and(|(address, _)| *address < at) {
-                    exceptions = &exceptions[1..];
+                while not_in_use.first().is_some_and(|(address, _)| *address < at) {
+                    not_in_use = &not_in_use[1..];
                 }
                 let state =
-                    exceptions.first().filter(|(address, _)| *address == at).map_or(state, |found| found.1);
+                    not_in_use.first().filter(|(address, _)| *address == at).map_or(state, |found| found.1);
                 visit(Chunk { address: at + layout.header(), size, state, mmapped });
             },
         );
@@ -177,7 +168,7 @@ impl Heap {
         top: &Range<u64>,
         visit: &mut impl FnMut(u64, u64, State, bool),
     ) -> Result<(), (u64, String)> {
-        let layout = &self.allocator.layout;
+        let layout = &self.layout;
         let unreadable = |at| (at, "cannot be read".to_owned());
         let mut at = piece.start;
         let [mut field] = window.words(at + layout.word()).ok_or_else(|| unreadable(at))?;
@@ -198,12 +189,8 @@ impl Heap {
             if field & !FLAGS == 0 && left <= FENCE {
                 return Ok(());
             }
-            visit(
-                at,
-                size - layout.word(),
-                if field & PREV_INUSE == 0 { State::Free } else { State::InUse },
-                false,
-            );
+            let state = if field & PREV_INUSE == 0 { State::Free } else { State::InUse };
+            visit(at, size - layout.word(), state, false);
             at += size;
         }
     }

@@ -14,11 +14,11 @@ const BINMAP_BYTES: u64 = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Head {
     /// Up to 2.26: the lock, the flags and the fast bins.
-    Classic,
+    Until26,
     /// 2.27 to 2.42: `have_fastchunks` as well.
-    Flagged,
+    From27,
     /// From 2.43: no fast bins.
-    Bare,
+    From43,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,12 +34,12 @@ pub(super) struct Layout {
 impl Layout {
     /// Every layout that the machine can have. No two put `top` at the same offset.
     pub fn candidates(machine: Machine) -> Vec<Self> {
-        use Head::{Bare, Classic, Flagged};
+        use Head::{From27, From43, Until26};
         let heads: &[_] = match (machine.word_size, machine.cpu) {
-            (8, _) => &[(Classic, 16), (Flagged, 16), (Bare, 16)],
+            (8, _) => &[(Until26, 16), (From27, 16), (From43, 16)],
             // The alignment on 32-bit x86 rose in 2.26.
-            (_, Cpu::X86) => &[(Classic, 8), (Classic, 16), (Flagged, 16), (Bare, 16)],
-            _ => &[(Classic, 8), (Flagged, 8), (Flagged, 16), (Bare, 8)],
+            (_, Cpu::X86) => &[(Until26, 8), (Until26, 16), (From27, 16), (From43, 16)],
+            _ => &[(Until26, 8), (From27, 8), (From27, 16), (From43, 8)],
         };
         heads.iter().map(|&(head, align)| Self { machine, head, align, counts_threads: true }).collect()
     }
@@ -78,14 +78,14 @@ impl Layout {
 
     pub fn fast_bins(&self) -> u64 {
         match self.head {
-            Head::Bare => 0,
+            Head::From43 => 0,
             _ if self.align > self.header() => 11,
             _ => 10,
         }
     }
 
     pub fn fast_bins_at(&self) -> u64 {
-        if self.head == Head::Flagged { 12u64.next_multiple_of(self.word()) } else { 8 }
+        if self.head == Head::From27 { 12u64.next_multiple_of(self.word()) } else { 8 }
     }
 
     pub fn top_at(&self) -> u64 {

@@ -12,21 +12,21 @@ const DEFAULT_MMAP_MAX: u64 = 65536;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Form {
     /// Up to 2.23: with `max_total_mem`, which stays zero.
-    Total,
+    Until23,
     /// 2.24 to 2.34.
-    Plain,
+    From24,
     /// 2.35 to 2.42: with huge page sizes.
-    Huge,
+    From35,
     /// From 2.43: with `thp_mode` before those.
-    Mode,
+    From43,
 }
 
 impl Form {
     pub fn candidates(head: Head) -> &'static [Self] {
         match head {
-            Head::Classic => &[Self::Total, Self::Plain],
-            Head::Flagged => &[Self::Plain, Self::Huge],
-            Head::Bare => &[Self::Mode],
+            Head::Until26 => &[Self::Until23, Self::From24],
+            Head::From27 => &[Self::From24, Self::From35],
+            Head::From43 => &[Self::From43],
         }
     }
 }
@@ -43,7 +43,6 @@ pub(super) struct Params {
     pub huge_page_size: u64,
     pub mmapped_chunks: u64,
     pub mmapped_bytes: u64,
-
     /// Where the main arena's first memory starts.
     pub sbrk_base: u64,
     /// Means nothing before 2.26.
@@ -68,14 +67,14 @@ impl Params {
             return None;
         }
         let (page_sizes, counts) = match form {
-            Form::Total | Form::Plain => ([0, 0], 5 * w),
-            Form::Huge => ([word(5 * w)?, word(6 * w)?], 7 * w + 4),
-            Form::Mode => ([word(6 * w)?, word(7 * w)?], 8 * w + 4),
+            Form::Until23 | Form::From24 => ([0, 0], 5 * w),
+            Form::From35 => ([word(5 * w)?, word(6 * w)?], 7 * w + 4),
+            Form::From43 => ([word(6 * w)?, word(7 * w)?], 8 * w + 4),
         };
         let (mmap_max, most_chunks, fixed) = (int(counts + 4)?, int(counts + 8)?, int(counts + 12)?);
         let sums = (counts + 16).next_multiple_of(w);
         let most_bytes = word(sums + w)?;
-        let base = sums + if form == Form::Total { 3 * w } else { 2 * w };
+        let base = sums + if form == Form::Until23 { 3 * w } else { 2 * w };
         let params = Self {
             trim_threshold: word(0)?,
             top_pad: word(w)?,
@@ -85,7 +84,6 @@ impl Params {
             huge_page_size: page_sizes[1],
             mmapped_chunks: int(counts)?,
             mmapped_bytes: word(sums)?,
-
             sbrk_base: word(base)?,
             tcache_count: word(base + 3 * w).unwrap_or(0),
         };
@@ -96,7 +94,7 @@ impl Params {
             |size: &u64| *size == 0 || (size.is_power_of_two() && (1 << 14..1 << 40).contains(size));
         // A count is raised a moment before its maximum is, so the two are not compared.
         let sound = (fixed == 1 || (fixed == 0 && untuned))
-            && (form != Form::Total || word(base - w)? == 0)
+            && (form != Form::Until23 || word(base - w)? == 0)
             && page_sizes.iter().all(is_page_size)
             && (params.mmapped_bytes | most_bytes).is_multiple_of(4096)
             && (params.mmapped_bytes | most_bytes | params.sbrk_base) < 1 << 60

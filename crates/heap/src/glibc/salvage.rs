@@ -7,11 +7,10 @@ use heaptrace_os::memory::Memory;
 use heaptrace_os::target::maps::Mapping;
 
 use super::arena::Arena;
-use super::find::Allocator;
 use super::headers::Window;
 use super::heap::{Heap, State};
 use super::layout::{FLAGS, Head, IS_MMAPPED, Layout, PREV_INUSE};
-use super::params::{Form, Params};
+use super::params::Params;
 use super::regions::{Region, Search};
 
 /// So many sound headers in a row are no accident.
@@ -23,16 +22,13 @@ impl Heap {
     /// Finds heaps by their chunks alone. `None` if the memory is whole, or nothing looks like one.
     pub fn salvage(memory: &dyn Memory) -> Option<Self> {
         let layouts = (memory.cut(0..u64::MAX) > 0).then(|| Layout::candidates(memory.machine()))?;
-        let layout = layouts.into_iter().find(|layout| layout.head == Head::Flagged)?;
+        let layout = layouts.into_iter().find(|layout| layout.head == Head::From27)?;
         let mut window = Window::new(memory);
         let (mut regions, mut arenas) = (Vec::new(), Vec::new());
         for mapping in memory.mappings().iter().filter(|m| m.writable && m.inode == 0 && m.end < 1 << 60) {
             if let Some(first_chunk) = first_chunk(memory, &layout, &mut window, mapping) {
-                regions.push(Region {
-                    range: mapping.start..mapping.end,
-                    first_chunk,
-                    arena: Some(arenas.len()),
-                });
+                let arena = Some(arenas.len());
+                regions.push(Region { range: mapping.start..mapping.end, first_chunk, arena });
                 arenas.push(Arena::default());
             }
         }
@@ -49,20 +45,16 @@ impl Heap {
         regions.sort_by_key(|region| region.range.start);
         regions.dedup_by(|later, kept| later.range.start < kept.range.end);
 
-        let (data, notes) = Default::default();
-        let allocator = Allocator {
-            layout,
-            form: Form::Huge,
-            main_arena: 0,
-            params_at: 0,
-            data,
-            notes,
-            seen_masked: Default::default(),
-        };
         let warning = "malloc's arenas are not in the core, so the heaps were found by their chunks. Heaps \
                        may be missing, and blocks freed into a tcache or a fast bin may count as in use.";
-        let mut heap =
-            Self { allocator, arenas, regions, exceptions: Vec::new(), warnings: vec![warning.into()] };
+        let mut heap = Self {
+            layout,
+            main_arena: 0,
+            arenas,
+            regions,
+            not_in_use: Vec::new(),
+            warnings: vec![warning.into()],
+        };
         heap.guess_lists(memory);
         Some(heap)
     }
@@ -70,7 +62,7 @@ impl Heap {
     /// Takes the last chunk of each heap for its top. A block that starts with a link masked as glibc
     /// masks them from 2.32 is taken for freed.
     fn guess_lists(&mut self, memory: &dyn Memory) {
-        let (layout, mut window) = (self.allocator.layout, Window::new(memory));
+        let (layout, mut window) = (self.layout, Window::new(memory));
         let (mut cached, mut ends) = (Vec::new(), Vec::new());
         self.walk(memory, |chunk| {
             let is_link = |[word]: [u64; 1]| {
@@ -92,7 +84,7 @@ impl Heap {
                 _ => ends.push(end),
             }
         });
-        self.exceptions = cached;
+        self.not_in_use = cached;
         for end in ends {
             let size = memory.word(end + layout.word()).unwrap_or(0) & !FLAGS;
             let region = self.regions.get(self.regions.partition_point(|region| region.range.end <= end));

@@ -139,7 +139,7 @@ fn all_in_system_calls(memory: &dyn Memory) -> bool {
 struct Attempts<T> {
     expected: Option<Expected>,
     /// The trial walk's list. Filling it again costs the stop no page faults.
-    room: Vec<Free>,
+    buffer: Vec<Free>,
     /// The flag says that no thread was changing it.
     best: Option<(T, bool)>,
     /// A fault that no thread explains. Seen twice, it is corruption.
@@ -194,7 +194,7 @@ impl Reader {
             {
                 let mut arena = Arena::outline(live, allocator, params, &fields);
                 arena.read_lists(allocator, &fields, &mut Headers::new(live));
-                (attempts.expected, attempts.room) = (expect(&arena.free), arena.free);
+                (attempts.expected, attempts.buffer) = (expect(&arena.free), arena.free);
             }
         }
         if let (Some(slot), None) = (self.slot, &self.tcaches.expected) {
@@ -231,7 +231,7 @@ impl Reader {
         for (address, (fields, busy)) in chosen {
             let attempts = self.arenas.entry(address).or_default();
             let mut arena = Arena::outline(live, allocator, &params, &fields);
-            arena.free = std::mem::take(&mut attempts.room);
+            arena.free = std::mem::take(&mut attempts.buffer);
             arena.free.clear();
             let mut headers = Headers::expecting(live, attempts.expected.as_ref()).until(deadline);
             arena.read_lists(allocator, &fields, &mut headers);

@@ -89,7 +89,7 @@ impl Tcaches {
         let which = match found {
             Some(caches) if caches.unread > 0 => format!("The tcache of {} threads was not", caches.unread),
             // Later releases make a tcache only when it is needed, and most earlier ones have none.
-            None if layout.head == Head::Flagged && params.tcache_count > 0 && params.sbrk_base != 0 => {
+            None if layout.head == Head::From27 && params.tcache_count > 0 && params.sbrk_base != 0 => {
                 "No thread's tcache was".into()
             }
             _ => return None,
@@ -111,7 +111,7 @@ impl Slot {
         let anchors: Vec<u64> = memory.threads().iter().filter_map(|t| anchor(t, by_robust_list)).collect();
         let mut probes = 0;
         for reach in REACHES {
-            if reach > REACHES[0] && layout.head == Head::Classic && !layout.counts_threads {
+            if reach > REACHES[0] && layout.head == Head::Until26 && !layout.counts_threads {
                 break;
             }
             for &anchor in anchors.iter().take(if reach == REACHES[0] { 64 } else { 1 }) {
@@ -126,7 +126,7 @@ impl Slot {
                     let beside =
                         &words[index.saturating_sub(NEIGHBOURS)..words.len().min(index + NEIGHBOURS)];
                     let by_arena = beside.iter().any(|word| arenas.contains(word));
-                    if !by_arena && layout.head != Head::Bare {
+                    if !by_arena && layout.head != Head::From43 {
                         continue;
                     }
                     probes += 1;

@@ -102,7 +102,7 @@ impl Fake {
 
         let chunk = layout.first_chunk(MMAPPED);
         fake.set(chunk, chunk - MMAPPED);
-        fake.set(chunk + w, (HEAP - chunk - if form == Form::Mode { header } else { 0 }) | IS_MMAPPED);
+        fake.set(chunk + w, (HEAP - chunk - if form == Form::From43 { header } else { 0 }) | IS_MMAPPED);
         fake.write_params(DATA + 0x100, HEAP, form, plan.len() as u64 % 3, plan.len() as u64 % 2);
         fake
     }
@@ -111,12 +111,12 @@ impl Fake {
         let w = self.layout.word();
         let mut fields = vec![(w, 262_144), (w, 131_072), (w, 196_608), (w, 8), (w, arena_max)];
         fields.extend(match form {
-            Form::Total | Form::Plain => vec![],
-            Form::Huge => vec![(w, 0), (w, 0), (4, 0)],
-            Form::Mode => vec![(4, 3), (w, 0), (w, 0), (4, 0)],
+            Form::Until23 | Form::From24 => vec![],
+            Form::From35 => vec![(w, 0), (w, 0), (4, 0)],
+            Form::From43 => vec![(4, 3), (w, 0), (w, 0), (4, 0)],
         });
         fields.extend([(4, 1), (4, 65536), (4, 1), (4, tuned), (w, HEAP - MMAPPED), (w, HEAP - MMAPPED)]);
-        fields.extend((form == Form::Total).then_some((w, 0)));
+        fields.extend((form == Form::Until23).then_some((w, 0)));
         for (size, value) in fields.into_iter().chain([(w, sbrk_base)]) {
             at = at.next_multiple_of(size);
             self.put(at, size, value);
@@ -172,9 +172,9 @@ fn kinds() -> Vec<(Layout, Form, bool)> {
     ] {
         for layout in Layout::candidates(Machine { cpu, word_size, big_endian, page_size: 4096 }) {
             for &form in Form::candidates(layout.head) {
-                kinds.push((layout, form, layout.head != Head::Classic));
+                kinds.push((layout, form, layout.head != Head::Until26));
                 kinds.extend(
-                    (layout.head == Head::Flagged && form == Form::Plain).then_some((layout, form, false)),
+                    (layout.head == Head::From27 && form == Form::From24).then_some((layout, form, false)),
                 );
             }
         }
@@ -212,7 +212,7 @@ proptest! {
 
         let heap = Heap::read(&fake).unwrap();
         let mut walked = Vec::new();
-        prop_assert!(heap.walk(&fake, |chunk| walked.push(chunk)).is_empty() && heap.warnings().is_empty());
+        prop_assert!(heap.walk(&fake, |chunk| walked.push(chunk)).is_empty() && heap.warnings.is_empty());
         prop_assert!(walked[0].mmapped && walked.pop().unwrap().state == State::Free);
         let state = |kind| match kind { Use::Kept => State::InUse, Use::Binned => State::Free, Use::Fast => State::Cached };
         let expected = fake.chunks.iter().map(|&(at, size, kind)| (at + layout.header(), size - layout.word(), state(kind)));

@@ -95,7 +95,8 @@ fn label(key: &Key, group: &mut Group) {
         Key::Size(kind, _) | Key::Band(kind, _) => {
             let (least, most) = (units::count(group.min_size), units::count(group.max_size));
             let sizes = if least == most { least } else { format!("{least} to {most}") };
-            (*kind, format!("{} ({sizes} B)", format!("{kind:?}").to_lowercase()))
+            let content = format!("{kind:?}").to_lowercase();
+            (*kind, format!("{content} ({sizes} B)"))
         }
     };
 }

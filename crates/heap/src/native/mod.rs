@@ -60,15 +60,10 @@ pub struct Reading {
 }
 
 impl Reading {
-    /// Fails if there is no glibc heap to read. The memory need not hold still for this.
-    pub fn check(memory: &dyn Memory) -> Result<()> {
-        Heap::check(memory)
-    }
-
     pub fn take(memory: &dyn Memory, progress: &Progress) -> Result<Self> {
         progress.begin("finding the arenas", 0);
         let heap = Heap::read(memory).or_else(|error| Heap::salvage(memory).ok_or(error))?;
-        let (own, mut faults) = (heap.owned(), heap.warnings().to_vec());
+        let (own, mut faults) = (heap.owned(), heap.warnings.clone());
         let size = own.iter().map(|range| range.end - range.start - memory.absent(range.clone())).sum();
         progress.begin("walking the heap", size >> 20);
         let (mut blocks, mut refused, mut walked) = (Blocks::for_heap(size), 0u64, 0);

@@ -74,7 +74,7 @@ impl ProcessCensus {
     /// Never stops the process. Fails if it has no heap to read.
     pub fn prepare(pid: u32, options: Options, progress: &Progress) -> Result<Self> {
         let mut process = LiveProcess::open(pid)?;
-        Reading::check(&process)?;
+        crate::glibc::Heap::check(&process)?;
         if options.stop {
             process.check_stoppable()?;
         }

@@ -33,7 +33,7 @@ pub(super) fn find(memory: &dyn Memory, blocks: &Blocks, storage: u64) -> Stacks
     let mut pointers: Vec<_> =
         memory.threads().iter().filter_map(|t| Some((t.stack_pointer?, t.tid))).collect();
     pointers.sort_unstable();
-    let (mut stacks, mut idle, mut at_home) = (Stacks::default(), Vec::new(), 0);
+    let (mut stacks, mut idle, mut on_own_stack) = (Stacks::default(), Vec::new(), 0);
     for mapping in memory.mappings().iter().filter(|mapping| mapping.writable && mapping.inode == 0) {
         let found = match mapping.path.as_os_str() == "[stack]" {
             true => Some((mapping.start, None)),
@@ -46,7 +46,7 @@ pub(super) fn find(memory: &dyn Memory, blocks: &Blocks, storage: u64) -> Stacks
                 let top = (pointer.saturating_sub(red_zone) & !(machine.word_size as u64 - 1)).max(bottom);
                 stacks.dead.push(bottom..top);
                 stacks.live.push((tid, top..mapping.end));
-                at_home += 1;
+                on_own_stack += 1;
             }
             None => {
                 let Some(at) = descriptor else { continue };
@@ -63,7 +63,7 @@ pub(super) fn find(memory: &dyn Memory, blocks: &Blocks, storage: u64) -> Stacks
     }
     // A fork leaves the stacks of the other threads behind. But while a thread runs elsewhere, on a
     // coroutine's stack or a signal stack, its own looks just the same.
-    if at_home == memory.threads().len() && at_home > 0 {
+    if on_own_stack == memory.threads().len() && on_own_stack > 0 {
         for (bottom, top, end) in idle {
             stacks.dead.push(bottom..top);
             stacks.ended.push(top..end);

@@ -53,13 +53,13 @@ struct Best {
 }
 
 impl Best {
-    /// What a newcomer must sort before.
-    fn bar(&self) -> (Reverse<u64>, u64) {
+    /// What a new entry must sort before.
+    fn threshold(&self) -> (Reverse<u64>, u64) {
         self.heap.peek().copied().filter(|_| self.heap.len() == self.size).unwrap_or((Reverse(0), 0))
     }
 
     fn offer(&mut self, value: u64, count: u64) {
-        if (Reverse(count), value) < self.bar() {
+        if (Reverse(count), value) < self.threshold() {
             self.heap.push((Reverse(count), value));
             if self.heap.len() > self.size {
                 self.heap.pop();
@@ -114,27 +114,27 @@ impl Bin<'_> {
     }
 
     /// Offers every value that could win.
-    fn settle(&mut self, hash: Hash, filter: &mut Vec<u8>, best: &Mutex<Best>) {
+    fn offer_all(&mut self, hash: Hash, filter: &mut Vec<u8>, best: &Mutex<Best>) {
         if !self.counted.is_empty() {
             self.fold();
             let mut best = lock(best);
             std::mem::take(&mut self.counted).into_iter().for_each(|(value, count)| best.offer(value, count));
             return;
         }
-        let bar = lock(best).bar();
+        let threshold = lock(best).threshold();
         // Two small filters leave fewer than one large one, and each stays in the cache.
-        let kept = sift(&self.room[..self.used], hash, filter, bar);
-        let mut kept = sift(&kept, Hash(hash.0.rotate_left(32) | 1), filter, bar);
+        let kept = prefilter(&self.room[..self.used], hash, filter, threshold);
+        let mut kept = prefilter(&kept, Hash(hash.0.rotate_left(32) | 1), filter, threshold);
         kept.sort_unstable();
         let mut best = lock(best);
         kept.chunk_by(|a, b| a == b).for_each(|run| best.offer(run[0], run.len() as u64));
     }
 }
 
-/// The values that could pass `bar`. Counting by a finer hash, in two bits a cell,
+/// The values that could pass `threshold`. Counting by a finer hash, in two bits a cell,
 /// spares the sort nearly all the values that occur once.
 #[inline(never)]
-fn sift(values: &[u64], hash: Hash, filter: &mut Vec<u8>, bar: (Reverse<u64>, u64)) -> Vec<u64> {
+fn prefilter(values: &[u64], hash: Hash, filter: &mut Vec<u8>, threshold: (Reverse<u64>, u64)) -> Vec<u64> {
     const CELL_BITS: u32 = 20;
     filter.clear();
     filter.resize((values.len() * 4).next_power_of_two().min(1 << CELL_BITS >> 2), 0);
@@ -149,7 +149,7 @@ fn sift(values: &[u64], hash: Hash, filter: &mut Vec<u8>, bar: (Reverse<u64>, u6
             filter[byte] |= 1 << shift | (filter[byte] & 1 << shift) << 1;
         }
     }
-    let lowest_single = match bar {
+    let lowest_single = match threshold {
         (Reverse(0), _) => return values.to_vec(),
         (Reverse(1), last) => last,
         _ => 0,
@@ -198,7 +198,7 @@ pub(super) fn rank(
     let capacity = budget.bin.max((4 * totals.iter().sum::<u64>() / BUCKETS as u64) as usize);
     let (best, mut store) = (Mutex::new(best), Vec::new());
     for pass in 2.. {
-        let Reverse(least) = lock(&best).bar().0;
+        let Reverse(least) = lock(&best).threshold().0;
         waiting.retain(|bucket| totals[*bucket] >= least);
         if waiting.is_empty() || size == 0 {
             break;
@@ -208,7 +208,7 @@ pub(super) fn rank(
         progress.begin(format!("counting rarer words, pass {pass}"), values.words.pieces.len() as u64);
         counter.gather(&routes, &bins)?;
         in_parallel(bins.len(), MOST_THREADS, Vec::new, |filter, index| {
-            lock(&bins[index]).settle(hash, filter, &best);
+            lock(&bins[index]).offer_all(hash, filter, &best);
             Ok(())
         })?;
     }

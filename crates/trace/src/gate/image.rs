@@ -5,10 +5,12 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
+use gimli::write::CallFrameInstruction::{Cfa, Offset, SameValue};
+use gimli::write::{Address, CommonInformationEntry, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
 use heaptrace_binary::probe::patch::Patch;
 use heaptrace_os::target::module::Module;
-use object::elf::{self, FileHeader64, Ident, ProgramHeader64};
-use object::{Architecture, LittleEndian as LE, U16, U32, U64, bytes_of};
+use object::write::elf::{FileHeader, ProgramHeader, Writer};
+use object::{Architecture, Endianness, elf};
 use serde::{Deserialize, Serialize};
 
 use super::{arm64, data, x86};
@@ -77,7 +79,7 @@ impl Image {
     pub fn build(module: &Module, patches: &[Patch], site: Site) -> Result<Self> {
         let is_x86 = module.architecture == Architecture::X86_64;
         let generated = if is_x86 { x86::generate(patches, site) } else { arm64::generate(patches, site) }?;
-        let elf = write_elf(&generated, site.gate, is_x86);
+        let elf = write_elf(&generated, site.gate, is_x86)?;
         ensure!(elf.len() as u64 <= BYTES, "its allocator has too many functions for a gate");
         let jump = |(patch, patched): (&Patch, Vec<u8>)| {
             let mut original = vec![0; patched.len()];
@@ -115,90 +117,60 @@ impl Manifest {
     }
 }
 
-fn write_elf(generated: &Generated, gate: u64, is_x86: bool) -> Vec<u8> {
-    let table_at = (CODE + generated.code.len() as u64).next_multiple_of(8);
-    let (table, entry) = unwind_table(generated, gate, is_x86);
-    let index_at = table_at + table.len() as u64;
+fn write_elf(generated: &Generated, gate: u64, is_x86: bool) -> Result<Vec<u8>> {
+    let table = unwind_table(generated, gate, is_x86)?;
+    let (mut file, table_at) = (Vec::new(), (CODE as usize + generated.code.len()).next_multiple_of(8));
+    let index_at = table_at + table.len();
+    // The code's entry follows the common one, which starts with its length.
+    let entry_at = table_at + 4 + bytemuck::pod_read_unaligned::<u32>(&table[..4]) as usize;
     // Version 1, and three fields of four plain bytes.
-    let index = [0x0303_0301, table_at as u32, 1, CODE as u32, table_at as u32 + entry]
-        .map(u32::to_le_bytes)
-        .concat();
-    let segment = |kind, start: u64, size: u64| ProgramHeader64 {
-        p_type: U32::new(LE, kind),
-        p_flags: U32::new(LE, elf::PF_R | elf::PF_X),
-        p_offset: U64::new(LE, start),
-        p_vaddr: U64::new(LE, start),
-        p_paddr: U64::new(LE, start),
-        p_filesz: U64::new(LE, size),
-        p_memsz: U64::new(LE, size),
-        p_align: U64::new(LE, 8),
-    };
-    let (half, header_bytes) = (|value: usize| U16::new(LE, value as u16), size_of::<FileHeader64<LE>>());
-    let header = FileHeader64 {
-        e_ident: Ident {
-            magic: elf::ELFMAG,
-            class: elf::ELFCLASS64,
-            data: elf::ELFDATA2LSB,
-            version: elf::EV_CURRENT,
-            os_abi: 0,
-            abi_version: 0,
-            padding: [0; 7],
-        },
-        e_type: U16::new(LE, elf::ET_DYN),
-        e_machine: U16::new(LE, if is_x86 { elf::EM_X86_64 } else { elf::EM_AARCH64 }),
-        e_version: U32::new(LE, 1),
-        e_entry: U64::new(LE, 0),
-        e_phoff: U64::new(LE, header_bytes as u64),
-        e_shoff: U64::new(LE, 0),
-        e_flags: U32::new(LE, 0),
-        e_ehsize: half(header_bytes),
-        e_phentsize: half(size_of::<ProgramHeader64<LE>>()),
-        e_phnum: half(2),
-        e_shentsize: half(0),
-        e_shnum: half(0),
-        e_shstrndx: half(0),
-    };
-    let whole = segment(elf::PT_LOAD, 0, index_at + index.len() as u64);
-    let mut file = [
-        bytes_of(&header),
-        bytes_of(&whole),
-        bytes_of(&segment(elf::PT_GNU_EH_FRAME, index_at, index.len() as u64)),
-    ]
-    .concat();
-    for (offset, part) in [(CODE, &generated.code), (table_at, &table), (index_at, &index)] {
-        file.resize(offset as usize, 0);
-        file.extend(part);
+    let index =
+        [0x0303_0301, table_at, 1, CODE as usize, entry_at].map(|it| (it as u32).to_le_bytes()).concat();
+
+    let mut writer = Writer::new(Endianness::Little, true, &mut file);
+    writer.reserve_file_header();
+    writer.reserve_program_headers(2);
+    let e_machine = if is_x86 { elf::EM_X86_64 } else { elf::EM_AARCH64 };
+    let header =
+        FileHeader { os_abi: 0, abi_version: 0, e_type: elf::ET_DYN, e_machine, e_entry: 0, e_flags: 0 };
+    writer.write_file_header(&header)?;
+    for (p_type, start) in [(elf::PT_LOAD, 0), (elf::PT_GNU_EH_FRAME, index_at as u64)] {
+        let size = (index_at + index.len()) as u64 - start;
+        writer.write_program_header(&ProgramHeader {
+            p_type,
+            p_flags: elf::PF_R | elf::PF_X,
+            p_offset: start,
+            p_vaddr: start,
+            p_paddr: start,
+            p_filesz: size,
+            p_memsz: size,
+            p_align: 8,
+        });
     }
-    file
+    for (offset, part) in [(CODE as usize, &generated.code), (table_at, &table), (index_at, &index)] {
+        writer.pad_until(offset);
+        writer.write(part);
+    }
+    Ok(file)
 }
 
-/// An `.eh_frame` with one entry for all the code, and the offset of that entry.
-fn unwind_table(generated: &Generated, gate: u64, is_x86: bool) -> (Vec<u8>, u32) {
-    use gimli::constants::{DW_CFA_advance_loc4, DW_CFA_def_cfa, DW_CFA_offset_extended, DW_CFA_same_value};
-    let (sp, fp, return_address) = if is_x86 { (7, 6, 16) } else { (31, 29, 30) };
-    let leb128 = |value: u32| [value as u8 | 128, (value >> 7) as u8 | 128, (value >> 14) as u8];
-    let record = |mut body: Vec<u8>| {
-        body.resize((body.len() + 4).next_multiple_of(8) - 4, 0);
-        [&(body.len() as u32).to_le_bytes()[..], &body].concat()
-    };
-    // Version 1, no augmentation, code in bytes, and data in bytes downwards.
-    let common = record(vec![0, 0, 0, 0, 1, 0, 1, 0x7f, return_address]);
-    let mut entry = (common.len() as u32 + 4).to_le_bytes().to_vec();
-    entry.extend([CODE, generated.code.len() as u64].map(u64::to_le_bytes).concat());
-    let mut position = gate + CODE;
+/// An `.eh_frame` with one entry for all the code.
+fn unwind_table(generated: &Generated, gate: u64, is_x86: bool) -> Result<Vec<u8>> {
+    let [sp, fp, return_address] = if is_x86 { [7, 6, 16] } else { [31, 29, 30] }.map(gimli::Register);
+    let mut entry = FrameDescriptionEntry::new(Address::Constant(CODE), generated.code.len() as u32);
     for (address, frame) in &generated.frames {
-        entry.push(DW_CFA_advance_loc4.0);
-        entry.extend(((address - std::mem::replace(&mut position, *address)) as u32).to_le_bytes());
-        entry.extend([DW_CFA_def_cfa.0, sp].into_iter().chain(leb128(frame.size)));
+        let offset = (address - gate - CODE) as u32;
+        entry.add_instruction(offset, Cfa(sp, frame.size as i32));
         for (register, saved) in [(return_address, frame.return_address), (fp, frame.fp)] {
-            match saved {
-                Some(below) => {
-                    entry.extend([DW_CFA_offset_extended.0, register].into_iter().chain(leb128(below)))
-                }
-                None => entry.extend([DW_CFA_same_value.0, register]),
-            }
+            let rule = saved.map_or(SameValue(register), |below| Offset(register, -(below as i32)));
+            entry.add_instruction(offset, rule);
         }
     }
-    let offset = common.len() as u32;
-    ([common, record(entry), vec![0; 4]].concat(), offset)
+    let (mut table, mut bytes) = (FrameTable::default(), EhFrame(EndianVec::new(gimli::LittleEndian)));
+    let encoding = gimli::Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 1 };
+    let common = table.add_cie(CommonInformationEntry::new(encoding, 1, -1, return_address));
+    table.add_fde(common, entry);
+    table.write_eh_frame(&mut bytes)?;
+    // An entry of no length ends the table.
+    Ok([bytes.slice(), &[0; 4]].concat())
 }

@@ -82,8 +82,8 @@ impl Download<'_> {
             request::start(client.agent.clone(), url).map_err(|error| Failure::File(error.to_string()))?;
         let (started, mut progress) = (Instant::now(), Progress::new());
         let (mut received, mut size) = (0, None);
-        // What had come when the server last showed life, when that was, and how long it had been in vain before.
-        let mut life = (0, started, self.server.wasted);
+        // What had come when the server last made progress, when that was, and the time that it had wasted before.
+        let (mut progress_bytes, mut progress_at, mut wasted) = (0, started, self.server.wasted);
         loop {
             match events.recv_timeout(TICK) {
                 Ok(Event::Started(announced)) => size = announced,
@@ -98,8 +98,8 @@ impl Download<'_> {
                 }
                 Err(RecvTimeoutError::Timeout) => {}
             }
-            if received - life.0 >= LEAST_BYTES {
-                life = (received, Instant::now(), Duration::ZERO);
+            if received - progress_bytes >= LEAST_BYTES {
+                (progress_bytes, progress_at, wasted) = (received, Instant::now(), Duration::ZERO);
             }
             let too_slow = |limit: Option<Duration>, spent: Duration, variable: &str| match limit {
                 Some(limit) if spent > limit => {
@@ -107,7 +107,7 @@ impl Download<'_> {
                 }
                 _ => Ok(()),
             };
-            too_slow(settings.timeout, life.1.elapsed() + life.2, "DEBUGINFOD_TIMEOUT")?;
+            too_slow(settings.timeout, progress_at.elapsed() + wasted, "DEBUGINFOD_TIMEOUT")?;
             too_slow(settings.max_time, started.elapsed(), "DEBUGINFOD_MAXTIME")?;
             if let Some(most) = settings.max_size.filter(|most| received.max(size.unwrap_or(0)) > *most) {
                 return Err(Failure::File(format!("DEBUGINFOD_MAXSIZE allows only {}", bytes(most))));

@@ -54,7 +54,7 @@ struct Server {
     /// Why it is not asked any more.
     failure: Option<String>,
     /// The modules whose files it failed to give, by the reason.
-    withheld: BTreeMap<String, BTreeSet<PathBuf>>,
+    errors: BTreeMap<String, BTreeSet<PathBuf>>,
 }
 
 /// Reads the environment. Until then, and if that names no server, neither servers nor the cache are used.
@@ -100,7 +100,7 @@ pub fn caveats() -> Vec<Caveat> {
     let Some(history) = CLIENT.get().map(Client::history) else { return Vec::new() };
     let mut caveats = Vec::new();
     for server in &history.servers {
-        caveats.extend(server.withheld.iter().map(|(reason, files)| Caveat::NotFetched {
+        caveats.extend(server.errors.iter().map(|(reason, files)| Caveat::NotFetched {
             server: server.name.clone(),
             files: files.clone(),
             reason: reason.clone(),
@@ -157,7 +157,7 @@ impl History {
             server.wasted += started.elapsed();
             match failure {
                 Failure::Unknown => unknown_to += 1,
-                Failure::File(reason) => _ = server.withheld.entry(reason).or_default().insert(module.into()),
+                Failure::File(reason) => _ = server.errors.entry(reason).or_default().insert(module.into()),
                 Failure::Server(error) => server.failure = Some(error),
                 Failure::Cache(error) => {
                     let (cache, error) = (cache.0.clone(), error.to_string());

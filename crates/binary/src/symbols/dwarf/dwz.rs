@@ -3,14 +3,13 @@
 
 use std::borrow::Cow;
 use std::fs::File;
-use std::io::Read;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use gimli::{AttributeValue, DwarfSections, EndianSlice, RunTimeEndian, SectionId, UnitOffset, UnitRef};
 use heaptrace_profile::Frame;
-use object::{CompressionFormat, Object, ObjectSection, ReadCache};
+use object::{Object, ObjectSection, ReadCache};
 
-use crate::debug_files::reader;
+use crate::contents::{decompressed, reader};
 use crate::symbols::{calls_within, demangle};
 
 type Bytes<'a> = EndianSlice<'a, RunTimeEndian>;
@@ -50,19 +49,8 @@ fn load(file: &ReadCache<File>) -> Result<(DwarfSections<Cow<'_, [u8]>>, RunTime
     let elf = object::File::parse(file)?;
     let sections = DwarfSections::load(|id| {
         let wanted = !matches!(id, SectionId::DebugLoc | SectionId::DebugLocLists | SectionId::DebugMacro);
-        let Some(section) = elf.section_by_name(id.name()).filter(|_| wanted) else {
-            return Ok(Cow::default());
-        };
-        let stored = section.compressed_data()?;
-        let decoder: Box<dyn Read> = match stored.format {
-            CompressionFormat::None => return Ok(Cow::Borrowed(stored.data)),
-            CompressionFormat::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(stored.data)),
-            CompressionFormat::Zstandard => Box::new(zstd::Decoder::with_buffer(stored.data)?),
-            _ => bail!("{} has an unknown compression", id.name()),
-        };
-        let mut bytes = Vec::new();
-        decoder.take(stored.uncompressed_size).read_to_end(&mut bytes)?;
-        Ok(Cow::Owned(bytes))
+        let section = elf.section_by_name(id.name()).filter(|_| wanted);
+        section.map_or(Ok(Cow::default()), |section| decompressed(section.compressed_data()?))
     })?;
     Ok((sections, if elf.is_little_endian() { RunTimeEndian::Little } else { RunTimeEndian::Big }))
 }

@@ -25,17 +25,14 @@ use heaptrace_profile::Frame;
 use object::{CompressionFormat, Object, ObjectSection};
 
 use super::demangle;
-use crate::debug_files::{self, DebugFile, Reach, reader};
+use crate::contents::reader;
+use crate::debug_files::{self, DebugFile, Reach};
 
 /// blazesym does not look up shorter build ids.
 const MIN_BUILD_ID: usize = 8;
 /// The lookup of one address can parse a whole unit.
 const FOR_A_UNIT: u64 = 2 << 20;
 const NO_ROOM: &str = "too little memory is left under heaptrace's limit to read it";
-
-pub(super) fn is_in(file: &File) -> bool {
-    debug_files::has_section(file, ".debug_info")
-}
 
 /// For each return address, the frames that `source` gives it, innermost first; perhaps none.
 /// One damaged unit fails them all, since it leaves the rest in doubt.
@@ -70,8 +67,8 @@ fn open(module: &Module, source: &DebugFile, reach: Reach) -> Result<(ElfResolve
     let shared = match elf.gnu_debugaltlink()? {
         Some((link, id)) => {
             ensure!(id.len() >= MIN_BUILD_ID, "its link to a dwz file is damaged");
-            let (link, id) = (Path::new(OsStr::from_bytes(link)), debug_files::hex(id));
-            let file = debug_files::shared_part(module, source, link, &id, reach)
+            let (link, id) = (Path::new(OsStr::from_bytes(link)), hex::encode(id));
+            let file = debug_files::dwz_file(module, source, link, &id, reach)
                 .with_context(|| format!("its dwz file {} is missing or of another build", link.display()))?;
             Some((file, id))
         }

@@ -1,14 +1,14 @@
 //! Finds Go's table in a file, by the record of the module that points to it.
 
 use std::collections::HashMap;
-use std::os::unix::fs::FileExt;
 
 use heaptrace_os::target::module::Module;
 use object::{Object, ObjectSection, ReadCache, RelocationTarget, SectionKind};
 
+use crate::contents::bytes_at;
+
 const OLDER: [u8; 6] = [0xf0, 0xff, 0xff, 0xff, 0, 0];
 const NEWER: [u8; 6] = [0xf1, 0xff, 0xff, 0xff, 0, 0];
-const LARGEST: u64 = 256 << 20;
 
 /// The indices of words in `runtime.moduledata`.
 const NAMES: u64 = 1;
@@ -32,10 +32,7 @@ pub fn find(module: &Module) -> Option<Found> {
         .filter(|(_, relocation)| relocation.target() == RelocationTarget::Absolute)
         .map(|(address, relocation)| (address, relocation.addend() as u64))
         .collect();
-    let read = |address: u64, length: u64| {
-        let mut bytes = vec![0; (length <= LARGEST).then_some(length as usize)?];
-        module.file.read_exact_at(&mut bytes, module.offset_of(address)?).ok().map(|()| bytes)
-    };
+    let read = |address, size| bytes_at(module, address, size);
     let names = [".go.module", ".noptrdata", ".data"];
     let sections =
         names.iter().filter_map(|name| elf.section_by_name(name)).filter(|it| it.kind() == SectionKind::Data);
@@ -54,12 +51,8 @@ pub fn find(module: &Module) -> Option<Found> {
             let end = word(record + FUNCTIONS)?.checked_add(word(record + FUNCTIONS + 1)?)?;
             let is_newer = magic == NEWER;
             let trees = word(record + if is_newer { 40 } else { 38 })?;
-            Some(Found {
-                table: read(start, end.checked_sub(start)?)?,
-                is_newer,
-                text: word(record + TEXT)?,
-                trees,
-            })
+            let table = read(start, end.checked_sub(start)?)?;
+            Some(Found { table, is_newer, text: word(record + TEXT)?, trees })
         })
     })
 }

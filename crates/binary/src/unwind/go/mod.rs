@@ -2,6 +2,7 @@
 
 mod locate;
 
+use std::ffi::CStr;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -11,6 +12,7 @@ use heaptrace_os::target::module::Module;
 use heaptrace_profile::Frame;
 use object::Architecture;
 
+use crate::contents::bytes_at;
 use crate::varint::{take_varint, unzigzag};
 
 const CALLS_C: &str = "runtime.asmcgocall";
@@ -25,7 +27,7 @@ pub struct Functions {
     /// The file, and the offset in it from which the trees of inlined calls are counted.
     trees: Option<(std::fs::File, u64)>,
     /// Each place at which [`CALLS_C`] may be returned to, with its rule.
-    c_calls: Vec<(u64, Rule)>,
+    pub(super) c_calls: Vec<(u64, Rule)>,
 }
 
 /// The words of the table's header.
@@ -75,10 +77,7 @@ impl Functions {
     }
 
     fn string(&self, part: Header, offset: usize) -> Option<&str> {
-        std::ffi::CStr::from_bytes_until_nul(self.table.get(self.header(part) + offset..)?)
-            .ok()?
-            .to_str()
-            .ok()
+        CStr::from_bytes_until_nul(self.table.get(self.header(part) + offset..)?).ok()?.to_str().ok()
     }
 
     /// Pairs of an entry and a record's offset, and last the end of the code.
@@ -141,8 +140,7 @@ impl Functions {
         // Another of this name only converts the arguments, and calls no pointer.
         let all = (0..).map_while(|number| self.function(number)).filter(|it| self.name(it) == Some(CALLS_C));
         let function = all.max_by_key(|function| function.end.saturating_sub(function.entry))?;
-        let mut code = vec![0; function.end.checked_sub(function.entry)?.min(4096) as usize];
-        module.file.read_exact_at(&mut code, module.offset_of(function.entry)?).ok()?;
+        let code = bytes_at(module, function.entry, function.end.checked_sub(function.entry)?.min(4096))?;
         let (goroutine_at, depth_at) = match self.arm64 {
             true => (0, 1),
             false => {
@@ -158,10 +156,6 @@ impl Functions {
             calls.extend(self.frame(&function, address - 1).map(|frame| (address, rule(frame))));
         });
         Some(calls)
-    }
-
-    pub fn c_calls(&self) -> &[(u64, Rule)] {
-        &self.c_calls
     }
 
     /// The rule for the frame that `return_address` leads into. `None` if that is not Go's code.

@@ -1,3 +1,0 @@
-//! Separate debug files.
-
-pub use crate::debug_files::{DebugFile, find};
