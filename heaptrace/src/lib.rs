@@ -22,5 +22,4 @@ mod top;
 
 pub use cli::main;
 use heaptrace_profile::text::say;
-use reports::destination;
 pub use reports::input;

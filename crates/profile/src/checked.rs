@@ -44,6 +44,20 @@ impl Checked {
     }
 }
 
+/// What a search of one process for blocks that nothing points to has found.
+pub struct Leaks {
+    /// In order.
+    pub addresses: Vec<u64>,
+    /// The pointers from one of them to another, as indexes into `addresses`.
+    pub pointers: Vec<[u32; 2]>,
+    /// A sentence on why the list may be wrong.
+    pub doubt: Option<String>,
+    /// The process can have made no block since.
+    pub is_final: bool,
+    /// The start of the block, reachable or not, that holds an address. `None` if the search knew of no such block.
+    pub block_at: Box<dyn Fn(u64) -> Option<u64> + Send>,
+}
+
 /// The blocks of one process that nothing points to, and the pointers from one of them to another.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LostBlocks {

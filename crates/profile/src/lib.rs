@@ -35,7 +35,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use access::Access;
-pub use checked::{Checked, LostBlock, LostBlocks, Sums};
+pub use checked::{Checked, Leaks, LostBlock, LostBlocks, Sums};
 pub use compare::WholeCaller;
 pub use distribution::{Bucket, age_bucket, size_bucket};
 pub use ending::{Ending, MemoryLimit};

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use heaptrace_os::memory::core::{Core, Search};
 
-use super::{pids, usage_error};
+use super::{pids, refuse_if};
 
 #[derive(clap::Args, Default)]
 #[command(next_help_heading = "When the core's files have moved")]
@@ -25,8 +25,8 @@ impl From<SearchArgs> for Search {
 }
 
 pub fn open(path: &Path, search: SearchArgs) -> Result<Core> {
-    match path.to_str().and_then(pids::lacks_flag).filter(|_| !path.exists()) {
-        Some(remedy) => Err(usage_error(format!("there is no file {}; {remedy}", path.display()))),
-        None => Core::open(path, search.into()),
+    if let Some(remedy) = path.to_str().and_then(pids::lacks_flag) {
+        refuse_if!(!path.exists(), "there is no file {}; {remedy}", path.display());
     }
+    Core::open(path, search.into())
 }

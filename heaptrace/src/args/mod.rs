@@ -6,11 +6,20 @@ pub mod output_name;
 pub mod pids;
 pub mod report;
 
+use heaptrace_report::Format;
+
 /// The formats of a command whose output is no profile.
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum TextOrJson {
     Text,
     Json,
+}
+
+impl TextOrJson {
+    /// The one that the name of the output asks for.
+    pub fn of_file(path: Option<&std::path::Path>) -> Self {
+        if path.and_then(Format::of_file) == Some(Format::Json) { Self::Json } else { Self::Text }
+    }
 }
 
 /// An error that ends the program with status 2.

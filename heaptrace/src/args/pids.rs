@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use anyhow::Result;
 
-use super::usage_error;
+use super::refuse_if;
 
 /// The pids of one argument. There is at least one.
 #[derive(Clone, Debug)]
@@ -53,14 +53,14 @@ pub fn all(lists: &[PidList]) -> Vec<u32> {
 
 /// For a command that takes one process. `None` without `-p`.
 pub fn one(lists: &[PidList]) -> Result<Option<u32>> {
-    match all(lists)[..] {
-        [] => Ok(None),
-        [pid] => Ok(Some(pid)),
-        ref several @ [first, ..] => Err(usage_error(format!(
-            "-p names {} processes, and this command takes one; run it for each, as in -p {first}",
-            several.len()
-        ))),
-    }
+    let pids = all(lists);
+    let (count, first) = (pids.len(), pids.first().copied());
+    refuse_if!(
+        count > 1,
+        "-p names {count} processes, and this command takes one; run it for each, as in -p {}",
+        pids[0]
+    );
+    Ok(first)
 }
 
 #[cfg(test)]

@@ -99,7 +99,7 @@ impl Daemon {
     }
 
     async fn receive(&self, stream: &mut UnixStream) -> Result<Request> {
-        ensure!([0, self.owner].contains(&stream.peer_cred()?.uid()), not_yours(self.pid));
+        ensure!([0, self.owner].contains(&stream.peer_cred()?.uid()), "{}; use sudo", not_yours(self.pid));
         let mut line = Vec::new();
         BufReader::new(stream.take(LONGEST_REQUEST)).read_until(b'\n', &mut line).await?;
         serde_json::from_slice(&line)

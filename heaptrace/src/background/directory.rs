@@ -139,24 +139,21 @@ impl Directory {
         match UnixStream::connect(self.socket(target)) {
             Ok(stream) => Connection::new(stream).map(Some),
             Err(error) if is_abandoned(&error) => Ok(None),
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => Err(anyhow!(
-                "the trace of process {} admits only root and the user who started it; {}",
-                target.pid,
-                privilege::remedy("CAP_DAC_OVERRIDE")
-            )),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                Err(anyhow!("{}; {}", not_yours(target.pid), privilege::remedy("CAP_DAC_OVERRIDE")))
+            }
             Err(error) => Err(error).context(format!("cannot reach the trace of process {}", target.pid)),
         }
     }
 
-    /// Waits until no other daemon is about to claim a socket.
-    pub fn lock(&self) -> Result<Lock> {
+    /// Waits until no other daemon is about to claim a socket. The lock is held until the file is closed.
+    pub fn lock(&self) -> Result<File> {
         let file = open_in(&self.handle, "lock", OFlags::WRONLY | OFlags::CREATE);
-        file.and_then(|file| file.lock().map(|()| Lock { _file: file }))
-            .map_err(|error| Self::unusable(&error))
+        file.and_then(|file| file.lock().map(|()| file)).map_err(|error| Self::unusable(&error))
     }
 
     /// Makes the socket of a trace, and clears away those of daemons that were killed.
-    pub fn claim(self, target: Identity, owner: u32, _lock: Lock) -> Result<(Claim, UnixListener)> {
+    pub fn claim(self, target: Identity, owner: u32, _lock: File) -> Result<(Claim, UnixListener)> {
         let bind = || -> io::Result<_> {
             for socket in self.targets().into_iter().map(|other| self.socket(other)) {
                 if UnixStream::connect(&socket).is_err_and(|error| is_abandoned(&error)) {
@@ -177,11 +174,6 @@ impl Directory {
     }
 }
 
-/// Held until it is dropped.
-pub struct Lock {
-    _file: File,
-}
-
 /// The device and the inode. A socket that is bound keeps its inode from being used again.
 fn file_id(path: &Path) -> io::Result<(u64, u64)> {
     fs::symlink_metadata(path).map(|stat| (stat.dev(), stat.ino()))
@@ -192,7 +184,7 @@ fn is_abandoned(error: &io::Error) -> bool {
 }
 
 pub(super) fn not_yours(pid: u32) -> String {
-    format!("the trace of process {pid} admits only root and the user who started it; use sudo")
+    format!("the trace of process {pid} admits only root and the user who started it")
 }
 
 pub(super) fn already_traced(pid: u32) -> String {

@@ -12,7 +12,7 @@ mod directory;
 pub use client::Connection;
 pub use daemon::Daemon;
 pub use detach::{Side, Starting, detach};
-pub use directory::{Directory, Identity, Lock};
+pub use directory::{Directory, Identity};
 use heaptrace_profile::{Profile, Totals};
 use heaptrace_report::ReportOptions;
 use serde::{Deserialize, Serialize};

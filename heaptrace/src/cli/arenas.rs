@@ -77,7 +77,7 @@ fn parse_offset(text: &str) -> Result<u64, String> {
 
 pub fn run(mut args: Args) -> Result<ExitCode> {
     let (pids, search) = (pids::all(&args.pid), std::mem::take(&mut args.search));
-    let out = Destination::open(None, None)?;
+    let out = Destination::open(None)?;
     let mut printer =
         Printer { args: &args, out, several: pids.len() > 1, reports: 0, rows: 0, failed: false };
     match &args.core {

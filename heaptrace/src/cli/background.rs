@@ -1,5 +1,6 @@
 //! `heaptrace on`, `off`, `dump`, `reset`, `status` and `stop`: a trace that runs in the background.
 
+use std::fs::File;
 use std::io::Write;
 use std::process::ExitCode;
 
@@ -19,7 +20,7 @@ use crate::args::pids::{self, PidList, TakesPids};
 use crate::args::report::ReportArgs;
 use crate::args::{TextOrJson, refuse_if};
 use crate::background::{
-    Connection, Daemon, Directory, Identity, Lock, Request, Side, Starting, State, Summary, detach,
+    Connection, Daemon, Directory, Identity, Request, Side, Starting, State, Summary, detach,
 };
 use crate::say;
 use crate::serve::Server;
@@ -232,7 +233,7 @@ fn start(
     args: &On,
     directory: &Directory,
     starting: &Starting,
-) -> Result<(Daemon, Option<Server>, Lock)> {
+) -> Result<(Daemon, Option<Server>, File)> {
     heaptrace_os::memory::available::watch()?;
     let old = || if args.force { directory.connect(target) } else { Ok(None) };
     // The old trace's own port is free only once that has gone.

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use heaptrace_os::memory::LiveProcess;
 use heaptrace_os::target::launch::Launched;
 use heaptrace_os::target::privilege;
@@ -17,7 +17,7 @@ use heaptrace_trace::tracer::{
 };
 use rustix::thread::CapabilitySet;
 
-use self::Verdict::{Fail, Fine, Warn};
+use self::Severity::{Fail, Warn};
 use crate::args::pids::{self, PidList, TakesPids};
 
 #[derive(clap::Args)]
@@ -36,9 +36,9 @@ pub struct Args {
 const TRIAL_SIZE: u64 = 1_234_567;
 const TRIAL_CALLS: u64 = 10;
 
+/// How grave it is if a check goes wrong.
 #[derive(Clone, Copy, PartialEq)]
-enum Verdict {
-    Fine,
+enum Severity {
     Warn,
     Fail,
 }
@@ -48,108 +48,74 @@ struct Findings {
 }
 
 impl Findings {
-    fn show(&mut self, verdict: Verdict, subject: &str, detail: &str) -> std::io::Result<()> {
-        self.failed |= verdict == Fail;
-        let verdict = match verdict {
-            Fine => "ok",
-            Warn => "warn",
-            Fail => "FAIL",
+    fn check(&mut self, severity: Severity, subject: &str, outcome: Result<impl Into<String>>) -> Result<()> {
+        self.failed |= outcome.is_err() && severity == Fail;
+        let (verdict, detail) = match outcome {
+            Ok(detail) => ("ok", detail.into()),
+            Err(error) => (if severity == Fail { "FAIL" } else { "warn" }, super::explain(&error)),
         };
-        writeln!(
-            std::io::stdout(),
-            "{}",
-            format!("{verdict:<5} {subject:<15} {}", printable(detail)).trim_end()
-        )
-    }
-
-    /// `verdict` is for when it went wrong.
-    fn check(&mut self, verdict: Verdict, subject: &str, outcome: Result<String>) -> std::io::Result<()> {
-        match outcome {
-            Ok(detail) => self.show(Fine, subject, &detail),
-            Err(error) => self.show(verdict, subject, &super::explain(&error)),
-        }
+        let line = format!("{verdict:<5} {subject:<15} {}", printable(&detail));
+        Ok(writeln!(std::io::stdout(), "{}", line.trim_end())?)
     }
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let pid = pids::one(&args.pid)?;
     if args.allocate {
-        (0..TRIAL_CALLS).for_each(|_| {
-            std::mem::forget(std::hint::black_box(Vec::<u8>::with_capacity(TRIAL_SIZE as usize)))
-        });
+        for _ in 0..TRIAL_CALLS {
+            std::mem::forget(std::hint::black_box(Vec::<u8>::with_capacity(TRIAL_SIZE as usize)));
+        }
         return Ok(ExitCode::SUCCESS);
     }
     let mut findings = Findings { failed: false };
     let needs_no_probes =
         host::check().is_err() && pid.is_some_and(|pid| preload::check_waiting(pid).is_ok());
     for need in host::requirements() {
-        findings.check(
-            if needs_no_probes { Warn } else { Fail },
-            need.name,
-            need.problem.map_or(Ok(need.found), |problem| Err(anyhow::anyhow!(problem))),
-        )?;
+        let outcome = need.problem.map_or(Ok(need.found), |problem| Err(anyhow!(problem)));
+        findings.check(if needs_no_probes { Warn } else { Fail }, need.name, outcome)?;
     }
-    findings.check(
-        Warn,
-        "return probes",
-        host::check_return_probes(None).map(|()| "safe under seccomp".into()),
-    )?;
+    findings.check(Warn, "return probes", host::check_return_probes(None).map(|()| "safe under seccomp"))?;
     if !findings.failed && !needs_no_probes {
-        let (verdict, links) = if features::has_links() {
+        let (severity, links) = if features::has_links() {
             (Warn, "links, and tracefs for commands, children, --comm and --cgroup")
         } else {
             (Fail, "tracefs, since this kernel has no links for uprobes")
         };
-        findings.show(Fine, "attached by", links)?;
-        findings.check(verdict, "tracefs", Tracefs::open().map(|_| "children can be followed".into()))?;
+        findings.check(Warn, "attached by", Ok(links))?;
+        findings.check(severity, "tracefs", Tracefs::open().map(|_| "children can be followed"))?;
         findings.check(Fail, "trial trace", trial())?;
     }
-    let preloading = Lobby::create().and_then(|_| library::path());
-    findings.check(
-        Warn,
-        "--preload",
-        preloading.map(|path| format!("needs no probe, with {}", path.display())),
-    )?;
+    let path = Lobby::create().and_then(|_| library::path());
+    findings.check(Warn, "--preload", path.map(|path| format!("needs no probe, with {}", path.display())))?;
     if let Some(pid) = pid.filter(|pid| preload::is_loaded(*pid) == Some(true)) {
-        findings.check(
-            Warn,
-            "library",
-            preload::check_waiting(pid).map(|()| "it waits in the target".into()),
-        )?;
+        findings.check(Warn, "library", preload::check_waiting(pid).map(|()| "it waits in the target"))?;
     }
     findings.check(Warn, "ptrace", ptrace(pid))?;
     if let Some(pid) = pid.filter(|_| !needs_no_probes) {
-        match examine(pid) {
-            Err(error) => findings.check(Fail, "target", Err(error))?,
-            Ok(examination) => {
-                findings.show(Fine, "target", &examination.command)?;
-                findings.check(
-                    Fail,
-                    "safety",
-                    examination
-                        .safety
-                        .map(|()| "its allocator's code is the file's, so probes are safe there".into()),
-                )?;
-                findings.check(Fail, "allocator", examination.allocators)?;
-                let patching = host::check()
-                    .map_err(Into::into)
-                    .and(examination.patching)
-                    .context("--fast cannot patch it");
-                findings.check(Warn, "--fast", patching.map(|()| "its allocator can be patched".into()))?;
-                for caveat in &examination.caveats {
-                    findings.show(Warn, "coverage", &caveat.to_string())?;
-                }
-            }
-        }
+        check_target(&mut findings, pid)?;
     }
     Ok(ExitCode::from(u8::from(findings.failed)))
 }
 
+fn check_target(findings: &mut Findings, pid: u32) -> Result<()> {
+    let found = match examine(pid) {
+        Ok(found) => found,
+        Err(error) => return findings.check(Fail, "target", Err::<&str, _>(error)),
+    };
+    findings.check(Fail, "target", Ok(found.command))?;
+    let safety = found.safety.map(|()| "its allocator's code is the file's, so probes are safe there");
+    findings.check(Fail, "safety", safety)?;
+    findings.check(Fail, "allocator", found.allocators)?;
+    let patching = host::check().map_err(Into::into).and(found.patching).context("--fast cannot patch it");
+    findings.check(Warn, "--fast", patching.map(|()| "its allocator can be patched"))?;
+    found.caveats.iter().try_for_each(|it| findings.check(Warn, "coverage", Err::<&str, _>(anyhow!("{it}"))))
+}
+
 /// Whether that process can be read, or else whether any can.
-fn ptrace(pid: Option<u32>) -> Result<String> {
+fn ptrace(pid: Option<u32>) -> Result<&'static str> {
     if let Some(pid) = pid {
         return LiveProcess::open(pid)
-            .map(|_| "heaptrace may read the process's memory, as `arenas` and `objects` do".into());
+            .map(|_| "heaptrace may read the process's memory, as `arenas` and `objects` do");
     }
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     ensure!(scope.trim() != "3", "switched off until a reboot, so `arenas` and `objects` need a core file");
@@ -162,7 +128,7 @@ fn ptrace(pid: Option<u32>) -> Result<String> {
         "{limit}; {}",
         privilege::remedy("CAP_SYS_PTRACE")
     );
-    Ok("`arenas` and `objects` can read a process".into())
+    Ok("`arenas` and `objects` can read a process")
 }
 
 /// Traces a copy of heaptrace that makes a known set of allocations.

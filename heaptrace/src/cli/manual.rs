@@ -40,13 +40,16 @@ pub fn completions(args: CompletionsArgs) -> Result<ExitCode> {
 pub fn pages(args: PagesArgs) -> Result<ExitCode> {
     let mut main = Cli::command().disable_help_subcommand(true);
     main.build();
-    for command in [&main].into_iter().chain(main.get_subcommands().filter(|command| !command.is_hide_set()))
-    {
+    for command in documented(&main) {
         let name = command.get_display_name().unwrap_or(command.get_name());
         let path = args.directory.join(format!("{name}.1"));
         save(&path, &page(command)?).with_context(|| format!("cannot write {}", path.display()))?;
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn documented(main: &Command) -> impl Iterator<Item = &Command> {
+    [main].into_iter().chain(main.get_subcommands().filter(|command| !command.is_hide_set()))
 }
 
 fn save(path: &Path, page: &[u8]) -> std::io::Result<()> {
@@ -108,9 +111,7 @@ mod tests {
     #[test]
     fn every_command_has_examples_that_parse() {
         let main = Cli::command();
-        for command in
-            [&main].into_iter().chain(main.get_subcommands().filter(|command| !command.is_hide_set()))
-        {
+        for command in documented(&main) {
             let examples = examples(command);
             assert!(!examples.is_empty(), "`{}` has no examples", command.get_name());
             for (example, _) in examples {

@@ -23,7 +23,7 @@ use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use heaptrace_report::budget::{Judgement, Outcome};
 
-use crate::args::{core_file, output_name, pids, usage_error};
+use crate::args::{output_name, pids, usage_error};
 use crate::say;
 
 const OVER_BUDGET: u8 = 3;

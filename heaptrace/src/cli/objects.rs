@@ -7,15 +7,16 @@ use std::time::Duration;
 use anyhow::Result;
 use heaptrace_heap::native::{Options, ProcessCensus, census_of_core};
 use heaptrace_os::memory::core::Core;
-use heaptrace_os::target::user;
 use heaptrace_profile::census::{Census, Order};
 use heaptrace_profile::units;
-use heaptrace_report::{self as report};
+use heaptrace_report::census as report;
 
-use super::core_file::{self, SearchArgs};
-use super::pids::{self, PidList, TakesPids};
-use super::{progress, say};
-use crate::destination::Destination;
+use super::progress;
+use crate::args::TextOrJson;
+use crate::args::core_file::{self, SearchArgs};
+use crate::args::pids::{self, PidList, TakesPids};
+use crate::reports::destination::Destination;
+use crate::say;
 
 #[derive(clap::Args)]
 #[command(group(clap::ArgGroup::new("target").required(true).args(["core", "pid"])))]
@@ -41,7 +42,7 @@ pub struct Args {
     no_copy: bool,
     /// The report's format [default: json for a file named *.json, else text]
     #[arg(long, value_enum, value_name = "F")]
-    format: Option<Format>,
+    format: Option<TextOrJson>,
     /// Write to this file, whole or not at all; `stdout` and `stderr` name the streams
     #[arg(short = 'o', long, value_name = "FILE")]
     dump_file: Option<PathBuf>,
@@ -58,32 +59,21 @@ pub struct Args {
     search: SearchArgs,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
-    Text,
-    Json,
-}
-
 pub fn run(args: Args) -> Result<ExitCode> {
     let pid = pids::one(&args.pid)?;
-    let mut destination = Destination::open(args.dump_file.as_deref(), user::owner())?;
+    let mut destination = Destination::open(args.dump_file.as_deref())?;
+    let options = Options { stop: !args.no_stop, max_pause: Some(args.max_pause), copy: !args.no_copy };
     let mut census = match pid {
-        Some(pid) => of_process(
-            pid,
-            Options { stop: !args.no_stop, max_pause: Some(args.max_pause), copy: !args.no_copy },
-        )?,
+        Some(pid) => of_process(pid, options)?,
         None => of_core(&core_file::open(&args.core.unwrap_or_default(), args.search)?)?,
     };
     census.rank(Order { by_count: args.sort_by_count, unreachable_only: args.sort_by_unreachable });
-    warn(&report::census::warnings(&census));
-    let named_json =
-        args.dump_file.and_then(|path| report::Format::of_file(&path)) == Some(report::Format::Json);
+    warn(&report::warnings(&census));
+    let format = args.format.unwrap_or(TextOrJson::of_file(args.dump_file.as_deref()));
     let most = args.max_entries.map(|most| if most == 0 { usize::MAX } else { most });
-    destination.write_as_named(|out| {
-        match args.format.unwrap_or(if named_json { Format::Json } else { Format::Text }) {
-            Format::Text => report::census::write_text(&census, most.unwrap_or(10), out),
-            Format::Json => report::census::write_json(&mut census, most.unwrap_or(usize::MAX), out),
-        }
+    destination.write_as_named(|out| match format {
+        TextOrJson::Text => report::write_text(&census, most.unwrap_or(10), out),
+        TextOrJson::Json => report::write_json(&mut census, most.unwrap_or(usize::MAX), out),
     })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -13,8 +13,10 @@ use heaptrace_os::contents;
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units;
 
-use super::core_file::SearchArgs;
-use super::{progress, say, usage_error};
+use super::progress;
+use crate::args::core_file::SearchArgs;
+use crate::args::refuse_if;
+use crate::say;
 
 /// Stands for a word that only `--show-contents` shows.
 const TEXT: &str = "(text)";
@@ -109,13 +111,12 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     let started = Instant::now();
     let window = Window { offset: args.offset, limit: args.limit };
     let input = ScannedFile::input(&args.file, window, args.raw)?;
-    if args.offset > input.size() {
-        return Err(usage_error(format!(
-            "--offset {} is past the file's {} bytes",
-            args.offset,
-            input.size()
-        )));
-    }
+    refuse_if!(
+        args.offset > input.size(),
+        "--offset {} is past the file's {} bytes",
+        args.offset,
+        input.size()
+    );
     let mut out = BufWriter::new(std::io::stdout().lock());
     let file = ScannedFile::new(input, std::mem::take(&mut args.search).into(), args.raw)?;
     list(&args, &file.words(window), file.names().as_ref(), &mut out)?;

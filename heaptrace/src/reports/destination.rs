@@ -12,6 +12,7 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use heaptrace_os::contents;
 use heaptrace_os::files::{Draft, End, Place, is_same, stat_in};
+use heaptrace_os::target::user;
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 
 pub struct Destination {
@@ -29,19 +30,18 @@ enum Kind {
 struct Replaced {
     directory: File,
     name: OsString,
-    sudo_user: Option<(u32, u32)>,
 }
 
 impl Destination {
     /// Checks that `path` can be written, and changes nothing there yet. No path means stdout.
-    /// New files will belong to `owner`, the uid and gid of the user who ran sudo.
-    pub fn open(path: Option<&Path>, owner: Option<(u32, u32)>) -> Result<Self> {
+    /// New files will belong to the user who ran sudo.
+    pub fn open(path: Option<&Path>) -> Result<Self> {
         let path = path.unwrap_or(Path::new("stdout"));
         let name = path.display().to_string();
         let kind = match &*name {
             "stdout" | "-" | "/dev/stdout" => stream(io::stdout()),
             "stderr" | "/dev/stderr" => stream(io::stderr()),
-            _ => open_path(path, owner),
+            _ => open_path(path),
         };
         let kind =
             kind.map_err(|cause| anyhow!("cannot write to `{name}`: {cause}; name another file with -o"))?;
@@ -57,7 +57,7 @@ impl Destination {
     }
 
     /// For output that is read while it grows. A file is replaced by an empty one now.
-    pub(crate) fn into_stream(self) -> Result<File> {
+    pub fn into_stream(self) -> Result<File> {
         match self.kind {
             Kind::Stream(file) => Ok(file),
             Kind::File(file) => {
@@ -67,10 +67,7 @@ impl Destination {
     }
 
     /// Like [`Self::write`], but with gzip if the name ends in `.gz`.
-    pub(crate) fn write_as_named(
-        &mut self,
-        content: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> Result<()> {
+    pub fn write_as_named(&mut self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         if !self.name.to_ascii_lowercase().ends_with(".gz") {
             return self.write(content);
         }
@@ -102,8 +99,8 @@ fn stream(standard: impl AsFd) -> io::Result<Kind> {
     Ok(Kind::Stream(standard.as_fd().try_clone_to_owned()?.into()))
 }
 
-fn open_path(path: &Path, sudo_user: Option<(u32, u32)>) -> io::Result<Kind> {
-    let place = Place::find(path, sudo_user)?;
+fn open_path(path: &Path) -> io::Result<Kind> {
+    let place = Place::find(path, user::owner())?;
     let names_directory =
         [&b"/"[..], b"/."].iter().any(|end| path.as_os_str().as_encoded_bytes().ends_with(end));
     match &place.end {
@@ -113,7 +110,7 @@ fn open_path(path: &Path, sudo_user: Option<(u32, u32)>) -> io::Result<Kind> {
         End::Descriptor(name, stat) => return open_stream(&place.directory, name, stat, OFlags::empty()),
         End::Entry(name, stat) if !stat.is_file() => {
             if stat.file_type().is_fifo() {
-                heaptrace_profile::text::say(&format!("Waiting until a reader opens {}", path.display()));
+                crate::say(&format!("Waiting until a reader opens {}", path.display()));
             }
             return open_stream(&place.directory, name, stat, OFlags::NOFOLLOW);
         }
@@ -125,7 +122,7 @@ fn open_path(path: &Path, sudo_user: Option<(u32, u32)>) -> io::Result<Kind> {
     let (directory, name) = place.into_file()?;
     // One byte finds a disk that is already full.
     Draft::new(&directory)?.file.write_all(b"\n")?;
-    Ok(Kind::File(Replaced { directory, name, sudo_user }))
+    Ok(Kind::File(Replaced { directory, name }))
 }
 
 fn open_stream(directory: &File, name: &OsStr, checked: &Metadata, flags: OFlags) -> io::Result<Kind> {
@@ -144,7 +141,7 @@ impl Replaced {
         // What is root's stays root's, unless the user could have replaced it anyway.
         let directory_owner = self.directory.metadata()?.uid();
         let is_roots = old.as_ref().is_some_and(|old| old.uid() == 0);
-        let given_to = self.sudo_user.filter(|(uid, _)| !is_roots || directory_owner == *uid);
+        let given_to = user::owner().filter(|(uid, _)| !is_roots || directory_owner == *uid);
         // Some file systems have no owners or modes: the report matters more.
         if let Some((uid, gid)) = given_to {
             let _ = fchown(&draft.file, Some(uid), Some(gid));
@@ -173,7 +170,7 @@ mod tests {
     use super::*;
 
     fn put(path: &Path, text: &str) -> Result<()> {
-        Destination::open(Some(path), None)?.write(|out| out.write_all(text.as_bytes()))
+        Destination::open(Some(path))?.write(|out| out.write_all(text.as_bytes()))
     }
 
     #[test]
@@ -181,7 +178,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("heap.json");
         put(&path, "old").unwrap();
-        let failure = Destination::open(Some(&path), None).unwrap().write(|out| {
+        let failure = Destination::open(Some(&path)).unwrap().write(|out| {
             out.write_all(&[0; 1 << 17])?;
             Err(io::ErrorKind::StorageFull.into())
         });
@@ -226,7 +223,7 @@ mod tests {
         for path in
             [dir.path().to_owned(), dir.path().join("missing/heap"), dir.path().join("new/"), "".into()]
         {
-            let error = Destination::open(Some(&path), None).err().unwrap().to_string();
+            let error = Destination::open(Some(&path)).err().unwrap().to_string();
             assert!(error.contains("name another file with -o"), "{error}");
         }
     }

@@ -61,11 +61,13 @@ fn parse(source: &mut dyn Read, unpacked: bool, limits: Limits) -> Result<Profil
         Kind::Log => return heaptrace_trace::calllog::read::read(whole, limits),
         Kind::Gzip if !unpacked => {
             let packed_bytes = &Cell::new(0);
-            let packed = Watched::new(whole, |bytes| {
-                packed_bytes.set(bytes);
+            let packed = Watched(whole, |length| {
+                packed_bytes.set(packed_bytes.get() + length);
                 Ok(())
             });
-            let mut text = Watched::new(MultiGzDecoder::new(BufReader::new(packed)), |bytes| {
+            let mut bytes = 0u64;
+            let mut text = Watched(MultiGzDecoder::new(BufReader::new(packed)), |length| {
+                bytes += length;
                 Ok(limits.check(UNPACKED, bytes.saturating_sub(USUAL_PACKING * packed_bytes.get()))?)
             });
             return parse(&mut text, true, limits);
@@ -76,23 +78,12 @@ fn parse(source: &mut dyn Read, unpacked: bool, limits: Limits) -> Result<Profil
     bail!("it is {what}; `report` reads what a trace saves with -o FILE.json, and what `log` writes")
 }
 
-/// Tells `watch` how many bytes have been read so far, and fails if that does.
-struct Watched<R, F> {
-    source: R,
-    bytes: u64,
-    watch: F,
-}
-
-impl<R, F: FnMut(u64) -> io::Result<()>> Watched<R, F> {
-    fn new(source: R, watch: F) -> Self {
-        Self { source, bytes: 0, watch }
-    }
-}
+/// Tells the function the length of each read, and fails if that does.
+struct Watched<R, F: FnMut(u64) -> io::Result<()>>(R, F);
 
 impl<R: Read, F: FnMut(u64) -> io::Result<()>> Read for Watched<R, F> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let length = self.source.read(buffer)?;
-        self.bytes += length as u64;
-        (self.watch)(self.bytes).map(|()| length)
+        let length = self.0.read(buffer)?;
+        self.1(length as u64).map(|()| length)
     }
 }

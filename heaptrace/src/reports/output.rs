@@ -3,7 +3,6 @@
 use std::io::{self, Write};
 
 use anyhow::{Result, anyhow};
-use heaptrace_os::target::user;
 use heaptrace_profile::{Baseline, Profile, Selection, Suppressions};
 use heaptrace_report::budget::{Budget, Judgement};
 use heaptrace_report::{Format, ReportOptions, Style, summary};
@@ -22,7 +21,7 @@ pub struct Output {
 impl Output {
     /// With no budget, and nothing suppressed.
     pub fn open(options: ReportOptions) -> Result<Self> {
-        let destination = Destination::open(options.dump_file.as_deref(), user::owner())?;
+        let destination = Destination::open(options.dump_file.as_deref())?;
         let (budget, suppressions) = Default::default();
         Ok(Self { options, budget, suppressions, destination, written: false })
     }

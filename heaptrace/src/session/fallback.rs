@@ -20,7 +20,7 @@ pub fn fall_back(error: anyhow::Error, scope: &Scope, report: &ReportOptions) ->
     say(&format!("heaptrace: {error:#}"));
     // Whatever expects a profile must not get something else.
     let is_for_reading = report.format() == Format::Text && report.dump_file.is_none();
-    let mut out = Destination::open(Some(Path::new(if is_for_reading { "stdout" } else { "stderr" })), None)?;
+    let mut out = Destination::open(Some(Path::new(if is_for_reading { "stdout" } else { "stderr" })))?;
     for &pid in &running.pids {
         let read = |stop| {
             Statistics::of_process(&mut LiveProcess::open(pid)?, Options { stop, ..Options::default() })

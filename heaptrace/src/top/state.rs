@@ -18,8 +18,9 @@ pub const KEYS: [(&str, &str); 9] = [
     ("q Ctrl-C", "end the trace and write the report"),
 ];
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Mode {
+    #[default]
     Sites,
     Filter,
     Stack,
@@ -51,17 +52,8 @@ pub struct State {
 
 impl State {
     pub fn new(ranking: Ranking) -> Self {
-        let status = Status::default();
-        Self {
-            ranking,
-            status,
-            mode: Mode::Sites,
-            paused: false,
-            message: None,
-            first_row: 0,
-            first_line: 0,
-            page: 1,
-        }
+        let (status, mode, paused, message, first_row, first_line, page) = Default::default();
+        Self { ranking, status, mode, paused, message, first_row, first_line, page }
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Action> {

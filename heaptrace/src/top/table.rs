@@ -30,24 +30,19 @@ enum Field {
 
 impl Field {
     fn title_and_width(self, measure: Measure) -> (&'static str, u16) {
+        let (live, allocated, events, event_rate) = match measure {
+            Measure::Blocks => ("BLOCKS", "ALLOCATED", "CALLS", "CALLS/s"),
+            Measure::AddressSpace => ("REGIONS", "MAPPED", "CALLS", "CALLS/s"),
+            Measure::Pages => ("RANGES", "TOUCHED", "FAULTS", "FAULTS/s"),
+        };
         match self {
             Self::Figure(Column::Amount(Metric::LiveBytes)) => ("LIVE", 11),
-            Self::Figure(Column::Amount(Metric::LiveCount)) => match measure {
-                Measure::Blocks => ("BLOCKS", 8),
-                Measure::AddressSpace => ("REGIONS", 8),
-                Measure::Pages => ("RANGES", 8),
-            },
-            Self::Figure(Column::Amount(Metric::AllocBytes)) => match measure {
-                Measure::Blocks => ("ALLOCATED", 11),
-                Measure::AddressSpace => ("MAPPED", 11),
-                Measure::Pages => ("TOUCHED", 11),
-            },
-            Self::Figure(Column::Amount(Metric::AllocCount)) if measure == Measure::Pages => ("FAULTS", 8),
-            Self::Figure(Column::Rate(Metric::AllocCount)) if measure == Measure::Pages => ("FAULTS/s", 8),
-            Self::Figure(Column::Amount(Metric::AllocCount)) => ("CALLS", 8),
+            Self::Figure(Column::Amount(Metric::LiveCount)) => (live, 8),
+            Self::Figure(Column::Amount(Metric::AllocBytes)) => (allocated, 11),
+            Self::Figure(Column::Amount(Metric::AllocCount)) => (events, 8),
             Self::Figure(Column::Rate(Metric::LiveBytes | Metric::LiveCount)) => ("GROWTH", 13),
             Self::Figure(Column::Rate(Metric::AllocBytes)) => ("RATE", 13),
-            Self::Figure(Column::Rate(Metric::AllocCount)) => ("CALLS/s", 8),
+            Self::Figure(Column::Rate(Metric::AllocCount)) => (event_rate, 8),
             Self::Pid => ("PID", 7),
             Self::Share => ("SHARE", 5),
             Self::History => ("HISTORY", HISTORY_WIDTH),

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use heaptrace_heap::native::Leaks;
 use heaptrace_profile::caveat::Caveat;
-use heaptrace_profile::{Checked, LostBlock, LostBlocks};
+use heaptrace_profile::{Checked, Leaks, LostBlock, LostBlocks};
 
 use super::Recording;
 use crate::ledger::Amount;
@@ -140,7 +139,7 @@ impl Recording {
                 for (address, block) in process.ledger.placed_blocks() {
                     let amount = Amount::of(block.size(), self.settings.sampling);
                     let lost = Lost { site: block.site, born_ms: block.born_ms(), amount };
-                    match leaks.block_at(address).map(|start| leaks.addresses.binary_search(&start)) {
+                    match (leaks.block_at)(address).map(|start| leaks.addresses.binary_search(&start)) {
                         Some(Ok(index)) if other.is_none() => blocks[index] = Some(lost),
                         Some(Ok(_)) => unchecked.push(lost),
                         None if leaks.is_final => unchecked.push(lost),

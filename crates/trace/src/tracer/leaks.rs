@@ -5,9 +5,9 @@
 use std::ops::Range;
 
 use anyhow::{Result, anyhow, ensure};
-use heaptrace_heap::native::Leaks;
 use heaptrace_os::remote::{Exiting, Exits};
 use heaptrace_os::target::process;
+use heaptrace_profile::Leaks;
 use heaptrace_profile::caveat::Caveat;
 
 use super::Tracer;
