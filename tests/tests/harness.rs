@@ -6,7 +6,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_tests::{Process, Program, Trace, heaptrace, run, wait_until};
+use heaptrace_tests::{Process, Program, Trace, heaptrace, run, wait_until, workspace};
 
 fn shell(script: &str) -> Command {
     let mut command = Command::new("sh");
@@ -82,5 +82,17 @@ fn waits_fail_at_their_deadline_and_at_the_end_of_the_stream() -> Result<()> {
 #[test]
 fn the_binary_under_test_runs() -> Result<()> {
     assert!(run(heaptrace()?.arg("--version"))?.success()?.stdout.starts_with("heaptrace "));
+    Ok(())
+}
+
+/// Any other file would never be compiled, and its tests never run.
+#[test]
+fn every_file_of_tests_is_a_module() -> Result<()> {
+    for entry in fs::read_dir(workspace().join("tests/tests"))? {
+        let path = entry?.path();
+        let name = path.file_stem().unwrap_or_default().to_string_lossy();
+        let is_declared = include_str!("main.rs").lines().any(|line| line == format!("mod {name};"));
+        assert!(is_declared || name == "main", "add `mod {name};` to tests/tests/main.rs");
+    }
     Ok(())
 }

@@ -25,22 +25,12 @@ pub fn cargo(subcommand: &str) -> Command {
     command
 }
 
-/// Runs a cargo build, and returns the name and path of each executable.
-pub fn executables(build: &mut Command) -> Result<Vec<(String, PathBuf)>> {
-    let output = build.arg("--message-format=json-render-diagnostics").read()?;
-    let messages = output.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let mut built: Vec<(String, PathBuf)> = messages
-        .filter_map(|message| {
-            Some((message["target"]["name"].as_str()?.into(), message["executable"].as_str()?.into()))
-        })
-        .collect();
-    built.sort();
-    Ok(built)
-}
-
 /// Runs a cargo build that makes one executable, and returns its path.
 pub fn executable(build: &mut Command) -> Result<PathBuf> {
-    Ok(executables(build)?.pop().with_context(|| format!("{build:?} built no executable"))?.1)
+    let output = build.arg("--message-format=json-render-diagnostics").read()?;
+    let mut messages = output.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    let path = messages.find_map(|message| message["executable"].as_str().map(PathBuf::from));
+    path.with_context(|| format!("{build:?} built no executable"))
 }
 
 /// Builds heaptrace as users do. `$HEAPTRACE_BIN` names a binary to use in its place.

@@ -7,7 +7,6 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo::{cargo, release_binary};
 use crate::debian::Archive;
 use crate::shell::{Run, note, say};
 use crate::{cache, test};
@@ -16,7 +15,7 @@ use crate::{cache, test};
 const BUILDS: [&str; 9] =
     ["2.17", "2.28", "bullseye", "2.34", "bookworm", "2.39", "trixie", "sid", "experimental"];
 
-/// The files of tests/tests that are traced on the oldest and the newest of the builds that are tried.
+/// The modules of tests/tests that are traced on the oldest and the newest of the builds that are tried.
 const EXACTNESS: [&str; 3] = ["exact_calls", "exact_lifetimes", "exact_threads"];
 
 /// Tells the harness how to build a program for another glibc: one of gcc's flags a line.
@@ -37,7 +36,7 @@ pub fn run(args: Args) -> Result<()> {
         cfg!(target_arch = "x86_64"),
         "these builds of glibc run only on x86_64; use `cargo xtask guest` here"
     );
-    let binary = release_binary()?;
+    let chosen = [&["--quiet".into()], &args.tests[..]].concat();
     let (mut summary, mut failed) = (Vec::new(), false);
     let mut traceable = Vec::new();
     for build in
@@ -61,10 +60,7 @@ pub fn run(args: Args) -> Result<()> {
                 root.display(),
                 flags.join("\n")
             );
-            let mut test = cargo("test");
-            test.args(["--quiet", "--package=heaptrace-tests", "--test=arenas", "--"]).args(&args.tests);
-            test.env("HEAPTRACE_BIN", &binary).env(FLAGS, &flags);
-            let passed = test.status().context("cannot start cargo")?.success();
+            let passed = test::end_to_end(&["arenas".into()], &chosen, &[(FLAGS, &flags)]).is_ok();
             summary.push(format!("{name}: {}", if passed { "passed" } else { "FAILED" }));
             failed |= !passed;
             traceable.extend((link == "shared").then_some((minor_version(&root)?, name, flags)));

@@ -1,5 +1,6 @@
 //! `cargo xtask test`: installs what tests need, and runs all of them that run on the host.
 
+use std::fs;
 use std::process::Command;
 
 use anyhow::{Result, ensure};
@@ -9,10 +10,13 @@ use crate::cargo::{cargo, release_binary};
 use crate::setup::{self, Job, as_root, is_root};
 use crate::shell::{Run, note};
 
+/// The script that runs the tests of some modules.
+pub const SELECT: &str = "xtask/src/select.sh";
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only these files of tests/tests, without `.rs`
-    files: Vec<String>,
+    /// Run only these modules of tests/tests
+    modules: Vec<String>,
     /// Install nothing, as on a system that is not Debian
     #[arg(long)]
     no_setup: bool,
@@ -26,7 +30,7 @@ pub fn run(args: Args) -> Result<()> {
         setup::install(&[Job::Test])?;
     }
     let mut failed = Vec::new();
-    if args.files.is_empty() {
+    if args.modules.is_empty() {
         let mut unit = cargo("test");
         unit.args(["--no-fail-fast", "--release"]);
         // The dependencies are those of the release binary, which saves building them twice.
@@ -42,7 +46,7 @@ pub fn run(args: Args) -> Result<()> {
             failed.extend(command.arg("--").args(&args.arguments).run().err());
         }
     }
-    failed.extend(end_to_end(&args.files, &args.arguments, &[]).err());
+    failed.extend(end_to_end(&args.modules, &args.arguments, &[]).err());
     for error in &failed {
         note(format!("failed: {error:#}"));
     }
@@ -50,29 +54,43 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Runs files of tests/tests as root, or all of them, with these further variables.
-pub fn end_to_end(files: &[String], arguments: &[String], variables: &[(&str, &str)]) -> Result<()> {
+/// Runs modules of tests/tests as root, or all of them, with these further variables.
+pub fn end_to_end(modules: &[String], arguments: &[String], variables: &[(&str, &str)]) -> Result<()> {
     let binary = release_binary()?;
-    let mut tests = cargo("test");
-    tests.env("HEAPTRACE_BIN", &binary).args(["--no-fail-fast", "--package=heaptrace-tests"]);
-    tests.args(files.iter().map(|file| format!("--test={file}"))).envs(variables.iter().copied());
-    if is_root() {
-        return tests.arg("--").args(arguments).run();
+    let mut runner = Vec::new();
+    if !is_root() {
+        // cargo builds as the user, and only the test binaries run as root. They get the user's Rust,
+        // and none of the variables from which heaptrace would learn whom to run commands as.
+        let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
+        runner.extend("sudo env -u SUDO_UID -u SUDO_GID -u SUDO_USER".split(' ').map(String::from));
+        runner.push(format!("PATH={sysroot}/bin:{}:/usr/sbin:/sbin", std::env::var("PATH")?));
+    } else {
+        runner.push("env".into());
     }
-
-    // cargo builds as the user, and only the test binaries run as root. They get the user's Rust,
-    // and none of the variables from which heaptrace would learn whom to run commands as.
-    let sysroot = Command::new("rustc").args(["--print", "sysroot"]).read()?;
-    let path = format!("PATH={sysroot}/bin:{}:/usr/sbin:/sbin", std::env::var("PATH")?);
-    let binary = format!("HEAPTRACE_BIN={}", binary.display());
-    let runner = ["sudo", "env", "-u", "SUDO_UID", "-u", "SUDO_GID", "-u", "SUDO_USER", &path, &binary];
-    let mut runner = runner.map(String::from).to_vec();
+    runner.push(format!("HEAPTRACE_BIN={}", binary.display()));
     runner.extend(variables.iter().map(|(name, value)| format!("{name}={value}")));
+    let mut tests = cargo("test");
+    tests.args(["--no-fail-fast", "--package=heaptrace-tests"]);
+    if !modules.is_empty() {
+        tests.arg("--test=end_to_end");
+        runner.extend(["sh".into(), workspace().join(SELECT).display().to_string(), module_list(modules)?]);
+    }
     tests.arg("--config").arg(format!("target.'cfg(unix)'.runner={}", serde_json::json!(runner)));
     let outcome = tests.arg("--").args(arguments).run();
     let programs = workspace().join("target/test-programs");
-    if programs.exists() {
+    if !is_root() && programs.exists() {
         as_root("chown").args(["--recursive", "--reference"]).arg(workspace()).arg(programs).run()?;
     }
     outcome
+}
+
+/// These modules of tests/tests, or all of them, as [`SELECT`] takes them.
+pub fn module_list(modules: &[String]) -> Result<String> {
+    let root = fs::read_to_string(workspace().join("tests/tests/main.rs"))?;
+    let all: Vec<&str> =
+        root.lines().filter_map(|line| line.strip_prefix("mod ")?.strip_suffix(';')).collect();
+    for module in modules {
+        ensure!(all.contains(&module.as_str()), "tests/tests has no module {module}");
+    }
+    Ok(if modules.is_empty() { all.join(" ") } else { modules.join(" ") })
 }

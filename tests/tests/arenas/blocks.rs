@@ -3,7 +3,7 @@
 use anyhow::Result;
 use heaptrace_tests::{heaptrace, run};
 
-use crate::{Target, number};
+use super::{Target, number};
 
 /// The blocks and usable bytes that the walk finds beyond those that the target knows of.
 fn surplus(target: &mut Target) -> Result<[u64; 2]> {

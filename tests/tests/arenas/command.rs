@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 use heaptrace_tests::{copy_executable, heaptrace, heaptrace_path, run, wait_until};
 
-use crate::{Target, assert_agrees, assert_contains, number, program};
+use super::{Target, assert_agrees, assert_contains, number, program};
 
 const BUSY_HEAP: &[&str] =
     &["mix 1000 1", "thread mix 1000 2", "allocate 2 300000", "allocate 50 24", "free 1 50"];

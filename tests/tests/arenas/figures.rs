@@ -3,7 +3,7 @@
 use anyhow::Result;
 use heaptrace_tests::in_guest;
 
-use crate::{MIB, Target, assert_agrees, number, program};
+use super::{MIB, Target, assert_agrees, number, program};
 
 fn minor(target: &mut Target) -> Result<u64> {
     Ok(number(&target.info()?["minor"]))

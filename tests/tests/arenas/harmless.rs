@@ -6,7 +6,7 @@ use anyhow::Result;
 use heaptrace_tests::{Process, in_guest, patience, wait_until};
 use serde_json::Value;
 
-use crate::{Target, number, program};
+use super::{Target, number, program};
 
 /// The target's threads keep each arena's bytes in use within 8 KiB below where they began. A list
 /// that is caught mid-update lacks a free chunk, and so breaks that.
@@ -98,7 +98,7 @@ fn a_stopped_target_stays_stopped() -> Result<()> {
     let own = target.info()?;
     target.0.signal(libc::SIGSTOP)?;
     target.wait_for_state("T")?;
-    crate::assert_agrees(&target.reading()?, &own);
+    super::assert_agrees(&target.reading()?, &own);
     target.wait_for_state("T")?;
     target.0.signal(libc::SIGCONT)?;
     target.obey(&["mix 10 3"])

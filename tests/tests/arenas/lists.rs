@@ -4,7 +4,7 @@ use anyhow::Result;
 use heaptrace_tests::{Process, heaptrace, run};
 use serde_json::Value;
 
-use crate::{Target, assert_agrees, assert_contains};
+use super::{Target, assert_agrees, assert_contains};
 
 #[test]
 fn each_process_is_read_and_a_bad_pid_stops_none() -> Result<()> {

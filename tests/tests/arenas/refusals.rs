@@ -8,7 +8,7 @@ use anyhow::Result;
 use heaptrace_tests::cores::{gcore, kernel_core};
 use heaptrace_tests::{Process, Program, heaptrace, run, wait_until};
 
-use crate::{Target, assert_contains, number, program};
+use super::{Target, assert_contains, number, program};
 
 fn refusal(target: &Target, arguments: &[&str]) -> Result<String> {
     let finished = target.arenas(arguments)?.exited_with(1)?;
@@ -100,7 +100,7 @@ fn host_only_a_target_under_gdb_is_read_without_a_stop() -> Result<()> {
         let reading = target.arenas(&["--no-stop", "--format=json"])?.success()?.json()?;
         Ok(Some(reading).filter(|reading| reading["exact"] == true))
     })?;
-    crate::assert_agrees(&reading, &own);
+    super::assert_agrees(&reading, &own);
     Ok(())
 }
 

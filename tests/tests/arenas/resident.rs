@@ -6,7 +6,7 @@ use anyhow::Result;
 use heaptrace_tests::{Process, patience, wait_until};
 use serde_json::Value;
 
-use crate::{MIB, Target, assert_contains, number};
+use super::{MIB, Target, assert_contains, number};
 
 #[track_caller]
 fn assert_near(actual: u64, expected: u64, reading: &Value) {
@@ -127,7 +127,7 @@ fn free_memory_in_many_arenas_suggests_fewer() -> Result<()> {
         target.obey(&["thread fill 60 100000", "free 2 60", "free 4 59"])?;
     }
     assert_contains(&target.agreed()?["verdict"].to_string(), "MALLOC_ARENA_MAX=2");
-    let mut limited = Target::start(crate::program().command()?.env("MALLOC_ARENA_MAX", "2"), &[])?;
+    let mut limited = Target::start(super::program().command()?.env("MALLOC_ARENA_MAX", "2"), &[])?;
     limited.obey(&["thread fill 60 100000"; 4])?;
     assert_eq!(limited.agreed()?["arenas"].as_array().map(Vec::len), Some(2));
     Ok(())

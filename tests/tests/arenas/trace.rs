@@ -4,8 +4,8 @@ use anyhow::Result;
 use heaptrace_tests::{Trace, run};
 use serde_json::Value;
 
-use crate::command::Unprivileged;
-use crate::{MIB, Target, assert_contains, number, program};
+use super::command::Unprivileged;
+use super::{MIB, Target, assert_contains, number, program};
 
 #[test]
 fn without_probes_the_statistics_are_shown_and_the_status_is_a_failure() -> Result<()> {

@@ -166,7 +166,7 @@ fn a_thread_that_intercepts_its_calls_is_not_borrowed() -> Result<()> {
 }
 
 fn unreachable_bytes(census: &Value) -> u64 {
-    crate::number(&census["totals"]["unreachable_bytes"])
+    super::number(&census["totals"]["unreachable_bytes"])
 }
 
 #[cfg(target_pointer_width = "64")]

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{Job, leaks_in, suite};
+use super::{Job, leaks_in, suite};
 
 #[test]
 fn every_process_of_a_script_is_checked_however_it_ends() -> Result<()> {
@@ -32,7 +32,7 @@ fn a_command_that_outlasts_the_trace_is_checked_as_it_runs() -> Result<()> {
     // Signals are passed on to the shell alone, which ignores this one.
     let command = ["sh", "-c", r#"trap "" INT; "$0" table leak line; true"#, &suite];
     let options = ["--check-leaks", "-o", "all.json"];
-    let mut trace = heaptrace_tests::Trace::start(&mut crate::launch(job.heaptrace()?, &options, &command))?;
+    let mut trace = heaptrace_tests::Trace::start(&mut super::launch(job.heaptrace()?, &options, &command))?;
     trace.stdout.wait_for("ready")?;
     trace.signal(libc::SIGINT)?;
     trace.stderr.wait_for("The trace is over")?;

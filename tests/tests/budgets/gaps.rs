@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::Result;
 use heaptrace_tests::{Process, Trace};
 
-use crate::{Job, assert_has, launch, suite, words};
+use super::{Job, assert_has, launch, suite, words};
 
 fn cannot_tell(job: &Job, arguments: &str, reason: &str) -> Result<()> {
     let said = job.run(&format!("report {arguments}"))?.exited_with(1)?.stderr;

@@ -5,7 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use heaptrace_tests::run;
 
-use crate::{Job, program, suite};
+use super::{Job, program, suite};
 
 const WORK: [&str; 3] = ["table", "threads", "apart"];
 

@@ -6,7 +6,7 @@ use anyhow::Result;
 use heaptrace_tests::{Process, Trace, run};
 use serde_json::Value;
 
-use crate::{Job, assert_has, suite, words};
+use super::{Job, assert_has, suite, words};
 
 #[test]
 fn the_leak_is_blamed_and_not_the_table_and_a_saved_profile_is_judged_alike() -> Result<()> {

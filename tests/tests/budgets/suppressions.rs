@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use crate::{Job, assert_has, suite};
+use super::{Job, assert_has, suite};
 
 #[test]
 fn suppressed_stacks_are_left_out_and_counted_in_every_format() -> Result<()> {

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use heaptrace_tests::{Program, Trace, copy_executable, heaptrace, heaptrace_path, run, wait_until};
 
-use crate::{Job, assert_has, launch, leaks_in, program, suite};
+use super::{Job, assert_has, launch, leaks_in, program, suite};
 
 fn status_has(pid: i32, line: &str) -> Result<Option<()>> {
     Ok(fs::read_to_string(format!("/proc/{pid}/status"))?.contains(line).then_some(()))

@@ -5,8 +5,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use heaptrace_tests::{Process, Program, run};
 
-use crate::Job;
-use crate::host_only_witnesses::number_after;
+use super::Job;
+use super::host_only_witnesses::number_after;
 
 fn built(flags: &[&'static str]) -> Result<String> {
     Ok(Program::c("last_pointers.c")

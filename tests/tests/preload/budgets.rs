@@ -5,7 +5,7 @@ use heaptrace_tests::counted::program;
 use heaptrace_tests::run;
 use heaptrace_tests::user::User;
 
-use crate::{PROGRAM, launcher, report};
+use super::{PROGRAM, launcher, report};
 
 /// Every block that `keep` makes is lost, and the last one's address has just passed through the library.
 #[test]

@@ -8,7 +8,7 @@ use heaptrace_tests::counted::program;
 use heaptrace_tests::user::{NOBODY, User};
 use heaptrace_tests::{Program, run};
 
-use crate::{PROGRAM, REPORT, launcher, report};
+use super::{PROGRAM, REPORT, launcher, report};
 
 #[test]
 fn with_no_probes_it_is_chosen_and_that_is_said() -> Result<()> {

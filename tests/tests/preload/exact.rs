@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Program, family, in_guest};
 
-use crate::{attach, launcher, report, start_waiting, watch};
+use super::{attach, launcher, report, start_waiting, watch};
 
 fn check_exact(program: &Program, scenario: &[&str]) -> Result<Profile> {
     let (books, profile) = watch(program, scenario, &["--track-free"])?;
@@ -77,7 +77,7 @@ fn exec_ends_the_old_blocks_and_the_new_image_counts_from_its_start() -> Result<
         books.sites.extend(Books::read(&mut run)?.sites);
         run.finish()?.success()?;
         let profile = report(&user)?;
-        crate::check_own_sites(&books, &profile)?;
+        super::check_own_sites(&books, &profile)?;
         for site in profile.through("second") {
             assert!(site.complete && site.frames()[0]["module"].as_str() == next.to_str(), "{profile}");
         }
@@ -100,7 +100,7 @@ fn children_and_their_programs_have_books_of_their_own() -> Result<()> {
 /// A guest's files are in a tmpfs, so there the program and its libc count as shared memory.
 #[test]
 fn host_only_the_ring_is_no_memory_of_the_targets() -> Result<()> {
-    let (_, profile) = watch(&program(crate::PROGRAM), &["work", "50000"], &["--track-free"])?;
+    let (_, profile) = watch(&program(super::PROGRAM), &["work", "50000"], &["--track-free"])?;
     let text = profile.json["memory_history"].to_string();
     let shared = text
         .split("\"shared\":")

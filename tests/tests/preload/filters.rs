@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::{NOBODY, User};
 use heaptrace_tests::{Process, Program, Trace, run};
 
-use crate::{PROGRAM, attach, launch, start_waiting, work};
+use super::{PROGRAM, attach, launch, start_waiting, work};
 
 fn filtered(user: &User, scenario: &str, call: libc::c_long) -> Result<Process> {
     start_waiting(user, &program(PROGRAM), &[scenario, &call.to_string()])

@@ -7,7 +7,7 @@ use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, run};
 
-use crate::{attach, launcher, report};
+use super::{attach, launcher, report};
 
 fn has_source(profile: &Profile, function: &str, line: u64) -> bool {
     profile.sites[0].frame(function).is_some_and(|frame| frame["line"] == line)

@@ -8,7 +8,7 @@ use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Program, in_guest, run};
 
-use crate::PROGRAM;
+use super::PROGRAM;
 
 /// As a script for log-malloc2 would run it.
 fn alone(user: &User, program: Program, scenario: &str, redirection: &str) -> Result<Process> {

@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Program, in_guest, run, wait_until};
 
-use crate::{
+use super::{
     PROGRAM, attach, check_launched, check_own_sites, launch, launcher, report, shares_a_ring, start_waiting,
     watch,
 };
@@ -172,7 +172,7 @@ fn garbage_in_the_shared_memory_harms_neither_side_and_is_told_of() -> Result<()
 fn a_command_goes_on_when_its_trace_ends_first() -> Result<()> {
     let user = User::nobody()?;
     let mut heaptrace = launch(&user, &["--duration=100ms"], &["work"])?;
-    wait_until("the report", || Ok(user.path(crate::REPORT).exists().then_some(())))?;
+    wait_until("the report", || Ok(user.path(super::REPORT).exists().then_some(())))?;
     Books::after_work(&mut heaptrace)?;
     heaptrace.finish()?.success()?;
     assert_eq!(report(&user)?.through("keep").count(), 0);

@@ -5,7 +5,7 @@ use heaptrace_tests::counted::{Books, program, ready};
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Program, heaptrace_path, run};
 
-use crate::{PROGRAM, REPORT, check_own_sites, launcher, report};
+use super::{PROGRAM, REPORT, check_own_sites, launcher, report};
 
 /// Over 16 bits, as in many containers.
 const UID: u32 = 100_001;

@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::{NOBODY, User};
 use heaptrace_tests::{Trace, run, wait_until};
 
-use crate::{PROGRAM, attach, start_waiting, work};
+use super::{PROGRAM, attach, start_waiting, work};
 
 #[test]
 fn on_dump_and_off() -> Result<()> {
@@ -64,7 +64,7 @@ fn host_only_root_does_not_wake_it_unasked() -> Result<()> {
         let pid = target.pid().to_string();
         let trace = Trace::start(User::new(0)?.heaptrace().args([command, "-p", &pid]))?;
         work(&mut target)?;
-        assert!(!crate::shares_a_ring(target.pid())?, "{command}");
+        assert!(!super::shares_a_ring(target.pid())?, "{command}");
         trace.stop()?.success()?;
     }
     Ok(())
@@ -73,7 +73,7 @@ fn host_only_root_does_not_wake_it_unasked() -> Result<()> {
 #[test]
 fn a_command_can_be_traced_again_once_its_trace_is_over() -> Result<()> {
     let user = User::nobody()?;
-    let mut launched = crate::launch(&user, &["--duration=100ms"], &["forever"])?;
+    let mut launched = super::launch(&user, &["--duration=100ms"], &["forever"])?;
     launched.stderr.wait_for_text("waiting for the command")?;
     let children = std::fs::read_to_string(format!("/proc/{0}/task/{0}/children", launched.pid()))?;
     let trace = Trace::start(user.heaptrace().args(["--preload", "--format=json", "-p", children.trim()]))?;
@@ -120,7 +120,7 @@ fn workers_are_traced_apart_or_together() -> Result<()> {
 #[test]
 fn new_children_are_followed_if_asked_for() -> Result<()> {
     for (flags, children) in [(&["--follow-forks"][..], 10), (&[], 0)] {
-        let (_, profile) = crate::watch(&program(PROGRAM), &["forks"], flags)?;
+        let (_, profile) = super::watch(&program(PROGRAM), &["forks"], flags)?;
         assert_eq!(profile.sites.iter().filter(|site| site.max_size == 4321).count(), children, "{profile}");
         assert_eq!(profile.notes("--follow-forks"), children == 0, "{profile}");
     }

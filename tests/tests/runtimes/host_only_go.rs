@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use heaptrace_tests::{program_source, run, runtime};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, fills, watch};
+use super::{GATE, answer, check, fills, watch};
 
 /// Go's own traces leave out the function that a `go` statement makes.
 fn is_shown(frame: &Value) -> bool {

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use heaptrace_tests::{Process, program_source, run, runtime, wait_until};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, fills, first_step, unless_late, watch};
+use super::{GATE, answer, check, fills, first_step, unless_late, watch};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
     let mut command = runtime("node");

@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Site;
 use heaptrace_tests::{Compiler, Program, Trace, heaptrace, run, runtime};
 use serde_json::Value;
 
-use crate::{GATE, answer, check, fills, first_step, unless_late, watch};
+use super::{GATE, answer, check, fills, first_step, unless_late, watch};
 
 const JCMD: &str = "/usr/lib/jvm/default-java/bin/jcmd";
 

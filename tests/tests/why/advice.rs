@@ -9,7 +9,7 @@ use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Trace, heaptrace, heaptrace_path, run};
 use serde_json::Value;
 
-use crate::{GROWTH, assert_line, grow, target, watch};
+use super::{GROWTH, assert_line, grow, target, watch};
 
 type Runner<'a> = &'a dyn Fn() -> Result<Command>;
 

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Trace, heaptrace, run};
 
-use crate::{MIB, assert_line, target, watch};
+use super::{MIB, assert_line, target, watch};
 
 /// A memory cgroup of the test's own. Drop it after the process in it.
 struct Group(PathBuf);

@@ -8,7 +8,7 @@ use heaptrace_tests::crates::Built;
 use heaptrace_tests::{Process, Program, Trace, heaptrace, run, wait_until};
 use serde_json::Value;
 
-use crate::{GROWTH, MIB, grow, is_near};
+use super::{GROWTH, MIB, grow, is_near};
 
 #[test]
 fn redis_after_mass_deletion_holds_free_memory() -> Result<()> {

@@ -7,7 +7,7 @@ use heaptrace_tests::counted::{ready, start};
 use heaptrace_tests::{Process, heaptrace, program_source, run};
 use serde_json::Value;
 
-use crate::{GROWTH, MIB, target, watch};
+use super::{GROWTH, MIB, target, watch};
 
 fn verdict(target: &mut Process) -> Result<Value> {
     Ok(watch(target, &["why", "--format=json"])?.json()?["verdict"].take())

@@ -7,7 +7,7 @@ use heaptrace_tests::counted::{program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, heaptrace};
 
-use crate::{assert_line, profile, text, watch};
+use super::{assert_line, profile, text, watch};
 
 const WAYS: [&str; 2] = ["cached", "lost"];
 const LOST: u64 = 64 * 4;

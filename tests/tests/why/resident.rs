@@ -3,7 +3,7 @@
 use anyhow::Result;
 use heaptrace_tests::profile::Profile;
 
-use crate::{GROWTH, MIB, assert_line, profile, target, text, watch};
+use super::{GROWTH, MIB, assert_line, profile, target, text, watch};
 
 #[test]
 fn each_way_to_touch_a_page_is_counted_at_its_function() -> Result<()> {

@@ -9,7 +9,7 @@ use heaptrace_tests::user::User;
 use heaptrace_tests::{heaptrace, run};
 use serde_json::json;
 
-use crate::{assert_line, watch};
+use super::{assert_line, watch};
 
 const PROGRAM: &str = "creeps.c";
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use heaptrace_tests::counted::program;
 use heaptrace_tests::{Trace, heaptrace};
 
-use crate::{GROWTH, MIB, assert_line, is_near, profile, text};
+use super::{GROWTH, MIB, assert_line, is_near, profile, text};
 
 #[test]
 fn untouched_memory_is_not_blamed() -> Result<()> {

@@ -5,7 +5,7 @@ use heaptrace_tests::counted::{patched_libc_offsets, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Trace, copy_executable, heaptrace, heaptrace_path, run};
 
-use crate::{GROWTH, MIB, assert_line, grow, is_near, profile, target, text, watch};
+use super::{GROWTH, MIB, assert_line, grow, is_near, profile, target, text, watch};
 
 fn growth(profile: &Profile, kind: &str) -> Option<u64> {
     let memory = &profile.json["memory"];

@@ -55,14 +55,12 @@ impl Builder {
         }
     }
 
-    /// Builds these files of `tests/tests`, or all of them.
-    pub fn tests(&self, files: &[String]) -> Result<Vec<(String, PathBuf)>> {
-        let mut build = self.cargo("test");
-        build.args(["--no-run", "--package=heaptrace-tests"]);
-        if files.is_empty() {
-            build.arg("--test=*");
-        }
-        cargo::executables(build.args(files.iter().map(|file| format!("--test={file}"))))
+    pub fn tests(&self) -> Result<PathBuf> {
+        cargo::executable(self.cargo("test").args([
+            "--no-run",
+            "--package=heaptrace-tests",
+            "--test=end_to_end",
+        ]))
     }
 
     /// Copies an executable without its debug info, which a guest would spend seconds unpacking.

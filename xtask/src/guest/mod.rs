@@ -12,6 +12,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
+use heaptrace_tests::workspace;
 
 use self::cross::{Builder, Compilers};
 use self::overlay::{Overlay, quote};
@@ -19,6 +20,7 @@ pub use self::system::Arch;
 use self::system::{Release, System};
 use crate::setup::{self, Job};
 use crate::shell::note;
+use crate::test;
 
 #[derive(clap::Subcommand)]
 pub enum Task {
@@ -30,7 +32,7 @@ pub enum Task {
     Ci,
 }
 
-#[derive(clap::Args)]
+#[derive(Parser)]
 struct Machine {
     /// The architectures to boot, with commas between
     #[arg(long, value_delimiter = ',', default_value = "x86_64")]
@@ -70,13 +72,19 @@ pub struct RunArgs {
     command: Vec<String>,
 }
 
-#[derive(Parser)]
+#[derive(clap::Args)]
 pub struct TestArgs {
     #[command(flatten)]
     machine: Machine,
-    /// Files of tests/tests, without `.rs` [default: all]
-    files: Vec<String>,
-    /// Arguments for each test binary: names to run, `--skip NAME`, `--nocapture`
+    #[command(flatten)]
+    selection: Selection,
+}
+
+#[derive(Parser)]
+struct Selection {
+    /// Modules of tests/tests [default: all]
+    modules: Vec<String>,
+    /// Arguments for the test binary: names to run, `--skip NAME`, `--nocapture`
     #[arg(last = true)]
     arguments: Vec<String>,
 }
@@ -85,21 +93,28 @@ pub fn run(task: Task) -> Result<()> {
     setup::install(&[Job::Guest])?;
     let failures = match task {
         Task::Run(args) => command(&args)?,
-        Task::Test(args) => tests(&args, "")?,
-        Task::Ci => plan()?.iter().map(|args| tests(args, "")).collect::<Result<Vec<_>>>()?.concat(),
+        Task::Test(args) => tests(&args.machine, &[args.selection], "")?,
+        Task::Ci => {
+            let boots = plan()?.into_iter().map(|(machine, selections)| tests(&machine, &selections, ""));
+            boots.collect::<Result<Vec<_>>>()?.concat()
+        }
     };
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
 
-fn plan() -> Result<Vec<TestArgs>> {
-    let lines =
-        include_str!("../../guests.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
-    let parse = |line: &str| {
-        let args = TestArgs::try_parse_from(["test"].into_iter().chain(line.split_whitespace()));
-        args.with_context(|| format!("guests.txt: {line}"))
-    };
-    lines.map(parse).collect()
+fn plan() -> Result<Vec<(Machine, Vec<Selection>)>> {
+    let mut boots = Vec::new();
+    for line in include_str!("../../guests.txt").lines() {
+        let words = ["guests.txt"].into_iter().chain(line.split_whitespace());
+        if line.starts_with("--") {
+            boots.push((Machine::try_parse_from(words)?, Vec::new()));
+        } else if !line.is_empty() && !line.trim_start().starts_with('#') {
+            let (_, selections) = boots.last_mut().context("guests.txt must start with a machine")?;
+            selections.push(Selection::try_parse_from(words)?);
+        }
+    }
+    Ok(boots)
 }
 
 fn command(args: &RunArgs) -> Result<Vec<String>> {
@@ -120,23 +135,27 @@ fn command(args: &RunArgs) -> Result<Vec<String>> {
 }
 
 /// `prelude` is a shell command that runs before them.
-fn tests(args: &TestArgs, prelude: &str) -> Result<Vec<String>> {
+fn tests(machine: &Machine, selections: &[Selection], prelude: &str) -> Result<Vec<String>> {
     // A guest of the host's architecture borrows the host's compilers and libraries.
     setup::install(&[Job::Test])?;
-    boot_each(&args.machine, |arch, overlay| {
+    let script = format!("{prelude}\n{}", script(selections)?);
+    boot_each(machine, |arch, overlay| {
         let builder = Builder::new(arch)?;
         builder.install(&builder.heaptrace()?, &overlay.payload("heaptrace"))?;
-        let arguments = quote(&args.arguments);
-        let mut script = format!("{prelude}\nfailed=0\n");
-        for (name, path) in builder.tests(&args.files)? {
-            builder.install(&path, &overlay.payload(format!("test-{name}")))?;
-            script += &format!("echo 'Running {name}'\n");
-            script += &format!(
-                "test-{name} --color=never --include-ignored --skip host_only {arguments} || failed=1\n"
-            );
-        }
-        Ok(script + "exit $failed")
+        builder.install(&builder.tests()?, &overlay.payload("end_to_end"))?;
+        overlay.add(&workspace().join(test::SELECT))?;
+        Ok(script.clone())
     })
+}
+
+fn script(selections: &[Selection]) -> Result<String> {
+    let mut script = String::from("failed=0\n");
+    for Selection { modules, arguments } in selections {
+        let (modules, arguments) = (test::module_list(modules)?, quote(arguments));
+        let options = "--color=never --include-ignored --skip host_only";
+        script += &format!("sh select.sh '{modules}' end_to_end {options} {arguments} || failed=1\n");
+    }
+    Ok(script + "exit $failed")
 }
 
 /// Boots every system asked for, and returns a line for each that failed. `prepare` fills the
@@ -166,10 +185,9 @@ fn boot_each(machine: &Machine, prepare: impl Fn(Arch, &Overlay) -> Result<Strin
 #[cfg(test)]
 mod tests {
     #[test]
-    fn the_plan_for_ci_names_test_files_that_exist() {
-        for file in super::plan().unwrap().into_iter().flat_map(|args| args.files) {
-            let path = heaptrace_tests::workspace().join("tests/tests").join(&file);
-            assert!(path.with_extension("rs").exists() || path.join("main.rs").exists(), "{file}");
+    fn the_plan_for_ci_names_modules_that_exist() {
+        for (_, selections) in super::plan().unwrap() {
+            super::script(&selections).unwrap();
         }
     }
 }

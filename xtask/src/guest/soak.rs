@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::{Machine, TestArgs};
+use super::{Machine, Selection};
 use crate::setup::{self, Job};
 use crate::shell::note;
 
@@ -25,8 +25,9 @@ pub fn run(Args { minutes, seed, mut machine }: Args) -> Result<()> {
     let seed = seed.unwrap_or(std::time::UNIX_EPOCH.elapsed()?.as_secs());
     note(format!("Soaking with --seed {seed}"));
     machine.timeout += 60 * minutes;
-    let args = TestArgs { machine, files: vec!["soak".into()], arguments: vec!["--nocapture".into()] };
-    let failures = super::tests(&args, &format!("export SOAK_MINUTES={minutes} SOAK_SEED={seed}"))?;
+    let soak = Selection { modules: vec!["soak".into()], arguments: vec!["--nocapture".into()] };
+    let failures =
+        super::tests(&machine, &[soak], &format!("export SOAK_MINUTES={minutes} SOAK_SEED={seed}"))?;
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
 }
