@@ -10,8 +10,8 @@ use std::sync::Arc;
 
 use procfs_core::process::MountInfo;
 
-use crate::elf::fd_path;
 use crate::files::root::locate;
+use crate::procfs::{Proc, fd_path, number_after, text};
 
 /// What a version of cgroups calls its figures.
 #[derive(Debug)]
@@ -22,10 +22,8 @@ struct Controller {
     /// It has the line `oom_kill`.
     events: &'static str,
     usage: &'static str,
-    /// The line of `memory.stat` for the page cache that is given up first.
-    reclaimable: &'static str,
-    /// And the line for the rest of it.
-    active: &'static str,
+    /// The lines of `memory.stat` for what the kernel can drop. It gives up the first before the rest.
+    caches: &'static [&'static str],
     /// The limit on swap, and its use. Version 1 counts memory in both.
     swap: [&'static str; 2],
 }
@@ -35,8 +33,7 @@ const V1: Controller = Controller {
     limits: &["memory.limit_in_bytes"],
     events: "memory.oom_control",
     usage: "memory.usage_in_bytes",
-    reclaimable: "total_inactive_file",
-    active: "total_active_file",
+    caches: &["total_inactive_file", "total_active_file"],
     swap: ["memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"],
 };
 const V2: Controller = Controller {
@@ -44,8 +41,7 @@ const V2: Controller = Controller {
     limits: &["memory.max", "memory.high"],
     events: "memory.events",
     usage: "memory.current",
-    reclaimable: "inactive_file",
-    active: "active_file",
+    caches: &["inactive_file", "active_file", "slab_reclaimable"],
     swap: ["memory.swap.max", "memory.swap.current"],
 };
 
@@ -54,6 +50,8 @@ const V2: Controller = Controller {
 pub struct Group {
     controller: &'static Controller,
     directory: Arc<File>,
+    /// The mount shows none around it.
+    is_outermost: bool,
     /// The same through every mount.
     pub id: u64,
 }
@@ -63,8 +61,15 @@ pub struct Group {
 pub struct Limited {
     pub id: u64,
     pub limit: u64,
-    /// Less the cached files, which the kernel drops first.
+    /// Less the caches, which the kernel drops first.
     pub used: u64,
+    knows_caches: bool,
+}
+
+impl Limited {
+    fn room(self) -> u64 {
+        self.limit.saturating_sub(self.used)
+    }
 }
 
 impl Group {
@@ -76,42 +81,45 @@ impl Group {
         fs::read_to_string(self.file(name)).ok()?.trim().parse().ok()
     }
 
-    fn statistic(&self, name: &str) -> u64 {
-        field(&self.file("memory.stat"), name).unwrap_or(0)
-    }
-
-    pub fn limited(&self) -> Option<Limited> {
+    /// Its use less these `caches`, against the lowest of these `limits`. `None` for a group with no limit.
+    fn against(&self, limits: &[&str], caches: &[&str]) -> Option<Limited> {
         /// Version 1 writes no limit as a number near 2^63.
         const NONE_FROM: u64 = 1 << 60;
-        let Controller { limits, usage, reclaimable, active, .. } = self.controller;
-        let limit = self.number(limits[0]).filter(|limit| *limit < NONE_FROM)?;
-        let used = self.number(usage)?.saturating_sub(self.statistic(reclaimable) + self.statistic(active));
-        Some(Limited { id: self.id, limit, used })
+        let own_limit = limits.iter().filter_map(|name| self.number(name)).min()?;
+        let statistics = text(&self.file("memory.stat"));
+        let statistic = |name: &&str| number_after(&statistics, name);
+        // Version 1 also tells of a limit further out than the mount shows.
+        let outer_limit = statistic(&"hierarchical_memory_limit").filter(|_| self.is_outermost);
+        let limit = own_limit.min(outer_limit.unwrap_or(u64::MAX));
+        let cached = caches.iter().filter_map(statistic).sum();
+        let used = self.number(self.controller.usage)?.saturating_sub(cached);
+        (limit < NONE_FROM).then_some(Limited {
+            id: self.id,
+            limit,
+            used,
+            knows_caches: !statistics.is_empty(),
+        })
     }
 
-    /// What it can take before it is throttled or a process is killed. `None` for a group with no limit.
-    pub fn left(&self) -> Option<u64> {
-        let Controller { limits, usage, reclaimable, .. } = self.controller;
-        let limit = limits.iter().filter_map(|name| self.number(name)).min()?;
-        Some(limit.saturating_sub(self.number(usage)?.saturating_sub(self.statistic(reclaimable))))
+    fn limited(&self) -> Option<Limited> {
+        self.against(&self.controller.limits[..1], self.controller.caches)
     }
 
     /// What it can take before a process is killed, once the kernel has dropped its caches. `None` for a group with no
     /// limit, or if a figure cannot be read.
     pub fn room(&self) -> Option<u64> {
-        let Controller { limits, usage, reclaimable, active, .. } = self.controller;
-        let own_limit = self.number(limits[0])?;
-        let statistics = fs::read_to_string(self.file("memory.stat")).ok()?;
-        let statistic = |name: &str| number_after(&statistics, name);
-        // Version 1 also tells of a limit further out than the mount shows.
-        let limit = statistic("hierarchical_memory_limit").map_or(own_limit, |outer| outer.min(own_limit));
-        let caches: u64 = [reclaimable, active, "slab_reclaimable"].into_iter().filter_map(statistic).sum();
-        Some(limit.saturating_sub(self.number(usage)?.saturating_sub(caches)))
+        // Without the statistics, a group that is full of caches would seem about to kill.
+        self.limited().filter(|it| it.knows_caches).map(Limited::room)
+    }
+
+    /// The same before it is throttled, or loses a cache that is in use.
+    pub(crate) fn room_before_pressure(&self) -> Option<u64> {
+        self.against(self.controller.limits, &self.controller.caches[..1]).map(Limited::room)
     }
 
     /// How many of its processes were killed for memory.
     pub fn kills(&self) -> Option<u64> {
-        field(&self.file(self.controller.events), "oom_kill ")
+        number_after(&text(&self.file(self.controller.events)), "oom_kill ")
     }
 }
 
@@ -126,19 +134,19 @@ pub struct Groups {
 
 impl Groups {
     pub fn around(pid: u32) -> Self {
-        Self::under(Path::new("/proc"), pid)
+        Self::seen_by(&Proc::own(), &Proc::of(pid), pid)
     }
 
     /// Finding them reads whole tables of mounts, so it is done again only for a process that is in other groups.
     pub fn follow(&mut self, pid: u32) {
-        if self.membership != text(&Path::new("/proc").join(format!("{pid}/cgroup"))) {
+        if self.membership != Proc::of(pid).text("cgroup") {
             *self = Self::around(pid);
         }
     }
 
     /// The one with least left.
     pub fn tightest(&self) -> Option<Limited> {
-        self.all.iter().filter_map(Group::limited).min_by_key(|group| group.limit.saturating_sub(group.used))
+        self.all.iter().filter_map(Group::limited).min_by_key(|group| group.room())
     }
 
     /// How much more of the process may be swapped out, if the host has the swap.
@@ -151,8 +159,8 @@ impl Groups {
         self.all.iter().map(of).min().unwrap_or(u64::MAX)
     }
 
-    fn under(proc: &Path, pid: u32) -> Self {
-        let membership = text(&proc.join(format!("{pid}/cgroup")));
+    fn seen_by(own: &Proc, process: &Proc, pid: u32) -> Self {
+        let membership = process.text("cgroup");
         let path_for = |name: &str| {
             membership.lines().find_map(|line| {
                 let (names, path) = line.split_once(':')?.1.split_once(':')?;
@@ -161,17 +169,15 @@ impl Groups {
         };
         let found = path_for("memory").map(|path| (&V1, path)).or_else(|| Some((&V2, path_for("")?)));
         let Some((controller, path)) = found else { return Self { membership, all: Vec::new() } };
-        let through = |process: PathBuf| {
-            let root = locate(None, &process.join("root"));
-            let table = text(&process.join("mountinfo"));
-            let mounts = table.lines().filter_map(|line| MountInfo::from_line(line).ok());
-            mounts
+        let through = |viewer: &Proc| {
+            let root = locate(None, &viewer.root());
+            (viewer.mounts().into_iter())
                 .filter(|mount| mount.fs_type == controller.file_system)
                 .filter(|mount| mount.fs_type == V2.file_system || mount.super_options.contains_key("memory"))
                 .filter_map(|mount| shown_by(root.as_ref()?, &mount, controller, path, pid))
                 .max_by_key(Vec::len)
         };
-        let all = through(proc.join("self")).or_else(|| through(proc.join(pid.to_string())));
+        let all = through(own).or_else(|| through(process));
         Self { all: all.unwrap_or_default(), membership }
     }
 }
@@ -207,7 +213,8 @@ fn shown_by(
     let open = |group: &Path| {
         let directory = locate(None, &top.join(group))?;
         let status = directory.metadata().ok().filter(|status| status.dev() == device)?;
-        Some(Group { controller, directory: directory.into(), id: status.ino() })
+        let is_outermost = group.as_os_str().is_empty();
+        Some(Group { controller, directory: directory.into(), is_outermost, id: status.ino() })
     };
     inside.ancestors().map(open).collect()
 }
@@ -232,17 +239,9 @@ fn unescape(path: &str) -> PathBuf {
     path.replace(r"\040", " ").replace(r"\011", "\t").replace(r"\012", "\n").replace(r"\134", r"\").into()
 }
 
-fn text(file: &Path) -> String {
-    String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).into_owned()
-}
-
-/// The number that follows `name` at the start of a line.
+// The former function, until its last user has moved.
 pub fn field(file: &Path, name: &str) -> Option<u64> {
     number_after(&text(file), name)
-}
-
-fn number_after(text: &str, name: &str) -> Option<u64> {
-    text.lines().find_map(|line| line.strip_prefix(name)?.split_whitespace().next()?.parse().ok())
 }
 
 #[cfg(test)]
@@ -268,7 +267,7 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        (Groups::under(proc.path(), 7), proc)
+        (Groups::seen_by(&Proc(proc.path().join("self")), &Proc(proc.path().join("7")), 7), proc)
     }
 
     #[test]
@@ -336,7 +335,7 @@ mod tests {
     fn the_lower_limit_and_the_cache_count_in_either_version() {
         let left = |membership, files| {
             let (groups, _files) = groups("self", "/", membership, files);
-            groups.all.iter().map(Group::left).collect::<Vec<_>>()
+            groups.all.iter().map(Group::room_before_pressure).collect::<Vec<_>>()
         };
         let nested = [
             ("app/memory.max", "max\n"),

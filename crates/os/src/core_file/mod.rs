@@ -112,10 +112,9 @@ impl Core {
         core.note_what_is_missing(&entries);
         if core.threads().iter().any(|thread| thread.thread_pointer.is_none()) {
             let heads = descriptors::robust_lists(&core);
-            core.notes
-                .threads
-                .iter_mut()
-                .for_each(|thread| thread.robust_list = heads.get(&thread.tid).copied());
+            for thread in &mut core.notes.threads {
+                thread.robust_list = heads.get(&thread.tid).copied();
+            }
         }
         Ok(core)
     }
@@ -135,8 +134,8 @@ impl Core {
         self.mappings = layout::mappings(&self.segments, files);
         let exe = self.notes.entry.and_then(|entry| self.mapping_at(entry)).map(|mapping| mapping.inode);
         for mapping in &mut self.mappings {
-            let holds =
-                |address: Option<u64>| address.is_some_and(|a| (mapping.start..mapping.end).contains(&a));
+            let range = mapping.range();
+            let holds = |address: Option<u64>| address.is_some_and(|a| range.contains(&a));
             if let Some(index) = (mapping.inode as usize).checked_sub(1) {
                 self.files.resize_with(self.files.len().max(index + 1), MappedFile::default);
                 let file = &mut self.files[index];
@@ -335,7 +334,7 @@ impl Memory for Core {
 
     fn open(&self, mapping: &Mapping) -> io::Result<File> {
         match self.file(mapping) {
-            Some(Ok(file)) => File::open(crate::elf::fd_path(file)),
+            Some(Ok(file)) => File::open(crate::procfs::fd_path(file)),
             Some(Err(why)) => Err(io::Error::other(why.clone())),
             None => Err(io::Error::other("no file backs the mapping")),
         }

@@ -22,14 +22,14 @@ pub(super) struct Notes {
 
 impl Notes {
     pub fn add(&mut self, machine: Machine, segment: &[u8]) {
-        for note in notes(machine, segment) {
+        for (owner, kind, body) in notes(machine, segment) {
             // A note that is too short to decode is left out; `Core` warns about what is then absent.
-            let _ = match (note.owner, note.kind) {
-                (b"CORE", elf::NT_PRSTATUS) => self.thread(machine, note.body),
-                (b"CORE", elf::NT_PRPSINFO) => self.process(machine, note.body),
-                (b"CORE", elf::NT_AUXV) => self.auxiliary_vector(machine, note.body),
-                (b"CORE", elf::NT_FILE) => self.mapped_files(machine, note.body),
-                (b"LINUX", elf::NT_ARM_TLS) => self.thread_pointer(machine, note.body),
+            let _ = match (owner, kind) {
+                (b"CORE", elf::NT_PRSTATUS) => self.thread(machine, body),
+                (b"CORE", elf::NT_PRPSINFO) => self.process(machine, body),
+                (b"CORE", elf::NT_AUXV) => self.auxiliary_vector(machine, body),
+                (b"CORE", elf::NT_FILE) => self.mapped_files(machine, body),
+                (b"LINUX", elf::NT_ARM_TLS) => self.thread_pointer(machine, body),
                 _ => None,
             };
         }
@@ -40,7 +40,7 @@ impl Notes {
         let word = machine.word_size;
         let tid = machine.u32(body.get(16 + 2 * word..)?)?;
         let registers = body.get(32 + 10 * word..body.len() - word)?;
-        self.threads.push(Thread::from_registers(machine, tid, registers));
+        self.threads.push(Thread::from_registers(machine.cpu, tid, machine.words(registers).collect()));
         Some(())
     }
 
@@ -62,13 +62,10 @@ impl Notes {
     }
 
     fn auxiliary_vector(&mut self, machine: Machine, body: &[u8]) -> Option<()> {
-        const AT_PAGESZ: u64 = 6;
-        const AT_ENTRY: u64 = 9;
-        const AT_RANDOM: u64 = 25;
-        const AT_SYSINFO_EHDR: u64 = 33;
+        use libc::{AT_ENTRY, AT_PAGESZ, AT_RANDOM, AT_SYSINFO_EHDR};
         let mut words = machine.words(body);
         loop {
-            match (words.next()?, words.next()?) {
+            match (words.next()?.try_into().unwrap_or(libc::AT_IGNORE), words.next()?) {
                 (0, _) => return Some(()),
                 (AT_PAGESZ, size @ 4096..=0x10_0000) if size.is_power_of_two() => self.page_size = Some(size),
                 (AT_ENTRY, address) => self.entry = Some(address),
@@ -91,15 +88,8 @@ impl Notes {
             let mut words = machine.words(entry);
             let (start, end, offset) = (words.next()?, words.next()?, words.next()?.checked_mul(unit)?);
             let (path, deleted) = split_deleted(path);
-            self.files.push(Mapping {
-                start,
-                end,
-                offset,
-                path,
-                deleted,
-                readable: true,
-                ..Mapping::default()
-            });
+            let file = Mapping { start, end, offset, path, deleted, readable: true, ..Mapping::default() };
+            self.files.push(file);
         }
         Some(())
     }

@@ -91,7 +91,7 @@ fn zstd_is_unpacked_and_other_compression_gets_its_command() {
 }
 
 fn own_head() -> Vec<u8> {
-    Input::open(Path::new("/proc/self/exe")).unwrap().part(0, 4096).unwrap()
+    Input::open(&crate::procfs::Proc::own().executable()).unwrap().part(0, 4096).unwrap()
 }
 
 #[test]

@@ -1,7 +1,8 @@
 //! ELF headers and notes, of any word size and byte order. Unlike a whole-file parser, these
 //! work on what is left of a file that was cut short, and on a file's first page in memory.
 
-use object::elf;
+use object::read::elf::NoteIterator;
+use object::{Endian, Endianness, elf};
 
 use crate::memory::{Cpu, Machine};
 
@@ -65,25 +66,12 @@ impl Header {
     }
 }
 
-pub struct Note<'a> {
-    pub owner: &'a [u8],
-    pub kind: u32,
-    pub body: &'a [u8],
-}
-
-/// The notes of a segment, up to the first that is not whole.
-pub fn notes(machine: Machine, mut bytes: &[u8]) -> impl Iterator<Item = Note<'_>> {
-    std::iter::from_fn(move || {
-        let head = bytes.split_off(..12)?;
-        let mut take = |length: u32| {
-            let taken = bytes.split_off(..length as usize)?;
-            bytes = bytes.get(length.wrapping_neg() as usize % 4..).unwrap_or_default();
-            Some(taken)
-        };
-        let owner = take(machine.u32(head)?)?;
-        let body = take(machine.u32(&head[4..])?)?;
-        Some(Note { owner: owner.strip_suffix(b"\0").unwrap_or(owner), kind: machine.u32(&head[8..])?, body })
-    })
+/// The owner, the kind and the body of each note of a segment, up to the first that is not whole.
+pub(crate) fn notes(machine: Machine, bytes: &[u8]) -> impl Iterator<Item = (&[u8], u32, &[u8])> {
+    let order = Endianness::from_big_endian(machine.big_endian).unwrap_or_default();
+    // The header of a note is the same for both word sizes.
+    let notes = NoteIterator::<elf::FileHeader32<_>>::new(order, 4, bytes).into_iter().flatten();
+    notes.map_while(Result::ok).map(move |note| (note.name(), note.n_type(order), note.desc()))
 }
 
 /// What the start of an executable or a library says about it.
@@ -108,8 +96,7 @@ impl Image {
         let build_id = (entries.iter().filter(|entry| entry.kind == elf::PT_NOTE))
             .filter_map(|entry| part(entry.offset, entry.file_size))
             .flat_map(|bytes| notes(header.machine, bytes))
-            .find(|note| note.owner == b"GNU" && note.kind == elf::NT_GNU_BUILD_ID)
-            .map(|note| note.body.to_vec());
+            .find_map(|note| matches!(note, (b"GNU", elf::NT_GNU_BUILD_ID, _)).then(|| note.2.to_vec()));
         let storage = entries.iter().find(|entry| entry.kind == elf::PT_TLS);
         let thread_local_size = storage.map_or(0, |entry| entry.memory_size);
         let segments = entries.into_iter().filter(|entry| entry.kind == elf::PT_LOAD).collect();

@@ -4,13 +4,15 @@ pub mod constants;
 pub mod headers;
 
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use object::{Architecture, Object, ObjectSection, ObjectSegment, ReadCache};
+
+use crate::files::ReadAt;
+pub use crate::procfs::fd_path;
 
 /// That of the programs that heaptrace can trace.
 pub const NATIVE: Architecture = cfg_select! {
@@ -128,6 +130,11 @@ impl Module {
         segment.address.checked_add(offset - segment.offset)
     }
 
+    /// What the file has at the addresses that its symbols use.
+    pub fn bytes_at(&self, address: u64, length: usize) -> Option<Vec<u8>> {
+        self.file.bytes_at(self.offset_of(address)?, length).ok()
+    }
+
     /// The inverse of [`Module::address_of`].
     pub fn offset_of(&self, address: u64) -> Option<u64> {
         let segment = self.segments.iter().find(|s| address.wrapping_sub(s.address) < s.size)?;
@@ -142,9 +149,4 @@ pub fn is_library(path: &std::path::Path) -> bool {
 /// By its name, it is the library that heaptrace preloads.
 pub fn is_agent(path: &std::path::Path) -> bool {
     path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libheaptrace"))
-}
-
-/// A path that leads to an open file or directory, whatever became of its name.
-pub fn fd_path(file: &impl AsRawFd) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
 }

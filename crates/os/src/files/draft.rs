@@ -13,10 +13,6 @@ use super::open_in;
 /// It is hidden, only its owner can read it, and it is removed if it is dropped.
 pub struct Draft<'a> {
     pub file: File,
-    name: DraftName<'a>,
-}
-
-struct DraftName<'a> {
     directory: &'a File,
     name: String,
 }
@@ -25,7 +21,7 @@ impl<'a> Draft<'a> {
     pub fn new(directory: &'a File) -> io::Result<Self> {
         let name = format!(".heaptrace-{:016x}", RandomState::new().hash_one(()));
         let file = open_in(directory, &name, OFlags::RDWR | OFlags::CREATE | OFlags::EXCL)?;
-        Ok(Self { file, name: DraftName { directory, name } })
+        Ok(Self { file, directory, name })
     }
 
     pub fn set_mode(&self, mode: u32) -> io::Result<()> {
@@ -35,13 +31,13 @@ impl<'a> Draft<'a> {
     /// Takes over the name. What had it is not written to, so other names of that keep their contents.
     pub fn publish(self, name: impl AsRef<OsStr>) -> io::Result<File> {
         self.file.sync_all()?;
-        let DraftName { directory, name: hidden } = &self.name;
-        rustix::fs::renameat(directory, hidden, directory, name.as_ref())?;
-        Ok(self.file)
+        let file = self.file.try_clone()?;
+        rustix::fs::renameat(self.directory, &self.name, self.directory, name.as_ref())?;
+        Ok(file)
     }
 }
 
-impl Drop for DraftName<'_> {
+impl Drop for Draft<'_> {
     fn drop(&mut self) {
         let _ = rustix::fs::unlinkat(self.directory, &self.name, AtFlags::empty());
     }

@@ -11,8 +11,9 @@ mod tests;
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
+use bytemuck::Pod;
 use rustix::fs::{Mode, OFlags};
 
 pub use self::draft::Draft;
@@ -35,3 +36,18 @@ pub fn stat_in(directory: &File, name: impl AsRef<OsStr>) -> io::Result<Metadata
 pub fn is_same(one: &Metadata, other: &Metadata) -> bool {
     (one.dev(), one.ino()) == (other.dev(), other.ino())
 }
+
+/// Whole reads from a file, or from the memory of a process.
+pub trait ReadAt: FileExt {
+    fn bytes_at(&self, offset: u64, length: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        self.read_exact_at(&mut bytes, offset).map(|()| bytes)
+    }
+
+    fn value_at<T: Pod>(&self, offset: u64) -> io::Result<T> {
+        let mut value = T::zeroed();
+        self.read_exact_at(bytemuck::bytes_of_mut(&mut value), offset).map(|()| value)
+    }
+}
+
+impl ReadAt for File {}

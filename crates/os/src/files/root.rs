@@ -7,7 +7,7 @@ use std::path::Path;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
-use crate::elf::fd_path;
+use crate::procfs::fd_path;
 
 /// Finds `path` without opening what is there. Links and `..` stay inside `root`; `None` is our own root.
 pub fn locate(root: Option<&File>, path: &Path) -> Option<File> {

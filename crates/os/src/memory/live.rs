@@ -1,7 +1,7 @@
 //! The memory of a running process.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -12,17 +12,20 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::pages::Pagemap;
 use super::transfer::{self, Transfer};
 use super::{Cpu, Machine, Memory, Thread};
+use crate::elf::headers::Header;
+use crate::files::ReadAt;
 use crate::own::privilege;
-use crate::process;
-use crate::process::maps::{self, Mapping};
-use crate::process::tasks::{self, Status};
+use crate::process::maps::Mapping;
+use crate::process::{self, Status};
+use crate::procfs::{self, Proc};
 use crate::ptrace::Tracee;
-use crate::ptrace::stop::{Activity, LimitedStop, Look, Need, Plan, thread_of};
+use crate::ptrace::stop::{Activity, LimitedStop, Need, Plan, ThreadState};
 
 /// The most pieces that one `process_vm_readv` takes.
 const IOV_MAX: usize = 1024;
 
 /// A process. It runs on while it is read, unless it is stopped; dropping this resumes it.
+#[derive(Default)]
 pub struct LiveProcess {
     pid: u32,
     /// A thread that is alive. The main thread may not be, and then its `/proc` files are empty.
@@ -36,11 +39,11 @@ pub struct LiveProcess {
     activity: Activity,
     transfer: Transfer,
     /// The threads as [`LiveProcess::watch`] found them.
-    watched: Vec<Look>,
+    watched: Vec<ThreadState>,
 }
 
 /// What happened between a stop and its end.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct StopOutcome {
     pub pause: Duration,
     /// No thread ran, so all that was read belongs to one moment.
@@ -52,10 +55,10 @@ impl LiveProcess {
     pub fn open(pid: u32) -> Result<Self> {
         let started = process::start_time(pid);
         ensure!(started.is_some(), "there is no process {pid}; check the pid with ps");
-        if let Some(Status { process, .. }) = Status::of(pid, pid).filter(|status| status.process != pid) {
+        if let Some(Status { pid: process, .. }) = Status::of(pid, pid).filter(|status| status.pid != pid) {
             bail!("{pid} is a thread of process {process}; use -p {process}");
         }
-        let mut live = Self::unread(pid, started);
+        let mut live = Self { pid, reader: pid, started, ..Self::default() };
         live.refresh()?;
         Ok(live)
     }
@@ -63,7 +66,7 @@ impl LiveProcess {
     /// A process of which only the first of `threads` is left, and is held at its exit.
     pub fn at_exit(pid: u32, threads: Vec<Thread>) -> Result<Self> {
         let reader = threads.first().map_or(pid, |thread| thread.tid);
-        let mut live = Self { reader, threads, ..Self::unread(pid, process::start_time(pid)) };
+        let mut live = Self { pid, reader, threads, started: process::start_time(pid), ..Self::default() };
         live.read_layout()?;
         Ok(live)
     }
@@ -72,22 +75,6 @@ impl LiveProcess {
     pub fn replace_thread(&mut self, thread: Thread) {
         if let Some(known) = self.threads.iter_mut().find(|known| known.tid == thread.tid) {
             *known = thread;
-        }
-    }
-
-    fn unread(pid: u32, started: Option<u64>) -> Self {
-        let page_size = rustix::param::page_size() as u64;
-        Self {
-            pid,
-            reader: pid,
-            started,
-            machine: Machine { cpu: Cpu::Other, word_size: size_of::<usize>(), big_endian: false, page_size },
-            mappings: Vec::new(),
-            threads: Vec::new(),
-            stop: None,
-            activity: Activity::default(),
-            transfer: Transfer::default(),
-            watched: Vec::new(),
         }
     }
 
@@ -108,13 +95,13 @@ impl LiveProcess {
     /// The mappings and the machine.
     pub fn read_layout(&mut self) -> Result<()> {
         let pid = self.pid;
-        self.mappings = maps::read(&self.directory()).map_err(|error| self.explain(error))?;
+        self.mappings = self.proc().mappings().map_err(|error| self.explain(error))?;
         let readable = self.mappings.iter().find(|m| m.readable && m.writable && !m.shared);
         readable
             .with_context(|| format!("process {pid} has no memory: it is a kernel thread, or exiting"))?;
         self.transfer.reopen(self.reader);
         // The kernel checks the permission before the address.
-        if let Err(error) = transfer::pinning(self.reader, &[(0, 1)], &mut [0])
+        if let Err(error) = transfer::readv(self.reader, &[(0, 1)], &mut [0])
             && error.raw_os_error() != Some(libc::EFAULT)
         {
             return Err(self.explain(error));
@@ -137,8 +124,7 @@ impl LiveProcess {
         let Some(tracer @ 1..) = Status::of(pid, self.reader).map(|status| status.tracer) else {
             return Ok(());
         };
-        let name = std::fs::read_to_string(format!("/proc/{tracer}/comm")).unwrap_or_default();
-        let name = if name.trim_end().is_empty() { String::new() } else { format!("{}, ", name.trim_end()) };
+        let name = Status::read(tracer).map(|status| status.name + ", ").unwrap_or_default();
         bail!(
             "process {pid} is already under a debugger ({name}pid {tracer}), and can have only one; detach it, or \
              use `--no-stop`, which needs no stop"
@@ -163,16 +149,16 @@ impl LiveProcess {
     pub fn watch(&mut self) -> Result<()> {
         self.resume();
         for tid in self.tids()? {
-            self.watched.extend(Look::of(self.pid, self.machine.cpu, tid)?);
+            self.watched.extend(ThreadState::of(self.pid, self.machine.cpu, tid)?);
         }
-        self.set_threads(self.watched.iter().map(Look::thread).collect())
+        self.set_threads(self.watched.iter().map(ThreadState::thread).collect())
     }
 
     fn set_threads(&mut self, mut threads: Vec<Thread>) -> Result<()> {
         let pid = self.pid;
         threads.sort_by_key(|thread| (thread.tid != pid, thread.tid));
         self.reader = threads.first().with_context(|| format!("process {pid} has exited"))?.tid;
-        threads.iter_mut().for_each(|thread| thread.robust_list = tasks::robust_list(thread.tid));
+        threads.iter_mut().for_each(|thread| thread.robust_list = robust_list(thread.tid));
         self.threads = threads;
         Ok(())
     }
@@ -198,29 +184,28 @@ impl LiveProcess {
             self.activity = activity;
             return outcome;
         }
-        StopOutcome {
-            pause: Duration::ZERO,
-            still: self.watched.drain(..).all(|look| look.has_slept(self.pid)),
-        }
+        StopOutcome { pause: Duration::ZERO, still: self.watched.drain(..).all(|seen| seen.has_slept()) }
     }
 
     /// A process gives up its memory a moment before it becomes a zombie, and that counts too.
     pub fn has_exited(&self) -> bool {
-        let has_memory = |tid: &u32| {
-            let sizes = std::fs::read(tasks::directory(self.pid, *tid).join("statm"));
-            sizes.is_ok_and(|sizes| !sizes.starts_with(b"0 "))
-        };
+        let has_memory = |tid: &u32| Proc::of(self.pid).thread(*tid).statm().is_some();
         !self.tids().is_ok_and(|tids| tids.iter().any(has_memory))
     }
 
     /// The process's directory in `/proc`, by way of a thread that is alive.
+    pub fn proc(&self) -> Proc {
+        Proc::of(self.reader)
+    }
+
+    // The former function, until its last users have moved.
     pub fn directory(&self) -> PathBuf {
-        format!("/proc/{}", self.reader).into()
+        self.proc().0
     }
 
     fn tids(&self) -> Result<Vec<u32>> {
-        let tids = tasks::list(self.pid)
-            .with_context(|| format!("cannot list the threads of process {}", self.pid))?;
+        let tids = Proc::of(self.pid).threads();
+        let tids = tids.with_context(|| format!("cannot list the threads of process {}", self.pid))?;
         let tids = Some(tids).filter(|_| process::start_time(self.pid) == self.started);
         tids.with_context(|| format!("process {} has exited", self.pid))
     }
@@ -233,10 +218,11 @@ impl LiveProcess {
         if error.kind() != io::ErrorKind::PermissionDenied {
             return anyhow!("cannot read process {pid}: {error}");
         }
-        let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-        let remedy = match scope.trim() {
-            "" | "0" => privilege::remedy("CAP_SYS_PTRACE and CAP_DAC_OVERRIDE"),
-            "3" => "kernel.yama.ptrace_scope is 3, which forbids that to everyone; use a core file".into(),
+        let remedy = match procfs::sysctl("kernel.yama.ptrace_scope") {
+            None | Some(0) => privilege::remedy("CAP_SYS_PTRACE and CAP_DAC_OVERRIDE"),
+            Some(3) => {
+                "kernel.yama.ptrace_scope is 3, which forbids that to everyone; use a core file".into()
+            }
             _ => format!("kernel.yama.ptrace_scope restricts that; {}", privilege::remedy("CAP_SYS_PTRACE")),
         };
         anyhow!("not allowed to read the memory of process {pid}: {remedy}")
@@ -250,27 +236,26 @@ impl LiveProcess {
 
 /// By the header of the thread's program.
 pub(crate) fn machine_of(tid: u32) -> io::Result<Machine> {
-    let mut header = [0; 20];
-    File::open(format!("/proc/{tid}/exe"))?.read_exact(&mut header)?;
-    let machine = Machine {
-        cpu: Cpu::Other,
-        word_size: if header[4] == object::elf::ELFCLASS32 { 4 } else { 8 },
-        big_endian: header[5] == object::elf::ELFDATA2MSB,
-        page_size: rustix::param::page_size() as u64,
-    };
-    Ok(Machine { cpu: Cpu::from_elf(machine.u16(&header[18..]).unwrap_or_default()), ..machine })
+    let header = Header::parse(&File::open(Proc::of(tid).executable())?.bytes_at(0, 64)?);
+    let machine = header.ok_or_else(|| io::Error::other("its program is not an ELF file"))?.machine;
+    Ok(Machine { page_size: rustix::param::page_size() as u64, ..machine })
 }
 
 /// A tracee of the calling thread. It has no registers if it has been killed meanwhile.
-pub fn stopped_thread(tid: u32) -> Thread {
-    let registers = Tracee(tid).register_set(object::elf::NT_PRSTATUS, 512).ok();
-    let stopped =
-        machine_of(tid).ok().zip(registers).map(|(machine, set)| thread_of(Tracee(tid), machine, &set));
-    Thread { tid, robust_list: tasks::robust_list(tid), ..stopped.unwrap_or_default() }
+pub(crate) fn stopped_thread(tracee @ Tracee(tid): Tracee) -> Thread {
+    let stopped = tracee.registers().map(|registers| tracee.thread(&registers));
+    Thread { tid, robust_list: robust_list(tid), ..stopped.unwrap_or_default() }
+}
+
+fn robust_list(tid: u32) -> Option<u64> {
+    let (mut head, mut length) = (0usize, 0usize);
+    // SAFETY: the kernel writes one word through each pointer, and both point at a word.
+    let failed = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
+    (failed == 0 && head != 0).then_some(head as u64)
 }
 
 fn unstopped(tid: u32) -> Thread {
-    Thread { tid, robust_list: tasks::robust_list(tid), ..Thread::default() }
+    Thread { tid, robust_list: robust_list(tid), ..Thread::default() }
 }
 
 impl Memory for LiveProcess {
@@ -283,7 +268,7 @@ impl Memory for LiveProcess {
     }
 
     fn command(&self) -> String {
-        process::command_line(&self.directory()).unwrap_or_default()
+        self.proc().command_line().unwrap_or_default()
     }
 
     fn mappings(&self) -> &[Mapping] {
@@ -329,18 +314,18 @@ impl Memory for LiveProcess {
     }
 
     fn root(&self) -> Option<std::sync::Arc<File>> {
-        File::open(self.directory().join("root")).ok().map(Into::into)
+        File::open(self.proc().root()).ok().map(Into::into)
     }
 
     fn open(&self, mapping: &Mapping) -> io::Result<File> {
-        let directory = self.directory();
-        let by_name = directory.join("root").join(mapping.path.strip_prefix("/").unwrap_or(&mapping.path));
+        let proc = self.proc();
+        let by_name = proc.root().join(mapping.path.strip_prefix("/").unwrap_or(&mapping.path));
         // Only root may follow `map_files`; the other two ways can lead to another file.
-        let exact = directory.join(format!("map_files/{:x}-{:x}", mapping.start, mapping.end));
+        let exact = proc.mapped_file(mapping.range());
         let usable = |(path, sure): &(PathBuf, bool)| {
             path.metadata().is_ok_and(|file| file.is_file() && (*sure || file.ino() == mapping.inode))
         };
-        match [(exact, true), (by_name, false), (directory.join("exe"), false)].into_iter().find(usable) {
+        match [(exact, true), (by_name, false), (proc.executable(), false)].into_iter().find(usable) {
             Some((path, _)) => File::open(path),
             None => Err(io::Error::new(io::ErrorKind::NotFound, "the mapped file was deleted or replaced")),
         }

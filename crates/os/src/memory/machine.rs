@@ -2,13 +2,14 @@
 
 use object::elf;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Cpu {
     X86_64,
     X86,
     Aarch64,
     Arm,
     /// Its memory can be read, but its registers have no names here.
+    #[default]
     Other,
 }
 
@@ -25,7 +26,7 @@ impl Cpu {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Machine {
     pub cpu: Cpu,
     /// The size of a pointer in bytes: 4 or 8.
@@ -35,6 +36,11 @@ pub struct Machine {
 }
 
 impl Machine {
+    /// Of a process on this host.
+    pub(crate) fn local(cpu: Cpu, word_size: usize) -> Self {
+        Self { cpu, word_size, big_endian: false, page_size: rustix::param::page_size() as u64 }
+    }
+
     /// The word at the start of `bytes`.
     #[inline]
     pub fn word(&self, bytes: &[u8]) -> Option<u64> {
@@ -63,6 +69,37 @@ impl Machine {
     }
 }
 
+/// What a general register is for. The first three are of a system call.
+#[derive(Clone, Copy)]
+pub(crate) enum Register {
+    Number,
+    Argument(usize),
+    Returned,
+    Sp,
+    Pc,
+}
+
+impl Register {
+    /// In an `NT_PRSTATUS` set. For an unknown processor it is beyond any.
+    pub fn position(self, cpu: Cpu) -> usize {
+        let [number, returned, sp, pc] = match cpu {
+            Cpu::X86_64 => [15, 10, 19, 16],
+            Cpu::X86 => [11, 6, 15, 12],
+            Cpu::Aarch64 => [8, 0, 31, 32],
+            Cpu::Arm => [7, 0, 13, 15],
+            Cpu::Other => return usize::MAX,
+        };
+        match self {
+            Self::Number => number,
+            Self::Argument(index) if cpu == Cpu::X86_64 => [14, 13, 12, 7, 9, 8][index],
+            Self::Argument(index) => index,
+            Self::Returned => returned,
+            Self::Sp => sp,
+            Self::Pc => pc,
+        }
+    }
+}
+
 /// A thread. Of one that is not stopped, only the ids are known.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Thread {
@@ -79,17 +116,11 @@ pub struct Thread {
 }
 
 impl Thread {
-    /// Decodes an `NT_PRSTATUS` register set (`pr_reg`). Only x86_64 has its thread pointer there.
-    pub fn from_registers(machine: Machine, tid: u32, set: &[u8]) -> Self {
-        let registers: Vec<u64> = machine.words(set).collect();
-        let at = |index: usize| registers.get(index).copied();
-        let (stack_pointer, program_counter, thread_pointer) = match machine.cpu {
-            Cpu::X86_64 => (at(19), at(16), at(21)),
-            Cpu::X86 => (at(15), at(12), None),
-            Cpu::Aarch64 => (at(31), at(32), None),
-            Cpu::Arm => (at(13), at(15), None),
-            Cpu::Other => (None, None, None),
-        };
+    /// From an `NT_PRSTATUS` register set (`pr_reg`). Only x86_64 has its thread pointer there.
+    pub(crate) fn from_registers(cpu: Cpu, tid: u32, registers: Vec<u64>) -> Self {
+        let [stack_pointer, program_counter] =
+            [Register::Sp, Register::Pc].map(|it| registers.get(it.position(cpu)).copied());
+        let thread_pointer = registers.get(21).copied().filter(|_| cpu == Cpu::X86_64);
         Self { tid, registers, stack_pointer, program_counter, thread_pointer, robust_list: None }
     }
 }

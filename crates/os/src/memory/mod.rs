@@ -13,10 +13,11 @@ use std::io;
 use std::ops::Range;
 
 pub use buffer::Buffer;
-pub use live::{LiveProcess, StopOutcome, stopped_thread};
+pub use live::{LiveProcess, StopOutcome};
+pub(crate) use machine::Register;
 pub use machine::{Cpu, Machine, Thread};
 
-use crate::process::maps::Mapping;
+use crate::process::maps::{self, Mapping};
 
 /// An address space, with the threads that run in it.
 pub trait Memory: Sync {
@@ -82,12 +83,10 @@ pub trait Memory: Sync {
     }
 
     fn mapping_at(&self, address: u64) -> Option<&Mapping> {
-        let mappings = self.mappings();
-        mappings.get(mappings.partition_point(|m| m.end <= address)).filter(|m| m.start <= address)
+        maps::at(self.mappings(), address)
     }
 }
 
 // The former paths, until their last users have moved.
 pub use crate::own::available;
-pub use crate::process::tasks;
 pub use crate::{cgroup, core_file as core, ptrace::stop};

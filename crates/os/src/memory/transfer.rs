@@ -6,41 +6,43 @@
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use heaptrace_profile::units::parse_size;
-
 use crate::process::maps::Mapping;
+use crate::procfs::{Proc, number_after};
 
 /// A process that runs may fork, so it is looked at again after this long.
 const TRUSTED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Transfer(Mutex<Option<(Instant, Way)>>);
+pub(super) struct Transfer(Mutex<Option<(Instant, Method)>>);
 
 #[derive(Clone)]
-enum Way {
-    Pinning,
-    Through(Arc<File>),
+enum Method {
+    Readv,
+    MemFile(Arc<File>),
 }
 
 impl Transfer {
-    /// Looks anew whether the process shares pages. That takes a walk over them, so do it before a stop.
-    pub fn prepare(&self, thread: u32) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) =
-            Way::choose(thread).ok().map(|way| (Instant::now(), way));
+    fn known(&self) -> MutexGuard<'_, Option<(Instant, Method)>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn way(&self, thread: u32, is_stopped: bool) -> io::Result<Way> {
-        let mut known = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Looks anew whether the process shares pages. That takes a walk over them, so do it before a stop.
+    pub fn prepare(&self, thread: u32) {
+        *self.known() = Method::choose(thread).ok().map(|method| (Instant::now(), method));
+    }
+
+    fn method(&self, thread: u32, is_stopped: bool) -> io::Result<Method> {
+        let mut known = self.known();
         match &*known {
-            Some((since, way))
-                if is_stopped || matches!(way, Way::Through(_)) || since.elapsed() < TRUSTED =>
+            Some((since, method))
+                if is_stopped || matches!(method, Method::MemFile(_)) || since.elapsed() < TRUSTED =>
             {
-                Ok(way.clone())
+                Ok(method.clone())
             }
-            _ => Way::choose(thread).inspect(|way| *known = Some((Instant::now(), way.clone()))),
+            _ => Method::choose(thread).inspect(|method| *known = Some((Instant::now(), method.clone()))),
         }
     }
 
@@ -53,8 +55,8 @@ impl Transfer {
         pieces: &[(u64, usize)],
         buffer: &mut [u8],
     ) -> io::Result<usize> {
-        let Way::Through(memory) = self.way(thread, is_stopped)? else {
-            return pinning(thread, pieces, buffer);
+        let Method::MemFile(memory) = self.method(thread, is_stopped)? else {
+            return readv(thread, pieces, buffer);
         };
         let mut done = 0;
         for &(start, length) in pieces {
@@ -76,7 +78,7 @@ impl Transfer {
                 };
                 let moved = match within.is_some_and(is_plain) {
                     true => memory.read_at(part, address),
-                    false => pinning(thread, &[(address, part.len())], part),
+                    false => readv(thread, &[(address, part.len())], part),
                 };
                 match moved {
                     Ok(moved @ 1..) => done += moved,
@@ -89,29 +91,26 @@ impl Transfer {
 
     /// The process may have run another program, whose memory the file that is open does not show.
     pub fn reopen(&self, thread: u32) {
-        if let Some((_, Way::Through(file))) = &mut *self.0.lock().unwrap_or_else(PoisonError::into_inner)
-            && let Ok(again) = File::open(format!("/proc/{thread}/mem"))
+        if let Some((_, Method::MemFile(file))) = &mut *self.known()
+            && let Ok(again) = Proc::of(thread).memory()
         {
             *file = again.into();
         }
     }
 }
 
-impl Way {
+impl Method {
     fn choose(thread: u32) -> io::Result<Self> {
         // Kernels that lack these figures do not copy a pinned page either.
-        let sums = std::fs::read_to_string(format!("/proc/{thread}/smaps_rollup")).unwrap_or_default();
-        let field = |name| parse_size(sums.lines().find_map(|line| line.strip_prefix(name))?).ok();
-        match field("Anonymous:").zip(field("Pss_Anon:")) {
-            Some((all, share)) if share < all => {
-                Ok(Self::Through(File::open(format!("/proc/{thread}/mem"))?.into()))
-            }
-            _ => Ok(Self::Pinning),
+        let sums = Proc::of(thread).text("smaps_rollup");
+        match number_after(&sums, "Anonymous:").zip(number_after(&sums, "Pss_Anon:")) {
+            Some((all, share)) if share < all => Ok(Self::MemFile(Proc::of(thread).memory()?.into())),
+            _ => Ok(Self::Readv),
         }
     }
 }
 
-pub(crate) fn pinning(thread: u32, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
+pub(crate) fn readv(thread: u32, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
     let piece = |&(address, length): &(u64, usize)| {
         Some(libc::iovec { iov_base: usize::try_from(address).ok()? as *mut _, iov_len: length })
     };

@@ -11,11 +11,10 @@ const MOST_SAMPLES: u64 = 4096;
 pub fn anonymous_bytes(memory: &dyn Memory) -> u64 {
     let is_stack = |mapping: &Mapping| {
         let mut pointers = memory.threads().iter().filter_map(|thread| thread.stack_pointer);
-        pointers.any(|pointer| (mapping.start..mapping.end).contains(&pointer))
-            || descriptor(memory, mapping).is_some()
+        pointers.any(|pointer| mapping.range().contains(&pointer)) || descriptor(memory, mapping).is_some()
     };
     let mappings = memory.mappings().iter().filter(|it| it.writable && it.inode == 0 && !is_stack(it));
-    let parts: Vec<_> = mappings.flat_map(|mapping| memory.touched(mapping.start..mapping.end)).collect();
+    let parts: Vec<_> = mappings.flat_map(|mapping| memory.touched(mapping.range())).collect();
     let total = parts.iter().map(|part| part.end - part.start).fold(0, u64::saturating_add);
     // Odd, so as not to fall in step with an allocator's aligned chunks.
     let stride = ((total / PAGE / MOST_SAMPLES) | 1) * PAGE;

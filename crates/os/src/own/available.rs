@@ -3,7 +3,6 @@
 //! heaptrace may share a limit with its target. Work that can take less is sized by the room that is left. For all the
 //! rest a thread watches that room, and ends heaptrace before the kernel would end anything.
 
-use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -12,7 +11,8 @@ use anyhow::{Result, ensure};
 use heaptrace_profile::units::bytes;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use crate::cgroup::{Group, Groups, field};
+use crate::cgroup::{Group, Groups};
+use crate::procfs::{Proc, host_memory};
 
 /// With less than this left heaptrace exits.
 const FLOOR: u64 = 4 << 20;
@@ -29,15 +29,12 @@ static OWN: AtomicU64 = AtomicU64::new(0);
 
 /// The least of what the host and each cgroup around heaptrace have left. Zero if the host does not tell.
 pub fn available_bytes() -> u64 {
-    Groups::around(std::process::id())
-        .all
-        .iter()
-        .filter_map(Group::left)
-        .fold(on_host().unwrap_or(0), u64::min)
+    let groups = Groups::around(std::process::id()).all;
+    groups.iter().filter_map(Group::room_before_pressure).fold(on_host().unwrap_or(0), u64::min)
 }
 
 fn on_host() -> Option<u64> {
-    Some(field(Path::new("/proc/meminfo"), "MemAvailable:")? << 10)
+    host_memory("MemAvailable:")
 }
 
 /// The bytes that are left before a process is killed.
@@ -46,7 +43,7 @@ fn measure(groups: &mut Groups) -> u64 {
     let read = || groups.all.iter().filter_map(Group::room).chain(on_host()).min().unwrap_or(u64::MAX);
     // A group's figures are not of one instant, so bad news has to be confirmed.
     let room = Some(read()).filter(|room| *room >= FLOOR + FOR_REPORT).unwrap_or_else(read);
-    OWN.store(field(Path::new("/proc/self/status"), "RssAnon:").unwrap_or(0) << 10, Relaxed);
+    OWN.store(Proc::own().status().map_or(0, |status| status.sizes.anonymous), Relaxed);
     ROOM.store(room, Relaxed);
     room
 }

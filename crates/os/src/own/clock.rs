@@ -4,11 +4,12 @@ use std::sync::LazyLock;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::procfs::Proc;
+
 /// The host's `CLOCK_MONOTONIC`, also from inside a time namespace, which shifts ours.
 pub fn monotonic_ns() -> u64 {
-    static SHIFT_NS: LazyLock<i64> = LazyLock::new(|| {
-        shift_ns(&std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default()).unwrap_or(0)
-    });
+    static SHIFT_NS: LazyLock<i64> =
+        LazyLock::new(|| shift_ns(&Proc::own().text("timens_offsets")).unwrap_or(0));
     let now = clock_gettime(ClockId::Monotonic);
     (now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64).wrapping_add_signed(-*SHIFT_NS)
 }

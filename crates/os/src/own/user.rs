@@ -16,7 +16,7 @@ pub struct User {
 pub fn owner() -> Option<(u32, u32)> {
     let id = |name| std::env::var(name).ok()?.parse::<u32>().ok();
     let (uid, gid) = (id("SUDO_UID")?, id("SUDO_GID")?);
-    (uid != 0 && rustix::process::geteuid().is_root()).then_some((uid, gid))
+    (uid != 0 && super::privilege::is_root()).then_some((uid, gid))
 }
 
 impl User {

@@ -27,6 +27,10 @@ pub struct Mapping {
 }
 
 impl Mapping {
+    pub fn range(&self) -> std::ops::Range<u64> {
+        self.start..self.end
+    }
+
     /// By its name, it is of a file that exists only in memory.
     pub fn is_shared_memory(&self) -> bool {
         let path = self.path.as_os_str().as_bytes();
@@ -44,6 +48,11 @@ impl Mapping {
 /// Reads the mappings under `proc_dir`, such as `/proc/42`.
 pub fn read(proc_dir: &Path) -> io::Result<Vec<Mapping>> {
     parse(BufReader::new(std::fs::File::open(proc_dir.join("maps"))?))
+}
+
+/// The one that holds `address`, of mappings that are in order.
+pub fn at(mappings: &[Mapping], address: u64) -> Option<&Mapping> {
+    mappings.get(mappings.partition_point(|it| it.end <= address)).filter(|it| it.start <= address)
 }
 
 pub fn parse(listing: impl BufRead) -> io::Result<Vec<Mapping>> {

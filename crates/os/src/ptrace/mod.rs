@@ -1,32 +1,41 @@
-//! The requests on one thread.
+//! ptrace. [`Tracee`] makes every request, [`stop`] holds a process still, and [`remote`] changes it.
 //!
 //! Stops are never collected with `wait`, which would drop a signal that one holds if heaptrace died.
 
+mod registers;
 pub mod remote;
 pub mod seccomp;
 pub mod stop;
+mod tracer;
 
 use std::io;
+use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use bytemuck::Pod;
 
-use self::stop::{Busy, step};
-use crate::process::tasks::Status;
+use self::registers::Registers;
+use self::tracer::step;
+pub use self::tracer::{Tracer, as_tracer, await_release, retry_while_busy};
+use crate::process::Status;
 
-pub const CONTINUE: u32 = libc::PTRACE_CONT as _;
-pub const TO_SYSTEM_CALL: u32 = libc::PTRACE_SYSCALL as _;
-pub const DETACH: u32 = libc::PTRACE_DETACH as _;
-pub const OPTIONS: usize = (libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC) as _;
+const CONTINUE: u32 = libc::PTRACE_CONT as _;
+const TO_SYSTEM_CALL: u32 = libc::PTRACE_SYSCALL as _;
+const OPTIONS: i32 = libc::PTRACE_O_TRACESYSGOOD | libc::PTRACE_O_TRACEEXEC;
 
 /// How long other threads may be kept waiting for one that has no CPU, and for one that sleeps on.
 const TIMEOUT: Duration = Duration::from_secs(2);
 const TIMEOUT_IF_ASLEEP: Duration = Duration::from_millis(50);
 
+/// The process cannot be stopped or changed at this moment, and a later try may succeed.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Busy(pub &'static str);
+
 /// Why a thread is stopped.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trap {
+enum Trap {
     /// On its way back to its own code, where the kernel deals with signals and restarts system calls.
     Interrupted,
     SystemCall,
@@ -55,7 +64,16 @@ impl Tracee {
         unsafe { self.request(kind, 0, number).map(drop) }
     }
 
-    pub fn interrupt(self) -> io::Result<()> {
+    pub fn seize(self, options: i32) -> io::Result<()> {
+        self.order(libc::PTRACE_SEIZE as _, options as usize)
+    }
+
+    /// It fails only for a thread that is not stopped, which the tracer's exit lets go.
+    fn detach(self) {
+        let _ = self.order(libc::PTRACE_DETACH as _, 0);
+    }
+
+    fn interrupt(self) -> io::Result<()> {
         self.order(libc::PTRACE_INTERRUPT as _, 0)
     }
 
@@ -66,7 +84,7 @@ impl Tracee {
         unsafe { self.request(kind, size_of::<T>(), (&raw mut value).addr()).map(|_| value) }
     }
 
-    pub fn register_set(self, kind: u32, most: usize) -> io::Result<Vec<u8>> {
+    fn register_set(self, kind: u32, most: usize) -> io::Result<Vec<u8>> {
         let mut set = vec![0u8; most];
         let mut place = libc::iovec { iov_base: set.as_mut_ptr().cast(), iov_len: most };
         // SAFETY: `place` describes `set`.
@@ -75,7 +93,7 @@ impl Tracee {
         Ok(set)
     }
 
-    pub fn set_register_set(self, kind: u32, set: &[u8]) -> io::Result<()> {
+    fn set_register_set(self, kind: u32, set: &[u8]) -> io::Result<()> {
         step();
         let mut place = libc::iovec { iov_base: set.as_ptr().cast_mut().cast(), iov_len: set.len() };
         // SAFETY: `place` describes `set`, which is only read.
@@ -83,7 +101,7 @@ impl Tracee {
     }
 
     /// On arm: the system call that it is in, or -1 for none.
-    pub fn set_call_number(self, number: i32) -> io::Result<()> {
+    fn set_call_number(self, number: i32) -> io::Result<()> {
         const SET_SYSCALL: u32 = 23;
         match cfg!(target_arch = "arm") {
             true => self.order(SET_SYSCALL, number as usize),
@@ -92,7 +110,7 @@ impl Tracee {
     }
 
     /// The thread pointer of a 32-bit thread: on x86 the base of a segment's `entry`, and on arm with none.
-    pub fn thread_area(self, entry: Option<u16>) -> Option<u64> {
+    fn thread_area(self, entry: Option<u16>) -> Option<u64> {
         let (kind, field) = if entry.is_some() { (25, 1) } else { (22, 0) };
         let mut area = [0u32; 4];
         // SAFETY: `PTRACE_GET_THREAD_AREA` writes one word on arm, and four on x86.
@@ -101,12 +119,12 @@ impl Tracee {
     }
 
     /// Within `ppoll` and the like, the mask that comes back after the call.
-    pub fn signal_mask(self) -> io::Result<u64> {
+    fn signal_mask(self) -> io::Result<u64> {
         const GET_SIGNAL_MASK: u32 = 0x420a;
         self.fetch(GET_SIGNAL_MASK)
     }
 
-    pub fn set_signal_mask(self, mask: u64) -> io::Result<()> {
+    fn set_signal_mask(self, mask: u64) -> io::Result<()> {
         const SET_SIGNAL_MASK: u32 = 0x420b;
         step();
         // SAFETY: the kernel reads the eight bytes of `mask`.
@@ -114,22 +132,20 @@ impl Tracee {
     }
 
     /// The address of its `struct rseq`.
-    pub fn restartable_sequence(self) -> Option<u64> {
+    fn restartable_sequence(self) -> Option<u64> {
         const GET_RSEQ_CONFIGURATION: u32 = 0x420f;
-        self.fetch::<[u64; 3]>(GET_RSEQ_CONFIGURATION)
-            .ok()
-            .map(|found| found[0])
-            .filter(|address| *address != 0)
+        let [address, _, _] = self.fetch::<[u64; 3]>(GET_RSEQ_CONFIGURATION).ok()?;
+        (address != 0).then_some(address)
     }
 
     /// It has asked for a signal in place of its system calls, as emulators do. Linux tells that from 6.4.
-    pub fn dispatches_system_calls(self) -> bool {
+    fn dispatches_system_calls(self) -> bool {
         const GET_SYSCALL_USER_DISPATCH_CONFIG: u32 = 0x4211;
         self.fetch::<[u64; 4]>(GET_SYSCALL_USER_DISPATCH_CONFIG).is_ok_and(|[mode, ..]| mode != 0)
     }
 
     /// One of its seccomp filters, as words of classic BPF.
-    pub fn seccomp_filter(self, index: usize) -> io::Result<Vec<u64>> {
+    fn seccomp_filter(self, index: usize) -> io::Result<Vec<u64>> {
         const GET_FILTER: u32 = 0x420c;
         let mut filter = vec![0; libc::BPF_MAXINSNS as usize];
         // SAFETY: no filter is longer.
@@ -138,28 +154,31 @@ impl Tracee {
         Ok(filter)
     }
 
-    /// The signal and the event of its stop.
-    pub fn event(self) -> Option<(i32, i32)> {
-        self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _)
-            .ok()
-            .map(|[signal, _, code, ..]| (signal, code >> 8))
+    /// The signal and the code of its stop. The code has the event above its low byte.
+    fn signal(self) -> Option<(i32, i32)> {
+        let [signal, _, code, ..] = self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _).ok()?;
+        Some((signal, code))
+    }
+
+    /// The signal of its stop, if that is for this event.
+    fn signal_of(self, event: i32) -> Option<i32> {
+        self.signal().and_then(|(signal, code)| (code >> 8 == event).then_some(signal))
     }
 
     /// It is stopped for the signal that it gets in place of a system call that it intercepts.
-    pub fn has_dispatched(self) -> bool {
+    fn has_dispatched(self) -> bool {
         const SYS_USER_DISPATCH: i32 = 2;
-        self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _)
-            .is_ok_and(|[signal, _, code, ..]| (signal, code) == (libc::SIGSYS, SYS_USER_DISPATCH))
+        self.signal() == Some((libc::SIGSYS, SYS_USER_DISPATCH))
     }
 
     /// At the stop before its exit.
-    pub fn exit_status(self) -> Option<usize> {
+    fn exit_status(self) -> Option<usize> {
         self.fetch(libc::PTRACE_GETEVENTMSG as _).ok()
     }
 
     /// `None` while it runs.
-    pub fn trap(self) -> Option<Trap> {
-        let [signal, _, code, ..] = self.fetch::<[i32; 32]>(libc::PTRACE_GETSIGINFO as _).ok()?;
+    fn trap(self) -> Option<Trap> {
+        let (signal, code) = self.signal()?;
         Some(match code >> 8 {
             libc::PTRACE_EVENT_STOP => Trap::Interrupted,
             libc::PTRACE_EVENT_EXEC => Trap::Exec,
@@ -168,17 +187,18 @@ impl Tracee {
         })
     }
 
-    pub fn is_gone(self) -> bool {
-        matches!(Status::read(self.0, self.0), Ok(None))
+    fn is_gone(self) -> bool {
+        matches!(Status::if_alive(self.0, self.0), Ok(None))
     }
 
     /// For a thread that was interrupted so long ago.
-    pub fn may_yet_stop(self, waited: Duration) -> bool {
+    fn may_yet_stop(self, waited: Duration) -> bool {
         let is_stuck = |status: Status| waited > TIMEOUT_IF_ASLEEP && matches!(status.state, 'D' | 'S');
-        waited < TIMEOUT && Status::read(self.0, self.0).map_or(true, |it| it.is_some_and(|it| !is_stuck(it)))
+        waited < TIMEOUT
+            && Status::if_alive(self.0, self.0).map_or(true, |it| it.is_some_and(|it| !is_stuck(it)))
     }
 
-    pub fn wait(self) -> Result<Trap> {
+    fn wait(self) -> Result<Trap> {
         self.wait_while(|waited| waited < TIMEOUT)
     }
 
@@ -193,20 +213,18 @@ impl Tracee {
                 None if is_over => bail!(Busy(
                     "a thread does not stop in time: it may be frozen, or wait for a CPU, a disk or a child of vfork"
                 )),
-                None => {
-                    std::thread::sleep((waited / 8).clamp(Duration::from_micros(5), Duration::from_millis(1)))
-                }
+                None => sleep((waited / 8).clamp(Duration::from_micros(5), Duration::from_millis(1))),
             }
         }
     }
 
     /// Leaves a stop, and passes on the signal that it holds.
-    pub fn resume(self, how: u32, stop: Trap) -> io::Result<()> {
+    fn resume(self, how: u32, stop: Trap) -> io::Result<()> {
         self.order(how, if let Trap::Signal(signal) = stop { signal as usize } else { 0 })
     }
 
     /// Brings a thread that has been interrupted, or is in any stop, to [`Trap::Interrupted`]. False if it is gone.
-    pub fn settle(self, deadline: Option<Instant>) -> Result<bool> {
+    fn settle(self, deadline: Option<Instant>) -> Result<bool> {
         loop {
             match self.wait_while(|waited| {
                 self.may_yet_stop(waited) && deadline.is_none_or(|end| Instant::now() < end)

@@ -1,22 +1,22 @@
 //! Finds out what a thread's seccomp filters would do with a system call, by running them here.
 
 use anyhow::{Result, bail};
+#[cfg(not(target_arch = "x86_64"))]
+pub use syscalls::aarch64::Sysno;
+#[cfg(target_arch = "x86_64")]
+pub use syscalls::x86_64::Sysno;
 
 use crate::process::Status;
 use crate::ptrace::Tracee;
 
 const AUDIT_ARCH: u64 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
 
-/// A system call of a 64-bit thread.
+/// A system call of a 64-bit thread, with its arguments.
 #[derive(Clone, Copy)]
-pub struct Call {
-    pub name: &'static str,
-    pub number: u64,
-    pub arguments: [u64; 6],
-}
+pub struct Call(pub Sysno, pub [u64; 6]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Verdict {
+pub(super) enum Verdict {
     Allowed,
     /// With an error, and nothing more.
     Fails,
@@ -24,7 +24,7 @@ pub enum Verdict {
     Harms,
 }
 
-pub struct Filters(Vec<Vec<u64>>);
+pub(super) struct Filters(Vec<Vec<u64>>);
 
 impl Filters {
     pub fn of(tracee: Tracee) -> Result<Self> {
@@ -49,9 +49,9 @@ impl Filters {
     }
 
     /// `next` is the address after the instruction that makes the call.
-    pub fn judge(&self, call: &Call, next: u64) -> Verdict {
-        let mut data = vec![call.number | AUDIT_ARCH << 32, next];
-        data.extend(call.arguments);
+    pub fn judge(&self, Call(number, arguments): &Call, next: u64) -> Verdict {
+        let mut data = vec![number.id() as u64 | AUDIT_ARCH << 32, next];
+        data.extend(arguments);
         let judge = |filter: &Vec<u64>| match run(filter, bytemuck::cast_slice(&data)) {
             Some(result) => match (result & libc::SECCOMP_RET_ACTION_FULL, result & libc::SECCOMP_RET_DATA) {
                 (libc::SECCOMP_RET_ALLOW | libc::SECCOMP_RET_LOG, _) => Verdict::Allowed,
@@ -146,8 +146,7 @@ mod tests {
             answer(SECCOMP_RET_LOG),
         ];
         let filters = Filters(vec![by_number, by_third_argument]);
-        let judge =
-            |number, third| filters.judge(&Call { name: "", number, arguments: [0, 0, third, 0, 0, 0] }, 0);
+        let judge = |number: u32, third| filters.judge(&Call(number.into(), [0, 0, third, 0, 0, 0]), 0);
         assert_eq!(
             [judge(1, 5), judge(7, 5), judge(7, 7)],
             [Verdict::Allowed, Verdict::Fails, Verdict::Harms]
@@ -160,7 +159,7 @@ mod tests {
         fn a_filter_that_never_answers_allows_nothing(words in prop::collection::vec((0..256u32, 0..4u8, 0..4u8, 0..70u32), 0..30)) {
             let words = words.into_iter().filter(|(code, ..)| code & 7 != BPF_RET);
             let filters = Filters(vec![words.map(|(code, a, b, k)| word(code, a, b, k)).collect()]);
-            prop_assert_eq!(filters.judge(&Call { name: "", number: 9, arguments: [1; 6] }, 0), Verdict::Harms);
+            prop_assert_eq!(filters.judge(&Call(Sysno::mmap, [1; 6]), 0), Verdict::Harms);
         }
     }
 }

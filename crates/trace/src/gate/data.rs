@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use bytemuck::{Pod, Zeroable};
 use heaptrace_common::gate::rate;
+use heaptrace_os::files::ReadAt;
 use heaptrace_profile::Sampling;
 
 /// Gates share their data only if this is the same in both.
@@ -117,12 +118,10 @@ impl Data {
     /// For gates that no call reaches. Pages that hold nothing stay untouched.
     pub fn forget_blocks(&self) -> io::Result<()> {
         const PAGE: usize = 4096;
-        let mut used = [0; LEVELS.len()];
-        self.memory.read_exact_at(&mut used, self.address + USED)?;
+        let used: [u8; LEVELS.len()] = self.memory.value_at(self.address + USED)?;
         let end =
             LEVELS.iter().zip(used).find(|(_, used)| *used == 0).map_or(BYTES, |(level, _)| level.offset);
-        let mut bytes = vec![0; (end - FILTER) as usize];
-        self.memory.read_exact_at(&mut bytes, self.address + FILTER)?;
+        let bytes = self.memory.bytes_at(self.address + FILTER, (end - FILTER) as usize)?;
         for (page, address) in bytes.chunks(PAGE).zip((self.address + FILTER..).step_by(PAGE)) {
             if page != [0; PAGE] {
                 self.memory.write_all_at(&[0; PAGE], address)?;

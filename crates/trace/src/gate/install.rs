@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,13 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use heaptrace_binary::probe::patch::Patch;
 use heaptrace_common::probe::Role;
-use heaptrace_os::memory::tasks;
-use heaptrace_os::remote::{Busy, Gadgets, Halted};
-use heaptrace_os::target::maps::{self, Mapping};
-use heaptrace_os::target::module::Module;
-use heaptrace_os::target::process::{self, Status};
-use procfs_core::FromRead;
-use procfs_core::process::{LimitValue, Limits};
+use heaptrace_os::elf::Module;
+use heaptrace_os::files::ReadAt;
+use heaptrace_os::process::maps::{self, Mapping};
+use heaptrace_os::process::{self, Status};
+use heaptrace_os::procfs::Proc;
+use heaptrace_os::ptrace::Busy;
+use heaptrace_os::ptrace::remote::{Gadgets, Halted};
+use heaptrace_profile::units;
+use procfs_core::process::LimitValue;
 
 use super::data::{self, Data, Draws};
 use super::image::{self, Image, Jump, Site};
@@ -45,25 +46,20 @@ impl Allocator {
             self.probed.iter().filter_map(|offset| self.module.address_of(*offset)).map(|at| at..at + 1);
         let in_code = self.patches.iter().filter(|patch| patch.pointed_to.is_none());
         for range in in_code.map(|patch| patch.code.clone()).chain(probed) {
-            let (start, mut expected) =
-                (range.start.wrapping_add(self.shift), vec![0; (range.end - range.start) as usize]);
-            self.module.file.read_exact_at(
-                &mut expected,
-                self.module.offset_of(range.start).context("code is missing")?,
-            )?;
+            let (start, length) = (range.start.wrapping_add(self.shift), (range.end - range.start) as usize);
+            let mut expected = self.module.bytes_at(range.start, length).context("code is missing")?;
             for (address, byte) in jumps.iter().flat_map(|jump| (jump.address..).zip(&jump.patched)) {
-                expected
-                    .get_mut(address.wrapping_sub(start) as usize)
-                    .into_iter()
-                    .for_each(|own| *own = *byte);
+                if let Some(own) = expected.get_mut(address.wrapping_sub(start) as usize) {
+                    *own = *byte;
+                }
             }
-            ensure!(survey.memory.read_exact_at(&mut [0], start).is_ok(), Busy("its code is being replaced"));
+            ensure!(survey.memory.value_at::<u8>(start).is_ok(), Busy("its code is being replaced"));
             let is_same = survey.holds(start, &expected);
             let is_still_mapped = |now: Vec<Mapping>| {
                 survey.mappings.iter().filter(|it| it.executable).all(|it| now.contains(it))
             };
             ensure!(
-                is_same || maps::read(&survey.directory).is_ok_and(is_still_mapped),
+                is_same || survey.proc.mappings().is_ok_and(is_still_mapped),
                 Busy("its code is being replaced")
             );
             ensure!(
@@ -100,8 +96,7 @@ impl Work {
             gate.manifest.layout == data::LAYOUT && gate.manifest.data == gate.mapping.start + image::BYTES
         });
         let mut data = owner.map(|gate| gate.manifest.data);
-        let mut taken: Vec<_> =
-            survey.mappings.iter().map(|it| (it.start..it.end, it.path.as_path())).collect();
+        let mut taken: Vec<_> = survey.mappings.iter().map(|it| (it.range(), it.path.as_path())).collect();
         let (mut unmapped, mut reused, mut jumps, mut covered) =
             (Vec::new(), Vec::new(), Vec::new(), BTreeMap::new());
         for allocator in allocators {
@@ -117,41 +112,30 @@ impl Work {
                 }
                 None => {
                     let bytes = image::BYTES + if data.is_none() { data::BYTES } else { 0 };
-                    let gate = place::find_room(&taken, &allocator.code(), bytes, module.is_program())
-                        .with_context(|| {
-                            format!(
-                                "there is no free address within a jump's reach of {}",
-                                module.path.display()
-                            )
-                        })?;
-                    taken.insert(
-                        taken.partition_point(|(range, _)| range.start < gate),
-                        (gate..gate + bytes, Path::new("")),
-                    );
+                    let gate = place::find_room(&taken, &allocator.code(), bytes, module.is_program());
+                    let gate = gate.with_context(|| {
+                        format!("there is no free address within a jump's reach of {}", module.path.display())
+                    })?;
+                    let position = taken.partition_point(|(range, _)| range.start < gate);
+                    taken.insert(position, (gate..gate + bytes, Path::new("")));
                     unmapped.push(build(gate, *data.get_or_insert(gate + image::BYTES))?);
                     &unmapped[unmapped.len() - 1]
                 }
             };
-            let wanted = patches
-                .iter()
-                .zip(&image.manifest.jumps)
-                .filter(|(patch, _)| tracks_frees || !patch.cookie.is(Role::Free));
-            jumps.extend(wanted.map(|(_, jump)| jump.clone()));
+            let wanted = patches.iter().map(|patch| tracks_frees || !patch.cookie.is(Role::Free));
+            jumps.extend(image.manifest.jumps.iter().zip(wanted).filter(|it| it.1).map(|it| it.0.clone()));
             covered.extend(&image.covered);
         }
         if !unmapped.is_empty() {
-            check_limits(&survey.directory)?;
+            check_limits(&survey.proc)?;
         }
         let is_reused =
             |jump: &Jump| reused.iter().any(|index| survey.gates[*index].manifest.jumps.contains(jump));
         let is_in_the_way =
             |jump: &Jump| allocators.iter().any(|allocator| allocator.code().contains(&jump.address));
+        let obsolete = placed.iter().copied().filter(|jump| is_in_the_way(jump) && !is_reused(jump));
         Ok(Self {
-            obsolete: placed
-                .iter()
-                .filter(|jump| is_in_the_way(jump) && !is_reused(jump))
-                .map(|&jump| jump.clone())
-                .collect(),
+            obsolete: obsolete.cloned().collect(),
             data: data.context("it has no allocator that a gate can serve")?,
             lacks_data: owner.is_none_or(|gate| gate.mapping.end > gate.manifest.data),
             is_idle: placed.is_empty(),
@@ -168,23 +152,15 @@ impl Work {
 }
 
 /// The gate must not take the memory that the process still needs.
-fn check_limits(directory: &Path) -> Result<()> {
+fn check_limits(proc: &Proc) -> Result<()> {
     const LEAST_LEFT: u64 = 8 * data::BYTES;
-    let (limits, status) = (
-        Limits::from_file(directory.join("limits")),
-        procfs_core::process::Status::from_file(directory.join("status")),
-    );
-    let Ok((limits, status)) = limits.and_then(|limits| Ok((limits, status?))) else { return Ok(()) };
+    let (Some(limits), Ok(Status { sizes, .. })) = (proc.limits(), proc.status()) else { return Ok(()) };
     for (name, limit, used) in [
-        ("RLIMIT_DATA", limits.max_data_size, status.vmdata),
-        ("RLIMIT_AS", limits.max_address_space, status.vmsize),
+        ("RLIMIT_DATA", limits.max_data_size, sizes.data),
+        ("RLIMIT_AS", limits.max_address_space, sizes.address_space),
     ] {
-        let is_near = matches!(limit.soft_limit, LimitValue::Value(most) if most < (used.unwrap_or(0) << 10) + LEAST_LEFT);
-        ensure!(
-            !is_near,
-            "it is too near its {name} to spare the gate's {}",
-            heaptrace_profile::units::bytes(data::BYTES)
-        );
+        let is_near = matches!(limit.soft_limit, LimitValue::Value(most) if most < used + LEAST_LEFT);
+        ensure!(!is_near, "it is too near its {name} to spare the gate's {}", units::bytes(data::BYTES));
     }
     Ok(())
 }
@@ -194,8 +170,7 @@ pub fn check(survey: &Survey, allocators: &[Allocator]) -> Result<()> {
     survey.claim_all()?;
     let work = Work::plan(survey, allocators, true)?;
     let (status, gadgets) = (Status::read(survey.pid)?, Gadgets::find(&survey.memory, &survey.mappings)?);
-    let is_debugged = tasks::Status::of(survey.pid, survey.pid).is_some_and(|status| status.tracer != 0);
-    ensure!(!is_debugged, "a debugger or another tracer is attached to it");
+    ensure!(status.dead || status.tracer == 0, "a debugger or another tracer is attached to it");
     if work.maps() && (status.seccomp || status.shadow_stack) {
         Halted::new(survey.pid)?.check_borrowing(gadgets, &mapping::examples(work.data))?;
     }
@@ -231,11 +206,12 @@ impl Installation {
             work.jumps.iter().filter(|jump| !survey.holds(jump.address, &jump.patched)).collect();
         let (mut gates, mut pause) = (Vec::new(), Duration::ZERO);
         if !missing.is_empty() {
+            let Survey { memory, mappings, .. } = &survey;
             if work.is_idle && !work.lacks_data {
                 data.forget_blocks()?;
             }
-            let needs = work.maps().then(|| Gadgets::find(&survey.memory, &survey.mappings)).transpose()?;
-            let needs = needs.map(|gadgets| (gadgets, mapping::left_open(&survey.directory)));
+            let needs = work.maps().then(|| Gadgets::find(memory, mappings)).transpose()?;
+            let needs = needs.map(|gadgets| (gadgets, mapping::left_open(&survey.proc)));
             let mut own = None;
             let halted = match halted {
                 Some(halted) => halted,
@@ -246,22 +222,16 @@ impl Installation {
                 Ok(())
             };
             for jump in &work.obsolete {
-                expect(jump, &jump.patched)
-                    .and_then(|()| halted.write_code(&survey.memory, jump.address, &jump.original))?;
+                expect(jump, &jump.patched)?;
+                halted.write_code(memory, jump.address, &jump.original)?;
             }
             missing.iter().try_for_each(|jump| expect(jump, &jump.original))?;
             // Writing a byte as it is shows whether the kernel allows that, before anything is mapped.
-            let written = halted.write_code(&survey.memory, missing[0].address, &missing[0].original[..1]);
+            let written = halted.write_code(memory, missing[0].address, &missing[0].original[..1]);
             written.context("its code cannot be written, as with proc_mem.force_override=never")?;
             if let Some((gadgets, left_open)) = needs {
-                let examples = mapping::examples(work.data);
-                let thread = &mut halted.borrow(
-                    &survey.memory,
-                    &survey.mappings,
-                    gadgets,
-                    &examples,
-                    NAME.to_bytes_with_nul(),
-                )?;
+                let (examples, name) = (mapping::examples(work.data), NAME.to_bytes_with_nul());
+                let thread = &mut halted.borrow(memory, mappings, gadgets, &examples, name)?;
                 mapping::close_left_open(thread, &left_open)?;
                 for image in &work.unmapped {
                     let file = mapping::map_gate(thread, image, claim)?;
@@ -274,34 +244,30 @@ impl Installation {
             if work.is_idle {
                 data.set_draws(Draws::None)?;
             }
-            halted.redirect(&survey.memory, &survey.mappings, &work.covered)?;
-            missing
-                .iter()
-                .try_for_each(|jump| halted.write_code(&survey.memory, jump.address, &jump.patched))?;
+            halted.redirect(memory, mappings, &work.covered)?;
+            missing.iter().try_for_each(|jump| halted.write_code(memory, jump.address, &jump.patched))?;
             pause = own.map_or(pause, Halted::release);
         }
         let is_new = !missing.is_empty();
         let found = std::mem::take(&mut survey.gates).into_iter().enumerate();
         gates.extend(found.filter(|(index, _)| work.reused.contains(index)).map(|(_, gate)| gate));
-        survey.mappings.retain(|it| {
-            it.executable && work.jumps.iter().any(|jump| (it.start..it.end).contains(&jump.address))
-        });
+        survey
+            .mappings
+            .retain(|it| it.executable && work.jumps.iter().any(|jump| it.range().contains(&jump.address)));
         Ok(Self { gates, data, jumps: work.jumps, code: survey.mappings, is_new, pause })
     }
 
     /// Something has written over a jump, so that calls pass the gate by.
     pub fn is_damaged(&self, pid: u32) -> bool {
         let differs = |address: u64, expected: &[u8]| {
-            let mut found = vec![0; expected.len()];
-            self.data.memory.read_exact_at(&mut found, address).is_ok() && found != expected
+            self.data.memory.bytes_at(address, expected.len()).is_ok_and(|found| found != expected)
         };
-        let inode_at =
-            |all: &[Mapping], at| all.iter().find(|it| (it.start..it.end).contains(&at)).map(|it| it.inode);
+        let inode_at = |all: &[Mapping], address| maps::at(all, address).map(|it| it.inode);
         let mut changed = self.jumps.iter().filter(|jump| differs(jump.address, &jump.patched));
         changed.any(|jump| match inode_at(&self.code, jump.address) {
             // A library that has been closed has no jumps, even if it has been opened again.
             Some(inode) => {
-                let now = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+                let now = process::mappings(pid);
                 let mut same_file =
                     self.jumps.iter().filter(|it| inode_at(&self.code, it.address) == Some(inode));
                 inode_at(&now.unwrap_or_default(), jump.address) == Some(inode)

@@ -1,26 +1,26 @@
 //! Has a process map a gate, and the data behind its first.
 
-use std::fs::{self, File, OpenOptions};
+use std::fs::File;
 
-use anyhow::{Context, Result, bail, ensure};
-use heaptrace_os::remote::{Borrowed, Busy, Call, number};
-use heaptrace_os::target::maps::split_deleted;
+use anyhow::{Context, Result, ensure};
+use heaptrace_os::procfs::Proc;
+use heaptrace_os::ptrace::Busy;
+use heaptrace_os::ptrace::remote::{Borrowed, Call, Sysno};
 
 use super::image::{self, Image};
 use super::{PATH, data};
 
 fn create(name: u64) -> Call {
-    let arguments = [name, libc::MFD_CLOEXEC.into(), 0, 0, 0, 0];
-    Call { name: "memfd_create", number: libc::SYS_memfd_create as u64, arguments }
+    Call(Sysno::memfd_create, [name, libc::MFD_CLOEXEC.into(), 0, 0, 0, 0])
 }
 
 fn close(fd: u64) -> Call {
-    Call { name: "close", number: libc::SYS_close as u64, arguments: [fd, 0, 0, 0, 0, 0] }
+    Call(Sysno::close, [fd, 0, 0, 0, 0, 0])
 }
 
 fn mmap(address: u64, bytes: u64, access: i32, flags: i32, fd: u64) -> Call {
     let (access, flags) = ((libc::PROT_READ | access) as u64, (libc::MAP_PRIVATE | flags) as u64);
-    Call { name: "mmap", number: number::MMAP, arguments: [address, bytes, access, flags, fd, 0] }
+    Call(Sysno::mmap, [address, bytes, access, flags, fd, 0])
 }
 
 fn map_code(address: u64, bytes: u64, fd: u64) -> Call {
@@ -30,11 +30,8 @@ fn map_code(address: u64, bytes: u64, fd: u64) -> Call {
 /// It takes the place of the end of the gate's mapping. A huge page would make all of it resident.
 fn map_data(address: u64) -> [Call; 2] {
     let flags = libc::MAP_ANONYMOUS | libc::MAP_FIXED | libc::MAP_NORESERVE;
-    let arguments = [address, data::BYTES, libc::MADV_NOHUGEPAGE as u64, 0, 0, 0];
-    [
-        mmap(address, data::BYTES, libc::PROT_WRITE, flags, !0),
-        Call { name: "madvise", number: libc::SYS_madvise as u64, arguments },
-    ]
+    let advise = Call(Sysno::madvise, [address, data::BYTES, libc::MADV_NOHUGEPAGE as u64, 0, 0, 0]);
+    [mmap(address, data::BYTES, libc::PROT_WRITE, flags, !0), advise]
 }
 
 /// Calls like those that mapping a gate at `address` takes.
@@ -45,7 +42,7 @@ pub fn examples(address: u64) -> Vec<Call> {
 }
 
 /// The gate's own mapping reaches over its data until that is mapped.
-pub fn span(image: &Image) -> u64 {
+fn span(image: &Image) -> u64 {
     image::BYTES + if image.site.data == image.site.gate + image::BYTES { data::BYTES } else { 0 }
 }
 
@@ -57,20 +54,14 @@ pub fn map_gate(
 ) -> Result<File> {
     let fd = thread.call(create(thread.text))?.context("it cannot make a file for the gate")?;
     let mut map = || {
-        let file =
-            OpenOptions::new().read(true).write(true).open(format!("/proc/{}/fd/{fd}", thread.tid()))?;
+        let file = File::options().read(true).write(true).open(thread.proc().descriptor(fd as u32))?;
         image.write(&file)?;
         claim(&file)?;
-        match thread.call(map_code(image.site.gate, span(image), fd))? {
-            Err(error) if error.raw_os_error() == Some(libc::EEXIST) => {
-                bail!(Busy("its mappings keep changing"))
-            }
-            mapped => ensure!(
-                mapped.context("it may not map the gate, as under SELinux or a limit on its memory")?
-                    == image.site.gate,
-                "the gate was mapped in the wrong place"
-            ),
-        }
+        let mapped = thread.call(map_code(image.site.gate, span(image), fd))?;
+        let is_taken = mapped.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST));
+        ensure!(!is_taken, Busy("its mappings keep changing"));
+        let address = mapped.context("it may not map the gate, as under SELinux or a limit on its memory")?;
+        ensure!(address == image.site.gate, "the gate was mapped in the wrong place");
         Ok(file)
     };
     let mapped = map();
@@ -87,25 +78,15 @@ pub fn map_data_at(thread: &mut Borrowed, address: u64) -> Result<()> {
 
 /// The descriptors that a heaptrace left open by being killed. A process may have very many, so it is only
 /// worth asking when a gate is to be mapped.
-pub fn left_open(directory: &std::path::Path) -> Vec<u64> {
-    let is_gate =
-        |link: std::path::PathBuf| split_deleted(link.as_os_str().as_encoded_bytes()).0.as_os_str() == PATH;
-    let entries = fs::read_dir(directory.join("fd")).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| fs::read_link(entry.path()).is_ok_and(is_gate))
-        .filter_map(|it| it.file_name().to_str()?.parse().ok())
-        .collect()
+pub fn left_open(proc: &Proc) -> Vec<u32> {
+    proc.descriptors().into_iter().flatten().filter(|fd| proc.descriptor_starts_with(*fd, PATH)).collect()
 }
 
-pub fn close_left_open(thread: &mut Borrowed, fds: &[u64]) -> Result<()> {
+pub fn close_left_open(thread: &mut Borrowed, fds: &[u32]) -> Result<()> {
     // The process ran on after they were listed.
-    let is_gate = |tid, fd| {
-        fs::read_link(format!("/proc/{tid}/fd/{fd}")).is_ok_and(|to| to.to_string_lossy().starts_with(PATH))
-    };
-    for fd in fds {
-        if is_gate(thread.tid(), fd) {
-            thread.call(close(*fd))??;
-        }
+    let proc = thread.proc();
+    for fd in fds.iter().filter(|fd| proc.descriptor_starts_with(**fd, PATH)) {
+        thread.call(close((*fd).into()))??;
     }
     Ok(())
 }

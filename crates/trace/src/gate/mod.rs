@@ -11,16 +11,19 @@ mod mapping;
 mod place;
 mod x86;
 
-use std::fs::{File, OpenOptions};
+use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_os::remote::Halted;
-use heaptrace_os::target::maps::{self, Mapping};
-use heaptrace_os::target::process;
+use heaptrace_os::files::ReadAt;
+use heaptrace_os::process;
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::procfs::Proc;
+use heaptrace_os::ptrace::remote::Halted;
+use heaptrace_os::ptrace::retry_while_busy;
 
 use self::image::{Jump, Manifest};
 pub use self::install::{Allocator, Installation, check};
@@ -56,15 +59,14 @@ impl Gate {
     }
 
     pub fn is_mapped_by(mapping: &Mapping, pid: u32) -> bool {
-        let file = std::fs::metadata(format!("/proc/{pid}/map_files/{:x}-{:x}", mapping.start, mapping.end));
-        file.is_ok_and(|file| file.ino() == mapping.inode)
+        Proc::of(pid).mapped_file(mapping.range()).metadata().is_ok_and(|file| file.ino() == mapping.inode)
     }
 }
 
 /// A process as it is now, with its gates.
 pub struct Survey {
     pub pid: u32,
-    directory: PathBuf,
+    proc: Proc,
     /// It shows nothing once the process has run another program.
     pub memory: File,
     pub mappings: Vec<Mapping>,
@@ -74,46 +76,35 @@ pub struct Survey {
 impl Survey {
     /// `None` if the process has exited.
     pub fn of(pid: u32) -> Result<Option<Self>> {
-        let Some(directory) = process::live_directory(pid) else { return Ok(None) };
-        let open = |name: &str| OpenOptions::new().read(true).write(true).open(directory.join(name));
+        let Some(proc) = Proc::live(pid) else { return Ok(None) };
         let survey = || {
-            let memory = open("mem").context("its memory cannot be opened, which takes root")?;
-            let (mappings, mut gates) = (maps::read(&directory)?, Vec::new());
-            for mapping in mappings.iter().filter(|mapping| is_gate(&mapping.path) && mapping.offset == 0) {
-                let file = open(&format!("map_files/{:x}-{:x}", mapping.start, mapping.end))?;
-                gates.extend(Manifest::read(&file).map(|manifest| Gate {
-                    mapping: mapping.clone(),
-                    file,
-                    manifest,
-                }));
+            let memory = proc.writable_memory().context("its memory cannot be opened, which takes root")?;
+            let (mappings, mut gates) = (proc.mappings()?, Vec::new());
+            for mapping in mappings.iter().filter(|it| is_gate(&it.path) && it.offset == 0).cloned() {
+                let file = File::options().read(true).write(true).open(proc.mapped_file(mapping.range()))?;
+                gates.extend(Manifest::read(&file).map(|manifest| Gate { mapping, file, manifest }));
             }
-            Ok(Some(Self { pid, directory: directory.clone(), memory, mappings, gates }))
+            Ok(Some(Self { pid, proc, memory, mappings, gates }))
         };
         survey().or_else(|error| if is_of_exit(&error) { Ok(None) } else { Err(error) })
     }
 
     fn holds(&self, address: u64, code: &[u8]) -> bool {
-        let mut found = vec![0; code.len()];
-        self.memory.read_exact_at(&mut found, address).is_ok() && found == code
+        self.memory.bytes_at(address, code.len()).is_ok_and(|found| found == code)
     }
 
     /// The jumps that lead into its gates.
     fn jumps(&self) -> impl Iterator<Item = &Jump> {
-        self.gates
-            .iter()
-            .flat_map(|gate| &gate.manifest.jumps)
-            .filter(|jump| self.holds(jump.address, &jump.patched))
+        let listed = self.gates.iter().flat_map(|gate| &gate.manifest.jumps);
+        listed.filter(|jump| self.holds(jump.address, &jump.patched))
     }
 
     /// The word at `address`, as it would be with no gate.
     pub fn own_word(&self, address: u64) -> Option<u64> {
-        let mut word = [0; 8];
-        self.memory.read_exact_at(&mut word, address).ok()?;
-        let patched = self
-            .jumps()
-            .find(|jump| jump.address == address)
-            .and_then(|jump| jump.original[..].try_into().ok());
-        Some(u64::from_ne_bytes(patched.unwrap_or(word)))
+        let original = self.jumps().find(|jump| jump.address == address).map(|jump| &jump.original[..]);
+        original
+            .and_then(|it| bytemuck::try_pod_read_unaligned(it).ok())
+            .or(self.memory.value_at(address).ok())
     }
 
     pub fn is_patched(&self) -> bool {
@@ -127,11 +118,8 @@ impl Survey {
 
     /// Stops its gates from choosing calls, which takes no pause.
     pub fn idle(self) -> Result<()> {
-        let Some(gate) =
-            self.gates.iter().find(|gate| gate.manifest.layout == data::LAYOUT && self.is_patched())
-        else {
-            return Ok(());
-        };
+        let is_current = |gate: &&Gate| gate.manifest.layout == data::LAYOUT && self.is_patched();
+        let Some(gate) = self.gates.iter().find(is_current) else { return Ok(()) };
         Ok(data::Data { address: gate.manifest.data, memory: self.memory }.set_draws(data::Draws::None)?)
     }
 
@@ -145,12 +133,8 @@ impl Survey {
 
 /// The process, if it has gates. Of any other, only the mappings are read.
 pub fn survey_if_gated(pid: u32) -> Result<Option<Survey>> {
-    let mappings = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
-    if mappings.is_some_and(|all| all.iter().any(|mapping| is_gate(&mapping.path))) {
-        Survey::of(pid)
-    } else {
-        Ok(None)
-    }
+    let has_gate = process::mappings(pid).iter().flatten().any(|mapping| is_gate(&mapping.path));
+    if has_gate { Survey::of(pid) } else { Ok(None) }
 }
 
 /// Shows that a running heaptrace uses a gate in one process. It is a lock on a byte of the gate's file,
@@ -164,7 +148,7 @@ impl Claim {
     /// The claims that are made through one `file` do not exclude each other.
     pub fn take(file: Arc<File>, pid: u32) -> Result<Self> {
         // Every heaptrace finds the same numbers, whatever its own namespace.
-        let namespace = std::fs::metadata(format!("/proc/{pid}/ns/pid")).map_or(0, |file| file.ino() as u32);
+        let namespace = Proc::of(pid).namespace("pid").unwrap_or(0) as u32;
         let byte = i64::from(namespace) << 22 | i64::from(process::Status::read(pid)?.inner_pid);
         ensure!(lock(&file, byte, libc::F_WRLCK), Claimed);
         Ok(Self { file, byte })
@@ -185,20 +169,13 @@ fn lock(file: &File, byte: i64, kind: i32) -> bool {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("another heaptrace is tracing it with --fast")]
 pub struct Claimed;
-
-impl std::fmt::Display for Claimed {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("another heaptrace is tracing it with --fast")
-    }
-}
-
-impl std::error::Error for Claimed {}
 
 /// Takes out the jumps of a process's gates, unless a running heaptrace has a claim on them.
 pub fn remove_abandoned(pid: u32) -> Result<()> {
-    heaptrace_os::remote::patiently(pid, || {
+    retry_while_busy(pid, || {
         let Some(survey) = survey_if_gated(pid)? else { return Ok(()) };
         let _claims = survey.claim_all()?;
         if survey.is_patched() { survey.unpatch() } else { Ok(()) }

@@ -40,7 +40,7 @@ pub struct Launched {
     /// The files that the command is expected to map, so that their probes can be waiting for it.
     pub files: Vec<PathBuf>,
     program: PathBuf,
-    gate: Option<PipeWriter>,
+    go_ahead: Option<PipeWriter>,
     failure: PipeReader,
 }
 
@@ -83,13 +83,13 @@ impl Launched {
             strings.iter().map(|s| s.as_ptr()).chain([std::ptr::null()]).collect::<Vec<_>>()
         };
         let (argv, envp) = (pointers(&argv), pointers(&envp));
-        let ((held, gate), (failure, report)) = (io::pipe()?, io::pipe()?);
+        let ((held, go_ahead), (failure, report)) = (io::pipe()?, io::pipe()?);
 
         // SAFETY: the child makes only system calls, on memory that was prepared above, and never returns.
         let pid = unsafe {
             let pid = libc::fork();
             if pid == 0 {
-                libc::close(gate.as_raw_fd());
+                libc::close(go_ahead.as_raw_fd());
                 libc::signal(libc::SIGPIPE, libc::SIG_DFL);
                 for (file, standard) in streams.into_iter().flatten().zip(0..) {
                     libc::dup2(file.as_raw_fd(), standard);
@@ -115,12 +115,15 @@ impl Launched {
         let pid = u32::try_from(pid).map_err(|_| io::Error::last_os_error()).context("cannot fork")?;
         let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
         let command = crate::process::command_line::shown(&words, &program);
-        Ok(Self { pid, command, files, program, gate: Some(gate), failure })
+        Ok(Self { pid, command, files, program, go_ahead: Some(go_ahead), failure })
     }
 
     /// Lets the command run.
     pub fn release(&mut self) -> Result<()> {
-        self.gate.take().map_or(Ok(()), |mut gate| gate.write_all(&[1])).context("the command was killed")?;
+        self.go_ahead
+            .take()
+            .map_or(Ok(()), |mut go_ahead| go_ahead.write_all(&[1]))
+            .context("the command was killed")?;
         let mut number = [0; 4];
         if self.failure.read_exact(&mut number).is_err() {
             return Ok(());

@@ -4,19 +4,14 @@
 //! knows to itself. So where heaptrace has meddled with a call, it does the rest by hand.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result, ensure};
-use bytemuck::{Pod, Zeroable};
 
-use super::{Busy, Call, Gadgets};
-use crate::ptrace::Tracee;
+use super::Gadgets;
+use crate::files::ReadAt;
+use crate::memory::Register::{Number, Pc};
 use crate::ptrace::stop::Stopped;
-
-pub mod number {
-    pub const MMAP: u64 = 222;
-    pub const SIGNAL_RETURN: u64 = 139;
-}
+use crate::ptrace::{Busy, Registers, Tracee};
 
 pub const ALIGNMENT: usize = 4;
 pub const RED_ZONE: u64 = 0;
@@ -30,52 +25,15 @@ const NT_ARM_SSVE: u32 = 0x40b;
 const NT_ARM_ZA: u32 = 0x40c;
 const NT_ARM_GCS: u32 = 0x410;
 
-/// `struct user_pt_regs`.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Registers {
-    x: [u64; 31],
-    sp: u64,
-    pc: u64,
-    state: u64,
-}
-
-impl Registers {
-    pub fn pc(&self) -> u64 {
-        self.pc
-    }
-
-    pub fn set_pc(&mut self, pc: u64) {
-        self.pc = pc;
-    }
-
-    pub fn sp(&self) -> u64 {
-        self.sp
-    }
-
-    pub fn result(&self) -> u64 {
-        self.x[0]
-    }
-
-    pub fn system_call(&self) -> (u64, [u64; 6]) {
-        (self.x[8], std::array::from_fn(|index| self.x[index]))
-    }
-
-    pub fn for_call(mut self, call: &Call, gadgets: Gadgets, frame: u64) -> Self {
-        /// They would demand a landing pad at the next instruction.
-        const BRANCH_TYPE: u64 = 3 << 10;
-        self.x[..6].copy_from_slice(&call.arguments);
-        (self.x[8], self.x[30]) = (call.number, gadgets.to_signal_return.0);
-        Self { sp: frame, pc: gadgets.system_call, state: self.state & !BRANCH_TYPE, ..self }
-    }
-}
-
-fn first_word(tracee: Tracee, kind: u32, bytes: usize) -> Option<u64> {
-    Some(u64::from_ne_bytes(*tracee.register_set(kind, bytes).ok()?.first_chunk()?))
-}
-
-pub fn thread_pointer(thread: &Stopped) -> Option<u64> {
-    first_word(thread.tracee, object::elf::NT_ARM_TLS, 8)
+/// Sets what is particular to this processor, for a thread that is about to make a call.
+pub fn prepare_call(registers: &mut Registers, number: u64, gadgets: Gadgets) {
+    const LINK: usize = 30;
+    const STATE: usize = 33;
+    /// They would demand a landing pad at the next instruction.
+    const BRANCH_TYPE: u64 = 3 << 10;
+    registers[Number] = number;
+    registers.words[LINK] = gadgets.to_signal_return.0;
+    registers.words[STATE] &= !BRANCH_TYPE;
 }
 
 pub fn sets_thread_pointer(_number: u64, _first: u64) -> bool {
@@ -83,7 +41,9 @@ pub fn sets_thread_pointer(_number: u64, _first: u64) -> bool {
 }
 
 pub fn has_shadow_stack(tracee: Tracee) -> bool {
-    first_word(tracee, NT_ARM_GCS, 24).is_some_and(|features| features != 0)
+    tracee
+        .register_set(NT_ARM_GCS, 24)
+        .is_ok_and(|set| set.first_chunk().is_some_and(|features| *features != [0; 8]))
 }
 
 /// It is in SME's streaming mode, which any system call ends, or has the ZA array on, which the frame does not hold.
@@ -105,23 +65,19 @@ pub struct Saved {
 }
 
 pub fn save(thread: &mut Stopped, memory: &File) -> Result<Saved> {
-    let (tracee, mut instruction, mut number) = (thread.tracee, [0; 4], thread.own_registers()?.x[8]);
-    let mut is_at_call = |registers: &Registers| {
-        memory.read_exact_at(&mut instruction, registers.pc).is_ok()
-            && instruction == SYSTEM_CALL_AND_RETURN[..4]
+    let (tracee, mut number) = (thread.tracee, thread.registers[Number]);
+    let is_at_call = |thread: &Stopped| {
+        memory.bytes_at(thread.registers[Pc], 4).is_ok_and(|code| code == SYSTEM_CALL_AND_RETURN[..4])
     };
     // Only by entering the call again does a sleep show that it goes on as `restart_syscall`.
-    if is_at_call(&thread.own_registers()?) && !thread.is_rewound {
+    if is_at_call(thread) && !thread.is_rewound {
         let waiting = thread.enter_call()?;
         *thread = Stopped::settle(tracee, waiting, None)?.context(Busy("it is exiting"))?;
-        let registers = thread.own_registers()?;
-        thread.is_rewound = is_at_call(&registers);
-        number = if thread.is_rewound { number } else { registers.x[8] };
+        thread.is_rewound = is_at_call(thread);
+        number = if thread.is_rewound { number } else { thread.registers[Number] };
     }
-    let scalable = tracee
-        .register_set(NT_ARM_SVE, 16 << 10)
-        .ok()
-        .filter(|set| set.get(12).is_some_and(|flags| flags & 1 != 0));
+    let is_in_use = |set: &Vec<u8>| set.get(12).is_some_and(|flags| flags & 1 != 0);
+    let scalable = tracee.register_set(NT_ARM_SVE, 16 << 10).ok().filter(is_in_use);
     let scalable = scalable.filter(|_| !thread.is_rewound).map(|mut set| {
         set.truncate(bytemuck::pod_read_unaligned::<u32>(&set[..4]) as usize);
         set
@@ -146,12 +102,13 @@ pub fn signal_frame(
     const SVE_MAGIC: u32 = 0x5356_4501;
     /// With no valid flags, the thread's signal stack stays as it is.
     const SIGNAL_STACK: [u64; 3] = [0, 0x7777, 0];
-    let mut registers = *registers;
-    registers.x[8] = saved.number;
+    let mut registers = registers.clone();
+    registers[Number] = saved.number;
     // `siginfo_t`, then `ucontext_t` up to the fault's address.
     let mut words = vec![0u64; 16 + 2];
     words.extend(SIGNAL_STACK.into_iter().chain([mask]).chain([0; 17]));
-    let mut frame = [bytemuck::cast_slice(&words), bytemuck::bytes_of(&registers), &[0; 8]].concat();
+    let mut frame =
+        [bytemuck::cast_slice(&words), bytemuck::cast_slice(&registers.words), &[0u8; 8]].concat();
     let end = frame.len() + RECORDS_BYTES;
     let mut record = |magic: u32, parts: [&[u8]; 2]| {
         let size = (8 + parts[0].len() + parts[1].len()).next_multiple_of(16);

@@ -10,12 +10,14 @@ use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::halt::Halted;
-use super::{Busy, Call, arch, step};
-use crate::process::maps::Mapping;
+use super::{Call, Halted, Sysno, arch};
+use crate::files::ReadAt;
+use crate::memory::Register::{Argument, Pc, Returned, Sp};
+use crate::process::maps::{self, Mapping};
+use crate::procfs::Proc;
 use crate::ptrace::seccomp::{Filters, Verdict};
 use crate::ptrace::stop::{Effect, Stopped};
-use crate::ptrace::{CONTINUE, OPTIONS, TO_SYSTEM_CALL, Trap};
+use crate::ptrace::{Busy, CONTINUE, OPTIONS, Registers, TO_SYSTEM_CALL, Trap, step};
 
 /// Instructions of the process's own.
 #[derive(Clone, Copy)]
@@ -31,23 +33,29 @@ impl Gadgets {
         self.system_call + arch::SYSTEM_CALL_BYTES
     }
 
+    /// What makes a 64-bit thread that has `own` registers make `call`, with its stack at `frame`.
+    pub(super) fn for_call(self, own: &Registers, Call(number, arguments): Call, frame: u64) -> Registers {
+        let mut registers = own.clone();
+        arguments.into_iter().enumerate().for_each(|(index, value)| registers[Argument(index)] = value);
+        (registers[Pc], registers[Sp]) = (self.system_call, frame);
+        arch::prepare_call(&mut registers, number as u64, self);
+        registers
+    }
+
     pub fn find(memory: &File, mappings: &[Mapping]) -> Result<Self> {
         const CHUNK: usize = 256 << 10;
         // Only the kernel's code, the C library's and the program's are sure to stay.
         let rank = |mapping: &&Mapping| {
             let name = mapping.path.file_name().unwrap_or_default().to_string_lossy();
-            ["[vdso]", "ld-", "libc.", "libc-"]
-                .iter()
-                .position(|start| name.starts_with(start))
-                .unwrap_or(usize::MAX)
+            let lasting = ["[vdso]", "ld-", "libc.", "libc-"];
+            lasting.iter().position(|start| name.starts_with(start)).unwrap_or(usize::MAX)
         };
         let is_code =
             |it: &&Mapping| it.readable && it.executable && (it.inode != 0 || it.path == Path::new("[vdso]"));
         let mut code: Vec<_> = mappings.iter().filter(is_code).collect();
         code.sort_by_key(rank);
         let (mut system_call, mut to_signal_return, mut bytes) = (None, None, vec![0; CHUNK]);
-        for (start, end) in
-            code.iter().flat_map(|it| (it.start..it.end).step_by(CHUNK).map(|start| (start, it.end)))
+        for (start, end) in code.iter().flat_map(|it| it.range().step_by(CHUNK).map(|start| (start, it.end)))
         {
             let length = memory.read_at(&mut bytes[..CHUNK.min((end - start) as usize)], start).unwrap_or(0);
             let find = |pattern: &[u8]| {
@@ -70,7 +78,6 @@ impl Gadgets {
 /// Dropping it gives the thread its registers back.
 pub struct Borrowed<'a> {
     thread: &'a mut Stopped,
-    registers: arch::Registers,
     memory: &'a File,
     gadgets: Gadgets,
     filters: Filters,
@@ -92,23 +99,21 @@ const FRAME_BYTES: u64 = 16 << 10;
 /// the frame, since a goroutine's or a coroutine's stack may have another's memory just below it.
 fn unused_stack(stack_pointers: &[u64], memory: &File, mappings: &[Mapping]) -> Option<u64> {
     let stack = mappings.iter().find(|mapping| mapping.path == Path::new("[stack]"))?;
-    let used = stack_pointers.iter().copied().filter(|sp| (stack.start..stack.end).contains(sp));
-    let (lowest, mut bytes) = (used.min().unwrap_or(stack.end), vec![0; FRAME_BYTES as usize]);
+    let used = stack_pointers.iter().copied().filter(|sp| stack.range().contains(sp));
+    let (lowest, zeros) = (used.min().unwrap_or(stack.end), [0; FRAME_BYTES as usize]);
     // A heaptrace that was killed has left its frame in the first.
     let mut ends =
         (1..=4).map(|index| stack.start + index * FRAME_BYTES).filter(|end| end + FRAME_BYTES < lowest);
-    ends.find(|end| {
-        memory.read_exact_at(&mut bytes, end - FRAME_BYTES).is_ok() && bytes.iter().all(|byte| *byte == 0)
-    })
+    ends.find(|end| memory.bytes_at(end - FRAME_BYTES, zeros.len()).is_ok_and(|bytes| bytes == zeros))
 }
 
 /// A thread is on the stack that it was started with, and far from its end.
 fn has_room_on_stack(sp: u64, thread_pointer: Option<u64>, memory: &File, mappings: &[Mapping]) -> bool {
-    let Some(stack) = mappings.iter().find(|it| (it.start..it.end).contains(&sp)) else { return false };
+    let Some(stack) = maps::at(mappings, sp) else { return false };
     let lowest = sp.saturating_sub(2 * FRAME_BYTES);
     // Since glibc 2.42 several stacks can be one mapping, with only guard pages between them. Those cannot be read.
     let is_one_stack = |top: u64| {
-        (lowest..top).step_by(rustix::param::page_size()).all(|at| memory.read_exact_at(&mut [0], at).is_ok())
+        (lowest..top).step_by(rustix::param::page_size()).all(|at| memory.value_at::<u8>(at).is_ok())
     };
     stack.path == Path::new("[stack]")
         || (lowest > stack.start
@@ -117,7 +122,7 @@ fn has_room_on_stack(sp: u64, thread_pointer: Option<u64>, memory: &File, mappin
 
 impl Halted {
     /// The best thread to make `calls`, its filters, and whether those must be suspended.
-    fn volunteer(
+    fn choose_thread(
         &self,
         is_fit: impl Fn(&Stopped) -> bool,
         gadgets: Gadgets,
@@ -139,15 +144,14 @@ impl Halted {
                     !arch::has_matrix_state(tracee),
                     Busy("its threads are in the middle of work on matrices")
                 );
-                let back =
-                    Call { name: "rt_sigreturn", number: arch::number::SIGNAL_RETURN, arguments: [0; 6] };
+                let back = Call(Sysno::rt_sigreturn, [0; 6]);
                 let mut must_suspend = false;
                 for call in calls.iter().chain([&back]) {
                     match filters.judge(call, gadgets.after_system_call()) {
                         Verdict::Allowed => {}
                         // If heaptrace dies, the filter is back at once, so only a harmless one may be suspended.
-                        Verdict::Fails if call.number != back.number => must_suspend = true,
-                        _ => bail!("its seccomp filter forbids {}, which mapping the gate takes", call.name),
+                        Verdict::Fails if call.0 != back.0 => must_suspend = true,
+                        _ => bail!("its seccomp filter forbids {}, which mapping the gate takes", call.0),
                     }
                 }
                 Ok((index, filters, must_suspend))
@@ -170,7 +174,7 @@ impl Halted {
                 "that is not known yet: it takes a stop to read its seccomp filter, and each of its threads would notice one"
             )
         );
-        self.volunteer(|_| true, gadgets, calls).map(drop)
+        self.choose_thread(|_| true, gadgets, calls).map(drop)
     }
 
     /// `calls` are examples of all that the thread will be asked for. `text` is put on its stack.
@@ -189,65 +193,47 @@ impl Halted {
         // Nobody knows how deep the stack of a thread that runs is.
         let all_rest = self.stop.spared.values().all(|look| look.waiting.is_some());
         let unused = unused_stack(&self.stack_pointers()?, memory, mappings).filter(|_| all_rest);
-        let has_room =
-            |thread: &Stopped, sp| has_room_on_stack(sp, arch::thread_pointer(thread), memory, mappings);
         let is_fit = |thread: &Stopped| {
-            unused.is_some() || thread.own_registers().is_ok_and(|it| has_room(thread, it.sp()))
+            let thread_pointer = || thread.tracee.thread(&thread.registers).thread_pointer;
+            unused.is_some() || has_room_on_stack(thread.registers[Sp], thread_pointer(), memory, mappings)
         };
-        let (index, filters, must_suspend) = self.volunteer(is_fit, gadgets, calls)?;
+        let (index, filters, must_suspend) = self.choose_thread(is_fit, gadgets, calls)?;
         let thread = &mut self.stop.threads[index];
         if must_suspend {
-            let options = OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP as usize;
+            let options = (OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP) as usize;
             let suspended = thread.tracee.order(libc::PTRACE_SETOPTIONS as _, options);
             suspended.context("its seccomp filter refuses to map the gate, and cannot be suspended")?;
         }
         let saved = arch::save(thread, memory)?;
         leave_critical_section(thread, memory)?;
-        let (registers, mask) = (thread.own_registers()?, thread.tracee.signal_mask()?);
-        let top = (unused.unwrap_or(registers.sp() - arch::RED_ZONE) - text.len() as u64) & !63;
-        let (start, mut frame) = arch::signal_frame(&registers, &saved, mask, gadgets, top)?;
+        let (registers, mask) = (thread.registers.of_64_bits()?, thread.tracee.signal_mask()?);
+        let top = (unused.unwrap_or(registers[Sp] - arch::RED_ZONE) - text.len() as u64) & !63;
+        let (start, mut frame) = arch::signal_frame(registers, &saved, mask, gadgets, top)?;
         frame.resize((top - start) as usize, 0);
         frame.extend(text);
-        let mut before = vec![0; frame.len()];
-        ensure!(memory.read_exact_at(&mut before, start).is_ok(), Busy("no thread has room on its stack"));
+        let before =
+            memory.bytes_at(start, frame.len()).ok().context(Busy("no thread has room on its stack"))?;
         step();
         memory.write_all_at(&frame, start)?;
         let covered = (start, before);
-        Ok(Borrowed {
-            thread,
-            registers,
-            memory,
-            gadgets,
-            filters,
-            saved,
-            mask,
-            covered,
-            text: top,
-            is_running: false,
-        })
+        Ok(Borrowed { thread, memory, gadgets, filters, saved, mask, covered, text: top, is_running: false })
     }
 }
 
 /// The kernel would abort a restartable sequence as the thread resumes, but not after it has been elsewhere.
 fn leave_critical_section(thread: &mut Stopped, memory: &File) -> Result<()> {
-    let read = |address: u64, words: &mut [u64]| {
-        memory.read_exact_at(bytemuck::cast_slice_mut(words), address).is_ok()
-    };
-    let (mut rseq, mut section) = ([0; 2], [0; 4]);
-    let is_armed = thread
-        .tracee
-        .restartable_sequence()
-        .is_some_and(|at| read(at, &mut rseq) && read(rseq[1], &mut section));
-    let [_, start, length, abort] = section;
-    if is_armed && thread.own_registers()?.pc().wrapping_sub(start) < length {
-        thread.jump_to(abort)?;
+    let rseq = thread.tracee.restartable_sequence().and_then(|at| memory.value_at::<[u64; 2]>(at).ok());
+    match rseq.and_then(|[_, section]| memory.value_at::<[u64; 4]>(section).ok()) {
+        Some([_, start, length, abort]) if thread.registers[Pc].wrapping_sub(start) < length => {
+            Ok(thread.set(&[(Pc, abort)])?)
+        }
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 impl Borrowed<'_> {
-    pub fn tid(&self) -> u32 {
-        self.thread.tracee.0
+    pub fn proc(&self) -> Proc {
+        Proc::of(self.thread.tracee.0)
     }
 
     /// The inner error is the call's own.
@@ -256,9 +242,9 @@ impl Borrowed<'_> {
         ensure!(
             self.filters.judge(&call, self.gadgets.after_system_call()) != Verdict::Harms,
             "its seccomp filter forbids {}, which mapping the gate takes",
-            call.name
+            call.0
         );
-        tracee.set_registers(&self.registers.for_call(&call, self.gadgets, self.covered.0))?;
+        tracee.set_registers(&self.gadgets.for_call(&self.thread.registers, call, self.covered.0))?;
         // The frame has the mask to put back, so signals may wait from here on. But if the call were intercepted
         // while SIGSYS is blocked, the kernel would remove that signal's handler.
         if !std::mem::replace(&mut self.is_running, true) {
@@ -279,10 +265,10 @@ impl Borrowed<'_> {
             stops_to_come -= u32::from(stop == Trap::SystemCall);
         }
         let after = tracee.registers()?;
-        ensure!(after.pc() == self.gadgets.after_system_call(), "{} did not take effect", call.name);
-        Ok(match after.result() as i64 {
+        ensure!(after[Pc] == self.gadgets.after_system_call(), "{} did not take effect", call.0);
+        Ok(match after.signed(Returned) {
             error @ -4095..0 => Err(io::Error::from_raw_os_error(-error as i32)),
-            _ => Ok(after.result()),
+            _ => Ok(after[Returned]),
         })
     }
 
@@ -292,9 +278,9 @@ impl Borrowed<'_> {
             ensure!(tracee.settle(None)?, Busy("it is exiting"));
             arch::restore(tracee, &self.saved)?;
             tracee.set_signal_mask(self.mask)?;
-            tracee.set_registers(&self.registers)?;
+            tracee.set_registers(&self.thread.registers)?;
         }
-        tracee.order(libc::PTRACE_SETOPTIONS as _, OPTIONS)?;
+        tracee.order(libc::PTRACE_SETOPTIONS as _, OPTIONS as usize)?;
         step();
         Ok(self.memory.write_all_at(&self.covered.1, self.covered.0)?)
     }
@@ -322,7 +308,7 @@ mod tests {
 
     #[test]
     fn zeros_above_a_stack_pointer_are_not_unused() {
-        let (stack, memory) = (MmapMut::map_anon(1 << 20).unwrap(), File::open("/proc/self/mem").unwrap());
+        let (stack, memory) = (MmapMut::map_anon(1 << 20).unwrap(), Proc::own().memory().unwrap());
         let mappings = mapping(&stack, "[stack]");
         let Mapping { start, end, .. } = mappings[0];
         assert_eq!(unused_stack(&[1, end - 64], &memory, &mappings), Some(start + FRAME_BYTES));
@@ -331,7 +317,7 @@ mod tests {
 
     #[test]
     fn a_page_that_cannot_be_read_divides_a_mapping_into_two_stacks() {
-        let (stacks, memory) = (MmapMut::map_anon(1 << 20).unwrap(), File::open("/proc/self/mem").unwrap());
+        let (stacks, memory) = (MmapMut::map_anon(1 << 20).unwrap(), Proc::own().memory().unwrap());
         let (mappings, page, empty) =
             (mapping(&stacks, ""), rustix::param::page_size(), tempfile::tempfile().unwrap());
         let (middle, top) = (mappings[0].start + (512 << 10), mappings[0].end - 64);

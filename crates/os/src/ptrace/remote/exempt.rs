@@ -3,7 +3,7 @@
 //! A thread can have one tracer, so debuggers and the sanitizers' leak check fail under another. And the kernel
 //! withholds a set-user-ID program's privileges from the tracee of an ordinary user.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -13,13 +13,15 @@ use foldhash::HashMap;
 use object::{Object, ObjectSection, ReadCache};
 use rustix::thread::CapabilitySet;
 
-use super::{Call, Gadgets};
+use super::{Call, Gadgets, Sysno};
 use crate::elf::{FileId, Module};
-use crate::process;
-use crate::process::maps;
-use crate::process::tasks::Waiting;
+use crate::files::{ReadAt, is_same};
+use crate::memory::Register::Sp;
+use crate::own::privilege;
+use crate::process::{self, Waiting};
+use crate::procfs::Proc;
 use crate::ptrace::stop::Stopped;
-use crate::ptrace::{DETACH, TO_SYSTEM_CALL, Tracee, Trap};
+use crate::ptrace::{TO_SYSTEM_CALL, Tracee, Trap};
 
 const SANITIZERS: [&str; 3] = ["__asan_init", "__hwasan_init", "__lsan_init"];
 const SANITIZER_LIBRARIES: [&str; 4] = ["libasan.", "liblsan.", "libhwasan.", "libclang_rt."];
@@ -39,23 +41,23 @@ impl Exemptions {
     /// For a process that is stopped after its `exec`. Gives those that were let go, each with the reason, or `None`
     /// if it can stay.
     pub fn release(&mut self, tracee: Tracee) -> Option<Vec<(u32, String)>> {
-        let (pid, directory) = (tracee.0, PathBuf::from(format!("/proc/{}", tracee.0)));
-        let need = match File::open(directory.join("exe")) {
-            Ok(program) => Ok(self
-                .need(program)
-                .or_else(|| preloads_sanitizer(&directory).then_some(Need::Sanitizer))?),
+        let (pid, proc) = (tracee.0, Proc::of(tracee.0));
+        let need = match File::open(proc.executable()) {
+            Ok(program) => {
+                Ok(self.need(program).or_else(|| preloads_sanitizer(&proc).then_some(Need::Sanitizer))?)
+            }
             Err(error) => Err(error),
         };
-        let name = process::Status::read(pid).unwrap_or_default().name;
+        let name = proc.status().unwrap_or_default().name;
         let mut released = Vec::new();
         let reason = match need {
             Ok(Need::Sanitizer) => format!("the sanitizer in {name} needs ptrace for a check of its own"),
             Ok(Need::Debugger) => {
                 let reason = |pid| (pid, format!("it was left to {name}, which named it"));
-                released.extend(named_pids(&directory).into_iter().filter(|pid| detach(*pid)).map(reason));
+                released.extend(named_pids(&proc).into_iter().filter(|pid| detach(*pid)).map(reason));
                 format!("{name} uses ptrace itself, so it and its children were left alone")
             }
-            Ok(Need::Privileges) => match execute_again(tracee, &directory) {
+            Ok(Need::Privileges) => match execute_again(tracee, &proc) {
                 Ok(()) => format!("{name} gains privileges, so it and its children were left alone"),
                 Err(error) => {
                     format!("{name} ran without its privileges, as it was held by ptrace ({error:#})")
@@ -65,7 +67,7 @@ impl Exemptions {
                 "the file of {name} cannot be read ({error}); if it is set-user-ID, it ran without its privileges"
             ),
         };
-        let _ = tracee.order(DETACH, 0);
+        tracee.detach();
         released.push((pid, reason));
         Some(released)
     }
@@ -96,19 +98,17 @@ fn has_sanitizer_linked_in(program: &File) -> bool {
     SANITIZERS.iter().any(|name| memchr::memmem::find(names, name.as_bytes()).is_some())
 }
 
-fn strings(file: &Path) -> Vec<String> {
-    String::from_utf8_lossy(&fs::read(file).unwrap_or_default()).split('\0').map(String::from).collect()
-}
-
-fn preloads_sanitizer(directory: &Path) -> bool {
-    let names_one = |list: &str| SANITIZER_LIBRARIES.iter().any(|library| list.contains(library));
-    strings(&directory.join("environ")).iter().any(|it| it.strip_prefix("LD_PRELOAD=").is_some_and(names_one))
+fn preloads_sanitizer(proc: &Proc) -> bool {
+    let list = proc.variable("LD_PRELOAD").unwrap_or_default();
+    SANITIZER_LIBRARIES.iter().any(|library| memchr::memmem::find(&list, library.as_bytes()).is_some())
 }
 
 /// The numbers that end its arguments, as in `-p 12` and `--pid=12`.
-fn named_pids(directory: &Path) -> Vec<u32> {
-    let number = |argument: &String| argument.rsplit(|c: char| !c.is_ascii_digit()).next()?.parse().ok();
-    strings(&directory.join("cmdline")).iter().skip(1).filter_map(number).collect()
+fn named_pids(proc: &Proc) -> Vec<u32> {
+    let number = |argument: &Vec<u8>| {
+        str::from_utf8(argument.rsplit(|byte| !byte.is_ascii_digit()).next()?).ok()?.parse().ok()
+    };
+    proc.arguments().iter().skip(1).filter_map(number).collect()
 }
 
 /// Lets go of a running process. False if it was not this thread's tracee.
@@ -129,42 +129,30 @@ fn detach(pid: u32) -> bool {
 }
 
 fn is_denied_privileges(program: &File) -> bool {
-    let may_trace_all = || {
-        rustix::thread::capabilities(None)
-            .is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_PTRACE))
-    };
     let sets_id = program.metadata().is_ok_and(|file| file.mode() & (libc::S_ISUID | libc::S_ISGID) != 0);
     let has_capabilities = || rustix::fs::fgetxattr(program, "security.capability", &mut [0u8; 32]).is_ok();
-    (sets_id || has_capabilities()) && !may_trace_all()
+    (sets_id || has_capabilities()) && !privilege::held().contains(CapabilitySet::SYS_PTRACE)
 }
 
 /// Has the process repeat its `exec` once it is let go, with the strings that the kernel has just put on its stack.
 /// That takes one change to its registers, so it cannot be left half done.
-fn execute_again(tracee: Tracee, directory: &Path) -> Result<()> {
-    const AT_EXECFN: u64 = 31;
-    let memory = File::open(directory.join("mem"))?;
-    let gadgets =
-        Gadgets::find(&memory, &maps::read(directory)?).ok().context("it has no code to call through")?;
-    let path_at = process::auxiliary_value(tracee.0, AT_EXECFN).context("its path is unknown")?;
+fn execute_again(tracee: Tracee, proc: &Proc) -> Result<()> {
+    let memory = proc.memory()?;
+    let gadgets = Gadgets::find(&memory, &proc.mappings()?).ok().context("it has no code to call through")?;
+    let path_at = proc.auxiliary_value(libc::AT_EXECFN).context("its path is unknown")?;
     let mut path = vec![0; libc::PATH_MAX as usize];
     memory.read_at(&mut path, path_at)?;
     let path =
         Path::new(std::ffi::OsStr::from_bytes(path.split(|byte| *byte == 0).next().unwrap_or_default()));
-    let file = match path.strip_prefix("/") {
-        Ok(absolute) => directory.join("root").join(absolute),
-        Err(_) => directory.join("cwd").join(path),
-    };
-    let id = |path: &Path| path.metadata().map(|file| (file.dev(), file.ino()));
-    ensure!(id(&file)? == id(&directory.join("exe"))?, "it was not started by its own path");
+    let file = path.strip_prefix("/").map_or(proc.path("cwd").join(path), |rest| proc.root().join(rest));
+    ensure!(is_same(&file.metadata()?, &proc.executable().metadata()?), "it was not started by its own path");
 
     // Until `exec` returns, its result would overwrite the registers.
     tracee.order(TO_SYSTEM_CALL, 0)?;
     ensure!(tracee.wait()? == Trap::SystemCall, "it did not stop");
-    let (registers, mut count) = (tracee.registers()?, [0; 8]);
-    memory.read_exact_at(&mut count, registers.sp())?;
-    let arguments = registers.sp() + 8;
-    let environment = arguments + 8 * (u64::from_ne_bytes(count) + 1);
-    let arguments = [path_at, arguments, environment, 0, 0, 0];
-    let call = Call { name: "execve", number: libc::SYS_execve as u64, arguments };
-    Ok(tracee.set_registers(&registers.for_call(&call, gadgets, registers.sp()))?)
+    let registers = tracee.registers()?;
+    let sp = registers.of_64_bits()?[Sp];
+    let (arguments, count) = (sp + 8, memory.value_at::<u64>(sp)?);
+    let call = Call(Sysno::execve, [path_at, arguments, arguments + 8 * (count + 1), 0, 0, 0]);
+    Ok(tracee.set_registers(&gadgets.for_call(&registers, call, sp))?)
 }

@@ -4,11 +4,10 @@
 //! its thread if heaptrace dies. It lets go by exiting, just as it does when heaptrace is killed.
 
 use std::collections::BTreeMap;
-use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, mpsc};
-use std::thread::{JoinHandle, Scope};
+use std::sync::mpsc;
+use std::thread::Scope;
 use std::time::{Duration, Instant};
 use std::{io, mem};
 
@@ -16,17 +15,18 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::exempt::Exemptions;
-use crate::memory::{Thread, stopped_thread};
-use crate::process::tasks::{self, Status, Waiting};
-use crate::ptrace::stop::{Stopped, await_release};
-use crate::ptrace::{CONTINUE, DETACH, Tracee, Trap};
+use crate::memory::Thread;
+use crate::memory::live::stopped_thread;
+use crate::process::{Status, Waiting};
+use crate::procfs::Proc;
+use crate::ptrace::stop::Stopped;
+use crate::ptrace::{CONTINUE, Tracee, Tracer, Trap};
 
-const OPTIONS: libc::c_int = libc::PTRACE_O_TRACEEXIT
-    | libc::PTRACE_O_TRACEEXEC
+const OPTIONS: libc::c_int = crate::ptrace::OPTIONS
+    | libc::PTRACE_O_TRACEEXIT
     | libc::PTRACE_O_TRACEFORK
     | libc::PTRACE_O_TRACEVFORK
-    | libc::PTRACE_O_TRACECLONE
-    | libc::PTRACE_O_TRACESYSGOOD;
+    | libc::PTRACE_O_TRACECLONE;
 /// While one process is looked at, the stops of the others wait for at most this long.
 const POLL: Duration = Duration::from_micros(200);
 /// The other threads of a process that exits are gone by then.
@@ -46,44 +46,30 @@ pub struct Exiting {
 /// Why each of these processes was let go before its exit.
 pub type Released = BTreeMap<u32, String>;
 
-pub struct Exits {
-    cancelled: Arc<AtomicBool>,
-    /// It gives its own thread id too.
-    tracer: JoinHandle<(i32, Released)>,
-}
+pub struct Exits(Tracer<Released>);
 
 impl Exits {
     /// `pid` is a child that has yet to run its command. Each call of `look` has a thread of its own, and the process
     /// goes on when it returns.
     pub fn watch(pid: u32, look: impl Fn(Exiting) + Send + Sync + 'static) -> Result<Self> {
-        let (cancelled, (report, seized)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
-        let flag = cancelled.clone();
-        let trace = move || {
+        let trace = move |cancelled: &AtomicBool| {
             allow_waking();
-            let mut family = Family { command: pid, ..Family::default() };
-            let outcome = Tracee(pid).order(libc::PTRACE_SEIZE as _, OPTIONS as _);
-            if outcome.is_ok() & report.send(outcome).is_ok() {
-                std::thread::scope(|scope| family.serve(scope, &flag, &look));
-            }
-            (rustix::thread::gettid().as_raw_pid(), family.released)
+            let mut tree = ProcessTree { command: pid, ..ProcessTree::default() };
+            std::thread::scope(|scope| tree.serve(scope, cancelled, &look));
+            tree.released
         };
-        let tracer = std::thread::Builder::new().name("exit watch".into()).spawn(trace)?;
-        seized.recv()?.context("ptrace cannot hold it at its exit")?;
-        Ok(Self { cancelled, tracer })
+        let tracer = Tracer::start("exit watch", Tracee(pid), OPTIONS, trace);
+        tracer.map(Self).context("ptrace cannot hold it at its exit")
     }
 
     /// Waits for the looks that are under way, and lets go of whatever still runs.
     pub fn finish(self) -> Released {
-        self.cancelled.store(true, Relaxed);
         // A signal that comes just before the wait does not end it.
-        while !self.tracer.is_finished() {
-            // SAFETY: the thread has not been joined, so its handle is valid.
-            unsafe { libc::pthread_kill(self.tracer.as_pthread_t() as _, WAKE) };
+        while !self.0.is_finished() {
+            self.0.wake(WAKE);
             std::thread::sleep(POLL);
         }
-        let Ok((tid, released)) = self.tracer.join() else { return Released::new() };
-        await_release(tid);
-        released
+        self.0.finish()
     }
 }
 
@@ -130,7 +116,7 @@ fn collect_stop(tracee: Tracee) {
 }
 
 #[derive(Default)]
-struct Family {
+struct ProcessTree {
     command: u32,
     /// By pid, the threads that have been ended while another was still there.
     ended: HashMap<u32, Vec<Thread>>,
@@ -141,7 +127,7 @@ struct Family {
 }
 
 /// An order fails only for a thread that was killed, whose next stop or death is then reported.
-impl Family {
+impl ProcessTree {
     /// Returns when nobody is left, or once `cancelled`.
     fn serve<'a>(
         &mut self,
@@ -160,11 +146,11 @@ impl Family {
             };
             if let Ok(tracee) = looked_at.recv_timeout(if change.is_none() { POLL } else { Duration::ZERO }) {
                 looks -= 1;
-                let _ = tracee.order(DETACH, 0);
+                tracee.detach();
             }
             change.into_iter().for_each(|(tracee, change)| self.take(tracee, change));
             for exiting in self.left_alone() {
-                let done = Done(Tracee(exiting.threads[0].tid), done.clone());
+                let done = ReleaseGuard(Tracee(exiting.threads[0].tid), done.clone());
                 looks += 1;
                 let _ =
                     std::thread::Builder::new().name("leak check".into()).spawn_scoped(scope, move || {
@@ -204,23 +190,21 @@ impl Family {
     /// that waits for it.
     fn exiting(&mut self, tracee: Tracee) {
         let tid = tracee.0;
-        let Some(Status { process: pid, .. }) = Status::of(tid, tid) else {
-            return drop(tracee.order(DETACH, 0));
-        };
+        let Some(Status { pid, .. }) = Status::of(tid, tid) else { return tracee.detach() };
         let call = Waiting::of(pid, tid).and_then(|it| it.call).map(|(number, _)| number);
         let signal = tracee.exit_status().unwrap_or(0) & 0x7f;
         let ends_process = call == Some(libc::SYS_exit_group) || signal != 0;
         if !self.held.contains_key(&pid) && (ends_process || is_last(pid, tid)) {
-            let (threads, was_killed) = (vec![stopped_thread(tid)], signal == libc::SIGKILL as usize);
+            let (threads, was_killed) = (vec![stopped_thread(tracee)], signal == libc::SIGKILL as usize);
             self.held.insert(pid, (Exiting { pid, threads, was_killed }, Instant::now()));
             // Or it would hide the stops of the others.
             return collect_stop(tracee);
         }
         // What a thread had when it ended itself is of no more use to the process.
         if call != Some(libc::SYS_exit) {
-            self.ended.entry(pid).or_default().push(stopped_thread(tid));
+            self.ended.entry(pid).or_default().push(stopped_thread(tracee));
         }
-        let _ = tracee.order(DETACH, 0);
+        tracee.detach();
     }
 
     /// The held processes whose other threads are gone. One that has waited too long for that is let go.
@@ -232,7 +216,7 @@ impl Family {
                 exiting.threads.extend(self.ended.remove(&pid).unwrap_or_default());
                 ready.push(exiting);
             } else if since.elapsed() > THREADS_END {
-                let _ = Tracee(tid).order(DETACH, 0);
+                Tracee(tid).detach();
             } else {
                 self.held.insert(pid, (exiting, since));
             }
@@ -244,13 +228,13 @@ impl Family {
 /// Every other thread has died, or has been let go at its exit.
 fn is_last(pid: u32, tid: u32) -> bool {
     let is_to_come = |other| other != tid && Status::of(pid, other).is_some_and(|it| it.tracer != 0);
-    tasks::list(pid).is_ok_and(|tids| !tids.into_iter().any(is_to_come))
+    Proc::of(pid).threads().is_ok_and(|tids| !tids.into_iter().any(is_to_come))
 }
 
 /// Goes on as an untraced thread would.
 fn resume(tracee: Tracee, signal: i32, event: i32) {
     // One that was killed since the peek may be at its exit by now, where it must not be missed.
-    if tracee.event() == Some((libc::SIGTRAP, libc::PTRACE_EVENT_EXIT)) {
+    if tracee.signal_of(libc::PTRACE_EVENT_EXIT) == Some(libc::SIGTRAP) {
         return;
     }
     let _ = match event {
@@ -265,9 +249,9 @@ fn resume(tracee: Tracee, signal: i32, event: i32) {
 }
 
 /// Has a held thread released, even if the look at it fails or never starts.
-struct Done(Tracee, mpsc::Sender<Tracee>);
+struct ReleaseGuard(Tracee, mpsc::Sender<Tracee>);
 
-impl Drop for Done {
+impl Drop for ReleaseGuard {
     fn drop(&mut self) {
         let _ = self.1.send(self.0);
     }

@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use super::{Busy, step};
-use crate::process::maps::Mapping;
-use crate::ptrace::Tracee;
-use crate::ptrace::stop::{Activity, Effect, Look, Plan, Stop};
+use crate::memory::Register::{Pc, Sp};
+use crate::process::maps::{self, Mapping};
+use crate::ptrace::stop::{Activity, Effect, Plan, Stop, ThreadState};
+use crate::ptrace::{Busy, Tracee, step};
 
 /// About how long it takes to map a gate and to write its jumps.
 const EXPECTED_PAUSE: Duration = Duration::from_millis(2);
 
-/// Use it only within [`as_tracer`](super::as_tracer). Dropping it lets the threads go.
+/// Use it only within [`as_tracer`](crate::ptrace::as_tracer). Dropping it lets the threads go.
 pub struct Halted {
     pub(super) stop: Stop,
     /// What [`Halted::redirect`] was given, for the spared threads that wake later.
@@ -68,7 +68,7 @@ impl Halted {
     /// Of the stopped threads and of those that sleep.
     pub(super) fn stack_pointers(&self) -> Result<Vec<u64>> {
         let spared = self.stop.spared.values().filter_map(|look| Some(Ok(look.waiting?.stack_pointer)));
-        self.stop.threads.iter().map(|thread| Ok(thread.own_registers()?.sp())).chain(spared).collect()
+        self.stop.threads.iter().map(|thread| Ok(thread.registers.of_64_bits()?[Sp])).chain(spared).collect()
     }
 
     fn send_to_copies(&mut self, memory: &File) -> Result<()> {
@@ -76,26 +76,21 @@ impl Halted {
         let (mappings, copies) = &self.redirection;
         let Some((first, last)) = copies.keys().next().zip(copies.keys().next_back()) else { return Ok(()) };
         for thread in &mut self.stop.threads {
-            if let Some(copy) = copies.get(&thread.own_registers()?.pc()) {
-                thread.jump_to(*copy)?;
+            if let Some(copy) = copies.get(&thread.registers.of_64_bits()?[Pc]) {
+                thread.set(&[(Pc, *copy)])?;
             }
         }
         // A thread that waits for a page of its code is spared too, and goes on at that instruction.
-        let sleeps_at = |look: &Look| look.waiting.map(|at| at.program_counter);
+        let sleeps_at = |look: &ThreadState| look.waiting.map(|at| at.program_counter);
         let is_in_the_way =
             self.stop.spared.values().filter_map(sleeps_at).any(|pc| copies.contains_key(&pc));
         ensure!(!is_in_the_way, Busy("a thread sleeps where a jump belongs"));
         for sp in self.stack_pointers()?.into_iter().map(|sp| sp & !7) {
-            let stack = mappings.get(mappings.partition_point(|it| it.end <= sp)).filter(|it| it.start <= sp);
-            let mut words =
-                vec![
-                    0u64;
-                    stack.map_or(MOST_STACK_BYTES, |it| (it.end - sp).min(MOST_STACK_BYTES)) as usize / 8
-                ];
+            let bytes = maps::at(mappings, sp).map_or(u64::MAX, |stack| stack.end - sp).min(MOST_STACK_BYTES);
+            let mut words = vec![0u64; bytes as usize / 8];
             let _ = memory.read_at(bytemuck::cast_slice_mut(&mut words), sp);
-            for (word, address) in
-                words.iter().zip((sp..).step_by(8)).filter(|(word, _)| (first..=last).contains(word))
-            {
+            let placed = words.iter().zip((sp..).step_by(8));
+            for (word, address) in placed.filter(|(word, _)| (first..=last).contains(word)) {
                 if let Some(copy) = copies.get(word) {
                     step();
                     memory.write_all_at(&copy.to_ne_bytes(), address)?;

@@ -3,17 +3,12 @@
 use std::fs::File;
 
 use anyhow::{Result, ensure};
-use bytemuck::{Pod, Zeroable};
 
-use super::{Call, Gadgets};
+use super::{Gadgets, Sysno};
+use crate::memory::Register::{Number, Pc, Returned};
 use crate::process::Status;
-use crate::ptrace::Tracee;
 use crate::ptrace::stop::Stopped;
-
-pub mod number {
-    pub const MMAP: u64 = 9;
-    pub const SIGNAL_RETURN: u64 = 15;
-}
+use crate::ptrace::{Registers, Tracee};
 
 pub const ALIGNMENT: usize = 1;
 pub const RED_ZONE: u64 = 128;
@@ -22,50 +17,11 @@ pub const SYSTEM_CALL_AND_RETURN: &[u8] = &[0x0f, 0x05, 0xc3];
 /// `mov $15, %rax; syscall`, or else `pop %rax; ret`.
 pub const TO_SIGNAL_RETURN: [&[u8]; 2] = [&[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05], &[0x58, 0xc3]];
 
-/// `struct user_regs_struct`.
-#[repr(transparent)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Registers([u64; 27]);
-
-const RAX: usize = libc::RAX as usize;
-const ORIG_RAX: usize = libc::ORIG_RAX as usize;
-const RIP: usize = libc::RIP as usize;
-const RSP: usize = libc::RSP as usize;
-const ARGUMENTS: [i32; 6] = [libc::RDI, libc::RSI, libc::RDX, libc::R10, libc::R8, libc::R9];
-
-impl Registers {
-    pub fn pc(&self) -> u64 {
-        self.0[RIP]
-    }
-
-    pub fn set_pc(&mut self, pc: u64) {
-        self.0[RIP] = pc;
-    }
-
-    pub fn sp(&self) -> u64 {
-        self.0[RSP]
-    }
-
-    pub fn result(&self) -> u64 {
-        self.0[RAX]
-    }
-
-    pub fn system_call(&self) -> (u64, [u64; 6]) {
-        (self.0[ORIG_RAX], ARGUMENTS.map(|index| self.0[index as usize]))
-    }
-
-    pub fn for_call(mut self, call: &Call, gadgets: Gadgets, frame: u64) -> Self {
-        const TRAP_FLAG: u64 = 1 << 8;
-        ARGUMENTS.into_iter().zip(call.arguments).for_each(|(index, value)| self.0[index as usize] = value);
-        (self.0[RAX], self.0[ORIG_RAX], self.0[RIP], self.0[RSP]) =
-            (call.number, !0, gadgets.system_call, frame);
-        self.0[libc::EFLAGS as usize] &= !TRAP_FLAG;
-        self
-    }
-}
-
-pub fn thread_pointer(thread: &Stopped) -> Option<u64> {
-    Some(thread.own_registers().ok()?.0[libc::FS_BASE as usize])
+/// Sets what is particular to this processor, for a thread that is about to make a call.
+pub fn prepare_call(registers: &mut Registers, number: u64, _gadgets: Gadgets) {
+    const TRAP_FLAG: u64 = 1 << 8;
+    (registers[Returned], registers[Number]) = (number, !0);
+    registers.words[libc::EFLAGS as usize] &= !TRAP_FLAG;
 }
 
 pub fn sets_thread_pointer(number: u64, first: u64) -> bool {
@@ -89,10 +45,8 @@ const LEGACY_BYTES: usize = 512;
 
 pub fn save(thread: &mut Stopped, _memory: &File) -> Result<Saved> {
     let fetch = |kind, most| thread.tracee.register_set(kind, most);
-    Ok(Saved(
-        fetch(object::elf::NT_X86_XSTATE, 32 << 10)
-            .or_else(|_| fetch(object::elf::NT_FPREGSET, LEGACY_BYTES))?,
-    ))
+    let extended = fetch(object::elf::NT_X86_XSTATE, 32 << 10);
+    Ok(Saved(extended.or_else(|_| fetch(object::elf::NT_FPREGSET, LEGACY_BYTES))?))
 }
 
 /// A system call changes none of them.
@@ -130,26 +84,26 @@ pub fn signal_frame(
     gadgets: Gadgets,
     top: u64,
 ) -> Result<(u64, Vec<u8>)> {
-    use libc::{CS, EFLAGS, R8, R9, R10, R11, R12, R13, R14, R15, RBP, RBX, RCX, RDI, RDX, RSI, SS};
+    use libc::{CS, EFLAGS, R8, R9, R10, R11, R12, R13, R14, R15, SS};
+    use libc::{RAX, RBP, RBX, RCX, RDI, RDX, RIP, RSI, RSP};
     const FRAME_BYTES: u64 = 512;
     /// With no valid flags, the thread's signal stack stays as it is.
     const SIGNAL_STACK: [u64; 3] = [0, 0x7777, 0];
-    let mut own = registers.0;
-    if own[ORIG_RAX] as i64 >= 0 && matches!(own[RAX] as i64, -516 | -514..=-512) {
-        (own[RAX], own[RIP]) = (own[ORIG_RAX], own[RIP] - SYSTEM_CALL_BYTES);
+    let mut registers = registers.clone();
+    if registers.signed(Number) >= 0 && matches!(registers.signed(Returned), -516 | -514..=-512) {
+        (registers[Returned], registers[Pc]) = (registers[Number], registers[Pc] - SYSTEM_CALL_BYTES);
     }
+    let own = |index: i32| registers.words[index as usize];
     let vectors = vector_state(saved)?;
     let vectors_at = (top - vectors.len() as u64) & !63;
     let mut words = match gadgets.to_signal_return {
         (restorer, 0) => vec![restorer],
-        (pop, _) => vec![pop, number::SIGNAL_RETURN, gadgets.system_call],
+        (pop, _) => vec![pop, Sysno::rt_sigreturn as u64, gadgets.system_call],
     };
     words.extend([0, 0].into_iter().chain(SIGNAL_STACK));
-    words.extend(
-        [R8, R9, R10, R11, R12, R13, R14, R15, RDI, RSI, RBP, RBX, RDX].map(|index| own[index as usize]),
-    );
-    words.extend([RAX, RCX as usize, RSP, RIP, EFLAGS as usize].map(|index| own[index]));
-    words.extend([own[CS as usize] | own[SS as usize] << 48, 0, 0, 0, 0, vectors_at]);
+    words.extend([R8, R9, R10, R11, R12, R13, R14, R15].map(own));
+    words.extend([RDI, RSI, RBP, RBX, RDX, RAX, RCX, RSP, RIP, EFLAGS].map(own));
+    words.extend([own(CS) | own(SS) << 48, 0, 0, 0, 0, vectors_at]);
     words.extend([0; 8].into_iter().chain([mask]));
     words.resize(FRAME_BYTES as usize / 8, 0);
     Ok((vectors_at - FRAME_BYTES, [bytemuck::cast_slice(&words), &vectors[..]].concat()))

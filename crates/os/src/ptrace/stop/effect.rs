@@ -1,7 +1,10 @@
 //! What a stop would do to the system call that a thread sleeps in.
 
+use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
+
 use crate::memory::Cpu;
-use crate::process::tasks::{self, Status, Waiting};
+use crate::process::{Status, Waiting};
+use crate::procfs::Proc;
 
 /// From the mildest to the worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -40,36 +43,28 @@ enum FileKind {
     Other,
 }
 
-fn file_kind(pid: u32, tid: u32, descriptor: u64) -> FileKind {
-    let path = tasks::directory(pid, tid).join(format!("fd/{}", descriptor as u32));
-    let link = std::fs::read_link(&path).unwrap_or_default();
+fn file_kind(path: &std::path::Path) -> FileKind {
+    let link = path.read_link().unwrap_or_default();
     match link.to_string_lossy().split(':').next() {
         Some("pipe") => FileKind::Pipe,
         Some("anon_inode") => FileKind::Event,
         Some("socket") => FileKind::Other,
-        _ => match kind_without_asking_its_server(&path) {
-            Some(rustix::fs::FileType::Fifo) => FileKind::Pipe,
-            Some(rustix::fs::FileType::RegularFile) => FileKind::Regular,
+        // The thread may be waiting for a network file system that does not answer.
+        _ => match statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE) {
+            Ok(file) if FileType::from_raw_mode(file.stx_mode.into()).is_fifo() => FileKind::Pipe,
+            Ok(file) if FileType::from_raw_mode(file.stx_mode.into()).is_file() => FileKind::Regular,
             _ => FileKind::Other,
         },
     }
 }
 
-/// The thread may be waiting for a network file system that does not answer.
-fn kind_without_asking_its_server(path: &std::path::Path) -> Option<rustix::fs::FileType> {
-    use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
-    let file = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE).ok()?;
-    Some(FileType::from_raw_mode(file.stx_mode.into()))
-}
-
 impl Effect {
-    pub fn of(pid: u32, tid: u32, cpu: Cpu, status: &Status, waiting: &Waiting) -> Self {
+    pub(super) fn of(pid: u32, tid: u32, cpu: Cpu, status: &Status, waiting: &Waiting) -> Self {
         // io_uring's workers have no program counter, and job control has ended the call of a thread that it stopped.
-        let call =
-            waiting.call.filter(|_| waiting.program_counter != 0 && !matches!(status.state, 'T' | 't'));
+        let call = waiting.call.filter(|_| waiting.program_counter != 0 && !status.stopped);
         match call {
             Some((number, arguments)) => Self::of_call(name(cpu, number as u64), arguments, status, || {
-                file_kind(pid, tid, arguments[0])
+                file_kind(&Proc::of(pid).thread(tid).descriptor(arguments[0] as u32))
             }),
             None if status.state == 'D' => Self::Delayed,
             None => Self::Unseen,
@@ -80,7 +75,7 @@ impl Effect {
         let has = |index: usize, flag: i32| arguments[index] & flag as u64 != 0;
         let unless = |is_timed: bool| if is_timed { Self::Delayed } else { Self::Repaired };
         // The kernel goes on with these through `restart_syscall`.
-        let if_filtered = |effect: Self| if status.is_filtered { effect } else { Self::Unseen };
+        let if_filtered = |effect: Self| if status.seccomp { effect } else { Self::Unseen };
         // No signal ends a wait for a disk.
         let is_on_disk = status.state == 'D';
         let effect = match name {

@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
 
-use super::peek::Peek;
-use super::tracer::{NoSuspend, await_release, receive};
-use super::{Activity, Effect, Look, Plan, Stop, thread_of};
+use super::bpf_registers::RegisterReader;
+use super::{Activity, Effect, Plan, Stop, ThreadState};
 use crate::memory::{Machine, StopOutcome, Thread};
+use crate::ptrace::tracer::{NoSuspend, await_release, receive};
 
 /// About what it takes to let one thread go.
 const TO_RELEASE_A_THREAD: Duration = Duration::from_micros(30);
@@ -23,7 +23,7 @@ pub enum Need {
     Registers,
 }
 
-pub struct LimitedStop {
+pub(crate) struct LimitedStop {
     release: Option<mpsc::Sender<()>>,
     /// It gives its own thread id too.
     tracer: Option<JoinHandle<(i32, StopOutcome, Activity)>>,
@@ -43,8 +43,8 @@ impl LimitedStop {
         let ((release, released), (report, reported)) = (mpsc::channel::<()>(), mpsc::channel());
         let trace = move || {
             let tid = rustix::thread::gettid().as_raw_pid();
-            let mut outcome = StopOutcome { pause: Duration::ZERO, still: false };
-            let (mut stop, peek) = match prepare(pid, machine, need, plan, activity) {
+            let mut outcome = StopOutcome::default();
+            let (mut stop, reader) = match prepare(pid, machine, need, plan, activity) {
                 Ok(prepared) => prepared,
                 Err(error) => {
                     let _ = report.send(Err(error));
@@ -54,22 +54,19 @@ impl LimitedStop {
             // The release is part of the pause, and this thread may be slow to wake for it.
             let to_release = TO_RELEASE_A_THREAD * stop.looks.len() as u32;
             stop.plan.limit = plan.limit.map(|limit| limit.saturating_sub(limit / 25 + to_release));
-            let threads = hold(&mut stop, machine, peek.as_ref());
+            let threads = hold(&mut stop, reader.as_ref());
             if threads.is_ok() & report.send(threads).is_ok() {
                 let limit = stop.plan.limit.filter(|_| !stop.threads.is_empty()).unwrap_or(Duration::MAX);
                 outcome.still = released.recv_timeout(limit.saturating_sub(stop.pause()))
                     != Err(RecvTimeoutError::Timeout)
-                    && stop.spared.values().all(|look| stop.pause() < limit && look.has_slept(pid));
+                    && stop.spared.values().all(|look| stop.pause() < limit && look.has_slept());
             }
             outcome.pause = stop.release(true);
             (tid, outcome, std::mem::take(&mut stop.activity))
         };
         let tracer = std::thread::Builder::new().name("heaptrace".into()).spawn(trace);
-        let stop = Self {
-            release: Some(release),
-            tracer: Some(tracer.context("cannot start a thread")?),
-            _no_suspend,
-        };
+        let tracer = Some(tracer.context("cannot start a thread")?);
+        let stop = Self { release: Some(release), tracer, _no_suspend };
         Ok((stop, receive(pid, &reported).unwrap_or_else(|| Err(anyhow!("the thread that stops it failed")))))
     }
 
@@ -94,26 +91,25 @@ fn prepare(
     need: Need,
     mut plan: Plan,
     activity: Activity,
-) -> Result<(Stop, Option<Peek>)> {
+) -> Result<(Stop, Option<RegisterReader>)> {
     if need == Need::Memory {
         return Ok((Stop::prepare(pid, plan, activity)?, None));
     }
     plan.sleepers = Some(Effect::Repaired);
     let mut first = Stop::prepare(pid, Plan { expected: Duration::ZERO, ..plan }, activity)?;
     let may_be_spared =
-        |look: &Look| look.effect > Effect::Repaired || first.activity.is_transferring(look.tid);
-    let peek = first.looks.values().any(may_be_spared).then(|| Peek::load(machine)).flatten();
+        |look: &ThreadState| look.effect > Effect::Repaired || first.activity.is_transferring(look.tid);
+    let reader = first.looks.values().any(may_be_spared).then(|| RegisterReader::load(machine)).flatten();
     // Loading takes a while, after which the first looks are out of date.
-    Ok((Stop::prepare(pid, plan, std::mem::take(&mut first.activity))?, peek))
+    Ok((Stop::prepare(pid, plan, std::mem::take(&mut first.activity))?, reader))
 }
 
-fn hold(stop: &mut Stop, machine: Machine, peek: Option<&Peek>) -> Result<Vec<Thread>> {
+fn hold(stop: &mut Stop, reader: Option<&RegisterReader>) -> Result<Vec<Thread>> {
     stop.hold()?;
-    let mut threads: Vec<_> =
-        stop.threads.iter().map(|it| thread_of(it.tracee, machine, &it.registers)).collect();
+    let mut threads: Vec<_> = stop.threads.iter().map(|it| it.tracee.thread(&it.registers)).collect();
     for look in stop.spared.values() {
-        let peeked = peek.filter(|_| !stop.is_overdue()).and_then(|peek| peek.thread(look.tid));
-        threads.push(peeked.unwrap_or_else(|| look.thread()));
+        let read = reader.filter(|_| !stop.is_overdue()).and_then(|reader| reader.thread(look.tid));
+        threads.push(read.unwrap_or_else(|| look.thread()));
     }
     Ok(threads)
 }

@@ -10,45 +10,32 @@
 //! holds back stays with its thread, and a process that was stopped stays stopped.
 
 mod activity;
+mod bpf_registers;
 mod effect;
 mod limited;
-mod peek;
-pub use crate::ptrace;
 mod stopped;
-mod tracer;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-pub use self::activity::{Activity, Look};
+pub(crate) use self::activity::{Activity, ThreadState};
 pub use self::effect::Effect;
-pub use self::limited::{LimitedStop, Need};
-pub use self::stopped::{Stopped, thread_of};
-pub use self::tracer::{as_tracer, await_release, step};
-use crate::memory::Cpu;
+pub(crate) use self::limited::LimitedStop;
+pub use self::limited::Need;
+pub(super) use self::stopped::Stopped;
+use super::{OPTIONS, Tracee};
 use crate::memory::live::machine_of;
 use crate::own::scheduling;
-use crate::process::tasks::{self, Status, Waiting};
-use crate::ptrace::{DETACH, OPTIONS, Tracee, Trap};
+use crate::process::{Status, Waiting};
+use crate::procfs::Proc;
+// The former paths, until their last users have moved.
+pub use crate::ptrace::{self, Busy, as_tracer, await_release};
 
 /// How long stopped threads are kept waiting for one that is in the middle of a transfer to fall asleep.
 const TRANSFER_WAIT: Duration = Duration::from_millis(10);
-const POLL: Duration = Duration::from_micros(20);
-
-/// The process cannot be stopped or changed at this moment, and a later try may succeed.
-#[derive(Debug)]
-pub struct Busy(pub &'static str);
-
-impl fmt::Display for Busy {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(self.0)
-    }
-}
-
-impl std::error::Error for Busy {}
+pub(super) const POLL: Duration = Duration::from_micros(20);
 
 /// Threads that run are stopped, and so are those that have just run and will again. This chooses among the rest.
 #[derive(Clone, Copy, Debug, Default)]
@@ -61,18 +48,18 @@ pub struct Plan {
     pub limit: Option<Duration>,
 }
 
-/// It belongs to the thread that made it, which [`as_tracer`] provides. Dropping it lets the threads go.
-pub struct Stop {
+/// It belongs to the thread that made it, which [`as_tracer`](super::as_tracer) provides. Dropping it lets the threads go.
+#[derive(Default)]
+pub(super) struct Stop {
     pid: u32,
-    cpu: Cpu,
     pub plan: Plan,
     pub threads: Vec<Stopped>,
     /// Each as it was last seen.
-    pub spared: BTreeMap<u32, Look>,
+    pub spared: BTreeMap<u32, ThreadState>,
     /// Interrupted, and not yet known to have stopped.
-    pending: Vec<Look>,
+    pending: Vec<ThreadState>,
     /// What [`Stop::prepare`] saw.
-    looks: BTreeMap<u32, Look>,
+    looks: BTreeMap<u32, ThreadState>,
     activity: Activity,
     /// A thread that was being traced before, and is left stopped at the end.
     held: Option<Tracee>,
@@ -82,19 +69,17 @@ pub struct Stop {
 
 impl Stop {
     /// Watches the threads for a moment, and stops none.
-    pub fn prepare(pid: u32, plan: Plan, mut activity: Activity) -> Result<Self> {
+    pub fn prepare(pid: u32, plan: Plan, activity: Activity) -> Result<Self> {
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
-        let tids = list(pid)?;
-        let cpu = tids.iter().find_map(|tid| machine_of(*tid).ok()).map_or(Cpu::Other, |machine| machine.cpu);
-        let looks = activity.observe(pid, cpu, &tids, plan)?;
-        let mut stop = Self::empty(pid);
-        (stop.cpu, stop.plan, stop.looks, stop.activity) = (cpu, plan, looks, activity);
+        let (tids, mut stop) = (list(pid)?, Self::new(pid, plan, activity));
+        stop.activity.cpu = tids.iter().find_map(|tid| machine_of(*tid).ok()).unwrap_or_default().cpu;
+        stop.looks = stop.activity.observe(&tids, plan)?;
         Ok(stop)
     }
 
     /// Stops every thread of a process that is starting, of which this thread holds one already.
     pub fn around(held: Tracee) -> Result<Self> {
-        let mut stop = Self::empty(held.0);
+        let mut stop = Self::new(held.0, Plan::default(), Activity::default());
         stop.held = Some(held);
         stop.hold().map(|()| stop)
     }
@@ -114,9 +99,9 @@ impl Stop {
         loop {
             let (mut tids, before) = (list(self.pid)?, known.len());
             known.extend(tids.iter().copied());
-            let (pid, activity, spared) = (self.pid, &self.activity, self.spared.len());
+            let (activity, spared) = (&self.activity, self.spared.len());
             if begun.elapsed() < TRANSFER_WAIT {
-                self.spared.retain(|tid, look| !activity.is_transferring(*tid) || look.has_slept(pid));
+                self.spared.retain(|tid, look| !activity.is_transferring(*tid) || look.has_slept());
             }
             if known.len() == before {
                 if self.spared.len() == spared {
@@ -131,7 +116,7 @@ impl Stop {
             for tid in tids {
                 self.stop_or_spare(tid)?;
                 if stops_any && self.spared.get(&tid).is_some_and(|look| look.effect == Effect::Delayed) {
-                    let _ = Tracee(tid).order(libc::PTRACE_SEIZE as _, OPTIONS);
+                    let _ = Tracee(tid).seize(OPTIONS);
                 }
             }
             self.settle()?;
@@ -141,8 +126,8 @@ impl Stop {
 
     /// Stops the spared threads that have woken, or spares them again. False if there were none.
     pub fn hold_woken(&mut self) -> Result<bool> {
-        let (pid, before) = (self.pid, self.spared.len());
-        self.spared.retain(|_, look| look.has_slept(pid));
+        let before = self.spared.len();
+        self.spared.retain(|_, look| look.has_slept());
         if self.spared.len() == before { Ok(false) } else { self.hold().map(|()| true) }
     }
 
@@ -162,20 +147,11 @@ impl Stop {
         self.since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    fn empty(pid: u32) -> Self {
-        let (plan, threads, spared, pending, looks, activity) = Default::default();
-        Self {
-            pid,
-            cpu: Cpu::Other,
-            plan,
-            threads,
-            spared,
-            pending,
-            looks,
-            activity,
-            held: None,
-            since: None,
-        }
+    fn new(pid: u32, plan: Plan, mut activity: Activity) -> Self {
+        activity.pid = pid;
+        let mut stop = Self::default();
+        (stop.pid, stop.plan, stop.activity) = (pid, plan, activity);
+        stop
     }
 
     fn is_overdue(&self) -> bool {
@@ -183,13 +159,13 @@ impl Stop {
     }
 
     fn stop_or_spare(&mut self, tid: u32) -> Result<()> {
-        let (pid, cpu, tracee) = (self.pid, self.cpu, Tracee(tid));
+        let (pid, tracee) = (self.pid, Tracee(tid));
         let mut seen = match self.looks.remove(&tid) {
             Some(look) => Some(look),
-            None => self.activity.look(pid, cpu, tid)?,
+            None => self.activity.look(tid)?,
         };
         let is_chosen =
-            |stop: &Self, look: &Look| stop.held.is_some() || stop.activity.may_stop(look, stop.plan);
+            |stop: &Self, look: &ThreadState| stop.held.is_some() || stop.activity.may_stop(look, stop.plan);
         if let Some(look) = seen.filter(|look| is_chosen(self, look)) {
             ensure!(!self.is_overdue(), Busy("its threads do not stop in the time that is allowed"));
             if self.held != Some(tracee) && !self.seize(tracee)? {
@@ -199,7 +175,7 @@ impl Stop {
             scheduling::go_first();
             // The last thing before the interruption, since it may have entered another call.
             if Waiting::of(pid, tid) != look.waiting {
-                seen = self.activity.look(pid, cpu, tid)?;
+                seen = self.activity.look(tid)?;
             }
             if let Some(look) = seen.filter(|now| now.waiting == look.waiting || is_chosen(self, now)) {
                 self.since.get_or_insert_with(Instant::now);
@@ -216,8 +192,8 @@ impl Stop {
 
     /// False if the thread has exited.
     fn seize(&self, tracee: Tracee) -> Result<bool> {
-        let Err(error) = tracee.order(libc::PTRACE_SEIZE as _, OPTIONS) else { return Ok(true) };
-        match Status::read(self.pid, tracee.0)?.map(|status| status.tracer) {
+        let Err(error) = tracee.seize(OPTIONS) else { return Ok(true) };
+        match Status::if_alive(self.pid, tracee.0)?.map(|status| status.tracer) {
             None => Ok(false),
             Some(0) => bail!("it cannot be stopped ({error}), which takes CAP_SYS_PTRACE"),
             Some(tracer) if tracer == rustix::thread::gettid().as_raw_pid() as u32 => Ok(true),
@@ -249,7 +225,7 @@ impl Stop {
             }
             thread.prepare_release();
             if detaches {
-                let _ = thread.tracee.resume(DETACH, Trap::Interrupted);
+                thread.tracee.detach();
             }
         }
         let (pause, since) = (self.pause(), Instant::now());
@@ -271,7 +247,7 @@ impl Stop {
     /// Another thread may take the signal for which a spared one was woken, and that one would then not stop.
     fn interrupt_woken(&mut self) {
         let (pid, activity) = (self.pid, &self.activity);
-        let has_woken = |tid: &u32, _: &mut Look| {
+        let has_woken = |tid: &u32, _: &mut ThreadState| {
             Tracee(*tid).trap().is_some()
                 || (!activity.is_transferring(*tid) && Waiting::of(pid, *tid).is_none())
         };
@@ -297,5 +273,5 @@ impl Drop for Stop {
 }
 
 fn list(pid: u32) -> Result<Vec<u32>> {
-    tasks::list(pid).context("its threads cannot be listed")
+    Proc::of(pid).threads().context("its threads cannot be listed")
 }

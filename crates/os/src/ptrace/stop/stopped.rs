@@ -9,10 +9,12 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::effect;
-use crate::memory::{Cpu, Machine, Thread};
-use crate::process::tasks::{self, Waiting};
-use crate::ptrace::seccomp::{Call, Filters, Verdict};
-use crate::ptrace::{DETACH, TO_SYSTEM_CALL, Tracee, Trap};
+use crate::memory::Register::{self, Number, Pc, Returned, Sp};
+use crate::memory::{Cpu, transfer};
+use crate::process::{Status, Waiting};
+use crate::procfs::Proc;
+use crate::ptrace::seccomp::{Call, Filters, Sysno, Verdict};
+use crate::ptrace::{Registers, TO_SYSTEM_CALL, Tracee, Trap};
 
 /// The kernel makes the call again, unless a signal's handler runs first.
 const ERESTARTNOHAND: i64 = 514;
@@ -20,40 +22,11 @@ const ERESTARTNOHAND: i64 = 514;
 const ERESTART_RESTARTBLOCK: i64 = 516;
 const EINTR: i64 = libc::EINTR as i64;
 
-/// Positions in an `NT_PRSTATUS` set.
-#[derive(Clone, Copy)]
-struct Layout {
-    cpu: Cpu,
-    word_size: usize,
-    result: usize,
-    number: usize,
-    sp: usize,
-    pc: usize,
-}
-
-impl Layout {
-    fn of(set: &[u8]) -> Option<Self> {
-        let (cpu, word_size, [result, number, sp, pc]) = match set.len() {
-            216 => (Cpu::X86_64, 8, [10, 15, 19, 16]),
-            68 => (Cpu::X86, 4, [6, 11, 15, 12]),
-            272 => (Cpu::Aarch64, 8, [0, 8, 31, 32]),
-            72 => (Cpu::Arm, 4, [0, 7, 13, 15]),
-            _ => return None,
-        };
-        Some(Self { cpu, word_size, result, number, sp, pc })
-    }
-
-    fn is_arm(self) -> bool {
-        matches!(self.cpu, Cpu::Aarch64 | Cpu::Arm)
-    }
-}
-
 #[derive(Clone)]
-pub struct Stopped {
+pub(in crate::ptrace) struct Stopped {
     pub tracee: Tracee,
-    /// Its `NT_PRSTATUS` set.
-    pub registers: Vec<u8>,
-    layout: Layout,
+    /// Those with which it will go on.
+    pub registers: Registers,
     /// The system call that it was last seen to sleep in.
     waiting: Option<Waiting>,
     /// It has been set back to make a system call again, and the kernel does not know of that. Only on arm.
@@ -79,97 +52,70 @@ impl Stopped {
     }
 
     /// The same for a thread that is in some stop already, and `None` for any other.
-    pub(super) fn if_trapped(tracee: Tracee, waiting: Option<Waiting>) -> Option<Self> {
+    pub fn if_trapped(tracee: Tracee, waiting: Option<Waiting>) -> Option<Self> {
         tracee.trap().and_then(|_| Self::settle(tracee, waiting, None).ok()?)
     }
 
     /// For a thread that is about to get a signal. One that it ignores wakes it only because it is traced. On arm the
     /// call would go on even after a handler.
     pub fn go_on_if_ignored(tracee: Tracee) {
-        let _ = Self::read(tracee, None).filter(|thread| !thread.layout.is_arm()).map(|mut it| it.repair());
+        let _ =
+            Self::read(tracee, None).filter(|thread| !thread.registers.is_arm()).map(|mut it| it.repair());
     }
 
     pub fn detach(self) {
         self.prepare_release();
-        let _ = self.tracee.order(DETACH, 0);
+        self.tracee.detach();
     }
 
     fn read(tracee: Tracee, waiting: Option<Waiting>) -> Option<Self> {
-        let registers = tracee.register_set(object::elf::NT_PRSTATUS, 512).ok()?;
         Some(Self {
             tracee,
-            layout: Layout::of(&registers)?,
-            registers,
+            registers: tracee.registers().ok()?,
             waiting,
             is_rewound: false,
             has_failed: false,
         })
     }
 
-    fn get(&self, index: usize) -> u64 {
-        let (size, mut word) = (self.layout.word_size, [0; 8]);
-        word[..size].copy_from_slice(&self.registers[index * size..][..size]);
-        u64::from_le_bytes(word)
-    }
-
-    fn signed(&self, index: usize) -> i64 {
-        if self.layout.word_size == 4 { (self.get(index) as i32).into() } else { self.get(index) as i64 }
-    }
-
-    fn set(&mut self, values: &[(usize, u64)]) -> io::Result<()> {
-        let size = self.layout.word_size;
-        for (index, value) in values {
-            self.registers[index * size..][..size].copy_from_slice(&value.to_le_bytes()[..size]);
-        }
-        self.tracee.set_register_set(object::elf::NT_PRSTATUS, &self.registers)
+    pub fn set(&mut self, values: &[(Register, u64)]) -> io::Result<()> {
+        values.iter().for_each(|(register, value)| self.registers[*register] = *value);
+        self.tracee.set_registers(&self.registers)
     }
 
     fn call(&self) -> &'static str {
-        effect::name(self.layout.cpu, self.get(self.layout.number))
+        effect::name(self.registers.machine.cpu, self.registers[Number])
     }
 
     /// Job control has stopped it, so it would have been interrupted anyway.
     fn is_suspended(&self) -> bool {
-        self.tracee
-            .event()
-            .is_some_and(|(signal, event)| event == libc::PTRACE_EVENT_STOP && signal != libc::SIGTRAP)
+        self.tracee.signal_of(libc::PTRACE_EVENT_STOP).is_some_and(|signal| signal != libc::SIGTRAP)
     }
 
     fn repair(&mut self) -> io::Result<()> {
-        let Layout { result, number, pc, .. } = self.layout;
+        let result = self.registers.signed(Returned);
         // `close` has given up its descriptor even when it fails.
-        let has_failed = self.signed(result) == -EINTR && self.call() != "close" && !self.is_suspended();
-        if self.layout.is_arm() {
+        let has_failed = result == -EINTR && self.call() != "close" && !self.is_suspended();
+        if self.registers.is_arm() {
             let Some(first) = has_failed.then(|| self.first_argument()).flatten() else { return Ok(()) };
             (self.is_rewound, self.has_failed) = (true, true);
-            return self.set(&[(result, first), (pc, self.get(pc) - self.call_bytes())]);
+            return self.set(&[(Returned, first), (Pc, self.registers[Pc] - self.call_bytes())]);
         }
-        let is_in_call = self.signed(number) >= 0;
-        if is_in_call
-            && (has_failed || (self.signed(result) == -ERESTART_RESTARTBLOCK && !self.may_restart()))
-        {
-            self.set(&[(result, -ERESTARTNOHAND as u64)])?;
+        let is_in_call = self.registers.signed(Number) >= 0;
+        if is_in_call && (has_failed || (result == -ERESTART_RESTARTBLOCK && !self.may_restart())) {
+            self.set(&[(Returned, -ERESTARTNOHAND as u64)])?;
         }
         Ok(())
     }
 
     /// A filter that cannot be read may forbid `restart_syscall`.
     fn may_restart(&self) -> bool {
-        let is_native = self.layout.word_size == 8;
-        let number = libc::SYS_restart_syscall as u64;
-        let call = Call { name: "restart_syscall", number, arguments: self.arguments() };
-        let next = self.get(self.layout.pc) + if self.layout.is_arm() { self.call_bytes() } else { 0 };
+        let is_native = self.registers.of_64_bits().is_ok();
+        let call = Call(Sysno::restart_syscall, self.registers.arguments());
+        let next = self.registers[Pc] + if self.registers.is_arm() { self.call_bytes() } else { 0 };
         Filters::of(self.tracee).is_ok_and(|filters| {
             filters.is_empty() || (is_native && filters.judge(&call, next) == Verdict::Allowed)
         })
-    }
-
-    fn arguments(&self) -> [u64; 6] {
-        let places = match self.layout.cpu {
-            Cpu::X86_64 => [14, 13, 12, 7, 9, 8],
-            _ => [0, 1, 2, 3, 4, 5],
-        };
-        places.map(|index| self.get(index))
     }
 }
 
@@ -178,26 +124,25 @@ impl Stopped {
     /// The length of the instruction that makes a system call.
     fn call_bytes(&self) -> u64 {
         const THUMB: u64 = 1 << 5;
-        if self.layout.cpu == Cpu::Arm && self.get(16) & THUMB != 0 { 2 } else { 4 }
+        if self.registers.machine.cpu == Cpu::Arm && self.registers.words[16] & THUMB != 0 { 2 } else { 4 }
     }
 
     fn is_call_at(&self, address: u64) -> bool {
-        let expected: &[u8] = match (self.layout.cpu, self.call_bytes()) {
+        let expected: &[u8] = match (self.registers.machine.cpu, self.call_bytes()) {
             (Cpu::Aarch64, _) => &[0x01, 0, 0, 0xd4],
             (_, 2) => &[0, 0xdf],
             _ => &[0, 0, 0, 0xef],
         };
         let code = &mut [0; 4][..expected.len()];
-        crate::memory::transfer::pinning(self.tracee.0, &[(address, code.len())], code).is_ok()
-            && code == expected
+        transfer::readv(self.tracee.0, &[(address, code.len())], code).is_ok() && code == expected
     }
 
     /// Of the call that has just failed, if that is certain.
     fn first_argument(&self) -> Option<u64> {
-        let Layout { number, sp, pc, .. } = self.layout;
+        let [number, sp, pc] = [Number, Sp, Pc].map(|register| self.registers[register]);
         if let Some(Waiting { call: Some((seen, arguments)), stack_pointer, program_counter }) = self.waiting
-            && [self.get(sp), self.get(pc), self.get(number)] == [stack_pointer, program_counter, seen as u64]
-            && self.arguments()[1..] == arguments[1..]
+            && [sp, pc, number] == [stack_pointer, program_counter, seen as u64]
+            && self.registers.arguments()[1..] == arguments[1..]
         {
             return Some(arguments[0]);
         }
@@ -209,27 +154,23 @@ impl Stopped {
             _ => return None,
         };
         let tid = self.tracee.0;
-        let first = match self.layout.cpu {
-            _ if !self.is_call_at(self.get(pc).wrapping_sub(self.call_bytes())) => return None,
-            Cpu::Arm => self.get(17),
+        let first = match self.registers.machine.cpu {
+            _ if !self.is_call_at(pc.wrapping_sub(self.call_bytes())) => return None,
+            Cpu::Arm => self.registers.words[17],
             // `/proc` shows the arguments only while the thread has a call's number.
             _ => {
-                self.tracee.set_call_number(self.get(number) as i32).ok()?;
+                self.tracee.set_call_number(number as i32).ok()?;
                 let waiting = Waiting::of(tid, tid);
                 self.tracee.set_call_number(-1).ok()?;
                 waiting?.call?.1[0]
             }
         };
-        let descriptors = tasks::directory(tid, tid).join("fd");
-        let is_of_kind = |number: &u64| {
-            std::fs::read_link(descriptors.join(number.to_string()))
-                .is_ok_and(|file| file.to_string_lossy().starts_with(kind))
-        };
+        let proc = Proc::of(tid);
+        let is_of_kind = |fd: &u64| u32::try_from(*fd).is_ok_and(|fd| proc.descriptor_starts_with(fd, kind));
         // Some arm64 kernels forget the argument when the number is set. Only one descriptor may fit all the same.
         Some(first).filter(is_of_kind).or_else(|| {
-            let open = std::fs::read_dir(&descriptors).ok().filter(|_| self.call().starts_with("epoll"))?;
-            let mut fitting =
-                open.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).filter(is_of_kind);
+            let open = self.call().starts_with("epoll").then(|| proc.descriptors())?.ok()?;
+            let mut fitting = open.into_iter().map(u64::from).filter(is_of_kind);
             fitting.next().filter(|_| fitting.next().is_none())
         })
     }
@@ -238,14 +179,14 @@ impl Stopped {
     fn faces_forbidden_restart(&self) -> bool {
         !self.is_rewound
             && matches!(self.call(), "poll" | "futex" | "nanosleep" | "clock_nanosleep")
-            && self.is_call_at(self.get(self.layout.pc))
+            && self.is_call_at(self.registers[Pc])
             && !self.may_restart()
     }
 
     /// Lets a thread that is at a system call enter it, and stops it there, before any filter has run. Gives what it
     /// is about to wait for, unless a signal's handler or job control comes first.
     pub fn enter_call(&self) -> Result<Option<Waiting>> {
-        let (Layout { number, sp, pc, .. }, is_forbidden) = (self.layout, self.faces_forbidden_restart());
+        let is_forbidden = self.faces_forbidden_restart();
         let mut trap = Trap::Interrupted;
         loop {
             self.tracee.resume(TO_SYSTEM_CALL, trap)?;
@@ -254,14 +195,19 @@ impl Stopped {
                 break;
             }
         }
-        let is_that_call = |entered: &Self| trap == Trap::SystemCall && entered.get(sp) == self.get(sp);
+        let is_that_call =
+            |entered: &Self| trap == Trap::SystemCall && entered.registers[Sp] == self.registers[Sp];
         let Some(mut entered) = Self::read(self.tracee, None).filter(is_that_call) else { return Ok(None) };
         if is_forbidden {
-            entered.set(&[(number, self.get(number))])?;
-            self.tracee.set_call_number(self.get(number) as i32)?;
+            entered.set(&[(Number, self.registers[Number])])?;
+            self.tracee.set_call_number(self.registers[Number] as i32)?;
         }
-        let call = Some((entered.get(number) as _, entered.arguments()));
-        Ok(Some(Waiting { call, stack_pointer: entered.get(sp), program_counter: entered.get(pc) }))
+        let call = Some((entered.registers[Number] as _, entered.registers.arguments()));
+        Ok(Some(Waiting {
+            call,
+            stack_pointer: entered.registers[Sp],
+            program_counter: entered.registers[Pc],
+        }))
     }
 
     /// Detaching marks a thread as having a signal, so a call that it was about to enter would end at once and go on
@@ -272,51 +218,31 @@ impl Stopped {
         }
         self.tracee.interrupt()?;
         self.tracee.resume(TO_SYSTEM_CALL, Trap::SystemCall)?;
-        let (has_left, result) = (self.tracee.wait()? == Trap::SystemCall, self.layout.result);
-        match Self::read(self.tracee, None)
-            .filter(|left| has_left && left.signed(result) == -ERESTART_RESTARTBLOCK)
-        {
-            Some(mut left) => Ok(left.set(&[(result, -ERESTARTNOHAND as u64)])?),
+        let has_left = self.tracee.wait()? == Trap::SystemCall;
+        let would_restart =
+            |left: &Self| has_left && left.registers.signed(Returned) == -ERESTART_RESTARTBLOCK;
+        match Self::read(self.tracee, None).filter(would_restart) {
+            Some(mut left) => Ok(left.set(&[(Returned, -ERESTARTNOHAND as u64)])?),
             None => Ok(()),
         }
     }
 
     /// The last thing before a thread is let go.
     pub fn prepare_release(&self) {
-        let (tid, Layout { result, pc, .. }) = (self.tracee.0, self.layout);
         if self.is_rewound {
             // A signal that has come meanwhile ends the call, if that is one which no handler restarts.
+            let sleeps =
+                ["ppoll", "pselect6", "rt_sigsuspend", "nanosleep", "clock_nanosleep", "restart_syscall"];
             let is_ended = self.has_failed
-                || matches!(
-                    self.call(),
-                    "ppoll"
-                        | "pselect6"
-                        | "rt_sigsuspend"
-                        | "nanosleep"
-                        | "clock_nanosleep"
-                        | "restart_syscall"
-                        | "msgrcv"
-                        | "msgsnd"
-                );
-            if is_ended && tasks::has_signal_to_handle(tid) {
-                let _ = self.clone().set(&[(result, -EINTR as u64), (pc, self.get(pc) + self.call_bytes())]);
+                || sleeps.contains(&self.call())
+                || matches!(self.call(), "msgrcv" | "msgsnd");
+            if is_ended && Status::read(self.tracee.0).is_ok_and(|status| status.has_signal_to_handle) {
+                let _ = self
+                    .clone()
+                    .set(&[(Returned, -EINTR as u64), (Pc, self.registers[Pc] + self.call_bytes())]);
             }
-        } else if self.layout.is_arm() && self.faces_forbidden_restart() && !self.is_suspended() {
+        } else if self.registers.is_arm() && self.faces_forbidden_restart() && !self.is_suspended() {
             let _ = self.avoid_restart_call();
         }
     }
-}
-
-/// A stopped thread with these registers.
-pub fn thread_of(tracee: Tracee, machine: Machine, registers: &[u8]) -> Thread {
-    let thread = Thread::from_registers(machine, tracee.0, registers);
-    let thread_pointer = thread.thread_pointer.or_else(|| match machine.cpu {
-        Cpu::Arm if cfg!(target_arch = "arm") => tracee.thread_area(None),
-        Cpu::Arm | Cpu::Aarch64 => {
-            machine.word(&tracee.register_set(object::elf::NT_ARM_TLS, machine.word_size).ok()?)
-        }
-        Cpu::X86 => tracee.thread_area(Some(*thread.registers.get(10)? as u16 >> 3)),
-        _ => None,
-    });
-    Thread { thread_pointer, ..thread }
 }

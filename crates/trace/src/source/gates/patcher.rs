@@ -2,17 +2,19 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use heaptrace_binary::probe::{Probe, ReturnProbe};
 use heaptrace_common::probe::{Cookie, Function, Role};
-use heaptrace_os::remote::{Busy, Halted};
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::Module;
-use heaptrace_os::target::process;
+use heaptrace_os::elf::Module;
+use heaptrace_os::files::ReadAt;
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::ptrace::Busy;
+use heaptrace_os::ptrace::remote::Halted;
+use heaptrace_os::{process, procfs};
 use heaptrace_profile::caveat::Caveat;
 
 use super::plans::{Code, Found, Plans};
@@ -78,7 +80,7 @@ impl Patcher {
             survey.mappings.iter().find(|mapping| mapping.executable).map_or(0, |mapping| mapping.start);
         match self.install(survey, code, halted) {
             // It has exited, or has run another program, of which an event will tell.
-            Err(_) if memory.read_exact_at(&mut [0], address).is_err() => Ok(gone()),
+            Err(_) if memory.value_at::<u8>(address).is_err() => Ok(gone()),
             Err(error) if gate::is_of_exit(&error) => Err(Busy("it is exiting").into()),
             outcome => outcome,
         }
@@ -122,12 +124,8 @@ impl Patcher {
             return_probe: ReturnProbe::Never,
             description: String::new(),
         };
-        let attachment = self.attacher.attach(
-            &Module::new(gate.file, "the gate".into(), None)?,
-            &[probe],
-            Reach::Everyone,
-        )?;
-        marker.probed = Some((gate.mapping, attachment));
+        let module = Module::new(gate.file, "the gate".into(), None)?;
+        marker.probed = Some((gate.mapping, self.attacher.attach(&module, &[probe], Reach::Everyone)?));
         Ok(())
     }
 
@@ -155,10 +153,8 @@ impl Patcher {
 
     pub fn set_draws(&mut self, draws: Draws) {
         self.draws = draws;
-        self.gated
-            .values()
-            .flat_map(|gated| &gated.installation)
-            .for_each(|it| drop(it.data.set_draws(draws)));
+        let installations = self.gated.values().flat_map(|gated| &gated.installation);
+        installations.for_each(|it| drop(it.data.set_draws(draws)));
     }
 
     /// For a child that is not followed. Its code is restored at the end.
@@ -176,11 +172,8 @@ impl Patcher {
     pub fn read_back(&mut self) -> Vec<Caveat> {
         let mut caveats = Vec::new();
         for (&pid, Gated { installation, calls_seen, .. }) in &mut self.gated {
-            let Some((installation, calls)) =
-                installation.as_ref().and_then(|it| Some((it, it.data.calls().ok()?)))
-            else {
-                continue;
-            };
+            let Some(installation) = installation else { continue };
+            let Ok(calls) = installation.data.calls() else { continue };
             self.calls += calls.saturating_sub(std::mem::replace(calls_seen, calls));
             caveats.extend(installation.is_damaged(pid).then_some(Caveat::GateBypassed { pid }));
         }
@@ -189,17 +182,12 @@ impl Patcher {
 
     /// For a trace that follows every child, and so knows who has each gate.
     pub fn drop_unused_markers(&mut self, processes: &Processes) {
-        let mut unused: HashSet<u64> = self
-            .markers
-            .iter()
-            .filter(|(_, it)| Arc::strong_count(&it.file) == 1)
-            .map(|(inode, _)| *inode)
-            .collect();
+        let unclaimed = self.markers.iter().filter(|(_, marker)| Arc::strong_count(&marker.file) == 1);
+        let mut unused: HashSet<u64> = unclaimed.map(|(inode, _)| *inode).collect();
         if !unused.is_empty() {
-            processes
-                .values()
-                .flat_map(|it| it.code.files())
-                .for_each(|file| _ = unused.remove(&file.module.id.inode));
+            for file in processes.values().flat_map(|process| process.code.files()) {
+                unused.remove(&file.module.id.inode);
+            }
             let dropped = self.markers.extract_if(|inode, _| unused.contains(inode));
             self.detacher.detach(dropped.filter_map(|(_, marker)| Some(marker.probed?.1)));
         }
@@ -223,7 +211,7 @@ impl Patcher {
             let has_gate = |pid: &u32| {
                 process::is_unchanged_fork(*pid) && self.markers.values().any(|it| it.is_mapped_by(*pid))
             };
-            pids = if self.markers.is_empty() { Vec::new() } else { process::all() };
+            pids = if self.markers.is_empty() { Vec::new() } else { procfs::pids() };
             pids.retain(|pid| !seen.contains(pid) && has_gate(pid));
             if pids.is_empty() {
                 break;

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use anyhow::{Result, anyhow, bail};
 use heaptrace_binary::probe::patch::{self, Patch};
 use heaptrace_binary::runtime::python::chosen_allocator;
-use heaptrace_os::remote;
-use heaptrace_os::target::module::{FileId, Module};
+use heaptrace_os::elf::{FileId, Module};
+use heaptrace_os::ptrace::retry_while_busy;
 use heaptrace_profile::caveat::Caveat;
 
 use super::pools::{self, Pools};
@@ -44,12 +44,9 @@ impl Code {
         // An overlay may put a layer's number in the high bits.
         let mapped =
             survey.mappings.iter().filter(|it| it.executable && it.inode as u32 == module.id.inode as u32);
-        let moved = self
-            .moved
-            .iter()
-            .filter(|(id, ..)| *id == module.id)
-            .map(|(_, range, bias)| (range.clone(), *bias));
-        mapped.map(|it| (it.start..it.end, it.offset.wrapping_sub(it.start))).chain(moved).collect()
+        let mapped = mapped.map(|it| (it.range(), it.offset.wrapping_sub(it.start)));
+        let moved = self.moved.iter().filter(|(id, ..)| *id == module.id);
+        mapped.chain(moved.map(|(_, range, bias)| (range.clone(), *bias))).collect()
     }
 
     /// What turns a file's addresses into the process's, as some code shows. `dlmopen` can load a library twice.
@@ -125,12 +122,10 @@ impl Plans {
                 }
             }));
         }
-        for file in
-            code.files.iter().filter(|it| it.python.is_some() && !code.places(&it.module, survey).is_empty())
-        {
-            let shift = file
-                .known_python()
-                .and_then(|it| code.shifts(&file.module, survey, it.landmark()).pop_first());
+        let is_mapped = |file: &&Arc<MappedFile>| !code.places(&file.module, survey).is_empty();
+        for file in code.files.iter().filter(|file| file.python.is_some()).filter(is_mapped) {
+            let landmark = file.known_python().map(|python| python.landmark());
+            let shift = landmark.and_then(|at| code.shifts(&file.module, survey, at).pop_first());
             match shift.map_or(Pools::Unknown, |shift| pools::plan(file, survey, shift)) {
                 Pools::Patchable(allocator) => found.allocators.push(allocator),
                 Pools::Unused => {}
@@ -156,7 +151,7 @@ pub struct Found {
 /// Says why the process could not be patched. It changes nothing.
 pub fn check(process: &Process) -> Result<()> {
     let (pid, code) = (process.pid, Code::of(process));
-    remote::patiently(pid, || {
+    retry_while_busy(pid, || {
         let survey = Survey::of(pid)?.ok_or_else(|| anyhow!("it has exited"))?;
         gate::check(&survey, &Plans::default().allocators(&code, &survey)?.allocators)
     })

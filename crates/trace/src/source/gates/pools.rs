@@ -1,7 +1,5 @@
 //! Puts the gate before pymalloc, which serves Python's small objects with no `malloc`.
 
-use std::sync::Arc;
-
 use heaptrace_binary::probe::patch::Patch;
 use heaptrace_binary::runtime::python::chosen_allocator;
 use heaptrace_common::probe::{Cookie, Function, Role};
@@ -50,13 +48,8 @@ pub fn plan(file: &MappedFile, survey: &Survey, shift: u64) -> Pools {
             else {
                 return Pools::Unknown;
             };
-            let mut patch = Patch::of_pointer(
-                module.architecture,
-                format!("{}{name}", table.domain),
-                cookie,
-                slot,
-                function,
-            );
+            let name = format!("{}{name}", table.domain);
+            let mut patch = Patch::of_pointer(module.architecture, name, cookie, slot, function);
             if !table.is_hooked && !is_mimalloc && cookie.block().index().is_none() {
                 (patch.nests, patch.largest) = (false, Some(LARGEST));
             }
@@ -66,10 +59,5 @@ pub fn plan(file: &MappedFile, survey: &Survey, shift: u64) -> Pools {
     if patches.is_empty() {
         return Pools::Unused;
     }
-    Pools::Patchable(Allocator {
-        module: module.clone(),
-        patches: Arc::from(patches),
-        probed: Vec::new(),
-        shift: 0,
-    })
+    Pools::Patchable(Allocator { module: module.clone(), patches: patches.into(), probed: vec![], shift: 0 })
 }

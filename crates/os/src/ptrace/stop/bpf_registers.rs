@@ -15,12 +15,12 @@ const REGISTER_BYTES: i32 = if cfg!(target_arch = "x86_64") { 21 * 8 } else { 34
 const TO_READ_BTF: u64 = 32 << 20;
 const ITERATOR: u32 = bpf_attach_type::BPF_TRACE_ITER as u32;
 
-pub struct Peek {
+pub struct RegisterReader {
     program: OwnedFd,
     machine: Machine,
 }
 
-impl Peek {
+impl RegisterReader {
     /// `None` where it does not work, or memory is short.
     pub fn load(machine: Machine) -> Option<Self> {
         if !matches!(machine.cpu, Cpu::X86_64 | Cpu::Aarch64) || machine.word_size != size_of::<usize>() {
@@ -38,8 +38,8 @@ impl Peek {
             (load.license, load.attach_btf_id) = (c"Dual MIT/GPL".as_ptr().addr() as u64, target);
         })?;
         // Some kernels find only a main thread by its id, and the caller is none.
-        let peek = Self { program, machine };
-        peek.thread(rustix::thread::gettid().as_raw_pid() as u32).map(|_| peek)
+        let reader = Self { program, machine };
+        reader.thread(rustix::thread::gettid().as_raw_pid() as u32).map(|_| reader)
     }
 
     /// As it was when it entered the kernel.
@@ -58,7 +58,7 @@ impl Peek {
         })?;
         let mut set = [0; REGISTER_BYTES as usize];
         File::from(output).read_exact(&mut set).ok()?;
-        Some(Thread::from_registers(self.machine, tid, &set))
+        Some(Thread::from_registers(self.machine.cpu, tid, self.machine.words(&set).collect()))
     }
 }
 
