@@ -8,7 +8,7 @@ use heaptrace::input;
 use heaptrace_heap::native::Reading;
 use heaptrace_heap::words::{Window, Words};
 use heaptrace_heap::{Names, Progress};
-use heaptrace_os::memory::core::{Core, Input, Search};
+use heaptrace_os::core_file::{Core, Input, Search};
 use heaptrace_profile::limits::Limits;
 use heaptrace_profile::{Baseline, GroupBy, Profile, Selection};
 use heaptrace_report::{Format, Style};

@@ -3,10 +3,10 @@
 use std::borrow::Cow;
 use std::fs::File;
 use std::io::Read;
-use std::os::unix::fs::FileExt;
 
 use anyhow::{Result, bail};
-use heaptrace_os::target::module::{Module, fd_path};
+use heaptrace_os::elf::Module;
+use heaptrace_os::procfs::fd_path;
 use object::{CompressedData, CompressionFormat, Object, ObjectSection, ReadCache};
 
 /// No real table is larger, and a damaged header must not make us allocate more.
@@ -28,8 +28,7 @@ pub fn has_section(file: &File, name: &str) -> bool {
 
 /// `address` is as the module's symbols count it.
 pub fn bytes_at(module: &Module, address: u64, size: u64) -> Option<Vec<u8>> {
-    let mut bytes = vec![0; (size <= LARGEST).then_some(size as usize)?];
-    module.file.read_exact_at(&mut bytes, module.offset_of(address)?).ok().map(|()| bytes)
+    module.bytes_at(address, (size <= LARGEST).then_some(size as usize)?)
 }
 
 pub fn decompressed(section: CompressedData<'_>) -> Result<Cow<'_, [u8]>> {

@@ -6,10 +6,10 @@ use std::ops::Range;
 use heaptrace_binary::debug_files;
 use heaptrace_binary::symbols::demangle;
 use heaptrace_binary::symbols::elf::{Entry, Kind, NamesWanted, Table, walk};
+use heaptrace_os::elf::Module;
+use heaptrace_os::elf::headers::Image;
 use heaptrace_os::memory::Memory;
-use heaptrace_os::memory::core::elf::Image;
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::process::maps::Mapping;
 use object::elf;
 
 /// An executable or a library, as it is loaded.

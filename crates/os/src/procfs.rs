@@ -136,6 +136,11 @@ impl Proc {
         self.text(&format!("fdinfo/{fd}"))
     }
 
+    /// Its POSIX timers, likewise.
+    pub fn timers(&self) -> String {
+        self.text("timers")
+    }
+
     /// Empty once the process has given up its memory.
     pub fn arguments(&self) -> Vec<Vec<u8>> {
         // A JVM's main class can come after a long class path.
@@ -168,7 +173,7 @@ impl Proc {
     }
 
     /// An entry of a 64-bit process's auxiliary vector.
-    pub(crate) fn auxiliary_value(&self, key: libc::c_ulong) -> Option<u64> {
+    pub fn auxiliary_value(&self, key: libc::c_ulong) -> Option<u64> {
         let vector = fs::read(self.path("auxv")).ok()?;
         let mut pairs = vector.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
         pairs.find_map(|[found, value]| (found.try_into() == Ok(key)).then_some(value))
@@ -203,6 +208,11 @@ pub fn sysctl(name: &str) -> Option<i32> {
 /// A line of `meminfo`, such as `SwapFree:`, in bytes.
 pub fn host_memory(name: &str) -> Option<u64> {
     Some(number_after(&text(&host_file("meminfo")), name)? << 10)
+}
+
+/// The table of System V shared memory, with a line for each segment.
+pub fn shared_segments() -> String {
+    text(&host_file("sysvipc/shm"))
 }
 
 /// The number that follows `name` at the start of a line.

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::sampling::MAX_SAMPLE_BYTES;
-use heaptrace_os::target::launch::Launched;
+use heaptrace_os::process::launch::Launched;
 use heaptrace_profile::Sampling;
 use heaptrace_profile::units::{count_in, parse_size};
 use heaptrace_trace::tracer::{

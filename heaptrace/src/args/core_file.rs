@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use heaptrace_os::memory::core::{Core, Search};
+use heaptrace_os::core_file::{Core, Search};
 
 use super::{pids, refuse_if};
 

@@ -11,7 +11,7 @@ use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, ValueEnum};
 use heaptrace_os::files::is_same;
-use heaptrace_os::target::root;
+use heaptrace_os::files::root;
 use heaptrace_report::{Format, extension};
 
 const OUTPUT: &str = "dump_file";

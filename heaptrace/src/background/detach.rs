@@ -1,10 +1,11 @@
 //! Forks a daemon that keeps nothing of its caller's, and hears how its start went.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, PipeWriter, Read, Write};
 use std::os::fd::{AsRawFd, RawFd};
 
 use anyhow::{Context, Result, anyhow};
+use heaptrace_os::procfs::Proc;
 
 use super::Directory;
 
@@ -56,9 +57,8 @@ pub fn detach(directory: &Directory) -> Result<Side> {
 fn let_go(kept: &[RawFd]) -> io::Result<()> {
     rustix::process::setsid()?;
     std::env::set_current_dir("/")?;
-    let entries = fs::read_dir("/proc/self/fd")?.flatten();
-    let open: Vec<RawFd> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect();
-    for fd in open.into_iter().filter(|fd| *fd > 2 && !kept.contains(fd)) {
+    let open = Proc::own().descriptors()?.into_iter().map(|fd| fd as RawFd);
+    for fd in open.filter(|fd| *fd > 2 && !kept.contains(fd)) {
         // SAFETY: nothing in this program owns it: it was inherited, or was the listing's and is closed.
         unsafe { libc::close(fd) };
     }

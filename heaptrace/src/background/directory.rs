@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use heaptrace_os::files::{Place, open_in};
-use heaptrace_os::target::module::fd_path;
-use heaptrace_os::target::privilege;
-use heaptrace_os::target::process::{Status, start_time};
+use heaptrace_os::own::privilege;
+use heaptrace_os::process::{Status, start_time};
+use heaptrace_os::procfs::fd_path;
 use heaptrace_trace::source::bpf::host::pid_namespace;
 use rustix::fs::OFlags;
 

@@ -99,7 +99,7 @@ impl Command {
 
 /// Runs the command that the process's arguments name.
 pub fn main() -> ExitCode {
-    heaptrace_os::oom_score::raise();
+    heaptrace_os::own::oom_score::raise();
     let cli = parse().unwrap_or_else(|error| error.exit());
     let to_keep_output = match cli.command {
         None
@@ -127,7 +127,7 @@ pub fn main() -> ExitCode {
 }
 
 fn explain(error: &anyhow::Error) -> String {
-    heaptrace_os::descriptors::shortage(error).unwrap_or(format!("{error:#}"))
+    heaptrace_os::own::descriptors::shortage(error).unwrap_or(format!("{error:#}"))
 }
 
 fn parse() -> Result<Cli, clap::Error> {
@@ -152,12 +152,12 @@ fn parse() -> Result<Cli, clap::Error> {
 }
 
 fn run(cli: Cli) -> Result<ExitCode> {
-    heaptrace_os::target::launch::reserved_signal::remember();
+    heaptrace_os::process::launch::reserved_signal::remember();
     if cli.command.as_ref().is_none_or(Command::takes_memory) {
-        heaptrace_os::memory::available::watch()?;
+        heaptrace_os::own::available::watch()?;
     }
     if cli.show_contents {
-        heaptrace_os::contents::show();
+        heaptrace_os::process::contents::show();
     }
     if !matches!(cli.command, Some(Command::Completions(_) | Command::ManPages(_))) {
         heaptrace_binary::debug_files::debuginfod::set_up()

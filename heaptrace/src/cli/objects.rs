@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use heaptrace_heap::native::{Options, ProcessCensus, census_of_core};
-use heaptrace_os::memory::core::Core;
+use heaptrace_os::core_file::Core;
 use heaptrace_profile::census::{Census, Order};
 use heaptrace_profile::units;
 use heaptrace_report::census as report;

@@ -9,7 +9,7 @@ use anyhow::Result;
 use clap::ValueEnum;
 use heaptrace_heap::Names;
 use heaptrace_heap::words::{Member, ScannedFile, Window, Words};
-use heaptrace_os::contents;
+use heaptrace_os::process::contents;
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units;
 

@@ -10,9 +10,9 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use heaptrace_os::contents;
 use heaptrace_os::files::{Draft, End, Place, is_same, stat_in};
-use heaptrace_os::target::user;
+use heaptrace_os::own::user;
+use heaptrace_os::process::contents;
 use rustix::fs::{Access, AtFlags, Mode, OFlags};
 
 pub struct Destination {

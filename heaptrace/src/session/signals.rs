@@ -5,7 +5,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::time::Duration;
 
 use heaptrace_binary::debug_files::debuginfod;
-use heaptrace_os::target::launch::Launched;
+use heaptrace_os::process::launch::Launched;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::unix::AsyncFd;
 

@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use heaptrace_os::pace::Pace;
+use heaptrace_os::own::pace::Pace;
 use heaptrace_profile::{Baseline, GroupBy, Profile, Selection};
 use heaptrace_report::{Format, ReportOptions};
 use heaptrace_trace::tracer::{Detail, Tracer};

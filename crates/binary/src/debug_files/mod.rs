@@ -10,8 +10,9 @@ use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use heaptrace_os::target::module::{Module, fd_path};
-use heaptrace_os::target::root;
+use heaptrace_os::elf::Module;
+use heaptrace_os::files::root;
+use heaptrace_os::procfs::fd_path;
 use object::{Object, ObjectSection};
 use rustix::fs::MemfdFlags;
 

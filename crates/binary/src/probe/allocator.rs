@@ -5,7 +5,7 @@ use std::fs::File;
 use std::ops::Range;
 
 use heaptrace_common::probe::{Cookie, Role};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::caveat::Caveat;
 use object::Architecture;
 

@@ -4,7 +4,7 @@
 //! sounds like an allocator's. So an allocator is known by several of its names, whichever they are.
 
 use heaptrace_common::probe::{Cookie, Role};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::caveat::Caveat;
 
 use super::allocator::{Allocator, Symbols};

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use heaptrace_common::probe::{Cookie, Role};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::caveat::Caveat;
 use object::read::elf::{ElfFile64, Rela, SectionHeader};
 use object::{Architecture, Endianness, Object, ObjectSymbol, ReadCache, elf};

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
-use heaptrace_os::target::process;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Caveat;
 
 /// Whether the heap that `caveat` warns of is not in use in this process.
@@ -12,23 +12,17 @@ pub fn is_switched_off(caveat: &Caveat, pid: u32) -> bool {
         Caveat::PhpHeap => variable(pid, "USE_ZEND_ALLOC").is_some_and(|value| value == b"0"),
         Caveat::PythonPools => {
             variable(pid, "PYTHONMALLOC").is_some_and(|value| value.starts_with(b"malloc"))
-                && !ignores_environment(&words(pid, "cmdline").unwrap_or_default())
+                && !ignores_environment(&Proc::live(pid).map(|it| it.arguments()).unwrap_or_default())
         }
         _ => false,
     }
 }
 
-/// `None` once the process has exited.
-fn words(pid: u32, file: &str) -> Option<Vec<Vec<u8>>> {
-    let bytes = std::fs::read(process::live_directory(pid)?.join(file)).ok().filter(|it| !it.is_empty());
-    let bytes = bytes.or_else(|| process::stat(pid).filter(|stat| stat.vsize > 0).map(|_| Vec::new()))?;
-    Some(bytes.split(|byte| *byte == 0).map(Into::into).collect())
-}
-
 /// A process that is gone so soon is taken to have had the environment that heaptrace gives a command.
 fn variable(pid: u32, name: &str) -> Option<Vec<u8>> {
-    let Some(settings) = words(pid, "environ") else { return std::env::var_os(name).map(OsString::into_vec) };
-    settings.iter().find_map(|it| Some(it.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?.into()))
+    let found = Proc::live(pid).and_then(|it| it.variable(name));
+    let is_gone = || Proc::live(pid).and_then(|it| it.statm()).is_none();
+    found.or_else(|| std::env::var_os(name).filter(|_| is_gone()).map(OsString::into_vec))
 }
 
 /// Python's `-E` and `-I`.

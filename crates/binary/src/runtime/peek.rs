@@ -4,6 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use bytemuck::Pod;
+use heaptrace_os::procfs::Proc;
 
 /// The target goes on changing its memory, so any length that was read may be nonsense.
 const MOST_BYTES: u64 = 16 << 20;
@@ -12,7 +13,7 @@ pub struct Peek(File);
 
 impl Peek {
     pub fn open(pid: u32) -> Option<Self> {
-        File::open(heaptrace_os::target::process::live_directory(pid)?.join("mem")).ok().map(Self)
+        Proc::live(pid)?.memory().ok().map(Self)
     }
 
     pub fn get<T: Pod>(&self, base: u64, offset: u64) -> Option<T> {

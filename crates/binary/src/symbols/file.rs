@@ -1,6 +1,6 @@
 //! Joins what a module, its debug file and their symbol tables say about its addresses.
 
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
 use heaptrace_profile::caveat::Caveat;
 

@@ -7,8 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use heaptrace_os::target::module::FileId;
-use heaptrace_os::target::root;
+use heaptrace_os::elf::FileId;
+use heaptrace_os::files::root;
 use rustix::fs::{Mode, OFlags};
 
 use super::{Symbol, calls_within};

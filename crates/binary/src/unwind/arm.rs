@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use heaptrace_common::rule::{Base, Rule};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use object::{Object, ObjectSection, ObjectSymbol, ReadCache};
 
 use crate::contents::bytes_at;

@@ -10,6 +10,8 @@ mod table;
 use heaptrace_common::event::ending;
 use heaptrace_common::rule::{Base, Registers, Rule, Step};
 use heaptrace_common::runtime::{Goroutine, KEY_LENGTH_SHIFT, Keyed, Reading};
+use heaptrace_os::files::ReadAt;
+use heaptrace_os::procfs::Proc;
 pub use pages::Pages;
 pub use table::Table;
 
@@ -21,17 +23,14 @@ pub fn frame_pointer_rule() -> Rule {
 
 /// For code in the vDSO, `offset` bytes in. On arm64 a signal handler returns there, to a stub with no table.
 pub fn vdso_rule(offset: u64) -> Rule {
-    use std::os::unix::fs::FileExt;
     /// `mov x8, #139`, the number of `rt_sigreturn`.
     const SIGRETURN: u32 = 0xd280_1168;
     if cfg!(target_arch = "aarch64") {
         // Every process has the same vDSO, so ours will do.
         // SAFETY: it only looks up a number.
         let ours = unsafe { libc::getauxval(libc::AT_SYSINFO_EHDR) } as usize;
-        let mut code = [0; 4];
-        let read = std::fs::File::open("/proc/self/mem")
-            .and_then(|own| own.read_exact_at(&mut code, ours as u64 + offset));
-        if read.is_ok() && u32::from_le_bytes(code) == SIGRETURN {
+        let code = Proc::own().memory().and_then(|own| own.value_at::<u32>(ours as u64 + offset));
+        if code.is_ok_and(|code| code == SIGRETURN) {
             // In `struct rt_sigframe`: the saved sp, pc and x29.
             return Rule::new(Base::Signal, 560, 568, 544);
         }

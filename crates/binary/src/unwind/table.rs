@@ -9,7 +9,7 @@ use gimli::{
     UnwindTableRow,
 };
 use heaptrace_common::rule::{Base, Rule};
-use heaptrace_os::target::module::{Module, NativeHeader};
+use heaptrace_os::elf::{Module, NativeHeader};
 use object::read::elf::{ElfFile, FileHeader, ProgramHeader};
 use object::{Architecture, Object, ObjectSection, ReadCache, elf};
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use heaptrace_os::prefetch::prefetch;
+use heaptrace_os::own::cache::prefetch;
 
 use super::paths::{Path, Paths, Reach, Start};
 use super::{Edge, Heap, Object};

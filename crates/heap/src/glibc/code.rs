@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use heaptrace_binary::symbols::elf::{self, Kind, NamesWanted, Table};
+use heaptrace_os::elf::Module;
 use heaptrace_os::memory::{Cpu, Memory, Thread};
-use heaptrace_os::target::module::Module;
 
 use super::find::Allocator;
 

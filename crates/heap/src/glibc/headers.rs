@@ -3,9 +3,9 @@
 use std::sync::{LazyLock, Mutex};
 use std::time::Instant;
 
-use heaptrace_os::huge_pages::prefer_huge_pages;
 use heaptrace_os::memory::{Buffer, Machine, Memory};
-use heaptrace_os::prefetch::prefetch;
+use heaptrace_os::own::cache::prefer_huge_pages;
+use heaptrace_os::own::cache::prefetch;
 
 use crate::work::{PROCESSORS, in_parallel, lock};
 

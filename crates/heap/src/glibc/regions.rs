@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use heaptrace_os::memory::Memory;
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::process::maps::Mapping;
 use heaptrace_profile::units;
 
 use super::arena::Arena;

@@ -7,8 +7,9 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
-use heaptrace_os::memory::stop::{Busy, Effect, Need, Plan};
 use heaptrace_os::memory::{LiveProcess, Memory};
+use heaptrace_os::ptrace::Busy;
+use heaptrace_os::ptrace::stop::{Effect, Need, Plan};
 
 use super::Fault;
 use super::arena::{self, Arena, Fields, Free};
@@ -46,7 +47,7 @@ impl Snapshot {
     pub fn of_core(memory: &dyn Memory, allocator: Allocator) -> Result<Self> {
         let params = allocator.params(memory)?;
         let (ring, fault) = arena::ring(memory, &allocator.layout, allocator.main_arena);
-        let is_cut = |m: &heaptrace_os::target::maps::Mapping| {
+        let is_cut = |m: &heaptrace_os::process::maps::Mapping| {
             m.writable && m.inode == 0 && memory.absent(m.start..m.end) > 0
         };
         let damaged = |fault: &Fault| match memory.mappings().iter().any(is_cut) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use heaptrace_os::memory::Memory;
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::process::maps::Mapping;
 
 use super::may_have_it;
 

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use heaptrace_os::huge_pages::prefer_huge_pages;
-use heaptrace_os::prefetch::prefetch;
+use heaptrace_os::own::cache::prefer_huge_pages;
+use heaptrace_os::own::cache::prefetch;
 
 use crate::census::{Edge, MOST_OBJECTS};
 

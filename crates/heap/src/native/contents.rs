@@ -6,8 +6,8 @@ use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 
 use anyhow::{Context, Result};
-use heaptrace_os::huge_pages::prefer_huge_pages;
 use heaptrace_os::memory::{Buffer, Machine, Memory};
+use heaptrace_os::own::cache::prefer_huge_pages;
 
 use super::blocks::Blocks;
 use super::lists::{ListWriter, Lists, PART};

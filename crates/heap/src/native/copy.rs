@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use heaptrace_os::memory::{Machine, Memory, Thread};
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::process::maps::Mapping;
 use memmap2::{Advice, MmapMut, RemapOptions};
 
 use super::roots::may_hold_pointers;
@@ -216,8 +216,8 @@ impl Memory for Overlay<'_> {
 
 #[cfg(test)]
 mod tests {
+    use heaptrace_os::core_file::sample::Sample;
     use heaptrace_os::memory::LiveProcess;
-    use heaptrace_os::memory::core::sample::Sample;
     use heaptrace_profile::testing::seeded;
     use proptest::prelude::*;
 

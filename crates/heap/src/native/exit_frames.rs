@@ -8,9 +8,9 @@ use foldhash::HashMap;
 use heaptrace_binary::symbols::elf::{self, NamesWanted};
 use heaptrace_binary::unwind::Table;
 use heaptrace_common::rule::{Registers, Step};
+use heaptrace_os::elf::{FileId, Module};
 use heaptrace_os::memory::{Cpu, Memory, Thread};
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::{FileId, Module};
+use heaptrace_os::process::maps::Mapping;
 
 use super::stacks::red_zone;
 use crate::work::lock;

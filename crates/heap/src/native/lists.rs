@@ -79,6 +79,6 @@ impl Lists {
     pub fn prefetch(&self, block: usize, link: u32) {
         let start = (block / PART, (link & !MORE) as usize);
         let (part, start) = std::hint::select_unpredictable(link > NO_EDGE, start, (0, 0));
-        heaptrace_os::prefetch::prefetch(self.0[part].as_ptr().wrapping_add(start));
+        heaptrace_os::own::cache::prefetch(self.0[part].as_ptr().wrapping_add(start));
     }
 }

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use foldhash::HashMap;
-use heaptrace_os::contents;
 use heaptrace_os::memory::{Cpu, Machine};
+use heaptrace_os::process::contents;
 
 use super::blocks::Blocks;
 use crate::Names;

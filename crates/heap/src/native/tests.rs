@@ -1,5 +1,5 @@
-use heaptrace_os::memory::core::sample::{Sample, input};
-use heaptrace_os::memory::core::{Core, Search};
+use heaptrace_os::core_file::sample::{Sample, input};
+use heaptrace_os::core_file::{Core, Search};
 use heaptrace_profile::census::{Holder, Source, Tally};
 use heaptrace_profile::testing::seeded;
 use proptest::collection::vec;

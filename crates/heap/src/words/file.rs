@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use heaptrace_os::memory::core::{Core, Input, Search};
+use heaptrace_os::core_file::{Core, Input, Search};
 
 use super::{Window, Words};
 use crate::Names;

@@ -13,9 +13,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use foldhash::HashMap;
-use heaptrace_os::huge_pages::prefer_huge_pages;
 use heaptrace_os::memory::Buffer;
-use heaptrace_os::prefetch::prefetch;
+use heaptrace_os::own::cache::prefer_huge_pages;
+use heaptrace_os::own::cache::prefetch;
 
 use super::source::{BATCH, Values};
 use crate::work::{Progress, each_chosen, in_parallel, lock};

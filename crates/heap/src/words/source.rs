@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Context, Result};
-use heaptrace_os::memory::core::{Core, Input};
+use heaptrace_os::core_file::{Core, Input};
 use heaptrace_os::memory::{Buffer, Cpu, Machine, Memory};
 
 use crate::work::each_word;

@@ -1,8 +1,8 @@
 use std::cmp::Reverse;
 use std::os::unix::fs::FileExt;
 
-use heaptrace_os::memory::core::Input;
-use heaptrace_os::memory::core::sample::{Sample, input};
+use heaptrace_os::core_file::Input;
+use heaptrace_os::core_file::sample::{Sample, input};
 use heaptrace_profile::testing::seeded;
 use proptest::collection::vec;
 use proptest::prelude::*;

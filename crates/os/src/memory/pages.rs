@@ -10,8 +10,8 @@ use std::sync::LazyLock;
 use memmap2::Advice;
 
 use super::{LiveProcess, Memory};
-use crate::target::maps::{self, Mapping};
-use crate::target::process::live_directory;
+use crate::process::live_directory;
+use crate::process::maps::{self, Mapping};
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;

@@ -25,7 +25,7 @@ struct State {
 
 impl Queue {
     pub fn new(bytes: u64) -> Self {
-        let bytes = bytes.min(heaptrace_os::memory::available::room() / 8);
+        let bytes = bytes.min(heaptrace_os::own::available::room() / 8);
         let capacity = (bytes / size_of::<Entry>() as u64) as usize;
         Self { state: Mutex::default(), changed: Condvar::new(), capacity }
     }

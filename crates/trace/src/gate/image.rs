@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use gimli::write::CallFrameInstruction::{Cfa, Offset, SameValue};
 use gimli::write::{Address, CommonInformationEntry, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
 use heaptrace_binary::probe::patch::Patch;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use object::write::elf::{FileHeader, ProgramHeader, Writer};
 use object::{Architecture, Endianness, elf};
 use serde::{Deserialize, Serialize};

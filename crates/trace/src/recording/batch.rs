@@ -2,7 +2,7 @@
 
 use heaptrace_common::event::{Call, Header, ProcessEvent, Stack, kind};
 use heaptrace_common::{preload, python};
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::process::maps::Mapping;
 
 use crate::ledger::{Record, Records, is_call};
 

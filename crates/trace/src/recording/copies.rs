@@ -6,10 +6,10 @@
 use std::fs::{self, File};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::Arc;
 
-use heaptrace_os::target::maps::{self, Mapping};
+use heaptrace_os::process::maps::{self, Mapping};
+use heaptrace_os::procfs::Proc;
 use object::{Object, ReadCache};
 
 use super::files::{Backing, Files, MappedFile};
@@ -77,14 +77,11 @@ fn is_copy(held: &[u8], stored: &[u8]) -> bool {
 }
 
 /// The code of the process's program, by the entry point that the kernel gave it.
-pub fn program(directory: &Path, files: &mut Files, root: Option<&Arc<File>>) -> Option<Vec<Placed>> {
-    const AT_ENTRY: u64 = 9;
-    let link = directory.join("exe");
+pub fn program(proc: &Proc, files: &mut Files, root: Option<&Arc<File>>) -> Option<Vec<Placed>> {
+    let link = proc.executable();
     let (path, _) = maps::split_deleted(fs::read_link(&link).ok()?.as_os_str().as_encoded_bytes());
     let mapped = files.add(File::open(link).ok()?, path, root)?;
-    let vector = fs::read(directory.join("auxv")).ok()?;
-    let words: Vec<u64> = vector.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
-    let [_, entry] = words.as_chunks().0.iter().find(|[key, _]| *key == AT_ENTRY)?;
+    let entry = proc.auxiliary_value(libc::AT_ENTRY)?;
     let stated = object::File::parse(&ReadCache::new(&mapped.module.file)).ok()?.entry();
     Some(Placed::segments(&mapped, entry.wrapping_sub(stated)).collect())
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 use heaptrace_binary::symbols::Code;
-use heaptrace_os::target::module::FileId;
+use heaptrace_os::elf::FileId;
 use heaptrace_profile::{Checked, Frame};
 
 use super::frames::Position;

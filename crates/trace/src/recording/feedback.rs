@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use heaptrace_common::rule::Rule;
 use heaptrace_common::runtime::Recipe;
-use heaptrace_os::target::module::FileId;
+use heaptrace_os::elf::FileId;
 use heaptrace_profile::caveat::Caveat;
 
 use super::{MappedFile, Processes};

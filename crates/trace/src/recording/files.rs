@@ -11,9 +11,10 @@ use heaptrace_binary::probe::allocator::{Allocator, Pool};
 use heaptrace_binary::runtime::jit;
 use heaptrace_binary::runtime::python::Python;
 use heaptrace_binary::unwind::Table;
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::{FileId, Module, NATIVE, is_agent};
-use heaptrace_os::target::root;
+use heaptrace_os::elf::{FileId, Module, NATIVE, is_agent};
+use heaptrace_os::files::root;
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Caveat;
 use rustix::fs::{AtFlags, MemfdFlags, StatxFlags};
 
@@ -65,8 +66,8 @@ impl Files {
     }
 
     /// A process's root directory. Processes with the same one share a descriptor.
-    pub fn root(&mut self, directory: &Path) -> Option<Arc<File>> {
-        let root = File::open(directory.join("root")).ok()?;
+    pub fn root(&mut self, proc: &Proc) -> Option<Arc<File>> {
+        let root = File::open(proc.root()).ok()?;
         let stat =
             rustix::fs::statx(&root, "", AtFlags::EMPTY_PATH, StatxFlags::INO | StatxFlags::MNT_ID).ok()?;
         let shared = self.roots.entry((stat.stx_mnt_id, stat.stx_ino)).or_default();
@@ -81,7 +82,7 @@ impl Files {
     /// `is_current`, something else may be at that address by now, and the inode must prove it.
     pub fn open(
         &mut self,
-        directory: &Path,
+        proc: &Proc,
         root: Option<&Arc<File>>,
         mapping: &Mapping,
         is_current: bool,
@@ -91,7 +92,7 @@ impl Files {
         }
         // An overlay may put a layer's number in the high bits.
         let is_it = |file: &File| file.metadata().is_ok_and(|stat| stat.ino() as u32 == mapping.inode as u32);
-        let link = directory.join(format!("map_files/{:x}-{:x}", mapping.start, mapping.end));
+        let link = proc.mapped_file(mapping.range());
         let located = root::locate(None, &link)
             .filter(|file| is_current || is_it(file))
             .or_else(|| root::locate(root.map(Arc::as_ref), &mapping.path).filter(is_it))
@@ -133,7 +134,7 @@ impl Files {
         self.copies.retain(|(copy, _)| copy.strong_count() > 0);
         let packaged = ["/usr", "/lib", "/lib64"].iter().any(|top| module.path.starts_with(top));
         let held: u64 = self.copies.iter().map(|(_, size)| size).sum();
-        let most = IN_ALL.min(heaptrace_os::memory::available::room() / 8);
+        let most = IN_ALL.min(heaptrace_os::own::available::room() / 8);
         if packaged || module.is_program() || size > LARGEST || held + size > most {
             return None;
         }

@@ -1,22 +1,22 @@
 //! Follows processes as they start, run other programs and exit.
 
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use heaptrace_common::event::{ProcessEvent, flag};
-use heaptrace_os::target::process;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::Ending;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 
 use super::batch::ProcessChange;
-use super::mappings::directory;
+use super::mappings::proc_of;
 use super::{Event, Feedback, MappedFile, Process, Recording};
 
 fn is_gone(pid: u32) -> bool {
-    process::live_directory(pid).is_none()
+    Proc::live(pid).is_none()
 }
 
 impl Recording {
@@ -37,7 +37,7 @@ impl Recording {
     pub fn expect(&mut self, pid: u32, seed: u64, command: &str, paths: &[PathBuf]) -> Vec<Arc<MappedFile>> {
         let mut process = Process::new(pid, seed);
         (process.is_target, process.command) = (true, command.into());
-        process.root = self.mappings.files.root(Path::new("/proc/self"));
+        process.root = self.mappings.files.root(&Proc::own());
         let open =
             |path: PathBuf| self.mappings.files.add(File::open(&path).ok()?, path, process.root.as_ref());
         let files = paths.iter().filter_map(|path| path.canonicalize().ok()).filter_map(open).collect();
@@ -156,7 +156,7 @@ impl Recording {
         // A launched command is known already, and may be gone before it can be read.
         let is_launch = process.name.is_empty();
         if !is_launch {
-            process.command = process::command_line(&directory(pid)).unwrap_or_else(|| name.clone());
+            process.command = proc_of(pid).command_line().unwrap_or_else(|| name.clone());
         }
         process.name = name;
         if process.is_target && dropped.count() > 0 && !is_launch {

@@ -1,17 +1,16 @@
 //! Keeps each process's code in step with the records, so that an address means what it meant at the time of a call.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
 
-use heaptrace_os::descriptors;
-use heaptrace_os::target::process;
+use heaptrace_os::own::descriptors;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Caveat;
 
 use super::files::Backing;
 use super::{Event, Feedback, Files, MappingChange, MappingEvent, Notes, Processes};
 
-pub(super) fn directory(pid: u32) -> PathBuf {
-    process::live_directory(pid).unwrap_or_else(|| format!("/proc/{pid}").into())
+pub(super) fn proc_of(pid: u32) -> Proc {
+    Proc::live(pid).unwrap_or_else(|| Proc::of(pid))
 }
 
 #[derive(Default)]
@@ -45,11 +44,11 @@ impl Mappings {
                 (_, None) => {}
                 (MappingChange::Cleared, Some(process)) => {
                     (process.code, process.allocators, process.caveats, process.jit) = Default::default();
-                    process.root = self.files.root(&directory(pid)).or(process.root.take());
+                    process.root = self.files.root(&proc_of(pid)).or(process.root.take());
                 }
                 (MappingChange::Mapped(mapping), Some(process)) => {
-                    let directory = if mapping.inode == 0 { PathBuf::new() } else { directory(pid) };
-                    let backing = self.files.open(&directory, process.root.as_ref(), &mapping, false);
+                    let proc = if mapping.inode == 0 { Proc::of(pid) } else { proc_of(pid) };
+                    let backing = self.files.open(&proc, process.root.as_ref(), &mapping, false);
                     process.code.map(&mapping, backing.clone());
                     if let Backing::File(file) = backing {
                         process.note_file(&file);

@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use heaptrace_os::target::process;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::{Caveat, Severity};
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::{Gap, GapKind};
@@ -75,7 +75,7 @@ impl Recording {
 
     /// The trace is about to end. `target_ran` a moment ago.
     pub fn note_what_outlasts(&mut self, target_ran: bool) {
-        let runs = |pid: &u32| process::live_directory(*pid).is_some();
+        let runs = |pid: &u32| Proc::live(*pid).is_some();
         if self.notes.is_launch
             && !self.stopwatch.is_stopped()
             && (target_ran || self.processes.keys().any(runs))

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use heaptrace_os::memory::pages::{self, Pagemap};
-use heaptrace_os::target::process::live_directory;
+use heaptrace_os::process::live_directory;
 use heaptrace_profile::measure::Measure;
 
 use super::{Process, Recording};

@@ -13,9 +13,10 @@ use heaptrace_binary::symbols::{Code, JitMap, Location};
 use heaptrace_binary::unwind::{Return, Walk};
 use heaptrace_common::event::ending;
 use heaptrace_common::rule::{Base, Rule};
-use heaptrace_os::target::maps::{self, Mapping};
-use heaptrace_os::target::privilege;
-use heaptrace_os::target::process::{self, Status};
+use heaptrace_os::own::privilege;
+use heaptrace_os::process::Status;
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::python::is_interpreter;
@@ -123,32 +124,32 @@ impl Process {
     /// Reads its name and code from `/proc`, and gives all its mappings.
     pub fn inspect(&mut self, files: &mut Files) -> Result<Vec<Mapping>> {
         let pid = self.pid;
-        let directory = process::live_directory(pid);
-        heaptrace_os::descriptors::check()?;
-        let directory = directory.with_context(|| format!("process {pid} has exited"))?;
-        let mappings = maps::read(&directory).with_context(|| {
+        let proc = Proc::live(pid);
+        heaptrace_os::own::descriptors::check()?;
+        let proc = proc.with_context(|| format!("process {pid} has exited"))?;
+        let mappings = proc.mappings().with_context(|| {
             format!("cannot read the mappings of process {pid}; {}", privilege::remedy("CAP_SYS_PTRACE"))
         })?;
         self.name = Status::read(pid).map(|status| status.name).unwrap_or_default();
-        self.command = process::command_line(&directory).unwrap_or_else(|| self.name.clone());
-        self.root = files.root(&directory);
+        self.command = proc.command_line().unwrap_or_else(|| self.name.clone());
+        self.root = files.root(&proc);
         let mut foreign = Vec::new();
         for (index, mapping) in mappings.iter().enumerate().filter(|(_, mapping)| mapping.executable) {
-            let backing = files.open(&directory, self.root.as_ref(), mapping, true);
+            let backing = files.open(&proc, self.root.as_ref(), mapping, true);
             // The kernel's own code has a label in brackets.
             let is_kernels = mapping.path.as_os_str().as_encoded_bytes().starts_with(b"[v");
             foreign.extend((!matches!(backing, Backing::File(_)) && !is_kernels).then_some(index));
             self.code.map(mapping, backing);
         }
-        self.find_copies(&directory, files, &mappings, &foreign);
+        self.find_copies(&proc, files, &mappings, &foreign);
         self.code.files().cloned().collect::<Vec<_>>().iter().for_each(|mapped| self.note_file(mapped));
-        heaptrace_os::descriptors::check().map(|()| mappings)
+        heaptrace_os::own::descriptors::check().map(|()| mappings)
     }
 
     /// Finds the moved code among the `foreign` mappings, which no ELF file backs. It is the program's,
     /// or that of a library whose other parts lie next to it.
-    fn find_copies(&mut self, directory: &Path, files: &mut Files, mappings: &[Mapping], foreign: &[usize]) {
-        let mut places = copies::program(directory, files, self.root.as_ref()).unwrap_or_default();
+    fn find_copies(&mut self, proc: &Proc, files: &mut Files, mappings: &[Mapping], foreign: &[usize]) {
+        let mut places = copies::program(proc, files, self.root.as_ref()).unwrap_or_default();
         self.code.program = places.first().map(|placed| placed.mapped.module.id);
         // The loader fills the gaps between segments with parts of the file that belong to none.
         let is_file = |index: &usize| {
@@ -158,9 +159,9 @@ impl Process {
             foreign.iter().flat_map(|&at| [(0..at).rfind(is_file), (at..mappings.len()).find(is_file)]);
         for mapping in neighbours.flatten().collect::<BTreeSet<_>>().into_iter().map(|index| &mappings[index])
         {
-            places.extend(copies::beside(mapping, &files.open(directory, self.root.as_ref(), mapping, true)));
+            places.extend(copies::beside(mapping, &files.open(proc, self.root.as_ref(), mapping, true)));
         }
-        let Ok(memory) = File::open(directory.join("mem")) else { return };
+        let Ok(memory) = proc.memory() else { return };
         for placed in places {
             self.code.suspect(&placed);
             self.code.confirm_copies(&memory);
@@ -208,9 +209,9 @@ impl Process {
             placed.range.contains(&mapping.start)
                 && mapping.inode as u32 == placed.mapped.module.id.inode as u32
         };
-        let memory = process::live_directory(self.pid)
-            .filter(|directory| maps::read(directory).is_ok_and(|all| !all.iter().any(is_reloaded)))
-            .and_then(|directory| File::open(directory.join("mem")).ok());
+        let memory = Proc::live(self.pid)
+            .filter(|proc| proc.mappings().is_ok_and(|all| !all.iter().any(is_reloaded)))
+            .and_then(|proc| proc.memory().ok());
         self.code.settle(&placed, memory.as_ref());
     }
 

@@ -1,7 +1,8 @@
 //! Gives System V segments their sizes, which the calls that attach and detach them do not have.
 
 use heaptrace_common::event::{Call, kind};
-use heaptrace_os::target::{maps, process};
+use heaptrace_os::process;
+use heaptrace_os::process::maps;
 
 use super::Recording;
 
@@ -11,7 +12,7 @@ impl Recording {
         let Some(process) = self.processes.get_mut(&pid) else { return };
         let guess = call.size.saturating_mul(self.ledger.settings.page_bytes);
         if call.header.kind == kind::ATTACHED {
-            let mappings = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+            let mappings = process::mappings(pid);
             let is_it = |it: &maps::Mapping| {
                 it.start == call.address && it.inode == call.count && it.is_shared_memory()
             };

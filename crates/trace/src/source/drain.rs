@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use heaptrace_os::scheduling::{go_first, raise_priority};
+use heaptrace_os::own::scheduling::{go_first, raise_priority};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 

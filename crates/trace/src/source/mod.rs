@@ -25,7 +25,7 @@ const BATCH_BYTES: usize = 96 << 10;
 
 /// With this much queued a ring is left to fill, and its writers count what they lose.
 fn queue_limit() -> usize {
-    (heaptrace_os::memory::available::room() / 2).clamp(BATCH_BYTES as u64, 384 << 20) as usize
+    (heaptrace_os::own::available::room() / 2).clamp(BATCH_BYTES as u64, 384 << 20) as usize
 }
 
 pub trait Source: Feedback + Send {

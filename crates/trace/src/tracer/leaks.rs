@@ -5,8 +5,8 @@
 use std::ops::Range;
 
 use anyhow::{Result, anyhow, ensure};
-use heaptrace_os::remote::{Exiting, Exits};
-use heaptrace_os::target::process;
+use heaptrace_os::process;
+use heaptrace_os::ptrace::remote::{Exiting, Exits};
 use heaptrace_profile::Leaks;
 use heaptrace_profile::caveat::Caveat;
 

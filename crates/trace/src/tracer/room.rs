@@ -2,9 +2,10 @@
 
 use anyhow::{Result, ensure};
 use heaptrace_common::preload::{Channel, SET_BUCKETS};
-use heaptrace_os::memory::available;
-use heaptrace_os::memory::cgroup::{Groups, field};
-use heaptrace_os::target::process;
+use heaptrace_os::cgroup::Groups;
+use heaptrace_os::own::available;
+use heaptrace_os::process;
+use heaptrace_os::procfs;
 use heaptrace_profile::MemoryLimit;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::units::bytes;
@@ -62,7 +63,7 @@ pub fn fit(plan: &mut Plan, targets: &[u32]) -> Result<Option<Caveat>> {
 /// For each limited cgroup around the processes: one of them, the bytes that it has left, and how many it has.
 fn limited_groups(pids: &[u32]) -> Vec<(u32, u64, u64)> {
     let (mut groups, mut limited) = (Groups::default(), foldhash::HashMap::default());
-    let free_swap = field("/proc/meminfo".as_ref(), "SwapFree:").unwrap_or(0) << 10;
+    let free_swap = procfs::host_memory("SwapFree:").unwrap_or(0);
     for &pid in pids {
         groups.follow(pid);
         // A service that is at its limit and swaps is in no danger from a few more pages.

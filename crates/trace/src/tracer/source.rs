@@ -5,9 +5,9 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use heaptrace_os::target::launch::Launched;
-use heaptrace_os::target::process;
-use heaptrace_os::target::user::User;
+use heaptrace_os::own::user::User;
+use heaptrace_os::process;
+use heaptrace_os::process::launch::Launched;
 use heaptrace_profile::Sampling;
 use heaptrace_profile::text::say;
 

@@ -4,10 +4,11 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use heaptrace_binary::symbols::Symbolizer;
-use heaptrace_os::descriptors;
-use heaptrace_os::scheduling::raise_priority;
-use heaptrace_os::target::module::NATIVE;
-use heaptrace_os::target::process;
+use heaptrace_os::elf::NATIVE;
+use heaptrace_os::own::descriptors;
+use heaptrace_os::own::scheduling::raise_priority;
+use heaptrace_os::process;
+use heaptrace_os::procfs::{self, Proc};
 use heaptrace_profile::caveat::Caveat;
 
 use super::collector::Collector;
@@ -89,7 +90,7 @@ fn attach(collector: &mut Collector, plan: &Plan, pids: &[u32], rejections: &mut
         Scope::Launched { pid, command, files, .. } => expected = collector.expect(*pid, command, files)?,
         Scope::Host { .. } => {
             // A process that forks meanwhile is reported by the source.
-            for pid in process::all().into_iter().filter(|pid| find(*pid).is_ok()) {
+            for pid in procfs::pids().into_iter().filter(|pid| find(*pid).is_ok()) {
                 adopt_or_note(collector, pid, false, |_| Ok(()));
             }
         }
@@ -197,10 +198,7 @@ pub fn find(id: u32) -> Result<process::Status> {
         !status.kernel_thread,
         "process {pid} is a kernel thread, which has no heap; give the pid of a program"
     );
-    ensure!(
-        process::live_directory(pid).is_some(),
-        "process {pid} has exited; give the pid of one that is running"
-    );
+    ensure!(Proc::live(pid).is_some(), "process {pid} has exited; give the pid of one that is running");
     Ok(status)
 }
 

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use heaptrace_os::files::{Draft, Place, stat_in};
-use heaptrace_os::target::module::fd_path;
-use heaptrace_os::target::user;
+use heaptrace_os::own::user;
+use heaptrace_os::procfs::fd_path;
 use rustix::process::{Gid, Uid, geteuid};
 use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 

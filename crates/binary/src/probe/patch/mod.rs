@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_common::probe::{Cookie, Role};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use object::Architecture;
 
 use super::allocator::{Allocator, Function};

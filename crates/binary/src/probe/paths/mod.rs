@@ -11,7 +11,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use object::{
     Architecture, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, ReadCache, Relocation,
     RelocationTarget,

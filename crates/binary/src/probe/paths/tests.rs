@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::process::Command;
 
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 
 use crate::probe::allocator::{Allocator, Pool};
 use crate::unwind::Table;

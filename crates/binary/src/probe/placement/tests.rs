@@ -3,7 +3,7 @@ use std::fs::File;
 use std::process::Command;
 
 use heaptrace_common::exit::Exit;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 
 use super::layout::Described;
 use crate::runtime::peek::Peek;

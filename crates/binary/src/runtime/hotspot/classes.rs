@@ -4,7 +4,7 @@
 //! finds at a method's address may not be what ran. Classes are unloaded only with their loader.
 
 use foldhash::HashMap;
-use heaptrace_os::clock::monotonic_ns;
+use heaptrace_os::own::clock::monotonic_ns;
 
 use super::layout::Layout;
 use super::method::class_mark;

@@ -8,7 +8,7 @@ mod method;
 mod packed;
 
 use heaptrace_common::runtime::{from, role};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
 
 pub use self::areas::areas;

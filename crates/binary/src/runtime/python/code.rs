@@ -1,11 +1,12 @@
 //! The code objects that the probes have described, and the names of their frames.
 
-use std::os::unix::fs::FileExt;
 use std::sync::{Arc, LazyLock};
 
 use foldhash::HashMap;
 use heaptrace_common::python::{self, ABSENT, Code, FILE_BYTES, LINES_BYTES, NAME_BYTES, ObjectHead, Part};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
+use heaptrace_os::files::ReadAt;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::{Frame, Language};
 
 use super::{Python, lines, read_static};
@@ -62,8 +63,8 @@ fn from_file(python: &Python, module: &Module, address: u64, is_text: bool) -> O
 /// The whole of a table of lines, if the object is still what the probe copied the start of.
 fn from_process(pid: u32, part: Part, start: &[u8]) -> Option<Vec<u8>> {
     const HEADER: usize = 32;
-    let mut object = vec![0; HEADER + (part.bytes as usize).min(MOST_BYTES / 16)];
-    std::fs::File::open(format!("/proc/{pid}/mem")).ok()?.read_exact_at(&mut object, part.object).ok()?;
+    let length = HEADER + (part.bytes as usize).min(MOST_BYTES / 16);
+    let mut object = Proc::of(pid).memory().ok()?.bytes_at(part.object, length).ok()?;
     let [references, _, length, _] = bytemuck::pod_read_unaligned::<[u64; 4]>(&object[..HEADER]);
     (references != 0 && length == u64::from(part.bytes) && object[HEADER..].starts_with(start))
         .then(|| object.split_off(HEADER))

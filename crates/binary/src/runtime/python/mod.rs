@@ -11,7 +11,8 @@ use std::os::unix::fs::FileExt;
 use std::sync::OnceLock;
 
 use heaptrace_common::python::{Interpreter, Layout};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Caveat;
 
 pub use self::code::{CodeObjects, Group};
@@ -84,9 +85,7 @@ impl Python {
 
 /// The `PYTHONMALLOC` that a process was started with, or nothing.
 pub fn chosen_allocator(pid: u32) -> Vec<u8> {
-    let environment = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    let mut settings = environment.split(|byte| *byte == 0);
-    settings.find_map(|setting| setting.strip_prefix(b"PYTHONMALLOC=")).unwrap_or_default().into()
+    Proc::of(pid).variable("PYTHONMALLOC").unwrap_or_default()
 }
 
 /// The file's bytes at an address, as it has them before it is loaded.

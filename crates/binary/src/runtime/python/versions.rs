@@ -1,7 +1,7 @@
 //! The structures of each version, from its own headers. They do not change within one.
 
 use heaptrace_common::python::{ABSENT, Layout};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 
 use super::{EVALUATOR, Symbols, read_static};
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::os::unix::fs::FileExt;
 
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use object::Architecture;
 
 use super::deopt::Opcodes;

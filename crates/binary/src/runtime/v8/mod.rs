@@ -9,7 +9,7 @@ mod positions;
 
 use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::{HEADER_ALIGNMENT, from, role};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
 
 use self::code::Code;

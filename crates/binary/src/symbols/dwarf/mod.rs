@@ -19,8 +19,9 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use blazesym::helper::ElfResolver;
 use blazesym::symbolize::{CodeInfo, FindSymOpts, ResolvedSym, Symbolize};
-use heaptrace_os::memory::available::room;
-use heaptrace_os::target::module::{Module, fd_path};
+use heaptrace_os::elf::Module;
+use heaptrace_os::own::available::room;
+use heaptrace_os::procfs::fd_path;
 use heaptrace_profile::Frame;
 use object::{CompressionFormat, Object, ObjectSection};
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use object::{Object, ObjectSection, ReadCache, RelocationTarget, SectionKind};
 
 use crate::contents::bytes_at;

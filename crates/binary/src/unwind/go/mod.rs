@@ -8,7 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::Goroutine;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
 use object::Architecture;
 

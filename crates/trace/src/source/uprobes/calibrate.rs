@@ -1,14 +1,13 @@
 //! Measures what a trap costs on this machine, by probing a few instructions of heaptrace's own.
 
 use std::hint::black_box;
-use std::path::Path;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
 use heaptrace_binary::probe::{Probe, ReturnProbe};
 use heaptrace_common::probe::{Cookie, Function, Role};
-use heaptrace_os::target::maps;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
+use heaptrace_os::procfs::Proc;
 
 use super::attach::{Attacher, Attachment, Reach};
 use crate::source::bpf::cost::{Prices, time};
@@ -22,8 +21,8 @@ pub fn measure_into(attacher: &Attacher, prices: &Mutex<Prices>) {
 
 /// Also returns the probes that it used, which are slow to take out.
 fn measure(attacher: &Attacher) -> Result<(Prices, Attachment)> {
-    let module = Module::new(std::fs::File::open("/proc/self/exe")?, "heaptrace".into(), None)?;
-    let mappings = maps::read(Path::new("/proc/self"))?;
+    let module = Module::new(std::fs::File::open(Proc::own().executable())?, "heaptrace".into(), None)?;
+    let mappings = Proc::own().mappings()?;
     let probe = |function: extern "C" fn()| {
         let address = function as usize as u64;
         let mapping = mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address));

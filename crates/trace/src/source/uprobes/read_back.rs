@@ -6,12 +6,11 @@
 use std::cell::OnceCell;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
 
 use heaptrace_binary::probe::Probe;
-use heaptrace_os::target::maps::{self, Mapping};
-use heaptrace_os::target::module::Module;
-use heaptrace_os::target::process;
+use heaptrace_os::elf::Module;
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Fault;
 
 /// The bytes that a breakpoint replaces.
@@ -35,15 +34,15 @@ pub fn is_same_code(memory: &[u8], file: &[u8]) -> bool {
 
 pub struct ProcessCode {
     memory: File,
-    directory: PathBuf,
+    proc: Proc,
     mappings: OnceCell<Vec<Mapping>>,
 }
 
 impl ProcessCode {
     /// `None` if the process is gone.
     pub fn open(pid: u32) -> Option<Self> {
-        let directory = process::live_directory(pid)?;
-        Some(Self { memory: File::open(directory.join("mem")).ok()?, directory, mappings: OnceCell::new() })
+        let proc = Proc::live(pid)?;
+        Some(Self { memory: proc.memory().ok()?, proc, mappings: OnceCell::new() })
     }
 
     /// Looks at a probe of `module` that the process had at `address`, and may have unmapped since.
@@ -58,7 +57,7 @@ impl ProcessCode {
         if is_same && is_attached && is_breakpoint(&found[lead..][..UNIT]) {
             return None;
         }
-        let mappings = self.mappings.get_or_init(|| maps::read(&self.directory).unwrap_or_default());
+        let mappings = self.mappings.get_or_init(|| self.proc.mappings().unwrap_or_default());
         let mapping = mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address))?;
         // An overlay may put a layer's number in the high bits.
         let is_the_file = mapping.inode as u32 == module.id.inode as u32

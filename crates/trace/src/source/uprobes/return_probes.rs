@@ -5,7 +5,7 @@
 //! asks, only a function whose exits cannot be proven gets one.
 
 use heaptrace_binary::probe::ReturnProbe;
-use heaptrace_os::target::process::Status;
+use heaptrace_os::process::Status;
 
 use super::attach::Method;
 use super::probes::Cover;

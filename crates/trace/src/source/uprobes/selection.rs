@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::Path;
 
-use heaptrace_os::target::module::fd_path;
+use heaptrace_os::procfs::Proc;
+use heaptrace_os::procfs::fd_path;
 
 pub struct Selection {
     pub cgroup: Option<File>,
@@ -24,10 +25,7 @@ impl Selection {
     }
 
     fn is_named(&self, pid: u32) -> bool {
-        let is_it = |name: &[u8]| {
-            fs::read(format!("/proc/{pid}/comm")).is_ok_and(|own| own.strip_suffix(b"\n") == Some(name))
-        };
-        self.name.as_deref().is_none_or(is_it)
+        self.name.is_none() || Proc::of(pid).name() == self.name
     }
 
     fn members(&self) -> Option<HashSet<u32>> {

@@ -11,7 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStringExt;
 
 use anyhow::{Context, Result};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 
 use super::{Reach, Trap};
 use crate::source::bpf::programs::link_uprobes;

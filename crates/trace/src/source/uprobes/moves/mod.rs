@@ -17,11 +17,11 @@ use anyhow::Result;
 use aya::programs::raw_trace_point::RawTracePointLink;
 use heaptrace_binary::probe::Probe;
 use heaptrace_common::guard::{NearProbes, PAGE_BYTES, PageStart, STRIDE_BYTES};
+use heaptrace_os::elf::{FileId, Module};
 use heaptrace_os::memory::LiveProcess;
-use heaptrace_os::memory::stop::as_tracer;
-use heaptrace_os::memory::stop::ptrace::Tracee;
-use heaptrace_os::target::module::{FileId, Module};
-use heaptrace_os::target::process::Status;
+use heaptrace_os::process::Status;
+use heaptrace_os::ptrace::Tracee;
+use heaptrace_os::ptrace::as_tracer;
 use heaptrace_profile::caveat::{Caveat, Fault};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::process::{Pid, Signal, kill_process};
@@ -157,7 +157,7 @@ fn await_stop(tid: u32) {
 
 fn rescue((pid, tid): (u32, u32), is_followed: bool, files: &Probed) -> Vec<Caveat> {
     // Some kernels let only a thread's tracer write to its code. Others need none, so a debugger is no obstacle.
-    let _ = Tracee(tid).order(libc::PTRACE_SEIZE as _, 0);
+    let _ = Tracee(tid).seize(0);
     let failed = |error: anyhow::Error| Caveat::CopyNotRestored { pid, error: format!("{error:#}") };
     let live = match LiveProcess::open(pid) {
         Ok(live) => live,

@@ -1,13 +1,13 @@
 //! Finds copies of probed code in a process, and takes the breakpoints out of them.
 
-use std::fs::OpenOptions;
+use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 
 use anyhow::{Context, Result};
+use heaptrace_os::elf::{self, Module};
 use heaptrace_os::memory::{LiveProcess, Memory};
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::{self, Module};
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::procfs::Proc;
 
 use crate::source::uprobes::read_back::{UNIT, is_same_code};
 
@@ -33,7 +33,7 @@ pub fn restore_copies(live: &LiveProcess, tid: u32, module: &Module, offsets: &[
     for group in [code, data] {
         for mapping in group {
             // Code in a file of the program's own making need not have been touched yet.
-            let is_own_file = mapping.executable && mapping.inode != 0 && !module::is_library(&mapping.path);
+            let is_own_file = mapping.executable && mapping.inode != 0 && !elf::is_library(&mapping.path);
             let whole = mapping.start..mapping.end;
             for range in if is_own_file { vec![whole] } else { live.touched(whole) } {
                 for bias in search(live, range, &landmarks) {
@@ -112,13 +112,16 @@ fn restore(
     if !is_copy || found[own.clone()] == stored[own.clone()] {
         return Ok(is_copy);
     }
-    let write =
-        |path: &Path, at| OpenOptions::new().write(true).open(path)?.write_all_at(&stored[own.clone()], at);
-    let file = live.directory().join(format!("map_files/{:x}-{:x}", mapping.start, mapping.end));
+    let write = |file: std::io::Result<File>, at| file?.write_all_at(&stored[own.clone()], at);
+    let file = || File::options().write(true).open(live.proc().mapped_file(mapping.range()));
     // Shared memory that is mapped read-only can be written only through its file.
-    write(format!("/proc/{tid}/mem").as_ref(), address)
+    write(Proc::of(tid).writable_memory(), address)
         .or_else(|error| {
-            if mapping.shared { write(&file, mapping.offset + (address - mapping.start)) } else { Err(error) }
+            if mapping.shared {
+                write(file(), mapping.offset + (address - mapping.start))
+            } else {
+                Err(error)
+            }
         })
         .map(|()| true)
         .context("cannot write to the copy")
