@@ -33,6 +33,27 @@ pub fn executable(build: &mut Command) -> Result<PathBuf> {
     path.with_context(|| format!("{build:?} built no executable"))
 }
 
+/// The name and directory of each of our crates that the heaptrace binary is linked from.
+pub fn product_crates() -> Result<Vec<(String, PathBuf)>> {
+    let mut crates =
+        ["heaptrace", "heaptrace-common"].map(|name| (name.into(), workspace().join(name))).to_vec();
+    for entry in std::fs::read_dir(workspace().join("crates"))? {
+        let entry = entry?;
+        crates.push((format!("heaptrace-{}", entry.file_name().display()), entry.path()));
+    }
+    Ok(crates)
+}
+
+/// Changes the release profile for those crates alone.
+pub fn set_for_product(command: &mut Command, settings: &[&str]) -> Result<()> {
+    for (name, _) in product_crates()? {
+        for setting in settings {
+            command.arg("--config").arg(format!("profile.release.package.{name}.{setting}"));
+        }
+    }
+    Ok(())
+}
+
 /// Builds heaptrace as users do. `$HEAPTRACE_BIN` names a binary to use in its place.
 pub fn release_binary() -> Result<PathBuf> {
     match std::env::var_os("HEAPTRACE_BIN") {

@@ -42,8 +42,7 @@ pub fn run(args: Args) -> Result<()> {
     for build in
         BUILDS.into_iter().filter(|build| args.builds.is_empty() || args.builds.iter().any(|b| b == build))
     {
-        let fetched = if build.starts_with("2.") { conda(build) } else { debian(build) };
-        let (root, links) = match fetched {
+        let (root, links) = match fetch(build) {
             // That suite has a glibc only while a new release is on its way.
             Err(error) if build == "experimental" && args.builds.is_empty() => {
                 summary.push(format!("{build}: NOT TRIED: {error:#}"));
@@ -88,6 +87,15 @@ pub fn run(args: Args) -> Result<()> {
 
 /// A sysroot, and each way to link a program in it, as a name and gcc's flags.
 type Sysroot = (PathBuf, Vec<(&'static str, Vec<String>)>);
+
+/// Fetches the builds that always exist.
+pub fn prepare() -> Result<()> {
+    BUILDS.into_iter().filter(|build| *build != "experimental").try_for_each(|build| fetch(build).map(drop))
+}
+
+fn fetch(build: &str) -> Result<Sysroot> {
+    if build.starts_with("2.") { conda(build) } else { debian(build) }
+}
 
 fn conda(version: &str) -> Result<Sysroot> {
     let directory = cache::once(&format!("glibc-{version}"), version, |directory| {

@@ -1,18 +1,31 @@
-//! `cargo xtask imports`: checks that the library's top-level modules import each other one way only.
+//! `cargo xtask imports`: checks that the top-level modules of each crate import each other one way only.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use heaptrace_tests::workspace;
+
+use crate::cargo::product_crates;
 
 /// The modules that each one uses.
 type Graph = BTreeMap<String, BTreeSet<String>>;
 
 pub fn run() -> Result<()> {
+    let mut cycles = Vec::new();
+    let agent = ("heaptrace-agent".into(), workspace().join("heaptrace-agent"));
+    for (name, directory) in product_crates()?.into_iter().chain([agent]) {
+        let graph = graph(&directory.join("src"))?;
+        cycles.extend(find_cycle(&graph).map(|cycle| format!("{name}: {}", cycle.join(" -> "))));
+    }
+    ensure!(cycles.is_empty(), "these modules import each other:\n{}", cycles.join("\n"));
+    Ok(())
+}
+
+fn graph(sources: &Path) -> Result<Graph> {
     let mut graph = Graph::new();
-    for entry in fs::read_dir(workspace().join("heaptrace/src"))? {
+    for entry in fs::read_dir(sources)? {
         let path = entry?.path();
         let name = path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
         if name != "lib" && name != "main" {
@@ -21,10 +34,7 @@ pub fn run() -> Result<()> {
             used.remove(&name);
         }
     }
-    match find_cycle(&graph) {
-        Some(cycle) => bail!("these modules import each other: {}; see ARCHITECTURE.md", cycle.join(" -> ")),
-        None => Ok(()),
-    }
+    Ok(graph)
 }
 
 /// `depth` is that of the module at `path`, below the crate's root.

@@ -15,6 +15,7 @@ mod runtimes;
 mod setup;
 mod shell;
 mod test;
+mod unit;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,10 @@ enum Task {
     Setup(setup::Args),
     /// Install what tests need, then run the unit tests and the end-to-end tests
     Test(test::Args),
+    /// Run only the unit tests, of every crate
+    Unit(unit::Args),
+    /// Fetch and cross-compile beforehand what `guest ci`, `glibc` and `runtimes` need
+    Prepare,
     /// Run tests or a command in qemu, on other kernels and architectures
     #[command(subcommand)]
     Guest(guest::Task),
@@ -42,7 +47,7 @@ enum Task {
     Probes(probes::Args),
     /// Build the preloaded library that heaptrace embeds
     Agent(probes::Args),
-    /// Check that no modules of the library import each other
+    /// Check that no modules of a crate import each other
     Imports,
     /// Build the Debian package
     Package(package::Args),
@@ -57,6 +62,8 @@ fn main() -> ExitCode {
         Task::Guest(task) => guest::run(task),
         Task::Soak(args) => guest::soak::run(args),
         Task::Test(args) => test::run(args),
+        Task::Unit(args) => unit::run(&args),
+        Task::Prepare => guest::prepare().and_then(|()| glibc::prepare()).and_then(|()| runtimes::prepare()),
         Task::Glibc(args) => glibc::run(args),
         Task::Runtimes(args) => runtimes::run(args),
         Task::Probes(args) => probes::run(args),

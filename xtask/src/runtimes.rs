@@ -1,5 +1,6 @@
 //! `cargo xtask runtimes`: runs the tests of runtimes' frames on conda-forge's builds of other versions.
 
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -21,26 +22,35 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut failed = Vec::new();
     for package in &args.packages {
-        let (file, filter) = match package.split_once('=') {
+        let (module, filter) = match package.split_once('=') {
             Some(("python", _)) => ("python", "--skip=debians"),
             Some(("openjdk", _)) => ("runtimes", "java::"),
             Some(("nodejs", _)) => ("runtimes", "node::"),
             Some(("go", _)) => ("runtimes", "go::"),
             _ => bail!("{package} is not python, openjdk, nodejs or go with a version, as in openjdk=21"),
         };
-        let directory = cache::once(&package.replace('=', "-"), package, |directory| {
-            let mut create = Command::new("micromamba");
-            create.args(["create", "--quiet", "--yes", "--channel=conda-forge", "--prefix"]);
-            create.arg(directory.join("conda")).arg(package);
-            create.run().context("conda-forge's builds need micromamba on the PATH")
-        })?;
+        let directory = fetch(package)?;
         note(format!("== {package}"));
         let programs = directory.join("conda/bin").display().to_string();
         let arguments = ["--quiet", filter].map(String::from);
-        let outcome = test::end_to_end(&[file.into()], &arguments, &[("HEAPTRACE_TEST_RUNTIME", &programs)]);
+        let outcome =
+            test::end_to_end(&[module.into()], &arguments, &[("HEAPTRACE_TEST_RUNTIME", &programs)]);
         say(format!("{package}: {}", if outcome.is_ok() { "passed" } else { "FAILED" }));
         failed.extend(outcome.is_err().then_some(package.as_str()));
     }
     ensure!(failed.is_empty(), "the tests failed on {}", failed.join(", "));
     Ok(())
+}
+
+pub fn prepare() -> Result<()> {
+    PACKAGES.split_whitespace().try_for_each(|package| fetch(package).map(drop))
+}
+
+fn fetch(package: &str) -> Result<PathBuf> {
+    cache::once(&package.replace('=', "-"), package, |directory| {
+        let mut create = Command::new("micromamba");
+        create.args(["create", "--quiet", "--yes", "--channel=conda-forge", "--prefix"]);
+        create.arg(directory.join("conda")).arg(package);
+        create.run().context("conda-forge's builds need micromamba on the PATH")
+    })
 }

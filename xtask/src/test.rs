@@ -9,6 +9,7 @@ use heaptrace_tests::workspace;
 use crate::cargo::{cargo, release_binary};
 use crate::setup::{self, Job, as_root, is_root};
 use crate::shell::{Run, note};
+use crate::unit;
 
 /// The script that runs the tests of some modules.
 pub const SELECT: &str = "xtask/src/select.sh";
@@ -17,6 +18,9 @@ pub const SELECT: &str = "xtask/src/select.sh";
 pub struct Args {
     /// Run only these modules of tests/tests
     modules: Vec<String>,
+    /// Leave out the unit tests
+    #[arg(long)]
+    no_unit: bool,
     /// Install nothing, as on a system that is not Debian
     #[arg(long)]
     no_setup: bool,
@@ -30,21 +34,8 @@ pub fn run(args: Args) -> Result<()> {
         setup::install(&[Job::Test])?;
     }
     let mut failed = Vec::new();
-    if args.modules.is_empty() {
-        let mut unit = cargo("test");
-        unit.args(["--no-fail-fast", "--release"]);
-        // The dependencies are those of the release binary, which saves building them twice.
-        for package in ["heaptrace", "heaptrace-common"] {
-            unit.args(["--package", package]);
-            for setting in ["debug-assertions=true", "overflow-checks=true", "opt-level=0"] {
-                unit.arg("--config").arg(format!("profile.release.package.{package}.{setting}"));
-            }
-        }
-        let mut tools = cargo("test");
-        tools.args(["--no-fail-fast", "--package=xtask"]);
-        for mut command in [unit, tools] {
-            failed.extend(command.arg("--").args(&args.arguments).run().err());
-        }
+    if args.modules.is_empty() && !args.no_unit {
+        failed.extend(unit::run(&unit::Args { no_run: false, arguments: args.arguments.clone() }).err());
     }
     failed.extend(end_to_end(&args.modules, &args.arguments, &[]).err());
     for error in &failed {

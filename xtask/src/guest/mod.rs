@@ -15,6 +15,7 @@ use clap::Parser;
 use heaptrace_tests::workspace;
 
 use self::cross::{Builder, Compilers};
+use self::image::Image;
 use self::overlay::{Overlay, quote};
 pub use self::system::Arch;
 use self::system::{Release, System};
@@ -100,6 +101,22 @@ pub fn run(task: Task) -> Result<()> {
         }
     };
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
+}
+
+/// Fetches and builds what the machines of guests.txt need, in their order.
+pub fn prepare() -> Result<()> {
+    for (machine, _) in plan()? {
+        for &arch in &machine.arch {
+            for &release in &machine.debian {
+                Image::prepare(System { arch, release }, &machine.packages)?;
+            }
+            Compilers::new(arch)?;
+            let builder = Builder::new(arch)?;
+            builder.heaptrace()?;
+            builder.tests()?;
+        }
+    }
     Ok(())
 }
 

@@ -43,7 +43,8 @@ pub fn boot(system: System, machine: &Machine, overlay: &Path, toolchain: Toolch
     qemu.arg("-kernel").arg(machine.kernel.as_ref().unwrap_or(&image.kernel)).arg("-initrd").arg(&initramfs);
     // Private BPF stacks are a hazard only where one run of a probe can preempt another.
     let preemption = if system.release == Release::TrixieBackports { "preempt=full" } else { "" };
-    qemu.arg("-append").arg(format!("console={console} {KERNEL_ARGUMENTS} {preemption}"));
+    let clock = if system.arch == Arch::X86_64 { clock_arguments() } else { String::new() };
+    qemu.arg("-append").arg(format!("console={console} {KERNEL_ARGUMENTS} {preemption} {clock}"));
     for (tag, directory) in [("host", Some(&host)), ("share", machine.share.as_ref())] {
         let Some(directory) = directory else { continue };
         let path = directory.to_string_lossy().replace(',', ",,");
@@ -69,6 +70,30 @@ pub fn boot(system: System, machine: &Machine, overlay: &Path, toolchain: Toolch
     guest.finish()?.success()?;
     let status = fs::read_to_string(host.join("status"));
     job_status(&status.context("the guest stopped before its job ended: its console, above, says why")?)
+}
+
+/// Tells an x86 guest the rate of its time stamp counter, which is the host's. On a busy host the guest's own measurement
+/// can be wrong by a factor of 60, and it then falls back to a timer that is slow to emulate.
+#[cfg(target_arch = "x86_64")]
+fn clock_arguments() -> String {
+    // Of three readings, the one that was least interrupted.
+    let read = || {
+        let readings = [(); 3].map(|()| {
+            // SAFETY: every x86_64 processor has this instruction.
+            let (time, ticks) = (Instant::now(), unsafe { std::arch::x86_64::_rdtsc() });
+            (time.elapsed(), time, ticks)
+        });
+        readings[0].min(readings[1]).min(readings[2])
+    };
+    let (_, start, first) = read();
+    std::thread::sleep(Duration::from_millis(100));
+    let (_, end, last) = read();
+    format!("tsc=reliable tsc_early_khz={}", u128::from(last - first) * 1_000_000 / (end - start).as_nanos())
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+fn clock_arguments() -> String {
+    String::new()
 }
 
 fn job_status(line: &str) -> Result<u8> {

@@ -9,7 +9,7 @@ use heaptrace_tests::{Process, Program, Trace, copy_executable, run as finish, w
 use serde_json::Value;
 
 use super::{COMPLETIONS, DOC};
-use crate::cargo::cargo;
+use crate::cargo::{cargo, set_for_product};
 use crate::setup::as_root;
 use crate::shell::{Run, say};
 
@@ -101,7 +101,7 @@ fn install_from_git(root: &Path) -> Result<()> {
     let mut install = cargo("install");
     install.args(["--locked", "--git", &format!("file://{}", workspace().display()), "heaptrace"]);
     // What is checked is that it builds and runs, which takes a third of the time this way.
-    install.args(["--config", "profile.release.package.heaptrace.opt-level=0"]);
+    set_for_product(&mut install, &["opt-level=0"])?;
     install.current_dir(root).arg("--target-dir").arg(build.path()).arg("--root").arg(root.join("usr")).run()
 }
 
