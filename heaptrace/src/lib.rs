@@ -8,7 +8,6 @@
 #[cfg(test)]
 extern crate self as heaptrace;
 
-mod arenas;
 mod args;
 mod background;
 mod cli;

@@ -1,8 +1,8 @@
 //! Reads the heaps of allocators and runtimes, and takes a census of their objects.
 
+pub mod arenas;
 pub mod census;
 pub mod glibc;
-pub mod inspect;
 pub mod jemalloc;
 mod names;
 pub mod native;

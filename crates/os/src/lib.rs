@@ -9,6 +9,7 @@ pub mod own;
 pub mod process;
 pub mod procfs;
 pub mod ptrace;
+pub mod resident;
 
 // The former paths, until their last users have moved.
 pub use own::{cache as huge_pages, cache as prefetch, clock, descriptors, oom_score, pace, scheduling};

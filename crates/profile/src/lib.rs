@@ -1,10 +1,12 @@
 //! The symbolized model that every report reads. Its JSON form is the saved recording.
 
 mod access;
+pub mod arenas;
 pub mod caveat;
 pub mod census;
 mod checked;
 mod compare;
+pub mod diagnosis;
 mod distribution;
 mod ending;
 mod figures;
@@ -22,6 +24,7 @@ mod memory;
 mod memory_history;
 mod peak;
 pub mod python;
+pub mod reading;
 mod resident;
 mod select;
 mod suppress;
@@ -45,7 +48,7 @@ pub use heaps::{Heap, Heaps};
 pub use highlights::{Highlight, Highlights};
 pub use history::{History, Peak, Trend, doubling, has_enough_samples};
 pub use languages::Language;
-pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict};
+pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict, carve};
 pub use memory_history::{MemoryHistory, MemoryPoint};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};

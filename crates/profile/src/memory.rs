@@ -25,38 +25,6 @@ pub enum Kind {
     Swap,
 }
 
-impl Kind {
-    /// Its row in a table, and the words that follow "it is".
-    fn words(self) -> [&'static str; 2] {
-        match self {
-            Self::InUse => ["In use", "heap memory in use"],
-            Self::HeldFree => ["Held free", "freed memory that the allocator holds"],
-            Self::RuntimeHeap => ["Runtime's heap", "a runtime's own heap"],
-            Self::Mapped => ["Direct mappings", "memory mapped outside malloc"],
-            Self::Shared => ["Shared memory", "shared memory"],
-            Self::CopyOnWrite => ["Copied on write", "private copies of shared pages (copy-on-write)"],
-            Self::Reclaimable => {
-                ["Reclaimable", "reclaimable: given back with MADV_FREE, for the kernel to take"]
-            }
-            Self::Files => ["Files", "mapped files"],
-            Self::Stacks => ["Stacks", "thread stacks"],
-            Self::Steady => ["No growth seen", "steady"],
-            Self::Sockets => ["Sockets", "sockets"],
-            Self::Kernel => ["Descriptors", "the kernel's memory for open descriptors"],
-            Self::Processes => ["Processes", "more processes"],
-            Self::Swap => ["Swap", "memory in swap"],
-        }
-    }
-
-    pub fn label(self) -> &'static str {
-        self.words()[0]
-    }
-
-    pub fn meaning(self) -> &'static str {
-        self.words()[1]
-    }
-}
-
 /// The resident bytes of each.
 pub type Kinds = BTreeMap<Kind, u64>;
 
@@ -80,9 +48,9 @@ impl MemoryChange {
         [&self.start, &self.end].map(|kinds| kinds.get(&kind).copied().unwrap_or(0))
     }
 
-    /// The name of a kind's row.
-    pub fn label(&self, kind: Kind) -> &'static str {
-        if kind == Kind::InUse && self.unsplit { "Heap, in use or free" } else { kind.label() }
+    /// Without that, `in_use` is all the anonymous memory that has no other kind.
+    pub fn knows_malloc(&self) -> bool {
+        !self.unsplit || self.end.contains_key(&Kind::Mapped)
     }
 
     pub fn total(&self) -> [u64; 2] {
@@ -99,6 +67,17 @@ impl MemoryChange {
         let [start, end] = self.total();
         end.saturating_sub(start)
     }
+}
+
+/// Gives a kind so many bytes of the `sources`, from the first on, as far as they have them.
+pub fn carve(kinds: &mut Kinds, kind: Kind, mut bytes: u64, sources: &[Kind]) {
+    for source in sources {
+        let taken = bytes.min(*kinds.entry(*source).or_default());
+        *kinds.entry(*source).or_default() -= taken;
+        kinds.insert(kind, kinds.get(&kind).unwrap_or(&0).saturating_add(taken));
+        bytes -= taken;
+    }
+    kinds.retain(|_, bytes| *bytes > 0);
 }
 
 pub(super) fn total(kinds: &Kinds) -> u64 {

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::{Kind, Kinds, MemoryChange, carve};
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ResidentChange {
@@ -29,6 +31,44 @@ pub struct Resident {
 }
 
 impl super::Profile {
+    /// One process's memory by kind. Of one among several, shared memory counts as files and stacks as mapped.
+    pub fn memory_of(&self, change: &ResidentChange) -> MemoryChange {
+        use Kind::*;
+        if let Some(memory) = self.memory.as_ref().filter(|_| self.processes.len() == 1) {
+            return memory.clone();
+        }
+        let ends = [change.start, change.end];
+        let both = |part: fn(&Resident) -> Option<u64>| Some([part(&ends[0])?, part(&ends[1])?]);
+        let (outside, free) = (both(|it| it.outside_malloc_bytes), both(|it| it.held_free_bytes));
+        let [start, end] = [0, 1].map(|at| {
+            let mut kinds = Kinds::from([(InUse, ends[at].bytes)]);
+            carve(&mut kinds, Mapped, outside.map_or(0, |it| it[at]), &[InUse]);
+            carve(&mut kinds, HeldFree, free.map_or(0, |it| it[at]), &[InUse]);
+            carve(&mut kinds, Files, ends[at].file_bytes, &[Mapped, InUse]);
+            let rest = if outside.is_some() { Mapped } else { InUse };
+            self.heaps(change.pid)
+                .for_each(|(_, sizes)| carve(&mut kinds, RuntimeHeap, sizes[at], &[rest, Files]));
+            kinds
+        });
+        MemoryChange { processes: 1, start, end, unsplit: free.is_none(), ..MemoryChange::default() }
+    }
+
+    /// The resident memory that all the sites can account for. `None` if the trace was told to leave some out.
+    pub fn traced_bytes(&self) -> Option<u64> {
+        /// Each block takes some more than was asked for.
+        const BLOCK_OVERHEAD: u64 = 24;
+        let (capture, totals) = (&self.capture, &self.totals);
+        let was_off = capture.last_on_ms.is_some();
+        let is_filtered =
+            capture.min_size.or(capture.max_size).is_some() || capture.min_age_ms > 0 || was_off;
+        let parts = [
+            totals.checked.resident_bytes.or(totals.live_bytes).or(Some(totals.alloc_bytes)),
+            self.suppressed.as_ref().and_then(|gone| gone.totals.live_bytes),
+            totals.live_count.map(|blocks| blocks.saturating_mul(BLOCK_OVERHEAD)),
+        ];
+        (!is_filtered).then(|| parts.into_iter().flatten().fold(0, u64::saturating_add))
+    }
+
     pub(super) fn sum_listed_sites(&mut self) {
         let mut live: foldhash::HashMap<u32, u64> =
             self.resident.iter().map(|change| (change.pid, 0)).collect();

@@ -1,21 +1,23 @@
 //! Profiles to reports: one file for each format.
 
+pub mod arenas;
 pub mod budget;
 pub mod census;
 pub mod ending;
 mod folded;
 mod html;
+mod kinds;
 mod options;
 mod peak;
 pub mod pprof;
-pub mod resident;
+mod resident;
 pub mod summary;
 pub mod svg;
 mod table;
 #[cfg(test)]
 mod tests;
 pub mod text;
-mod verdict;
+pub mod verdict;
 mod weight;
 
 use std::io::{self, Write};

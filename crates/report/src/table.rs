@@ -1,19 +1,21 @@
-//! A table of resident memory at the start and the end, for text and for the page.
+//! The table of resident memory by kind, for text and for the page.
 
-use heaptrace_profile::Metric;
-use heaptrace_profile::units::bytes;
+use std::collections::BTreeSet;
+
+use heaptrace_profile::units::{bytes, count};
+use heaptrace_profile::{Heap, Kind, MemoryChange, Metric};
 use serde::Serialize;
 
-use super::summary::signed;
+use crate::kinds::{Named, label};
+use crate::summary::{share, signed};
 
 #[derive(Serialize)]
 pub struct MemoryTable {
-    title: String,
+    pub title: String,
+    columns: [&'static str; 3],
     rows: Vec<Row>,
     /// The sentences under it.
     pub remarks: Vec<String>,
-    #[serde(skip)]
-    label_width: usize,
 }
 
 #[derive(Serialize)]
@@ -24,27 +26,57 @@ struct Row {
     cells: [String; 3],
 }
 
+type Heaps<'a> = &'a [(Heap, [u64; 2])];
+
 impl MemoryTable {
-    pub fn new(title: String, label_width: usize) -> Self {
-        Self { title, rows: Vec::new(), remarks: Vec::new(), label_width }
+    /// `mark` goes before the two sizes.
+    pub fn of_change(memory: &MemoryChange, heaps: Heaps, mark: &str) -> Self {
+        let size = |size| format!("{mark}{}", bytes(size));
+        let cells = |[start, end]: [u64; 2]| [size(start), size(end), change([start, end])];
+        Self::new(memory, heaps, ["start", "end", "change"], cells)
     }
 
-    /// `mark` goes before the two sizes.
-    pub fn add(&mut self, label: &'static str, nested: bool, mark: &str, [start, end]: [u64; 2]) {
-        let size = |size| format!("{mark}{}", bytes(size));
-        let change = signed(Metric::LiveBytes, (end as i64).wrapping_sub(start as i64));
-        self.rows.push(Row { nested, label, cells: [size(start), size(end), change] });
+    pub fn of_end(memory: &MemoryChange, heaps: Heaps) -> Self {
+        let cells = |[_, end]: [u64; 2]| [bytes(end), share(end, memory.total()[1]), String::new()];
+        Self::new(memory, heaps, ["size", "share", ""], cells)
+    }
+
+    fn new(
+        memory: &MemoryChange,
+        heaps: Heaps,
+        columns: [&'static str; 3],
+        cells: impl Fn([u64; 2]) -> [String; 3],
+    ) -> Self {
+        let row = |label, nested, figures| Row { nested, label, cells: cells(figures) };
+        let mut rows = vec![row("Total", false, memory.total())];
+        for &kind in BTreeSet::from_iter(memory.start.keys().chain(memory.end.keys())) {
+            rows.push(row(label(memory, kind), false, memory.of(kind)));
+            if kind == Kind::RuntimeHeap {
+                rows.extend(heaps.iter().map(|(heap, figures)| row(heap.label(), true, *figures)));
+            }
+        }
+        let (mut title, mut remarks) = (String::from("Resident memory"), Vec::new());
+        if memory.swapped_bytes > 0 {
+            remarks.push(format!("Another {} is in swap.", bytes(memory.swapped_bytes)));
+        }
+        if memory.processes > 1 {
+            title += &format!(", {} processes", count(memory.processes));
+            remarks.push("A page that the processes share counts once.".into());
+        }
+        Self { title, columns, rows, remarks }
     }
 
     pub fn lines(&self) -> Vec<String> {
-        let line = |label: &str, [start, end, change]: [&str; 3]| {
-            format!("{label:<width$}{start:>13}{end:>13}{change:>13}", width = self.label_width)
-        };
+        let line = |label: &str, [a, b, c]: [&str; 3]| format!("{label:<32}{a:>13}{b:>13}{c:>13}");
         let rows = self.rows.iter().map(|Row { nested, label, cells }| {
             let indent = if *nested { "    " } else { "  " };
             line(&format!("{indent}{label}"), cells.each_ref().map(String::as_str))
         });
-        let heading = line(&self.title, ["start", "end", "change"]);
-        [heading].into_iter().chain(rows).chain(self.remarks.iter().cloned()).collect()
+        [line(&self.title, self.columns)].into_iter().chain(rows).chain(self.remarks.clone()).collect()
     }
+}
+
+/// `+1.5 MiB`.
+pub fn change([start, end]: [u64; 2]) -> String {
+    signed(Metric::LiveBytes, (end as i64).wrapping_sub(start as i64))
 }

@@ -6,15 +6,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ArgGroup;
-use heaptrace_heap::glibc::{Change, Options, Outcome, Schedule, Statistics, Watch};
+use heaptrace_binary::runtime::heaps;
+use heaptrace_heap::arenas::{self, Options};
+use heaptrace_os::memory::LiveProcess;
+use heaptrace_profile::arenas::Statistics;
 use heaptrace_profile::units::parse_period;
+use heaptrace_report::arenas::Report;
+use heaptrace_trace::source::bpf::host;
 
-use crate::arenas::Reading;
 use crate::args::TextOrJson as Format;
 use crate::args::core_file::{self, SearchArgs};
 use crate::args::pids::{self, PidList, TakesPids};
 use crate::reports::destination::Destination;
 use crate::say;
+use crate::session;
+use crate::session::signals::Signals;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("target").required(true)))]
@@ -83,44 +89,70 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     match &args.core {
         Some(path) => {
             let core = core_file::open(path, search)?;
-            let statistics = Statistics::of_core(&core, args.params_offset);
+            let statistics = arenas::of_core(&core, args.params_offset);
             core.warnings().iter().for_each(|warning| say(&format!("heaptrace: warning: {warning}")));
-            printer.first(&statistics?)?;
+            printer.first(statistics?)?;
         }
-        None => read_processes(&args, &pids, &mut printer)?,
+        None => session::block_on(read_processes(&args, &pids, &mut printer))?,
     }
     Ok(if printer.failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn read_processes(args: &Args, pids: &[u32], printer: &mut Printer) -> Result<()> {
+/// A process, and its last reading.
+struct Watch {
+    pid: u32,
+    live: LiveProcess,
+    latest: Report,
+}
+
+async fn read_processes(args: &Args, pids: &[u32], printer: &mut Printer<'_>) -> Result<()> {
     let options = Options { stop: !args.no_stop, params_offset: args.params_offset, deadline: None };
-    let schedule = args.interval.map(|interval| Schedule::new(interval, args.duration, args.count));
-    let (mut watches, mut interrupts) = (Vec::new(), None);
+    let read = |pid, live: &mut LiveProcess| {
+        let statistics = arenas::of_process(live, options)?;
+        anyhow::Ok(Statistics { runtime_heaps: heaps::measure(pid), ..statistics })
+    };
+    let (begun, mut watches, mut signals) = (Instant::now(), Vec::new(), None);
     for &pid in pids {
-        match Watch::start(pid, options) {
-            Ok(watch) => {
-                interrupts = interrupts.or_else(|| schedule.is_some().then(Interrupts::catch));
-                printer.first(&watch.first)?;
-                watches.push(watch);
+        match LiveProcess::open(pid).and_then(|mut live| Ok((read(pid, &mut live)?, live))) {
+            Ok((statistics, live)) => {
+                // From its first report on, a watch ends with its verdict.
+                if args.interval.is_some() && signals.is_none() {
+                    signals = Some(Signals::take(None)?);
+                }
+                watches.push(Watch { pid, live, latest: printer.first(statistics)? });
             }
             Err(error) => printer.failure(pid, &error),
         }
     }
-    let Some((mut schedule, interrupts)) = schedule.zip(interrupts) else { return Ok(()) };
-    while !watches.is_empty() && schedule.next_due().is_some_and(|due| !interrupts.wait_until(due)) {
+    let Some((interval, mut signals)) = args.interval.zip(signals) else { return Ok(()) };
+    let (interval, mut due) = (interval.min(args.duration.unwrap_or(interval)), begun);
+    for number in 1..args.count.unwrap_or(u64::MAX) {
+        // A slow reading must not keep the process stopped most of the time.
+        due = (due + interval).max(Instant::now() + interval / 2);
+        // However slow the first reading was, a watch needs a second.
+        let is_over =
+            number > 1 && args.duration.is_some_and(|duration| due > begun + duration + interval / 2);
+        if watches.is_empty()
+            || is_over
+            || tokio::time::timeout_at(due.into(), signals.interrupted()).await.is_ok()
+        {
+            break;
+        }
         for mut watch in std::mem::take(&mut watches) {
-            let pid = watch.pid;
-            match watch.read_again(schedule.elapsed()) {
-                Ok(Outcome::Read(change)) => {
-                    printer.change(change)?;
-                    watches.push(watch);
-                }
-                Ok(Outcome::Exited) => printer.ended(&watch, "has exited")?,
-                Ok(Outcome::Replaced) => printer.ended(
+            let (elapsed, latest) = (begun.elapsed(), &mut watch.latest);
+            let first = latest.since.as_ref().map_or(&latest.statistics, |(first, _)| first).clone();
+            match read(watch.pid, &mut watch.live) {
+                Ok(now) if now.found.main_arena != first.found.main_arena => printer.ended(
                     &watch,
                     "now runs another program, with a new heap; start another watch for that",
                 )?,
-                Err(error) => printer.failure(pid, &error),
+                Ok(now) => {
+                    (latest.statistics, latest.since) = (now.into(), Some((first, elapsed)));
+                    printer.change(latest)?;
+                    watches.push(watch);
+                }
+                Err(_) if watch.live.has_exited() => printer.ended(&watch, "has exited")?,
+                Err(error) => printer.failure(watch.pid, &error),
             }
         }
     }
@@ -139,7 +171,7 @@ struct Printer<'a> {
 }
 
 impl Printer<'_> {
-    fn first(&mut self, statistics: &Statistics) -> Result<()> {
+    fn first(&mut self, statistics: Statistics) -> Result<Report> {
         if self.args.debug {
             let found = &statistics.found;
             let file = if found.file.is_empty() { "an unnamed file" } else { &found.file };
@@ -151,10 +183,11 @@ impl Printer<'_> {
             let whose = self.whose(statistics.pid.unwrap_or_default());
             statistics.doubts.iter().for_each(|doubt| say(&format!("heaptrace: warning: {whose}{doubt}")));
         }
-        self.report(&Reading { statistics, elapsed: Duration::ZERO, growth: None })
+        let report = Report::new(statistics, host::access());
+        self.report(&report).map(|()| report)
     }
 
-    fn report(&mut self, reading: &Reading) -> Result<()> {
+    fn report(&mut self, reading: &Report) -> Result<()> {
         let gap = if self.reports == 0 { "" } else { "\n" };
         self.reports += 1;
         self.out.write(|out| match self.args.format {
@@ -169,12 +202,12 @@ impl Printer<'_> {
         self.args.format == Format::Text && !self.args.brief
     }
 
-    fn change(&mut self, change: &Change) -> Result<()> {
+    fn change(&mut self, change: &Report) -> Result<()> {
         if !self.has_table() {
-            return self.report(&change.into());
+            return self.report(change);
         }
         self.rows += 1;
-        self.out.write(|out| Reading::from(change).write_row(self.rows == 1, self.several, out))
+        self.out.write(|out| change.write_row(self.rows == 1, self.several, out))
     }
 
     fn ended(&mut self, watch: &Watch, how: &str) -> Result<()> {
@@ -184,9 +217,11 @@ impl Printer<'_> {
     }
 
     fn conclusion(&mut self, watch: &Watch) -> Result<()> {
-        let Some(change) = watch.latest.as_ref().filter(|_| self.has_table()) else { return Ok(()) };
+        if watch.latest.since.is_none() || !self.has_table() {
+            return Ok(());
+        }
         self.rows = 0;
-        self.out.write(|out| Reading::from(change).write_conclusion(self.several, out))
+        self.out.write(|out| watch.latest.write_conclusion(self.several, out))
     }
 
     fn failure(&mut self, pid: u32, error: &anyhow::Error) {
@@ -196,37 +231,5 @@ impl Printer<'_> {
 
     fn whose(&self, pid: u32) -> String {
         if self.several { format!("pid {pid}: ") } else { String::new() }
-    }
-}
-
-/// Keeps SIGINT and SIGTERM for [`Interrupts::wait_until`], so that a watch ends with its verdict.
-struct Interrupts(libc::sigset_t);
-
-impl Interrupts {
-    fn catch() -> Self {
-        // SAFETY: a set of signals is plain bits, and each call gets a pointer to that local.
-        unsafe {
-            let mut signals = std::mem::zeroed();
-            libc::sigemptyset(&mut signals);
-            libc::sigaddset(&mut signals, libc::SIGINT);
-            libc::sigaddset(&mut signals, libc::SIGTERM);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &signals, std::ptr::null_mut());
-            Self(signals)
-        }
-    }
-
-    /// Tells whether a signal came before `due`.
-    fn wait_until(&self, due: Instant) -> bool {
-        loop {
-            let left = due.saturating_duration_since(Instant::now()).min(Duration::from_secs(3600));
-            let timeout = libc::timespec { tv_sec: left.as_secs() as _, tv_nsec: left.subsec_nanos() as _ };
-            // SAFETY: both pointers are valid for the call, and the details of the signal may be null.
-            if unsafe { libc::sigtimedwait(&self.0, std::ptr::null_mut(), &timeout) } > 0 {
-                return true;
-            }
-            if Instant::now() >= due {
-                return false;
-            }
-        }
     }
 }

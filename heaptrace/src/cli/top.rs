@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use heaptrace_binary::debug_files::debuginfod;
+use heaptrace_heap::arenas;
 use heaptrace_profile::units::parse_period;
-use heaptrace_trace::tracer::{Detail, End};
+use heaptrace_trace::tracer::End;
 use tempfile::NamedTempFile;
 
 use super::exit_status;
@@ -95,7 +96,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
         let mut judgement = Default::default();
         let reported = async {
             tracer.stop().await?;
-            let mut profile = tracer.profile_with(min_age, Detail::Arenas).await?;
+            let mut profile = tracer.profile_with(min_age, arenas::FULL).await?;
             judgement = output.judge(&mut profile);
             output.report(&profile, None)
         };

@@ -4,11 +4,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_heap::arenas;
 use heaptrace_profile::Profile;
 use heaptrace_profile::units::{self, parse_period};
 use heaptrace_report::budget::Judgement;
 use heaptrace_trace::recording::Excuses;
-use heaptrace_trace::tracer::{Detail, ExitWatch, Tracer};
+use heaptrace_trace::tracer::{ExitWatch, Tracer};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
@@ -112,7 +113,7 @@ async fn write_reports(
             biased;
             _ = tracer.ended() => break,
             () = sleep_until(due), if interval.is_some() => {
-                let mut profile = tracer.profile_with(min_age, Detail::Arenas).await?;
+                let mut profile = tracer.profile_with(min_age, arenas::FULL).await?;
                 profile.suppress(&output.suppressions);
                 progress.erase();
                 if let Err(error) = output.report(&profile, previous.as_ref()) {
@@ -136,6 +137,6 @@ async fn write_reports(
         Some(checks) => Some(checks.await?),
         None => None,
     };
-    let mut profile = tracer.checked_profile(min_age, Detail::Arenas, unchecked).await?;
+    let mut profile = tracer.checked_profile(min_age, arenas::FULL, unchecked).await?;
     Ok((output.judge(&mut profile), output.report(&profile, previous.as_ref())))
 }

@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use heaptrace_heap::inspect::{self, Counters, Reader, Readings, Vitals};
-use heaptrace_os::memory::cgroup::{Group, Groups};
-use heaptrace_os::target::process;
+use heaptrace_heap::arenas;
+use heaptrace_os::cgroup::{Group, Groups};
+use heaptrace_os::process;
+use heaptrace_os::resident::{self, Monitor, Reader};
+use heaptrace_profile::reading::{Readings, between};
 use heaptrace_profile::{Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
+use heaptrace_report::verdict::Evidence;
 use heaptrace_trace::source::bpf::host;
 use heaptrace_trace::tracer::find;
 
 use super::traces::{Profiles, Traces};
-use super::verdict::Evidence;
 
 const POLL: Duration = Duration::from_millis(100);
 const POLLS_PER_LISTING: u32 = 10;
@@ -34,7 +36,7 @@ pub struct Watch {
     roots: Vec<u32>,
     family: BTreeMap<u32, Member>,
     traces: Traces,
-    vitals: Vitals,
+    monitor: Monitor,
     /// How many had been killed for memory at the start, and in which group.
     kills: Option<(u64, Group)>,
     first: Readings,
@@ -63,14 +65,13 @@ impl Watch {
             }
         }
         let kills = Groups::around(roots[0]).all.into_iter().find_map(|group| Some((group.kills()?, group)));
-        let (family, vitals, first, latest) = Default::default();
-        let now = Instant::now();
+        let ((family, monitor, first, latest), now) = (Default::default(), Instant::now());
         let begun_unix_ms = std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
         let mut watch = Self {
             roots,
             family,
             traces,
-            vitals,
+            monitor,
             kills,
             first,
             latest,
@@ -80,7 +81,7 @@ impl Watch {
             begun_unix_ms,
         };
         watch.list();
-        watch.look();
+        watch.sample();
         watch.read();
         anyhow::ensure!(
             !watch.latest.is_empty(),
@@ -90,8 +91,8 @@ impl Watch {
         watch.first = watch.latest.clone();
         watch.traces.reset().await?;
         watch.begun = Instant::now();
-        watch.vitals.start_history();
-        watch.look();
+        watch.monitor.start_history();
+        watch.sample();
         Ok(watch)
     }
 
@@ -147,18 +148,18 @@ impl Watch {
         });
     }
 
-    fn look(&mut self) {
+    fn sample(&mut self) {
         for (&pid, member) in self.family.iter_mut().filter(|(_, member)| member.runs) {
-            member.runs = Counters::read(pid).is_some() && process::start_time(pid) == member.started;
+            member.runs = resident::counters(pid).is_some() && process::start_time(pid) == member.started;
         }
-        self.vitals.look(&self.running());
+        self.monitor.sample(&self.running());
     }
 
     /// One that dies meanwhile keeps the reading that it had.
     fn read(&mut self) {
         let begun = Instant::now();
-        let mut readings = Reader::start(self.running(), READING_LIMIT).finish();
-        self.look();
+        let mut readings = Reader::start(self.running(), arenas::FULL, READING_LIMIT).finish();
+        self.sample();
         let runs = |pid: &u32| self.family.get(pid).is_some_and(|member| member.runs);
         readings.retain(|pid, _| runs(pid));
         self.latest.extend(readings);
@@ -168,7 +169,10 @@ impl Watch {
     /// How much the running processes have grown since these readings.
     fn growth_since(&self, readings: &Readings) -> u64 {
         let grown = |pid: u32| {
-            self.vitals.last(pid)?.bytes().checked_sub(readings.get(&pid).map_or(0, |it| it.counters.bytes()))
+            self.monitor
+                .last(pid)?
+                .bytes()
+                .checked_sub(readings.get(&pid).map_or(0, |it| it.counters.bytes()))
         };
         self.running().into_iter().filter_map(grown).sum()
     }
@@ -182,7 +186,7 @@ impl Watch {
                 self.list();
             }
             self.add_followed().await;
-            self.look();
+            self.sample();
             let (running, grown) = (self.running(), self.growth_since(&self.first));
             if running.is_empty() {
                 return;
@@ -194,7 +198,7 @@ impl Watch {
             if (has_grown || self.begun.elapsed() >= due) && Instant::now() >= self.next_reading {
                 due = due.max(2 * self.begun.elapsed());
                 self.read();
-                let now = inspect::between(&self.first, &self.last_readings(&[]));
+                let now = between(&self.first, &self.last_readings(&[]));
                 self.history.add(self.begun.elapsed().as_millis() as u64, now.end);
             }
         }
@@ -204,7 +208,7 @@ impl Watch {
         self.add_followed().await;
         self.traces.stop().await?;
         let elapsed = self.begun.elapsed();
-        self.look();
+        self.sample();
         self.list();
         self.read();
         let Profiles { mut pages, mut blocks } = self.traces.profiles().await?;
@@ -223,7 +227,7 @@ impl Watch {
         let cost_ms: f64 =
             pages.iter().chain(&blocks).filter_map(|it| Some(it.overhead.as_ref()?.cpu_ms)).sum();
         for profile in [pages.as_mut(), blocks.as_mut(), Some(&mut untraced)].into_iter().flatten() {
-            inspect::join(profile, &self.first, &end);
+            resident::join(profile, &self.first, &end);
         }
         let memory = untraced.memory.clone().unwrap_or_default();
         let ends = [(0, memory.start.clone()), (elapsed.as_millis() as u64, memory.end.clone())];
@@ -234,13 +238,12 @@ impl Watch {
             first: &self.first,
             end: &end,
             memory: &memory,
-            readings: &readings,
             elapsed,
             access: &host::access(),
             pages: pages.as_ref(),
             blocks: blocks.as_ref(),
         };
-        let (verdict, is_of_blocks) = evidence.verdict();
+        let (verdict, is_of_blocks) = evidence.verdict(readings.clone());
         let mut profile = if is_of_blocks { blocks } else { pages.or(blocks) }.unwrap_or(untraced);
         if profile.history.is_none() {
             profile.capture.started_unix_ms = self.begun_unix_ms;
@@ -268,7 +271,7 @@ impl Watch {
         }
         profile.notes.splice(..0, self.traces.notes.clone());
         (profile.endings, profile.verdict) = (endings, Some(verdict));
-        self.vitals.describe(&mut profile);
+        self.monitor.describe(&mut profile);
         profile.memory_history.get_or_insert_default().split_by(&readings);
         Ok(profile)
     }
@@ -284,7 +287,7 @@ impl Watch {
                 || endings.iter().any(|it| it.pid == *pid && it.out_of_memory)
         });
         for (pid, reading) in end.iter_mut().filter(|(pid, _)| !running.contains(pid)) {
-            if let Some((last, first)) = self.vitals.last(*pid).zip(self.first.get(pid)) {
+            if let Some((last, first)) = self.monitor.last(*pid).zip(self.first.get(pid)) {
                 reading.extend_to(last, first);
             }
         }
@@ -296,7 +299,7 @@ impl Watch {
         let killed =
             self.kills.as_ref().and_then(|(before, group)| group.kills()?.checked_sub(*before)).unwrap_or(0);
         let mut ended: Vec<_> = self.family.iter().filter(|(_, member)| !member.runs).collect();
-        ended.sort_by_key(|(pid, _)| std::cmp::Reverse(self.vitals.last(**pid).map(|it| it.bytes())));
+        ended.sort_by_key(|(pid, _)| std::cmp::Reverse(self.monitor.last(**pid).map(|it| it.bytes())));
         let ending = |(rank, (&pid, member)): (u64, (&u32, &Member))| Ending {
             pid,
             name: member.name.clone(),

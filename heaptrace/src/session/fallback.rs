@@ -2,15 +2,15 @@
 
 use std::path::Path;
 use std::process::ExitCode;
-use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_heap::glibc::{Options, Statistics};
+use heaptrace_heap::arenas::{self, Options};
 use heaptrace_os::memory::LiveProcess;
+use heaptrace_report::arenas::Report;
 use heaptrace_report::{Format, ReportOptions};
+use heaptrace_trace::source::bpf::host;
 use heaptrace_trace::tracer::{Scope, Unavailable};
 
-use crate::arenas::Reading;
 use crate::reports::destination::Destination;
 use crate::say;
 
@@ -22,15 +22,14 @@ pub fn fall_back(error: anyhow::Error, scope: &Scope, report: &ReportOptions) ->
     let is_for_reading = report.format() == Format::Text && report.dump_file.is_none();
     let mut out = Destination::open(Some(Path::new(if is_for_reading { "stdout" } else { "stderr" })))?;
     for &pid in &running.pids {
-        let read = |stop| {
-            Statistics::of_process(&mut LiveProcess::open(pid)?, Options { stop, ..Options::default() })
-        };
+        let read =
+            |stop| arenas::of_process(&mut LiveProcess::open(pid)?, Options { stop, ..Options::default() });
         match read(true).or_else(|_| read(false)) {
             Ok(statistics) => {
                 say(&format!(
                     "No trace was made. These are the arena statistics (heaptrace arenas -p {pid}):"
                 ));
-                let reading = Reading { statistics: &statistics, elapsed: Duration::ZERO, growth: None };
+                let reading = Report::new(statistics, host::access());
                 // The status must show the failure even if the reader has gone.
                 if let Err(error) = out.write(|out| reading.write_text(false, false, out)) {
                     say(&format!("heaptrace: {error:#}"));

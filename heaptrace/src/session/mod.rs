@@ -9,6 +9,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use heaptrace_heap::arenas;
 use heaptrace_os::target::launch::Launched;
 use heaptrace_report::ending;
 use heaptrace_trace::recording::Tap;
@@ -42,7 +43,7 @@ impl Session {
     /// A `child` is held until [`Signals::release_command`]. With a `tap` there will be a log, and no report.
     pub fn start(plan: Plan, child: Option<Launched>, tap: Option<Box<dyn Tap>>) -> Result<Self> {
         let signals = Signals::take(child)?;
-        let detail = if tap.is_some() { Detail::Totals } else { Detail::Arenas };
+        let detail = if tap.is_some() { Detail::Totals } else { arenas::FULL };
         Ok(Self { server: None, tracer: Tracer::start_with(plan, detail, tap)?, signals })
     }
 

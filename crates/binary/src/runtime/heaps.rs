@@ -46,11 +46,6 @@ pub fn measure(pid: u32) -> Heaps {
     heaps
 }
 
-/// ZGC's heap is a file in memory.
-pub fn is_heap_file(path: &std::path::Path) -> bool {
-    path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"memfd:java_heap"))
-}
-
 fn resident<'a>(usage: impl Iterator<Item = &'a Usage>) -> u64 {
     usage.map(|it| it.resident).sum()
 }
@@ -76,7 +71,7 @@ fn of_jvm(pid: u32, module: &Module, code: &Mapping, usage: &[Usage]) -> Option<
         let overlap = |it: &Mapping| it.end.min(range.end).saturating_sub(it.start.max(range.start));
         usage.iter().map(|it| it.resident.min(overlap(&it.mapping))).sum::<u64>()
     };
-    let in_file = resident(usage.iter().filter(|it| is_heap_file(&it.mapping.path)));
+    let in_file = resident(usage.iter().filter(|it| Heap::is_file(&it.mapping.path)));
     let has_metadata = |it: &&Usage| areas.metadata.range(it.mapping.start..it.mapping.end).next().is_some();
     Some(Heaps::from([
         (Heap::Java, within(&areas.heap).max(in_file)),

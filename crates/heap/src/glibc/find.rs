@@ -6,6 +6,7 @@ use std::sync::OnceLock;
 use anyhow::{Result, anyhow, bail, ensure};
 use heaptrace_os::memory::Memory;
 use heaptrace_os::target::maps::Mapping;
+use heaptrace_profile::arenas::own_statistics;
 
 use super::arena::{self, Fields};
 use super::layout::{BINS, FLAGS, Head, Layout, PREV_INUSE};
@@ -276,16 +277,6 @@ pub fn other_allocator<'a>(mappings: impl IntoIterator<Item = &'a Mapping>) -> O
         let named = OTHER_ALLOCATORS.iter().find(|(part, _)| name.contains(part) && name.contains(".so"));
         named.map(|(_, allocator)| *allocator).or(is_musl.then_some("musl's malloc"))
     })
-}
-
-/// Where an allocator that heaptrace cannot read tells in use from held free.
-pub fn own_statistics(allocator: &str) -> Option<&'static str> {
-    match allocator {
-        "tcmalloc" => Some("MallocExtension::GetStats, or MALLOCSTATS=1 at its exit"),
-        "mimalloc" => Some("mi_stats_print, or MIMALLOC_SHOW_STATS=1 at its exit"),
-        "jemalloc" => Some("malloc_stats_print"),
-        _ => None,
-    }
 }
 
 fn not_glibc(allocator: &str) -> String {

@@ -6,6 +6,7 @@
 
 mod extents;
 mod roots;
+mod statistics;
 mod tree;
 
 use std::time::Instant;
@@ -18,6 +19,7 @@ use memchr::memmem;
 
 pub use self::extents::{Extent, Heap, State};
 use self::roots::Roots;
+pub use self::statistics::statistics;
 use self::tree::Shape;
 
 /// `None` if the process has no jemalloc that has been used, or one whose layout is not known.

@@ -6,6 +6,7 @@ use heaptrace_profile::{Kind, MemoryHistory, Profile, Verdict};
 use serde::Serialize;
 
 use super::names::{sentence, text};
+use crate::kinds::{Named, label};
 use crate::summary::{counted, processes};
 use crate::table::MemoryTable;
 use crate::{resident, verdict};
@@ -38,9 +39,8 @@ struct VerdictCard {
 
 impl Memory {
     pub fn new(profile: &Profile) -> Self {
-        let surprise = resident::runtime_growth(profile).or_else(|| resident::unexplained_growth(profile));
         Self {
-            leads: profile.verdict.is_some() || surprise.is_some(),
+            leads: profile.verdict.is_some() || resident::unexplained_growth(profile).is_some(),
             tables: resident::tables(profile),
             chart: profile.memory_history.as_ref().and_then(|history| chart(profile, history)),
             verdict: profile.verdict.as_ref().map(card),
@@ -55,7 +55,7 @@ fn chart(profile: &Profile, history: &MemoryHistory) -> Option<Chart> {
     let band = |kind: Kind| {
         let label = match &profile.memory {
             _ if history.readings == 0 && kind == Kind::InUse => "Anonymous",
-            Some(memory) => memory.label(kind),
+            Some(memory) => label(memory, kind),
             None => kind.label(),
         };
         (kind, label, points.iter().map(|point| point.of(kind)).collect())

@@ -101,9 +101,9 @@ function drawResidentTables() {
   const line = ({ nested, label, cells }) =>
     el("tr", {}, el("td", { class: nested ? "left nested" : "left" }, label), cells.map((cell) => el("td", {}, cell)));
   byId("resident-tables").hidden = data.memory.tables.length === 0;
-  replace(byId("resident-tables"), data.memory.tables.map(({ title, rows, remarks }) => [
+  replace(byId("resident-tables"), data.memory.tables.map(({ title, columns, rows, remarks }) => [
     el("table", {},
-      el("tr", {}, el("th", { class: "left" }, el("h2", {}, title)), ["start", "end", "change"].map((word) => el("th", {}, word))),
+      el("tr", {}, el("th", { class: "left" }, el("h2", {}, title)), columns.map((word) => el("th", {}, word))),
       rows.map(line)),
     el("ul", {}, listItems(remarks)),
   ]));

@@ -7,6 +7,7 @@ use heaptrace_profile::{Highlights, Kind, Metric, Profile, Reason, Site, Trend};
 
 use super::site::untouched;
 use super::words::{Figures, about, caller, rate, share, subject, time, trend_of, whence};
+use crate::kinds::Named;
 use crate::{ending, resident, verdict};
 
 /// How much memory there is.
@@ -58,9 +59,7 @@ fn finding(profile: &Profile) -> String {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
-            if let Some(how) =
-                resident::runtime_growth(profile).or_else(|| resident::unexplained_growth(profile))
-            {
+            if let Some(how) = resident::unexplained_growth(profile) {
                 let leaks = leaks(profile, top).map(|leaks| format!(" {leaks}"));
                 let rest = leaks.unwrap_or_else(|| {
                     format!(

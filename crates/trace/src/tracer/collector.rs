@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_heap::inspect::Vitals;
 use heaptrace_heap::native::Leaks;
 use heaptrace_os::clock::monotonic_ns;
 use heaptrace_os::pace::Pace;
+use heaptrace_os::resident::Monitor;
 use heaptrace_profile::caveat::Caveat;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
@@ -29,7 +29,7 @@ pub struct Collector {
     source: Box<dyn Source>,
     pub recording: Recording,
     pub status: watch::Sender<Status>,
-    vitals: Vitals,
+    monitor: Monitor,
     looks: Pace,
     overhead: Overhead,
 }
@@ -41,7 +41,7 @@ impl Collector {
             source,
             recording,
             status: watch::Sender::default(),
-            vitals: Vitals::default(),
+            monitor: Monitor::default(),
             looks: Pace::new(TICK / 2),
             overhead: Overhead::default(),
         }
@@ -100,7 +100,7 @@ impl Collector {
     }
 
     fn check_room(&mut self) {
-        if let Some(left) = room::shortage(&self.plan, self.vitals.limit())
+        if let Some(left) = room::shortage(&self.plan, self.monitor.limit())
             && !self.recording.stopwatch().is_stopped()
         {
             self.note([Caveat::LowMemory(left)]);
@@ -162,7 +162,7 @@ impl Collector {
             self.recording.processes().values().map(|it| (!it.is_target, it.pid)).collect();
         processes.sort_unstable();
         if processes.first().is_some_and(|(is_other, _)| !is_other) {
-            self.vitals.look(&processes.into_iter().map(|(_, pid)| pid).collect::<Vec<_>>());
+            self.monitor.sample(&processes.into_iter().map(|(_, pid)| pid).collect::<Vec<_>>());
         }
         if is_idle {
             self.recording.settle_pages(monotonic_ns());
@@ -174,7 +174,7 @@ impl Collector {
         self.status.send_modify(|status| {
             (status.totals, status.elapsed) =
                 (self.recording.totals(), self.recording.elapsed(monotonic_ns()));
-            status.limit = self.vitals.limit();
+            status.limit = self.monitor.limit();
             status.lost_events = self.recording.lost_events(self.source.lost_events());
             (status.overhead_percent, status.advice) = (cost, self.plan.mode.advice(cost));
         });
@@ -197,7 +197,7 @@ impl Collector {
         let advice = |percent| self.plan.mode.advice(percent);
         let mut unnamed =
             self.recording.summarize(min_age, checks, monotonic_ns(), self.source.report(), advice);
-        self.vitals.describe(&mut unnamed.profile);
+        self.monitor.describe(&mut unnamed.profile);
         unnamed
     }
 
@@ -255,7 +255,7 @@ impl Collector {
         let now_ns = monotonic_ns();
         self.recording
             .start(now_ns, std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64));
-        self.vitals.start_history();
+        self.monitor.start_history();
         self.tell(Control::RestartMeter { now_ns });
     }
 }

@@ -151,7 +151,8 @@ impl Tracer {
         detail: Detail,
         leaks: Option<Excuses>,
     ) -> Result<Profile> {
-        let (start, checks) = (self.resident().clone(), Checks { resident: detail == Detail::Arenas, leaks });
+        let (start, checks) =
+            (self.resident().clone(), Checks { resident: !matches!(detail, Detail::Totals), leaks });
         start.join(detail, self.traced_profile(min_age, checks)).await
     }
 

@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 
-use heaptrace_os::memory::pages::Pagemap;
 use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::reading::{Reading, Readings, between};
 use heaptrace_profile::{Kind, Profile, ResidentChange, Site};
 
-use super::{Reading, Readings};
+use crate::memory::pages::Pagemap;
 
 /// Adds the change from `start` to `end`, and gives the sites that touched pages their kinds.
 pub fn join(profile: &mut Profile, start: &Readings, end: &Readings) {
@@ -25,15 +25,12 @@ pub fn join(profile: &mut Profile, start: &Readings, end: &Readings) {
             listed_live_bytes: None,
         });
     }
-    profile.memory = (!end.is_empty() && !start.is_empty()).then(|| super::between(start, end));
+    profile.memory = (!end.is_empty() && !start.is_empty()).then(|| between(start, end));
     let flags = File::open("/proc/kpageflags").ok();
     for sites in profile.sites.chunk_by_mut(|a, b| a.pid == b.pid) {
         let Some(reading) = end.get(&sites[0].pid) else { continue };
-        let has_reclaimable = reading.mappings.as_ref().is_some_and(|mappings| mappings.reclaimable > 0);
-        let pages = flags
-            .as_ref()
-            .filter(|_| has_reclaimable)
-            .and_then(|flags| Some((Pagemap::of_pid(sites[0].pid)?, flags)));
+        let flags = flags.as_ref().filter(|_| reading.split.reclaimable_bytes > 0);
+        let pages = flags.and_then(|flags| Some((Pagemap::of_pid(sites[0].pid)?, flags)));
         let is_reclaimable = |address| {
             pages.as_ref().and_then(|(pagemap, flags)| pagemap.is_reclaimable(address, flags)) == Some(true)
         };

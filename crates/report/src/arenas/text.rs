@@ -1,67 +1,19 @@
-//! Arena statistics as text and JSON.
+//! Arena statistics as text.
 
 use std::io::{self, Write};
-use std::time::Duration;
 
-use heaptrace_heap::glibc::{Change, Growth, Jemalloc, Kind, Outside, Resident, Statistics, Verdict};
-use heaptrace_profile::Metric;
+use heaptrace_profile::arenas::{Jemalloc, Statistics};
+use heaptrace_profile::reading::{Area, Backing, Split};
 use heaptrace_profile::text::printable;
-use heaptrace_profile::units::{self, bytes, count};
-use heaptrace_report::summary::{counted, share, signed};
-use heaptrace_trace::source::bpf::host;
-use serde::Serialize;
+use heaptrace_profile::units::{self, bytes, count, counted};
 
-const FORMAT_VERSION: u32 = 1;
-/// How many of the mappings outside malloc are named.
-const LARGEST: usize = 5;
+use super::{Report, Verdict};
+use crate::table::{MemoryTable, change};
 
-/// One reading, with what is known of the change since the first.
-pub struct Reading<'a> {
-    pub statistics: &'a Statistics,
-    pub elapsed: Duration,
-    pub growth: Option<Growth>,
-}
-
-impl<'a> From<&'a Change> for Reading<'a> {
-    fn from(change: &'a Change) -> Self {
-        Self { statistics: &change.statistics, elapsed: change.elapsed, growth: change.growth.clone() }
-    }
-}
-
-impl Reading<'_> {
-    pub fn verdict(&self) -> Verdict {
-        match &self.growth {
-            Some(growth) => Verdict::of_growth(self.statistics, growth, &host::access()),
-            None => Verdict::of(self.statistics, &host::access()),
-        }
-    }
-
-    pub fn write_json(&self, out: &mut dyn Write) -> io::Result<()> {
-        #[derive(Serialize)]
-        struct Json<'a> {
-            format_version: u32,
-            elapsed_ms: u64,
-            #[serde(flatten)]
-            statistics: &'a Statistics,
-            largest_outside_malloc: &'a [Outside],
-            growth: &'a Option<Growth>,
-            verdict: Verdict,
-        }
-        let json = Json {
-            format_version: FORMAT_VERSION,
-            elapsed_ms: self.elapsed.as_millis() as u64,
-            statistics: self.statistics,
-            largest_outside_malloc: self.statistics.resident.as_ref().map_or(&[], largest),
-            growth: &self.growth,
-            verdict: self.verdict(),
-        };
-        serde_json::to_writer(&mut *out, &json)?;
-        writeln!(out)
-    }
-
+impl Report {
     /// The fifteen lines, and unless `brief` all the rest.
     pub fn write_text(&self, in_kib: bool, brief: bool, out: &mut dyn Write) -> io::Result<()> {
-        let statistics = self.statistics;
+        let statistics = &*self.statistics;
         let mut lines = fifteen_lines(statistics, in_kib);
         if let Some(jemalloc) = &statistics.jemalloc {
             lines.truncate(8);
@@ -72,14 +24,33 @@ impl Reading<'_> {
                 Some(jemalloc) => vec![jemalloc_table(jemalloc)],
                 None => vec![arena_table(statistics), size_table(statistics)],
             };
-            sections.extend(statistics.resident.as_ref().map(resident_split));
-            sections.extend([remarks(statistics), verdict_lines(&self.verdict())]);
+            sections.extend(statistics.resident.is_some().then(|| self.resident_memory()));
+            sections.extend([remarks(statistics), self.verdict_lines()]);
             for section in sections.into_iter().filter(|section| !section.is_empty()) {
                 lines.push(String::new());
                 lines.extend(section);
             }
         }
         write_lines(&lines, out)
+    }
+
+    fn resident_memory(&self) -> Vec<String> {
+        let heaps =
+            Vec::from_iter(self.statistics.runtime_heaps.iter().map(|(heap, size)| (*heap, [*size; 2])));
+        let mut lines = MemoryTable::of_end(&self.readings().1, &heaps).lines();
+        lines.push("Largest outside malloc".into());
+        lines.extend(
+            self.largest_areas().iter().map(|area| format!("{:>11}  {}", bytes(area.bytes), name(area))),
+        );
+        lines
+    }
+
+    fn verdict_lines(&self) -> Vec<String> {
+        let Verdict { summary, next_steps, .. } = self.verdict();
+        [format!("Verdict: {summary}")]
+            .into_iter()
+            .chain(next_steps.iter().map(|step| format!("  {step}")))
+            .collect()
     }
 
     /// A row of the table that follows the first reading, under its heading if it is the first row.
@@ -94,23 +65,17 @@ impl Reading<'_> {
             let heading = ["Resident (change)", "In use", "Held free", "Outside malloc"];
             lines.extend([String::new(), pid_cell("Pid") + &row("Time", heading.map(String::from))]);
         }
-        let time = units::duration(self.elapsed);
-        let mut line = match (&self.statistics.resident, &self.growth) {
-            (Some(now), Some(growth)) => {
-                let cells = [
-                    (now.bytes, growth.bytes),
-                    (now.in_use_bytes, growth.in_use_bytes),
-                    (now.held_free_bytes, growth.held_free_bytes),
-                    (now.outside_bytes(), growth.outside_bytes()),
-                ];
+        let time = units::duration(self.elapsed());
+        let mut line = match self.splits() {
+            Some(splits) => {
+                let parts: [fn(&Split) -> u64; 4] =
+                    [|it| it.bytes, |it| it.in_use_bytes, |it| it.held_free_bytes, Split::outside_bytes];
                 row(
                     &time,
-                    cells.map(|(now, change)| {
-                        format!("{} ({})", bytes(now), signed(Metric::LiveBytes, change))
-                    }),
+                    parts.map(|part| format!("{} ({})", bytes(part(splits[1])), change(splits.map(part)))),
                 )
             }
-            _ => {
+            None => {
                 let (used, avail) = (bytes(self.statistics.used_bytes), bytes(self.statistics.avail_bytes));
                 format!("{time:>7}  resident memory is not known; malloc has {used} used and {avail} free")
             }
@@ -124,13 +89,13 @@ impl Reading<'_> {
 
     /// What ends the table.
     pub fn write_conclusion(&self, with_pid: bool, out: &mut dyn Write) -> io::Result<()> {
-        let Statistics { pid, command, .. } = self.statistics;
+        let Statistics { pid, command, .. } = &*self.statistics;
         let mut lines = vec![String::new()];
         lines.extend(pid.filter(|_| with_pid).map(|pid| format!("Process {pid} ({command})")));
-        for grown in self.growth.iter().flat_map(|growth| &growth.mappings) {
+        for grown in &self.grown_areas() {
             lines.push(format!("Grew by {}, outside malloc: {}", bytes(grown.bytes), name(grown)));
         }
-        lines.extend(verdict_lines(&self.verdict()));
+        lines.extend(self.verdict_lines());
         write_lines(&lines, out)
     }
 }
@@ -233,41 +198,14 @@ fn size_table(statistics: &Statistics) -> Vec<String> {
     table(["Free chunks up to", "Count", "Memory"], rows)
 }
 
-fn largest(resident: &Resident) -> &[Outside] {
-    &resident.outside[..resident.outside.len().min(LARGEST)]
-}
-
-fn name(outside: &Outside) -> String {
+fn name(outside: &Area) -> String {
     let range = format!("{:#x}-{:#x}", outside.start, outside.end);
-    match (outside.kind, &*outside.name) {
-        (Kind::File, name) => name.into(),
-        (Kind::Stack, "") => format!("a thread's stack at {range}"),
-        (Kind::Anonymous, "") => format!("anonymous memory at {range}"),
+    match (outside.backing, &*outside.name) {
+        (Backing::File, name) => name.into(),
+        (Backing::Stack, "") => format!("a thread's stack at {range}"),
+        (Backing::Anonymous, "") => format!("anonymous memory at {range}"),
         (_, name) => format!("{name} at {range}"),
     }
-}
-
-fn resident_split(resident: &Resident) -> Vec<String> {
-    let line = |label: &str, part: u64| {
-        format!("{label:<24}{:>11}  {:>6}", bytes(part), share(part, resident.bytes))
-    };
-    let mut lines = vec![
-        format!("{:<24}{:>11}", "Resident memory", bytes(resident.bytes)),
-        line("  In use", resident.in_use_bytes),
-        line("  Held free by malloc", resident.held_free_bytes),
-        line("  Outside malloc", resident.outside_bytes()),
-        line("    Files", resident.file_bytes),
-        line("    Stacks", resident.stack_bytes),
-        line("    Other anonymous", resident.anonymous_bytes),
-    ];
-    if resident.swapped_bytes > 0 {
-        lines.push(format!("{:<24}{:>11}", "In swap, besides", bytes(resident.swapped_bytes)));
-    }
-    lines.push("Largest outside malloc".into());
-    lines.extend(
-        largest(resident).iter().map(|outside| format!("{:>11}  {}", bytes(outside.bytes), name(outside))),
-    );
-    lines
 }
 
 fn remarks(statistics: &Statistics) -> Vec<String> {
@@ -283,9 +221,4 @@ fn remarks(statistics: &Statistics) -> Vec<String> {
         }
     }
     lines
-}
-
-fn verdict_lines(verdict: &Verdict) -> Vec<String> {
-    let steps = verdict.next_steps.iter().map(|step| format!("  {step}"));
-    [format!("Verdict: {}", verdict.summary)].into_iter().chain(steps).collect()
 }

@@ -3,12 +3,13 @@
 use std::time::Instant;
 
 use foldhash::HashMap;
-use heaptrace_os::memory::cgroup::{Groups, Limited};
-use heaptrace_profile::{Kind, Kinds, MemoryHistory, MemoryLimit, Profile};
+use heaptrace_profile::reading::Counters;
+use heaptrace_profile::{Kinds, MemoryHistory, MemoryLimit, Profile};
 
-use super::Counters;
+use super::counters;
+use crate::cgroup::{Groups, Limited};
 
-/// More processes than this are not watched, or a look would take too long.
+/// More processes than this are not watched, or a sample would take too long.
 const MOST_PROCESSES: usize = 64;
 /// Less growth than this gives no rate worth quoting.
 const NOTICEABLE: u64 = 1 << 20;
@@ -17,7 +18,7 @@ const NOTICEABLE: u64 = 1 << 20;
 const LOADED: u64 = 256 << 10;
 
 #[derive(Default)]
-pub struct Vitals {
+pub struct Monitor {
     last: HashMap<u32, Counters>,
     groups: Groups,
     /// When the limited group was first seen and last, and how it stood.
@@ -26,42 +27,40 @@ pub struct Vitals {
     history: Option<(Instant, MemoryHistory)>,
 }
 
-impl Vitals {
-    /// From now on each look adds to the history, which starts out empty.
+impl Monitor {
+    /// From now on each sample adds to the history, which starts out empty.
     pub fn start_history(&mut self) {
         self.history = Some((Instant::now(), MemoryHistory::default()));
     }
 
     fn add_to_history(&mut self, read: &[Counters], unread: usize) {
         let Some((began, history)) = self.history.as_mut().filter(|_| !read.is_empty()) else { return };
-        let sum = |part: fn(&Counters) -> u64| read.iter().map(part).sum();
-        let kinds = Kinds::from([
-            (Kind::InUse, sum(|it| it.anonymous)),
-            (Kind::Shared, sum(|it| it.shared)),
-            (Kind::Files, sum(|it| it.files)),
-        ]);
+        let mut kinds = Kinds::new();
+        read.iter()
+            .flat_map(Counters::kinds)
+            .for_each(|(kind, bytes)| *kinds.entry(kind).or_default() += bytes);
         history.processes = history.processes.max(read.len() as u64);
         history.unread_processes = history.unread_processes.max(unread as u64);
         history.add(began.elapsed().as_millis() as u64, kinds);
     }
 
     /// The limit is that of the first of the processes that runs.
-    pub fn look(&mut self, pids: &[u32]) {
+    pub fn sample(&mut self, pids: &[u32]) {
         if self.last.len() > 16 * MOST_PROCESSES {
             self.last.retain(|pid, _| pids.contains(pid));
         }
         let (mut running, mut read) = (None, Vec::new());
         for &pid in pids.iter().take(MOST_PROCESSES) {
-            let Some(counters) = Counters::read(pid) else { continue };
-            self.last.insert(pid, counters);
+            let Some(now) = counters(pid) else { continue };
+            self.last.insert(pid, now);
             running.get_or_insert(pid);
-            read.push(counters);
+            read.push(now);
         }
         self.add_to_history(&read, pids.len().saturating_sub(MOST_PROCESSES));
         let Some(pid) = running else { return };
         self.groups.follow(pid);
         // A process that is dying has given up its memory before it leaves its group.
-        let Some(group) = self.groups.tightest().filter(|_| Counters::read(pid).is_some()) else { return };
+        let Some(group) = self.groups.tightest().filter(|_| counters(pid).is_some()) else { return };
         let now = (Instant::now(), group);
         let first = self.group.take().map(|[first, _]| first).filter(|(_, first)| first.id == group.id);
         self.group = Some([first.unwrap_or(now), now]);

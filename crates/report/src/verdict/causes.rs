@@ -1,0 +1,105 @@
+//! The code behind each kind of growth.
+
+use heaptrace_profile::units::bytes;
+use heaptrace_profile::{Baseline, Cause, GroupBy, Heap, Kind, Profile, Selection, Site, Trend};
+
+use super::Evidence;
+use super::screen::author;
+use crate::summary;
+
+const MOST: usize = 3;
+const CALLERS_SHOWN: usize = 3;
+/// The frames with which every thread starts.
+const STARTS: [&str; 5] = ["__libc_start", "_start", "start_thread", "__clone", "clone"];
+
+/// A cause, with what its site's history says.
+pub struct Found {
+    pub cause: Cause,
+    trend: Option<String>,
+    pub is_growing: bool,
+}
+
+impl Found {
+    /// The end of a sentence on `amount` bytes.
+    pub fn by(&self, amount: u64) -> String {
+        let own = self.cause.bytes;
+        let part = if own < amount / 10 * 9 { format!("; {} of that was", bytes(own)) } else { ",".into() };
+        // The first line has the rate.
+        let trend = self.trend.as_ref().filter(|_| !self.is_growing).map(|trend| format!(" ({trend})"));
+        format!("{part} {}{}", author(&self.cause), trend.unwrap_or_default())
+    }
+}
+
+impl Evidence<'_> {
+    pub(super) fn causes(&self, kind: Kind, amount: u64) -> Vec<Found> {
+        let counts = |site: &Site| self.end.contains_key(&site.pid);
+        // With `--fast`, the blocks include Python's small objects.
+        let is_pools = kind == Kind::RuntimeHeap && self.heap() == Some(Heap::Python);
+        if let Some(blocks) = self.blocks.filter(|it| {
+            (kind == Kind::InUse || (is_pools && it.capture.sampling.is_some())) && it.lost.events == 0
+        }) {
+            let (found, all) = of(blocks, kind, counts);
+            let overhead = blocks.totals.live_count.unwrap_or(0) * 16;
+            if all + overhead >= amount / 2
+                && !blocks.notes.iter().any(|note| heaptrace_profile::caveat::Severity::is_wrong(note))
+            {
+                return found;
+            }
+        }
+        // A page of malloc's may be in use or free, and goes to the kind that grew more.
+        let most = |kinds: &[Kind]| kinds.iter().copied().max_by_key(|kind| self.memory.growth_of(*kind));
+        let takes = |site: &Site| match site.kind {
+            Some(Kind::InUse) => most(&[Kind::HeldFree, Kind::InUse]),
+            None => most(&[Kind::Reclaimable, Kind::HeldFree, Kind::RuntimeHeap, Kind::Mapped, Kind::InUse]),
+            other => other,
+        };
+        self.pages
+            .map(|pages| of(pages, kind, |site| counts(site) && takes(site) == Some(kind)).0)
+            .unwrap_or_default()
+    }
+}
+
+/// The largest callers among the `wanted` sites, by resident bytes, and the bytes of all those sites.
+pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec<Found>, u64) {
+    let resident = |site: &Site| {
+        let mut site = Site { extents: Vec::new(), ..site.clone() };
+        site.totals.live_bytes = site.checked.resident_bytes.or(site.totals.live_bytes);
+        site
+    };
+    let sites: Vec<Site> = profile
+        .sites
+        .iter()
+        .filter(|site| site.totals.live_bytes > Some(0) && wanted(site))
+        .map(resident)
+        .collect();
+    let all: u64 = sites.iter().filter_map(|site| site.totals.live_bytes).sum();
+    let selection = Selection { group_by: GroupBy::Caller, max_entries: Some(MOST), ..Selection::default() };
+    let shown = selection.select_across_processes(&Profile { sites, ..profile.header() }, Baseline::None);
+    let found = shown.sites.into_iter().map(|mut site| {
+        site.fold_machinery();
+        let outward = site.frames.iter().skip(site.caller + 1).filter(|frame| !frame.is_machinery());
+        let mut callers = Vec::new();
+        for (frame, name) in outward.filter_map(|it| Some((it, it.function.as_deref()?))).take(CALLERS_SHOWN)
+        {
+            if !STARTS.iter().any(|start| name.starts_with(start)) {
+                callers.push(summary::caller(Some(frame)));
+            }
+            if name == "main" {
+                break;
+            }
+        }
+        Found {
+            cause: Cause {
+                kind,
+                bytes: site.totals.live_bytes.unwrap_or(0),
+                caller: summary::origin(&site),
+                first_touch: profile.first_touch,
+                processes: site.by_process.len().max(1) as u64,
+                callers,
+            },
+            trend: site.trend.map(|trend| summary::trend_of(&site, trend)),
+            is_growing: matches!(site.trend, Some(Trend::Growing { .. })),
+        }
+    });
+    (found.collect(), all)
+}
