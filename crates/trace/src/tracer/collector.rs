@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_heap::native::Leaks;
 use heaptrace_os::clock::monotonic_ns;
 use heaptrace_os::pace::Pace;
 use heaptrace_os::resident::Monitor;
