@@ -250,10 +250,31 @@ mod tests {
         capture: CaptureArgs,
     }
 
+    fn parse(words: &str) -> Args {
+        Args::parse_from(["heaptrace"].into_iter().chain(words.split(' ')))
+    }
+
+    #[test]
+    fn fast_and_all_sample_unless_told_otherwise() {
+        let mode = |words| {
+            let Args { scope, capture } = parse(words);
+            capture.mode(&scope).map(|it| (it.is_gated(), it.sampling())).unwrap()
+        };
+        assert_eq!(mode("-p 1"), (false, None));
+        assert_eq!(mode("-p 1 --fast"), (true, Some(DEFAULT_SAMPLING)));
+        assert_eq!(mode("-p 1 --fast --preload"), (false, Some(DEFAULT_SAMPLING)));
+        assert_eq!(
+            [mode("-p 1 --fast --only-nth 1"), mode("-p 1 --fast --sample-bytes 0")],
+            [(true, None); 2]
+        );
+        assert_eq!(mode("--all"), (false, Some(DEFAULT_SAMPLING)));
+        assert_eq!(mode("--all --growth"), (false, None));
+    }
+
     #[test]
     fn an_attach_has_a_limit_on_its_cost_and_a_command_has_none() {
         let limits = |words: &str| {
-            let Args { scope, capture } = Args::parse_from(["heaptrace"].into_iter().chain(words.split(' ')));
+            let Args { scope, capture } = parse(words);
             let limit = capture.cost_limit(&scope);
             (limit.at_once, limit.sustained)
         };

@@ -15,7 +15,7 @@ pub enum Side {
     Daemon(Starting),
 }
 
-/// The daemon's line to the command that waits for it.
+/// The daemon's pipe to the command that waits for it.
 pub struct Starting(PipeWriter);
 
 impl Starting {
@@ -39,7 +39,7 @@ pub fn detach(directory: &Directory) -> Result<Side> {
         -1 => Err(io::Error::last_os_error()).context("cannot start the daemon"),
         0 => {
             drop(reader);
-            let_go(&[writer.as_raw_fd(), directory.handle.as_raw_fd()])?;
+            leave_caller(&[writer.as_raw_fd(), directory.handle.as_raw_fd()])?;
             Ok(Side::Daemon(Starting(writer)))
         }
         _ => {
@@ -54,7 +54,7 @@ pub fn detach(directory: &Directory) -> Result<Side> {
 }
 
 /// Leaves the terminal and the working directory, and closes every descriptor that is not `kept`.
-fn let_go(kept: &[RawFd]) -> io::Result<()> {
+fn leave_caller(kept: &[RawFd]) -> io::Result<()> {
     rustix::process::setsid()?;
     std::env::set_current_dir("/")?;
     let open = Proc::own().descriptors()?.into_iter().map(|fd| fd as RawFd);
