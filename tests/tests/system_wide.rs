@@ -201,13 +201,16 @@ fn by_default_it_samples_limits_its_cost_and_says_so() -> Result<()> {
     let mut leaker = start(PROGRAM, &["leaker"])?;
     let trace = Trace::start(heaptrace()?.args(["--all", "--track-free"]))?;
     leak(&mut leaker)?;
+    // Any process may get a sample, and this one is sure to.
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(32 << 20)));
     let finished = trace.stop()?.success()?;
     for words in ["sampling once per 512", "overhead limit of", "slows every process"] {
         assert!(finished.stderr.contains(words), "{}", finished.stderr);
     }
     let report = finished.stdout;
-    let place = |text: &str| report.find(text).with_context(|| format!("no {text} in {report}"));
-    assert!(place(&leaker.pid().to_string())? < place("family.c")? && report.contains('~'), "{report}");
+    let (answer, process) =
+        (report.lines().nth(1).unwrap_or_default(), format!("family (pid {})", leaker.pid()));
+    assert!(answer.contains("family.c") && answer.contains(&process) && report.contains('~'), "{report}");
     Ok(())
 }
 

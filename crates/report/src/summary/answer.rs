@@ -78,8 +78,9 @@ fn finding(profile: &Profile) -> String {
                 .filter(|kind| *kind != Kind::InUse)
                 .map(|kind| format!(" It is {}.", kind.meaning()));
             let largest = format!(
-                "{part} {what} from {}{}.{}",
+                "{part} {what} from {}{}{}.{}",
                 whence(top),
+                process_on_host(profile, top),
                 outlook(profile, top),
                 kind.unwrap_or_default()
             );
@@ -111,6 +112,13 @@ fn finding(profile: &Profile) -> String {
         _ if profile.view.base.is_some() => "No site grew.".into(),
         _ => why_nothing(profile),
     }
+}
+
+/// On a whole host the first question is which process, and the headline names that only if it is the only one.
+fn process_on_host(profile: &Profile, site: &Site) -> String {
+    let is_unnamed = profile.capture.system_wide && profile.processes.len() > 1 && site.by_process.is_empty();
+    let process = profile.processes.iter().find(|it| is_unnamed && it.pid == site.pid && it.pid != 0);
+    process.map(|it| format!(", in {} (pid {})", it.name, it.pid)).unwrap_or_default()
 }
 
 /// The answer of `--check-leaks`.
