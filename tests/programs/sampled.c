@@ -28,8 +28,10 @@ static void mixed(void) {
         if (next_random(&random) % 2)
             release(block);
         release(second(16 << next_random(&random) % 10));
+        // At a mean of 8 KiB about a hundred of these go unsampled. With far fewer, their number would not be
+        // normally distributed, and a bound of six standard errors would often fail.
         if (i % 15 == 0)
-            release(third(100000));
+            release(third(40000));
     }
 }
 
