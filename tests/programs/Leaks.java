@@ -1,4 +1,6 @@
+import java.io.IOException;
 import java.io.InputStream;
+import java.io.UncheckedIOException;
 import java.lang.reflect.Field;
 import java.nio.ByteBuffer;
 import java.nio.charset.StandardCharsets;
@@ -21,6 +23,7 @@ public class Leaks {
     static final List<Object> kept = new ArrayList<>();
     static final Map<Integer, StackTraceElement[]> traces = new TreeMap<>();
     static final Map<Integer, Integer> counts = new TreeMap<>();
+    static final boolean CATCH_UP = System.getenv("CATCH_UP") != null;
     static Unsafe unsafe;
 
     static native long decode(int size);
@@ -31,6 +34,19 @@ public class Leaks {
         counts.merge(size, 1, Integer::sum);
         if (!traces.containsKey(size)) {
             traces.put(size, new Throwable().getStackTrace());
+        }
+    }
+
+    /** Lets heaptrace name the frames so far, before their code can be unloaded. */
+    static synchronized void catchUp() {
+        if (!CATCH_UP) {
+            return;
+        }
+        System.out.println("waiting");
+        try {
+            System.in.read();
+        } catch (IOException error) {
+            throw new UncheckedIOException(error);
         }
     }
 
@@ -69,6 +85,9 @@ public class Leaks {
         raw(1048);
         if (round == rounds * 3 / 4) {
             Class.forName("Leaks$Other").getDeclaredConstructor().newInstance();
+        }
+        if (round % 250 == 0) {
+            catchUp();
         }
         if (round % (rounds / 4) == 0) {
             System.gc();
@@ -112,10 +131,11 @@ public class Leaks {
         for (int call = 0; call < 600; call++) {
             plugin.accept(2000 + 8 * number);
             // Until heaptrace has seen a class, it cannot rule out that another has taken its place.
-            Thread.sleep(call == 0 ? 150 : 0);
+            if (call == 0) {
+                catchUp();
+            }
         }
-        // A class that is gone before heaptrace has looked has no name.
-        Thread.sleep(50);
+        catchUp();
     }
 
     /** Each class gets the addresses of one that was unloaded, and so does its compiled code. */

@@ -44,23 +44,30 @@ async function later() {
   cacheReply(5005);
 }
 
+/** Lets heaptrace name the frames so far, before their code can be collected. */
+function catchUp() {
+  if (!process.env.CATCH_UP) return;
+  fs.writeSync(1, "waiting\n");
+  fs.readSync(0, Buffer.alloc(1));
+}
+
 function serve(rounds) {
   const cache = new Cache();
   for (let round = 0; round < rounds; round++) {
     // Another type of key throws optimized code away.
     handle(cache, round > rounds * 0.75 ? { round } : round);
+    if (round % (rounds / 200) === 0) catchUp();
     if (round % (rounds / 4) === 0) globalThis.gc();
   }
-}
-
-function pause() {
-  Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 150);
 }
 
 const scenarios = {
   async leaks(rounds) {
     serve(rounds);
-    for (let round = 0; round < rounds / 10; round++) await later();
+    for (let round = 0; round < rounds / 10; round++) {
+      await later();
+      if (round % (rounds / 200) === 0) catchUp();
+    }
   },
   // Each script's functions get the addresses of an earlier one's.
   plugins(rounds) {
@@ -68,7 +75,7 @@ const scenarios = {
       const source = `(job) => {\r\n function plugin${number}() {\r\n job(${6000 + number}); }\n plugin${number}(); }`;
       const plugin = vm.runInThisContext(source, { filename: `plugin${number}.js`, lineOffset: number });
       for (let call = 0; call < 600; call++) plugin(cacheReply);
-      pause();
+      catchUp();
       globalThis.gc({ type: "major", flavor: "last-resort" });
     }
   },

@@ -22,6 +22,7 @@ pub mod container;
 pub mod cores;
 pub mod counted;
 pub mod crates;
+mod daemon;
 pub mod family;
 pub mod guest;
 pub mod kernel;
@@ -36,6 +37,7 @@ mod wait;
 use std::path::Path;
 
 pub use browser::{Browser, Key};
+pub use daemon::Daemon;
 pub use guest::{in_guest, require_guest};
 pub use process::{Finished, Process, run};
 pub use program::{Compiler, Program, Toolchain, copy_executable, program_source, runtime};

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use heaptrace_tests::{Process, program_source, run, runtime, wait_until};
 use serde_json::Value;
 
-use super::{GATE, answer, check, fills, first_step, unless_late, watch};
+use super::{GATE, answer, check, fills, first_step, watch, watch_in_step};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
     let mut command = runtime("node");
@@ -45,9 +45,7 @@ fn by_its_map() -> Result<()> {
 }
 
 fn named(flags: &[&str], scenario: &str, rounds: u32, args: &[&str]) -> Result<()> {
-    unless_late(|| {
-        check(&watch(&mut node(flags, scenario, rounds), args)?, |site| site.max_size > 5000, is_shown)
-    })
+    check(&watch_in_step(&mut node(flags, scenario, rounds), args)?, |site| site.max_size > 5000, is_shown)
 }
 
 #[test]

@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Site;
 use heaptrace_tests::{Compiler, Program, Trace, heaptrace, run, runtime};
 use serde_json::Value;
 
-use super::{GATE, answer, check, fills, first_step, unless_late, watch};
+use super::{GATE, answer, check, fills, first_step, watch_in_step};
 
 const JCMD: &str = "/usr/lib/jvm/default-java/bin/jcmd";
 
@@ -36,7 +36,7 @@ fn is_shown(frame: &Value) -> bool {
 }
 
 fn named(flags: &[&str], scenario: &str, rounds: u32, args: &[&str]) -> Result<()> {
-    unless_late(|| check(&watch(&mut java(flags, scenario, rounds)?, args)?, is_leak, is_shown))
+    check(&watch_in_step(&mut java(flags, scenario, rounds)?, args)?, is_leak, is_shown)
 }
 
 /// An emulator can afford only a few rounds, so these are compiled early.

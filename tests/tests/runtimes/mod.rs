@@ -10,7 +10,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::{Attach, ready};
 use heaptrace_tests::profile::{Profile, Site};
-use heaptrace_tests::{Finished, Process, Trace, heaptrace, run};
+use heaptrace_tests::user::User;
+use heaptrace_tests::{Daemon, Finished, Process, Trace, heaptrace, run};
 use serde_json::{Value, json};
 
 const GATE: [&str; 3] = ["--fast", "--sample-bytes", "0"];
@@ -98,14 +99,21 @@ fn is_same(seen: &Value, own: &Value) -> bool {
     seen[1] == own[1] && seen[2] == own[2] && (own[0].is_null() || seen[0] == own[0])
 }
 
-/// Code that dies while the collector waits for a CPU gets no name, and the report says so. That alone earns another
-/// try; a wrong frame fails at once.
-fn unless_late(check: impl Fn() -> Result<()>) -> Result<()> {
-    let is_late = |error: &anyhow::Error| {
-        let text = error.to_string();
-        text.starts_with("of ") && text.contains("gone before it could be named")
+/// Code that dies before heaptrace has read it gets no name. So with `CATCH_UP` a program waits for heaptrace before
+/// each collection that it asks for, and often enough between them.
+fn watch_in_step(command: &mut Command, args: &[&str]) -> Result<(Books, Profile)> {
+    let (root, mut target) = (User::new(0)?, ready(command.env("CATCH_UP", "1"))?);
+    let daemon = Daemon::on(&root, target.pid(), &[&["--track-free"], args].concat())?;
+    let books = loop {
+        target.send("")?;
+        match target.stdout.line()?.as_str() {
+            "waiting" => daemon.catch_up()?,
+            books => break serde_json::from_str(books)?,
+        }
     };
-    (0..3).map(|_| check()).find(|outcome| !outcome.as_ref().is_err_and(is_late)).unwrap_or_else(check)
+    let profile = daemon.profile()?;
+    drop(daemon);
+    target.finish()?.success().map(|_| (books, profile))
 }
 
 /// Nearly all the blocks of each size have the program's own stack, and none has another. `is_its` picks the sites
