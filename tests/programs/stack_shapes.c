@@ -96,6 +96,14 @@ FRAME static void interrupted(void) {
 
 FRAME static void signals(void) { repeat(interrupted); }
 
+// One signal, and after another line `amount` more.
+FRAME static void signals_after_one(void) {
+    interrupted();
+    await_start();
+    signals();
+    NO_TAIL_CALL();
+}
+
 static void install_handler(void) {
     REQUIRE(sigaction(SIGUSR1, &(struct sigaction){.sa_handler = handler, .sa_flags = SA_ONSTACK}, NULL) == 0);
 }
@@ -145,4 +153,5 @@ SCENARIOS({"huge-frames", huge_frames}, {"dynamic-frames", dynamic_frames}, {"si
           {"signal-stack", signals, install_handler_and_stack}, {"deep", deep},
           {"threads", run_crew, start_threads}, {"maze", maze}, {"used-frames", used_frames},
           {"used-frames-thread", run_crew, start_roomy_thread}, {"coroutine", coroutine},
-          {"unforeseen", unforeseen}, {"under-known-frame", of_much_text})
+          {"unforeseen", unforeseen}, {"under-known-frame", of_much_text},
+          {"signal-stack-twice", signals_after_one, install_handler_and_stack})

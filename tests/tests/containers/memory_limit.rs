@@ -110,8 +110,7 @@ fn a_trace_makes_way_for_a_growing_target_and_reports() -> Result<()> {
 fn a_trace_ends_before_its_books_fill_the_room() -> Result<()> {
     let mut scene = Scene::new("growing-books", 24)?;
     scene.limit(scene.used()? + 32 * MIB)?;
-    let mut command = scene.beside("--preload --track-free --format=json")?;
-    let mut trace = Trace::start(command.env("HEAPTRACE_LONG_WAITS", "1"))?;
+    let mut trace = Trace::start(&mut scene.beside("--preload --track-free --format=json")?)?;
     while trace.is_running()? && !trace.stderr.text().contains("ended early") {
         scene.hold(1)?;
     }

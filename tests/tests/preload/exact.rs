@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use heaptrace_tests::counted::{Books, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
-use heaptrace_tests::{Program, family, in_guest};
+use heaptrace_tests::{Daemon, Program, family, in_guest};
 
 use super::{attach, launcher, report, start_waiting, watch};
 
@@ -124,22 +124,14 @@ fn estimates_are_within_their_margin() -> Result<()> {
 
 #[test]
 fn hard_frames_are_walked() -> Result<()> {
-    let shapes = [
-        ("huge-frames", "vast"),
-        ("dynamic-frames", "both"),
-        ("signal", "interrupted"),
-        ("signal-stack", "interrupted"),
-    ];
+    let shapes = [("huge-frames", "vast"), ("dynamic-frames", "both"), ("signal", "interrupted")];
     // The first has a frame that is too long for the rules of 32-bit arm.
     for (scenario, caller) in shapes.into_iter().skip(cfg!(target_arch = "arm").into()) {
         let profile = check_exact(&program("stack_shapes.c"), &[scenario, "1000"])?;
         let whole = profile.through(caller).filter(|site| site.complete && site.frame("main").is_some());
         let counts: Vec<u64> = whole.map(|site| site.totals.count).collect();
-        // A signal stack's copy lacks the interrupted frames, and an emulated heaptrace takes seconds to read libc.
-        let least = if scenario == "signal-stack" && in_guest() { 100 } else { 990 };
-        assert!(matches!(counts[..], [count] if count >= least), "{scenario}: {profile}");
-        let mut others = profile.sites.iter().filter(|site| site.frame(caller).is_none());
-        assert!(others.all(|site| !site.complete), "{scenario}: {profile}");
+        assert_eq!(counts, [1000], "{scenario}: {profile}");
+        assert_eq!(profile.sites.len(), 1, "{scenario}: {profile}");
     }
     let profile = check_exact(&program("stack_shapes.c"), &["threads", "1000"])?;
     // There the guest's libc has no table for a thread's first function.
@@ -148,6 +140,27 @@ fn hard_frames_are_walked() -> Result<()> {
         profile.sites.len() == 1 && profile.sites[0].frame("crew_member").is_some() && is_whole,
         "{profile}"
     );
+    Ok(())
+}
+
+/// A copy of that stack lacks the interrupted frames, so the library must have been taught the way to them.
+#[test]
+fn stacks_on_a_signal_stack_are_whole_once_heaptrace_has_seen_one() -> Result<()> {
+    let user = User::nobody()?;
+    let mut target = start_waiting(&user, &program("stack_shapes.c"), &["signal-stack-twice", "1000"])?;
+    let daemon = Daemon::on(&user, target.pid(), &["--preload", "--track-free"])?;
+    target.send("")?;
+    target.stdout.wait_for("ready")?;
+    daemon.catch_up()?;
+    let (books, profile) = (Books::after_work(&mut target)?, daemon.profile()?);
+    books.check(&profile)?;
+    let mut sites: Vec<_> = profile
+        .sites
+        .iter()
+        .map(|site| (site.totals.count, site.complete, site.frame("main").is_some()))
+        .collect();
+    sites.sort_unstable();
+    assert_eq!(sites, [(1, false, false), (1000, true, true)], "{profile}");
     Ok(())
 }
 

@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::{Books, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
-use heaptrace_tests::{Process, Program, Trace, in_guest};
+use heaptrace_tests::{Process, Program, Trace};
 
 const PROGRAM: &str = "preloaded.c";
 const REPORT: &str = "report.json";
@@ -37,8 +37,6 @@ fn attach(user: &User, target: &Process, args: &[&str]) -> Result<Trace> {
     let mut heaptrace = user.heaptrace();
     // Root gets the probes unless it asks.
     heaptrace.args((user.uid == 0).then_some("--preload"));
-    // Under emulation, heaptrace takes longer to read libc than a service will wait.
-    heaptrace.envs(in_guest().then_some(("HEAPTRACE_LONG_WAITS", "1")));
     let trace = Trace::start(heaptrace.args(["--format=json", "-p", &target.pid().to_string()]).args(args))?;
     ensure!(trace.stderr.text().contains("through the preloaded library"), "{}", trace.stderr.text());
     Ok(trace)

@@ -190,6 +190,13 @@ impl CodeMap {
             && unwind::starts_context(&code)
     }
 
+    /// Reads the unwind tables of the program and of its allocators. Nearly every stack passes through those, and the
+    /// first calls should not wait for them.
+    pub fn read_common_tables(&self) {
+        let common = self.files().filter(|it| it.module.is_program() || !it.allocator.names.is_empty());
+        common.for_each(|file| _ = file.table());
+    }
+
     /// Gives the rule of every call in as many files as `budget`, in bytes of code, has room for. The
     /// allocator and the program come first, since nearly every stack passes through them.
     pub fn each_call(&self, budget: &mut u64, mut found: impl FnMut(u64, Rule)) {

@@ -68,11 +68,7 @@ impl Lobby {
             max_size: config.max_size,
             sample_scale: config.sample_scale,
             sample_below: config.sample_below,
-            patience_ns: if command.is_some() || std::env::var_os("HEAPTRACE_LONG_WAITS").is_some() {
-                COMMAND_PATIENCE_NS
-            } else {
-                SERVICE_PATIENCE_NS
-            },
+            patience_ns: if command.is_some() { COMMAND_PATIENCE_NS } else { SERVICE_PATIENCE_NS },
             version: VERSION,
             lifeline: self.lifeline.id,
             first_pid: command.unwrap_or(0),

@@ -275,7 +275,9 @@ impl Source for Preload {
             Control::Pause => lobby.record(recording::FREES),
             Control::Resume => lobby.record(recording::ALL),
             Control::Stop | Control::Close => lobby.record(recording::NOTHING),
-            Control::Attach(_) | Control::Tick { .. } | Control::Verify => {}
+            // A service will not wait for long, so this comes before its library is asked to join.
+            Control::Attach(_) => processes.values().for_each(|process| process.code.read_common_tables()),
+            Control::Tick { .. } | Control::Verify => {}
         }
         let has_left_out = lobby.shared.children_left_out.load(Relaxed) != 0;
         let caveats = std::mem::take(&mut self.shared.mail().caveats);
