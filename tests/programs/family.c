@@ -1,6 +1,7 @@
 // Processes that fork and exec. Each prints "pid N" and its own books, which start empty.
 #include "counted.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/prctl.h>
@@ -86,6 +87,27 @@ static void descend(void) {
 }
 
 static void generations(void) { leak(in_parent), spawn(descend), finish(); }
+
+// On one CPU the scheduler switches straight from a process to its child.
+static void use_one_cpu(void) {
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    REQUIRE(sched_setaffinity(0, sizeof one, &one) == 0);
+}
+
+// As `descend`, but nobody exits until the last has got another line.
+static void descend_and_wait(void) {
+    leak(in_child);
+    if (rank < 4)
+        spawn(descend_and_wait);
+    else
+        await_start();
+    reap();
+    brief();
+}
+
+static void lasting_generations(void) { leak(in_parent), spawn(descend_and_wait), finish(); }
 
 static void thread_job(long index) {
     leak(in_thread);
@@ -208,5 +230,7 @@ static void hands_over(void) {
 
 SCENARIOS({"siblings", siblings}, {"generations", generations}, {"threads", threads}, {"execs", execs},
           {"new-image", NULL, new_image}, {"crowd", crowd}, {"churn", churn}, {"leaker", leaker},
+          {"generations-on-one-cpu", generations, use_one_cpu},
+          {"lasting-generations", lasting_generations, use_one_cpu},
           {"hands-over", hands_over}, {"other", NULL, other},
           {"idle-child", idle_child}, {"many-threads", many_threads, start_many})
