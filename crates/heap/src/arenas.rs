@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use heaptrace_binary::runtime::heaps;
 use heaptrace_os::memory::{LiveProcess, Memory};
-use heaptrace_os::process::{self, maps};
+use heaptrace_os::process::{self};
 use heaptrace_os::resident::{self, Detail};
 use heaptrace_profile::arenas::Statistics;
 use heaptrace_profile::reading::{Known, Reading};
@@ -55,7 +55,7 @@ fn noting_jemalloc(statistics: Statistics, memory: &dyn Memory) -> Statistics {
 /// A list that changes while it is read gets another try, if there is time.
 fn add_allocator(pid: u32, reading: &mut Reading, deadline: Instant) {
     const TRIES: usize = 3;
-    let mappings = process::live_directory(pid).and_then(|directory| maps::read(&directory).ok());
+    let mappings = process::mappings(pid);
     reading.allocator = glibc::other_allocator(mappings.iter().flatten());
     let Ok(mut live) = LiveProcess::open(pid) else { return };
     for _ in 0..TRIES {

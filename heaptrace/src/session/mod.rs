@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use heaptrace_heap::arenas;
-use heaptrace_os::target::launch::Launched;
+use heaptrace_os::process::launch::Launched;
 use heaptrace_report::ending;
 use heaptrace_trace::recording::Tap;
 use heaptrace_trace::tracer::{Detail, Plan, Tracer};

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
+use heaptrace_os::elf::{Module, is_library};
 use heaptrace_os::memory::pages::{self, Usage};
 use heaptrace_os::memory::{LiveProcess, Memory};
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::{Module, is_library};
+use heaptrace_os::process::maps::Mapping;
 use heaptrace_profile::python::is_interpreter;
 use heaptrace_profile::{Heap, Heaps};
 use object::{Object, ReadCache};

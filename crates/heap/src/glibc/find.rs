@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Result, anyhow, bail, ensure};
 use heaptrace_os::memory::Memory;
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::process::maps::Mapping;
 use heaptrace_profile::arenas::own_statistics;
 
 use super::arena::{self, Fields};

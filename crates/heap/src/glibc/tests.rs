@@ -3,7 +3,7 @@
 use std::fs::File;
 
 use heaptrace_os::memory::{Cpu, Machine, Memory, Thread};
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::process::maps::Mapping;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 

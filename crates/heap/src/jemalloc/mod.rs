@@ -11,10 +11,10 @@ mod tree;
 
 use std::time::Instant;
 
+use heaptrace_os::elf::constants;
+use heaptrace_os::elf::is_library;
 use heaptrace_os::memory::Memory;
-use heaptrace_os::target::constants;
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::is_library;
+use heaptrace_os::process::maps::Mapping;
 use memchr::memmem;
 
 pub use self::extents::{Extent, Heap, State};

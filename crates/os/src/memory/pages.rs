@@ -4,14 +4,14 @@ use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::Path;
 use std::sync::LazyLock;
 
 use memmap2::Advice;
 
-use super::{LiveProcess, Memory};
-use crate::process::live_directory;
+use super::LiveProcess;
+use crate::files::ReadAt;
 use crate::process::maps::{self, Mapping};
+use crate::procfs::Proc;
 
 const PRESENT: u64 = 1 << 63;
 const SWAPPED: u64 = 1 << 62;
@@ -32,14 +32,11 @@ static ZERO_FRAMES: LazyLock<Vec<Range<u64>>> = LazyLock::new(|| {
         unwritten.advise(advice).ok().or((advice == Advice::NoHugePage).then_some(()))?;
         let first = unwritten.as_ptr().align_offset(HUGE);
         let frame_at = |offset: usize| {
-            let mut entry = [0; 8];
             std::hint::black_box(std::hint::black_box(&unwritten[..])[offset]);
-            let position = (unwritten.as_ptr().addr() + offset) / page * 8;
-            File::open("/proc/self/pagemap").ok()?.read_exact_at(&mut entry, position as u64).ok()?;
+            let entry =
+                Pagemap::under(&Proc::own()).ok()?.entry((unwritten.as_ptr().addr() + offset) as u64)?;
             // Where a read gets a huge page of its own, there is no shared one.
-            Some(u64::from_ne_bytes(entry))
-                .filter(|entry| entry & EXCLUSIVE == 0)
-                .map(|entry| entry & FRAME_NUMBER)
+            (entry & EXCLUSIVE == 0).then_some(entry & FRAME_NUMBER)
         };
         let (start, last) = (frame_at(first)?, frame_at(first + HUGE - page)?);
         (start != 0).then_some(start..last + 1)
@@ -59,18 +56,20 @@ pub struct Pagemap {
 
 impl Pagemap {
     pub fn open(live: &LiveProcess) -> io::Result<Self> {
-        Ok(Self { file: File::open(live.directory().join("pagemap"))?, page_size: live.machine().page_size })
+        Self::under(&live.proc())
     }
 
     pub fn of_pid(pid: u32) -> Option<Self> {
-        Self::under(&live_directory(pid)?).ok()
+        Self::under(&Proc::live(pid)?).ok()
     }
 
-    fn under(directory: &Path) -> io::Result<Self> {
-        Ok(Self {
-            file: File::open(directory.join("pagemap"))?,
-            page_size: rustix::param::page_size() as u64,
-        })
+    fn under(proc: &Proc) -> io::Result<Self> {
+        let page_size = rustix::param::page_size() as u64;
+        Ok(Self { file: File::open(proc.path("pagemap"))?, page_size })
+    }
+
+    fn entry(&self, address: u64) -> Option<u64> {
+        self.file.value_at(address / self.page_size * 8).ok()
     }
 
     /// The parts of `range` that are resident, shared or not. Pages of zeros count only for a reader that cannot tell them.
@@ -91,13 +90,9 @@ impl Pagemap {
     pub fn is_reclaimable(&self, address: u64, flags: &File) -> Option<bool> {
         const ANONYMOUS: u64 = 1 << 12;
         const SWAP_BACKED: u64 = 1 << 14;
-        let word = |file: &File, index: u64| {
-            let mut word = [0; 8];
-            file.read_exact_at(&mut word, index * 8).ok().map(|()| u64::from_ne_bytes(word))
-        };
-        let frame =
-            word(&self.file, address / self.page_size).filter(|entry| entry & PRESENT != 0)? & FRAME_NUMBER;
-        (frame != 0).then_some(word(flags, frame)? & (ANONYMOUS | SWAP_BACKED) == ANONYMOUS)
+        let frame = self.entry(address).filter(|entry| entry & PRESENT != 0)? & FRAME_NUMBER;
+        (frame != 0)
+            .then_some(flags.value_at::<u64>(frame * 8).ok()? & (ANONYMOUS | SWAP_BACKED) == ANONYMOUS)
     }
 
     /// The parts of `range` that a write would copy, because a fork has shared them.
@@ -178,20 +173,20 @@ pub struct Usage {
 }
 
 pub fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
-    usage_under(&live.directory())
+    usage_under(&live.proc())
 }
 
-/// For a process's directory in `/proc`. What it shares with heaptrace is no memory of its own.
-pub fn usage_under(directory: &Path) -> io::Result<Vec<Usage>> {
-    let mut usage = parse_usage(BufReader::with_capacity(64 << 10, File::open(directory.join("smaps"))?))?;
+/// What the process shares with heaptrace is no memory of its own.
+pub fn usage_under(proc: &Proc) -> io::Result<Vec<Usage>> {
+    let mut usage = parse_usage(BufReader::with_capacity(64 << 10, File::open(proc.path("smaps"))?))?;
     usage.retain(|it| it.mapping.agent_key().is_none());
-    count_views_once(&mut usage, directory);
+    count_views_once(&mut usage, proc);
     Ok(usage)
 }
 
 /// The kernel counts a page in each mapping that has it, and ZGC maps its heap three times. Here each page of a shared
 /// file counts in one of them.
-fn count_views_once(usage: &mut [Usage], directory: &Path) {
+fn count_views_once(usage: &mut [Usage], proc: &Proc) {
     let mut views: Vec<&mut Usage> =
         usage.iter_mut().filter(|it| it.mapping.shared && it.mapping.inode != 0 && it.resident > 0).collect();
     let file_of = |it: &Usage| (it.mapping.device, it.mapping.inode);
@@ -199,7 +194,7 @@ fn count_views_once(usage: &mut [Usage], directory: &Path) {
     for views in views.chunk_by_mut(|a, b| file_of(a) == file_of(b)) {
         let overlap =
             |[a, b]: &[&mut Usage; 2]| b.mapping.offset - a.mapping.offset < a.mapping.end - a.mapping.start;
-        let pagemap = views.array_windows().any(overlap).then(|| Pagemap::under(directory));
+        let pagemap = views.array_windows().any(overlap).then(|| Pagemap::under(proc));
         let Some(Ok(pagemap)) = pagemap else { continue };
         let mut runs = Vec::new();
         for (index, view) in views.iter_mut().enumerate() {
@@ -221,7 +216,7 @@ fn count_views_once(usage: &mut [Usage], directory: &Path) {
 
 /// The resident bytes that a process shares with heaptrace, as far as this user may know. `None` if it is exiting.
 pub fn agent_bytes(pid: u32) -> Option<u64> {
-    let Ok(mut mappings) = maps::read(&live_directory(pid)?) else { return Some(0) };
+    let Ok(mut mappings) = Proc::live(pid)?.mappings() else { return Some(0) };
     mappings.first()?;
     mappings.retain(|it| it.agent_key().is_some());
     let resident = |it: &Mapping| Pagemap::of_pid(pid)?.resident(it.start..it.end).ok();

@@ -77,7 +77,7 @@ pub fn watch() -> Result<()> {
     let mut left = measure(&mut groups);
     ensure!(left >= FLOOR, "{}", exhausted(left));
     let watch = move || {
-        crate::own::scheduling::go_first();
+        crate::own::scheduling::use_realtime_policy();
         while left >= FLOOR {
             std::thread::sleep(Duration::from_millis(((left - FLOOR) / BYTES_PER_MS).clamp(1, 250)));
             left = measure(&mut groups);

@@ -6,12 +6,12 @@ pub fn raise_priority() {
 
 /// A nice value counts only within heaptrace's own cgroup or session. This goes before every ordinary
 /// thread, so it is only for short work.
-pub fn go_first() {
+pub fn use_realtime_policy() {
     set_policy(libc::SCHED_FIFO, 1);
 }
 
-/// Undoes [`go_first`].
-pub fn take_turns() {
+/// Undoes [`use_realtime_policy`].
+pub(crate) fn use_normal_policy() {
     set_policy(libc::SCHED_OTHER, 0);
 }
 

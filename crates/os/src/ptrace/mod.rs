@@ -51,44 +51,44 @@ pub struct Tracee(pub u32);
 impl Tracee {
     /// # Safety
     /// Where the request takes `data` for an address, there must be room for all that it reads or writes.
-    unsafe fn request(self, kind: u32, address: usize, data: usize) -> io::Result<usize> {
+    unsafe fn raw_request(self, kind: u32, address: usize, data: usize) -> io::Result<usize> {
         // SAFETY: the caller's promise.
         let result = unsafe { libc::ptrace(kind as _, self.0 as libc::pid_t, address, data) };
         usize::try_from(result).map_err(|_| io::Error::last_os_error())
     }
 
     /// For the requests whose data is a number.
-    pub fn order(self, kind: u32, number: usize) -> io::Result<()> {
+    fn request(self, kind: u32, number: usize) -> io::Result<()> {
         step();
         // SAFETY: no such request takes an address.
-        unsafe { self.request(kind, 0, number).map(drop) }
+        unsafe { self.raw_request(kind, 0, number).map(drop) }
     }
 
     pub fn seize(self, options: i32) -> io::Result<()> {
-        self.order(libc::PTRACE_SEIZE as _, options as usize)
+        self.request(libc::PTRACE_SEIZE as _, options as usize)
     }
 
     /// It fails only for a thread that is not stopped, which the tracer's exit lets go.
     fn detach(self) {
-        let _ = self.order(libc::PTRACE_DETACH as _, 0);
+        let _ = self.request(libc::PTRACE_DETACH as _, 0);
     }
 
     fn interrupt(self) -> io::Result<()> {
-        self.order(libc::PTRACE_INTERRUPT as _, 0)
+        self.request(libc::PTRACE_INTERRUPT as _, 0)
     }
 
     /// For the requests that are told the size of what they fill in.
     fn fetch<T: Pod>(self, kind: u32) -> io::Result<T> {
         let mut value = T::zeroed();
         // SAFETY: the kernel writes at most that size, or for `PTRACE_GETSIGINFO` the 128 bytes that it is given.
-        unsafe { self.request(kind, size_of::<T>(), (&raw mut value).addr()).map(|_| value) }
+        unsafe { self.raw_request(kind, size_of::<T>(), (&raw mut value).addr()).map(|_| value) }
     }
 
     fn register_set(self, kind: u32, most: usize) -> io::Result<Vec<u8>> {
         let mut set = vec![0u8; most];
         let mut place = libc::iovec { iov_base: set.as_mut_ptr().cast(), iov_len: most };
         // SAFETY: `place` describes `set`.
-        unsafe { self.request(libc::PTRACE_GETREGSET as _, kind as usize, (&raw mut place).addr())? };
+        unsafe { self.raw_request(libc::PTRACE_GETREGSET as _, kind as usize, (&raw mut place).addr())? };
         set.truncate(place.iov_len);
         Ok(set)
     }
@@ -97,14 +97,16 @@ impl Tracee {
         step();
         let mut place = libc::iovec { iov_base: set.as_ptr().cast_mut().cast(), iov_len: set.len() };
         // SAFETY: `place` describes `set`, which is only read.
-        unsafe { self.request(libc::PTRACE_SETREGSET as _, kind as usize, (&raw mut place).addr()).map(drop) }
+        unsafe {
+            self.raw_request(libc::PTRACE_SETREGSET as _, kind as usize, (&raw mut place).addr()).map(drop)
+        }
     }
 
     /// On arm: the system call that it is in, or -1 for none.
     fn set_call_number(self, number: i32) -> io::Result<()> {
         const SET_SYSCALL: u32 = 23;
         match cfg!(target_arch = "arm") {
-            true => self.order(SET_SYSCALL, number as usize),
+            true => self.request(SET_SYSCALL, number as usize),
             false => self.set_register_set(object::elf::NT_ARM_SYSTEM_CALL, &number.to_ne_bytes()),
         }
     }
@@ -114,7 +116,7 @@ impl Tracee {
         let (kind, field) = if entry.is_some() { (25, 1) } else { (22, 0) };
         let mut area = [0u32; 4];
         // SAFETY: `PTRACE_GET_THREAD_AREA` writes one word on arm, and four on x86.
-        unsafe { self.request(kind, entry.unwrap_or(0).into(), area.as_mut_ptr().addr()).ok()? };
+        unsafe { self.raw_request(kind, entry.unwrap_or(0).into(), area.as_mut_ptr().addr()).ok()? };
         Some(area[field].into())
     }
 
@@ -128,7 +130,7 @@ impl Tracee {
         const SET_SIGNAL_MASK: u32 = 0x420b;
         step();
         // SAFETY: the kernel reads the eight bytes of `mask`.
-        unsafe { self.request(SET_SIGNAL_MASK, 8, (&raw const mask).addr()).map(drop) }
+        unsafe { self.raw_request(SET_SIGNAL_MASK, 8, (&raw const mask).addr()).map(drop) }
     }
 
     /// The address of its `struct rseq`.
@@ -149,7 +151,7 @@ impl Tracee {
         const GET_FILTER: u32 = 0x420c;
         let mut filter = vec![0; libc::BPF_MAXINSNS as usize];
         // SAFETY: no filter is longer.
-        let length = unsafe { self.request(GET_FILTER, index, filter.as_mut_ptr().addr())? };
+        let length = unsafe { self.raw_request(GET_FILTER, index, filter.as_mut_ptr().addr())? };
         filter.truncate(length);
         Ok(filter)
     }
@@ -220,7 +222,7 @@ impl Tracee {
 
     /// Leaves a stop, and passes on the signal that it holds.
     fn resume(self, how: u32, stop: Trap) -> io::Result<()> {
-        self.order(how, if let Trap::Signal(signal) = stop { signal as usize } else { 0 })
+        self.request(how, if let Trap::Signal(signal) = stop { signal as usize } else { 0 })
     }
 
     /// Brings a thread that has been interrupted, or is in any stop, to [`Trap::Interrupted`]. False if it is gone.

@@ -17,7 +17,7 @@ use super::{Busy, Tracee};
 use crate::process::{self, Status};
 use crate::procfs::Proc;
 
-/// A thread that traces a command from before its `exec`, and gives a `T` at its end.
+/// A thread that traces others while its owner goes on, and gives a `T` at its end.
 pub struct Tracer<T> {
     /// It gives its own thread id too.
     thread: JoinHandle<(i32, T)>,
@@ -25,21 +25,27 @@ pub struct Tracer<T> {
 }
 
 impl<T: Default + Send + 'static> Tracer<T> {
-    /// `job` runs once the command is seized, and should end when its flag is set.
+    /// `job` should end when its flag is set.
+    pub(super) fn spawn(name: &str, job: impl FnOnce(&AtomicBool) -> T + Send + 'static) -> io::Result<Self> {
+        let cancelled = Arc::new(AtomicBool::new(false));
+        let flag = cancelled.clone();
+        let run = move || (rustix::thread::gettid().as_raw_pid(), job(&flag));
+        Ok(Self { thread: std::thread::Builder::new().name(name.into()).spawn(run)?, cancelled })
+    }
+
+    /// Returns when `command` is seized, after which `job` runs.
     pub(super) fn start(
         name: &str,
         command: Tracee,
         options: i32,
         job: impl FnOnce(&AtomicBool) -> T + Send + 'static,
     ) -> io::Result<Self> {
-        let (cancelled, (report, seized)) = (Arc::new(AtomicBool::new(false)), mpsc::channel());
-        let flag = cancelled.clone();
-        let thread = std::thread::Builder::new().name(name.into()).spawn(move || {
+        let (report, seized) = mpsc::channel();
+        let tracer = Self::spawn(name, move |cancelled| {
             let seized = command.seize(options);
-            let outcome = (seized.is_ok() & report.send(seized).is_ok()).then(|| job(&flag));
-            (rustix::thread::gettid().as_raw_pid(), outcome.unwrap_or_default())
+            if seized.is_ok() & report.send(seized).is_ok() { job(cancelled) } else { T::default() }
         })?;
-        seized.recv().map_err(io::Error::other)?.map(|()| Self { thread, cancelled })
+        seized.recv().map_err(io::Error::other)?.map(|()| tracer)
     }
 
     pub fn is_finished(&self) -> bool {

@@ -9,7 +9,8 @@ use heaptrace_profile::reading::{Descriptors, Known, Reading, Readings};
 use heaptrace_profile::{Heap, Heaps, Kind};
 
 use super::smaps::is_memfd;
-use crate::process::{self, live_directory};
+use crate::process;
+use crate::procfs::Proc;
 
 /// For each of the two jobs.
 const THREADS: usize = 4;
@@ -90,15 +91,14 @@ fn of_kernel(pid: u32) -> Option<Reading> {
 
 /// Counts the descriptors, and adds the segments to the reading. Only root may follow `map_files`.
 fn read_open_files(pid: u32, reading: &mut Reading) -> Option<Descriptors> {
-    let (directory, mut counted) = (live_directory(pid)?, Descriptors::default());
+    let (proc, mut counted) = (Proc::live(pid)?, Descriptors::default());
     let mut add_segment = |link: std::path::PathBuf| {
         reading.segments.extend(link.metadata().map(|file| ((file.dev(), file.ino()), file.blocks() * 512)));
     };
     for area in reading.split.areas.iter().filter(|area| area.kind == Kind::Shared) {
-        add_segment(directory.join(format!("map_files/{:x}-{:x}", area.start, area.end)));
+        add_segment(proc.mapped_file(area.start..area.end));
     }
-    for entry in std::fs::read_dir(directory.join("fd")).ok()? {
-        let link = entry.ok()?.path();
+    for link in proc.descriptors().ok()?.into_iter().map(|fd| proc.descriptor(fd)) {
         match link.read_link() {
             Ok(to) if to.as_os_str().as_encoded_bytes().starts_with(b"socket:") => counted.sockets += 1,
             Ok(to) => {

@@ -8,13 +8,12 @@ use std::time::Instant;
 use foldhash::HashSet;
 use heaptrace_profile::reading::{Area, Backing, Split};
 use heaptrace_profile::{Heap, Kind};
-use procfs_core::process::MountInfo;
 
 use crate::memory::pages::{self, Pagemap, Usage};
 use crate::memory::pthread::descriptor;
 use crate::memory::{LiveProcess, Memory};
-use crate::process::live_directory;
 use crate::process::maps::Mapping;
+use crate::procfs::Proc;
 
 /// Sorted ranges, and how many bytes come before each.
 #[derive(Default)]
@@ -39,9 +38,9 @@ pub fn split(
     owned: Vec<Range<u64>>,
     deadline: Instant,
 ) -> io::Result<(Split, Runs)> {
-    let directory = live_directory(pid).ok_or(io::ErrorKind::NotFound)?;
-    let (usages, pagemap) = (pages::usage_under(&directory)?, live.map(Pagemap::open).transpose()?);
-    let (in_tmpfs, anchors) = (tmpfs_devices(&directory), live.map(stack_anchors).unwrap_or_default());
+    let proc = Proc::live(pid).ok_or(io::ErrorKind::NotFound)?;
+    let (usages, pagemap) = (pages::usage_under(&proc)?, live.map(Pagemap::open).transpose()?);
+    let (in_tmpfs, anchors) = (tmpfs_devices(&proc), live.map(stack_anchors).unwrap_or_default());
     let code = usages.iter().map(|it| &it.mapping).filter(|it| it.executable);
     let code: HashSet<_> = code.map(|it| (it.device, it.inode)).collect();
     let (mut split, mut runs, mut guard_end) = (Split::default(), Runs::default(), None);
@@ -156,9 +155,7 @@ pub(super) fn is_memfd(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().starts_with(b"/memfd:")
 }
 
-fn tmpfs_devices(directory: &Path) -> HashSet<String> {
-    let mounts = std::fs::read(directory.join("mountinfo")).unwrap_or_default();
-    let mounts = String::from_utf8_lossy(&mounts);
-    let in_memory = mounts.lines().flat_map(MountInfo::from_line).filter(|mount| mount.fs_type == "tmpfs");
+fn tmpfs_devices(proc: &Proc) -> HashSet<String> {
+    let in_memory = proc.mounts().into_iter().filter(|mount| mount.fs_type == "tmpfs");
     in_memory.map(|mount| mount.majmin).collect()
 }

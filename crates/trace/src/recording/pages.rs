@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use heaptrace_os::memory::pages::{self, Pagemap};
-use heaptrace_os::process::live_directory;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::measure::Measure;
 
 use super::{Process, Recording};
@@ -15,7 +15,7 @@ const LONGEST_LOOK: Duration = Duration::from_secs(1);
 /// Notes what is resident already.
 pub(super) fn add_earlier(pid: u32, ledger: &mut ProcessLedger) -> Option<()> {
     const STEP: u64 = 1 << 30;
-    let (pagemap, usage) = (Pagemap::of_pid(pid)?, pages::usage_under(&live_directory(pid)?).ok()?);
+    let (pagemap, usage) = (Pagemap::of_pid(pid)?, pages::usage_under(&Proc::live(pid)?).ok()?);
     let begun = Instant::now();
     for usage in usage.iter().filter(|usage| usage.resident > 0) {
         let mapping = &usage.mapping;

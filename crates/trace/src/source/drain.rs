@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, mpsc};
 
 use anyhow::Result;
-use heaptrace_os::own::scheduling::{go_first, raise_priority};
+use heaptrace_os::own::scheduling::{raise_priority, use_realtime_policy};
 use rustix::event::{EventfdFlags, Timespec, epoll, eventfd};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
@@ -96,7 +96,7 @@ impl<Request> Worker<Request> {
     fn run(mut self) {
         raise_priority();
         // This thread does little work for each event, and sleeps between rounds.
-        go_first();
+        use_realtime_policy();
         while let Some(mut feed) = self.feed.take().filter(|_| !self.queue.is_closed()) {
             let request = self.inbox.try_recv();
             let closing =

@@ -41,9 +41,8 @@ pub fn sets_thread_pointer(_number: u64, _first: u64) -> bool {
 }
 
 pub fn has_shadow_stack(tracee: Tracee) -> bool {
-    tracee
-        .register_set(NT_ARM_GCS, 24)
-        .is_ok_and(|set| set.first_chunk().is_some_and(|features| *features != [0; 8]))
+    let set = tracee.register_set(NT_ARM_GCS, 24).unwrap_or_default();
+    set.first_chunk().is_some_and(|features| u64::from_ne_bytes(*features) != 0)
 }
 
 /// It is in SME's streaming mode, which any system call ends, or has the ZA array on, which the frame does not hold.

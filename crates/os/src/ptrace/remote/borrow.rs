@@ -201,7 +201,7 @@ impl Halted {
         let thread = &mut self.stop.threads[index];
         if must_suspend {
             let options = (OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP) as usize;
-            let suspended = thread.tracee.order(libc::PTRACE_SETOPTIONS as _, options);
+            let suspended = thread.tracee.request(libc::PTRACE_SETOPTIONS as _, options);
             suspended.context("its seccomp filter refuses to map the gate, and cannot be suspended")?;
         }
         let saved = arch::save(thread, memory)?;
@@ -257,7 +257,7 @@ impl Borrowed<'_> {
             ensure!(stop != Trap::Gone, Busy("it is exiting"));
             if tracee.has_dispatched() {
                 // The signal is heaptrace's doing, so it is dropped.
-                tracee.interrupt().and_then(|()| tracee.order(CONTINUE, 0))?;
+                tracee.interrupt().and_then(|()| tracee.request(CONTINUE, 0))?;
                 bail!(INTERCEPTS);
             } else if stop == Trap::Signal(libc::SIGSYS) {
                 tracee.set_signal_mask(!0)?;
@@ -280,7 +280,7 @@ impl Borrowed<'_> {
             tracee.set_signal_mask(self.mask)?;
             tracee.set_registers(&self.thread.registers)?;
         }
-        tracee.order(libc::PTRACE_SETOPTIONS as _, OPTIONS as usize)?;
+        tracee.request(libc::PTRACE_SETOPTIONS as _, OPTIONS as usize)?;
         step();
         Ok(self.memory.write_all_at(&self.covered.1, self.covered.0)?)
     }

@@ -148,7 +148,7 @@ fn execute_again(tracee: Tracee, proc: &Proc) -> Result<()> {
     ensure!(is_same(&file.metadata()?, &proc.executable().metadata()?), "it was not started by its own path");
 
     // Until `exec` returns, its result would overwrite the registers.
-    tracee.order(TO_SYSTEM_CALL, 0)?;
+    tracee.request(TO_SYSTEM_CALL, 0)?;
     ensure!(tracee.wait()? == Trap::SystemCall, "it did not stop");
     let registers = tracee.registers()?;
     let sp = registers.of_64_bits()?[Sp];

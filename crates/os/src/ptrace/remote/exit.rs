@@ -49,20 +49,20 @@ pub type Released = BTreeMap<u32, String>;
 pub struct Exits(Tracer<Released>);
 
 impl Exits {
-    /// `pid` is a child that has yet to run its command. Each call of `look` has a thread of its own, and the process
+    /// `pid` is a child that has yet to run its command. Each call of `examine` has a thread of its own, and the process
     /// goes on when it returns.
-    pub fn watch(pid: u32, look: impl Fn(Exiting) + Send + Sync + 'static) -> Result<Self> {
+    pub fn watch(pid: u32, examine: impl Fn(Exiting) + Send + Sync + 'static) -> Result<Self> {
         let trace = move |cancelled: &AtomicBool| {
             allow_waking();
             let mut tree = ProcessTree { command: pid, ..ProcessTree::default() };
-            std::thread::scope(|scope| tree.serve(scope, cancelled, &look));
+            std::thread::scope(|scope| tree.serve(scope, cancelled, &examine));
             tree.released
         };
         let tracer = Tracer::start("exit watch", Tracee(pid), OPTIONS, trace);
         tracer.map(Self).context("ptrace cannot hold it at its exit")
     }
 
-    /// Waits for the looks that are under way, and lets go of whatever still runs.
+    /// Waits for the examinations that are under way, and lets go of whatever still runs.
     pub fn finish(self) -> Released {
         // A signal that comes just before the wait does not end it.
         while !self.0.is_finished() {
@@ -126,36 +126,36 @@ struct ProcessTree {
     released: Released,
 }
 
-/// An order fails only for a thread that was killed, whose next stop or death is then reported.
+/// A request fails only for a thread that was killed, whose next stop or death is then reported.
 impl ProcessTree {
     /// Returns when nobody is left, or once `cancelled`.
     fn serve<'a>(
         &mut self,
         scope: &'a Scope<'a, '_>,
         cancelled: &AtomicBool,
-        look: &'a (impl Fn(Exiting) + Sync),
+        examine: &'a (impl Fn(Exiting) + Sync),
     ) {
-        let (done, looked_at) = mpsc::channel::<Tracee>();
-        let mut looks = 0;
+        let (done, examined) = mpsc::channel::<Tracee>();
+        let mut under_way = 0;
         while !cancelled.load(Relaxed) {
-            let patience = if looks > 0 || !self.held.is_empty() { libc::WNOHANG } else { 0 };
+            let patience = if under_way > 0 || !self.held.is_empty() { libc::WNOHANG } else { 0 };
             let change = match wait(None, libc::WEXITED | libc::WSTOPPED | libc::WNOWAIT | patience) {
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(_) => return,
                 Ok(change) => change,
             };
-            if let Ok(tracee) = looked_at.recv_timeout(if change.is_none() { POLL } else { Duration::ZERO }) {
-                looks -= 1;
+            if let Ok(tracee) = examined.recv_timeout(if change.is_none() { POLL } else { Duration::ZERO }) {
+                under_way -= 1;
                 tracee.detach();
             }
             change.into_iter().for_each(|(tracee, change)| self.take(tracee, change));
             for exiting in self.left_alone() {
                 let done = ReleaseGuard(Tracee(exiting.threads[0].tid), done.clone());
-                looks += 1;
+                under_way += 1;
                 let _ =
                     std::thread::Builder::new().name("leak check".into()).spawn_scoped(scope, move || {
                         let _done = done;
-                        look(exiting);
+                        examine(exiting);
                     });
             }
         }
@@ -177,7 +177,7 @@ impl ProcessTree {
     }
 
     fn executed(&mut self, tracee: Tracee) {
-        // A thread that has taken its main thread's id obeys no order until this stop is collected.
+        // A thread that has taken its main thread's id takes no request until this stop is collected.
         collect_stop(tracee);
         self.ended.remove(&tracee.0);
         match self.exemptions.release(tracee) {
@@ -243,12 +243,12 @@ fn resume(tracee: Tracee, signal: i32, event: i32) {
             tracee.resume(CONTINUE, Trap::Signal(signal))
         }
         // Job control has stopped it. With SIGTRAP it is new, or has been continued.
-        libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => tracee.order(libc::PTRACE_LISTEN as _, 0),
-        _ => tracee.order(CONTINUE, 0),
+        libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => tracee.request(libc::PTRACE_LISTEN as _, 0),
+        _ => tracee.request(CONTINUE, 0),
     };
 }
 
-/// Has a held thread released, even if the look at it fails or never starts.
+/// Has a held thread released, even if its examination fails or never starts.
 struct ReleaseGuard(Tracee, mpsc::Sender<Tracee>);
 
 impl Drop for ReleaseGuard {

@@ -1,7 +1,6 @@
 //! A stop for reading. Its tracer is a thread of its own, which ends it on time whatever the reader is doing.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow};
@@ -9,7 +8,7 @@ use anyhow::{Context, Result, anyhow};
 use super::bpf_registers::RegisterReader;
 use super::{Activity, Effect, Plan, Stop, ThreadState};
 use crate::memory::{Machine, StopOutcome, Thread};
-use crate::ptrace::tracer::{NoSuspend, await_release, receive};
+use crate::ptrace::tracer::{NoSuspend, Tracer, receive};
 
 /// About what it takes to let one thread go.
 const TO_RELEASE_A_THREAD: Duration = Duration::from_micros(30);
@@ -25,8 +24,7 @@ pub enum Need {
 
 pub(crate) struct LimitedStop {
     release: Option<mpsc::Sender<()>>,
-    /// It gives its own thread id too.
-    tracer: Option<JoinHandle<(i32, StopOutcome, Activity)>>,
+    tracer: Option<Tracer<(StopOutcome, Activity)>>,
     _no_suspend: NoSuspend,
 }
 
@@ -41,18 +39,17 @@ impl LimitedStop {
     ) -> Result<(Self, Result<Vec<Thread>>)> {
         let _no_suspend = NoSuspend::begin();
         let ((release, released), (report, reported)) = (mpsc::channel::<()>(), mpsc::channel());
-        let trace = move || {
-            let tid = rustix::thread::gettid().as_raw_pid();
+        let tracer = Tracer::spawn("heaptrace", move |_| {
             let mut outcome = StopOutcome::default();
             let (mut stop, reader) = match prepare(pid, machine, need, plan, activity) {
                 Ok(prepared) => prepared,
                 Err(error) => {
                     let _ = report.send(Err(error));
-                    return (tid, outcome, Activity::default());
+                    return (outcome, Activity::default());
                 }
             };
             // The release is part of the pause, and this thread may be slow to wake for it.
-            let to_release = TO_RELEASE_A_THREAD * stop.looks.len() as u32;
+            let to_release = TO_RELEASE_A_THREAD * stop.states.len() as u32;
             stop.plan.limit = plan.limit.map(|limit| limit.saturating_sub(limit / 25 + to_release));
             let threads = hold(&mut stop, reader.as_ref());
             if threads.is_ok() & report.send(threads).is_ok() {
@@ -62,9 +59,8 @@ impl LimitedStop {
                     && stop.spared.values().all(|look| stop.pause() < limit && look.has_slept());
             }
             outcome.pause = stop.release(true);
-            (tid, outcome, std::mem::take(&mut stop.activity))
-        };
-        let tracer = std::thread::Builder::new().name("heaptrace".into()).spawn(trace);
+            (outcome, std::mem::take(&mut stop.activity))
+        });
         let tracer = Some(tracer.context("cannot start a thread")?);
         let stop = Self { release: Some(release), tracer, _no_suspend };
         Ok((stop, receive(pid, &reported).unwrap_or_else(|| Err(anyhow!("the thread that stops it failed")))))
@@ -73,9 +69,7 @@ impl LimitedStop {
     /// Lets the threads go. The outcome is not still if the limit has done that already.
     pub fn end(&mut self) -> Option<(StopOutcome, Activity)> {
         self.release = None;
-        let (tid, outcome, activity) = self.tracer.take()?.join().ok()?;
-        await_release(tid);
-        Some((outcome, activity))
+        self.tracer.take().map(Tracer::finish)
     }
 }
 
@@ -99,7 +93,7 @@ fn prepare(
     let mut first = Stop::prepare(pid, Plan { expected: Duration::ZERO, ..plan }, activity)?;
     let may_be_spared =
         |look: &ThreadState| look.effect > Effect::Repaired || first.activity.is_transferring(look.tid);
-    let reader = first.looks.values().any(may_be_spared).then(|| RegisterReader::load(machine)).flatten();
+    let reader = first.states.values().any(may_be_spared).then(|| RegisterReader::load(machine)).flatten();
     // Loading takes a while, after which the first looks are out of date.
     Ok((Stop::prepare(pid, plan, std::mem::take(&mut first.activity))?, reader))
 }

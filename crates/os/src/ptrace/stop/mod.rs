@@ -59,7 +59,7 @@ pub(super) struct Stop {
     /// Interrupted, and not yet known to have stopped.
     pending: Vec<ThreadState>,
     /// What [`Stop::prepare`] saw.
-    looks: BTreeMap<u32, ThreadState>,
+    states: BTreeMap<u32, ThreadState>,
     activity: Activity,
     /// A thread that was being traced before, and is left stopped at the end.
     held: Option<Tracee>,
@@ -73,7 +73,7 @@ impl Stop {
         let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1));
         let (tids, mut stop) = (list(pid)?, Self::new(pid, plan, activity));
         stop.activity.cpu = tids.iter().find_map(|tid| machine_of(*tid).ok()).unwrap_or_default().cpu;
-        stop.looks = stop.activity.observe(&tids, plan)?;
+        stop.states = stop.activity.observe(&tids, plan)?;
         Ok(stop)
     }
 
@@ -88,9 +88,9 @@ impl Stop {
     pub fn hold(&mut self) -> Result<()> {
         let (mut known, begun) = (BTreeSet::new(), Instant::now());
         let is_chosen = |stop: &Self, tid: &u32| {
-            stop.looks.get(tid).is_none_or(|look| stop.activity.may_stop(look, stop.plan))
+            stop.states.get(tid).is_none_or(|look| stop.activity.may_stop(look, stop.plan))
         };
-        let stops_any = self.since.is_some() || self.looks.keys().any(|tid| is_chosen(self, tid));
+        let stops_any = self.since.is_some() || self.states.keys().any(|tid| is_chosen(self, tid));
         if stops_any {
             // To these a stop does less than a signal that wakes them may.
             self.plan.sleepers = self.plan.sleepers.max(Some(Effect::Repaired));
@@ -160,7 +160,7 @@ impl Stop {
 
     fn stop_or_spare(&mut self, tid: u32) -> Result<()> {
         let (pid, tracee) = (self.pid, Tracee(tid));
-        let mut seen = match self.looks.remove(&tid) {
+        let mut seen = match self.states.remove(&tid) {
             Some(look) => Some(look),
             None => self.activity.look(tid)?,
         };
@@ -172,7 +172,7 @@ impl Stop {
                 return Ok(());
             }
             // Otherwise a thread that still runs could take this one's CPU, while the rest wait.
-            scheduling::go_first();
+            scheduling::use_realtime_policy();
             // The last thing before the interruption, since it may have entered another call.
             if Waiting::of(pid, tid) != look.waiting {
                 seen = self.activity.look(tid)?;
@@ -239,7 +239,7 @@ impl Stop {
         self.pending.clear();
         self.since = None;
         if !exits {
-            scheduling::take_turns();
+            scheduling::use_normal_policy();
         }
         pause
     }

@@ -21,6 +21,17 @@ const ERESTARTNOHAND: i64 = 514;
 /// The same, through `restart_syscall`.
 const ERESTART_RESTARTBLOCK: i64 = 516;
 const EINTR: i64 = libc::EINTR as i64;
+/// The calls that the kernel does not make again after a signal's handler.
+const NOT_RESTARTED: [&str; 8] = [
+    "ppoll",
+    "pselect6",
+    "rt_sigsuspend",
+    "nanosleep",
+    "clock_nanosleep",
+    "restart_syscall",
+    "msgrcv",
+    "msgsnd",
+];
 
 #[derive(Clone)]
 pub(in crate::ptrace) struct Stopped {
@@ -69,13 +80,8 @@ impl Stopped {
     }
 
     fn read(tracee: Tracee, waiting: Option<Waiting>) -> Option<Self> {
-        Some(Self {
-            tracee,
-            registers: tracee.registers().ok()?,
-            waiting,
-            is_rewound: false,
-            has_failed: false,
-        })
+        let registers = tracee.registers().ok()?;
+        Some(Self { tracee, registers, waiting, is_rewound: false, has_failed: false })
     }
 
     pub fn set(&mut self, values: &[(Register, u64)]) -> io::Result<()> {
@@ -202,12 +208,9 @@ impl Stopped {
             entered.set(&[(Number, self.registers[Number])])?;
             self.tracee.set_call_number(self.registers[Number] as i32)?;
         }
-        let call = Some((entered.registers[Number] as _, entered.registers.arguments()));
-        Ok(Some(Waiting {
-            call,
-            stack_pointer: entered.registers[Sp],
-            program_counter: entered.registers[Pc],
-        }))
+        let at = entered.registers;
+        let call = Some((at[Number] as _, at.arguments()));
+        Ok(Some(Waiting { call, stack_pointer: at[Sp], program_counter: at[Pc] }))
     }
 
     /// Detaching marks a thread as having a signal, so a call that it was about to enter would end at once and go on
@@ -231,15 +234,10 @@ impl Stopped {
     pub fn prepare_release(&self) {
         if self.is_rewound {
             // A signal that has come meanwhile ends the call, if that is one which no handler restarts.
-            let sleeps =
-                ["ppoll", "pselect6", "rt_sigsuspend", "nanosleep", "clock_nanosleep", "restart_syscall"];
-            let is_ended = self.has_failed
-                || sleeps.contains(&self.call())
-                || matches!(self.call(), "msgrcv" | "msgsnd");
+            let is_ended = self.has_failed || NOT_RESTARTED.contains(&self.call());
             if is_ended && Status::read(self.tracee.0).is_ok_and(|status| status.has_signal_to_handle) {
-                let _ = self
-                    .clone()
-                    .set(&[(Returned, -EINTR as u64), (Pc, self.registers[Pc] + self.call_bytes())]);
+                let after_call = self.registers[Pc] + self.call_bytes();
+                let _ = self.clone().set(&[(Returned, -EINTR as u64), (Pc, after_call)]);
             }
         } else if self.registers.is_arm() && self.faces_forbidden_restart() && !self.is_suspended() {
             let _ = self.avoid_restart_call();
