@@ -214,7 +214,9 @@ impl Finished {
 
     /// The standard output as one JSON value.
     pub fn json(&self) -> Result<serde_json::Value> {
-        serde_json::from_slice(&self.stdout_bytes).with_context(|| {
+        // `parse` runs serde_json's own optimized code, where `from_slice` would be compiled here, unoptimized.
+        let parse = || anyhow::Ok(str::from_utf8(&self.stdout_bytes)?.parse()?);
+        parse().with_context(|| {
             let stdout = tail(&self.stdout_bytes);
             format!("{} wrote no JSON\n--- stdout\n{stdout}\n--- stderr\n{}", self.command, self.stderr)
         })
