@@ -161,7 +161,7 @@ public class Leaks {
     }
 
     static void report() {
-        StringJoiner books = new StringJoiner(",", "{", "}");
+        StringJoiner output = new StringJoiner(",", "{", "}");
         traces.forEach((size, trace) -> {
             StringJoiner frames = new StringJoiner(",", "[", "]");
             for (int at = 1; at < trace.length; at++) {
@@ -169,9 +169,9 @@ public class Leaks {
                 frames.add(String.format(
                         "[\"%s.%s\",\"%s\",%d]", it.getClassName(), it.getMethodName(), it.getFileName(), it.getLineNumber()));
             }
-            books.add(String.format("\"%d\":{\"count\":%d,\"frames\":%s}", size, counts.get(size), frames));
+            output.add(String.format("\"%d\":{\"count\":%d,\"frames\":%s}", size, counts.get(size), frames));
         });
-        System.out.println(books);
+        System.out.println(output);
     }
 
     public static void main(String[] arguments) throws Exception {

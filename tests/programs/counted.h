@@ -1,6 +1,6 @@
-// Lets a program keep its own books, as the witness for heaptrace's. Nothing here allocates.
+// Lets a program keep its own counts, as the witness for heaptrace's. Nothing here allocates.
 //
-// A program says "ready", waits for a line, works, prints its books, and waits for the end of its input.
+// A program says "ready", waits for a line, works, prints its counts, and waits for the end of its input.
 // A site is a function that calls an allocator in one place, inside COUNT.
 #define _GNU_SOURCE
 #include <errno.h>
@@ -80,7 +80,7 @@ static inline struct block count_at(struct site *site, void *at, size_t size) {
     return (struct block){at, size, site};
 }
 
-// Takes a block off the books, as after a `realloc` of it.
+// Stops counting a block as live, as after a `realloc` of it.
 static inline void forget(struct block block) {
     if (block.site) {
         block.site->live_count--;
@@ -95,7 +95,7 @@ static inline void release(struct block block) {
     free(block.at);
 }
 
-static inline void print_books(void) {
+static inline void print_counts(void) {
     for (struct site *site = __start_sites; site < __stop_sites; site++)
         if (site->count)
             say("site %s %ju %ju %ju %ju %ju %ju", site->name, (uintmax_t)site->count, (uintmax_t)site->bytes,
@@ -151,7 +151,7 @@ FRAME __attribute__((unused)) static int play(const struct scenario *scenarios, 
             scenario->prepare();
         await_start();
         scenario->work();
-        print_books();
+        print_counts();
         while (await_line()) {}
         return 0;
     }

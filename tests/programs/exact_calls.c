@@ -136,7 +136,7 @@ static void holes(void) {
             release(blocks[i]);
 }
 
-// For a trace of 100 to 200 bytes: only the blocks in that range go on the books.
+// For a trace of 100 to 200 bytes: only the blocks in that range are counted.
 static void size_range(void) {
     for (int i = 0; i < 10; i++) {
         REQUIRE(malloc(99) && malloc(201) && calloc(101, 2));

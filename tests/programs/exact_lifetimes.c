@@ -21,7 +21,7 @@ static void in_second(void) { leak(second); }
 
 static void exit_at_once(void) {
     leak(first);
-    print_books();
+    print_counts();
     _exit(0);
 }
 
@@ -42,7 +42,7 @@ static void *outlive_main(void *before_the_trace) {
     if (before_the_trace)
         await_start();
     leak(second);
-    print_books();
+    print_counts();
     while (await_line()) {}
     _exit(0);
 }
@@ -69,7 +69,7 @@ static char next_image[4096];
 static void replace_image(long thread) {
     (void)thread;
     leak(first);
-    print_books();
+    print_counts();
     execl(next_image, next_image, amount ? "in-second-at-once" : "in-second", NULL);
     REQUIRE(!"exec failed");
 }
@@ -80,7 +80,7 @@ static void start_exec_thread(void) { find_image(), start_crew(1, replace_image)
 
 static void second_at_once(void) {
     leak(second);
-    print_books();
+    print_counts();
     while (await_line()) {}
     _exit(0);
 }

@@ -58,7 +58,7 @@ static void storm(long thread) {
     }
 }
 
-// Books kept call by call would slow the threads, and spare the collector.
+// Counting each call would slow the threads, and spare the collector.
 FRAME static void flat_out(long thread) {
     (void)thread;
     struct block last = {0};

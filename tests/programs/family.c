@@ -1,4 +1,4 @@
-// Processes that fork and exec. Each prints "pid N" and its own books, which start empty.
+// Processes that fork and exec. Each prints "pid N" and its own counts, which start empty.
 #include "counted.h"
 
 #include <sched.h>
@@ -26,7 +26,7 @@ static void leak(struct block (*site)(size_t)) {
 static void report(void) {
     REQUIRE(lockf(1, F_LOCK, 0) == 0);
     say("pid %d", getpid());
-    print_books();
+    print_counts();
     REQUIRE(lockf(1, F_ULOCK, 0) == 0);
 }
 

@@ -1,4 +1,4 @@
-// Grows and shrinks the address space. The books count whole pages, and what is given back is not live.
+// Grows and shrinks the address space. The counts are of whole pages, and what is given back is not live.
 #include "counted.h"
 
 #include <fcntl.h>

@@ -29,27 +29,27 @@ type entry struct {
 }
 
 var (
-	books = map[int]*entry{}
-	kept  []string
-	lock  sync.Mutex
-	text  = strings.Repeat("x", 50000)
+	counts = map[int]*entry{}
+	kept   []string
+	lock   sync.Mutex
+	text   = strings.Repeat("x", 50000)
 )
 
 // Call it on the line that allocates.
 func keep(size int, _ unsafe.Pointer) {
 	lock.Lock()
 	defer lock.Unlock()
-	if books[size] == nil {
-		books[size] = &entry{}
+	if counts[size] == nil {
+		counts[size] = &entry{}
 		callers := make([]uintptr, 50)
 		frames := runtime.CallersFrames(callers[:runtime.Callers(2, callers)])
 		for more := true; more; {
 			var frame runtime.Frame
 			frame, more = frames.Next()
-			books[size].Frames = append(books[size].Frames, []any{frame.Function, frame.File, frame.Line})
+			counts[size].Frames = append(counts[size].Frames, []any{frame.Function, frame.File, frame.Line})
 		}
 	}
-	books[size].Count++
+	counts[size].Count++
 }
 
 // Small enough to be inlined.
@@ -108,6 +108,6 @@ func main() {
 		}
 	}
 	done.Wait()
-	json.NewEncoder(os.Stdout).Encode(books)
+	json.NewEncoder(os.Stdout).Encode(counts)
 	input.Scan()
 }

@@ -5,7 +5,7 @@ const fs = require("node:fs");
 const vm = require("node:vm");
 
 const kept = [];
-const books = {};
+const counts = {};
 Error.stackTraceLimit = Infinity;
 Error.prepareStackTrace = (_, sites) => sites;
 
@@ -16,8 +16,8 @@ function trace() {
 
 /** Call it on the line that allocates. */
 function keep(size, buffer) {
-  books[size] ??= { count: 0, frames: trace() };
-  if (books[size].count++ % 8 === 0) kept.push(buffer);
+  counts[size] ??= { count: 0, frames: trace() };
+  if (counts[size].count++ % 8 === 0) kept.push(buffer);
 }
 
 function cacheReply(size) {
@@ -113,7 +113,7 @@ async function main() {
   fs.writeSync(1, "ready\n");
   fs.readSync(0, Buffer.alloc(1));
   await scenarios[process.argv[2]](Number(process.argv[3]));
-  fs.writeSync(1, `${JSON.stringify(books)}\n`);
+  fs.writeSync(1, `${JSON.stringify(counts)}\n`);
   fs.readSync(0, Buffer.alloc(1));
 }
 

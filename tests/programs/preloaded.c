@@ -211,11 +211,11 @@ static void reuses_1022(void) {
 
 static void crash(void) {
     work();
-    print_books();
+    print_counts();
     *(volatile int *)8 = 0;
 }
 
-// Writes over more and more of the memory that it shares with heaptrace, but not the doorbell.
+// Writes over more and more of the memory that it shares with heaptrace, but not the segment for attach requests.
 static void scribble(void) {
     static char maps[1 << 16];
     int file = open("/proc/self/maps", O_RDONLY);

@@ -1,6 +1,6 @@
 """Allocates in each way that Python code can run, and is the witness for its own frames.
 
-It says "ready", waits for a line, plays the scenario that its argument names, prints its books as JSON, and
+It says "ready", waits for a line, plays the scenario that its argument names, prints its counts as JSON, and
 waits for the end of its input. Each site has a size of its own, by which a test finds it.
 """
 
@@ -14,7 +14,7 @@ import traceback
 from typing import Any
 
 kept: list[Any] = []
-books: dict[int, dict[str, Any]] = {}
+counts: dict[int, dict[str, Any]] = {}
 libc = ctypes.CDLL(None)
 HEADER = sys.getsizeof(b"")
 
@@ -23,7 +23,7 @@ def noted(size):
     """Notes the stack of the line that is about to allocate so many bytes."""
     stack = [it for it in reversed(traceback.extract_stack()) if it.name not in ("noted", "length")]
     frames = [[it.name, it.filename, it.lineno] for it in stack]
-    entry = books.setdefault(size, {"count": 0, "frames": frames})
+    entry = counts.setdefault(size, {"count": 0, "frames": frames})
     assert entry["frames"] == frames
     entry["count"] += 1
     return size
@@ -149,11 +149,11 @@ def small_objects():
         passing += passing * 9
     noted(400)
     kept.append(cache)
-    books[400].update(count=len(cache))
+    counts[400].update(count=len(cache))
 
 
 print("ready", flush=True)
 sys.stdin.readline()
 globals()[sys.argv[1]]()
-print(json.dumps(books), flush=True)
+print(json.dumps(counts), flush=True)
 sys.stdin.read()

@@ -1,4 +1,4 @@
-//! Traces the programs that keep their own books (`programs/counted.h`), and compares.
+//! Traces the programs that keep their own counts (`programs/counted.h`), and compares.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -79,20 +79,20 @@ impl Attach {
         Ok(trace)
     }
 
-    /// Traces a target that is ready, from the line that starts it until it has printed its books.
-    pub fn watch(self, target: &mut Process, args: &[&str]) -> Result<(Books, Profile)> {
+    /// Traces a target that is ready, from the line that starts it until it has printed its counts.
+    pub fn watch(self, target: &mut Process, args: &[&str]) -> Result<(Counts, Profile)> {
         let trace = self.trace(target, args)?;
-        let books = Books::after_work(target)?;
-        Ok((books, Profile::of(trace.stop()?)?))
+        let counts = Counts::after_work(target)?;
+        Ok((counts, Profile::of(trace.stop()?)?))
     }
 
     /// Plays a scenario under `--track-free`, and checks every figure.
     pub fn check_exact(self, source: &str, scenario: &[&str]) -> Result<Profile> {
         let mut target = start(source, scenario)?;
-        let (books, profile) = self.watch(&mut target, &["--track-free"])?;
-        books.check(&profile)?;
+        let (counts, profile) = self.watch(&mut target, &["--track-free"])?;
+        counts.check(&profile)?;
         if !matches!(self, Self::Gate) {
-            books.check_uncounted(&profile)?;
+            counts.check_uncounted(&profile)?;
         }
         target.finish()?.success()?;
         Ok(profile)
@@ -135,14 +135,14 @@ pub struct Entry {
 
 /// What a program says that it did.
 #[derive(Clone, Debug, Default)]
-pub struct Books {
+pub struct Counts {
     pub sites: BTreeMap<String, Entry>,
     pub failed_allocs: u64,
     pub earlier_frees: u64,
 }
 
-impl Books {
-    /// Sets a target that is ready to work, and reads its books.
+impl Counts {
+    /// Sets a target that is ready to work, and reads its counts.
     pub fn after_work(target: &mut Process) -> Result<Self> {
         target.send("")?;
         Self::read(target)
@@ -192,7 +192,7 @@ impl Books {
         check().with_context(|| format!("{profile}"))
     }
 
-    /// The sites, taken together by their first frame, are those of the books.
+    /// The sites, taken together by their first frame, are those of the counts.
     pub fn check_sites<'a>(&self, sites: impl IntoIterator<Item = &'a Site>) -> Result<()> {
         let mut seen = BTreeMap::<String, Entry>::new();
         for &Site { totals, min_size, max_size, ref functions, .. } in sites {

@@ -1,17 +1,17 @@
-//! The books of several processes that share one output (`programs/family.c`).
+//! The counts of several processes that share one output (`programs/family.c`).
 
 use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
-use crate::counted::Books;
+use crate::counted::Counts;
 use crate::profile::Profile;
 use crate::{Process, patience};
 
 /// By pid.
 #[derive(Default)]
-pub struct Family(pub BTreeMap<u32, Books>);
+pub struct Family(pub BTreeMap<u32, Counts>);
 
 impl Family {
     /// Starts the work, and reads until the output ends or says `end`.
@@ -22,7 +22,7 @@ impl Family {
             target.stdout.next_line(Instant::now() + patience())?.filter(|line| line != "end")
         {
             let pid = line.strip_prefix("pid ").with_context(|| format!("the target said: {line}"))?;
-            family.0.entry(pid.parse()?).or_default().sites.extend(Books::read(target)?.sites);
+            family.0.entry(pid.parse()?).or_default().sites.extend(Counts::read(target)?.sites);
         }
         Ok(family)
     }
@@ -30,11 +30,11 @@ impl Family {
     /// Each process has exactly its own sites, with whole stacks, besides what libc needs for a thread.
     pub fn check(&self, profile: &Profile) -> Result<()> {
         ensure!(profile.lost_events == 0, "events were lost: {profile}");
-        for (pid, books) in &self.0 {
+        for (pid, counts) in &self.0 {
             let is_libcs =
                 |names: &[String]| names.iter().take(8).any(|name| name.contains("_dl_allocate_tls"));
             let sites = || profile.sites.iter().filter(|site| site.pid == *pid && !is_libcs(&site.functions));
-            books.check_sites(sites()).with_context(|| format!("pid {pid} in {profile}"))?;
+            counts.check_sites(sites()).with_context(|| format!("pid {pid} in {profile}"))?;
             ensure!(sites().all(|site| site.complete), "pid {pid} has an incomplete stack: {profile}");
         }
         Ok(())

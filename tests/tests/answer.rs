@@ -1,7 +1,7 @@
 //! A report's first lines never say that nothing happened while memory grew, or while calls were missed.
 
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::{Books, start};
+use heaptrace_tests::counted::{Counts, start};
 use heaptrace_tests::{Trace, heaptrace, run};
 
 const GREW: &str = " memory grew by 16.";
@@ -11,7 +11,7 @@ fn profile(scenario: &str, works: bool) -> Result<tempfile::NamedTempFile> {
     let mut target = start("unseen_growth.c", &[scenario])?;
     let trace = Trace::attach(target.pid(), &["--track-free", "--format=json"])?;
     if works {
-        Books::after_work(&mut target)?;
+        Counts::after_work(&mut target)?;
     }
     let file = tempfile::NamedTempFile::new()?;
     std::fs::write(&file, trace.stop()?.success()?.stdout)?;

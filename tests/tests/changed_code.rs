@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, private_libc, program, ready};
+use heaptrace_tests::counted::{Attach, Counts, private_libc, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Program, both_ways, heaptrace, run};
 use tempfile::TempDir;
@@ -37,7 +37,7 @@ fn assert_says_calls_are_missing(profile: &Profile, cause: &str) {
 fn refusal(attach: Attach, program: &Program, change: &str) -> Result<String> {
     let mut target = ready(program.command()?.args([change, "1"]))?;
     let refusal = run(&mut attach.command(target.pid(), &["--track-free"])?)?.exited_with(1)?.stderr;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     target.finish()?.success()?;
     assert!(refusal.contains("--growth"), "{refusal}");
     Ok(refusal)
@@ -92,10 +92,10 @@ fn a_launched_program_that_moves_libc_lives() -> Result<()> {
 fn check_exact(attach: Attach, change: &str) -> Result<()> {
     let libc = private_libc()?;
     let mut target = ready(shared(&libc, &[])?.arg(change))?;
-    let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
+    let (counts, profile) = attach.watch(&mut target, &["--track-free"])?;
     target.finish()?.success()?;
     assert!(!profile.notes("Calls are missing"), "{profile}");
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 fn a_child_that_is_not_traced_may_move_it(attach: Attach) -> Result<()> {

@@ -1,4 +1,4 @@
-//! `--follow-forks` gives each process its own exact books, and without it children are left alone.
+//! `--follow-forks` gives each process its own exact counts, and without it children are left alone.
 
 use anyhow::{Context, Result};
 use heaptrace_tests::counted::{Attach, patched_libc_offsets, program, ready, start};
@@ -20,7 +20,7 @@ fn check_followed(scenario: &str, processes: usize) -> Result<Profile> {
     Ok(profile)
 }
 
-/// Eight of them free their copy of a block, which stays live in the parent's books alone.
+/// Eight of them free their copy of a block, which stays live in the parent's counts alone.
 #[test]
 fn children_outlive_their_siblings_and_their_parent() -> Result<()> {
     let profile = check_followed("siblings", 13)?;

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, start};
+use heaptrace_tests::counted::{Attach, Counts, patched_libc_offsets, start};
 use heaptrace_tests::family::Family;
 use heaptrace_tests::kernel::Link;
 use heaptrace_tests::profile::Profile;
@@ -45,9 +45,9 @@ fn host_only_at_any_limit_a_trace_is_exact_or_names_the_limit(attach: Attach) ->
     for limit in std::iter::successors(Some(5), step).take_while(|limit| *limit < 1000) {
         let mut heaptrace = Process::spawn(&mut attach.apply(limited(limit, &target)?))?;
         if heaptrace.stderr.wait_for("Tracing").is_ok() {
-            let books = Books::after_work(&mut target)?;
+            let counts = Counts::after_work(&mut target)?;
             target.finish()?.success()?;
-            return books.check(&Profile::of(heaptrace.finish()?)?);
+            return counts.check(&Profile::of(heaptrace.finish()?)?);
         }
         let said = heaptrace.finish()?.exited_with(1)?.stderr;
         let cause =

@@ -26,10 +26,10 @@ fn every_function_counts_once(attach: Attach) -> Result<()> {
 }
 
 fn without_track_free_nothing_is_called_live(attach: Attach) -> Result<()> {
-    let (books, profile) = attach.watch(&mut start(PROGRAM, &["functions"])?, &[])?;
+    let (counts, profile) = attach.watch(&mut start(PROGRAM, &["functions"])?, &[])?;
     assert_eq!(profile.json["tracked_frees"], false);
     assert!(profile.sites.is_sorted_by(|a, b| a.totals.bytes >= b.totals.bytes), "{profile}");
-    books.with_live(None).check(&profile)
+    counts.with_live(None).check(&profile)
 }
 
 fn null_pointers_and_zero_sizes(attach: Attach) -> Result<()> {
@@ -63,6 +63,6 @@ fn holes_in_the_heap_are_no_leak(attach: Attach) -> Result<()> {
 
 fn a_size_range_keeps_its_ends_and_sees_blocks_leave(attach: Attach) -> Result<()> {
     let args = ["--track-free", "--min-size", "100", "--max-size", "200"];
-    let (books, profile) = attach.watch(&mut start(PROGRAM, &["size-range"])?, &args)?;
-    books.check(&profile)
+    let (counts, profile) = attach.watch(&mut start(PROGRAM, &["size-range"])?, &args)?;
+    counts.check(&profile)
 }

@@ -1,7 +1,7 @@
 //! Counts and bytes stay exact while threads, children, images and whole targets come and go.
 
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::{Attach, Books, private_libc, program, ready, start};
+use heaptrace_tests::counted::{Attach, Counts, private_libc, program, ready, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Program, Trace, both_ways, heaptrace};
 
@@ -17,24 +17,24 @@ both_ways!(
     a_new_image_is_traced_from_its_start,
     a_failed_exec_ends_nothing,
     children_are_not_counted,
-    each_pid_has_its_own_books_and_a_reused_pid_has_none,
+    each_pid_has_its_own_counts_and_a_reused_pid_has_none,
 );
 
 fn the_exit_of_the_target_ends_the_trace_and_keeps_its_blocks(attach: Attach) -> Result<()> {
     let mut target = start(PROGRAM, &["exit"])?;
     let trace = attach.trace(&target, &["--track-free"])?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     let profile = Profile::of(trace.finish()?)?;
     assert_eq!(profile.json["processes"][0]["exited"], true);
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 fn a_killed_target_keeps_its_blocks(attach: Attach) -> Result<()> {
     let mut target = start(PROGRAM, &["in-first"])?;
     let trace = attach.trace(&target, &["--track-free"])?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     drop(target);
-    books.check(&Profile::of(trace.finish()?)?)
+    counts.check(&Profile::of(trace.finish()?)?)
 }
 
 fn the_main_thread_exits_during_the_trace(attach: Attach) -> Result<()> {
@@ -42,9 +42,9 @@ fn the_main_thread_exits_during_the_trace(attach: Attach) -> Result<()> {
     let directory = private_libc()?;
     let mut target =
         ready(program(PROGRAM).command()?.arg("main-exits").env("LD_LIBRARY_PATH", directory.path()))?;
-    let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
-    books.check(&profile)?;
-    books.check_uncounted(&profile)?;
+    let (counts, profile) = attach.watch(&mut target, &["--track-free"])?;
+    counts.check(&profile)?;
+    counts.check_uncounted(&profile)?;
     target.finish()?.success().map(drop)
 }
 
@@ -73,7 +73,7 @@ fn check_exec(attach: Attach, scenario: &str, at_once: bool) -> Result<()> {
     let mut trace = attach.trace(&target, &["--track-free"])?;
     // A link belongs to the main thread, which this `exec` ends. The gap until probes are back is a stated limit.
     let has_gap = scenario == "exec-in-thread" && has_uprobe_links(&trace)?;
-    let mut books = Books::after_work(&mut target)?.with_live(Some(0));
+    let mut counts = Counts::after_work(&mut target)?.with_live(Some(0));
     if has_gap {
         trace.stderr.wait_for_text("may be missing")?;
     }
@@ -81,9 +81,9 @@ fn check_exec(attach: Attach, scenario: &str, at_once: bool) -> Result<()> {
         target.stdout.wait_for("ready")?;
         target.send("")?;
     }
-    books.sites.extend(Books::read(&mut target)?.sites);
+    counts.sites.extend(Counts::read(&mut target)?.sites);
     let profile = Profile::of(trace.stop()?)?;
-    books.check(&profile)?;
+    counts.check(&profile)?;
     assert_eq!(profile.notes("may be missing"), has_gap, "{profile}");
     for site in profile.through("second") {
         assert_eq!(site.frames()[0]["module"].as_str(), next.to_str());
@@ -108,7 +108,7 @@ fn children_are_not_counted(attach: Attach) -> Result<()> {
 }
 
 /// The targets have the same addresses, and a third process runs the same program untraced.
-fn each_pid_has_its_own_books_and_a_reused_pid_has_none(attach: Attach) -> Result<()> {
+fn each_pid_has_its_own_counts_and_a_reused_pid_has_none(attach: Attach) -> Result<()> {
     let path = program(PROGRAM).build()?;
     let spawn = |scenario| ready(std::process::Command::new("setarch").arg("-R").arg(&path).arg(scenario));
     let (mut brief, mut lasting, mut bystander) = (spawn("exit")?, spawn("in-second")?, spawn("in-first")?);
@@ -118,20 +118,20 @@ fn each_pid_has_its_own_books_and_a_reused_pid_has_none(attach: Attach) -> Resul
     command.args(["--track-free", "--format", "json", "-p"]).arg(format!("{},{}", pids[0], pids[1]));
     let trace = Trace::start(&mut command)?;
 
-    let brief_books = Books::after_work(&mut brief)?;
+    let brief_counts = Counts::after_work(&mut brief)?;
     brief.finish()?.success()?;
     let mut successor = ready(with_pid.arg(pids[0].to_string()).arg(&path).arg("in-first"))?;
-    Books::after_work(&mut successor)?;
-    Books::after_work(&mut bystander)?;
-    let lasting_books = Books::after_work(&mut lasting)?;
+    Counts::after_work(&mut successor)?;
+    Counts::after_work(&mut bystander)?;
+    let lasting_counts = Counts::after_work(&mut lasting)?;
     lasting.finish()?.success()?;
 
     let profile = Profile::of(trace.finish()?)?;
-    for (pid, books) in pids.into_iter().zip([&brief_books, &lasting_books]) {
-        books
+    for (pid, counts) in pids.into_iter().zip([&brief_counts, &lasting_counts]) {
+        counts
             .check_sites(profile.sites.iter().filter(|site| site.pid == pid))
             .context(format!("{profile}"))?;
     }
-    assert_eq!(profile.totals, [brief_books.totals(), lasting_books.totals()].into_iter().sum());
+    assert_eq!(profile.totals, [brief_counts.totals(), lasting_counts.totals()].into_iter().sum());
     Ok(())
 }

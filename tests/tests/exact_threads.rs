@@ -1,7 +1,7 @@
 //! Counts and bytes stay exact when 16 threads race.
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, start};
+use heaptrace_tests::counted::{Attach, Counts, start};
 use heaptrace_tests::{Trace, both_ways, heaptrace, in_guest};
 
 both_ways!(
@@ -35,7 +35,7 @@ fn the_first_call_of_a_thread_counts_once(attach: Attach) -> Result<()> {
 fn the_first_call_of_a_thread_is_logged_once(attach: Attach) -> Result<()> {
     let mut target = start("exact_threads.c", &["first-calls"])?;
     let trace = Trace::start(attach.apply(heaptrace()?).args(["log", "-p", &target.pid().to_string()]))?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     let log = trace.stop()?.success()?.stdout;
     let calls = ["+ malloc", "+ calloc", "+ free"].map(|call| log.matches(call).count());
     assert_eq!(calls, [16 + 4, 4, 16], "{log}");

@@ -2,29 +2,29 @@
 
 use anyhow::Result;
 use heaptrace_tests::Trace;
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, start};
+use heaptrace_tests::counted::{Attach, Counts, patched_libc_offsets, start};
 use heaptrace_tests::profile::Profile;
 
 const PROGRAM: &str = "growth.c";
 
-fn watch(scenario: &str) -> Result<(Books, Profile)> {
+fn watch(scenario: &str) -> Result<(Counts, Profile)> {
     let (mut target, mut bystander) = (start(PROGRAM, &[scenario])?, start(PROGRAM, &["mmap"])?);
     let trace = Attach::Best.trace(&target, &["--growth"])?;
     assert_eq!(patched_libc_offsets(target.pid())?, [0; 0]);
     let before = target.memory("VmData")?;
-    let books = Books::after_work(&mut target)?;
-    Books::after_work(&mut bystander)?;
+    let counts = Counts::after_work(&mut target)?;
+    Counts::after_work(&mut bystander)?;
     let grown = target.memory("VmData")? - before;
     let profile = Profile::of(trace.stop()?)?;
     assert!(grown > 0 && profile.totals.live_bytes == Some(grown), "it grew by {grown}: {profile}");
     assert!(!profile.notes("shrank"), "{profile}");
     assert!(profile.lost_events == 0 && profile.complete_share() == 1.0, "{profile}");
-    Ok((books, profile))
+    Ok((counts, profile))
 }
 
 fn check_sites(scenario: &str) -> Result<()> {
-    let (books, profile) = watch(scenario)?;
-    for (name, entry) in &books.sites {
+    let (counts, profile) = watch(scenario)?;
+    for (name, entry) in &counts.sites {
         let (counted, traced) = (entry.totals, profile.totals_through(name));
         assert_eq!(
             (traced.count, traced.bytes, traced.live_bytes),
@@ -32,7 +32,7 @@ fn check_sites(scenario: &str) -> Result<()> {
             "{profile}"
         );
     }
-    assert_eq!(profile.totals.bytes, books.totals().bytes, "{profile}");
+    assert_eq!(profile.totals.bytes, counts.totals().bytes, "{profile}");
     Ok(())
 }
 
@@ -65,7 +65,7 @@ fn memory_that_is_mapped_over_or_reopened_is_no_growth() -> Result<()> {
 fn older_mappings_that_are_given_back_are_noted() -> Result<()> {
     let mut target = start(PROGRAM, &["turnover"])?;
     let trace = Attach::Best.trace(&target, &["--growth"])?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     let profile = Profile::of(trace.stop()?)?;
     assert!(profile.totals.live_bytes == Some(1 << 20) && profile.notes("shrank by 1.0 MiB"), "{profile}");
     Ok(())
@@ -85,7 +85,7 @@ fn check_arena(scenario: &str, call: &str) -> Result<()> {
 
     let mut target = start(PROGRAM, &[scenario])?;
     let trace = Trace::attach(target.pid(), &["--growth"])?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     let report = trace.stop()?.success()?.stdout;
     assert!(report.contains("100% of it comes from through_malloc at growth.c"), "{report}");
     Ok(())
@@ -105,7 +105,7 @@ fn malloc_grows_the_arena_of_a_thread_by_mprotect() -> Result<()> {
 fn an_allocator_trace_names_the_growth_that_it_cannot_explain() -> Result<()> {
     let mut target = start(PROGRAM, &["touched"])?;
     let trace = Trace::attach(target.pid(), &["--track-free"])?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     let report = trace.stop()?.success()?.stdout;
     // The kernel may drop or add some pages of files meanwhile.
     let stated = |mib| report.contains(&format!("explain 0% of the growth of {mib}."));

@@ -1,7 +1,7 @@
 //! Allocator calls that are interrupted, left or suspended. The target lives, and no call goes missing.
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::counted::{Attach, Books, private_libc, program, ready};
+use heaptrace_tests::counted::{Attach, Counts, private_libc, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Program, Trace, both_ways, heaptrace, in_guest};
 
@@ -32,7 +32,7 @@ fn timer_period() -> &'static str {
     if in_guest() { "20000" } else { "500" }
 }
 
-fn watch(attach: Attach, program: &Program, scenario: &[&str]) -> Result<(Books, Profile)> {
+fn watch(attach: Attach, program: &Program, scenario: &[&str]) -> Result<(Counts, Profile)> {
     let libc = private_libc()?;
     let mut target = ready(program.command()?.env("LD_LIBRARY_PATH", libc.path()).args(scenario))?;
     let watched = attach.watch(&mut target, &["--track-free"])?;
@@ -41,16 +41,16 @@ fn watch(attach: Attach, program: &Program, scenario: &[&str]) -> Result<(Books,
 }
 
 fn check_exact(attach: Attach, program: &Program, scenario: &[&str]) -> Result<Profile> {
-    let (books, profile) = watch(attach, program, scenario)?;
-    books.check(&profile)?;
+    let (counts, profile) = watch(attach, program, scenario)?;
+    counts.check(&profile)?;
     ensure!(profile.json["processes"][0]["earlier_frees"] == 0, "{profile}");
     Ok(profile)
 }
 
-/// The C library allocates for itself too, so only the sites in the books are compared.
-fn check_own_sites(books: &Books, profile: &Profile) -> Result<()> {
-    let is_own = |name: &String| books.sites.contains_key(name);
-    books.check_sites(profile.sites.iter().filter(|site| site.functions.first().is_some_and(is_own)))
+/// The C library allocates for itself too, so only the sites in the counts are compared.
+fn check_own_sites(counts: &Counts, profile: &Profile) -> Result<()> {
+    let is_own = |name: &String| counts.sites.contains_key(name);
+    counts.check_sites(profile.sites.iter().filter(|site| site.functions.first().is_some_and(is_own)))
 }
 
 /// A resumed coroutine's call is counted where the wrapper passes it on.
@@ -81,10 +81,10 @@ fn the_return_probes_of_another_trace_stay_out(attach: Attach) -> Result<()> {
     };
     let (bystander, mut target) = (start(&["-DRAW_CALL"])?, start(&[])?);
     let other = Attach::Best.trace(&bystander, &["--track-free", "--unsafe-probes"])?;
-    let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
+    let (counts, profile) = attach.watch(&mut target, &["--track-free"])?;
     other.stop()?.success()?;
     target.finish()?.success()?;
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 fn a_handler_may_switch_coroutines_or_look_back(attach: Attach) -> Result<()> {
@@ -104,15 +104,15 @@ fn calls_after_a_timeout_are_counted(attach: Attach) -> Result<()> {
 
 fn a_wrapper_may_jump_out_yield_and_look_back(attach: Attach) -> Result<()> {
     for scenario in ["jump", "yield", "look_back"] {
-        let (books, profile) = watch(attach, &wrapped(), &[scenario])?;
-        books.check(&without_wrapper(profile))?;
+        let (counts, profile) = watch(attach, &wrapped(), &[scenario])?;
+        counts.check(&without_wrapper(profile))?;
     }
     Ok(())
 }
 
 fn a_wrapper_may_be_cancelled(attach: Attach) -> Result<()> {
-    let (books, profile) = watch(attach, &wrapped(), &["cancel"])?;
-    check_own_sites(&books, &profile)
+    let (counts, profile) = watch(attach, &wrapped(), &["cancel"])?;
+    check_own_sites(&counts, &profile)
 }
 
 fn a_function_that_restarts_is_one_call(attach: Attach) -> Result<()> {
@@ -121,7 +121,7 @@ fn a_function_that_restarts_is_one_call(attach: Attach) -> Result<()> {
 
     let mut target = ready(program("restarting.c").command()?.arg("work"))?;
     let log = Trace::start(attach.apply(heaptrace()?).args(["log", "-p", &target.pid().to_string()]))?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     let log = log.stop()?.success()?.stdout;
     assert_eq!((log.matches("+ free").count(), log.matches("!f").count()), (10, 0), "{log}");
     Ok(())
@@ -148,11 +148,12 @@ fn launched_commands_live_and_are_counted() -> Result<()> {
             .arg(program.build()?)
             .arg(scenario);
         let mut run = ready(&mut command)?;
-        let books = Books::after_work(&mut run)?;
+        let counts = Counts::after_work(&mut run)?;
         run.finish()?.success()?;
         let profile = Profile::from_json(serde_json::from_slice(&std::fs::read(&report)?)?)?;
         let profile = without_wrapper(profile);
-        check_own_sites(&books, &profile).map_err(|error| error.context(format!("{scenario}: {profile}")))?;
+        check_own_sites(&counts, &profile)
+            .map_err(|error| error.context(format!("{scenario}: {profile}")))?;
     }
     Ok(())
 }
@@ -174,9 +175,9 @@ fn return_probes_come_only_on_request(attach: Attach) -> Result<()> {
         // Newer kernels name the kind of each link.
         let kinds = heaptrace_tests::kernel::descriptor_fields(trace.pid(), "link_type:");
         assert!(!flags.is_empty() || !kinds.iter().any(|kind| kind.contains("uretprobe")), "{kinds:?}");
-        let books = Books::after_work(&mut target)?;
+        let counts = Counts::after_work(&mut target)?;
         let profile = Profile::of(trace.stop()?)?;
-        books.check(&profile)?;
+        counts.check(&profile)?;
         let (probes, hits) = return_probes(&profile)?;
         assert_eq!((probes.is_empty(), hits == 0), (flags.is_empty(), flags.is_empty()), "{probes:?}");
     }
@@ -194,11 +195,11 @@ fn a_function_with_no_proven_exits_gets_a_return_probe_where_that_is_safe() -> R
     {
         let mut target =
             ready(program("undecodable.c").flags(flags).flags([&library]).command()?.arg("work"))?;
-        let (books, profile) = attach.watch(&mut target, &["--track-free", "--internal-stats"])?;
+        let (counts, profile) = attach.watch(&mut target, &["--track-free", "--internal-stats"])?;
         target.finish()?.success()?;
         let (probes, hits) = return_probes(&profile)?;
         if attach.link() == Link::Multi && flags.is_empty() {
-            books.check(&profile)?;
+            counts.check(&profile)?;
             assert!(probes.len() == 1 && probes[0].starts_with("je_malloc") && hits == 10, "{probes:?}");
         } else {
             assert!(

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, program, ready, start};
+use heaptrace_tests::counted::{Attach, Counts, program, ready, start};
 use heaptrace_tests::family::Family;
 use heaptrace_tests::kernel::{self, Link};
 use heaptrace_tests::profile::Profile;
@@ -28,11 +28,11 @@ fn a_false_version_changes_nothing(attach: Attach) -> Result<()> {
     let mut target = start("exact_calls.c", &["functions"])?;
     let trace = trace(attach.apply(with_false_version()?), &target, &["--internal-stats"])?;
     assert_eq!(kernel::links(trace.pid()), [attach.link()].into());
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     let profile = Profile::of(trace.stop()?)?;
     let said = if attach.link() == Link::Multi { "attached by links" } else { "attached through tracefs" };
     assert!(profile.json["internal"].to_string().contains(said), "{profile}");
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 #[test]
@@ -78,9 +78,9 @@ fn stacks_are_the_same_without_bpf_loop() -> Result<()> {
         command.envs(forced.then_some(("HEAPTRACE_NO_BPF_LOOP", "1")));
         let trace = trace(command, &target, args)?;
         let entries = kernel::descriptor_fields(trace.pid(), "max_entries:");
-        let books = Books::after_work(&mut target)?;
+        let counts = Counts::after_work(&mut target)?;
         let profile = Profile::of(trace.stop()?)?;
-        assert_eq!(profile.totals.bytes, books.totals().bytes, "{profile}");
+        assert_eq!(profile.totals.bytes, counts.totals().bytes, "{profile}");
         let mut paths: Vec<String> =
             profile.sites.iter().map(|site| format!("{} {:?}", site.complete, site.functions)).collect();
         paths.sort();
@@ -107,9 +107,9 @@ fn threads_preempt_each_other_on_one_cpu(attach: Attach) -> Result<()> {
     let mut command = Command::new("taskset");
     command.args(["--cpu-list", cpu]).arg(program("exact_threads.c").build()?);
     let mut target = ready(command.args(["mix", if in_guest() { "300" } else { "3000" }]))?;
-    let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
+    let (counts, profile) = attach.watch(&mut target, &["--track-free"])?;
     assert!(profile.sites.iter().all(|site| site.complete), "{profile}");
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 /// Otherwise the guests would say nothing about that hazard.

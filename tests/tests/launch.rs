@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::counted::{Books, program};
+use heaptrace_tests::counted::{Counts, program};
 use heaptrace_tests::profile::{Profile, Site};
 use heaptrace_tests::{Process, Program, Trace, copy_executable, heaptrace, heaptrace_path, run};
 use tempfile::TempDir;
@@ -48,12 +48,12 @@ impl Launcher {
     /// Runs `first_call.c` by way of `command`.
     fn check_first_calls(&self, flags: &[&str], command: &[impl AsRef<OsStr>]) -> Result<Profile> {
         let mut trace = Trace::start(&mut self.command(flags, command)?)?;
-        let books = Books::read(&mut trace)?;
+        let counts = Counts::read(&mut trace)?;
         trace.finish()?.success()?;
         let profile = self.profile()?;
-        assert_eq!(books.sites.len(), 3);
-        let own = || profile.sites.iter().filter(|site| books.sites.contains_key(&site.functions[0]));
-        books.check_sites(own()).map_err(|error| error.context(profile.to_string()))?;
+        assert_eq!(counts.sites.len(), 3);
+        let own = || profile.sites.iter().filter(|site| counts.sites.contains_key(&site.functions[0]));
+        counts.check_sites(own()).map_err(|error| error.context(profile.to_string()))?;
         // Debian's musl has no unwind table, so a walk ends in it.
         let ends_in_musl = |site: &Site| {
             site.frames().last().is_some_and(|last| last["module"].to_string().contains("musl"))

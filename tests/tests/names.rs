@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::{Attach, Books, program, ready, start};
+use heaptrace_tests::counted::{Attach, Counts, program, ready, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Program, Trace, copy_executable, run};
 use object::{Object, ObjectSection, ObjectSymbol};
@@ -25,13 +25,13 @@ fn shell(directory: &TempDir, script: &str) -> Result<()> {
     run(Command::new("sh").args(["-ec", script]).current_dir(directory))?.success().map(drop)
 }
 
-fn watch(path: &Path) -> Result<(Books, Profile)> {
+fn watch(path: &Path) -> Result<(Counts, Profile)> {
     Attach::Best.watch(&mut ready(Command::new(path).arg("in-first"))?, &["--track-free"])
 }
 
 #[track_caller]
-fn assert_named(books: &Books, profile: &Profile, path: &Path) -> Result<()> {
-    books.check(profile)?;
+fn assert_named(counts: &Counts, profile: &Profile, path: &Path) -> Result<()> {
+    counts.check(profile)?;
     let source = fs::read_to_string(heaptrace_tests::program_source(PROGRAM))?;
     let line =
         source.lines().position(|line| line.contains("struct block first(")).context("no such site")? + 1;
@@ -62,8 +62,8 @@ fn a_program_that_was_deleted_or_replaced_keeps_its_names() -> Result<()> {
         if !before_the_trace {
             upgrade()?;
         }
-        let books = Books::after_work(&mut target)?;
-        assert_named(&books, &Profile::of(trace.finish()?)?, &path)?;
+        let counts = Counts::after_work(&mut target)?;
+        assert_named(&counts, &Profile::of(trace.finish()?)?, &path)?;
     }
     Ok(())
 }
@@ -80,8 +80,8 @@ fn a_program_in_another_mount_namespace_is_not_named_by_the_hosts_file() -> Resu
     ]);
     let mut target = ready(&mut command)?;
     let trace = Attach::Best.trace(&target, &["--track-free"])?;
-    let books = Books::after_work(&mut target)?;
-    assert_named(&books, &Profile::of(trace.finish()?)?, &path)
+    let counts = Counts::after_work(&mut target)?;
+    assert_named(&counts, &Profile::of(trace.finish()?)?, &path)
 }
 
 #[test]
@@ -109,8 +109,8 @@ fn host_only_a_separate_debug_file_gives_lines() -> Result<()> {
         &directory,
         "objcopy --only-keep-debug the* app.debug; objcopy -S --add-gnu-debuglink=app.debug the*",
     )?;
-    let (books, profile) = watch(&path)?;
-    assert_named(&books, &profile, &path)?;
+    let (counts, profile) = watch(&path)?;
+    assert_named(&counts, &profile, &path)?;
     // libc's is found by its build id, and is compressed.
     let start = profile.sites[0].frame("__libc_start_call_main").context(format!("{profile}"))?;
     assert!(start["line"].is_u64(), "{start}");
@@ -127,8 +127,8 @@ fn damaged_debug_information_leaves_names_and_one_note() -> Result<()> {
     let (directory, path) = install(program(PROGRAM))?;
     fs::write(directory.path().join("damaged"), bytes)?;
     shell(&directory, "cat damaged > 'the app'")?;
-    let (books, profile) = watch(&path)?;
-    books.check(&profile)?;
+    let (counts, profile) = watch(&path)?;
+    counts.check(&profile)?;
     assert!(profile.sites[0].frames()[0]["line"].is_null());
     assert_eq!(profile.json["notes"].to_string().matches("is unusable").count(), 1, "{profile}");
     Ok(())
@@ -193,8 +193,8 @@ fn generated_code_is_named_by_a_map_that_appears_later() -> Result<()> {
     let mut target = start("generated_code.c", &["jit"])?;
     let watched = Attach::Best.watch(&mut target, &["--track-free"]);
     fs::remove_file(format!("/tmp/perf-{}.map", target.pid()))?;
-    let (books, profile) = watched?;
-    books.check(&profile)?;
+    let (counts, profile) = watched?;
+    counts.check(&profile)?;
     for site in &profile.sites {
         assert!(
             site.functions.get(1..3).is_some_and(|names| names == ["JS:*grow app.js:3", "runtime"]),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail};
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, program, ready, start};
+use heaptrace_tests::counted::{Attach, Counts, patched_libc_offsets, program, ready, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, both_ways, heaptrace};
 use object::{Object, ObjectSymbol};
@@ -29,9 +29,9 @@ fn passing_the_limit_ends_the_trace(attach: Attach) -> Result<()> {
 fn a_quiet_target_stays_under_the_limit() -> Result<()> {
     let mut target = start("exact_lifetimes.c", &["in-first"])?;
     let trace = Attach::Best.trace(&target, &["--max-overhead", "20", "--duration", "2.5"])?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     let profile = Profile::of(trace.finish()?)?;
-    books.with_live(None).check(&profile)?;
+    counts.with_live(None).check(&profile)?;
     assert!(profile.json["overhead"]["cpu_ms"].as_f64() > Some(0.0), "{profile}");
     assert!(!profile.notes("--max-overhead") && profile.json["overhead"]["advice"].is_null(), "{profile}");
     assert!(profile.json["capture"]["duration_ms"].as_u64() >= Some(2500), "{profile}");

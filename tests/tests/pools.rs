@@ -10,10 +10,10 @@ both_ways!(buffers_are_counted_and_chunks_are_not, a_pool_switches_stacks, a_cal
 
 fn check(attach: Attach, scenario: &str) -> Result<()> {
     let mut target = start("pool.c", &[scenario])?;
-    let (books, profile) = attach.watch(&mut target, FLAGS)?;
+    let (counts, profile) = attach.watch(&mut target, FLAGS)?;
     target.finish()?.success()?;
-    books.check(&profile)?;
-    books.check_uncounted(&profile)
+    counts.check(&profile)?;
+    counts.check_uncounted(&profile)
 }
 
 fn buffers_are_counted_and_chunks_are_not(attach: Attach) -> Result<()> {

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, program, ready};
+use heaptrace_tests::counted::{Attach, Counts, program, ready};
 use heaptrace_tests::kernel::Link;
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, both_ways, copy_executable, heaptrace_path};
@@ -39,9 +39,9 @@ fn try_with(attach: Attach, capabilities: &[&str], tracefs_is_mounted: bool) -> 
     if heaptrace.stderr.wait_for("Tracing").is_err() {
         return Ok(heaptrace.finish()?.exited_with(1)?.stderr.lines().next().map(Into::into));
     }
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     target.finish()?.success()?;
-    books.check(&Profile::of(heaptrace.finish()?)?).map(|()| None)
+    counts.check(&Profile::of(heaptrace.finish()?)?).map(|()| None)
 }
 
 #[track_caller]

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 const SCRIPT: &str = "python_lines.py";
 
 /// By the size of their blocks.
-type Books = BTreeMap<u64, Value>;
+type Counts = BTreeMap<u64, Value>;
 
 fn python() -> Command {
     runtime("/usr/bin/python3")
@@ -24,15 +24,15 @@ fn play(mut python: Command, scenario: &str) -> Result<Process> {
     ready(python.arg("-B").arg(program_source(SCRIPT)).arg(scenario))
 }
 
-fn books_after_work(target: &mut Process) -> Result<Books> {
+fn counts_after_work(target: &mut Process) -> Result<Counts> {
     target.send("")?;
     Ok(serde_json::from_str(&target.stdout.line()?)?)
 }
 
-fn watch(python: Command, scenario: &str, args: &[&str]) -> Result<(Books, Profile)> {
+fn watch(python: Command, scenario: &str, args: &[&str]) -> Result<(Counts, Profile)> {
     let mut target = play(python, scenario)?;
     let trace = Attach::Best.trace(&target, &[&["--track-free"], args].concat())?;
-    Ok((books_after_work(&mut target)?, Profile::of(trace.stop()?)?))
+    Ok((counts_after_work(&mut target)?, Profile::of(trace.stop()?)?))
 }
 
 fn python_frames(frames: &[Value]) -> Value {
@@ -44,9 +44,9 @@ fn of_size(profile: &Profile, size: u64) -> impl Iterator<Item = &Site> {
     profile.sites.iter().filter(move |site| [site.min_size, site.max_size] == [size; 2])
 }
 
-fn check((books, profile): (Books, Profile)) -> Result<Profile> {
-    ensure!(books.len() >= 3 && profile.lost_events == 0, "{profile}");
-    for (size, entry) in books {
+fn check((counts, profile): (Counts, Profile)) -> Result<Profile> {
+    ensure!(counts.len() >= 3 && profile.lost_events == 0, "{profile}");
+    for (size, entry) in counts {
         for site in of_size(&profile, size) {
             let seen = python_frames(site.frames());
             ensure!(
@@ -106,8 +106,8 @@ fn host_only_debians_shared_library() -> Result<()> {
     check_small_objects(watch(embedded.command()?, "small_objects", &["--fast", "--sample-bytes", "64k"])?)
 }
 
-fn check_small_objects((books, profile): (Books, Profile)) -> Result<()> {
-    let truth = books[&400]["count"].as_u64().context("no count")?;
+fn check_small_objects((counts, profile): (Counts, Profile)) -> Result<()> {
+    let truth = counts[&400]["count"].as_u64().context("no count")?;
     let in_scenario = || profile.through("small_objects");
     let kept: u64 = of_size(&profile, 400).flat_map(|site| site.totals.live_count).sum();
     ensure!(kept.abs_diff(truth) < truth / 6, "{kept} for {truth}: {profile}");
@@ -160,11 +160,11 @@ fn host_only_reports_lead_with_the_line_and_fold_the_interpreter() -> Result<()>
     let [saved, log] = ["heap.json", "calls.log"].map(|name| directory.path().join(name));
     let mut target = play(python(), "two_lines")?;
     let trace = Trace::attach(target.pid(), &["--track-free", "-o", &saved.to_string_lossy()])?;
-    let line = books_after_work(&mut target)?[&70_002]["frames"][0][2].clone();
+    let line = counts_after_work(&mut target)?[&70_002]["frames"][0][2].clone();
     trace.stop()?.success()?;
     let mut target = play(python(), "two_lines")?;
     let trace = Trace::start(heaptrace()?.args(["log", "-p", &target.pid().to_string(), "-o"]).arg(&log))?;
-    books_after_work(&mut target)?;
+    counts_after_work(&mut target)?;
     trace.stop()?.success()?;
 
     let report = |file, args: &[&str]| {
@@ -237,7 +237,7 @@ sys.stdin.read()"#;
 fn host_only_growth_has_them_too() -> Result<()> {
     let mut target = play(python(), "small_objects")?;
     let trace = Attach::Best.trace(&target, &["--growth"])?;
-    books_after_work(&mut target)?;
+    counts_after_work(&mut target)?;
     let profile = Profile::of(trace.stop()?)?;
     assert!(profile.totals_through("small_objects").live_bytes > Some(70 << 20), "{profile}");
     Ok(())

@@ -3,14 +3,14 @@
 
 use anyhow::Result;
 use heaptrace_tests::Trace;
-use heaptrace_tests::counted::{Attach, Books, start};
+use heaptrace_tests::counted::{Attach, Counts, start};
 
 fn check(scenario: &str, rounds: &str, sampling: [&str; 2]) -> Result<()> {
     let mut target = start("sampled.c", &[scenario, rounds])?;
-    let (books, profile) = Attach::Best.watch(&mut target, &["--track-free", sampling[0], sampling[1]])?;
-    books.check_estimates(&profile)?;
+    let (counts, profile) = Attach::Best.watch(&mut target, &["--track-free", sampling[0], sampling[1]])?;
+    counts.check_estimates(&profile)?;
     let samples: u64 = profile.sites.iter().flat_map(|site| site.json["estimate"]["samples"].as_u64()).sum();
-    assert!(samples > 1000 && samples < books.totals().count / 3, "{samples} samples\n{profile}");
+    assert!(samples > 1000 && samples < counts.totals().count / 3, "{samples} samples\n{profile}");
     Ok(())
 }
 
@@ -37,15 +37,15 @@ fn host_only_bytes_of_mixed_sizes() -> Result<()> {
 #[test]
 fn one_in_one_is_exact() -> Result<()> {
     let mut target = start("exact_calls.c", &["functions"])?;
-    let (books, profile) = Attach::Best.watch(&mut target, &["--track-free", "--only-nth", "1"])?;
-    books.check(&profile)
+    let (counts, profile) = Attach::Best.watch(&mut target, &["--track-free", "--only-nth", "1"])?;
+    counts.check(&profile)
 }
 
 #[test]
 fn the_text_marks_estimates() -> Result<()> {
     let mut target = start("sampled.c", &["periodic", "1000"])?;
     let trace = Trace::attach(target.pid(), &["--track-free", "--sample-bytes", "4k"])?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     let report = trace.stop()?.success()?.stdout;
     let headline = report.lines().next().unwrap_or_default();
     assert!(headline.contains('~') && headline.contains('±') && report.contains("estimates"), "{report}");

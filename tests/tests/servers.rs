@@ -39,7 +39,7 @@ fn checked_report(directory: &TempDir, processes: usize) -> Result<Profile> {
 }
 
 #[test]
-fn host_only_each_worker_of_nginx_has_exact_books() -> Result<()> {
+fn host_only_each_worker_of_nginx_has_exact_counts() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let address = TcpListener::bind("127.0.0.1:0")?.local_addr()?;
     let paths =
@@ -76,7 +76,7 @@ fn host_only_each_worker_of_nginx_has_exact_books() -> Result<()> {
 }
 
 #[test]
-fn host_only_redis_has_exact_books_with_jemalloc() -> Result<()> {
+fn host_only_redis_has_exact_counts_with_jemalloc() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let trace = launch(&directory, &["redis-server", "--port", "0", "--save", "", "--unixsocket", "socket"])?;
     let mut client = wait_until("redis", || Ok(UnixStream::connect(directory.path().join("socket")).ok()))?;

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, program, ready, start};
+use heaptrace_tests::counted::{Attach, Counts, program, ready, start};
 use heaptrace_tests::profile::{Profile, Site};
 use heaptrace_tests::{Program, heaptrace, in_guest};
 
@@ -80,8 +80,8 @@ fn thousands_of_stacks_stay_apart() -> Result<()> {
 }
 
 fn descend(levels: usize, args: &[&str]) -> Result<Profile> {
-    let (books, profile) = Attach::Best.watch(&mut start(PROGRAM, &["deep", &levels.to_string()])?, args)?;
-    books.with_live(None).check(&profile)?;
+    let (counts, profile) = Attach::Best.watch(&mut start(PROGRAM, &["deep", &levels.to_string()])?, args)?;
+    counts.with_live(None).check(&profile)?;
     Ok(profile)
 }
 
@@ -113,8 +113,8 @@ fn a_stack_that_just_fits_is_complete() -> Result<()> {
 fn a_walk_by_frame_pointers_is_never_called_complete() -> Result<()> {
     let flags = ["-fno-omit-frame-pointer", "-fno-asynchronous-unwind-tables", "-fno-unwind-tables", "-g0"];
     let mut target = ready(program(PROGRAM).flags(flags).command()?.args(["deep", "3"]))?;
-    let (books, profile) = Attach::Best.watch(&mut target, &["--track-free"])?;
-    books.check(&profile)?;
+    let (counts, profile) = Attach::Best.watch(&mut target, &["--track-free"])?;
+    counts.check(&profile)?;
     assert_eq!(profile.complete_share(), 0.0, "{profile}");
     assert_eq!(profile.sites[0].json["incomplete"], "frame_pointers", "{profile}");
     assert!(
@@ -174,7 +174,7 @@ fn a_burst_keeps_its_stacks_while_heaptrace_cannot_run() -> Result<()> {
     let mut target = start(PROGRAM, &["unforeseen", "500"])?;
     let trace = Attach::Best.trace(&target, &[])?;
     trace.suspend()?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     trace.signal(libc::SIGCONT)?;
     assert_all_whole(&Profile::of(trace.stop()?)?, 500, &["burst", "of_some_addresses"]);
     Ok(())

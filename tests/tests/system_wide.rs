@@ -6,7 +6,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
 use heaptrace_tests::container::Container;
-use heaptrace_tests::counted::{Books, armed_gates, patched_libc_offsets, program, ready, start};
+use heaptrace_tests::counted::{Counts, armed_gates, patched_libc_offsets, program, ready, start};
 use heaptrace_tests::family::Family;
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Trace, heaptrace, require_guest, run, wait_until};
@@ -25,11 +25,11 @@ fn trace(scope: &[&str]) -> Result<Trace> {
     Trace::start(heaptrace()?.args(scope).args(EXACT))
 }
 
-/// Has a process of the `leaker` scenario leak, and reads its books.
-fn leak(leaker: &mut Process) -> Result<Books> {
+/// Has a process of the `leaker` scenario leak, and reads its counts.
+fn leak(leaker: &mut Process) -> Result<Counts> {
     leaker.send("")?;
     leaker.stdout.wait_for("pid")?;
-    Books::read(leaker)
+    Counts::read(leaker)
 }
 
 /// Waits until a process that no traced one has forked has all the breakpoints of one that is traced.
@@ -42,8 +42,8 @@ fn await_probes(pid: u32, traced: u32) -> Result<()> {
     )
 }
 
-fn check_process(books: &Books, pid: u32, profile: &Profile) -> Result<()> {
-    Family([(pid, books.clone())].into()).check(profile)
+fn check_process(counts: &Counts, pid: u32, profile: &Profile) -> Result<()> {
+    Family([(pid, counts.clone())].into()).check(profile)
 }
 
 fn listed_pids(profile: &Profile) -> Vec<u64> {
@@ -65,7 +65,7 @@ fn one_leaker_is_found_among_200_that_come_and_go() -> Result<()> {
 
     assert_eq!(family.0.len(), 200);
     // What a process held has come back with its exit.
-    family.0.values_mut().for_each(|books| *books = books.clone().with_live(Some(0)));
+    family.0.values_mut().for_each(|counts| *counts = counts.clone().with_live(Some(0)));
     family.check(&profile)?;
     let own_sites = profile.through("main").filter(|site| site.pid == leaker.pid());
     leaked.check_sites(own_sites).with_context(|| profile.to_string())?;
@@ -83,10 +83,10 @@ fn each_containers_libc_is_covered() -> Result<()> {
     let mut trace = trace(&["--comm", "server"])?;
     let mut later = Container::start(&path, &["leaker"])?;
     trace.stderr.wait_for_text("Now tracing glibc in /lib/libc.so.6")?;
-    let books = [leak(&mut earlier.process)?, leak(&mut later.process)?];
+    let counts = [leak(&mut earlier.process)?, leak(&mut later.process)?];
     let profile = Profile::of(trace.stop()?)?;
-    check_process(&books[0], earlier.host_pid, &profile)?;
-    check_process(&books[1], later.host_pid, &profile)?;
+    check_process(&counts[0], earlier.host_pid, &profile)?;
+    check_process(&counts[1], later.host_pid, &profile)?;
     assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
     Ok(())
 }
@@ -102,10 +102,10 @@ fn a_name_selects_processes_of_now_and_later() -> Result<()> {
     let mut later = named()?;
     await_probes(later.pid(), earlier.pid())?;
     assert_eq!((patched_libc_offsets(other.pid())?, patched_libc_offsets(trace.pid())?), (vec![], vec![]));
-    let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
+    let counts = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
     let profile = Profile::of(trace.stop()?)?;
-    check_process(&books[0], earlier.pid(), &profile)?;
-    check_process(&books[1], later.pid(), &profile)?;
+    check_process(&counts[0], earlier.pid(), &profile)?;
+    check_process(&counts[1], later.pid(), &profile)?;
     assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
     Ok(())
 }
@@ -125,10 +125,10 @@ fn a_cgroup_selects_its_processes_and_those_below() -> Result<()> {
     let mut later = join("service/worker")?;
     await_probes(later.pid(), earlier.pid())?;
     assert_eq!(patched_libc_offsets(other.pid())?, [0; 0]);
-    let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
+    let counts = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
     let profile = Profile::of(trace.stop()?)?;
-    check_process(&books[0], earlier.pid(), &profile)?;
-    check_process(&books[1], later.pid(), &profile)?;
+    check_process(&counts[0], earlier.pid(), &profile)?;
+    check_process(&counts[1], later.pid(), &profile)?;
     assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
     Ok(())
 }
@@ -156,7 +156,7 @@ fn a_child_that_runs_another_program_loses_the_probes() -> Result<()> {
     assert!(!probed.is_empty() && patched_libc_offsets(worker)? == probed);
     let mut family = Family::after_work(&mut parent)?;
     parent.wait()?;
-    family.0.values_mut().for_each(|books| *books = books.clone().with_live(Some(0)));
+    family.0.values_mut().for_each(|counts| *counts = counts.clone().with_live(Some(0)));
     let profile = Profile::of(trace.stop()?)?;
     assert_eq!(family.0.len(), 3);
     assert!(!profile.notes("selected process"), "{profile}");
@@ -177,11 +177,11 @@ fn processes_that_are_probed_late_or_never_are_counted() -> Result<()> {
     let mut lasting = ready(brief.command()?.arg("leaker"))?;
     trace.signal(libc::SIGCONT)?;
     trace.stderr.wait_for_text("Now tracing glibc")?;
-    let books = leak(&mut lasting)?;
+    let counts = leak(&mut lasting)?;
     let profile = Profile::of(trace.stop()?)?;
     assert!(profile.notes("3 selected processes ran too briefly"), "{profile}");
     assert!(profile.notes("A selected process was probed only after"), "{profile}");
-    check_process(&books, lasting.pid(), &profile)
+    check_process(&counts, lasting.pid(), &profile)
 }
 
 #[test]
@@ -265,10 +265,10 @@ fn fast_patches_only_the_selected() -> Result<()> {
         join(&later)?;
         wait_until("the later process to be traced", || Ok((armed_gates(later.pid())? == 1).then_some(())))?;
         assert!(!is_patched(&other)?);
-        let books = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
+        let counts = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
         let profile = Profile::of(trace.stop()?)?;
-        check_process(&books[0], earlier.pid(), &profile)?;
-        check_process(&books[1], later.pid(), &profile)?;
+        check_process(&counts[0], earlier.pid(), &profile)?;
+        check_process(&counts[1], later.pid(), &profile)?;
         assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
         assert!(!is_patched(&earlier)? && !is_patched(&later)?);
     }

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, program, ready, start};
+use heaptrace_tests::counted::{Attach, Counts, patched_libc_offsets, program, ready, start};
 use heaptrace_tests::{Finished, Process, Program, Trace, copy_executable, heaptrace, heaptrace_path, run};
 
 const PROGRAM: &str = "exact_lifetimes.c";
@@ -111,10 +111,10 @@ fn one_bad_pid_among_several_is_reported_and_remembered() -> Result<()> {
     let mut target = start(PROGRAM, &["exit"])?;
     let pids = format!("{NO_PID},{}", target.pid());
     let trace = Trace::start(heaptrace()?.args(["--track-free", "--format", "json", "-p", &pids]))?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     let finished = trace.finish()?.exited_with(1)?;
     assert!(finished.stderr.contains(&NO_PID.to_string()), "{}", finished.stderr);
-    books.check(&heaptrace_tests::profile::Profile::from_json(finished.json()?)?)
+    counts.check(&heaptrace_tests::profile::Profile::from_json(finished.json()?)?)
 }
 
 #[test]
@@ -147,7 +147,7 @@ fn a_disk_that_fills_during_the_trace_costs_neither_the_old_file_nor_the_report(
     command.args(["--mount", "sh", "-ec", script, "sh"]).arg(directory.path()).arg(heaptrace_path()?);
     let trace = Trace::start(command.args(["--track-free", "-p", &target.pid().to_string()]))?;
     assert!(fs::write(format!("/proc/{}/cwd/filler", trace.pid()), vec![1; 1 << 20]).is_err());
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     target.finish()?;
     let Finished { stdout, stderr, .. } = trace.finish()?.exited_with(1)?;
     assert!(

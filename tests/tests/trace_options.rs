@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, start};
+use heaptrace_tests::counted::{Attach, Counts, patched_libc_offsets, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Trace, wait_until};
 
@@ -26,7 +26,7 @@ fn a_duration_ends_the_trace_and_leaves_the_target() -> Result<()> {
         profile.sites.is_empty() && profile.json["capture"]["duration_ms"].as_u64() >= Some(500),
         "{profile}"
     );
-    Books::after_work(&mut target).map(drop)
+    Counts::after_work(&mut target).map(drop)
 }
 
 #[test]
@@ -34,10 +34,10 @@ fn sigterm_writes_the_report_to_its_file() -> Result<()> {
     let (mut target, directory) = (start(PROGRAM, &["in-first"])?, tempfile::tempdir()?);
     let path = directory.path().join("heap.json");
     let trace = Trace::start(Attach::Best.command(target.pid(), &["--track-free", "-o"])?.arg(&path))?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     trace.signal(libc::SIGTERM)?;
     assert_eq!(trace.finish()?.success()?.stdout, "");
-    books.check(&Profile::from_json(serde_json::from_slice(&std::fs::read(path)?)?)?)
+    counts.check(&Profile::from_json(serde_json::from_slice(&std::fs::read(path)?)?)?)
 }
 
 #[test]
@@ -50,16 +50,16 @@ fn the_changes_of_interval_reports_add_up() -> Result<()> {
         values.flat_map(Profile::from_json).collect()
     };
     wait_until("a first report", || Ok(reports().pop()))?;
-    let books = Books::after_work(&mut target)?;
-    let full = || reports().iter().filter(|report| report.totals == books.totals()).count();
+    let counts = Counts::after_work(&mut target)?;
+    let full = || reports().iter().filter(|report| report.totals == counts.totals()).count();
     wait_until("two reports of all the work", || Ok((full() >= 2).then_some(())))?;
     let reports = reports();
     let changes: Vec<i64> = (reports.iter().flat_map(|report| &report.sites))
         .map(|site| site.json["change"]["live_bytes"].as_i64().context(format!("no change in {}", site.json)))
         .collect::<Result<_>>()?;
-    assert_eq!(u64::try_from(changes.iter().sum::<i64>()).ok(), books.totals().live_bytes, "{changes:?}");
+    assert_eq!(u64::try_from(changes.iter().sum::<i64>()).ok(), counts.totals().live_bytes, "{changes:?}");
     assert_eq!(changes.last(), Some(&0));
-    books.check(&reports[reports.len() - 1])?;
+    counts.check(&reports[reports.len() - 1])?;
     trace.stop()?.success().map(drop)
 }
 
@@ -67,7 +67,7 @@ fn the_changes_of_interval_reports_add_up() -> Result<()> {
 fn an_interval_report_in_text_shows_the_change() -> Result<()> {
     let mut target = start(PROGRAM, &["in-first"])?;
     let mut trace = Trace::attach(target.pid(), &["--track-free", "--interval", "0.2"])?;
-    Books::after_work(&mut target)?;
+    Counts::after_work(&mut target)?;
     trace.stdout.wait_for_text("(+0 B) live in 25 blocks (+0)").map(drop)
 }
 
@@ -111,14 +111,14 @@ fn only_blocks_older_than_min_age_are_live() -> Result<()> {
         target.stdout.wait_for("ready")?;
         std::thread::sleep(min_age + Duration::from_millis(50));
         let before_young = Instant::now();
-        let mut books = Books::after_work(&mut target)?;
+        let mut counts = Counts::after_work(&mut target)?;
         let profile = Profile::of(trace.stop()?)?;
         if before_young.elapsed() < min_age {
-            let young = &mut books.sites.get_mut("by_calloc").context("no young block")?.totals;
+            let young = &mut counts.sites.get_mut("by_calloc").context("no young block")?.totals;
             (young.live_count, young.live_bytes) = (Some(0), Some(0));
             let age = profile.site_of_size(111)?.json["ages"]["oldest_ms"].as_u64().context("no age")?;
             assert!((min_age..=before_old.elapsed()).contains(&Duration::from_millis(age)), "{age}");
-            return books.check(&profile);
+            return counts.check(&profile);
         }
     }
     anyhow::bail!("no report came within a minute")
@@ -152,7 +152,7 @@ fn a_terminal_shows_a_live_status_line() -> Result<()> {
         seen.with_context(|| format!("{:?}", String::from_utf8_lossy(&shown)))
     };
     wait_for("Tracing")?;
-    assert_eq!(Books::after_work(&mut target)?.totals().live_bytes, Some(3700));
+    assert_eq!(Counts::after_work(&mut target)?.totals().live_bytes, Some(3700));
     let status = wait_for("3.6 KiB")?;
     assert!(status.contains('%'), "no cost in {status:?}");
     assert_eq!(shown.iter().filter(|&&byte| byte == b'\n').count(), 1, "the status line scrolls");

@@ -4,7 +4,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, program, ready};
+use heaptrace_tests::counted::{Attach, Counts, patched_libc_offsets, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Program, both_ways, in_guest, run, wait_until};
 
@@ -83,9 +83,9 @@ fn a_seccomp_filter_is_survived(attach: Attach) -> Result<()> {
     let mut command = Program::c("with_seccomp.c").command()?;
     let mut target =
         ready(command.arg("no-probe-calls").arg(program("exact_calls.c").build()?).arg("functions"))?;
-    let (books, profile) = attach.watch(&mut target, &["--track-free"])?;
+    let (counts, profile) = attach.watch(&mut target, &["--track-free"])?;
     target.finish()?.success()?;
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 fn a_stopped_target_stays_stopped(attach: Attach) -> Result<()> {
@@ -118,7 +118,7 @@ fn a_new_trace_clears_the_definitions_of_a_killed_one_but_not_of_a_running_one()
     drop(killed);
     trace()?.stop()?.success()?;
     assert_eq!(definitions_of(killed_pid)?, 0);
-    Books::after_work(&mut target)?.check(&Profile::of(running.stop()?)?)?;
+    Counts::after_work(&mut target)?.check(&Profile::of(running.stop()?)?)?;
     assert_eq!(definitions_of(running_pid)?, 0);
     Ok(())
 }

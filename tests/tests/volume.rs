@@ -1,7 +1,7 @@
 //! Millions of calls: none is lost with the default settings, and a forced loss is counted and shown.
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Attach, Books, start};
+use heaptrace_tests::counted::{Attach, Counts, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Finished, Trace, both_ways};
 
@@ -21,21 +21,21 @@ fn host_only_five_million_live_blocks_are_counted() -> Result<()> {
 }
 
 /// Two threads make over a million pairs of calls while heaptrace is stopped.
-fn while_stopped(args: &[&str]) -> Result<(Books, Finished)> {
+fn while_stopped(args: &[&str]) -> Result<(Counts, Finished)> {
     let mut target = start(PROGRAM, &["flat-out", "600000"])?;
     let trace = Trace::attach(target.pid(), args)?;
     trace.suspend()?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     trace.signal(libc::SIGCONT)?;
-    Ok((books, trace.stop()?.success()?))
+    Ok((counts, trace.stop()?.success()?))
 }
 
 #[test]
 fn host_only_events_seen_and_lost_add_up_to_the_calls() -> Result<()> {
-    let (books, finished) = while_stopped(&["--format", "json"])?;
+    let (counts, finished) = while_stopped(&["--format", "json"])?;
     let profile = Profile::of(finished)?;
     assert!(profile.lost_events > 0 && profile.totals.count > 0, "{profile}");
-    assert_eq!(profile.totals.count + profile.lost_events, books.totals().count, "{profile}");
+    assert_eq!(profile.totals.count + profile.lost_events, counts.totals().count, "{profile}");
     Ok(())
 }
 
@@ -53,12 +53,12 @@ fn host_only_after_a_loss_the_text_calls_live_figures_uncertain() -> Result<()> 
 #[test]
 fn host_only_frees_of_unsampled_blocks_do_not_reach_the_ring() -> Result<()> {
     for sampling in [["--only-nth", "500"], ["--sample-bytes", "16k"]] {
-        let (books, finished) =
+        let (counts, finished) =
             while_stopped(&[&["--track-free", "--format", "json"], &sampling[..]].concat())?;
         let profile = Profile::of(finished)?;
         assert_eq!(profile.lost_events, 0, "{profile}");
         assert!(
-            profile.totals.count.abs_diff(books.totals().count) < books.totals().count * 15 / 100,
+            profile.totals.count.abs_diff(counts.totals().count) < counts.totals().count * 15 / 100,
             "{profile}"
         );
         // Two blocks are live, and each could be a sample that stands for about 500.

@@ -62,7 +62,7 @@ fn host_only_static_mimalloc_without_mi_malloc() -> Result<()> {
     let path = with_static_mimalloc("few_mimalloc_calls.c")?.build()?;
     let symbols = run(Command::new("nm").arg(&path))?.success()?.stdout;
     assert!(symbols.contains(" mi_malloc_aligned\n") && !symbols.contains(" mi_malloc\n"), "{symbols}");
-    let (books, profile) =
+    let (counts, profile) =
         Attach::Best.watch(&mut ready(Command::new(path).arg("aligned-only"))?, &["--track-free"])?;
-    books.check(&profile)
+    counts.check(&profile)
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::{Attach, Books, program, ready};
+use heaptrace_tests::counted::{Attach, Counts, program, ready};
 use heaptrace_tests::profile::{Profile, Totals};
 use heaptrace_tests::{Program, both_ways, heaptrace, run};
 
@@ -49,16 +49,16 @@ fn check(attach: Attach, program: Program, allocator: &str) -> Result<()> {
 
 fn check_by(attach: Attach, program: &Program, allocator: &str) -> Result<()> {
     let mut target = ready(program.command()?.arg("everything"))?;
-    let (books, mut profile) = attach.watch(&mut target, &["--track-free"])?;
+    let (counts, mut profile) = attach.watch(&mut target, &["--track-free"])?;
     // A `new` or a proxy that gets its block from a C function is that function's caller.
     for site in &mut profile.sites {
         let is_proxy = |frame: &&serde_json::Value| frame["module"].to_string().contains("tbbmalloc_proxy");
         site.functions.drain(..site.frames().iter().take_while(is_proxy).count());
         site.functions.retain(|name| !name.starts_with("operator new") && !name.starts_with("mi_"));
     }
-    books.check(&profile)?;
+    counts.check(&profile)?;
     if !matches!(attach, Attach::Gate) {
-        books.check_uncounted(&profile)?;
+        counts.check_uncounted(&profile)?;
     }
     let found = profile.json["processes"][0]["allocators"].as_array().context("no allocators")?;
     assert!(found.contains(&allocator.into()), "{profile}");
@@ -191,10 +191,10 @@ fn an_allocator_loaded_after_the_attach(attach: Attach) -> Result<()> {
     target.send("")?;
     target.stdout.wait_for("ready")?;
     trace.stderr.wait_for_text("Now tracing mimalloc")?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     let profile = Profile::of(trace.stop()?)?;
     assert!(profile.notes("after it was loaded were not seen"), "{profile}");
-    books.check_sites(profile.through("in_library")).with_context(|| profile.to_string())
+    counts.check_sites(profile.through("in_library")).with_context(|| profile.to_string())
 }
 
 #[test]

@@ -104,11 +104,11 @@ fn a_trace_makes_way_for_a_growing_target_and_reports() -> Result<()> {
     scene.hold(88 - held)
 }
 
-/// Its books take more for such a block than the target does.
+/// Its tables take more for such a block than the target does.
 #[test]
 #[ignore = "runs in a guest"]
-fn a_trace_ends_before_its_books_fill_the_room() -> Result<()> {
-    let mut scene = Scene::new("growing-books", 24)?;
+fn a_trace_ends_before_its_tables_fill_the_room() -> Result<()> {
+    let mut scene = Scene::new("growing-tables", 24)?;
     scene.limit(scene.used()? + 32 * MIB)?;
     let mut trace = Trace::start(&mut scene.beside("--preload --track-free --format=json")?)?;
     while trace.is_running()? && !trace.stderr.text().contains("ended early") {

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use anyhow::Result;
 use heaptrace_tests::container::Container;
-use heaptrace_tests::counted::{Attach, Books, program, ready};
+use heaptrace_tests::counted::{Attach, Counts, program, ready};
 use heaptrace_tests::family::Family;
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Trace, both_ways, heaptrace_path, run};
@@ -20,10 +20,10 @@ fn a_contained_target_is_traced_by_its_host_pid(attach: Attach) -> Result<()> {
     let mut container = Container::start(&program("allocators.c").build()?, &["everything"])?;
     let trace =
         Trace::start(&mut attach.command(container.host_pid, &["--track-free", "--format", "json"])?)?;
-    let books = Books::after_work(&mut container.process)?;
+    let counts = Counts::after_work(&mut container.process)?;
     container.process.finish()?.success()?;
     let profile = Profile::of(trace.finish()?)?;
-    books.check(&profile)?;
+    counts.check(&profile)?;
     for site in &profile.sites {
         let frame = &site.frames()[0];
         assert!(site.pid == container.host_pid && site.complete, "{profile}");
@@ -68,12 +68,12 @@ fn heaptrace_runs_in_a_pid_namespace(attach: Attach) -> Result<()> {
     let mut shell = ready(&mut command)?;
     fs::write(directory.path().join("go"), "")?;
     shell.stderr.wait_for("Tracing")?;
-    let books = Books::after_work(&mut shell)?;
+    let counts = Counts::after_work(&mut shell)?;
     shell.finish()?.success()?;
     let profile = read_report(&directory)?;
     let pid: u32 = fs::read_to_string(directory.path().join("pid"))?.trim().parse()?;
     assert!(profile.sites.iter().all(|site| site.pid == pid && site.complete), "{profile}");
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 #[test]

@@ -14,10 +14,10 @@ fn every_function_and_its_odd_cases() -> Result<()> {
 #[test]
 fn host_only_size_filters_and_no_frees() -> Result<()> {
     let args = ["--track-free", "--min-size", "100", "--max-size", "200"];
-    let (books, profile) = Attach::Gate.watch(&mut start("exact_calls.c", &["size-range"])?, &args)?;
-    books.check(&profile)?;
-    let (books, profile) = Attach::Gate.watch(&mut start("exact_calls.c", &["functions"])?, &[])?;
-    books.with_live(None).check(&profile)
+    let (counts, profile) = Attach::Gate.watch(&mut start("exact_calls.c", &["size-range"])?, &args)?;
+    counts.check(&profile)?;
+    let (counts, profile) = Attach::Gate.watch(&mut start("exact_calls.c", &["functions"])?, &[])?;
+    counts.with_live(None).check(&profile)
 }
 
 #[test]
@@ -30,12 +30,12 @@ fn racing_threads() -> Result<()> {
 #[test]
 fn host_only_through_tracefs() -> Result<()> {
     let args = ["--track-free", "--fast", "--sample-bytes", "0"];
-    let (books, profile) = Attach::Tracefs.watch(&mut start("exact_calls.c", &["functions"])?, &args)?;
-    books.check(&profile)
+    let (counts, profile) = Attach::Tracefs.watch(&mut start("exact_calls.c", &["functions"])?, &args)?;
+    counts.check(&profile)
 }
 
 #[test]
-fn children_have_books_of_their_own() -> Result<()> {
+fn children_have_counts_of_their_own() -> Result<()> {
     for scenario in ["siblings", "generations", "threads"].into_iter().take(if in_guest() { 1 } else { 3 }) {
         let mut target = start("family.c", &[scenario])?;
         let trace = Attach::Gate.trace(&target, &["--track-free", "--follow-forks"])?;
@@ -47,9 +47,9 @@ fn children_have_books_of_their_own() -> Result<()> {
 
 fn estimate(program: Program, scenario: [&str; 2], sampling: &[&str]) -> Result<Profile> {
     let mut target = ready(program.command()?.args(scenario))?;
-    let (books, profile) =
+    let (counts, profile) =
         Attach::Best.watch(&mut target, &[&["--fast", "--track-free"], sampling].concat())?;
-    books.check_estimates(&profile)?;
+    counts.check_estimates(&profile)?;
     let mut frames = profile.sites.iter().flat_map(|site| site.frames());
     ensure!(!frames.any(|frame| frame["module"].to_string().contains("gate")), "{profile}");
     Ok(profile)

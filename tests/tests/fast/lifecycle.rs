@@ -35,10 +35,10 @@ fn a_command_is_patched_before_its_first_call() -> Result<()> {
         let mut trace = Process::spawn(&mut command)?;
         trace.send("")?;
         trace.stdout.wait_for("ready")?;
-        let books = Books::read(&mut trace)?;
+        let counts = Counts::read(&mut trace)?;
         trace.finish()?.success()?;
         let profile = saved(&report)?;
-        books.check_sites(profile.through("periodic"))?;
+        counts.check_sites(profile.through("periodic"))?;
         assert!(!profile.notes("patched"), "{profile}");
     }
     Ok(())
@@ -55,11 +55,11 @@ fn host_only_the_gap_after_exec_is_stated() -> Result<()> {
     let child: u32 =
         fs::read_to_string(format!("/proc/{0}/task/{0}/children", trace.pid()))?.trim().parse()?;
     wait_until("the new program's gate", || Ok((armed_gates(child)? == 1).then_some(())))?;
-    let books = Books::after_work(&mut trace)?;
+    let counts = Counts::after_work(&mut trace)?;
     trace.finish()?.success()?;
     let profile = saved(&report)?;
     assert!(profile.notes("patched only after"), "{profile}");
-    books.check_sites(profile.through("main"))
+    counts.check_sites(profile.through("main"))
 }
 
 #[test]
@@ -71,10 +71,10 @@ fn host_only_an_allocator_that_is_loaded_later_gets_a_gate() -> Result<()> {
     target.send("")?;
     target.stdout.wait_for("ready")?;
     wait_until("the second gate", || Ok((armed_gates(target.pid())? == 2).then_some(())))?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     let profile = Profile::of(trace.stop()?)?;
     assert!(profile.notes("patched only after"), "{profile}");
-    books.check_sites(profile.through("in_library"))
+    counts.check_sites(profile.through("in_library"))
 }
 
 #[test]
@@ -90,8 +90,8 @@ fn host_only_a_container() -> Result<()> {
     let mut container = Container::start(&program("exact_calls.c").build()?, &["functions"])?;
     let trace =
         Trace::start(&mut Attach::Gate.command(container.host_pid, &["--track-free", "--format", "json"])?)?;
-    let books = Books::after_work(&mut container.process)?;
-    books.check(&Profile::of(trace.stop()?)?)
+    let counts = Counts::after_work(&mut container.process)?;
+    counts.check(&Profile::of(trace.stop()?)?)
 }
 
 #[test]
@@ -120,8 +120,8 @@ fn host_only_a_second_trace_is_refused_and_the_first_stays_right() -> Result<()>
         let trace = first.trace(&target, &["--track-free"])?;
         let refusal = run(&mut second.command(target.pid(), &["--track-free"])?)?.exited_with(1)?.stderr;
         assert!(refusal.contains(reason), "{first:?}, {second:?}: {refusal}");
-        let books = Books::after_work(&mut target)?;
-        books.check(&Profile::of(trace.stop()?)?)?;
+        let counts = Counts::after_work(&mut target)?;
+        counts.check(&Profile::of(trace.stop()?)?)?;
     }
     Ok(())
 }
@@ -135,8 +135,8 @@ fn host_only_any_trace_takes_over_from_one_that_was_killed() -> Result<()> {
         killed.wait()?;
         assert!(is_patched(target.pid())?);
         run(heaptrace()?.args(["doctor", "-p", &target.pid().to_string()]))?.success()?;
-        let (books, profile) = next.watch(&mut target, &["--track-free"])?;
-        books.check(&profile)?;
+        let (counts, profile) = next.watch(&mut target, &["--track-free"])?;
+        counts.check(&profile)?;
         assert_eq!((is_patched(target.pid())?, gates(target.pid())?), (false, 1));
     }
     Ok(())
@@ -151,8 +151,8 @@ fn host_only_the_background_trace_goes_off_and_on() -> Result<()> {
     order(&["off"])?;
     assert_eq!(armed_gates(target.pid())?, 0);
     order(&["on"])?;
-    let books = Books::after_work(&mut target)?;
-    books.check(&Profile::of(order(&["dump", "--format", "json"])?)?)?;
+    let counts = Counts::after_work(&mut target)?;
+    counts.check(&Profile::of(order(&["dump", "--format", "json"])?)?)?;
     order(&["stop"])?;
     assert!(!is_patched(target.pid())?);
     Ok(())
@@ -162,8 +162,8 @@ fn host_only_the_background_trace_goes_off_and_on() -> Result<()> {
 fn host_only_the_cost_includes_the_calls_that_are_not_sampled() -> Result<()> {
     let mut target = start("sampled.c", &["periodic", "500000"])?;
     let args = ["--fast", "--sample-bytes", "1G", "--internal-stats"];
-    let (books, profile) = Attach::Best.watch(&mut target, &args)?;
-    assert_eq!(profile.json["internal"]["counters"]["gate_calls"], books.totals().count);
+    let (counts, profile) = Attach::Best.watch(&mut target, &args)?;
+    assert_eq!(profile.json["internal"]["counters"]["gate_calls"], counts.totals().count);
     assert!(profile.json["overhead"]["cpu_ms"].as_f64() > Some(2.0), "{profile}");
     Ok(())
 }

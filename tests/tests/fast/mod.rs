@@ -8,7 +8,7 @@ mod unharmed;
 use std::fs;
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::counted::{Attach, Books, patched_libc_offsets, program, ready, start};
+use heaptrace_tests::counted::{Attach, Counts, patched_libc_offsets, program, ready, start};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Program, Trace, heaptrace, in_guest, run, wait_until};
 

@@ -137,8 +137,8 @@ fn host_only_a_seccomp_filter_is_read_and_never_tried() -> Result<()> {
         ready(command.arg(filter).arg(program("exact_calls.c").build()?).arg("functions"))
     };
     for filter in ["no-probe-calls", "no-memfd"] {
-        let (books, profile) = Attach::Gate.watch(&mut confined(filter)?, &["--track-free"])?;
-        books.check(&profile)?;
+        let (counts, profile) = Attach::Gate.watch(&mut confined(filter)?, &["--track-free"])?;
+        counts.check(&profile)?;
     }
     let mut target = confined("kill-memfd")?;
     let pid = target.pid().to_string();
@@ -147,5 +147,5 @@ fn host_only_a_seccomp_filter_is_read_and_never_tried() -> Result<()> {
     let diagnosis = run(heaptrace()?.args(["doctor", "-p", &pid]))?.stdout;
     assert!(diagnosis.contains("forbids memfd_create"), "{diagnosis}");
     assert_eq!((is_patched(target.pid())?, gates(target.pid())?), (false, 0));
-    Books::after_work(&mut target).map(drop)
+    Counts::after_work(&mut target).map(drop)
 }

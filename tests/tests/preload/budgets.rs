@@ -29,7 +29,7 @@ fn host_only_each_lost_block_of_a_script_passes_the_budget() -> Result<()> {
 }
 
 #[test]
-fn host_only_a_program_that_is_not_traced_fails_the_job_until_it_is_excused() -> Result<()> {
+fn host_only_a_program_that_is_not_traced_fails_the_job_until_it_is_allowed() -> Result<()> {
     let user = User::nobody()?;
     user.install(&program(PROGRAM))?;
     let wrapper = user.install(&program("own_malloc.c").flags(["-shared", "-fPIC"]).named("own.so"))?;

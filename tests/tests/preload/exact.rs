@@ -1,7 +1,7 @@
 //! The programs of the tracer's tests give the same figures through the library.
 
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::{Books, program, ready};
+use heaptrace_tests::counted::{Counts, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Daemon, Program, family, in_guest};
@@ -9,8 +9,8 @@ use heaptrace_tests::{Daemon, Program, family, in_guest};
 use super::{attach, launcher, report, start_waiting, watch};
 
 fn check_exact(program: &Program, scenario: &[&str]) -> Result<Profile> {
-    let (books, profile) = watch(program, scenario, &["--track-free"])?;
-    books.check(&profile).and_then(|()| books.check_uncounted(&profile)).context(scenario[0].to_owned())?;
+    let (counts, profile) = watch(program, scenario, &["--track-free"])?;
+    counts.check(&profile).and_then(|()| counts.check_uncounted(&profile)).context(scenario[0].to_owned())?;
     Ok(profile)
 }
 
@@ -32,10 +32,10 @@ fn host_only_totals_and_blocks_pass_four_gigabytes() -> Result<()> {
 #[test]
 fn a_size_range_and_a_trace_with_no_frees() -> Result<()> {
     let range = ["--track-free", "--min-size", "100", "--max-size", "200"];
-    let (books, profile) = watch(&program("exact_calls.c"), &["size-range"], &range)?;
-    books.check(&profile)?;
-    let (books, profile) = watch(&program("exact_calls.c"), &["functions"], &[])?;
-    books.with_live(None).check(&profile)
+    let (counts, profile) = watch(&program("exact_calls.c"), &["size-range"], &range)?;
+    counts.check(&profile)?;
+    let (counts, profile) = watch(&program("exact_calls.c"), &["functions"], &[])?;
+    counts.with_live(None).check(&profile)
 }
 
 #[test]
@@ -59,9 +59,9 @@ fn a_target_that_exits_keeps_its_blocks() -> Result<()> {
     let user = User::nobody()?;
     let mut target = start_waiting(&user, &program("exact_lifetimes.c"), &["exit"])?;
     let trace = attach(&user, &target, &["--track-free"])?;
-    let (books, profile) = (Books::after_work(&mut target)?, Profile::of(trace.finish()?)?);
+    let (counts, profile) = (Counts::after_work(&mut target)?, Profile::of(trace.finish()?)?);
     assert_eq!(profile.json["processes"][0]["exited"], true);
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 /// Neither image is position-independent, so they have different code at the same addresses.
@@ -73,11 +73,11 @@ fn exec_ends_the_old_blocks_and_the_new_image_counts_from_its_start() -> Result<
         let mut run = ready(
             launcher(&user, &[], user.install(&first)?).args([scenario, "1"]).env("NEXT_IMAGE", &next),
         )?;
-        let mut books = Books::after_work(&mut run)?.with_live(Some(0));
-        books.sites.extend(Books::read(&mut run)?.sites);
+        let mut counts = Counts::after_work(&mut run)?.with_live(Some(0));
+        counts.sites.extend(Counts::read(&mut run)?.sites);
         run.finish()?.success()?;
         let profile = report(&user)?;
-        super::check_own_sites(&books, &profile)?;
+        super::check_own_sites(&counts, &profile)?;
         for site in profile.through("second") {
             assert!(site.complete && site.frames()[0]["module"].as_str() == next.to_str(), "{profile}");
         }
@@ -86,13 +86,13 @@ fn exec_ends_the_old_blocks_and_the_new_image_counts_from_its_start() -> Result<
 }
 
 #[test]
-fn children_and_their_programs_have_books_of_their_own() -> Result<()> {
+fn children_and_their_programs_have_counts_of_their_own() -> Result<()> {
     for scenario in ["siblings", "generations", "execs"] {
         let user = User::nobody()?;
         let mut run = ready(launcher(&user, &[], user.install(&program("family.c"))?).arg(scenario))?;
-        let books = family::Family::after_work(&mut run)?;
+        let counts = family::Family::after_work(&mut run)?;
         run.finish()?.success()?;
-        books.check(&report(&user)?).context(scenario)?;
+        counts.check(&report(&user)?).context(scenario)?;
     }
     Ok(())
 }
@@ -116,8 +116,8 @@ fn estimates_are_within_their_margin() -> Result<()> {
     let mixed = [("mixed", "200000", "--sample-bytes=8k"), ("storm", "40000", "--sample-bytes=6k")];
     let periodic = [("periodic", "32000", "--only-nth=20"), ("periodic", "32000", "--sample-bytes=4k")];
     for (scenario, calls, rate) in periodic.into_iter().chain(mixed.into_iter().filter(|_| !in_guest())) {
-        let (books, profile) = watch(&program("sampled.c"), &[scenario, calls], &["--track-free", rate])?;
-        books.check_estimates(&profile)?;
+        let (counts, profile) = watch(&program("sampled.c"), &[scenario, calls], &["--track-free", rate])?;
+        counts.check_estimates(&profile)?;
     }
     Ok(())
 }
@@ -152,8 +152,8 @@ fn stacks_on_a_signal_stack_are_whole_once_heaptrace_has_seen_one() -> Result<()
     target.send("")?;
     target.stdout.wait_for("ready")?;
     daemon.catch_up()?;
-    let (books, profile) = (Books::after_work(&mut target)?, daemon.profile()?);
-    books.check(&profile)?;
+    let (counts, profile) = (Counts::after_work(&mut target)?, daemon.profile()?);
+    counts.check(&profile)?;
     let mut sites: Vec<_> = profile
         .sites
         .iter()
@@ -165,12 +165,12 @@ fn stacks_on_a_signal_stack_are_whole_once_heaptrace_has_seen_one() -> Result<()
 }
 
 fn check_allocator(program: Program, allocator: &str) -> Result<()> {
-    let (books, mut profile) = watch(&program, &["everything"], &["--track-free"])?;
+    let (counts, mut profile) = watch(&program, &["everything"], &["--track-free"])?;
     // A `new` or a proxy that gets its block from a C function is that function's caller.
     for site in &mut profile.sites {
         site.functions.retain(|name| !name.starts_with("operator new") && !name.starts_with("mi_"));
     }
-    books.check(&profile).and_then(|()| books.check_uncounted(&profile)).context(allocator.to_owned())?;
+    counts.check(&profile).and_then(|()| counts.check_uncounted(&profile)).context(allocator.to_owned())?;
     assert!(profile.json["processes"][0]["allocators"].to_string().contains(allocator), "{profile}");
     assert!(
         profile.sites.iter().all(|site| site.frame("main").is_some()) && !profile.notes("not counted"),

@@ -59,7 +59,7 @@ fn a_filter_from_before_the_start_has_been_tested() -> Result<()> {
     Ok(())
 }
 
-/// The worker hears its master's doorbell.
+/// The worker reads its master's segment for attach requests.
 #[test]
 fn a_filtered_worker_outlives_a_trace_of_its_master() -> Result<()> {
     let user = User::nobody()?;

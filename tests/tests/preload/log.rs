@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Books, program, ready};
+use heaptrace_tests::counted::{Counts, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Program, in_guest, run};
@@ -18,9 +18,9 @@ fn alone(user: &User, program: Program, scenario: &str, redirection: &str) -> Re
     ready(user.command("bash").args(["-c", &script]).arg(path).env("LIBRARY", library.trim()))
 }
 
-fn finish(mut process: Process) -> Result<Books> {
-    let books = Books::after_work(&mut process)?;
-    process.finish()?.success().map(|_| books)
+fn finish(mut process: Process) -> Result<Counts> {
+    let counts = Counts::after_work(&mut process)?;
+    process.finish()?.success().map(|_| counts)
 }
 
 fn read(user: &User, log: &str) -> Result<Profile> {
@@ -46,7 +46,7 @@ fn records(user: &User, log: &str) -> Result<Vec<String>> {
 fn both_logs_have_the_programs_own_figures_and_the_same_records() -> Result<()> {
     for scenario in ["functions", "edge-cases", "failures"].into_iter().take(if in_guest() { 1 } else { 3 }) {
         let user = User::nobody()?;
-        let books = finish(alone(&user, program("exact_calls.c"), scenario, ">alone.log")?)?;
+        let counts = finish(alone(&user, program("exact_calls.c"), scenario, ">alone.log")?)?;
         finish(ready(user.heaptrace().args([
             "log",
             "--preload",
@@ -56,8 +56,8 @@ fn both_logs_have_the_programs_own_figures_and_the_same_records() -> Result<()> 
             "./exact_calls",
             scenario,
         ]))?)?;
-        books.check(&read(&user, "traced.log")?)?;
-        assert_eq!(read(&user, "alone.log")?.totals, books.totals());
+        counts.check(&read(&user, "traced.log")?)?;
+        assert_eq!(read(&user, "alone.log")?.totals, counts.totals());
         assert_eq!(records(&user, "alone.log")?, records(&user, "traced.log")?);
     }
     Ok(())
@@ -100,10 +100,10 @@ fn host_only_other_allocators_and_vfork_keep_the_totals_true() -> Result<()> {
         let user = User::nobody()?;
         let mut process = alone(&user, program, scenario, ">log")?;
         let before = read(&user, "log").map_or(0, |profile| profile.totals.live_bytes.unwrap_or(0));
-        let books = Books::after_work(&mut process)?;
+        let counts = Counts::after_work(&mut process)?;
         assert_eq!(
             read(&user, "log")?.totals.live_bytes.map(|live| live - before),
-            books.totals().live_bytes
+            counts.totals().live_bytes
         );
         assert!(!std::fs::read_to_string(user.path("log"))?.contains(" !f"));
     }

@@ -14,7 +14,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_tests::counted::{Books, program, ready};
+use heaptrace_tests::counted::{Counts, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Program, Trace};
@@ -42,13 +42,13 @@ fn attach(user: &User, target: &Process, args: &[&str]) -> Result<Trace> {
     Ok(trace)
 }
 
-/// Traces a waiting target from the line that starts it until it has printed its books.
-fn watch(program: &Program, scenario: &[&str], args: &[&str]) -> Result<(Books, Profile)> {
+/// Traces a waiting target from the line that starts it until it has printed its counts.
+fn watch(program: &Program, scenario: &[&str], args: &[&str]) -> Result<(Counts, Profile)> {
     let user = User::nobody()?;
     let mut target = start_waiting(&user, program, scenario)?;
     let trace = attach(&user, &target, args)?;
-    let (books, profile) = (Books::after_work(&mut target)?, Profile::of(trace.stop()?)?);
-    target.finish()?.success().map(|_| (books, profile))
+    let (counts, profile) = (Counts::after_work(&mut target)?, Profile::of(trace.stop()?)?);
+    target.finish()?.success().map(|_| (counts, profile))
 }
 
 /// `heaptrace --preload --track-free ARGS -- PROGRAM`, with the profile in [`REPORT`].
@@ -67,21 +67,21 @@ fn launch(user: &User, args: &[&str], scenario: &[&str]) -> Result<Process> {
     ready(launcher(user, args, user.install(&program(PROGRAM))?).args(scenario))
 }
 
-/// The C library allocates for itself too, so only the sites in the books are compared.
-fn check_own_sites(books: &Books, profile: &Profile) -> Result<()> {
-    let is_own = |name: &String| books.sites.contains_key(name);
-    ensure!(!books.sites.is_empty() && profile.lost_events == 0, "{profile}");
+/// The C library allocates for itself too, so only the sites in the counts are compared.
+fn check_own_sites(counts: &Counts, profile: &Profile) -> Result<()> {
+    let is_own = |name: &String| counts.sites.contains_key(name);
+    ensure!(!counts.sites.is_empty() && profile.lost_events == 0, "{profile}");
     let own = profile.sites.iter().filter(|site| site.functions.first().is_some_and(is_own));
-    books.check_sites(own).with_context(|| profile.to_string())
+    counts.check_sites(own).with_context(|| profile.to_string())
 }
 
 /// Plays a scenario as a command, and checks its own sites.
 fn check_launched(user: &User, scenario: &[&str]) -> Result<Profile> {
     let mut heaptrace = launch(user, &[], scenario)?;
-    let books = Books::after_work(&mut heaptrace)?;
+    let counts = Counts::after_work(&mut heaptrace)?;
     heaptrace.finish()?.success()?;
     let profile = report(user)?;
-    check_own_sites(&books, &profile).map(|()| profile)
+    check_own_sites(&counts, &profile).map(|()| profile)
 }
 
 fn shares_a_ring(pid: u32) -> Result<bool> {

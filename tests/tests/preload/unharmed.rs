@@ -1,7 +1,7 @@
 //! The target lives and behaves as it would, whatever it or heaptrace does.
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Books, program, ready};
+use heaptrace_tests::counted::{Counts, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Program, in_guest, run, wait_until};
@@ -48,11 +48,11 @@ fn a_stopped_heaptrace_holds_nothing_up_and_its_losses_are_counted() -> Result<(
     target.send("")?;
     target.stdout.wait_for("ready")?;
     trace.suspend()?;
-    let books = Books::after_work(&mut target)?;
+    let counts = Counts::after_work(&mut target)?;
     trace.signal(libc::SIGCONT)?;
     let profile = Profile::of(trace.stop()?)?;
     assert!(profile.lost_events > 10_000, "{profile}");
-    assert_eq!(profile.totals.count + profile.lost_events, books.totals().count, "{profile}");
+    assert_eq!(profile.totals.count + profile.lost_events, counts.totals().count, "{profile}");
     Ok(())
 }
 
@@ -61,9 +61,9 @@ fn a_small_ring_loses_nothing() -> Result<()> {
     let user = User::nobody()?;
     let mut heaptrace =
         launch(&user, &["--buffer-size=64k"], &["work", if in_guest() { "5000" } else { "200000" }])?;
-    let books = Books::after_work(&mut heaptrace)?;
+    let counts = Counts::after_work(&mut heaptrace)?;
     heaptrace.finish()?.success()?;
-    check_own_sites(&books, &report(&user)?)
+    check_own_sites(&counts, &report(&user)?)
 }
 
 #[test]
@@ -89,8 +89,8 @@ fn an_orphan_is_waited_for() -> Result<()> {
 fn calls_in_signal_handlers_and_after_jumps_out_of_them() -> Result<()> {
     check_launched(&User::nobody()?, &["timer"])?;
     for scenario in ["handlers", "handlers_above", "timeouts"] {
-        let (books, profile) = watch(&program("interrupted.c"), &[scenario], &["--track-free"])?;
-        books.check(&profile)?;
+        let (counts, profile) = watch(&program("interrupted.c"), &[scenario], &["--track-free"])?;
+        counts.check(&profile)?;
     }
     Ok(())
 }
@@ -134,19 +134,19 @@ fn libraries_that_come_and_go_keep_their_names() -> Result<()> {
 #[test]
 fn closing_every_descriptor_and_clearing_the_environment_ends_nothing() -> Result<()> {
     check_launched(&User::nobody()?, &["closes-and-clears"])?;
-    let (books, profile) = watch(&program(PROGRAM), &["closed-before"], &["--track-free"])?;
-    books.check(&profile)
+    let (counts, profile) = watch(&program(PROGRAM), &["closed-before"], &["--track-free"])?;
+    counts.check(&profile)
 }
 
 #[test]
 fn a_crash_is_reported_with_every_call() -> Result<()> {
     let user = User::nobody()?;
     let mut heaptrace = launch(&user, &[], &["crash"])?;
-    let books = Books::after_work(&mut heaptrace)?;
+    let counts = Counts::after_work(&mut heaptrace)?;
     heaptrace.finish()?.exited_with(128 + libc::SIGSEGV)?;
     let profile = report(&user)?;
     assert_eq!(profile.json["endings"][0]["signal"], libc::SIGSEGV, "{profile}");
-    books.check(&profile)
+    counts.check(&profile)
 }
 
 #[test]
@@ -173,7 +173,7 @@ fn a_command_goes_on_when_its_trace_ends_first() -> Result<()> {
     let user = User::nobody()?;
     let mut heaptrace = launch(&user, &["--duration=100ms"], &["work"])?;
     wait_until("the report", || Ok(user.path(super::REPORT).exists().then_some(())))?;
-    Books::after_work(&mut heaptrace)?;
+    Counts::after_work(&mut heaptrace)?;
     heaptrace.finish()?.success()?;
     assert_eq!(report(&user)?.through("keep").count(), 0);
     Ok(())
@@ -187,7 +187,7 @@ fn host_only_sanitizers_work_as_before() -> Result<()> {
     // With more random bits in its addresses than it expects, ThreadSanitizer cannot start at all.
     let mut threads =
         ready(launcher(&user, &[], "setarch").arg("-R").arg(sanitized("thread")?).arg("thread-exits"))?;
-    Books::after_work(&mut threads)?;
+    Counts::after_work(&mut threads)?;
     threads.finish()?.success()?;
 
     let leaky = user.install(&Program::c("leaky_suite.c").flags(["-g", "-fsanitize=leak"]))?;
@@ -195,7 +195,7 @@ fn host_only_sanitizers_work_as_before() -> Result<()> {
     assert!(said.contains(" in leak "), "{said}");
     let mut addresses =
         ready(launcher(&user, &[], "setarch").arg("-R").arg(sanitized("address")?).arg("work"))?;
-    Books::after_work(&mut addresses)?;
+    Counts::after_work(&mut addresses)?;
     addresses.finish()?.success().map(drop)
 }
 
@@ -205,9 +205,9 @@ fn host_only_glibcs_checks_of_the_heap_stay_on() -> Result<()> {
     let mut command = launcher(&user, &[], user.install(&program(PROGRAM))?);
     command.arg("checked-heap").env("LD_PRELOAD", "libc_malloc_debug.so.0").env("MALLOC_CHECK_", "3");
     let mut heaptrace = ready(&mut command)?;
-    let books = Books::after_work(&mut heaptrace)?;
+    let counts = Counts::after_work(&mut heaptrace)?;
     heaptrace.finish()?.success()?;
-    check_own_sites(&books, &report(&user)?)
+    check_own_sites(&counts, &report(&user)?)
 }
 
 /// The target makes too few calls to fill a ring, or to reach its next sample.

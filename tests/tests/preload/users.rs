@@ -1,7 +1,7 @@
 //! Root's command is traced when it goes on as another user.
 
 use anyhow::{Context, Result};
-use heaptrace_tests::counted::{Books, program, ready};
+use heaptrace_tests::counted::{Counts, program, ready};
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Program, heaptrace_path, run};
 
@@ -24,10 +24,10 @@ fn host_only_it_counts_from_its_first_call_with_a_containers_capabilities_too() 
         command.arg(format!("--bounding-set={bounds}")).arg(heaptrace_path()?);
         command.args(["--preload", "--track-free", "-o", REPORT, "--"]).args(as_user(UID).split(' '));
         let mut heaptrace = ready(command.arg(&target).arg("work"))?;
-        let books = Books::after_work(&mut heaptrace)?;
+        let counts = Counts::after_work(&mut heaptrace)?;
         heaptrace.finish()?.success()?;
         let profile = report(&root)?;
-        check_own_sites(&books, &profile)?;
+        check_own_sites(&counts, &profile)?;
         assert!(!profile.notes("missing") && !profile.notes("sudo"), "{profile}");
     }
     Ok(())
@@ -52,9 +52,9 @@ fn a_static_wrapper_is_not_refused() -> Result<()> {
     let wrapper = root.install(&Program::c("with_seccomp.c").flags(["-static"]))?;
     let target = root.install(&program(PROGRAM))?;
     let mut heaptrace = ready(launcher(&root, &[], wrapper).arg("no-bpf").arg(target).arg("work"))?;
-    let books = Books::after_work(&mut heaptrace)?;
+    let counts = Counts::after_work(&mut heaptrace)?;
     heaptrace.finish()?.success()?;
-    check_own_sites(&books, &report(&root)?)
+    check_own_sites(&counts, &report(&root)?)
 }
 
 #[test]
@@ -72,8 +72,8 @@ fn host_only_a_user_without_the_secret_is_not_let_in() -> Result<()> {
 
     let segments = std::fs::read_to_string("/proc/sysvipc/shm")?;
     let mut rows = segments.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
-    let lobby = rows.find(|row| row[1] == fields[0]).context("there is no lobby")?;
-    assert_eq!([lobby[2], lobby[7]], ["1600", &UID.to_string()]);
-    Books::after_work(&mut heaptrace)?;
+    let control = rows.find(|row| row[1] == fields[0]).context("there is no control block")?;
+    assert_eq!([control[2], control[7]], ["1600", &UID.to_string()]);
+    Counts::after_work(&mut heaptrace)?;
     heaptrace.finish()?.success().map(drop)
 }

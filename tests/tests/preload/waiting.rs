@@ -1,7 +1,7 @@
 //! A library that waits serves its own user, and nobody else.
 
 use anyhow::Result;
-use heaptrace_tests::counted::{Books, program, ready};
+use heaptrace_tests::counted::{Counts, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::{NOBODY, User};
 use heaptrace_tests::{Trace, run, wait_until};
@@ -45,7 +45,7 @@ fn another_user_and_a_second_trace_are_refused() -> Result<()> {
     assert!(run(user.heaptrace().args(["doctor", "-p", &pid]))?.success()?.stdout.contains("it waits"));
     let trace = attach(&user, &target, &["--track-free"])?;
     assert!(refusal(&user)?.stderr.contains("twice"));
-    Books::after_work(&mut target)?.check(&Profile::of(trace.stop()?)?)
+    Counts::after_work(&mut target)?.check(&Profile::of(trace.stop()?)?)
 }
 
 #[test]
@@ -53,7 +53,7 @@ fn root_may_use_it_too() -> Result<()> {
     let user = User::nobody()?;
     let mut target = start_waiting(&user, &program(PROGRAM), &["work"])?;
     let trace = attach(&User::new(0)?, &target, &["--track-free"])?;
-    Books::after_work(&mut target)?.check(&Profile::of(trace.stop()?)?)
+    Counts::after_work(&mut target)?.check(&Profile::of(trace.stop()?)?)
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn a_process_without_it_gets_the_remedy() -> Result<()> {
     Ok(())
 }
 
-/// The workers share their master's doorbell.
+/// The workers share their master's segment for attach requests.
 #[test]
 fn workers_are_traced_apart_or_together() -> Result<()> {
     let user = User::nobody()?;
@@ -133,11 +133,11 @@ fn a_new_program_is_asked_again_and_the_gap_is_told_of() -> Result<()> {
     let path = user.install(&program("exact_lifetimes.c"))?;
     let mut target = ready(user.waiting(&path)?.arg("exec").env("NEXT_IMAGE", &path))?;
     let mut trace = attach(&user, &target, &["--track-free"])?;
-    let mut books = Books::after_work(&mut target)?.with_live(Some(0));
+    let mut counts = Counts::after_work(&mut target)?.with_live(Some(0));
     target.stdout.wait_for("ready")?;
     trace.stderr.wait_for_text("may be missing")?;
-    books.sites.extend(Books::after_work(&mut target)?.sites);
-    books.check(&Profile::of(trace.stop()?)?)
+    counts.sites.extend(Counts::after_work(&mut target)?.sites);
+    counts.check(&Profile::of(trace.stop()?)?)
 }
 
 #[test]

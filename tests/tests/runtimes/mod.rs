@@ -17,30 +17,30 @@ use serde_json::{Value, json};
 const GATE: [&str; 3] = ["--fast", "--sample-bytes", "0"];
 
 /// By the size of their blocks.
-type Books = BTreeMap<u64, Value>;
+type Counts = BTreeMap<u64, Value>;
 
-fn work(command: &mut Command, start: impl FnOnce(&Process) -> Result<Trace>) -> Result<(Books, Finished)> {
+fn work(command: &mut Command, start: impl FnOnce(&Process) -> Result<Trace>) -> Result<(Counts, Finished)> {
     let mut target = ready(command)?;
     let trace = start(&target)?;
     target.send("")?;
-    let books = serde_json::from_str(&target.stdout.line()?)?;
+    let counts = serde_json::from_str(&target.stdout.line()?)?;
     let finished = trace.stop()?;
     target.finish()?.success()?;
-    Ok((books, finished))
+    Ok((counts, finished))
 }
 
-fn watch(command: &mut Command, args: &[&str]) -> Result<(Books, Profile)> {
-    let (books, finished) =
+fn watch(command: &mut Command, args: &[&str]) -> Result<(Counts, Profile)> {
+    let (counts, finished) =
         work(command, |target| Attach::Best.trace(target, &[&["--track-free"], args].concat()))?;
-    Ok((books, Profile::of(finished)?))
+    Ok((counts, Profile::of(finished)?))
 }
 
 /// The second line of the text report, and the frame that allocated blocks of this size as that would name it.
 fn answer(command: &mut Command, args: &[&str], size: u64) -> Result<(String, String)> {
-    let (books, finished) = work(command, |target| {
+    let (counts, finished) = work(command, |target| {
         Trace::start(heaptrace()?.args(["--track-free", "-p", &target.pid().to_string()]).args(args))
     })?;
-    let [function, file, line] = [0, 1, 2].map(|part| &books[&size]["frames"][0][part]);
+    let [function, file, line] = [0, 1, 2].map(|part| &counts[&size]["frames"][0][part]);
     let file = file.as_str().and_then(|path| path.rsplit('/').next()).context("no file")?;
     let report = finished.success()?.stdout;
     let answer = report.lines().nth(1).context("no answer")?;
@@ -101,30 +101,30 @@ fn is_same(seen: &Value, own: &Value) -> bool {
 
 /// Code that dies before heaptrace has read it gets no name. So with `CATCH_UP` a program waits for heaptrace before
 /// each collection that it asks for, and often enough between them.
-fn watch_in_step(command: &mut Command, args: &[&str]) -> Result<(Books, Profile)> {
+fn watch_in_step(command: &mut Command, args: &[&str]) -> Result<(Counts, Profile)> {
     let (root, mut target) = (User::new(0)?, ready(command.env("CATCH_UP", "1"))?);
     let daemon = Daemon::on(&root, target.pid(), &[&["--track-free"], args].concat())?;
-    let books = loop {
+    let counts = loop {
         target.send("")?;
         match target.stdout.line()?.as_str() {
             "waiting" => daemon.catch_up()?,
-            books => break serde_json::from_str(books)?,
+            counts => break serde_json::from_str(counts)?,
         }
     };
     let profile = daemon.profile()?;
     drop(daemon);
-    target.finish()?.success().map(|_| (books, profile))
+    target.finish()?.success().map(|_| (counts, profile))
 }
 
 /// Nearly all the blocks of each size have the program's own stack, and none has another. `is_its` picks the sites
 /// that are the program's doing, and `is_shown` the frames that its traces have.
 fn check(
-    (books, profile): &(Books, Profile),
+    (counts, profile): &(Counts, Profile),
     is_its: fn(&Site) -> bool,
     is_shown: fn(&Value) -> bool,
 ) -> Result<()> {
-    ensure!(!books.is_empty() && profile.lost_events == 0, "{profile}");
-    for (size, entry) in books {
+    ensure!(!counts.is_empty() && profile.lost_events == 0, "{profile}");
+    for (size, entry) in counts {
         let (own, count) =
             (entry["frames"].as_array().context("no frames")?, entry["count"].as_u64().context("no count")?);
         let (mut all, mut named, mut others) = (0, 0, String::new());

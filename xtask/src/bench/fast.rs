@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::Trace;
-use heaptrace_tests::counted::{self, Books};
+use heaptrace_tests::counted::{self, Counts};
 
 use super::traced::Mode;
 use super::workload::{Target, Workload};
@@ -185,7 +185,7 @@ pub fn footprint(bench: &Bench) -> Result<()> {
     for gibibytes in [1, bench.size(16, 2)] {
         let mut target = counted::start("sampled.c", &["vast", &(gibibytes << 14).to_string()])?;
         let _trace = attach(target.pid())?;
-        Books::after_work(&mut target)?;
+        Counts::after_work(&mut target)?;
         let added = added_memory(target.pid())? >> 10;
         verdict(
             &format!("KiB added to a target with {gibibytes} GiB live"),
