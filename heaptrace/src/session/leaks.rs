@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_heap::Progress;
-use heaptrace_heap::native::{self, ExitFrames, Options, ProcessCensus, Reading, kernel_pointers};
+use heaptrace_heap::native::{ExitFrames, Options, ProcessCensus, Reading, kernel_pointers};
 use heaptrace_os::memory::{LiveProcess, Memory, Thread};
 use heaptrace_os::remote::Exiting;
 use heaptrace_os::target::process;
@@ -20,7 +20,7 @@ pub fn while_running(pid: u32) -> Result<Leaks> {
     let progress = Progress::default();
     let census = ProcessCensus::prepare(pid, Options { stop: true, max_pause: None, copy: true }, &progress)?;
     census.announcement().inspect(|sentence| say(sentence));
-    census.take_leaks(&progress).map(|found| plain(found, false))
+    census.take_leaks(&progress)
 }
 
 /// What checks each process as it exits.
@@ -58,16 +58,5 @@ fn of_exiting(
         Some(blocks) => Reading::of_listed(&process, &blocks)?,
         None => Reading::take(&process, &Progress::default())?,
     };
-    Ok(plain(reading.with_kernel_pointers(&kernel_pointers(&process.directory())).leaks(), true))
-}
-
-fn plain(mut found: native::Leaks, is_final: bool) -> Leaks {
-    let (addresses, pointers) = (std::mem::take(&mut found.addresses), std::mem::take(&mut found.pointers));
-    Leaks {
-        addresses,
-        pointers,
-        doubt: found.doubt.take(),
-        is_final,
-        block_at: Box::new(move |at| found.block_at(at)),
-    }
+    Ok(reading.with_kernel_pointers(&kernel_pointers(&process.directory())).leaks(true))
 }

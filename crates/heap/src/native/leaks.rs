@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use heaptrace_os::memory::Memory;
-use heaptrace_profile::units;
+use heaptrace_profile::{Leaks, units};
 
 use super::Reading;
 use super::blocks::Blocks;
@@ -12,27 +12,6 @@ use super::contents::Contents;
 use super::graph::Graph;
 use crate::Progress;
 use crate::census::{self, Unreachable};
-
-/// The unreachable blocks of one process.
-#[derive(Default)]
-pub struct Leaks {
-    /// In order.
-    pub addresses: Vec<u64>,
-    /// The pointers from one of them to another, as indexes into `addresses`.
-    pub pointers: Vec<[u32; 2]>,
-    /// A sentence on why the list may be wrong.
-    pub doubt: Option<String>,
-    /// The process can have made no block since.
-    pub is_final: bool,
-    searched: Blocks,
-}
-
-impl Leaks {
-    /// The start of the block, reachable or not, that holds an address. `None` if the search knew of no such block.
-    pub fn block_at(&self, address: u64) -> Option<u64> {
-        Some(self.searched.range(self.searched.find(address)?.object()).start)
-    }
-}
 
 impl Reading {
     /// For an allocator whose heap cannot be walked: the blocks, in order, are those that a trace has seen. Any mapping
@@ -47,7 +26,8 @@ impl Reading {
         Ok(reading)
     }
 
-    pub fn leaks(self) -> Leaks {
+    /// `is_final` says that the process can make no more blocks.
+    pub fn leaks(self, is_final: bool) -> Leaks {
         let Self { blocks, contents: Contents { objects, lists, .. }, roots, faults, .. } = self;
         let Unreachable { addresses, references, unread } =
             census::unreachable(Graph { roots: roots.unnamed(), objects, blocks: &blocks, lists });
@@ -55,6 +35,7 @@ impl Reading {
             let unread = (unread > 0).then(|| units::bytes(unread))?;
             Some(format!("{unread} of memory could not be read, so what it points to looks unreachable."))
         });
-        Leaks { addresses, pointers: references, doubt, is_final: false, searched: blocks }
+        let block_at = Box::new(move |address| Some(blocks.range(blocks.find(address)?.object()).start));
+        Leaks { addresses, pointers: references, doubt, is_final, block_at }
     }
 }

@@ -33,7 +33,6 @@ use self::contents::Contents;
 pub use self::exit_frames::ExitFrames;
 use self::graph::Graph;
 pub use self::kernel::kernel_pointers;
-pub use self::leaks::Leaks;
 pub use self::process::{Options, ProcessCensus};
 use self::roots::Roots;
 use crate::glibc::{Heap, State};
@@ -118,7 +117,7 @@ impl Reading {
         let Self { blocks, contents: Contents { mut objects, lists, buckets }, roots, faults, tcache_blocks } =
             self;
         progress.begin("naming types and globals", 0);
-        let (names, left_out, foreign) = (Names::new(memory), roots.left_out, roots.foreign);
+        let (names, left_out, outside) = (Names::new(memory), roots.left_out, roots.outside_malloc);
         (objects.types, objects.type_of) = groups::group(&names, buckets);
         let roots = roots.named(memory, &names, |block| objects.type_of[objects.table[block].tag as usize]);
         let mut census = census::take(Graph { roots, objects, blocks: &blocks, lists }, progress);
@@ -131,15 +130,10 @@ impl Reading {
         warnings.splice(..0, faults.into_iter().map(Warning::Heap));
         warnings.extend((left_out > 0).then_some(Warning::LeftOutOfCore(left_out)));
         warnings.extend((!has_registers).then_some(Warning::NoRegisters));
-        warnings.extend(
-            (foreign > census.totals.bytes.max(NOTICEABLE)).then_some(Warning::OutsideMalloc(foreign)),
-        );
-        Census {
-            pid: memory.pid(),
-            command: memory.command(),
-            threads: threads.len(),
-            tcache_blocks,
-            ..census
+        if outside > census.totals.bytes.max(NOTICEABLE) {
+            warnings.push(Warning::OutsideMalloc(outside));
         }
+        let (pid, command) = (memory.pid(), memory.command());
+        Census { pid, command, threads: threads.len(), tcache_blocks, ..census }
     }
 }

@@ -6,10 +6,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use heaptrace_os::memory::available::available_bytes;
 use heaptrace_os::memory::stop::{Busy, Need, Plan};
 use heaptrace_os::memory::{LiveProcess, Memory};
-use heaptrace_profile::units;
+use heaptrace_profile::{Leaks, units};
 
 use super::copy::{MemoryCopy, Pieces};
-use super::{Leaks, Reading, kernel_pointers};
+use super::{Reading, kernel_pointers};
 use crate::Progress;
 use heaptrace_profile::census::{Census, Warning};
 
@@ -156,7 +156,7 @@ impl ProcessCensus {
     /// Fails rather than call a block leaked that may not be.
     pub fn take_leaks(mut self, progress: &Progress) -> Result<Leaks> {
         let expected = self.expected_pause.context("the check needs a stop")?;
-        let leaks = self.read_still(expected, progress)?.map_err(|why| anyhow!(why))?.leaks();
+        let leaks = self.read_still(expected, progress)?.map_err(|why| anyhow!(why))?.leaks(false);
         ensure!(!self.process.has_exited(), "it exited during the check");
         match self.missing_registers().filter(|_| !leaks.addresses.is_empty()) {
             Some(threads) => Err(anyhow!("a block may be held only in {threads}")),

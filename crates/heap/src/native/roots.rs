@@ -43,7 +43,7 @@ pub(super) struct Roots {
     /// What the writer of a core chose to leave out.
     pub left_out: u64,
     /// The pages that hold anything in anonymous mappings of no known purpose, as another allocator's are.
-    pub foreign: u64,
+    pub outside_malloc: u64,
     /// The blocks that are kept, but whose contents nothing can use any more.
     pub dead_blocks: Vec<usize>,
 }
@@ -104,11 +104,11 @@ pub(super) fn find(
         || (PointerFinder::new(machine, blocks), Vec::new()),
         |(finder, found), index| {
             let (origin, range) = jobs[index].clone();
-            let (mut globals, mut edges, mut foreign) = (Vec::new(), Vec::new(), 0);
-            let is_foreign = matches!(origin, Origin::Mapping(index) if memory.mappings()[index].inode == 0);
+            let (mut globals, mut edges, mut outside) = (Vec::new(), Vec::new(), 0);
+            let is_unknown = matches!(origin, Origin::Mapping(index) if memory.mappings()[index].inode == 0);
             let unread = read_touched(memory, range, |address, bytes| {
-                let pages = bytes.chunks(4096).filter(|page| is_foreign && !is_zero(page));
-                foreign += pages.map(|page| page.len() as u64).sum::<u64>();
+                let pages = bytes.chunks(4096).filter(|page| is_unknown && !is_zero(page));
+                outside += pages.map(|page| page.len() as u64).sum::<u64>();
                 for &(offset, edge) in finder.find(bytes) {
                     let word = || machine.word(&bytes[offset as usize..]).unwrap_or(0);
                     match origin {
@@ -118,18 +118,18 @@ pub(super) fn find(
                     }
                 }
             });
-            found.push((index, globals, edges, unread, foreign));
+            found.push((index, globals, edges, unread, outside));
             progress.advance(1);
             Ok(())
         },
     )?;
     let mut found: Vec<_> = states.into_iter().flat_map(|(_, found)| found).collect();
     found.sort_unstable_by_key(|(index, ..)| *index);
-    for (index, mut globals, mut edges, unread, foreign) in found {
+    for (index, mut globals, mut edges, unread, outside) in found {
         roots.globals.append(&mut globals);
         roots.others.entry(jobs[index].0).or_default().append(&mut edges);
         roots.unread += unread;
-        roots.foreign += foreign;
+        roots.outside_malloc += outside;
     }
     for thread in memory.threads() {
         let words = thread.registers.iter().chain(&thread.thread_pointer);
