@@ -1,5 +1,6 @@
 //! Executable files: symbols, unwind rules, debug files and the structures of runtimes.
 
+pub mod code;
 mod contents;
 pub mod debug_files;
 pub mod probe;

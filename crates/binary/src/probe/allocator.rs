@@ -9,8 +9,8 @@ use heaptrace_os::elf::Module;
 use heaptrace_profile::caveat::Caveat;
 use object::Architecture;
 
-use super::plan::Code;
 use super::{PoolFunction, Probe, paths};
+use crate::code::Code;
 use crate::symbols::{demangle, elf};
 use crate::unwind::Table;
 

@@ -1,20 +1,16 @@
 //! Plans the probes of an allocator's functions.
 
-use std::cell::OnceCell;
-use std::collections::{HashMap, HashSet};
-use std::fs::File;
+use std::collections::HashSet;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use heaptrace_common::probe::{Cookie, Role};
 use heaptrace_os::elf::Module;
 use heaptrace_profile::caveat::Caveat;
-use object::read::elf::{ElfFile64, Rela, SectionHeader};
-use object::{Architecture, Endianness, Object, ObjectSymbol, ReadCache, elf};
 
 use super::allocator::Allocator;
-use super::placement::{self, Linked, Place, Text};
+use super::placement::{self, Place};
 use super::{Probe, ReturnProbe};
+use crate::code::Code;
 use crate::symbols::demangle;
 use crate::unwind::Table;
 
@@ -29,7 +25,7 @@ pub fn select(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
 
 /// A function, and the parts that the compiler has split off it.
 pub fn parts_of(module: &Module, table: &Table, function: Range<u64>) -> Vec<Range<u64>> {
-    placement::parts(&Code::new(module, &|| table, Vec::new()), function)
+    crate::code::parts(&Code::new(module, &|| table, Vec::new()), function)
 }
 
 /// Functions share the code that they end in.
@@ -110,93 +106,5 @@ impl Allocator {
     /// A program that has an allocator linked in may have its own wrappers under the same names.
     fn can_bear_return_probe(&self, module: &Module, cookie: Cookie) -> bool {
         cookie.is(Role::Alloc) && (cookie.has(Cookie::GLIBC) || (!module.is_program() && self.is_known()))
-    }
-}
-
-pub(super) struct Code<'a, 'table> {
-    module: &'a Module,
-    table: &'a dyn Fn() -> &'table Table,
-    probed: Vec<u64>,
-    linkage: OnceCell<Linkage>,
-}
-
-impl<'a, 'table> Code<'a, 'table> {
-    /// `probed` holds the start of every function that will be traced.
-    pub fn new(module: &'a Module, table: &'a dyn Fn() -> &'table Table, probed: Vec<u64>) -> Self {
-        Self { module, table, probed, linkage: OnceCell::new() }
-    }
-
-    /// A symbol may have no size.
-    pub fn extent(&self, symbol: Range<u64>) -> Range<u64> {
-        let known = symbol.is_empty().then(|| self.function_at(symbol.start)).flatten();
-        known.filter(|known| known.start == symbol.start).unwrap_or(symbol)
-    }
-
-    fn linkage(&self) -> &Linkage {
-        self.linkage.get_or_init(|| Linkage::read(&self.module.file).unwrap_or_default())
-    }
-}
-
-#[derive(Default)]
-struct Linkage {
-    /// The slots of the offset table whose contents matter.
-    slots: HashMap<u64, Linked>,
-    has_restartable_sequences: bool,
-}
-
-impl Linkage {
-    fn read(file: &File) -> Option<Self> {
-        let cache = ReadCache::new(file);
-        let elf = ElfFile64::<Endianness, _>::parse(&cache).ok()?;
-        let endian = elf.endian();
-        let symbols = elf.dynamic_symbol_table();
-        let linked = |relocation: &elf::Rela64<Endianness>| {
-            // The loader picks these by the processor. Of such functions only the copiers return a block.
-            if matches!(relocation.r_type(endian, false), elf::R_X86_64_IRELATIVE | elf::R_AARCH64_IRELATIVE)
-            {
-                return Some(Linked::Copier);
-            }
-            let index = relocation.symbol(endian, false)?;
-            let symbol = object::ObjectSymbolTable::symbol_by_index(symbols.as_ref()?, index).ok()?;
-            if symbol.is_definition() {
-                return Some(Linked::Function(symbol.address()));
-            }
-            matches!(symbol.name(), Ok("memset" | "memcpy" | "memmove")).then_some(Linked::Copier)
-        };
-        let sections = elf.elf_section_table().iter();
-        let loaded = sections.filter(|section| section.sh_flags(endian) & u64::from(elf::SHF_ALLOC) != 0);
-        let relocations =
-            loaded.filter_map(|section| section.rela(endian, &cache).ok()?).flat_map(|(all, _)| all);
-        Some(Self {
-            slots: relocations.filter_map(|it| Some((it.r_offset(endian), linked(it)?))).collect(),
-            has_restartable_sequences: elf.section_by_name("__rseq_cs").is_some(),
-        })
-    }
-}
-
-impl Text for Code<'_, '_> {
-    fn architecture(&self) -> Architecture {
-        self.module.architecture
-    }
-
-    fn function_at(&self, address: u64) -> Option<Range<u64>> {
-        (self.table)().function_at(address)
-    }
-
-    fn linked_at(&self, slot: u64) -> Option<Linked> {
-        self.linkage().slots.get(&slot).copied()
-    }
-
-    fn has_restartable_sequences(&self) -> bool {
-        self.linkage().has_restartable_sequences
-    }
-
-    fn is_probed(&self, address: u64) -> bool {
-        self.probed.contains(&address)
-    }
-
-    fn bytes(&self, range: Range<u64>) -> Option<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.module.file.read_exact_at(&mut bytes, self.module.offset_of(range.start)?).ok().map(|()| bytes)
     }
 }

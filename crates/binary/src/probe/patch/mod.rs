@@ -16,8 +16,8 @@ use heaptrace_os::elf::Module;
 use object::Architecture;
 
 use super::allocator::{Allocator, Function};
-use super::placement::{self, Text};
-use super::plan::Code;
+use super::placement;
+use crate::code::{Code, Text};
 use crate::symbols::demangle;
 use crate::unwind::Table;
 

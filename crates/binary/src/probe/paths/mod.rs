@@ -1,24 +1,16 @@
 //! Tells whether a function such as `operator new` is an allocator or only a way to one, by following
 //! every path from its entry to a return.
 
-mod decode;
 #[cfg(test)]
 mod tests;
 
-use std::cell::OnceCell;
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use heaptrace_os::elf::Module;
-use object::{
-    Architecture, Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, ReadCache, Relocation,
-    RelocationTarget,
-};
 
-use self::decode::{Step, Target};
 use super::functions;
+use crate::code::{Code, Flow, Target, Text, stub_slot};
 use crate::unwind::Table;
 
 /// Limits that keep a strange file from taking long. Code beyond them is [`Passed::Unknown`].
@@ -93,21 +85,11 @@ pub enum Verdict {
     Unclear,
 }
 
-/// What the loader writes into a slot of the offset table.
-#[derive(Clone, Default)]
-struct Linked {
-    name: String,
-    /// If the file defines it.
-    address: Option<u64>,
-}
-
 pub struct Paths<'a, 'table> {
-    module: &'a Module,
-    table: &'a dyn Fn() -> &'table Table,
+    code: Code<'a, 'table>,
     /// By the address of a function.
     outcomes: HashMap<u64, Outcomes>,
     followed: usize,
-    slots: OnceCell<HashMap<u64, Linked>>,
 }
 
 impl<'a, 'table> Paths<'a, 'table> {
@@ -120,7 +102,7 @@ impl<'a, 'table> Paths<'a, 'table> {
     ) -> Self {
         let mut outcomes: HashMap<_, _> = allocators.map(|at| (at, [Passed::Allocator].into())).collect();
         outcomes.extend(new_handler.map(|at| (at, Outcomes::new())));
-        Self { module, table, outcomes, followed: 0, slots: OnceCell::new() }
+        Self { code: Code::new(module, table, Vec::new()), outcomes, followed: 0 }
     }
 
     pub fn judge(&mut self, function: Range<u64>) -> Verdict {
@@ -144,24 +126,23 @@ impl<'a, 'table> Paths<'a, 'table> {
                 continue;
             }
             let decoded = self.decode(address).filter(|_| visited.len() <= MOST_STEPS);
-            let (step, length) = decoded.unwrap_or((Step::Jump(Target::Unknown), 0));
-            let next = address.wrapping_add(length);
+            let (step, next) = decoded.unwrap_or((Flow::Jump(Target::Unknown), address));
             let after = |callee: Outcomes| callee.into_iter().map(move |inner| inner.and(passed));
             match step {
-                Step::Next => waiting.push((next, passed)),
-                Step::Return => _ = outcomes.insert(passed),
-                Step::Trap => {}
+                Flow::Next | Flow::SystemCall => waiting.push((next, passed)),
+                Flow::Return => _ = outcomes.insert(passed),
+                Flow::Trap => {}
                 // A call that ends a function does not return.
-                Step::Call(_) if self.end(&function, address).is_some_and(|end| next >= end) => {}
-                Step::Call(target) => waiting.extend(after(self.call(target)).map(|passed| (next, passed))),
-                Step::Branch(to) | Step::Jump(Target::Address(to)) => {
+                Flow::Call(_) if self.end(&function, address).is_some_and(|end| next >= end) => {}
+                Flow::Call(target) => waiting.extend(after(self.call(target)).map(|passed| (next, passed))),
+                Flow::Branch(to) | Flow::Jump(Target::Address(to)) => {
                     match self.outcomes.get(&to).filter(|_| to != function.start) {
                         Some(known) => outcomes.extend(after(known.clone())),
                         None => waiting.push((to, passed)),
                     }
-                    waiting.extend(matches!(step, Step::Branch(_)).then_some((next, passed)));
+                    waiting.extend(matches!(step, Flow::Branch(_)).then_some((next, passed)));
                 }
-                Step::Jump(target) => outcomes.extend(after(self.call(target))),
+                Flow::Jump(target) => outcomes.extend(after(self.call(target))),
             }
         }
         outcomes
@@ -171,12 +152,11 @@ impl<'a, 'table> Paths<'a, 'table> {
         let address = match target {
             Target::Address(address) => Some(address),
             Target::Slot(slot) => {
-                let slots = self.slots.get_or_init(|| read_slots(&self.module.file).unwrap_or_default());
-                let Linked { name, address } = slots.get(&slot).cloned().unwrap_or_default();
-                if let Some(outcomes) = by_name(&name) {
+                let slot = self.code.slot(slot);
+                if let Some(outcomes) = slot.and_then(|slot| by_name(&slot.name)) {
                     return outcomes;
                 }
-                address
+                slot.and_then(|slot| slot.address)
             }
             Target::Unknown => None,
         };
@@ -198,18 +178,16 @@ impl<'a, 'table> Paths<'a, 'table> {
     fn end(&self, symbol: &Range<u64>, address: u64) -> Option<u64> {
         match symbol.contains(&address) {
             true => Some(symbol.end),
-            false => Some((self.table)().function_at(address)?.end),
+            false => Some(self.code.function_at(address)?.end),
         }
     }
 
-    fn decode(&self, address: u64) -> Option<(Step, u64)> {
-        let mut bytes = [0; decode::BYTES];
-        let read = self.module.file.read_at(&mut bytes, self.module.offset_of(address)?).ok()?;
-        match self.module.architecture {
-            Architecture::X86_64 => Some(decode::x86(&bytes[..read], address)),
-            Architecture::Aarch64 => Some(decode::arm64(&bytes[..read], address)),
-            _ => None,
-        }
+    /// Also gives the next address. A linker's stub counts as one jump.
+    fn decode(&self, address: u64) -> Option<(Flow, u64)> {
+        let instruction = self.code.instruction(address)?;
+        let flow =
+            stub_slot(&self.code, address).map_or(instruction.flow, |slot| Flow::Jump(Target::Slot(slot)));
+        Some((flow, instruction.end))
     }
 }
 
@@ -223,23 +201,4 @@ fn by_name(name: &str) -> Option<Outcomes> {
     } else {
         ENDS.contains(&name).then(Outcomes::new)
     }
-}
-
-/// Only the offset table is read: the program may change any other pointer to a function.
-fn read_slots(file: &File) -> Option<HashMap<u64, Linked>> {
-    let cache = ReadCache::new(file);
-    let elf = object::File::parse(&cache).ok()?;
-    let tables = [".got", ".got.plt"].iter().filter_map(|name| elf.section_by_name(name));
-    let tables: Vec<_> = tables.map(|table| (table.address(), table.size())).collect();
-    let symbols = elf.dynamic_symbol_table();
-    let linked = |(slot, relocation): (u64, Relocation)| {
-        tables.iter().find(|(start, size)| slot.wrapping_sub(*start) < *size)?;
-        let RelocationTarget::Symbol(index) = relocation.target() else {
-            return Some((slot, Linked { name: String::new(), address: Some(relocation.addend() as u64) }));
-        };
-        let symbol = symbols.as_ref()?.symbol_by_index(index).ok()?;
-        let address = symbol.is_definition().then(|| symbol.address());
-        Some((slot, Linked { name: symbol.name().ok()?.into(), address }))
-    };
-    Some(elf.dynamic_relocations()?.filter_map(linked).collect())
 }

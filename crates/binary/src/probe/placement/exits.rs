@@ -12,7 +12,11 @@ use std::ops::Range;
 use heaptrace_common::exit::{Condition, Exit, Value};
 use heaptrace_common::probe::Cookie;
 
-use super::{Instruction, Linked, Place, Text, decode, destination, reachable};
+use super::Place;
+use crate::code::{
+    Flow, Instruction, Linked, Target, Text, decode, decode_on, destination, has_jump_table, reachable,
+    registers,
+};
 
 /// What is known just before an instruction runs.
 #[derive(Clone, Copy, PartialEq)]
@@ -62,8 +66,7 @@ pub fn exits(text: &impl Text, function: Range<u64>, entry: &Place) -> Option<Ve
     let code = follow(text, function.clone(), inside)?;
     // A jump through a table could land past a probe. A probe that is single-stepped inside a
     // restartable sequence would keep the kernel from restarting it.
-    let only_returns = text.has_restartable_sequences()
-        || (code.iter().any(|i| i.reads_table) && code.iter().any(|i| i.jumps_anywhere));
+    let only_returns = text.has_restartable_sequences() || has_jump_table(&code);
     // These read memory at the exit, so the function must have finished writing it.
     let cookie = entry.cookie;
     let reads_memory = cookie.out().index().is_some()
@@ -71,22 +74,22 @@ pub fn exits(text: &impl Text, function: Range<u64>, entry: &Place) -> Option<Ve
         || (cookie.has(Cookie::GLIBC) && !cookie.has(Cookie::LEAF));
 
     let positions: HashMap<u64, usize> = code.iter().zip(0..).map(|(i, at)| (i.address, at)).collect();
-    let (registers, mut ends) = (super::registers(text), HashMap::new());
+    let (registers, mut ends) = (registers(text), HashMap::new());
     let returning = |result| Future::Returns { result: Value::of(result), entry_sp: Value::of(registers.sp) };
     let node = |i: &Instruction| {
-        let goes_on = i.goes_on
-            && !(i.calls.filter(|_| i.is_call))
-                .is_some_and(|to| *ends.entry(to).or_insert_with(|| never_returns(text, to)));
+        let goes_on = match i.flow {
+            Flow::Call(Target::Address(to)) => !*ends.entry(to).or_insert_with(|| never_returns(text, to)),
+            _ => i.goes_on(),
+        };
         let target = inside(i).and_then(|to| positions.get(&to).copied());
-        let jumps_out =
-            target.is_none() && (i.jumps_to.is_some() || i.jumps_through_slot || i.jumps_anywhere);
-        let copies = jumps_out && !i.goes_on && destination(text, i) == Some(Linked::Copier);
+        let jumps_out = target.is_none() && matches!(i.flow, Flow::Branch(_) | Flow::Jump(_));
+        let copies = jumps_out && !i.goes_on() && destination(text, i) == Some(Linked::Copier);
         Node {
             instruction: *i,
             next: positions.get(&i.end).copied().filter(|_| goes_on),
             target,
             beyond: match jumps_out {
-                _ if i.returns => returning(registers.result),
+                _ if i.flow == Flow::Return => returning(registers.result),
                 true if copies && !cookie.has(Cookie::STRING) => returning(registers.first_argument),
                 true => Future::Unknown,
                 false => Future::NeverReturns,
@@ -105,8 +108,9 @@ pub fn exits(text: &impl Text, function: Range<u64>, entry: &Place) -> Option<Ve
 
 /// Whether `function` can end by jumping through a pointer, and so leave by code that has no probe.
 pub fn jumps_through_pointer(text: &impl Text, function: Range<u64>) -> bool {
-    decode(text, function)
-        .is_some_and(|code| code.iter().any(|i| i.jumps_anywhere) && !code.iter().any(|i| i.reads_table))
+    decode(text, function).is_some_and(|code| {
+        code.iter().any(Instruction::jumps_anywhere) && !code.iter().any(|i| i.reads_table)
+    })
 }
 
 /// The jumps by which `function` starts over, as glibc's `free` does once it has made a thread's cache.
@@ -158,8 +162,8 @@ fn follow(
 fn straight_run(text: &impl Text, start: u64) -> Option<u64> {
     const LONGEST_RUN: u64 = 4096;
     let bytes = text.bytes(start..start.checked_add(LONGEST_RUN)?)?;
-    let mut code = super::decode_on(text, &bytes, start).map_while(|instruction| instruction);
-    code.find(|instruction| !instruction.goes_on).map(|last| last.end)
+    let mut code = decode_on(text, &bytes, start).map_while(|instruction| instruction);
+    code.find(|instruction| !instruction.goes_on()).map(|last| last.end)
 }
 
 /// It has no return instruction, and no jump to other code: it aborts or throws.
@@ -167,13 +171,11 @@ fn never_returns(text: &impl Text, start: u64) -> bool {
     let Some(function) = text.function_at(start).filter(|function| function.start == start) else {
         return false;
     };
-    let leaves = |i: &Instruction| {
-        i.returns
-            || i.jumps_anywhere
-            || i.jumps_through_slot
-            || i.jumps_to.is_some_and(|to| !function.contains(&to))
+    let leaves = |i: &Instruction| match i.jumps_to() {
+        Some(to) => !function.contains(&to),
+        None => matches!(i.flow, Flow::Return | Flow::Jump(_)),
     };
-    let ends = |last: &Instruction| last.is_call || !last.goes_on;
+    let ends = |last: &Instruction| last.is_call() || !last.goes_on();
     decode(text, function.clone())
         .is_some_and(|code| !code.iter().any(leaves) && code.last().is_some_and(ends))
 }
@@ -200,7 +202,7 @@ impl Graph {
             return after;
         }
         // What a callee allocates and frees still belongs to the pending call.
-        if node.is_barrier || i.is_call || (node.target.is_some() && !i.emulated) {
+        if node.is_barrier || i.is_call() || (node.target.is_some() && !i.emulated) {
             return Future::Unknown;
         }
         let before = i.value_before(result).zip(i.value_before(entry_sp));

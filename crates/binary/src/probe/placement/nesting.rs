@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 
-use super::{Instruction, Linked, Text, decode, destination};
+use crate::code::{Flow, Instruction, Linked, Text, decode, destination, resolve};
 
 /// An allocator's own use of its public functions, as in an error's message, lies deeper than this.
 const DEEPEST_CALL: u32 = 2;
@@ -34,11 +34,8 @@ pub fn may_reach(text: &impl Text, function: Range<u64>, is_wanted: impl Fn(u64)
 
 /// Where in the same file an instruction leads, and whether by a call.
 fn edge(text: &impl Text, instruction: &Instruction) -> Option<(u64, bool)> {
-    let (linked, is_call) = match (instruction.calls, instruction.calls_through) {
-        (_, Some(slot)) => (text.linked_at(slot), true),
-        (Some(callee), _) => {
-            (destination(text, &Instruction { jumps_to: Some(callee), ..*instruction }), true)
-        }
+    let (linked, is_call) = match instruction.flow {
+        Flow::Call(callee) => (resolve(text, callee), true),
         _ => (destination(text, instruction), false),
     };
     Some((linked.and_then(Linked::function)?, is_call))

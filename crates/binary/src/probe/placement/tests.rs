@@ -2,8 +2,9 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::process::Command;
 
-use heaptrace_common::exit::Exit;
+use heaptrace_common::exit::{Condition, Exit};
 use heaptrace_os::elf::Module;
+use object::Architecture;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -272,14 +273,4 @@ proptest! {
             prop_assert!(starts.iter().any(|i| i.address == exit.address && (i.emulated || i.can_be_stepped)));
         }
     }
-}
-
-#[test]
-fn a_linkers_stub_gives_its_slot() {
-    let bytes = |architecture, code| Sample::new(architecture, &[code]).1.concat();
-    let (x86, arm) = (Architecture::X86_64, Architecture::Aarch64);
-    assert_eq!(super::x86::stub_slot(&bytes(x86, "f30f1efa ff25a62f0000 660f"), 0x1050), Some(0x4000));
-    assert_eq!(super::x86::stub_slot(&bytes(x86, "53 ff25a62f0000"), 0x1050), None);
-    assert_eq!(super::arm64::stub_slot(&bytes(arm, "90000110 f9400611 91002210"), 0x490), Some(0x20008));
-    assert_eq!(super::arm64::stub_slot(&bytes(arm, "90000100 f9400401 91002210"), 0x490), None);
 }

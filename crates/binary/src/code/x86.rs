@@ -6,11 +6,11 @@ use iced_x86::{
     Code, Decoder, DecoderOptions, FlowControl, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
 
-use super::{Instruction, Registers};
+use super::{Flow, Instruction, Registers, Target};
 
 pub(super) const REGISTERS: Registers = Registers { sp: 19, result: 10, first_argument: 14 };
 
-pub(super) const FP: u8 = 4;
+pub const FP: u8 = 4;
 
 /// The position of a 64-bit register in `struct pt_regs`.
 fn position(register: Register) -> Option<u8> {
@@ -68,10 +68,28 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> impl Iterator<Item = Option<In
         let flow = instruction.flow_control();
         let writes_off_stack =
             effects.used_memory().iter().any(|used| writes(used.access()) && used.base() != Register::RSP);
-        let direct = matches!(flow, FlowControl::ConditionalBranch | FlowControl::UnconditionalBranch);
+        let indirect = match instruction.is_ip_rel_memory_operand() {
+            true => Target::Slot(instruction.ip_rel_memory_address()),
+            false => Target::Unknown,
+        };
+        let direct = instruction.near_branch_target();
         Some(Instruction {
             address: instruction.ip(),
             end: instruction.next_ip(),
+            flow: match flow {
+                // Two zero bytes decode, but are padding.
+                _ if own == [0, 0] || instruction.mnemonic() == Mnemonic::Int3 => Flow::Trap,
+                FlowControl::Exception => Flow::Trap,
+                FlowControl::Call if instruction.is_call_near() => Flow::Call(Target::Address(direct)),
+                FlowControl::Call => Flow::SystemCall,
+                FlowControl::IndirectCall => Flow::Call(indirect),
+                FlowControl::ConditionalBranch => Flow::Branch(direct),
+                FlowControl::UnconditionalBranch => Flow::Jump(Target::Address(direct)),
+                FlowControl::IndirectBranch => Flow::Jump(indirect),
+                FlowControl::Return if instruction.code() == Code::Retnq => Flow::Return,
+                FlowControl::Return => Flow::Jump(Target::Unknown),
+                _ => Flow::Next,
+            },
             // Pushes and jumps with no prefix. A `nop` is emulated too, but from Linux 6.18 a probe
             // on a long one is rewritten into a call, which maps a page into the target.
             emulated: matches!(
@@ -97,34 +115,16 @@ pub(super) fn decode(bytes: &[u8], start: u64) -> impl Iterator<Item = Option<In
                 .flatten(),
             changes_frame: changes(Register::RSP)
                 || effects.used_memory().iter().any(|used| writes(used.access())),
-            jumps_to: direct.then(|| instruction.near_branch_target()),
-            jumps_through_slot: flow == FlowControl::IndirectBranch && instruction.is_ip_rel_memory_operand(),
             // A table of offsets, or one of addresses at a fixed place.
             reads_table: (instruction.mnemonic() == Mnemonic::Movsxd
                 && instruction.memory_index_scale() == 4)
                 || (instruction.memory_index_scale() == 8
                     && instruction.memory_base() == Register::None
                     && instruction.mnemonic() != Mnemonic::Lea),
-            jumps_anywhere: flow == FlowControl::IndirectBranch && !instruction.is_ip_rel_memory_operand(),
-            returns: instruction.code() == Code::Retnq,
-            // Two zero bytes decode, but are padding.
-            goes_on: own != [0, 0]
-                && instruction.mnemonic() != Mnemonic::Int3
-                && !matches!(
-                    flow,
-                    FlowControl::UnconditionalBranch
-                        | FlowControl::IndirectBranch
-                        | FlowControl::Return
-                        | FlowControl::Exception
-                ),
             condition: match own {
                 [opcode @ 0x70..=0x7f, _] | [0x0f, opcode @ 0x80..=0x8f, ..] => Some(Condition(opcode & 15)),
                 _ => None,
             },
-            is_call: matches!(flow, FlowControl::Call | FlowControl::IndirectCall),
-            calls: instruction.is_call_near().then(|| instruction.near_branch_target()),
-            calls_through: (flow == FlowControl::IndirectCall && instruction.is_ip_rel_memory_operand())
-                .then(|| instruction.ip_rel_memory_address()),
             is_padding: matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
             pushes_fp: (instruction.code() == Code::Push_r64)
                 .then(|| instruction.op0_register() == Register::RBP),

@@ -1,7 +1,7 @@
 //! aarch64 instructions. What the kernel emulates is in `arm_probe_decode_insn`, in
 //! arch/arm64/kernel/probes/decode-insn.c. An instruction that is not known here is never passed over.
 
-use super::{Instruction, Registers};
+use super::{Flow, Instruction, Registers, Target};
 
 pub(super) const REGISTERS: Registers = Registers { sp: 31, result: 0, first_argument: 0 };
 
@@ -16,10 +16,11 @@ fn describe(word: u32, address: u64) -> Instruction {
     let is = |mask: u32, value: u32| word & mask == value;
     // A signed field of `bits` at `shift`, counted in instructions.
     let target = |shift: u32, bits: u32| {
-        Some(address.wrapping_add_signed(i64::from((word << (32 - shift - bits)) as i32 >> (32 - bits)) * 4))
+        address.wrapping_add_signed(i64::from((word << (32 - shift - bits)) as i32 >> (32 - bits)) * 4)
     };
-    let other = Instruction { address, end: address + 4, goes_on: true, ..Instruction::default() };
-    let (emulated, plain) = (Instruction { emulated: true, ..other }, Instruction { plain: true, ..other });
+    let other = Instruction { address, end: address + 4, ..Instruction::default() };
+    let (stepped, plain) = (|flow| Instruction { flow, ..other }, Instruction { plain: true, ..other });
+    let emulated = |flow| Instruction { flow, emulated: true, ..other };
     let (destination, base) = (word & 31, word >> 5 & 31);
     // Register 31 is the stack pointer in some instructions, and nothing in the others.
     let writes = |to_sp: bool| Instruction {
@@ -28,24 +29,24 @@ fn describe(word: u32, address: u64) -> Instruction {
         ..plain
     };
     match word {
-        _ if is(0xfc00_0000, 0x1400_0000) => {
-            Instruction { jumps_to: target(0, 26), goes_on: false, ..emulated }
-        } // b
-        _ if is(0xfc00_0000, 0x9400_0000) => Instruction { calls: target(0, 26), ..other }, // bl
-        _ if is(0xff00_0010, 0x5400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // b.cond
-        _ if is(0x7e00_0000, 0x3400_0000) => Instruction { jumps_to: target(5, 19), ..emulated }, // cbz, cbnz
-        _ if is(0x7e00_0000, 0x3600_0000) => Instruction { jumps_to: target(5, 14), ..emulated }, // tbz, tbnz
-        _ if is(0x1f00_0000, 0x1000_0000) => emulated,                                      // adr, adrp
-        0xd65f_03c0 => Instruction { returns: true, goes_on: false, ..emulated },           // ret
-        // A call through a pointer leaves by x16 or x17; a table uses any register.
-        _ if is(0xffff_fc1f, 0xd61f_0000) => Instruction {
-            jumps_anywhere: true,
-            reads_table: !matches!(base, 16 | 17),
-            goes_on: false,
-            ..other
-        },
-        0xd503_201f | 0xd503_241f | 0xd503_245f | 0xd503_249f | 0xd503_24df => plain, // nop, bti
-        0xd503_233f | 0xd503_237f => Instruction { changes_frame: true, ..plain },    // paciasp, pacibsp
+        _ if is(0xfc00_0000, 0x1400_0000) => emulated(Flow::Jump(Target::Address(target(0, 26)))), // b
+        _ if is(0xfc00_0000, 0x9400_0000) => stepped(Flow::Call(Target::Address(target(0, 26)))),  // bl
+        _ if is(0xff00_0010, 0x5400_0000) => emulated(Flow::Branch(target(5, 19))),                // b.cond
+        _ if is(0xff00_0010, 0x5400_0010) => stepped(Flow::Branch(target(5, 19))),                 // bc.cond
+        _ if is(0x7e00_0000, 0x3400_0000) => emulated(Flow::Branch(target(5, 19))), // cbz, cbnz
+        _ if is(0x7e00_0000, 0x3600_0000) => emulated(Flow::Branch(target(5, 14))), // tbz, tbnz
+        _ if is(0x1f00_0000, 0x1000_0000) => emulated(Flow::Next),                  // adr, adrp
+        0xd65f_03c0 => emulated(Flow::Return),                                      // ret
+        // br, blr and ret, and their forms that authenticate. A call through a pointer leaves by x16 or x17;
+        // a table uses any register.
+        _ if is(0xfeff_0000, 0xd61f_0000) => {
+            Instruction { reads_table: !matches!(base, 16 | 17), ..stepped(Flow::Jump(Target::Unknown)) }
+        }
+        _ if is(0xfeff_0000, 0xd63f_0000) => stepped(Flow::Call(Target::Unknown)),
+        _ if is(0xffff_0000, 0xd65f_0000) => stepped(Flow::Return),
+        _ if is(0xffe0_001f, 0xd420_0000) || is(0xffff_0000, 0) => stepped(Flow::Trap), // brk, udf
+        0xd503_201f | 0xd503_241f | 0xd503_245f | 0xd503_249f | 0xd503_24df => plain,   // nop, bti
+        0xd503_233f | 0xd503_237f => Instruction { changes_frame: true, ..plain },      // paciasp, pacibsp
         // stp and str to the stack
         _ if base == 31
             && (is(0xfa40_0000, 0xa800_0000)
