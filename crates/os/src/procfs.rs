@@ -173,10 +173,10 @@ impl Proc {
     }
 
     /// An entry of a 64-bit process's auxiliary vector.
-    pub fn auxiliary_value(&self, key: libc::c_ulong) -> Option<u64> {
+    pub fn auxiliary_value(&self, key: impl Into<u64> + Copy) -> Option<u64> {
         let vector = fs::read(self.path("auxv")).ok()?;
         let mut pairs = vector.chunks_exact(16).map(bytemuck::pod_read_unaligned::<[u64; 2]>);
-        pairs.find_map(|[found, value]| (found.try_into() == Ok(key)).then_some(value))
+        pairs.find_map(|[found, value]| (found == key.into()).then_some(value))
     }
 }
 

@@ -65,7 +65,7 @@ impl Notes {
         use libc::{AT_ENTRY, AT_PAGESZ, AT_RANDOM, AT_SYSINFO_EHDR};
         let mut words = machine.words(body);
         loop {
-            match (words.next()?.try_into().unwrap_or(libc::AT_IGNORE), words.next()?) {
+            match (words.next()? as libc::c_ulong, words.next()?) {
                 (0, _) => return Some(()),
                 (AT_PAGESZ, size @ 4096..=0x10_0000) if size.is_power_of_two() => self.page_size = Some(size),
                 (AT_ENTRY, address) => self.entry = Some(address),

@@ -7,7 +7,7 @@ use object::{Endian, Endianness, elf};
 use crate::memory::{Cpu, Machine};
 
 #[derive(Clone, Copy, Debug)]
-pub struct Header {
+pub(crate) struct Header {
     pub machine: Machine,
     pub kind: u16,
     pub table_offset: u64,
@@ -44,12 +44,12 @@ impl Header {
         })
     }
 
-    pub fn entry_size(&self) -> usize {
+    pub(crate) fn entry_size(&self) -> usize {
         8 + 6 * self.machine.word_size
     }
 
     /// Decodes every whole entry of `table`.
-    pub fn entries(&self, table: &[u8]) -> Vec<ProgramHeader> {
+    pub(crate) fn entries(&self, table: &[u8]) -> Vec<ProgramHeader> {
         let (machine, size) = (self.machine, self.machine.word_size);
         let entry = |bytes: &[u8]| {
             let word = |index: usize| machine.word(&bytes[index * size..]);
@@ -104,7 +104,7 @@ impl Image {
     }
 
     /// By build id, or for files that have none by the place and size of every segment.
-    pub fn same_build(&self, other: &Self) -> bool {
+    pub(crate) fn same_build(&self, other: &Self) -> bool {
         self.build_id == other.build_id && (self.build_id.is_some() || self.segments == other.segments)
     }
 

@@ -15,7 +15,7 @@ pub enum Cpu {
 
 impl Cpu {
     /// From an ELF header's `e_machine`.
-    pub fn from_elf(machine: u16) -> Self {
+    pub(crate) fn from_elf(machine: u16) -> Self {
         match machine {
             elf::EM_X86_64 => Self::X86_64,
             elf::EM_386 => Self::X86,

@@ -131,6 +131,20 @@ mod tests {
     use super::Status;
 
     #[test]
+    fn a_thread_whose_name_is_not_utf8_has_a_status() {
+        let read = || {
+            rustix::thread::set_name(c"caf\xe9").unwrap();
+            Status::of(std::process::id(), rustix::thread::gettid().as_raw_pid() as u32).unwrap()
+        };
+        let status = std::thread::spawn(read).join().unwrap();
+        assert_eq!(
+            (status.name.as_str(), status.state, status.pid),
+            ("caf\u{fffd}", 'R', std::process::id())
+        );
+        assert!(status.sizes.anonymous > 0 && status.sizes.address_space > status.sizes.data);
+    }
+
+    #[test]
     fn a_contained_thread_reads_as_its_process() {
         let status = Status::parse(
             "Name:\tweb server\nState:\tS (sleeping)\nTgid:\t40\nPid:\t44\nPPid:\t9\nUid:\t1\t33\t2\t3\n\
