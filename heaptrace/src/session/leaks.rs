@@ -6,8 +6,8 @@ use anyhow::{Context, Result, ensure};
 use heaptrace_heap::Progress;
 use heaptrace_heap::native::{ExitFrames, Options, ProcessCensus, Reading, kernel_pointers};
 use heaptrace_os::memory::{LiveProcess, Memory, Thread};
-use heaptrace_os::remote::Exiting;
-use heaptrace_os::target::process;
+use heaptrace_os::process;
+use heaptrace_os::ptrace::remote::Exiting;
 use heaptrace_profile::{Leaks, units};
 
 use crate::say;
@@ -58,5 +58,5 @@ fn of_exiting(
         Some(blocks) => Reading::of_listed(&process, &blocks)?,
         None => Reading::take(&process, &Progress::default())?,
     };
-    Ok(reading.with_kernel_pointers(&kernel_pointers(&process.directory())).leaks(true))
+    Ok(reading.with_kernel_pointers(&kernel_pointers(&process.proc())).leaks(true))
 }

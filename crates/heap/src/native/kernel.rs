@@ -1,7 +1,6 @@
 //! The pointers that a process has given the kernel to keep, and will get back with an event.
 
-use std::fs;
-use std::path::Path;
+use heaptrace_os::procfs::Proc;
 
 /// The words in `/proc` that such a pointer follows, each with the pointer's radix.
 const EPOLL: &[(&str, u32)] = &[("data:", 16)];
@@ -9,16 +8,15 @@ const IO_URING: &[(&str, u32)] = &[("user_data:", 10), ("user_data=", 10), (": 0
 const TIMERS: &[(&str, u32)] = &[("/", 16)];
 
 /// `directory` is that of a living thread in `/proc`. What cannot be read has no pointers.
-pub fn kernel_pointers(directory: &Path) -> Vec<u64> {
-    let read = |path: &Path, labels| numbers_after(&fs::read_to_string(path).unwrap_or_default(), labels);
-    let mut pointers = read(&directory.join("timers"), TIMERS);
-    for descriptor in fs::read_dir(directory.join("fd")).into_iter().flatten().flatten() {
-        let labels = match fs::read_link(descriptor.path()).unwrap_or_default().to_str() {
+pub fn kernel_pointers(proc: &Proc) -> Vec<u64> {
+    let mut pointers = numbers_after(&proc.timers(), TIMERS);
+    for fd in proc.descriptors().unwrap_or_default() {
+        let labels = match proc.descriptor(fd).read_link().unwrap_or_default().to_str() {
             Some("anon_inode:[eventpoll]") => EPOLL,
             Some("anon_inode:[io_uring]") => IO_URING,
             _ => continue,
         };
-        pointers.extend(read(&directory.join("fdinfo").join(descriptor.file_name()), labels));
+        pointers.extend(numbers_after(&proc.descriptor_info(fd), labels));
     }
     pointers
 }

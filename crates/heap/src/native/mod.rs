@@ -24,8 +24,8 @@ mod tests;
 use std::ops::Range;
 
 use anyhow::Result;
+use heaptrace_os::core_file::Core;
 use heaptrace_os::memory::Memory;
-use heaptrace_os::memory::core::Core;
 use heaptrace_profile::census::{Census, TcacheBlocks, Warning};
 
 use self::blocks::Blocks;

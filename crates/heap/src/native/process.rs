@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use heaptrace_os::memory::available::available_bytes;
-use heaptrace_os::memory::stop::{Busy, Need, Plan};
 use heaptrace_os::memory::{LiveProcess, Memory};
+use heaptrace_os::own::available::available_bytes;
+use heaptrace_os::ptrace::Busy;
+use heaptrace_os::ptrace::stop::{Need, Plan};
 use heaptrace_profile::{Leaks, units};
 
 use super::copy::{MemoryCopy, Pieces};
@@ -218,7 +219,7 @@ impl ProcessCensus {
     fn read(&mut self, progress: &Progress) -> Result<Option<Reading>> {
         self.process.find_thread_pointers();
         self.kernel_pointers =
-            self.options.max_pause.is_none().then(|| kernel_pointers(&self.process.directory()));
+            self.options.max_pause.is_none().then(|| kernel_pointers(&self.process.proc()));
         let Method::Copy { copy, most, .. } = &mut self.method else {
             return Reading::take(&self.process, progress).map(Some);
         };
@@ -231,7 +232,7 @@ impl ProcessCensus {
     }
 
     fn finish(&mut self, in_place: Option<Reading>, progress: &Progress) -> Result<Reading> {
-        let held = self.kernel_pointers.take().unwrap_or_else(|| kernel_pointers(&self.process.directory()));
+        let held = self.kernel_pointers.take().unwrap_or_else(|| kernel_pointers(&self.process.proc()));
         let reading = match &self.method {
             Method::Copy { copy, .. } => Reading::take(&copy.over(&self.process), progress),
             Method::InPlace(_) => in_place.context("it was not read"),

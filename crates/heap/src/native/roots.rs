@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use heaptrace_os::memory::{Cpu, Memory};
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::process::maps::Mapping;
 use object::elf::PF_W;
 
 use super::blocks::Blocks;

@@ -13,8 +13,8 @@ use heaptrace_binary::runtime::jit;
 use heaptrace_binary::runtime::python::Python;
 use heaptrace_binary::unwind;
 use heaptrace_common::rule::Rule;
-use heaptrace_os::target::maps::Mapping;
-use heaptrace_os::target::module::{FileId, Module};
+use heaptrace_os::elf::{FileId, Module};
+use heaptrace_os::process::maps::Mapping;
 
 use super::copies::Placed;
 use super::files::{Backing, MappedFile};

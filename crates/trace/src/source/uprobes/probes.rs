@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use heaptrace_binary::probe::{self, Probe, ReturnProbe};
 use heaptrace_common::probe::Role;
-use heaptrace_os::target::module::{FileId, Module};
+use heaptrace_os::elf::{FileId, Module};
 use heaptrace_profile::caveat::Caveat;
 
 use super::attach::{Anchors, Attacher, Attachment, Detacher, Method, Reach};

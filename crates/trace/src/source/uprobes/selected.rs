@@ -8,9 +8,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::pace::Pace;
-use heaptrace_os::target::process;
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::own::pace::Pace;
+use heaptrace_os::process;
+use heaptrace_os::procfs::{self, Proc};
 use heaptrace_profile::caveat::Caveat;
 
 use super::probes::Probes;
@@ -162,9 +163,8 @@ impl Selected {
 
     /// Those that should get anchors now. Each must then be [admitted](Self::admit) or [refused](Self::refuse).
     pub fn due(&self) -> Vec<u32> {
-        let is_due = |pid: &u32| {
-            self.members.get(pid).is_some_and(|it| it.is_selected) && process::live_directory(*pid).is_some()
-        };
+        let is_due =
+            |pid: &u32| self.members.get(pid).is_some_and(|it| it.is_selected) && Proc::live(*pid).is_some();
         match self.anchoring.wait(Instant::now()).is_zero() {
             true => self.waiting.keys().copied().filter(is_due).collect(),
             false => Vec::new(),
@@ -207,7 +207,7 @@ impl Selected {
             probes.extend(&fresh)?;
             done.extend(fresh);
             let unheard_of = |pid: &u32| !done.contains(pid) && !self.members.contains_key(pid);
-            fresh = self.selection.among(process::all().into_iter().filter(unheard_of));
+            fresh = self.selection.among(procfs::pids().into_iter().filter(unheard_of));
         }
         drop(old);
         self.members.retain(|_, member| member.is_selected);

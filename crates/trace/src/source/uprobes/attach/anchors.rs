@@ -9,7 +9,7 @@ use std::sync::mpsc;
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
-use heaptrace_os::descriptors;
+use heaptrace_os::own::descriptors;
 
 /// Up to this many threads are no crowd.
 pub const FEW: usize = 8;

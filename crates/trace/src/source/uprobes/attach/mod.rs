@@ -16,8 +16,8 @@ use std::thread::JoinHandle;
 use anyhow::Result;
 use heaptrace_binary::probe::Probe;
 use heaptrace_common::probe::{Cookie, Function, Role};
-use heaptrace_os::target::module::Module;
-use heaptrace_os::target::process;
+use heaptrace_os::elf::Module;
+use heaptrace_os::process;
 pub use tracefs::{Tracefs, keep_apart};
 
 pub use self::anchors::Anchors;
