@@ -7,8 +7,9 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::{Profile, Site, Totals};
-use crate::units::{bytes, duration};
+use super::figures::less;
+use super::{Note, Profile, Site, Totals};
+use crate::units::duration;
 
 const SECOND: u64 = 1000;
 const MINUTE: u64 = 60 * SECOND;
@@ -62,13 +63,12 @@ impl Profile {
     /// how much the recorded buckets left in doubt.
     pub fn keep_older_than(&mut self, min_age: Duration) -> Result<()> {
         let limit = u64::try_from(min_age.as_millis()).unwrap_or(u64::MAX);
-        let saved = self.capture.min_age_ms;
-        let time = |ms| duration(Duration::from_millis(ms));
-        ensure!(self.tracked_frees, "it has no live blocks, so no ages; record with --track-free");
+        let saved = self.method.capture.min_age_ms;
+        ensure!(self.method.tracked_frees, "it has no live blocks, so no ages; record with --track-free");
         ensure!(
             limit >= saved,
             "it was saved without the blocks younger than {}; ask for at least that",
-            time(saved)
+            duration(Duration::from_millis(saved))
         );
         if limit == saved {
             return Ok(());
@@ -86,7 +86,7 @@ impl Profile {
             self.sites.iter().filter(|site| site.pid != 0 && site.totals.live_count != Some(0));
         ensure!(with_blocks.all(has_ages), "it does not record the ages of its blocks; trace with --min-age");
 
-        let mut young = HashMap::<u32, Bucket>::default();
+        let mut young = HashMap::<u32, Totals>::default();
         let mut in_doubt = 0u64;
         for site in self.sites.iter_mut().filter(|site| has_ages(site)) {
             let mut ages = site.ages.take().unwrap_or_default();
@@ -101,16 +101,12 @@ impl Profile {
             }
             // Buckets of estimates are rounded one by one, so their sum can pass the site's figure.
             let sum = |of: fn(&Bucket) -> u64| ages.buckets.iter().map(of).fold(0, u64::saturating_add);
-            let of_process = young.entry(site.pid).or_default();
-            let gone = Bucket {
-                from: 0,
-                count: site.totals.live_count.unwrap_or(0).saturating_sub(sum(|bucket| bucket.count)),
-                bytes: site.totals.live_bytes.unwrap_or(0).saturating_sub(sum(|bucket| bucket.bytes)),
-            };
-            of_process.count = of_process.count.saturating_add(gone.count);
-            of_process.bytes = of_process.bytes.saturating_add(gone.bytes);
-            site.totals.forget(&gone);
-            self.totals.forget(&gone);
+            let mut gone = Totals { alloc_count: 0, alloc_bytes: 0, ..site.totals };
+            gone.live_count = less(gone.live_count, Some(sum(|bucket| bucket.count)));
+            gone.live_bytes = less(gone.live_bytes, Some(sum(|bucket| bucket.bytes)));
+            young.entry(site.pid).or_default().absorb(&gone);
+            site.totals.remove(&gone);
+            self.measured.totals.remove(&gone);
             (site.change, site.live_sizes) = (None, Vec::new());
             if let Some(newest) = ages.buckets.first() {
                 ages.newest_ms = newest.from;
@@ -118,32 +114,20 @@ impl Profile {
             }
         }
         for process in &mut self.processes {
-            process.totals.forget(&young.remove(&process.pid).unwrap_or_default());
+            process.totals.remove(&young.remove(&process.pid).unwrap_or_default());
         }
         // These were not saved by age.
         if self.totals.checked.unreachable_bytes.is_some() {
-            self.notes.push("The saved check for leaks knows no ages, so --min-age leaves it out.".into());
+            self.notes.push(Note::LeaksHaveNoAges);
         }
         self.totals.checked = Default::default();
         self.sites.iter_mut().for_each(|site| site.checked = Default::default());
-        (self.capture.min_age_ms, self.view.change) = (limit, None);
+        (self.method.capture.min_age_ms, self.view.change) = (limit, None);
         if in_doubt > 0 {
-            let bucket = age_bucket(limit);
-            self.notes.push(format!(
-                "Ages were saved in ranges, so {} that may or may not be {} old is not counted as live. --min-age {} is exact.",
-                bytes(in_doubt),
-                time(limit),
-                time(bucket.start),
-            ));
+            let exact = Duration::from_millis(age_bucket(limit).start);
+            self.notes.push(Note::AgesInRanges(in_doubt, min_age, exact));
         }
         Ok(())
-    }
-}
-
-impl Totals {
-    fn forget(&mut self, blocks: &Bucket) {
-        self.live_count = self.live_count.map(|count| count.saturating_sub(blocks.count));
-        self.live_bytes = self.live_bytes.map(|bytes| bytes.saturating_sub(blocks.bytes));
     }
 }
 
@@ -186,7 +170,7 @@ mod tests {
         let kept = older_than(40);
         let live: Vec<_> = kept.sites.iter().map(|site| site.totals.live_count.unwrap()).collect();
         assert_eq!(live, [1, 2, 0]);
-        assert!(kept.notes[0].contains("200 B that may or may not"), "{:?}", kept.notes);
+        assert_eq!(kept.notes, [Note::AgesInRanges(200, Duration::from_secs(40), Duration::from_secs(30))]);
     }
 
     #[test]

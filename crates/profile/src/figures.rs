@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ages, Bucket, Estimate, Profile, Site, Totals};
+use super::{Bucket, Estimate, Profile, Share, Site, Totals};
 
 /// One of the four figures that a site has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -83,6 +83,12 @@ pub(super) fn less(whole: Option<u64>, part: Option<u64>) -> Option<u64> {
 }
 
 impl Totals {
+    pub fn sum<'a>(tracked_frees: bool, parts: impl IntoIterator<Item = &'a Self>) -> Self {
+        let mut sum = Self::zero(tracked_frees);
+        parts.into_iter().for_each(|part| sum.absorb(part));
+        sum
+    }
+
     pub fn zero(tracked_frees: bool) -> Self {
         let live = tracked_frees.then_some(0);
         Self { live_count: live, live_bytes: live, ..Self::default() }
@@ -167,6 +173,12 @@ impl Site {
         self.merged.map_or(1, |merged| merged.stacks)
     }
 
+    /// The part of each process.
+    pub(crate) fn shares(&self) -> impl Iterator<Item = Share> {
+        let whole = self.by_process.is_empty().then_some(Share { pid: self.pid, totals: self.totals });
+        self.by_process.iter().copied().chain(whole)
+    }
+
     /// [`Self::absorb`] for sites that may have been compared with earlier ones.
     pub fn add(&mut self, other: &Self) {
         self.absorb(other);
@@ -194,48 +206,23 @@ impl Site {
         for (ours, theirs) in self.history.iter_mut().zip(&other.history) {
             *ours = ours.saturating_add(*theirs);
         }
-        if let Some(theirs) = &other.ages {
-            match &mut self.ages {
-                Some(ages) => ages.absorb(theirs),
-                None => self.ages = Some(theirs.clone()),
+        match (&mut self.ages, &other.ages) {
+            (Some(ours), Some(theirs)) => {
+                ours.oldest_ms = ours.oldest_ms.max(theirs.oldest_ms);
+                ours.newest_ms = ours.newest_ms.min(theirs.newest_ms);
+                Bucket::add_all(&mut ours.buckets, &theirs.buckets);
             }
+            (None, theirs) => self.ages = theirs.clone(),
+            (_, None) => {}
         }
-    }
-}
-
-impl Ages {
-    fn absorb(&mut self, other: &Self) {
-        self.oldest_ms = self.oldest_ms.max(other.oldest_ms);
-        self.newest_ms = self.newest_ms.min(other.newest_ms);
-        Bucket::add_all(&mut self.buckets, &other.buckets);
     }
 }
 
 impl Profile {
     /// Everything but the sites.
     pub fn header(&self) -> Self {
-        Self {
-            capture: self.capture.clone(),
-            processes: self.processes.clone(),
-            notes: self.notes.clone(),
-            untraced_programs: self.untraced_programs.clone(),
-            gaps: self.gaps.clone(),
-            overhead: self.overhead.clone(),
-            internal: self.internal.clone(),
-            view: self.view.clone(),
-            history: self.history.clone(),
-            sizes: self.sizes.clone(),
-            resident: self.resident.clone(),
-            runtime_heaps: self.runtime_heaps.clone(),
-            memory: self.memory.clone(),
-            memory_history: self.memory_history.clone(),
-            peak_sites: Vec::new(),
-            endings: self.endings.clone(),
-            verdict: self.verdict.clone(),
-            suppressed: self.suppressed.clone(),
-            lost_blocks: None,
-            sites: Vec::new(),
-            ..*self
-        }
+        let (method, measured) = (self.method.clone(), self.measured.clone());
+        let (view, notes) = (self.view.clone(), self.notes.clone());
+        Self { method, measured, view, notes, lost_blocks: None, sites: Vec::new(), ..*self }
     }
 }

@@ -65,10 +65,13 @@ impl Exited {
 }
 
 impl Profile {
+    pub(crate) fn has_exited(&self) -> bool {
+        !self.processes.is_empty() && self.processes.iter().all(|process| process.exited)
+    }
+
     /// What the shape of `points`, such as the total's history, says.
     pub fn trend_of(&self, points: &[u64]) -> Option<Trend> {
-        let is_over = !self.processes.is_empty() && self.processes.iter().all(|process| process.exited);
-        self.shape_of(points).map(|trend| if is_over { trend.at_exit() } else { trend })
+        self.shape_of(points).map(|trend| if self.has_exited() { trend.at_exit() } else { trend })
     }
 
     pub(super) fn trend_of_site(&self, site: &Site, exited: &Exited) -> Option<Trend> {
@@ -79,18 +82,18 @@ impl Profile {
     }
 
     fn shape_of(&self, points: &[u64]) -> Option<Trend> {
-        let step_ms = self.history.as_ref().filter(|_| self.tracked_frees)?.step_ms;
+        let step_ms = self.history.as_ref().filter(|_| self.method.tracked_frees)?.step_ms;
         // While a trace is off its figures stand still, whatever the program does.
-        let [from_ms, to_ms] = self.capture.last_on_ms.unwrap_or([0, self.capture.duration_ms]);
+        let [from_ms, to_ms] = self.method.capture.last_on_ms.unwrap_or([0, self.method.capture.duration_ms]);
         let index_of = |time_ms: u64| usize::try_from(time_ms.checked_div(step_ms)?).ok();
         let first = index_of(from_ms)? + usize::from(from_ms % step_ms != 0);
-        let points = match to_ms < self.capture.duration_ms {
+        let points = match to_ms < self.method.capture.duration_ms {
             true => points.get(first..=index_of(to_ms)?)?,
             false => points.get(first..)?,
         };
         let (n, high) = (points.len(), *points.iter().max()?);
         let time_of = |index: usize| step_ms.saturating_mul((first + index) as u64).min(to_ms);
-        let end_ms = if to_ms < self.capture.duration_ms { time_of(n - 1) } else { to_ms };
+        let end_ms = if to_ms < self.method.capture.duration_ms { time_of(n - 1) } else { to_ms };
         if n < FEWEST_POINTS || to_ms.saturating_sub(from_ms) < SHORTEST_MS || high == 0 {
             return None;
         }
@@ -195,8 +198,8 @@ mod tests {
 
     fn trend_within(last_on_ms: Option<[u64; 2]>, bytes: impl Fn(u64) -> u64) -> Option<Trend> {
         let mut profile = crate::testing::profile([]);
-        profile.capture.last_on_ms = last_on_ms;
-        profile.capture.duration_ms = 60_000;
+        profile.method.capture.last_on_ms = last_on_ms;
+        profile.method.capture.duration_ms = 60_000;
         profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
         profile.trend_of(&(0..=60).map(bytes).collect::<Vec<_>>())
     }

@@ -2,57 +2,54 @@
 
 mod access;
 pub mod arenas;
-pub mod caveat;
 pub mod census;
 mod checked;
-mod compare;
 pub mod diagnosis;
 mod distribution;
 mod ending;
 mod figures;
-pub mod frame;
-mod gaps;
-mod group;
 mod heaps;
-mod highlights;
 mod history;
-mod languages;
-pub mod limits;
 pub mod load;
 pub mod measure;
 mod memory;
 mod memory_history;
-mod peak;
-pub mod python;
+mod notes;
 pub mod reading;
 mod resident;
 mod select;
+mod stacks;
 mod suppress;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
 pub mod text;
 pub mod units;
-mod wrappers;
+
+/// [`Note`] by the name that the code which makes notes uses.
+pub mod caveat {
+    pub use crate::{Fault, Note as Caveat, Severity};
+}
 
 use std::collections::BTreeMap;
+use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
 pub use access::Access;
 pub use checked::{Checked, Leaks, LostBlock, LostBlocks, Sums};
-pub use compare::WholeCaller;
 pub use distribution::{Bucket, age_bucket, size_bucket};
 pub use ending::{Ending, MemoryLimit};
 pub use figures::{Change, Metric};
-pub use gaps::{CUT_SHORT, Gap, GapKind};
 pub use heaps::{Heap, Heaps};
-pub use highlights::{Highlight, Highlights};
 pub use history::{History, Peak, Trend, doubling, has_enough_samples};
-pub use languages::Language;
+pub use load::limits;
 pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict, carve};
 pub use memory_history::{MemoryHistory, MemoryPoint};
+pub use notes::{Fault, Gap, GapKind, Note, SavedNote, Severity};
 pub use resident::{Resident, ResidentChange};
-pub use select::{Baseline, GroupBy, Omitted, Reason, Selection, View};
+pub use select::{Baseline, GroupBy, Highlight, Highlights, Omitted, Reason, Selection, View, WholeCaller};
 use serde::{Deserialize, Serialize};
+pub use stacks::languages::Language;
+pub use stacks::{frame, python};
 pub use suppress::{Called, PeakBounds, Suppressed, Suppressions};
 
 use crate::measure::Measure;
@@ -60,43 +57,76 @@ use crate::measure::Measure;
 /// The version of the JSON form that this build writes.
 pub const FORMAT_VERSION: u32 = 1;
 
-/// What a trace saw.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// What a trace saw. It dereferences to what was measured.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Profile {
-    #[serde(deserialize_with = "load::version")]
     pub format_version: u32,
+    #[serde(flatten)]
+    pub method: Method,
+    #[serde(flatten)]
+    pub measured: Measured,
+    /// How the sites were ranked and what was left out. [`Selection::select`] fills it.
+    pub view: View,
+    /// Every format shows them. The report saves them, since it has their sentences.
+    #[serde(skip)]
+    pub notes: Vec<Note>,
+    /// Only a trace's own profile has them, until it is suppressed or selected from.
+    #[serde(skip)]
+    pub lost_blocks: Option<Vec<LostBlocks>>,
+    pub sites: Vec<Site>,
+}
+
+impl Deref for Profile {
+    type Target = Measured;
+
+    fn deref(&self) -> &Measured {
+        &self.measured
+    }
+}
+
+impl DerefMut for Profile {
+    fn deref_mut(&mut self) -> &mut Measured {
+        &mut self.measured
+    }
+}
+
+/// How it was measured, at what cost, and what that missed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Method {
     pub tracked_frees: bool,
     /// Sites are the stacks that first touched pages.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub first_touch: bool,
-    pub totals: Sums,
-    pub lost: Lost,
     #[serde(default)]
     pub capture: Capture,
-    #[serde(default)]
-    pub processes: Vec<Process>,
-    /// What the trace could not see, or saw only in part: whole sentences, shown by every format.
-    #[serde(default)]
-    pub notes: Vec<String>,
+    pub lost: Lost,
     #[serde(default)]
     pub overhead: Option<Overhead>,
     /// heaptrace's own figures, for `--internal-stats`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub internal: Option<Internal>,
-    /// The errors of `totals`, when they are estimates. [`Selection::apply`] sums them from the sites.
+    /// The names of the programs whose memory the preloaded library could not see.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub untraced_programs: Vec<String>,
+    /// Why no budget can be met. Without it, the notes tell.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gaps: Option<Vec<Gap>>,
+}
+
+/// What was measured of all the sites and processes together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Measured {
+    pub totals: Sums,
+    #[serde(default)]
+    pub processes: Vec<Process>,
+    /// The errors of `totals`, when they are estimates. [`Selection::select`] sums them from the sites.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub estimate: Option<Estimate>,
-    /// How the sites were ranked and what was left out. [`Selection::apply`] fills it.
-    #[serde(default)]
-    pub view: View,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub history: Option<History>,
     /// Present when frees were tracked.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub peak: Option<Peak>,
-    /// The few sites that held most at the peak, once selected. They need not be among `sites`.
-    #[serde(skip)]
-    pub peak_sites: Vec<Site>,
     /// Every allocation, by size.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub sizes: Vec<Bucket>,
@@ -118,23 +148,12 @@ pub struct Profile {
     /// Only `why` gives one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
-    /// The names of the programs whose memory the preloaded library could not see.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub untraced_programs: Vec<String>,
-    /// Why no budget can be met. Earlier releases did not save it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub gaps: Option<Vec<Gap>>,
     /// Until it is suppressed: the peak without the sites that are `left_out_of_peak`.
     #[serde(skip)]
     pub peak_of_rest: Option<u64>,
     /// What `--suppress` has taken out of the sites and the totals.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub suppressed: Option<Suppressed>,
-    /// Only a trace's own profile has them, until it is suppressed or selected from.
-    #[serde(skip)]
-    pub lost_blocks: Option<Vec<LostBlocks>>,
-    #[serde(deserialize_with = "load::sites")]
-    pub sites: Vec<Site>,
 }
 
 /// Requested bytes and blocks. Under sampling they are scaled estimates.
@@ -176,8 +195,22 @@ pub struct Capture {
 }
 
 impl Profile {
+    /// With nothing measured yet.
+    pub fn new(tracked_frees: bool) -> Self {
+        Self {
+            format_version: FORMAT_VERSION,
+            method: Method { tracked_frees, ..Method::default() },
+            measured: Measured { totals: Totals::zero(tracked_frees).into(), ..Measured::default() },
+            ..Self::default()
+        }
+    }
+
     pub fn measure(&self) -> Measure {
-        if self.first_touch { Measure::Pages } else { Measure::of_growth_flag(self.capture.growth) }
+        if self.method.first_touch {
+            Measure::Pages
+        } else {
+            Measure::of_growth_flag(self.method.capture.growth)
+        }
     }
 }
 

@@ -57,7 +57,7 @@ impl super::Profile {
     pub fn traced_bytes(&self) -> Option<u64> {
         /// Each block takes some more than was asked for.
         const BLOCK_OVERHEAD: u64 = 24;
-        let (capture, totals) = (&self.capture, &self.totals);
+        let (capture, totals) = (&self.method.capture, &self.totals);
         let was_off = capture.last_on_ms.is_some();
         let is_filtered =
             capture.min_size.or(capture.max_size).is_some() || capture.min_age_ms > 0 || was_off;
@@ -73,15 +73,13 @@ impl super::Profile {
         let mut live: foldhash::HashMap<u32, u64> =
             self.resident.iter().map(|change| (change.pid, 0)).collect();
         for site in &self.sites {
-            let whole =
-                site.by_process.is_empty().then_some(super::Share { pid: site.pid, totals: site.totals });
-            for share in site.by_process.iter().chain(&whole) {
+            for share in site.shares() {
                 live.entry(share.pid)
                     .and_modify(|sum| *sum = sum.saturating_add(share.totals.live_bytes.unwrap_or(0)));
             }
         }
-        for change in &mut self.resident {
-            change.listed_live_bytes = self.tracked_frees.then(|| live[&change.pid]);
+        for change in &mut self.measured.resident {
+            change.listed_live_bytes = self.method.tracked_frees.then(|| live[&change.pid]);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{FORMAT_VERSION, Frame, Process, Profile, Site, Totals};
+use super::{Frame, Process, Profile, Site, Totals};
 
 /// `f:12` has a line, `f@lib` only a symbol, and `lib+1a` no name.
 pub fn frame(spec: &str) -> Arc<Frame> {
@@ -53,19 +53,12 @@ pub fn site(live: u64, stack: &str) -> Site {
 
 pub fn profile(sites: impl IntoIterator<Item = Site>) -> Profile {
     let sites: Vec<_> = sites.into_iter().collect();
-    let mut totals = Totals::zero(true);
-    sites.iter().for_each(|site| totals.absorb(&site.totals));
+    let totals = Totals::sum(true, sites.iter().map(|site| &site.totals));
     let process =
         Process { pid: 7, name: "app".into(), command: "app -v".into(), totals, ..Process::default() };
-    let mut profile = Profile {
-        format_version: FORMAT_VERSION,
-        tracked_frees: true,
-        totals: totals.into(),
-        processes: vec![process],
-        sites,
-        ..Profile::default()
-    };
-    profile.capture.duration_ms = 10_000;
+    let mut profile = Profile { sites, ..Profile::new(true) };
+    (profile.totals, profile.processes) = (totals.into(), vec![process]);
+    profile.method.capture.duration_ms = 10_000;
     profile
 }
 

@@ -3,10 +3,11 @@
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, count, counted, exact_bytes};
 use heaptrace_profile::{
-    Baseline, Checked, GroupBy, Metric, PeakBounds, Profile, Sampling, Selection, Site, Totals, caveat,
+    Baseline, Checked, GroupBy, Metric, Note, PeakBounds, Profile, Sampling, Selection, Site, Totals,
 };
 
-use super::summary;
+use super::notes;
+use super::summary::{self, Words};
 
 const SITES_SHOWN: usize = 3;
 const NOTES_SHOWN: usize = 6;
@@ -68,7 +69,7 @@ impl Budget {
         }
         let by_caller =
             Selection { group_by: GroupBy::Caller, wrappers: self.wrappers.clone(), ..Default::default() };
-        let all = by_caller.select_by_caller_for_every_figure(profile, baseline);
+        let all = by_caller.select_by(profile, baseline, true, true);
         let base = if let Baseline::Base(base) = baseline { Some(base) } else { None };
         let flaw = [profile].into_iter().chain(base).find_map(flaw);
         let limits = [
@@ -95,10 +96,10 @@ impl Budget {
 fn missing(profile: &Profile) -> Option<&'static str> {
     let saw_no_allocator = profile.measure() == Measure::Blocks
         && profile.totals.alloc_count == 0
-        && profile.suppressed.as_ref().is_none_or(|gone| gone.stacks == 0)
+        && !profile.has_suppressed()
         && profile.view.base.is_none()
         && profile.processes.iter().all(|process| process.allocators.is_empty());
-    if !profile.tracked_frees {
+    if !profile.method.tracked_frees {
         Some("frees were not tracked; record with --track-free")
     } else if profile.verdict.is_some() && profile.history.is_none() && profile.view.base.is_none() {
         Some("nothing could be traced")
@@ -109,8 +110,8 @@ fn missing(profile: &Profile) -> Option<&'static str> {
 
 /// Why the figures may be off by any amount.
 fn flaw(profile: &Profile) -> Option<String> {
-    match profile.lost.events {
-        0 => profile.all_gaps().first().map(ToString::to_string),
+    match profile.method.lost.events {
+        0 => profile.all_gaps().first().map(notes::gap),
         _ => Some("events were lost".into()),
     }
 }
@@ -136,7 +137,7 @@ fn empty_blocks(stacks: &Profile, shown: &Profile) -> u64 {
 
 /// An empty block counts as a byte, as it does for LeakSanitizer, since it takes memory all the same.
 fn leaked(profile: &Profile, empty: u64) -> Result<Figure, &'static str> {
-    let (checked, live) = (profile.totals.checked, profile.measure().words().live);
+    let (checked, live) = (profile.totals.checked, Words::of(profile.measure()).live);
     let meaning = match (checked.unreachable_bytes, checked.unchecked_bytes, profile.view.base) {
         (Some(_), ..) => "leaked".into(),
         (None, Some(_), _) => {
@@ -145,11 +146,7 @@ fn leaked(profile: &Profile, empty: u64) -> Result<Figure, &'static str> {
         (None, None, Some(_)) => format!("more {live} than in the base"),
         (None, None, None) => format!("still {live}"),
     };
-    let with = if empty > 0 {
-        format!(", with a byte for each of {}", counted(empty, "empty block"))
-    } else {
-        String::new()
-    };
+    let with = (empty > 0).then(|| format!(", with a byte for each of {}", counted(empty, "empty block")));
     let of_site = |site: &Site| match lost(&site.totals, &site.checked) {
         _ if site.checked.unreachable_bytes.is_none() && site.checked.unchecked_bytes.is_some() => 0,
         (blocks, 0) if site.min_size == 0 => blocks,
@@ -160,7 +157,7 @@ fn leaked(profile: &Profile, empty: u64) -> Result<Figure, &'static str> {
             .unreachable_bytes
             .unwrap_or(profile.totals.get(Metric::LiveBytes))
             .saturating_add(empty),
-        meaning: meaning + &with,
+        meaning: meaning + &with.unwrap_or_default(),
         unchecked: checked.unchecked_bytes.unwrap_or(0),
         doubt: "could not be checked",
         error: profile.estimate.map_or(0.0, |estimate| estimate.live_bytes_error),
@@ -173,11 +170,11 @@ fn peak(profile: &Profile) -> Result<Figure, &'static str> {
         profile.peak_bounds().ok_or("the profile does not record its peak")?;
     // Only the variance of what is live at the end is kept, so that of the peak follows from the rate.
     let largest = || profile.sites.iter().map(|site| site.max_size).max().unwrap_or(0);
-    let per_sample = profile.capture.sampling.map_or(0, |sampling| match sampling {
+    let per_sample = profile.method.capture.sampling.map_or(0, |sampling| match sampling {
         Sampling::SampleBytes(mean) => mean,
         Sampling::OnlyNth(nth) => nth.saturating_mul(largest()),
     });
-    let is_of_rest = profile.suppressed.as_ref().is_some_and(|gone| gone.stacks > 0);
+    let is_of_rest = profile.has_suppressed();
     Ok(Figure {
         bytes,
         meaning: format!(
@@ -202,7 +199,7 @@ impl Figure {
         flaw: Option<&str>,
         profile: &Profile,
     ) -> (Outcome, Vec<String>) {
-        let about = if profile.capture.sampling.is_some() { "~" } else { "" };
+        let about = summary::about(profile);
         let figure = format!("{about}{} {}", exact_bytes(self.bytes), self.meaning);
         let allowed = format!("{option} allows {}", exact_bytes(limit));
         if self.bytes > limit {
@@ -231,7 +228,7 @@ impl Figure {
 
     /// With 95% confidence. Even with no sample at all, three samples' worth may have been missed.
     fn margin(&self, profile: &Profile) -> u64 {
-        let least = profile.capture.sampling.map_or(0, |sampling| match sampling {
+        let least = profile.method.capture.sampling.map_or(0, |sampling| match sampling {
             Sampling::SampleBytes(mean) => mean,
             Sampling::OnlyNth(nth) => {
                 let mean_size = profile.totals.alloc_bytes / profile.totals.alloc_count.max(1);
@@ -258,8 +255,8 @@ fn top_sites(profile: &Profile, figure: fn(&Site) -> u64, about: &str) -> Vec<St
 
 /// What the figures leave out. A job's log may be all that is read.
 fn qualifications(profile: &Profile) -> Vec<String> {
-    let is_on_names = |note: &&String| caveat::is_on_stripped_files(note) || caveat::is_on_fetching(note);
-    let notes = profile.notes.iter().filter(|note| !is_on_names(note)).cloned();
+    let is_on_names = |note: &Note| matches!(note, Note::Stripped(_)) || note.is_on_fetching();
+    let notes = profile.notes.iter().filter(|note| !is_on_names(note)).map(notes::sentence);
     let mut lines: Vec<String> =
         [summary::warnings(profile), summary::limits(profile), notes.collect()].concat();
     if lines.len() > NOTES_SHOWN + 1 {
@@ -290,11 +287,10 @@ mod tests {
     fn only_a_figure_that_is_sure_to_fit_passes() {
         use Outcome::*;
         assert_eq!(outcomes(|_| {}, [0, 299, 300]), [Over, Over, Within]);
-        assert_eq!(outcomes(|it| it.lost.events = 1, [299, 300, u64::MAX]), [Over, Unknown, Unknown]);
-        assert_eq!(outcomes(|it| it.tracked_frees = false, [0, 300, u64::MAX]), [Unknown; 3]);
-        let wrong = caveat::Caveat::GateFull(1).to_string();
-        assert_eq!(outcomes(|it| it.notes.push(wrong.clone()), [0, 300, 999]), [Over, Unknown, Unknown]);
-        let sampled = |it: &mut Profile| it.capture.sampling = Some(Sampling::SampleBytes(100));
+        assert_eq!(outcomes(|it| it.method.lost.events = 1, [299, 300, u64::MAX]), [Over, Unknown, Unknown]);
+        assert_eq!(outcomes(|it| it.method.tracked_frees = false, [0, 300, u64::MAX]), [Unknown; 3]);
+        assert_eq!(outcomes(|it| it.notes.push(Note::GateFull(1)), [0, 300, 999]), [Over, Unknown, Unknown]);
+        let sampled = |it: &mut Profile| it.method.capture.sampling = Some(Sampling::SampleBytes(100));
         assert_eq!(outcomes(sampled, [299, 599, 600]), [Over, Unknown, Within]);
         let partly = Checked { unchecked_bytes: Some(50), ..Checked::unreachable(1, 100) };
         assert_eq!(outcomes(|it| it.totals.checked = partly, [99, 149, 150]), [Over, Unknown, Within]);
@@ -306,20 +302,22 @@ mod tests {
     }
 
     #[test]
-    fn a_gap_is_known_by_its_data_and_in_an_earlier_profile_by_its_note() {
+    fn a_gap_is_known_by_its_data_and_a_note_with_no_data_may_be_one() {
         use Outcome::*;
         let (limits, unsure) = ([299, 300, u64::MAX], [Over, Unknown, Unknown]);
         assert_eq!(outcomes(|it| it.add_gap(heaptrace_profile::GapKind::CutShort), limits), unsure);
         let killed = heaptrace_profile::Ending { signal: Some(9), ..Default::default() };
         assert_eq!(outcomes(|it| it.endings.push(killed.clone()), limits), unsure);
         let later = r#"[{"kind": "of_a_later_release"}]"#;
-        assert_eq!(outcomes(|it| it.gaps = serde_json::from_str(later).unwrap(), limits), unsure);
+        assert_eq!(outcomes(|it| it.method.gaps = serde_json::from_str(later).unwrap(), limits), unsure);
         for note in [
             "The trace ended early: it cost 60.0% of a CPU, and --max-overhead allows 50%.",
             "Python keeps objects of up to 512 bytes in pools of its own, which do not show here",
             "The log has no FINI record, so it is cut off: blocks listed as live may have been freed later.",
         ] {
-            assert_eq!(outcomes(|it| it.notes.push(note.into()), limits), unsure);
+            let note = Note::Text(note.into(), heaptrace_profile::Severity::Unknown);
+            assert_eq!(outcomes(|it| it.notes.push(note.clone()), limits), unsure);
         }
+        assert_eq!(outcomes(|it| it.notes.push(Note::MappingsLost), limits), [Over, Within, Within]);
     }
 }

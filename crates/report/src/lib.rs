@@ -6,7 +6,9 @@ pub mod census;
 pub mod ending;
 mod folded;
 mod html;
+mod json;
 mod kinds;
+pub mod notes;
 mod options;
 mod peak;
 pub mod pprof;
@@ -84,7 +86,7 @@ impl Style {
     pub fn select(&self, profile: &Profile, baseline: Baseline) -> Profile {
         match self.format {
             Format::Text => self.selection.select_across_processes(profile, baseline),
-            Format::Html | Format::Pprof => self.selection.select_for_every_figure(profile, baseline),
+            Format::Html | Format::Pprof => self.selection.select_by(profile, baseline, false, true),
             _ => self.selection.select(profile, baseline),
         }
     }
@@ -99,12 +101,7 @@ impl Style {
         let shown = folded.as_ref().unwrap_or(shown);
         match self.format {
             Format::Text => text::write(shown, self.full_stacks, out),
-            Format::Json => {
-                let mut out = io::BufWriter::new(out);
-                serde_json::to_writer(&mut out, shown)?;
-                out.write_all(b"\n")?;
-                out.flush()
-            }
+            Format::Json => json::write(shown, out),
             Format::Folded => folded::write(shown, out),
             Format::Pprof => pprof::write(shown, out),
             Format::Svg => svg::write(shown, out),

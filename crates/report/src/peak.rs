@@ -17,10 +17,10 @@ pub fn opening(profile: &Profile) -> [String; 2] {
         bytes(peak.bytes),
         time(peak.at_ms),
         Figures::whole(profile).live(),
-        time(profile.capture.duration_ms)
+        time(profile.method.capture.duration_ms)
     );
     // A profile that was saved without the site still names its caller.
-    let site = profile.peak_sites.first().filter(|site| site.bytes_at_peak == top.value as u64);
+    let site = profile.view.peak_sites.first().filter(|site| site.bytes_at_peak == top.value as u64);
     let origin = site.map_or_else(|| summary::caller(top.caller.as_deref()), summary::origin);
     let finding = format!("{} of the peak comes from {origin}.", share(top.value as u64, peak.bytes));
     [summary::with_ending(profile, headline), summary::qualified(profile, finding)]

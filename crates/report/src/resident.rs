@@ -50,10 +50,11 @@ pub(super) fn unseen_heap(profile: &Profile) -> Option<String> {
 /// To lead the answer of a report that has sites: growth that is far beyond all of them, or that is mostly a runtime's
 /// own and more than any one holds.
 pub(super) fn unexplained_growth(profile: &Profile) -> Option<String> {
-    let (growth, capture) = (Growth::greatest(profile)?, &profile.capture);
+    let (growth, capture) = (Growth::greatest(profile)?, &profile.method.capture);
     // Whoever asks for some sizes, or for the busiest sites, is not asking what grew.
-    let is_asked =
-        capture.min_size.or(capture.max_size).is_none() && profile.tracked_frees && !profile.first_touch;
+    let is_asked = capture.min_size.or(capture.max_size).is_none()
+        && profile.method.tracked_frees
+        && !profile.method.first_touch;
     // `--growth` counts a runtime's mappings, which says nothing of what is in them.
     let largest =
         if capture.growth { Some(0) } else { profile.sites.first().and_then(|it| it.totals.live_bytes) };

@@ -36,8 +36,8 @@ fn recording(stacks: &[Stack], started_unix_ms: u64) -> Profile {
         (site.totals.live_bytes, site.totals.alloc_bytes) = (Some(live * size), (live + 1) * size);
         site
     }));
-    whole.processes.push(Process { pid: 8, ..whole.processes[0].clone() });
-    whole.capture.started_unix_ms = started_unix_ms;
+    whole.measured.processes.push(Process { pid: 8, ..whole.measured.processes[0].clone() });
+    whole.method.capture.started_unix_ms = started_unix_ms;
     whole
 }
 
@@ -198,7 +198,7 @@ fn what_has_exited_grew_and_is_not_still_growing() {
     }
 
     // A caller that a running process shares still grows, and the exited one's own stack does not.
-    whole.processes.push(Process { pid: 8, exited: false, ..whole.processes[0].clone() });
+    whole.measured.processes.push(Process { pid: 8, exited: false, ..whole.measured.processes[0].clone() });
     whole.sites.push(Site { pid: 8, ..leak });
     assert!(text(Format::Text, &whole).contains("still growing, 200 B/s"));
     let json: Value = serde_json::from_str(&text(Format::Json, &whole)).unwrap();

@@ -3,11 +3,10 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::ops::Range;
 
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units::{bytes, count};
-use heaptrace_profile::{Frame, Peak, Profile, Site};
+use heaptrace_profile::{Frame, Peak, Profile, Site, Totals};
 
 use super::summary::{self, Figures, counted, share};
 use super::{peak, resident};
@@ -23,17 +22,15 @@ const LONG_PATH: usize = 48;
 pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<()> {
     let names = profile.processes.iter().map(|process| (process.pid, &*process.name)).collect();
     let mut page = Page { profile, names, full, out };
-    peak::opening(profile).iter().try_for_each(|line| page.line(line))?;
+    page.lines(peak::opening(profile))?;
     if let Some(verdict) = &profile.verdict {
-        super::verdict::lines(profile, verdict).iter().try_for_each(|line| page.line(line))?;
+        page.lines(super::verdict::lines(profile, verdict))?;
         let mut sites = profile.sites.iter().enumerate().filter(|_| full);
         return sites
             .try_for_each(|(index, site)| page.site(index + 1, site))
             .and_then(|()| page.out.flush());
     }
-    for warning in summary::warnings(profile) {
-        page.line(&format!("Warning: {warning}"))?;
-    }
+    page.lines(summary::warnings(profile).iter().map(|warning| format!("Warning: {warning}")))?;
     profile.leading_peak().map_or(Ok(()), |peak| page.peak(peak))?;
     page.processes()?;
     for (index, site) in profile.sites.iter().enumerate() {
@@ -42,7 +39,7 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     page.findings()?;
     for table in resident::tables(profile) {
         page.line("")?;
-        table.lines().iter().try_for_each(|line| page.line(line))?;
+        page.lines(table.lines())?;
     }
     page.footer()?;
     page.out.flush()
@@ -61,13 +58,21 @@ impl Page<'_> {
         writeln!(self.out, "{}", printable(text))
     }
 
+    fn lines(&mut self, lines: impl IntoIterator<Item = String>) -> io::Result<()> {
+        lines.into_iter().try_for_each(|line| self.line(&line))
+    }
+
+    /// The first line of a paragraph.
+    fn heading(&mut self, text: &str) -> io::Result<()> {
+        self.line("").and_then(|()| self.line(text))
+    }
+
     fn processes(&mut self) -> io::Result<()> {
         let profile = self.profile;
         if profile.processes.len() < 2 || profile.view.base.is_some() {
             return Ok(());
         }
-        self.line("")?;
-        self.line("    PID  Processes")?;
+        self.heading("    PID  Processes")?;
         let listed = profile.processes.len().min(PROCESSES.max(profile.sites.len()));
         for process in &profile.processes[..listed] {
             let pid = if process.pid == 0 { "-".into() } else { process.pid.to_string() };
@@ -75,9 +80,8 @@ impl Page<'_> {
             let state = if process.exited { ", exited" } else { "" };
             self.line(&format!("{pid:>7}  {:<15}  {figures}{state}", process.name))?;
         }
-        if let rest @ [first, ..] = &profile.processes[listed..] {
-            let mut totals = first.totals;
-            rest[1..].iter().for_each(|process| totals.absorb(&process.totals));
+        if let rest @ [_, ..] = &profile.processes[listed..] {
+            let totals = Totals::sum(false, rest.iter().map(|process| &process.totals));
             let more = format!("{} more", count(rest.len() as u64));
             self.line(&format!("{:>7}  {more:<15}  {}", "", Figures::plain(profile, &totals).ranked()))?;
         }
@@ -87,13 +91,12 @@ impl Page<'_> {
     /// The stacks that made the peak, and a heading for what was left.
     fn peak(&mut self, peak: Peak) -> io::Result<()> {
         let (profile, about) = (self.profile, summary::about(self.profile));
-        for mut site in profile.peak_sites.iter().cloned() {
+        for mut site in profile.view.peak_sites.iter().cloned() {
             if !self.full {
                 site.fold_machinery();
             }
             let (held, part) = (bytes(site.bytes_at_peak), share(site.bytes_at_peak, peak.bytes));
-            self.line("")?;
-            self.line(&format!("{about}{held} at the peak, {part}: {}", self.origin(&site)))?;
+            self.heading(&format!("{about}{held} at the peak, {part}: {}", self.origin(&site)))?;
             let facts = [vec![Figures::of(profile, &site).allocated()], summary::blocks(&site)].concat();
             self.line(&format!("    {}", facts.join("; ")))?;
             if let Some(merged) = site.merged {
@@ -105,8 +108,7 @@ impl Page<'_> {
             self.stack(&site)?;
         }
         if !profile.sites.is_empty() {
-            self.line("")?;
-            self.line("Still live at exit")?;
+            self.heading("Still live at exit")?;
         }
         Ok(())
     }
@@ -115,15 +117,11 @@ impl Page<'_> {
     fn origin(&self, site: &Site) -> String {
         let origin = summary::origin(site);
         let name = site.program.as_deref().or(self.names.get(&site.pid).copied()).unwrap_or("pid");
-        match &site.by_process[..] {
+        let pids = site.by_process.iter().map(|share| share.pid);
+        match site.by_process[..] {
             [] if self.names.len() > 1 => format!("{origin} [{name} {}]", site.pid),
             [] => origin,
-            shares => {
-                format!(
-                    "{origin} [{name}, {}]",
-                    summary::some_processes(shares.iter().map(|share| share.pid))
-                )
-            }
+            _ => format!("{origin} [{name}, {}]", summary::some_processes(pids)),
         }
     }
 
@@ -131,13 +129,12 @@ impl Page<'_> {
         let (profile, metric) = (self.profile, self.profile.view.ranked_by);
         let figures = Figures::of(profile, site);
         let part = share(site.totals.get(metric), profile.totals.get(metric));
-        self.line("")?;
-        self.line(&format!("#{rank:<2} {}, {part}: {}", figures.ranked(), self.origin(site)))?;
+        self.heading(&format!("#{rank:<2} {}, {part}: {}", figures.ranked(), self.origin(site)))?;
 
         let mut facts = Vec::new();
         if let Some(base) = site.base {
             facts.push(format!("was {}", summary::amount(metric, base.get(metric))));
-        } else if profile.tracked_frees {
+        } else if profile.method.tracked_frees {
             facts.push(figures.allocated());
         }
         facts.extend(summary::blocks(site));
@@ -159,20 +156,10 @@ impl Page<'_> {
     fn stack(&mut self, site: &Site) -> io::Result<()> {
         let inside = 1..site.caller.saturating_sub(1);
         let middle = site.caller + INNER_FRAMES..site.frames.len().saturating_sub(OUTER_FRAMES);
-        let gaps: Vec<(Range<usize>, &str)> = [
-            (
-                inside,
-                if site.caller_frame().and_then(Frame::language).is_some() {
-                    "library frame"
-                } else {
-                    "wrapper frame"
-                },
-            ),
-            (middle, "more frame"),
-        ]
-        .into_iter()
-        .filter(|(gap, _)| !self.full && gap.len() > 1)
-        .collect();
+        let is_script = site.caller_frame().and_then(Frame::language).is_some();
+        let inner_noun = if is_script { "library frame" } else { "wrapper frame" };
+        let mut gaps = vec![(inside, inner_noun), (middle, "more frame")];
+        gaps.retain(|(gap, _)| !self.full && gap.len() > 1);
         for (index, frame) in site.frames.iter().enumerate() {
             match gaps.iter().find(|(gap, _)| gap.contains(&index)) {
                 Some((gap, noun)) if gap.start == index => {
@@ -223,33 +210,24 @@ impl Page<'_> {
 
     fn findings(&mut self) -> io::Result<()> {
         for finding in summary::findings(self.profile) {
-            self.line("")?;
-            self.line(&finding.title)?;
-            for (figure, caller, _) in &finding.rows {
-                self.line(&format!("  {figure:>18}  {caller}"))?;
-            }
+            self.heading(&finding.title)?;
+            self.lines(finding.rows.iter().map(|(figure, caller, _)| format!("  {figure:>18}  {caller}")))?;
         }
         Ok(())
     }
 
     fn footer(&mut self) -> io::Result<()> {
         let profile = self.profile;
-        self.line("")?;
-        self.line(&summary::total(profile))?;
+        self.heading(&summary::total(profile))?;
         let remarks = [summary::omissions(profile), summary::remarks(profile)].concat();
-        for line in remarks.into_iter().chain(summary::nameless(profile)) {
-            self.line(&line)?;
-        }
-        if let Some(internal) = &profile.internal {
-            self.line("")?;
-            self.line("Internal statistics")?;
+        self.lines(remarks.into_iter().chain(summary::nameless(profile)))?;
+        if let Some(internal) = &profile.method.internal {
+            self.heading("Internal statistics")?;
             let width = internal.counters.keys().map(String::len).max().unwrap_or(0).min(LONG_NAME);
             for (name, value) in &internal.counters {
                 self.line(&format!("  {name:<width$}  {:>15}", count(*value)))?;
             }
-            for probe in &internal.probes {
-                self.line(&format!("  {probe}"))?;
-            }
+            self.lines(internal.probes.iter().map(|probe| format!("  {probe}")))?;
         }
         Ok(())
     }

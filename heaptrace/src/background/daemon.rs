@@ -138,13 +138,16 @@ impl Daemon {
         );
         let whole = Arc::new(self.tracer.profile_with(min_age, Detail::Totals).await?);
         // A reset starts the clock again.
-        let previous = (self.previous.lock().await.clone())
-            .filter(|previous| previous.capture.started_unix_ms == whole.capture.started_unix_ms);
+        let previous = (self.previous.lock().await.clone()).filter(|previous| {
+            previous.method.capture.started_unix_ms == whole.method.capture.started_unix_ms
+        });
         let select = move || {
-            let alike = previous.as_deref().filter(|it| it.capture.min_age_ms == whole.capture.min_age_ms);
+            let alike = previous
+                .as_deref()
+                .filter(|it| it.method.capture.min_age_ms == whole.method.capture.min_age_ms);
             let mut shown = options.style().select(&whole, alike.map_or(Baseline::None, Baseline::Previous));
             if previous.is_some() && alike.is_none() {
-                shown.notes.push("The previous dump had another --min-age, so no change is shown.".into());
+                shown.notes.push(heaptrace_profile::Note::PreviousHadOtherAge);
             }
             (whole, shown)
         };
@@ -173,7 +176,7 @@ impl Daemon {
             totals: status.totals,
             lost_events: status.lost_events,
             overhead_percent: status.overhead_percent,
-            notes: status.notes,
+            notes: status.notes.iter().map(heaptrace_report::notes::sentence).collect(),
         }))
     }
 }

@@ -220,7 +220,7 @@ fn on(args: &On) -> Result<()> {
             Err(error) => return starting.report(Err(format!("{error:#}"))),
         };
         let mut lines = vec![format!("{} `heaptrace dump -p {pid}` gives the report.", daemon.description)];
-        lines.extend(daemon.tracer.status().borrow().notes.iter().cloned());
+        lines.extend(daemon.tracer.status().borrow().notes.iter().map(heaptrace_report::notes::sentence));
         starting.report(Ok(lines))?;
         daemon.run(socket, signals.interrupted()).await
     })

@@ -108,7 +108,9 @@ fn check_target(findings: &mut Findings, pid: u32) -> Result<()> {
     findings.check(Fail, "allocator", found.allocators)?;
     let patching = host::check().map_err(Into::into).and(found.patching).context("--fast cannot patch it");
     findings.check(Warn, "--fast", patching.map(|()| "its allocator can be patched"))?;
-    found.caveats.iter().try_for_each(|it| findings.check(Warn, "coverage", Err::<&str, _>(anyhow!("{it}"))))
+    found.caveats.iter().try_for_each(|it| {
+        findings.check(Warn, "coverage", Err::<&str, _>(anyhow!(heaptrace_report::notes::sentence(it))))
+    })
 }
 
 /// Whether that process can be read, or else whether any can.
@@ -157,7 +159,12 @@ fn trial() -> Result<String> {
         "the counts are right, but the stacks are cut short; read traces by their first frames"
     );
     let price = |name: &str| {
-        profile.internal.as_ref().and_then(|internal| internal.counters.get(name).copied()).unwrap_or(0)
+        profile
+            .method
+            .internal
+            .as_ref()
+            .and_then(|internal| internal.counters.get(name).copied())
+            .unwrap_or(0)
     };
     Ok(format!(
         "exact, with whole stacks; a probe hit costs {} ns, or {} ns if single-stepped",

@@ -96,6 +96,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         stack_depth: plan.stack_depth as usize,
         sizes: min.or(max).map(|_| min.unwrap_or(0)..=max.unwrap_or(u64::MAX)),
         free_stacks: format == Format::Json,
+        word_note: heaptrace_report::notes::saved,
     };
     plan.stack_depth = (plan.stack_depth + 1).clamp(2, MAX_FRAMES as u32);
     let queue = Arc::new(Queue::new(u64::from(plan.buffer_bytes) * QUEUE_BUFFERS));
@@ -142,7 +143,7 @@ async fn log(
             written.context("the log is cut short; write it elsewhere, or less of it with --min-size")?
         }
     };
-    notes.iter().chain(&outcome.warnings).for_each(|line| say(line));
+    notes.iter().chain(&outcome.warnings).for_each(|note| say(&heaptrace_report::notes::sentence(note)));
     let lost = tracer.current_status().await?.lost_events + outcome.dropped;
     let mut summary = format!("Logged {}", counted(outcome.calls, "call"));
     if outcome.double_frees > 0 {

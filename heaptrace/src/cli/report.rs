@@ -6,6 +6,7 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use heaptrace_binary::debug_files::{debuginfod, directories};
 use heaptrace_binary::symbols::saved;
+use heaptrace_profile::Note;
 use heaptrace_profile::limits::{FLAME_GRAPH, Limits};
 use heaptrace_profile::{Baseline, Profile};
 use heaptrace_report::Format;
@@ -55,19 +56,16 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Ok(profile)
     };
     let mut profile = read(&args.file)?;
-    if options.internal_stats && profile.internal.is_none() {
-        profile.notes.push("The profile was saved without --internal-stats, so it has none.".into());
+    if options.internal_stats && profile.method.internal.is_none() {
+        profile.notes.push(Note::InternalStatsNotSaved);
     }
     if options.filter.is_some() && profile.view.group_by == heaptrace_profile::GroupBy::Caller {
-        profile
-            .notes
-            .push("The profile was saved by caller, so --filter sees only each heaviest stack.".into());
+        profile.notes.push(Note::FilterSeesHeaviest);
     }
     let mut base = args.base.as_deref().map(read).transpose()?;
     if let Some(base) = &base {
         profile.check_base(base).context("cannot compare the two profiles")?;
     }
-    saved::merge_stripped_notes(&mut profile);
     if directories::are_chosen() || debuginfod::is_set_up() {
         saved::name(&mut [&mut profile].into_iter().chain(&mut base).collect::<Vec<_>>());
     }

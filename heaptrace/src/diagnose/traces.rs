@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_profile::Profile;
+use heaptrace_profile::{Note, Profile};
 use heaptrace_trace::recording::Checks;
 use heaptrace_trace::source::bpf::host;
 use heaptrace_trace::source::preload;
@@ -22,7 +22,7 @@ pub struct Traces {
     pages: Option<Tracer>,
     blocks: Option<Tracer>,
     has_tried_blocks: bool,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
 }
 
 /// What they saw.
@@ -42,9 +42,7 @@ impl Traces {
         }
         match start(Mode::Resident) {
             Ok(tracer) => traces.pages = Some(tracer),
-            Err(error) => traces
-                .notes
-                .push(format!("Page faults could not be traced, so code may go unnamed: {error:#}.")),
+            Err(error) => traces.notes.push(Note::PagesNotTraced(format!("{error:#}"))),
         }
         Ok(traces)
     }
@@ -69,9 +67,7 @@ impl Traces {
             match Tracer::start(Plan { cost_limit, ..Plan::new(Scope::running(pids, Children::None), mode) })
             {
                 Ok(tracer) => self.blocks = Some(tracer),
-                Err(error) if has_library => {
-                    self.notes.push(format!("Its allocator could not be traced: {error:#}."))
-                }
+                Err(error) if has_library => self.notes.push(Note::BlocksNotTraced(format!("{error:#}"))),
                 Err(_) => {}
             }
         }

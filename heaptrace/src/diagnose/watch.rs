@@ -9,7 +9,7 @@ use heaptrace_os::cgroup::{Group, Groups};
 use heaptrace_os::process;
 use heaptrace_os::resident::{self, Monitor, Reader};
 use heaptrace_profile::reading::{Readings, between};
-use heaptrace_profile::{Ending, FORMAT_VERSION, MemoryHistory, MemoryPoint, Profile, Totals};
+use heaptrace_profile::{Ending, MemoryHistory, MemoryPoint, Profile, Totals};
 use heaptrace_report::verdict::Evidence;
 use heaptrace_trace::source::bpf::host;
 use heaptrace_trace::tracer::find;
@@ -217,15 +217,10 @@ impl Watch {
             .or(blocks.as_ref())
             .map_or_else(|| self.endings(), |profile| profile.endings.clone());
         let end = self.last_readings(&endings);
-        let mut untraced = Profile {
-            format_version: FORMAT_VERSION,
-            tracked_frees: true,
-            first_touch: true,
-            totals: Totals::zero(true).into(),
-            ..Profile::default()
-        };
+        let mut untraced = Profile::new(true);
+        untraced.method.first_touch = true;
         let cost_ms: f64 =
-            pages.iter().chain(&blocks).filter_map(|it| Some(it.overhead.as_ref()?.cpu_ms)).sum();
+            pages.iter().chain(&blocks).filter_map(|it| Some(it.method.overhead.as_ref()?.cpu_ms)).sum();
         for profile in [pages.as_mut(), blocks.as_mut(), Some(&mut untraced)].into_iter().flatten() {
             resident::join(profile, &self.first, &end);
         }
@@ -246,10 +241,10 @@ impl Watch {
         let (verdict, is_of_blocks) = evidence.verdict(readings.clone());
         let mut profile = if is_of_blocks { blocks } else { pages.or(blocks) }.unwrap_or(untraced);
         if profile.history.is_none() {
-            profile.capture.started_unix_ms = self.begun_unix_ms;
+            profile.method.capture.started_unix_ms = self.begun_unix_ms;
         }
-        profile.capture.duration_ms = elapsed.as_millis() as u64;
-        if let Some(overhead) = &mut profile.overhead {
+        profile.method.capture.duration_ms = elapsed.as_millis() as u64;
+        if let Some(overhead) = &mut profile.method.overhead {
             *overhead = heaptrace_profile::Overhead {
                 cpu_ms: cost_ms,
                 percent: cost_ms / 10.0 / elapsed.as_secs_f64(),

@@ -5,7 +5,7 @@ use std::fmt::{Display, Write};
 use foldhash::HashMap;
 use heaptrace_profile::frame::file_name;
 use heaptrace_profile::text::printable;
-use heaptrace_profile::{Baseline, Frame, GroupBy, Metric, Profile, Sampling, Selection, Totals};
+use heaptrace_profile::{Baseline, Frame, GroupBy, Method, Metric, Profile, Sampling, Selection, Totals};
 use heaptrace_report::text::shorten;
 use heaptrace_trace::tracer::Status;
 
@@ -93,7 +93,7 @@ impl Page<'_> {
     /// Live figures that were not measured are absent, not zero.
     fn figures(&mut self, prefix: &str, whose: &str, series: &Series) {
         for (metric, name, help) in FIGURES {
-            if self.profile.tracked_frees || !metric.is_live() {
+            if self.profile.method.tracked_frees || !metric.is_live() {
                 let values = series.iter().map(|(labels, totals)| (labels.as_str(), totals.get(metric)));
                 self.family(&format!("{prefix}{name}"), &format!("{help}, {whose}"), values);
             }
@@ -111,7 +111,7 @@ impl Page<'_> {
         let rest = series.split_off(most.min(series.len()));
         self.figures(&format!("{one}_"), &format!("for the {most} heaviest {many}"), &series);
         self.one(&format!("omitted_{many}"), &format!("The {many} that have no series"), rest.len());
-        if self.profile.tracked_frees {
+        if self.profile.method.tracked_frees {
             let bytes =
                 rest.iter().map(|(_, totals)| totals.get(Metric::LiveBytes)).fold(0, u64::saturating_add);
             let help = format!("Live bytes of the {many} that have no series");
@@ -121,13 +121,13 @@ impl Page<'_> {
 
     /// What a reader needs to judge the figures.
     fn trace(&mut self, status: &Status, snapshots: u64) {
-        let Profile { capture, lost, overhead, notes, .. } = self.profile;
+        let Profile { method: Method { capture, lost, overhead, .. }, notes, .. } = self.profile;
         let sampling = match capture.sampling {
             None => "none".into(),
             Some(Sampling::OnlyNth(n)) => format!("only-nth={n}"),
             Some(Sampling::SampleBytes(mean)) => format!("sample-bytes={mean}"),
         };
-        let mode = self.profile.measure().words().mode;
+        let mode = heaptrace_report::summary::Words::of(self.profile.measure()).mode;
         let info =
             format!("version=\"{}\",mode=\"{mode}\",sampling=\"{sampling}\"", env!("CARGO_PKG_VERSION"));
         self.family(

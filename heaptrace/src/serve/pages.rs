@@ -120,7 +120,7 @@ fn release_exited(profile: &mut Profile) {
         (totals.live_count, totals.live_bytes) =
             (totals.live_count.and(Some(0)), totals.live_bytes.and(Some(0)));
     };
-    let (mut running, mut totals) = (HashMap::default(), Totals::zero(profile.tracked_frees));
+    let (mut running, mut totals) = (HashMap::default(), Totals::zero(profile.method.tracked_frees));
     for process in &mut profile.processes {
         if process.exited {
             release(&mut process.totals);

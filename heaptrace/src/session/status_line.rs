@@ -83,7 +83,7 @@ impl StatusLine {
     pub fn show(&mut self, status: &Status) {
         for note in &status.notes[self.notes_shown..] {
             self.erase();
-            say(note);
+            say(&heaptrace_report::notes::sentence(note));
         }
         self.notes_shown = status.notes.len();
         if let Some(advice) = status.advice.filter(|_| !self.advised && self.draws) {

@@ -46,7 +46,7 @@ fn draw_title(frame: &mut Frame, area: Rect, state: &State) {
     let profile = &state.ranking.shown;
     let mut right = Line::from(format!(
         " {}  cost {:.1}% of a CPU ",
-        summary::time(profile.capture.duration_ms),
+        summary::time(profile.method.capture.duration_ms),
         state.status.overhead_percent
     ));
     if state.paused {
@@ -62,13 +62,13 @@ fn totals_line(ranking: &Ranking) -> Line<'static> {
     let profile = &ranking.shown;
     let figures = Figures::plain(profile, &profile.totals);
     let mut line = Line::from(format!(" {}", figures.ranked()).bold());
-    let rate = table::rate(ranking, profile.view.change, Metric::new(profile.tracked_frees, false));
+    let rate = table::rate(ranking, profile.view.change, Metric::new(profile.method.tracked_frees, false));
     if rate.content != "0" {
         line.extend(["  ".into(), rate.bold()]);
     }
-    if profile.tracked_frees {
-        let verb = profile.measure().words().allocated;
-        let about = if profile.capture.sampling.is_some() { "~" } else { "" };
+    if profile.method.tracked_frees {
+        let verb = summary::Words::of(profile.measure()).allocated;
+        let about = if profile.method.capture.sampling.is_some() { "~" } else { "" };
         line.push_span(format!("  {about}{} {verb}", bytes(profile.totals.alloc_bytes)));
     }
     line
@@ -77,19 +77,19 @@ fn totals_line(ranking: &Ranking) -> Line<'static> {
 /// Whether the figures can be taken as they stand. The gravest comes first.
 fn trust_line(state: &State) -> Line<'static> {
     let profile = &state.ranking.shown;
-    let mut parts = vec![match profile.lost.events {
+    let mut parts = vec![match profile.method.lost.events {
         0 => "No events lost".dim(),
         lost => format!("LOST {}: figures are uncertain", counted(lost, "event")).red().bold(),
     }];
-    parts.push(match profile.capture.sampling {
+    parts.push(match profile.method.capture.sampling {
         None => "not sampled".dim(),
         Some(Sampling::OnlyNth(n)) => format!("estimates: 1 in {} sampled", count(n)).yellow(),
         Some(Sampling::SampleBytes(mean)) => format!("estimates: sampled per {}", bytes(mean)).yellow(),
     });
-    if profile.lost.stacks > 0 {
-        parts.push(format!("{} cut short", counted(profile.lost.stacks, "stack")).yellow());
+    if profile.method.lost.stacks > 0 {
+        parts.push(format!("{} cut short", counted(profile.method.lost.stacks, "stack")).yellow());
     }
-    let capture = &profile.capture;
+    let capture = &profile.method.capture;
     let limits = [capture.min_size.or(capture.max_size).is_some(), capture.min_age_ms > 0];
     let others = limits.into_iter().chain([state.status.advice.is_some()]).filter(|holds| *holds).count();
     if let notes @ 1.. = profile.notes.len() + others {
@@ -134,7 +134,7 @@ fn table_title(ranking: &Ranking) -> String {
     let Some(filter) = &ranking.selection.filter else { return format!(" {sites} ") };
     let hidden = profile.view.omitted.iter().find(|omitted| omitted.reason == Reason::Filter);
     let hidden = hidden.map(|hidden| {
-        let amount = bytes(hidden.totals.get(Metric::new(profile.tracked_frees, false)));
+        let amount = bytes(hidden.totals.get(Metric::new(profile.method.tracked_frees, false)));
         format!("; {} with {amount} hidden", count(hidden.sites))
     });
     format!(" {sites} matching \"{filter}\"{} ", hidden.unwrap_or_default())
@@ -187,7 +187,7 @@ fn details(ranking: &Ranking, site: &Site, whole: bool) -> Vec<Line<'static>> {
     if whole {
         let steady = Site { change: None, ..site.clone() };
         let figures = Figures::of(profile, &steady);
-        lines.extend(profile.tracked_frees.then(|| format!(" {}", figures.live()).into()));
+        lines.extend(profile.method.tracked_frees.then(|| format!(" {}", figures.live()).into()));
         lines.extend([format!(" {}", figures.allocated()).into(), Line::default()]);
     }
 
@@ -227,7 +227,7 @@ fn help(state: &State) -> Vec<Line<'static>> {
     let mut lines: Vec<Line> =
         summary::warnings(profile).iter().map(|text| note(text).yellow().into()).collect();
     lines.extend(summary::remarks(profile).iter().map(|text| note(text).into()));
-    let told = profile.overhead.as_ref().is_some_and(|overhead| overhead.advice.is_some());
+    let told = profile.method.overhead.as_ref().is_some_and(|overhead| overhead.advice.is_some());
     lines.extend(state.status.advice.filter(|_| !told).map(|advice| note(advice).into()));
     lines.extend([note("Rates cover the last 5 to 10 seconds.").into(), Line::default()]);
     lines.extend(KEYS.map(|(key, job)| Line::from(vec![format!(" {key:<9}").cyan().bold(), job.into()])));
@@ -285,8 +285,8 @@ mod tests {
         let mut state = State::new(Ranking::new(Selection::default(), true));
         let mut profile =
             profile((1..=sites).map(|n| site(n, &format!("\x1b[2J漢{}:{n} main:1", "f".repeat(90)))));
-        profile.lost.events = lost;
-        profile.capture.sampling = Some(Sampling::SampleBytes(512 << 10));
+        profile.method.lost.events = lost;
+        profile.method.capture.sampling = Some(Sampling::SampleBytes(512 << 10));
         state.ranking.update(profile);
         state
     }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use heaptrace_profile::{Baseline, Change, GroupBy, Metric, Profile, Selection, Site, Totals};
+use heaptrace_profile::{Baseline, Change, GroupBy, Metric, Profile, Selection, Site};
 
 /// Rates are measured over at least this long, and about twice as long at most.
 const WINDOW_MS: u64 = 5000;
@@ -30,11 +30,7 @@ pub struct Ranking {
 
 impl Ranking {
     pub fn new(selection: Selection, tracked_frees: bool) -> Self {
-        let start = Arc::new(Profile {
-            tracked_frees,
-            totals: Totals::zero(tracked_frees).into(),
-            ..Profile::default()
-        });
+        let start = Arc::new(Profile::new(tracked_frees));
         Self {
             sorted_by: Column::Amount(Metric::new(tracked_frees, selection.sort_by_count)),
             selection,
@@ -58,7 +54,7 @@ impl Ranking {
     pub fn columns(&self) -> &'static [Column] {
         use Column::{Amount, Rate};
         use Metric::{AllocBytes, AllocCount, LiveBytes, LiveCount};
-        if self.latest.tracked_frees {
+        if self.latest.method.tracked_frees {
             &[Amount(LiveBytes), Rate(LiveBytes), Amount(LiveCount), Rate(AllocCount), Amount(AllocBytes)]
         } else {
             &[Amount(AllocBytes), Rate(AllocBytes), Amount(AllocCount), Rate(AllocCount)]
@@ -67,7 +63,7 @@ impl Ranking {
 
     pub fn update(&mut self, profile: Profile) {
         self.latest = Arc::new(profile);
-        if self.latest.capture.duration_ms >= self.marks[1].capture.duration_ms + WINDOW_MS {
+        if self.latest.method.capture.duration_ms >= self.marks[1].method.capture.duration_ms + WINDOW_MS {
             self.marks.swap(0, 1);
             self.marks[1] = self.latest.clone();
         }
@@ -119,7 +115,8 @@ impl Ranking {
     }
 
     pub fn per_second(&self, change: Option<Change>, metric: Metric) -> f64 {
-        let window_ms = self.latest.capture.duration_ms.saturating_sub(self.marks[0].capture.duration_ms);
+        let window_ms =
+            self.latest.method.capture.duration_ms.saturating_sub(self.marks[0].method.capture.duration_ms);
         change.unwrap_or_default().get(metric) as f64 * 1000.0 / window_ms.max(1) as f64
     }
 }
@@ -140,7 +137,7 @@ mod tests {
     fn advance(ranking: &mut Ranking, seconds: std::ops::RangeInclusive<u64>) {
         for second in seconds {
             let mut now = profile([site(second.min(2) * 100, "cache:1"), site(second * 10, "leak:2")]);
-            now.capture.duration_ms = second * 1000;
+            now.method.capture.duration_ms = second * 1000;
             ranking.update(now);
         }
     }

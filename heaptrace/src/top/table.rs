@@ -50,7 +50,7 @@ impl Field {
     }
 
     fn cell(self, ranking: &Ranking, site: &Site) -> Span<'static> {
-        let about = if ranking.shown.capture.sampling.is_some() { "~" } else { "" };
+        let about = if ranking.shown.method.capture.sampling.is_some() { "~" } else { "" };
         match self {
             Self::Figure(Column::Amount(metric)) => match site.totals.get(metric) {
                 0 => "0".dim(),
@@ -61,7 +61,7 @@ impl Field {
             Self::Pid if !site.by_process.is_empty() => format!("×{}", site.by_process.len()).into(),
             Self::Pid => site.pid.to_string().into(),
             Self::Share => {
-                let metric = Metric::new(ranking.shown.tracked_frees, false);
+                let metric = Metric::new(ranking.shown.method.tracked_frees, false);
                 share(site.totals.get(metric), ranking.shown.totals.get(metric)).into()
             }
             // Full blocks would run into the row above.

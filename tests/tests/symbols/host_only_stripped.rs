@@ -74,17 +74,19 @@ fn stripped_files_share_one_note_and_old_profiles_still_compare() -> Result<()> 
             format!("/{file} is stripped; install its debug symbols (build id 12) to name all its functions.")
         };
         profile["notes"] = json!(super::FILES.map(note));
+        profile.as_object_mut().unwrap().remove("note_data");
     })?;
-    for file in ["heap.json", "old.json"] {
-        let text = build.run(&format!("report {file}"))?.stdout;
-        let said: Vec<_> =
-            text.lines().filter(|it| it.contains("stripped") || it.contains("without a name")).collect();
-        assert!(matches!(said[..], [one] if one.starts_with("app and libpart.so are stripped")), "{text}");
-    }
-    for pair in ["heap.json --base old.json", "old.json --base heap.json"] {
+    let text = build.run("report heap.json")?.stdout;
+    let said: Vec<_> =
+        text.lines().filter(|it| it.contains("stripped") || it.contains("without a name")).collect();
+    assert!(matches!(said[..], [one] if one.starts_with("app and libpart.so are stripped")), "{text}");
+    let text = build.run("report old.json")?.stdout;
+    assert!(super::FILES.iter().all(|file| text.contains(&format!("\n/{file} is stripped; "))), "{text}");
+    for (pair, saved) in [("heap.json --base old.json", 1), ("old.json --base heap.json", super::FILES.len())]
+    {
         for group in ["caller", "stack"] {
             let grown = Profile::of(build.run(&format!("report {pair} --group-by {group} --format json"))?)?;
-            assert!(grown.sites.is_empty() && notes(&grown).len() == 1, "{grown}");
+            assert!(grown.sites.is_empty() && notes(&grown).len() == saved, "{grown}");
         }
     }
     build.edit("bare.json", |profile| profile["notes"] = json!([]))?;

@@ -22,11 +22,9 @@ impl Allocator {
             // Link-time optimization can leave nothing of Rust's allocator but its handler of failures.
             let is_inlined = has("__rust_alloc_error_handler") && !has("__rust_alloc") && !has("malloc");
             let rusts = || (is_inlined && !imports_malloc(&module.file)).then_some("a Rust global allocator");
-            self.caveats.extend(
-                hidden_allocator(&module.file)
-                    .or_else(rusts)
-                    .map(|allocator| Caveat::HiddenAllocator { allocator, file: module.path.clone() }),
-            );
+            self.caveats.extend(hidden_allocator(&module.file).or_else(rusts).map(|allocator| {
+                Caveat::HiddenAllocator { allocator: allocator.into(), file: module.path.clone() }
+            }));
         }
     }
 }

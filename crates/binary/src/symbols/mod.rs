@@ -102,19 +102,13 @@ impl Symbolizer {
         locations.iter().map(frames_of).collect()
     }
 
-    /// A sentence for each file whose names are in doubt, and one for all that are stripped.
-    pub fn warnings(&self) -> Vec<String> {
+    /// A note for each file whose names are in doubt, and one for all that are stripped.
+    pub fn warnings(&self) -> Vec<Caveat> {
         let more = self.has_more_caveats.then_some(&Caveat::MoreNamesInDoubt);
         let of_servers =
             if self.reading.reach == Reach::Servers { debuginfod::caveats() } else { Vec::new() };
         let stripped = (!self.stripped.is_empty()).then(|| Caveat::Stripped(self.stripped.clone()));
-        self.caveats
-            .values()
-            .chain(more)
-            .chain(&of_servers)
-            .chain(&stripped)
-            .map(|caveat| heaptrace_profile::text::printable(&caveat.to_string()).into_owned())
-            .collect()
+        self.caveats.values().chain(more).chain(&of_servers).chain(&stripped).cloned().collect()
     }
 
     fn remembered(&self, module: &Arc<Module>, offset: u64) -> Option<&Vec<Arc<Frame>>> {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use heaptrace_os::target::module::Module;
-use heaptrace_profile::caveat::{self, Caveat};
+use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::{Frame, GroupBy, Profile};
 
 use super::file::{self, Reading};
@@ -54,16 +54,9 @@ pub fn name(profiles: &mut [&mut Profile]) {
     }
     if let Some(profile) = profiles.first_mut() {
         let mut notes = notes.warnings();
-        notes.extend(caveat::notes(debuginfod::caveats()));
+        notes.extend(debuginfod::caveats());
         notes.retain(|note| !profile.notes.contains(note));
         profile.notes.extend(notes);
-    }
-}
-
-/// Earlier releases saved a note for each stripped file.
-pub fn merge_stripped_notes(profile: &mut Profile) {
-    if profile.notes.iter().filter(|note| caveat::is_on_stripped_files(note)).count() > 1 {
-        renew_stripped_note(profile);
     }
 }
 
@@ -112,11 +105,10 @@ fn apply(profile: &mut Profile, names: &Names) {
     // They are about the names that the trace had.
     let overwritten = |frame: &Arc<Frame>| Some(Caveat::Overwritten { file: frame.module.as_ref()?.into() });
     let outdated: BTreeSet<_> = renamed.keys().filter_map(overwritten).collect();
-    let outdated = caveat::notes(outdated.into_iter().collect());
-    profile.notes.retain(|note| !caveat::is_on_fetching(note) && !outdated.contains(note));
+    profile.notes.retain(|note| !note.is_on_fetching() && !outdated.contains(note));
     renew_stripped_note(profile);
     if has_merged_blindly && profile.view.group_by == GroupBy::Caller {
-        profile.notes.push(Caveat::MergedBeforeNaming.to_string());
+        profile.notes.push(Caveat::MergedBeforeNaming);
     }
 }
 
@@ -133,10 +125,10 @@ fn join(saved: &Frame, found: &[Frame]) -> Vec<Arc<Frame>> {
     found.iter().map(placed).collect()
 }
 
-/// Leaves at most one note on stripped files, for those whose frames still lack names.
+/// Leaves the note on stripped files only for those whose frames still lack names.
 fn renew_stripped_note(profile: &mut Profile) {
-    let Some(at) = profile.notes.iter().position(|note| caveat::is_on_stripped_files(note)) else { return };
-    profile.notes.retain(|note| !caveat::is_on_stripped_files(note));
+    let Some(at) = profile.notes.iter().position(|note| matches!(note, Caveat::Stripped(_))) else { return };
+    profile.notes.remove(at);
     let (mut nameless, mut with_lines) = (BTreeSet::new(), BTreeSet::new());
     for frame in distinct_frames(profile).filter(|frame| frame.offset.is_some()) {
         let module = frame.module.as_deref().map(|path| (path, &frame.build_id));
@@ -145,6 +137,6 @@ fn renew_stripped_note(profile: &mut Profile) {
     }
     let files: BTreeSet<_> = nameless.difference(&with_lines).map(|(path, _)| PathBuf::from(path)).collect();
     if !files.is_empty() {
-        profile.notes.insert(at, Caveat::Stripped(files).to_string());
+        profile.notes.insert(at, Caveat::Stripped(files));
     }
 }

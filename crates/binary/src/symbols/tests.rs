@@ -29,7 +29,7 @@ struct Built {
     lines: [u32; 2],
 }
 
-type Seen = (Vec<(Option<String>, Option<u32>)>, Vec<String>);
+type Seen = (Vec<(Option<String>, Option<u32>)>, Vec<heaptrace_profile::Note>);
 
 impl Built {
     fn new(flags: &str) -> Self {
@@ -95,7 +95,7 @@ impl Built {
 #[track_caller]
 fn assert_warns((frames, warnings): Seen, function: Option<&str>, about: &str) {
     assert_eq!(frames, [(function.map(String::from), None)]);
-    assert!(warnings.len() == 1 && warnings[0].contains(about), "{warnings:?}");
+    assert!(warnings.len() == 1 && format!("{warnings:?}").contains(about), "{warnings:?}");
 }
 
 #[test]
@@ -126,7 +126,8 @@ fn a_stripped_function_does_not_take_its_neighbours_name() {
     built.sh("strip -g app");
     assert_eq!(built.see(&built.module()), (vec![(Some("hidden".into()), None)], Vec::new()));
     built.sh("strip app");
-    assert_warns(built.see(&built.module()), None, "app is stripped");
+    let stripped = heaptrace_profile::Note::Stripped([built.module().path.clone()].into());
+    assert_eq!(built.see(&built.module()), (vec![(None, None)], vec![stripped]));
 }
 
 #[test]
@@ -136,7 +137,7 @@ fn a_packed_symbol_table_names_a_stripped_function() {
     built.sh("objcopy --add-section .gnu_debugdata=mini.xz app");
     assert_eq!(built.see(&built.module()), (vec![(Some("hidden".into()), None)], Vec::new()));
     built.sh("truncate -s 200 mini.xz; objcopy --update-section .gnu_debugdata=mini.xz app");
-    assert_warns(built.see(&built.module()), None, "is stripped");
+    assert_warns(built.see(&built.module()), None, "Stripped");
 }
 
 #[test]
@@ -150,8 +151,8 @@ fn a_debug_link_is_followed_only_to_the_same_build() {
         assert_eq!(built.see(&built.contained()), built.everything());
         built.sh(&format!("cc -g -O0 {flags} app.c -o .debug/app.dbg"));
         let (frames, mut warnings) = built.see(&built.module());
-        assert!(warnings.pop().is_some_and(|last| last.contains("is stripped")));
-        assert_warns((frames, warnings), None, "is not the debug file of this build");
+        assert!(warnings.pop().is_some_and(|last| matches!(last, heaptrace_profile::Note::Stripped(_))));
+        assert_warns((frames, warnings), None, "WrongDebugFile");
     }
 }
 
@@ -171,7 +172,7 @@ fn links_in_a_container_stay_inside_it() {
     ));
     assert_eq!(built.see(&built.contained()), built.everything());
     built.sh(&format!("ln -sf $PWD/real {by_id}"));
-    assert_warns(built.see(&built.contained()), None, "is stripped");
+    assert_warns(built.see(&built.contained()), None, "Stripped");
 }
 
 #[test]
@@ -207,7 +208,7 @@ fn damaged_debug_information_leaves_the_symbol_table() {
         let (start, size) = elf.section_by_name(section).unwrap().file_range().unwrap();
         let file = File::options().write(true).open(built.path("app")).unwrap();
         file.write_all_at(&vec![0xfe; size as usize - 24], start + 24).unwrap();
-        assert_warns(built.see(&built.module()), Some("hidden"), "is unusable");
+        assert_warns(built.see(&built.module()), Some("hidden"), "DebugInfoUnusable");
     }
 }
 
@@ -219,7 +220,7 @@ fn an_overwritten_file_gives_no_new_names() {
     let before = symbolizer.resolve(&[built.at(&module, 0)]);
     built.sh("cp app old; cc -g -O2 -Dhidden=impostor app.c -o new; cat new > app");
     assert_eq!(symbolizer.resolve(&[built.at(&module, 0)]), before);
-    assert_warns(built.see(&module), None, "was overwritten");
+    assert_warns(built.see(&module), None, "Overwritten");
     built.sh(&format!("mv old {by_id}"));
     assert_eq!(built.see(&module), built.everything());
 }

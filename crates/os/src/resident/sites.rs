@@ -15,7 +15,7 @@ pub fn join(profile: &mut Profile, start: &Readings, end: &Readings) {
         let Some(old) = start.get(&pid) else { continue };
         match old.heaps.as_ref().zip(new.heaps.as_ref()) {
             Some((Ok(old), Ok(new))) => profile.set_heaps(pid, old, new),
-            Some(_) => profile.notes.push(Caveat::HeapsNotMeasured { pid }.to_string()),
+            Some(_) => profile.notes.push(Caveat::HeapsNotMeasured { pid }),
             None => {}
         }
         profile.resident.push(ResidentChange {

@@ -1,5 +1,6 @@
 //! Reads a saved profile back.
 
+pub mod limits;
 mod parts;
 
 use std::cell::Cell;
@@ -7,13 +8,12 @@ use std::io::{BufReader, Read};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use foldhash::HashSet;
-use serde::de::{Deserialize, Deserializer, Error};
+use serde::de::{Deserializer, Error};
 use serde_json::error::Category;
 
-pub(super) use self::parts::sites;
+use self::limits::{Limits, PROCESS_NAME, TooLarge};
 use self::parts::{Metered, ProfileParser};
-use super::limits::{Limits, PROCESS_NAME, TooLarge};
-use super::{Bucket, FORMAT_VERSION, GapKind, Metric, Profile, Totals};
+use super::{Bucket, FORMAT_VERSION, GapKind, Metric, Note, Profile, Totals};
 use crate::units::count;
 
 const NEWER: &str = "it has format version";
@@ -36,10 +36,7 @@ pub fn load(json: impl Read, limits: Limits) -> Result<Profile> {
             (Err(error), _) if error.to_string().contains(TooLarge::REMEDY) => bail!(without_place(&error)),
             (Err(error), None) => return Err(explain(&error)),
             (Err(error), Some(whole)) => {
-                whole.notes.push(format!(
-                    "The rest of the file, after this profile, was skipped: {}.",
-                    explain(&error)
-                ));
+                whole.notes.push(Note::RestSkipped(explain(&error).to_string()));
                 whole.add_gap(GapKind::Truncated);
                 break;
             }
@@ -47,7 +44,7 @@ pub fn load(json: impl Read, limits: Limits) -> Result<Profile> {
     }
     let Some(mut profile) = last else { bail!("it is empty; save a profile with -o FILE.json") };
     if read > 1 {
-        profile.notes.push(format!("This is the last of the {read} profiles in the file."));
+        profile.notes.push(Note::LastOfProfiles(read));
     }
     for process in &profile.processes {
         limits.check(PROCESS_NAME, process.name.len() as u64)?;
@@ -88,7 +85,9 @@ fn check(profile: &Profile) -> Result<()> {
     ensure!(readings <= MOST_POINTS, "its history of resident memory is too long");
     let in_order = |buckets: &[Bucket]| buckets.is_sorted_by(|a, b| a.from < b.from);
     let fits_mode = |totals: &Totals| {
-        [totals.live_count, totals.live_bytes].iter().all(|live| live.is_some() == profile.tracked_frees)
+        [totals.live_count, totals.live_bytes]
+            .iter()
+            .all(|live| live.is_some() == profile.method.tracked_frees)
     };
     ensure!(fits_mode(&profile.totals), "its live totals contradict `tracked_frees`");
     ensure!(in_order(&profile.sizes), "its sizes are out of order");
@@ -114,10 +113,9 @@ fn check(profile: &Profile) -> Result<()> {
 }
 
 /// The sites, listed and omitted, add up to the totals. A script may have taken some out, which gets a note.
-fn check_totals(profile: &Profile) -> Result<Option<String>> {
-    let mut sum = Totals::default();
-    profile.sites.iter().for_each(|site| sum.absorb(&site.totals));
-    profile.view.omitted.iter().for_each(|omitted| sum.absorb(&omitted.totals));
+fn check_totals(profile: &Profile) -> Result<Option<Note>> {
+    let omitted = profile.view.omitted.iter().map(|omitted| &omitted.totals);
+    let sum = Totals::sum(false, profile.sites.iter().map(|site| &site.totals).chain(omitted));
     let mut note = None;
     for (metric, name) in [
         (Metric::LiveBytes, "live_bytes"),
@@ -126,24 +124,23 @@ fn check_totals(profile: &Profile) -> Result<Option<String>> {
         (Metric::AllocCount, "alloc_count"),
     ] {
         let (total, of_sites) = (profile.totals.get(metric), sum.get(metric));
-        let figures =
-            || format!("`{name}` is {} in the totals and {} over the sites", count(total), count(of_sites));
-        ensure!(of_sites <= total, "its totals contradict its sites ({})", figures());
-        if of_sites < total {
-            note.get_or_insert_with(|| {
-                format!("Sites are missing from the file, or its totals are wrong: {}.", figures())
-            });
-        }
+        ensure!(
+            of_sites <= total,
+            "its totals contradict its sites (`{name}` is {} in the totals and {} over the sites)",
+            count(total),
+            count(of_sites)
+        );
+        note = note.or((of_sites < total).then(|| Note::SitesMissing(name.into(), total, of_sites)));
     }
     Ok(note)
 }
 
 /// Refuses a newer format as soon as it is seen, before its other fields can fail obscurely.
-pub fn version<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
-    match u32::deserialize(from)? {
-        0 => Err(D::Error::custom("there is no format version 0")),
+fn known_version<E: Error>(version: u32) -> Result<u32, E> {
+    match version {
+        0 => Err(E::custom("there is no format version 0")),
         known @ ..=FORMAT_VERSION => Ok(known),
-        newer => Err(D::Error::custom(format!(
+        newer => Err(E::custom(format!(
             "{NEWER} {newer}, and this heaptrace reads up to version {FORMAT_VERSION}; install a newer heaptrace"
         ))),
     }

@@ -6,11 +6,13 @@ use std::io::{self, Read};
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use serde::de::value::{MapAccessDeserializer, SeqDeserializer, StrDeserializer};
-use serde::de::{Deserialize, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde::Deserialize;
+use serde::de::value::MapDeserializer;
+use serde::de::{DeserializeOwned, DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+use serde_json::value::RawValue;
 
 use crate::limits::{Budget, Limits, PART_BYTES, PART_VALUES, TooLarge, count_values};
-use crate::{Frame, Profile, Site};
+use crate::{Frame, Profile, SavedNote, Site, View};
 
 /// How much JSON the part that is being parsed has had, give or take a buffer.
 #[derive(Clone, Copy, Default)]
@@ -52,45 +54,53 @@ impl<'de> Visitor<'de> for ProfileParser<'_> {
         out.write_str("a profile")
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Profile, A::Error> {
-        let mut header = Header { map, parser: self, is_at_sites: false, sites: Vec::new() };
-        let profile = Profile::deserialize(MapAccessDeserializer::new(&mut header))?;
-        self.part.take();
-        Ok(Profile { sites: header.sites, ..profile })
-    }
-}
-
-/// The fields of a profile. It keeps the sites, and passes on an empty list for them.
-struct Header<'a, A> {
-    map: A,
-    parser: ProfileParser<'a>,
-    is_at_sites: bool,
-    sites: Vec<Site>,
-}
-
-impl<'de, A: MapAccess<'de>> MapAccess<'de> for Header<'_, A> {
-    type Error = A::Error;
-
-    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, A::Error> {
-        let Some(key) = self.map.next_key::<String>()? else { return Ok(None) };
-        self.is_at_sites = key == "sites";
-        seed.deserialize(StrDeserializer::new(&key)).map(Some)
-    }
-
-    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, A::Error> {
-        if !self.is_at_sites {
-            return self.map.next_value_seed(seed);
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Profile, A::Error> {
+        let (mut version, mut sites, mut header) = (None, None, Vec::new());
+        while let Some(key) = map.next_key::<String>()? {
+            match &*key {
+                "format_version" => version = Some(super::known_version(map.next_value()?)?),
+                "sites" => {
+                    let header_size = self.part.take();
+                    sites = Some(map.next_value_seed(Sites(self))?);
+                    self.part.set(header_size);
+                }
+                _ => header.push((key, map.next_value()?)),
+            }
         }
-        let header = self.parser.part.take();
-        self.sites = self.map.next_value_seed(Sites(self.parser))?;
-        self.parser.part.set(header);
-        seed.deserialize(SeqDeserializer::new(std::iter::empty::<()>()))
+        self.part.take();
+        let format_version = version.ok_or_else(|| Error::missing_field("format_version"))?;
+        let Shown { view, notes, note_data } = fields(&header)?;
+        Ok(Profile {
+            format_version,
+            method: fields(&header)?,
+            measured: fields(&header)?,
+            view,
+            notes: SavedNote::join(notes, note_data),
+            lost_blocks: None,
+            sites: sites.ok_or_else(|| Error::missing_field("sites"))?,
+        })
     }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Shown {
+    view: View,
+    notes: Vec<String>,
+    note_data: Vec<SavedNote>,
+}
+
+/// Parses the fields that `T` has. With `serde(flatten)` the unknown ones would be built in memory too.
+fn fields<T: DeserializeOwned, E: Error>(header: &[(String, Box<RawValue>)]) -> Result<T, E> {
+    let map = MapDeserializer::new(header.iter().map(|(key, value)| (&**key, &**value)));
+    T::deserialize(map).map_err(|error| E::custom(super::without_place(&error)))
 }
 
 /// For JSON that heaptrace itself has just written.
-pub fn sites<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<Site>, D::Error> {
-    Sites(ProfileParser { part: &Cell::default(), limits: Limits::Lifted }).deserialize(from)
+impl<'de> Deserialize<'de> for Profile {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(ProfileParser { part: &Cell::default(), limits: Limits::Lifted })
+    }
 }
 
 /// Shares equal frames while reading, so that memory follows the distinct frames, not the file's size.

@@ -1,8 +1,10 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use proptest::prelude::*;
 
 use super::*;
+use crate::Note;
 use crate::testing::{profile, site};
 
 fn by_caller() -> Selection {
@@ -87,7 +89,7 @@ fn a_base_is_matched_when_the_program_was_renamed() {
     let (base, now) = (built_as(sites(1), "/old", "aa"), built_as(sites(4), "/new", "aa"));
     let shown = Selection::default().select(&now, Baseline::Base(&base));
     assert_eq!((entries(&shown), shown.sites[0].frames[0].line), (vec![("cache".into(), 3)], Some(2)));
-    assert_eq!(shown.notes, [""; 0]);
+    assert_eq!(shown.notes, []);
 }
 
 #[test]
@@ -97,7 +99,7 @@ fn lines_that_moved_in_another_build_are_no_growth() {
     for selection in [Selection::default(), by_caller()] {
         let shown = selection.select(&now, Baseline::Base(&base));
         assert_eq!(entries(&shown), [("leak".into(), 3)]);
-        assert!(shown.notes.concat().starts_with("app-1.1 is another build"), "{:?}", shown.notes);
+        assert_eq!(shown.notes, [Note::OtherBuild("app-1.1".into())]);
     }
 }
 
@@ -105,10 +107,11 @@ fn lines_that_moved_in_another_build_are_no_growth() {
 fn traces_of_different_lengths_are_noted() {
     for (duration_ms, started_unix_ms, noted) in [(20_000, 2, true), (10_500, 2, false), (20_000, 1, false)] {
         let (mut base, mut now) = (profile([]), profile([]));
-        base.capture.started_unix_ms = 1;
-        (now.capture.duration_ms, now.capture.started_unix_ms) = (duration_ms, started_unix_ms);
-        let notes = Selection::default().select(&now, Baseline::Base(&base)).notes.concat();
-        assert_eq!(notes.contains("ran for 20.0s and the base for 10.0s"), noted, "{notes}");
+        base.method.capture.started_unix_ms = 1;
+        (now.method.capture.duration_ms, now.method.capture.started_unix_ms) = (duration_ms, started_unix_ms);
+        let notes = Selection::default().select(&now, Baseline::Base(&base)).notes;
+        let note = Note::OtherLength(Duration::from_secs(10), Duration::from_secs(20));
+        assert_eq!(notes, Vec::from_iter(noted.then_some(note)));
     }
 }
 

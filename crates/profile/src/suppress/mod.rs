@@ -13,8 +13,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::peak::PeakBounds;
 pub use self::rules::Suppressions;
-use super::{Checked, Frame, GroupBy, LostBlocks, Profile, Share, Site, Sums, Totals};
-use crate::units::{bytes, counted};
+use super::{Checked, Frame, GroupBy, LostBlocks, Note, Profile, Site, Sums, Totals};
 
 /// An allocator's function. Others take the nearest name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -124,13 +123,17 @@ impl Suppressions {
 }
 
 impl Profile {
+    pub fn has_suppressed(&self) -> bool {
+        self.suppressed.as_ref().is_some_and(|gone| gone.stacks > 0)
+    }
+
     /// Takes the sites that match out of the list, the totals and the history. `peak` stays that of all.
     pub fn suppress(&mut self, rules: &Suppressions) {
         if rules.is_empty() {
             return;
         }
-        self.untraced_programs.retain(|program| rules.find(program).is_none());
-        if let Some(gaps) = &mut self.gaps {
+        self.method.untraced_programs.retain(|program| rules.find(program).is_none());
+        if let Some(gaps) = &mut self.method.gaps {
             gaps.retain(|gap| gap.program.iter().chain(&gap.path).all(|name| rules.find(name).is_none()));
         }
         let mut matcher = rules.matcher(self.view.group_by);
@@ -144,7 +147,7 @@ impl Profile {
         let unused = |pattern: &String| PatternUse {
             pattern: pattern.clone(),
             stacks: 0,
-            totals: Totals::zero(self.tracked_frees).into(),
+            totals: Totals::zero(self.method.tracked_frees).into(),
         };
         let mut patterns: Vec<PatternUse> = rules.patterns.iter().map(unused).collect();
         let mut by_process = HashMap::<u32, Totals>::default();
@@ -156,11 +159,12 @@ impl Profile {
             used.stacks = used.stacks.saturating_add(site.stacks());
             used.totals.absorb(&site.totals);
             used.totals.checked.absorb(&site.checked);
-            let whole = site.by_process.is_empty().then_some(Share { pid: site.pid, totals: site.totals });
-            for share in site.by_process.iter().chain(&whole) {
+            for share in site.shares() {
                 by_process.entry(share.pid).or_default().absorb(&share.totals);
             }
-            for (all, part) in self.history.iter_mut().flat_map(|it| &mut it.bytes).zip(&site.history) {
+            for (all, part) in
+                self.measured.history.iter_mut().flat_map(|it| &mut it.bytes).zip(&site.history)
+            {
                 *all = all.saturating_sub(*part);
             }
         }
@@ -169,7 +173,7 @@ impl Profile {
         }
 
         let mut gone =
-            Suppressed { totals: Totals::zero(self.tracked_frees).into(), ..Suppressed::default() };
+            Suppressed { totals: Totals::zero(self.method.tracked_frees).into(), ..Suppressed::default() };
         gone.totals.checked = held;
         patterns.iter().for_each(|used| gone.add(used.stacks, &used.totals));
         self.totals.remove(&gone.totals);
@@ -219,37 +223,26 @@ impl Profile {
         gone: &Suppressed,
         patterns: &[PatternUse],
         has_pointers: bool,
-    ) -> Vec<String> {
-        let about = if self.capture.sampling.is_some() { "~" } else { "" };
-        let words = self.measure().words();
-        let (size, state) = gone
-            .totals
-            .live_bytes
-            .map_or((gone.totals.alloc_bytes, words.allocated), |live| (live, words.live));
-        let leaked = gone.totals.checked.unreachable_bytes.filter(|bytes| *bytes > 0);
-        let mut notes = vec![format!(
-            "Suppressed: {} with {about}{} {state}{}, by {} of {}.",
-            counted(gone.stacks, "stack"),
-            bytes(size),
-            leaked.map(|size| format!(", and {about}{} of leaks", bytes(size))).unwrap_or_default(),
-            patterns.iter().filter(|used| used.stacks > 0).count(),
-            counted(patterns.len() as u64, "pattern"),
-        )];
-        let mut note = |applies: bool, text: &str| notes.extend(applies.then(|| text.into()));
-        note(
-            !self.view.omitted.is_empty(),
-            "The profile was saved without some of its sites, which --suppress cannot see; save all of them.",
-        );
-        note(
-            self.view.group_by == GroupBy::Caller,
-            "The profile was saved by caller, so --suppress sees only the caller of merged stacks.",
-        );
-        note(
-            !has_pointers && leaked.is_some() && self.totals.checked.unreachable_bytes > Some(0),
-            "A saved profile has no pointers, so a block that only suppressed ones point to still counts as \
-             leaked; give --suppress to the trace.",
-        );
-        notes
+    ) -> impl Iterator<Item = Note> + use<> {
+        let leaked_bytes = gone.totals.checked.unreachable_bytes.filter(|bytes| *bytes > 0);
+        let may_be_held = leaked_bytes.is_some() && self.totals.checked.unreachable_bytes > Some(0);
+        let sum = Note::Suppressed {
+            stacks: gone.stacks,
+            bytes: gone.totals.live_bytes.unwrap_or(gone.totals.alloc_bytes),
+            measure: self.measure(),
+            is_live: gone.totals.live_bytes.is_some(),
+            is_estimate: self.method.capture.sampling.is_some(),
+            leaked_bytes,
+            used_patterns: patterns.iter().filter(|used| used.stacks > 0).count() as u64,
+            patterns: patterns.len() as u64,
+        };
+        let notes = [
+            Some(sum),
+            (!self.view.omitted.is_empty()).then_some(Note::SuppressMissesSites),
+            (self.view.group_by == GroupBy::Caller).then_some(Note::SuppressSeesCallers),
+            (!has_pointers && may_be_held).then_some(Note::SuppressLacksPointers),
+        ];
+        notes.into_iter().flatten()
     }
 }
 

@@ -55,6 +55,9 @@ fn what_is_taken_out_and_what_is_left_add_up() {
     assert_eq!(whole.totals.checked, Checked::unreachable(1, 100));
     assert_eq!((*whole.totals, whole.processes[0].totals), (whole.sites[0].totals, whole.sites[0].totals));
     assert_eq!(gone.patterns.iter().map(|used| used.stacks).collect::<Vec<_>>(), [0, 1]);
+    // Only a report saves the notes.
+    let note = whole.notes.pop().unwrap();
+    assert_eq!(crate::SavedNote::new(&note, String::new()).into_note(), note);
     assert_eq!(serde_json::from_str::<Profile>(&serde_json::to_string(&whole).unwrap()).unwrap(), whole);
 }
 

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::memory::Memory;
 use super::names::{sentence, text};
 use super::rows::{Badge, Bars, Entries, Rows, bars, class_of};
-use crate::summary::{self, Topic};
+use crate::summary::{self, Topic, Words};
 use crate::weight::METRICS;
 use crate::{Style, peak};
 
@@ -94,7 +94,7 @@ impl<'a> Page<'a> {
 
         let noun = if profile.view.group_by == GroupBy::Caller { "caller" } else { "stack" };
         let remarks = [summary::total(profile)].into_iter().chain(summary::remarks(profile));
-        let internal = profile.internal.iter().flat_map(|internal| {
+        let internal = profile.method.internal.iter().flat_map(|internal| {
             let counters = internal.counters.iter().map(|(name, value)| format!("{name}: {}", count(*value)));
             counters.chain(internal.probes.iter().cloned())
         });
@@ -114,14 +114,14 @@ impl<'a> Page<'a> {
             remarks: sentences(remarks.chain(summary::nameless(profile)).collect()),
             findings: findings.into_iter().map(|found| Finding::new(found, &entries)).collect(),
             internal: sentences(internal.collect()),
-            tracked: profile.tracked_frees,
-            sampled: profile.capture.sampling.is_some(),
+            tracked: profile.method.tracked_frees,
+            sampled: profile.method.capture.sampling.is_some(),
             difference: profile.view.base.is_some(),
-            unit: profile.measure().words().unit,
+            unit: Words::of(profile.measure()).unit,
             metrics: metrics(profile),
             metric,
-            started_ms: profile.capture.started_unix_ms,
-            duration_ms: profile.capture.duration_ms,
+            started_ms: profile.method.capture.started_unix_ms,
+            duration_ms: profile.method.capture.duration_ms,
             history: &profile.history,
             trend: trend.map(|trend| (class_of(trend), summary::trend(trend))),
             peak: profile.peak,
@@ -168,7 +168,7 @@ fn metrics(profile: &Profile) -> Vec<(usize, &'static str, u64)> {
         Measure::AddressSpace => ["Bytes still mapped", "Regions", "Mapped bytes", "Calls"],
         Measure::Pages => ["Resident bytes", "Ranges", "Touched bytes", "Faults"],
     };
-    let measured = (0..4).filter(|at| profile.tracked_frees || !METRICS[*at].is_live());
+    let measured = (0..4).filter(|at| profile.method.tracked_frees || !METRICS[*at].is_live());
     let usual = measured.map(|at| (at, labels[at], profile.totals.get(METRICS[at])));
     usual
         .chain(known_peak(profile).map(|peak| (AT_PEAK, "At the peak", peak.bytes)))

@@ -114,8 +114,8 @@ impl<'a> Entries<'a> {
             merged.push(writer.figures_row(&rest));
         }
 
-        let mut totals = Totals::zero(self.profile.tracked_frees);
-        small.iter().for_each(|(site, _)| totals.absorb(&site.totals));
+        let totals =
+            Totals::sum(self.profile.method.tracked_frees, small.iter().map(|(site, _)| &site.totals));
         let warning = (!small.is_empty()).then(|| {
             format!(
                 "To keep this page small, the {} smallest stacks ({}) are merged by caller, and a search sees \

@@ -111,7 +111,7 @@ impl<'a> Builder<'a> {
             }
             self.message.sample_types.push(sample_type);
         }
-        let capture = &profile.capture;
+        let capture = &profile.method.capture;
         self.message.period_type = Some(self.value_type("space", "bytes"));
         self.message.period =
             if let Some(Sampling::SampleBytes(rate)) = capture.sampling { signed(rate) } else { 1 };
@@ -119,7 +119,7 @@ impl<'a> Builder<'a> {
         self.message.duration_nanos = signed(capture.duration_ms).saturating_mul(1_000_000);
         let mut comments =
             [summary::warnings(profile), summary::omissions(profile), summary::remarks(profile)].concat();
-        if !profile.tracked_frees {
+        if !profile.method.tracked_frees {
             comments.push("inuse_objects and inuse_space were not measured, and read as zero.".into());
         }
         comments.iter().for_each(|comment| self.comment(comment));

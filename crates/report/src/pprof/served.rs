@@ -31,7 +31,7 @@ fn fitted(mut profile: Profile) -> proto::Profile {
     weight::sort(&mut profile.sites, |site| site);
     let label = Frame { function: Some("[smaller stacks, merged]".into()), ..Frame::default() };
     let mut rest = Site {
-        totals: Totals::zero(profile.tracked_frees),
+        totals: Totals::zero(profile.method.tracked_frees),
         frames: vec![Arc::new(label)],
         ..Site::default()
     };
@@ -98,7 +98,7 @@ mod tests {
     #[test]
     fn a_day_old_trace_whose_stack_starts_in_a_library_is_accepted() {
         let mut old = profile([site(3, "strdup@libc.so.6 keep:5 main:9")]);
-        (old.capture.started_unix_ms, old.capture.duration_ms) = (1_000_000, 86_400_000);
+        (old.method.capture.started_unix_ms, old.method.capture.duration_ms) = (1_000_000, 86_400_000);
         let message = scrape(old);
         let file = |location: &proto::Location| {
             &message.strings[message.mappings[location.mapping_id as usize - 1].file as usize]

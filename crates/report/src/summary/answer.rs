@@ -1,14 +1,13 @@
 //! A report's first two lines: how much memory there is, and who holds it.
 
-use heaptrace_profile::caveat::{self, Severity};
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, counted};
-use heaptrace_profile::{Highlights, Kind, Metric, Profile, Reason, Site, Trend};
+use heaptrace_profile::{Highlights, Kind, Metric, Profile, Reason, Severity, Site, Trend};
 
 use super::site::untouched;
 use super::words::{Figures, about, caller, rate, share, subject, time, trend_of, whence};
 use crate::kinds::Named;
-use crate::{ending, resident, verdict};
+use crate::{ending, notes, resident, verdict};
 
 /// How much memory there is.
 pub fn headline(profile: &Profile) -> String {
@@ -23,7 +22,7 @@ pub fn with_ending(profile: &Profile, headline: String) -> String {
 }
 
 fn amount_traced(profile: &Profile) -> String {
-    let when = match profile.capture.duration_ms {
+    let when = match profile.method.capture.duration_ms {
         _ if profile.view.base.is_some() => " since the base".into(),
         0 => String::new(),
         ms => format!(" after {} of tracing", time(ms)),
@@ -38,14 +37,13 @@ pub fn answer(profile: &Profile) -> String {
 
 /// The finding with the note that limits it, or what takes its place.
 pub fn qualified(profile: &Profile, finding: String) -> String {
-    match (&profile.verdict, profile.notes.iter().find(|note| Severity::is_wrong(note))) {
+    match (&profile.verdict, profile.notes.iter().find(|note| note.severity() == Severity::Wrong)) {
         (Some(verdict), _) => verdict.summary.clone(),
-        (None, Some(note)) => note.clone(),
+        (None, Some(note)) => notes::sentence(note),
         (None, None) => {
-            let left_out = profile
-                .notes
-                .iter()
-                .find(|note| caveat::qualifies_the_answer(note) && !finding.contains(*note));
+            // The finding of an empty report already ends with the first note.
+            let qualifying = profile.notes.iter().filter(|note| note.qualifies_the_answer());
+            let left_out = qualifying.map(notes::sentence).find(|note| !finding.contains(note));
             finding + &left_out.map(|note| format!(" {note}")).unwrap_or_default()
         }
     }
@@ -181,7 +179,7 @@ fn outlook(profile: &Profile, top: &Site) -> String {
 /// grown, and a note may tell of calls that could not be seen.
 fn why_nothing(profile: &Profile) -> String {
     let (finding, advice) = nothing_seen(profile);
-    let note = match &profile.notes[..] {
+    let note = match &notes::sentences(profile)[..] {
         [] => String::new(),
         [only] => format!(" Note: {only}"),
         [first, rest @ ..] => format!(" Note: {first} See {}.", counted(rest.len() as u64, "more note")),
@@ -197,7 +195,7 @@ fn why_nothing(profile: &Profile) -> String {
 
 /// What the trace found, and how that sentence ends if nothing puts it in doubt.
 fn nothing_seen(profile: &Profile) -> (String, &'static str) {
-    let capture = &profile.capture;
+    let capture = &profile.method.capture;
     let has_sizes = capture.min_size.or(capture.max_size).is_some();
     let was_measured = !profile.resident.is_empty() && profile.resident.len() == profile.processes.len();
     let (finding, advice) = match profile.totals.alloc_count {
@@ -212,7 +210,7 @@ fn nothing_seen(profile: &Profile) -> (String, &'static str) {
             "No call that grows the address space was seen",
             ". Trace for longer, or use --track-free to look inside the heap.",
         ),
-        0 if profile.first_touch => ("No page was touched for the first time", ". Trace for longer."),
+        0 if profile.method.first_touch => ("No page was touched for the first time", ". Trace for longer."),
         0 if has_sizes => (
             "No allocation of the chosen sizes was seen",
             ". Widen --min-size and --max-size, or trace for longer.",
@@ -220,7 +218,7 @@ fn nothing_seen(profile: &Profile) -> (String, &'static str) {
         0 if capture.sampling.is_some() => {
             ("No allocation was sampled", ". Sample more often, or trace for longer.")
         }
-        0 if was_measured && profile.lost.events == 0 => (
+        0 if was_measured && profile.method.lost.events == 0 => (
             "No allocation was seen",
             ", and resident memory did not grow: the process seems idle. Trace for longer.",
         ),
@@ -235,7 +233,7 @@ fn nothing_seen(profile: &Profile) -> (String, &'static str) {
             let finding = format!("No live block is older than {}", time(capture.min_age_ms));
             return (finding, "; trace for longer or lower --min-age.");
         }
-        _ if profile.first_touch => ("No page that the trace saw touched is still resident", "."),
+        _ if profile.method.first_touch => ("No page that the trace saw touched is still resident", "."),
         _ if capture.sampling.is_some() => ("No sampled block is still live", "."),
         _ if has_sizes => ("No block of the chosen sizes is still live", "."),
         _ => ("No block that the trace saw is still live", "."),

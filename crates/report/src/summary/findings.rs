@@ -28,7 +28,7 @@ pub fn findings(profile: &Profile) -> Vec<Finding> {
                 !site.by_process.is_empty() && site.frames.get(site.caller) == highlight.caller.as_ref()
             };
             let pid = if profile.processes.len() > 1
-                && !profile.sites.iter().chain(&profile.peak_sites).any(is_of_several)
+                && !profile.sites.iter().chain(&profile.view.peak_sites).any(is_of_several)
             {
                 format!(" [{}]", highlight.pid)
             } else {

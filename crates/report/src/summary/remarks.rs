@@ -2,31 +2,30 @@
 
 use std::collections::BTreeSet;
 
-use heaptrace_profile::caveat::{self, Caveat};
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, count, counted};
-use heaptrace_profile::{Profile, Reason, Sampling};
+use heaptrace_profile::{Note, Profile, Reason, Sampling};
 
 use super::answer::answer;
 use super::site::why_incomplete;
-use super::words::{Figures, amount, share, signed, time};
-use crate::{ending, resident};
+use super::words::{Figures, Words, amount, share, signed, time};
+use crate::{ending, notes, resident};
 
 /// What a reader must know before trusting any figure.
 pub fn warnings(profile: &Profile) -> Vec<String> {
     let mut lines = Vec::new();
-    if profile.lost.events > 0 {
-        let effect = if profile.tracked_frees {
+    if profile.method.lost.events > 0 {
+        let effect = if profile.method.tracked_frees {
             "the live figures are uncertain: a lost free looks like a leak"
         } else {
             "the figures are too low"
         };
         lines.push(format!(
             "Lost {}, so {effect}. Use --sample-bytes to send fewer.",
-            counted(profile.lost.events, "event")
+            counted(profile.method.lost.events, "event")
         ));
     }
-    if let Some(sampling) = profile.capture.sampling {
+    if let Some(sampling) = profile.method.capture.sampling {
         let rate = match sampling {
             Sampling::OnlyNth(nth) => format!("one allocation in {}", count(nth)),
             Sampling::SampleBytes(size) => format!("one allocation per {}", bytes(size)),
@@ -49,26 +48,21 @@ pub fn omissions(profile: &Profile) -> Vec<String> {
 pub fn omissions_of(profile: &Profile, noun: &str) -> Vec<String> {
     let line = |omitted: &heaptrace_profile::Omitted| {
         let (sites, figures) = (counted(omitted.sites, noun), Figures::plain(profile, &omitted.totals));
-        match omitted.reason {
-            Reason::Filter => format!("Not shown: {sites} outside --filter, with {}.", figures.ranked()),
-            Reason::Percentage => {
-                format!("Not shown: {sites} beyond --percentage, with {}.", figures.ranked())
-            }
-            Reason::MaxEntries => {
-                format!("Not shown: {sites} beyond --max-entries, with {}.", figures.ranked())
-            }
-            Reason::NothingLive => {
-                format!("Not shown: {sites} with nothing live, after {}.", figures.allocated())
-            }
-            Reason::NoGrowth => format!("Not shown: {sites} that did not grow."),
-        }
+        let which = match omitted.reason {
+            Reason::Filter => format!("outside --filter, with {}", figures.ranked()),
+            Reason::Percentage => format!("beyond --percentage, with {}", figures.ranked()),
+            Reason::MaxEntries => format!("beyond --max-entries, with {}", figures.ranked()),
+            Reason::NothingLive => format!("with nothing live, after {}", figures.allocated()),
+            Reason::NoGrowth => "that did not grow".into(),
+        };
+        format!("Not shown: {sites} {which}.")
     };
     profile.view.omitted.iter().map(line).collect()
 }
 
 /// What the trace was told to leave out.
 pub fn limits(profile: &Profile) -> Vec<String> {
-    let (capture, mut lines) = (&profile.capture, Vec::new());
+    let (capture, mut lines) = (&profile.method.capture, Vec::new());
     match (capture.min_size.map(bytes), capture.max_size.map(bytes)) {
         (Some(min), Some(max)) => lines.push(format!("Only sizes from {min} to {max} were recorded.")),
         (Some(min), None) => lines.push(format!("Only sizes of {min} and more were recorded.")),
@@ -91,7 +85,7 @@ pub fn caveats(profile: &Profile) -> Vec<String> {
         .chain(warnings(profile))
         .chain(omissions(profile))
         .chain(limits(profile))
-        .chain(profile.notes.clone())
+        .chain(notes::sentences(profile))
         .collect()
 }
 
@@ -112,11 +106,11 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
     }
     for (cause, affected) in &profile.view.incomplete {
         let part = share(*affected, calls);
-        let what = if profile.first_touch { "faults" } else { "allocations" };
+        let what = if profile.method.first_touch { "faults" } else { "allocations" };
         lines.push(format!("{part} of {what} have an incomplete stack: {}.", why_incomplete(*cause)));
     }
-    if profile.lost.stacks > 0 {
-        let stacks = counted(profile.lost.stacks, "stack");
+    if profile.method.lost.stacks > 0 {
+        let stacks = counted(profile.method.lost.stacks, "stack");
         lines.push(format!("{stacks} lost frames to a full buffer; their bytes are still counted."));
     }
     let sum = |of: fn(&heaptrace_profile::Process) -> u64| {
@@ -137,29 +131,33 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
         lines.push(format!("Unreachable: {} in {}.", bytes(size), counted(blocks, "block")));
     }
     lines.extend(limits(profile));
-    lines.extend(profile.notes.iter().cloned());
-    lines.push(profile.measure().words().meaning.into());
-    if !profile.tracked_frees && profile.measure() == Measure::Blocks {
+    lines.extend(notes::sentences(profile));
+    lines.push(Words::of(profile.measure()).meaning.into());
+    if !profile.method.tracked_frees && profile.measure() == Measure::Blocks {
         lines.push(
             "Frees were not followed, so these are busy sites, not leaks. Add --track-free to find leaks."
                 .into(),
         );
     }
     lines.extend(cost(profile));
-    lines.extend(profile.overhead.as_ref().and_then(|overhead| overhead.advice.clone()));
+    lines.extend(profile.method.overhead.as_ref().and_then(|overhead| overhead.advice.clone()));
     lines
 }
 
 pub fn cost(profile: &Profile) -> Option<String> {
     let work = if profile.verdict.is_some() { "Watching" } else { "Tracing" };
-    Some(format!("{work} cost the target about {:.1}% of one CPU.", profile.overhead.as_ref()?.percent))
+    Some(format!(
+        "{work} cost the target about {:.1}% of one CPU.",
+        profile.method.overhead.as_ref()?.percent
+    ))
 }
 
 /// Every figure of the whole trace, and its losses.
 pub fn total(profile: &Profile) -> String {
     let figures = Figures::whole(profile);
-    let live = if profile.tracked_frees { format!("{}; ", figures.live()) } else { String::new() };
-    let (events, stacks) = (counted(profile.lost.events, "event"), counted(profile.lost.stacks, "stack"));
+    let live = if profile.method.tracked_frees { format!("{}; ", figures.live()) } else { String::new() };
+    let (events, stacks) =
+        (counted(profile.method.lost.events, "event"), counted(profile.method.lost.stacks, "stack"));
     format!("Total: {live}{}. Lost: {events}, {stacks}.", figures.allocated())
 }
 
@@ -170,6 +168,6 @@ pub fn nameless(profile: &Profile) -> Option<String> {
         .filter(|frame| frame.function.is_none() && frame.build_id.is_some())
         .filter_map(|frame| frame.module.as_deref())
         .collect();
-    (!files.is_empty() && !profile.notes.iter().any(|note| caveat::is_on_stripped_files(note)))
-        .then(|| Caveat::Nameless(files.into_iter().map(Into::into).collect()).to_string())
+    (!files.is_empty() && !profile.notes.iter().any(|note| matches!(note, Note::Stripped(_))))
+        .then(|| notes::sentence(&Note::Nameless(files.into_iter().map(Into::into).collect())))
 }

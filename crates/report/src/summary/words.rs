@@ -3,11 +3,57 @@
 use std::time::Duration;
 
 use heaptrace_profile::frame::file_name;
-use heaptrace_profile::measure::Words;
+use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, count, counted, duration};
 use heaptrace_profile::{Change, Estimate, Frame, Metric, Profile, Site, Totals, Trend, doubling};
 
 use crate::text::shorten;
+
+/// How reports speak of a measure.
+pub struct Words {
+    /// What is counted, in the singular.
+    pub unit: &'static str,
+    pub event: &'static str,
+    pub live: &'static str,
+    pub allocated: &'static str,
+    /// A sentence on what the bytes are.
+    pub meaning: &'static str,
+    /// The label in metrics.
+    pub mode: &'static str,
+}
+
+impl Words {
+    pub fn of(measure: Measure) -> Self {
+        match measure {
+            Measure::Blocks => Self {
+                unit: "block",
+                event: "call",
+                live: "live",
+                allocated: "allocated",
+                meaning: "Bytes are those requested during the trace, not resident memory.",
+                mode: "allocator",
+            },
+            Measure::AddressSpace => Self {
+                unit: "region",
+                event: "call",
+                live: "still mapped",
+                allocated: "mapped",
+                meaning: "Bytes are address space, not resident memory. The call that grows a heap is not \
+                          always the one that leaks.",
+                mode: "growth",
+            },
+            Measure::Pages => Self {
+                unit: "range",
+                event: "fault",
+                live: "still resident",
+                allocated: "touched",
+                meaning: "Bytes are pages that became resident during the trace. The code that first touches a page \
+                          is not always the code that keeps it.",
+                mode: "resident",
+            },
+        }
+    }
+}
 
 pub fn time(ms: u64) -> String {
     duration(Duration::from_millis(ms))
@@ -29,7 +75,7 @@ pub fn share(part: u64, whole: u64) -> String {
 
 /// The mark of an estimate, if the figures are estimates.
 pub fn about(profile: &Profile) -> &'static str {
-    if profile.capture.sampling.is_some() { "~" } else { "" }
+    if profile.method.capture.sampling.is_some() { "~" } else { "" }
 }
 
 pub fn signed(metric: Metric, change: i64) -> String {
@@ -60,9 +106,7 @@ impl<'a> Figures<'a> {
     fn one(&self, metric: Metric, noun: Option<&str>) -> String {
         let value = self.totals.get(metric);
         let mut text = noun.map_or_else(|| amount(metric, value), |noun| counted(value, noun));
-        if self.profile.capture.sampling.is_some() {
-            text.insert(0, '~');
-        }
+        text.insert_str(0, about(self.profile));
         if let Some(estimate) = self.estimate.filter(|_| value > 0 && metric == self.profile.view.ranked_by) {
             text += &format!(" ±{:.0}%", (estimate.margin(metric) * 100.0 / value as f64).ceil());
         }
@@ -75,7 +119,7 @@ impl<'a> Figures<'a> {
 
     /// `1.5 MiB live in 300 blocks`.
     pub fn live(&self) -> String {
-        let Words { live: state, unit: noun, .. } = self.profile.measure().words();
+        let Words { live: state, unit: noun, .. } = Words::of(self.profile.measure());
         format!(
             "{} {state} in {}",
             self.one(Metric::LiveBytes, None),
@@ -85,14 +129,14 @@ impl<'a> Figures<'a> {
 
     /// `2.0 MiB allocated in 400 calls`.
     pub fn allocated(&self) -> String {
-        let Words { allocated: verb, event, .. } = self.profile.measure().words();
+        let Words { allocated: verb, event, .. } = Words::of(self.profile.measure());
         let calls = self.one(Metric::AllocCount, Some(event));
         format!("{} {verb} in {calls}", self.one(Metric::AllocBytes, None))
     }
 
     /// The figures that the report ranks by.
     pub fn ranked(&self) -> String {
-        if self.profile.tracked_frees { self.live() } else { self.allocated() }
+        if self.profile.method.tracked_frees { self.live() } else { self.allocated() }
     }
 }
 

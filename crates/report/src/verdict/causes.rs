@@ -36,12 +36,13 @@ impl Evidence<'_> {
         // With `--fast`, the blocks include Python's small objects.
         let is_pools = kind == Kind::RuntimeHeap && self.heap() == Some(Heap::Python);
         if let Some(blocks) = self.blocks.filter(|it| {
-            (kind == Kind::InUse || (is_pools && it.capture.sampling.is_some())) && it.lost.events == 0
+            (kind == Kind::InUse || (is_pools && it.method.capture.sampling.is_some()))
+                && it.method.lost.events == 0
         }) {
             let (found, all) = of(blocks, kind, counts);
             let overhead = blocks.totals.live_count.unwrap_or(0) * 16;
             if all + overhead >= amount / 2
-                && !blocks.notes.iter().any(|note| heaptrace_profile::caveat::Severity::is_wrong(note))
+                && !blocks.notes.iter().any(|note| note.severity() == heaptrace_profile::Severity::Wrong)
             {
                 return found;
             }
@@ -93,7 +94,7 @@ pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec
                 kind,
                 bytes: site.totals.live_bytes.unwrap_or(0),
                 caller: summary::origin(&site),
-                first_touch: profile.first_touch,
+                first_touch: profile.method.first_touch,
                 processes: site.by_process.len().max(1) as u64,
                 callers,
             },

@@ -11,7 +11,7 @@ use crate::{ending, resident};
 /// How much there is, and how fast it grows.
 pub fn headline(profile: &Profile, verdict: &Verdict) -> String {
     let memory = profile.memory.clone().unwrap_or_default();
-    let ([start, end], watched) = (memory.total(), time(profile.capture.duration_ms));
+    let ([start, end], watched) = (memory.total(), time(profile.method.capture.duration_ms));
     let subject = match (profile.processes.iter().min_by_key(|it| it.pid != verdict.pid), memory.processes) {
         (Some(first), others @ 2..) => {
             format!("{} (pid {}) and {} more", first.name, first.pid, count(others - 1))
@@ -54,7 +54,8 @@ pub fn lines(profile: &Profile, verdict: &Verdict) -> Vec<String> {
     let titled = |title: &str, lines: Vec<String>| {
         if lines.is_empty() { lines } else { [vec![title.into()], lines].concat() }
     };
-    let mut remarks = [ending::remarks(profile), summary::warnings(profile), profile.notes.clone()].concat();
+    let mut remarks =
+        [ending::remarks(profile), summary::warnings(profile), crate::notes::sentences(profile)].concat();
     remarks.extend(summary::cost(profile));
     let sections = [
         resident::tables(profile).iter().flat_map(MemoryTable::lines).collect(),

@@ -43,7 +43,8 @@ impl Evidence<'_> {
         };
         let mut seen = BTreeSet::new();
         steps.retain(|step| seen.insert(step.clone()));
-        let is_touched = |Profile { totals, .. }: &Profile| {
+        let is_touched = |profile: &Profile| {
+            let totals = &profile.totals;
             totals
                 .checked
                 .resident_bytes

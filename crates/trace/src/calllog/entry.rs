@@ -87,7 +87,7 @@ pub enum Event {
     },
     /// Events that the kernel's ring had no room for.
     Lost(u64),
-    Note(String),
+    Note(heaptrace_profile::SavedNote),
 }
 
 impl From<Event> for Entry {

@@ -86,7 +86,9 @@ fn event(event: &Event, out: &mut Vec<u8>) -> io::Result<()> {
             stacks.try_for_each(|(key, frames)| stack(key, frames.as_deref(), out))
         }
         Event::Lost(count) => write!(out, r#"{{"event":"lost","count":{count},"cause":"kernel""#),
-        Event::Note(note) => write!(out, r#"{{"event":"note","text":{}"#, json!(note)),
+        Event::Note(note) => {
+            write!(out, r#"{{"event":"note","text":{},"data":{}"#, json!(note.text), json!(note))
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use heaptrace_common::event::{Call, Header, ProcessEvent, flag, kind};
 use heaptrace_common::probe::Function;
 use heaptrace_os::clock::monotonic_ns;
 use heaptrace_os::target::process;
-use heaptrace_profile::Incomplete;
+use heaptrace_profile::{Incomplete, Note, SavedNote};
 
 use super::Queue;
 use super::entry::{Entry, Event, FUNCTIONS, Line, ReturnAddress, Stack};
@@ -25,6 +25,8 @@ pub struct Settings {
     pub sizes: Option<RangeInclusive<u64>>,
     /// Whether a free has a stack even when it is no double free.
     pub free_stacks: bool,
+    /// Gives a note its sentence.
+    pub word_note: fn(&Note) -> SavedNote,
 }
 
 pub struct Recorder {
@@ -105,8 +107,7 @@ impl Tap for Recorder {
         self.ready
             .push(Event::Init { pid, name: name.into(), stack_depth: self.settings.stack_depth }.into());
         if let Some(sizes) = &self.settings.sizes {
-            let most = if *sizes.end() == u64::MAX { "any size".into() } else { sizes.end().to_string() };
-            self.note(&format!("Only blocks from {} bytes to {most} are logged.", sizes.start()));
+            self.note(&Note::LoggedSizes(*sizes.start(), Some(*sizes.end()).filter(|most| *most < u64::MAX)));
         }
     }
 
@@ -126,8 +127,7 @@ impl Tap for Recorder {
             && call.usable == 0
             && !std::mem::replace(&mut self.noted_usable, true)
         {
-            let note = "Only glibc's usable sizes are known; other blocks count as their requested size.";
-            self.ready.push(Event::Note(note.into()).into());
+            self.ready.push(Event::Note((self.settings.word_note)(&Note::UsableSizesUnknown)).into());
         }
         process.calls[effect.function as usize] += 1;
         if time_ns > process.statm_ns + STATM_EVERY_NS {
@@ -173,8 +173,8 @@ impl Tap for Recorder {
         self.mark_losses(Header { lost: events as u32, ..Header::default() });
     }
 
-    fn note(&mut self, note: &str) {
-        self.ready.push(Event::Note(note.into()).into());
+    fn note(&mut self, note: &Note) {
+        self.ready.push(Event::Note((self.settings.word_note)(note)).into());
     }
 
     fn flush(&mut self) {

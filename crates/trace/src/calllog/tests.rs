@@ -6,7 +6,7 @@ use heaptrace_binary::symbols::{Code, Location};
 use heaptrace_common::event::{Call, Header, flag, kind};
 use heaptrace_common::probe::Function;
 use heaptrace_profile::limits::Limits;
-use heaptrace_profile::{Frame, Profile};
+use heaptrace_profile::{Frame, GapKind, Note, Profile, SavedNote};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -144,8 +144,36 @@ fn read(log: &[u8]) -> anyhow::Result<Profile> {
     super::read::read(log, Limits::Enforced)
 }
 
+#[test]
+fn a_log_is_judged_by_the_data_of_its_notes() {
+    for format in [Format::Text, Format::Json] {
+        for (note, gap) in [
+            (Note::PythonPools, Some(GapKind::PythonPools)),
+            (Note::CutShort, Some(GapKind::CutShort)),
+            (Note::MissedFrees(1), None),
+            (Note::Text("Words.".into(), Default::default()), Some(GapKind::Unclassified)),
+        ] {
+            let entry = Event::Note(SavedNote::new(&note, "Words.".into())).into();
+            let mut log = Model::run(&[]).log(format);
+            match format {
+                Format::Text => text::Text::default().write(&entry, &mut log).unwrap(),
+                Format::Json => json::Json::new().write(&entry, &mut log).unwrap(),
+            }
+            let profile = read(&log).unwrap();
+            assert_eq!(
+                (profile.all_gaps(), profile.notes),
+                (Vec::from_iter(gap.map(Into::into)), vec![note])
+            );
+        }
+    }
+}
+
 fn formats() -> impl Strategy<Value = Format> {
     prop_oneof![Just(Format::Text), Just(Format::Json)]
+}
+
+fn skipped_lines(profile: &Profile) -> u64 {
+    profile.notes.iter().map(|note| if let Note::SkippedLines(lines, _) = note { *lines } else { 0 }).sum()
 }
 
 proptest! {
@@ -157,7 +185,7 @@ proptest! {
         let profile = read(&model.log(format)[..]).unwrap();
         prop_assert_eq!(leaks(&profile), model.leaks());
         prop_assert_eq!(profile.totals.live_count, Some(model.live.len() as u64));
-        prop_assert_eq!(profile.notes, Vec::<String>::new());
+        prop_assert_eq!(profile.notes, []);
     }
 
     #[test]
@@ -187,7 +215,7 @@ proptest! {
         }
         let profile = read(mixed.as_bytes()).unwrap();
         prop_assert_eq!(leaks(&profile), model.leaks());
-        prop_assert_eq!(profile.notes.concat().contains(&format!("on {added} line")), added > 0);
+        prop_assert_eq!(skipped_lines(&profile), added);
     }
 
     #[test]
@@ -201,7 +229,7 @@ proptest! {
         let after = cut + memchr::memchr(b'\n', &log[cut..]).unwrap() + 1;
         let profile = read(&log[..cut]).unwrap();
         prop_assert!([totals(before), totals(after)].contains(&profile.totals));
-        prop_assert!(profile.notes.concat().contains("cut off"));
+        prop_assert!(profile.notes.iter().any(|note| matches!(note, Note::LogCutOff | Note::LogLacksFini)));
     }
 
     #[test]
@@ -261,10 +289,7 @@ fn json_that_the_program_prints_is_skipped() {
                 .replace("}\n{\"event\":\"", &format!("}}\n{text}\n{{\"event\":\""));
             let profile = read(mixed.as_bytes()).unwrap();
             assert_eq!(leaks(&profile), [10, 20, 0], "{mixed}");
-            assert!(
-                profile.notes.concat().contains(&format!("on {} lines", 3 * text.lines().count())),
-                "{mixed}"
-            );
+            assert_eq!(skipped_lines(&profile), 3 * text.lines().count() as u64, "{mixed}");
         }
     }
 }

@@ -101,7 +101,10 @@ impl Text {
                 out,
                 "# LOST {count} events: the kernel's buffer was full; the totals are uncertain from here"
             ),
-            Event::Note(note) => writeln!(out, "# NOTE {}", printable(note)),
+            Event::Note(note) => {
+                let data = serde_json::to_string(note)?;
+                writeln!(out, "# NOTE-DATA {}\n# NOTE {}", printable(&data), printable(&note.text))
+            }
         }
     }
 }

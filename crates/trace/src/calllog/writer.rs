@@ -42,7 +42,7 @@ pub struct Outcome {
     /// Because the writer could not keep up.
     pub dropped: u64,
     /// About names that are missing.
-    pub warnings: Vec<String>,
+    pub warnings: Vec<heaptrace_profile::Note>,
 }
 
 impl Writer {

@@ -319,12 +319,12 @@ mod tests {
                 }
             }
 
-            let mut profile = Profile { tracked_frees: true, ..Profile::default() };
-            profile.capture.duration_ms = now_ms + idle_ms;
-            (profile.history, profile.peak, profile.sizes) = timeline.of_all(profile.capture.duration_ms, true);
+            let mut profile = Profile::new(true);
+            profile.method.capture.duration_ms = now_ms + idle_ms;
+            (profile.history, profile.peak, profile.sizes) = timeline.of_all(profile.method.capture.duration_ms, true);
             let History { step_ms, bytes } = profile.history.clone().unwrap();
             prop_assert!(bytes.len() as u64 <= MOST_POINTS);
-            let times = (0..=profile.capture.duration_ms).step_by(step_ms.try_into().unwrap_or(usize::MAX));
+            let times = (0..=profile.method.capture.duration_ms).step_by(step_ms.try_into().unwrap_or(usize::MAX));
             let expected: Vec<_> = times.map(|time| live_before(&steps, time)).chain([live]).collect();
             let totals: Vec<u64> = expected.iter().map(|live| live.as_flattened().iter().sum()).collect();
             prop_assert_eq!((bytes, profile.peak), (totals, Some(peak)));
@@ -332,7 +332,7 @@ mod tests {
                 for (number, site) in process.sites().iter().enumerate() {
                     prop_assert!(site.trail.points.capacity() as u64 <= MOST_POINTS);
                     let mut shown = heaptrace_profile::Site { history: vec![0; expected.len()], ..Default::default() };
-                    timeline.of_site(site, profile.capture.duration_ms, true, &mut shown);
+                    timeline.of_site(site, profile.method.capture.duration_ms, true, &mut shown);
                     let history: Vec<u64> = expected.iter().map(|live| live[pid][number]).collect();
                     prop_assert_eq!((shown.history, shown.bytes_at_peak), (history, at_peak[pid][number]));
                 }

@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 use heaptrace_binary::runtime::python::chosen_allocator;
 use heaptrace_binary::symbols::Symbolizer;
 use heaptrace_os::target::process;
-use heaptrace_profile::caveat::{self, Caveat};
+use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::{
-    Capture, Checked, Estimate, FORMAT_VERSION, Incomplete, Internal, Kind, Overhead, Profile, Site, Totals,
-    units,
+    Capture, Checked, Estimate, Incomplete, Internal, Kind, Method, Overhead, Profile, Site, Totals, units,
 };
 
 use super::frames::{self, Position};
@@ -50,7 +49,7 @@ impl Unnamed {
             site.frames = stack.iter().flat_map(|index| &frames[first + *index as usize]).cloned().collect();
         }
         self.profile.notes.extend(symbolizer.warnings());
-        if let Some((internal, peak)) = self.profile.internal.as_mut().zip(peak_resident_bytes()) {
+        if let Some((internal, peak)) = self.profile.method.internal.as_mut().zip(peak_resident_bytes()) {
             internal.counters.insert("peak_resident_bytes".into(), peak);
         }
         self.profile
@@ -100,12 +99,9 @@ impl Recording {
         let mut caveats = self.all_caveats(now_ns, source.caveats.clone());
         caveats.extend(Caveat::unless_zero(Caveat::ProcessesSummed, self.exited.folded.processes));
         caveats.extend(checks.leaks.iter().flat_map(|excuses| self.leak_caveats(excuses)));
-        let profile = Profile {
-            format_version: FORMAT_VERSION,
+        let method = Method {
             tracked_frees: self.settings.track_free,
             first_touch: self.settings.measure == Measure::Pages,
-            endings: self.endings.clone(),
-            totals: Totals::zero(self.settings.track_free).into(),
             lost: heaptrace_profile::Lost { events: self.lost_events(source.lost_events), stacks: 0 },
             capture: Capture {
                 started_unix_ms: self.stopwatch.started_unix_ms,
@@ -127,17 +123,17 @@ impl Recording {
             },
             untraced_programs: caveats.iter().filter_map(Caveat::untraced_program).collect(),
             gaps: Some(self.all_gaps(&source.caveats)),
-            peak_of_rest: self.peak_of_rest.as_ref().map(|peak| peak.bytes),
-            notes: caveat::notes(caveats),
             overhead: Some(Overhead {
                 cpu_ms: source.cost_ns / 1e6,
                 percent,
                 advice: advice(percent).map(Into::into),
             }),
             internal: Some(self.internal(&source)),
-            lost_blocks: Some(Vec::new()),
-            ..Profile::default()
         };
+        let mut profile =
+            Profile { method, lost_blocks: Some(Vec::new()), ..Profile::new(self.settings.track_free) };
+        (profile.notes, profile.endings) = (Caveat::gravest_first(caveats), self.endings.clone());
+        profile.peak_of_rest = self.peak_of_rest.as_ref().map(|peak| peak.bytes);
         let mut unnamed = Unnamed { profile, positions: Vec::new(), stacks: Vec::new() };
         let begun = Instant::now();
         for process in self.all_processes() {
@@ -146,9 +142,10 @@ impl Recording {
         self.add_folded(&mut unnamed, checks);
         let profile = &mut unnamed.profile;
         (profile.history, profile.peak, profile.sizes) =
-            self.ledger.timeline.of_all(profile.capture.duration_ms, profile.tracked_frees);
-        profile.processes.iter().for_each(|process| profile.totals.absorb(&process.totals));
-        profile.sites.iter().for_each(|site| profile.totals.checked.absorb(&site.checked));
+            self.ledger.timeline.of_all(profile.method.capture.duration_ms, profile.method.tracked_frees);
+        let totals = profile.processes.iter().map(|process| &process.totals);
+        profile.totals = Totals::sum(self.settings.track_free, totals).into();
+        profile.sites.iter().for_each(|site| profile.measured.totals.checked.absorb(&site.checked));
         if checks.leaks.is_some() {
             let checked = &mut profile.totals.checked;
             checked.unchecked_bytes.get_or_insert(0);
@@ -170,7 +167,7 @@ impl Recording {
         let (settings, ledger) = (&self.ledger.settings, &process.ledger);
         let now_ms = settings.millisecond(process.exited_ns.unwrap_or(self.stopwatch.end(now_ns)));
         // A call that was under way when the trace stopped is a moment younger than the stop.
-        let born_by_ms = match unnamed.profile.capture.min_age_ms {
+        let born_by_ms = match unnamed.profile.method.capture.min_age_ms {
             0 => Some(u64::MAX),
             age => now_ms.checked_sub(age),
         };
@@ -207,13 +204,13 @@ impl Recording {
             listed[number] = Some(unnamed.profile.sites.len() as u32);
             self.ledger.timeline.of_site(
                 figures,
-                unnamed.profile.capture.duration_ms,
+                unnamed.profile.method.capture.duration_ms,
                 settings.track_free,
                 &mut site,
             );
             totals.absorb(&site.totals);
             if incomplete == Some(Incomplete::Lost) {
-                unnamed.profile.lost.stacks += site.totals.alloc_count;
+                unnamed.profile.method.lost.stacks += site.totals.alloc_count;
             }
             unnamed.profile.sites.push(site);
             unnamed

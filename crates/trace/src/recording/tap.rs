@@ -1,7 +1,7 @@
 //! Lets one more consumer see the calls in order, beside the ledger.
 
 use heaptrace_common::event::{Call, ProcessEvent};
-use heaptrace_profile::{Incomplete, caveat};
+use heaptrace_profile::{Incomplete, Note};
 
 use super::process::Process;
 use super::{Position, Recording, SourceReport};
@@ -17,7 +17,7 @@ pub trait Tap: Send {
     /// The kernel's count of lost events, for those that no later event has placed.
     fn lost(&mut self, events: u64);
     /// Something that the trace could not see.
-    fn note(&mut self, note: &str);
+    fn note(&mut self, note: &Note);
     /// Ends a batch.
     fn flush(&mut self);
 }
@@ -62,13 +62,13 @@ impl Recording {
     }
 
     /// Returns the notes that it was given last.
-    pub fn drop_tap(&mut self, now_ns: u64, source: SourceReport) -> Vec<String> {
-        let notes = caveat::notes(self.all_caveats(now_ns, source.caveats));
+    pub fn drop_tap(&mut self, now_ns: u64, source: SourceReport) -> Vec<Note> {
+        let notes = Note::gravest_first(self.all_caveats(now_ns, source.caveats));
         if let Some(mut tap) = self.tap.take() {
             tap.lost(source.lost_events);
             notes.iter().for_each(|note| tap.note(note));
             if self.notes.gaps.is_cut_short() {
-                tap.note(heaptrace_profile::CUT_SHORT);
+                tap.note(&Note::CutShort);
             }
         }
         notes

@@ -122,7 +122,7 @@ impl Collector {
         self.recording.note(caveats);
         self.status.send_if_modified(|status| {
             let fresh = &self.recording.caveats()[status.notes.len()..];
-            status.notes.extend(fresh.iter().map(Caveat::to_string));
+            status.notes.extend_from_slice(fresh);
             !fresh.is_empty()
         });
     }
@@ -139,7 +139,7 @@ impl Collector {
             self.note([Caveat::TooCostly {
                 percent: format!("{cost:.1}"),
                 limit: limit.to_string(),
-                advice,
+                advice: advice.map(Into::into),
             }]);
             self.stop(End::TooCostly);
         }
@@ -201,7 +201,7 @@ impl Collector {
     }
 
     /// Gives the notes that a report would have.
-    pub fn drop_tap(&mut self) -> Vec<String> {
+    pub fn drop_tap(&mut self) -> Vec<Caveat> {
         self.recording.drop_tap(monotonic_ns(), self.source.report())
     }
 

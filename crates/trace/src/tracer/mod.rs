@@ -23,7 +23,7 @@ pub use heaptrace_binary::probe::allocator::Pool;
 pub use heaptrace_binary::probe::{PoolFunction, ReturnProbe};
 use heaptrace_binary::symbols::Symbolizer;
 use heaptrace_os::target::process;
-use heaptrace_profile::{Ending, MemoryLimit, Profile, Suppressions, Totals};
+use heaptrace_profile::{Ending, MemoryLimit, Note, Profile, Suppressions, Totals};
 use tokio::sync::{oneshot, watch};
 
 use self::collector::{Collector, Request};
@@ -62,7 +62,7 @@ pub struct Status {
     pub paused: bool,
     pub ended: Option<End>,
     /// Things that the user should know, in the order in which they arose. The list only grows.
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
     pub limit: Option<MemoryLimit>,
 }
 
@@ -95,7 +95,7 @@ impl Tracer {
     }
 
     /// Drops the tap once it has seen every call so far, and gives the notes that a report would have.
-    pub async fn drop_tap(&self) -> Result<Vec<String>> {
+    pub async fn drop_tap(&self) -> Result<Vec<Note>> {
         self.ask(Collector::drop_tap).await
     }
 

@@ -109,7 +109,7 @@ fn figures(profile: &Profile) -> Vec<(u32, u64, u64)> {
 }
 
 fn has(profile: &Profile, caveat: Caveat) -> bool {
-    profile.notes.contains(&caveat.to_string())
+    profile.notes.contains(&caveat)
 }
 
 /// A return address in a function of libc, and the mapping of this process that holds it.
@@ -203,11 +203,11 @@ fn records_that_cannot_be_used_are_lost_events() {
     trace.call(kind::ALLOC, PID + 9, 16, 1, 0);
     trace.replay.state().lost_events = 10;
     let profile = trace.profile();
-    assert_eq!((profile.lost.events, profile.totals.alloc_count), (14, 0));
+    assert_eq!((profile.method.lost.events, profile.totals.alloc_count), (14, 0));
     assert!(has(&profile, Caveat::UnknownRecords(3)));
 
     trace.collector.reset();
-    assert_eq!(trace.profile().lost.events, 0);
+    assert_eq!(trace.profile().method.lost.events, 0);
 }
 
 #[test]
@@ -215,7 +215,7 @@ fn a_walk_that_lacked_a_rule_teaches_the_source() {
     let mut trace = Trace::new();
     trace.stack(PID, 5, &[0x1234], ending::LOST);
     trace.call(kind::ALLOC, PID, 16, 8, 5);
-    assert_eq!(trace.profile().lost.stacks, 1);
+    assert_eq!(trace.profile().method.lost.stacks, 1);
     assert_eq!(trace.replay.state().rules, [((0, 0x1234), Rule::STUCK)].into());
 }
 
@@ -250,5 +250,6 @@ fn a_costly_trace_ends_and_says_why() {
         trace.collector.tick(false);
         assert_eq!(trace.collector.current_status().ended, ended);
     }
-    assert!(trace.collector.current_status().notes[0].contains("it cost 5.5% of a CPU"));
+    let notes = trace.collector.current_status().notes;
+    assert!(matches!(&notes[0], Caveat::TooCostly { percent, .. } if percent == "5.5"), "{notes:?}");
 }

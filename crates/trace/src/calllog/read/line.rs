@@ -2,7 +2,7 @@
 
 use heaptrace_binary::symbols::demangle;
 use heaptrace_common::probe::Function;
-use heaptrace_profile::{Frame, Incomplete, Language};
+use heaptrace_profile::{Frame, Incomplete, Language, SavedNote};
 use serde::Deserialize;
 
 use crate::calllog::entry::FUNCTIONS;
@@ -44,7 +44,7 @@ pub enum Item {
     Depth(u32),
     Lost(u64),
     DoubleFree,
-    Note(String),
+    Note(SavedNote),
 }
 
 /// Adds what the line says to `items`. False if it is not wholly part of a log; a record may still be
@@ -91,7 +91,8 @@ fn remark(text: &str) -> Option<Option<Item>> {
         "LOST" => Item::Lost(rest.split(' ').next()?.parse().ok()?),
         "INCOMPLETE" => Item::Incomplete(CAUSES.iter().find(|(_, words)| *words == rest)?.0),
         "DOUBLE" => Item::DoubleFree,
-        "NOTE" => Item::Note(rest.into()),
+        "NOTE" => Item::Note(SavedNote::of_text(rest.into())),
+        "NOTE-DATA" => return Some(serde_json::from_str(rest).ok().map(Item::Note)),
         "" | "CWD" | "FILE" | "SP" | "SP-COMPARE" | "CLOCK-START" | "CLOCK-END" | "CLOCK-DIFF" => {
             return Some(None);
         }
@@ -173,6 +174,7 @@ struct Object {
     pid: Option<u32>,
     name: Option<String>,
     text: Option<String>,
+    data: serde_json::Value,
     stack_depth: u32,
     size: Option<u64>,
     address: Option<String>,
@@ -196,7 +198,7 @@ fn json(text: &str, items: &mut Vec<Item>) -> Option<()> {
         "fini" => vec![Item::Fini(it.requested?)],
         "double_free" => vec![Item::DoubleFree],
         "lost" => vec![Item::Lost(it.count?)],
-        "note" => vec![Item::Note(it.text?)],
+        "note" => vec![Item::Note(serde_json::from_value(it.data).unwrap_or(SavedNote::of_text(it.text?)))],
         name => {
             let call = Call {
                 function: function(name)?,

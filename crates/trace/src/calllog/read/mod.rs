@@ -10,8 +10,7 @@ use anyhow::{Result, ensure};
 use foldhash::HashMap;
 use heaptrace_os::contents;
 use heaptrace_profile::limits::{Limits, OTHER_LINES, PART_VALUES, count_values};
-use heaptrace_profile::units::counted;
-use heaptrace_profile::{GapKind, Profile};
+use heaptrace_profile::{GapKind, Note, Profile};
 
 use self::line::Item;
 use self::lines::Line;
@@ -37,13 +36,10 @@ pub fn read(source: impl BufRead, limits: Limits) -> Result<Profile> {
     );
     let mut profile = reader.replay.finish()?;
     if let Some(first) = reader.first_skipped {
-        let lines = counted(reader.skipped, "line");
-        profile
-            .notes
-            .push(format!("Skipped text that is no part of a log, on {lines}; the first is {first}."));
+        profile.notes.push(Note::SkippedLines(reader.skipped, first));
     }
     if reader.is_cut || broke_off {
-        profile.notes.push("The log is cut off in its last line, which was skipped.".into());
+        profile.notes.push(Note::LogCutOff);
         profile.add_gap(GapKind::Truncated);
     }
     Ok(profile)

@@ -7,8 +7,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::HashMap;
 use heaptrace_common::probe::Function;
 use heaptrace_profile::limits::{Budget, Limits, PROCESS_NAME, TooLarge};
-use heaptrace_profile::units::counted;
-use heaptrace_profile::{FORMAT_VERSION, Frame, Gap, GapKind, Incomplete, Profile, Site, Totals};
+use heaptrace_profile::{Frame, Gap, GapKind, Incomplete, Note, Profile, SavedNote, Site, Totals};
 
 use super::line::{Call, Item};
 use crate::ledger::{Eviction, Heap, OldBlock};
@@ -65,7 +64,9 @@ pub struct Replay {
     records: u64,
     lost: u64,
     double_frees: u64,
-    notes: Vec<String>,
+    notes: Vec<Note>,
+    /// A note's data has its sentence too, and the sentence alone follows for those who read the log.
+    last_note: String,
     gaps: BTreeSet<Gap>,
     budget: Budget,
 }
@@ -111,9 +112,6 @@ impl Replay {
         if let Item::Name(name) | Item::Exec(name) = &item {
             self.budget.limits.check(PROCESS_NAME, name.len() as u64)?;
         }
-        if let Item::Note(note) = &item {
-            self.gaps.extend(Gap::in_note(note));
-        }
         let processes = self.processes.len();
         self.records += u64::from(matches!(item, Item::Call(_) | Item::Init | Item::Fini(_)));
         match item {
@@ -158,13 +156,22 @@ impl Replay {
                 process.held -= std::mem::take(&mut process.displaced);
             }
             Item::DoubleFree => self.double_frees += 1,
-            Item::Note(note) if self.notes.len() < 20 && !self.notes.contains(&note) => {
-                self.budget.add_text(&note)?;
-                self.notes.push(note);
-            }
+            Item::Note(note) if note.text != self.last_note => self.note(note)?,
             Item::Pid(_) | Item::Name(_) | Item::Note(_) => {}
         }
         self.budget.add_bytes((self.processes.len() - processes) * PROCESS_BYTES)
+    }
+
+    fn note(&mut self, saved: SavedNote) -> Result<(), TooLarge> {
+        self.last_note.clone_from(&saved.text);
+        let note = saved.into_note();
+        // With no program's name, so that no file can make them many.
+        self.gaps.extend(note.gap().map(|gap| gap.kind.into()));
+        if self.notes.len() < 20 && !self.notes.contains(&note) {
+            self.budget.add_text(&format!("{note:?}"))?;
+            self.notes.push(note);
+        }
+        Ok(())
     }
 
     /// The pending allocation's stack has ended.
@@ -202,15 +209,10 @@ impl Replay {
         self.settle()?;
         let is_whole = |it: &Process| it.inits == 1 && it.is_finished() && !it.differs_from_fini();
         self.gaps.extend((!self.processes.iter().all(is_whole)).then(|| GapKind::Truncated.into()));
-        let mut profile = Profile {
-            gaps: Some(self.gaps.iter().cloned().collect()),
-            format_version: FORMAT_VERSION,
-            tracked_frees: true,
-            totals: Totals::zero(true).into(),
-            notes: self.caveats(),
-            ..Profile::default()
-        };
-        (profile.lost.events, profile.capture.stack_depth) = (self.lost, self.depth.unwrap_or(0));
+        let mut profile = Profile { notes: self.caveats(), ..Profile::new(true) };
+        profile.method.gaps = Some(self.gaps.iter().cloned().collect());
+        (profile.method.lost.events, profile.method.capture.stack_depth) =
+            (self.lost, self.depth.unwrap_or(0));
         for Process { mut shown, heap, mut sites, .. } in self.processes {
             for Block { size, site } in heap.iter() {
                 sites[site].totals.absorb(&Totals {
@@ -224,7 +226,7 @@ impl Replay {
                 site.pid = shown.pid;
                 shown.totals.absorb(&site.totals);
                 if site.incomplete == Some(Incomplete::Lost) {
-                    profile.lost.stacks += site.totals.alloc_count;
+                    profile.method.lost.stacks += site.totals.alloc_count;
                 }
             }
             if shown.name.is_empty() {
@@ -238,31 +240,18 @@ impl Replay {
         Ok(profile)
     }
 
-    fn caveats(&self) -> Vec<String> {
+    fn caveats(&self) -> Vec<Note> {
         let any = |test: &dyn Fn(&Process) -> bool| self.processes.iter().any(test);
         let displaced: u64 = self.processes.iter().map(|process| process.displaced).sum();
-        let caveats = [
-            (any(&|it| it.inits == 0), "The log has no INIT record, so its start is missing.".into()),
-            (
-                any(&|it| !it.is_finished()),
-                "The log has no FINI record, so it is cut off: blocks listed as live may have been freed later.".into(),
-            ),
-            (
-                self.lost == 0 && any(&Process::differs_from_fini),
-                "The records do not add up to FINI's total, so some are missing and the live figures are uncertain.".into(),
-            ),
-            (
-                any(&|it| it.inits > 1),
-                "The log mixes several programs that it cannot tell apart, so the live figures are uncertain.".into(),
-            ),
-            (
-                displaced > 0,
-                format!("The log lacks the free of {} whose address was handed out again.", counted(displaced, "block")),
-            ),
-            (self.double_frees > 0, format!("The log flags {}.", counted(self.double_frees, "double free"))),
+        let notes = [
+            any(&|it| it.inits == 0).then_some(Note::LogLacksInit),
+            any(&|it| !it.is_finished()).then_some(Note::LogLacksFini),
+            (self.lost == 0 && any(&Process::differs_from_fini)).then_some(Note::LogDiffersFromFini),
+            any(&|it| it.inits > 1).then_some(Note::LogMixesPrograms),
+            Note::unless_zero(Note::LogLacksFrees, displaced),
+            Note::unless_zero(Note::DoubleFrees, self.double_frees),
         ];
-        let caveats = caveats.into_iter().filter_map(|(applies, sentence)| applies.then_some(sentence));
-        caveats.chain(self.notes.iter().cloned()).collect()
+        notes.into_iter().flatten().chain(self.notes.iter().cloned()).collect()
     }
 }
 

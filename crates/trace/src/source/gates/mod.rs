@@ -86,6 +86,14 @@ fn lock(patcher: &Mutex<Patcher>) -> MutexGuard<'_, Patcher> {
     patcher.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// The error of a trace that does not start.
+fn refusal(pid: u32, error: &str) -> String {
+    format!(
+        "--fast cannot patch process {pid}: {error}; --sample-bytes without --fast needs no patch, and --growth \
+         no probe"
+    )
+}
+
 impl Gates {
     pub fn new(bpf: Bpf, method: Method, whom: Whom, draws: Draws) -> Result<Self> {
         let config = &bpf.config;
@@ -131,22 +139,24 @@ impl Gates {
                     }
                     caveats.extend(outcome.caveats);
                 }
-                Err(error) => refusals.push(Caveat::NotPatched { pid, error: format!("{error:#}") }),
+                Err(error) => refusals.push((pid, format!("{error:#}"))),
             }
         }
         if matches!(self.whom, Whom::Followed) && refusals.len() == pids.len() {
-            return Err(anyhow!(refusals.iter().map(Caveat::reason).collect::<Vec<_>>().join("; and ")));
+            let reasons: Vec<_> = refusals.iter().map(|(pid, error)| refusal(*pid, error)).collect();
+            return Err(anyhow!(reasons.join("; and ")));
         }
         if let Whom::Launched(pid) = self.whom {
             let code = Code::expected(expected);
             let programs = expected.iter().filter(|file| file.module.is_program()).count();
-            let refuse = |error| anyhow!(Caveat::NotPatched { pid, error: format!("{error:#}") }.reason());
+            let refuse = |error| anyhow!(refusal(pid, &format!("{error:#}")));
             patcher.plans.check_files(&code).map_err(refuse)?;
             self.launch = Some(Launch::start(pid, code, programs, self.patcher.clone()).map_err(refuse)?);
         }
         let (attacher, prices) = (patcher.attacher.clone(), self.bpf.meter.prices.clone());
         patcher.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
-        Ok([caveats, refusals].concat())
+        caveats.extend(refusals.into_iter().map(|(pid, error)| Caveat::NotPatched { pid, error }));
+        Ok(caveats)
     }
 
     /// The process has had new code, or has been new itself, since `since_ns`.

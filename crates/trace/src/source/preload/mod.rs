@@ -200,7 +200,7 @@ fn unreached_allocators(process: &Process, channel: &Channel) -> Vec<Caveat> {
         let unreached = names.iter().filter(|_| !is_redirected).filter(is_unreached).copied();
         caveats.extend(unreached.chain(is_valgrind.then_some("allocator")).map(|allocator| {
             Caveat::NotInterposed {
-                allocator,
+                allocator: allocator.into(),
                 file: module.path.clone(),
                 is_main: (comes_first || is_valgrind)
                     && process.is_target

@@ -15,7 +15,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use heaptrace_binary::probe::ReturnProbe;
 use heaptrace_common::rule::Rule;
 use heaptrace_os::clock::monotonic_ns;
@@ -124,7 +124,7 @@ impl Uprobes {
         if let Some((_, fault)) =
             faults.first().filter(|_| !self.is_system_wide() && processes.keys().all(is_spoilt))
         {
-            return Err(anyhow!(fault.reason()));
+            return Err(verify::refusal(fault));
         }
         caveats.extend(faults.into_iter().map(|(_, fault)| fault));
         Ok(caveats)
@@ -282,8 +282,10 @@ impl Feedback for Uprobes {
             }
             Event::Executed { pid } => caveats.extend(self.after_exec(pid)),
             Event::MainThreadExited { pid, time_ns } if is_by_process && !self.probes.is_held(pid) => {
-                let held = self.probes.hold(pid).map_err(|error| format!("{error:#}"));
-                caveats.push(Caveat::MainThreadExited { pid, gap: held.map(|()| time_since(time_ns)) });
+                caveats.push(match self.probes.hold(pid) {
+                    Ok(()) => Caveat::MainThreadExited { pid, gap: time_since(time_ns) },
+                    Err(error) => Caveat::MainThreadLost { pid, error: format!("{error:#}") },
+                });
             }
             Event::Exited { pid } => drop(self.kept_apart.remove(&pid)),
             _ => {}

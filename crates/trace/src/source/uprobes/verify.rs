@@ -1,6 +1,6 @@
 //! Makes sure that probes can go in, that they did, and that they stay.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, anyhow, bail};
 use heaptrace_binary::probe::Probe;
 use heaptrace_os::target::module::Module;
 use heaptrace_os::target::privilege;
@@ -27,6 +27,25 @@ fn find_fault<'a>(
     Some(Caveat::ProbeFault { fault, pid: process.pid, file: file.path.clone() })
 }
 
+/// The error of a trace that does not start, for what [`find_fault`] found.
+pub fn refusal(found: &Caveat) -> anyhow::Error {
+    let Caveat::ProbeFault { fault, pid, file } = found else { return anyhow!("{found:?}") };
+    let file = file.display();
+    let cause = match fault {
+        Fault::Moved => format!(
+            "process {pid} has moved the allocator in {file} to huge pages or other memory of its own, which \
+             probes cannot reach"
+        ),
+        Fault::Patched(place) => format!(
+            "the code of process {pid} differs from {file} at {place}, as when another tool has hooked the allocator"
+        ),
+        Fault::NotPlaced(place) => format!(
+            "the kernel has not placed the probe at {place} of {file} in process {pid}, as when that code is writable"
+        ),
+    };
+    anyhow!("{cause}; --growth needs no probe there")
+}
+
 /// Refuses a process whose allocator is not as its file has it. Call it before any probe is attached.
 pub fn check_code(process: &Process) -> Result<()> {
     let memory = std::fs::File::open(format!("/proc/{}/mem", process.pid));
@@ -41,7 +60,7 @@ pub fn check_code(process: &Process) -> Result<()> {
         .files()
         .find_map(|file| find_fault(process, &file.module, file.allocator.probes(), false))
     {
-        Some(fault) => bail!(fault.reason()),
+        Some(fault) => Err(refusal(&fault)),
         None => Ok(()),
     }
 }
@@ -63,7 +82,7 @@ pub fn check_unpatched(file: &MappedFile, processes: &[&Process]) -> Result<()> 
     let mut faults =
         processes.iter().filter_map(|it| find_fault(it, &file.module, file.allocator.probes(), false));
     match faults.find(|fault| matches!(fault, Caveat::ProbeFault { fault: Fault::Patched(_), .. })) {
-        Some(fault) => bail!(fault.reason()),
+        Some(fault) => Err(refusal(&fault)),
         None => Ok(()),
     }
 }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use super::frame::file_name;
-use super::{Frame, Site, python};
+use super::python;
+use crate::{Frame, Site};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Language {

@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock};
 use foldhash::{HashMap, HashSet};
 
 use super::frame::file_name;
-use super::{Frame, Site, languages};
+use super::languages;
+use crate::{Frame, Site};
 
 /// Nameless frames in a row that may count as the inside of the named wrapper that called them.
 const HIDDEN_DEPTH: usize = 3;
@@ -86,7 +87,7 @@ enum Kind {
     Entry,
 }
 
-pub(super) struct Wrappers<'a> {
+pub struct Wrappers<'a> {
     extra: &'a [String],
     kinds: HashMap<*const Frame, Kind>,
     owners: languages::Owners<'a>,

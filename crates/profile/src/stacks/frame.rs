@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
-use super::{Frame, GroupBy, Incomplete, Site};
+use crate::{Frame, GroupBy, Incomplete, Site};
 
 /// A frame's identity, as precise as what is known of it.
 #[derive(PartialEq, Eq, Hash)]

@@ -6,10 +6,10 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::frame::Place;
-use super::history::Exited;
-use super::wrappers::Wrappers;
-use super::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Share, Site, Totals};
+use crate::frame::Place;
+use crate::history::Exited;
+use crate::stacks::wrappers::Wrappers;
+use crate::{Estimate, Frame, GroupBy, Metric, Profile, Selection, Share, Site, Totals};
 
 /// Stacks that read as one entry.
 pub(super) struct Group<'a> {
@@ -194,7 +194,7 @@ pub(super) fn group<'a>(
                 None => key(by_program, places.of(site, caller), whole_caller),
             };
             let at = *index.entry(key).or_insert_with(|| {
-                let earlier = Totals::zero(profile.tracked_frees);
+                let earlier = Totals::zero(profile.method.tracked_frees);
                 groups.push(Group {
                     wanted,
                     members: Vec::new(),

@@ -7,9 +7,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 
 use super::group::Group;
-use super::{Estimate, GroupBy, Metric, Profile, Site, Totals};
-use crate::caveat::Caveat;
-use crate::units::{bytes, count, duration};
+use crate::{Capture, Estimate, GroupBy, Metric, Note, Profile, Site, Totals};
 
 impl Profile {
     /// Fails when the figures of `base` do not mean what this profile's do.
@@ -23,7 +21,7 @@ impl Profile {
             "only one was recorded with --growth or --resident; record both alike"
         );
         ensure!(
-            base.tracked_frees || !self.tracked_frees,
+            base.method.tracked_frees || !self.method.tracked_frees,
             "the base has no live figures; record it with --track-free too"
         );
         Ok(())
@@ -33,80 +31,56 @@ impl Profile {
     pub(super) fn begin_difference(&mut self, now: &Self, base: &Self) {
         self.view.base = Some(*base.totals);
         self.view.omitted.clear();
-        self.gaps = Some([now.all_gaps(), base.all_gaps()].concat());
+        self.method.gaps = Some([now.all_gaps(), base.all_gaps()].concat());
         (self.resident, self.runtime_heaps, self.memory, self.verdict) = Default::default();
         (self.view.highlights, self.memory_history) = Default::default();
-        self.totals = Totals::zero(self.tracked_frees).into();
+        self.totals = Totals::zero(self.method.tracked_frees).into();
         (self.estimate, self.history, self.peak, self.sizes) = (None, None, None, Vec::new());
-        self.capture.sampling = self.capture.sampling.or(base.capture.sampling);
+        self.method.capture.sampling = self.method.capture.sampling.or(base.method.capture.sampling);
         if base.view.group_by == GroupBy::Caller {
             self.view.group_by = GroupBy::Caller;
         }
 
-        let mut note = |text: &str| self.notes.push(text.into());
-        let peaks = base.peak.zip(now.peak).map(|(was, is)| (was.bytes, is.bytes));
-        if let Some((was, is)) = peaks.filter(|(was, is)| is.abs_diff(*was) > (was / 10).max(1 << 20)) {
-            note(&Caveat::PeakChanged { was, is }.to_string());
-        }
-        if let Some((was, is)) =
-            base.totals.checked.unreachable_bytes.zip(now.totals.checked.unreachable_bytes)
-        {
-            note(&format!(
-                "What nothing points to went from {} to {}; the sites here are by live bytes.",
-                bytes(was),
-                bytes(is)
-            ));
-        }
+        self.notes.extend(now.notes_on(base));
+    }
+
+    /// What a difference from `base` hides, and what in it may only look like growth.
+    fn notes_on(&self, base: &Self) -> Vec<Note> {
+        let peaks = base.peak.zip(self.peak).map(|(was, is)| (was.bytes, is.bytes));
+        let peaks = peaks.filter(|(was, is)| is.abs_diff(*was) > (was / 10).max(1 << 20));
+        let leaks = base.totals.checked.unreachable_bytes.zip(self.totals.checked.unreachable_bytes);
         let mut names = BTreeSet::new();
-        if !now.processes.iter().all(|process| names.insert(&process.name)) {
-            note("The processes of one program are summed, under the pid of one of them.");
-        }
-        if base.lost.events > 0 {
-            note(&format!(
-                "The base lost {} of its events, so the growth is uncertain.",
-                count(base.lost.events)
-            ));
-        }
-        if !base.view.omitted.is_empty() {
-            note("The base was saved without some of its sites, and those look new here.");
-        }
-        if !now.view.omitted.is_empty() {
-            note("The profile was saved without some of its sites, so their growth is missing.");
-        }
-        let limits =
-            |p: &Self| (p.capture.min_size, p.capture.max_size, p.capture.min_age_ms, p.capture.stack_depth);
-        if limits(now) != limits(base) {
-            note(
-                "The base was recorded with other limits on size, age or stack depth, which can look like growth.",
-            );
-        }
-        let [length, base_length] =
-            [now, base].map(|profile| Duration::from_millis(profile.capture.duration_ms));
-        let differ = length.abs_diff(base_length) > length.max(base_length) / 10;
-        if differ && !length.min(base_length).is_zero() && !now.is_same_trace(base) {
-            note(&format!(
-                "This trace ran for {} and the base for {}, so a steady leak or load differs by that alone.",
-                duration(length),
-                duration(base_length)
-            ));
-        }
-        let earlier = base.builds();
+        let [then, now] = [base, self].map(|profile| &profile.method.capture);
+        let limits = |it: &Capture| (it.min_size, it.max_size, it.min_age_ms, it.stack_depth);
+        let [was, is] = [then, now].map(|capture| Duration::from_millis(capture.duration_ms));
+        let lengths_differ = is.abs_diff(was) > is.max(was) / 10 && !is.min(was).is_zero();
+        let notes = [
+            peaks.map(|(was, is)| Note::PeakChanged(was, is)),
+            leaks.map(|(was, is)| Note::LeaksChanged(was, is)),
+            (!self.processes.iter().all(|it| names.insert(&it.name))).then_some(Note::ProgramsSummed),
+            Note::unless_zero(Note::BaseLostEvents, base.method.lost.events),
+            (!base.view.omitted.is_empty()).then_some(Note::BaseLacksSites),
+            (!self.view.omitted.is_empty()).then_some(Note::ProfileLacksSites),
+            (limits(now) != limits(then)).then_some(Note::OtherLimits),
+            (lengths_differ && !self.is_same_trace(base)).then_some(Note::OtherLength(was, is)),
+        ];
         let stem = |module: &str| module.replace(|letter: char| letter.is_ascii_digit() || letter == '.', "");
         let (builds, stems): (BTreeSet<_>, BTreeSet<_>) =
-            earlier.into_iter().map(|(build, module)| (build, stem(module))).unzip();
-        for (_, module) in now.builds().into_iter().filter(|(build, _)| !builds.contains(build)) {
-            if stems.contains(&stem(module)) {
-                note(&format!(
-                    "{module} is another build than in the base, so its frames are matched by function alone, \
-                     and those with no name may look new."
-                ));
-            }
-        }
+            base.builds().into_iter().map(|(build, module)| (build, stem(module))).unzip();
+        let is_rebuilt =
+            |(build, module): &(&str, &str)| !builds.contains(build) && stems.contains(&stem(module));
+        let rebuilt = self.builds().into_iter().filter(is_rebuilt);
+        notes
+            .into_iter()
+            .flatten()
+            .chain(rebuilt.map(|(_, module)| Note::OtherBuild(module.into())))
+            .collect()
     }
 
     /// The earlier figures of a report that has every stack and its change. `None` if it has no changes.
     pub fn previous(&self) -> Option<Self> {
-        let mut previous = Self { totals: self.totals.before(&self.view.change?).into(), ..self.clone() };
+        let (totals, mut previous) = (self.totals.before(&self.view.change?), self.clone());
+        previous.totals = totals.into();
         for site in &mut previous.sites {
             site.totals = site.totals.before(&site.change.take().unwrap_or_default());
         }
@@ -114,7 +88,8 @@ impl Profile {
     }
 
     pub(super) fn is_same_trace(&self, other: &Self) -> bool {
-        self.capture.started_unix_ms != 0 && self.capture.started_unix_ms == other.capture.started_unix_ms
+        self.method.capture.started_unix_ms != 0
+            && self.method.capture.started_unix_ms == other.method.capture.started_unix_ms
     }
 
     pub(super) fn builds_shared_with<'a>(&'a self, other: &Self) -> BTreeSet<&'a str> {

@@ -1,8 +1,8 @@
 //! Whose code each frame of a Python program is, and which native frames are the interpreter's.
 
-use super::Frame;
 use super::frame::file_name;
 use super::languages::Owner;
+use crate::Frame;
 
 /// Among a process's allocators, it says that small objects are counted.
 pub const POOLS: &str = "pymalloc";

@@ -1,14 +1,21 @@
 //! From all that a trace saw to what a report shows: filtered, grouped, ranked and cut.
 
+mod compare;
+mod group;
+mod highlights;
+mod peak;
+
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::compare::Shares;
-use super::group::group;
-use super::history::Exited;
-use super::{Change, Estimate, Highlights, Incomplete, Metric, Profile, Site, Totals};
+use self::compare::Shares;
+pub use self::compare::WholeCaller;
+use self::group::group;
+pub use self::highlights::{Highlight, Highlights};
+use crate::history::Exited;
+use crate::{Change, Estimate, Incomplete, Metric, Profile, Site, Totals};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
@@ -59,6 +66,9 @@ pub struct View {
     /// The allocations whose stack is not complete, by cause, omitted sites included.
     pub incomplete: BTreeMap<Incomplete, u64>,
     pub highlights: Highlights,
+    /// The few sites that held most at the peak. They need not be among the profile's.
+    #[serde(skip)]
+    pub peak_sites: Vec<Site>,
     /// The net change of the totals since the previous report or the base.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub change: Option<Change>,
@@ -114,29 +124,20 @@ impl Selection {
         self.select_by(profile, baseline, false, false)
     }
 
-    /// The same, but a difference keeps the sites that grew in any figure.
-    pub fn select_for_every_figure(&self, profile: &Profile, baseline: Baseline) -> Profile {
-        self.select_by(profile, baseline, false, true)
-    }
-
     /// The same, but a caller is one site for all the processes of a program.
     pub fn select_across_processes(&self, profile: &Profile, baseline: Baseline) -> Profile {
         self.select_by(profile, baseline, self.group_by == GroupBy::Caller, false)
     }
 
-    /// Both of those.
-    pub fn select_by_caller_for_every_figure(&self, profile: &Profile, baseline: Baseline) -> Profile {
-        self.select_by(profile, baseline, true, true)
-    }
-
-    fn select_by(
+    /// With `any_figure`, a difference keeps the sites that grew in any figure.
+    pub fn select_by(
         &self,
         profile: &Profile,
         baseline: Baseline,
         by_program: bool,
         any_figure: bool,
     ) -> Profile {
-        let metric = Metric::new(profile.tracked_frees, self.sort_by_count);
+        let metric = Metric::new(profile.method.tracked_frees, self.sort_by_count);
         let mut shown = self.header(profile, metric);
         let (earlier, is_difference) = match baseline {
             Baseline::None => (None, false),
@@ -152,7 +153,7 @@ impl Selection {
 
         let mut peak_stacks = Vec::new();
         let groups = group(profile, earlier, is_difference, by_program, self);
-        let mut shares = is_difference.then(|| Shares::new(&groups, profile.tracked_frees));
+        let mut shares = is_difference.then(|| Shares::new(&groups, profile.method.tracked_frees));
         let exited = Exited::of(profile);
         for group in groups {
             let Some(mut site) = group.merge(metric) else { continue };
@@ -184,7 +185,7 @@ impl Selection {
         } else {
             shown.view.highlights.set_apart(&exited);
         }
-        shown.peak_sites = super::highlights::peak_sites(&shown.sites, &peak_stacks);
+        shown.view.peak_sites = highlights::peak_sites(&shown.sites, &peak_stacks);
         if self.only_live {
             let is_empty =
                 |site: &mut Site| site.totals.live_count == Some(0) && site.totals.get(metric) == 0;
@@ -227,7 +228,7 @@ impl Selection {
         }
         shown.processes.sort_by_key(|process| (Reverse(metric.rank(&process.totals)), process.pid));
         if !self.internal_stats {
-            shown.internal = None;
+            shown.method.internal = None;
         }
         if shown.estimate.is_none() {
             shown.estimate =

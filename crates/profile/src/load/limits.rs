@@ -3,8 +3,8 @@
 
 use std::{fmt, io};
 
-use super::{Bucket, Frame, Site};
 use crate::text::printable;
+use crate::{Bucket, Frame, Site};
 
 /// The most of one thing that a file may have.
 #[derive(Clone, Copy, Debug)]

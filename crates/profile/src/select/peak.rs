@@ -1,6 +1,6 @@
 //! Tells when the peak is a report's answer.
 
-use super::{Metric, Peak, Profile};
+use crate::{Metric, Peak, Profile};
 
 /// A lower peak is nobody's question.
 const NOTICEABLE: u64 = 1 << 20;
@@ -10,18 +10,16 @@ const NEARLY_EVERYTHING: u64 = 10;
 impl Profile {
     /// The peak, if the report leads with it. Whoever asks for blocks, old blocks or leaks is asking about the end.
     pub fn leading_peak(&self) -> Option<Peak> {
-        let has_exited = !self.processes.is_empty() && self.processes.iter().all(|process| process.exited);
         let asks_for_the_end = self.view.ranked_by != Metric::LiveBytes
-            || self.capture.min_age_ms > 0
+            || self.method.capture.min_age_ms > 0
             || self.totals.checked.unreachable_bytes.is_some()
             || self.verdict.is_some();
         let named = self.view.highlights.peak.iter().map(|it| it.value as u64).reduce(u64::saturating_add)?;
-        let is_narrowed =
-            self.view.is_filtered() || self.suppressed.as_ref().is_some_and(|gone| gone.stacks > 0);
+        let is_narrowed = self.view.is_filtered() || self.has_suppressed();
         let live = self.totals.live_bytes?;
         self.peak
             .filter(|peak| peak.bytes >= NOTICEABLE && live <= peak.bytes / NEARLY_EVERYTHING)
             // The sites that are left may have had no part in it.
-            .filter(|peak| has_exited && !asks_for_the_end && !(is_narrowed && named < peak.bytes / 2))
+            .filter(|peak| self.has_exited() && !asks_for_the_end && !(is_narrowed && named < peak.bytes / 2))
     }
 }

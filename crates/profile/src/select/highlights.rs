@@ -6,8 +6,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
-use super::history::Exited;
-use super::{Frame, Site, Trend};
+use crate::history::Exited;
+use crate::{Frame, Site, Trend};
 
 const SHOWN: usize = 3;
 

@@ -1,0 +1,41 @@
+//! A note as profiles and logs hold it.
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Note, Severity};
+
+/// With its sentence and its severity, which serve a reader that does not know the code.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct SavedNote {
+    code: Option<String>,
+    figures: Value,
+    severity: Severity,
+    pub text: String,
+}
+
+impl SavedNote {
+    /// A note that has no code, or a path that JSON cannot hold, keeps its sentence and its severity.
+    pub fn new(note: &Note, text: String) -> Self {
+        let data = serde_json::to_value(note).and_then(serde_json::from_value).unwrap_or_default();
+        Self { severity: note.severity(), text, ..data }
+    }
+
+    pub fn of_text(text: String) -> Self {
+        Self { text, ..Self::default() }
+    }
+
+    pub fn into_note(self) -> Note {
+        serde_json::from_value(json!({ "code": self.code, "figures": self.figures }))
+            .unwrap_or(Note::Text(self.text, self.severity))
+    }
+
+    /// A script may have added sentences or taken some out, so the list of sentences says which notes there are.
+    pub(crate) fn join(sentences: Vec<String>, data: Vec<Self>) -> Vec<Note> {
+        let known: HashMap<_, _> = data.into_iter().map(|it| (it.text.clone(), it.into_note())).collect();
+        let note = |text| known.get(&text).cloned().unwrap_or(Note::Text(text, Severity::Unknown));
+        sentences.into_iter().map(note).collect()
+    }
+}

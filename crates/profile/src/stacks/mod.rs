@@ -1,0 +1,6 @@
+//! What a frame is called, whose code it is, and which frame of a stack is its caller.
+
+pub mod frame;
+pub mod languages;
+pub mod python;
+pub mod wrappers;
