@@ -8,7 +8,7 @@ use heaptrace_heap::arenas;
 use heaptrace_profile::Profile;
 use heaptrace_profile::units::{self, parse_period};
 use heaptrace_report::budget::Judgement;
-use heaptrace_trace::recording::Excuses;
+use heaptrace_trace::recording::UncheckedReasons;
 use heaptrace_trace::tracer::{ExitWatch, Tracer};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
@@ -103,7 +103,7 @@ async fn write_reports(
     tracer: Tracer,
     mut output: Output,
     interval: Option<Duration>,
-    leak_checks: Option<oneshot::Receiver<Excuses>>,
+    leak_checks: Option<oneshot::Receiver<UncheckedReasons>>,
 ) -> Result<Reported> {
     let (min_age, period) = (output.options.min_age(), interval.unwrap_or_default());
     let (mut status, mut progress) = (tracer.status(), StatusLine::new(tracer.plan()));

@@ -5,7 +5,7 @@ use heaptrace_profile::units::{bytes, counted};
 use heaptrace_profile::{Highlights, Kind, Metric, Profile, Reason, Severity, Site, Trend};
 
 use super::site::untouched;
-use super::words::{Figures, about, caller, rate, share, subject, time, trend_of, whence};
+use super::words::{Figures, about, caller, origin_with_processes, rate, share, subject, time, trend_of};
 use crate::kinds::Named;
 use crate::{ending, notes, resident, verdict};
 
@@ -62,7 +62,7 @@ fn finding(profile: &Profile) -> String {
                 let rest = leaks.unwrap_or_else(|| {
                     format!(
                         " Of what was traced, {part} comes from {}{}.",
-                        whence(top),
+                        origin_with_processes(top),
                         outlook(profile, top)
                     )
                 });
@@ -77,7 +77,7 @@ fn finding(profile: &Profile) -> String {
                 .map(|kind| format!(" It is {}.", kind.meaning()));
             let largest = format!(
                 "{part} {what} from {}{}{}.{}",
-                whence(top),
+                origin_with_processes(top),
                 process_on_host(profile, top),
                 outlook(profile, top),
                 kind.unwrap_or_default()
@@ -95,7 +95,7 @@ fn finding(profile: &Profile) -> String {
                 Some(site) => format!(
                     "Most of what is resident, {}, comes from {}{}. A larger site, #1, was hardly touched: only {} of its {} is resident.",
                     bytes(of(site)),
-                    whence(site),
+                    origin_with_processes(site),
                     outlook(profile, site),
                     bytes(resident),
                     bytes(top.totals.get(metric))
@@ -114,7 +114,7 @@ fn finding(profile: &Profile) -> String {
 
 /// On a whole host the first question is which process, and the headline names that only if it is the only one.
 fn process_on_host(profile: &Profile, site: &Site) -> String {
-    let is_unnamed = profile.capture.system_wide && profile.processes.len() > 1 && site.by_process.is_empty();
+    let is_unnamed = profile.method.capture.system_wide && profile.processes.len() > 1 && site.by_process.is_empty();
     let process = profile.processes.iter().find(|it| is_unnamed && it.pid == site.pid && it.pid != 0);
     process.map(|it| format!(", in {} (pid {})", it.name, it.pid)).unwrap_or_default()
 }
@@ -128,7 +128,7 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
     let empty = profile.totals.checked.unreachable_count.filter(|blocks| lost == 0 && *blocks > 0);
     if let Some(blocks) = empty {
         let worst = profile.sites.iter().find(|site| site.checked.unreachable_count > Some(0));
-        let from = worst.map(|site| format!(", as from {}", whence(site))).unwrap_or_default();
+        let from = worst.map(|site| format!(", as from {}", origin_with_processes(site))).unwrap_or_default();
         return Some(format!("Nothing points to {about}{}{from}.", counted(blocks, "empty block")));
     }
     Some(match profile.sites.iter().rev().max_by_key(|site| of(site)).filter(|site| of(site) > 0) {
@@ -136,7 +136,7 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
             "{about}{} is leaked, as nothing points to it: {} of that comes from {}.",
             if about.is_empty() { heaptrace_profile::units::exact_bytes(lost) } else { bytes(lost) },
             share(of(worst), lost),
-            whence(worst)
+            origin_with_processes(worst)
         ),
         None if lost > 0 => format!(
             "{about}{} is leaked, as nothing points to it, all at sites that are not shown; {}.",
@@ -152,7 +152,7 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
                 } else {
                     ""
                 },
-                whence(top),
+                origin_with_processes(top),
                 outlook(profile, top)
             )
         }

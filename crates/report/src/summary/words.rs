@@ -196,7 +196,7 @@ pub fn some_processes(pids: impl Iterator<Item = u32> + Clone) -> String {
 }
 
 /// The caller, and in how many processes.
-pub fn whence(site: &Site) -> String {
+pub fn origin_with_processes(site: &Site) -> String {
     match site.by_process.len() {
         0 => origin(site),
         _ => {

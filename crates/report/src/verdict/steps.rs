@@ -11,6 +11,15 @@ use crate::kinds::{Named, tool};
 /// glibc keeps up to 40 MiB of the stacks of joined threads, and a stack is usually 8 MiB.
 const CACHED_STACKS: u64 = 5;
 
+/// A next step that is a trace with these arguments, or else why there can be none.
+fn trace_step(access: &Access, purpose: &str, arguments: &str) -> String {
+    match access {
+        Access::Granted => format!("{purpose}: heaptrace {arguments}"),
+        Access::BySudo => format!("{purpose}: sudo heaptrace {arguments}"),
+        Access::Denied(reason) => format!("A trace would tell more, but {reason}."),
+    }
+}
+
 impl Evidence<'_> {
     pub(crate) fn steps(&self, kind: Kind, cause: Option<&Cause>) -> Vec<String> {
         let (pid, Some(reading)) = self.largest(kind) else { return Vec::new() };
@@ -30,9 +39,11 @@ impl Evidence<'_> {
                 ),
                 _ => format!("Look for threads that never end: there are {}.", reading.threads),
             },
-            Kind::Mapped => {
-                self.access.step("See who maps it, if the mappings are new", &format!("-p {pid} --growth"))
-            }
+            Kind::Mapped => trace_step(
+                self.access,
+                "See who maps it, if the mappings are new",
+                &format!("-p {pid} --growth"),
+            ),
             Kind::Shared => {
                 "It stays until its last mapping, descriptor and name are gone: see ipcs -m and /dev/shm."
                     .into()
@@ -49,7 +60,7 @@ impl Evidence<'_> {
         };
         let untraced = (kind == Kind::Mapped && self.pages.is_none()).then_some("See who touches it");
         let tree = if self.end.len() > 1 { " --tree" } else { "" };
-        let trace = |purpose| self.access.step(purpose, &format!("-p {} --resident{tree}", self.pid));
+        let trace = |purpose| trace_step(self.access, purpose, &format!("-p {} --resident{tree}", self.pid));
         [step].into_iter().chain(cause.map(|_| "See the whole stacks").or(untraced).map(trace)).collect()
     }
 
@@ -67,17 +78,19 @@ impl Evidence<'_> {
         let trace = format!("-p {pid} --track-free");
         if !can_probe && self.blocks.is_some() {
             // The preloaded library waits in it.
-            steps.push(Access::Granted.step("See the whole stacks", &trace));
+            steps.push(trace_step(&Access::Granted, "See the whole stacks", &trace));
         } else {
             if cause.is_none_or(|cause| cause.first_touch) {
                 let purpose = "See who keeps it, with a small patch in the process";
-                steps.push(self.access.step(purpose, &format!("why -p {} --fast", self.pid)));
+                steps.push(trace_step(self.access, purpose, &format!("why -p {} --fast", self.pid)));
             }
             steps.push(match objects {
-                Some(_) => {
-                    self.access.step("Tell a leak from a cache (this pauses it)", &(trace + " --check-leaks"))
-                }
-                None => self.access.step("See the whole stacks", &trace),
+                Some(_) => trace_step(
+                    self.access,
+                    "Tell a leak from a cache (this pauses it)",
+                    &(trace + " --check-leaks"),
+                ),
+                None => trace_step(self.access, "See the whole stacks", &trace),
             });
         }
         let unread =
@@ -100,7 +113,7 @@ impl Evidence<'_> {
             _ => String::new(),
         };
         let purpose = purpose + ", with a small patch in the process";
-        self.access.step(&purpose, &format!("-p {pid} --track-free --fast{rate}"))
+        trace_step(self.access, &purpose, &format!("-p {pid} --track-free --fast{rate}"))
     }
 
     pub(super) fn step_for_count(&self, kind: Kind) -> String {
@@ -113,7 +126,7 @@ impl Evidence<'_> {
             ),
             Kind::Stacks => format!("Look for threads that never end: ls /proc/{pid}/task"),
             Kind::Processes => "Look for children that never end.".into(),
-            _ => self.access.step("See who allocates it", &format!("-p {} --track-free", self.pid)),
+            _ => trace_step(self.access, "See who allocates it", &format!("-p {} --track-free", self.pid)),
         }
     }
 

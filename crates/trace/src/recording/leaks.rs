@@ -13,7 +13,7 @@ use crate::ledger::Amount;
 const CHECKED_BY_THE_LEDGER: &str = "mimalloc";
 
 /// By pid, why a process could not be held at its exit.
-pub type Excuses = BTreeMap<u32, String>;
+pub type UncheckedReasons = BTreeMap<u32, String>;
 
 #[derive(Default)]
 pub enum LeakCheck {
@@ -157,14 +157,16 @@ impl Recording {
     }
 
     /// Names the first few processes whose check is missing or in doubt, and counts the rest.
-    pub(super) fn leak_caveats(&self, excuses: &Excuses) -> Vec<Caveat> {
+    pub(super) fn leak_caveats(&self, known_reasons: &UncheckedReasons) -> Vec<Caveat> {
         const MOST_NAMED: usize = 5;
-        let (mut excuses, mut reasons, mut doubts) = (excuses.clone(), Vec::new(), Vec::new());
+        let (mut known_reasons, mut reasons, mut doubts) = (known_reasons.clone(), Vec::new(), Vec::new());
         let mut unexplained = self.exited.folded.unchecked;
         for process in self.all_processes() {
-            let (pid, excuse) = (process.pid, excuses.remove(&process.pid));
+            let (pid, known_reason) = (process.pid, known_reasons.remove(&process.pid));
             match &process.leaks {
-                LeakCheck::NotMade if excuse.is_some() => reasons.extend(excuse.map(|reason| (pid, reason))),
+                LeakCheck::NotMade if known_reason.is_some() => {
+                    reasons.extend(known_reason.map(|reason| (pid, reason)))
+                }
                 LeakCheck::Failed(reason) if process.is_target || process.has_live_blocks() => {
                     reasons.push((pid, reason.clone()));
                 }
@@ -181,7 +183,7 @@ impl Recording {
             }
         }
         // No call of these was seen, which need not mean that they made none.
-        reasons.extend(excuses);
+        reasons.extend(known_reasons);
         unexplained += reasons.len().saturating_sub(MOST_NAMED) as u64;
         let more_doubts = doubts.len().saturating_sub(MOST_NAMED) as u64;
         let named =

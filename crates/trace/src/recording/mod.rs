@@ -38,7 +38,7 @@ use self::exited::Exited;
 pub use self::feedback::{Event, Feedback, NO_RULE};
 pub use self::files::{Files, MappedFile};
 pub use self::frames::{Position, name as name_positions};
-pub use self::leaks::Excuses;
+pub use self::leaks::UncheckedReasons;
 use self::mappings::Mappings;
 use self::notes::Notes;
 pub use self::process::Process;

@@ -7,7 +7,7 @@ use heaptrace_os::memory::pages::Pagemap;
 use heaptrace_profile::Site;
 use heaptrace_profile::measure::Measure;
 
-use super::{Excuses, Process, Recording};
+use super::{Process, Recording, UncheckedReasons};
 use crate::ledger::{Amount, SPAN};
 
 /// For all processes together. One that it does not suffice for gets no resident figures.
@@ -18,7 +18,7 @@ const LONGEST_LOOK: Duration = Duration::from_secs(2);
 pub struct Checks {
     pub resident: bool,
     /// With `--check-leaks`.
-    pub leaks: Option<Excuses>,
+    pub leaks: Option<UncheckedReasons>,
 }
 
 impl Recording {

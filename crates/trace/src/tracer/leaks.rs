@@ -11,7 +11,7 @@ use heaptrace_profile::Leaks;
 use heaptrace_profile::caveat::Caveat;
 
 use super::Tracer;
-use crate::recording::Excuses;
+use crate::recording::UncheckedReasons;
 use crate::source::preload;
 
 /// Checks a launched command and its descendants as they exit. It needs no privilege.
@@ -52,7 +52,7 @@ impl ExitWatch {
         Self { pid, exits: watch() }
     }
 
-    fn finish(self) -> Excuses {
+    fn finish(self) -> UncheckedReasons {
         self.exits.map_or_else(|error| [(self.pid, format!("{error:#}"))].into(), Exits::finish)
     }
 }
@@ -63,9 +63,9 @@ impl Tracer {
         &self,
         watch: Option<ExitWatch>,
         search: impl Fn(u32) -> Result<Leaks>,
-    ) -> Result<Excuses> {
+    ) -> Result<UncheckedReasons> {
         self.note_what_outlasts();
-        let excuses = watch.map(ExitWatch::finish).unwrap_or_default();
+        let known_reasons = watch.map(ExitWatch::finish).unwrap_or_default();
         for pid in self.ask(|collector| collector.recording.unchecked()).await? {
             let has_ended = self.status().borrow().ended.is_some();
             let leaks = match self.ask(move |collector| collector.recording.other_allocator(pid)).await? {
@@ -77,6 +77,6 @@ impl Tracer {
             };
             self.ask(move |collector| collector.recording.add_leak_check(pid, leaks)).await?;
         }
-        Ok(excuses)
+        Ok(known_reasons)
     }
 }

@@ -33,7 +33,7 @@ pub use self::overhead::CostLimit;
 pub use self::plan::{CallSource, Children, DEFAULT_SAMPLING, Mode, Plan, Record, Running, Scope, Sizes};
 pub use self::resident::Detail;
 pub use self::start::find;
-use crate::recording::{Checks, Excuses};
+use crate::recording::{Checks, UncheckedReasons};
 use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;
 use crate::source::drain::Drain;
@@ -149,7 +149,7 @@ impl Tracer {
         &self,
         min_age: Duration,
         detail: Detail,
-        leaks: Option<Excuses>,
+        leaks: Option<UncheckedReasons>,
     ) -> Result<Profile> {
         let (start, checks) =
             (self.resident().clone(), Checks { resident: !matches!(detail, Detail::Totals), leaks });

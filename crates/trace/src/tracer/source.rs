@@ -15,7 +15,7 @@ use super::plan::{CallSource, Children, Mode, Plan, Scope, kernel_name};
 use crate::gate::data::Draws;
 use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
-use crate::source::gates::{Gates, Whom};
+use crate::source::gates::{Gates, PatchTargets};
 use crate::source::host_events::{HostEvents, Watched};
 use crate::source::preload::{self, Lobby, library};
 use crate::source::uprobes::attach::Method;
@@ -98,9 +98,9 @@ impl Plan {
             }
             Mode::Calls { source: CallSource::Gate, .. } => {
                 let patched = match self.scope {
-                    Scope::Processes(_) => Whom::Followed,
-                    Scope::Launched { pid, .. } => Whom::Launched(pid),
-                    Scope::Host { .. } => Whom::Selected(selection.context(PATCHES_EVERY_PROCESS)?),
+                    Scope::Processes(_) => PatchTargets::Followed,
+                    Scope::Launched { pid, .. } => PatchTargets::Launched(pid),
+                    Scope::Host { .. } => PatchTargets::Selected(selection.context(PATCHES_EVERY_PROCESS)?),
                 };
                 let (sampling, method) = (self.mode.sampling(), Method::choose(false));
                 let sample_bytes = if let Some(Sampling::SampleBytes(mean)) = sampling { mean } else { 0 };

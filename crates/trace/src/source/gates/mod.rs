@@ -35,8 +35,8 @@ const PROMPT_PATCHES: u32 = 8;
 /// A child that has run no other program after this long is likely to stay.
 const SETTLED_NS: u64 = 500_000_000;
 
-/// Whom a trace patches.
-pub enum Whom {
+/// The processes that a trace patches.
+pub enum PatchTargets {
     /// Every process that it follows.
     Followed,
     /// Those, and first this child, which has not yet run its command.
@@ -48,7 +48,7 @@ pub struct Gates {
     /// The thread that waits for a command has it too.
     patcher: Arc<Mutex<Patcher>>,
     bpf: Bpf,
-    whom: Whom,
+    patch_targets: PatchTargets,
     draws: Draws,
     launch: Option<Launch>,
     /// The selected processes, as far as they have been seen.
@@ -95,7 +95,7 @@ fn refusal(pid: u32, error: &str) -> String {
 }
 
 impl Gates {
-    pub fn new(bpf: Bpf, method: Method, whom: Whom, draws: Draws) -> Result<Self> {
+    pub fn new(bpf: Bpf, method: Method, patch_targets: PatchTargets, draws: Draws) -> Result<Self> {
         let config = &bpf.config;
         let settings = Settings {
             min_size: config.min_size,
@@ -107,7 +107,7 @@ impl Gates {
         Ok(Self {
             patcher: Arc::new(Mutex::new(patcher)),
             bpf,
-            whom,
+            patch_targets,
             draws,
             launch,
             selected,
@@ -122,10 +122,10 @@ impl Gates {
 
     fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Caveat>> {
         let mut patcher = lock(&self.patcher);
-        let mut pids: Vec<u32> = match &self.whom {
-            Whom::Followed => processes.keys().copied().collect(),
-            Whom::Selected(selection) => selection.among(processes.keys().copied()),
-            Whom::Launched(_) => Vec::new(),
+        let mut pids: Vec<u32> = match &self.patch_targets {
+            PatchTargets::Followed => processes.keys().copied().collect(),
+            PatchTargets::Selected(selection) => selection.among(processes.keys().copied()),
+            PatchTargets::Launched(_) => Vec::new(),
         };
         pids.sort_unstable();
         self.selected.extend(&pids);
@@ -142,11 +142,11 @@ impl Gates {
                 Err(error) => refusals.push((pid, format!("{error:#}"))),
             }
         }
-        if matches!(self.whom, Whom::Followed) && refusals.len() == pids.len() {
+        if matches!(self.patch_targets, PatchTargets::Followed) && refusals.len() == pids.len() {
             let reasons: Vec<_> = refusals.iter().map(|(pid, error)| refusal(*pid, error)).collect();
             return Err(anyhow!(reasons.join("; and ")));
         }
-        if let Whom::Launched(pid) = self.whom {
+        if let PatchTargets::Launched(pid) = self.patch_targets {
             let code = Code::expected(expected);
             let programs = expected.iter().filter(|file| file.module.is_program()).count();
             let refuse = |error| anyhow!(refusal(pid, &format!("{error:#}")));
@@ -161,7 +161,7 @@ impl Gates {
 
     /// The process has had new code, or has been new itself, since `since_ns`.
     fn notice(&mut self, pid: u32, since_ns: u64, processes: &Processes) -> Vec<Caveat> {
-        if let Whom::Selected(selection) = &self.whom
+        if let PatchTargets::Selected(selection) = &self.patch_targets
             && !self.selected.contains(&pid)
             && !(selection.has(pid) && self.selected.insert(pid))
         {
@@ -173,8 +173,8 @@ impl Gates {
 
     fn try_patch(&mut self, pid: u32, processes: &Processes) -> Vec<Caveat> {
         let mut caveats = self.launch.take_if(|it| it.is_over()).map(Launch::end).unwrap_or_default();
-        let is_launching =
-            self.launch.is_some() && matches!(self.whom, Whom::Launched(launched) if launched == pid);
+        let is_launching = self.launch.is_some()
+            && matches!(self.patch_targets, PatchTargets::Launched(launched) if launched == pid);
         let Some((process, waiting)) =
             processes.get(&pid).zip(self.waiting.get_mut(&pid)).filter(|_| !is_launching)
         else {
@@ -232,7 +232,7 @@ impl Gates {
                 lock(&self.patcher).drop_unused_markers(processes);
             }
             // A process can change its name or its cgroup with no event.
-            let found = if let Whom::Selected(selection) = &self.whom {
+            let found = if let PatchTargets::Selected(selection) = &self.patch_targets {
                 selection.among(processes.keys().copied())
             } else {
                 Vec::new()
@@ -286,7 +286,7 @@ impl Feedback for Gates {
             Event::ChildLeftOut { pid, time_ns } => self.ignored_children.push((pid, time_ns)),
             Event::Executed { pid } => {
                 // The command's gates may be those of a later program than this.
-                if !matches!(self.whom, Whom::Launched(launched) if launched == pid) {
+                if !matches!(self.patch_targets, PatchTargets::Launched(launched) if launched == pid) {
                     lock(&self.patcher).forget_unless_gated(pid);
                 }
                 self.selected.remove(&pid);
