@@ -114,7 +114,8 @@ fn finding(profile: &Profile) -> String {
 
 /// On a whole host the first question is which process, and the headline names that only if it is the only one.
 fn process_on_host(profile: &Profile, site: &Site) -> String {
-    let is_unnamed = profile.method.capture.system_wide && profile.processes.len() > 1 && site.by_process.is_empty();
+    let is_unnamed =
+        profile.method.capture.system_wide && profile.processes.len() > 1 && site.by_process.is_empty();
     let process = profile.processes.iter().find(|it| is_unnamed && it.pid == site.pid && it.pid != 0);
     process.map(|it| format!(", in {} (pid {})", it.name, it.pid)).unwrap_or_default()
 }
