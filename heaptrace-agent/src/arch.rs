@@ -1,6 +1,6 @@
 //! The few instructions that each processor needs.
 
-use core::arch::{asm, global_asm};
+use core::arch::asm;
 
 use heaptrace_common::rule::{ADDRESS_BITS, Registers};
 
@@ -29,76 +29,61 @@ unsafe extern "C" {
     fn heaptrace_thunks();
 }
 
-/// The address of a function that passes its [`Frame`] and `index` to [`crate::calls::handle`].
+/// The address of a function that passes its [`Frame`] and `index` to the handler that [`define_thunks`] was given.
 #[inline(always)]
 pub fn thunk(index: usize) -> usize {
     (heaptrace_thunks as *const ()).addr() + index * THUNK_BYTES
 }
 
-#[cfg(target_arch = "x86_64")]
-global_asm!(
-    ".text; .balign 16; .globl heaptrace_thunks; .hidden heaptrace_thunks",
-    "heaptrace_thunks: .cfi_startproc",
-    ".set index, 0; .rept {thunks}; .balign 16; mov $index, %r11d; jmp 2f; .set index, index + 1; .endr",
-    "2: .irp register, rbp, r9, r8, rcx, rdx, rsi, rdi; push %\\register; .cfi_adjust_cfa_offset 8; .endr",
-    ".cfi_offset rbp, -16; lea 48(%rsp), %rbp; mov %rsp, %rdi; mov %r11d, %esi; call {handle}",
-    "leave; .cfi_def_cfa_offset 8; .cfi_restore rbp; ret; .cfi_endproc",
-    thunks = const THUNKS,
-    handle = sym crate::calls::handle,
-    options(att_syntax),
-);
-
-#[cfg(target_arch = "aarch64")]
-global_asm!(
-    ".text; .balign 8; .globl heaptrace_thunks; .hidden heaptrace_thunks",
-    "heaptrace_thunks: .cfi_startproc",
-    ".set index, 0; .rept {thunks}; mov w17, #index; b 2f; .set index, index + 1; .endr",
-    "2: stp x0, x1, [sp, #-64]!; .cfi_def_cfa_offset 64",
-    "stp x2, x3, [sp, #16]; stp x4, x5, [sp, #32]; stp x29, x30, [sp, #48]; .cfi_offset x30, -8",
-    ".cfi_offset x29, -16; add x29, sp, #48; mov x0, sp; mov w1, w17; bl {handle}",
-    "ldp x29, x30, [sp, #48]; add sp, sp, #64; .cfi_def_cfa_offset 0; .cfi_restore x29; .cfi_restore x30",
-    "ret; .cfi_endproc",
-    thunks = const THUNKS,
-    handle = sym crate::calls::handle,
-);
-
-// Thumb code keeps its frame pointer in r7. The last lines are the function that finds a thread's variables, which
-// also stands for personality routines that are named and never called.
-#[cfg(target_arch = "arm")]
-global_asm!(
-    ".text; .arm; .balign 8; .globl heaptrace_thunks; .hidden heaptrace_thunks",
-    ".type heaptrace_thunks, %function; heaptrace_thunks: .fnstart",
-    ".set index, 0; .rept {thunks}; mov r12, #index; b 2f; .set index, index + 1; .endr",
-    "2: .save {{r7, lr}}; push {{r7, lr}}; .pad #24; sub sp, sp, #24; stm sp, {{r0-r3}}",
-    "ldrd r0, r1, [sp, #32]; strd r0, r1, [sp, #16]; mov r0, sp; mov r1, r12; bl {handle}",
-    "add sp, sp, #24; pop {{r7, pc}}; .fnend",
-    ".irp name, __aeabi_unwind_cpp_pr0, __aeabi_unwind_cpp_pr1, rust_eh_personality, __aeabi_read_tp",
-    ".globl \\name; .hidden \\name; .type \\name, %function; \\name:",
-    ".endr",
-    "mrc p15, 0, r0, c13, c0, 3; bx lr",
-    thunks = const THUNKS,
-    handle = sym crate::calls::handle,
-);
-
-/// # Safety
-/// The arguments must suit the system call.
-#[inline(always)]
-pub unsafe fn system_call(number: libc::c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
-    let result;
-    // SAFETY: these are the kernel's conventions, and the caller vouches for the call.
-    unsafe {
+macro_rules! define_thunks {
+    ($handler:ident) => {
         #[cfg(target_arch = "x86_64")]
-        asm!("syscall", inlateout("rax") number as isize => result, in("rdi") a, in("rsi") b, in("rdx") c,
-            in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _, lateout("r11") _, options(nostack));
+        core::arch::global_asm!(
+            ".text; .balign 16; .globl heaptrace_thunks; .hidden heaptrace_thunks",
+            "heaptrace_thunks: .cfi_startproc",
+            ".set index, 0; .rept {thunks}; .balign 16; mov $index, %r11d; jmp 2f; .set index, index + 1; .endr",
+            "2: .irp register, rbp, r9, r8, rcx, rdx, rsi, rdi; push %\\register; .cfi_adjust_cfa_offset 8; .endr",
+            ".cfi_offset rbp, -16; lea 48(%rsp), %rbp; mov %rsp, %rdi; mov %r11d, %esi; call {handle}",
+            "leave; .cfi_def_cfa_offset 8; .cfi_restore rbp; ret; .cfi_endproc",
+            thunks = const $crate::arch::THUNKS,
+            handle = sym $handler,
+            options(att_syntax),
+        );
+
         #[cfg(target_arch = "aarch64")]
-        asm!("svc 0", in("x8") number, inlateout("x0") a => result, in("x1") b, in("x2") c, in("x3") d,
-            in("x4") e, in("x5") f, options(nostack));
+        core::arch::global_asm!(
+            ".text; .balign 8; .globl heaptrace_thunks; .hidden heaptrace_thunks",
+            "heaptrace_thunks: .cfi_startproc",
+            ".set index, 0; .rept {thunks}; mov w17, #index; b 2f; .set index, index + 1; .endr",
+            "2: stp x0, x1, [sp, #-64]!; .cfi_def_cfa_offset 64",
+            "stp x2, x3, [sp, #16]; stp x4, x5, [sp, #32]; stp x29, x30, [sp, #48]; .cfi_offset x30, -8",
+            ".cfi_offset x29, -16; add x29, sp, #48; mov x0, sp; mov w1, w17; bl {handle}",
+            "ldp x29, x30, [sp, #48]; add sp, sp, #64; .cfi_def_cfa_offset 0; .cfi_restore x29; .cfi_restore x30",
+            "ret; .cfi_endproc",
+            thunks = const $crate::arch::THUNKS,
+            handle = sym $handler,
+        );
+
+        // Thumb code keeps its frame pointer in r7. The last lines are the function that finds a thread's variables, which
+        // also stands for personality routines that are named and never called.
         #[cfg(target_arch = "arm")]
-        asm!("svc 0", in("r7") number, inlateout("r0") a => result, in("r1") b, in("r2") c, in("r3") d,
-            in("r4") e, in("r5") f, options(nostack));
-    }
-    result
+        core::arch::global_asm!(
+            ".text; .arm; .balign 8; .globl heaptrace_thunks; .hidden heaptrace_thunks",
+            ".type heaptrace_thunks, %function; heaptrace_thunks: .fnstart",
+            ".set index, 0; .rept {thunks}; mov r12, #index; b 2f; .set index, index + 1; .endr",
+            "2: .save {{r7, lr}}; push {{r7, lr}}; .pad #24; sub sp, sp, #24; stm sp, {{r0-r3}}",
+            "ldrd r0, r1, [sp, #32]; strd r0, r1, [sp, #16]; mov r0, sp; mov r1, r12; bl {handle}",
+            "add sp, sp, #24; pop {{r7, pc}}; .fnend",
+            ".irp name, __aeabi_unwind_cpp_pr0, __aeabi_unwind_cpp_pr1, rust_eh_personality, __aeabi_read_tp",
+            ".globl \\name; .hidden \\name; .type \\name, %function; \\name:",
+            ".endr",
+            "mrc p15, 0, r0, c13, c0, 3; bx lr",
+            thunks = const $crate::arch::THUNKS,
+            handle = sym $handler,
+        );
+    };
 }
+pub(crate) use define_thunks;
 
 pub fn thread_pointer() -> usize {
     let pointer;

@@ -1,87 +1,34 @@
 //! What becomes of each call that is not passed straight to the allocator.
 
-use core::ffi::CStr;
 use core::sync::atomic::Ordering::Relaxed;
 
 use heaptrace_common::event::{Call, flag, kind};
-use heaptrace_common::probe::{Argument, Cookie, Role};
+use heaptrace_common::probe::{Cookie, Role};
 use heaptrace_common::sampling::next_distance;
 use heaptrace_common::state::recording;
 
 use crate::arch::Frame;
+use crate::forward::{Request, call, call_with, is_passed_on};
 use crate::hooks::{self, Hook};
-use crate::ring::words;
-use crate::session::{self, Session};
+use crate::linux::{self, clock};
+use crate::session::{Session, Traced, words};
 use crate::thread::{self, Thread};
-use crate::{linux, log, set, walk};
+use crate::{join, log, set, walk};
 
 const TIMED_ONE_IN: u32 = 61;
 
-/// What a call asks for.
-#[derive(Clone, Copy)]
-pub struct Request {
-    pub size: u64,
-    pub count: u64,
-    /// The block to free or resize, or zero.
-    pub block: usize,
-}
-
-impl Request {
-    #[inline(always)]
-    pub fn of(cookie: Cookie, frame: &Frame) -> Self {
-        let argument = |which: Argument| which.index().map(|index| frame.arguments[index]);
-        let count = argument(cookie.count()).unwrap_or(if cookie.has(Cookie::WORDS) {
-            size_of::<usize>()
-        } else {
-            1
-        });
-        let size = (argument(cookie.size()).unwrap_or(0) as u64).saturating_mul(count as u64);
-        Self { size, count: count as u64, block: argument(cookie.block()).unwrap_or(0) }
-    }
-
-    /// The block that a function has given with this result, or zero. A string's size is known only now.
-    #[inline(always)]
-    pub fn new_block(&mut self, cookie: Cookie, frame: &Frame, result: usize) -> usize {
-        match cookie.out().index() {
-            _ if cookie.has(Cookie::IN_PLACE) => {
-                if result as u64 >= self.size {
-                    self.block
-                } else {
-                    0
-                }
-            }
-            Some(_) if result as u32 != 0 => 0,
-            // SAFETY: the function has just written there.
-            Some(index) => unsafe { *(frame.arguments[index] as *const usize) },
-            None if cookie.has(Cookie::STRING) && result != 0 => {
-                // SAFETY: the function has just made that string.
-                self.size = unsafe { CStr::from_ptr(result as *const _) }.count_bytes() as u64 + 1;
-                result
-            }
-            None => result,
-        }
-    }
-
-    /// For a call that has given no block: whether it has freed the old one all the same.
-    #[inline(always)]
-    pub fn frees_anyway(&self, cookie: Cookie) -> bool {
-        self.block != 0 && (self.size == 0 || cookie.has(Cookie::ALWAYS_FREES))
-    }
-}
-
 /// An exception or a cancellation may pass through, so nothing is held while the allocator runs.
-pub extern "C" fn handle(frame: &Frame, index: usize) -> usize {
-    hooks::find_once();
-    let hook = hooks::get(index);
+#[inline(always)]
+pub fn handle(hook: &Hook, frame: &Frame) -> usize {
     if hooks::is_nested(frame.return_address) {
         return call(hook, frame);
     }
-    let Some(session) = session::current() else {
+    let Some(session) = join::current() else {
         return if log::is_on() { log::handle(hook, frame) } else { call(hook, frame) };
     };
     let thread = thread::this();
     if thread.session.get() != session.number {
-        enrol(session, thread);
+        init_thread(session, thread);
     }
     session.watch_loader();
     let request = Request::of(hook.cookie, frame);
@@ -89,29 +36,8 @@ pub extern "C" fn handle(frame: &Frame, index: usize) -> usize {
     if hook.cookie.is(Role::Free) { traced.free(request.block) } else { traced.allocate(request) }
 }
 
-/// It is no jump, so a function that the allocator jumps to in turn knows that it is nested.
-#[inline(always)]
-pub fn call(hook: &Hook, frame: &Frame) -> usize {
-    core::hint::black_box(hook.call(frame))
-}
-
-/// For a call that frees or resizes `block`, unless that is zero.
-#[inline(always)]
-pub fn call_with(hook: &Hook, frame: &Frame, block: usize) -> usize {
-    let outer = thread::this().going.replace(!block);
-    let result = call(hook, frame);
-    thread::this().going.set(outer);
-    result
-}
-
-/// A helper of the allocator's has given that block to another of its functions.
-#[inline(always)]
-pub fn is_passed_on(frame: &Frame, block: usize) -> bool {
-    thread::this().going.get() == !block && hooks::is_in_allocator(frame.return_address)
-}
-
 #[cold]
-fn enrol(session: &Session, thread: &Thread) {
+fn init_thread(session: &Session, thread: &Thread) {
     thread.tid.set(linux::tid());
     thread.random.set(heaptrace_common::mix(session.seed, thread.tid.get().into()));
     draw_distance(session, thread);
@@ -119,23 +45,16 @@ fn enrol(session: &Session, thread: &Thread) {
 }
 
 fn draw_distance(session: &Session, thread: &Thread) {
-    let distance = next_distance(session.settings.sample_scale, thread.random());
+    let distance = next_distance(session.settings.config.sample_scale, thread.random());
     thread.bytes_until_sample.set(distance.try_into().unwrap_or(usize::MAX));
-}
-
-pub struct Traced<'a> {
-    pub session: &'a Session,
-    pub thread: &'a Thread,
-    pub hook: &'a Hook,
-    pub frame: &'a Frame,
 }
 
 impl Traced<'_> {
     /// Applies the sampler and the size filter.
     #[inline(always)]
     fn accepts(&self, size: u64) -> bool {
-        let (settings, thread) = (&self.session.settings, self.thread);
-        if settings.sample_scale != 0 {
+        let (config, thread) = (&self.session.settings.config, self.thread);
+        if config.sample_scale != 0 {
             // An empty block counts as a byte, or it could never be sampled.
             let left = (thread.bytes_until_sample.get() as u64).saturating_sub(size.max(1));
             if left != 0 {
@@ -144,24 +63,24 @@ impl Traced<'_> {
             }
             draw_distance(self.session, thread);
         }
-        (settings.min_size..=settings.max_size).contains(&size)
-            && (settings.sample_below == 0 || u64::from(thread.random()) < settings.sample_below)
-            && self.session.lobby.recording.load(Relaxed) == recording::ALL
+        (config.min_size..=config.max_size).contains(&size)
+            && (config.sample_below == 0 || u64::from(thread.random()) < config.sample_below)
+            && self.session.control.recording.load(Relaxed) == recording::ALL
     }
 
     /// Whether the collector should hear that the block is going.
     #[inline(always)]
     fn forgets(&self, block: usize) -> bool {
-        let settings = &self.session.settings;
         block != 0
-            && settings.track_free != 0
+            && self.session.settings.config.track_free != 0
             && self.session.set.is_none_or(|ways| set::remove(self.session.channel, ways, block))
     }
 
     #[inline(always)]
     fn begin(&self, kind: u8, address: usize) -> Call {
-        let is_precise = self.session.settings.detailed != 0 || self.thread.calls.get() + 1 >= TIMED_ONE_IN;
-        let time_ns = if is_precise { linux::now_ns() } else { self.thread.recent_ns() };
+        let is_precise =
+            self.session.settings.config.detailed != 0 || self.thread.calls.get() + 1 >= TIMED_ONE_IN;
+        let time_ns = if is_precise { clock::now_ns() } else { self.thread.recent_ns() };
         let mut header = self.session.header(self.thread, kind, time_ns);
         header.function = self.hook.cookie.function();
         Call { header, address: address as u64, ..Call::default() }
@@ -178,14 +97,14 @@ impl Traced<'_> {
         let calls = self.thread.calls.get() + 1;
         self.thread.calls.set(if calls < TIMED_ONE_IN { calls } else { 0 });
         if calls >= TIMED_ONE_IN {
-            let taken = linux::now_ns().saturating_sub(event.header.time_ns).min(LONGEST_NS);
+            let taken = clock::now_ns().saturating_sub(event.header.time_ns).min(LONGEST_NS);
             self.session.channel.busy_ns.0.fetch_add(taken * u64::from(TIMED_ONE_IN), Relaxed);
         }
     }
 
     #[cold]
     fn tell_of_heap(&self, kind: u8, block: usize) {
-        if self.session.settings.track_free != 0 {
+        if self.session.settings.config.track_free != 0 {
             let event = Call { size: block as u64, ..self.begin(kind, self.frame.arguments[0]) };
             self.send(&event, Call::UP_TO_STACK);
         }
@@ -200,7 +119,7 @@ impl Traced<'_> {
         }
         if !is_passed_on(self.frame, block) && self.forgets(block) {
             let mut event = self.begin(kind::FREE, block);
-            if self.session.settings.detailed == 0 {
+            if self.session.settings.config.detailed == 0 {
                 self.send(&event, Call::UP_TO_ADDRESS);
             } else {
                 let _blocked = walk::attach_stack(self, &mut event);
@@ -213,7 +132,7 @@ impl Traced<'_> {
     #[inline(always)]
     fn allocate(&self, mut request: Request) -> usize {
         let Self { session, thread, hook, frame } = *self;
-        let (settings, old) = (&session.settings, request.block);
+        let old = request.block;
         let is_set_aside = self.forgets(old);
         if is_set_aside {
             self.send(&self.begin(kind::SET_ASIDE, old), Call::UP_TO_ADDRESS);
@@ -241,7 +160,7 @@ impl Traced<'_> {
         let mut event = self.begin(kind, address);
         (event.size, event.old_address, event.count) = (request.size, old as u64, request.count);
         event.header.flags = if is_set_aside { flag::SETTLES } else { 0 };
-        let is_detailed = settings.detailed != 0;
+        let is_detailed = session.settings.config.detailed != 0;
         let _blocked = (kind == kind::ALLOC || is_detailed).then(|| walk::attach_stack(self, &mut event));
         if is_detailed && address != 0 {
             event.usable = hook.usable_size(address) as u64;

@@ -12,9 +12,14 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use heaptrace_common::functions;
 use heaptrace_common::probe::Cookie;
 
-use crate::arch::{self, Frame, Function, THUNKS};
-use crate::exports::STANDARD;
-use crate::linux::elf::{self, Object, Symbol};
+use crate::arch::{self, Function, THUNKS};
+use crate::linux::elf::{self, Object};
+
+pub type Export = extern "C" fn(usize, usize, usize) -> usize;
+/// A standard function's name, this library's, and what serves that where nothing else has the name.
+pub type Standard = (&'static CStr, Export, Export);
+/// The standard functions' hooks come first. This is the index of one.
+pub const FREE: usize = 1;
 
 #[derive(Clone, Copy)]
 pub struct Hook {
@@ -24,14 +29,15 @@ pub struct Hook {
     /// Its allocator's `malloc_usable_size`, or zero.
     usable_size: usize,
     pub is_libcs: bool,
+    standard: Option<&'static Standard>,
 }
 
 impl Hook {
-    const NONE: Self = Self { address: 0, bytes: 0, cookie: Cookie(0), usable_size: 0, is_libcs: false };
+    const NONE: Self =
+        Self { address: 0, bytes: 0, cookie: Cookie(0), usable_size: 0, is_libcs: false, standard: None };
 
     #[inline(always)]
-    pub fn call(&self, frame: &Frame) -> usize {
-        let [a, b, c, d, e, f] = frame.arguments;
+    pub fn call(&self, [a, b, c, d, e, f]: [usize; 6]) -> usize {
         // SAFETY: it is the function that the program meant to call, and none takes more arguments.
         unsafe { core::mem::transmute::<usize, Function>(self.address)(a, b, c, d, e, f) }
     }
@@ -105,33 +111,28 @@ pub fn is_ours(address: usize) -> bool {
 
 /// The first call comes from the loader or a constructor, before there is a second thread.
 #[inline(always)]
-pub fn find_once() {
+pub fn find_once(standard: &'static [Standard]) {
     if COUNT.load(Acquire) == 0 {
-        find_standard();
+        find_standard(standard);
     }
 }
 
 #[cold]
-fn find_standard() {
+fn find_standard(all: &'static [Standard]) {
     elf::start();
     let own = elf::find_object(|object| object.is_ours().then(|| object.code())?).unwrap_or_default();
     OWN_CODE[0].store(own.start, Relaxed);
     OWN_CODE[1].store(own.end, Relaxed);
     let (measure, libc) = (elf::find_next(c"malloc_usable_size"), elf::find_next(c"__libc_start_main"));
-    for (name, _, fallback) in STANDARD {
+    for standard @ (name, _, fallback) in all {
         let cookie = name.to_str().ok().and_then(functions::standard).unwrap_or(Cookie(0));
-        let Some(Symbol { address, bytes, object, .. }) = elf::find_next(name) else {
-            add(Hook { address: fallback as usize, cookie, ..Hook::NONE });
-            continue;
-        };
-        let usable_size = measure.filter(|it| it.object == object).map_or(0, |it| it.address);
-        add(Hook {
-            address,
-            bytes,
-            cookie,
-            usable_size,
-            is_libcs: libc.is_some_and(|it| it.object == object),
-        });
+        let mut hook = Hook { address: *fallback as usize, cookie, standard: Some(standard), ..Hook::NONE };
+        if let Some(symbol) = elf::find_next(name) {
+            (hook.address, hook.bytes) = (symbol.address, symbol.bytes);
+            hook.usable_size = measure.filter(|it| it.object == symbol.object).map_or(0, |it| it.address);
+            hook.is_libcs = libc.is_some_and(|it| it.object == symbol.object);
+        }
+        add(hook);
     }
 }
 
@@ -152,8 +153,8 @@ fn family(object: &Object) -> Option<CookieOf> {
 
 /// A lookup that begins in libc, as with `RTLD_DEEPBIND` or its handle, then finds this library's functions too.
 fn redefine_standard(libc: &Object) {
-    for (index, (name, export, _)) in STANDARD.into_iter().enumerate() {
-        if let Some(symbol) = libc.find(name).filter(|it| it.address == get(index).address && it.bytes != 0) {
+    for (address, &(name, export, _)) in all().filter_map(|hook| Some((hook.address, hook.standard?))) {
+        if let Some(symbol) = libc.find(name).filter(|it| it.address == address && it.bytes != 0) {
             // SAFETY: the export calls that function.
             unsafe { libc.redefine(symbol, export as usize) };
         }
@@ -164,7 +165,9 @@ fn redefine_standard(libc: &Object) {
 ///
 /// It is for the first call after libc has started: the loader has bound every object by then, and mapped no other.
 pub fn redirect_allocators() -> [usize; 8] {
-    let mut is_past = false;
+    let (standard_count, mut is_past) = (COUNT.load(Relaxed), false);
+    let is_standard = |name: &CStr| all().any(|hook| hook.standard.is_some_and(|it| it.0 == name));
+    let index_of = |address| (standard_count..COUNT.load(Relaxed)).find(|it| get(*it).address == address);
     let mut redirected = [0; _];
     let mut slots = redirected.iter_mut();
     elf::find_object::<()>(|object| {
@@ -176,29 +179,21 @@ pub fn redirect_allocators() -> [usize; 8] {
         }
         let cookie_of = family(object).filter(|_| was_past)?;
         let mut is_whole = true;
-        for (name, symbol) in object.functions().filter(|(name, _)| STANDARD.iter().all(|it| it.0 != *name)) {
+        for (name, symbol) in object.functions().filter(|(name, _)| !is_standard(name)) {
             let cookie = name.to_str().ok().and_then(|name| cookie_of(name).or(functions::operator(name)));
             let Some(cookie) = cookie else { continue };
-            let index =
-                (STANDARD.len()..COUNT.load(Relaxed)).find(|index| get(*index).address == symbol.address);
-            let index = index
-                .or_else(|| add(Hook { address: symbol.address, bytes: symbol.bytes, cookie, ..Hook::NONE }));
+            let hook = Hook { address: symbol.address, bytes: symbol.bytes, cookie, ..Hook::NONE };
+            let index = index_of(symbol.address).or_else(|| add(hook));
             // SAFETY: the thunk calls that function.
             is_whole &= index.is_some_and(|index| unsafe { object.redefine(symbol, arch::thunk(index)) });
         }
         *slots.next()? = if is_whole { object.code()?.start } else { 0 };
         None
     });
-    if COUNT.load(Relaxed) == STANDARD.len() {
+    if COUNT.load(Relaxed) == standard_count {
         return redirected;
     }
-    let thunk_for = |address| {
-        let mut indices = STANDARD.len()..COUNT.load(Relaxed);
-        range(&SPAN)
-            .contains(&address)
-            .then(|| indices.find(|it| get(*it).address == address))?
-            .map(arch::thunk)
-    };
+    let thunk_for = |address| range(&SPAN).contains(&address).then(|| index_of(address))?.map(arch::thunk);
     // SAFETY: each thunk calls the function whose address it replaces.
     let failed = elf::find_object(|object| (!unsafe { object.rebind(thunk_for) }).then_some(()));
     if failed.is_none() { redirected } else { [0; _] }

@@ -1,64 +1,33 @@
 //! A lock for what is rare. It is taken with signals blocked, and a forked child finds it free.
 
-use core::cell::UnsafeCell;
-use core::ops::{Deref, DerefMut};
 use core::sync::atomic::AtomicU32;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::linux;
 
-pub struct Lock<T> {
-    /// The pid of the process in which it was taken, or zero.
-    holder: AtomicU32,
-    value: UnsafeCell<T>,
-}
+pub type Lock<T> = lock_api::Mutex<Holder, T>;
+pub type Guard<'a, T> = lock_api::MutexGuard<'a, Holder, T>;
 
-// SAFETY: only the holder reaches the value.
-unsafe impl<T> Sync for Lock<T> {}
+/// The pid of the process in which it was taken, or zero.
+pub struct Holder(AtomicU32);
 
-pub struct Guard<'a, T>(&'a Lock<T>);
+// SAFETY: within a process, only one thread at a time can change the word to that process's pid.
+unsafe impl lock_api::RawMutex for Holder {
+    const INIT: Self = Self(AtomicU32::new(0));
+    type GuardMarker = lock_api::GuardNoSend;
 
-impl<T> Lock<T> {
-    pub const fn new(value: T) -> Self {
-        Self { holder: AtomicU32::new(0), value: UnsafeCell::new(value) }
-    }
-
-    pub fn try_lock(&self, pid: u32) -> Option<Guard<'_, T>> {
-        self.holder
-            .try_update(Acquire, Relaxed, |holder| (holder != pid).then_some(pid))
-            .ok()
-            .map(|_| Guard(self))
-    }
-
-    pub fn lock(&self) -> Guard<'_, T> {
+    fn try_lock(&self) -> bool {
         let pid = linux::pid();
-        loop {
-            match self.try_lock(pid) {
-                Some(guard) => return guard,
-                None => linux::nap(),
-            }
+        self.0.try_update(Acquire, Relaxed, |holder| (holder != pid).then_some(pid)).is_ok()
+    }
+
+    fn lock(&self) {
+        while !self.try_lock() {
+            linux::back_off(0);
         }
     }
-}
 
-impl<T> Deref for Guard<'_, T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        // SAFETY: this is the holder.
-        unsafe { &*self.0.value.get() }
-    }
-}
-
-impl<T> DerefMut for Guard<'_, T> {
-    fn deref_mut(&mut self) -> &mut T {
-        // SAFETY: this is the holder.
-        unsafe { &mut *self.0.value.get() }
-    }
-}
-
-impl<T> Drop for Guard<'_, T> {
-    fn drop(&mut self) {
-        self.0.holder.store(0, Release);
+    unsafe fn unlock(&self) {
+        self.0.store(0, Release);
     }
 }

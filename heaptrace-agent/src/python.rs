@@ -1,19 +1,17 @@
-//! Walks the frames of CPython's current thread, by the layout that the collector has found.
+//! Finds the frames of CPython's current thread, and reads them in place for the walk.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicBool, AtomicUsize};
 
-use heaptrace_common::event::{Header, ending};
+use heaptrace_common::event::Header;
+use heaptrace_common::preload;
+use heaptrace_common::python::walk::{KnownCode, SeenFrame, Target, Walk, describe};
 use heaptrace_common::python::{
-    self as records, ABSENT, Code, FILE_BYTES, Frame, Interpreter, LINES_BYTES, Layout, NAME_BYTES, Part,
+    ABSENT, Code, FILE_BYTES, Frame, Interpreter, LINES_BYTES, Layout, NAME_BYTES, ObjectHead,
 };
-use heaptrace_common::{MAX_FRAMES, mix, preload};
 
-use crate::calls::Traced;
 use crate::linux::{self, PAGE, elf};
-use crate::ring::words;
-use crate::session::Session;
-use crate::walk::sent;
+use crate::session::{Session, Traced, words};
 
 /// Neither takes a lock or needs the GIL.
 static THIS_THREAD: AtomicUsize = AtomicUsize::new(0);
@@ -76,7 +74,7 @@ fn are_readable(first: usize, last: usize) -> bool {
 }
 
 /// A structure that has been found readable.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Object {
     address: u64,
     words: u32,
@@ -100,142 +98,116 @@ impl Object {
     }
 }
 
+/// The structures that were read last.
+struct InPlace<'a> {
+    session: &'a Session,
+    frame: Object,
+    code: Object,
+    head: ObjectHead,
+    parts: [Object; 3],
+    record: Code,
+}
+
+impl Target for InPlace<'_> {
+    #[inline(always)]
+    fn read_frame(&mut self, layout: &Layout, address: u64) -> bool {
+        Object::at(address, layout.frame_bytes).map(|frame| self.frame = frame).is_some()
+    }
+
+    fn frame_field(&self, offset: u32) -> u64 {
+        self.frame.field(offset)
+    }
+
+    #[inline(always)]
+    fn read_code(&mut self, layout: &Layout, address: u64) -> bool {
+        Object::at(address, layout.code_bytes).map(|code| self.code = code).is_some()
+    }
+
+    fn code_field(&self, offset: u32) -> u64 {
+        self.code.field(offset)
+    }
+
+    #[inline(never)]
+    fn describe(&mut self, layout: &Layout) -> bool {
+        describe(self, layout)
+    }
+
+    fn read_head(&mut self, object: u64) -> Option<&ObjectHead> {
+        let head = Object::at(object, size_of::<ObjectHead>() as u32)?;
+        self.head = core::array::from_fn(|word| head.field(8 * word as u32));
+        Some(&self.head)
+    }
+
+    fn read_part<const PART: usize>(&mut self, start: u64, bytes: u32) -> bool {
+        Object::at(start, bytes).map(|part| self.parts[PART] = part).is_some()
+    }
+
+    fn part_word<const PART: usize>(&self, index: usize) -> u64 {
+        let at = 8 * index as u32;
+        self.parts[PART].field(at) << (8 * (at + 8).saturating_sub(self.record.parts[PART].bytes))
+    }
+
+    fn record(&mut self) -> &mut Code {
+        &mut self.record
+    }
+
+    fn send_record(&self) -> bool {
+        const STARTS: [usize; 3] = [0, NAME_BYTES, NAME_BYTES + FILE_BYTES];
+        let (head, sent) = (words(&self.record), self.session.channel.sent(self.record.id));
+        // A part that could not be read has no bytes, and its place here may still hold an earlier one.
+        let part = |index: usize| {
+            if self.record.parts[index].bytes == 0 { Object::default() } else { self.parts[index] }
+        };
+        let word = |index: usize| match index.checked_sub(head.len()).map(|index| index * 8) {
+            None => head[index],
+            Some(at) => {
+                let index = usize::from(at >= STARTS[1]) + usize::from(at >= STARTS[2]);
+                part(index).field((at - STARTS[index]) as u32)
+            }
+        };
+        if sent.load(Acquire) != self.record.id {
+            if !self.session.send(head.len() + STARTS[2] / 8 + part(2).words as usize, word) {
+                return false;
+            }
+            sent.store(self.record.id, Release);
+        }
+        true
+    }
+
+    fn known_code(&self, slot: u32) -> Option<&'static KnownCode> {
+        let table = &self.session.channel.known_code;
+        Some(&table[slot as usize % table.len()])
+    }
+
+    fn seen_frame(&mut self, _: u32) -> Option<&mut SeenFrame> {
+        None
+    }
+}
+
 /// Adds the frames to the hash of the native stack. Gives their number and how they end, unless there are none.
 #[inline(never)]
 pub fn walk(
     traced: &Traced,
-    header: Header,
+    header: &Header,
     hash: &mut u64,
     mut keep: impl FnMut(usize, Frame),
-) -> Option<(usize, u32)> {
-    /// The least of the owners that the evaluator's own frames have.
-    const EVALUATOR: u8 = 3;
-    /// From 3.14 on, a reference to the code has a flag in its lowest bit.
-    const TAG: u64 = 1;
-    let session = traced.session;
+) -> Option<(usize, u64)> {
+    let (session, mut walk, mut found) = (traced.session, Walk::default(), Frame::default());
     let interpreter: Interpreter = preload::load(&session.channel.interpreter);
     let layout = &interpreter.layout;
     let pointer = |base: u64, offset: u32| Some(Object::at(base.wrapping_add(offset.into()), 8)?.field(0));
-    let mut next = pointer(thread_state(traced, &interpreter)?, layout.thread_frame)?;
+    walk.begin(header, *hash);
+    walk.frame = pointer(thread_state(traced, &interpreter)?, layout.thread_frame)?;
     if layout.cframe_frame != ABSENT {
-        next = pointer(next, layout.cframe_frame)?;
+        walk.frame = pointer(walk.frame, layout.cframe_frame)?;
     }
-    let limit = (2 * session.settings.stack_depth as usize + 2).min(MAX_FRAMES);
-    let (mut count, mut last) = (0, (0, 0));
-    let ending = loop {
-        if next == 0 {
-            break ending::ROOT;
-        }
-        if count >= limit {
-            break ending::DEPTH;
-        }
-        let Some(object) = Object::at(next, layout.frame_bytes) else { break ending::STUCK };
-        let mut frame = Frame { code: 0, instruction: 0, is_entry: 1 };
-        if layout.frame_owner == ABSENT || (object.field(layout.frame_owner) as u8) < EVALUATOR {
-            let code = object.field(layout.frame_code) & !TAG;
-            if code != last.0 {
-                match identify(session, &interpreter, header, code) {
-                    Ok(id) => last = (code, id),
-                    Err(ending) => break ending,
-                }
-            }
-            let base = if layout.code_instructions == ABSENT { 0 } else { code };
-            let is_entry = match layout.frame_is_entry {
-                ABSENT => layout.frame_owner == ABSENT,
-                offset => object.field(offset) as u8 != 0,
-            };
-            let instruction = object.field(layout.frame_instruction).wrapping_sub(base) as i32;
-            frame = Frame { code: last.1, instruction, is_entry: is_entry.into() };
-        }
-        *hash = mix(*hash ^ frame.code, u64::from(frame.instruction as u32) << 1 | u64::from(frame.is_entry));
-        keep(count, frame);
-        (count, next) = (count + 1, object.field(layout.frame_previous));
-    };
-    *hash = mix(*hash, ending.into());
-    (count > 0 || ending != ending::ROOT).then_some((count, ending))
-}
-
-/// The id of a code object that the collector has, or how the walk ends.
-///
-/// A code object can die, and another take its address and those of its parts. Only their contents tell the two
-/// apart. So an object is trusted for a thousandth of the time that it has lasted.
-#[inline(always)]
-fn identify(session: &Session, interpreter: &Interpreter, header: Header, code: u64) -> Result<u64, u32> {
-    const LONGEST_TRUST_NS: u64 = 2_000_000;
-    let layout = &interpreter.layout;
-    let object = Object::at(code, layout.code_bytes).filter(|it| it.field(8) == interpreter.code_type);
-    let object = object.ok_or(ending::STUCK)?;
-    let (name, file, lines) =
-        (object.field(layout.code_name), object.field(layout.code_file), object.field(layout.code_lines));
-    let key = mix(
-        code ^ name.rotate_left(21),
-        file ^ lines.rotate_left(42) ^ object.field(layout.code_first_line) << 32,
-    );
-    let table = &session.channel.known_code;
-    let [check, id, first_seen_ns, trusted_until_ns] = &table[(key >> 32) as usize % table.len()];
-    let (known, now_ns) = (id.load(Acquire), header.time_ns);
-    if check.load(Relaxed) ^ known == key && now_ns < trusted_until_ns.load(Relaxed) {
-        return Ok(known);
+    let (frame, code, head, parts, record) = Default::default();
+    let mut target = InPlace { session, frame, code, head, parts, record };
+    while walk.frame != 0
+        && walk.step(&mut target, &interpreter, session.settings.config.stack_depth, &mut found)
+    {
+        keep(walk.count as usize - 1, found);
     }
-    let found = describe(session, layout, header, object).ok_or(ending::LOST)?;
-    if check.swap(key ^ found, Relaxed) != key ^ found {
-        id.store(found, Release);
-        first_seen_ns.store(now_ns, Relaxed);
-    }
-    let trust_ns = (now_ns.saturating_sub(first_seen_ns.load(Relaxed)) >> 10).min(LONGEST_TRUST_NS);
-    trusted_until_ns.store(now_ns + trust_ns, Relaxed);
-    Ok(found)
-}
-
-/// Hashes what names a code object's frames, and sends that if it is new. `None` if there is no room.
-#[inline(never)]
-fn describe(session: &Session, layout: &Layout, header: Header, object: Object) -> Option<u64> {
-    const ROOM: [usize; 3] = [NAME_BYTES, FILE_BYTES, LINES_BYTES];
-    const MOST_HASHED_BYTES: u32 = 256;
-    let mut code = Code {
-        header: Header { kind: records::CODE, flags: 0, ..header },
-        first_line: object.field(layout.code_first_line) as i32,
-        first_traceable: object.field(layout.code_first_traceable) as i32,
-        ..Code::default()
-    };
-    let mut id =
-        mix(u64::from(layout.frame_instruction ^ layout.code_bytes << 8) << 32, code.first_line as u64);
-    let mut contents = [Object { address: 0, words: 0 }; 3];
-    for (index, offset) in [layout.code_name, layout.code_file, layout.code_lines].into_iter().enumerate() {
-        let address = object.field(offset);
-        let found = Object::at(address, size_of::<records::ObjectHead>() as u32).and_then(|head| {
-            let head = core::array::from_fn(|word| head.field(8 * word as u32));
-            let (start, part) = layout.contents(address, &head, index < 2);
-            Some((Object::at(start, part.bytes.min(ROOM[index] as u32))?, part))
-        });
-        (contents[index], code.parts[index]) =
-            found.unwrap_or((contents[index], Part { object: address, bytes: 0, width: 0 }));
-        // What is not hashed is told apart by its address, and so is what could not be read.
-        let Part { bytes, width, .. } = code.parts[index];
-        id = mix(
-            id,
-            if width != 0 && bytes <= MOST_HASHED_BYTES {
-                bytes.into()
-            } else {
-                address ^ u64::from(bytes) << 40
-            },
-        );
-        for at in (0..bytes.min(MOST_HASHED_BYTES)).step_by(8) {
-            id = mix(id, contents[index].field(at) << (8 * 8u32.saturating_sub(bytes - at)));
-        }
-    }
-    code.id = id | 1;
-    if sent(session, code.id).load(Acquire) != code.id {
-        let (head, starts) = (words(&code), [0, NAME_BYTES, NAME_BYTES + FILE_BYTES]);
-        let word = |index: usize| match index.checked_sub(head.len()).map(|index| index * 8) {
-            None => head[index],
-            Some(at) => {
-                let part = usize::from(at >= starts[1]) + usize::from(at >= starts[2]);
-                contents[part].field((at - starts[part]) as u32)
-            }
-        };
-        session.send(head.len() + starts[2] / 8 + contents[2].words as usize, word).then_some(())?;
-        sent(session, code.id).store(code.id, Release);
-    }
-    Some(code.id)
+    *hash = walk.finish()?;
+    Some((walk.count as usize, walk.head.ending))
 }

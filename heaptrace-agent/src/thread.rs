@@ -4,7 +4,7 @@ use core::cell::Cell;
 
 use heaptrace_common::mix;
 
-use crate::linux;
+use crate::linux::clock;
 
 /// It is taken from every thread's stack, so it stays small.
 pub struct Thread {
@@ -16,7 +16,7 @@ pub struct Thread {
     /// The complement of the block that was recorded last, which is then no pointer to it.
     pub last_result: Cell<usize>,
     /// Likewise, the block that the allocator is freeing or resizing now.
-    pub going: Cell<usize>,
+    pub being_freed: Cell<usize>,
     /// The records since one was timed.
     pub calls: Cell<u32>,
     /// The last reading of the clock, its tick, and how many more calls may use it.
@@ -42,12 +42,12 @@ impl Thread {
     pub fn recent_ns(&self) -> u64 {
         const SHARED_BY: u32 = 16;
         const BUSY_NS: u64 = 50_000;
-        let ((time_ns, tick, left), now) = (self.time.get(), linux::tick());
+        let ((time_ns, tick, left), now) = (self.time.get(), clock::tick());
         if left > 0 && tick == now {
             self.time.set((time_ns, tick, left - 1));
             return time_ns;
         }
-        let now_ns = linux::now_ns();
+        let now_ns = clock::now_ns();
         self.time.set((now_ns, now, if now_ns.wrapping_sub(time_ns) < BUSY_NS { SHARED_BY - 1 } else { 0 }));
         now_ns
     }

@@ -2,7 +2,6 @@
 //!
 //! The usual walk keeps only a hash. If that is new, or a rule is missing, a second walk keeps the frames.
 
-use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use heaptrace_common::event::{
@@ -13,14 +12,12 @@ use heaptrace_common::rule::{Base, Registers, Rule, Step, rule_key};
 use heaptrace_common::runtime::is_special;
 use heaptrace_common::{MAX_FRAMES, mix};
 
-use crate::calls::Traced;
 use crate::linux::{self, BlockedSignals, PAGE};
 use crate::lock::{Guard, Lock};
-use crate::paths::{Memo, Trail};
 use crate::python;
-use crate::ring::words;
-use crate::session::Session;
+use crate::session::{Session, Traced, words};
 use crate::stack::Stack;
+use crate::walk_cache::{CachedWalk, Dependencies};
 
 /// Too large for a signal handler's stack, or for each thread to have.
 struct Scratch {
@@ -39,24 +36,19 @@ pub fn attach_stack(traced: &Traced, event: &mut Call) -> Option<BlockedSignals>
     session.tell_of_new_code(traced.thread, event.header.time_ns);
     let start = Start::new(traced, event.header);
     let context = start.hash ^ start.limit as u64;
-    let memo = Memo::new(session.channel, start.stack, &start.at, context);
-    if let Some(mut hash) = memo.as_ref().and_then(Memo::recall).or_else(|| hash_native(traced, &start, memo))
+    let cached = CachedWalk::new(session.channel, start.stack, &start.at, context);
+    if let Some(mut hash) =
+        cached.as_ref().and_then(CachedWalk::look_up).or_else(|| hash_native(traced, &start, cached))
     {
         if start.has_python {
-            python::walk(traced, event.header, &mut hash, |_, _| {});
+            python::walk(traced, &event.header, &mut hash, |_, _| {});
         }
         event.stack = hash | 1;
-        if sent(session, event.stack).load(Acquire) == event.stack {
+        if session.channel.sent(event.stack).load(Acquire) == event.stack {
             return None;
         }
     }
     Some(send_stack(traced, event))
-}
-
-/// Holds the hash of a stack or a code object that the collector has.
-#[inline(always)]
-pub fn sent(session: &Session, hash: u64) -> &AtomicU64 {
-    &session.channel.sent[(hash >> 32) as usize % session.channel.sent.len()]
 }
 
 /// Where a walk begins.
@@ -75,7 +67,7 @@ impl Start {
     #[inline(always)]
     fn new(traced: &Traced, header: Header) -> Self {
         let (session, at) = (traced.session, traced.frame.caller());
-        let (has_python, depth) = (python::is_there(session), session.settings.stack_depth);
+        let (has_python, depth) = (python::is_there(session), session.settings.config.stack_depth);
         let space = session.space.load(Relaxed);
         let inside = (header.kind == kind::FREE).then_some((traced.hook.address as u64 & !1) + 2);
         Self {
@@ -92,13 +84,13 @@ impl Start {
 
 /// `None` if a rule is missing.
 #[inline(never)]
-fn hash_native(traced: &Traced, start: &Start, memo: Option<Memo>) -> Option<u64> {
-    let mut trail = Trail::new();
-    let head = walk_native(traced.session, start, &mut trail, |_, _| {});
+fn hash_native(traced: &Traced, start: &Start, cached: Option<CachedWalk>) -> Option<u64> {
+    let mut dependencies = Dependencies::new();
+    let head = walk_native(traced.session, start, &mut dependencies, |_, _| {});
     if head.ending == ending::UNFINISHED {
         return None;
     }
-    memo.inspect(|memo| memo.keep(&trail, head.hash));
+    cached.inspect(|cached| cached.keep(&dependencies, head.hash));
     Some(head.hash)
 }
 
@@ -106,7 +98,7 @@ fn hash_native(traced: &Traced, start: &Start, memo: Option<Memo>) -> Option<u64
 fn walk_native(
     session: &Session,
     start: &Start,
-    trail: &mut Trail,
+    dependencies: &mut Dependencies,
     mut keep: impl FnMut(usize, u64),
 ) -> event::Stack {
     let Start { mut at, stack, space, mut hash, .. } = *start;
@@ -119,15 +111,15 @@ fn walk_native(
         keep(depth, at.pc);
         let (key, _) = rule_key(space, at.pc);
         (depth, hash) = (depth + 1, hash.rotate_left(23).wrapping_mul(5) ^ key);
-        let rule = Rule(session.channel.rule(key).unwrap_or(0));
+        let rule = session.channel.bucket(key).find(key).unwrap_or(Rule(0));
         if let Some(places) = stack.quick_step(rule, &mut at) {
-            trail.step(rule, places);
+            dependencies.step(rule, places);
             continue;
         }
         if rule == Rule::ROOT {
             break ending::ROOT;
         }
-        trail.spoil();
+        dependencies.invalidate();
         // The collector alone reads the frames of a JIT.
         if rule.0 == 0 || is_special(rule) {
             break ending::UNFINISHED;
@@ -152,8 +144,7 @@ fn walk_native(
 }
 
 fn scratch() -> Guard<'static, Scratch> {
-    let pid = linux::pid();
-    SCRATCH.iter().find_map(|lock| lock.try_lock(pid)).unwrap_or_else(|| SCRATCH[0].lock())
+    SCRATCH.iter().find_map(Lock::try_lock).unwrap_or_else(|| SCRATCH[0].lock())
 }
 
 #[cold]
@@ -164,16 +155,16 @@ fn send_stack(traced: &Traced, event: &mut Call) -> BlockedSignals {
     let Scratch { frames, python } = &mut *scratch();
     let start = Start::new(traced, event.header);
     let mut head =
-        walk_native(session, &start, &mut Trail::new(), |index, pc| frames[index % MAX_FRAMES] = pc);
+        walk_native(session, &start, &mut Dependencies::new(), |index, pc| frames[index % MAX_FRAMES] = pc);
     let keep = |index, frame| python[index % MAX_FRAMES] = frame;
     let runtime =
-        start.has_python.then(|| python::walk(traced, event.header, &mut head.hash, keep)).flatten();
+        start.has_python.then(|| python::walk(traced, &event.header, &mut head.hash, keep)).flatten();
     (head.header, head.hash) = (Header { kind: kind::STACK, flags: 0, ..event.header }, head.hash | 1);
     let send = |head: &event::Stack| {
         runtime.is_none_or(|(count, ending)| {
             let header = Header { kind: records::FRAMES, ..head.header };
             let frames = bytemuck::cast_slice(&python[..count.min(MAX_FRAMES)]);
-            session.send_parts(words(&records::Frames { header, ending: ending.into() }), frames)
+            session.send_parts(words(&records::Frames { header, ending }), frames)
         }) && session.send_parts(words(head), &frames[..(head.depth as usize).min(MAX_FRAMES)])
     };
     event.stack = head.hash;
@@ -188,7 +179,7 @@ fn send_stack(traced: &Traced, event: &mut Call) -> BlockedSignals {
     }
     // The mark comes after the record, so a thread that sees it sends its event after the record too.
     if send(&head) {
-        sent(session, head.hash).store(head.hash, Release);
+        session.channel.sent(head.hash).store(head.hash, Release);
     }
     blocked
 }

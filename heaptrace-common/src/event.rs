@@ -187,6 +187,3 @@ pub struct ProcessEvent {
     /// The process's name: bytes, padded with zeros.
     pub name: [u64; 2],
 }
-
-/// Another name for [`ProcessEvent`].
-pub use ProcessEvent as Life;

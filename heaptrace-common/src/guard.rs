@@ -2,32 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-/// Where the running kernel keeps a thread's parent, its signal stack, its code, its files and its end.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct GuardOffsets {
-    pub task_parent: u32,
-    pub task_signal_stack: u32,
-    pub task_signal_stack_size: u32,
-    pub mm_probe_area: u32,
-    pub probe_area_address: u32,
-    pub mm_start_code: u32,
-    pub mm_end_code: u32,
-    pub mm_flags: u32,
-    pub file_inode: u32,
-    pub inode_number: u32,
-    pub task_files: u32,
-    pub files_table: u32,
-    pub table_files: u32,
-    pub inode_device: u32,
-    pub inode_super_block: u32,
-    pub super_block_magic: u32,
-    pub mm_total_vm: u32,
-    pub task_exit_code: u32,
-    pub signal_exit_code: u32,
-    pub signal_oom_mm: u32,
-}
-
 /// The size of the ring that names stopped threads: a page on any machine.
 pub const STOPPED_RING_BYTES: u32 = 1 << 16;
 

@@ -4,21 +4,18 @@
 
 pub mod event;
 pub mod exit;
-#[doc(hidden)]
 pub mod functions;
-#[doc(hidden)]
 pub mod gate;
 pub mod guard;
-#[doc(hidden)]
+pub mod offsets;
 #[cfg(not(target_arch = "bpf"))]
 pub mod preload;
 pub mod probe;
-#[doc(hidden)]
 pub mod python;
 pub mod rule;
-#[doc(hidden)]
 pub mod runtime;
 pub mod sampling;
+pub mod shared;
 pub mod state;
 
 /// The most frames that one stack can keep.

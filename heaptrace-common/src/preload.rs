@@ -9,16 +9,19 @@ use core::sync::atomic::{AtomicU16, AtomicU32, AtomicU64};
 use bytemuck::{Pod, Zeroable};
 
 use crate::python::Interpreter;
-use crate::rule::RULE_WAYS;
+use crate::python::walk::KnownCode;
+use crate::rule::Bucket;
+use crate::shared::Shared;
+use crate::state::Config;
 
-/// Changes with every layout here.
-pub const VERSION: u32 = 2;
+/// Changes with every layout here. A library may outlast the heaptrace that it came with, so both sides compare it.
+pub const VERSION: u32 = 3;
 
-/// Its value is the id of a command's [`Lobby`], a colon, and [`Settings::token`]. A heaptrace that can admit other
-/// users adds a colon and [`Settings::lifeline`].
+/// Its value is the id of a command's [`ControlBlock`], a colon, and [`Settings::token`]. A heaptrace that can admit other
+/// users adds a colon and [`Settings::liveness`].
 pub const SESSION_VARIABLE: &str = "HEAPTRACE_SESSION";
 
-/// A program whose user may not attach the lobby asks for that by holding a segment of this size.
+/// A program whose user may not attach the control block asks for that by holding a segment of this size.
 pub const ADMISSION_BYTES: usize = 0x687;
 
 /// Where log-malloc2 writes.
@@ -32,65 +35,55 @@ pub const SESSION_KEY: i32 = 0x6874_7300;
 /// until [`Channel::acknowledged`] has reached the ticket.
 pub const CODE_CHANGED: u8 = 26;
 
-/// A waiting library makes one, and its forked children share it.
+/// Where heaptrace asks a process to join a trace. A waiting library makes one, and its forked children share it.
 #[repr(C)]
-pub struct Doorbell {
+pub struct AttachRequests {
     /// Every allocator call looks whether this has changed.
-    pub rings: AtomicU32,
+    pub count: AtomicU32,
     pub version: AtomicU32,
     /// Under so many seccomp filters the library has made every system call of a trace, and lived. A thread's
     /// filters are only ever added to, so one that has as many has the same.
     pub tested_filters: AtomicU32,
-    /// A pid in the high half, as that process sees it, and the id of its [`Lobby`] in the low half.
-    pub requests: [AtomicU64; 510],
+    /// A pid in the high half, as that process sees it, and the id of its [`ControlBlock`] in the low half.
+    pub slots: [AtomicU64; 510],
 }
 
 /// heaptrace is taken to be stopped when its heartbeat has paused for so long.
 pub const LONGEST_SILENCE_NS: u64 = 2_000_000_000;
 
-/// The library sets this in a request whose lobby it cannot enter.
+/// The library sets this in a request whose control block it cannot enter.
 pub const REFUSED: u64 = 1 << 63;
 
-/// Fixed for a trace. Switches are zero or one.
+/// Fixed for a trace.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct Settings {
-    /// Tells this lobby from a later segment with its id.
+    /// Tells this control block from a later segment with its id.
     pub token: u64,
-    pub min_size: u64,
-    pub max_size: u64,
-    /// As in [`Config`](crate::state::Config), like the next.
-    pub sample_scale: u64,
-    pub sample_below: u64,
     /// The longest that a call waits for heaptrace.
-    pub patience_ns: u64,
+    pub timeout_ns: u64,
     pub version: u32,
     /// A segment that only heaptrace has attached, and that so ends with it.
-    pub lifeline: i32,
+    pub liveness: i32,
     /// The command's own process.
     pub first_pid: u32,
     /// The size of each ring: a power of two.
     pub ring_words: u32,
-    pub stack_depth: u32,
-    pub track_free: u32,
-    pub selective: u32,
-    pub detailed: u32,
-    pub follow_forks: u32,
-    pub padding: u32,
+    pub config: Config,
 }
 
-/// heaptrace makes one for each trace.
+/// Where the processes of a trace read its settings, and announce their channels. heaptrace makes one for each trace.
 #[repr(C)]
-pub struct Lobby {
+pub struct ControlBlock {
     pub settings: [AtomicU64; size_of::<Settings>() / 8],
     /// One of [`recording`](crate::state::recording). With `NOTHING` the trace is over for good.
     pub recording: AtomicU64,
     pub children_left_out: AtomicU32,
     /// Processes that could not make a channel.
     pub failures: AtomicU32,
-    pub wakeup: Line<Wakeup>,
+    pub wakeup: CacheAligned<Wakeup>,
     /// The ids of new channels, plus one.
-    pub arrivals: [AtomicU32; 2048],
+    pub new_channels: [AtomicU32; 2048],
 }
 
 #[repr(C)]
@@ -107,21 +100,21 @@ pub struct Wakeup {
 
 /// On a cache line of its own.
 #[repr(C, align(64))]
-pub struct Line<T>(pub T);
+pub struct CacheAligned<T>(pub T);
 
 pub const RULE_BUCKETS: usize = 1 << 14;
 pub const SET_BUCKETS: usize = 1 << 14;
 
-/// In [`Channel::is_closed`]: the library has found no heaptrace behind the lobby.
+/// In [`Channel::is_closed`]: the library has found no heaptrace behind the control block.
 pub const LEFT: u32 = 0x7466_656c;
 
 /// Each image of a process makes one. Its ring follows it, and in a selective trace the ways of its set.
 #[repr(C)]
 pub struct Channel {
     /// The end of what is reserved, in words since the start.
-    pub head: Line<AtomicU64>,
+    pub head: CacheAligned<AtomicU64>,
     /// The end of what may be written again.
-    pub tail: Line<AtomicU64>,
+    pub tail: CacheAligned<AtomicU64>,
     /// A record that begins before this and is not filled yet will never be read.
     pub given_up: AtomicU64,
     pub lost_events: AtomicU64,
@@ -143,21 +136,20 @@ pub struct Channel {
     /// The `malloc` that the program finds first.
     pub first_malloc: AtomicU64,
     /// An estimate of the time that calls have spent in the library.
-    pub busy_ns: Line<AtomicU64>,
-    /// As the probes' [`Bucket`](crate::rule::Bucket)s.
-    pub rules: [Line<[[AtomicU64; 2]; RULE_WAYS]>; RULE_BUCKETS],
+    pub busy_ns: CacheAligned<AtomicU64>,
+    pub rules: [CacheAligned<Bucket>; RULE_BUCKETS],
     /// The rest is the library's own. It is here so that each trace starts with none of it.
     pub sent: [AtomicU64; 1 << 16],
     pub copied: [AtomicU64; 1 << 13],
-    pub known_code: [[AtomicU64; 4]; 1 << 12],
-    pub paths: [Path; 1 << 11],
+    pub known_code: [KnownCode; 1 << 12],
+    pub walks: [WalkEntry; 1 << 11],
     /// The recorded blocks, where not all are: the ways of each bucket that are taken.
     pub set_masks: [AtomicU32; SET_BUCKETS],
 }
 
 /// The words of a stack that decided an earlier walk, and what came of it.
 #[repr(C, align(64))]
-pub struct Path {
+pub struct WalkEntry {
     /// A hash of those words and of the rest of this, so a slot that is half written matches no stack.
     pub check: AtomicU64,
     pub hash: AtomicU64,
@@ -169,19 +161,25 @@ pub struct Path {
 }
 
 impl Channel {
+    /// That of a rule's [key](crate::rule::rule_key).
     #[inline(always)]
-    pub fn bucket(&self, key: u64) -> &[[AtomicU64; 2]; RULE_WAYS] {
+    pub fn bucket(&self, key: u64) -> &Bucket {
         &self.rules[(key >> (64 - RULE_BUCKETS.trailing_zeros())) as usize].0
     }
 
-    /// The rule under a [key](crate::rule::rule_key).
+    /// Holds the hash of a stack or a code object that the collector has.
     #[inline(always)]
-    pub fn rule(&self, key: u64) -> Option<u64> {
-        self.bucket(key).iter().find_map(|[check, rule]| {
-            Some(rule.load(Relaxed)).filter(|rule| check.load(Relaxed) ^ rule == key)
-        })
+    pub fn sent(&self, hash: u64) -> &AtomicU64 {
+        &self.sent[(hash >> 32) as usize % self.sent.len()]
     }
 }
+
+// SAFETY: see their fields.
+unsafe impl Shared for Channel {}
+// SAFETY: likewise.
+unsafe impl Shared for AttachRequests {}
+// SAFETY: likewise.
+unsafe impl Shared for ControlBlock {}
 
 pub fn store<T: Pod>(words: &[AtomicU64], value: &T) {
     words.iter().zip(bytemuck::cast_slice(bytemuck::bytes_of(value))).rev().for_each(|(to, word)| {
@@ -198,14 +196,14 @@ pub fn load<T: Pod>(words: &[AtomicU64]) -> T {
 
 /// The words of a ring, whose number is a power of two.
 ///
-/// A record is a seal and its words. The seal is written last, and holds the record's length, a tag of its
+/// A record begins with a commit word, which is written last and holds the record's length, a tag of its
 /// position and a checksum. So a reader clears nothing, can find the record after one that is still unfilled,
 /// and knows one that has been written over.
 #[derive(Clone, Copy)]
 pub struct Ring<'a>(&'a [AtomicU64]);
 
 /// Words are stored with these bits flipped, so that a search for leaks takes none for a pointer.
-const DISGUISE: u64 = 0xa5a5_a5a5_a5a5_a5a5;
+const XOR_MASK: u64 = 0xa5a5_a5a5_a5a5_a5a5;
 const TAG_BITS: u64 = !0 << 36;
 const LENGTH_BITS: u64 = (1 << 12) - 1;
 
@@ -215,7 +213,7 @@ fn tag(position: u64) -> u64 {
 }
 
 #[inline(always)]
-fn seal(position: u64, length: u64, sum: u64) -> u64 {
+fn commit_word(position: u64, length: u64, sum: u64) -> u64 {
     tag(position) | sum.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40 << 12 | length
 }
 
@@ -259,9 +257,9 @@ impl<'a> Ring<'a> {
         for index in 0..length {
             let word = word(index);
             sum = add(sum, word);
-            self.word(position + 1 + index as u64).store(word ^ DISGUISE, Relaxed);
+            self.word(position + 1 + index as u64).store(word ^ XOR_MASK, Relaxed);
         }
-        self.word(position).store(seal(position, length as u64, sum), Release);
+        self.word(position).store(commit_word(position, length as u64, sum), Release);
     }
 
     /// Copies the record at `position`, if one is there that ends by `end`.
@@ -273,10 +271,10 @@ impl<'a> Ring<'a> {
         }
         let (length, mut sum) = (found & LENGTH_BITS, 0);
         for (word, at) in words[..length as usize].iter_mut().zip(position + 1..) {
-            *word = self.word(at).load(Relaxed) ^ DISGUISE;
+            *word = self.word(at).load(Relaxed) ^ XOR_MASK;
             sum = add(sum, *word);
         }
-        let is_whole = position + length < end && found == seal(position, length, sum);
+        let is_whole = position + length < end && found == commit_word(position, length, sum);
         if is_whole { Found::Record(length as usize) } else { Found::Damaged }
     }
 }

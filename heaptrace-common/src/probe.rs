@@ -15,7 +15,6 @@ pub enum Function {
 
 impl Function {
     /// As a log has them, by number.
-    #[doc(hidden)]
     pub const NAMES: [&str; 7] =
         ["malloc", "calloc", "realloc", "memalign", "posix_memalign", "valloc", "free"];
 

@@ -1,7 +1,12 @@
 //! How to step from a frame to its caller. The probes and the collector run this same code, so a
 //! call path gives the same frames whichever of them walks it.
 
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+
 use bytemuck::{Pod, Zeroable};
+
+use crate::shared::{Shared, load, store};
 
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
@@ -48,7 +53,6 @@ pub enum Step {
 
 const FIELD_BITS: u32 = 20;
 /// arm64 signs return addresses in the bits above these. 32-bit arm marks Thumb code in the lowest.
-#[doc(hidden)]
 pub const ADDRESS_BITS: u64 = if cfg!(target_arch = "arm") { 0xffff_fffe } else { (1 << 48) - 1 };
 /// In a signal's frame: from x29 to x30, or from r7 to r14.
 const FP_TO_LR: u64 = if cfg!(target_arch = "arm") { 28 } else { 8 };
@@ -109,7 +113,6 @@ impl Rule {
     /// The usual case of [`Rule::step`], with few branches: the frame has saved its return address. `read` is given
     /// only offsets of words in the `bytes` of stack from `start`. It gives those of the return address
     /// and of the frame pointer, if that was saved. `None` leaves `at` for the whole step.
-    #[doc(hidden)]
     #[inline(always)]
     pub fn quick_step(
         self,
@@ -176,13 +179,37 @@ impl Rule {
 }
 
 pub const RULE_BUCKETS: u32 = 1 << 17;
-pub const RULE_WAYS: usize = 4;
 
 /// One cache line of the rule table. The collector writes it while the probes read, with no lock:
 /// a slot holds `[key ^ rule, rule]`, so one that is half written matches no key.
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct Bucket(pub [[u64; 2]; RULE_WAYS]);
+pub struct Bucket([[AtomicU64; 2]; 4]);
+
+// SAFETY: see its field.
+unsafe impl Shared for Bucket {}
+
+impl Bucket {
+    #[inline(always)]
+    pub fn find(&self, key: u64) -> Option<Rule> {
+        self.0.iter().find_map(|[check, rule]| {
+            let rule = load(rule, Relaxed);
+            (load(check, Relaxed) ^ rule == key).then_some(Rule(rule))
+        })
+    }
+
+    /// A rule of zero removes the key. In a full bucket `victim` chooses a rule to replace, which is then learned again.
+    #[inline]
+    pub fn install(&self, key: u64, rule: Rule, victim: u64) {
+        let own = self.0.iter().find(|[check, old]| load(check, Relaxed) ^ load(old, Relaxed) == key);
+        if rule.0 == 0 {
+            return own.into_iter().flatten().for_each(|word| store(word, 0, Relaxed));
+        }
+        let free = own.or_else(|| self.0.iter().find(|[_, old]| load(old, Relaxed) == 0));
+        let [check, value] = free.unwrap_or(&self.0[victim as usize % self.0.len()]);
+        store(value, rule.0, Relaxed);
+        store(check, key ^ rule.0, Relaxed);
+    }
+}
 
 /// What rules are filed under: a process's `space`, in one `generation` of the trace.
 #[inline(always)]

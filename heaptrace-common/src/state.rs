@@ -1,6 +1,10 @@
 //! The settings and state that heaptrace shares with its probes.
 
+use core::sync::atomic::AtomicU64;
+
 use bytemuck::{Pod, Zeroable};
+
+use crate::shared::Shared;
 
 /// Fixed before the programs load, so that the verifier drops the code that is switched off.
 /// Switches are zero or one.
@@ -11,6 +15,8 @@ pub struct Config {
     pub max_size: u64,
     /// See [`scale`](crate::sampling::scale). Zero turns sampling by bytes off.
     pub sample_scale: u64,
+    /// On markers, the mean distance between samples, or zero if they do not go by bytes.
+    pub sample_bytes: u64,
     /// A call is recorded when a random number is below this. Zero records every call.
     pub sample_below: u64,
     /// Pages of stack may fill the ring up to this many bytes. The rest is kept for calls.
@@ -23,8 +29,6 @@ pub struct Config {
     pub selective: u32,
     /// Calls are sent whole, and frees have stacks.
     pub detailed: u32,
-    /// Always zero.
-    pub sessions: u32,
     pub follow_forks: u32,
     /// Every new process is followed, whatever its parent.
     pub system_wide: u32,
@@ -35,28 +39,10 @@ pub struct Config {
     /// The probes are on a custom pool.
     pub pool: u32,
     pub debug: u32,
-    pub offsets: Offsets,
-}
-
-/// Where the running kernel keeps the fields that the probes read.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Offsets {
-    pub task_pid: u32,
-    pub task_leader: u32,
-    pub task_thread_pid: u32,
-    pub task_signal: u32,
-    pub task_mm: u32,
-    pub task_comm: u32,
-    pub task_thread_pointer: u32,
-    pub signal_live: u32,
-    pub signal_flags: u32,
-    pub mm_exec_vm: u32,
-    pub mm_start_stack: u32,
-    pub mm_brk: u32,
-    pub pid_level: u32,
-    pub pid_numbers: u32,
-    pub namespace_inode: u32,
+    /// The probes are on the markers of gates, and not in allocators.
+    pub on_markers: u32,
+    /// The kernel has no `bpf_loop`.
+    pub loops_over_map: u32,
 }
 
 /// The values of [`Control::recording`].
@@ -66,19 +52,27 @@ pub mod recording {
     pub const ALL: u64 = 2;
 }
 
-/// Changes while the probes run. Both sides map it, and every field is one word.
+/// Changes while the probes run. Both sides map it, and heaptrace's words are atomic.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct Control {
-    pub recording: u64,
+pub struct Control<Word = u64> {
+    pub recording: Word,
     /// Changes whenever the probes may have missed calls. That voids pending calls and rules.
-    pub generation: u64,
-    pub lost_events: u64,
+    pub generation: Word,
+    pub lost_events: Word,
     /// The table of recorded blocks overflowed, so every free is sent.
-    pub all_frees: u64,
+    pub all_frees: Word,
     /// The collector is behind, and wants no pages.
-    pub no_pages: u64,
+    pub no_pages: Word,
+    /// The far parts of copied stacks have been of no use.
+    pub short_copies: Word,
+    /// Some process runs Python. Other traces look up no interpreter.
+    pub any_interpreter: Word,
+    /// A longer range is too large to be a probed file's code, and is not searched.
+    pub longest_code: Word,
 }
+
+// SAFETY: see its fields.
+unsafe impl Shared for Control<AtomicU64> {}
 
 /// One for each CPU.
 #[repr(C)]
@@ -95,6 +89,8 @@ pub struct Counters {
     pub unfinished_calls: u64,
     /// Processes that the table had no room for.
     pub lost_processes: u64,
+    /// The samples that were dropped because a gate had no room for their blocks.
+    pub unkept_samples: u64,
 }
 
 /// A followed process, under its pid in heaptrace's namespace.

@@ -10,7 +10,7 @@ use heaptrace_common::rule::Registers;
 use heaptrace_common::sampling::next_distance;
 use heaptrace_common::state::recording;
 
-use crate::maps::{self, NO_PROGRAMS, RECORDED, config, load};
+use crate::maps::{self, NO_PROGRAMS, RECORDED, config, count, load};
 use crate::pending::{self, Pending, Relation};
 use crate::thread::{Thread, Traced};
 use crate::{arch, gate, kernel, string, walk};
@@ -53,7 +53,7 @@ fn dispatch(context: &ProbeContext, cookie: Cookie) -> Option<()> {
 
     let mut traced = Traced::current(control)?;
     traced.start_timing();
-    if load(&gate::ON_MARKERS) != 0 {
+    if config!(on_markers) != 0 {
         gate::mark(&mut traced, register(context, arch::MARKED[0]), register(context, arch::MARKED[1]));
         traced.stop_timing();
         return None;
@@ -122,7 +122,7 @@ fn argument(thread: &Thread, which: Argument, otherwise: u64) -> u64 {
 /// Gives up the thread's call, which has left by `longjmp` or by code that has no probe.
 #[inline(never)]
 fn abandon(traced: &mut Traced) {
-    pending::count_unfinished();
+    count!(unfinished_calls);
     let Pending { cookie, size, count, block, time_ns, set_aside, .. } = traced.thread.call;
     // The program was given no new block, so it goes on with the old one.
     if set_aside != 0 {

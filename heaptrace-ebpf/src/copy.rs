@@ -11,7 +11,7 @@ use heaptrace_common::mix;
 
 use crate::arch;
 use crate::kernel::{self, Task};
-use crate::maps::{self, COPIED, COPIED_SLOTS, EVENTS, borrow, config, load};
+use crate::maps::{self, COPIED, COPIED_SLOTS, EVENTS, borrow, config, load, offset};
 use crate::thread::Thread;
 
 const PAGE: u64 = PAGE_BYTES as u64;
@@ -57,8 +57,8 @@ const REFUSED: u64 = 2;
 pub fn send_pages(mut thread: &mut Thread, is_short: bool) -> bool {
     // The main thread's stack ends at its arguments, and another's at its thread control block.
     let sp = thread.record.head.registers.sp;
-    let main: u64 = kernel::read(thread.mm, config!(offsets.mm_start_stack));
-    let other: u64 = kernel::read(Task::current().0, config!(offsets.task_thread_pointer));
+    let main: u64 = kernel::read(thread.mm, offset!(mm_start_stack));
+    let other: u64 = kernel::read(Task::current().0, offset!(task_thread_pointer));
     let span = main.wrapping_sub(sp).min(other.wrapping_sub(sp)).min(thread.copy.goroutine_end.wrapping_sub(sp + 1));
     let copy = &mut thread.copy;
     copy.header = thread.record.head.header;

@@ -7,16 +7,9 @@ use heaptrace_common::rule::Registers;
 use heaptrace_common::state::recording;
 
 use crate::calls::{forget, remember};
-use crate::maps::{self, RECORDED, UNKEPT, borrow, config, load};
+use crate::maps::{self, RECORDED, config, count, load};
 use crate::thread::{Thread, Traced, WINDOW_WORDS};
 use crate::{kernel, walk};
-
-/// One if the probes are on markers. The loader sets it, and the verifier drops the other way.
-#[unsafe(no_mangle)]
-pub static ON_MARKERS: u32 = 0;
-/// The mean distance between samples, or zero if they do not go by bytes.
-#[unsafe(no_mangle)]
-static SAMPLE_BYTES: u64 = 0;
 
 /// The gate's set may hold blocks that were never recorded, so the table of recorded ones decides.
 #[inline(always)]
@@ -66,7 +59,7 @@ fn finish(traced: &mut Traced, at: u64) {
     }
     traced.notice_unmapped_code();
     let Note { state: bits, cookie, size, draw, block, address, fp, return_address, .. } = traced.thread.note;
-    let (cookie, sp, mean) = (Cookie(cookie), at + size_of::<Note>() as u64, load(&SAMPLE_BYTES));
+    let (cookie, sp, mean) = (Cookie(cookie), at + size_of::<Note>() as u64, config!(sample_bytes));
     let set_aside = bits & state::SET_ASIDE != 0 && RECORDED.remove(resize_key(traced, at)).is_ok();
     let is_wanted = address != 0
         && draw >> 32 == 0
@@ -75,11 +68,8 @@ fn finish(traced: &mut Traced, at: u64) {
         && !is_nested(traced.thread, sp);
     let is_kept = address == 0 && size != 0 && !cookie.has(Cookie::ALWAYS_FREES);
     let has_room = bits & state::NO_ROOM == 0;
-    if !has_room
-        && (is_wanted || (is_kept && set_aside))
-        && let Some(unkept) = borrow(UNKEPT.get_ptr_mut(0))
-    {
-        maps::add(unkept, 1);
+    if !has_room && (is_wanted || (is_kept && set_aside)) {
+        count!(unkept_samples);
     }
     let kind = match has_room {
         true if is_wanted => kind::ALLOC,

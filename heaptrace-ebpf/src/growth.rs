@@ -8,7 +8,7 @@ use heaptrace_common::rule::Registers;
 use heaptrace_common::state::recording;
 
 use crate::arch::{self, BRK, MMAP, MPROTECT, MREMAP, MUNMAP, SHMAT, SHMDT};
-use crate::maps::{self, config, load, offset};
+use crate::maps::{self, count, load, offset};
 use crate::thread::Traced;
 use crate::kernel::{self, Task};
 use crate::walk;
@@ -86,7 +86,7 @@ pub fn system_call_entry(context: RawTracePointContext) -> u32 {
     let saved = Saved(context.arg(0));
     let Some(mut traced) = saved.traced() else { return 0 };
     if number == BRK {
-        traced.thread.old_break = kernel::read(traced.thread.mm, config!(offsets.mm_brk));
+        traced.thread.old_break = kernel::read(traced.thread.mm, offset!(mm_brk));
     } else if number == SHMAT || number == SHMDT {
         traced.thread.old_pages = kernel::read(traced.thread.mm, offset!(mm_total_vm));
     } else if number == MUNMAP || saved.argument(3) & MREMAP_DONTUNMAP == 0 {
@@ -99,9 +99,7 @@ pub fn system_call_entry(context: RawTracePointContext) -> u32 {
 
 #[raw_tracepoint]
 pub fn system_call_exit(context: RawTracePointContext) -> u32 {
-    if let Some(counters) = maps::counters() {
-        maps::add(&mut counters.system_calls, 1);
-    }
+    count!(system_calls);
     let saved = Saved(context.arg(0));
     let number = saved.register(arch::SYSCALL_NUMBER) as u32;
     if matches!(number, MMAP | MPROTECT | MUNMAP | BRK | MREMAP | SHMAT | SHMDT)

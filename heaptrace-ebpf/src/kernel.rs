@@ -6,7 +6,7 @@ use aya_ebpf::helpers;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::Array;
 
-use crate::maps::{config, load};
+use crate::maps::{config, load, offset};
 
 #[inline(always)]
 pub fn now() -> u64 {
@@ -83,9 +83,6 @@ pub fn user_registers() -> u64 {
     unsafe { helpers::generated::bpf_task_pt_regs(helpers::generated::bpf_get_current_task_btf()) as u64 }
 }
 
-/// One on a kernel that has no `bpf_loop`. The loader sets it, and the verifier drops the other way.
-#[unsafe(no_mangle)]
-static LOOPS_OVER_MAP: u32 = 0;
 /// Its elements are never read: visiting each is a loop. The loader gives it its length.
 #[map]
 static TURNS: Array<u64> = Array::with_max_entries(1, 0);
@@ -115,7 +112,7 @@ pub fn repeat<T, F: Fn(u32, &mut T) -> i64 + Copy>(times: u32, _body: F, state: 
         if u64::from(*index) < *times { body::<F>()(*index, state) } else { 1 }
     }
 
-    if load(&LOOPS_OVER_MAP) == 0 {
+    if config!(loops_over_map) == 0 {
         // SAFETY: the helper passes `state` to `turn`, whose type matches, and keeps neither.
         unsafe { helpers::bpf_loop(times, turn::<T, F> as *mut c_void, (&raw mut *state).cast(), 0) };
     } else {
@@ -139,7 +136,7 @@ impl Task {
 
     #[inline(always)]
     pub fn leader(self) -> Self {
-        Self(read(self.0, config!(offsets.task_leader)))
+        Self(read(self.0, offset!(task_leader)))
     }
 
     #[inline(always)]
@@ -149,30 +146,30 @@ impl Task {
 
     #[inline(always)]
     pub fn mm(self) -> u64 {
-        read(self.0, config!(offsets.task_mm))
+        read(self.0, offset!(task_mm))
     }
 
     #[inline(always)]
     pub fn name(self) -> [u64; 2] {
-        read(self.0, config!(offsets.task_comm))
+        read(self.0, offset!(task_comm))
     }
 
     #[inline(always)]
     pub fn signal(self) -> u64 {
-        read(self.0, config!(offsets.task_signal))
+        read(self.0, offset!(task_signal))
     }
 
     /// Every thread of the process has begun to exit.
     #[inline(always)]
     pub fn group_is_dead(self) -> bool {
-        read::<u32>(self.signal(), config!(offsets.signal_live)) == 0
+        read::<u32>(self.signal(), offset!(signal_live)) == 0
     }
 
     /// The whole process is exiting, or about to.
     #[inline(always)]
     pub fn group_is_exiting(self) -> bool {
         const SIGNAL_GROUP_EXIT: u32 = 4;
-        read::<u32>(self.signal(), config!(offsets.signal_flags)) & SIGNAL_GROUP_EXIT != 0
+        read::<u32>(self.signal(), offset!(signal_flags)) & SIGNAL_GROUP_EXIT != 0
     }
 
     /// The thread's id in heaptrace's pid namespace, or zero if it is outside.
@@ -181,16 +178,16 @@ impl Task {
         /// The size of a `struct upid`: a number and a pointer to its namespace.
         const UPID_BYTES: u32 = 16;
         if config!(pid_namespace) == 0 {
-            return read(self.0, config!(offsets.task_pid));
+            return read(self.0, offset!(task_pid));
         }
-        let pid: u64 = read(self.0, config!(offsets.task_thread_pid));
-        let deepest: u32 = read(pid, config!(offsets.pid_level));
+        let pid: u64 = read(self.0, offset!(task_thread_pid));
+        let deepest: u32 = read(pid, offset!(pid_level));
         for level in 1..=32 {
             if level > deepest {
                 break;
             }
-            let upid = config!(offsets.pid_numbers) + level * UPID_BYTES;
-            if read::<u32>(read(pid, upid + 8), config!(offsets.namespace_inode)) == config!(pid_namespace) {
+            let upid = offset!(pid_numbers) + level * UPID_BYTES;
+            if read::<u32>(read(pid, upid + 8), offset!(namespace_inode)) == config!(pid_namespace) {
                 return read(pid, upid);
             }
         }

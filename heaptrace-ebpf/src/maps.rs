@@ -5,8 +5,9 @@ use aya_ebpf::helpers::bpf_ringbuf_output;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, CgroupArray, HashMap, PerCpuArray, ProgramArray, RingBuf};
 use heaptrace_common::event::Header;
-use heaptrace_common::guard::GuardOffsets;
+use heaptrace_common::offsets::Offsets;
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS};
+pub use heaptrace_common::shared::volatile as load;
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
 use crate::pending::Pending;
@@ -24,16 +25,26 @@ macro_rules! config {
 }
 pub(crate) use config;
 
-// SAFETY: `GuardOffsets` is plain integers.
+// SAFETY: `Offsets` is plain integers.
 #[unsafe(no_mangle)]
-pub static GUARD_OFFSETS: GuardOffsets = unsafe { core::mem::zeroed() };
+pub static OFFSETS: Offsets = unsafe { core::mem::zeroed() };
 
 macro_rules! offset {
     ($field:ident) => {
-        $crate::maps::load(&$crate::maps::GUARD_OFFSETS.$field)
+        $crate::maps::load(&$crate::maps::OFFSETS.$field)
     };
 }
 pub(crate) use offset;
+
+/// Adds one to a field of [`Counters`].
+macro_rules! count {
+    ($field:ident) => {
+        if let Some(counters) = $crate::maps::counters() {
+            $crate::maps::add(&mut counters.$field, 1);
+        }
+    };
+}
+pub(crate) use count;
 
 #[map]
 pub static EVENTS: RingBuf = RingBuf::with_byte_size(4096, 0);
@@ -51,10 +62,10 @@ pub static THREADS: HashMap<u32, Thread> = HashMap::with_max_entries(1 << 16, BP
 pub static BLANK_THREAD: Array<Thread> = Array::with_max_entries(1, 0);
 #[map]
 pub static RULES: Array<Bucket> = Array::with_max_entries(RULE_BUCKETS, BPF_F_MMAPABLE);
-pub const SENT_SLOTS: u32 = 1 << 17;
+const SENT_SLOTS: u32 = 1 << 17;
 /// The hashes of stacks that the collector has. A collision only sends a stack again.
 #[map]
-pub static SENT: Array<u64> = Array::with_max_entries(SENT_SLOTS, 0);
+static SENT: Array<u64> = Array::with_max_entries(SENT_SLOTS, 0);
 pub const COPIED_SLOTS: u32 = 1 << 16;
 /// The hashes of the pages of stack that the collector has. A collision only sends a page again.
 #[map]
@@ -65,24 +76,11 @@ pub static RECORDED: HashMap<u64, u8> = HashMap::with_max_entries(1, BPF_F_NO_PR
 /// The calls that wait while their thread makes others; see `pending::key`.
 #[map]
 pub static PARKED_CALLS: HashMap<u64, Pending> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
-/// Not zero while the far parts of copied stacks have been of no use.
-#[map]
-pub static SHORT_COPIES: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
-/// The samples that were dropped because a gate had no room for their blocks.
-#[map]
-pub static UNKEPT: Array<u64> = Array::with_max_entries(1, 0);
 #[map]
 pub static CGROUP: CgroupArray = CgroupArray::with_max_entries(1, 0);
 /// Stays empty; see `calls::allocator_call`.
 #[map]
 pub static NO_PROGRAMS: ProgramArray = ProgramArray::with_max_entries(1, 0);
-
-/// Reads a value that another thread or the loader may have changed.
-#[inline(always)]
-pub fn load<T: Copy>(place: &T) -> T {
-    // SAFETY: a reference is valid to read.
-    unsafe { core::ptr::read_volatile(place) }
-}
 
 /// Borrows a map's value for the rest of this run.
 #[inline(always)]
@@ -100,6 +98,12 @@ pub fn control() -> Option<&'static mut Control> {
 #[inline(always)]
 pub fn counters() -> Option<&'static mut Counters> {
     borrow(COUNTERS.get_ptr_mut(0))
+}
+
+/// Holds the hash of a stack or a code object that the collector has.
+#[inline(always)]
+pub fn sent(hash: u64) -> Option<&'static mut u64> {
+    borrow(SENT.get_ptr_mut((hash >> 32) as u32 % SENT_SLOTS))
 }
 
 #[inline(always)]

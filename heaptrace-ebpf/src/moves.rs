@@ -7,17 +7,17 @@
 //! Probed code is known by its contents. That needs no addresses from the collector, which would come
 //! too late for a program that moves a library as soon as it has loaded it.
 
-use aya_ebpf::bindings::{BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
 use aya_ebpf::helpers::generated::bpf_send_signal_thread;
 use aya_ebpf::macros::{map, raw_tracepoint};
-use aya_ebpf::maps::{Array, HashMap, LruHashMap, RingBuf};
+use aya_ebpf::maps::{HashMap, LruHashMap, RingBuf};
 use aya_ebpf::programs::RawTracePointContext;
 use heaptrace_common::guard::{NearProbes, PAGE_BYTES, PageStart, STOPPED_RING_BYTES, STRIDE_BYTES};
 
 use crate::arch::{self, MMAP, MPROTECT, MREMAP, MUNMAP, PKEY_MPROTECT, SHMAT};
 use crate::growth::{MAP_ANONYMOUS, MAP_FIXED, Saved};
 use crate::kernel::{self, Task};
-use crate::maps::{PROCESSES, borrow, load, offset};
+use crate::maps::{self, PROCESSES, borrow, load, offset};
 
 /// The pages within a stride of a probe.
 #[map]
@@ -25,9 +25,6 @@ static PROBED_PAGES: HashMap<PageStart, NearProbes> = HashMap::with_max_entries(
 /// By the low half of their inode's number.
 #[map]
 static PROBED_FILES: HashMap<u32, u8> = HashMap::with_max_entries(1 << 14, BPF_F_NO_PREALLOC);
-/// A longer range is too large to be a probed file's code, and is not searched.
-#[map]
-static LONGEST_CODE: Array<u64> = Array::with_max_entries(1, BPF_F_MMAPABLE);
 /// By address space, where probed code was last taken away.
 #[map]
 static VACATED: LruHashMap<u64, Vacated> = LruHashMap::with_max_entries(256, 0);
@@ -117,7 +114,7 @@ fn moves_code(saved: Saved, number: u32, mm: u64) -> bool {
     if is_filled && borrow(VACATED.get_ptr_mut(mm)).is_some_and(|it| start < it.end && end > it.start && now_ns < it.until_ns) {
         return true;
     }
-    if !is_at_stake || LONGEST_CODE.get(0).is_none_or(|longest| length.wrapping_sub(1) >= load(longest)) {
+    if !is_at_stake || maps::control().is_none_or(|control| length.wrapping_sub(1) >= load(&control.longest_code)) {
         return false;
     }
     let mut change = Change { start, length, code_end: 0 };

@@ -5,10 +5,10 @@
 //! interrupted by a signal, or switched to another coroutine. The stack tells which.
 
 use heaptrace_common::probe::Cookie;
-use heaptrace_common::rule::{Base, Registers, Step, rule_space};
+use heaptrace_common::rule::{ADDRESS_BITS, Base, Registers, Step, rule_space};
 use heaptrace_common::state::recording;
 
-use crate::maps::{self, PARKED_CALLS, borrow, config, load};
+use crate::maps::{self, PARKED_CALLS, borrow, config, count, load};
 use crate::thread::{Thread, Traced};
 use crate::{arch, kernel, returns, walk};
 
@@ -68,15 +68,6 @@ pub struct Search {
 
 const UNDECIDED: u64 = 4;
 const NO_RULE: u64 = 5;
-/// arm64 signs return addresses in the bits above these.
-const ADDRESS_BITS: u64 = (1 << 48) - 1;
-
-#[inline(always)]
-pub fn count_unfinished() {
-    if let Some(counters) = maps::counters() {
-        maps::add(&mut counters.unfinished_calls, 1);
-    }
-}
 
 /// Of a function that has just been entered, or is about to return.
 #[inline(always)]
@@ -208,7 +199,7 @@ fn park(traced: &mut Traced, is_open: bool) {
     let call = if is_open { &traced.thread.open_call } else { &traced.thread.call };
     let key = key(traced, call.sp, is_open);
     if borrow(PARKED_CALLS.get_ptr_mut(key)).is_some_and(|earlier| earlier.cookie == call.cookie) {
-        count_unfinished();
+        count!(unfinished_calls);
     }
     if PARKED_CALLS.insert(key, call, 0).is_err() {
         maps::count_loss(traced.control);
@@ -245,7 +236,7 @@ pub fn make_room_for_open(traced: &mut Traced, cookie: Cookie) {
         if sp != open.sp {
             park_open(traced);
         } else if cookie == open.cookie {
-            count_unfinished();
+            count!(unfinished_calls);
         }
     }
 }
@@ -302,7 +293,7 @@ fn unpark(traced: &mut Traced, by_return_probe: bool, entry_sp: u64) -> u64 {
         returns_to == parked.return_address || returns_to == returns::trampoline(traced.thread)
     };
     if !is_it {
-        count_unfinished();
+        count!(unfinished_calls);
     } else if is_open {
         let open = &mut traced.thread.open_call;
         *open = Pending { inner_result: open.inner_result, ..*parked };

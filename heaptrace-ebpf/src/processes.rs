@@ -9,7 +9,7 @@ use heaptrace_common::event::{ProcessEvent, flag, kind};
 use heaptrace_common::state::Process;
 
 use crate::kernel::{self, Task};
-use crate::maps::{self, PROCESSES, THREADS, borrow, config, offset};
+use crate::maps::{self, PROCESSES, THREADS, borrow, config, count, offset};
 use crate::python::{INTERPRETERS, WALKERS};
 use crate::thread::passes_filter;
 
@@ -49,7 +49,7 @@ pub fn process_fork(context: RawTracePointContext) -> u32 {
     let (seed, parent_seed) = (kernel::random_word(), inherited.as_ref().map(|parent| parent.seed));
     let mut process = Process { seed, space: seed, code_pages: 0, borrowed_space: 0, matched: 0 };
     // The parent's rules hold only if it has unmapped no code since it was last looked at.
-    process.code_pages = kernel::read(child.mm(), config!(offsets.mm_exec_vm));
+    process.code_pages = kernel::read(child.mm(), offset!(mm_exec_vm));
     if let Some(inherited) = inherited
         && inherited.code_pages == process.code_pages
     {
@@ -66,8 +66,8 @@ pub fn process_fork(context: RawTracePointContext) -> u32 {
     }
     if PROCESSES.insert(pid, process, 0).is_ok() {
         announce(kind::FORK, &child, pid, seed, parent);
-    } else if let Some(counters) = maps::counters() {
-        maps::add(&mut counters.lost_processes, 1);
+    } else {
+        count!(lost_processes);
     }
     0
 }

@@ -1,7 +1,7 @@
 //! Makes sense of a stack in which return probes, ours or another tracer's, have replaced return addresses.
 
 use crate::kernel::{self, Task};
-use crate::maps::{config, offset};
+use crate::maps::offset;
 use crate::thread::Thread;
 
 /// For a frame below the stack pointer: both are on the thread's own stack, so it is gone.
@@ -16,8 +16,8 @@ pub fn has_been_left(thread: &Thread, frame: u64) -> bool {
     if sp.wrapping_sub(signal_stack) < kernel::read(task, offset!(task_signal_stack_size)) {
         return false;
     }
-    let main: u64 = kernel::read(thread.mm, config!(offsets.mm_start_stack));
-    let other: u64 = kernel::read(task, config!(offsets.task_thread_pointer));
+    let main: u64 = kernel::read(thread.mm, offset!(mm_start_stack));
+    let other: u64 = kernel::read(task, offset!(task_thread_pointer));
     let holds_both = |top: u64, size: u64| sp < top && top - frame < size;
     holds_both(main, MAIN_STACK) || holds_both(other, OTHER_STACK)
 }

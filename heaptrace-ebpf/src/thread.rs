@@ -8,7 +8,7 @@ use heaptrace_common::state::{Control, Process};
 
 use crate::copy::StackCopy;
 use crate::kernel::{self, Task};
-use crate::maps::{self, BLANK_THREAD, CGROUP, PROCESSES, THREADS, borrow, config, load};
+use crate::maps::{self, BLANK_THREAD, CGROUP, PROCESSES, THREADS, borrow, config, load, offset};
 use crate::pending::{Pending, Search};
 
 pub const WINDOW_WORDS: usize = 64;
@@ -83,7 +83,7 @@ impl Traced {
     /// at every allocation is soon enough, and needs no probe where debuggers put their breakpoint.
     #[inline(always)]
     pub fn notice_unmapped_code(&mut self) {
-        let pages: u64 = kernel::read(self.thread.mm, config!(offsets.mm_exec_vm));
+        let pages: u64 = kernel::read(self.thread.mm, offset!(mm_exec_vm));
         let before = load(&self.process.code_pages);
         if pages != before {
             if pages < before || self.process.borrowed_space != 0 {

@@ -9,7 +9,7 @@ use heaptrace_common::runtime::{KEY_LENGTH_SHIFT, STACK_WORDS, is_special};
 use heaptrace_common::state::{Control, Process};
 
 use crate::{copy, kernel, python, runtime};
-use crate::maps::{self, RULES, SENT, SENT_SLOTS, SHORT_COPIES, borrow, config, load};
+use crate::maps::{self, RULES, config, load};
 use crate::thread::{StackRecord, Thread, Traced, WINDOW_WORDS};
 
 /// Walks from the registers in the thread's record, makes sure that the collector has the stack,
@@ -55,7 +55,7 @@ fn walk_and_send(traced: &mut Traced) {
     thread.record.head.header.kind = kind::STACK;
     if thread.record.head.ending == ending::UNFINISHED {
         if load(&traced.control.no_pages) == 0
-            && copy::send_pages(thread, SHORT_COPIES.get(0).is_some_and(|wanted| load(wanted) != 0))
+            && copy::send_pages(thread, load(&traced.control.short_copies) != 0)
             && send_stack(thread, frames, BPF_RB_FORCE_WAKEUP)
         {
             thread.event.header.flags |= flag::UNFINISHED_STACK;
@@ -67,7 +67,7 @@ fn walk_and_send(traced: &mut Traced) {
     thread.record.head.hash = hash;
     thread.event.stack = hash;
     // The mark comes after the record, so a thread that sees it sends its event after the record too.
-    if let Some(sent) = borrow(SENT.get_ptr_mut((hash >> 32) as u32 % SENT_SLOTS))
+    if let Some(sent) = maps::sent(hash)
         && load(sent) != hash
         && send_stack(thread, frames, if thread.has_keys == 0 { BPF_RB_NO_WAKEUP } else { BPF_RB_FORCE_WAKEUP })
     {
@@ -143,13 +143,7 @@ fn step(_: u32, thread: &mut &mut Thread) -> i64 {
 #[inline(always)]
 pub fn find_rule(space: u64, pc: u64) -> Option<Rule> {
     let (key, index) = rule_key(space, pc);
-    for slot in &RULES.get(index)?.0 {
-        let rule = load(&slot[1]);
-        if load(&slot[0]) ^ rule == key {
-            return Some(Rule(rule));
-        }
-    }
-    None
+    RULES.get(index)?.find(key)
 }
 
 #[inline(always)]

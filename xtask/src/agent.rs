@@ -10,18 +10,27 @@ use anyhow::Result;
 use clap::ValueEnum;
 use heaptrace_tests::workspace;
 
-use crate::cargo::{add_target, cargo};
+use crate::cargo::add_target;
 use crate::guest::Arch;
-use crate::probes::{Args, keep, pinned_sysroot, remapped_paths};
-use crate::shell::Run;
+use crate::probes::{Args, Toolchain, keep};
+use crate::shell::{Run, note};
 
 const LINKER: [&str; 2] = ["-Clinker=rust-lld", "-Clinker-flavor=ld.lld"];
 
 pub fn run(args: Args) -> Result<()> {
-    let remapped = remapped_paths(&pinned_sysroot()?)?;
+    let toolchain = Toolchain::find(&args)?;
     let directory = workspace().join("target/agent");
     for names in Arch::value_variants().iter().map(|arch| arch.names()) {
-        add_target(names.rust)?;
+        if !args.offline {
+            add_target(names.rust)?;
+        } else if !Path::new(
+            &Command::new("rustc").args(["--print=target-libdir", "--target", names.rust]).read()?,
+        )
+        .exists()
+        {
+            note(format!("Leaving agent-{}.so alone: Rust has no library for {}", names.own, names.rust));
+            continue;
+        }
         let libc = empty_libc(&directory.join(names.rust), names.rust)?;
         let mut flags = [LINKER, ["-Ztls-model=initial-exec", "-Cforce-unwind-tables=yes"]].concat();
         // A sanitizer behind the library walks by frame pointers.
@@ -29,13 +38,10 @@ pub fn run(args: Args) -> Result<()> {
         let libraries = format!("-Lnative={}", libc.display());
         flags.extend([&libraries, "-Clink-arg=--no-as-needed", "-Clink-arg=-lc", "-Clink-arg=--as-needed"]);
         flags.extend(["-Clink-arg=-Bsymbolic", "-Clink-arg=-znodelete", "-Clink-arg=--hash-style=both"]);
-        flags.extend(remapped.iter().map(String::as_str));
         let agent = |subcommand| {
-            let mut command = cargo(subcommand);
-            command.args(["--quiet", "--locked", "--package=heaptrace-agent", "--profile=agent"]);
+            let mut command = toolchain.cargo(subcommand, &flags);
+            command.args(["--package=heaptrace-agent", "--profile=agent"]);
             command.args(["--target", names.rust, "--target-dir"]).arg(&directory);
-            command.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-            command.env("CARGO_INCREMENTAL", "0");
             command
         };
         agent("build").run()?;

@@ -23,26 +23,34 @@ pub struct Args {
     /// Write nothing: lint the source, and fail if a committed object differs from it
     #[arg(long)]
     pub check: bool,
+    /// Download nothing: use the Rust that is installed, whatever its version, and the bpf-linker on PATH
+    #[arg(long)]
+    pub offline: bool,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let sysroot = pinned_sysroot()?;
-    let (linker, remapped) = (linker(&sysroot)?, remapped_paths(&sysroot)?);
+    let toolchain = Toolchain::find(&args)?;
+    let linker = if args.offline { "bpf-linker".into() } else { linker(&toolchain.sysroot)? };
     for arch in ["x86_64", "aarch64"] {
-        let mut flags = vec![format!("--cfg=bpf_target_arch=\"{arch}\""), "-Clink-arg=--btf".into()];
-        flags.push(format!("-Clinker={}", linker.display()));
-        flags.extend(remapped.iter().cloned());
+        let own = [format!("--cfg=bpf_target_arch=\"{arch}\""), format!("-Clinker={}", linker.display())];
         let directory = workspace().join("target/probes").join(arch);
         let bpf = |subcommand| {
-            let mut command = cargo(subcommand);
-            command.args(["--quiet", "--locked", "--package=heaptrace-ebpf", "--profile=bpf"]);
+            let mut command = toolchain.cargo(subcommand, &[&own[0], "-Clink-arg=--btf", &own[1]]);
+            command.args(["--package=heaptrace-ebpf", "--profile=bpf"]);
             command.args(["-Zbuild-std=core", "--target", TARGET, "--target-dir"]).arg(&directory);
-            command.env("RUSTC_BOOTSTRAP", "1").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-            command.env("CARGO_INCREMENTAL", "0").env("LD_LIBRARY_PATH", sysroot.join("lib"));
+            command.env("LD_LIBRARY_PATH", toolchain.sysroot.join("lib"));
             command
         };
         bpf("build").run()?;
-        keep(&directory.join(TARGET).join("bpf/heaptrace-ebpf"), &format!("{arch}.o"), &args, "probes")?;
+        // BTF is made from the debug information. The loader needs neither that nor BTF's relocations.
+        let (built, stripped) =
+            (directory.join(TARGET).join("bpf/heaptrace-ebpf"), directory.join("stripped.o"));
+        toolchain
+            .objcopy()?
+            .args(["--strip-debug", "--remove-section=.rel.BTF*"])
+            .args([&built, &stripped])
+            .run()?;
+        keep(&stripped, &format!("{arch}.o"), &args, "probes")?;
         if args.check {
             bpf("clippy").args(["--", "-D", "warnings"]).run()?;
         }
@@ -50,25 +58,51 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// That of the one compiler whose output is committed, with its sources.
-pub fn pinned_sysroot() -> Result<PathBuf> {
-    let version = Command::new("rustc").arg("--version").read()?;
-    ensure!(
-        version.split(' ').nth(1) == Some(RUST),
-        "the committed objects are built with Rust {RUST}, not {version}; run `cargo +{RUST} xtask`"
-    );
-    let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
-    if !sysroot.join(RUST_SOURCES).exists() {
-        Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
-    }
-    Ok(sysroot)
+/// The compiler, with its sources. Unless it is `--offline`, it is the one whose output is committed.
+pub struct Toolchain {
+    sysroot: PathBuf,
+    is_offline: bool,
+    /// The flags that keep this machine's paths out of an object.
+    remapped: [String; 3],
 }
 
-/// The flags that keep this machine's paths out of an object.
-pub fn remapped_paths(sysroot: &Path) -> Result<[String; 3]> {
-    let sources =
-        [(workspace(), "heaptrace"), (&sysroot.join(RUST_SOURCES), "rust"), (&registry()?, "crates")];
-    Ok(sources.map(|(path, name)| format!("--remap-path-prefix={}={name}", path.display())))
+impl Toolchain {
+    pub fn find(args: &Args) -> Result<Self> {
+        let version = Command::new("rustc").arg("--version").read()?;
+        ensure!(
+            args.offline || version.split(' ').nth(1) == Some(RUST),
+            "the committed objects are built with Rust {RUST}, not {version}; run `cargo +{RUST} xtask`"
+        );
+        let sysroot = PathBuf::from(Command::new("rustc").args(["--print", "sysroot"]).read()?);
+        let (library, crates) = (sysroot.join(RUST_SOURCES), registry(args.offline)?);
+        if !args.offline && !library.exists() {
+            Command::new("rustup").args(["component", "add", "rust-src"]).run()?;
+        }
+        let sources = [(workspace(), "heaptrace"), (&library, "rust"), (&crates, "crates")];
+        let remapped = sources.map(|(path, name)| format!("--remap-path-prefix={}={name}", path.display()));
+        Ok(Self { sysroot, is_offline: args.offline, remapped })
+    }
+
+    /// `cargo SUBCOMMAND`, which gives rustc these flags and lets it use unstable features.
+    pub fn cargo(&self, subcommand: &str, flags: &[&str]) -> Command {
+        let flags = [flags.join("\x1f"), self.remapped.join("\x1f")].join("\x1f");
+        let mut command = cargo(subcommand);
+        command.args(["--quiet", "--locked"]).args(self.is_offline.then_some("--offline"));
+        command
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CARGO_ENCODED_RUSTFLAGS", flags)
+            .env("CARGO_INCREMENTAL", "0");
+        command
+    }
+
+    /// The compiler's own, which a distribution's build of Rust may leave to LLVM's package.
+    fn objcopy(&self) -> Result<Command> {
+        let libraries = PathBuf::from(Command::new("rustc").arg("--print=target-libdir").read()?);
+        let own = libraries.with_file_name("bin/rust-objcopy");
+        let mut command = Command::new(if own.exists() { own } else { "llvm-objcopy".into() });
+        command.env("LD_LIBRARY_PATH", self.sysroot.join("lib"));
+        Ok(command)
+    }
 }
 
 /// Puts what `task` has built among the committed objects, or compares it with the one that is there.
@@ -82,8 +116,11 @@ pub fn keep(built: &Path, name: &str, args: &Args, task: &str) -> Result<()> {
 }
 
 /// The directory into which cargo unpacks crates.
-fn registry() -> Result<PathBuf> {
-    let metadata = cargo("metadata").args(["--format-version=1", "--locked"]).read()?;
+fn registry(is_offline: bool) -> Result<PathBuf> {
+    let metadata = cargo("metadata")
+        .args(["--format-version=1", "--locked"])
+        .args(is_offline.then_some("--offline"))
+        .read()?;
     let metadata: serde_json::Value = serde_json::from_str(&metadata)?;
     let mut packages = metadata["packages"].as_array().into_iter().flatten();
     let manifest =

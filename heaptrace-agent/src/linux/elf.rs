@@ -109,6 +109,15 @@ pub fn find_anywhere(name: &CStr) -> Option<usize> {
     find_object(|object| object.find(name)).map(|symbol| symbol.address)
 }
 
+/// glibc exports the first function of these, and links the second into each program.
+pub fn at_fork(before: extern "C" fn(), in_child: extern "C" fn()) {
+    type Register = extern "C" fn(extern "C" fn(), usize, extern "C" fn(), usize);
+    if let Some(found) = [c"__register_atfork", c"pthread_atfork"].into_iter().find_map(find_next) {
+        // SAFETY: both take three handlers, which may be null, and the first also an owner, which may be too.
+        unsafe { core::mem::transmute::<usize, Register>(found.address)(before, 0, in_child, 0) }
+    }
+}
+
 impl Object<'_> {
     /// A library has its file's header at its base.
     fn at(base: usize) -> Option<Self> {

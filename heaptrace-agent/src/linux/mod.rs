@@ -2,14 +2,12 @@
 //!
 //! The calls bypass libc, whose functions set `errno`, can be cancelled, and may be another library's.
 
+pub mod clock;
 pub mod elf;
 pub mod seccomp;
 
 use core::ffi::{CStr, c_char};
-use core::sync::atomic::Ordering::Relaxed;
-use core::sync::atomic::{AtomicU32, AtomicUsize};
-
-use crate::arch;
+use core::sync::atomic::AtomicU32;
 
 /// The smallest that any processor has.
 pub const PAGE: usize = 4096;
@@ -18,9 +16,9 @@ pub const SEGMENT_ALIGNMENT: usize = 64 << 10;
 
 /// The error is an `errno`.
 fn call<const N: usize>(number: libc::c_long, given: [usize; N]) -> Result<usize, i32> {
-    let arguments = core::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
+    let [a, b, c, d, e, f] = core::array::from_fn(|index| given.get(index).copied().unwrap_or(0));
     // SAFETY: the functions of this file pass only their own memory, or are unsafe themselves.
-    match unsafe { arch::system_call(number, arguments) } {
+    match unsafe { syscalls::raw::syscall6(number as usize, a, b, c, d, e, f) } as isize {
         error @ -4095..0 => Err(-error as i32),
         result => Ok(result as usize),
     }
@@ -42,40 +40,6 @@ pub fn tid() -> u32 {
     call(libc::SYS_gettid, []).unwrap_or(0) as u32
 }
 
-/// The kernel's own `clock_gettime`, or zero.
-static VDSO_CLOCK: AtomicUsize = AtomicUsize::new(0);
-
-pub fn find_clock() {
-    let found = [c"__vdso_clock_gettime", c"__kernel_clock_gettime"].into_iter().find_map(elf::find_anywhere);
-    VDSO_CLOCK.store(found.unwrap_or(0), Relaxed);
-}
-
-#[inline(always)]
-pub fn now_ns() -> u64 {
-    read_clock(libc::CLOCK_MONOTONIC)
-}
-
-/// It changes with each of the kernel's ticks, and is far quicker to read than the time.
-#[inline(always)]
-pub fn tick() -> u32 {
-    read_clock(libc::CLOCK_MONOTONIC_COARSE) as u32
-}
-
-#[inline(always)]
-fn read_clock(clock: libc::clockid_t) -> u64 {
-    let (mut time, clock) = ([0usize; 2], clock as usize);
-    match VDSO_CLOCK.load(Relaxed) {
-        0 => drop(call(libc::SYS_clock_gettime, [clock, out(&mut time)])),
-        // SAFETY: that function takes a clock and a `timespec`.
-        found => drop(unsafe {
-            core::mem::transmute::<usize, extern "C" fn(usize, &mut [usize; 2]) -> i32>(found)(
-                clock, &mut time,
-            )
-        }),
-    }
-    time[0] as u64 * 1_000_000_000 + time[1] as u64
-}
-
 /// Waits until `word` is woken, unless it differs from `value`. The time is under a second.
 pub fn wait(word: &AtomicU32, value: u32, nanoseconds: usize) {
     let _ =
@@ -84,10 +48,6 @@ pub fn wait(word: &AtomicU32, value: u32, nanoseconds: usize) {
 
 pub fn wake(word: &AtomicU32) {
     let _ = call(libc::SYS_futex, [address(word), libc::FUTEX_WAKE as _, 1]);
-}
-
-pub fn nap() {
-    back_off(0);
 }
 
 /// Sleeps longer as a wait goes on, since many threads that kept waking would take the processors from heaptrace.
@@ -239,15 +199,6 @@ pub fn environment() -> Option<impl Iterator<Item = &'static [u8]>> {
     }
 }
 
-/// glibc exports the first function of these, and links the second into each program.
-pub fn at_fork(before: extern "C" fn(), in_child: extern "C" fn()) {
-    type Register = extern "C" fn(extern "C" fn(), usize, extern "C" fn(), usize);
-    if let Some(found) = [c"__register_atfork", c"pthread_atfork"].into_iter().find_map(elf::find_next) {
-        // SAFETY: both take three handlers, which may be null, and the first also an owner, which may be too.
-        unsafe { core::mem::transmute::<usize, Register>(found.address)(before, 0, in_child, 0) }
-    }
-}
-
 /// The device and the inode of a descriptor that is open for writing.
 pub fn writable_file(descriptor: i32) -> Option<(u64, u64)> {
     #[cfg(not(target_arch = "arm"))]
@@ -277,7 +228,7 @@ pub fn write_all(descriptor: i32, mut bytes: &[u8]) -> Result<(), Option<i32>> {
     while !bytes.is_empty() {
         match call(libc::SYS_write, [descriptor as _, bytes.as_ptr().expose_provenance(), bytes.len()]) {
             Ok(written) => bytes = bytes.get(written..).unwrap_or_default(),
-            Err(libc::EAGAIN | libc::EINTR) => nap(),
+            Err(libc::EAGAIN | libc::EINTR) => back_off(0),
             Err(libc::EPIPE) => return Err(Some(libc::SIGPIPE)),
             Err(error) => return Err((error == libc::EFBIG).then_some(libc::SIGXFSZ)),
         }
@@ -295,16 +246,8 @@ fn read<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
     buffer.get(..read.ok()?)
 }
 
-fn read_line<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
+pub fn read_line<'a>(path: &CStr, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
     read(path, buffer)?.split(|byte| *byte == b'\n').next()
-}
-
-pub fn statm(buffer: &mut [u8]) -> Option<&[u8]> {
-    read_line(c"/proc/self/statm", buffer)
-}
-
-pub fn process_name(buffer: &mut [u8]) -> Option<&[u8]> {
-    read_line(c"/proc/self/comm", buffer)
 }
 
 /// For work that calls libc.

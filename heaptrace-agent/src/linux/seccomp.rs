@@ -7,7 +7,7 @@ use core::sync::atomic::AtomicU32;
 
 use heaptrace_common::preload::SESSION_KEY;
 
-use super::{PAGE, SEGMENT_ALIGNMENT};
+use super::{PAGE, SEGMENT_ALIGNMENT, clock};
 
 /// Gives the number of filters that the calls have passed. It is for the start of a program only, when the loader
 /// has just opened files too.
@@ -29,7 +29,7 @@ fn make_every_call() -> Option<()> {
     super::wait(&word, 1, 1);
     super::wake(&word);
     super::is_readable(super::address(&word));
-    core::hint::black_box((super::tid(), super::now_ns(), super::tick()));
+    core::hint::black_box((super::tid(), clock::now_ns(), clock::tick()));
     let room = super::allocate(2 * SEGMENT_ALIGNMENT)?;
     let at = room.next_multiple_of(SEGMENT_ALIGNMENT);
     // SAFETY: the room was mapped just now, and nothing else knows of it.

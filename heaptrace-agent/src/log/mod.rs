@@ -12,11 +12,11 @@ use heaptrace_common::probe::{Function, Role};
 
 use self::sizes::{Size, Sizes};
 use crate::arch::Frame;
-use crate::calls::{self, Request};
+use crate::forward::{self, Request};
 use crate::hooks::{self, Hook};
 use crate::linux::{self, BlockedSignals, elf};
 use crate::lock::Lock;
-use crate::{exports, thread};
+use crate::thread;
 
 const DEPTH: usize = 32;
 
@@ -30,7 +30,7 @@ struct Log {
     /// Of the process that the figures are of. A child of `vfork` has its heap, and so its figures.
     pid: u32,
     /// Zero after a fork.
-    own_mark: Option<&'static AtomicU32>,
+    unforked: Option<&'static AtomicU32>,
     /// Every other process names itself before each record, and this one after.
     first_pid: u32,
     sizes: Sizes,
@@ -42,7 +42,7 @@ struct Log {
 static LOG: Lock<Log> = Lock::new(Log {
     file: None,
     pid: 0,
-    own_mark: None,
+    unforked: None,
     first_pid: 0,
     sizes: Sizes::new(),
     live: Size { requested: 0, usable: 0 },
@@ -105,9 +105,9 @@ pub fn is_on() -> bool {
 }
 
 /// False if the descriptor is not open.
-pub fn start(own_mark: &'static AtomicU32) -> bool {
+pub fn start(unforked: &'static AtomicU32) -> bool {
     let mut log = LOG.lock();
-    log.own_mark = Some(own_mark);
+    log.unforked = Some(unforked);
     log.file = linux::writable_file(LOG_DESCRIPTOR);
     IS_ON.store(log.file.is_some(), Relaxed);
     is_on()
@@ -139,7 +139,7 @@ pub extern "C" fn finish() {
 /// The names of the frames outside this library.
 struct Backtrace {
     names: *const *const c_char,
-    frames: core::ops::Range<usize>,
+    count: usize,
 }
 
 impl Backtrace {
@@ -162,18 +162,18 @@ impl Backtrace {
             .position(|address| address | 1 == caller | 1 && !hooks::is_ours(*address))?;
         let count = (count - first).min(DEPTH);
         let names = name(addresses[first..].as_ptr(), count as c_int);
-        (!names.is_null()).then_some(Self { names, frames: 0..count })
+        (!names.is_null()).then_some(Self { names, count })
     }
 
     fn names(&self) -> impl Iterator<Item = &[u8]> {
         // SAFETY: there is a string for each frame.
-        self.frames.clone().map(|index| unsafe { CStr::from_ptr(*self.names.add(index)) }.to_bytes())
+        (0..self.count).map(|index| unsafe { CStr::from_ptr(*self.names.add(index)) }.to_bytes())
     }
 }
 
 impl Drop for Backtrace {
     fn drop(&mut self) {
-        exports::plain_free(self.names.expose_provenance(), 0, 0);
+        hooks::get(hooks::FREE).call([self.names.expose_provenance(), 0, 0, 0, 0, 0]);
     }
 }
 
@@ -184,9 +184,9 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
     let old = request.block;
     if thread.is_logging.get()
         || cookie.heap_ending().is_some()
-        || (cookie.is(Role::Free) && (old == 0 || calls::is_passed_on(frame, old)))
+        || (cookie.is(Role::Free) && (old == 0 || forward::is_passed_on(frame, old)))
     {
-        return calls::call(hook, frame);
+        return forward::call(hook, frame);
     }
     if cookie.is(Role::Free) {
         record(|log| {
@@ -194,7 +194,7 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
             write!(log.text, "+ free -{} {old:#x}", size.unwrap_or_default().requested)?;
             log.end_line(Function::Free, format_args!(""), size.is_none())
         });
-        return calls::call_with(hook, frame, old);
+        return forward::call_with(hook, frame, old);
     }
     // Another thread can have the old address before this call returns.
     let mut old_size = None;
@@ -205,7 +205,7 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
         });
     }
     thread.last_result.set(0);
-    let result = calls::call_with(hook, frame, old);
+    let result = forward::call_with(hook, frame, old);
     let address = request.new_block(cookie, frame, result);
     // A helper of the allocator's has called another of its functions, which was logged.
     let is_logged = thread.last_result.replace(!address) == !address && address != 0;
@@ -267,9 +267,9 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
 fn record(fill: impl FnOnce(&mut Log) -> fmt::Result) {
     let blocked = BlockedSignals::new();
     let log = &mut *LOG.lock();
-    let is_new = log.pid == 0 || log.own_mark.is_some_and(|mark| mark.swap(1, Relaxed) == 0);
+    let is_new = log.pid == 0 || log.unforked.is_some_and(|mark| mark.swap(1, Relaxed) == 0);
     if is_new {
-        // A forked child's books start empty. Its copy of the old ones may be half written.
+        // A forked child's figures start empty. Its copy of the old table may be half written.
         (log.pid, log.sizes, log.live, log.calls) = (linux::pid(), Sizes::new(), Size::default(), [0; _]);
         log.first_pid = linux::first_user(LOG_DESCRIPTOR);
     }
@@ -282,7 +282,7 @@ fn record(fill: impl FnOnce(&mut Log) -> fmt::Result) {
         if is_new {
             log.counts("INIT")?;
             write!(log.text, "# PID {pid}\n# NAME ")?;
-            log.text.line(linux::process_name(&mut [0; 32]).unwrap_or_default());
+            log.text.line(linux::read_line(c"/proc/self/comm", &mut [0; 32]).unwrap_or_default());
             writeln!(log.text, "# DEPTH {DEPTH}")?;
         }
         fill(log)?;
@@ -301,11 +301,8 @@ fn record(fill: impl FnOnce(&mut Log) -> fmt::Result) {
 
 impl Log {
     fn subtract(&mut self, size: Size) {
-        let Size { requested, usable } = self.live;
-        self.live = Size {
-            requested: requested.saturating_sub(size.requested),
-            usable: usable.saturating_sub(size.usable),
-        };
+        self.live.requested = self.live.requested.saturating_sub(size.requested);
+        self.live.usable = self.live.usable.saturating_sub(size.usable);
     }
 
     fn remove(&mut self, block: usize) -> Option<Size> {
@@ -316,7 +313,7 @@ impl Log {
         self.calls[function as usize] += 1;
         let mark = if is_foreign { " !f" } else { "" };
         write!(self.text, " [{}:{}]{details}{mark} #", self.live.requested, self.live.usable)?;
-        self.text.line(linux::statm(&mut [0; 128]).unwrap_or(b"0 0 0 0 0 0 0"));
+        self.text.line(linux::read_line(c"/proc/self/statm", &mut [0; 128]).unwrap_or(b"0 0 0 0 0 0 0"));
         Ok(())
     }
 

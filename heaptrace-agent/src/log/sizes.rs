@@ -1,5 +1,10 @@
 //! The sizes of the live blocks, in memory of the library's own.
 
+use core::alloc::{GlobalAlloc, Layout};
+use core::mem::ManuallyDrop;
+
+use hashbrown::HashTable;
+
 use crate::linux;
 
 #[derive(Clone, Copy, Default)]
@@ -8,78 +13,45 @@ pub struct Size {
     pub usable: u64,
 }
 
-#[derive(Clone, Copy)]
-struct Slot {
-    /// Zero if the slot is empty. The complement is no pointer to the block.
-    complement: usize,
-    size: Size,
-}
+/// By a block's complement, which is no pointer to it. A forked child's may be half written, so none is ever dropped.
+pub struct Sizes(ManuallyDrop<HashTable<(usize, Size)>>);
 
-/// Open addressing, with linear probing.
-pub struct Sizes {
-    slots: &'static mut [Slot],
-    count: usize,
+fn hash(complement: usize) -> u64 {
+    heaptrace_common::mix(0, complement as u64)
 }
 
 impl Sizes {
     pub const fn new() -> Self {
-        Self { slots: &mut [], count: 0 }
-    }
-
-    fn home(&self, complement: usize) -> usize {
-        (heaptrace_common::mix(0, complement as u64) >> 20) as usize & (self.slots.len() - 1)
-    }
-
-    fn place(&self, complement: usize) -> usize {
-        let mut at = self.home(complement);
-        while ![0, complement].contains(&self.slots[at].complement) {
-            at = (at + 1) & (self.slots.len() - 1);
-        }
-        at
+        Self(ManuallyDrop::new(HashTable::new()))
     }
 
     /// With no memory to grow into, the block's free will be marked as that of an unknown one.
     pub fn insert(&mut self, block: usize, size: Size) {
-        if 2 * self.count >= self.slots.len() && self.grow().is_none() {
-            return;
+        if self.0.try_reserve(1, |it| hash(it.0)).is_ok() {
+            self.0.entry(hash(!block), |it| it.0 == !block, |it| hash(it.0)).insert((!block, size));
         }
-        let at = self.place(!block);
-        self.count += usize::from(self.slots[at].complement == 0);
-        self.slots[at] = Slot { complement: !block, size };
-    }
-
-    fn grow(&mut self) -> Option<()> {
-        let length = (2 * self.slots.len()).max(1 << 10);
-        let memory = linux::allocate(length * size_of::<Slot>())?;
-        // SAFETY: the memory is new, and zeros are empty slots.
-        let old = core::mem::replace(&mut self.slots, unsafe {
-            core::slice::from_raw_parts_mut(memory as _, length)
-        });
-        for slot in old.iter().filter(|slot| slot.complement != 0) {
-            self.slots[self.place(slot.complement)] = *slot;
-        }
-        if !old.is_empty() {
-            // SAFETY: this was the only reference to it.
-            unsafe { linux::unmap(old.as_ptr().addr(), size_of_val(old)) };
-        }
-        Some(())
     }
 
     pub fn remove(&mut self, block: usize) -> Option<Size> {
-        let mask = self.slots.len().checked_sub(1)?;
-        let mut hole = self.place(!block);
-        let size = (self.slots[hole].complement != 0).then_some(self.slots[hole].size)?;
-        self.count -= 1;
-        let mut next = (hole + 1) & mask;
-        while self.slots[next].complement != 0 {
-            if next.wrapping_sub(self.home(self.slots[next].complement)) & mask
-                >= next.wrapping_sub(hole) & mask
-            {
-                (self.slots[hole], hole) = (self.slots[next], next);
-            }
-            next = (next + 1) & mask;
-        }
-        self.slots[hole].complement = 0;
+        let ((_, size), _) = self.0.find_entry(hash(!block), |it| it.0 == !block).ok()?.remove();
         Some(size)
+    }
+}
+
+/// Only that table uses it.
+#[global_allocator]
+static PAGES: Pages = Pages;
+
+struct Pages;
+
+// SAFETY: each block is a mapping of its own, and the table asks for no larger alignment than a page's.
+unsafe impl GlobalAlloc for Pages {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        linux::allocate(layout.size()).unwrap_or(0) as *mut u8
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the caller is done with it.
+        unsafe { linux::unmap(block.addr(), layout.size()) }
     }
 }

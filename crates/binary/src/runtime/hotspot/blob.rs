@@ -76,7 +76,7 @@ impl<'a> Blob<'a> {
 
     /// A frame that is to be deoptimized returns here, and keeps its real return address within itself.
     pub fn is_deopt_handler(&self, pc: u64) -> bool {
-        self.layout.compiled_deopt_handlers.iter().any(|handler| self.place(*handler) == Some(pc))
+        self.layout.format.compiled_deopt_handlers.iter().any(|handler| self.place(*handler) == Some(pc))
     }
 
     pub fn method(&self) -> Option<u64> {
@@ -86,7 +86,7 @@ impl<'a> Blob<'a> {
     fn tables(&self) -> Option<Tables> {
         let after = |base: u64, field| Some(base.wrapping_add_signed(self.int(field)?.into()));
         let word = |field| self.memory.word(self.address, field);
-        Some(match self.layout.debug_info {
+        Some(match self.layout.format.debug_info {
             DebugInfo::Within { scopes, metadata, calls, calls_end } => {
                 let calls = after(self.address, calls)?..after(self.address, calls_end)?;
                 Tables { scopes: word(scopes)?..calls.start, calls, methods: after(self.address, metadata)? }
@@ -106,7 +106,7 @@ impl<'a> Blob<'a> {
 
     /// Where the innermost scope of the call that returns to `pc` is described.
     fn scope_at(&self, pc: u64, tables: &Tables) -> Option<u32> {
-        let offset = u32::try_from(pc.checked_sub(self.place(self.layout.blob_code)?)?).ok()?;
+        let offset = u32::try_from(pc.checked_sub(self.place(self.layout.format.blob_code)?)?).ok()?;
         let calls =
             self.memory.bytes(tables.calls.start, tables.calls.end.checked_sub(tables.calls.start)?)?;
         let field =
@@ -132,7 +132,7 @@ impl<'a> Blob<'a> {
         while scope != 0 {
             let start = tables.scopes.start.checked_add(scope.into())?;
             let bytes = self.memory.bytes(start, tables.scopes.end.checked_sub(start)?.min(SCOPE_BYTES))?;
-            let mut packed = Packed { bytes: &bytes, excluded: self.layout.excluded_bytes };
+            let mut packed = Packed { bytes: &bytes, excluded: self.layout.format.excluded_bytes };
             // The method and the index are each one too high, so that zero can mean none, or the entry.
             let (caller, number, index) = (packed.number()?, packed.number()?, packed.number()?);
             let address = self.memory.word(tables.methods, 8 * u64::from(number.checked_sub(1)?))?;

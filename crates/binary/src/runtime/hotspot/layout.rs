@@ -91,62 +91,81 @@ impl Pointer {
     }
 }
 
-/// Offsets, unless a field says otherwise.
-pub struct Layout {
-    /// From JDK 20 on, no byte of a packed number is zero.
-    pub excluded_bytes: u8,
-    /// The address of the pointer to the list of code heaps.
-    pub heaps: u64,
-    pub list_length: u64,
-    pub list_items: u64,
-    pub heap_memory: u64,
-    pub heap_segment_map: u64,
-    pub heap_segment_bits: u64,
-    pub space_low: u64,
-    pub space_high: u64,
-    pub block_bytes: u64,
-    pub block_is_used: u64,
-    pub blob_name: u64,
-    pub blob_bytes: u64,
-    pub blob_frame_words: u64,
-    pub blob_code: Pointer,
-    pub compiled_id: u64,
-    pub compiled_method: u64,
-    pub compiled_original_pc: u64,
-    pub compiled_deopt_handlers: [Pointer; 2],
-    pub debug_info: DebugInfo,
-    pub call_bytes: u64,
-    pub call_offset: u64,
-    pub call_scope: u64,
-    pub method_constant_part: u64,
-    pub constant_part_bytes: u64,
-    pub method_bytes: u64,
-    pub method_pool: u64,
-    pub method_flags: u64,
-    pub method_code_bytes: u64,
-    pub method_name: u64,
-    pub pool_bytes: u64,
-    pub pool_class: u64,
-    /// The index of the source file's name is in the pool, or in older versions in the class.
-    pub source_file: u64,
-    pub is_source_file_in_pool: bool,
-    pub class_name: u64,
-    pub class_loader: u64,
-    /// The addresses of the pointers to the newest class loader and to the Java heap.
-    pub first_loader: u64,
-    pub java_heap: u64,
-    pub loader_next: u64,
-    pub loader_classes: u64,
-    pub heap_collections: u64,
-    pub symbol_references: u64,
-    pub symbol_length: u64,
-    pub symbol_text: u64,
+/// Each field has the first of its names that the build describes.
+macro_rules! layout {
+    ($($(#[$doc:meta])* $field:ident: $($name:literal)|+,)*) => {
+        /// Offsets, unless a field says otherwise.
+        pub struct Layout {
+            pub format: Format,
+            $($(#[$doc])* pub $field: u64,)*
+        }
+
+        impl Layout {
+            /// The error says what the build is, or lacks.
+            pub fn new(described: &Described, memory: &Peek) -> Result<Self, String> {
+                Ok(Self { format: Format::new(described, memory)?, $($field: described.any(&[$($name),+])?,)* })
+            }
+        }
+    };
 }
 
-impl Layout {
-    /// The error says what the build is, or lacks.
-    pub fn new(described: &Described, memory: &Peek) -> Result<Self, String> {
-        const SOURCE_FILE_IN_POOL: &str = "ConstantPool::_source_file_name_index";
+layout! {
+    /// The address of the pointer to the list of code heaps.
+    heaps: "CodeCache::_heaps",
+    list_length: "GrowableArrayBase::_len" | "GenericGrowableArray::_len",
+    list_items: "GrowableArray<int>::_data",
+    heap_memory: "CodeHeap::_memory",
+    heap_segment_map: "CodeHeap::_segmap",
+    heap_segment_bits: "CodeHeap::_log2_segment_size",
+    space_low: "VirtualSpace::_low",
+    space_high: "VirtualSpace::_high",
+    block_bytes: "HeapBlock",
+    block_is_used: "HeapBlock::Header::_used",
+    blob_name: "CodeBlob::_name",
+    blob_bytes: "CodeBlob::_size",
+    blob_frame_words: "CodeBlob::_frame_size",
+    compiled_id: "nmethod::_compile_id",
+    compiled_method: "nmethod::_method" | "CompiledMethod::_method",
+    compiled_original_pc: "nmethod::_orig_pc_offset",
+    call_bytes: "PcDesc",
+    call_offset: "PcDesc::_pc_offset",
+    call_scope: "PcDesc::_scope_decode_offset",
+    method_constant_part: "Method::_constMethod",
+    constant_part_bytes: "ConstMethod",
+    method_bytes: "ConstMethod::_constMethod_size",
+    method_pool: "ConstMethod::_constants",
+    method_flags: "ConstMethod::_flags" | "ConstMethod::_flags._flags",
+    method_code_bytes: "ConstMethod::_code_size",
+    method_name: "ConstMethod::_name_index",
+    pool_bytes: "ConstantPool",
+    pool_class: "ConstantPool::_pool_holder",
+    /// The index of the source file's name is in the pool, or in older versions in the class.
+    source_file: "ConstantPool::_source_file_name_index" | "InstanceKlass::_source_file_name_index",
+    class_name: "Klass::_name",
+    class_loader: "Klass::_class_loader_data",
+    /// The addresses of the pointers to the newest class loader and to the Java heap.
+    first_loader: "ClassLoaderDataGraph::_head",
+    java_heap: "Universe::_collectedHeap",
+    loader_next: "ClassLoaderData::_next",
+    loader_classes: "ClassLoaderData::_klasses",
+    heap_collections: "CollectedHeap::_total_collections",
+    symbol_references: "Symbol::_hash_and_refcount" | "Symbol::_refcount",
+    symbol_length: "Symbol::_length",
+    symbol_text: "Symbol::_body",
+}
+
+/// What differs between versions in more than its place.
+pub struct Format {
+    /// From JDK 20 on, no byte of a packed number is zero.
+    pub excluded_bytes: u8,
+    pub blob_code: Pointer,
+    pub compiled_deopt_handlers: [Pointer; 2],
+    pub debug_info: DebugInfo,
+    pub is_source_file_in_pool: bool,
+}
+
+impl Format {
+    fn new(described: &Described, memory: &Peek) -> Result<Self, String> {
         let get = |name: &str| described.any(&[name]);
         let version =
             described.any(&["Abstract_VM_Version::_vm_major_version", "VM_Version::_vm_major_version"])?;
@@ -188,49 +207,10 @@ impl Layout {
         };
         Ok(Self {
             excluded_bytes: u8::from(version >= 20),
-            heaps: get("CodeCache::_heaps")?,
-            list_length: described.any(&["GrowableArrayBase::_len", "GenericGrowableArray::_len"])?,
-            list_items: get("GrowableArray<int>::_data")?,
-            heap_memory: get("CodeHeap::_memory")?,
-            heap_segment_map: get("CodeHeap::_segmap")?,
-            heap_segment_bits: get("CodeHeap::_log2_segment_size")?,
-            space_low: get("VirtualSpace::_low")?,
-            space_high: get("VirtualSpace::_high")?,
-            block_bytes: get("HeapBlock")?,
-            block_is_used: get("HeapBlock::Header::_used")?,
-            blob_name: get("CodeBlob::_name")?,
-            blob_bytes: get("CodeBlob::_size")?,
-            blob_frame_words: get("CodeBlob::_frame_size")?,
             blob_code: pointer("CodeBlob::_code_begin", "CodeBlob::_code_offset")?,
-            compiled_id: get("nmethod::_compile_id")?,
-            compiled_method: described.any(&["nmethod::_method", "CompiledMethod::_method"])?,
-            compiled_original_pc: get("nmethod::_orig_pc_offset")?,
             compiled_deopt_handlers: [handler("_deopt_handler")?, handler("_deopt_mh_handler")?],
             debug_info,
-            call_bytes: get("PcDesc")?,
-            call_offset: get("PcDesc::_pc_offset")?,
-            call_scope: get("PcDesc::_scope_decode_offset")?,
-            method_constant_part: get("Method::_constMethod")?,
-            constant_part_bytes: get("ConstMethod")?,
-            method_bytes: get("ConstMethod::_constMethod_size")?,
-            method_pool: get("ConstMethod::_constants")?,
-            method_flags: described.any(&["ConstMethod::_flags", "ConstMethod::_flags._flags"])?,
-            method_code_bytes: get("ConstMethod::_code_size")?,
-            method_name: get("ConstMethod::_name_index")?,
-            pool_bytes: get("ConstantPool")?,
-            pool_class: get("ConstantPool::_pool_holder")?,
-            source_file: described.any(&[SOURCE_FILE_IN_POOL, "InstanceKlass::_source_file_name_index"])?,
-            is_source_file_in_pool: described.get(SOURCE_FILE_IN_POOL).is_some(),
-            class_name: get("Klass::_name")?,
-            class_loader: get("Klass::_class_loader_data")?,
-            first_loader: get("ClassLoaderDataGraph::_head")?,
-            java_heap: get("Universe::_collectedHeap")?,
-            loader_next: get("ClassLoaderData::_next")?,
-            loader_classes: get("ClassLoaderData::_klasses")?,
-            heap_collections: get("CollectedHeap::_total_collections")?,
-            symbol_references: described.any(&["Symbol::_hash_and_refcount", "Symbol::_refcount"])?,
-            symbol_length: get("Symbol::_length")?,
-            symbol_text: get("Symbol::_body")?,
+            is_source_file_in_pool: described.get("ConstantPool::_source_file_name_index").is_some(),
         })
     }
 }

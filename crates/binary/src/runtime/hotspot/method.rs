@@ -81,7 +81,7 @@ impl<'a> Method<'a> {
         let (code, length) = self.code()?;
         let rest = (8 * u64::from(words)).checked_sub(self.layout.constant_part_bytes + length)?;
         let bytes = self.memory.bytes(code + length, rest)?;
-        Packed { bytes: &bytes, excluded: self.layout.excluded_bytes }.line_at(index)
+        Packed { bytes: &bytes, excluded: self.layout.format.excluded_bytes }.line_at(index)
     }
 
     /// At this bytecode index, if that is known.
@@ -89,11 +89,10 @@ impl<'a> Method<'a> {
         let layout = self.layout;
         let class = self.symbol(self.memory.word(self.class, layout.class_name)?)?.replace('/', ".");
         let name = self.pool_symbol(self.short(self.constant_part, layout.method_name)?)?;
-        let file = self
-            .short(if layout.is_source_file_in_pool { self.pool } else { self.class }, layout.source_file)?;
+        let holder = if layout.format.is_source_file_in_pool { self.pool } else { self.class };
         Some(Frame {
             function: Some(format!("{class}.{name}")),
-            file: self.pool_symbol(file),
+            file: self.pool_symbol(self.short(holder, layout.source_file)?),
             line: index.and_then(|index| self.line(index)),
             ..Frame::default()
         })

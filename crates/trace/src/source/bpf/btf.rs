@@ -1,59 +1,16 @@
 //! Finds fields in the running kernel's structures, from its BTF. rustc cannot emit the relocations
-//! that would let the loader do this, and aya keeps its own parse private.
+//! that would let the loader do this, and aya keeps its own parse private. The crates that read BTF decode every
+//! type first, which takes 0.2 s and over 40 MiB. This only notes where each begins.
 
-use anyhow::{Context, Result, bail, ensure};
-use heaptrace_common::guard::GuardOffsets;
-use heaptrace_common::state::Offsets;
+use anyhow::{Context, Result, ensure};
+use heaptrace_common::offsets::Offsets;
 
 pub const PATH: &str = "/sys/kernel/btf/vmlinux";
 
-pub fn offsets() -> Result<(Offsets, GuardOffsets)> {
+pub fn offsets() -> Result<Offsets> {
     let data = std::fs::read(PATH).with_context(|| format!("cannot read {PATH}"))?;
     let btf = Btf::parse(&data).with_context(|| format!("cannot make sense of {PATH}"))?;
-    let thread_pointer = if cfg!(target_arch = "x86_64") { "thread.fsbase" } else { "thread.uw.tp_value" };
-    let mut guard = GuardOffsets::default();
-    for (offset, structure, path) in [
-        (&mut guard.task_parent, "task_struct", "real_parent"),
-        (&mut guard.task_signal_stack, "task_struct", "sas_ss_sp"),
-        (&mut guard.task_signal_stack_size, "task_struct", "sas_ss_size"),
-        (&mut guard.mm_probe_area, "mm_struct", "uprobes_state.xol_area"),
-        (&mut guard.probe_area_address, "xol_area", "vaddr"),
-        (&mut guard.mm_start_code, "mm_struct", "start_code"),
-        (&mut guard.mm_end_code, "mm_struct", "end_code"),
-        (&mut guard.mm_flags, "mm_struct", "flags"),
-        (&mut guard.file_inode, "file", "f_inode"),
-        (&mut guard.inode_number, "inode", "i_ino"),
-        (&mut guard.task_files, "task_struct", "files"),
-        (&mut guard.files_table, "files_struct", "fdt"),
-        (&mut guard.table_files, "fdtable", "fd"),
-        (&mut guard.inode_device, "inode", "i_rdev"),
-        (&mut guard.inode_super_block, "inode", "i_sb"),
-        (&mut guard.super_block_magic, "super_block", "s_magic"),
-        (&mut guard.mm_total_vm, "mm_struct", "total_vm"),
-        (&mut guard.task_exit_code, "task_struct", "exit_code"),
-        (&mut guard.signal_exit_code, "signal_struct", "group_exit_code"),
-        (&mut guard.signal_oom_mm, "signal_struct", "oom_mm"),
-    ] {
-        *offset = btf.offset(structure, path)?;
-    }
-    let offsets = Offsets {
-        task_pid: btf.offset("task_struct", "pid")?,
-        task_leader: btf.offset("task_struct", "group_leader")?,
-        task_thread_pid: btf.offset("task_struct", "thread_pid")?,
-        task_signal: btf.offset("task_struct", "signal")?,
-        task_mm: btf.offset("task_struct", "mm")?,
-        task_comm: btf.offset("task_struct", "comm")?,
-        task_thread_pointer: btf.offset("task_struct", thread_pointer)?,
-        signal_live: btf.offset("signal_struct", "live")?,
-        signal_flags: btf.offset("signal_struct", "flags")?,
-        mm_exec_vm: btf.offset("mm_struct", "exec_vm")?,
-        mm_start_stack: btf.offset("mm_struct", "start_stack")?,
-        mm_brk: btf.offset("mm_struct", "brk")?,
-        pid_level: btf.offset("pid", "level")?,
-        pid_numbers: btf.offset("pid", "numbers")?,
-        namespace_inode: btf.offset("pid_namespace", "ns.inum")?,
-    };
-    Ok((offsets, guard))
+    Offsets::find(|path| btf.offset(path))
 }
 
 const STRUCT: u32 = 4;
@@ -107,19 +64,17 @@ impl<'a> Btf<'a> {
         text.and_then(|text| text.strip_prefix(name.as_bytes())).is_some_and(|rest| rest.first() == Some(&0))
     }
 
-    fn offset(&self, structure: &str, path: &str) -> Result<u32> {
+    fn offset(&self, path: &str) -> Result<u32> {
+        let (structure, path) = path.split_once('.').unwrap_or_default();
         let is_it = |at: &usize| matches!(self.kind(*at), Ok((STRUCT, _))) && self.is_named(*at, structure);
         let start = self.types.iter().copied().find(is_it).map(|record| (0, record));
         let found = path.split('.').fold(start, |at, name| {
             let (offset, record) = at?;
             self.member(record, name).map(|(further, inner)| (offset + further, inner))
         });
-        match found {
-            Some((offset, _)) => Ok(offset),
-            None => {
-                bail!("this kernel's `struct {structure}` has no `{path}`; a newer heaptrace may know it")
-            }
-        }
+        found.map(|(offset, _)| offset).with_context(|| {
+            format!("this kernel's `struct {structure}` has no `{path}`; a newer heaptrace may know it")
+        })
     }
 
     /// A member's offset and the record of its type. It looks inside anonymous members.

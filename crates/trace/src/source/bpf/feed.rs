@@ -40,7 +40,7 @@ impl Feed for Rings {
         loop {
             let (queued, limit) = (queue.bytes(), queue_limit());
             // Pages of stack are the bulk of a burst, so they are the first to go.
-            switches.no_pages().store(u64::from(queued > limit / 3), Relaxed);
+            switches.no_pages.store(u64::from(queued > limit / 3), Relaxed);
             let (before, mut records) = (ring.position(), Records::default());
             if before < end && (queued < limit || all) {
                 records = Records::with_capacity(((end - before) as usize).min(BATCH_BYTES + (8 << 10)));

@@ -66,7 +66,7 @@ impl Bpf {
 
     pub fn off_switch(&self) -> OffSwitch {
         let switches = self.switches();
-        Box::new(move || switches.recording().store(recording::NOTHING, Relaxed))
+        Box::new(move || switches.recording.store(recording::NOTHING, Relaxed))
     }
 
     fn counters(&self) -> Counters {
@@ -75,7 +75,7 @@ impl Bpf {
     }
 
     fn record(&self, what: u64) {
-        self.programs.switches.recording().store(what, Relaxed);
+        self.programs.switches.recording.store(what, Relaxed);
     }
 
     fn note_interpreter(&mut self, process: Option<&Process>) {
@@ -120,7 +120,9 @@ impl Feedback for Bpf {
             Event::NewRecipe { index, recipe } => drop(self.programs.install_recipe(index, *recipe)),
             Event::RuleReplaced { space, pc, rule } => self.programs.install_rule(space, pc, rule),
             Event::Dropped { pid } => self.programs.unfollow(pid),
-            Event::ShortCopiesSuffice(suffice) => self.programs.want_short_copies(suffice),
+            Event::ShortCopiesSuffice(suffice) => {
+                self.programs.switches.short_copies.store(suffice.into(), Relaxed)
+            }
             _ => {}
         }
         Vec::new()
@@ -142,7 +144,7 @@ impl Source for Bpf {
             Control::RestartMeter { now_ns } => self.meter.restart(now_ns, self.counters()),
             Control::Pause => self.record(recording::FREES),
             Control::Resume => {
-                self.programs.switches.generation().fetch_add(1, Relaxed);
+                self.programs.switches.generation.fetch_add(1, Relaxed);
                 self.record(recording::ALL);
             }
             Control::Tick { .. } => self.programs.flush_log(),
@@ -156,7 +158,7 @@ impl Source for Bpf {
     }
 
     fn lost_events(&self) -> u64 {
-        self.programs.switches.lost_events().load(Relaxed)
+        self.programs.switches.lost_events.load(Relaxed)
     }
 
     fn recent_cost(&mut self, now_ns: u64) -> f64 {

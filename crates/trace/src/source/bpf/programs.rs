@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -16,19 +15,19 @@ use aya::programs::perf_event::{
 use aya::programs::raw_trace_point::RawTracePointLink;
 use aya::programs::{PerfEvent, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
+use aya_log::EbpfLogger;
 use aya_obj::generated::{bpf_cmd, bpf_insn, bpf_prog_type};
 use heaptrace_common::MOST_REPEATS;
 use heaptrace_common::guard::{NearProbes, PageStart, STOPPED_RING_BYTES};
 use heaptrace_common::python::Interpreter;
-use heaptrace_common::rule::{Bucket, RULE_BUCKETS, RULE_WAYS, Rule, rule_key};
+use heaptrace_common::rule::{Bucket, RULE_BUCKETS, Rule, rule_key};
 use heaptrace_common::runtime::Recipe;
 use heaptrace_common::state::{Config, Control, Counters, Process};
 
 use super::features;
 use super::host::Unavailable;
 use super::ring::Ring;
-use super::sys::{SharedWords, bpf_create};
-use crate::recording::NO_RULE;
+use super::sys::{SharedSlice, bpf_create};
 
 /// `BPF_TRACE_UPROBE_MULTI`.
 pub const UPROBE_MULTI: u32 = 48;
@@ -108,23 +107,13 @@ struct Plain<T>(T);
 unsafe impl<T: bytemuck::Pod> aya::Pod for Plain<T> {}
 
 /// The words of [`Control`], which any thread may use.
-pub struct Switches(SharedWords);
+pub struct Switches(SharedSlice<Control<AtomicU64>>);
 
-impl Switches {
-    pub fn recording(&self) -> &AtomicU64 {
-        &self.0[offset_of!(Control, recording) / 8]
-    }
+impl std::ops::Deref for Switches {
+    type Target = Control<AtomicU64>;
 
-    pub fn generation(&self) -> &AtomicU64 {
-        &self.0[offset_of!(Control, generation) / 8]
-    }
-
-    pub fn lost_events(&self) -> &AtomicU64 {
-        &self.0[offset_of!(Control, lost_events) / 8]
-    }
-
-    pub fn no_pages(&self) -> &AtomicU64 {
-        &self.0[offset_of!(Control, no_pages) / 8]
+    fn deref(&self) -> &Self::Target {
+        &self.0[0]
     }
 }
 
@@ -137,60 +126,40 @@ pub struct Markers {
 
 pub struct Programs {
     ebpf: Ebpf,
-    rules: SharedWords,
-    short_copies: SharedWords,
-    any_interpreter: SharedWords,
+    rules: SharedSlice<Bucket>,
     victim: u64,
     tracepoints: Vec<RawTracePointLink>,
     faults: Vec<PerfEventLink>,
-    log: Option<aya_log::EbpfLogger<DebugLog>>,
+    log: Option<EbpfLogger<DebugLog>>,
     pub switches: Arc<Switches>,
 }
 
 impl Programs {
     /// Makes the maps and starts to follow the lives of processes. Nothing is recorded yet.
     pub fn load(mut config: Config, markers: Option<Markers>, ring_bytes: u32) -> Result<(Self, Ring)> {
-        let (offsets, guard_offsets) = super::btf::offsets().map_err(refused)?;
-        config.offsets = offsets;
+        let offsets = super::btf::offsets().map_err(refused)?;
         config.page_room = u64::from(ring_bytes) / 2;
-        let loops_over_map = u32::from(!features::has_bpf_loop());
-        let (on_markers, sample_bytes) =
-            (u32::from(markers.is_some()), markers.map_or(0, |it| it.sample_bytes));
+        config.loops_over_map = u32::from(!features::has_bpf_loop());
+        config.on_markers = u32::from(markers.is_some());
+        config.sample_bytes = markers.map_or(0, |it| it.sample_bytes);
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
-            .override_global("GUARD_OFFSETS", bytemuck::bytes_of(&guard_offsets), true)
-            .override_global("LOOPS_OVER_MAP", &loops_over_map, true)
-            .override_global("ON_MARKERS", &on_markers, true)
-            .override_global("SAMPLE_BYTES", &sample_bytes, true)
-            .map_max_entries("TURNS", if loops_over_map != 0 { MOST_REPEATS } else { 1 })
+            .override_global("OFFSETS", bytemuck::bytes_of(&offsets), true)
+            .map_max_entries("TURNS", if config.loops_over_map != 0 { MOST_REPEATS } else { 1 })
             .map_max_entries("EVENTS", ring_bytes)
             .map_max_entries("RECORDED", if config.selective != 0 { RECORDED_BLOCKS } else { 1 })
             .load(object())
             .map_err(refused)?;
-        let log = if config.debug != 0 {
-            aya_log::EbpfLogger::init_with_logger(&mut ebpf, DebugLog).ok()
-        } else {
-            None
-        };
+        let log =
+            (config.debug != 0).then(|| EbpfLogger::init_with_logger(&mut ebpf, DebugLog).ok()).flatten();
         let ring = Ring::new(map_fd(&ebpf, "EVENTS")?, ring_bytes as usize)?;
         let rules =
-            SharedWords::writable(map_fd(&ebpf, "RULES")?, RULE_BUCKETS as usize * size_of::<Bucket>())?;
+            SharedSlice::writable(map_fd(&ebpf, "RULES")?, RULE_BUCKETS as usize * size_of::<Bucket>())?;
         let switches =
-            Arc::new(Switches(SharedWords::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
-        let short_copies = SharedWords::writable(map_fd(&ebpf, "SHORT_COPIES")?, 8)?;
-        let any_interpreter = SharedWords::writable(map_fd(&ebpf, "ANY_INTERPRETER")?, 8)?;
-        let mut programs = Self {
-            ebpf,
-            rules,
-            short_copies,
-            any_interpreter,
-            victim: 0,
-            tracepoints: Vec::new(),
-            faults: Vec::new(),
-            log,
-            switches,
-        };
+            Arc::new(Switches(SharedSlice::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
+        let (victim, tracepoints, faults) = Default::default();
+        let mut programs = Self { ebpf, rules, victim, tracepoints, faults, log, switches };
         programs.watch("process_exit", "sched_process_exit")?;
         programs.watch("process_exec", "sched_process_exec")?;
         programs.watch("process_fork", "sched_process_fork")?;
@@ -243,18 +212,14 @@ impl Programs {
         let mut known = HashMap::try_from(self.map_mut("PROBED_PAGES")?)?;
         pages.iter().try_for_each(|(start, near)| known.insert(Plain(*start), Plain(*near), 0))?;
         let longest = pages.iter().map(|(_, near)| near.code_end + PADDING).max().unwrap_or(0);
-        SharedWords::writable(map_fd(&self.ebpf, "LONGEST_CODE")?, 8)?[0].fetch_max(longest, Relaxed);
+        self.switches.longest_code.fetch_max(longest, Relaxed);
         Ok(())
     }
 
     /// The probes walk the Python frames of this process from now on, and those of its later children.
     pub fn note_interpreter(&mut self, pid: u32, interpreter: Interpreter) -> Result<()> {
-        self.any_interpreter[0].store(1, Relaxed);
+        self.switches.any_interpreter.store(1, Relaxed);
         Ok(HashMap::try_from(self.map_mut("INTERPRETERS")?)?.insert(pid, Plain(interpreter), 0)?)
-    }
-
-    pub fn want_short_copies(&self, wanted: bool) {
-        self.short_copies[0].store(wanted.into(), Relaxed);
     }
 
     /// Detaches from every tracepoint and event.
@@ -370,32 +335,17 @@ impl Programs {
         self.ebpf.map_mut(name).with_context(|| format!("the map {name} is missing"))
     }
 
-    fn slots(&self, bucket: u32) -> &[[AtomicU64; 2]] {
-        self.rules[bucket as usize * RULE_WAYS * 2..][..RULE_WAYS * 2].as_chunks().0
-    }
-
     /// The rule that the probes have now. A walk that was queued before it was installed lacked it.
     pub fn rule(&self, space: u64, pc: u64) -> Option<Rule> {
         let (key, bucket) = rule_key(space, pc);
-        let mut slots =
-            self.slots(bucket).iter().map(|[check, rule]| (check.load(Relaxed), rule.load(Relaxed)));
-        slots.find(|(check, rule)| check ^ rule == key).map(|(_, rule)| Rule(rule))
+        self.rules[bucket as usize].find(key)
     }
 
-    /// Teaches the probes a rule. In a full bucket it replaces another, which is then learned again.
     pub fn install_rule(&mut self, space: u64, pc: u64, rule: Rule) {
         let (key, bucket) = rule_key(space, pc);
         // Taking turns could evict the rules of one hot stack in a cycle.
         self.victim = heaptrace_common::mix(self.victim, key);
-        let slots = self.slots(bucket);
-        let own = slots.iter().find(|[check, rule]| check.load(Relaxed) ^ rule.load(Relaxed) == key);
-        if rule == NO_RULE {
-            return own.into_iter().flatten().for_each(|word| word.store(0, Relaxed));
-        }
-        let free = own.or_else(|| slots.iter().find(|[_, rule]| rule.load(Relaxed) == 0));
-        let [check, value] = free.unwrap_or(&slots[self.victim as usize % RULE_WAYS]);
-        value.store(rule.0, Relaxed);
-        check.store(key ^ rule.0, Relaxed);
+        self.rules[bucket as usize].install(key, rule, self.victim);
     }
 
     pub fn install_recipe(&mut self, index: u32, recipe: Recipe) -> Result<()> {
@@ -417,8 +367,7 @@ impl Programs {
 
     /// The samples that were dropped because a gate had no room for their blocks.
     pub fn unkept_samples(&self) -> u64 {
-        let map = self.ebpf.map("UNKEPT").and_then(|map| Array::<_, u64>::try_from(map).ok());
-        map.and_then(|map| map.get(&0, 0).ok()).unwrap_or(0)
+        self.counters().unkept_samples
     }
 
     /// How often the kernel skipped a tracepoint's program because it was already running on that CPU.

@@ -11,7 +11,7 @@ use std::sync::atomic::{Ordering, fence};
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::event::{Page, Stack};
 
-use super::sys::SharedWords;
+use super::sys::SharedSlice;
 use crate::ledger::Records;
 
 const BUSY: u64 = 1 << 31;
@@ -21,9 +21,9 @@ const OVERHANG: usize = size_of::<Page>() + size_of::<Stack>() + 8 * MAX_FRAMES;
 
 pub struct Ring {
     fd: OwnedFd,
-    consumer: SharedWords,
+    consumer: SharedSlice,
     /// The producers' position on one page, then the data.
-    producer: SharedWords,
+    producer: SharedSlice,
     page_words: usize,
     bytes: u64,
 }
@@ -32,8 +32,8 @@ impl Ring {
     pub fn new(fd: BorrowedFd<'_>, bytes: usize) -> io::Result<Self> {
         let page = rustix::param::page_size();
         Ok(Self {
-            consumer: SharedWords::writable(fd, page)?,
-            producer: SharedWords::read_only(fd, page, page + bytes + OVERHANG)?,
+            consumer: SharedSlice::writable(fd, page)?,
+            producer: SharedSlice::read_only(fd, page, page + bytes + OVERHANG)?,
             fd: fd.try_clone_to_owned()?,
             page_words: page / 8,
             bytes: bytes as u64,

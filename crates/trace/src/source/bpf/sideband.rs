@@ -7,7 +7,7 @@ use anyhow::Result;
 use heaptrace_os::target::maps::{Mapping, split_deleted};
 
 use super::programs::refused;
-use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, SharedWords, perf_event_open};
+use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, SharedSlice, perf_event_open};
 use crate::recording::{MappingChange, MappingEvent};
 
 const DATA_BYTES: usize = 128 << 10;
@@ -16,7 +16,7 @@ const HEAD: usize = 128;
 const TAIL: usize = 129;
 
 pub struct Sideband {
-    cpus: Vec<(OwnedFd, SharedWords)>,
+    cpus: Vec<(OwnedFd, SharedSlice)>,
     page_words: usize,
 }
 
@@ -40,7 +40,7 @@ impl Sideband {
                 event.__bindgen_anon_2.wakeup_watermark = 1;
             });
             let fd = fd.map_err(refused)?;
-            let buffer = SharedWords::writable(fd.as_fd(), page + DATA_BYTES).map_err(refused)?;
+            let buffer = SharedSlice::writable(fd.as_fd(), page + DATA_BYTES).map_err(refused)?;
             cpus.push((fd, buffer));
         }
         Ok(Self { cpus, page_words: page / 8 })

@@ -1,10 +1,12 @@
 //! The system calls and shared memory that aya has no interface for.
 
 use std::io;
+use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 
 use aya_obj::generated::{bpf_attr, bpf_cmd, perf_event_attr};
+use heaptrace_common::shared::Shared;
 use memmap2::{MmapOptions, MmapRaw};
 
 pub const PERF_TYPE_SOFTWARE: u32 = 1;
@@ -56,24 +58,26 @@ unsafe fn descriptor(result: libc::c_long) -> io::Result<OwnedFd> {
 }
 
 /// Memory that the kernel reads and writes while we do, and so is reached only as atomic words.
-pub struct SharedWords(MmapRaw);
+pub struct SharedSlice<T = AtomicU64>(MmapRaw, PhantomData<T>);
 
-impl SharedWords {
+impl<T> SharedSlice<T> {
     pub fn writable(fd: BorrowedFd<'_>, bytes: usize) -> io::Result<Self> {
-        MmapOptions::new().len(bytes).map_raw(fd.as_raw_fd()).map(Self)
+        Ok(Self(MmapOptions::new().len(bytes).map_raw(fd.as_raw_fd())?, PhantomData))
     }
 
     /// Only relaxed loads, and fences, may be used on these.
     pub fn read_only(fd: BorrowedFd<'_>, offset: usize, bytes: usize) -> io::Result<Self> {
-        MmapOptions::new().offset(offset as u64).len(bytes).map_raw_read_only(fd.as_raw_fd()).map(Self)
+        let mapping =
+            MmapOptions::new().offset(offset as u64).len(bytes).map_raw_read_only(fd.as_raw_fd())?;
+        Ok(Self(mapping, PhantomData))
     }
 }
 
-impl std::ops::Deref for SharedWords {
-    type Target = [AtomicU64];
+impl<T: Shared> std::ops::Deref for SharedSlice<T> {
+    type Target = [T];
 
-    fn deref(&self) -> &[AtomicU64] {
+    fn deref(&self) -> &[T] {
         // SAFETY: the mapping is page-aligned, this long, and lives as long as `self`.
-        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / 8) }
+        unsafe { std::slice::from_raw_parts(self.0.as_ptr().cast(), self.0.len() / size_of::<T>()) }
     }
 }

@@ -19,7 +19,7 @@ use heaptrace_os::target::{launch, process};
 use heaptrace_profile::caveat::Caveat;
 use procfs_core::process::StatFlags;
 
-use super::doorbell::{self, Request};
+use super::attach::{self, Request};
 use super::image::Image;
 use super::segment::Segment;
 use super::{Shared, users};
@@ -44,7 +44,7 @@ pub struct Member {
     /// It has run, or is about to run, a program that the recording has not heard of.
     is_in_new_program: bool,
     /// How often it was found with no library, or with one that it should have joined by.
-    looks_in_vain: u32,
+    failed_looks: u32,
     request: Option<Request>,
 }
 
@@ -74,7 +74,7 @@ pub struct Channels {
 impl Channels {
     pub(super) fn new(shared: Arc<Shared>) -> anyhow::Result<Self> {
         Ok(Self {
-            called: shared.lobby.listen()?,
+            called: shared.control.listen()?,
             shared,
             members: BTreeMap::new(),
             earlier: process::all().into_iter().collect(),
@@ -113,7 +113,7 @@ impl Channels {
     fn admit(&mut self, id: i32, queue: &mut dyn Queue) {
         let is_channel = |it: &Segment<Channel>| it.rest().len() >= self.shared.ring_words && it.creator != 0;
         let attach = || Segment::attach(id).ok();
-        let channel = attach().or_else(|| users::take_over(id, &self.shared.lobby).and_then(|()| attach()));
+        let channel = attach().or_else(|| users::take_over(id, &self.shared.control).and_then(|()| attach()));
         let Some(channel) = channel.filter(is_channel).map(Arc::new) else {
             self.shared.missed_processes.fetch_add(1, Relaxed);
             return;
@@ -132,11 +132,11 @@ impl Channels {
         if channel.is_forked.load(Relaxed) == 0 && !is_first_call_of_target {
             self.tell(kind::EXEC, pid, &now.name, queue);
         }
-        self.shared.hand_over(channel.clone());
+        self.shared.handover().channels.insert(id, channel.clone());
         let image = Some(Image::new(channel));
         self.members.insert(
             pid,
-            Member { image, name: now.name, is_in_new_program: false, looks_in_vain: 0, ..member },
+            Member { image, name: now.name, is_in_new_program: false, failed_looks: 0, ..member },
         );
     }
 
@@ -144,7 +144,7 @@ impl Channels {
     fn end(&mut self, pid: u32, queue: &mut dyn Queue) {
         // The recording ends with its last process, so it must first hear of any orphans.
         if self.members.len() == 1 && self.shared.follows_forks {
-            let variable = self.shared.lobby.variable();
+            let variable = self.shared.control.variable();
             let is_ours = |pid: &u32| !self.earlier.contains(pid) && process::has_variable(*pid, &variable);
             let orphans: Vec<u32> =
                 process::all().into_iter().filter(|it| *it != pid).filter(is_ours).collect();
@@ -176,23 +176,23 @@ impl Channels {
         if member.request.as_ref().is_some_and(Request::is_refused) {
             self.shared.note(Caveat::CannotJoin { pid });
         }
-        if process::is_unchanged_fork(pid) || member.looks_in_vain > MOST_LOOKS {
+        if process::is_unchanged_fork(pid) || member.failed_looks > MOST_LOOKS {
             return;
         }
-        let mappings = doorbell::mappings(pid).unwrap_or_default();
-        let doorbell = doorbell::id_among(&mappings);
-        if doorbell.is_some() && doorbell == member.request.as_ref().map(Request::doorbell_id) {
+        let mappings = attach::mappings(pid).unwrap_or_default();
+        let requests = attach::id_among(&mappings);
+        if requests.is_some() && requests == member.request.as_ref().map(Request::segment_id) {
             return;
         }
-        if doorbell.is_some()
-            && let Ok(request) = Request::make(pid, &self.shared.lobby)
+        if requests.is_some()
+            && let Ok(request) = Request::make(pid, &self.shared.control)
         {
             self.tell(kind::EXEC, pid, &member.name, queue);
             self.shared.note(Caveat::GapAfterExec { pid, error: None });
             (member.request, member.is_in_new_program) = (Some(request), false);
-        } else if doorbell.is_some() || !mappings.iter().any(|it| is_agent(&it.path)) {
-            member.looks_in_vain += 1;
-            if member.looks_in_vain > MOST_LOOKS {
+        } else if requests.is_some() || !mappings.iter().any(|it| is_agent(&it.path)) {
+            member.failed_looks += 1;
+            if member.failed_looks > MOST_LOOKS {
                 self.give_up(pid, member, queue);
             }
         }
@@ -210,13 +210,13 @@ impl Channels {
         }
         for pid in roots {
             let Some(member) = self.members.get_mut(&pid) else { continue };
-            let has_ended = member.image.as_ref().is_some_and(|image| image.channel.is_deserted());
+            let has_ended = member.image.as_ref().is_some_and(|image| image.channel.is_detached());
             if !has_ended && !is_thorough && (member.image.is_some() || member.request.is_some()) {
                 continue;
             }
             let stat = process::stat(pid).filter(|stat| Some(stat.starttime) == member.started);
             let Some(stat) = stat.filter(|stat| stat.state != 'Z' || stat.num_threads > 1) else {
-                // It may have announced another image, and ended, since the lobby was last looked at.
+                // It may have announced another image, and ended, since the control block was last looked at.
                 self.admit_all(queue);
                 self.end(pid, queue);
                 continue;
@@ -225,13 +225,13 @@ impl Channels {
             if let Some(mut image) = member.image.take_if(|_| has_ended) {
                 image.deliver(&self.shared, queue);
                 let is_exiting = stat.flags & StatFlags::PF_EXITING.bits() != 0;
-                member.is_in_new_program = !is_exiting && !image.is_damaged && self.shared.lobby.is_on();
-                member.looks_in_vain = if member.is_in_new_program { 0 } else { u32::MAX };
+                member.is_in_new_program = !is_exiting && !image.is_damaged && self.shared.control.is_on();
+                member.failed_looks = if member.is_in_new_program { 0 } else { u32::MAX };
             }
             if member.image.is_none() && stat.flags & StatFlags::PF_FORKNOEXEC.bits() == 0 {
                 member.name = stat.comm;
             }
-            if member.image.is_none() && is_thorough && self.shared.lobby.is_on() {
+            if member.image.is_none() && is_thorough && self.shared.control.is_on() {
                 self.look_at(pid, &mut member, queue);
             }
             self.members.insert(pid, member);
@@ -240,10 +240,10 @@ impl Channels {
 
     fn admit_all(&mut self, queue: &mut dyn Queue) {
         let shared = self.shared.clone();
-        let taken = shared.lobby.shared.arrivals.iter().filter(|slot| slot.load(Relaxed) != 0);
-        let arrivals: Vec<i32> = taken.map(|slot| slot.swap(0, Acquire).wrapping_sub(1) as i32).collect();
-        self.members.extend(shared.take_targets());
-        arrivals.into_iter().for_each(|id| self.admit(id, queue));
+        let taken = shared.control.shared.new_channels.iter().filter(|slot| slot.load(Relaxed) != 0);
+        let new_channels: Vec<i32> = taken.map(|slot| slot.swap(0, Acquire).wrapping_sub(1) as i32).collect();
+        self.members.extend(shared.handover().targets.drain(..));
+        new_channels.into_iter().for_each(|id| self.admit(id, queue));
     }
 }
 
@@ -253,7 +253,7 @@ impl Feed for Channels {
     }
 
     fn deliver(&mut self, all: bool, queue: &mut dyn Queue) -> bool {
-        let (now, wakeup) = (Instant::now(), &self.shared.lobby.shared.wakeup.0);
+        let (now, wakeup) = (Instant::now(), &self.shared.control.shared.wakeup.0);
         wakeup.is_due.swap(0, Acquire);
         wakeup.is_stalled.store(0, Relaxed);
         self.admit_all(queue);

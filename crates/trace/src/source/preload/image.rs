@@ -13,7 +13,7 @@ use heaptrace_profile::caveat::Caveat;
 
 use super::reader::{Cursors, Reader};
 use super::segment::Segment;
-use super::{Shared, Ticket, doorbell};
+use super::{Shared, Ticket, attach};
 use crate::ledger::Records;
 use crate::recording::{Batch, MappingChange, MappingEvent};
 use crate::source::{BATCH_BYTES, Queue};
@@ -79,7 +79,7 @@ impl Image {
         let is_sound = !self.is_damaged
             && reader.read(Ring::new(&channel.rest()[..shared.ring_words]), &cursors, Instant::now(), take);
         flush(&mut records, queue);
-        if !is_sound || channel.is_closed.load(Relaxed) != 0 || shared.lobby.is_damaged() {
+        if !is_sound || channel.is_closed.load(Relaxed) != 0 || shared.control.is_damaged() {
             if !std::mem::replace(&mut self.is_damaged, true) {
                 let has_left = channel.is_closed.swap(1, Relaxed) == LEFT;
                 shared.note(if has_left {
@@ -130,7 +130,7 @@ fn is_sound(header: &Header, rest: &[u64], id: i32) -> bool {
 
 /// Sends the mappings of code that are not `known`, and says whether there were any.
 fn read_code(pid: u32, known: &mut Vec<Mapping>, shared: &Shared, queue: &mut dyn Queue) -> bool {
-    let Ok(mut code) = doorbell::mappings(pid) else {
+    let Ok(mut code) = attach::mappings(pid) else {
         shared.note(Caveat::MappingsLost);
         return false;
     };

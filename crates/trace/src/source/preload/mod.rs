@@ -1,10 +1,10 @@
 //! Records from heaptrace's library, which the target has preloaded. It needs no privilege.
 
-mod doorbell;
+mod attach;
+mod control;
 mod feed;
 mod image;
 pub mod library;
-mod lobby;
 mod reader;
 mod segment;
 mod users;
@@ -17,14 +17,15 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use foldhash::HashMap;
 use heaptrace_common::preload::{self, Channel};
-use heaptrace_common::rule::{RULE_WAYS, Rule, rule_key};
+use heaptrace_common::rule::{Rule, rule_key};
 use heaptrace_common::state::{Config, Counters, recording};
 use heaptrace_profile::caveat::Caveat;
+use rustix::thread::futex;
 
-use self::doorbell::Request;
-pub use self::doorbell::{check_waiting, is_loaded};
+use self::attach::Request;
+pub use self::attach::{check_waiting, is_loaded};
+pub use self::control::{ControlSegment, ControlSegment as Lobby};
 use self::feed::{Channels, Member};
-pub use self::lobby::Lobby;
 use self::segment::Segment;
 use super::bpf::Meter;
 use super::{Control, Opened, Source};
@@ -32,18 +33,18 @@ use crate::recording::{Event, Feedback, NO_RULE, Process, Processes, SourceRepor
 
 /// What the source and its feed both use.
 struct Shared {
-    lobby: Arc<Lobby>,
+    control: Arc<ControlSegment>,
     ring_words: usize,
     follows_forks: bool,
     lost_events: AtomicU64,
     busy_ns: AtomicU64,
     /// They were gone before their channels could be attached.
     missed_processes: AtomicU64,
-    mail: Mutex<Mail>,
+    handover: Mutex<Handover>,
 }
 
 #[derive(Default)]
-struct Mail {
+struct Handover {
     /// For the feed.
     targets: Vec<(u32, Member)>,
     /// For the source, like the next.
@@ -52,20 +53,12 @@ struct Mail {
 }
 
 impl Shared {
-    fn mail(&self) -> MutexGuard<'_, Mail> {
-        self.mail.lock().unwrap_or_else(PoisonError::into_inner)
+    fn handover(&self) -> MutexGuard<'_, Handover> {
+        self.handover.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn note(&self, caveat: Caveat) {
-        self.mail().caveats.insert(caveat);
-    }
-
-    fn hand_over(&self, channel: Arc<Segment<Channel>>) {
-        self.mail().channels.insert(channel.id, channel);
-    }
-
-    fn take_targets(&self) -> Vec<(u32, Member)> {
-        std::mem::take(&mut self.mail().targets)
+        self.handover().caveats.insert(caveat);
     }
 }
 
@@ -89,20 +82,15 @@ impl From<u64> for Ticket {
 }
 
 /// A channel, as the recording has got to know it.
-struct Learner {
+struct ChannelRules {
     channel: Arc<Segment<Channel>>,
     /// The keys of the rules that say "stuck", which code that comes later may prove wrong.
     stuck: Vec<u64>,
 }
 
-impl Learner {
+impl ChannelRules {
     fn install(&mut self, key: u64, rule: Rule) {
-        let slots = self.channel.bucket(key);
-        let holds = |[check, old]: &&[AtomicU64; 2]| check.load(Relaxed) ^ old.load(Relaxed) == key;
-        let free = || slots.iter().find(|[_, old]| old.load(Relaxed) == 0);
-        let [check, old] = slots.iter().find(holds).or_else(free).unwrap_or(&slots[key as usize % RULE_WAYS]);
-        old.store(rule.0, Relaxed);
-        check.store(if rule == NO_RULE { 0 } else { key ^ rule.0 }, Relaxed);
+        self.channel.bucket(key).install(key, rule, key);
         if rule == Rule::STUCK {
             self.stuck.push(key);
             self.channel.wants_code.store(1, Relaxed);
@@ -115,31 +103,36 @@ pub struct Preload {
     command: Option<u32>,
     followed: foldhash::HashSet<u32>,
     /// By the channel's id, which is also the low half of the space of its rules.
-    learners: HashMap<i32, Learner>,
+    rules: HashMap<i32, ChannelRules>,
     by_pid: HashMap<u32, i32>,
     short_copies: bool,
     meter: Meter,
 }
 
-/// `command` is the pid of a child that has the lobby in its environment. Other targets' libraries must be waiting.
-pub fn open(lobby: Arc<Lobby>, config: &Config, buffer_bytes: u32, command: Option<u32>) -> Result<Opened> {
+/// `command` is the pid of a child that has the control block in its environment. Other targets' libraries must be waiting.
+pub fn open(
+    control: Arc<ControlSegment>,
+    config: &Config,
+    buffer_bytes: u32,
+    command: Option<u32>,
+) -> Result<Opened> {
     let shared = Arc::new(Shared {
-        ring_words: lobby.open(config, buffer_bytes, command) as usize,
-        lobby: lobby.clone(),
+        ring_words: control.open(config, buffer_bytes, command) as usize,
+        control: control.clone(),
         follows_forks: config.follow_forks != 0,
         lost_events: 0.into(),
         busy_ns: 0.into(),
         missed_processes: 0.into(),
-        mail: Mutex::default(),
+        handover: Mutex::default(),
     });
     if command.is_some() && users::is_root() {
-        users::admit_in_background(&lobby)?;
+        users::admit_in_background(&control)?;
     }
-    let (followed, learners, by_pid, short_copies, meter) = Default::default();
+    let (followed, rules, by_pid, short_copies, meter) = Default::default();
     Ok(Opened {
         feed: Box::new(Channels::new(shared.clone())?),
-        source: Box::new(Preload { shared, command, followed, learners, by_pid, short_copies, meter }),
-        off_switch: Box::new(move || lobby.record(recording::NOTHING)),
+        source: Box::new(Preload { shared, command, followed, rules, by_pid, short_copies, meter }),
+        off_switch: Box::new(move || control.record(recording::NOTHING)),
     })
 }
 
@@ -149,32 +142,28 @@ impl Preload {
     }
 
     fn forget(&mut self, pid: u32) {
-        self.by_pid.remove(&pid).and_then(|id| self.learners.remove(&id));
+        self.by_pid.remove(&pid).and_then(|id| self.rules.remove(&id));
     }
 
     /// The recording has read the process's code, so that can go on.
     fn acknowledge(&mut self, process: &Process, ticket: Ticket) -> Vec<Caveat> {
-        let handed = self.shared.mail().channels.remove(&ticket.channel);
+        let handed = self.shared.handover().channels.remove(&ticket.channel);
         if let Some(channel) = handed {
             self.forget(process.pid);
             channel.short_copies.store(self.short_copies.into(), Relaxed);
             self.by_pid.insert(process.pid, channel.id);
-            self.learners.insert(channel.id, Learner { channel, stuck: Vec::new() });
+            self.rules.insert(channel.id, ChannelRules { channel, stuck: Vec::new() });
         }
-        let Some(learner) = self.learners.get_mut(&ticket.channel) else { return Vec::new() };
+        let Some(rules) = self.rules.get_mut(&ticket.channel) else { return Vec::new() };
         if ticket.has_new_code {
-            std::mem::take(&mut learner.stuck).into_iter().for_each(|key| learner.install(key, NO_RULE));
+            std::mem::take(&mut rules.stuck).into_iter().for_each(|key| rules.install(key, NO_RULE));
         }
-        let channel = &learner.channel;
+        let channel = &rules.channel;
         if let Some((file, python, shift)) = process.code.python() {
             preload::store(&channel.interpreter, &python.loaded(&file.module, shift, 1));
         }
         channel.acknowledged.fetch_max(ticket.number, Release);
-        let _ = rustix::thread::futex::wake(
-            &channel.acknowledged,
-            rustix::thread::futex::Flags::empty(),
-            i32::MAX as _,
-        );
+        let _ = futex::wake(&channel.acknowledged, futex::Flags::empty(), i32::MAX as _);
         unreached_allocators(process, channel)
     }
 }
@@ -213,12 +202,12 @@ fn unreached_allocators(process: &Process, channel: &Channel) -> Vec<Caveat> {
 
 impl Feedback for Preload {
     fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule {
-        let (Some(learner), (key, _)) = (self.learners.get_mut(&(space as i32)), rule_key(space, pc)) else {
+        let (Some(rules), (key, _)) = (self.rules.get_mut(&(space as i32)), rule_key(space, pc)) else {
             return find();
         };
-        learner.channel.rule(key).map(Rule).filter(|rule| *rule != NO_RULE).unwrap_or_else(|| {
+        rules.channel.bucket(key).find(key).filter(|rule| *rule != NO_RULE).unwrap_or_else(|| {
             let rule = find();
-            learner.install(key, rule);
+            rules.install(key, rule);
             rule
         })
     }
@@ -233,14 +222,14 @@ impl Feedback for Preload {
             Event::Exited { pid } | Event::Dropped { pid } => {
                 self.followed.remove(&pid);
                 self.forget(pid);
-                return std::mem::take(&mut self.shared.mail().caveats).into_iter().collect();
+                return std::mem::take(&mut self.shared.handover().caveats).into_iter().collect();
             }
             Event::RuleReplaced { space, pc, rule } => {
-                self.learners.entry(space as i32).and_modify(|it| it.install(rule_key(space, pc).0, rule));
+                self.rules.entry(space as i32).and_modify(|it| it.install(rule_key(space, pc).0, rule));
             }
             Event::ShortCopiesSuffice(suffice) if suffice != self.short_copies => {
                 self.short_copies = suffice;
-                self.learners.values().for_each(|it| it.channel.short_copies.store(suffice.into(), Relaxed));
+                self.rules.values().for_each(|it| it.channel.short_copies.store(suffice.into(), Relaxed));
             }
             _ => {}
         }
@@ -253,34 +242,34 @@ impl Source for Preload {
         if self.command != Some(pid) {
             check_waiting(pid)?;
         } else if let Some((uid, _)) = heaptrace_os::target::user::owner() {
-            self.shared.lobby.shared.give_to(uid)?;
+            segment::give(self.shared.control.shared.id, uid)?;
         }
         Ok(self.followed.insert(pid).then_some(0))
     }
 
-    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
-        let lobby = &self.shared.lobby;
-        match control {
+    fn control(&mut self, order: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+        let control = &self.shared.control;
+        match order {
             Control::Start => {
                 // The feed must know a target by the time that it arrives, so it waits for this lock.
-                let mut mail = self.shared.mail();
+                let mut handover = self.shared.handover();
                 for (&pid, process) in processes {
                     let request =
-                        (self.command != Some(pid)).then(|| Request::make(pid, lobby)).transpose()?;
+                        (self.command != Some(pid)).then(|| Request::make(pid, control)).transpose()?;
                     let name = if request.is_some() { &process.name } else { &process.command };
-                    mail.targets.push((pid, Member::target(pid, name.into(), request)));
+                    handover.targets.push((pid, Member::target(pid, name.into(), request)));
                 }
             }
             Control::RestartMeter { now_ns } => self.meter.restart(now_ns, self.counters()),
-            Control::Pause => lobby.record(recording::FREES),
-            Control::Resume => lobby.record(recording::ALL),
-            Control::Stop | Control::Close => lobby.record(recording::NOTHING),
+            Control::Pause => control.record(recording::FREES),
+            Control::Resume => control.record(recording::ALL),
+            Control::Stop | Control::Close => control.record(recording::NOTHING),
             // A service will not wait for long, so this comes before its library is asked to join.
             Control::Attach(_) => processes.values().for_each(|process| process.code.read_common_tables()),
             Control::Tick { .. } | Control::Verify => {}
         }
-        let has_left_out = lobby.shared.children_left_out.load(Relaxed) != 0;
-        let caveats = std::mem::take(&mut self.shared.mail().caveats);
+        let has_left_out = control.shared.children_left_out.load(Relaxed) != 0;
+        let caveats = std::mem::take(&mut self.shared.handover().caveats);
         Ok(caveats.into_iter().chain(has_left_out.then_some(Caveat::ChildrenNotFollowed)).collect())
     }
 
@@ -293,7 +282,7 @@ impl Source for Preload {
     }
 
     fn report(&self) -> SourceReport {
-        let failures = self.shared.lobby.shared.failures.load(Relaxed);
+        let failures = self.shared.control.shared.failures.load(Relaxed);
         let missed = self.shared.missed_processes.load(Relaxed) + u64::from(failures);
         SourceReport {
             lost_events: self.lost_events(),
@@ -307,6 +296,6 @@ impl Source for Preload {
 
 impl Drop for Preload {
     fn drop(&mut self) {
-        self.shared.lobby.record(recording::NOTHING);
+        self.shared.control.record(recording::NOTHING);
     }
 }

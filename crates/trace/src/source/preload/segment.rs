@@ -5,20 +5,8 @@ use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::atomic::AtomicU64;
 
-use heaptrace_common::preload::{Channel, Doorbell, Lobby, SESSION_KEY};
-
-/// # Safety
-/// The type has only atomic integers, so any bits are valid in it, and may change at any time.
-pub unsafe trait Shared: Sync {}
-
-// SAFETY: see their fields.
-unsafe impl Shared for Channel {}
-// SAFETY: likewise.
-unsafe impl Shared for Doorbell {}
-// SAFETY: likewise.
-unsafe impl Shared for Lobby {}
-// SAFETY: it is one.
-unsafe impl Shared for AtomicU64 {}
+use heaptrace_common::preload::SESSION_KEY;
+use heaptrace_common::shared::Shared;
 
 /// It is attached until it is dropped, and begins with a `T`.
 pub struct Segment<T> {
@@ -46,7 +34,7 @@ pub fn exists(id: i32) -> bool {
     state(id).err().is_none_or(|error| error.kind() == io::ErrorKind::PermissionDenied)
 }
 
-/// Changes a segment's owner. Its creator has the same rights as before.
+/// Changes a segment's owner, which lets that user attach it. Its creator has the same rights as before.
 pub fn give(id: i32, uid: u32) -> io::Result<()> {
     let mut state = state(id)?;
     state.shm_perm.uid = uid;
@@ -88,13 +76,8 @@ impl<T: Shared> Segment<T> {
         if segment.bytes < size_of::<T>() { Err(io::ErrorKind::InvalidData.into()) } else { Ok(segment) }
     }
 
-    /// Lets another user attach it. Only root has any use for that.
-    pub fn give_to(&self, uid: u32) -> io::Result<()> {
-        give(self.id, uid)
-    }
-
     /// No other process has it attached.
-    pub fn is_deserted(&self) -> bool {
+    pub fn is_detached(&self) -> bool {
         state(self.id).is_ok_and(|state| state.shm_nattch <= 1)
     }
 

@@ -1,6 +1,6 @@
 //! Lets a command that root has launched go on as another user, as after `gosu` or `setpriv`.
 //!
-//! The lobby is never open to all. It belongs to root and to one other user at a time: the last whose program has asked
+//! The control block is never open to all. It belongs to root and to one other user at a time: the last whose program has asked
 //! for it, with the trace's secret in its environment. A process that has attached it keeps it.
 
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,7 @@ use heaptrace_os::pace::Pace;
 use heaptrace_os::target::process;
 use rustix::process::{Gid, Uid};
 
-use super::{Lobby, segment};
+use super::{ControlSegment, segment};
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 
@@ -56,30 +56,30 @@ impl Listed {
     }
 
     /// Its creator is a process of the command, and not a later one with that pid.
-    fn is_of_command(&self, lobby: &Lobby) -> bool {
-        let secret = lobby.variable();
+    fn is_of_command(&self, control: &ControlSegment) -> bool {
+        let secret = control.variable();
         let has_secret = || process::has_variable(self.creator, &secret);
         process::Status::read(self.creator).is_ok_and(|status| status.uid == self.creator_uid)
             && (has_secret() || as_user_of(self.creator, || has_secret().then_some(())).is_some())
     }
 }
 
-/// The thread ends with the lobby, so that no program waits in vain once the trace is over.
-pub fn admit_in_background(lobby: &Arc<Lobby>) -> std::io::Result<()> {
-    let (lobby, mut looks, mut owner) = (Arc::downgrade(lobby), Pace::new(LOOK_EVERY), 0);
+/// The thread ends with the control block, so that no program waits in vain once the trace is over.
+pub fn admit_in_background(control: &Arc<ControlSegment>) -> std::io::Result<()> {
+    let (control, mut looks, mut owner) = (Arc::downgrade(control), Pace::new(LOOK_EVERY), 0);
     let admit = move || {
         heaptrace_os::scheduling::raise_priority();
-        while let Some(lobby) = lobby.upgrade() {
+        while let Some(control) = control.upgrade() {
             let begun = Instant::now();
             looks.start_round(begun);
-            let asks = |it: &Listed| it.bytes == ADMISSION_BYTES as u64 && it.is_of_command(&lobby);
+            let asks = |it: &Listed| it.bytes == ADMISSION_BYTES as u64 && it.is_of_command(&control);
             // Users who ask together take turns.
             let users = Listed::all().into_iter().filter(asks).map(|it| it.creator_uid);
             if let Some(next) = users.min_by_key(|uid| (*uid <= owner, *uid)) {
                 owner = next;
-                let _ = lobby.shared.give_to(owner);
+                let _ = segment::give(control.shared.id, owner);
             }
-            drop(lobby);
+            drop(control);
             looks.charge(begun.elapsed());
             std::thread::sleep(looks.wait(Instant::now()));
         }
@@ -88,7 +88,7 @@ pub fn admit_in_background(lobby: &Arc<Lobby>) -> std::io::Result<()> {
 }
 
 /// Makes root the owner of a channel that it may not attach. Its creator keeps the use of it.
-pub fn take_over(id: i32, lobby: &Lobby) -> Option<()> {
-    let channel = Listed::all().into_iter().find(|it| it.id == id && it.is_of_command(lobby))?;
+pub fn take_over(id: i32, control: &ControlSegment) -> Option<()> {
+    let channel = Listed::all().into_iter().find(|it| it.id == id && it.is_of_command(control))?;
     as_user_of(channel.creator, || segment::give(id, 0).ok())
 }

@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use heaptrace_common::preload::{self, DOORBELL_KEY, Doorbell, REFUSED, Settings, VERSION};
+use heaptrace_common::preload::{self, AttachRequests, DOORBELL_KEY, REFUSED, Settings, VERSION};
 use heaptrace_common::state::recording;
 use heaptrace_os::target::maps::{self, Mapping};
 use heaptrace_os::target::module::is_agent;
@@ -12,7 +12,7 @@ use heaptrace_os::target::privilege;
 use heaptrace_os::target::process::{self, Status};
 
 use super::segment::{self, Segment};
-use super::{Lobby, users};
+use super::{ControlSegment, users};
 
 pub(super) fn mappings(pid: u32) -> Result<Vec<Mapping>> {
     let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
@@ -27,7 +27,7 @@ pub(super) fn id_among(mappings: &[Mapping]) -> Option<i32> {
     mappings.iter().find(|it| it.agent_key() == Some(DOORBELL_KEY)).map(|it| it.inode as i32)
 }
 
-fn find(pid: u32) -> Result<Segment<Doorbell>> {
+fn find(pid: u32) -> Result<Segment<AttachRequests>> {
     let mappings = mappings(pid)?;
     ensure!(
         mappings.iter().any(|it| is_agent(&it.path)),
@@ -43,17 +43,17 @@ fn find(pid: u32) -> Result<Segment<Doorbell>> {
         namespace(&pid.to_string()).is_none_or(|its| Some(its) == namespace("self")),
         "process {pid} has its own IPC namespace; run heaptrace in its container"
     );
-    let doorbell = Segment::<Doorbell>::attach(id).map_err(|error| match error.kind() {
+    let requests = Segment::<AttachRequests>::attach(id).map_err(|error| match error.kind() {
         ErrorKind::PermissionDenied => {
             anyhow!("the library in process {pid} admits only the user who started it")
         }
         _ => anyhow!("the library in process {pid} cannot be reached: {error}"),
     })?;
     ensure!(
-        doorbell.version.load(Acquire) == VERSION,
+        requests.version.load(Acquire) == VERSION,
         "process {pid} has the library of another version of heaptrace; use that one, or restart the process"
     );
-    check_filters(pid, doorbell.tested_filters.load(Relaxed)).map(|()| doorbell)
+    check_filters(pid, requests.tested_filters.load(Relaxed)).map(|()| requests)
 }
 
 /// Any thread may be the one that joins, and each makes system calls during a trace.
@@ -86,25 +86,25 @@ pub fn check_waiting(pid: u32) -> Result<()> {
 
 /// Whether a request's trace goes on.
 fn is_current(request: u64) -> bool {
-    let Ok(lobby) = Segment::<preload::Lobby>::attach(request as i32) else {
+    let Ok(control) = Segment::<preload::ControlBlock>::attach(request as i32) else {
         return segment::exists(request as i32);
     };
-    let Settings { lifeline, version, .. } = preload::load(&lobby.settings);
-    version == VERSION && lobby.recording.load(Relaxed) != recording::NOTHING && segment::exists(lifeline)
+    let Settings { liveness, version, .. } = preload::load(&control.settings);
+    version == VERSION && control.recording.load(Relaxed) != recording::NOTHING && segment::exists(liveness)
 }
 
-/// A place at a doorbell, which is given up when this is dropped.
+/// A slot among a process's requests, which is given up when this is dropped.
 pub struct Request {
-    doorbell: Segment<Doorbell>,
+    requests: Segment<AttachRequests>,
     slot: usize,
     value: u64,
 }
 
 impl Request {
     /// The process joins at its next call of the allocator, and counts that.
-    pub fn make(pid: u32, lobby: &Lobby) -> Result<Self> {
-        let (doorbell, status) = (find(pid)?, Status::read(pid)?);
-        let slots = || doorbell.requests.iter().map(|slot| (slot, slot.load(Acquire)));
+    pub fn make(pid: u32, control: &ControlSegment) -> Result<Self> {
+        let (requests, status) = (find(pid)?, Status::read(pid)?);
+        let slots = || requests.slots.iter().map(|slot| (slot, slot.load(Acquire)));
         let is_for_it = |request: u64| request >> 32 == u64::from(status.inner_pid);
         // A child that has joined with its parent has no request of its own.
         let joined =
@@ -112,35 +112,35 @@ impl Request {
         let others =
             slots().map(|(_, it)| it).filter(|it| is_for_it(*it)).chain(joined.take(1).map(|it| it.inode));
         ensure!(
-            !others.filter(|other| *other as i32 != lobby.shared.id).any(is_current),
+            !others.filter(|other| *other as i32 != control.shared.id).any(is_current),
             "process {pid} cannot be traced twice through its library; end the other trace, or read it with `heaptrace dump`"
         );
         if status.uid != rustix::process::geteuid().as_raw() {
-            lobby.shared.give_to(status.uid)?;
+            segment::give(control.shared.id, status.uid)?;
         }
-        let value = u64::from(status.inner_pid) << 32 | lobby.shared.id as u64;
+        let value = u64::from(status.inner_pid) << 32 | control.shared.id as u64;
         let take = |(slot, old): (&std::sync::atomic::AtomicU64, u64)| {
             (old == 0 || !is_current(old)) && slot.compare_exchange(old, value, AcqRel, Relaxed).is_ok()
         };
         let slot = slots()
             .position(take)
             .with_context(|| format!("too many relatives of process {pid} are traced"))?;
-        doorbell.rings.fetch_add(1, Release);
-        Ok(Self { doorbell, slot, value })
+        requests.count.fetch_add(1, Release);
+        Ok(Self { requests, slot, value })
     }
 
-    pub fn doorbell_id(&self) -> i32 {
-        self.doorbell.id
+    pub fn segment_id(&self) -> i32 {
+        self.requests.id
     }
 
     pub fn is_refused(&self) -> bool {
-        self.doorbell.requests[self.slot].load(Relaxed) == self.value | REFUSED
+        self.requests.slots[self.slot].load(Relaxed) == self.value | REFUSED
     }
 }
 
 impl Drop for Request {
     fn drop(&mut self) {
         let withdraw = |now: u64| (now & !REFUSED == self.value).then_some(0);
-        let _ = self.doorbell.requests[self.slot].try_update(Relaxed, Relaxed, withdraw);
+        let _ = self.requests.slots[self.slot].try_update(Relaxed, Relaxed, withdraw);
     }
 }

@@ -1,4 +1,6 @@
-//! How the probes find a CPython's frames, and what they send of them.
+//! How a CPython's frames are found, and what is sent of them.
+
+pub mod walk;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -89,6 +91,7 @@ pub struct Frame {
 pub const NAME_BYTES: usize = 256;
 pub const FILE_BYTES: usize = 1024;
 pub const LINES_BYTES: usize = 16 << 10;
+pub const PART_BYTES: [usize; 3] = [NAME_BYTES, FILE_BYTES, LINES_BYTES];
 
 /// A copy of what names a code object's frames, since it may be gone by the time that they are read.
 /// The contents of its three parts follow it, at the most that each may take.

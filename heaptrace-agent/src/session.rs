@@ -1,14 +1,53 @@
-//! Sends records, and waits for heaptrace where that saves one.
+//! A process's part in a trace: sends its records, and waits for heaptrace where that saves one.
 
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use core::sync::atomic::{AtomicU32, AtomicU64};
 
 use bytemuck::Pod;
 use heaptrace_common::event::Header;
-use heaptrace_common::preload::{LONGEST_SILENCE_NS, Wakeup};
+use heaptrace_common::preload::{Channel, ControlBlock, LEFT, LONGEST_SILENCE_NS, Ring, Settings, Wakeup};
+use heaptrace_common::state::recording;
 
-use crate::session::Session;
+use crate::arch::{self, Frame};
+use crate::hooks::Hook;
+use crate::linux::{self, Segment, clock};
+use crate::set;
 use crate::thread::Thread;
-use crate::{arch, linux};
+
+/// A thread may still use one that is over. Its memory is then zeros, or the next session's, and never unmapped.
+pub struct Session {
+    /// Never zero, and not that of the parent's.
+    pub number: u32,
+    pub settings: Settings,
+    pub control: &'static ControlBlock,
+    pub channel: &'static Channel,
+    pub ring: Ring<'static>,
+    pub set: Option<&'static set::Ways>,
+    /// Not zero, until a fork.
+    pub unforked: &'static AtomicU32,
+    pub seed: u64,
+    /// What rules are filed under.
+    pub space: AtomicU64,
+    pub code: CodeChanges,
+}
+
+#[derive(Default)]
+pub struct CodeChanges {
+    /// How often the loader was seen at work, and how much of that heaptrace has been told.
+    pub seen: AtomicU32,
+    pub told: AtomicU32,
+    pub told_ns: AtomicU64,
+    pub tickets: AtomicU32,
+    pub unwatched_loads: AtomicU32,
+}
+
+/// A call that is being traced.
+pub struct Traced<'a> {
+    pub session: &'a Session,
+    pub thread: &'a Thread,
+    pub hook: &'a Hook,
+    pub frame: &'a Frame,
+}
 
 #[inline(always)]
 pub fn words<T: Pod>(record: &T) -> &[u64] {
@@ -16,6 +55,20 @@ pub fn words<T: Pod>(record: &T) -> &[u64] {
 }
 
 impl Session {
+    #[inline(always)]
+    pub fn is_on(&self) -> bool {
+        self.control.recording.load(Relaxed) != recording::NOTHING
+            && self.channel.is_closed.load(Relaxed) == 0
+    }
+
+    /// Also ends the session if heaptrace has been killed.
+    pub fn is_served(&self) -> bool {
+        if matches!(linux::segment(self.settings.liveness), Segment::Gone) {
+            self.channel.is_closed.store(LEFT, Relaxed);
+        }
+        self.is_on()
+    }
+
     #[inline(always)]
     pub fn header(&self, thread: &Thread, kind: u8, time_ns: u64) -> Header {
         let lost = self.channel.lost_events.load(Relaxed) as u32;
@@ -65,7 +118,7 @@ impl Session {
 
     #[cold]
     pub fn wake(&self) {
-        let wakeup = &self.lobby.wakeup.0;
+        let wakeup = &self.control.wakeup.0;
         if wakeup.is_due.swap(1, Release) == 0 {
             wakeup.calls.fetch_add(1, Release);
             linux::wake(&wakeup.calls);
@@ -78,20 +131,20 @@ impl Session {
     pub fn wait_until(&self, is_done: impl Fn() -> bool, rest: impl Fn(u64)) -> bool {
         /// While heaptrace is stalled, one call in so many looks whether it has been killed since.
         const LOOK_EVERY: u64 = 1024;
-        let Wakeup { is_stalled: stalled, heartbeat, .. } = &self.lobby.wakeup.0;
+        let Wakeup { is_stalled: stalled, heartbeat, .. } = &self.control.wakeup.0;
         if stalled.load(Relaxed) != 0 && !self.channel.lost_events.load(Relaxed).is_multiple_of(LOOK_EVERY) {
             return false;
         }
         self.wake();
-        let begun = linux::now_ns();
+        let begun = clock::now_ns();
         let (mut waited, mut last_beat) = (0, (heartbeat.load(Relaxed), 0));
         while !is_done() && self.is_served() && stalled.load(Relaxed) == 0 {
             rest(waited);
-            waited = linux::now_ns() - begun;
+            waited = clock::now_ns() - begun;
             if heartbeat.load(Relaxed) != last_beat.0 {
                 last_beat = (heartbeat.load(Relaxed), waited);
             }
-            if (waited > self.settings.patience_ns || waited - last_beat.1 > LONGEST_SILENCE_NS) && !is_done()
+            if (waited > self.settings.timeout_ns || waited - last_beat.1 > LONGEST_SILENCE_NS) && !is_done()
             {
                 stalled.store(1, Relaxed);
             }

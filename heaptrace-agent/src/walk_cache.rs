@@ -6,25 +6,25 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use heaptrace_common::mix;
-use heaptrace_common::preload::{Channel, Path};
+use heaptrace_common::preload::{Channel, WalkEntry};
 use heaptrace_common::rule::{Base, Registers, Rule};
 
 use crate::stack::Stack;
 
-pub struct Memo<'a> {
-    path: &'a Path,
+pub struct CachedWalk<'a> {
+    entry: &'a WalkEntry,
     stack: Stack,
     key: u64,
     fp: u64,
 }
 
-impl<'a> Memo<'a> {
+impl<'a> CachedWalk<'a> {
     /// `context` stands for whatever else the walk depends on.
     #[inline(always)]
     pub fn new(channel: &'a Channel, stack: Stack, at: &Registers, context: u64) -> Option<Self> {
         let key = mix(mix(context, at.pc), at.sp);
-        let path = &channel.paths[(key >> 40) as usize % channel.paths.len()];
-        stack.is_own().then_some(Self { path, stack, key, fp: at.fp })
+        let entry = &channel.walks[(key >> 40) as usize % channel.walks.len()];
+        stack.is_own().then_some(Self { entry, stack, key, fp: at.fp })
     }
 
     #[inline(always)]
@@ -39,26 +39,26 @@ impl<'a> Memo<'a> {
 
     /// The hash that the walk would give.
     #[inline(always)]
-    pub fn recall(&self) -> Option<u64> {
-        let Path { check, hash, length, needs_fp, places } = self.path;
+    pub fn look_up(&self) -> Option<u64> {
+        let WalkEntry { check, hash, length, needs_fp, places } = self.entry;
         let (hash, places) = (hash.load(Relaxed), places.get(..length.load(Relaxed).into())?);
         let digest =
             self.digest(places.iter().map(|place| place.load(Relaxed)), needs_fp.load(Relaxed) != 0, hash);
         (digest == check.load(Relaxed)).then_some(hash)
     }
 
-    pub fn keep(&self, trail: &Trail, hash: u64) {
-        let Some(places) = trail.places.get(..trail.length) else { return };
-        self.path.places.iter().zip(places).for_each(|(to, place)| to.store(*place, Relaxed));
-        self.path.length.store(places.len() as u16, Relaxed);
-        self.path.needs_fp.store(trail.needs_fp.into(), Relaxed);
-        self.path.hash.store(hash, Relaxed);
-        self.path.check.store(self.digest(places.iter().copied(), trail.needs_fp, hash), Relaxed);
+    pub fn keep(&self, dependencies: &Dependencies, hash: u64) {
+        let Some(places) = dependencies.places.get(..dependencies.length) else { return };
+        self.entry.places.iter().zip(places).for_each(|(to, place)| to.store(*place, Relaxed));
+        self.entry.length.store(places.len() as u16, Relaxed);
+        self.entry.needs_fp.store(dependencies.needs_fp.into(), Relaxed);
+        self.entry.hash.store(hash, Relaxed);
+        self.entry.check.store(self.digest(places.iter().copied(), dependencies.needs_fp, hash), Relaxed);
     }
 }
 
 /// The words that a walk has depended on so far.
-pub struct Trail {
+pub struct Dependencies {
     places: [u16; 118],
     /// Past the end, once the walk cannot be kept.
     length: usize,
@@ -67,12 +67,12 @@ pub struct Trail {
     fp_offset: Option<u64>,
 }
 
-impl Trail {
+impl Dependencies {
     pub fn new() -> Self {
         Self { places: [0; _], length: 0, needs_fp: false, fp_offset: None }
     }
 
-    pub fn spoil(&mut self) {
+    pub fn invalidate(&mut self) {
         self.length = self.places.len() + 1;
     }
 
@@ -80,7 +80,7 @@ impl Trail {
     fn add(&mut self, offset: u64) {
         match (self.places.get_mut(self.length), u16::try_from(offset / size_of::<usize>() as u64)) {
             (Some(slot), Ok(place)) => (*slot, self.length) = (place, self.length + 1),
-            _ => self.spoil(),
+            _ => self.invalidate(),
         }
     }
 
