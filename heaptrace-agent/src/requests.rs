@@ -4,7 +4,7 @@ use core::ptr::{from_ref, null_mut};
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicPtr, AtomicU32};
 
-use heaptrace_common::preload::{AttachRequests, DOORBELL_KEY, VERSION};
+use heaptrace_common::preload::{AttachRequests, REQUESTS_KEY, VERSION};
 
 use crate::linux::{self, seccomp};
 use crate::switches::{CURRENT, IDLE_AT, REQUEST_COUNT};
@@ -20,7 +20,7 @@ pub fn create(own_pid: &'static AtomicU32) {
     }
     let tested_filters = seccomp::test_filters();
     // SAFETY: the kernel chooses the place.
-    let Some((_, at)) = (unsafe { linux::create(DOORBELL_KEY, size_of::<AttachRequests>(), 0) }) else {
+    let Some((_, at)) = (unsafe { linux::create(REQUESTS_KEY, size_of::<AttachRequests>(), 0) }) else {
         return;
     };
     OWN_PID.store(from_ref(own_pid).cast_mut(), Relaxed);

@@ -28,7 +28,7 @@ pub const ADMISSION_BYTES: usize = 0x687;
 pub const LOG_DESCRIPTOR: i32 = 1022;
 
 /// A segment's key stays in the name of its mapping. The low byte is whichever was free.
-pub const DOORBELL_KEY: i32 = 0x6874_6400;
+pub const REQUESTS_KEY: i32 = 0x6874_6400;
 pub const SESSION_KEY: i32 = 0x6874_7300;
 
 /// A [`Header`](crate::event::Header) and a ticket. The process may have other code than before, and waits

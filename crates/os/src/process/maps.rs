@@ -5,7 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use heaptrace_common::preload::{DOORBELL_KEY, SESSION_KEY};
+use heaptrace_common::preload::{REQUESTS_KEY, SESSION_KEY};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mapping {
@@ -41,7 +41,7 @@ impl Mapping {
     /// The key, less its low byte, of a segment that heaptrace's preloaded library has attached.
     pub fn agent_key(&self) -> Option<i32> {
         let key = i32::from_str_radix(self.path.to_str()?.strip_prefix("/SYSV")?, 16).ok()? & !0xff;
-        [DOORBELL_KEY, SESSION_KEY].contains(&key).then_some(key)
+        [REQUESTS_KEY, SESSION_KEY].contains(&key).then_some(key)
     }
 }
 

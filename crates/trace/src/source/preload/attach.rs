@@ -4,7 +4,7 @@ use std::io::ErrorKind;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use heaptrace_common::preload::{self, AttachRequests, DOORBELL_KEY, REFUSED, Settings, VERSION};
+use heaptrace_common::preload::{self, AttachRequests, REFUSED, REQUESTS_KEY, Settings, VERSION};
 use heaptrace_common::state::recording;
 use heaptrace_os::target::maps::{self, Mapping};
 use heaptrace_os::target::module::is_agent;
@@ -24,7 +24,7 @@ pub(super) fn mappings(pid: u32) -> Result<Vec<Mapping>> {
 
 /// A segment's id is the inode of its mapping.
 pub(super) fn id_among(mappings: &[Mapping]) -> Option<i32> {
-    mappings.iter().find(|it| it.agent_key() == Some(DOORBELL_KEY)).map(|it| it.inode as i32)
+    mappings.iter().find(|it| it.agent_key() == Some(REQUESTS_KEY)).map(|it| it.inode as i32)
 }
 
 fn find(pid: u32) -> Result<Segment<AttachRequests>> {
@@ -108,7 +108,7 @@ impl Request {
         let is_for_it = |request: u64| request >> 32 == u64::from(status.inner_pid);
         // A child that has joined with its parent has no request of its own.
         let joined =
-            mappings(pid)?.into_iter().filter(|it| it.agent_key().is_some_and(|key| key != DOORBELL_KEY));
+            mappings(pid)?.into_iter().filter(|it| it.agent_key().is_some_and(|key| key != REQUESTS_KEY));
         let others =
             slots().map(|(_, it)| it).filter(|it| is_for_it(*it)).chain(joined.take(1).map(|it| it.inode));
         ensure!(
