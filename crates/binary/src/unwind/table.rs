@@ -18,7 +18,6 @@ use super::{arm, go};
 use crate::contents::{LARGEST, bytes_at, decompressed};
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
-type Segment = <NativeHeader as FileHeader>::ProgramHeader;
 
 pub struct Table {
     sections: Vec<Section>,
@@ -253,13 +252,16 @@ impl Section {
     }
 }
 
+fn address_of<Header: ProgramHeader>(segment: &Header, endian: Header::Endian) -> u64 {
+    segment.p_vaddr(endian).into()
+}
+
 /// Found as the runtime finds it, through the program headers, or else as a section.
 fn eh_frame(module: &Module) -> Option<Section> {
     let cache = ReadCache::new(&module.file);
     let header = NativeHeader::parse(&cache).ok()?;
     let endian = header.endian().ok()?;
     let segments = header.program_headers(endian, &cache).ok()?;
-    let address_of = |segment: &Segment| -> u64 { segment.p_vaddr(endian).into() };
     let file = ElfFile::<NativeHeader, _>::parse(&cache).ok();
     let named =
         file.as_ref().and_then(|file| file.section_by_name(".eh_frame")).map(|s| (s.address(), s.size()));
@@ -269,8 +271,8 @@ fn eh_frame(module: &Module) -> Option<Section> {
     };
     let indexed = || {
         let segment = segments.iter().find(|segment| segment.p_type(endian) == elf::PT_GNU_EH_FRAME)?;
-        let bytes = bytes_at(module, address_of(segment), segment.file_range(endian).1)?;
-        let bases = BaseAddresses::default().set_eh_frame_hdr(address_of(segment));
+        let bytes = bytes_at(module, address_of(segment, endian), segment.file_range(endian).1)?;
+        let bases = BaseAddresses::default().set_eh_frame_hdr(address_of(segment, endian));
         let parsed = EhFrameHdr::new(&bytes, LittleEndian).parse(&bases, size_of::<usize>() as u8).ok()?;
         let (address, table) = (parsed.eh_frame_ptr().direct().ok()?, parsed.table()?);
         let (mut index, mut rows) = (Vec::new(), table.iter(&bases));
@@ -279,7 +281,8 @@ fn eh_frame(module: &Module) -> Option<Section> {
         }
         let rest_of_segment = || {
             let mut loaded = segments.iter().filter(|segment| segment.p_type(endian) == elf::PT_LOAD);
-            loaded.find_map(|s| s.file_range(endian).1.checked_sub(address.checked_sub(address_of(s))?))
+            loaded
+                .find_map(|s| s.file_range(endian).1.checked_sub(address.checked_sub(address_of(s, endian))?))
         };
         section(address, named.map(|(_, size)| size).or_else(rest_of_segment)?, index)
     };
