@@ -10,7 +10,7 @@ use heaptrace_os::target::launch::Launched;
 use heaptrace_os::target::privilege;
 use heaptrace_profile::text::printable;
 use heaptrace_trace::source::bpf::{features, host};
-use heaptrace_trace::source::preload::{self, Lobby, library};
+use heaptrace_trace::source::preload::{self, ControlSegment, library};
 use heaptrace_trace::source::uprobes::attach::Tracefs;
 use heaptrace_trace::tracer::{
     CallSource, Children, Detail, Mode, Plan, Record, ReturnProbe, Scope, Sizes, Tracer, examine,
@@ -85,7 +85,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         findings.check(severity, "tracefs", Tracefs::open().map(|_| "children can be followed"))?;
         findings.check(Fail, "trial trace", trial())?;
     }
-    let path = Lobby::create().and_then(|_| library::path());
+    let path = ControlSegment::create().and_then(|_| library::path());
     findings.check(Warn, "--preload", path.map(|path| format!("needs no probe, with {}", path.display())))?;
     if let Some(pid) = pid.filter(|pid| preload::is_loaded(*pid) == Some(true)) {
         findings.check(Warn, "library", preload::check_waiting(pid).map(|()| "it waits in the target"))?;

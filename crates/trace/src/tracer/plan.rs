@@ -14,7 +14,7 @@ use heaptrace_profile::measure::Measure;
 
 use super::overhead::CostLimit;
 use crate::recording::Settings;
-use crate::source::preload::Lobby;
+use crate::source::preload::ControlSegment;
 
 /// Where sampling is implied, as by `--fast` and `--all`.
 pub const DEFAULT_SAMPLING: Sampling = Sampling::SampleBytes(512 << 10);
@@ -80,8 +80,8 @@ pub enum CallSource {
     Probes { pool: Pool, return_probes: Option<ReturnProbe> },
     /// A gate that is patched into each target, so that only sampled calls reach a probe.
     Gate,
-    /// The preloaded library, with the lobby that a launched command has in its environment.
-    Library(Option<Arc<Lobby>>),
+    /// The preloaded library, with the control block that a launched command has in its environment.
+    Library(Option<Arc<ControlSegment>>),
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -17,7 +17,7 @@ use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::gates::{Gates, PatchTargets};
 use crate::source::host_events::{HostEvents, Watched};
-use crate::source::preload::{self, Lobby, library};
+use crate::source::preload::{self, ControlSegment, library};
 use crate::source::uprobes::attach::Method;
 use crate::source::uprobes::selection::Selection;
 use crate::source::uprobes::{Cover, Uprobes};
@@ -50,9 +50,9 @@ impl Mode {
         if let Some(cause) = obstacle.as_ref().and_then(|problem| problem.split(';').next()) {
             say(&format!("No probe can load here, so heaptrace uses --preload: {cause}."));
         }
-        let lobby = Lobby::create()?;
-        let child = Launched::start_with(command, User::invoking(), lobby.variables()?, streams)?;
-        *source = CallSource::Library(Some(lobby));
+        let control = ControlSegment::create()?;
+        let child = Launched::start_with(command, User::invoking(), control.variables()?, streams)?;
+        *source = CallSource::Library(Some(control));
         Ok(child)
     }
 }
@@ -92,9 +92,9 @@ impl Plan {
     ) -> Result<Opened> {
         let cgroup = selection.as_ref().and_then(|it| it.cgroup.as_ref()).map(File::try_clone).transpose()?;
         match &self.mode {
-            Mode::Calls { source: CallSource::Library(lobby), .. } => {
-                let lobby = lobby.clone().map_or_else(Lobby::create, Ok)?;
-                preload::open(lobby, &self.config(), self.buffer_bytes, self.scope.launched_pid())
+            Mode::Calls { source: CallSource::Library(control), .. } => {
+                let control = control.clone().map_or_else(ControlSegment::create, Ok)?;
+                preload::open(control, &self.config(), self.buffer_bytes, self.scope.launched_pid())
             }
             Mode::Calls { source: CallSource::Gate, .. } => {
                 let patched = match self.scope {

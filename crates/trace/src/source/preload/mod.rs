@@ -24,7 +24,7 @@ use rustix::thread::futex;
 
 use self::attach::Request;
 pub use self::attach::{check_waiting, is_loaded};
-pub use self::control::{ControlSegment, ControlSegment as Lobby};
+pub use self::control::ControlSegment;
 use self::feed::{Channels, Member};
 use self::segment::Segment;
 use super::bpf::Meter;
