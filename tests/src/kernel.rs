@@ -27,6 +27,11 @@ pub fn best_link() -> Link {
     if *HAS_LINKS { Link::Multi } else { Link::Tracefs }
 }
 
+/// Whether the scheduler may swap the perf events that related tasks have inherited. Linux 6.12 can forbid that.
+pub fn swaps_perf_events() -> bool {
+    !has("nr_no_switch_fast")
+}
+
 /// The values of a field of `/proc/PID/fdinfo`, over all descriptors that have it.
 pub fn descriptor_fields(pid: u32, field: &str) -> Vec<String> {
     let entries = fs::read_dir(format!("/proc/{pid}/fdinfo")).into_iter().flatten().flatten();

@@ -2,9 +2,10 @@
 
 use anyhow::{Context, Result};
 use heaptrace_tests::counted::{Attach, patched_libc_offsets, program, ready, start};
-use heaptrace_tests::family::Family;
+use heaptrace_tests::family::{Family, in_doubt};
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{Trace, both_ways, heaptrace, wait_until};
+use heaptrace_tests::user::User;
+use heaptrace_tests::{Daemon, Trace, both_ways, heaptrace, kernel, wait_until};
 
 const PROGRAM: &str = "family.c";
 const FOLLOW: &[&str] = &["--track-free", "--follow-forks"];
@@ -32,6 +33,33 @@ fn children_outlive_their_siblings_and_their_parent() -> Result<()> {
 #[test]
 fn grandchildren_are_followed() -> Result<()> {
     check_followed("generations", 5).map(drop)
+}
+
+/// An older kernel swaps their perf events as they start. That does no harm if heaptrace sees them before one exits.
+#[test]
+fn generations_that_heaptrace_has_seen_are_exact_on_every_kernel() -> Result<()> {
+    let (root, mut target) = (User::new(0)?, start(PROGRAM, &["lasting-generations"])?);
+    let daemon = Daemon::on(&root, target.pid(), FOLLOW)?;
+    daemon.without_it(|| target.send("").and_then(|()| target.stdout.wait_for("ready")))??;
+    daemon.catch_up()?;
+    let (family, profile) = (Family::after_work(&mut target)?, daemon.profile()?);
+    assert_eq!((family.0.len(), in_doubt(&profile)?), (5, [].into()), "{profile}");
+    family.check(&profile)
+}
+
+/// The target has perf events of its own, and the last generation outlives nobody.
+#[test]
+fn those_that_it_has_not_seen_are_exact_or_on_an_older_kernel_named() -> Result<()> {
+    let mut target = start(PROGRAM, &["generations-on-one-cpu"])?;
+    let trace = Attach::Best.trace(&target, FOLLOW)?;
+    trace.suspend()?;
+    let family = Family::after_work(&mut target)?;
+    trace.signal(libc::SIGCONT)?;
+    let profile = Profile::of(trace.finish()?)?;
+    let in_doubt = in_doubt(&profile)?;
+    assert_eq!(in_doubt.len(), if kernel::swaps_perf_events() { 3 } else { 0 }, "{profile}");
+    assert!(family.0.len() == 5 && !in_doubt.contains(&target.pid()), "{profile}");
+    family.check(&profile)
 }
 
 #[test]

@@ -41,6 +41,7 @@ fn remedy(note: &Note) -> Option<&'static str> {
         WrapperNotPatched { .. } => "a trace without --fast probes it",
         PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",
         ProbedLate { .. } | NeverProbed(_) => "-p with --follow-forks on what starts them leaves no gap",
+        ProbesSwapped { .. } => "--preload and Linux 6.12 have no such gap",
         RunningChildren(_) => "--tree takes every descendant",
         LibraryIgnored { .. } | NotInterposed { .. } | CannotJoin { .. } => {
             "the probes see it: trace it with root's privileges and without --preload"
@@ -205,6 +206,15 @@ fn problem(note: &Note) -> String {
             "{} too briefly to be probed, and went uncounted",
             if *number == 1 { "A selected process ran".into() } else { format!("{} selected processes ran", count(*number)) }
         ),
+        ProbesSwapped { pids, has_more } => {
+            let listed = pids.iter().map(u32::to_string).collect::<Vec<_>>().join(", ");
+            let (noun, whose, whom) = if pids.len() == 1 { ("Process", "its", "it") } else { ("Processes", "their", "them") };
+            format!(
+                "{noun} {listed}{} may have lost {whose} probes for a moment, as a related process or thread exited \
+                 before heaptrace had seen {whom} start",
+                if *has_more { " and others" } else { "" }
+            )
+        }
         MainThreadExited { pid, gap } => format!(
             "The main thread of process {pid} exited; calls in the next {} were missed if another tracer \
              detached from its allocator then",

@@ -147,6 +147,11 @@ pub enum Note {
         longest: Duration,
     },
     NeverProbed(u64),
+    /// By pid: the first few, and whether there are more.
+    ProbesSwapped {
+        pids: Vec<u32>,
+        has_more: bool,
+    },
     MainThreadExited {
         pid: u32,
         gap: Duration,

@@ -24,7 +24,7 @@ impl Rings {
     /// Call it before any look at `/proc`, so that no mapping is missed, and start to drain at once:
     /// from here on the mappings of the whole host fill a small buffer.
     pub fn open(ring: Ring, switches: Arc<Switches>) -> anyhow::Result<Self> {
-        Ok(Self { ring, sideband: Sideband::open()?, switches })
+        Ok(Self { ring, sideband: Sideband::of_mappings()?, switches })
     }
 }
 
@@ -47,7 +47,7 @@ impl Feed for Rings {
                 ring.read(&mut records, BATCH_BYTES);
             }
             let done = ring.position() >= end;
-            let mappings = sideband.read();
+            let mappings = sideband.mappings();
             if records.bytes() > 0 || !mappings.is_empty() {
                 queue.push(Batch { mappings, records, complete_until_ns: done.then_some(now_ns) });
             }

@@ -8,7 +8,7 @@ pub mod host;
 mod meter;
 pub mod programs;
 pub mod ring;
-mod sideband;
+pub mod sideband;
 pub mod sys;
 mod uretprobe;
 
@@ -88,10 +88,7 @@ impl Bpf {
     fn preload_rules(&mut self, processes: &Processes) {
         let mut budget = PRELOADED_CODE_BYTES;
         for process in processes.values() {
-            // Nearly every stack passes through these, and the first calls should not wait for them.
-            let busy =
-                process.code.files().filter(|it| it.module.is_program() || !it.allocator.names.is_empty());
-            busy.for_each(|file| _ = file.table());
+            process.code.read_common_tables();
             let space = rule_space(process.seed, 0);
             process.code.each_call(&mut budget, |pc, rule| self.programs.install_rule(space, pc, rule));
         }

@@ -8,10 +8,9 @@ mod read_back;
 mod return_probes;
 mod selected;
 pub mod selection;
+mod swaps;
 mod verify;
 
-use std::collections::HashMap;
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -22,11 +21,12 @@ use heaptrace_os::clock::monotonic_ns;
 use heaptrace_os::target::process;
 use heaptrace_profile::caveat::Caveat;
 
-use self::attach::{Attacher, Method, keep_apart};
+use self::attach::{Attacher, Method};
 pub use self::probes::Cover;
 use self::probes::Probes;
 use self::selected::Selected;
 use self::selection::Selection;
+use self::swaps::Swaps;
 pub use self::verify::check_code;
 use super::bpf::{Bpf, features};
 use super::{Control, Source};
@@ -48,8 +48,8 @@ pub struct Uprobes {
     /// Children that are not followed and have not run another program, with the time of their fork.
     ignored_children: Vec<(u32, u64)>,
     swept_ns: u64,
-    /// By pid; see [`keep_apart`].
-    kept_apart: HashMap<u32, OwnedFd>,
+    /// `None` unless children inherit the probes, and the kernel may swap them.
+    swaps: Option<Swaps>,
     next_read_back: Instant,
 }
 
@@ -81,7 +81,9 @@ impl Uprobes {
     ) -> Result<Self> {
         let attacher = Attacher::new(method, &bpf.programs)?;
         let probes = Probes::new(attacher, cover, bpf.config.track_free != 0);
-        let (last_places, ignored_children, swept_ns, kept_apart) = Default::default();
+        let may_swap = probes.are_inherited() && features::sample_type_against_swaps().is_none();
+        let swaps = may_swap.then(Swaps::watch).transpose()?;
+        let (last_places, ignored_children, swept_ns) = Default::default();
         Ok(Self {
             probes,
             bpf,
@@ -90,7 +92,7 @@ impl Uprobes {
             last_places,
             ignored_children,
             swept_ns,
-            kept_apart,
+            swaps,
             next_read_back: Instant::now(),
         })
     }
@@ -119,6 +121,8 @@ impl Uprobes {
                 outcome => caveats.extend(outcome?.into_iter().flatten()),
             }
         }
+        self.guard_against_swaps(None, processes);
+        self.swaps.iter_mut().for_each(|swaps| covered.iter().for_each(|it| swaps.attached(it.pid)));
         let faults = verify::faults(&self.probes, &covered);
         let is_spoilt = |pid: &u32| faults.iter().any(|(faulty, _)| faulty == pid);
         if let Some((_, fault)) =
@@ -215,6 +219,17 @@ impl Uprobes {
         [caveats, self.admit_selected(processes)].concat()
     }
 
+    /// Catches up on the tasks that have started and exited, and secures a new child that has the probes.
+    fn guard_against_swaps(&mut self, fork: Option<(u32, u64)>, processes: &Processes) {
+        let Some(swaps) = self.swaps.as_mut().filter(|_| self.last_places.is_none()) else { return };
+        let selected = self.selected.as_ref();
+        let has_anchors = |pid| processes.contains_key(&pid) && selected.is_none_or(|it| it.has_anchors(pid));
+        swaps.read(has_anchors);
+        if let Some((child, time_ns)) = fork.filter(|(pid, _)| has_anchors(*pid)) {
+            swaps.secure(child, time_ns, &mut self.probes);
+        }
+    }
+
     fn after_exec(&mut self, pid: u32) -> Option<Caveat> {
         // The kernel takes perf events from a process that gains privileges.
         let has_lost_events = || !self.probes.are_linked_by_process() && process::gained_privileges(pid);
@@ -262,7 +277,6 @@ impl Feedback for Uprobes {
             (Event::Exited { pid }, Some(selected)) => selected.exited(pid),
             _ => {}
         }
-        let has_anchors = |pid| self.selected.as_ref().is_none_or(|selected| selected.has_anchors(pid));
         match event {
             _ if self.last_places.is_some() => {}
             Event::Selected { pid, time_ns } => caveats.extend(self.select(pid, time_ns, processes)),
@@ -270,13 +284,7 @@ impl Feedback for Uprobes {
                 caveats.extend(self.probe_late(file, time_ns, processes))
             }
             Event::FilesDropped(files) => self.probes.forget(files),
-            Event::Forked { pid, .. }
-                if self.probes.are_inherited()
-                    && has_anchors(pid)
-                    && features::sample_type_against_swaps().is_none() =>
-            {
-                self.kept_apart.extend(keep_apart(pid).map(|event| (pid, event)))
-            }
+            Event::Forked { pid, time_ns, .. } => self.guard_against_swaps(Some((pid, time_ns)), processes),
             Event::ChildLeftOut { pid, time_ns } if is_by_process => {
                 self.ignored_children.push((pid, time_ns))
             }
@@ -287,7 +295,7 @@ impl Feedback for Uprobes {
                     Err(error) => Caveat::MainThreadLost { pid, error: format!("{error:#}") },
                 });
             }
-            Event::Exited { pid } => drop(self.kept_apart.remove(&pid)),
+            Event::Exited { pid } | Event::Dropped { pid } => self.probes.release(pid),
             _ => {}
         }
         caveats
@@ -305,6 +313,7 @@ impl Source for Uprobes {
             self.probes.resume(&pids(&self.covered(processes)))?;
         }
         let mut caveats = self.bpf.control(control, processes)?;
+        self.guard_against_swaps(None, processes);
         match control {
             Control::Attach(expected) => caveats.extend(self.attach(expected, processes)?),
             Control::Pause => {
@@ -344,6 +353,7 @@ impl Source for Uprobes {
         let probes = self.last_places.clone().unwrap_or_else(|| self.probes.describe().into());
         let mut report = SourceReport { probes, ..self.bpf.report() };
         report.caveats.extend(self.selected.iter().flat_map(Selected::caveats));
+        report.caveats.extend(self.swaps.iter().flat_map(Swaps::caveat));
         report
     }
 }

@@ -1,15 +1,17 @@
 //! The allocator probes of a trace: which files have them, and for which processes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
 use heaptrace_binary::probe::{self, Probe, ReturnProbe};
 use heaptrace_common::probe::Role;
 use heaptrace_os::elf::{FileId, Module};
+use heaptrace_os::own::descriptors;
+use heaptrace_os::process;
 use heaptrace_profile::caveat::Caveat;
 
-use super::attach::{Anchors, Attacher, Attachment, Detacher, Method, Reach};
+use super::attach::{Anchors, Attacher, Attachment, Detacher, FEW, Method, Reach};
 use super::moves::MoveGuard;
 use crate::recording::MappedFile;
 use crate::source::bpf::programs::Programs;
@@ -63,12 +65,14 @@ pub struct Probes {
     files: BTreeMap<FileId, Probed>,
     /// Processes that a link covers, though their main thread has gone.
     leaderless: Vec<u32>,
+    /// By pid, the descriptors that [securing](Self::secure) a process took.
+    secured: HashMap<u32, usize>,
 }
 
 impl Probes {
     pub fn new(attacher: Attacher, cover: Cover, track_free: bool) -> Self {
-        let (detacher, move_guard, files, leaderless) = Default::default();
-        Self { attacher, detacher, move_guard, cover, track_free, paused: false, files, leaderless }
+        let (detacher, move_guard, files, leaderless, secured) = Default::default();
+        Self { attacher, detacher, move_guard, cover, track_free, paused: false, files, leaderless, secured }
     }
 
     /// The file has an allocator that is not probed.
@@ -151,6 +155,26 @@ impl Probes {
     pub fn extend(&mut self, pids: &[u32]) -> Result<()> {
         let reach = self.cover.reach(pids);
         self.attachments().try_for_each(|attachment| attachment.extend(reach))
+    }
+
+    /// Gives a child anchors that no [swap](super::swaps) can take away. False if it has gone, or if those would take
+    /// more than their share of the descriptors.
+    pub fn secure(&mut self, pid: u32) -> bool {
+        let mut tids = process::threads(pid);
+        tids.truncate(FEW);
+        let needed = tids.len() * self.attached().map(|(_, probes)| probes.count()).sum::<usize>();
+        if needed + self.secured.values().sum::<usize>() > descriptors::limit() / 4 {
+            return false;
+        }
+        self.secured.insert(pid, needed);
+        self.attachments().all(|attachment| attachment.secure(pid, &tids))
+    }
+
+    /// For a process that has exited.
+    pub fn release(&mut self, pid: u32) {
+        if self.secured.remove(&pid).is_some() {
+            self.attachments().for_each(|attachment| attachment.release(pid));
+        }
     }
 
     /// Dropping the result ends the probes of every process that is not [probed again](Self::extend) first.

@@ -77,7 +77,7 @@ impl Selected {
     }
 
     pub fn has_anchors(&self, pid: u32) -> bool {
-        self.members.contains_key(&pid)
+        self.members.get(&pid).is_some_and(|member| member.covered_ns.is_some())
     }
 
     /// Before any file is probed: takes those of `processes` that are selected now.

@@ -46,6 +46,14 @@ impl Anchors {
         }
         Ok(())
     }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn append(&mut self, mut newer: Self) {
+        self.0.append(&mut newer.0);
+    }
 }
 
 impl Drop for Anchors {

@@ -18,9 +18,9 @@ use heaptrace_binary::probe::Probe;
 use heaptrace_common::probe::{Cookie, Function, Role};
 use heaptrace_os::elf::Module;
 use heaptrace_os::process;
-pub use tracefs::{Tracefs, keep_apart};
+pub use tracefs::Tracefs;
 
-pub use self::anchors::Anchors;
+pub use self::anchors::{Anchors, FEW};
 use crate::source::bpf::features;
 use crate::source::bpf::programs::{Programs, UPROBE_MULTI};
 
@@ -59,6 +59,15 @@ impl Attachment {
     /// Covers more processes, or one whose inherited events the kernel has taken away.
     pub fn extend(&mut self, reach: Reach<'_>) -> Result<()> {
         self.events.iter_mut().try_for_each(|event| event.anchor(reach))
+    }
+
+    /// See [`Probes::secure`](super::probes::Probes::secure).
+    pub fn secure(&mut self, pid: u32, tids: &[u32]) -> bool {
+        self.events.iter_mut().all(|event| event.secure(pid, tids).unwrap_or(false))
+    }
+
+    pub fn release(&mut self, pid: u32) {
+        self.events.iter_mut().for_each(|event| event.release(pid));
     }
 
     /// What covers the processes so far, and the children that have inherited from them.

@@ -12,7 +12,7 @@
 //! A return probe here has both an entry and a return handler, as a [session](super::link) has. So only
 //! `--unsafe-probes` defines one, and only one trace of a host at a time.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -47,7 +47,7 @@ pub struct Tracefs {
     /// Locked by the one trace that has return probes. It was opened before any event, so that a heaptrace which is
     /// killed closes it after them.
     lock: File,
-    /// The threads of crowds that are [kept apart](keep_apart), which once is enough for all probes.
+    /// The threads of crowds that have an event against [swaps](Event::spread), which once is enough for all probes.
     apart: Mutex<(HashSet<u32>, Anchors)>,
 }
 
@@ -113,8 +113,8 @@ impl Tracefs {
         // A name that is taken would add a second probe to that event, so the time makes it unique.
         let name =
             format!("{GROUP}/u{}_{:x}_{:x}_{serial}", std::process::id(), pid_namespace(), monotonic_ns());
-        let (carrier, anchors, link) = Default::default();
-        let mut event = Event { tracefs: self.clone(), name, id: 0, carrier, anchors, link };
+        let (carrier, anchors, own_anchors, link) = Default::default();
+        let mut event = Event { tracefs: self.clone(), name, id: 0, carrier, anchors, own_anchors, link };
         let mut define = || -> Result<()> {
             let (kind, file) = (if returns { 'r' } else { 'p' }, module.open_path());
             self.command(&format!("{kind}:{} {}:{offset:#x}", event.name, file.display()))?;
@@ -147,6 +147,8 @@ pub struct Event {
     /// program along (`perf_event_alloc`), and detaches it for everyone when its task exits.
     carrier: Option<OwnedFd>,
     anchors: Anchors,
+    /// By pid, those that nobody inherits.
+    own_anchors: HashMap<u32, Anchors>,
     link: Option<OwnedFd>,
 }
 
@@ -229,10 +231,25 @@ impl Event {
         })
     }
 
+    /// Gives a few threads of a child anchors of their own, beside those that they have inherited. False if they are gone.
+    pub fn secure(&mut self, pid: u32, tids: &[u32]) -> Result<bool> {
+        let (id, anchors) = (self.id, self.own_anchors.entry(pid).or_default());
+        anchors.add(tids, move |tid| {
+            sys::perf_event_open(PERF_TYPE_TRACEPOINT, id, (tid as i32, -1), |event| event.set_disabled(1))
+        })?;
+        Ok(!anchors.is_empty())
+    }
+
+    pub fn release(&mut self, pid: u32) {
+        self.own_anchors.remove(&pid);
+    }
+
     /// All but the carrier. They are quick to close. The last takes the kernel about a tenth of a second,
     /// under a lock that a target would wait for if it still had anchors to pass to a new thread.
     pub fn take_anchors(&mut self) -> Anchors {
-        std::mem::take(&mut self.anchors)
+        let mut anchors = std::mem::take(&mut self.anchors);
+        self.own_anchors.drain().for_each(|(_, own)| anchors.append(own));
+        anchors
     }
 
     /// Has the probes run `program`. The link outlives the thread of the anchor that carries it.
@@ -268,11 +285,6 @@ impl Drop for Event {
             .take_while(|_| is_busy())
             .for_each(|_| std::thread::sleep(std::time::Duration::from_millis(20)));
     }
-}
-
-/// While the result is held, the scheduler swaps no events between the task and its later children.
-pub fn keep_apart(tid: u32) -> Option<OwnedFd> {
-    open_uninherited(tid).ok()
 }
 
 fn open_uninherited(tid: u32) -> io::Result<OwnedFd> {
