@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::Result;
 use axum::body::Bytes;
 use foldhash::HashMap;
-use heaptrace_os::pace::Pace;
+use heaptrace_os::own::pace::Pace;
 use heaptrace_profile::{Baseline, Profile, Selection, Totals};
 use heaptrace_report::{ReportOptions, pprof};
 use heaptrace_trace::tracer::{Detail, Status, Tracer};

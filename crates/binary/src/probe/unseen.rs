@@ -2,8 +2,8 @@
 
 use std::fs::File;
 
-use heaptrace_os::target::constants;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
+use heaptrace_os::elf::constants;
 use heaptrace_profile::caveat::Caveat;
 use object::{Object, ObjectSymbol, ReadCache};
 

@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 pub use demangle::demangle;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
 use heaptrace_profile::caveat::Caveat;
 pub use jit::JitMap;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::{Frame, GroupBy, Profile};
 

@@ -26,7 +26,7 @@ pub fn join(profile: &mut Profile, start: &Readings, end: &Readings) {
         });
     }
     profile.memory = (!end.is_empty() && !start.is_empty()).then(|| between(start, end));
-    let flags = File::open("/proc/kpageflags").ok();
+    let flags = File::open(crate::procfs::host_file("kpageflags")).ok();
     for sites in profile.sites.chunk_by_mut(|a, b| a.pid == b.pid) {
         let Some(reading) = end.get(&sites[0].pid) else { continue };
         let flags = flags.as_ref().filter(|_| reading.split.reclaimable_bytes > 0);

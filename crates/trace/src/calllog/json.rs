@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::sync::Arc;
 
 use heaptrace_common::probe::Function;
-use heaptrace_os::clock::monotonic_ns;
+use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_profile::Frame;
 use serde_json::json;
 

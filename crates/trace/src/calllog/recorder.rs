@@ -6,8 +6,8 @@ use std::sync::{Arc, OnceLock};
 use foldhash::HashMap;
 use heaptrace_common::event::{Call, Header, ProcessEvent, flag, kind};
 use heaptrace_common::probe::Function;
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::target::process;
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::{Incomplete, Note, SavedNote};
 
 use super::Queue;
@@ -197,13 +197,8 @@ impl Process {
     /// Once the process is gone, its last reading stands.
     fn read_statm(&mut self, pid: u32) {
         self.statm_ns = monotonic_ns();
-        let read = |directory: std::path::PathBuf| {
-            std::fs::read_to_string(directory.join("statm")).ok().filter(|line| line.trim() != NO_STATM)
-        };
-        if let Some(line) =
-            read(format!("/proc/{pid}").into()).or_else(|| read(process::live_directory(pid)?))
-        {
-            self.statm = line.trim().into();
+        if let Some(line) = Proc::of(pid).statm().or_else(|| Proc::live(pid)?.statm()) {
+            self.statm = line.into();
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use heaptrace_binary::runtime::python::chosen_allocator;
 use heaptrace_binary::symbols::Symbolizer;
-use heaptrace_os::target::process;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::{
@@ -57,8 +57,7 @@ impl Unnamed {
 }
 
 fn peak_resident_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    units::parse_size(status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?).ok()
+    Some(Proc::own().status().ok()?.sizes.peak_resident)
 }
 
 impl Recording {
@@ -224,7 +223,7 @@ impl Recording {
         }
         unnamed.positions.extend_from_slice(&process.positions);
         // Servers rename their workers after the fork.
-        let directory = process.exited_ns.is_none().then(|| process::live_directory(process.pid)).flatten();
+        let proc = process.exited_ns.is_none().then(|| Proc::live(process.pid)).flatten();
         let sees_all_frees = self.settings.track_free
             && self.settings.measure == Measure::Blocks
             && !(self.settings.is_selective() || self.stopwatch.was_paused());
@@ -236,9 +235,7 @@ impl Recording {
         unnamed.profile.processes.push(heaptrace_profile::Process {
             pid: process.pid,
             name: process.name.clone(),
-            command: directory
-                .and_then(|at| process::command_line(&at))
-                .unwrap_or_else(|| process.command.clone()),
+            command: proc.and_then(|at| at.command_line()).unwrap_or_else(|| process.command.clone()),
             exited: process.exited_ns.is_some(),
             allocators: process.allocators.iter().copied().chain(pools).map(String::from).collect(),
             totals,

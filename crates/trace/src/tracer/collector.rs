@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::pace::Pace;
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::own::pace::Pace;
 use heaptrace_os::resident::Monitor;
 use heaptrace_profile::caveat::Caveat;
 use tokio::sync::mpsc::UnboundedReceiver;

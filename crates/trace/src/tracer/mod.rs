@@ -22,7 +22,7 @@ use anyhow::{Context, Result};
 pub use heaptrace_binary::probe::allocator::Pool;
 pub use heaptrace_binary::probe::{PoolFunction, ReturnProbe};
 use heaptrace_binary::symbols::Symbolizer;
-use heaptrace_os::target::process;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::{Ending, MemoryLimit, Note, Profile, Suppressions, Totals};
 use tokio::sync::{oneshot, watch};
 
@@ -208,7 +208,7 @@ impl Tracer {
 
     /// The same if a launched command still runs. The collector may be behind, so the targets are looked at now.
     fn note_what_outlasts(&self) {
-        let runs = self.targets().iter().any(|target| process::live_directory(target.pid).is_some());
+        let runs = self.targets().iter().any(|target| Proc::live(target.pid).is_some());
         drop(self.request(move |collector| collector.recording.note_what_outlasts(runs)));
     }
 

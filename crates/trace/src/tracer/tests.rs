@@ -7,8 +7,9 @@ use bytemuck::Pod;
 use heaptrace_binary::symbols::Symbolizer;
 use heaptrace_common::event::{Call, Header, ProcessEvent, Stack, ending, kind};
 use heaptrace_common::rule::{Registers, Rule};
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::target::maps::{self, Mapping};
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::{Incomplete, Profile};
 
@@ -115,7 +116,7 @@ fn has(profile: &Profile, caveat: Caveat) -> bool {
 /// A return address in a function of libc, and the mapping of this process that holds it.
 fn in_libc() -> (u64, Mapping) {
     let address = libc::qsort as *const () as u64 + 1;
-    let mappings = maps::read("/proc/self".as_ref()).unwrap();
+    let mappings = Proc::own().mappings().unwrap();
     (address, mappings.into_iter().find(|mapping| (mapping.start..mapping.end).contains(&address)).unwrap())
 }
 

@@ -69,7 +69,7 @@ pub fn parse(line: &str, items: &mut Vec<Item>) -> bool {
             Some(frame) => (true, Some(Item::Frames(vec![frame]))),
             // log-malloc2's banner, and the mappings with which it ends.
             None => {
-                let is_mapping = heaptrace_os::target::maps::parse_line(line.as_bytes()).is_ok();
+                let is_mapping = heaptrace_os::process::maps::parse_line(line.as_bytes()).is_ok();
                 (line.is_empty() || line.starts_with("*** log-malloc") || is_mapping, None)
             }
         },

@@ -8,7 +8,7 @@ use std::io::{self, BufRead};
 
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
-use heaptrace_os::contents;
+use heaptrace_os::process::contents;
 use heaptrace_profile::limits::{Limits, OTHER_LINES, PART_VALUES, count_values};
 use heaptrace_profile::{GapKind, Note, Profile};
 

@@ -15,29 +15,10 @@ use super::plans::Code;
 /// How long a wrapper such as `env` is given to run the next program.
 const WRAPPER_TIME: Duration = Duration::from_secs(1);
 
-pub struct Launch(Tracer<Vec<Caveat>>);
-
-impl Launch {
-    pub fn start(pid: u32, code: Code, programs: usize, patcher: Arc<Mutex<Patcher>>) -> Result<Self> {
-        start(pid, code, programs, patcher).map(Self)
-    }
-
-    pub fn is_over(&self) -> bool {
-        self.0.is_finished()
-    }
-
-    pub fn end(self) -> Vec<Caveat> {
-        self.0.finish()
-    }
-}
+pub type Launch = Tracer<Vec<Caveat>>;
 
 /// The command is expected to run so many `programs`, one after the other. It is traced for so long.
-pub fn start(
-    pid: u32,
-    code: Code,
-    programs: usize,
-    patcher: Arc<Mutex<Patcher>>,
-) -> Result<Tracer<Vec<Caveat>>> {
+pub fn start(pid: u32, code: Code, programs: usize, patcher: Arc<Mutex<Patcher>>) -> Result<Launch> {
     let patch = move |startup: Startup| {
         let mut caveats = Vec::new();
         for time in std::iter::once(Duration::MAX).chain((1..programs).map(|_| WRAPPER_TIME)) {

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use heaptrace_common::rule::Rule;
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::remote::{self, Busy};
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::ptrace::{Busy, as_tracer, retry_while_busy};
 use heaptrace_profile::caveat::Caveat;
 
 use self::launch::Launch;
@@ -42,6 +42,17 @@ pub enum PatchTargets {
     /// Those, and first this child, which has not yet run its command.
     Launched(u32),
     Selected(Selection),
+}
+
+impl PatchTargets {
+    fn is_command(&self, pid: u32) -> bool {
+        matches!(self, Self::Launched(command) if *command == pid)
+    }
+
+    fn selected(&self, processes: &Processes) -> Vec<u32> {
+        let Self::Selected(selection) = self else { return Vec::new() };
+        selection.among(processes.keys().copied())
+    }
 }
 
 pub struct Gates {
@@ -124,15 +135,14 @@ impl Gates {
         let mut patcher = lock(&self.patcher);
         let mut pids: Vec<u32> = match &self.patch_targets {
             PatchTargets::Followed => processes.keys().copied().collect(),
-            PatchTargets::Selected(selection) => selection.among(processes.keys().copied()),
-            PatchTargets::Launched(_) => Vec::new(),
+            others => others.selected(processes),
         };
         pids.sort_unstable();
         self.selected.extend(&pids);
         let (mut caveats, mut refusals) = (Vec::new(), Vec::new());
         for &pid in &pids {
             let (code, patcher) = (Code::of(&processes[&pid]), &mut *patcher);
-            match remote::patiently(pid, || patcher.patch(pid, &code, None)) {
+            match retry_while_busy(pid, || patcher.patch(pid, &code, None)) {
                 Ok(outcome) => {
                     if outcome.is_gone || outcome.awaited.is_some() {
                         self.waiting.insert(pid, Waiting::since(monotonic_ns()));
@@ -151,7 +161,7 @@ impl Gates {
             let programs = expected.iter().filter(|file| file.module.is_program()).count();
             let refuse = |error| anyhow!(refusal(pid, &format!("{error:#}")));
             patcher.plans.check_files(&code).map_err(refuse)?;
-            self.launch = Some(Launch::start(pid, code, programs, self.patcher.clone()).map_err(refuse)?);
+            self.launch = Some(launch::start(pid, code, programs, self.patcher.clone()).map_err(refuse)?);
         }
         let (attacher, prices) = (patcher.attacher.clone(), self.bpf.meter.prices.clone());
         patcher.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
@@ -172,16 +182,15 @@ impl Gates {
     }
 
     fn try_patch(&mut self, pid: u32, processes: &Processes) -> Vec<Caveat> {
-        let mut caveats = self.launch.take_if(|it| it.is_over()).map(Launch::end).unwrap_or_default();
-        let is_launching = self.launch.is_some()
-            && matches!(self.patch_targets, PatchTargets::Launched(launched) if launched == pid);
-        let Some((process, waiting)) =
-            processes.get(&pid).zip(self.waiting.get_mut(&pid)).filter(|_| !is_launching)
+        let mut caveats = self.launch.take_if(|it| it.is_finished()).map(Launch::finish).unwrap_or_default();
+        let is_launching = self.launch.is_some() && self.patch_targets.is_command(pid);
+        let (false, Some(process), Some(waiting)) =
+            (is_launching, processes.get(&pid), self.waiting.get_mut(&pid))
         else {
             return caveats;
         };
         let (code, patcher) = (Code::of(process), &mut *lock(&self.patcher));
-        let outcome = remote::as_tracer(pid, || patcher.patch(pid, &code, None));
+        let outcome = as_tracer(pid, || patcher.patch(pid, &code, None));
         let waited_ns = monotonic_ns().saturating_sub(waiting.since_ns);
         match outcome {
             // Its exit is still to be heard of.
@@ -215,7 +224,7 @@ impl Gates {
     fn tick(&mut self, now_ns: u64, processes: &Processes) -> Vec<Caveat> {
         /// The rest after a round, as a multiple of the time that it took.
         const REST_FACTOR: u32 = 200;
-        let mut caveats = self.launch.take_if(|it| it.is_over()).map(Launch::end).unwrap_or_default();
+        let mut caveats = self.launch.take_if(|it| it.is_finished()).map(Launch::finish).unwrap_or_default();
         let due: Vec<u32> =
             self.waiting.iter().filter(|(_, it)| it.next_try_ns <= now_ns).map(|(pid, _)| *pid).collect();
         due.into_iter().for_each(|pid| caveats.extend(self.try_patch(pid, processes)));
@@ -232,13 +241,10 @@ impl Gates {
                 lock(&self.patcher).drop_unused_markers(processes);
             }
             // A process can change its name or its cgroup with no event.
-            let found = if let PatchTargets::Selected(selection) = &self.patch_targets {
-                selection.among(processes.keys().copied())
-            } else {
-                Vec::new()
-            };
+            let mut found = self.patch_targets.selected(processes);
+            found.retain(|pid| !self.selected.contains(pid));
             self.next_round = started + started.elapsed() * REST_FACTOR;
-            for pid in found.into_iter().filter(|pid| !self.selected.contains(pid)).collect::<Vec<_>>() {
+            for pid in found {
                 caveats.extend(self.notice(pid, now_ns, processes));
             }
         }
@@ -254,7 +260,7 @@ impl Gates {
 
     fn stop(&mut self) -> Vec<Caveat> {
         self.is_stopped = true;
-        let launched = self.launch.take().map(Launch::end).unwrap_or_default();
+        let launched = self.launch.take().map(Launch::finish).unwrap_or_default();
         let (damaged, stuck) = (self.read_back(), lock(&self.patcher).unpatch_all());
         [launched, damaged, stuck].concat()
     }
@@ -286,7 +292,7 @@ impl Feedback for Gates {
             Event::ChildLeftOut { pid, time_ns } => self.ignored_children.push((pid, time_ns)),
             Event::Executed { pid } => {
                 // The command's gates may be those of a later program than this.
-                if !matches!(self.patch_targets, PatchTargets::Launched(launched) if launched == pid) {
+                if !self.patch_targets.is_command(pid) {
                     lock(&self.patcher).forget_unless_gated(pid);
                 }
                 self.selected.remove(&pid);

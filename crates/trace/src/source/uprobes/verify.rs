@@ -2,8 +2,9 @@
 
 use anyhow::{Result, anyhow, bail};
 use heaptrace_binary::probe::Probe;
-use heaptrace_os::target::module::Module;
-use heaptrace_os::target::privilege;
+use heaptrace_os::elf::Module;
+use heaptrace_os::own::privilege;
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::caveat::{Caveat, Fault};
 
 use super::probes::Probes;
@@ -48,7 +49,7 @@ pub fn refusal(found: &Caveat) -> anyhow::Error {
 
 /// Refuses a process whose allocator is not as its file has it. Call it before any probe is attached.
 pub fn check_code(process: &Process) -> Result<()> {
-    let memory = std::fs::File::open(format!("/proc/{}/mem", process.pid));
+    let memory = Proc::of(process.pid).memory();
     anyhow::ensure!(
         !memory.is_err_and(|error| error.kind() == std::io::ErrorKind::PermissionDenied),
         "cannot read the code of process {}; {}",
