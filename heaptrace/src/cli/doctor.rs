@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use heaptrace_os::memory::LiveProcess;
-use heaptrace_os::target::launch::Launched;
-use heaptrace_os::target::privilege;
+use heaptrace_os::own::privilege;
+use heaptrace_os::process::launch::Launched;
+use heaptrace_os::procfs::{self, Proc};
 use heaptrace_profile::text::printable;
 use heaptrace_trace::source::bpf::{features, host};
 use heaptrace_trace::source::preload::{self, ControlSegment, library};
@@ -119,10 +120,10 @@ fn ptrace(pid: Option<u32>) -> Result<&'static str> {
         return LiveProcess::open(pid)
             .map(|_| "heaptrace may read the process's memory, as `arenas` and `objects` do");
     }
-    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    ensure!(scope.trim() != "3", "switched off until a reboot, so `arenas` and `objects` need a core file");
-    let limit = match scope.trim() {
-        "1" | "2" => "Yama keeps `arenas` and `objects` from reading a process",
+    let scope = procfs::sysctl("kernel.yama.ptrace_scope").unwrap_or(0);
+    ensure!(scope != 3, "switched off until a reboot, so `arenas` and `objects` need a core file");
+    let limit = match scope {
+        1 | 2 => "Yama keeps `arenas` and `objects` from reading a process",
         _ => "`arenas` and `objects` can read only this user's processes",
     };
     ensure!(
@@ -135,7 +136,7 @@ fn ptrace(pid: Option<u32>) -> Result<&'static str> {
 
 /// Traces a copy of heaptrace that makes a known set of allocations.
 fn trial() -> Result<String> {
-    let program = format!("/proc/{}/exe", std::process::id());
+    let program = Proc::of(std::process::id()).executable();
     let mut child = Launched::start_as(&[program.into(), "doctor".into(), "--allocate".into()], None)?;
     let mode = Mode::Calls {
         source: CallSource::probes(Some(ReturnProbe::Needed)),

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::preload::LOG_DESCRIPTOR as DESCRIPTOR;
-use heaptrace_os::scheduling::raise_priority;
+use heaptrace_os::own::scheduling::raise_priority;
 use heaptrace_profile::units::{count_in, parse_period};
 use heaptrace_report::summary::counted;
 use heaptrace_trace::calllog::{Format, Outcome, Queue, Recorder, Settings, Writer};

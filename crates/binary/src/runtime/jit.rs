@@ -6,8 +6,8 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use heaptrace_common::rule::{Registers, Rule};
 use heaptrace_common::runtime::{Keyed, Read, Reading, Recipe, from};
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
+use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::{Frame, Language};
 

@@ -8,7 +8,7 @@ use heaptrace_binary::probe::ReturnProbe;
 use heaptrace_binary::probe::allocator::Pool;
 use heaptrace_common::sampling;
 use heaptrace_common::state::Config;
-use heaptrace_os::target::launch::Launched;
+use heaptrace_os::process::launch::Launched;
 use heaptrace_profile::Sampling;
 use heaptrace_profile::measure::Measure;
 

@@ -30,7 +30,7 @@ impl Tracer {
     pub fn start_with(mut plan: Plan, detail: Detail, tap: Option<Box<dyn Tap>>) -> Result<Self> {
         descriptors::raise_limit();
         descriptors::check()?;
-        if !host::has_own_proc() {
+        if !heaptrace_os::procfs::is_of_own_namespace() {
             host::check()?;
         }
         let mut rejections = Rejections::default();

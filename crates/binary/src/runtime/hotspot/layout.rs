@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use heaptrace_os::target::module::Module;
+use heaptrace_os::elf::Module;
 
 use crate::runtime::peek::Peek;
 use crate::symbols::elf;

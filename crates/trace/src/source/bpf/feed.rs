@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use heaptrace_os::clock::monotonic_ns;
+use heaptrace_os::own::clock::monotonic_ns;
 
 use super::programs::Switches;
 use super::ring::Ring;

@@ -1,12 +1,12 @@
 //! What this machine allows, and the guards against probes that would harm a target.
 
 use std::fmt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use heaptrace_os::target::privilege::{self};
-use heaptrace_os::target::process::Status;
+use heaptrace_os::own::privilege::{self};
+use heaptrace_os::process::Status;
+use heaptrace_os::procfs::{self, Proc};
 use heaptrace_profile::Access;
 use rustix::thread::CapabilitySet;
 
@@ -33,11 +33,6 @@ pub struct Requirement {
     pub problem: Option<String>,
 }
 
-/// Otherwise a pid names one process to the kernel, and another in `/proc`.
-pub fn has_own_proc() -> bool {
-    std::fs::read_link("/proc/self").is_ok_and(|pid| pid == Path::new(&std::process::id().to_string()))
-}
-
 const PRIVILEGES: &str = "privileges";
 /// What a trace needs in place of root.
 const CAPABILITIES: &str = "CAP_BPF, CAP_PERFMON, CAP_SYS_PTRACE and CAP_DAC_OVERRIDE";
@@ -49,9 +44,9 @@ fn missing_privilege() -> Option<String> {
         return None;
     }
     // Debian and Ubuntu add levels above 2, at which CAP_PERFMON may not be enough.
-    let level = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
-    let is_strict = level.trim().parse().is_ok_and(|level: i32| level > 2);
-    let strictness = format!("CAP_SYS_ADMIN while kernel.perf_event_paranoid is {}", level.trim());
+    let level = procfs::sysctl("kernel.perf_event_paranoid").unwrap_or(0);
+    let is_strict = level > 2;
+    let strictness = format!("CAP_SYS_ADMIN while kernel.perf_event_paranoid is {level}");
     if !held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON | CapabilitySet::SYS_PTRACE) {
         let more = if is_strict { format!(", with {strictness}") } else { String::new() };
         return Some(match privilege::is_root() {
@@ -107,7 +102,7 @@ pub fn requirements() -> Vec<Requirement> {
         need(
             "/proc",
             "of this pid namespace",
-            has_own_proc(),
+            procfs::is_of_own_namespace(),
             "/proc does not belong to heaptrace's pid namespace; mount one that does, as `unshare --mount-proc` would",
         ),
     ]
@@ -133,8 +128,7 @@ pub fn access() -> Access {
 /// The inode of heaptrace's pid namespace, or zero if that is the host's.
 pub fn pid_namespace() -> u32 {
     const HOST: u64 = 0xefff_fffc;
-    std::fs::metadata("/proc/self/ns/pid")
-        .map_or(0, |file| if file.ino() == HOST { 0 } else { file.ino() as u32 })
+    Proc::own().namespace("pid").filter(|inode| *inode != HOST).unwrap_or(0) as u32
 }
 
 /// Rules out return probes where they could kill the target. `None` stands for any process at all.

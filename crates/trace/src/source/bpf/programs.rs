@@ -23,6 +23,7 @@ use heaptrace_common::python::Interpreter;
 use heaptrace_common::rule::{Bucket, RULE_BUCKETS, Rule, rule_key};
 use heaptrace_common::runtime::Recipe;
 use heaptrace_common::state::{Config, Control, Counters, Process};
+use heaptrace_os::procfs::{self, Proc};
 
 use super::features;
 use super::host::Unavailable;
@@ -373,13 +374,8 @@ impl Programs {
     /// How often the kernel skipped a tracepoint's program because it was already running on that CPU.
     pub fn skipped_runs(&self) -> u64 {
         let misses = |(_, program): (_, &aya::programs::Program)| {
-            let info = std::fs::read_to_string(format!(
-                "/proc/self/fdinfo/{}",
-                program.fd().ok()?.as_fd().as_raw_fd()
-            ));
-            info.ok()?
-                .lines()
-                .find_map(|line| line.strip_prefix("recursion_misses:")?.trim().parse::<u64>().ok())
+            let info = Proc::own().descriptor_info(program.fd().ok()?.as_fd().as_raw_fd() as u32);
+            procfs::number_after(&info, "recursion_misses:")
         };
         self.ebpf.programs().filter(|(name, _)| *name != MOVE_GUARD).filter_map(misses).sum()
     }
@@ -410,8 +406,8 @@ fn map_fd<'a>(ebpf: &'a Ebpf, name: &str) -> Result<BorrowedFd<'a>> {
 /// The kernel would not take part of the tracer.
 pub(super) fn refused(error: impl Into<anyhow::Error>) -> anyhow::Error {
     let error = error.into();
-    if let Some(shortage) = heaptrace_os::descriptors::shortage(&error)
-        .or_else(|| Some(heaptrace_os::descriptors::check().err()?.to_string()))
+    if let Some(shortage) = heaptrace_os::own::descriptors::shortage(&error)
+        .or_else(|| Some(heaptrace_os::own::descriptors::check().err()?.to_string()))
     {
         return anyhow!(shortage);
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use anyhow::Result;
 use aya_obj::generated::perf_event_attr;
 use heaptrace_os::own::clock::monotonic_ns;
-use heaptrace_os::target::maps::{Mapping, split_deleted};
+use heaptrace_os::process::maps::{Mapping, split_deleted};
 
 use super::programs::refused;
 use super::sys::{PERF_COUNT_SW_DUMMY, PERF_TYPE_SOFTWARE, SharedSlice, perf_event_open};

@@ -6,17 +6,18 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use anyhow::{Context, Result, anyhow, ensure};
 use heaptrace_common::preload::{self, AttachRequests, REFUSED, REQUESTS_KEY, Settings, VERSION};
 use heaptrace_common::state::recording;
-use heaptrace_os::target::maps::{self, Mapping};
-use heaptrace_os::target::module::is_agent;
-use heaptrace_os::target::privilege;
-use heaptrace_os::target::process::{self, Status};
+use heaptrace_os::elf::is_agent;
+use heaptrace_os::own::privilege;
+use heaptrace_os::process::maps::Mapping;
+use heaptrace_os::process::{self, Status};
+use heaptrace_os::procfs::Proc;
 
 use super::segment::{self, Segment};
 use super::{ControlSegment, users};
 
 pub(super) fn mappings(pid: u32) -> Result<Vec<Mapping>> {
-    let directory = process::live_directory(pid).with_context(|| format!("process {pid} has exited"))?;
-    let read = || maps::read(&directory).ok();
+    let proc = Proc::live(pid).with_context(|| format!("process {pid} has exited"))?;
+    let read = || proc.mappings().ok();
     let remedy = privilege::remedy("CAP_SYS_PTRACE");
     (read().or_else(|| users::as_user_of(pid, read)))
         .with_context(|| format!("process {pid} is not this user's to read; {remedy}"))
@@ -38,9 +39,9 @@ fn find(pid: u32) -> Result<Segment<AttachRequests>> {
             "the library in process {pid} is not waiting, as when it writes a log or has no shared memory"
         )
     })?;
-    let namespace = |of: &str| std::fs::read_link(format!("/proc/{of}/ns/ipc")).ok();
+    let namespace = |proc: Proc| proc.namespace("ipc");
     ensure!(
-        namespace(&pid.to_string()).is_none_or(|its| Some(its) == namespace("self")),
+        namespace(Proc::of(pid)).is_none_or(|its| Some(its) == namespace(Proc::own())),
         "process {pid} has its own IPC namespace; run heaptrace in its container"
     );
     let requests = Segment::<AttachRequests>::attach(id).map_err(|error| match error.kind() {

@@ -81,7 +81,7 @@ impl ControlSegment {
         let called = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         let (control, notifier) = (Arc::downgrade(self), called.try_clone()?);
         std::thread::Builder::new().name("control".into()).spawn(move || {
-            heaptrace_os::scheduling::raise_priority();
+            heaptrace_os::own::scheduling::raise_priority();
             let mut heard = 0;
             while let Some(control) = control.upgrade() {
                 let calls = &control.shared.wakeup.0.calls;

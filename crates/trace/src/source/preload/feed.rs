@@ -12,10 +12,12 @@ use std::time::{Duration, Instant};
 use foldhash::HashSet;
 use heaptrace_common::event::{Header, ProcessEvent, flag, kind};
 use heaptrace_common::preload::Channel;
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::pace::Pace;
-use heaptrace_os::target::module::is_agent;
-use heaptrace_os::target::{launch, process};
+use heaptrace_os::elf::is_agent;
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::own::pace::Pace;
+use heaptrace_os::process;
+use heaptrace_os::process::launch;
+use heaptrace_os::procfs;
 use heaptrace_profile::caveat::Caveat;
 use procfs_core::process::StatFlags;
 
@@ -77,7 +79,7 @@ impl Channels {
             called: shared.control.listen()?,
             shared,
             members: BTreeMap::new(),
-            earlier: process::all().into_iter().collect(),
+            earlier: procfs::pids().into_iter().collect(),
             looks: Pace::new(LOOK_EVERY),
             emptied: Instant::now(),
         })
@@ -147,7 +149,7 @@ impl Channels {
             let variable = self.shared.control.variable();
             let is_ours = |pid: &u32| !self.earlier.contains(pid) && process::has_variable(*pid, &variable);
             let orphans: Vec<u32> =
-                process::all().into_iter().filter(|it| *it != pid).filter(is_ours).collect();
+                procfs::pids().into_iter().filter(|it| *it != pid).filter(is_ours).collect();
             orphans.into_iter().for_each(|orphan| self.add_child(orphan, queue));
         }
         let Some(mut member) = self.members.remove(&pid) else { return };

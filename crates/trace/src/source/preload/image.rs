@@ -7,8 +7,8 @@ use std::time::Instant;
 use heaptrace_common::event::{Call, Header, Stack, kind};
 use heaptrace_common::preload::{CODE_CHANGED, Channel, LEFT, Ring};
 use heaptrace_common::python;
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::target::maps::Mapping;
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::process::maps::Mapping;
 use heaptrace_profile::caveat::Caveat;
 
 use super::reader::{Cursors, Reader};

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use heaptrace_os::files::{Draft, Place};
-use heaptrace_os::target::launch::{Obstacle, loads_libraries};
+use heaptrace_os::process::launch::{Obstacle, loads_libraries};
 use rustix::fs::StatVfsMountFlags;
 
 const CONTENTS: &[u8] = cfg_select! {

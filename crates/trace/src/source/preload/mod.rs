@@ -241,7 +241,7 @@ impl Source for Preload {
     fn follow(&mut self, pid: u32) -> Result<Option<u64>> {
         if self.command != Some(pid) {
             check_waiting(pid)?;
-        } else if let Some((uid, _)) = heaptrace_os::target::user::owner() {
+        } else if let Some((uid, _)) = heaptrace_os::own::user::owner() {
             segment::give(self.shared.control.shared.id, uid)?;
         }
         Ok(self.followed.insert(pid).then_some(0))

@@ -8,8 +8,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use heaptrace_common::preload::ADMISSION_BYTES;
-use heaptrace_os::pace::Pace;
-use heaptrace_os::target::process;
+use heaptrace_os::own::pace::Pace;
+use heaptrace_os::process;
+use heaptrace_os::procfs::{self, Proc};
 use rustix::process::{Gid, Uid};
 
 use super::{ControlSegment, segment};
@@ -22,8 +23,8 @@ pub fn is_root() -> bool {
 
 /// Runs `job` with the ids of a process. In a container root may take those, but may not read what is another user's.
 pub fn as_user_of<T: Send>(pid: u32, job: impl FnOnce() -> Option<T> + Send) -> Option<T> {
-    let owner = std::fs::metadata(format!("/proc/{pid}")).ok().filter(|_| is_root())?;
-    let (uid, gid) = (Uid::from_raw(owner.uid()), Gid::from_raw(owner.gid()));
+    let owner = Proc::of(pid).owner().filter(|_| is_root())?;
+    let (uid, gid) = (Uid::from_raw(owner.0), Gid::from_raw(owner.1));
     let switched = || {
         rustix::thread::set_thread_res_gid(rustix::process::getgid(), gid, gid).ok()?;
         rustix::thread::set_thread_res_uid(Uid::ROOT, uid, Uid::ROOT).ok()?;
@@ -52,7 +53,7 @@ impl Listed {
             let (id, bytes) = (id.parse().ok()?, bytes.parse().ok()?);
             Some(Self { id, bytes, creator: creator.parse().ok()?, creator_uid: uid.parse().ok()? })
         };
-        std::fs::read_to_string("/proc/sysvipc/shm").unwrap_or_default().lines().filter_map(parse).collect()
+        procfs::shared_segments().lines().filter_map(parse).collect()
     }
 
     /// Its creator is a process of the command, and not a later one with that pid.
@@ -68,7 +69,7 @@ impl Listed {
 pub fn admit_in_background(control: &Arc<ControlSegment>) -> std::io::Result<()> {
     let (control, mut looks, mut owner) = (Arc::downgrade(control), Pace::new(LOOK_EVERY), 0);
     let admit = move || {
-        heaptrace_os::scheduling::raise_priority();
+        heaptrace_os::own::scheduling::raise_priority();
         while let Some(control) = control.upgrade() {
             let begun = Instant::now();
             looks.start_round(begun);

@@ -17,8 +17,8 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use heaptrace_binary::probe::ReturnProbe;
 use heaptrace_common::rule::Rule;
-use heaptrace_os::clock::monotonic_ns;
-use heaptrace_os::target::process;
+use heaptrace_os::own::clock::monotonic_ns;
+use heaptrace_os::process;
 use heaptrace_profile::caveat::Caveat;
 
 use self::attach::{Attacher, Method};
