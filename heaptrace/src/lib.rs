@@ -15,6 +15,7 @@ mod diagnose;
 #[cfg(test)]
 mod fuzz_tests;
 mod reports;
+mod runtime;
 mod serve;
 mod session;
 mod top;

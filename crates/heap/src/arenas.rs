@@ -10,21 +10,13 @@ use heaptrace_os::resident::{self, Detail};
 use heaptrace_profile::arenas::Statistics;
 use heaptrace_profile::reading::{Known, Reading};
 
+pub use crate::glibc::statistics::Options;
 use crate::{glibc, jemalloc};
 
 /// A reading of resident memory that walks malloc's arenas, and measures the heaps of runtimes.
 pub const FULL: Detail = Detail::Full { allocator: add_allocator, heaps: heaps::measure };
 
 const LONGEST_READING: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Options {
-    pub stop: bool,
-    /// Where the user says that `mp_` is.
-    pub params_offset: Option<u64>,
-    /// Past this, walks and searches give what they have.
-    pub deadline: Option<Instant>,
-}
 
 pub fn of_core(memory: &dyn Memory, params_offset: Option<u64>) -> Result<Statistics> {
     Ok(noting_jemalloc(glibc::statistics::of_core(memory, params_offset)?, memory))

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::Heaps;
-use crate::reading::Split;
+use crate::split::Split;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Statistics {

@@ -18,6 +18,7 @@ mod notes;
 pub mod reading;
 mod resident;
 mod select;
+mod split;
 mod stacks;
 mod suppress;
 #[cfg(any(test, feature = "testing"))]

@@ -21,6 +21,7 @@ mod tests;
 pub mod text;
 pub mod verdict;
 mod weight;
+pub mod words;
 
 use std::io::{self, Write};
 use std::path::Path;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use heaptrace_profile::units::{bytes, count, counted, duration};
 use heaptrace_profile::{Fault, Gap, GapKind, Note, Profile, SavedNote, Severity};
 
-use crate::summary::Words;
+use crate::words::Words;
 
 pub fn sentence(note: &Note) -> String {
     if let Note::Text(text, _) = note {

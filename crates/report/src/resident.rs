@@ -6,8 +6,8 @@ use heaptrace_profile::units::bytes;
 use heaptrace_profile::{Heap, Kind, MemoryChange, Process, Profile, ResidentChange, python};
 
 use crate::kinds::{Named, tool};
-use crate::summary::share;
 use crate::table::MemoryTable;
+use crate::words::share;
 
 /// About what the loader and the zeroed data of a program take.
 const STARTUP: u64 = 512 << 10;

@@ -7,7 +7,7 @@ use heaptrace_profile::{Heap, Kind, MemoryChange, Metric};
 use serde::Serialize;
 
 use crate::kinds::{Named, label};
-use crate::summary::{share, signed};
+use crate::words::{share, signed};
 
 #[derive(Serialize)]
 pub struct MemoryTable {

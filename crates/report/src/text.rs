@@ -9,14 +9,13 @@ use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Frame, Peak, Profile, Site, Totals};
 
 use super::summary::{self, Figures, counted, share};
-use super::{peak, resident};
+use super::{ending, notes, peak, resident};
+use crate::words::{LONG_NAME, shorten};
 
 const PROCESSES: usize = 10;
 /// Frames shown from the caller outward, and at the thread's end of a longer stack.
 const INNER_FRAMES: usize = 10;
 const OUTER_FRAMES: usize = 4;
-/// A longer name loses its template arguments and parameters.
-const LONG_NAME: usize = 72;
 const LONG_PATH: usize = 48;
 
 pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<()> {
@@ -24,7 +23,10 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     let mut page = Page { profile, names, full, out };
     page.lines(peak::opening(profile))?;
     if let Some(verdict) = &profile.verdict {
-        page.lines(super::verdict::lines(profile, verdict))?;
+        let mut remarks =
+            [ending::remarks(profile), summary::warnings(profile), notes::sentences(profile)].concat();
+        remarks.extend(summary::cost(profile));
+        page.lines(super::verdict::lines(profile, verdict, remarks))?;
         let mut sites = profile.sites.iter().enumerate().filter(|_| full);
         return sites
             .try_for_each(|(index, site)| page.site(index + 1, site))
@@ -239,35 +241,6 @@ pub fn sparkline(history: &[u64], width: usize) -> String {
     let high = history.iter().copied().max().unwrap_or(0).max(1) as f64;
     let bar = |points: &[u64]| BARS[(points[points.len() - 1] as f64 / high * 7.0).round() as usize];
     history.chunks(history.len().div_ceil(width).max(1)).map(bar).collect()
-}
-
-/// A long name without what is nested in its brackets.
-pub fn shorten(name: &str) -> Cow<'_, str> {
-    if name.len() <= LONG_NAME {
-        return name.into();
-    }
-    // Rust's `<Type as Trait>::method` keeps its outer brackets.
-    let kept = usize::from(name.starts_with('<'));
-    let mut short = String::from(&name[..kept]);
-    let mut depth = 0usize;
-    for c in name[kept..].chars() {
-        let in_operator = short.trim_end_matches('<').ends_with("operator");
-        match c {
-            '<' | '(' if depth > 0 => depth += 1,
-            '<' | '(' if !in_operator => {
-                depth = 1;
-                short.extend([c, '…']);
-            }
-            '>' | ')' if depth > 1 => depth -= 1,
-            '>' | ')' if depth == 1 => {
-                depth = 0;
-                short.push(c);
-            }
-            _ if depth == 0 => short.push(c),
-            _ => {}
-        }
-    }
-    if depth == 0 { short.into() } else { name.into() }
 }
 
 /// The last directory and the file name of a long path.

@@ -234,7 +234,7 @@ fn start(
     directory: &Directory,
     starting: &Starting,
 ) -> Result<(Daemon, Option<Server>, File)> {
-    heaptrace_os::memory::available::watch()?;
+    heaptrace_os::own::available::watch()?;
     let old = || if args.force { directory.connect(target) } else { Ok(None) };
     // The old trace's own port is free only once that has gone.
     let (mut listener, takes_over) = match args.capture.bind() {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 use heaptrace_profile::frame::file_name;
 use heaptrace_profile::text::printable;
 use heaptrace_profile::{Baseline, Frame, GroupBy, Method, Metric, Profile, Sampling, Selection, Totals};
-use heaptrace_report::text::shorten;
+use heaptrace_report::words::shorten;
 use heaptrace_trace::tracer::Status;
 
 const MOST_PROCESSES: usize = 20;

@@ -88,7 +88,7 @@ impl Listener {
             Ok(())
         };
         let thread =
-            std::thread::Builder::new().name("http".into()).spawn(|| crate::session::block_on(serve))?;
+            std::thread::Builder::new().name("http".into()).spawn(|| crate::runtime::block_on(serve))?;
         if started.recv().is_err() {
             let cause = thread.join().ok().and_then(Result::err);
             return Err(cause.unwrap_or(anyhow!("it failed")).context("cannot start the server"));

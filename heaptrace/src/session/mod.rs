@@ -17,20 +17,12 @@ use heaptrace_trace::tracer::{Detail, Plan, Tracer};
 
 use self::signals::Signals;
 use crate::reports::output::Output;
+pub use crate::runtime::block_on;
 use crate::say;
 use crate::serve::{Listener, Server};
 
 /// How long a command may take to end after a signal, and still be traced to its end.
 const GRACE: Duration = Duration::from_secs(1);
-
-/// Runs a command's work. One thread is enough: the collector has its own.
-pub fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(work);
-    // A task may be stuck on its reader, or still be reading symbols.
-    runtime.shutdown_background();
-    outcome
-}
 
 /// A trace in the foreground.
 pub struct Session {

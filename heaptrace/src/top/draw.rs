@@ -5,7 +5,7 @@ use heaptrace_profile::text::printable;
 use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Metric, Reason, Sampling, Site};
 use heaptrace_report::summary::{self, Figures, counted};
-use heaptrace_report::text::shorten;
+use heaptrace_report::words::shorten;
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};

@@ -12,11 +12,19 @@ use super::arena::{Arena, total};
 use super::find::Allocator;
 use super::snapshot::Snapshot;
 use super::tcache::Tcaches;
-use crate::arenas::Options;
 
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
 const SHORTEST_SEARCH: Duration = Duration::from_millis(50);
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub stop: bool,
+    /// Where the user says that `mp_` is.
+    pub params_offset: Option<u64>,
+    /// Past this, walks and searches give what they have.
+    pub deadline: Option<Instant>,
+}
 
 pub fn of_core(memory: &dyn Memory, params_offset: Option<u64>) -> Result<Statistics> {
     let statistics = statistics(memory, &Snapshot::of_core(memory, Allocator::find(memory, params_offset)?)?);

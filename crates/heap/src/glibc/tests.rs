@@ -187,7 +187,7 @@ fn numbers_that_happen_to_point_into_the_heap_are_not_taken_for_mp() {
     for (layout, form, masked) in kinds() {
         let mut fake = Fake::new(layout, form, masked, &[(100, Use::Kept)]);
         fake.write_params(DATA + 0x200, HEAP + 0x100, form, 0, 1);
-        assert_eq!(crate::arenas::of_core(&fake, None).unwrap().found.mp, DATA + 0x100);
+        assert_eq!(super::statistics::of_core(&fake, None).unwrap().found.mp, DATA + 0x100);
     }
 }
 
@@ -203,7 +203,7 @@ proptest! {
     fn a_sound_heap_is_read_exactly(((layout, form, masked), plan) in heaps()) {
         let fake = Fake::new(layout, form, masked, &plan);
         let sum = |kind| fake.chunks.iter().filter(|chunk| chunk.2 == kind).fold((0, 0), |(n, sum), chunk| (n + 1, sum + chunk.1));
-        let statistics = crate::arenas::of_core(&fake, None).unwrap();
+        let statistics = super::statistics::of_core(&fake, None).unwrap();
         let info = &statistics.mallinfo;
         prop_assert_eq!((info.smblks, info.fsmblks), sum(Use::Fast));
         prop_assert_eq!((info.ordblks - 1, info.fordblks - info.fsmblks - info.keepcost), sum(Use::Binned));
@@ -231,7 +231,7 @@ proptest! {
             let flipped = fake.word(address).unwrap() ^ (1 << (noise % 64));
             fake.set(address, [noise, other_chunk, flipped, u64::MAX - noise % 64][how as usize]);
         }
-        if let Ok(statistics) = crate::arenas::of_core(&fake, None) {
+        if let Ok(statistics) = super::statistics::of_core(&fake, None) {
             prop_assert!(statistics.avail_bytes <= statistics.total_bytes);
             let report = heaptrace_report::arenas::Report::new(statistics, heaptrace_profile::Access::Granted);
             report.write_json(&mut std::io::sink()).unwrap();

@@ -1,10 +1,15 @@
 //! ELF headers and notes, of any word size and byte order. Unlike a whole-file parser, these
 //! work on what is left of a file that was cut short, and on a file's first page in memory.
 
+use std::fs::File;
+use std::io;
+
 use object::read::elf::NoteIterator;
 use object::{Endian, Endianness, elf};
 
-use crate::memory::{Cpu, Machine};
+use crate::files::ReadAt;
+use crate::machine::{Cpu, Machine};
+use crate::procfs::Proc;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Header {
@@ -113,4 +118,11 @@ impl Image {
         let first = self.segments.first()?;
         Some(base.wrapping_sub(first.address.wrapping_sub(first.offset)))
     }
+}
+
+/// By the header of the thread's program.
+pub(crate) fn machine_of(tid: u32) -> io::Result<Machine> {
+    let header = Header::parse(&File::open(Proc::of(tid).executable())?.bytes_at(0, 64)?);
+    let machine = header.ok_or_else(|| io::Error::other("its program is not an ELF file"))?.machine;
+    Ok(Machine { page_size: rustix::param::page_size() as u64, ..machine })
 }

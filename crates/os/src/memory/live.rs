@@ -10,16 +10,15 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use super::pages::Pagemap;
-use super::transfer::{self, Transfer};
 use super::{Cpu, Machine, Memory, Thread};
-use crate::elf::headers::Header;
-use crate::files::ReadAt;
+use crate::elf::headers::machine_of;
 use crate::own::privilege;
 use crate::process::maps::Mapping;
+use crate::process::transfer::{self, Transfer};
 use crate::process::{self, Status};
 use crate::procfs::{self, Proc};
-use crate::ptrace::Tracee;
-use crate::ptrace::stop::{Activity, LimitedStop, Need, Plan, ThreadState};
+use crate::ptrace::robust_list;
+use crate::ptrace::stop::{Activity, LimitedStop, Need, Plan, StopOutcome, ThreadState};
 
 /// The most pieces that one `process_vm_readv` takes.
 const IOV_MAX: usize = 1024;
@@ -40,14 +39,6 @@ pub struct LiveProcess {
     transfer: Transfer,
     /// The threads as [`LiveProcess::watch`] found them.
     watched: Vec<ThreadState>,
-}
-
-/// What happened between a stop and its end.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct StopOutcome {
-    pub pause: Duration,
-    /// No thread ran, so all that was read belongs to one moment.
-    pub still: bool,
 }
 
 impl LiveProcess {
@@ -234,26 +225,6 @@ impl LiveProcess {
     }
 }
 
-/// By the header of the thread's program.
-pub(crate) fn machine_of(tid: u32) -> io::Result<Machine> {
-    let header = Header::parse(&File::open(Proc::of(tid).executable())?.bytes_at(0, 64)?);
-    let machine = header.ok_or_else(|| io::Error::other("its program is not an ELF file"))?.machine;
-    Ok(Machine { page_size: rustix::param::page_size() as u64, ..machine })
-}
-
-/// A tracee of the calling thread. It has no registers if it has been killed meanwhile.
-pub(crate) fn stopped_thread(tracee @ Tracee(tid): Tracee) -> Thread {
-    let stopped = tracee.registers().map(|registers| tracee.thread(&registers));
-    Thread { tid, robust_list: robust_list(tid), ..stopped.unwrap_or_default() }
-}
-
-fn robust_list(tid: u32) -> Option<u64> {
-    let (mut head, mut length) = (0usize, 0usize);
-    // SAFETY: the kernel writes one word through each pointer, and both point at a word.
-    let failed = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
-    (failed == 0 && head != 0).then_some(head as u64)
-}
-
 fn unstopped(tid: u32) -> Thread {
     Thread { tid, robust_list: robust_list(tid), ..Thread::default() }
 }
@@ -329,5 +300,28 @@ impl Memory for LiveProcess {
             Some((path, _)) => File::open(path),
             None => Err(io::Error::new(io::ErrorKind::NotFound, "the mapped file was deleted or replaced")),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::{Read, Write};
+    use std::process::{Command, Stdio};
+
+    use super::*;
+
+    #[test]
+    fn a_limit_ends_the_stop_while_its_owner_is_busy() {
+        let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
+        let mut echo = || input.write_all(b"x").and_then(|()| output.read_exact(&mut [0])).unwrap();
+        echo();
+        let (mut process, limit) = (LiveProcess::open(child.id()).unwrap(), Duration::from_millis(500));
+        process.stop_for(Need::Registers, Plan { limit: Some(limit), ..Plan::default() }).unwrap();
+        echo();
+        let outcome = process.resume();
+        assert!(outcome.pause >= limit / 2 && !outcome.still, "{outcome:?}");
+        drop(input);
+        child.wait().unwrap();
     }
 }

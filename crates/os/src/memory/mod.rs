@@ -1,11 +1,9 @@
 //! Read-only access to a target's memory, whether it is a live process or a core file.
 
 mod buffer;
-pub(crate) mod live;
-mod machine;
+mod live;
 pub mod pages;
 pub mod pthread;
-pub(crate) mod transfer;
 pub mod written;
 
 use std::fs::File;
@@ -13,11 +11,11 @@ use std::io;
 use std::ops::Range;
 
 pub use buffer::Buffer;
-pub use live::{LiveProcess, StopOutcome};
-pub(crate) use machine::Register;
-pub use machine::{Cpu, Machine, Thread};
+pub use live::LiveProcess;
 
+pub use crate::machine::{Cpu, Machine, Thread};
 use crate::process::maps::{self, Mapping};
+pub use crate::ptrace::stop::StopOutcome;
 
 /// An address space, with the threads that run in it.
 pub trait Memory: Sync {
@@ -86,7 +84,3 @@ pub trait Memory: Sync {
         maps::at(self.mappings(), address)
     }
 }
-
-// The former paths, until their last users have moved.
-pub use crate::own::available;
-pub use crate::{cgroup, core_file as core, ptrace::stop};

@@ -1,16 +1,14 @@
 //! Running processes: their state, their mappings and their relatives, and how to start one.
 
-pub mod command_line;
-pub mod contents;
 pub mod launch;
-pub mod maps;
-mod status;
+pub(crate) mod transfer;
 
 use procfs_core::process::{Stat, StatFlags};
 
-pub(crate) use self::status::Waiting;
-pub use self::status::{Sizes, Status};
+pub(crate) use crate::procfs::Waiting;
 use crate::procfs::{self, Proc};
+pub use crate::procfs::{Sizes, Status};
+pub use crate::procfs::{command_line, contents, maps};
 
 /// The running descendants of these processes, parents first. heaptrace and the roots are not among them.
 pub fn descendants(roots: &[u32]) -> Vec<u32> {

@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use bytemuck::Pod;
 
-use self::registers::Registers;
+pub(crate) use self::registers::robust_list;
+use self::registers::{Registers, stopped_thread};
 use self::tracer::step;
 pub use self::tracer::{Tracer, as_tracer, await_release, retry_while_busy};
 use crate::process::Status;

@@ -6,7 +6,7 @@ use std::ops::{Index, IndexMut};
 use object::elf::{NT_ARM_TLS, NT_PRSTATUS};
 
 use super::Tracee;
-use crate::memory::{Cpu, Machine, Register, Thread};
+use crate::machine::{Cpu, Machine, Register, Thread};
 
 #[derive(Clone)]
 pub(crate) struct Registers {
@@ -81,4 +81,17 @@ impl IndexMut<Register> for Registers {
     fn index_mut(&mut self, register: Register) -> &mut u64 {
         &mut self.words[register.position(self.machine.cpu)]
     }
+}
+
+/// A tracee of the calling thread. It has no registers if it has been killed meanwhile.
+pub(crate) fn stopped_thread(tracee @ Tracee(tid): Tracee) -> Thread {
+    let stopped = tracee.registers().map(|registers| tracee.thread(&registers));
+    Thread { tid, robust_list: robust_list(tid), ..stopped.unwrap_or_default() }
+}
+
+pub(crate) fn robust_list(tid: u32) -> Option<u64> {
+    let (mut head, mut length) = (0usize, 0usize);
+    // SAFETY: the kernel writes one word through each pointer, and both point at a word.
+    let failed = unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) };
+    (failed == 0 && head != 0).then_some(head as u64)
 }

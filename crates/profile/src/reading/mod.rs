@@ -1,14 +1,13 @@
 //! One process at one moment, in as much detail as there was time and permission for.
 
 mod family;
-mod split;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 pub use self::family::between;
-pub use self::split::{Area, Backing, Split};
 use crate::arenas::Statistics;
+pub use crate::split::{Area, Backing, Split};
 use crate::{Heap, Heaps, Kind, Kinds, Resident, carve};
 
 /// By pid.

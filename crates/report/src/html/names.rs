@@ -7,7 +7,7 @@ use heaptrace_profile::Frame;
 use heaptrace_profile::text::printable;
 use serde::Serialize;
 
-use crate::text::shorten;
+use crate::words::shorten;
 
 /// Characters kept of any one name, path or sentence.
 const LONGEST: usize = 1000;

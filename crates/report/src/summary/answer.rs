@@ -5,8 +5,8 @@ use heaptrace_profile::units::{bytes, counted};
 use heaptrace_profile::{Highlights, Kind, Metric, Profile, Reason, Severity, Site, Trend};
 
 use super::site::untouched;
-use super::words::{Figures, about, caller, origin_with_processes, rate, share, subject, time, trend_of};
 use crate::kinds::Named;
+use crate::words::{Figures, about, caller, origin_with_processes, rate, share, subject, time, trend_of};
 use crate::{ending, notes, resident, verdict};
 
 /// How much memory there is.

@@ -3,7 +3,7 @@
 use heaptrace_profile::units::{bytes, counted};
 use heaptrace_profile::{Highlight, Profile, Site};
 
-use super::words::{about, caller, rate, time};
+use crate::words::{about, caller, rate, time};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Topic {

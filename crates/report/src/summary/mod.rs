@@ -4,11 +4,11 @@ mod answer;
 mod findings;
 mod remarks;
 mod site;
-mod words;
 
 pub use answer::*;
 pub use findings::*;
 pub use heaptrace_profile::units::counted;
 pub use remarks::*;
 pub use site::*;
-pub use words::*;
+
+pub use crate::words::*;

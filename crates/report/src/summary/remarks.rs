@@ -8,7 +8,7 @@ use heaptrace_profile::{Note, Profile, Reason, Sampling};
 
 use super::answer::answer;
 use super::site::why_incomplete;
-use super::words::{Figures, Words, amount, share, signed, time};
+use crate::words::{Figures, Words, amount, share, signed, time};
 use crate::{ending, notes, resident};
 
 /// What a reader must know before trusting any figure.

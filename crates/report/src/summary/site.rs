@@ -3,8 +3,8 @@
 use heaptrace_profile::units::{bytes, counted};
 use heaptrace_profile::{Incomplete, Kind, Metric, Share, Site};
 
-use super::words::{amount, time};
 use crate::kinds::Named;
+use crate::words::{amount, time};
 
 /// The resident bytes of a site of which much was never touched.
 pub(super) fn untouched(site: &Site) -> Option<u64> {

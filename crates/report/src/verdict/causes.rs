@@ -5,7 +5,7 @@ use heaptrace_profile::{Baseline, Cause, GroupBy, Heap, Kind, Profile, Selection
 
 use super::Evidence;
 use super::screen::author;
-use crate::summary;
+use crate::words;
 
 const MOST: usize = 3;
 const CALLERS_SHOWN: usize = 3;
@@ -83,7 +83,7 @@ pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec
         for (frame, name) in outward.filter_map(|it| Some((it, it.function.as_deref()?))).take(CALLERS_SHOWN)
         {
             if !STARTS.iter().any(|start| name.starts_with(start)) {
-                callers.push(summary::caller(Some(frame)));
+                callers.push(words::caller(Some(frame)));
             }
             if name == "main" {
                 break;
@@ -93,12 +93,12 @@ pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec
             cause: Cause {
                 kind,
                 bytes: site.totals.live_bytes.unwrap_or(0),
-                caller: summary::origin(&site),
+                caller: words::origin(&site),
                 first_touch: profile.method.first_touch,
                 processes: site.by_process.len().max(1) as u64,
                 callers,
             },
-            trend: site.trend.map(|trend| summary::trend_of(&site, trend)),
+            trend: site.trend.map(|trend| words::trend_of(&site, trend)),
             is_growing: matches!(site.trend, Some(Trend::Growing { .. })),
         }
     });

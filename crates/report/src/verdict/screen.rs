@@ -4,9 +4,9 @@ use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Cause, Profile, Verdict};
 
 use crate::kinds::Named;
-use crate::summary::{self, rate, time};
+use crate::resident;
 use crate::table::{MemoryTable, change};
-use crate::{ending, resident};
+use crate::words::{self, rate, time};
 
 /// How much there is, and how fast it grows.
 pub fn headline(profile: &Profile, verdict: &Verdict) -> String {
@@ -40,12 +40,12 @@ pub fn cause(cause: &Cause) -> (String, String, Option<String>) {
 /// `allocated by leak at app.c:12, in 3 processes`.
 pub(super) fn author(cause: &Cause) -> String {
     let verb = if cause.first_touch { "first touched" } else { "allocated" };
-    let many = (cause.processes > 1).then(|| format!(", in {}", summary::processes(cause.processes)));
+    let many = (cause.processes > 1).then(|| format!(", in {}", words::processes(cause.processes)));
     format!("{verb} by {}{}", cause.caller, many.unwrap_or_default())
 }
 
 /// All that follows the first two lines.
-pub fn lines(profile: &Profile, verdict: &Verdict) -> Vec<String> {
+pub fn lines(profile: &Profile, verdict: &Verdict, remarks: Vec<String>) -> Vec<String> {
     let mut code = Vec::new();
     for (size, what, under) in verdict.causes.iter().map(cause) {
         code.push(format!("{size:>12}  {what}"));
@@ -54,9 +54,6 @@ pub fn lines(profile: &Profile, verdict: &Verdict) -> Vec<String> {
     let titled = |title: &str, lines: Vec<String>| {
         if lines.is_empty() { lines } else { [vec![title.into()], lines].concat() }
     };
-    let mut remarks =
-        [ending::remarks(profile), summary::warnings(profile), crate::notes::sentences(profile)].concat();
-    remarks.extend(summary::cost(profile));
     let sections = [
         resident::tables(profile).iter().flat_map(MemoryTable::lines).collect(),
         titled("Code", code),

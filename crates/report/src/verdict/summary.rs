@@ -10,8 +10,8 @@ use heaptrace_profile::{Kind, MemoryPoint, Profile, Verdict};
 use super::Evidence;
 use super::causes::{self, Found};
 use crate::kinds::Named;
-use crate::summary::{share, time};
 use crate::table::change;
+use crate::words::{share, time};
 
 /// A verdict as it is put together.
 #[derive(Default)]

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, ensure};
 
 use super::Gadgets;
 use crate::files::ReadAt;
-use crate::memory::Register::{Number, Pc};
+use crate::machine::Register::{Number, Pc};
 use crate::ptrace::stop::Stopped;
 use crate::ptrace::{Busy, Registers, Tracee};
 

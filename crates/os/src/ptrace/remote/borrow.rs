@@ -12,7 +12,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::{Call, Halted, Sysno, arch};
 use crate::files::ReadAt;
-use crate::memory::Register::{Argument, Pc, Returned, Sp};
+use crate::machine::Register::{Argument, Pc, Returned, Sp};
 use crate::process::maps::{self, Mapping};
 use crate::procfs::Proc;
 use crate::ptrace::seccomp::{Filters, Verdict};

@@ -16,7 +16,7 @@ use rustix::thread::CapabilitySet;
 use super::{Call, Gadgets, Sysno};
 use crate::elf::{FileId, Module};
 use crate::files::{ReadAt, is_same};
-use crate::memory::Register::Sp;
+use crate::machine::Register::Sp;
 use crate::own::privilege;
 use crate::process::{self, Waiting};
 use crate::procfs::Proc;

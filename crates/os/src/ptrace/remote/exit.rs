@@ -15,11 +15,11 @@ use anyhow::{Context, Result};
 use foldhash::HashMap;
 
 use super::exempt::Exemptions;
-use crate::memory::Thread;
-use crate::memory::live::stopped_thread;
+use crate::machine::Thread;
 use crate::process::{Status, Waiting};
 use crate::procfs::Proc;
 use crate::ptrace::stop::Stopped;
+use crate::ptrace::stopped_thread;
 use crate::ptrace::{CONTINUE, Tracee, Tracer, Trap};
 
 const OPTIONS: libc::c_int = crate::ptrace::OPTIONS

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
-use crate::memory::Register::{Pc, Sp};
+use crate::machine::Register::{Pc, Sp};
 use crate::process::maps::{self, Mapping};
 use crate::ptrace::stop::{Activity, Effect, Plan, Stop, ThreadState};
 use crate::ptrace::{Busy, Tracee, step};

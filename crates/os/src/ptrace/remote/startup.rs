@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 
 use super::{Halted, arch};
 use crate::files::ReadAt;
-use crate::memory::Register::Number;
+use crate::machine::Register::Number;
 use crate::procfs::Proc;
 use crate::ptrace::{CONTINUE, OPTIONS, Registers, TO_SYSTEM_CALL, Tracee, Tracer, Trap};
 

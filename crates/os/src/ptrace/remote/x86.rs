@@ -5,7 +5,7 @@ use std::fs::File;
 use anyhow::{Result, ensure};
 
 use super::{Gadgets, Sysno};
-use crate::memory::Register::{Number, Pc, Returned};
+use crate::machine::Register::{Number, Pc, Returned};
 use crate::process::Status;
 use crate::ptrace::stop::Stopped;
 use crate::ptrace::{Registers, Tracee};

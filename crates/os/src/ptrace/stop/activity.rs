@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 
 use super::{Effect, Plan};
-use crate::memory::{Cpu, Thread};
+use crate::machine::{Cpu, Thread};
 use crate::process::{Status, Waiting};
 use crate::procfs::Proc;
 

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use aya_obj::btf::{Btf, BtfKind};
 use aya_obj::generated::{bpf_attach_type, bpf_attr, bpf_cmd, bpf_prog_type};
 
-use crate::memory::{Cpu, Machine, Thread};
+use crate::machine::{Cpu, Machine, Thread};
 
 /// The start of `struct pt_regs`, which is laid out as the start of an `NT_PRSTATUS` set.
 const REGISTER_BYTES: i32 = if cfg!(target_arch = "x86_64") { 21 * 8 } else { 34 * 8 };

@@ -2,7 +2,7 @@
 
 use rustix::fs::{AtFlags, CWD, FileType, StatxFlags, statx};
 
-use crate::memory::Cpu;
+use crate::machine::Cpu;
 use crate::process::{Status, Waiting};
 use crate::procfs::Proc;
 

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, anyhow};
 
 use super::bpf_registers::RegisterReader;
 use super::{Activity, Effect, Plan, Stop, ThreadState};
-use crate::memory::{Machine, StopOutcome, Thread};
+use crate::machine::{Machine, Thread};
 use crate::ptrace::tracer::{NoSuspend, Tracer, receive};
 
 /// About what it takes to let one thread go.
@@ -108,26 +108,10 @@ fn hold(stop: &mut Stop, reader: Option<&RegisterReader>) -> Result<Vec<Thread>>
     Ok(threads)
 }
 
-#[cfg(test)]
-mod tests {
-    use std::io::{Read, Write};
-    use std::process::{Command, Stdio};
-
-    use super::*;
-    use crate::memory::LiveProcess;
-
-    #[test]
-    fn a_limit_ends_the_stop_while_its_owner_is_busy() {
-        let mut child = Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (mut input, mut output) = (child.stdin.take().unwrap(), child.stdout.take().unwrap());
-        let mut echo = || input.write_all(b"x").and_then(|()| output.read_exact(&mut [0])).unwrap();
-        echo();
-        let (mut process, limit) = (LiveProcess::open(child.id()).unwrap(), Duration::from_millis(500));
-        process.stop_for(Need::Registers, Plan { limit: Some(limit), ..Plan::default() }).unwrap();
-        echo();
-        let outcome = process.resume();
-        assert!(outcome.pause >= limit / 2 && !outcome.still, "{outcome:?}");
-        drop(input);
-        child.wait().unwrap();
-    }
+/// What happened between a stop and its end.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StopOutcome {
+    pub pause: Duration,
+    /// No thread ran, so all that was read belongs to one moment.
+    pub still: bool,
 }

@@ -9,8 +9,9 @@ use std::time::Instant;
 use anyhow::Result;
 
 use super::effect;
-use crate::memory::Register::{self, Number, Pc, Returned, Sp};
-use crate::memory::{Cpu, transfer};
+use crate::machine::Cpu;
+use crate::machine::Register::{self, Number, Pc, Returned, Sp};
+use crate::process::transfer;
 use crate::process::{Status, Waiting};
 use crate::procfs::Proc;
 use crate::ptrace::seccomp::{Call, Filters, Sysno, Verdict};

@@ -1,5 +1,10 @@
 //! `/proc`. No other module builds a path into it.
 
+pub mod command_line;
+pub mod contents;
+pub mod maps;
+mod status;
+
 use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::os::fd::AsRawFd;
@@ -10,8 +15,9 @@ use std::time::Duration;
 use procfs_core::FromRead;
 use procfs_core::process::{Limits, MountInfo, Stat};
 
-use crate::process::maps::{self, Mapping};
-use crate::process::{self, Status, command_line};
+use self::maps::Mapping;
+pub(crate) use self::status::Waiting;
+pub use self::status::{Sizes, Status};
 
 /// The directory of a process or of a thread.
 #[derive(Clone, Debug)]
@@ -35,7 +41,7 @@ impl Proc {
     /// By way of a thread that still runs. A main thread which has exited shows no memory.
     pub fn live(pid: u32) -> Option<Self> {
         let live = |id| Some(Self::of(id)).filter(|it| it.status().is_ok_and(|status| !status.dead));
-        live(pid).or_else(|| process::threads(pid).into_iter().find_map(live))
+        live(pid).or_else(|| Self::of(pid).threads().ok()?.into_iter().find_map(live))
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::process::contents;
+use crate::procfs::contents;
 
 const LONGEST_SHOWN: usize = 1024;
 const SCRIPT_EXTENSIONS: [&str; 13] =

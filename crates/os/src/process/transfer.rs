@@ -16,7 +16,7 @@ use crate::procfs::{Proc, number_after};
 const TRUSTED: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub(super) struct Transfer(Mutex<Option<(Instant, Method)>>);
+pub(crate) struct Transfer(Mutex<Option<(Instant, Method)>>);
 
 #[derive(Clone)]
 enum Method {

@@ -1,5 +1,6 @@
 //! Figures, callers and trends as a report words them.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use heaptrace_profile::frame::file_name;
@@ -7,7 +8,8 @@ use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, count, counted, duration};
 use heaptrace_profile::{Change, Estimate, Frame, Metric, Profile, Site, Totals, Trend, doubling};
 
-use crate::text::shorten;
+/// A longer name loses its template arguments and parameters.
+pub(crate) const LONG_NAME: usize = 72;
 
 /// How reports speak of a measure.
 pub struct Words {
@@ -233,4 +235,33 @@ pub fn trend_of(site: &Site, of_site: Trend) -> String {
         }
         _ => trend(of_site),
     }
+}
+
+/// A long name without what is nested in its brackets.
+pub fn shorten(name: &str) -> Cow<'_, str> {
+    if name.len() <= LONG_NAME {
+        return name.into();
+    }
+    // Rust's `<Type as Trait>::method` keeps its outer brackets.
+    let kept = usize::from(name.starts_with('<'));
+    let mut short = String::from(&name[..kept]);
+    let mut depth = 0usize;
+    for c in name[kept..].chars() {
+        let in_operator = short.trim_end_matches('<').ends_with("operator");
+        match c {
+            '<' | '(' if depth > 0 => depth += 1,
+            '<' | '(' if !in_operator => {
+                depth = 1;
+                short.extend([c, '…']);
+            }
+            '>' | ')' if depth > 1 => depth -= 1,
+            '>' | ')' if depth == 1 => {
+                depth = 0;
+                short.push(c);
+            }
+            _ if depth == 0 => short.push(c),
+            _ => {}
+        }
+    }
+    if depth == 0 { short.into() } else { name.into() }
 }
