@@ -25,8 +25,8 @@ pub fn load(word: &AtomicU64, order: Ordering) -> u64 {
 
 #[inline(always)]
 pub fn store(word: &AtomicU64, value: u64, order: Ordering) {
-    // SAFETY: likewise.
     if cfg!(target_arch = "bpf") {
+        // SAFETY: likewise.
         unsafe { word.as_ptr().write_volatile(value) }
     } else {
         word.store(value, order)
