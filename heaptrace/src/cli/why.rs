@@ -7,6 +7,7 @@ use anyhow::Result;
 use heaptrace_profile::GapKind;
 use heaptrace_profile::units::{self, parse_period};
 use heaptrace_trace::source::bpf::host;
+use heaptrace_trace::tracer::Tracer;
 
 use super::exit_status;
 use crate::args::pids::{self, PidList, TakesPids};
@@ -65,7 +66,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
             () = watch.run() => false,
         };
         let profile = signals.skipping_downloads(watch.conclude()).await;
-        let closed = watch.close().await;
+        let closed = watch.traces.each(Tracer::close).await;
         let mut profile = profile?;
         if is_cut_short {
             profile.add_gap(GapKind::CutShort);

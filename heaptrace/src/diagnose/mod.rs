@@ -1,5 +1,6 @@
 //! `heaptrace why`: watches a family of processes, and says why their memory is large or grows.
 
+mod family;
 mod traces;
 mod watch;
 

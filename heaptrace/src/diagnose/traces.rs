@@ -3,9 +3,10 @@
 //! Page faults cost next to nothing, and name code for every kind of memory. But in a heap, whoever first touches a
 //! page need not be who keeps it. So the allocator is traced too, for as long as that is cheap.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use heaptrace_os::process;
 use heaptrace_profile::{Note, Profile};
 use heaptrace_trace::recording::Checks;
 use heaptrace_trace::source::bpf::host;
@@ -16,6 +17,8 @@ use heaptrace_trace::tracer::{CallSource, Children, CostLimit, DEFAULT_SAMPLING,
 /// The percentage of a CPU at which the allocator's probes are taken out.
 const MOST_OVERHEAD: f64 = 5.0;
 const MOST_PROCESSES: usize = 64;
+/// For at least this long it is seen whether the processes are busy.
+const TRIAL: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Traces {
@@ -25,17 +28,12 @@ pub struct Traces {
     pub notes: Vec<Note>,
 }
 
-/// What they saw.
-pub struct Profiles {
-    pub pages: Option<Profile>,
-    pub blocks: Option<Profile>,
-}
-
 impl Traces {
     /// Only `--fast` can fail, since the user asked for that.
     pub fn start(roots: &[u32], fast: bool) -> Result<Self> {
         let start = |mode| Tracer::start(Plan::new(Scope::running(roots, Children::All), mode));
-        let mut traces = Self::default();
+        let all = [roots, &process::descendants(roots)].concat();
+        let (mut traces, began, used) = (Self::default(), Instant::now(), cpu_seconds(&all));
         if fast {
             traces.blocks = Some(start(Mode::live_blocks(CallSource::Gate, Some(DEFAULT_SAMPLING)))?);
             traces.has_tried_blocks = true;
@@ -43,6 +41,13 @@ impl Traces {
         match start(Mode::Resident) {
             Ok(tracer) => traces.pages = Some(tracer),
             Err(error) => traces.notes.push(Note::PagesNotTraced(format!("{error:#}"))),
+        }
+        if traces.has_probes() {
+            std::thread::sleep(TRIAL.saturating_sub(began.elapsed()));
+            // A busy process is left alone unless it is seen to grow.
+            if cpu_seconds(&all) - used < 0.25 * began.elapsed().as_secs_f64() {
+                traces.try_blocks(&all, false);
+            }
         }
         Ok(traces)
     }
@@ -73,10 +78,9 @@ impl Traces {
         }
     }
 
-    /// The figures begin now.
-    pub async fn reset(&self) -> Result<()> {
+    pub async fn each(&self, action: impl AsyncFn(&Tracer) -> Result<()>) -> Result<()> {
         for tracer in self.pages.iter().chain(&self.blocks) {
-            tracer.reset().await?;
+            action(tracer).await?;
         }
         Ok(())
     }
@@ -89,29 +93,18 @@ impl Traces {
         }
     }
 
-    pub async fn stop(&self) -> Result<()> {
-        for tracer in self.pages.iter().chain(&self.blocks) {
-            tracer.stop().await?;
-        }
-        Ok(())
-    }
-
-    pub async fn profiles(&self) -> Result<Profiles> {
+    /// Of the pages, and of the blocks.
+    pub async fn profiles(&self) -> Result<[Option<Profile>; 2]> {
+        let checks = || Checks { resident: true, ..Checks::default() };
         let profile = async |tracer: &Option<Tracer>| match tracer {
-            Some(tracer) => tracer
-                .traced_profile(Duration::ZERO, Checks { resident: true, ..Checks::default() })
-                .await
-                .map(Some),
+            Some(tracer) => tracer.traced_profile(Duration::ZERO, checks()).await.map(Some),
             None => Ok(None),
         };
-        Ok(Profiles { pages: profile(&self.pages).await?, blocks: profile(&self.blocks).await? })
+        Ok([profile(&self.pages).await?, profile(&self.blocks).await?])
     }
+}
 
-    /// Waits until every probe is out.
-    pub async fn close(&self) -> Result<()> {
-        for tracer in self.pages.iter().chain(&self.blocks) {
-            tracer.close().await?;
-        }
-        Ok(())
-    }
+fn cpu_seconds(pids: &[u32]) -> f64 {
+    let ticks: u64 = pids.iter().filter_map(|pid| process::stat(*pid)).map(|it| it.utime + it.stime).sum();
+    ticks as f64 / rustix::param::clock_ticks_per_second() as f64
 }

@@ -1,20 +1,20 @@
 //! The report of `arenas`: is it a leak, or memory that malloc holds?
 
 mod text;
+mod verdict;
 
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 use heaptrace_profile::arenas::Statistics;
-use heaptrace_profile::diagnosis::{Course, MUCH, Measurements, NOTICEABLE, diagnose};
+use heaptrace_profile::diagnosis::NOTICEABLE;
 use heaptrace_profile::reading::{Area, Backing, Reading, Readings, Split, between};
-use heaptrace_profile::units::bytes;
 use heaptrace_profile::{Access, Heaps, Kind, Kinds, MemoryChange};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::verdict::Evidence;
+use self::verdict::Verdict;
 
 const FORMAT_VERSION: u32 = 1;
 /// How many of the mappings outside malloc are named, and how many of those that grew.
@@ -28,14 +28,6 @@ pub struct Report {
     /// In a watch, the first reading and the time since.
     pub since: Option<(Arc<Statistics>, Duration)>,
     pub access: Access,
-}
-
-#[derive(Serialize)]
-struct Verdict {
-    /// The field of `resident` that has the largest kind, or the one that grew most. `None` if nothing grew.
-    part: Option<&'static str>,
-    summary: String,
-    next_steps: Vec<String>,
 }
 
 impl Report {
@@ -131,80 +123,5 @@ impl Report {
         let in_use = now.used_bytes.saturating_sub(now.tcache.as_ref().map_or(0, |tcache| tcache.bytes));
         let kinds = Kinds::from([(Kind::InUse, in_use), (Kind::HeldFree, now.total_bytes - in_use)]);
         (readings, MemoryChange { start: kinds.clone(), end: kinds, ..MemoryChange::default() })
-    }
-
-    fn verdict(&self) -> Verdict {
-        let (statistics, ([first, end], memory)) = (&self.statistics, self.readings());
-        let (pid, elapsed, access) = (statistics.pid.unwrap_or(0), self.elapsed(), &self.access);
-        let evidence = Evidence {
-            pid,
-            first: &first,
-            end: &end,
-            memory: &memory,
-            elapsed,
-            access,
-            pages: None,
-            blocks: None,
-        };
-        let diagnosis = diagnose(&Measurements { memory: memory.clone(), ..Measurements::default() });
-        let is = |(kind, amount): (Kind, u64), more: &str| match (kind, bytes(amount) + more) {
-            (Kind::InUse, size) => format!("{size} is in use: the program has not freed it."),
-            (Kind::RuntimeHeap, size) => format!("{size} is in {}.", evidence.meaning(kind)),
-            (_, size) => format!("{size} is {}.", evidence.meaning(kind)),
-        };
-        let (whole, growth) = (memory.total()[1], memory.growth());
-        let mut main = diagnosis.parts.first().copied().unwrap_or((Kind::InUse, 0));
-        let too_little = match growth {
-            0 => "Resident memory did not grow.".into(),
-            _ => format!(
-                "Resident memory grew by only {}, which is too little to judge; watch for longer.",
-                bytes(growth)
-            ),
-        };
-        let mut summary = match (diagnosis.course, statistics.outside_malloc_bytes) {
-            (Course::Grows, _) => {
-                format!("Resident memory grew by {}, and {}", bytes(growth), is(main, " more"))
-            }
-            (Course::FillsFreeMemory, _) => format!(
-                "{too_little} But {} more of it is in use, as with a leak that fills free chunks.",
-                bytes(main.1)
-            ),
-            _ if self.splits().is_some() => {
-                return Verdict { part: None, summary: too_little, next_steps: Vec::new() };
-            }
-            (_, Some(outside)) if outside > whole => {
-                main = (Kind::Mapped, outside);
-                format!("malloc took only {}. Roughly {}", bytes(whole), is(main, " more"))
-            }
-            _ if statistics.resident.is_none() => {
-                format!("Of the {} that malloc took, {}", bytes(whole), is(main, ""))
-            }
-            _ => format!("Of the {} resident, {}", bytes(whole), is(main, "")),
-        };
-        let mut next_steps = match (main.0, &statistics.resident) {
-            (Kind::Mapped, None) => vec!["See what fills them: heaptrace scan CORE".into()],
-            (Kind::InUse, None) => vec!["See what the blocks are: heaptrace objects CORE".into()],
-            (kind, _) => evidence.steps(kind, None),
-        };
-        if main.0 == Kind::InUse && statistics.resident.is_some() {
-            next_steps.extend(evidence.objects().filter(|step| !next_steps.contains(step)));
-        }
-        if statistics.total_bytes == 0 && statistics.jemalloc.is_none() {
-            summary +=
-                " glibc's malloc holds nothing: the program has not allocated yet, or has its own allocator.";
-        }
-        if let Some(&free @ (Kind::HeldFree, MUCH..)) = diagnosis.parts.get(1) {
-            summary += &format!(" Another {}", is(free, ""));
-            next_steps.extend(evidence.steps(Kind::HeldFree, None));
-        }
-        next_steps.dedup();
-        let part = match main.0 {
-            Kind::InUse => "in_use",
-            Kind::HeldFree => "held_free",
-            Kind::Files | Kind::Shared => "files",
-            Kind::Stacks => "stacks",
-            _ => "anonymous",
-        };
-        Verdict { part: Some(part), summary, next_steps }
     }
 }

@@ -7,7 +7,7 @@ use heaptrace_profile::reading::{Area, Backing, Split};
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units::{self, bytes, count, counted};
 
-use super::{Report, Verdict};
+use super::Report;
 use crate::table::{MemoryTable, change};
 
 impl Report {
@@ -25,7 +25,7 @@ impl Report {
                 None => vec![arena_table(statistics), size_table(statistics)],
             };
             sections.extend(statistics.resident.is_some().then(|| self.resident_memory()));
-            sections.extend([remarks(statistics), self.verdict_lines()]);
+            sections.extend([remarks(statistics), self.verdict().lines()]);
             for section in sections.into_iter().filter(|section| !section.is_empty()) {
                 lines.push(String::new());
                 lines.extend(section);
@@ -39,18 +39,10 @@ impl Report {
             Vec::from_iter(self.statistics.runtime_heaps.iter().map(|(heap, size)| (*heap, [*size; 2])));
         let mut lines = MemoryTable::of_end(&self.readings().1, &heaps).lines();
         lines.push("Largest outside malloc".into());
-        lines.extend(
-            self.largest_areas().iter().map(|area| format!("{:>11}  {}", bytes(area.bytes), name(area))),
-        );
+        for area in self.largest_areas() {
+            lines.push(format!("{:>11}  {}", bytes(area.bytes), name(&area)));
+        }
         lines
-    }
-
-    fn verdict_lines(&self) -> Vec<String> {
-        let Verdict { summary, next_steps, .. } = self.verdict();
-        [format!("Verdict: {summary}")]
-            .into_iter()
-            .chain(next_steps.iter().map(|step| format!("  {step}")))
-            .collect()
     }
 
     /// A row of the table that follows the first reading, under its heading if it is the first row.
@@ -70,10 +62,8 @@ impl Report {
             Some(splits) => {
                 let parts: [fn(&Split) -> u64; 4] =
                     [|it| it.bytes, |it| it.in_use_bytes, |it| it.held_free_bytes, Split::outside_bytes];
-                row(
-                    &time,
-                    parts.map(|part| format!("{} ({})", bytes(part(splits[1])), change(splits.map(part)))),
-                )
+                let cell = |sizes: [u64; 2]| format!("{} ({})", bytes(sizes[1]), change(sizes));
+                row(&time, parts.map(|part| cell(splits.map(part))))
             }
             None => {
                 let (used, avail) = (bytes(self.statistics.used_bytes), bytes(self.statistics.avail_bytes));
@@ -95,7 +85,7 @@ impl Report {
         for grown in &self.grown_areas() {
             lines.push(format!("Grew by {}, outside malloc: {}", bytes(grown.bytes), name(grown)));
         }
-        lines.extend(self.verdict_lines());
+        lines.extend(self.verdict().lines());
         write_lines(&lines, out)
     }
 }
@@ -181,20 +171,15 @@ fn jemalloc_table(jemalloc: &Jemalloc) -> Vec<String> {
         ("Retained", jemalloc.retained_bytes),
     ];
     let rows = free.into_iter().zip(jemalloc.free_resident_bytes);
-    table(
-        ["Free", "Size", "Resident"],
-        rows.map(|((label, size), resident)| [label.into(), bytes(size), bytes(resident)]),
-    )
+    let rows = rows.map(|((label, size), resident)| [label.into(), bytes(size), bytes(resident)]);
+    table(["Free", "Size", "Resident"], rows)
 }
 
 fn size_table(statistics: &Statistics) -> Vec<String> {
     if statistics.free_by_size.is_empty() {
         return Vec::new();
     }
-    let rows = statistics
-        .free_by_size
-        .iter()
-        .map(|class| [bytes(class.up_to), count(class.chunks), bytes(class.bytes)]);
+    let rows = statistics.free_by_size.iter().map(|it| [bytes(it.up_to), count(it.chunks), bytes(it.bytes)]);
     table(["Free chunks up to", "Count", "Memory"], rows)
 }
 
