@@ -21,5 +21,5 @@ mod session;
 mod top;
 
 pub use cli::main;
-use heaptrace_profile::text::say;
+use heaptrace_os::own::say;
 pub use reports::input;

@@ -3,7 +3,6 @@
 pub mod code;
 mod contents;
 pub mod debug_files;
-pub mod probe;
 pub mod runtime;
 pub mod symbols;
 pub mod unwind;

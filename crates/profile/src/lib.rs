@@ -26,11 +26,6 @@ pub mod testing;
 pub mod text;
 pub mod units;
 
-/// [`Note`] by the name that the code which makes notes uses.
-pub mod caveat {
-    pub use crate::{Fault, Note as Caveat, Severity};
-}
-
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;

@@ -1,18 +1,13 @@
 //! Reads text as people save it, and makes text that a target controls safe to show.
 
 use std::borrow::Cow;
-use std::io::{Read, Write};
+use std::io::Read;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 /// Gives UTF-8 with no byte order mark for text that starts with one, and any other bytes as they are.
 pub fn decoded(source: impl Read) -> impl Read {
     DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(source)
-}
-
-/// Writes one line to stderr, with control characters spelled out. A closed stderr is no error.
-pub fn say(line: &str) {
-    let _ = std::io::stderr().write_all(format!("{}\n", printable(line)).as_bytes());
 }
 
 /// Spells out control characters, so that a name can neither drive a terminal nor start a line.

@@ -2,10 +2,9 @@
 
 use std::io::{self, Write};
 
+use heaptrace_profile::census::{Census, Group, Source, Tally, Warning};
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units::{bytes, count};
-
-use heaptrace_profile::census::{Census, Group, Source, Tally, Warning};
 
 /// The longest step of a chain. JSON has the whole name.
 const STEP_WIDTH: usize = 100;

@@ -3,6 +3,7 @@
 pub mod calllog;
 pub mod gate;
 pub mod ledger;
+pub mod probe;
 pub mod recording;
 pub mod source;
 pub mod tracer;

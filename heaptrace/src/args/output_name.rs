@@ -10,8 +10,7 @@ use std::path::{Path, PathBuf};
 use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Command, ValueEnum};
-use heaptrace_os::files::is_same;
-use heaptrace_os::files::root;
+use heaptrace_os::files::{is_same, root};
 use heaptrace_report::{Format, extension};
 
 const OUTPUT: &str = "dump_file";

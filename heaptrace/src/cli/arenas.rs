@@ -18,9 +18,8 @@ use crate::args::TextOrJson as Format;
 use crate::args::core_file::{self, SearchArgs};
 use crate::args::pids::{self, PidList, TakesPids};
 use crate::reports::destination::Destination;
-use crate::say;
-use crate::session;
 use crate::session::signals::Signals;
+use crate::{say, session};
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("target").required(true)))]

@@ -6,9 +6,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result};
 use heaptrace_binary::debug_files::{debuginfod, directories};
 use heaptrace_binary::symbols::saved;
-use heaptrace_profile::Note;
 use heaptrace_profile::limits::{FLAME_GRAPH, Limits};
-use heaptrace_profile::{Baseline, Profile};
+use heaptrace_profile::{Baseline, Note, Profile};
 use heaptrace_report::Format;
 
 use super::exit_status;

@@ -15,10 +15,9 @@ use super::exit_status;
 use crate::args::capture::{CaptureArgs, ScopeArgs};
 use crate::args::refuse_if;
 use crate::args::report::ReportArgs;
-use crate::say;
 use crate::session::status_line::announcement;
 use crate::session::{self, Session};
-use crate::top;
+use crate::{say, top};
 
 #[derive(clap::Args)]
 #[command(

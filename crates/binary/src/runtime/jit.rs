@@ -8,8 +8,7 @@ use heaptrace_common::rule::{Registers, Rule};
 use heaptrace_common::runtime::{Keyed, Read, Reading, Recipe, from};
 use heaptrace_os::elf::Module;
 use heaptrace_os::own::clock::monotonic_ns;
-use heaptrace_profile::caveat::Caveat;
-use heaptrace_profile::{Frame, Language};
+use heaptrace_profile::{Frame, Language, Note};
 
 use super::peek::Peek;
 use super::{hotspot, v8};
@@ -122,14 +121,14 @@ struct Named {
 
 impl Jit {
     /// `None` if the process has gone, or has yet to start its runtime. `shift` turns the file's addresses into the process's.
-    pub fn start(kind: Kind, module: &Module, shift: u64, pid: u32) -> Option<Result<Self, Caveat>> {
+    pub fn start(kind: Kind, module: &Module, shift: u64, pid: u32) -> Option<Result<Self, Note>> {
         let memory = Peek::open(pid)?;
         let reader: Result<Box<dyn Reader>, String> = match kind {
             Kind::HotSpot => hotspot::HotSpot::new(module, shift, &memory)?.map(|it| Box::new(it) as _),
             Kind::V8 => v8::V8::new(module).map(|it| Box::new(it) as _),
         };
         let unknown =
-            |build| Caveat::UnknownJit { file: module.path.clone(), build, is_java: kind == Kind::HotSpot };
+            |build| Note::UnknownJit { file: module.path.clone(), build, is_java: kind == Kind::HotSpot };
         Some(
             reader
                 .map(|reader| Self {

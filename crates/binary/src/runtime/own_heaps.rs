@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 /// Whether the heap that `caveat` warns of is not in use in this process.
-pub fn is_switched_off(caveat: &Caveat, pid: u32) -> bool {
+pub fn is_switched_off(caveat: &Note, pid: u32) -> bool {
     match caveat {
-        Caveat::PhpHeap => variable(pid, "USE_ZEND_ALLOC").is_some_and(|value| value == b"0"),
-        Caveat::PythonPools => {
+        Note::PhpHeap => variable(pid, "USE_ZEND_ALLOC").is_some_and(|value| value == b"0"),
+        Note::PythonPools => {
             variable(pid, "PYTHONMALLOC").is_some_and(|value| value.starts_with(b"malloc"))
                 && !ignores_environment(&Proc::live(pid).map(|it| it.arguments()).unwrap_or_default())
         }

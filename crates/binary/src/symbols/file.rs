@@ -1,8 +1,7 @@
 //! Joins what a module, its debug file and their symbol tables say about its addresses.
 
 use heaptrace_os::elf::Module;
-use heaptrace_profile::Frame;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::{Frame, Note};
 
 use super::{Symbol, demangle, dwarf, table};
 use crate::contents::has_section;
@@ -19,7 +18,7 @@ pub(super) struct Reading {
 pub(super) struct Answer {
     /// The frames of each offset, less their addresses in the target.
     pub stacks: Vec<Vec<Frame>>,
-    pub caveat: Option<Caveat>,
+    pub caveat: Option<Note>,
     /// Some frame has no name for want of a symbol table.
     pub is_stripped: bool,
 }
@@ -78,11 +77,11 @@ fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, 
     let file = module.path.clone();
     let unnamed = stacks.iter().flatten().any(|frame| frame.function.is_none());
     let caveat = if sources.is_empty() {
-        Some(Caveat::Overwritten { file })
+        Some(Note::Overwritten { file })
     } else if let Some((source, error)) = damage {
-        Some(Caveat::DebugInfoUnusable { file: source.path.clone(), error })
+        Some(Note::DebugInfoUnusable { file: source.path.clone(), error })
     } else if let Err(Some(stale)) = &separate {
-        Some(Caveat::WrongDebugFile { debug_file: stale.clone(), file })
+        Some(Note::WrongDebugFile { debug_file: stale.clone(), file })
     } else {
         None
     };

@@ -18,8 +18,7 @@ use std::sync::{Arc, Weak};
 
 pub use demangle::demangle;
 use heaptrace_os::elf::Module;
-use heaptrace_profile::Frame;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::{Frame, Note};
 pub use jit::JitMap;
 
 use self::file::Reading;
@@ -57,7 +56,7 @@ pub enum Code {
 pub struct Symbolizer {
     /// By [`identity`]. An entry goes when its module does.
     files: HashMap<usize, Answers>,
-    caveats: BTreeMap<String, Caveat>,
+    caveats: BTreeMap<String, Note>,
     has_more_caveats: bool,
     stripped: BTreeSet<PathBuf>,
     reading: Reading,
@@ -103,11 +102,11 @@ impl Symbolizer {
     }
 
     /// A note for each file whose names are in doubt, and one for all that are stripped.
-    pub fn warnings(&self) -> Vec<Caveat> {
-        let more = self.has_more_caveats.then_some(&Caveat::MoreNamesInDoubt);
+    pub fn warnings(&self) -> Vec<Note> {
+        let more = self.has_more_caveats.then_some(&Note::MoreNamesInDoubt);
         let of_servers =
             if self.reading.reach == Reach::Servers { debuginfod::caveats() } else { Vec::new() };
-        let stripped = (!self.stripped.is_empty()).then(|| Caveat::Stripped(self.stripped.clone()));
+        let stripped = (!self.stripped.is_empty()).then(|| Note::Stripped(self.stripped.clone()));
         self.caveats.values().chain(more).chain(&of_servers).chain(&stripped).cloned().collect()
     }
 
@@ -149,7 +148,7 @@ impl Symbolizer {
     }
 
     /// A file's latest caveat takes the place of its earlier one.
-    fn note(&mut self, module: &Path, build_id: Option<&str>, caveat: Caveat) {
+    fn note(&mut self, module: &Path, build_id: Option<&str>, caveat: Note) {
         let file = format!("{} {}", module.display(), build_id.unwrap_or_default());
         if self.caveats.len() < MOST_CAVEATS || self.caveats.contains_key(&file) {
             self.caveats.insert(file, caveat);

@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use heaptrace_os::elf::Module;
-use heaptrace_profile::caveat::Caveat;
-use heaptrace_profile::{Frame, GroupBy, Profile};
+use heaptrace_profile::{Frame, GroupBy, Note, Profile};
 
 use super::file::{self, Reading};
 use super::{Symbolizer, release_freed_memory};
@@ -37,13 +36,13 @@ pub fn name(profiles: &mut [&mut Profile]) {
                 release_freed_memory();
                 names.insert(id.into(), offsets.into_iter().zip(answer.stacks).collect());
                 match answer.caveat {
-                    Some(Caveat::DebugInfoUnusable { error, .. }) => {
-                        Some(Caveat::DebugInfoUnusable { file: found.path, error })
+                    Some(Note::DebugInfoUnusable { error, .. }) => {
+                        Some(Note::DebugInfoUnusable { file: found.path, error })
                     }
                     _ => None,
                 }
             }
-            Err(stale) => stale.map(|debug_file| Caveat::WrongDebugFile { debug_file, file: path.into() }),
+            Err(stale) => stale.map(|debug_file| Note::WrongDebugFile { debug_file, file: path.into() }),
         };
         if let Some(caveat) = caveat {
             notes.note(path, Some(id), caveat);
@@ -103,12 +102,12 @@ fn apply(profile: &mut Profile, names: &Names) {
         return;
     }
     // They are about the names that the trace had.
-    let overwritten = |frame: &Arc<Frame>| Some(Caveat::Overwritten { file: frame.module.as_ref()?.into() });
+    let overwritten = |frame: &Arc<Frame>| Some(Note::Overwritten { file: frame.module.as_ref()?.into() });
     let outdated: BTreeSet<_> = renamed.keys().filter_map(overwritten).collect();
     profile.notes.retain(|note| !note.is_on_fetching() && !outdated.contains(note));
     renew_stripped_note(profile);
     if has_merged_blindly && profile.view.group_by == GroupBy::Caller {
-        profile.notes.push(Caveat::MergedBeforeNaming);
+        profile.notes.push(Note::MergedBeforeNaming);
     }
 }
 
@@ -127,7 +126,7 @@ fn join(saved: &Frame, found: &[Frame]) -> Vec<Arc<Frame>> {
 
 /// Leaves the note on stripped files only for those whose frames still lack names.
 fn renew_stripped_note(profile: &mut Profile) {
-    let Some(at) = profile.notes.iter().position(|note| matches!(note, Caveat::Stripped(_))) else { return };
+    let Some(at) = profile.notes.iter().position(|note| matches!(note, Note::Stripped(_))) else { return };
     profile.notes.remove(at);
     let (mut nameless, mut with_lines) = (BTreeSet::new(), BTreeSet::new());
     for frame in distinct_frames(profile).filter(|frame| frame.offset.is_some()) {
@@ -137,6 +136,6 @@ fn renew_stripped_note(profile: &mut Profile) {
     }
     let files: BTreeSet<_> = nameless.difference(&with_lines).map(|(path, _)| PathBuf::from(path)).collect();
     if !files.is_empty() {
-        profile.notes.insert(at, Caveat::Stripped(files));
+        profile.notes.insert(at, Note::Stripped(files));
     }
 }

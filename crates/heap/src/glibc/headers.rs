@@ -4,8 +4,7 @@ use std::sync::{LazyLock, Mutex};
 use std::time::Instant;
 
 use heaptrace_os::memory::{Buffer, Machine, Memory};
-use heaptrace_os::own::cache::prefer_huge_pages;
-use heaptrace_os::own::cache::prefetch;
+use heaptrace_os::own::cache::{prefer_huge_pages, prefetch};
 
 use crate::work::{PROCESSORS, in_parallel, lock};
 

@@ -11,8 +11,7 @@ mod tree;
 
 use std::time::Instant;
 
-use heaptrace_os::elf::constants;
-use heaptrace_os::elf::is_library;
+use heaptrace_os::elf::{constants, is_library};
 use heaptrace_os::memory::Memory;
 use heaptrace_os::process::maps::Mapping;
 use memchr::memmem;

@@ -2,8 +2,7 @@
 
 use std::ops::Range;
 
-use heaptrace_os::own::cache::prefer_huge_pages;
-use heaptrace_os::own::cache::prefetch;
+use heaptrace_os::own::cache::{prefer_huge_pages, prefetch};
 
 use crate::census::{Edge, MOST_OBJECTS};
 

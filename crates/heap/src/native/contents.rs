@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicU32;
 use anyhow::{Context, Result};
 use heaptrace_os::memory::{Buffer, Machine, Memory};
 use heaptrace_os::own::cache::prefer_huge_pages;
+use heaptrace_profile::census::Kind;
 
 use super::blocks::Blocks;
 use super::lists::{ListWriter, Lists, PART};
@@ -15,7 +16,6 @@ use super::signature::{Bucket, Classifier};
 use crate::Names;
 use crate::census::{Edge, Object, Objects};
 use crate::work::{PIECE, Progress, each_chosen, each_word, in_parallel, lock};
-use heaptrace_profile::census::Kind;
 
 pub(super) struct Contents {
     /// Their tags are indexes into `buckets`. They have no types yet.

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use heaptrace_profile::census::{Group, Kind};
 use heaptrace_profile::units;
 
 use super::signature::Bucket;
 use crate::Names;
 use crate::census::EXAMPLES;
 use crate::names::Vtable;
-use heaptrace_profile::census::{Group, Kind};
 
 /// A size that holds less than this share of the heap is merged with its neighbours, up to the next
 /// power of two. Otherwise buffers of every length would hide as thousands of small groups.

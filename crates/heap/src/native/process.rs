@@ -7,12 +7,12 @@ use heaptrace_os::memory::{LiveProcess, Memory};
 use heaptrace_os::own::available::available_bytes;
 use heaptrace_os::ptrace::Busy;
 use heaptrace_os::ptrace::stop::{Need, Plan};
+use heaptrace_profile::census::{Census, Warning};
 use heaptrace_profile::{Leaks, units};
 
 use super::copy::{MemoryCopy, Pieces};
 use super::{Reading, kernel_pointers};
 use crate::Progress;
-use heaptrace_profile::census::{Census, Warning};
 
 /// About what it takes to stop a thread and to read its registers.
 const TO_STOP_A_THREAD: Duration = Duration::from_micros(50);

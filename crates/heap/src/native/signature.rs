@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use foldhash::HashMap;
 use heaptrace_os::memory::{Cpu, Machine};
 use heaptrace_os::process::contents;
+use heaptrace_profile::census::{Example, Kind};
 
 use super::blocks::Blocks;
 use crate::Names;
 use crate::census::EXAMPLES;
-use heaptrace_profile::census::{Example, Kind};
 
 /// How many signatures a thread finds again without hashing them in full.
 const RECENT: usize = 256;

@@ -14,8 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 use foldhash::HashMap;
 use heaptrace_os::memory::Buffer;
-use heaptrace_os::own::cache::prefer_huge_pages;
-use heaptrace_os::own::cache::prefetch;
+use heaptrace_os::own::cache::{prefer_huge_pages, prefetch};
 
 use super::source::{BATCH, Values};
 use crate::work::{Progress, each_chosen, in_parallel, lock};

@@ -7,8 +7,7 @@ use procfs_core::process::{Stat, StatFlags};
 
 pub(crate) use crate::procfs::Waiting;
 use crate::procfs::{self, Proc};
-pub use crate::procfs::{Sizes, Status};
-pub use crate::procfs::{command_line, contents, maps};
+pub use crate::procfs::{Sizes, Status, command_line, contents, maps};
 
 /// The running descendants of these processes, parents first. heaptrace and the roots are not among them.
 pub fn descendants(roots: &[u32]) -> Vec<u32> {

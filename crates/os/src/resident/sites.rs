@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 
-use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::reading::{Reading, Readings, between};
-use heaptrace_profile::{Kind, Profile, ResidentChange, Site};
+use heaptrace_profile::{Kind, Note, Profile, ResidentChange, Site};
 
 use crate::memory::pages::Pagemap;
 
@@ -15,7 +14,7 @@ pub fn join(profile: &mut Profile, start: &Readings, end: &Readings) {
         let Some(old) = start.get(&pid) else { continue };
         match old.heaps.as_ref().zip(new.heaps.as_ref()) {
             Some((Ok(old), Ok(new))) => profile.set_heaps(pid, old, new),
-            Some(_) => profile.notes.push(Caveat::HeapsNotMeasured { pid }),
+            Some(_) => profile.notes.push(Note::HeapsNotMeasured { pid }),
             None => {}
         }
         profile.resident.push(ResidentChange {

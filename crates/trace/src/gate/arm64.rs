@@ -8,13 +8,13 @@
 use anyhow::{Result, bail, ensure};
 use dynasmrt::aarch64::Aarch64Relocation;
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
-use heaptrace_binary::probe::patch::arm64::{Prologue, Replaced};
-use heaptrace_binary::probe::patch::{self, Patch};
 use heaptrace_common::gate::{Note, UNDER_WAY, state};
 use heaptrace_common::probe::{Cookie, Role};
 
 use super::data::{FILTER, GOLDEN, LEVELS, Level, MULTIPLIER, SLOT_BITS, SLOTS, USED, at};
 use super::image::{CODE, Frame, Generated, Site};
+use crate::probe::patch::arm64::{Prologue, Replaced};
+use crate::probe::patch::{self, Patch};
 
 macro_rules! asm {
     ($writer:expr; $($code:tt)*) => { dynasmrt::dynasm!($writer.code; .arch aarch64; $($code)*) };

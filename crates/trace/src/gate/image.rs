@@ -7,13 +7,13 @@ use std::os::unix::fs::FileExt;
 use anyhow::{Context, Result, ensure};
 use gimli::write::CallFrameInstruction::{Cfa, Offset, SameValue};
 use gimli::write::{Address, CommonInformationEntry, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
-use heaptrace_binary::probe::patch::Patch;
 use heaptrace_os::elf::Module;
 use object::write::elf::{FileHeader, ProgramHeader, Writer};
 use object::{Architecture, Endianness, elf};
 use serde::{Deserialize, Serialize};
 
 use super::{arm64, data, x86};
+use crate::probe::patch::Patch;
 
 /// The part of the file that is mapped.
 pub const BYTES: u64 = 128 << 10;

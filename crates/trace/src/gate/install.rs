@@ -8,7 +8,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use heaptrace_binary::probe::patch::Patch;
 use heaptrace_common::probe::Role;
 use heaptrace_os::elf::Module;
 use heaptrace_os::files::ReadAt;
@@ -23,6 +22,7 @@ use procfs_core::process::LimitValue;
 use super::data::{self, Data, Draws};
 use super::image::{self, Image, Jump, Site};
 use super::{Gate, NAME, Survey, mapping, place};
+use crate::probe::patch::Patch;
 
 /// An allocator as a process has it mapped.
 pub struct Allocator {

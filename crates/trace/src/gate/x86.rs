@@ -9,13 +9,13 @@
 use anyhow::{Context, Result, bail};
 use dynasmrt::x64::X64Relocation;
 use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
-use heaptrace_binary::probe::patch::x86::{ARGUMENTS, Frame, Kind, Prologue, Source, Step};
-use heaptrace_binary::probe::patch::{self, Patch};
 use heaptrace_common::gate::{UNDER_WAY, state};
 use heaptrace_common::probe::{Cookie, Role};
 
 use super::data::{FILTER, GOLDEN, LEVELS, Level, MULTIPLIER, SLOT_BITS, SLOTS, USED, at};
 use super::image::{self, CODE, Generated, Site};
+use crate::probe::patch::x86::{ARGUMENTS, Frame, Kind, Prologue, Source, Step};
+use crate::probe::patch::{self, Patch};
 
 macro_rules! asm {
     ($writer:expr; $($code:tt)*) => { dynasmrt::dynasm!($writer.code; .arch x64; $($code)*) };

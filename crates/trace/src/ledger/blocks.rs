@@ -5,8 +5,7 @@
 //! 54 bytes a block, and grows one shard at a time, so that growing needs neither a pause nor a
 //! second copy.
 
-use heaptrace_os::own::cache::prefer_huge_pages;
-use heaptrace_os::own::cache::prefetch;
+use heaptrace_os::own::cache::{prefer_huge_pages, prefetch};
 
 /// When a block was made is kept to the millisecond, in the bits that its size leaves free.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

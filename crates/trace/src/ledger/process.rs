@@ -6,7 +6,6 @@ use foldhash::HashMap;
 use heaptrace_common::event::{Call, flag, kind};
 use heaptrace_common::probe::Function;
 use heaptrace_profile::measure::Measure;
-
 use smart_default::SmartDefault;
 
 use super::Settings;

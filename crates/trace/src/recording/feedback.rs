@@ -5,7 +5,7 @@ use std::sync::Arc;
 use heaptrace_common::rule::Rule;
 use heaptrace_common::runtime::Recipe;
 use heaptrace_os::elf::FileId;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::{MappedFile, Processes};
 use crate::ledger::ProcessLedger;
@@ -18,7 +18,7 @@ pub trait Feedback {
     fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule;
 
     /// Gives what the event keeps the source from seeing.
-    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat>;
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Note>;
 }
 
 /// Something that a source may have to act on.

@@ -7,7 +7,6 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
-use heaptrace_binary::probe::allocator::{Allocator, Pool};
 use heaptrace_binary::runtime::jit;
 use heaptrace_binary::runtime::python::Python;
 use heaptrace_binary::unwind::Table;
@@ -15,8 +14,10 @@ use heaptrace_os::elf::{FileId, Module, NATIVE, is_agent};
 use heaptrace_os::files::root;
 use heaptrace_os::process::maps::Mapping;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 use rustix::fs::{AtFlags, MemfdFlags, StatxFlags};
+
+use crate::probe::allocator::{Allocator, Pool};
 
 /// An ELF file that some process maps, with what has been read from it.
 pub struct MappedFile {
@@ -24,7 +25,7 @@ pub struct MappedFile {
     /// The same, or a copy of it; see [`Files::copy`].
     pub for_symbols: Arc<Module>,
     pub allocator: Allocator,
-    pub python: Option<Result<Python, Caveat>>,
+    pub python: Option<Result<Python, Note>>,
     pub jit: Option<jit::Kind>,
     /// It is the library that heaptrace preloads.
     pub is_agent: bool,

@@ -3,8 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use heaptrace_profile::caveat::Caveat;
-use heaptrace_profile::{Checked, Leaks, LostBlock, LostBlocks};
+use heaptrace_profile::{Checked, Leaks, LostBlock, LostBlocks, Note};
 
 use super::Recording;
 use crate::ledger::Amount;
@@ -157,7 +156,7 @@ impl Recording {
     }
 
     /// Names the first few processes whose check is missing or in doubt, and counts the rest.
-    pub(super) fn leak_caveats(&self, known_reasons: &UncheckedReasons) -> Vec<Caveat> {
+    pub(super) fn leak_caveats(&self, known_reasons: &UncheckedReasons) -> Vec<Note> {
         const MOST_NAMED: usize = 5;
         let (mut known_reasons, mut reasons, mut doubts) = (known_reasons.clone(), Vec::new(), Vec::new());
         let mut unexplained = self.exited.folded.unchecked;
@@ -177,7 +176,7 @@ impl Recording {
                     reasons.push((pid, reason.into()));
                 }
                 LeakCheck::Made(found) => {
-                    doubts.extend(found.doubt.clone().map(|warning| Caveat::CheckInDoubt { pid, warning }));
+                    doubts.extend(found.doubt.clone().map(|warning| Note::CheckInDoubt { pid, warning }));
                 }
                 _ => unexplained += 1,
             }
@@ -187,11 +186,11 @@ impl Recording {
         unexplained += reasons.len().saturating_sub(MOST_NAMED) as u64;
         let more_doubts = doubts.len().saturating_sub(MOST_NAMED) as u64;
         let named =
-            reasons.into_iter().take(MOST_NAMED).map(|(pid, reason)| Caveat::NotChecked { pid, reason });
+            reasons.into_iter().take(MOST_NAMED).map(|(pid, reason)| Note::NotChecked { pid, reason });
         named
-            .chain(Caveat::unless_zero(Caveat::ExitedUnchecked, unexplained))
+            .chain(Note::unless_zero(Note::ExitedUnchecked, unexplained))
             .chain(doubts.into_iter().take(MOST_NAMED))
-            .chain(Caveat::unless_zero(|more| Caveat::More(Some(more)), more_doubts))
+            .chain(Note::unless_zero(|more| Note::More(Some(more)), more_doubts))
             .collect()
     }
 }

@@ -7,9 +7,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use heaptrace_common::event::{ProcessEvent, flag};
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::Ending;
-use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
+use heaptrace_profile::{Ending, Note};
 
 use super::batch::ProcessChange;
 use super::mappings::proc_of;
@@ -83,7 +82,7 @@ impl Recording {
                 selected.into_iter().for_each(|selected| self.tell(source, selected));
             }
             ProcessChange::ForkIgnored => {
-                self.note([Caveat::ChildrenNotFollowed]);
+                self.note([Note::ChildrenNotFollowed]);
                 self.tell(source, Event::ChildLeftOut { pid, time_ns });
             }
             ProcessChange::Exec => {
@@ -160,7 +159,7 @@ impl Recording {
         }
         process.name = name;
         if process.is_target && dropped.count() > 0 && !is_launch {
-            self.note([Caveat::HeapReplaced { pid, live_bytes: dropped.bytes }]);
+            self.note([Note::HeapReplaced { pid, live_bytes: dropped.bytes }]);
         }
         self.tell(source, Event::Executed { pid });
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use heaptrace_os::own::descriptors;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::files::Backing;
 use super::{Event, Feedback, Files, MappingChange, MappingEvent, Notes, Processes};
@@ -57,7 +57,7 @@ impl Mappings {
                     if mapping.inode != 0
                         && let Err(error) = descriptors::check()
                     {
-                        notes.add([Caveat::NewCodeUnreadable { error: error.to_string() }]);
+                        notes.add([Note::NewCodeUnreadable { error: error.to_string() }]);
                     }
                 }
             }
@@ -72,7 +72,7 @@ impl Mappings {
         notes: &mut Notes,
         source: &mut dyn Feedback,
     ) {
-        notes.add([Caveat::MappingsLost]);
+        notes.add([Note::MappingsLost]);
         processes.values_mut().for_each(|process| drop(process.inspect(&mut self.files)));
         for (&pid, process) in processes.iter() {
             for file in process.code.files() {

@@ -26,11 +26,9 @@ mod tap;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use heaptrace_binary::probe::allocator::Pool;
 use heaptrace_common::event::{Header, Stack};
-use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
-use heaptrace_profile::{Ending, Sampling};
+use heaptrace_profile::{Ending, Note, Sampling};
 
 use self::batch::Decoded;
 pub use self::batch::{Batch, MappingChange, MappingEvent};
@@ -48,6 +46,7 @@ use self::stopwatch::Stopwatch;
 pub use self::summary::{SourceReport, Unnamed};
 pub use self::tap::{Stacks, Tap};
 use crate::ledger::{self, Ledger, Record, is_call};
+use crate::probe::allocator::Pool;
 
 /// The running processes, by pid.
 pub type Processes = HashMap<u32, Process>;
@@ -205,7 +204,7 @@ impl Recording {
         self.notes.add(source.notify(event, &self.processes));
     }
 
-    pub fn note(&mut self, caveats: impl IntoIterator<Item = Caveat>) {
+    pub fn note(&mut self, caveats: impl IntoIterator<Item = Note>) {
         self.notes.add(caveats);
     }
 
@@ -214,7 +213,7 @@ impl Recording {
     }
 
     /// Those that arose at some moment. A profile adds those that follow from its figures.
-    pub fn caveats(&self) -> &[Caveat] {
+    pub fn caveats(&self) -> &[Note] {
         &self.notes.caveats
     }
 

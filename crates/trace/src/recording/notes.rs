@@ -5,9 +5,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::{Caveat, Severity};
 use heaptrace_profile::measure::Measure;
-use heaptrace_profile::{Gap, GapKind};
+use heaptrace_profile::{Gap, GapKind, Note, Severity};
 
 use super::process::FRAMES_WHEN_FULL;
 use super::{Process, Recording};
@@ -34,7 +33,7 @@ impl Gaps {
 #[derive(Default)]
 pub(super) struct Notes {
     /// In the order in which they arose. The list only grows.
-    pub caveats: Vec<Caveat>,
+    pub caveats: Vec<Note>,
     pub gaps: Gaps,
     /// The target is a command that heaptrace started.
     is_launch: bool,
@@ -42,13 +41,13 @@ pub(super) struct Notes {
 
 impl Notes {
     /// Adds each caveat once.
-    pub fn add(&mut self, caveats: impl IntoIterator<Item = Caveat>) {
+    pub fn add(&mut self, caveats: impl IntoIterator<Item = Note>) {
         const MOST_CAVEATS: usize = 40;
         for caveat in caveats {
             self.gaps.extend(caveat.gap());
             // There is room for some of the gravest, however many others came first.
             let most = if caveat.severity() == Severity::Wrong { 2 * MOST_CAVEATS } else { MOST_CAVEATS };
-            let caveat = if self.caveats.len() < most { caveat } else { Caveat::More(None) };
+            let caveat = if self.caveats.len() < most { caveat } else { Note::More(None) };
             if !self.caveats.contains(&caveat) {
                 self.caveats.push(caveat);
             }
@@ -95,17 +94,17 @@ impl Recording {
             && (process.is_target || (self.settings.pool.allocate.is_empty() && !is_dynamic()));
         let caveats = process.caveats.iter().filter(|caveat| self.holds_for(process, caveat));
         let program = process.code.files().find(|file| file.module.is_program());
-        let gaps = caveats.filter_map(Caveat::gap).chain(lacks_allocator.then(|| GapKind::OwnHeap.into()));
+        let gaps = caveats.filter_map(Note::gap).chain(lacks_allocator.then(|| GapKind::OwnHeap.into()));
         gaps.map(|gap| gap.of_program(&process.name, program.map(|file| &*file.module.path))).collect()
     }
 
     /// A gate stands before Python's pools, or its source says that it could not.
-    fn holds_for(&self, process: &Process, caveat: &Caveat) -> bool {
-        !(self.settings.gated && process.has_python && *caveat == Caveat::PythonPools)
+    fn holds_for(&self, process: &Process, caveat: &Note) -> bool {
+        !(self.settings.gated && process.has_python && *caveat == Note::PythonPools)
     }
 
     /// Those that arose on the way, those of the processes' files, the source's, and those of the figures.
-    pub(super) fn all_caveats(&self, now_ns: u64, of_source: Vec<Caveat>) -> Vec<Caveat> {
+    pub(super) fn all_caveats(&self, now_ns: u64, of_source: Vec<Note>) -> Vec<Note> {
         const MOST_OF_PROCESSES: usize = 10;
         let settings = &self.settings;
         let lacks_allocator =
@@ -116,11 +115,11 @@ impl Recording {
             of_processes.extend(process.caveats.iter().filter(|it| self.holds_for(process, it)).cloned());
             if lacks_allocator(process) {
                 let is_pool = !settings.pool.allocate.is_empty();
-                of_processes.insert(Caveat::NoAllocator { process: process.name.clone(), is_pool });
+                of_processes.insert(Note::NoAllocator { process: process.name.clone(), is_pool });
             }
             if process.paths.len() >= settings.most_sites {
                 let (pid, most) = (process.pid, settings.most_sites);
-                of_processes.insert(Caveat::TooManySites { pid, most, frames: FRAMES_WHEN_FULL });
+                of_processes.insert(Note::TooManySites { pid, most, frames: FRAMES_WHEN_FULL });
             }
         }
         let more = of_processes.len().saturating_sub(MOST_OF_PROCESSES) as u64;
@@ -129,21 +128,17 @@ impl Recording {
         let missed_frees = self.all_processes().map(|it| it.ledger.missed_frees).sum();
         let given_back = -self.all_processes().map(|it| it.ledger.unlisted_change).sum::<i64>();
         let counted = [
-            Caveat::unless_zero(|more| Caveat::More(Some(more)), more),
-            Caveat::unless_zero(Caveat::ProcessesWithNoAllocator, unseen.count() as u64),
-            Caveat::unless_zero(Caveat::MissedFrees, missed_frees),
-            Caveat::unless_zero(Caveat::TooMuchPythonCode, self.stacks.code_objects.dropped),
-            Caveat::unless_zero(
-                Caveat::NamedTooLate,
-                self.all_processes().map(|it| it.stacks_named_late).sum(),
-            ),
-            Caveat::unless_zero(Caveat::UnknownRecords, self.losses.unknown_records),
-            Caveat::unless_zero(Caveat::UnlistedShrinkage, given_back.max(0) as u64)
+            Note::unless_zero(|more| Note::More(Some(more)), more),
+            Note::unless_zero(Note::ProcessesWithNoAllocator, unseen.count() as u64),
+            Note::unless_zero(Note::MissedFrees, missed_frees),
+            Note::unless_zero(Note::TooMuchPythonCode, self.stacks.code_objects.dropped),
+            Note::unless_zero(Note::NamedTooLate, self.all_processes().map(|it| it.stacks_named_late).sum()),
+            Note::unless_zero(Note::UnknownRecords, self.losses.unknown_records),
+            Note::unless_zero(Note::UnlistedShrinkage, given_back.max(0) as u64)
                 .filter(|_| settings.measure == Measure::AddressSpace),
-            (settings.measure == Measure::Pages && self.exited.live.bytes > 0)
-                .then_some(Caveat::PagesOfExited),
-            Caveat::unless_zero(
-                |ns| Caveat::WasOff(Duration::from_nanos(ns)),
+            (settings.measure == Measure::Pages && self.exited.live.bytes > 0).then_some(Note::PagesOfExited),
+            Note::unless_zero(
+                |ns| Note::WasOff(Duration::from_nanos(ns)),
                 self.stopwatch.time_off_ns(now_ns),
             ),
         ];
@@ -158,10 +153,10 @@ impl Recording {
             .collect()
     }
 
-    pub(super) fn all_gaps(&self, of_source: &[Caveat]) -> Vec<Gap> {
+    pub(super) fn all_gaps(&self, of_source: &[Note]) -> Vec<Gap> {
         let mut gaps = self.notes.gaps.clone();
         gaps.extend((self.notes.is_launch && !self.stopwatch.is_stopped()).then(|| GapKind::CutShort.into()));
-        gaps.extend(of_source.iter().filter_map(Caveat::gap));
+        gaps.extend(of_source.iter().filter_map(Note::gap));
         gaps.extend(self.processes.values().flat_map(|process| self.gaps_of(process)));
         gaps.0.into_iter().collect()
     }

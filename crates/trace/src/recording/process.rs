@@ -17,10 +17,9 @@ use heaptrace_os::own::privilege;
 use heaptrace_os::process::Status;
 use heaptrace_os::process::maps::Mapping;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::python::is_interpreter;
-use heaptrace_profile::{Frame, Incomplete};
+use heaptrace_profile::{Frame, Incomplete, Note};
 
 use super::code::CodeMap;
 use super::files::{Backing, Files, MappedFile};
@@ -65,7 +64,7 @@ pub struct Process {
     /// One of its files holds a CPython, known or not.
     pub has_python: bool,
     /// What its files have that cannot be seen.
-    pub caveats: BTreeSet<Caveat>,
+    pub caveats: BTreeSet<Note>,
     pub positions: Vec<Position>,
     /// By the site's number less one: the first site has no stack.
     pub paths: Vec<CallPath>,
@@ -218,7 +217,7 @@ impl Process {
     pub fn note_file(&mut self, mapped: &MappedFile) {
         self.has_python |= mapped.python.is_some();
         self.allocators.extend(&mapped.allocator.names);
-        let holds = |caveat: &&Caveat| !own_heaps::is_switched_off(caveat, self.pid);
+        let holds = |caveat: &&Note| !own_heaps::is_switched_off(caveat, self.pid);
         self.caveats.extend(mapped.allocator.caveats.iter().filter(holds).cloned());
         self.caveats.extend(mapped.python.as_ref().and_then(|python| python.as_ref().err()).cloned());
     }

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use heaptrace_binary::runtime::python::chosen_allocator;
 use heaptrace_binary::symbols::Symbolizer;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Caveat;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::{
-    Capture, Checked, Estimate, Incomplete, Internal, Kind, Method, Overhead, Profile, Site, Totals, units,
+    Capture, Checked, Estimate, Incomplete, Internal, Kind, Method, Note, Overhead, Profile, Site, Totals,
+    units,
 };
 
 use super::frames::{self, Position};
@@ -28,7 +28,7 @@ pub struct SourceReport {
     pub may_have_lost: bool,
     /// The CPU time that it has taken from the targets since the figures began.
     pub cost_ns: f64,
-    pub caveats: Vec<Caveat>,
+    pub caveats: Vec<Note>,
     /// For `--internal-stats`, like the next.
     pub counters: Vec<(&'static str, u64)>,
     pub probes: Arc<[String]>,
@@ -96,8 +96,8 @@ impl Recording {
         let elapsed = self.elapsed(now_ns);
         let percent = 100.0 * source.cost_ns / (elapsed.as_nanos() as f64).max(1.0);
         let mut caveats = self.all_caveats(now_ns, source.caveats.clone());
-        caveats.extend(Caveat::unless_zero(Caveat::ProcessesSummed, self.exited.folded.processes));
-        caveats.extend(checks.leaks.iter().flat_map(|excuses| self.leak_caveats(excuses)));
+        caveats.extend(Note::unless_zero(Note::ProcessesSummed, self.exited.folded.processes));
+        caveats.extend(checks.leaks.iter().flat_map(|reasons| self.leak_caveats(reasons)));
         let method = Method {
             tracked_frees: self.settings.track_free,
             first_touch: self.settings.measure == Measure::Pages,
@@ -120,7 +120,7 @@ impl Recording {
                     ]
                 }),
             },
-            untraced_programs: caveats.iter().filter_map(Caveat::untraced_program).collect(),
+            untraced_programs: caveats.iter().filter_map(Note::untraced_program).collect(),
             gaps: Some(self.all_gaps(&source.caveats)),
             overhead: Some(Overhead {
                 cpu_ms: source.cost_ns / 1e6,
@@ -131,7 +131,7 @@ impl Recording {
         };
         let mut profile =
             Profile { method, lost_blocks: Some(Vec::new()), ..Profile::new(self.settings.track_free) };
-        (profile.notes, profile.endings) = (Caveat::gravest_first(caveats), self.endings.clone());
+        (profile.notes, profile.endings) = (Note::gravest_first(caveats), self.endings.clone());
         profile.peak_of_rest = self.peak_of_rest.as_ref().map(|peak| peak.bytes);
         let mut unnamed = Unnamed { profile, positions: Vec::new(), stacks: Vec::new() };
         let begun = Instant::now();
@@ -228,7 +228,7 @@ impl Recording {
             && self.settings.measure == Measure::Blocks
             && !(self.settings.is_selective() || self.stopwatch.was_paused());
         let has_failed =
-            || self.notes.caveats.iter().any(|caveat| matches!(caveat, Caveat::PoolsNotPatched { .. }));
+            || self.notes.caveats.iter().any(|caveat| matches!(caveat, Note::PoolsNotPatched { .. }));
         let uses_pools = || !chosen_allocator(process.pid).starts_with(b"malloc");
         let pools = (self.settings.gated && process.has_python && !has_failed() && uses_pools())
             .then_some(heaptrace_profile::python::POOLS);

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use heaptrace_common::rule::Rule;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::bpf::Bpf;
 use super::bpf::cost::time_system_call;
@@ -46,7 +46,7 @@ impl Feedback for HostEvents {
         self.0.rule(space, pc, find)
     }
 
-    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Note> {
         self.0.notify(event, processes)
     }
 }
@@ -56,7 +56,7 @@ impl Source for HostEvents {
         self.0.follow(pid)
     }
 
-    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Note>> {
         let caveats = self.0.control(control, processes)?;
         if let Control::Attach(_) = control {
             self.attach()?;

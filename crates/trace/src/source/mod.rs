@@ -16,7 +16,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use anyhow::Result;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use crate::recording::{Batch, Feedback, MappedFile, Processes, SourceReport};
 
@@ -33,7 +33,7 @@ pub trait Source: Feedback + Send {
     fn follow(&mut self, pid: u32) -> Result<Option<u64>>;
 
     /// Gives what the source has found that it cannot see.
-    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>>;
+    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Note>>;
 
     /// Since the source was opened.
     fn lost_events(&self) -> u64;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use heaptrace_common::rule::Rule;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::{Control, Feed, Queue, Source};
 use crate::recording::{Batch, Event, Feedback, Processes, SourceReport};
@@ -60,7 +60,7 @@ impl Feedback for Replay {
         *self.state().rules.entry((space, pc)).or_insert_with(find)
     }
 
-    fn notify(&mut self, event: Event<'_>, _: &Processes) -> Vec<Caveat> {
+    fn notify(&mut self, event: Event<'_>, _: &Processes) -> Vec<Note> {
         match event {
             Event::FileMapped { file, .. } => self.state().files.push(file.module.path.clone()),
             Event::Dropped { pid } => self.state().dropped.push(pid),
@@ -75,7 +75,7 @@ impl Source for Replay {
         Ok(Some(pid.into()))
     }
 
-    fn control(&mut self, control: Control<'_>, _: &Processes) -> Result<Vec<Caveat>> {
+    fn control(&mut self, control: Control<'_>, _: &Processes) -> Result<Vec<Note>> {
         match control {
             Control::Start | Control::Resume => self.state().is_recording = true,
             Control::Pause | Control::Stop => self.state().is_recording = false,

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::own::pace::Pace;
 use heaptrace_os::resident::Monitor;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::watch;
 use tokio::time::MissedTickBehavior;
@@ -102,7 +102,7 @@ impl Collector {
         if let Some(left) = room::shortage(&self.plan, self.monitor.limit())
             && !self.recording.stopwatch().is_stopped()
         {
-            self.note([Caveat::LowMemory(left)]);
+            self.note([Note::LowMemory(left)]);
             self.stop(End::LowMemory);
         }
     }
@@ -118,7 +118,7 @@ impl Collector {
     }
 
     /// Adds to the report's caveats, and shows every new one to whoever watches the status.
-    pub fn note(&mut self, caveats: impl IntoIterator<Item = Caveat>) {
+    pub fn note(&mut self, caveats: impl IntoIterator<Item = Note>) {
         self.recording.note(caveats);
         self.status.send_if_modified(|status| {
             let fresh = &self.recording.caveats()[status.notes.len()..];
@@ -136,7 +136,7 @@ impl Collector {
         let cost = self.source.recent_cost(now_ns);
         if let Some(limit) = self.overhead.passed_limit(&self.plan.cost_limit, now_ns, cost) {
             let advice = self.plan.mode.advice(f64::INFINITY);
-            self.note([Caveat::TooCostly {
+            self.note([Note::TooCostly {
                 percent: format!("{cost:.1}"),
                 limit: limit.to_string(),
                 advice: advice.map(Into::into),
@@ -201,7 +201,7 @@ impl Collector {
     }
 
     /// Gives the notes that a report would have.
-    pub fn drop_tap(&mut self) -> Vec<Caveat> {
+    pub fn drop_tap(&mut self) -> Vec<Note> {
         self.recording.drop_tap(monotonic_ns(), self.source.report())
     }
 

@@ -1,7 +1,7 @@
 //! Tells what a trace of a process would find, without attaching to it.
 
 use anyhow::{Context, Result};
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::start::{check_traceable, find};
 use super::{CallSource, Mode, Pool};
@@ -17,7 +17,7 @@ pub struct Examination {
     pub patching: Result<()>,
     /// Their names and files.
     pub allocators: Result<String>,
-    pub caveats: Vec<Caveat>,
+    pub caveats: Vec<Note>,
 }
 
 pub fn examine(id: u32) -> Result<Examination> {
@@ -30,7 +30,7 @@ pub fn examine(id: u32) -> Result<Examination> {
     let found = with_allocator
         .map(|file| format!("{} in {}", file.allocator.names.join(" and "), file.module.path.display()));
     let untabled = files.iter().filter(|file| file.table().leaves_out_most_of(&file.module));
-    let untabled = untabled.map(|file| Caveat::NoUnwindTable { file: file.module.path.clone() });
+    let untabled = untabled.map(|file| Note::NoUnwindTable { file: file.module.path.clone() });
     let caveats = process.caveats.iter().cloned().chain(untabled).collect();
     Ok(Examination {
         safety: match gate::survey_if_gated(process.pid)? {

@@ -7,8 +7,7 @@ use std::ops::Range;
 use anyhow::{Result, anyhow, ensure};
 use heaptrace_os::process;
 use heaptrace_os::ptrace::remote::{Exiting, Exits};
-use heaptrace_profile::Leaks;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::{Leaks, Note};
 
 use super::Tracer;
 use crate::recording::UncheckedReasons;
@@ -37,7 +36,7 @@ impl ExitWatch {
                 // A program can come and go between two of the source's looks.
                 if tracer.plan().mode.is_preloaded() && preload::is_loaded(exiting.pid) == Some(false) {
                     let program = process::stat(exiting.pid).map(|stat| stat.comm).unwrap_or_default();
-                    let ignored = Caveat::LibraryIgnored { program, is_target: exiting.pid == pid };
+                    let ignored = Note::LibraryIgnored { program, is_target: exiting.pid == pid };
                     let _ = tracer.request(move |it| it.note([ignored])).blocking_recv();
                     return;
                 }

@@ -19,8 +19,6 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-pub use heaptrace_binary::probe::allocator::Pool;
-pub use heaptrace_binary::probe::{PoolFunction, ReturnProbe};
 use heaptrace_binary::symbols::Symbolizer;
 use heaptrace_os::procfs::Proc;
 use heaptrace_profile::{Ending, MemoryLimit, Note, Profile, Suppressions, Totals};
@@ -33,6 +31,8 @@ pub use self::overhead::CostLimit;
 pub use self::plan::{CallSource, Children, DEFAULT_SAMPLING, Mode, Plan, Record, Running, Scope, Sizes};
 pub use self::resident::Detail;
 pub use self::start::find;
+pub use crate::probe::allocator::Pool;
+pub use crate::probe::{PoolFunction, ReturnProbe};
 use crate::recording::{Checks, UncheckedReasons};
 use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;

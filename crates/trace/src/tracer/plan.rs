@@ -4,8 +4,6 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use heaptrace_binary::probe::ReturnProbe;
-use heaptrace_binary::probe::allocator::Pool;
 use heaptrace_common::sampling;
 use heaptrace_common::state::Config;
 use heaptrace_os::process::launch::Launched;
@@ -13,6 +11,8 @@ use heaptrace_profile::Sampling;
 use heaptrace_profile::measure::Measure;
 
 use super::overhead::CostLimit;
+use crate::probe::ReturnProbe;
+use crate::probe::allocator::Pool;
 use crate::recording::Settings;
 use crate::source::preload::ControlSegment;
 

@@ -4,11 +4,9 @@ use anyhow::{Result, ensure};
 use heaptrace_common::preload::{Channel, SET_BUCKETS};
 use heaptrace_os::cgroup::Groups;
 use heaptrace_os::own::available;
-use heaptrace_os::process;
-use heaptrace_os::procfs;
-use heaptrace_profile::MemoryLimit;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_os::{process, procfs};
 use heaptrace_profile::units::bytes;
+use heaptrace_profile::{MemoryLimit, Note};
 
 use super::{CallSource, Children, Mode, Plan};
 
@@ -32,7 +30,7 @@ fn in_target(mode: &Mode, buffer_bytes: u64) -> u64 {
 }
 
 /// Makes the buffer smaller where it has to be, and refuses if that is not enough.
-pub fn fit(plan: &mut Plan, targets: &[u32]) -> Result<Option<Caveat>> {
+pub fn fit(plan: &mut Plan, targets: &[u32]) -> Result<Option<Note>> {
     let asked = u64::from(plan.buffer_bytes);
     let sizes =
         || std::iter::successors(Some(asked), |size| Some(size / 2).filter(|half| *half >= LEAST_BUFFER));
@@ -57,7 +55,7 @@ pub fn fit(plan: &mut Plan, targets: &[u32]) -> Result<Option<Caveat>> {
         buffer = fitting.unwrap_or(buffer);
     }
     plan.buffer_bytes = buffer as u32;
-    Ok((buffer < asked).then_some(Caveat::BufferReduced(buffer)))
+    Ok((buffer < asked).then_some(Note::BufferReduced(buffer)))
 }
 
 /// For each limited cgroup around the processes: one of them, the bytes that it has left, and how many it has.

@@ -5,11 +5,11 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use heaptrace_os::own::say;
 use heaptrace_os::own::user::User;
 use heaptrace_os::process;
 use heaptrace_os::process::launch::Launched;
 use heaptrace_profile::Sampling;
-use heaptrace_profile::text::say;
 
 use super::plan::{CallSource, Children, Mode, Plan, Scope, kernel_name};
 use crate::gate::data::Draws;

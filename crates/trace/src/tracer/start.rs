@@ -9,7 +9,7 @@ use heaptrace_os::own::descriptors;
 use heaptrace_os::own::scheduling::raise_priority;
 use heaptrace_os::process;
 use heaptrace_os::procfs::{self, Proc};
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::collector::Collector;
 use super::{CallSource, Children, Detail, Inner, Mode, Plan, Scope, Target, Tracer, resident, room};
@@ -52,7 +52,7 @@ impl Tracer {
         collector.note(reduced);
         attach(&mut collector, &plan, &pids, &mut rejections)?;
         descriptors::check()?;
-        collector.note(rejections.0.iter().map(|reason| Caveat::LeftOut { reason: reason.clone() }));
+        collector.note(rejections.0.iter().map(|reason| Note::LeftOut { reason: reason.clone() }));
         tap.into_iter().for_each(|tap| collector.recording.set_tap(tap));
 
         let (targets, status) = (targets(&collector.recording), collector.status.subscribe());
@@ -84,7 +84,7 @@ fn attach(collector: &mut Collector, plan: &Plan, pids: &[u32], rejections: &mut
                 adopt_descendants(collector, pids, check);
             } else {
                 let left_out = process::descendants(pids).len() as u64;
-                collector.note(Caveat::unless_zero(Caveat::RunningChildren, left_out));
+                collector.note(Note::unless_zero(Note::RunningChildren, left_out));
             }
         }
         Scope::Launched { pid, command, files, .. } => expected = collector.expect(*pid, command, files)?,
@@ -160,7 +160,7 @@ fn adopt_or_note(
     if let Err(error) = collector.adopt(pid, is_target, check)
         && find(pid).is_ok()
     {
-        collector.note([Caveat::LeftOut { reason: format!("{error:#}") }]);
+        collector.note([Note::LeftOut { reason: format!("{error:#}") }]);
     }
 }
 

@@ -10,8 +10,7 @@ use heaptrace_common::rule::{Registers, Rule};
 use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::process::maps::Mapping;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Caveat;
-use heaptrace_profile::{Incomplete, Profile};
+use heaptrace_profile::{Incomplete, Note, Profile};
 
 use super::collector::Collector;
 use super::{CallSource, Children, End, Mode, Plan, Scope};
@@ -109,7 +108,7 @@ fn figures(profile: &Profile) -> Vec<(u32, u64, u64)> {
     figures
 }
 
-fn has(profile: &Profile, caveat: Caveat) -> bool {
+fn has(profile: &Profile, caveat: Note) -> bool {
     profile.notes.contains(&caveat)
 }
 
@@ -162,11 +161,11 @@ fn lost_mappings_are_noted_and_read_again_from_proc() {
     let (mut trace, pid, (address, libc)) = (Trace::new(), std::process::id(), in_libc());
     trace.collector.expect(pid, "this test", &[]).unwrap();
     trace.allocate(pid, 10, &[address]);
-    assert!(!has(&trace.profile(), Caveat::MappingsLost));
+    assert!(!has(&trace.profile(), Note::MappingsLost));
     trace.mapping(0, MappingChange::Lost);
     trace.allocate(pid, 20, &[address]);
     let profile = trace.profile();
-    assert!(has(&profile, Caveat::MappingsLost));
+    assert!(has(&profile, Note::MappingsLost));
     assert_eq!([10, 20].map(|size| first_function(&profile, size)), [None, Some("qsort")]);
     assert!(trace.replay.state().files.contains(&libc.path), "the source must hear of libc's allocator");
 }
@@ -179,7 +178,7 @@ fn past_the_limit_on_sites_new_stacks_are_cut_and_no_byte_is_lost() {
     for size in 1..=2 {
         trace.allocate(PID, size, &[11, 12, 13, 14, 15, 100 + size]);
     }
-    let limit = || Caveat::TooManySites { pid: PID, most: 3, frames: 4 };
+    let limit = || Note::TooManySites { pid: PID, most: 3, frames: 4 };
     assert!(!has(&trace.profile(), limit()));
     for size in 3..=6 {
         trace.allocate(PID, size, &[11, 12, 13, 14, 15, 100 + size]);
@@ -205,7 +204,7 @@ fn records_that_cannot_be_used_are_lost_events() {
     trace.replay.state().lost_events = 10;
     let profile = trace.profile();
     assert_eq!((profile.method.lost.events, profile.totals.alloc_count), (14, 0));
-    assert!(has(&profile, Caveat::UnknownRecords(3)));
+    assert!(has(&profile, Note::UnknownRecords(3)));
 
     trace.collector.reset();
     assert_eq!(trace.profile().method.lost.events, 0);
@@ -252,5 +251,5 @@ fn a_costly_trace_ends_and_says_why() {
         assert_eq!(trace.collector.current_status().ended, ended);
     }
     let notes = trace.collector.current_status().notes;
-    assert!(matches!(&notes[0], Caveat::TooCostly { percent, .. } if percent == "5.5"), "{notes:?}");
+    assert!(matches!(&notes[0], Note::TooCostly { percent, .. } if percent == "5.5"), "{notes:?}");
 }

@@ -15,7 +15,7 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 use heaptrace_profile::units::duration;
 
 use self::download::{Download, Failure};
@@ -41,7 +41,7 @@ struct History {
     /// The user has been told that misses are remembered.
     has_told_of_miss: bool,
     /// Why no server is asked any more.
-    ended: Option<Caveat>,
+    ended: Option<Note>,
 }
 
 #[derive(Default)]
@@ -96,16 +96,16 @@ pub fn skip() {
 }
 
 /// What has gone wrong so far. It waits for a download that is under way.
-pub fn caveats() -> Vec<Caveat> {
+pub fn caveats() -> Vec<Note> {
     let Some(history) = CLIENT.get().map(Client::history) else { return Vec::new() };
     let mut caveats = Vec::new();
     for server in &history.servers {
-        caveats.extend(server.errors.iter().map(|(reason, files)| Caveat::NotFetched {
+        caveats.extend(server.errors.iter().map(|(reason, files)| Note::NotFetched {
             server: server.name.clone(),
             files: files.clone(),
             reason: reason.clone(),
         }));
-        let failed = |error| Caveat::ServerFailed { server: server.name.clone(), error };
+        let failed = |error| Note::ServerFailed { server: server.name.clone(), error };
         caveats.extend(server.failure.clone().map(failed));
     }
     caveats.extend(history.ended.clone());
@@ -161,9 +161,9 @@ impl History {
                 Failure::Server(error) => server.failure = Some(error),
                 Failure::Cache(error) => {
                     let (cache, error) = (cache.0.clone(), error.to_string());
-                    self.ended = Some(Caveat::CacheUnwritable { cache, error });
+                    self.ended = Some(Note::CacheUnwritable { cache, error });
                 }
-                Failure::Skipped => self.ended = Some(Caveat::FetchingSkipped),
+                Failure::Skipped => self.ended = Some(Note::FetchingSkipped),
             }
             if self.ended.is_some() {
                 break;

@@ -4,7 +4,8 @@ use std::io::{IsTerminal, Write, stderr};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use heaptrace_profile::text::{printable, say};
+use heaptrace_os::own::say;
+use heaptrace_profile::text::printable;
 
 static IS_QUIET: AtomicBool = AtomicBool::new(false);
 

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use heaptrace_common::python::{Interpreter, Layout};
 use heaptrace_os::elf::Module;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 pub use self::code::{CodeObjects, Group};
 use crate::symbols::elf;
@@ -36,7 +36,7 @@ type Symbols = HashMap<String, Range<u64>>;
 
 impl Python {
     /// `None` if the file holds no interpreter.
-    pub fn find(module: &Module) -> Option<Result<Self, Caveat>> {
+    pub fn find(module: &Module) -> Option<Result<Self, Note>> {
         let is_wanted = std::env::var_os("HEAPTRACE_NO_PYTHON").is_none();
         if !is_wanted || !module.links_to(&[EVALUATOR, "PyEval_EvalFrameEx"]) {
             return None;
@@ -51,7 +51,7 @@ impl Python {
             if usize::BITS == 64 { versions::identify(module, &symbols) } else { Err("32-bit".into()) };
         let (minor, layout, interpreters) = match found {
             Ok(found) => found,
-            Err(build) => return Some(Err(Caveat::UnknownPython { file: module.path.clone(), build })),
+            Err(build) => return Some(Err(Note::UnknownPython { file: module.path.clone(), build })),
         };
         Some(Ok(Self { minor, layout, interpreters, evaluator: OnceLock::new(), symbols }))
     }
@@ -76,9 +76,12 @@ impl Python {
 
     /// Whether this is the return address of a call that the evaluator makes.
     pub fn is_in_evaluator(&self, module: &Module, table: &Table, return_address: u64) -> bool {
-        let parts = self
-            .evaluator
-            .get_or_init(|| crate::probe::parts_of(module, table, self.symbols[EVALUATOR].clone()));
+        let parts = self.evaluator.get_or_init(|| {
+            crate::code::parts(
+                &crate::code::Code::new(module, &|| table, Vec::new()),
+                self.symbols[EVALUATOR].clone(),
+            )
+        });
         parts.iter().any(|part| part.contains(&return_address.wrapping_sub(1)))
     }
 }

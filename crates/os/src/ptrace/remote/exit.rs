@@ -19,8 +19,7 @@ use crate::machine::Thread;
 use crate::process::{Status, Waiting};
 use crate::procfs::Proc;
 use crate::ptrace::stop::Stopped;
-use crate::ptrace::stopped_thread;
-use crate::ptrace::{CONTINUE, Tracee, Tracer, Trap};
+use crate::ptrace::{CONTINUE, Tracee, Tracer, Trap, stopped_thread};
 
 const OPTIONS: libc::c_int = crate::ptrace::OPTIONS
     | libc::PTRACE_O_TRACEEXIT

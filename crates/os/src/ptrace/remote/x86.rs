@@ -84,8 +84,9 @@ pub fn signal_frame(
     gadgets: Gadgets,
     top: u64,
 ) -> Result<(u64, Vec<u8>)> {
-    use libc::{CS, EFLAGS, R8, R9, R10, R11, R12, R13, R14, R15, SS};
-    use libc::{RAX, RBP, RBX, RCX, RDI, RDX, RIP, RSI, RSP};
+    use libc::{
+        CS, EFLAGS, R8, R9, R10, R11, R12, R13, R14, R15, RAX, RBP, RBX, RCX, RDI, RDX, RIP, RSI, RSP, SS,
+    };
     const FRAME_BYTES: u64 = 512;
     /// With no valid flags, the thread's signal stack stays as it is.
     const SIGNAL_STACK: [u64; 3] = [0, 0x7777, 0];

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use anyhow::Result;
 use heaptrace_common::rule::{Rule, rule_space};
 use heaptrace_common::state::{Config, Counters, recording};
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 pub use self::feed::Rings;
 pub use self::meter::Meter;
@@ -104,7 +104,7 @@ impl Feedback for Bpf {
         })
     }
 
-    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Note> {
         match event {
             Event::FileMapped { pid, file, .. } if file.python.is_some() => {
                 self.note_interpreter(processes.get(&pid))
@@ -131,7 +131,7 @@ impl Source for Bpf {
         self.programs.follow(pid)
     }
 
-    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Note>> {
         if let Control::Attach(_) = control {
             processes.values().for_each(|process| self.note_interpreter(Some(process)));
         }
@@ -166,9 +166,9 @@ impl Source for Bpf {
         let (counters, prices, skipped) =
             (self.counters(), self.meter.prices(), self.programs.skipped_runs());
         let caveats = [
-            Caveat::unless_zero(Caveat::UnfinishedCalls, counters.unfinished_calls),
-            Caveat::unless_zero(Caveat::TooManyProcesses, counters.lost_processes),
-            Caveat::unless_zero(Caveat::SkippedTracepoints, skipped).filter(|_| self.needs_every_tracepoint),
+            Note::unless_zero(Note::UnfinishedCalls, counters.unfinished_calls),
+            Note::unless_zero(Note::TooManyProcesses, counters.lost_processes),
+            Note::unless_zero(Note::SkippedTracepoints, skipped).filter(|_| self.needs_every_tracepoint),
         ];
         SourceReport {
             lost_events: self.lost_events(),

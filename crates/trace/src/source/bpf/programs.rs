@@ -433,7 +433,7 @@ impl log::Log for DebugLog {
     }
 
     fn log(&self, record: &log::Record<'_>) {
-        heaptrace_profile::text::say(&format!("probe: {}", record.args()));
+        heaptrace_os::own::say(&format!("probe: {}", record.args()));
     }
 
     fn flush(&self) {}

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Result;
 use heaptrace_os::ptrace::Tracer;
 use heaptrace_os::ptrace::remote::Startup;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::lock;
 use super::patcher::Patcher;
@@ -15,7 +15,7 @@ use super::plans::Code;
 /// How long a wrapper such as `env` is given to run the next program.
 const WRAPPER_TIME: Duration = Duration::from_secs(1);
 
-pub type Launch = Tracer<Vec<Caveat>>;
+pub type Launch = Tracer<Vec<Note>>;
 
 /// The command is expected to run so many `programs`, one after the other. It is traced for so long.
 pub fn start(pid: u32, code: Code, programs: usize, patcher: Arc<Mutex<Patcher>>) -> Result<Launch> {
@@ -34,6 +34,6 @@ pub fn start(pid: u32, code: Code, programs: usize, patcher: Arc<Mutex<Patcher>>
         anyhow::Ok(caveats)
     };
     Startup::trace(pid, move |startup| {
-        patch(startup).unwrap_or_else(|error| vec![Caveat::NotPatched { pid, error: format!("{error:#}") }])
+        patch(startup).unwrap_or_else(|error| vec![Note::NotPatched { pid, error: format!("{error:#}") }])
     })
 }

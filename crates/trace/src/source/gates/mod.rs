@@ -13,7 +13,7 @@ use anyhow::{Result, anyhow};
 use heaptrace_common::rule::Rule;
 use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::ptrace::{Busy, as_tracer, retry_while_busy};
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use self::launch::Launch;
 use self::patcher::{Outcome, Patcher};
@@ -131,7 +131,7 @@ impl Gates {
         })
     }
 
-    fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Caveat>> {
+    fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Note>> {
         let mut patcher = lock(&self.patcher);
         let mut pids: Vec<u32> = match &self.patch_targets {
             PatchTargets::Followed => processes.keys().copied().collect(),
@@ -165,12 +165,12 @@ impl Gates {
         }
         let (attacher, prices) = (patcher.attacher.clone(), self.bpf.meter.prices.clone());
         patcher.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
-        caveats.extend(refusals.into_iter().map(|(pid, error)| Caveat::NotPatched { pid, error }));
+        caveats.extend(refusals.into_iter().map(|(pid, error)| Note::NotPatched { pid, error }));
         Ok(caveats)
     }
 
     /// The process has had new code, or has been new itself, since `since_ns`.
-    fn notice(&mut self, pid: u32, since_ns: u64, processes: &Processes) -> Vec<Caveat> {
+    fn notice(&mut self, pid: u32, since_ns: u64, processes: &Processes) -> Vec<Note> {
         if let PatchTargets::Selected(selection) = &self.patch_targets
             && !self.selected.contains(&pid)
             && !(selection.has(pid) && self.selected.insert(pid))
@@ -181,7 +181,7 @@ impl Gates {
         if self.prompt_patches > 0 { self.try_patch(pid, processes) } else { Vec::new() }
     }
 
-    fn try_patch(&mut self, pid: u32, processes: &Processes) -> Vec<Caveat> {
+    fn try_patch(&mut self, pid: u32, processes: &Processes) -> Vec<Note> {
         let mut caveats = self.launch.take_if(|it| it.is_finished()).map(Launch::finish).unwrap_or_default();
         let is_launching = self.launch.is_some() && self.patch_targets.is_command(pid);
         let (false, Some(process), Some(waiting)) =
@@ -201,9 +201,9 @@ impl Gates {
                 return caveats;
             }
             Err(error) if process.is_target => {
-                caveats.push(Caveat::NotPatched { pid, error: format!("{error:#}") })
+                caveats.push(Note::NotPatched { pid, error: format!("{error:#}") })
             }
-            Err(error) => caveats.push(Caveat::ChildNotPatched { pid, error: format!("{error:#}") }),
+            Err(error) => caveats.push(Note::ChildNotPatched { pid, error: format!("{error:#}") }),
             Ok(outcome) => {
                 caveats.extend(outcome.caveats);
                 if outcome.is_new {
@@ -221,7 +221,7 @@ impl Gates {
         caveats
     }
 
-    fn tick(&mut self, now_ns: u64, processes: &Processes) -> Vec<Caveat> {
+    fn tick(&mut self, now_ns: u64, processes: &Processes) -> Vec<Note> {
         /// The rest after a round, as a multiple of the time that it took.
         const REST_FACTOR: u32 = 200;
         let mut caveats = self.launch.take_if(|it| it.is_finished()).map(Launch::finish).unwrap_or_default();
@@ -251,14 +251,14 @@ impl Gates {
         caveats
     }
 
-    fn read_back(&mut self) -> Vec<Caveat> {
+    fn read_back(&mut self) -> Vec<Note> {
         let mut patcher = lock(&self.patcher);
         let caveats = patcher.read_back();
         self.bpf.cost_in_targets_ns = patcher.calls * NS_PER_CALL;
         caveats
     }
 
-    fn stop(&mut self) -> Vec<Caveat> {
+    fn stop(&mut self) -> Vec<Note> {
         self.is_stopped = true;
         let launched = self.launch.take().map(Launch::finish).unwrap_or_default();
         let (damaged, stuck) = (self.read_back(), lock(&self.patcher).unpatch_all());
@@ -277,7 +277,7 @@ impl Feedback for Gates {
         self.bpf.rule(space, pc, find)
     }
 
-    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Note> {
         let mut caveats = self.bpf.notify(event, processes);
         match event {
             _ if self.is_stopped => {}
@@ -314,7 +314,7 @@ impl Source for Gates {
         self.bpf.follow(pid)
     }
 
-    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Note>> {
         let mut caveats = self.bpf.control(control, processes)?;
         match control {
             _ if self.is_stopped && !matches!(control, Control::Close) => {}
@@ -343,14 +343,14 @@ impl Source for Gates {
         let Gaps { patched_late, longest_ns, exited_first } = self.gaps;
         let longest = Duration::from_millis(longest_ns.div_ceil(1_000_000));
         let counted = [
-            Caveat::unless_zero(Caveat::GateFull, self.bpf.programs.unkept_samples()),
-            (patched_late > 0).then_some(Caveat::PatchedLate { times: patched_late, longest }),
-            Caveat::unless_zero(Caveat::ExitedUnpatched, exited_first),
+            Note::unless_zero(Note::GateFull, self.bpf.programs.unkept_samples()),
+            (patched_late > 0).then_some(Note::PatchedLate { times: patched_late, longest }),
+            Note::unless_zero(Note::ExitedUnpatched, exited_first),
         ];
         let held_up = self
             .waiting
             .iter()
-            .filter_map(|(pid, it)| Some(Caveat::ChildNotPatched { pid: *pid, error: it.obstacle.clone()? }));
+            .filter_map(|(pid, it)| Some(Note::ChildNotPatched { pid: *pid, error: it.obstacle.clone()? }));
         report.caveats.extend(counted.into_iter().flatten().chain(held_up));
         report.counters.extend([
             ("gate_calls", patcher.calls),

@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
-use heaptrace_binary::probe::{Probe, ReturnProbe};
 use heaptrace_common::probe::{Cookie, Function, Role};
 use heaptrace_os::elf::Module;
 use heaptrace_os::files::ReadAt;
@@ -15,11 +14,12 @@ use heaptrace_os::process::maps::Mapping;
 use heaptrace_os::ptrace::Busy;
 use heaptrace_os::ptrace::remote::Halted;
 use heaptrace_os::{process, procfs};
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::plans::{Code, Found, Plans};
 use crate::gate::data::{Draws, Settings};
 use crate::gate::{self, Claim, Claimed, Gate, Installation, Survey};
+use crate::probe::{Probe, ReturnProbe};
 use crate::recording::Processes;
 use crate::source::uprobes::attach::{Attacher, Attachment, Detacher, Reach};
 
@@ -59,7 +59,7 @@ pub struct Outcome {
     pub is_gone: bool,
     /// See [`Found::awaited`].
     pub awaited: Option<u64>,
-    pub caveats: Vec<Caveat>,
+    pub caveats: Vec<Note>,
 }
 
 impl Patcher {
@@ -169,13 +169,13 @@ impl Patcher {
     }
 
     /// Counts the calls, and tells of the jumps that have been written over.
-    pub fn read_back(&mut self) -> Vec<Caveat> {
+    pub fn read_back(&mut self) -> Vec<Note> {
         let mut caveats = Vec::new();
         for (&pid, Gated { installation, calls_seen, .. }) in &mut self.gated {
             let Some(installation) = installation else { continue };
             let Ok(calls) = installation.data.calls() else { continue };
             self.calls += calls.saturating_sub(std::mem::replace(calls_seen, calls));
-            caveats.extend(installation.is_damaged(pid).then_some(Caveat::GateBypassed { pid }));
+            caveats.extend(installation.is_damaged(pid).then_some(Note::GateBypassed { pid }));
         }
         caveats
     }
@@ -194,7 +194,7 @@ impl Patcher {
     }
 
     /// Restores the code of the targets, and of every child that has a copy of it.
-    pub fn unpatch_all(&mut self) -> Vec<Caveat> {
+    pub fn unpatch_all(&mut self) -> Vec<Note> {
         /// A child may fork again before its turn.
         const MOST_ROUNDS: usize = 20;
         let mut pids: Vec<u32> = std::mem::take(&mut self.gated).into_keys().collect();
@@ -203,7 +203,7 @@ impl Patcher {
             for pid in pids.into_iter().filter(|pid| seen.insert(*pid)) {
                 match gate::remove_abandoned(pid) {
                     Err(error) if !error.is::<Claimed>() && !gate::is_of_exit(&error) => {
-                        caveats.push(Caveat::StillPatched { pid, error: format!("{error:#}") })
+                        caveats.push(Note::StillPatched { pid, error: format!("{error:#}") })
                     }
                     _ => {}
                 }

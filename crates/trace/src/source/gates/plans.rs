@@ -5,14 +5,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use heaptrace_binary::probe::patch::{self, Patch};
 use heaptrace_binary::runtime::python::chosen_allocator;
 use heaptrace_os::elf::{FileId, Module};
 use heaptrace_os::ptrace::retry_while_busy;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::pools::{self, Pools};
 use crate::gate::{self, Allocator, Survey};
+use crate::probe::patch::{self, Patch};
 use crate::recording::{MappedFile, Process};
 
 /// The files with an allocator that a process may have. A recording lags behind its processes, so the
@@ -110,7 +110,7 @@ impl Plans {
             let module = &file.module;
             let patches = if code.places(module, survey).is_empty() { continue } else { self.of(file)? };
             let Some(first) = patches.first() else {
-                found.caveats.push(Caveat::WrapperNotPatched { file: module.path.clone() });
+                found.caveats.push(Note::WrapperNotPatched { file: module.path.clone() });
                 continue;
             };
             found.allocators.extend(code.shifts(module, survey, first.address()).into_iter().map(|shift| {
@@ -132,7 +132,7 @@ impl Plans {
                 Pools::Unknown if chosen_allocator(survey.pid) == b"malloc" => {}
                 Pools::Starting(sign) => found.awaited = Some(sign),
                 Pools::Unknown => {
-                    found.caveats.push(Caveat::PoolsNotPatched { file: file.module.path.clone() })
+                    found.caveats.push(Note::PoolsNotPatched { file: file.module.path.clone() })
                 }
             }
         }
@@ -143,7 +143,7 @@ impl Plans {
 #[derive(Default)]
 pub struct Found {
     pub allocators: Vec<Allocator>,
-    pub caveats: Vec<Caveat>,
+    pub caveats: Vec<Note>,
     /// There will be more to patch once the word at this address is not zero.
     pub awaited: Option<u64>,
 }

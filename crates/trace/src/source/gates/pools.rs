@@ -1,10 +1,10 @@
 //! Puts the gate before pymalloc, which serves Python's small objects with no `malloc`.
 
-use heaptrace_binary::probe::patch::Patch;
 use heaptrace_binary::runtime::python::chosen_allocator;
 use heaptrace_common::probe::{Cookie, Function, Role};
 
 use crate::gate::{Allocator, Survey};
+use crate::probe::patch::Patch;
 use crate::recording::MappedFile;
 
 /// pymalloc passes larger requests to `malloc`, whose own gate draws for them. Its arenas are mapped, and

@@ -15,10 +15,9 @@ use heaptrace_common::preload::Channel;
 use heaptrace_os::elf::is_agent;
 use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::own::pace::Pace;
-use heaptrace_os::process;
 use heaptrace_os::process::launch;
-use heaptrace_os::procfs;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_os::{process, procfs};
+use heaptrace_profile::Note;
 use procfs_core::process::StatFlags;
 
 use super::attach::{self, Request};
@@ -168,15 +167,14 @@ impl Channels {
         if std::mem::take(&mut member.is_in_new_program) {
             self.tell(kind::EXEC, pid, &member.name, queue);
         }
-        self.shared
-            .note(Caveat::LibraryIgnored { program: member.name.clone(), is_target: member.is_target });
+        self.shared.note(Note::LibraryIgnored { program: member.name.clone(), is_target: member.is_target });
     }
 
     /// Looks at a running process that has no channel. That is usual for a moment, and for a fork that is idle.
     fn look_at(&self, pid: u32, member: &mut Member, queue: &mut dyn Queue) {
         const MOST_LOOKS: u32 = 5;
         if member.request.as_ref().is_some_and(Request::is_refused) {
-            self.shared.note(Caveat::CannotJoin { pid });
+            self.shared.note(Note::CannotJoin { pid });
         }
         if process::is_unchanged_fork(pid) || member.failed_looks > MOST_LOOKS {
             return;
@@ -190,7 +188,7 @@ impl Channels {
             && let Ok(request) = Request::make(pid, &self.shared.control)
         {
             self.tell(kind::EXEC, pid, &member.name, queue);
-            self.shared.note(Caveat::GapAfterExec { pid, error: None });
+            self.shared.note(Note::GapAfterExec { pid, error: None });
             (member.request, member.is_in_new_program) = (Some(request), false);
         } else if requests.is_some() || !mappings.iter().any(|it| is_agent(&it.path)) {
             member.failed_looks += 1;

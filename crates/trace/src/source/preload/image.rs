@@ -9,7 +9,7 @@ use heaptrace_common::preload::{CODE_CHANGED, Channel, LEFT, Ring};
 use heaptrace_common::python;
 use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::process::maps::Mapping;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::reader::{Cursors, Reader};
 use super::segment::Segment;
@@ -82,11 +82,7 @@ impl Image {
         if !is_sound || channel.is_closed.load(Relaxed) != 0 || shared.control.is_damaged() {
             if !std::mem::replace(&mut self.is_damaged, true) {
                 let has_left = channel.is_closed.swap(1, Relaxed) == LEFT;
-                shared.note(if has_left {
-                    Caveat::CannotJoin { pid }
-                } else {
-                    Caveat::ChannelDamaged { pid }
-                });
+                shared.note(if has_left { Note::CannotJoin { pid } } else { Note::ChannelDamaged { pid } });
             }
             return has_any;
         }
@@ -131,7 +127,7 @@ fn is_sound(header: &Header, rest: &[u64], id: i32) -> bool {
 /// Sends the mappings of code that are not `known`, and says whether there were any.
 fn read_code(pid: u32, known: &mut Vec<Mapping>, shared: &Shared, queue: &mut dyn Queue) -> bool {
     let Ok(mut code) = attach::mappings(pid) else {
-        shared.note(Caveat::MappingsLost);
+        shared.note(Note::MappingsLost);
         return false;
     };
     code.retain(|mapping| mapping.executable);

@@ -19,7 +19,7 @@ use foldhash::HashMap;
 use heaptrace_common::preload::{self, Channel};
 use heaptrace_common::rule::{Rule, rule_key};
 use heaptrace_common::state::{Config, Counters, recording};
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 use rustix::thread::futex;
 
 use self::attach::Request;
@@ -49,7 +49,7 @@ struct Handover {
     targets: Vec<(u32, Member)>,
     /// For the source, like the next.
     channels: HashMap<i32, Arc<Segment<Channel>>>,
-    caveats: BTreeSet<Caveat>,
+    caveats: BTreeSet<Note>,
 }
 
 impl Shared {
@@ -57,7 +57,7 @@ impl Shared {
         self.handover.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn note(&self, caveat: Caveat) {
+    fn note(&self, caveat: Note) {
         self.handover().caveats.insert(caveat);
     }
 }
@@ -146,7 +146,7 @@ impl Preload {
     }
 
     /// The recording has read the process's code, so that can go on.
-    fn acknowledge(&mut self, process: &Process, ticket: Ticket) -> Vec<Caveat> {
+    fn acknowledge(&mut self, process: &Process, ticket: Ticket) -> Vec<Note> {
         let handed = self.shared.handover().channels.remove(&ticket.channel);
         if let Some(channel) = handed {
             self.forget(process.pid);
@@ -170,7 +170,7 @@ impl Preload {
 
 /// The library knows only the allocators that were loaded with it, and comes neither before the program nor before
 /// whatever precedes it in `LD_PRELOAD`.
-fn unreached_allocators(process: &Process, channel: &Channel) -> Vec<Caveat> {
+fn unreached_allocators(process: &Process, channel: &Channel) -> Vec<Note> {
     let redirected = channel.allocators.each_ref().map(|address| address.load(Relaxed));
     let (mut caveats, mut first_libc) = (Vec::new(), None);
     for (placed, _) in process.code.placements() {
@@ -188,7 +188,7 @@ fn unreached_allocators(process: &Process, channel: &Channel) -> Vec<Caveat> {
             .is_some_and(|it| it.as_encoded_bytes().starts_with(b"vgpreload_memcheck"));
         let unreached = names.iter().filter(|_| !is_redirected).filter(is_unreached).copied();
         caveats.extend(unreached.chain(is_valgrind.then_some("allocator")).map(|allocator| {
-            Caveat::NotInterposed {
+            Note::NotInterposed {
                 allocator: allocator.into(),
                 file: module.path.clone(),
                 is_main: (comes_first || is_valgrind)
@@ -212,7 +212,7 @@ impl Feedback for Preload {
         })
     }
 
-    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Note> {
         match event {
             Event::CodeRead { pid, ticket } => {
                 return processes
@@ -247,7 +247,7 @@ impl Source for Preload {
         Ok(self.followed.insert(pid).then_some(0))
     }
 
-    fn control(&mut self, order: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+    fn control(&mut self, order: Control<'_>, processes: &Processes) -> Result<Vec<Note>> {
         let control = &self.shared.control;
         match order {
             Control::Start => {
@@ -270,7 +270,7 @@ impl Source for Preload {
         }
         let has_left_out = control.shared.children_left_out.load(Relaxed) != 0;
         let caveats = std::mem::take(&mut self.shared.handover().caveats);
-        Ok(caveats.into_iter().chain(has_left_out.then_some(Caveat::ChildrenNotFollowed)).collect())
+        Ok(caveats.into_iter().chain(has_left_out.then_some(Note::ChildrenNotFollowed)).collect())
     }
 
     fn lost_events(&self) -> u64 {
@@ -287,7 +287,7 @@ impl Source for Preload {
         SourceReport {
             lost_events: self.lost_events(),
             cost_ns: self.meter.total_ns(&self.counters()),
-            caveats: Caveat::unless_zero(Caveat::ProcessesMissed, missed).into_iter().collect(),
+            caveats: Note::unless_zero(Note::ProcessesMissed, missed).into_iter().collect(),
             counters: vec![("ns_in_library", self.counters().busy_ns)],
             ..SourceReport::default()
         }

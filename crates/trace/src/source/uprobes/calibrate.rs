@@ -4,12 +4,12 @@ use std::hint::black_box;
 use std::sync::Mutex;
 
 use anyhow::{Context, Result};
-use heaptrace_binary::probe::{Probe, ReturnProbe};
 use heaptrace_common::probe::{Cookie, Function, Role};
 use heaptrace_os::elf::Module;
 use heaptrace_os::procfs::Proc;
 
 use super::attach::{Attacher, Attachment, Reach};
+use crate::probe::{Probe, ReturnProbe};
 use crate::source::bpf::cost::{Prices, time};
 
 /// If it fails, the prices stay as they are.

@@ -15,11 +15,10 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use heaptrace_binary::probe::ReturnProbe;
 use heaptrace_common::rule::Rule;
 use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::process;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use self::attach::{Attacher, Method};
 pub use self::probes::Cover;
@@ -30,6 +29,7 @@ use self::swaps::Swaps;
 pub use self::verify::check_code;
 use super::bpf::{Bpf, features};
 use super::{Control, Source};
+use crate::probe::ReturnProbe;
 use crate::recording::{Event, Feedback, MappedFile, Process, Processes, SourceReport};
 
 /// A child that has run no other program after this long is likely to stay.
@@ -62,13 +62,13 @@ fn time_since(time_ns: u64) -> Duration {
     Duration::from_millis(monotonic_ns().saturating_sub(time_ns) / 1_000_000 + 1)
 }
 
-fn not_traced(file: &MappedFile, error: &anyhow::Error) -> Caveat {
+fn not_traced(file: &MappedFile, error: &anyhow::Error) -> Note {
     let (allocator, path) = (file.allocator.names.join(" and "), file.module.path.clone());
-    Caveat::AllocatorNotTraced { allocator, file: path, error: format!("{error:#}") }
+    Note::AllocatorNotTraced { allocator, file: path, error: format!("{error:#}") }
 }
 
-fn not_covered(error: anyhow::Error) -> Caveat {
-    Caveat::LeftOut { reason: format!("some of the selected processes could not be probed: {error:#}") }
+fn not_covered(error: anyhow::Error) -> Note {
+    Note::LeftOut { reason: format!("some of the selected processes could not be probed: {error:#}") }
 }
 
 impl Uprobes {
@@ -110,7 +110,7 @@ impl Uprobes {
         processes.values().filter(|process| self.covers(process.pid)).collect()
     }
 
-    fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Caveat>> {
+    fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Note>> {
         let (attacher, prices) = (self.probes.attacher.clone(), self.bpf.meter.prices.clone());
         self.probes.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
         self.selected.iter_mut().for_each(|selected| selected.begin(processes));
@@ -136,7 +136,7 @@ impl Uprobes {
 
     /// Probes a file's allocator in every process that the trace covers, and tells what that leaves out.
     /// `None` if it has no allocator, or is probed already.
-    fn probe_file(&mut self, file: &MappedFile, processes: &Processes) -> Result<Option<Vec<Caveat>>> {
+    fn probe_file(&mut self, file: &MappedFile, processes: &Processes) -> Result<Option<Vec<Note>>> {
         if !self.probes.lacks(file) {
             return Ok(None);
         }
@@ -147,16 +147,16 @@ impl Uprobes {
         self.selected.iter_mut().for_each(Selected::file_added);
         let left_out = file.allocator.undecodable.iter().filter(|_| return_probes.is_none());
         let caveat =
-            |name: &String| Caveat::Undecodable { function: name.clone(), file: file.module.path.clone() };
+            |name: &String| Note::Undecodable { function: name.clone(), file: file.module.path.clone() };
         Ok(Some(left_out.map(caveat).collect()))
     }
 
-    fn probe_late(&mut self, file: &MappedFile, mapped_ns: u64, processes: &Processes) -> Vec<Caveat> {
+    fn probe_late(&mut self, file: &MappedFile, mapped_ns: u64, processes: &Processes) -> Vec<Note> {
         match self.probe_file(file, processes) {
             Ok(None) => Vec::new(),
             Ok(Some(mut caveats)) => {
                 let (allocator, file) = (file.allocator.names.join(" and "), file.module.path.clone());
-                caveats.push(Caveat::LateAllocator { allocator, file, gap: time_since(mapped_ns) });
+                caveats.push(Note::LateAllocator { allocator, file, gap: time_since(mapped_ns) });
                 caveats
             }
             Err(error) => vec![not_traced(file, &error)],
@@ -164,7 +164,7 @@ impl Uprobes {
     }
 
     /// Probes the processes that have been selected, and have not inherited the probes.
-    fn admit_selected(&mut self, processes: &Processes) -> Vec<Caveat> {
+    fn admit_selected(&mut self, processes: &Processes) -> Vec<Note> {
         let Some(selected) = &mut self.selected else { return Vec::new() };
         let (mut admitted, mut caveats) = (Vec::new(), Vec::new());
         for process in selected.due().iter().filter_map(|pid| processes.get(pid)) {
@@ -172,7 +172,7 @@ impl Uprobes {
                 Ok(()) => admitted.push((process, selected.missed_since(process.pid))),
                 Err(error) => {
                     selected.refuse(process.pid);
-                    caveats.push(Caveat::LeftOut { reason: format!("{error:#}") });
+                    caveats.push(Note::LeftOut { reason: format!("{error:#}") });
                 }
             }
         }
@@ -190,11 +190,11 @@ impl Uprobes {
         caveats
     }
 
-    fn probe_files_of(&mut self, process: &Process, since_ns: u64, processes: &Processes) -> Vec<Caveat> {
+    fn probe_files_of(&mut self, process: &Process, since_ns: u64, processes: &Processes) -> Vec<Note> {
         process.code.files().flat_map(|file| self.probe_late(file, since_ns, processes)).collect()
     }
 
-    fn select(&mut self, pid: u32, time_ns: u64, processes: &Processes) -> Vec<Caveat> {
+    fn select(&mut self, pid: u32, time_ns: u64, processes: &Processes) -> Vec<Note> {
         if self.selected.as_mut().is_some_and(|selected| selected.select(pid, time_ns)) {
             return self.admit_selected(processes);
         }
@@ -203,7 +203,7 @@ impl Uprobes {
         process.map(|process| self.probe_files_of(process, time_ns, processes)).unwrap_or_default()
     }
 
-    fn tend_selected(&mut self, is_idle: bool, processes: &Processes) -> Vec<Caveat> {
+    fn tend_selected(&mut self, is_idle: bool, processes: &Processes) -> Vec<Note> {
         let Some(selected) = self.selected.as_mut().filter(|_| self.last_places.is_none()) else {
             return Vec::new();
         };
@@ -230,11 +230,11 @@ impl Uprobes {
         }
     }
 
-    fn after_exec(&mut self, pid: u32) -> Option<Caveat> {
+    fn after_exec(&mut self, pid: u32) -> Option<Note> {
         // The kernel takes perf events from a process that gains privileges.
         let has_lost_events = || !self.probes.are_linked_by_process() && process::gained_privileges(pid);
         (!self.is_system_wide() && (self.probes.is_held(pid) || has_lost_events())).then(|| {
-            Caveat::GapAfterExec { pid, error: self.probes.extend(&[pid]).err().map(|it| format!("{it:#}")) }
+            Note::GapAfterExec { pid, error: self.probes.extend(&[pid]).err().map(|it| format!("{it:#}")) }
         })
     }
 
@@ -251,7 +251,7 @@ impl Uprobes {
     }
 
     /// Tells of the probes that have stopped working.
-    fn read_back(&mut self, processes: &Processes) -> Vec<Caveat> {
+    fn read_back(&mut self, processes: &Processes) -> Vec<Note> {
         /// The rest after a round, as a multiple of the time that it took.
         const REST_FACTOR: u32 = 200;
         let started = Instant::now();
@@ -268,7 +268,7 @@ impl Feedback for Uprobes {
         self.bpf.rule(space, pc, find)
     }
 
-    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Caveat> {
+    fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Note> {
         let mut caveats = self.bpf.notify(event, processes);
         let is_by_process = self.probes.are_linked_by_process();
         match (event, &mut self.selected) {
@@ -291,8 +291,8 @@ impl Feedback for Uprobes {
             Event::Executed { pid } => caveats.extend(self.after_exec(pid)),
             Event::MainThreadExited { pid, time_ns } if is_by_process && !self.probes.is_held(pid) => {
                 caveats.push(match self.probes.hold(pid) {
-                    Ok(()) => Caveat::MainThreadExited { pid, gap: time_since(time_ns) },
-                    Err(error) => Caveat::MainThreadLost { pid, error: format!("{error:#}") },
+                    Ok(()) => Note::MainThreadExited { pid, gap: time_since(time_ns) },
+                    Err(error) => Note::MainThreadLost { pid, error: format!("{error:#}") },
                 });
             }
             Event::Exited { pid } | Event::Dropped { pid } => self.probes.release(pid),
@@ -307,7 +307,7 @@ impl Source for Uprobes {
         self.bpf.follow(pid)
     }
 
-    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Caveat>> {
+    fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Note>> {
         // No call is recorded before its probes are all in.
         if let Control::Resume = control {
             self.probes.resume(&pids(&self.covered(processes)))?;

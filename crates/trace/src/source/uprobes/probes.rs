@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use anyhow::Result;
-use heaptrace_binary::probe::{self, Probe, ReturnProbe};
 use heaptrace_common::probe::Role;
 use heaptrace_os::elf::{FileId, Module};
 use heaptrace_os::own::descriptors;
 use heaptrace_os::process;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::attach::{Anchors, Attacher, Attachment, Detacher, FEW, Method, Reach};
 use super::moves::MoveGuard;
+use crate::probe::{self, Probe, ReturnProbe};
 use crate::recording::MappedFile;
 use crate::source::bpf::programs::Programs;
 
@@ -121,7 +121,7 @@ impl Probes {
     }
 
     /// The processes that have copied breakpoints since the last call.
-    pub fn moves(&self) -> impl Iterator<Item = Caveat> {
+    pub fn moves(&self) -> impl Iterator<Item = Note> {
         self.move_guard.iter().flat_map(MoveGuard::moves)
     }
 

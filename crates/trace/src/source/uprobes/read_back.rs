@@ -7,11 +7,12 @@ use std::cell::OnceCell;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use heaptrace_binary::probe::Probe;
 use heaptrace_os::elf::Module;
 use heaptrace_os::process::maps::Mapping;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::Fault;
+use heaptrace_profile::Fault;
+
+use crate::probe::Probe;
 
 /// The bytes that a breakpoint replaces.
 pub const UNIT: usize = if cfg!(target_arch = "aarch64") { 4 } else { 1 };

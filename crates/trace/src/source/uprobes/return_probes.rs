@@ -4,11 +4,11 @@
 //! stack while another is pending, and nothing can unwind past it. So results are read at exits, and unless the user
 //! asks, only a function whose exits cannot be proven gets one.
 
-use heaptrace_binary::probe::ReturnProbe;
 use heaptrace_os::process::Status;
 
 use super::attach::Method;
 use super::probes::Cover;
+use crate::probe::ReturnProbe;
 use crate::recording::{MappedFile, Process};
 use crate::source::bpf::host;
 

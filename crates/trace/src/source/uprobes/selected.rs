@@ -12,7 +12,7 @@ use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::own::pace::Pace;
 use heaptrace_os::process;
 use heaptrace_os::procfs::{self, Proc};
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::probes::Probes;
 use super::selection::Selection;
@@ -218,11 +218,11 @@ impl Selected {
     }
 
     /// The gaps so far.
-    pub fn caveats(&self) -> impl Iterator<Item = Caveat> {
+    pub fn caveats(&self) -> impl Iterator<Item = Note> {
         let longest = Duration::from_millis(self.longest_gap_ns.div_ceil(1_000_000));
         let late =
-            (self.probed_late > 0).then_some(Caveat::ProbedLate { processes: self.probed_late, longest });
+            (self.probed_late > 0).then_some(Note::ProbedLate { processes: self.probed_late, longest });
         let unprobed = self.exited_first + self.waiting.values().flatten().count() as u64;
-        late.into_iter().chain(Caveat::unless_zero(Caveat::NeverProbed, unprobed))
+        late.into_iter().chain(Note::unless_zero(Note::NeverProbed, unprobed))
     }
 }

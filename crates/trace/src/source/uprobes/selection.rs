@@ -4,8 +4,7 @@ use std::collections::HashSet;
 use std::fs::{self, File};
 use std::path::Path;
 
-use heaptrace_os::procfs::Proc;
-use heaptrace_os::procfs::fd_path;
+use heaptrace_os::procfs::{Proc, fd_path};
 
 pub struct Selection {
     pub cgroup: Option<File>,

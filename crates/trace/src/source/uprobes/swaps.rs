@@ -12,10 +12,9 @@ use std::collections::{BTreeSet, HashMap};
 
 use anyhow::Result;
 use heaptrace_os::own::clock::monotonic_ns;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::probes::Probes;
-
 use crate::source::bpf::sideband::{Sideband, TaskChange, TaskEvent};
 
 /// The kernel writes a record a little after it has copied or closed the events.
@@ -53,12 +52,11 @@ impl Swaps {
         self.family.members.remove(&pid);
     }
 
-    pub fn caveat(&self) -> Option<Caveat> {
+    pub fn caveat(&self) -> Option<Note> {
         const MOST_NAMED: usize = 16;
         let in_doubt = &self.family.in_doubt;
         let pids = in_doubt.iter().take(MOST_NAMED).copied().collect();
-        (!in_doubt.is_empty())
-            .then_some(Caveat::ProbesSwapped { pids, has_more: in_doubt.len() > MOST_NAMED })
+        (!in_doubt.is_empty()).then_some(Note::ProbesSwapped { pids, has_more: in_doubt.len() > MOST_NAMED })
     }
 }
 

@@ -1,15 +1,15 @@
 //! Makes sure that probes can go in, that they did, and that they stay.
 
 use anyhow::{Result, anyhow, bail};
-use heaptrace_binary::probe::Probe;
 use heaptrace_os::elf::Module;
 use heaptrace_os::own::privilege;
 use heaptrace_os::procfs::Proc;
-use heaptrace_profile::caveat::{Caveat, Fault};
+use heaptrace_profile::{Fault, Note};
 
 use super::probes::Probes;
 use super::read_back::ProcessCode;
 use crate::gate;
+use crate::probe::Probe;
 use crate::recording::{MappedFile, Process};
 
 /// The first of `probes`, all in `file`, that cannot see the process's calls.
@@ -18,19 +18,19 @@ fn find_fault<'a>(
     file: &Module,
     probes: impl Iterator<Item = &'a Probe>,
     are_attached: bool,
-) -> Option<Caveat> {
+) -> Option<Note> {
     let addresses =
         |probe: &'a Probe| process.code.addresses_of(file, probe.offset).map(move |at| (probe, at));
     let mut places = probes.flat_map(addresses).peekable();
     places.peek()?;
     let code = ProcessCode::open(process.pid)?;
     let fault = places.find_map(|(probe, address)| code.check(file, probe, address, are_attached))?;
-    Some(Caveat::ProbeFault { fault, pid: process.pid, file: file.path.clone() })
+    Some(Note::ProbeFault { fault, pid: process.pid, file: file.path.clone() })
 }
 
 /// The error of a trace that does not start, for what [`find_fault`] found.
-pub fn refusal(found: &Caveat) -> anyhow::Error {
-    let Caveat::ProbeFault { fault, pid, file } = found else { return anyhow!("{found:?}") };
+pub fn refusal(found: &Note) -> anyhow::Error {
+    let Note::ProbeFault { fault, pid, file } = found else { return anyhow!("{found:?}") };
     let file = file.display();
     let cause = match fault {
         Fault::Moved => format!(
@@ -82,14 +82,14 @@ pub fn check_unpatched(file: &MappedFile, processes: &[&Process]) -> Result<()> 
     }
     let mut faults =
         processes.iter().filter_map(|it| find_fault(it, &file.module, file.allocator.probes(), false));
-    match faults.find(|fault| matches!(fault, Caveat::ProbeFault { fault: Fault::Patched(_), .. })) {
+    match faults.find(|fault| matches!(fault, Note::ProbeFault { fault: Fault::Patched(_), .. })) {
         Some(fault) => Err(refusal(&fault)),
         None => Ok(()),
     }
 }
 
 /// What keeps attached probes from working, with the pid.
-pub fn faults(probes: &Probes, processes: &[&Process]) -> Vec<(u32, Caveat)> {
+pub fn faults(probes: &Probes, processes: &[&Process]) -> Vec<(u32, Note)> {
     let mut faults = Vec::new();
     for (file, probes) in probes.attached() {
         faults.extend(

@@ -14,13 +14,13 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use anyhow::Result;
-use heaptrace_binary::probe::Probe;
 use heaptrace_common::probe::{Cookie, Function, Role};
 use heaptrace_os::elf::Module;
 use heaptrace_os::process;
 pub use tracefs::Tracefs;
 
 pub use self::anchors::{Anchors, FEW};
+use crate::probe::Probe;
 use crate::source::bpf::features;
 use crate::source::bpf::programs::{Programs, UPROBE_MULTI};
 

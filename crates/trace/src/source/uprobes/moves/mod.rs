@@ -15,20 +15,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use aya::programs::raw_trace_point::RawTracePointLink;
-use heaptrace_binary::probe::Probe;
 use heaptrace_common::guard::{NearProbes, PAGE_BYTES, PageStart, STRIDE_BYTES};
 use heaptrace_os::elf::{FileId, Module};
 use heaptrace_os::memory::LiveProcess;
 use heaptrace_os::process::Status;
-use heaptrace_os::ptrace::Tracee;
-use heaptrace_os::ptrace::as_tracer;
-use heaptrace_profile::caveat::{Caveat, Fault};
+use heaptrace_os::ptrace::{Tracee, as_tracer};
+use heaptrace_profile::{Fault, Note};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::process::{Pid, Signal, kill_process};
 
 use self::restore::restore_copies;
 use super::read_back::{BREAKPOINT, UNIT};
 use crate::ledger::Records;
+use crate::probe::Probe;
 use crate::recording::MappedFile;
 use crate::source::bpf::programs::Programs;
 use crate::source::bpf::ring::Ring;
@@ -39,7 +38,7 @@ type Probed = Vec<(Arc<Module>, Vec<u64>)>;
 pub struct MoveGuard {
     link: Option<RawTracePointLink>,
     probed: Arc<Mutex<Probed>>,
-    moves: mpsc::Receiver<Caveat>,
+    moves: mpsc::Receiver<Note>,
     quit: Arc<OwnedFd>,
     thread: Option<JoinHandle<()>>,
 }
@@ -71,7 +70,7 @@ impl MoveGuard {
     }
 
     /// Tells of the moves since the last call.
-    pub fn moves(&self) -> impl Iterator<Item = Caveat> {
+    pub fn moves(&self) -> impl Iterator<Item = Note> {
         self.moves.try_iter()
     }
 }
@@ -120,7 +119,7 @@ fn pages_near(module: &Module, groups: [&[Probe]; 2]) -> Vec<(PageStart, NearPro
     pages
 }
 
-fn serve(mut ring: Ring, quit: &OwnedFd, probed: &Mutex<Probed>, report: &mpsc::Sender<Caveat>) {
+fn serve(mut ring: Ring, quit: &OwnedFd, probed: &Mutex<Probed>, report: &mpsc::Sender<Note>) {
     let mut is_last = false;
     while !is_last {
         let mut waited = [ring.as_fd(), quit.as_fd()].map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
@@ -155,17 +154,17 @@ fn await_stop(tid: u32) {
     }
 }
 
-fn rescue((pid, tid): (u32, u32), is_followed: bool, files: &Probed) -> Vec<Caveat> {
+fn rescue((pid, tid): (u32, u32), is_followed: bool, files: &Probed) -> Vec<Note> {
     // Some kernels let only a thread's tracer write to its code. Others need none, so a debugger is no obstacle.
     let _ = Tracee(tid).seize(0);
-    let failed = |error: anyhow::Error| Caveat::CopyNotRestored { pid, error: format!("{error:#}") };
+    let failed = |error: anyhow::Error| Note::CopyNotRestored { pid, error: format!("{error:#}") };
     let live = match LiveProcess::open(pid) {
         Ok(live) => live,
         Err(error) => return vec![failed(error)],
     };
     let outcome =
         |(module, offsets): &(Arc<Module>, Vec<u64>)| match restore_copies(&live, tid, module, offsets) {
-            Ok(is_moved) => (is_moved && is_followed).then(|| Caveat::ProbeFault {
+            Ok(is_moved) => (is_moved && is_followed).then(|| Note::ProbeFault {
                 fault: Fault::Moved,
                 pid,
                 file: module.path.clone(),

@@ -3,14 +3,14 @@
 //! A linker drops the functions that a program does not call, and any program may have a function that
 //! sounds like an allocator's. So an allocator is known by several of its names, whichever they are.
 
+use heaptrace_binary::unwind::Table;
 use heaptrace_common::probe::{Cookie, Role};
 use heaptrace_os::elf::Module;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::allocator::{Allocator, Symbols};
 use super::functions;
 use super::paths::{NEW_HANDLER, Paths, Verdict};
-use crate::unwind::Table;
 
 type Functions<'a> = Vec<(&'a str, Cookie)>;
 
@@ -87,7 +87,7 @@ impl Allocator {
         };
         // The compiler inlines Rust's allocator into some callers, so its own symbols would show only a part.
         if has("__rust_alloc") && judge("__rust_alloc") != Verdict::Forwards {
-            self.caveats.push(Caveat::OwnRustAllocator { file: module.path.clone() });
+            self.caveats.push(Note::OwnRustAllocator { file: module.path.clone() });
         }
         [functions, operators].concat()
     }
@@ -139,7 +139,7 @@ impl Allocator {
     ) -> Functions<'a> {
         let (deletes, news): (Vec<_>, Vec<_>) =
             judged.into_iter().partition(|(_, cookie, _)| cookie.is(Role::Free));
-        let own = |is_probed| Caveat::OwnOperatorNew { file: module.path.clone(), is_probed };
+        let own = |is_probed| Note::OwnOperatorNew { file: module.path.clone(), is_probed };
         // The forms that do not throw may return null without asking anyone.
         if news.iter().any(|(name, _, verdict)| *verdict == Verdict::Unclear && !name.contains("nothrow")) {
             self.caveats.push(own(false));

@@ -1,10 +1,10 @@
 use std::fs::File;
 use std::process::Command;
 
+use heaptrace_binary::unwind::Table;
 use heaptrace_os::elf::Module;
 
 use crate::probe::allocator::{Allocator, Pool};
-use crate::unwind::Table;
 
 /// The end-to-end tests trace the same program, but only on the host's architecture.
 #[test]

@@ -3,16 +3,15 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use heaptrace_binary::code::Code;
+use heaptrace_binary::symbols::demangle;
 use heaptrace_common::probe::{Cookie, Role};
 use heaptrace_os::elf::Module;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 
 use super::allocator::Allocator;
 use super::placement::{self, Place};
 use super::{Probe, ReturnProbe};
-use crate::code::Code;
-use crate::symbols::demangle;
-use crate::unwind::Table;
 
 /// The probes to attach when the functions up to `allowed` get return probes, and the rest do not.
 pub fn select(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
@@ -21,11 +20,6 @@ pub fn select(probes: &[Probe], allowed: Option<ReturnProbe>) -> Vec<Probe> {
         false => !probe.cookie.has_return_probe(),
     };
     once_each(probes.iter().filter(is_needed).cloned())
-}
-
-/// A function, and the parts that the compiler has split off it.
-pub fn parts_of(module: &Module, table: &Table, function: Range<u64>) -> Vec<Range<u64>> {
-    crate::code::parts(&Code::new(module, &|| table, Vec::new()), function)
 }
 
 /// Functions share the code that they end in.
@@ -74,7 +68,7 @@ impl Allocator {
                 }
                 None => {
                     let (function, file) = (name.to_string(), code.module.path.clone());
-                    return self.caveats.push(Caveat::Undecodable { function, file });
+                    return self.caveats.push(Note::Undecodable { function, file });
                 }
             }
         }

@@ -11,15 +11,15 @@ pub mod x86;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use heaptrace_binary::code::{Code, Text};
+use heaptrace_binary::symbols::demangle;
+use heaptrace_binary::unwind::Table;
 use heaptrace_common::probe::{Cookie, Role};
 use heaptrace_os::elf::Module;
 use object::Architecture;
 
 use super::allocator::{Allocator, Function};
 use super::placement;
-use crate::code::{Code, Text};
-use crate::symbols::demangle;
-use crate::unwind::Table;
 
 /// Addresses are as the file's symbols count them.
 #[derive(Clone, Debug)]

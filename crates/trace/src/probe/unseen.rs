@@ -2,9 +2,8 @@
 
 use std::fs::File;
 
-use heaptrace_os::elf::Module;
-use heaptrace_os::elf::constants;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_os::elf::{Module, constants};
+use heaptrace_profile::Note;
 use object::{Object, ObjectSymbol, ReadCache};
 
 use super::allocator::{Allocator, Symbols};
@@ -13,17 +12,17 @@ impl Allocator {
     pub(super) fn note_unseen_heaps(&mut self, module: &Module, symbols: &Symbols, is_program: bool) {
         let has = |name: &str| symbols.contains_key(name);
         if has("zend_mm_startup") {
-            self.caveats.push(Caveat::PhpHeap);
+            self.caveats.push(Note::PhpHeap);
         }
         if has("PyObject_Malloc") {
-            self.caveats.push(Caveat::PythonPools);
+            self.caveats.push(Note::PythonPools);
         } else if is_program && self.names.iter().all(|name| ["glibc", "musl", "operator new"].contains(name))
         {
             // Link-time optimization can leave nothing of Rust's allocator but its handler of failures.
             let is_inlined = has("__rust_alloc_error_handler") && !has("__rust_alloc") && !has("malloc");
             let rusts = || (is_inlined && !imports_malloc(&module.file)).then_some("a Rust global allocator");
             self.caveats.extend(hidden_allocator(&module.file).or_else(rusts).map(|allocator| {
-                Caveat::HiddenAllocator { allocator: allocator.into(), file: module.path.clone() }
+                Note::HiddenAllocator { allocator: allocator.into(), file: module.path.clone() }
             }));
         }
     }

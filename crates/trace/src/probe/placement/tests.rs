@@ -2,6 +2,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::process::Command;
 
+use heaptrace_binary::unwind::Table;
 use heaptrace_common::exit::{Condition, Exit};
 use heaptrace_os::elf::Module;
 use object::Architecture;
@@ -11,7 +12,6 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::probe::allocator::{Allocator, Pool};
 use crate::probe::functions::standard;
-use crate::unwind::Table;
 
 /// Functions laid end to end from address zero.
 pub(in crate::probe) struct Sample(Architecture, Vec<Vec<u8>>);

@@ -19,12 +19,14 @@ pub(super) mod tests;
 
 use std::ops::Range;
 
+use heaptrace_binary::code::{
+    Instruction, Linked, Text, decode, destination, has_jump_table, reachable, x86,
+};
 use heaptrace_common::exit::Value;
 use heaptrace_common::probe::{Cookie, Role};
 
 pub use self::exits::{exits, jumps_through_pointer, restarts};
 pub use self::nesting::may_reach;
-use crate::code::{Instruction, Linked, Text, decode, destination, has_jump_table, reachable, x86};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {

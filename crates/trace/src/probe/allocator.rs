@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
 
+use heaptrace_binary::code::Code;
+use heaptrace_binary::symbols::{demangle, elf};
+use heaptrace_binary::unwind::Table;
 use heaptrace_common::probe::{Cookie, Role};
 use heaptrace_os::elf::Module;
-use heaptrace_profile::caveat::Caveat;
+use heaptrace_profile::Note;
 use object::Architecture;
 
 use super::{PoolFunction, Probe, paths};
-use crate::code::Code;
-use crate::symbols::{demangle, elf};
-use crate::unwind::Table;
 
 /// The functions of a custom pool, which are traced in place of any allocator's.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -35,7 +35,7 @@ pub struct Allocator {
     /// The functions of the pool that the file defines.
     pub pool_functions: Vec<String>,
     /// The memory that these probes will not show.
-    pub caveats: Vec<Caveat>,
+    pub caveats: Vec<Note>,
 }
 
 #[derive(Debug)]
@@ -55,7 +55,7 @@ impl Allocator {
         let (mut symbols, stripped) = read_symbols(&module.file, pool);
         if stripped
             && (is_program || !pool.allocate.is_empty())
-            && let Some(debug) = crate::debug_files::find(module)
+            && let Some(debug) = heaptrace_binary::debug_files::find(module)
         {
             symbols.extend(read_symbols(&debug.file, pool).0);
         }

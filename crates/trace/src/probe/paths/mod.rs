@@ -7,11 +7,11 @@ mod tests;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::ops::Range;
 
+use heaptrace_binary::code::{Code, Flow, Target, Text, stub_slot};
+use heaptrace_binary::unwind::Table;
 use heaptrace_os::elf::Module;
 
 use super::functions;
-use crate::code::{Code, Flow, Target, Text, stub_slot};
-use crate::unwind::Table;
 
 /// Limits that keep a strange file from taking long. Code beyond them is [`Passed::Unknown`].
 const MOST_FUNCTIONS: usize = 200;

@@ -11,7 +11,7 @@ mod unseen;
 
 pub use functions::PoolFunction;
 use heaptrace_common::probe::Cookie;
-pub use plan::{parts_of, select};
+pub use plan::select;
 
 /// One instruction to probe.
 #[derive(Clone, Debug)]

@@ -3,7 +3,7 @@
 use std::collections::{HashSet, VecDeque};
 use std::ops::Range;
 
-use crate::code::{Flow, Instruction, Linked, Text, decode, destination, resolve};
+use heaptrace_binary::code::{Flow, Instruction, Linked, Text, decode, destination, resolve};
 
 /// An allocator's own use of its public functions, as in an error's message, lies deeper than this.
 const DEEPEST_CALL: u32 = 2;

@@ -9,14 +9,14 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
+use heaptrace_binary::code::{
+    Flow, Instruction, Linked, Target, Text, decode, decode_on, destination, has_jump_table, reachable,
+    registers,
+};
 use heaptrace_common::exit::{Condition, Exit, Value};
 use heaptrace_common::probe::Cookie;
 
 use super::Place;
-use crate::code::{
-    Flow, Instruction, Linked, Target, Text, decode, decode_on, destination, has_jump_table, reachable,
-    registers,
-};
 
 /// What is known just before an instruction runs.
 #[derive(Clone, Copy, PartialEq)]
