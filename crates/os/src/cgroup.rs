@@ -239,11 +239,6 @@ fn unescape(path: &str) -> PathBuf {
     path.replace(r"\040", " ").replace(r"\011", "\t").replace(r"\012", "\n").replace(r"\134", r"\").into()
 }
 
-// The former function, until its last user has moved.
-pub fn field(file: &Path, name: &str) -> Option<u64> {
-    number_after(&text(file), name)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

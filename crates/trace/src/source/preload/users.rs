@@ -3,7 +3,6 @@
 //! The control block is never open to all. It belongs to root and to one other user at a time: the last whose program has asked
 //! for it, with the trace's secret in its environment. A process that has attached it keeps it.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
