@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::{Args, FromArgMatches};
-use heaptrace_os::target::user;
+use heaptrace_os::own::user;
 use heaptrace_profile::Baseline;
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units::bytes;

@@ -68,6 +68,24 @@ fn a_profile_of_format_1_keeps_reading() -> Result<()> {
     Ok(())
 }
 
+/// The second release saved these, when notes were only sentences. They must never be regenerated.
+#[test]
+fn a_profile_and_logs_with_worded_notes_keep_reading() -> Result<()> {
+    const NOTE: &str = "The target has started child processes, which are not traced without --follow-forks.";
+    let kept: Value = serde_json::from_str(include_str!("../../data/profile-v1-noted.json"))?;
+    let saved = Saved::new(&kept)?;
+    assert_keeps(&saved.report("--format json")?.json()?, &kept);
+    saved.put("text", include_str!("../../data/log-v1-noted.log"))?;
+    saved.put("lines", include_str!("../../data/log-v1-noted.jsonl"))?;
+    for file in ["in.json", "text", "lines"] {
+        let text = saved.try_report(file)?.success()?.stdout;
+        for part in ["Total: 4.9 KiB live in 5 blocks; 5.2 KiB allocated in 10 calls.", "from leak", NOTE] {
+            assert_has(&text, part);
+        }
+    }
+    Ok(())
+}
+
 /// `now` may have gained fields, but has lost and changed none.
 fn assert_keeps(now: &Value, kept: &Value) {
     match kept {

@@ -189,11 +189,6 @@ impl LiveProcess {
         Proc::of(self.reader)
     }
 
-    // The former function, until its last users have moved.
-    pub fn directory(&self) -> PathBuf {
-        self.proc().0
-    }
-
     fn tids(&self) -> Result<Vec<u32>> {
         let tids = Proc::of(self.pid).threads();
         let tids = tids.with_context(|| format!("cannot list the threads of process {}", self.pid))?;

@@ -61,14 +61,7 @@ pub fn stat(pid: u32) -> Option<Stat> {
     Proc::of(pid).stat()
 }
 
-// The former functions, until their last users have moved.
-pub use crate::procfs::pids as all;
-pub fn live_directory(pid: u32) -> Option<std::path::PathBuf> {
-    Some(Proc::live(pid)?.0)
-}
-pub fn command_line(directory: &std::path::Path) -> Option<String> {
-    Proc(directory.into()).command_line()
-}
+/// Whether the process started with this in its environment.
 pub fn has_variable(pid: u32, (name, value): &(std::ffi::OsString, std::ffi::OsString)) -> bool {
     Proc::of(pid).variable(name.as_encoded_bytes()).is_some_and(|it| it == value.as_encoded_bytes())
 }

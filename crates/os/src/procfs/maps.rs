@@ -1,9 +1,9 @@
 //! The mappings of a process, from `/proc/PID/maps`.
 
 use std::ffi::OsStr;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use heaptrace_common::preload::{REQUESTS_KEY, SESSION_KEY};
 
@@ -43,11 +43,6 @@ impl Mapping {
         let key = i32::from_str_radix(self.path.to_str()?.strip_prefix("/SYSV")?, 16).ok()? & !0xff;
         [REQUESTS_KEY, SESSION_KEY].contains(&key).then_some(key)
     }
-}
-
-/// Reads the mappings under `proc_dir`, such as `/proc/42`.
-pub fn read(proc_dir: &Path) -> io::Result<Vec<Mapping>> {
-    parse(BufReader::new(std::fs::File::open(proc_dir.join("maps"))?))
 }
 
 /// The one that holds `address`, of mappings that are in order.

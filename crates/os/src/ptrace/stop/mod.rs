@@ -30,9 +30,7 @@ use crate::elf::headers::machine_of;
 use crate::own::scheduling;
 use crate::process::{Status, Waiting};
 use crate::procfs::Proc;
-// The former paths, until their last users have moved.
-pub use crate::ptrace::{self, Busy, as_tracer, await_release};
-
+use crate::ptrace::Busy;
 /// How long stopped threads are kept waiting for one that is in the middle of a transfer to fall asleep.
 const TRANSFER_WAIT: Duration = Duration::from_millis(10);
 pub(super) const POLL: Duration = Duration::from_micros(20);
