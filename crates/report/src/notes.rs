@@ -335,7 +335,7 @@ fn problem(note: &Note) -> String {
         CacheUnwritable { cache, error } => {
             format!("The debuginfod cache {} cannot be written, so downloads ended: {error}", cache.display())
         }
-        FetchingSkipped => format!("The debuginfod downloads were skipped, so names or lines may be missing"),
+        FetchingSkipped => "The debuginfod downloads were skipped, so names or lines may be missing".into(),
 
         PagesNotTraced(error) => format!("Page faults could not be traced, so code may go unnamed: {error}"),
         BlocksNotTraced(error) => format!("Its allocator could not be traced: {error}"),

@@ -109,7 +109,7 @@ mod tests {
         assert_eq!((code.device, code.inode), ((0xfe, 1), 1234));
         assert!(code.deleted && code.executable && !code.writable);
         assert!(shared.shared && shared.path.as_os_str().is_empty());
-        assert_eq!(named.path, Path::new("[anon:two words]"));
+        assert_eq!(named.path, std::path::Path::new("[anon:two words]"));
     }
 
     #[test]

@@ -146,7 +146,7 @@ impl Files {
         Some(copy)
     }
 
-    pub fn len(&self) -> usize {
+    pub(super) fn len(&self) -> usize {
         self.by_id.len()
     }
 
