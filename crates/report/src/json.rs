@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use heaptrace_profile::{Profile, SavedNote};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::notes;
 
@@ -15,10 +15,15 @@ struct Saved<'a> {
     note_data: Vec<SavedNote>,
 }
 
-pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
+/// A profile's own `Serialize` leaves its notes out, since it cannot word them.
+pub fn serialize<S: Serializer>(profile: &Profile, to: S) -> Result<S::Ok, S::Error> {
     let note_data = profile.notes.iter().map(notes::saved).collect();
+    Saved { profile, notes: notes::sentences(profile), note_data }.serialize(to)
+}
+
+pub fn write(profile: &Profile, out: &mut dyn Write) -> io::Result<()> {
     let mut out = io::BufWriter::new(out);
-    serde_json::to_writer(&mut out, &Saved { profile, notes: notes::sentences(profile), note_data })?;
+    serialize(profile, &mut serde_json::Serializer::new(&mut out))?;
     out.write_all(b"\n")?;
     out.flush()
 }
@@ -90,6 +95,14 @@ mod tests {
         let note = Note::Overwritten { file: OsStr::from_bytes(b"/lib\xff").into() };
         let text = Note::Text(notes::sentence(&note), Severity::Minor);
         assert_eq!(read(&saved(vec![note])).notes, [text]);
+    }
+
+    #[test]
+    fn a_sentence_with_no_data_that_calls_the_figures_wrong_is_the_answer() {
+        let (mut json, said) =
+            (saved(Vec::new()), "Calls are missing, so these figures are wrong: a probe is gone.");
+        json["notes"] = json!([said]);
+        assert_eq!(answer(&read(&json)), said);
     }
 
     #[test]

@@ -6,7 +6,7 @@ pub mod census;
 pub mod ending;
 mod folded;
 mod html;
-mod json;
+pub mod json;
 mod kinds;
 pub mod notes;
 mod options;

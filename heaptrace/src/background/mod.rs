@@ -35,7 +35,7 @@ pub enum Request {
 enum Reply {
     Done(Box<Summary>),
     /// Already ranked and cut.
-    Report(Box<Profile>),
+    Report(#[serde(serialize_with = "heaptrace_report::json::serialize")] Box<Profile>),
     Refused(String),
 }
 

@@ -23,8 +23,10 @@ impl SavedNote {
         Self { severity: note.severity(), text, ..data }
     }
 
+    /// Before notes had data, a label at the start of the sentence was all that marked the gravest.
     pub fn of_text(text: String) -> Self {
-        Self { text, ..Self::default() }
+        let is_wrong = text.starts_with("Calls are missing, so these figures are wrong");
+        Self { text, severity: if is_wrong { Severity::Wrong } else { Severity::Unknown }, ..Self::default() }
     }
 
     pub fn into_note(self) -> Note {
@@ -35,7 +37,7 @@ impl SavedNote {
     /// A script may have added sentences or taken some out, so the list of sentences says which notes there are.
     pub(crate) fn join(sentences: Vec<String>, data: Vec<Self>) -> Vec<Note> {
         let known: HashMap<_, _> = data.into_iter().map(|it| (it.text.clone(), it.into_note())).collect();
-        let note = |text| known.get(&text).cloned().unwrap_or(Note::Text(text, Severity::Unknown));
+        let note = |text| known.get(&text).cloned().unwrap_or_else(|| Self::of_text(text).into_note());
         sentences.into_iter().map(note).collect()
     }
 }
