@@ -76,16 +76,22 @@ pub fn map_data_at(thread: &mut Borrowed, address: u64) -> Result<()> {
     thread.call(advise).map(drop)
 }
 
+fn is_gate_file(proc: &Proc, fd: u32) -> bool {
+    proc.descriptor(fd)
+        .read_link()
+        .is_ok_and(|to| to.to_string_lossy().trim_end_matches(" (deleted)") == PATH)
+}
+
 /// The descriptors that a heaptrace left open by being killed. A process may have very many, so it is only
 /// worth asking when a gate is to be mapped.
 pub fn left_open(proc: &Proc) -> Vec<u32> {
-    proc.descriptors().into_iter().flatten().filter(|fd| proc.descriptor_starts_with(*fd, PATH)).collect()
+    proc.descriptors().into_iter().flatten().filter(|fd| is_gate_file(proc, *fd)).collect()
 }
 
 pub fn close_left_open(thread: &mut Borrowed, fds: &[u32]) -> Result<()> {
     // The process ran on after they were listed.
     let proc = thread.proc();
-    for fd in fds.iter().filter(|fd| proc.descriptor_starts_with(**fd, PATH)) {
+    for fd in fds.iter().filter(|fd| is_gate_file(&proc, **fd)) {
         thread.call(close((*fd).into()))??;
     }
     Ok(())

@@ -99,7 +99,8 @@ fn has_sanitizer_linked_in(program: &File) -> bool {
 }
 
 fn preloads_sanitizer(proc: &Proc) -> bool {
-    let list = proc.variable("LD_PRELOAD").unwrap_or_default();
+    // The loader takes the last of several.
+    let list = proc.environment().into_iter().rfind(|it| it.starts_with(b"LD_PRELOAD=")).unwrap_or_default();
     SANITIZER_LIBRARIES.iter().any(|library| memchr::memmem::find(&list, library.as_bytes()).is_some())
 }
 
