@@ -234,17 +234,23 @@ fn memory_is_bounded_and_totals_exact_as_processes_come_and_go() -> Result<()> {
     let _machine = whole_machine()?;
     let mut parent = start(PROGRAM, &["churn", &ROUND.to_string()])?;
     let trace = trace(&["--comm", "family"])?;
+    let descriptors = || anyhow::Ok(fs::read_dir(format!("/proc/{}/fd", trace.pid()))?.count());
     let mut sizes = Vec::new();
     for _ in 0..3 {
         parent.send("")?;
         parent.stdout.wait_for("end")?;
-        sizes.push((trace.memory("RssAnon")?, fs::read_dir(format!("/proc/{}/fd", trace.pid()))?.count()));
+        sizes.push((trace.memory("RssAnon")?, descriptors()?));
     }
+    // Before Linux 6.12 a child takes a descriptor for each probe, until heaptrace has heard of its exit.
+    wait_until("the last child's descriptors to close", || {
+        Ok((descriptors()? < sizes[0].1 + 20).then_some(()))
+    })
+    .with_context(|| format!("{sizes:?}"))?;
     let profile = Profile::of(trace.stop()?)?;
     assert_eq!((profile.totals.count, profile.totals.bytes), (3 * ROUND, 3 * ROUND * 4321), "{profile}");
     assert_eq!(listed_pids(&profile).len(), 1001);
     assert!(profile.notes("2,300 lightest processes"), "{profile}");
-    assert!(sizes[2].0 < sizes[0].0 + (1 << 20) && sizes[2].1 < sizes[0].1 + 20, "{sizes:?}");
+    assert!(sizes[2].0 < sizes[0].0 + (1 << 20), "{sizes:?}");
     Ok(())
 }
 
