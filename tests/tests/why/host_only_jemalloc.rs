@@ -188,6 +188,7 @@ fn the_advice_gives_free_pages_back_whatever_the_builds_prefix() -> Result<()> {
             obey(&mut muzzy, "decay")?;
             Ok(advised(&arenas(&muzzy)?).filter(|(_, setting)| setting.starts_with("muzzy")))
         })?;
+        assert_eq!(arenas(&muzzy)?["verdict"]["part"], "held_free");
         let mut prompt = freed(&program, &name, &format!("{lazy},{setting}"))?;
         wait_until("the pages to go", || obey(&mut prompt, "decay").and_then(|_| is_small(&prompt)))?;
     }

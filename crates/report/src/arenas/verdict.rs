@@ -91,7 +91,7 @@ impl Report {
         next_steps.dedup();
         let part = match main.0 {
             Kind::InUse => "in_use",
-            Kind::HeldFree => "held_free",
+            kind if evidence.is_allocators_free(kind) => "held_free",
             Kind::Files | Kind::Shared => "files",
             Kind::Stacks => "stacks",
             _ => "anonymous",

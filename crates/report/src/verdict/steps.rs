@@ -28,7 +28,12 @@ impl Evidence<'_> {
             Kind::Mapped if has_unread_jemalloc(reading) => {
                 return self.steps_for_blocks(pid, reading, cause);
             }
-            Kind::HeldFree => return reading.statistics.iter().flat_map(|it| for_free_memory(it)).collect(),
+            Kind::Reclaimable if !self.is_allocators_free(kind) => {
+                "Nothing needs doing: the kernel takes these pages when memory is short.".into()
+            }
+            Kind::HeldFree | Kind::Reclaimable => {
+                return reading.statistics.iter().flat_map(|it| for_free_memory(it)).collect();
+            }
             Kind::RuntimeHeap => {
                 return Vec::from_iter(self.heap().map(|heap| self.step_for_heap(pid, heap)));
             }
@@ -53,15 +58,19 @@ impl Evidence<'_> {
                                   older memory (in Python, gc.freeze())."
                     .into()
             }
-            Kind::Reclaimable => {
-                "Nothing needs doing: the kernel takes these pages when memory is short.".into()
-            }
             Kind::Files => self.fate_of_files(),
         };
         let untraced = (kind == Kind::Mapped && self.pages.is_none()).then_some("See who touches it");
         let tree = if self.end.len() > 1 { " --tree" } else { "" };
         let trace = |purpose| trace_step(self.access, purpose, &format!("-p {} --resident{tree}", self.pid));
         [step].into_iter().chain(cause.map(|_| "See the whole stacks").or(untraced).map(trace)).collect()
+    }
+
+    /// The allocator holds it free. jemalloc's muzzy pages are reclaimable as well.
+    pub(crate) fn is_allocators_free(&self, kind: Kind) -> bool {
+        let jemalloc = self.largest(kind).1.and_then(|it| it.statistics.as_ref()?.jemalloc.as_ref());
+        let [_, _, muzzy, _] = jemalloc.map(|it| it.free_resident_bytes).unwrap_or_default();
+        kind == Kind::HeldFree || (kind == Kind::Reclaimable && muzzy > self.memory.of(kind)[1] / 2)
     }
 
     /// It needs only the right to ptrace, which reading the allocator has shown.
