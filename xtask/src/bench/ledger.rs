@@ -9,7 +9,8 @@ use crate::cargo::{cargo, executable};
 use crate::shell::Run;
 
 pub fn run(bench: &Bench) -> Result<()> {
-    let replay = executable(cargo("build").args(["--release", "--package=heaptrace", "--example=replay"]))?;
+    let replay =
+        executable(cargo("build").args(["--release", "--package=heaptrace-trace", "--example=replay"]))?;
     let sizes = [10_000, 1_000_000, 10_000_000];
     let events = bench.size(20_000_000, 2_000_000);
     let times = bench.compare(&sizes, |&blocks| {
