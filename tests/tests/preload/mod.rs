@@ -17,7 +17,7 @@ use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::{Counts, program, ready};
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::user::User;
-use heaptrace_tests::{Process, Program, Trace};
+use heaptrace_tests::{Process, Program, Trace, in_guest};
 
 const PROGRAM: &str = "preloaded.c";
 const REPORT: &str = "report.json";
@@ -46,7 +46,10 @@ fn attach(user: &User, target: &Process, args: &[&str]) -> Result<Trace> {
 fn watch(program: &Program, scenario: &[&str], args: &[&str]) -> Result<(Counts, Profile)> {
     let user = User::nobody()?;
     let mut target = start_waiting(&user, program, scenario)?;
-    let trace = attach(&user, &target, args)?;
+    // A service waits half a second at most for room in its ring. An emulated heaptrace can take longer than that,
+    // so there the ring must hold all that is sent meanwhile.
+    let ring = in_guest().then_some("--buffer-size=256m");
+    let trace = attach(&user, &target, &[args, ring.as_slice()].concat())?;
     let (counts, profile) = (Counts::after_work(&mut target)?, Profile::of(trace.stop()?)?);
     target.finish()?.success().map(|_| (counts, profile))
 }

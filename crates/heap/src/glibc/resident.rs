@@ -17,7 +17,7 @@ impl Snapshot {
     pub(super) fn add_resident(
         &self,
         live: &LiveProcess,
-        deadline: Instant,
+        [deadline, for_stacks]: [Instant; 2],
         to: &mut Statistics,
     ) -> Result<()> {
         let pagemap = Pagemap::open(live).context("cannot open its pagemap")?;
@@ -30,8 +30,9 @@ impl Snapshot {
         let (regions, notes) = search.run();
 
         let owned = regions.iter().map(|region| region.range.clone()).collect();
-        let (mut split, runs) = resident::split(live.pid().unwrap_or_default(), Some(live), owned, deadline)
-            .context("cannot read its smaps and pagemap")?;
+        let (mut split, runs) =
+            resident::split(live.pid().unwrap_or_default(), Some(live), owned, for_stacks)
+                .context("cannot read its smaps and pagemap")?;
         let located: u64 = split.owned.iter().map(|range| range.end - range.start).sum();
         let taken = params.mmapped_bytes + arenas.iter().map(|arena| arena.system_bytes).sum::<u64>();
         split.unlocated_bytes = taken.saturating_sub(located);

@@ -16,6 +16,7 @@ use super::tcache::Tcaches;
 /// How long the search for mmapped chunks may take. The process runs meanwhile.
 const LONGEST_SEARCH: Duration = Duration::from_secs(5);
 const SHORTEST_SEARCH: Duration = Duration::from_millis(50);
+const TIME_FOR_STACKS: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Options {
@@ -42,7 +43,11 @@ pub fn of_process(live: &mut LiveProcess, options: Options) -> Result<Statistics
     let deadline = options
         .deadline
         .map_or(Instant::now() + LONGEST_SEARCH, |end| end.max(Instant::now() + SHORTEST_SEARCH));
-    if let Err(error) = live.refresh().and_then(|()| snapshot.add_resident(live, deadline, &mut statistics)) {
+    // The search for blocks says so if it is cut short. Stacks that were passed over would count as other memory.
+    let deadlines =
+        [deadline, if options.deadline.is_some() { deadline } else { deadline + TIME_FOR_STACKS }];
+    if let Err(error) = live.refresh().and_then(|()| snapshot.add_resident(live, deadlines, &mut statistics))
+    {
         statistics.notes.push(format!("Resident memory is not known: {error:#}."));
     }
     Ok(statistics)
