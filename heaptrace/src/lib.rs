@@ -14,6 +14,8 @@ mod cli;
 mod diagnose;
 #[cfg(test)]
 mod fuzz_tests;
+mod holders;
+mod progress;
 mod reports;
 mod runtime;
 mod serve;

@@ -39,3 +39,12 @@ impl Built {
         Ok(self.script(library)?["out_dir"].as_str().context("no directory")?.into())
     }
 }
+
+/// The program of `tokio_service`, with debug information.
+pub fn tokio_service() -> Result<PathBuf> {
+    let directory = workspace().join("target/test-programs/crate-tokio");
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--quiet", "--locked", "--target-dir"]).arg(&directory);
+    ensure!(cargo.current_dir(program_source("tokio_service")).status()?.success(), "{cargo:?} failed");
+    Ok(directory.join("debug/tokio_service"))
+}

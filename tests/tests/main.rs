@@ -17,6 +17,7 @@ mod exact_threads;
 mod fast;
 mod growth;
 mod harness;
+mod holders;
 mod interrupted;
 mod kernels;
 mod launch;

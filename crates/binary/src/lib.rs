@@ -5,5 +5,6 @@ mod contents;
 pub mod debug_files;
 pub mod runtime;
 pub mod symbols;
+pub mod types;
 pub mod unwind;
 mod varint;

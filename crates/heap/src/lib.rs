@@ -1,11 +1,18 @@
 //! Reads the heaps of allocators and runtimes, and takes a census of their objects.
 
+mod allocator;
 pub mod arenas;
-pub mod census;
+mod bitmap;
+mod census;
 pub mod glibc;
+pub mod holders;
 pub mod jemalloc;
 mod names;
-pub mod native;
+mod native;
+mod python;
+pub mod reachability;
+mod reader;
+mod text;
 pub mod words;
 mod work;
 

@@ -17,7 +17,8 @@ pub(crate) struct Loaded<'a> {
     /// With its `.bss`.
     pub range: Range<u64>,
     mapping: &'a Mapping,
-    bias: u64,
+    /// What to add to its file's addresses.
+    pub bias: u64,
     image: Image,
 }
 
@@ -159,11 +160,21 @@ impl<'a> Names<'a> {
         addresses.iter().map(|address| found[sorted.binary_search(address).ok()?].clone()).collect()
     }
 
+    /// The name of a class that has no run-time type information. `None` if a symbol shows that this is no vtable.
+    pub(crate) fn nameless_class(&self, vtable: u64) -> Option<String> {
+        match self.symbols(&[vtable]).pop()? {
+            Some(symbol) => symbol.name.strip_prefix("vtable for ").map(Into::into),
+            None => Some(format!("class with its vtable at {}", self.place(vtable)?)),
+        }
+    }
+
+    pub(crate) fn open(&self, loaded: &Loaded) -> Option<Module> {
+        Module::new(self.memory.open(loaded.mapping).ok()?, loaded.mapping.path.clone(), self.memory.root())
+            .ok()
+    }
+
     fn look_up(&self, loaded: &Loaded, addresses: &[u64], found: &mut [Option<Symbol>]) -> Option<()> {
-        let file = self.memory.open(loaded.mapping).ok()?;
-        let module = Module::new(file, loaded.mapping.path.clone(), self.memory.root()).ok()?;
-        let separate = debug_files::find(&module).map(|found| found.file);
-        let mut consider = |symbol: Entry| {
+        each_symbol(&self.open(loaded)?, |symbol| {
             if symbol.kind == Kind::Other {
                 return;
             }
@@ -174,12 +185,17 @@ impl<'a> Names<'a> {
                 let name = name.get_or_insert_with(|| symbol.name().map(|name| demangle(name).into_owned()));
                 *slot = name.clone().map(|name| Symbol { name, start });
             }
-        };
-        for file in [module.file].into_iter().chain(separate) {
-            walk(&file, Table::Dynamic, NamesWanted::Few, &mut consider);
-            walk(&file, Table::Full, NamesWanted::Few, &mut consider);
-        }
+        });
         Some(())
+    }
+}
+
+/// Those of its separate debug file too.
+pub(crate) fn each_symbol(module: &Module, mut each: impl FnMut(Entry)) {
+    let separate = debug_files::find(module).map(|found| found.file);
+    for file in [&module.file].into_iter().chain(&separate) {
+        walk(file, Table::Dynamic, NamesWanted::Few, &mut each);
+        walk(file, Table::Full, NamesWanted::Few, &mut each);
     }
 }
 
@@ -205,7 +221,11 @@ impl<'a> Loaded<'a> {
         })
     }
 
-    fn is_code(&self, address: u64) -> bool {
+    pub fn path(&self) -> &std::path::Path {
+        &self.mapping.path
+    }
+
+    pub fn is_code(&self, address: u64) -> bool {
         self.parts(elf::PF_X).any(|part| part.contains(&address))
     }
 }

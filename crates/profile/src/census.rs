@@ -3,7 +3,15 @@
 use std::cmp::Reverse;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use serde::{Serialize, Serializer};
+
+use crate::holders::Holdings;
+
+/// How many blocks of a group are shown.
+pub const EXAMPLES: usize = 3;
+/// How many holders a group lists.
+pub const CHAINS: usize = 5;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Census {
@@ -26,6 +34,8 @@ pub struct Census {
     pub totals: Tally,
     /// Not among the totals.
     pub tcache_blocks: TcacheBlocks,
+    #[serde(flatten)]
+    pub holdings: Holdings,
     /// Ranked by bytes.
     pub types: Vec<Group>,
     #[serde(skip)]
@@ -60,6 +70,35 @@ pub struct Order {
 }
 
 impl Census {
+    /// Adds the types of another process. Its holders are summed apart.
+    pub fn add_types(&mut self, other: Self) {
+        self.totals = Tally::sum([&self.totals, &other.totals].into_iter());
+        self.tcache_blocks.count += other.tcache_blocks.count;
+        self.tcache_blocks.bytes += other.tcache_blocks.bytes;
+        self.threads += other.threads;
+        self.heap_complete &= other.heap_complete;
+        self.warnings.extend(other.warnings);
+        let known: HashMap<String, usize> =
+            self.types.iter().map(|it| it.description.clone()).zip(0..).collect();
+        for group in other.types {
+            let Some(same) = known.get(&group.description).map(|at| &mut self.types[*at]) else {
+                self.types.push(group);
+                continue;
+            };
+            same.tally = Tally::sum([&same.tally, &group.tally].into_iter());
+            (same.min_size, same.max_size) =
+                (same.min_size.min(group.min_size), same.max_size.max(group.max_size));
+            for chain in group.holders {
+                match same.holders.iter_mut().find(|it| it.root == chain.root) {
+                    Some(it) => (it.count, it.bytes) = (it.count + chain.count, it.bytes + chain.bytes),
+                    None => same.holders.push(chain),
+                }
+            }
+            same.holders.sort_by_key(|chain| Reverse(chain.bytes));
+            same.holders.truncate(CHAINS);
+        }
+    }
+
     pub fn rank(&mut self, order: Order) {
         self.types.sort_by_key(|Group { tally, .. }| {
             Reverse(match (order.unreachable_only, order.by_count) {
@@ -91,6 +130,19 @@ pub struct Tally {
     pub interior_bytes: u64,
 }
 
+impl Tally {
+    pub fn sum<'a>(all: impl Iterator<Item = &'a Self>) -> Self {
+        all.fold(Self::default(), |sum, it| Self {
+            count: sum.count + it.count,
+            bytes: sum.bytes + it.bytes,
+            unreachable_count: sum.unreachable_count + it.unreachable_count,
+            unreachable_bytes: sum.unreachable_bytes + it.unreachable_bytes,
+            interior_count: sum.interior_count + it.interior_count,
+            interior_bytes: sum.interior_bytes + it.interior_bytes,
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Group {
     /// The class.
@@ -108,9 +160,9 @@ pub struct Group {
     #[serde(serialize_with = "all_in_hex")]
     pub unreachable_examples: Vec<u64>,
     /// What holds the most of the reachable blocks.
-    pub holders: Vec<Holder>,
+    pub holders: Vec<Chain>,
     /// How the unreachable blocks were lost.
-    pub lost_with: Vec<Holder>,
+    pub lost_with: Vec<Chain>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
@@ -135,7 +187,7 @@ pub struct Example {
 
 /// The blocks of a group that one root holds.
 #[derive(Clone, Debug, Serialize)]
-pub struct Holder {
+pub struct Chain {
     pub root: Source,
     /// The groups between the root and these blocks, on the way that leads to most of them.
     pub chain: Vec<String>,

@@ -10,6 +10,7 @@ mod ending;
 mod figures;
 mod heaps;
 mod history;
+pub mod holders;
 pub mod load;
 pub mod measure;
 mod memory;
@@ -144,6 +145,9 @@ pub struct Measured {
     /// Only `why` gives one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
+    /// The sites are no stacks, but the paths of these holders.
+    #[serde(skip)]
+    pub census: Option<Arc<holders::Holdings>>,
     /// Until it is suppressed: the peak without the sites that are `left_out_of_peak`.
     #[serde(skip)]
     pub peak_of_rest: Option<u64>,
@@ -268,6 +272,12 @@ pub struct Site {
     /// Where those pages lie, until `kind` is known.
     #[serde(skip)]
     pub extents: Vec<std::ops::Range<u64>>,
+    /// Some of its live blocks, until `held_by` is known.
+    #[serde(skip)]
+    pub samples: Vec<std::ops::Range<u64>>,
+    /// The path of the holder that keeps most of them. For several stacks, that of the heaviest.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub held_by: Option<String>,
     /// Under pid 0, the name of the processes whose stack it was.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub program: Option<String>,

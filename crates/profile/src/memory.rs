@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::holders::Holdings;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kind {
@@ -23,6 +25,8 @@ pub enum Kind {
     Kernel,
     Processes,
     Swap,
+    /// A runtime's heap is large or growing, and its live data is not.
+    Garbage,
 }
 
 /// The resident bytes of each.
@@ -104,6 +108,8 @@ pub struct Verdict {
     /// The callers behind each kind that grew, largest first.
     #[serde(default)]
     pub causes: Vec<Cause>,
+    #[serde(flatten)]
+    pub holdings: Holdings,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

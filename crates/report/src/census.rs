@@ -6,6 +6,8 @@ use heaptrace_profile::census::{Census, Group, Source, Tally, Warning};
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units::{bytes, count};
 
+use crate::holders;
+
 /// The longest step of a chain. JSON has the whole name.
 const STEP_WIDTH: usize = 100;
 const HOLDERS: usize = 3;
@@ -18,8 +20,8 @@ pub fn warnings(census: &Census) -> Vec<String> {
             format!("Process {} was read with no stop, as {why}.", census.pid.unwrap_or(0))
         }
         Warning::NotStopped => {
-            "The process was not stopped, so every figure is approximate: blocks that changed \
-             meanwhile can be missed, look unreachable or look like damage, and registers were not read."
+            "The process was not stopped, so its figures are approximate: blocks that changed \
+             meanwhile can be missed or look unreachable, and registers were not read."
                 .into()
         }
         Warning::NotSearched(roots) => format!("The search has left out {roots}."),
@@ -38,7 +40,7 @@ pub fn warnings(census: &Census) -> Vec<String> {
             bytes(*size)
         ),
     };
-    census.warnings.iter().map(word).collect()
+    census.warnings.iter().map(word).chain(holders::omissions(&census.holdings.reading)).collect()
 }
 
 /// Drops all but the first `most` groups, and writes the rest.
@@ -53,7 +55,7 @@ pub fn write_json(census: &mut Census, most: usize, out: &mut dyn Write) -> io::
     writeln!(out, "{}", serde_json::to_string_pretty(&Worded { census, warnings: warnings(census) })?)
 }
 
-/// Writes the totals and the first `most` groups.
+/// Writes the answer, the first `most` holders, the totals and the first `most` groups.
 pub fn write_text(census: &Census, most: usize, out: &mut dyn Write) -> io::Result<()> {
     let Tally { unreachable_bytes, unreachable_count, interior_bytes, interior_count, .. } = census.totals;
     let bound = match (census.approximate, census.reachability_complete) {
@@ -61,6 +63,16 @@ pub fn write_text(census: &Census, most: usize, out: &mut dyn Write) -> io::Resu
         (false, false) => "at most ",
         (false, true) => "",
     };
+    let table = holders::lines(&census.holdings, most);
+    let title = (!table.is_empty()).then(|| ["".into(), "Holders".into()]).into_iter().flatten();
+    for line in holders::opening(&census.holdings, census.pid)
+        .into_iter()
+        .chain(title)
+        .chain(table)
+        .chain(["".into()])
+    {
+        writeln!(out, "{}", printable(&line))?;
+    }
     if let Some(pid) = census.pid {
         writeln!(out, "Process:        {pid} ({})", printable(&census.command))?;
     }

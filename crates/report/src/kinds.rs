@@ -35,6 +35,7 @@ impl Named for Kind {
             Self::Kernel => ["Descriptors", "other descriptors"],
             Self::Processes => ["Processes", "processes"],
             Self::Swap => ["Swap", "memory in swap"],
+            Self::Garbage => ["Garbage", "garbage that waits for the collector"],
         }
     }
 }

@@ -9,7 +9,6 @@ mod library;
 mod log;
 mod manual;
 mod objects;
-mod progress;
 mod report;
 mod scan;
 mod top;

@@ -13,9 +13,9 @@ use heaptrace_os::process::contents;
 use heaptrace_profile::text::printable;
 use heaptrace_profile::units;
 
-use super::progress;
 use crate::args::core_file::SearchArgs;
 use crate::args::refuse_if;
+use crate::progress;
 use crate::say;
 
 /// Stands for a word that only `--show-contents` shows.

@@ -8,7 +8,7 @@ use heaptrace_heap::arenas;
 use heaptrace_profile::Profile;
 use heaptrace_profile::units::{self, parse_period};
 use heaptrace_report::budget::Judgement;
-use heaptrace_trace::recording::UncheckedReasons;
+use heaptrace_trace::recording::{Checks, UncheckedReasons};
 use heaptrace_trace::tracer::{ExitWatch, Tracer};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
@@ -38,6 +38,9 @@ pub struct Args {
     /// At the end, and as each process of a command exits, find the live blocks that nothing points to; stops the target for a moment
     #[arg(long, conflicts_with_all = ["growth", "resident", "pool_alloc", "all", "cgroup", "comm"])]
     check_leaks: bool,
+    /// At the end of --track-free, spend up to this long to find the variable that holds each site's blocks; 0 does not look
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::parse_duration)]
+    holder_time: Duration,
     #[command(flatten)]
     report: ReportArgs,
 }
@@ -84,7 +87,13 @@ async fn trace(args: &Args, session: &mut Session, output: Output) -> Result<Rep
     session.signals.release_command()?;
 
     let (send_checks, checks) = oneshot::channel();
-    let reports = write_reports(tracer.clone(), output, args.interval, args.check_leaks.then_some(checks));
+    let reports = write_reports(
+        tracer.clone(),
+        output,
+        args.interval,
+        args.holder_time,
+        args.check_leaks.then_some(checks),
+    );
     let runtime = tokio::runtime::Handle::current();
     // On a thread of its own, so that a reader or a terminal that stalls cannot keep the probes in.
     let mut reporting = tokio::task::spawn_blocking(move || runtime.block_on(reports));
@@ -103,6 +112,7 @@ async fn write_reports(
     tracer: Tracer,
     mut output: Output,
     interval: Option<Duration>,
+    holder_time: Duration,
     leak_checks: Option<oneshot::Receiver<UncheckedReasons>>,
 ) -> Result<Reported> {
     let (min_age, period) = (output.options.min_age(), interval.unwrap_or_default());
@@ -137,6 +147,10 @@ async fn write_reports(
         Some(checks) => Some(checks.await?),
         None => None,
     };
-    let mut profile = tracer.checked_profile(min_age, arenas::FULL, unchecked).await?;
+    let checks = Checks { samples: !holder_time.is_zero(), leaks: unchecked, ..Checks::default() };
+    let mut profile = tracer.checked_profile(min_age, arenas::FULL, checks).await?;
+    if !profile.method.capture.system_wide && profile.sites.iter().any(|site| !site.samples.is_empty()) {
+        crate::holders::add_to_trace(&mut profile, holder_time);
+    }
     Ok((output.judge(&mut profile), output.report(&profile, previous.as_ref())))
 }

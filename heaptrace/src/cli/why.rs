@@ -1,5 +1,6 @@
 //! `heaptrace why`: why is this service's memory large, or growing?
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -13,15 +14,18 @@ use super::exit_status;
 use crate::args::pids::{self, PidList, TakesPids};
 use crate::args::refuse_if;
 use crate::args::report::ReportArgs;
-use crate::diagnose::Watch;
+use crate::diagnose::{Variables, Watch};
+use crate::holders::read_base;
+use crate::progress;
 use crate::say;
 use crate::session::block_on;
 use crate::session::signals::Signals;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  heaptrace why 1234                     the kind of memory, the code and the next step
+  heaptrace why 1234                     the kind of memory, the variable and the code
   heaptrace why -p 1234 --duration 10m   for slow growth
+  heaptrace why -p 1234 --base old.json  what has grown since an earlier -o old.json
   heaptrace why -p 1234 --fast           who keeps the heap of a busy server
   heaptrace why -p 1234 -o why.html      with a flame graph")]
 pub struct Args {
@@ -34,6 +38,9 @@ pub struct Args {
     /// Watch for this long; Ctrl-C ends it sooner
     #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_period)]
     duration: Duration,
+    /// Name the holder that has grown since this JSON of `why` or `objects`
+    #[arg(long, value_name = "FILE")]
+    base: Option<PathBuf>,
     /// Patch a sampling gate into the targets, to see who keeps heap memory however busy they are
     #[arg(long)]
     fast: bool,
@@ -47,9 +54,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
         "--min-age is for a trace; use it with --track-free or --resident"
     );
     let mut output = args.report.open()?;
+    let base = args.base.as_deref().map(read_base).transpose()?;
+    let roots = Watch::find(&pids::all(&[args.targets, args.pid].concat()))?;
+    // Until the probes are in, Ctrl-C may simply end heaptrace.
+    let variables = progress::showing(|progress| Variables::start(&roots, base, progress));
     block_on(async {
         let mut signals = Signals::take(None)?;
-        let mut watch = Watch::start(&pids::all(&[args.targets, args.pid].concat()), args.fast).await?;
+        let mut watch = Watch::start(roots, args.fast, variables).await?;
         let patched = if args.fast && host::check().is_ok() {
             " Its allocator is patched until the trace ends."
         } else {

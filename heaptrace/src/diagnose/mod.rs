@@ -2,6 +2,8 @@
 
 mod family;
 mod traces;
+mod variables;
 mod watch;
 
+pub use self::variables::Variables;
 pub use self::watch::Watch;

@@ -95,7 +95,7 @@ impl Traces {
 
     /// Of the pages, and of the blocks.
     pub async fn profiles(&self) -> Result<[Option<Profile>; 2]> {
-        let checks = || Checks { resident: true, ..Checks::default() };
+        let checks = || Checks { resident: true, samples: true, ..Checks::default() };
         let profile = async |tracer: &Option<Tracer>| match tracer {
             Some(tracer) => tracer.traced_profile(Duration::ZERO, checks()).await.map(Some),
             None => Ok(None),

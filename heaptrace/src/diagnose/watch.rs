@@ -13,6 +13,7 @@ use heaptrace_trace::tracer::{Tracer, find};
 
 use super::family::Family;
 use super::traces::Traces;
+use super::variables::Variables;
 
 const POLL: Duration = Duration::from_millis(100);
 const POLLS_PER_LISTING: u32 = 10;
@@ -27,6 +28,7 @@ const FIRST_QUIET_READING: Duration = Duration::from_millis(500);
 pub struct Watch {
     family: Family,
     pub traces: Traces,
+    variables: Variables,
     first: Readings,
     /// In case a process dies: a reading from not long before.
     latest: Readings,
@@ -37,12 +39,17 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub async fn start(ids: &[u32], fast: bool) -> Result<Self> {
-        let roots = ids.iter().map(|id| Ok(find(*id)?.pid)).collect::<Result<Vec<_>>>()?;
+    /// The processes that have these ids, or have threads with them.
+    pub fn find(ids: &[u32]) -> Result<Vec<u32>> {
+        ids.iter().map(|id| Ok(find(*id)?.pid)).collect()
+    }
+
+    pub async fn start(roots: Vec<u32>, fast: bool, variables: Variables) -> Result<Self> {
         let (root, traces) = (roots[0], Traces::start(&roots, fast)?);
         let ((first, latest, history), now) = (Default::default(), Instant::now());
         let family = Family::new(roots);
-        let mut watch = Self { family, traces, first, latest, history, next_reading: now, begun: now };
+        let mut watch =
+            Self { family, traces, variables, first, latest, history, next_reading: now, begun: now };
         watch.family.sample();
         watch.read();
         ensure!(!watch.latest.is_empty(), "process {root} has exited; give the pid of one that is running");
@@ -123,6 +130,9 @@ impl Watch {
         self.family.prune(|pid| self.latest.contains_key(pid));
         self.read();
         let [mut pages, mut blocks] = self.traces.profiles().await?;
+        let running = self.family.running();
+        let holdings =
+            crate::progress::showing(|progress| self.variables.finish(&running, blocks.as_mut(), progress));
         let traced = || pages.iter().chain(&blocks);
         let endings = traced().next().map_or_else(|| self.family.endings(), |it| it.endings.clone());
         let cpu_ms: f64 = traced().filter_map(|it| Some(it.method.overhead.as_ref()?.cpu_ms)).sum();
@@ -146,6 +156,8 @@ impl Watch {
             access: &host::access(),
             pages: pages.as_ref(),
             blocks: blocks.as_ref(),
+            holdings: Some(&holdings),
+            has_base: self.variables.has_base,
         };
         let (verdict, is_of_blocks) = evidence.verdict(readings.clone());
         let mut profile = if is_of_blocks { blocks } else { pages.or(blocks) }.unwrap_or(untraced);

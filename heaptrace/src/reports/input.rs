@@ -47,6 +47,16 @@ pub fn read(path: &Path, limits: Limits) -> Result<Profile> {
     profile.with_context(|| format!("cannot read `{}`", path.display()))
 }
 
+/// A file of text, which may be gzipped, or the standard input for `-`.
+pub fn open_text(path: &Path) -> Result<impl Read> {
+    let file: Box<dyn Read> =
+        if path == Path::new("-") { Box::new(io::stdin()) } else { Box::new(File::open(path)?) };
+    let mut file = BufReader::new(file);
+    let is_packed = matches!(recognise(io::BufRead::fill_buf(&mut file)?), Kind::Gzip);
+    let text: Box<dyn Read> = if is_packed { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
+    Ok(BufReader::new(heaptrace_profile::text::decoded(text)))
+}
+
 fn parse(source: &mut dyn Read, unpacked: bool, limits: Limits) -> Result<Profile> {
     let (mut source, mut head) = (heaptrace_profile::text::decoded(source), Vec::new());
     match source.by_ref().take(HEAD).read_to_end(&mut head) {

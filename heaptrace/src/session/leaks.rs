@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_heap::Progress;
-use heaptrace_heap::native::{ExitFrames, Options, ProcessCensus, Reading, kernel_pointers};
+use heaptrace_heap::reachability::{ExitFrames, Options, ProcessCensus, Reading, kernel_pointers};
 use heaptrace_os::memory::{LiveProcess, Memory, Thread};
 use heaptrace_os::process;
 use heaptrace_os::ptrace::remote::Exiting;
@@ -18,7 +18,8 @@ const MOST_WHEN_KILLED: u64 = 64 << 20;
 /// The process is stopped while its memory is copied, and the user is told of that beforehand.
 pub fn while_running(pid: u32) -> Result<Leaks> {
     let progress = Progress::default();
-    let census = ProcessCensus::prepare(pid, Options { stop: true, max_pause: None, copy: true }, &progress)?;
+    let census =
+        ProcessCensus::prepare(pid, Options { max_pause: None, most_copied: Some(u64::MAX) }, &progress)?;
     census.announcement().inspect(|sentence| say(sentence));
     census.take_leaks(&progress)
 }

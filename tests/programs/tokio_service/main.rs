@@ -1,4 +1,5 @@
-//! Echoes lines on a loopback port, which it prints, and keeps 10,000 bytes for each.
+//! Echoes lines on a loopback port, which it prints, and keeps 10,000 bytes for each. A connection also keeps the lines
+//! that start with `keep`, for as long as it is open.
 
 use std::sync::Mutex;
 
@@ -15,9 +16,11 @@ fn remember_session() {
 async fn serve(mut client: TcpStream) -> std::io::Result<()> {
     let (requests, mut replies) = client.split();
     let mut lines = BufReader::new(requests).lines();
+    let mut transcript = Vec::new();
     while let Some(line) = lines.next_line().await? {
         tokio::spawn(async { remember_session() }).await?;
         replies.write_all(format!("{line}\n").as_bytes()).await?;
+        transcript.extend(line.starts_with("keep").then(|| line.as_bytes().to_vec()));
     }
     Ok(())
 }

@@ -98,11 +98,7 @@ fn assert_near(estimate: Option<u64>, truth: u64, profile: &Profile) {
 
 #[test]
 fn a_tokio_service() -> Result<()> {
-    let directory = workspace().join("target/test-programs/crate-tokio");
-    let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--quiet", "--locked", "--target-dir"]).arg(&directory);
-    ensure!(cargo.current_dir(program_source("tokio_service")).status()?.success(), "{cargo:?} failed");
-    let mut service = Process::spawn(&mut Command::new(directory.join("debug/tokio_service")))?;
+    let mut service = Process::spawn(&mut Command::new(heaptrace_tests::crates::tokio_service()?))?;
     let address = service.stdout.line()?;
     let trace =
         Trace::attach(service.pid(), &[FAST, &["--sample-bytes", "64k", "--stack-depth", "128"]].concat())?;

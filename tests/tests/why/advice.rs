@@ -1,6 +1,7 @@
 //! Follows the advice of `why` and `arenas`: each command must work for whoever was given it.
 
 use std::collections::BTreeSet;
+use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -28,18 +29,21 @@ fn steps(target: &mut Process, heaptrace: Runner) -> Result<BTreeSet<String>> {
 
 /// Runs the command that ends each step, if there is one, and cuts a trace short. Gives those that ran.
 fn follow(steps: &BTreeSet<String>, user: Runner) -> Result<String> {
-    let mut ran = String::new();
-    for line in steps.iter().filter_map(|step| Some(step.rsplit_once(": ")?.1)) {
+    let (mut ran, directory) = (String::new(), tempfile::tempdir()?);
+    std::fs::set_permissions(&directory, PermissionsExt::from_mode(0o777))?;
+    let mut lines = Vec::from_iter(steps.iter().filter_map(|step| Some(step.rsplit_once(": ")?.1)));
+    lines.sort_by_key(|line| line.contains("--base"));
+    for line in lines {
         let words: Vec<&str> = line.split(' ').collect();
         let (mut command, arguments) = match words[..] {
             ["sudo", "heaptrace", ..] => (heaptrace()?, &words[2..]),
             ["heaptrace", ..] => (user()?, &words[1..]),
             _ => continue,
         };
-        command.args(arguments);
+        command.args(arguments).current_dir(&directory);
         let finished =
             if arguments[0] == "objects" { run(&mut command) } else { Trace::start(&mut command)?.stop() };
-        ensure!(!finished?.success()?.stdout.is_empty(), "{line} gave no report");
+        ensure!(!finished?.success()?.stdout.is_empty() || line.contains(" -o "), "{line} gave no report");
         ran += &format!("{line}\n");
     }
     Ok(ran)
@@ -57,7 +61,10 @@ fn every_command_runs_for_root() -> Result<()> {
         let mut target = target(ways)?;
         ran += &follow(&steps(&mut target, &heaptrace)?, &heaptrace)?;
     }
-    assert_has(&ran, &["--check-leaks", "objects", "--growth", "--resident --tree", "--duration 10m"]);
+    assert_has(
+        &ran,
+        &["--check-leaks", "objects", "--growth", "--resident --tree", "--duration 10m", "--base"],
+    );
     assert!(!ran.contains("sudo"), "{ran}");
     Ok(())
 }

@@ -7,6 +7,7 @@ mod arenas;
 mod census;
 mod fast;
 mod footprint;
+mod holders;
 mod jvm;
 mod ledger;
 mod log;
@@ -152,6 +153,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "objects on 10 million blocks, beside reading the core",
         by_default: true,
         run: census::objects,
+    },
+    Benchmark {
+        name: "holders",
+        about: "the time and memory to find the holders of 10 million objects, beside guppy3, and the target's slowdown",
+        by_default: true,
+        run: holders::run,
     },
     Benchmark {
         name: "pause",

@@ -1,100 +1,153 @@
-//! Adds up the marks: how much of each group is lost, and what holds the rest.
+//! Turns the ledger into holders and types, as a report has them.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
-use heaptrace_profile::census::{Census, Group, Holder, Source, Tally};
+use foldhash::HashMap;
+use heaptrace_os::process::contents;
+use heaptrace_profile::census::{CHAINS, Chain, Group, Kind, Source};
+use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, TypeShare};
 
-use super::mark::MARKED;
-use super::paths::{Path, Reach, Start};
-use super::{EXAMPLES, Heap, Object};
+use super::ledger::Ledger;
+use super::paths::{Node, Paths};
+use super::places::Places;
+use super::{Context, Labels, Outcome, Segment, TypeId};
+use crate::text::excerpt;
 
-/// How many holders a group lists.
-const LISTED: usize = 5;
+/// The count and the bytes of each type, and the untouched bytes of all.
+#[derive(Clone, Default)]
+struct Shares(HashMap<TypeId, [u64; 2]>, u64);
 
-#[derive(Clone, Copy, Default)]
-struct Sum {
-    bytes: u64,
-    count: u64,
-}
-
-pub(super) fn add_up<H: Heap>(
-    census: &mut Census,
-    heap: &H,
-    table: &[Object<H::Handle>],
-    paths: &[Path<H::Field>],
-) {
-    let (groups, mut sums) = (&mut census.types, vec![Sum::default(); paths.len()]);
-    heap.extents(|number, extent| {
-        let path = (table[number].tag & !MARKED) as usize;
-        let sum = &mut sums[path];
-        sum.count += 1;
-        sum.bytes += extent.end - extent.start;
-        if sum.count <= EXAMPLES as u64 && paths[path].reach == Reach::Lost {
-            let examples = &mut groups[paths[path].group as usize].unreachable_examples;
-            examples.extend((examples.len() < EXAMPLES).then_some(extent.start));
-        }
-    });
-
-    // The sum over all the ways from one start to one group, and the heaviest of those ways.
-    let mut shares = BTreeMap::new();
-    for (number, (path, sum)) in paths.iter().zip(&sums).enumerate().filter(|(_, (_, sum))| sum.count > 0) {
-        let (total, heaviest) =
-            shares.entry((path.group, path.reach, path.start)).or_insert((Sum::default(), number));
-        total.count += sum.count;
-        total.bytes += sum.bytes;
-        if sum.bytes > sums[*heaviest].bytes {
-            *heaviest = number;
+pub(super) fn list(mut ledger: Ledger, context: &mut Context) -> Outcome {
+    let (labels, nodes) = (&context.labels, &ledger.paths.nodes);
+    let places = Places::new(&ledger, labels);
+    let ends = places.holders();
+    // After the holders come the unreached objects, the garbage, and what is too small to list.
+    let (unreached, unlisted) = (ends.len(), ends.len() + 2);
+    let mut holder_of = vec![unlisted; places.all.len()];
+    ends.iter().enumerate().for_each(|(holder, at)| holder_of[*at] = holder);
+    for (at, place) in places.all.iter().enumerate() {
+        if holder_of[at] == unlisted {
+            holder_of[at] = holder_of[place.parent];
         }
     }
-    let mut shares = Vec::from_iter(shares.into_values());
-    shares.sort_by_key(|(total, _)| Reverse(total.bytes));
-    let names: Vec<String> = groups.iter().map(|group| group.description.clone()).collect();
-    for (sum @ Sum { count, bytes }, heaviest) in shares {
-        let path = &paths[heaviest];
-        let Group { tally, holders, lost_with, .. } = &mut groups[path.group as usize];
-        add(tally, path.reach, sum);
-        add(&mut census.totals, path.reach, sum);
-        let list = if path.reach == Reach::Lost { lost_with } else { holders };
-        if list.len() < LISTED {
-            let root = match path.start {
-                Start::Root(number) => Source::Root(heap.roots()[number as usize].name.clone()),
-                Start::Nothing => Source::Nothing,
-                Start::Cycle => Source::Cycle,
-                Start::Overflow => Source::Overflow,
-            };
-            let (chain, interior) = (chain(heap, path, paths, &names), path.reach == Reach::Interior);
-            list.push(Holder { root, chain, interior, count, bytes });
-        }
-    }
-}
-
-fn add(tally: &mut Tally, reach: Reach, Sum { count, bytes }: Sum) {
-    tally.count += count;
-    tally.bytes += bytes;
-    let (part_count, part_bytes) = match reach {
-        Reach::Direct => return,
-        Reach::Interior => (&mut tally.interior_count, &mut tally.interior_bytes),
-        Reach::Lost => (&mut tally.unreachable_count, &mut tally.unreachable_bytes),
+    let holder_of = |node: usize| match nodes[node].parent {
+        top @ (Paths::UNREACHED | Paths::GARBAGE) => unreached + top as usize,
+        _ => holder_of[places.of_node[node]],
     };
-    *part_count += count;
-    *part_bytes += bytes;
+    let mut shares = vec![Shares::default(); unlisted + 1];
+    nodes.iter().enumerate().for_each(|(index, node)| shares[holder_of(index)].add(node));
+    let holders =
+        Vec::from_iter(ends.iter().zip(&shares).map(|(at, it)| describe(*at, it, &places, nodes, labels)));
+
+    for (holder, Shares(by_type, _)) in holders.iter().zip(&shares) {
+        for (type_id, &[count, bytes]) in by_type {
+            let chain = Chain {
+                root: Source::Root(holder.path.clone()),
+                chain: Vec::new(),
+                interior: false,
+                count,
+                bytes,
+            };
+            ledger
+                .groups
+                .get_mut(type_id.0 as usize)
+                .into_iter()
+                .for_each(|it| it.holders.push(chain.clone()));
+        }
+    }
+    let blocks = ledger.blocks.iter().map(|&(address, size, node)| (address, size, holder_of(node as usize)));
+    let blocks = blocks.filter(|(.., holder)| *holder < holders.len()).collect();
+    let [unreached, garbage] =
+        [Paths::UNREACHED, Paths::GARBAGE].map(|it| shares[unreached + it as usize].amount(labels));
+    let reading = Coverage { heap_bytes: nodes.iter().map(|node| node.bytes).sum(), ..Coverage::default() };
+    Outcome {
+        holdings: Holdings { holders, garbage, unreached, reading },
+        types: name(ledger.groups, context),
+        blocks,
+    }
 }
 
-/// Each step is a type, with the field that leads on if that has a name.
-fn chain<H: Heap>(
-    heap: &H,
-    last: &Path<H::Field>,
-    paths: &[Path<H::Field>],
-    names: &[String],
-) -> Vec<String> {
-    let (mut chain, mut path) = (Vec::from_iter(last.elided.then(|| "...".into())), last);
-    while let Some(parent) = path.parent.map(|number| &paths[number as usize]) {
-        let holder = &names[parent.group as usize];
-        let field = (!path.elided).then(|| heap.field_name(path.field)).flatten();
-        chain.push(field.map_or(holder.clone(), |field| format!("{holder}.{field}")));
-        path = parent;
+impl Shares {
+    fn add(&mut self, node: &Node) {
+        self.1 += node.untouched;
+        if node.bytes > 0 {
+            let [count, bytes] = self.0.entry(node.type_id).or_default();
+            (*count, *bytes) = (*count + node.count, *bytes + node.bytes);
+        }
     }
-    chain.reverse();
-    chain
+
+    fn amount(&self, labels: &Labels) -> Amount {
+        let share = |(id, &[count, bytes]): (&TypeId, &[u64; 2])| TypeShare {
+            name: labels.type_name(*id).into(),
+            count,
+            bytes,
+        };
+        let types = Vec::from_iter(self.0.iter().map(share));
+        let (count, bytes) = (types.iter().map(|it| it.count).sum(), types.iter().map(|it| it.bytes).sum());
+        let mut amount = Amount { count, bytes, growth_bytes: None, untouched_bytes: self.1, types };
+        amount.keep_largest_types();
+        amount
+    }
+}
+
+fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels: &Labels) -> Holder {
+    let (place, mut holder) = (&places.all[at], Holder { processes: 1, ..Holder::default() });
+    let mut segments = Vec::new();
+    for segment in
+        std::iter::successors(Some(at), |at| Some(places.all[*at].parent)).map_while(|at| places.segment(at))
+    {
+        segments.push(segment);
+        if matches!(segment, Segment::Frame(_)) {
+            break;
+        }
+    }
+    for segment in segments.into_iter().rev() {
+        holder.is_unnamed |= matches!(segment, Segment::Place(_));
+        holder.path += segment.text();
+        holder.steps.push(holder.path.len());
+    }
+    let name = |id: TypeId| Some(labels.type_name(id).to_owned()).filter(|name| !name.is_empty());
+    let first = &nodes[place.node as usize];
+    let elements = places.elements(at).map(|at| &places.all[at]).filter(|it| 2 * it.total >= place.total / 8);
+    let of_elements =
+        elements.filter(|it| it.has_objects).and_then(|it| name(nodes[it.node as usize].type_id));
+    let own_type = name(first.type_id).filter(|_| place.has_objects);
+    match place.collection {
+        Some((collection, sum)) => {
+            // What wraps a collection, as a cache's function or a smart pointer does, is not always worth naming.
+            let is_wrapper = first.runtime != heaptrace_profile::holders::Runtime::Native;
+            holder.type_name = own_type.filter(|_| is_wrapper).or(name(collection.type_id));
+            holder.length = collection.length.map(|_| sum);
+            holder.element_type = collection.element.and_then(name).or(of_elements);
+        }
+        None if place.is_linked => {
+            holder.length = shares.0.get(&first.type_id).map(|[count, _]| *count);
+            (holder.is_linked, holder.element_type) = (true, own_type);
+        }
+        None if place.count > 1 => (holder.length, holder.element_type) = (Some(place.count), own_type),
+        None => {
+            let elements = elements.filter(|it| it.count > 1 && 2 * it.total >= place.total);
+            (holder.type_name, holder.length) = (own_type, elements.map(|it| it.count));
+            holder.element_type = of_elements.filter(|_| elements.is_some());
+        }
+    }
+    Holder { runtime: first.runtime, amount: shares.amount(labels), ..holder }
+}
+
+fn name(groups: Vec<Group>, context: &mut Context) -> Vec<Group> {
+    let mut types = Vec::new();
+    for (mut group, (name, kind)) in
+        groups.into_iter().zip(&context.labels.types).filter(|(it, _)| it.tally.count > 0)
+    {
+        (group.kind, group.description) = (*kind, name.to_string());
+        group.name = (*kind == Kind::Class).then(|| name.to_string());
+        group.holders.sort_by_key(|chain| Reverse(chain.bytes));
+        group.holders.truncate(CHAINS);
+        for example in group.examples.iter_mut().filter(|_| contents::are_shown()) {
+            let head = context.reader.bytes(example.address, group.min_size.min(256) as usize);
+            example.text = excerpt(&head, *kind);
+        }
+        types.push(group);
+    }
+    types
 }

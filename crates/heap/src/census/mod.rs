@@ -1,119 +1,176 @@
-//! The census of any heap: its objects by type, and the roots that hold them.
+//! The census of any heap: which variables hold its memory, and its objects by type.
 //!
-//! A [`Heap`] is a graph. The census marks it, credits each object to the first root that reaches it, and counts what
-//! could not be read. It knows no allocator and no runtime.
+//! A [`Heap`] gives roots, objects and references. The census follows them while the target runs, credits each object
+//! once to the first path that reaches it, and counts what it could not read. It knows no allocator and no runtime. It
+//! keeps a bit for each object and a figure for each path, but no reference. `docs/holders.md` has the method.
 
+mod frontier;
 mod holders;
-mod mark;
+mod labels;
+mod ledger;
 mod paths;
+mod places;
 #[cfg(test)]
 mod tests;
-mod unreachable;
+mod walk;
 
-use std::hash::Hash;
-use std::ops::Range;
+use std::time::Instant;
 
-use heaptrace_profile::census::{Census, Group, Warning};
+use anyhow::Result;
+use foldhash::HashSet;
+use heaptrace_profile::census::Group;
+use heaptrace_profile::holders::{Holdings, Runtime};
 
-pub use self::unreachable::{Unreachable, unreachable};
+pub(crate) use self::labels::{Labels, Segment, SegmentId, Step, TypeId};
+pub(crate) use self::walk::Visitor;
 use crate::Progress;
+use crate::bitmap::{Bitmap, Marks};
+use crate::reader::Reader;
 
-/// An edge has 30 bits for its object.
-pub const MOST_OBJECTS: usize = (1 << 30) - 1;
-/// How many objects of a type are shown.
-pub const EXAMPLES: usize = 3;
+/// What a heap knows of an object from the reference to it, such as its type. Only the heap gives it a meaning.
+pub(crate) type Hint = u32;
+/// The address is one that [`Heap::unmarked`] gave.
+pub(crate) const LISTED: Hint = Hint::MAX;
 
-/// Roots, objects and references. Objects are numbered from zero.
-pub trait Heap {
-    /// What finds an object's references, beside its number. It is kept next to the mark, to spare a cache miss.
-    type Handle: Copy;
-    /// A place in an object that holds references.
-    type Field: Copy + Default + Eq + Hash;
+pub(crate) trait Heap {
+    fn roots(&mut self, context: &mut Context) -> Vec<Root>;
 
-    /// In order of rank.
-    fn roots(&self) -> &[Root];
+    /// `None` unless an object is there now.
+    fn object(&mut self, context: &mut Context, address: u64, hint: Hint) -> Option<Object>;
 
-    /// Asked once: the census keeps its marks in this table.
-    fn objects(&mut self) -> Objects<Self::Handle>;
+    /// Tells `visitor` of every reference that the object holds, and of the memory that it owns outside itself.
+    fn references(&mut self, context: &mut Context, object: &Object, visitor: &mut Visitor);
 
-    /// Calls `each` with the number and the bytes of every object, in order.
-    fn extents(&self, each: impl FnMut(usize, Range<u64>));
+    /// Adds the unmarked blocks of one batch, of those that were in use at the start. `false` after the last batch.
+    fn unmarked(
+        &mut self,
+        context: &mut Context,
+        batch: usize,
+        marks: &mut Marks,
+        starts: &mut Vec<u64>,
+    ) -> bool;
 
-    /// Calls `each` with every reference that an object holds. Returns how many of its bytes could not be read.
-    fn references(&self, object: usize, handle: Self::Handle, each: impl FnMut(Edge, Self::Field)) -> u64;
-
-    fn field_name(&self, field: Self::Field) -> Option<String>;
-
-    /// A shortcut: the object surely holds no reference.
-    fn is_leaf(_handle: Self::Handle) -> bool {
-        false
-    }
-
-    /// A hint: the object's references will soon be asked for.
-    fn prefetch(&self, _object: usize, _handle: Self::Handle) {}
+    /// Unreachable cycles are garbage here, and no leak.
+    fn has_collector(&self) -> bool;
 }
 
-pub struct Root {
-    pub name: String,
-    /// The roots of a lower rank get the credit for all that they reach. Among equals, the nearest does.
-    pub rank: u8,
-    pub edges: Vec<Edge>,
-}
-
-#[derive(Default)]
-pub struct Objects<Handle> {
-    /// By number.
-    pub table: Vec<Object<Handle>>,
-    /// The census fills in their tallies and holders.
-    pub types: Vec<Group>,
-    /// For each tag, an index into `types`.
-    pub type_of: Vec<u32>,
-    /// The bytes that may hold roots or references, and are already known to be unreadable.
+/// What the census and its heap both use.
+pub(crate) struct Context<'a> {
+    pub reader: Reader<'a>,
+    pub labels: Labels,
+    /// References that were surely to an object, and led to none.
+    pub changed: u64,
+    /// The bytes that may hold references, and could not be read.
     pub unread: u64,
 }
 
+pub(crate) struct Root {
+    pub step: Step,
+    pub address: u64,
+    pub hint: Hint,
+    pub runtime: Runtime,
+    /// The roots of a lower rank get the credit for all that they reach. Among equals, the nearest does.
+    pub rank: u32,
+    pub owner: Owner,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) enum Owner {
+    #[default]
+    User,
+    /// A suspended function that it leads to, as an event loop does, is named by itself.
+    Library,
+    /// It is a place with no variables, where a word may only look like a pointer.
+    Nobody,
+}
+
 #[derive(Clone, Copy, Default)]
-pub struct Object<Handle> {
-    /// Tells its type. Several tags may stand for one.
-    pub tag: u32,
-    pub handle: Handle,
+pub(crate) struct Object {
+    /// As it was referred to.
+    pub address: u64,
+    /// Of its memory.
+    pub start: u64,
+    /// Zero if it is not in the heap.
+    pub bytes: u64,
+    pub type_id: TypeId,
+    /// For [`Heap::references`].
+    pub hint: Hint,
+    pub breadth: Breadth,
+    pub claim: Claim,
+    /// A collector would free it, if only a cycle held it.
+    pub is_collectable: bool,
 }
 
-/// A reference: the number of its object, and whether it points past the object's start.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Edge(pub(crate) u32);
-
-impl Edge {
-    #[inline]
-    pub fn new(object: usize, interior: bool) -> Self {
-        Self((object as u32) << 1 | u32::from(interior))
-    }
-
-    #[inline]
-    pub fn object(self) -> usize {
-        (self.0 >> 1) as usize
-    }
-
-    #[inline]
-    pub fn is_interior(self) -> bool {
-        self.0 & 1 != 0
-    }
+/// How many references an object may have.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Breadth {
+    None,
+    #[default]
+    Few,
+    /// Or it is so large that it matters if it is replaced while it is read.
+    Many,
 }
 
-/// The caller adds what it knows of the process, and its own doubts.
-pub fn take(mut heap: impl Heap, progress: &Progress) -> Census {
-    let Objects { mut table, types, type_of, unread } = heap.objects();
-    let (paths, unread_references) = mark::mark(&heap, &mut table, &type_of, progress);
-    let unread = unread + unread_references;
-    let mut census = Census {
-        format_version: 1,
-        heap_complete: true,
-        reachability_complete: unread == 0,
-        types,
-        warnings: Vec::from_iter((unread > 0).then_some(Warning::Unread(unread))),
-        ..Census::default()
-    };
-    holders::add_up(&mut census, &heap, &table, &paths);
-    census.rank(Default::default());
-    census
+/// How good a reference's claim to its object is. The weaker ones wait for the others.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Claim {
+    #[default]
+    Sure,
+    /// It points into the middle of a block.
+    Interior,
+    /// It may be stale, or no pointer at all.
+    Doubtful,
+    /// The object is a root of its own.
+    None,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Reference {
+    /// Where the pointer lies, or zero. It is read again to see whether it has changed.
+    pub slot: u64,
+    pub address: u64,
+    pub hint: Hint,
+    pub step: Step,
+}
+
+/// A collection, as a report describes it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Collection {
+    pub type_id: TypeId,
+    /// If its declaration tells. Otherwise its elements do.
+    pub element: Option<TypeId>,
+    pub length: Option<u64>,
+}
+
+pub(crate) struct Options<'a> {
+    /// The pages that another process shares, and has been credited with.
+    pub counted_pages: Bitmap,
+    /// The blocks whose holders are wanted.
+    pub blocks: &'a HashSet<u64>,
+    pub deadline: Option<Instant>,
+}
+
+pub(crate) struct Outcome {
+    pub holdings: Holdings,
+    pub types: Vec<Group>,
+    /// For each of [`Options::blocks`] that a listed holder has: its address, its size, and the holder's index.
+    pub blocks: Vec<(u64, u64, usize)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the time for reading heaps ran out")]
+pub struct OutOfTime;
+
+/// Fails if the time runs out, since half a census would name the wrong holder.
+pub(crate) fn take(
+    heap: impl Heap,
+    mut context: Context,
+    options: Options,
+    progress: &Progress,
+) -> Result<Outcome> {
+    let ledger = walk::walk(heap, &mut context, options, progress)?;
+    let mut outcome = holders::list(ledger, &mut context);
+    let reading = &mut outcome.holdings.reading;
+    (reading.processes, reading.changed_count, reading.unread_bytes) = (1, context.changed, context.unread);
+    Ok(outcome)
 }

@@ -1,96 +1,130 @@
-//! The ways from a root to a type. Objects that are reached alike share one.
-
-use std::hash::Hash;
+//! The ways from the roots to the objects, as a tree. Objects of one type that are reached alike share a node.
 
 use foldhash::HashMap;
+use heaptrace_profile::holders::Runtime;
 
-/// A longer chain keeps its first `KEPT` steps and its last.
-const LONGEST: u8 = 5;
-const KEPT: u8 = 3;
-/// With more paths than this, new ones no longer tell their root.
-const MOST_PATHS: usize = 1 << 19;
+use super::{Owner, Step, TypeId};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Reach {
-    /// By pointers to the starts of objects.
-    Direct,
-    /// Only by way of a pointer into the middle of a object: valgrind's "possibly lost".
-    Interior,
-    Lost,
+pub(super) type NodeId = u32;
+
+/// The most named steps of a path, and of its part that lies in the bulk of a heap.
+const LONGEST: u8 = 24;
+const LONGEST_IN_BULK: u8 = 4;
+/// From this many nodes on, paths are cut.
+const MOST_NODES: usize = 150_000;
+/// From this many different steps on, objects count as parts of their owners.
+const MOST_KNOWN: usize = 220_000;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct Node {
+    /// It comes before its children. A top node is its own parent.
+    pub parent: NodeId,
+    pub step: Step,
+    pub type_id: TypeId,
+    pub runtime: Runtime,
+    pub owner: Owner,
+    steps_left: u8,
+    /// Longer paths that repeat its step end here, so the paths below it leave steps out.
+    pub is_repeated: bool,
+    /// It leads to more and more objects of its own type.
+    pub is_linked: bool,
+    pub count: u64,
+    pub bytes: u64,
+    pub largest: u64,
+    pub untouched: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(super) enum Start {
-    Root(u32),
-    /// No pointer at all leads to the first object.
-    Nothing,
-    /// Lost objects that point to each other.
-    Cycle,
-    Overflow,
+/// Where a reference is credited.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Credit {
+    pub node: NodeId,
+    /// The path goes round, as along a list.
+    pub repeats: bool,
+    /// The object is a part of one of the node's.
+    pub is_inside: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Path<Field> {
-    pub start: Start,
-    pub reach: Reach,
-    pub group: u32,
-    pub parent: Option<u32>,
-    /// Where the step before this one holds the reference.
-    pub field: Field,
-    /// Steps between the parent and this one are left out.
-    pub elided: bool,
-    depth: u8,
+pub(super) struct Paths {
+    pub nodes: Vec<Node>,
+    tops: HashMap<(Runtime, Owner), NodeId>,
+    known: HashMap<(NodeId, Step, TypeId), Credit>,
 }
 
-#[derive(Default)]
-pub(super) struct Paths<Field> {
-    pub all: Vec<Path<Field>>,
-    numbers: HashMap<Path<Field>, u32>,
-    /// What `extend` has answered.
-    steps: HashMap<(u32, Field, u32, Reach), u32>,
-}
+impl Paths {
+    pub const UNREACHED: NodeId = 0;
+    pub const GARBAGE: NodeId = 1;
 
-impl<Field: Copy + Default + Eq + Hash> Paths<Field> {
-    pub fn number(&mut self, mut path: Path<Field>) -> u32 {
-        if self.all.len() >= MOST_PATHS && !self.numbers.contains_key(&path) {
-            path = Self::first(Start::Overflow, path.group, path.reach);
-        }
-        *self.numbers.entry(path).or_insert_with(|| {
-            self.all.push(path);
-            self.all.len() as u32 - 1
+    pub fn new() -> Self {
+        let nodes = [Self::UNREACHED, Self::GARBAGE].map(|parent| Node { parent, ..Node::default() });
+        Self { nodes: nodes.into(), tops: HashMap::default(), known: HashMap::default() }
+    }
+
+    /// The parent of some roots.
+    pub fn top(&mut self, runtime: Runtime, owner: Owner) -> NodeId {
+        *self.tops.entry((runtime, owner)).or_insert_with(|| {
+            let parent = self.nodes.len() as NodeId;
+            self.nodes.push(Node { parent, runtime, owner, steps_left: LONGEST, ..Node::default() });
+            parent
         })
     }
 
-    pub fn first(start: Start, group: u32, reach: Reach) -> Path<Field> {
-        Path { start, reach, group, parent: None, field: Field::default(), elided: false, depth: 1 }
-    }
-
-    #[inline(never)]
-    pub fn extend(&mut self, from: u32, field: Field, group: u32, reach: Reach) -> u32 {
-        let known = self.steps.get(&(from, field, group, reach)).copied();
-        known.unwrap_or_else(|| self.add_step(from, field, group, reach))
-    }
-
-    /// A step back to a group that is already on the path, as in a list or a tree, adds nothing.
-    #[cold]
-    fn add_step(&mut self, from: u32, field: Field, group: u32, reach: Reach) -> u32 {
-        let last = self.all[from as usize];
-        let ancestors = || {
-            std::iter::successors(Some(from), |at| self.all[*at as usize].parent)
-                .map(|at| (at, self.all[at as usize]))
-        };
-        let path = if let Some((_, earlier)) = ancestors().find(|(_, path)| path.group == group) {
-            Path { reach, ..earlier }
-        } else if last.depth < LONGEST {
-            Path { group, reach, parent: Some(from), field, elided: false, depth: last.depth + 1, ..last }
-        } else {
-            let parent = ancestors().find(|(_, path)| path.depth <= KEPT).map(|(at, _)| at);
-            Path { group, reach, parent, field: Field::default(), elided: true, ..last }
-        };
-        let number = self.number(path);
-        if self.steps.len() < 2 * MOST_PATHS {
-            self.steps.insert((from, field, group, reach), number);
+    #[inline]
+    pub fn credit(&mut self, parent: NodeId, step: Step, type_id: TypeId, is_bulk: bool) -> Credit {
+        if step == Step::INSIDE {
+            return Credit { node: parent, repeats: false, is_inside: true };
         }
-        number
+        self.known.get(&(parent, step, type_id)).copied().unwrap_or_else(|| {
+            let credit = self.choose(parent, step, type_id, is_bulk);
+            if self.known.len() < MOST_KNOWN {
+                self.known.insert((parent, step, type_id), credit);
+            }
+            credit
+        })
+    }
+
+    #[cold]
+    fn choose(&mut self, parent: NodeId, step: Step, type_id: TypeId, is_bulk: bool) -> Credit {
+        let last = self.nodes[parent as usize];
+        let is_top = last.parent == parent;
+        if step.starts_with_frame() && last.owner != Owner::User && !is_top {
+            let top = self.top(last.runtime, Owner::Library);
+            return self.credit(top, step, type_id, is_bulk);
+        }
+        let is_same = |node: &Node| (node.step, node.type_id) == (step, type_id);
+        let earlier = self.ancestors(parent).find(|it| step.is_named() && is_same(&self.nodes[*it]));
+        if let Some(earlier) = earlier {
+            self.nodes[earlier].is_repeated = true;
+            let first =
+                self.ancestors(earlier as NodeId).filter(|it| self.nodes[*it].type_id == type_id).last();
+            self.nodes[first.unwrap_or(earlier)].is_linked = true;
+            return Credit { node: earlier as NodeId, repeats: true, is_inside: false };
+        }
+        let is_full = self.nodes.len() >= MOST_NODES && last.steps_left < LONGEST - 2;
+        if step != Step::CUT
+            && (last.step == Step::CUT || (step.is_named() && (last.steps_left == 0 || is_full)))
+        {
+            return self.credit(parent, Step::CUT, type_id, is_bulk);
+        }
+        // Steps with no name do not nest, so a list of them stays one node for each type.
+        if !step.is_named() && !last.step.is_named() && !is_top {
+            return Credit {
+                repeats: last.type_id == type_id,
+                ..self.credit(last.parent, step, type_id, is_bulk)
+            };
+        }
+        if self.known.len() >= MOST_KNOWN && !is_top {
+            return Credit { node: parent, repeats: false, is_inside: true };
+        }
+        let steps_left = last.steps_left.saturating_sub(step.is_named().into());
+        let steps_left = if is_bulk { steps_left.min(LONGEST_IN_BULK) } else { steps_left };
+        let Node { runtime, owner, .. } = last;
+        self.nodes.push(Node { parent, step, type_id, runtime, owner, steps_left, ..Node::default() });
+        Credit { node: self.nodes.len() as NodeId - 1, repeats: false, is_inside: false }
+    }
+
+    /// From the node itself up, without the top.
+    fn ancestors(&self, node: NodeId) -> impl Iterator<Item = usize> {
+        let all = std::iter::successors(Some(node as usize), |at| Some(self.nodes[*at].parent as usize));
+        all.take_while(|at| self.nodes[*at].parent as usize != *at)
     }
 }

@@ -11,7 +11,7 @@ use super::arena::{self, Arena, Fields};
 use super::find::Allocator;
 use super::headers::{Headers, Window};
 use super::layout::{FLAGS, IS_MMAPPED, Layout, PREV_INUSE};
-use super::regions::{FENCE, Region, Search, after_foreign, fence_end};
+use super::regions::{FENCE, Region, Search, after_foreign, fence_end, next_sound_chunk};
 use super::tcache::{Slot, Tcaches};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +44,8 @@ pub struct Heap {
     pub(super) regions: Vec<Region>,
     /// The chunks that look used to their neighbours but are not the program's, by address.
     pub(super) not_in_use: Vec<(u64, State)>,
+    /// A walk that meets nonsense looks for sound chunks further on, as it must in a heap that changes.
+    pub(super) resumes: bool,
     /// Whole sentences on what could not be read.
     pub warnings: Vec<String>,
 }
@@ -89,7 +91,15 @@ impl Heap {
             Search { memory, layout, params: &params, arenas: &listed, worth_reading, deadline: None }.run();
         warnings.extend(faults.iter().map(|fault| format!("The heap is damaged or incomplete: {fault}.")));
         warnings.extend(notes);
-        Ok(Self { layout: *layout, main_arena: allocator.main_arena, arenas, regions, not_in_use, warnings })
+        Ok(Self {
+            layout: *layout,
+            main_arena: allocator.main_arena,
+            arenas,
+            regions,
+            not_in_use,
+            resumes: false,
+            warnings,
+        })
     }
 
     /// Fails as [`Heap::read`] would, but needs no stop and reads little.
@@ -146,11 +156,16 @@ impl Heap {
                     from = after_foreign(layout, &mut window, end..region.range.end, top)
                         .map(|piece| piece.start);
                 }
+                let is_foreign = from.is_some();
+                if self.resumes && !is_foreign {
+                    from = next_sound_chunk(memory, layout, &mut window, at + layout.align..region.range.end);
+                }
                 let bytes = units::bytes(from.unwrap_or(region.range.end).saturating_sub(at));
                 skipped.push(match from {
-                    Some(_) => {
+                    Some(_) if is_foreign => {
                         format!("{bytes} at {at:#x} was taken with sbrk, not by malloc, and is left out.")
                     }
+                    Some(_) => format!("The chunk at {at:#x} {why}; the {bytes} from there on are left out."),
                     None => format!(
                         "The chunk at {at:#x} {why}; the {bytes} from there to its heap's end are left out."
                     ),

@@ -4,6 +4,7 @@
 //! and what is wrong is reported as a [`Fault`] that names the place.
 
 mod arena;
+mod blocks;
 mod code;
 mod find;
 mod headers;
@@ -19,6 +20,7 @@ mod tcache;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use blocks::Blocks;
 pub use find::other_allocator;
 pub use heap::{Heap, State};
 

@@ -240,6 +240,48 @@ pub(super) fn after_foreign(
     None
 }
 
+/// The first place from which many chunks follow one another, or from which they reach the end of `rest`.
+pub(super) fn next_sound_chunk(
+    memory: &dyn Memory,
+    layout: &Layout,
+    window: &mut Window,
+    rest: Range<u64>,
+) -> Option<u64> {
+    const ENOUGH: usize = 24;
+    let size_of =
+        |field: u64| Some(field & !(FLAGS & !IS_MMAPPED)).filter(|size| layout.is_chunk_size(*size));
+    let leads_on = |first: u64| {
+        let mut at = first;
+        let mut step = || {
+            let size = size_of(memory.word(at + layout.word())?).filter(|size| *size <= rest.end - at)?;
+            at += size;
+            // A free chunk has its size at its end too.
+            let is_sound = || {
+                memory.word(at + layout.word()).is_some_and(|it| it & PREV_INUSE != 0)
+                    || memory.word(at) == Some(size)
+            };
+            (at == rest.end || is_sound()).then_some(at == rest.end)
+        };
+        (0..ENOUGH).map(|_| step()).find(|ended| *ended != Some(false)).unwrap_or(Some(true)).is_some()
+    };
+    let mut at = layout.first_chunk(rest.start);
+    while at < rest.end {
+        match window.words(at + layout.word()) {
+            Some([field]) if size_of(field).is_some_and(|size| size <= rest.end - at) && leads_on(at) => {
+                return Some(at);
+            }
+            Some(_) => at += layout.align,
+            None if memory.absent(at..rest.end) == rest.end - at => break,
+            None => {
+                at = layout
+                    .first_chunk((at + layout.header()).next_multiple_of(layout.machine.page_size))
+                    .max(at + layout.align)
+            }
+        }
+    }
+    None
+}
+
 /// The end of a piece of the main arena, if `at` holds the pair of stunted chunks that close one.
 pub(super) fn fence_end(layout: &Layout, window: &mut Window, at: u64) -> Option<u64> {
     let [first, _, second] = window.words(at + layout.word())?;

@@ -53,6 +53,7 @@ impl Heap {
             arenas,
             regions,
             not_in_use: Vec::new(),
+            resumes: false,
             warnings: vec![warning.into()],
         };
         heap.guess_lists(memory);

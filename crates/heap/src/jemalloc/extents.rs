@@ -1,6 +1,9 @@
 //! What jemalloc's descriptors say of their extents.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+
+use super::tree::Leaf;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum State {
@@ -28,6 +31,18 @@ pub struct Heap {
     pub unsettled: u64,
     /// The time did not run out.
     pub is_whole: bool,
+    pub(super) decoder: Decoder,
+    /// By the first page that each covers.
+    pub(super) leaves: BTreeMap<u64, Leaf>,
+}
+
+/// The blocks of an extent that is in use.
+pub(super) struct Block {
+    pub range: Range<u64>,
+    /// Of each.
+    pub size: u64,
+    /// How many slots are not in use.
+    pub free: u64,
 }
 
 /// The first words of a descriptor, with what the tree says of it.
@@ -122,6 +137,53 @@ fn large_block(class_size: u64, pages_size: u64, page: u64) -> Option<u64> {
     fits.then_some(class_size.min(pages_size))
 }
 
+/// How one build lays out its descriptors and its blocks.
+#[derive(Clone, Copy)]
+pub(super) struct Decoder {
+    layout: &'static Layout,
+    quantum: u64,
+    /// The bytes that a large extent has beyond its block.
+    spare: u64,
+    pub page_bits: u32,
+}
+
+impl Decoder {
+    /// `None` unless it is in use, and makes sense.
+    #[inline]
+    pub fn blocks(&self, it: &Descriptor) -> Option<Block> {
+        let (layout, page) = (self.layout, 1 << self.page_bits);
+        let is_used =
+            layout.state(it) == 0 && it.bits & layout.huge_page_bit == 0 && (it.address | it.size) >> 56 == 0;
+        let size = class_size(layout.class(it), self.quantum).filter(|_| is_used)?;
+        if layout.slab_class(it).is_none() {
+            let size = large_block(size, it.size.checked_sub(self.spare)?, page).filter(|size| *size > 0)?;
+            return Some(Block { range: it.address..it.address + size, size, free: 0 });
+        }
+        let free = it.bits >> (layout.class_shift + 8) & (page / 4 - 1);
+        let range = it.address..it.address + it.size / size * size;
+        (size <= it.size && free <= it.size / size).then_some(Block { range, size, free })
+    }
+
+    fn extent(&self, it: &Descriptor) -> Option<Extent> {
+        let state = match self.layout.state(it) {
+            0 => {
+                let Block { range, size, free } = self.blocks(it)?;
+                State::Active {
+                    used: range.end - range.start - free * size,
+                    is_slab: self.layout.slab_class(it).is_some(),
+                }
+            }
+            1 => State::Dirty,
+            2 => State::Muzzy,
+            // The others are free too: pinned, or about to be merged.
+            3..=6 => State::Retained,
+            _ => return None,
+        };
+        let start = it.address & u64::MAX << self.page_bits;
+        Some(Extent { range: start..start + it.size, state })
+    }
+}
+
 /// The release and the quantum are those by which the slabs make sense. `None` unless nearly everything then does.
 pub fn decode(descriptors: &[Descriptor], page_bits: u32) -> Option<Heap> {
     let page = 1 << page_bits;
@@ -144,27 +206,8 @@ pub fn decode(descriptors: &[Descriptor], page_bits: u32) -> Option<Heap> {
         layout.slab_class(it).is_none() && (is_larger || !it.address.is_multiple_of(page))
     };
     let spare = if active().any(shows_spare_page) { page } else { 0 };
-    let extent = |it: &Descriptor| {
-        let state = match layout.state(it) {
-            0 if it.bits & layout.huge_page_bit != 0 => return None,
-            0 if layout.slab_class(it).is_some() => {
-                let size = size_of_class(it).filter(|size| *size <= it.size)?;
-                let free = it.bits >> (layout.class_shift + 8) & (page / 4 - 1);
-                State::Active { used: (it.size / size).checked_sub(free)? * size, is_slab: true }
-            }
-            0 => State::Active {
-                used: large_block(size_of_class(it)?, it.size - spare, page)?,
-                is_slab: false,
-            },
-            1 => State::Dirty,
-            2 => State::Muzzy,
-            // The others are free too: pinned, or about to be merged.
-            3..=6 => State::Retained,
-            _ => return None,
-        };
-        let start = it.address - it.address % page;
-        Some(Extent { range: start..start + it.size, state })
-    };
+    let decoder = Decoder { layout, quantum, spare, page_bits };
+    let extent = |it: &Descriptor| decoder.extent(it);
     let unread: u64 = descriptors.iter().filter(|it| extent(it).is_none()).map(|it| it.size).sum();
     let is_known = 2 * agreeing(&layout) > layout.slabs(descriptors).count()
         && unread <= active().map(|it| it.size).sum::<u64>() / 16;
@@ -172,7 +215,14 @@ pub fn decode(descriptors: &[Descriptor], page_bits: u32) -> Option<Heap> {
     extents.sort_unstable_by_key(|extent| extent.range.start);
     extents.dedup_by(|next, kept| next.range.start < kept.range.end);
     let unsettled = (descriptors.len() - extents.len()) as u64;
-    is_known.then_some(Heap { unsettled, extents, releases: layout.releases, is_whole: true })
+    is_known.then_some(Heap {
+        unsettled,
+        extents,
+        releases: layout.releases,
+        is_whole: true,
+        decoder,
+        leaves: BTreeMap::new(),
+    })
 }
 
 #[cfg(test)]

@@ -4,11 +4,13 @@
 //! each page, and that of an extent's first page leads to a descriptor which names the page again. That circle shows a
 //! word of the root for what it is. The layouts are in jemalloc's `rtree.h` and `edata.h`.
 
+mod blocks;
 mod extents;
 mod roots;
 mod statistics;
 mod tree;
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use heaptrace_os::elf::{constants, is_library};
@@ -16,6 +18,7 @@ use heaptrace_os::memory::Memory;
 use heaptrace_os::process::maps::Mapping;
 use memchr::memmem;
 
+pub(crate) use self::blocks::Blocks;
 pub use self::extents::{Extent, Heap, State};
 use self::roots::Roots;
 pub use self::statistics::statistics;
@@ -29,16 +32,19 @@ pub fn read(memory: &dyn Memory, deadline: Instant) -> Option<Heap> {
     let roots = Roots::find(memory);
     Shape::all().find_map(|shape| {
         let (mut descriptors, mut unsettled, mut is_whole) = (Vec::new(), 0, true);
+        let mut leaves = BTreeMap::new();
         for leaf in shape.leaves(memory, &roots) {
+            let before = descriptors.len();
             for batch in leaf.entries(memory).collect::<Vec<_>>().chunks(1 << 14) {
                 is_whole &= Instant::now() < deadline;
                 if is_whole {
                     unsettled += leaf.describe(memory, batch, &mut descriptors);
                 }
             }
+            leaves.extend(descriptors.get(before).map(|first| (leaf.first_page(first), leaf)));
         }
         let heap = extents::decode(&descriptors, shape.page_bits)?;
-        Some(Heap { unsettled: heap.unsettled + unsettled, is_whole, ..heap })
+        Some(Heap { unsettled: heap.unsettled + unsettled, is_whole, leaves, ..heap })
     })
 }
 

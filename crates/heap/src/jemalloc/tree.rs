@@ -4,6 +4,7 @@ use heaptrace_os::memory::Memory;
 
 use super::extents::{Descriptor, Marks};
 use super::roots::{ALIGNMENT, Roots, may_be_node, words};
+use crate::reader::Reader;
 
 /// Both numbers are chosen when jemalloc is built. On x86_64 it takes the address bits of the machine that builds it.
 #[derive(Clone, Copy)]
@@ -87,17 +88,38 @@ fn slots(
 impl Leaf {
     /// Those that are in use.
     pub fn entries(self, memory: &dyn Memory) -> impl Iterator<Item = Entry> {
-        let (Shape { address_bits, .. }, width) = (self.shape, self.shape.entry_words());
-        let entry = move |(index, [word, second]): (u64, [u64; 2])| match width {
+        let all = slots(memory, self.address, 1 << self.shape.level_bits().1, self.shape.entry_words());
+        all.map(move |(index, words)| self.entry(index, words)).filter(|entry| entry.descriptor != 0)
+    }
+
+    fn entry(self, index: u64, [word, second]: [u64; 2]) -> Entry {
+        let address_bits = self.shape.address_bits;
+        match self.shape.entry_words() {
             1 => Entry {
                 index,
                 descriptor: word & ((1 << address_bits) - ALIGNMENT),
                 marks: Marks::Packed { class: word >> address_bits, is_slab: word & 1 != 0 },
             },
             _ => Entry { index, descriptor: word, marks: Marks::Apart(second) },
-        };
-        let all = slots(memory, self.address, 1 << self.shape.level_bits().1, width);
-        all.map(entry).filter(|entry| entry.descriptor != 0)
+        }
+    }
+
+    /// The first page that it covers, by any of its extents.
+    pub fn first_page(self, descriptor: &Descriptor) -> u64 {
+        descriptor.address >> self.shape.page_bits & u64::MAX << self.shape.level_bits().1
+    }
+
+    /// The descriptor of one entry, and its address. `Err` if the leaf ends before `index`.
+    #[inline]
+    pub(crate) fn descriptor(self, reader: &mut Reader, index: u64) -> Result<Option<(u64, Descriptor)>, ()> {
+        let width = self.shape.entry_words() as u64;
+        let at =
+            (index >> self.shape.level_bits().1 == 0).then(|| self.address + 8 * width * index).ok_or(())?;
+        let words = [reader.word(at).ok_or(())?, reader.word(at + 8 * (width - 1)).ok_or(())?];
+        let Entry { descriptor: at, marks, .. } = self.entry(index, words);
+        let Some(head) = (at != 0).then(|| reader.array::<24>(at)).flatten() else { return Ok(None) };
+        let [bits, address, size]: [u64; 3] = bytemuck::cast(head);
+        Ok(Some((at, Descriptor { bits, address, size: size & u64::MAX << self.shape.page_bits, marks })))
     }
 
     fn is_one(self, memory: &dyn Memory) -> bool {

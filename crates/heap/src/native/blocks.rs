@@ -1,216 +1,193 @@
-//! The blocks in use, numbered in address order, and the way from a pointer to its block.
+//! Tells what a block is, from the pointer to it and from its first bytes.
 
 use std::ops::Range;
 
-use heaptrace_os::own::cache::{prefer_huge_pages, prefetch};
+use foldhash::HashMap;
+use heaptrace_profile::census::Kind;
+use heaptrace_profile::units;
 
-use crate::census::{Edge, MOST_OBJECTS};
+use super::containers::{self, Storage};
+use super::fields::Target;
+use super::layouts::{LayoutId, Shape};
+use super::{LARGE_BLOCK, Native};
+use crate::census::{Breadth, Claim, Context, Hint, Object, TypeId};
+use crate::names::Vtable;
+use crate::text::starts_with_text;
 
-/// A larger gap between two blocks starts a new span, so that no index covers it.
-const WIDEST_GAP: u64 = 1 << 20;
+/// Up to here each size is a type of its own, and beyond it each doubling is.
+const EXACT_SIZES: u64 = 256;
+/// What a block looks like is told from so many bytes.
+const HEAD: usize = 128;
+/// No allocator adds this much to a small request.
+const SLACK: u64 = 64;
+const MOST_WORDS_KNOWN: usize = 1 << 16;
 
-/// Eight bytes a block, and at most eight more for the index.
 #[derive(Default)]
-pub(super) struct Blocks {
-    spans: Vec<Span>,
-    slots: Vec<Slot>,
+pub(super) struct Known {
+    /// By the address of a vtable, or of what may be one.
+    classes: HashMap<u64, Option<(TypeId, Option<LayoutId>)>>,
+    /// By the address of a task's functions.
+    tasks: HashMap<u64, Option<LayoutId>>,
+    untyped: HashMap<(Kind, u64), TypeId>,
+    named: HashMap<Target, TypeId>,
 }
 
-/// Blocks that lie close together, within 4 GiB; or one larger block.
-struct Span {
-    start: u64,
-    end: u64,
-    blocks: Range<usize>,
-    /// Every block starts at a multiple of `1 << shift` from the span's start.
-    shift: u32,
-    /// For each 32 such places: a bit for each where a block starts, and how many blocks start
-    /// before them. Empty where blocks are so large that a binary search is cheap beside reading them.
-    index: Vec<[u32; 2]>,
-}
+impl Native<'_> {
+    /// `address` points into `block`.
+    pub fn block(&mut self, context: &mut Context, address: u64, block: Range<u64>, hint: Hint) -> Object {
+        let (size, is_start) = (block.end - block.start, address == block.start);
+        let mut class = None;
+        let target = match self.targets.get(hint) {
+            declared @ (Target::Unknown | Target::Value(_)) => {
+                let declared = if let Target::Value(layout) = declared { Some(layout) } else { None };
+                class = self.class_at(context, if declared.is_some() { address } else { block.start });
+                let actual = class.and_then(|(_, layout)| layout).filter(|_| is_start || declared.is_some());
+                let layout = actual.or(declared).map(|layout| self.as_task(context, address, layout));
+                layout.map_or(Target::Unknown, |layout| self.fitting(layout, address, &block))
+            }
+            Target::Elements(..) | Target::Node(..) | Target::Buckets(..) if !is_start => Target::Unknown,
+            other => other,
+        };
+        // A pointer to a link in the middle of a block says little of the block.
+        let is_small_part =
+            matches!(target, Target::Value(it) if !is_start && size > 2 * self.layouts.size(it) + SLACK / 2);
+        let type_id = match class {
+            Some((name, _)) if !matches!(target, Target::Elements(..)) => name,
+            _ if target == Target::Unknown || is_small_part => self.untyped(context, &block),
+            _ => self.name_of(context, target, size),
+        };
+        let breadth = match target {
+            _ if size >= LARGE_BLOCK => Breadth::Many,
+            Target::Text => Breadth::None,
+            _ => Breadth::Few,
+        };
+        let claim = if is_start || target != Target::Unknown { Claim::Sure } else { Claim::Interior };
+        let hint = self.targets.hint(target);
+        Object {
+            address,
+            start: block.start,
+            bytes: size,
+            type_id,
+            hint,
+            breadth,
+            claim,
+            is_collectable: false,
+        }
+    }
 
-#[derive(Clone, Copy)]
-struct Slot {
-    offset: u32,
-    /// `u32::MAX` for a block that fills its span.
-    size: u32,
-}
+    fn fitting(&self, layout: LayoutId, address: u64, block: &Range<u64>) -> Target {
+        match self.layouts.size(layout) {
+            size if size == 0 || size > block.end - address => Target::Unknown,
+            _ => Target::Value(layout),
+        }
+    }
 
-impl Span {
+    /// C's pointer to a value and its pointer to an array look the same, but their blocks do not.
+    pub(super) fn is_array(&self, layout: LayoutId, size: u64) -> bool {
+        let layout = self.layouts.get(layout);
+        let is_single = matches!(&layout.shape, Shape::Record(it) if it.is_open || it.storage == Storage::TreeNode || layout.full_name.contains("Inner<"));
+        let fills = size % layout.size.max(1) < SLACK / 2 || size / 4 >= layout.size;
+        !is_single && size >= (2 * layout.size).max(layout.size + SLACK) && fills
+    }
+
+    fn name_of(&mut self, context: &mut Context, target: Target, size: u64) -> TypeId {
+        let target = match target {
+            Target::Value(layout) if self.is_array(layout, size) => Target::Elements(layout, None),
+            Target::Elements(layout, _) | Target::SwissTable(layout) => Target::Elements(layout, None),
+            other => other,
+        };
+        *self.known.named.entry(target).or_insert_with(|| {
+            // An entry of a map goes by its value, and so does what a counted pointer holds.
+            let name = |layout| {
+                let layout = self.layouts.get(layout);
+                match containers::split(&layout.full_name) {
+                    ("pair", arguments) if arguments.len() == 2 => containers::short_name(arguments[1]),
+                    ("ArcInner" | "RcInner", arguments) if !arguments.is_empty() => {
+                        containers::short_name(arguments[0])
+                    }
+                    _ => context.labels.type_name(layout.name).into(),
+                }
+            };
+            let name = match target {
+                Target::Value(layout) | Target::Node(layout, _) => name(layout),
+                Target::Elements(layout, _) | Target::SwissTable(layout) => format!("{}[]", name(layout)),
+                Target::Buckets(..) => "hash buckets".into(),
+                Target::Text | Target::Unknown => "string".into(),
+            };
+            context.labels.type_named(&name, Kind::Class)
+        })
+    }
+
+    /// The class whose vtable the object starts with.
     #[inline]
-    fn range(&self, slot: Slot) -> Range<u64> {
-        let start = self.start + u64::from(slot.offset);
-        start..if slot.size == u32::MAX { self.end } else { start + u64::from(slot.size) }
-    }
-}
-
-impl Blocks {
-    /// Reserves address space for a heap of this size. Only what is used becomes memory.
-    pub fn for_heap(bytes: u64) -> Self {
-        let mut blocks = Self::default();
-        if blocks.slots.try_reserve_exact((bytes / 32).min(1 << 27) as usize).is_ok() {
-            prefer_huge_pages(&mut blocks.slots);
+    pub(super) fn class_at(
+        &mut self,
+        context: &mut Context,
+        address: u64,
+    ) -> Option<(TypeId, Option<LayoutId>)> {
+        let vtable = context
+            .reader
+            .word(address)
+            .filter(|word| *word != 0 && self.names.module_at(*word).is_some())?;
+        if let Some(known) = self.known.classes.get(&vtable) {
+            return *known;
         }
-        blocks
-    }
-
-    /// Adds a block above all the others. Refuses one that is not, or that is one too many.
-    #[inline(always)]
-    pub fn push(&mut self, start: u64, size: u64) -> bool {
-        let number = self.slots.len();
-        let Some(end) = start.checked_add(size).filter(|_| size > 0 && number < MOST_OBJECTS) else {
-            return false;
+        let name = (self.known.classes.len() < MOST_WORDS_KNOWN).then(|| self.names.vtable(vtable))?;
+        let name = match name {
+            Vtable::Of(name) => Some(name),
+            Vtable::Nameless => self.names.nameless_class(vtable),
+            Vtable::No => None,
         };
-        let offset = match self.spans.last_mut() {
-            Some(span) if start < span.end => return false,
-            Some(span) if start - span.end < WIDEST_GAP && end - span.start < u32::MAX.into() => {
-                let offset = (start - span.start) as u32;
-                (span.end, span.blocks.end, span.shift) =
-                    (end, number + 1, span.shift.min(offset.trailing_zeros()));
-                offset
-            }
-            _ => {
-                self.spans.push(Span {
-                    start,
-                    end,
-                    blocks: number..number + 1,
-                    shift: 12,
-                    index: Vec::new(),
-                });
-                0
-            }
+        let class = name.map(|name| {
+            let (base, _) = containers::split(&name);
+            let own_name = name.find(&format!("{base}<")).map_or(base, |at| &name[at..]);
+            (context.labels.type_named(&name, Kind::Class), self.layouts.named(&mut context.labels, own_name))
+        });
+        self.known.classes.insert(vtable, class);
+        class
+    }
+
+    /// A task of tokio starts with a header. That has a table of functions, and the first is `poll<FUTURE, SCHEDULER>`.
+    fn as_task(&mut self, context: &mut Context, address: u64, layout: LayoutId) -> LayoutId {
+        let header = self.layouts.get(layout);
+        let Shape::Record(record) = &header.shape else { return layout };
+        let mut tables = record.members.iter().filter(|_| record.storage == Storage::Task && record.is_rust);
+        let task = tables.find_map(|member| {
+            let table = context
+                .reader
+                .field(address, member.offset)
+                .filter(|it| self.names.module_at(*it).is_some())?;
+            *self.known.tasks.entry(table).or_insert_with(|| {
+                let poll = context.reader.word(table)?;
+                let name = self
+                    .layouts
+                    .files
+                    .iter()
+                    .find_map(|(types, bias)| types.function_name(poll.checked_sub(*bias)?))?;
+                self.layouts.named(&mut context.labels, &format!("Cell{}", &name[name.find('<')?..]))
+            })
+        });
+        task.unwrap_or(layout)
+    }
+
+    fn untyped(&mut self, context: &mut Context, block: &Range<u64>) -> TypeId {
+        let (size, machine) = (block.end - block.start, context.reader.machine);
+        let head = context.reader.rest_of_page(block.start).unwrap_or_default();
+        let head = &head[..head.len().min(HEAD).min(size.min(HEAD as u64) as usize)];
+        let kind = match machine.words(head).position(|word| self.zones.contains(word)) {
+            first if first != Some(0) && starts_with_text(head) => Kind::Text,
+            Some(_) => Kind::Pointers,
+            None if head.iter().all(|byte| *byte == 0) => Kind::Zeros,
+            None => Kind::Data,
         };
-        self.slots.push(Slot { offset, size: size.try_into().unwrap_or(u32::MAX) });
-        true
-    }
-
-    /// Builds the index that speeds up [`Blocks::find`], after the last `push`.
-    pub fn seal(&mut self) {
-        for span in &mut self.spans {
-            let cells = ((span.end - span.start) >> span.shift) / 32 + 1;
-            if cells > span.blocks.len() as u64 {
-                continue;
-            }
-            span.index = vec![[0; 2]; cells as usize];
-            prefer_huge_pages(&mut span.index);
-            for slot in &self.slots[span.blocks.clone()] {
-                let place = slot.offset >> span.shift;
-                span.index[place as usize / 32][0] |= 1 << (place % 32);
-            }
-            let mut before = span.blocks.start as u32;
-            for [starts, count] in &mut span.index {
-                *count = before;
-                before += starts.count_ones();
-            }
-        }
-    }
-
-    pub fn len(&self) -> usize {
-        self.slots.len()
-    }
-
-    /// From the first block's start to the last one's end.
-    pub fn extent(&self) -> Range<u64> {
-        self.spans.first().zip(self.spans.last()).map_or(0..0, |(first, last)| first.start..last.end)
-    }
-
-    /// Calls `each` with the number and the usable bytes of some blocks.
-    #[inline(always)]
-    pub fn each(&self, numbers: Range<usize>, mut each: impl FnMut(usize, Range<u64>)) {
-        let first = self.spans.partition_point(|span| span.blocks.end <= numbers.start);
-        for span in self.spans[first..].iter().take_while(|span| span.blocks.start < numbers.end) {
-            let inside = span.blocks.start.max(numbers.start)..span.blocks.end.min(numbers.end);
-            for (number, slot) in inside.clone().zip(&self.slots[inside]) {
-                each(number, span.range(*slot));
-            }
-        }
-    }
-
-    /// The usable bytes of one block.
-    pub fn range(&self, number: usize) -> Range<u64> {
-        self.spans[self.spans.partition_point(|span| span.blocks.end <= number)].range(self.slots[number])
-    }
-
-    #[inline(always)]
-    fn span(&self, address: u64) -> Option<&Span> {
-        let span = self.spans.get(self.spans.partition_point(|span| span.end <= address))?;
-        (span.start <= address).then_some(span)
-    }
-
-    /// The address is in a block, or in the free space between two.
-    #[inline]
-    pub fn is_near(&self, address: u64) -> bool {
-        self.span(address).is_some()
-    }
-
-    /// Starts to fetch what [`Blocks::find`] will need.
-    #[inline(always)]
-    pub fn prefetch(&self, address: u64) {
-        if let Some(span) = self.span(address) {
-            prefetch(
-                span.index.as_ptr().wrapping_add((((address - span.start) >> span.shift) / 32) as usize),
-            );
-        }
-    }
-
-    #[inline(always)]
-    pub fn find(&self, address: u64) -> Option<Edge> {
-        let span = self.span(address)?;
-        let offset = address - span.start;
-        let place = offset >> span.shift;
-        let block = if span.index.is_empty() {
-            let slots = &self.slots[span.blocks.clone()];
-            span.blocks.start + slots.partition_point(|slot| u64::from(slot.offset) <= offset) - 1
-        } else {
-            let [starts, before] = span.index[(place / 32) as usize];
-            let so_far = starts << (31 - place % 32);
-            let block = (before + so_far.count_ones() - 1) as usize;
-            // The usual pointer needs no look at the slots, which are far larger than the index.
-            if so_far >> 31 != 0 && place << span.shift == offset {
-                return Some(Edge::new(block, false));
-            }
-            block
-        };
-        let range = span.range(self.slots[block]);
-        (address < range.end).then(|| Edge::new(block, address != range.start))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use heaptrace_profile::testing::seeded;
-    use proptest::prelude::*;
-
-    use super::*;
-
-    proptest! {
-        #![proptest_config(seeded(200))]
-
-        #[test]
-        fn the_index_agrees_with_a_linear_search(
-            layout in prop::collection::vec((
-                prop_oneof![8 => 0..64u64, 1 => 0..3u64 << 20],
-                prop_oneof![20 => 1..200u64, 2 => 1..1u64 << 31, 1 => (1u64 << 32) - 2..(1 << 32) + 2, 1 => 1..1u64 << 40],
-            ), 1..80),
-            dense: bool,
-        ) {
-            let (mut blocks, mut ranges, mut end) = (Blocks::default(), Vec::new(), 16u64);
-            for (gap, size) in layout {
-                let (gap, size) = if dense { (end.next_multiple_of(16) - end + gap % 3 * 16, size % 300 + 1) } else { (gap, size) };
-                prop_assert!(blocks.push(end + gap, size));
-                ranges.push(end + gap..end + gap + size);
-                end += gap + size;
-            }
-            prop_assert!(!blocks.push(end - 1, 8));
-            blocks.seal();
-            let half = ranges.len() / 2;
-            let mut listed = Vec::new();
-            blocks.each(half..ranges.len(), |_, range| listed.push(range));
-            prop_assert_eq!(&listed, &ranges[half..]);
-            for address in ranges.iter().flat_map(|r| [r.start - 1, r.start, r.start.midpoint(r.end), r.end - 1, r.end]) {
-                let expected = ranges.iter().position(|range| range.contains(&address));
-                let found = blocks.find(address).map(|edge| (edge.object(), edge.is_interior()));
-                prop_assert_eq!(found, expected.map(|block| (block, ranges[block].start != address)));
-            }
-        }
+        let most = if size <= EXACT_SIZES { size } else { size.checked_next_power_of_two().unwrap_or(size) };
+        *self.known.untyped.entry((kind, most)).or_insert_with(|| {
+            let sizes = if most <= EXACT_SIZES {
+                format!("{most} B")
+            } else {
+                format!("up to {}", units::bytes(most))
+            };
+            context.labels.type_named(&format!("{} ({sizes})", format!("{kind:?}").to_lowercase()), kind)
+        })
     }
 }

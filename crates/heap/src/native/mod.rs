@@ -1,139 +1,149 @@
-//! The heap of C, C++ and Rust, as a graph for the census. An allocator lists the blocks, and their types and pointers
-//! are told from their bytes.
+//! The heap of C, C++ and Rust, for the census.
 //!
-//! [`Reading::take`] needs memory that holds still, and reads each byte of it once. [`Reading::census`]
-//! then needs only what never changes, so a live process can run again between the two.
+//! Any word that points into a block is a reference. Where there are types, they name the word's field and tell which
+//! words are weak or no pointers. Where there are none, a path has offsets and the names of classes.
 
 mod blocks;
-mod contents;
-mod copy;
-mod ended;
-mod exit_frames;
-mod graph;
-mod groups;
-mod kernel;
-mod leaks;
-mod lists;
-mod process;
+mod containers;
+mod fields;
+mod files;
+mod frames;
+mod layouts;
+mod references;
 mod roots;
-mod signature;
-mod stacks;
-#[cfg(test)]
-mod tests;
+mod zones;
 
 use std::ops::Range;
 
-use anyhow::Result;
-use heaptrace_os::core_file::Core;
-use heaptrace_os::memory::Memory;
-use heaptrace_profile::census::{Census, TcacheBlocks, Warning};
+use foldhash::HashMap;
 
-use self::blocks::Blocks;
-use self::contents::Contents;
-pub use self::exit_frames::ExitFrames;
-use self::graph::Graph;
-pub use self::kernel::kernel_pointers;
-pub use self::process::{Options, ProcessCensus};
-use self::roots::Roots;
-use crate::glibc::{Heap, State};
-use crate::{Names, Progress, census};
+use self::blocks::Known;
+use self::fields::Target;
+pub(crate) use self::files::Files;
+use self::layouts::Layouts;
+use self::roots::{Contents, REGION_ADDRESSES, Region};
+pub(crate) use self::zones::Zones;
+use crate::Names;
+use crate::allocator::Allocator;
+use crate::bitmap::Marks;
+use crate::census::{Breadth, Context, Heap, Hint, LISTED, Object, Root, Visitor};
+use crate::reader::Reader;
 
-/// The loader and libc have less anonymous memory than this.
-const NOTICEABLE: u64 = 256 << 10;
+/// Nothing is known of the block. Other hints count on from the next two.
+pub(crate) const UNKNOWN: Hint = 0;
+const REGION: Hint = 1;
+/// A variable of this size is read with the bulk of the heap, and so is a block of the second.
+const LARGE_REGION: u64 = 64 << 10;
+const LARGE_BLOCK: u64 = 8 << 10;
 
-/// What the core lacks comes first among the warnings.
-pub fn census_of_core(core: &Core, progress: &Progress) -> Result<Census> {
-    let mut census = Reading::take(core, progress)?.census(core, progress);
-    census.warnings.splice(..0, core.warnings().into_iter().map(Warning::Core));
-    Ok(census)
+pub(crate) struct Native<'a> {
+    names: &'a Names<'a>,
+    files: &'a mut Files,
+    allocators: Vec<Box<dyn Allocator>>,
+    pub zones: Zones,
+    regions: Vec<Region>,
+    layouts: Layouts,
+    targets: Targets,
+    known: Known,
 }
 
-/// The blocks in use and the pointers to them, at one moment.
-pub struct Reading {
-    blocks: Blocks,
-    contents: Contents,
-    roots: Roots,
-    /// What is wrong with the heap.
-    faults: Vec<String>,
-    tcache_blocks: TcacheBlocks,
+/// Gives each target a hint.
+struct Targets(Vec<Target>, HashMap<Target, Hint>);
+
+impl Targets {
+    #[inline]
+    fn hint(&mut self, target: Target) -> Hint {
+        if target == Target::Unknown {
+            return UNKNOWN;
+        }
+        *self.1.entry(target).or_insert_with(|| {
+            self.0.push(target);
+            self.0.len() as Hint - 1
+        })
+    }
+
+    fn get(&self, hint: Hint) -> Target {
+        self.0.get(hint as usize).copied().unwrap_or(Target::Unknown)
+    }
 }
 
-impl Reading {
-    pub fn take(memory: &dyn Memory, progress: &Progress) -> Result<Self> {
-        progress.begin("finding the arenas", 0);
-        let heap = Heap::read(memory).or_else(|error| Heap::salvage(memory).ok_or(error))?;
-        let (own, mut faults) = (heap.owned(), heap.warnings.clone());
-        let size = own.iter().map(|range| range.end - range.start - memory.absent(range.clone())).sum();
-        progress.begin("walking the heap", size >> 20);
-        let (mut blocks, mut refused, mut walked) = (Blocks::for_heap(size), 0u64, 0);
-        let mut tcache_blocks = TcacheBlocks::default();
-        faults.extend(heap.walk(
-            memory,
-            #[inline(always)]
-            |chunk| {
-                refused += u64::from(chunk.state == State::InUse && !blocks.push(chunk.address, chunk.size));
-                if chunk.state == State::Internal {
-                    tcache_blocks.count += 1;
-                    tcache_blocks.bytes += chunk.size;
-                }
-                walked += chunk.size;
-                if walked > 1 << 26 {
-                    progress.advance(std::mem::take(&mut walked) >> 20);
-                }
-            },
-        ));
-        if refused > 0 {
-            faults.push(format!(
-                "{refused} blocks overlap others, or are too many to number, and are left out."
-            ));
+impl<'a> Native<'a> {
+    /// An address is asked of the allocators in their order.
+    pub fn new(
+        names: &'a Names<'a>,
+        files: &'a mut Files,
+        allocators: Vec<Box<dyn Allocator>>,
+        reader: &Reader,
+    ) -> Self {
+        let zones =
+            Zones::new(reader.memory, names.modules.iter().map(|it| it.range.clone()), reader.is_live);
+        let (regions, layouts, known) = Default::default();
+        let targets = Targets(vec![Target::Unknown; 2], HashMap::default());
+        Self { names, files, allocators, zones, regions, layouts, targets, known }
+    }
+
+    #[inline]
+    pub fn find(&mut self, reader: &mut Reader, address: u64) -> Option<Range<u64>> {
+        self.allocators.iter_mut().find_map(|allocator| allocator.find(reader, address))
+    }
+
+    /// The object is a variable, and not in the heap.
+    pub fn is_region(hint: Hint) -> bool {
+        hint == REGION
+    }
+}
+
+impl Heap for Native<'_> {
+    fn roots(&mut self, context: &mut Context) -> Vec<Root> {
+        roots::find(self, context)
+    }
+
+    #[inline]
+    fn object(&mut self, context: &mut Context, address: u64, hint: Hint) -> Option<Object> {
+        if hint == REGION {
+            let Region { range, contents } =
+                self.regions.get((address.checked_sub(REGION_ADDRESSES)? / 16) as usize)?;
+            let is_large = range.end - range.start > LARGE_REGION;
+            let type_id = match contents {
+                Contents::Typed(layout, _) | Contents::Register(layout, ..) => self.layouts.get(*layout).name,
+                _ => Default::default(),
+            };
+            let breadth = if is_large { Breadth::Many } else { Breadth::Few };
+            return Some(Object { address, start: address, hint, type_id, breadth, ..Object::default() });
         }
-        Ok(Self { tcache_blocks, ..Self::of_blocks(memory, blocks, &own, faults, progress)? })
+        let block = self.find(&mut context.reader, address)?;
+        Some(self.block(context, address, block, if hint == LISTED { UNKNOWN } else { hint }))
     }
 
-    /// Adds what [`kernel_pointers`] has found to the roots.
-    pub fn with_kernel_pointers(mut self, pointers: &[u64]) -> Self {
-        self.roots.add_kernel(pointers.iter().filter_map(|pointer| self.blocks.find(*pointer)));
-        self
-    }
-
-    fn of_blocks(
-        memory: &dyn Memory,
-        mut blocks: Blocks,
-        own: &[Range<u64>],
-        faults: Vec<String>,
-        progress: &Progress,
-    ) -> Result<Self> {
-        blocks.seal();
-        let names = Names::new(memory);
-        let mut contents = contents::read(memory, &names, &blocks, progress)?;
-        let roots = roots::find(memory, &names, &blocks, own, progress)?;
-        roots.dead_blocks.iter().for_each(|block| contents.objects.table[*block].handle = lists::NO_EDGE);
-        contents.objects.unread += roots.unread;
-        Ok(Self { blocks, contents, roots, faults, tcache_blocks: TcacheBlocks::default() })
-    }
-
-    /// Names the types and follows the pointers. `memory` is the one that was read.
-    pub fn census(self, memory: &dyn Memory, progress: &Progress) -> Census {
-        let Self { blocks, contents: Contents { mut objects, lists, buckets }, roots, faults, tcache_blocks } =
-            self;
-        progress.begin("naming types and globals", 0);
-        let (names, left_out, outside) = (Names::new(memory), roots.left_out, roots.outside_malloc);
-        (objects.types, objects.type_of) = groups::group(&names, buckets);
-        let roots = roots.named(memory, &names, |block| objects.type_of[objects.table[block].tag as usize]);
-        let mut census = census::take(Graph { roots, objects, blocks: &blocks, lists }, progress);
-
-        let threads = memory.threads();
-        let has_registers = !threads.is_empty() && threads.iter().all(|thread| !thread.registers.is_empty());
-        census.heap_complete = faults.is_empty();
-        census.reachability_complete &= census.heap_complete && has_registers;
-        let warnings = &mut census.warnings;
-        warnings.splice(..0, faults.into_iter().map(Warning::Heap));
-        warnings.extend((left_out > 0).then_some(Warning::LeftOutOfCore(left_out)));
-        warnings.extend((!has_registers).then_some(Warning::NoRegisters));
-        if outside > census.totals.bytes.max(NOTICEABLE) {
-            warnings.push(Warning::OutsideMalloc(outside));
+    #[inline]
+    fn references(&mut self, context: &mut Context, object: &Object, visitor: &mut Visitor) {
+        if object.hint == REGION {
+            self.of_region(context, ((object.address - REGION_ADDRESSES) / 16) as usize, visitor);
+        } else {
+            self.of_block(context, object, visitor);
         }
-        let (pid, command) = (memory.pid(), memory.command());
-        Census { pid, command, threads: threads.len(), tcache_blocks, ..census }
+    }
+
+    fn unmarked(
+        &mut self,
+        context: &mut Context,
+        mut batch: usize,
+        marks: &mut Marks,
+        starts: &mut Vec<u64>,
+    ) -> bool {
+        for allocator in &mut self.allocators {
+            match batch.checked_sub(allocator.batches()) {
+                Some(later) => batch = later,
+                None => {
+                    allocator.unmarked(&mut context.reader, batch, marks, starts);
+                    return true;
+                }
+            }
+        }
+        false
+    }
+
+    fn has_collector(&self) -> bool {
+        false
     }
 }

@@ -1,273 +1,274 @@
-//! The pointers into the heap from outside it: globals, threads and all other mappings.
+//! The native roots: global, thread-local and local variables, and then all other memory that may hold pointers.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use anyhow::Result;
-use heaptrace_os::memory::{Cpu, Memory};
-use heaptrace_os::process::maps::Mapping;
-use object::elf::PF_W;
+use heaptrace_binary::symbols::demangle;
+use heaptrace_binary::symbols::elf::Kind;
+use heaptrace_binary::types::Place;
+use heaptrace_os::elf::Module;
+use heaptrace_os::memory::pthread::descriptor;
+use heaptrace_os::memory::{Cpu, Thread};
+use heaptrace_profile::holders::Runtime;
+use object::read::elf::{ElfFile64, ProgramHeader};
 
-use super::blocks::Blocks;
-use super::contents::{PointerFinder, is_zero, read_touched};
-use super::stacks::{self, Stacks};
-use crate::Names;
-use crate::census::{Edge, Root};
-use crate::work::{Progress, in_parallel};
+use super::containers::source_name;
+use super::files::is_system;
+use super::frames::Unwinder;
+use super::layouts::{LayoutId, TypeRef};
+use super::{Native, REGION};
+use crate::bitmap::Bitmap;
+use crate::census::{Context, Owner, Root, Segment};
+use crate::names::Loaded;
+use crate::reachability::{Origin, kernel_pointers, places};
 
-/// How much of a large mapping one thread reads at a time.
-const SHARE: u64 = 64 << 20;
-/// Less than this is read in the time that it takes to start a thread.
-const WORTH_A_THREAD: u64 = 1 << 20;
+/// A region stands in the census under an address from here on, where no object can lie.
+pub(super) const REGION_ADDRESSES: u64 = 1 << 62;
 
-/// Where pointers lie. A block that several of these hold is credited to the first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Origin {
-    Global,
-    ThreadLocal(u32),
-    Stack(u32),
-    Registers(u32),
-    Kernel,
-    /// By its index in the list of mappings.
-    Mapping(usize),
-    EndedThread,
+/// The ranks. A runtime's own roots have those below.
+const VARIABLES: u32 = 1000;
+/// One more for each frame inward.
+const LOCALS: u32 = 2000;
+const LIBRARY_LOCALS: u32 = 3000;
+const SYSTEM_VARIABLES: u32 = 4000;
+const PLACES: u32 = 5000;
+
+/// Memory outside the heap that holds pointers into it.
+pub(super) struct Region {
+    pub range: Range<u64>,
+    pub contents: Contents,
 }
 
-#[derive(Default)]
-pub(super) struct Roots {
-    /// Still to be named: that reads files, which a stopped process should not wait for.
-    globals: Vec<(u64, Edge)>,
-    others: BTreeMap<Origin, Vec<Edge>>,
-    /// What might have held pointers, and could not be read.
-    pub unread: u64,
-    /// What the writer of a core chose to leave out.
-    pub left_out: u64,
-    /// The pages that hold anything in anonymous mappings of no known purpose, as another allocator's are.
-    pub outside_malloc: u64,
-    /// The blocks that are kept, but whose contents nothing can use any more.
-    pub dead_blocks: Vec<usize>,
+pub(super) enum Contents {
+    /// A part of the value that would start at this address.
+    Typed(LayoutId, u64),
+    /// The word at this offset of a value, which is in a register.
+    Register(LayoutId, u64, u64),
+    /// A variable whose type is not known. Its words are named by their offsets.
+    Untyped,
+    /// Variables with no names. Their words are named by their addresses, less this.
+    Stripped(u64),
+    Anything,
+    Words(Vec<u64>),
 }
 
-/// Memory that no kind of root has claimed yet: the end of each range, by its start.
-struct Unclaimed(BTreeMap<u64, u64>);
+struct Finder<'a, 'b, 'c, 'd> {
+    heap: &'a mut Native<'b>,
+    context: &'c mut Context<'d>,
+    roots: Vec<Root>,
+    /// The index among the files with types of each module, by its start.
+    files: foldhash::HashMap<u64, Option<usize>>,
+}
 
-impl Unclaimed {
-    fn take(&mut self, range: Range<u64>) -> Vec<Range<u64>> {
-        let mut taken = Vec::new();
-        while let Some((&start, &end)) = self.0.range(..range.end).next_back()
-            && end > range.start
-            && !range.is_empty()
-        {
-            self.0.remove(&start);
-            self.0
-                .extend([(start, range.start), (range.end, end)].into_iter().filter(|(from, to)| from < to));
-            taken.push(start.max(range.start)..end.min(range.end));
-        }
-        taken
+pub(super) fn find(heap: &mut Native, context: &mut Context) -> Vec<Root> {
+    let (memory, names) = (context.reader.memory, heap.names);
+    let owned = Vec::from_iter(heap.allocators.iter().flat_map(|it| it.owned()));
+    let places = places(memory, names, &owned);
+    let mut finder = Finder { heap, context, roots: Vec::new(), files: Default::default() };
+    for module in &names.modules {
+        let globals = places
+            .iter()
+            .filter(|(origin, range)| *origin == Origin::Global && module.range.contains(&range.start));
+        finder.add_globals(module, Vec::from_iter(globals.map(|(_, range)| range.clone())));
     }
-}
-
-/// Reads all that can hold a pointer but `own`, which is malloc's.
-pub(super) fn find(
-    memory: &dyn Memory,
-    names: &Names,
-    blocks: &Blocks,
-    own: &[Range<u64>],
-    progress: &Progress,
-) -> Result<Roots> {
-    let (mut roots, machine) = (Roots::default(), memory.machine());
-    let mut jobs = Vec::new();
-    let mut stacks = stacks::find(memory, blocks, names.thread_local_size());
-    roots.dead_blocks = std::mem::take(&mut stacks.dead_blocks);
-    for (origin, range) in divide(memory, names, stacks, own) {
-        let cut = memory.cut(range.clone());
-        roots.unread += cut;
-        // A file's pages are left out of a core when they are unchanged.
-        if memory.mapping_at(range.start).is_some_and(|m| m.writable && m.inode == 0) {
-            roots.left_out += memory.absent(range.clone()) - cut;
-        }
-        let aligned = |address: u64| address & !(machine.word_size as u64 - 1);
-        let touched = memory.touched(range.clone());
-        let (Some(first), Some(last)) = (touched.first(), touched.last()) else { continue };
-        let start = aligned(first.start);
-        let end = aligned(last.end.saturating_add(machine.word_size as u64 - 1)).min(range.end);
-        jobs.extend(
-            (start..end).step_by(SHARE as usize).map(|at| (origin, at..end.min(at.saturating_add(SHARE)))),
+    let mut stacks = Vec::new();
+    for (origin, range) in places {
+        let thread = |tid| memory.threads().iter().find(|thread| thread.tid == tid);
+        let (rank, name) = match origin {
+            Origin::Global => continue,
+            Origin::ThreadLocal(_) | Origin::EndedThread => (0, "thread-local storage"),
+            Origin::Stack(tid) => {
+                stacks.push((
+                    range.start..memory.mapping_at(range.start).map_or(range.end, |it| it.end),
+                    thread(tid),
+                ));
+                (1, "the stacks of threads")
+            }
+            Origin::Mapping(index) => match &memory.mappings()[index] {
+                it if it.inode != 0 => (3, "mapped files and shared memory"),
+                it if it.path.as_os_str() == "[stack]" || descriptor(memory, it).is_some() => {
+                    stacks.push((range.clone(), None));
+                    (1, "the stacks of threads")
+                }
+                _ => (3, "anonymous mappings"),
+            },
+            Origin::Registers(_) | Origin::Kernel => continue,
+        };
+        finder.add(
+            Segment::Place(name.into()),
+            PLACES + rank,
+            Region { range, contents: Contents::Anything },
         );
     }
+    let registers =
+        memory.threads().iter().flat_map(|it| it.registers.iter().chain(&it.thread_pointer)).copied();
+    let with_kernel =
+        memory.pid().filter(|_| finder.context.reader.is_live).map(heaptrace_os::procfs::Proc::of);
+    let words = [
+        ("the registers of threads", registers.collect()),
+        ("data left with the kernel", with_kernel.iter().flat_map(kernel_pointers).collect()),
+    ];
+    for (name, words) in words {
+        finder.add(
+            Segment::Place(name.into()),
+            PLACES + 2,
+            Region { range: 0..0, contents: Contents::Words(words) },
+        );
+    }
+    finder.add_locals(&stacks);
+    finder.roots
+}
 
-    progress.begin("reading globals, stacks and other mappings", jobs.len() as u64);
-    let size: u64 = jobs.iter().map(|(_, range)| range.end - range.start).sum();
-    let states = in_parallel(
-        jobs.len(),
-        (size / WORTH_A_THREAD).clamp(1, 64) as usize,
-        || (PointerFinder::new(machine, blocks), Vec::new()),
-        |(finder, found), index| {
-            let (origin, range) = jobs[index].clone();
-            let (mut globals, mut edges, mut outside) = (Vec::new(), Vec::new(), 0);
-            let is_unknown = matches!(origin, Origin::Mapping(index) if memory.mappings()[index].inode == 0);
-            let unread = read_touched(memory, range, |address, bytes| {
-                let pages = bytes.chunks(4096).filter(|page| is_unknown && !is_zero(page));
-                outside += pages.map(|page| page.len() as u64).sum::<u64>();
-                for &(offset, edge) in finder.find(bytes) {
-                    let word = || machine.word(&bytes[offset as usize..]).unwrap_or(0);
-                    match origin {
-                        Origin::Global => globals.push((address + u64::from(offset), edge)),
-                        Origin::Stack(_) if is_free_chunk(blocks, word(), machine.word_size) => {}
-                        _ => edges.extend((edges.last() != Some(&edge)).then_some(edge)),
-                    }
+impl Finder<'_, '_, '_, '_> {
+    fn add(&mut self, name: Segment, rank: u32, region: Region) {
+        let owner = if rank >= PLACES { Owner::Nobody } else { Owner::Library };
+        let (index, step) = (self.heap.regions.len() as u64, self.context.labels.step(name));
+        self.heap.regions.push(region);
+        let address = REGION_ADDRESSES + 16 * index;
+        self.roots.push(Root { step, address, hint: REGION, runtime: Runtime::Native, rank, owner });
+    }
+
+    /// The module's index among the files with types.
+    fn file(&mut self, loaded: &Loaded, module: Option<&Module>) -> Option<usize> {
+        *self.files.entry(loaded.range.start).or_insert_with(|| {
+            let types = match module {
+                Some(module) => self.heap.files.types(module),
+                None => self.heap.files.types(&self.heap.names.open(loaded)?),
+            }?;
+            self.heap.layouts.files.push((types, loaded.bias));
+            Some(self.heap.layouts.files.len() - 1)
+        })
+    }
+
+    fn layout(&mut self, file: usize, die: heaptrace_binary::types::Die) -> LayoutId {
+        self.heap.layouts.id(&mut self.context.labels, TypeRef(file, die))
+    }
+
+    fn add_globals(&mut self, loaded: &Loaded, data: Vec<Range<u64>>) {
+        let (mut pointers, word) = (Bitmap::default(), self.context.reader.machine.word_size as u64);
+        for range in &data {
+            self.heap
+                .zones
+                .each_pointer(self.context, range.clone(), |_, slot, _| _ = pointers.insert(slot / word));
+        }
+        let is_program = !heaptrace_os::elf::is_library(loaded.path());
+        let module = (is_program || !pointers.is_empty()).then(|| self.heap.names.open(loaded)).flatten();
+        let mut has_pointer = |range: &Range<u64>| {
+            !range.is_empty()
+                && pointers.floor((range.end - 1) / word).is_some_and(|last| last * word >= range.start)
+        };
+        let mut variables = Vec::new();
+        if let Some(module) = &module {
+            crate::names::each_symbol(module, |symbol| {
+                let start = symbol.value.wrapping_add(loaded.bias);
+                let range = start..start.saturating_add(symbol.size);
+                if symbol.kind == Kind::Data && has_pointer(&range) {
+                    variables.extend(symbol.name().map(|name| (range, source_name(&demangle(name)))));
                 }
             });
-            found.push((index, globals, edges, unread, outside));
-            progress.advance(1);
-            Ok(())
-        },
-    )?;
-    let mut found: Vec<_> = states.into_iter().flat_map(|(_, found)| found).collect();
-    found.sort_unstable_by_key(|(index, ..)| *index);
-    for (index, mut globals, mut edges, unread, outside) in found {
-        roots.globals.append(&mut globals);
-        roots.others.entry(jobs[index].0).or_default().append(&mut edges);
-        roots.unread += unread;
-        roots.outside_malloc += outside;
-    }
-    for thread in memory.threads() {
-        let words = thread.registers.iter().chain(&thread.thread_pointer);
-        let words = words.filter(|word| !is_free_chunk(blocks, **word, machine.word_size));
-        roots
-            .others
-            .entry(Origin::Registers(thread.tid))
-            .or_default()
-            .extend(words.filter_map(|w| blocks.find(*w)));
-    }
-    Ok(roots)
-}
-
-/// A chunk's header starts in the last word of the block before it. malloc leaves the address of the
-/// top chunk in registers and on the stack, where it would seem to hold the newest block.
-fn is_free_chunk(blocks: &Blocks, word: u64, word_size: usize) -> bool {
-    let after = |words: u64| blocks.find(word.wrapping_add(words * word_size as u64));
-    word.is_multiple_of(2 * word_size as u64) && after(1).is_none() && after(2).is_none()
-}
-
-pub(super) fn may_hold_pointers(mapping: &Mapping) -> bool {
-    let path = mapping.path.as_os_str().as_encoded_bytes();
-    let is_device =
-        path.starts_with(b"/dev/") && !path.starts_with(b"/dev/zero") && !path.starts_with(b"/dev/shm/");
-    // The kernel's own pages, such as `[vvar]`, are the read-only ones with a label.
-    let is_anonymous = mapping.inode == 0 && (path.is_empty() || path.starts_with(b"[anon"));
-    // What the preloaded library shares with heaptrace is large, and no part of the program.
-    let is_ours = mapping.agent_key().is_some();
-    mapping.readable && !is_device && !is_ours && (mapping.writable || is_anonymous)
-}
-
-/// Gives each byte that may hold a pointer to one origin.
-fn divide(
-    memory: &dyn Memory,
-    names: &Names,
-    stacks: Stacks,
-    own: &[Range<u64>],
-) -> Vec<(Origin, Range<u64>)> {
-    let (machine, mappings) = (memory.machine(), memory.mappings());
-    let mut data: Vec<Range<u64>> = names.modules.iter().flat_map(|module| module.parts(PF_W)).collect();
-    data.sort_by_key(|part| part.start);
-    // Part of a module's data is made read-only once it has been filled in.
-    let is_data = |mapping: &Mapping| {
-        let before = data.partition_point(|part| part.start < mapping.end).checked_sub(1);
-        mapping.readable && before.is_some_and(|index| data[index].end > mapping.start)
-    };
-    let wanted = mappings.iter().filter(|mapping| may_hold_pointers(mapping) || is_data(mapping));
-    let mut unclaimed = Unclaimed(wanted.map(|mapping| (mapping.start, mapping.end)).collect());
-    own.iter().for_each(|range| drop(unclaimed.take(range.clone())));
-    let ended = stacks.ended.into_iter().flat_map(|range| unclaimed.take(range));
-    let mut parts: Vec<_> = ended.map(|part| (Origin::EndedThread, part)).collect();
-    stacks.dead.into_iter().for_each(|range| drop(unclaimed.take(range)));
-
-    let mut claims: Vec<_> = data.into_iter().map(|part| (Origin::Global, part)).collect();
-    // `struct pthread`, with the values of `pthread_setspecific`, lies on the pointer's other side.
-    let (storage, descriptor) = (names.thread_local_size(), 288 * machine.word_size as u64);
-    let is_x86 = matches!(machine.cpu, Cpu::X86_64 | Cpu::X86);
-    let (below, above) =
-        if is_x86 { (storage, descriptor) } else { (descriptor, storage.saturating_add(16)) };
-    for thread in memory.threads() {
-        // On arm, the descriptor with its robust list comes just before the pointer.
-        let estimate = thread.robust_list.filter(|_| !is_x86).map(|head| head.saturating_add(descriptor));
-        let near =
-            thread.thread_pointer.or(estimate).map(|at| at.saturating_sub(below)..at.saturating_add(above));
-        claims.extend(near.map(|range| (Origin::ThreadLocal(thread.tid), range)));
-    }
-    claims.extend(stacks.live.into_iter().map(|(tid, range)| (Origin::Stack(tid), range)));
-    claims.extend(mappings.iter().enumerate().map(|(index, m)| (Origin::Mapping(index), m.start..m.end)));
-
-    let mask = machine.word_size as u64 - 1;
-    for (origin, range) in claims {
-        let range = range.start & !mask..range.end.saturating_add(mask) & !mask;
-        parts.extend(unclaimed.take(range).into_iter().map(|part| (origin, part)));
-    }
-    parts.sort_by_key(|(_, part)| part.start);
-    parts
-}
-
-impl Roots {
-    pub fn add_kernel(&mut self, edges: impl Iterator<Item = Edge>) {
-        self.others.entry(Origin::Kernel).or_default().extend(edges);
-    }
-
-    /// Leaves out the mappings of no known purpose.
-    pub fn drop_mappings(&mut self) {
-        self.others.retain(|origin, _| !matches!(origin, Origin::Mapping(_)));
-    }
-
-    pub fn unnamed(self) -> Vec<Root> {
-        let globals = self.globals.into_iter().map(|(_, edge)| edge).collect();
-        self.others
-            .into_values()
-            .chain([globals])
-            .map(|edges| Root { name: String::new(), rank: 0, edges })
-            .collect()
-    }
-
-    /// In the order of their origins. `group_of` gives the group of a block.
-    pub fn named(self, memory: &dyn Memory, names: &Names, group_of: impl Fn(usize) -> u32) -> Vec<Root> {
-        let addresses: Vec<u64> = self.globals.iter().map(|(address, _)| *address).collect();
-        let mut roots: Vec<Root> = Vec::new();
-        let mut previous = None;
-        for (&(address, edge), symbol) in self.globals.iter().zip(names.symbols(&addresses)) {
-            let this = (symbol.as_ref().map(|symbol| symbol.start), address, group_of(edge.object()));
-            // Without symbols, a run of pointers to like blocks is taken for one array.
-            let continues = previous.replace(this).is_some_and(|(start, before, group): (_, u64, _)| {
-                start == this.0 && (start.is_some() || (address - before <= 256 && group == this.2))
-            });
-            match roots.last_mut().filter(|_| continues) {
-                Some(root) => root.edges.push(edge),
-                None => {
-                    let name = match symbol {
-                        Some(symbol) => format!("global {}", symbol.name),
-                        None => {
-                            format!("global at {}", names.place(address).unwrap_or(format!("{address:#x}")))
-                        }
-                    };
-                    roots.push(Root { name, rank: 0, edges: vec![edge] });
+        }
+        variables.sort_by_key(|(range, name)| (range.start, std::cmp::Reverse(range.end), name.len()));
+        variables.dedup_by(|(next, _), (kept, _)| next.start < kept.end);
+        let file = module.as_ref().and_then(|module| self.file(loaded, Some(module)));
+        let rank = if module.as_ref().is_some_and(is_system) { SYSTEM_VARIABLES } else { VARIABLES };
+        for range in data {
+            let inside =
+                variables.iter().map(|(it, _)| it).filter(|it| it.start < range.end && it.end > range.start);
+            let starts = [range.start].into_iter().chain(inside.clone().map(|it| it.end));
+            for gap in starts.zip(inside.map(|it| it.start).chain([range.end])).map(|(start, end)| start..end)
+            {
+                if has_pointer(&gap) {
+                    let name = loaded.path().file_name().unwrap_or_default().to_string_lossy();
+                    self.add(
+                        Segment::Field(name.into()),
+                        rank,
+                        Region { range: gap, contents: Contents::Stripped(loaded.bias) },
+                    );
                 }
             }
         }
-        for (origin, edges) in self.others.into_iter().filter(|(_, edges)| !edges.is_empty()) {
-            let (rank, name) = match origin {
-                Origin::Global => continue,
-                Origin::ThreadLocal(tid) => (1, format!("thread-local storage of thread {tid}")),
-                Origin::Stack(tid) => (2, format!("stack of thread {tid}")),
-                Origin::Registers(tid) => (3, format!("registers of thread {tid}")),
-                Origin::Kernel => (4, "data left with the kernel (epoll, timers, io_uring)".into()),
-                Origin::Mapping(index) => match &memory.mappings()[index] {
-                    Mapping { path, start, .. } if path.as_os_str().is_empty() => {
-                        (5, format!("anonymous mapping at {start:#x}"))
-                    }
-                    Mapping { path, .. } => (5, format!("mapping of {}", path.display())),
-                },
-                Origin::EndedThread => (6, "thread-local storage of threads that have ended".into()),
-            };
-            roots.push(Root { name, rank, edges });
+        // The allocator's own variables are not among the data.
+        let owned = Vec::from_iter(
+            self.heap
+                .allocators
+                .iter()
+                .flat_map(|it| it.owned())
+                .filter(|it| loaded.range.contains(&it.start)),
+        );
+        for (range, name) in
+            variables.into_iter().filter(|(range, _)| !owned.iter().any(|it| it.contains(&range.start)))
+        {
+            let die = file.and_then(|file| {
+                Some((file, self.heap.layouts.files[file].0.variable(range.start.wrapping_sub(loaded.bias))?))
+            });
+            let contents = die.map_or(Contents::Untyped, |(file, die)| {
+                Contents::Typed(self.layout(file, die), range.start)
+            });
+            self.add(Segment::Field(name.into()), rank, Region { range, contents });
         }
-        roots
+        if let Some((file, module)) = file.zip(module).filter(|_| is_program) {
+            self.add_thread_locals(file, &module);
+        }
+    }
+
+    /// Only the program's own lie at a fixed distance from the thread pointer.
+    fn add_thread_locals(&mut self, file: usize, module: &Module) -> Option<()> {
+        let (cache, memory) = (object::ReadCache::new(&module.file), self.context.reader.memory);
+        let elf: ElfFile64<object::Endianness, _> = ElfFile64::parse(&cache).ok()?;
+        let storage =
+            elf.elf_program_headers().iter().find(|it| it.p_type(elf.endian()) == object::elf::PT_TLS)?;
+        let (size, align) = (storage.p_memsz(elf.endian()), storage.p_align(elf.endian()).max(1));
+        let distance = match memory.machine().cpu {
+            Cpu::X86_64 => size.checked_next_multiple_of(align)?.wrapping_neg(),
+            Cpu::Aarch64 => align.max(16),
+            _ => return None,
+        };
+        for (offset, name, die) in self.heap.layouts.files[file].0.thread_locals() {
+            let layout = self.layout(file, die);
+            for pointer in memory.threads().iter().filter_map(|thread| thread.thread_pointer) {
+                let start = pointer.wrapping_add(distance).wrapping_add(offset);
+                let range = start..start.saturating_add(self.heap.layouts.size(layout));
+                self.add(
+                    Segment::Field(source_name(&name).into()),
+                    VARIABLES,
+                    Region { range, contents: Contents::Typed(layout, start) },
+                );
+            }
+        }
+        Some(())
+    }
+
+    fn add_locals(&mut self, stacks: &[(Range<u64>, Option<&Thread>)]) -> Option<()> {
+        let (names, reader) = (self.heap.names, &mut self.context.reader);
+        let mut unwinder = Unwinder::new(names, self.heap.files, reader.machine.cpu)
+            .filter(|_| !self.heap.layouts.files.is_empty())?;
+        let stacks = Vec::from_iter(
+            stacks.iter().map(|(stack, thread)| unwinder.frames(reader, stack.clone(), *thread)),
+        );
+        for (depth, mut frame) in stacks.into_iter().flat_map(|frames| (0..).zip(frames)) {
+            let Some(loaded) = names.module_at(frame.address) else { continue };
+            let Some(file) = self.file(loaded, None) else { continue };
+            frame.address = frame.address.wrapping_sub(loaded.bias);
+            for local in self.heap.layouts.files[file].0.clone().locals(&frame) {
+                let layout = self.layout(file, local.die);
+                let size = local.size.unwrap_or(self.heap.layouts.size(layout));
+                let region = match local.place {
+                    Place::Memory(start) if start >= local.offset => Region {
+                        range: start..start.saturating_add(size),
+                        contents: Contents::Typed(layout, start - local.offset),
+                    },
+                    Place::Memory(_) => continue,
+                    Place::Register(word) => {
+                        Region { range: 0..0, contents: Contents::Register(layout, local.offset, word) }
+                    }
+                };
+                let name = format!("{}::{}", source_name(&local.function), local.name);
+                self.add(
+                    Segment::Field(name.into()),
+                    depth + if local.is_library { LIBRARY_LOCALS } else { LOCALS },
+                    region,
+                );
+            }
+        }
+        Some(())
     }
 }

@@ -9,7 +9,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::pages::Pagemap;
+use super::pages::{Pagemap, State};
+use super::presence::Presence;
 use super::{Cpu, Machine, Memory, Thread};
 use crate::elf::headers::machine_of;
 use crate::own::privilege;
@@ -39,6 +40,8 @@ pub struct LiveProcess {
     transfer: Transfer,
     /// The threads as [`LiveProcess::watch`] found them.
     watched: Vec<ThreadState>,
+    /// Set by [`LiveProcess::bring_in_nothing`].
+    presence: Option<Presence>,
 }
 
 impl LiveProcess {
@@ -60,6 +63,12 @@ impl LiveProcess {
         let mut live = Self { pid, reader, threads, started: process::start_time(pid), ..Self::default() };
         live.read_layout()?;
         Ok(live)
+    }
+
+    /// From now on a page in swap cannot be read, and one that was never touched is not read from the process.
+    pub fn bring_in_nothing(&mut self) -> Result<()> {
+        self.presence = Some(Presence::new(Pagemap::open(self).map_err(|error| self.explain(error))?));
+        Ok(())
     }
 
     /// Puts a thread in the place of the one with its id.
@@ -214,6 +223,11 @@ impl LiveProcess {
         anyhow!("not allowed to read the memory of process {pid}: {remedy}")
     }
 
+    fn state(&self, address: u64, length: usize) -> (State, usize) {
+        let ask = |presence: &Presence| presence.state(address, length, self.machine.page_size);
+        self.presence.as_ref().map_or((State::Present, length), ask)
+    }
+
     /// Reads pieces into `buffer`, back to back, up to the first unreadable page.
     fn transfer(&self, pieces: &[(u64, usize)], buffer: &mut [u8]) -> io::Result<usize> {
         self.transfer.read(self.reader, self.stop.is_some(), &self.mappings, pieces, buffer)
@@ -247,12 +261,18 @@ impl Memory for LiveProcess {
 
     fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
         let mut done = 0;
-        // One call moves less than 2 GiB.
-        for part in buffer.chunks_mut(1 << 30) {
-            let moved =
-                self.transfer(&[(address.saturating_add(done as u64), part.len())], part).unwrap_or(0);
+        while done < buffer.len() {
+            // One call moves less than 2 GiB.
+            let (at, length) = (address.saturating_add(done as u64), (buffer.len() - done).min(1 << 30));
+            let (state, length) = self.state(at, length);
+            let part = &mut buffer[done..][..length];
+            let moved = match (state, &self.presence) {
+                (State::Present, _) => self.transfer(&[(at, length)], part).unwrap_or(0),
+                (State::Untouched, Some(presence)) => presence.untouched(self, at, part),
+                _ => 0,
+            };
             done += moved;
-            if moved < part.len() {
+            if moved == 0 || (moved < length && state == State::Present) {
                 break;
             }
         }
@@ -260,6 +280,9 @@ impl Memory for LiveProcess {
     }
 
     fn read_pieces(&self, pieces: &[(u64, usize)], mut buffer: &mut [u8]) -> usize {
+        if pieces.iter().any(|&(address, length)| self.state(address, length) != (State::Present, length)) {
+            return super::read_each(self, pieces, buffer);
+        }
         let mut whole = 0;
         for batch in pieces.chunks(IOV_MAX) {
             let Some(part) = buffer.split_off_mut(..batch.iter().map(|piece| piece.1).sum()) else { break };
@@ -275,7 +298,10 @@ impl Memory for LiveProcess {
     }
 
     fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {
-        let runs = Pagemap::open(self).and_then(|pages| pages.touched(range.clone()));
+        let runs = match &self.presence {
+            Some(presence) => presence.pagemap.touched(range.clone()),
+            None => Pagemap::open(self).and_then(|pages| pages.touched(range.clone())),
+        };
         runs.unwrap_or_else(|_| vec![range])
     }
 
@@ -304,6 +330,23 @@ mod tests {
     use std::process::{Command, Stdio};
 
     use super::*;
+
+    #[test]
+    fn an_untouched_page_reads_as_zeros_and_stays_untouched() {
+        let page = rustix::param::page_size();
+        let mut pages = memmap2::MmapMut::map_anon(3 * page).unwrap();
+        let _ = pages.advise(memmap2::Advice::NoHugePage);
+        pages[page..2 * page].fill(7);
+        let (start, mut process) =
+            (pages.as_ptr().addr() as u64, LiveProcess::open(std::process::id()).unwrap());
+        process.bring_in_nothing().unwrap();
+        assert_eq!(
+            process.bytes(start + 1, 3 * page - 1).unwrap(),
+            [0, 7, 0].map(|it| vec![it; page]).concat()[1..]
+        );
+        let at = |number: usize| start + (number * page) as u64;
+        assert_eq!(process.touched(at(0)..at(3)), vec![at(1)..at(2)]);
+    }
 
     #[test]
     fn a_limit_ends_the_stop_while_its_owner_is_busy() {

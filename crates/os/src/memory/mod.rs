@@ -3,6 +3,7 @@
 mod buffer;
 mod live;
 pub mod pages;
+mod presence;
 pub mod pthread;
 pub mod written;
 
@@ -60,11 +61,8 @@ pub trait Memory: Sync {
 
     /// Reads each `(address, length)` into the next `length` bytes of `buffer`. Returns how many
     /// pieces, from the first on, were read whole.
-    fn read_pieces(&self, pieces: &[(u64, usize)], mut buffer: &mut [u8]) -> usize {
-        let whole = |&&(address, length): &&(u64, usize)| {
-            buffer.split_off_mut(..length).is_some_and(|piece| self.read(address, piece) == length)
-        };
-        pieces.iter().take_while(whole).count()
+    fn read_pieces(&self, pieces: &[(u64, usize)], buffer: &mut [u8]) -> usize {
+        read_each(self, pieces, buffer)
     }
 
     /// `length` bytes, or `None` if any of them cannot be read.
@@ -83,4 +81,11 @@ pub trait Memory: Sync {
     fn mapping_at(&self, address: u64) -> Option<&Mapping> {
         maps::at(self.mappings(), address)
     }
+}
+
+fn read_each(memory: &(impl Memory + ?Sized), pieces: &[(u64, usize)], mut buffer: &mut [u8]) -> usize {
+    let whole = |&&(address, length): &&(u64, usize)| {
+        buffer.split_off_mut(..length).is_some_and(|piece| memory.read(address, piece) == length)
+    };
+    pieces.iter().take_while(whole).count()
 }

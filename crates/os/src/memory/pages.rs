@@ -48,6 +48,14 @@ fn is_resident(entry: u64) -> bool {
     entry & PRESENT != 0 && !ZERO_FRAMES.iter().any(|frames| frames.contains(&(entry & FRAME_NUMBER)))
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Present,
+    /// In swap, or a guard page.
+    Away,
+    Untouched,
+}
+
 /// `/proc/PID/pagemap`, which holds eight bytes for each page.
 pub struct Pagemap {
     file: File,
@@ -70,6 +78,19 @@ impl Pagemap {
 
     fn entry(&self, address: u64) -> Option<u64> {
         self.file.value_at(address / self.page_size * 8).ok()
+    }
+
+    /// Of the pages from this number on.
+    pub(super) fn states<const N: usize>(&self, first: u64) -> [State; N] {
+        let mut entries = [0u64; N];
+        if self.file.read_exact_at(bytemuck::cast_slice_mut(&mut entries), first * 8).is_err() {
+            return [State::Away; N];
+        }
+        entries.map(|entry| match entry {
+            _ if entry & PRESENT != 0 => State::Present,
+            _ if entry & SWAPPED != 0 => State::Away,
+            _ => State::Untouched,
+        })
     }
 
     /// The parts of `range` that are resident, shared or not. Pages of zeros count only for a reader that cannot tell them.

@@ -32,6 +32,11 @@ pub(super) fn package(path: &str) -> Option<&str> {
     in_packages(path).or_else(|| in_standard_library(path))?.split(['/', '.']).next()
 }
 
+/// The source file is neither a package's nor the standard library's.
+pub fn is_users(path: &str) -> bool {
+    package(path).is_none()
+}
+
 /// Of a native frame in a Python's stack. `prefix` is the directory that the interpreter is installed under.
 pub(super) fn native_owner(path: &str, prefix: &str) -> Owner {
     let in_libraries = |top: &&str| path.strip_prefix(top).is_some_and(|rest| rest.starts_with("/lib"));

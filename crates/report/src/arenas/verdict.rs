@@ -36,6 +36,8 @@ impl Report {
             access,
             pages: None,
             blocks: None,
+            holdings: None,
+            has_base: false,
         };
         let diagnosis = diagnose(&Measurements { memory: memory.clone(), ..Measurements::default() });
         let is = |(kind, amount): (Kind, u64), more: &str| match (kind, bytes(amount) + more) {

@@ -168,7 +168,10 @@ fn metrics(profile: &Profile) -> Vec<(usize, &'static str, u64)> {
         Measure::AddressSpace => ["Bytes still mapped", "Regions", "Mapped bytes", "Calls"],
         Measure::Pages => ["Resident bytes", "Ranges", "Touched bytes", "Faults"],
     };
-    let measured = (0..4).filter(|at| profile.method.tracked_frees || !METRICS[*at].is_live());
+    let is_measured = |at: &usize| {
+        if METRICS[*at].is_live() { profile.method.tracked_frees } else { profile.census.is_none() }
+    };
+    let measured = (0..4).filter(is_measured);
     let usual = measured.map(|at| (at, labels[at], profile.totals.get(METRICS[at])));
     usual
         .chain(known_peak(profile).map(|peak| (AT_PEAK, "At the peak", peak.bytes)))

@@ -7,10 +7,13 @@ use heaptrace_profile::{Highlights, Kind, Metric, Profile, Reason, Severity, Sit
 use super::site::untouched;
 use crate::kinds::Named;
 use crate::words::{Figures, about, caller, origin_with_processes, rate, share, subject, time, trend_of};
-use crate::{ending, notes, resident, verdict};
+use crate::{ending, holders, notes, resident, verdict};
 
 /// How much memory there is.
 pub fn headline(profile: &Profile) -> String {
+    if let Some([headline, _]) = of_census(profile) {
+        return headline;
+    }
     let line =
         profile.verdict.as_ref().map_or_else(|| amount_traced(profile), |it| verdict::headline(profile, it));
     with_ending(profile, line)
@@ -32,7 +35,14 @@ fn amount_traced(profile: &Profile) -> String {
 
 /// Who holds most of it, or why nobody does, or why the figures cannot tell.
 pub fn answer(profile: &Profile) -> String {
-    qualified(profile, finding(profile))
+    of_census(profile).map_or_else(|| qualified(profile, finding(profile)), |[_, answer]| answer)
+}
+
+fn of_census(profile: &Profile) -> Option<[String; 2]> {
+    Some(holders::opening(
+        profile.census.as_ref()?,
+        profile.processes.first().map(|it| it.pid).filter(|pid| *pid != 0),
+    ))
 }
 
 /// The finding with the note that limits it, or what takes its place.
@@ -75,6 +85,7 @@ fn finding(profile: &Profile) -> String {
                 .kind
                 .filter(|kind| *kind != Kind::InUse)
                 .map(|kind| format!(" It is {}.", kind.meaning()));
+            let kind = kind.or(top.held_by.as_ref().map(|path| format!(" It is held by {path}.")));
             let largest = format!(
                 "{part} {what} from {}{}{}.{}",
                 origin_with_processes(top),
@@ -147,14 +158,15 @@ fn leaks(profile: &Profile, top: &Site) -> Option<String> {
         None => {
             top.checked.unreachable_bytes?;
             format!(
-                "Something still points to every block that was checked{}, as in a cache. Most comes from {}{}.",
+                "Something still points to every block that was checked{}, as in a cache. Most comes from {}{}{}.",
                 if profile.suppressed.as_ref().is_some_and(|gone| gone.stacks > 0) {
                     " and not suppressed"
                 } else {
                     ""
                 },
                 origin_with_processes(top),
-                outlook(profile, top)
+                outlook(profile, top),
+                top.held_by.as_ref().map(|path| format!(", and is held by {path}")).unwrap_or_default()
             )
         }
     })

@@ -91,6 +91,13 @@ pub fn caveats(profile: &Profile) -> Vec<String> {
 
 /// What the figures mean, what the trace could not see, and what it cost.
 pub fn remarks(profile: &Profile) -> Vec<String> {
+    if let Some(holdings) = &profile.census {
+        let what = if holdings.reading.base_unix_ms.is_some() { "growth since the base" } else { "size" };
+        let meaning = format!(
+            "Each stack is the path to a holder, from its variable on, and has that holder's {what}."
+        );
+        return [vec![meaning], crate::holders::omissions(&holdings.reading)].concat();
+    }
     let metric = profile.view.ranked_by;
     let mut lines = ending::remarks(profile);
     let mut calls = profile.totals.alloc_count;
@@ -154,6 +161,9 @@ pub fn cost(profile: &Profile) -> Option<String> {
 
 /// Every figure of the whole trace, and its losses.
 pub fn total(profile: &Profile) -> String {
+    if let Some(holdings) = &profile.census {
+        return format!("Total: {} in objects.", bytes(holdings.reading.heap_bytes));
+    }
     let figures = Figures::whole(profile);
     let live = if profile.method.tracked_frees { format!("{}; ", figures.live()) } else { String::new() };
     let (events, stacks) =

@@ -19,6 +19,7 @@ pub fn checks(site: &Site) -> Option<String> {
     facts.extend(
         site.kind.filter(|kind| *kind != Kind::InUse).map(|kind| format!("it is {}", kind.meaning())),
     );
+    facts.extend(site.held_by.as_ref().map(|path| format!("held by {path}")));
     facts.extend(site.checked.unreachable_count.zip(site.checked.unreachable_bytes).map(|figures| {
         match figures {
             (0, _) => "something still points to every block".into(),

@@ -4,11 +4,13 @@ mod causes;
 mod screen;
 mod steps;
 mod summary;
+mod variables;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use heaptrace_profile::diagnosis::NOTICEABLE;
+use heaptrace_profile::holders::Holdings;
 use heaptrace_profile::reading::{Backing, Known, Reading, Readings};
 use heaptrace_profile::{Access, Heap, Kind, MemoryChange, Profile};
 
@@ -26,6 +28,9 @@ pub struct Evidence<'a> {
     pub access: &'a Access,
     pub pages: Option<&'a Profile>,
     pub blocks: Option<&'a Profile>,
+    pub holdings: Option<&'a Holdings>,
+    /// Their growth is since an earlier report, and not over the watch.
+    pub has_base: bool,
 }
 
 impl Evidence<'_> {

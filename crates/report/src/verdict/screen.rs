@@ -4,9 +4,11 @@ use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Cause, Profile, Verdict};
 
 use crate::kinds::Named;
-use crate::resident;
 use crate::table::{MemoryTable, change};
 use crate::words::{self, rate, time};
+use crate::{holders, resident};
+
+const HOLDERS: usize = 3;
 
 /// How much there is, and how fast it grows.
 pub fn headline(profile: &Profile, verdict: &Verdict) -> String {
@@ -56,9 +58,10 @@ pub fn lines(profile: &Profile, verdict: &Verdict, remarks: Vec<String>) -> Vec<
     };
     let sections = [
         resident::tables(profile).iter().flat_map(MemoryTable::lines).collect(),
+        titled("Holders", holders::lines(&verdict.holdings, HOLDERS)),
         titled("Code", code),
         titled("Next", verdict.next_steps.iter().map(|step| format!("  {step}")).collect()),
-        remarks,
+        [holders::omissions(&verdict.holdings.reading), remarks].concat(),
     ];
     sections
         .into_iter()

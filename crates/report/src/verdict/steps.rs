@@ -38,6 +38,7 @@ impl Evidence<'_> {
                 return Vec::from_iter(self.heap().map(|heap| self.step_for_heap(pid, heap)));
             }
             Kind::Steady | Kind::Sockets | Kind::Kernel | Kind::Processes | Kind::Swap => return Vec::new(),
+            Kind::Garbage => "Look for a gc.disable() or a high gc.set_threshold(). Call gc.collect() now and then, or break the cycles.".into(),
             Kind::Stacks => match reading.split.ended_stacks as u64 {
                 ended if ended > CACHED_STACKS.max(reading.threads) => format!(
                     "Look for threads that are never joined or detached: {ended} have ended and left their stacks."

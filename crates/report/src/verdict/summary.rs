@@ -4,18 +4,22 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use heaptrace_profile::diagnosis::{Count, Course, Diagnosis, MUCH, Measurements, diagnose};
+use heaptrace_profile::holders::Holder;
 use heaptrace_profile::units::{bytes, count};
-use heaptrace_profile::{Kind, MemoryPoint, Profile, Verdict};
+use heaptrace_profile::{Kind, MemoryPoint, Profile, Site, Verdict};
 
 use super::Evidence;
 use super::causes::{self, Found};
+use super::screen::author;
 use crate::kinds::Named;
 use crate::table::change;
 use crate::words::{share, time};
 
 /// A verdict as it is put together.
 #[derive(Default)]
-struct Draft {
+struct Draft<'a> {
+    /// The holder whose growth is the answer.
+    holder: Option<&'a Holder>,
     sentences: Vec<String>,
     steps: Vec<String>,
     found: Vec<Found>,
@@ -36,11 +40,28 @@ impl Evidence<'_> {
         growing.retain(|it| measured.is_net_growth(it.cause.bytes));
         let diagnosis = diagnose(&measured);
         let is_plain = matches!(diagnosis.course, Course::Grows | Course::FillsFreeMemory);
-        let Draft { sentences, mut steps, found } = if is_plain {
-            self.growth(&diagnosis)
-        } else {
-            self.quiet(&diagnosis, &measured.counts, growing)
+        let naming = self.naming(&diagnosis);
+        let mut draft = Draft {
+            holder: naming.grown.filter(|_| !self.has_base),
+            sentences: Vec::from_iter(naming.before),
+            ..Draft::default()
         };
+        draft.steps.extend(
+            naming
+                .kind
+                .filter(|kind| *kind == Kind::Garbage)
+                .into_iter()
+                .flat_map(|kind| self.steps(kind, None)),
+        );
+        if is_plain {
+            self.growth(&mut draft, &diagnosis);
+        } else {
+            self.quiet(&mut draft, &diagnosis, &measured.counts, growing);
+        }
+        let Draft { mut sentences, mut steps, found, .. } = draft;
+        sentences.extend(naming.after);
+        let mut holdings = self.holdings.cloned().unwrap_or_default();
+        holdings.rank(naming.is_by_growth);
         let mut seen = BTreeSet::new();
         steps.retain(|step| seen.insert(step.clone()));
         let is_touched = |profile: &Profile| {
@@ -57,19 +78,20 @@ impl Evidence<'_> {
         let per_second = |amount: u64| amount as f64 / self.elapsed.as_secs_f64();
         let verdict = Verdict {
             pid: self.pid,
-            kind: diagnosis.kind,
+            kind: naming.kind.unwrap_or(diagnosis.kind),
             summary: sentences.join(" "),
             next_steps: steps,
             bytes_per_second: if has_rate { per_second(self.memory.growth()) } else { 0.0 },
             sure_from_bytes_per_second: per_second(diagnosis.least),
             counts: measured.counts.iter().map(|it| (key(it.kind), [it.start, it.end])).collect(),
             causes: found.into_iter().map(|it| it.cause).collect(),
+            holdings,
         };
         (verdict, is_of_blocks)
     }
 
-    fn growth(&self, diagnosis: &Diagnosis) -> Draft {
-        let (mut draft, growth) = (Draft::default(), self.memory.growth());
+    fn growth(&self, draft: &mut Draft, diagnosis: &Diagnosis) {
+        let growth = self.memory.growth();
         for (rank, &(kind, amount)) in diagnosis.parts.iter().enumerate() {
             let mut found = self.causes(kind, amount);
             found.retain(|it| it.cause.bytes >= amount / 20);
@@ -79,8 +101,10 @@ impl Evidence<'_> {
                 0 => format!("{} of the growth", share(amount, growth)),
                 _ => format!("Another {}", bytes(amount)),
             };
-            let is_touch = kind == Kind::InUse && found.first().is_some_and(|it| it.cause.first_touch);
-            self.add_part(&mut draft, &lead, (kind, amount), found);
+            let is_touch = kind == Kind::InUse
+                && draft.holder.is_none_or(|it| it.is_unnamed)
+                && found.first().is_some_and(|it| it.cause.first_touch);
+            self.add_part(draft, &lead, (kind, amount), found);
             draft.sentences.extend(is_touch.then(|| "Other code may be what keeps it; --fast tells.".into()));
             if let Some(new) =
                 self.memory.new_shared_bytes.filter(|new| kind == Kind::Shared && *new < amount / 2)
@@ -93,12 +117,27 @@ impl Evidence<'_> {
         }
         let mut others = diagnosis.counts.clone();
         others.retain(|it| diagnosis.parts.iter().all(|(kind, _)| *kind != it.kind));
-        self.add_counts(&mut draft, "Meanwhile its", &others);
-        draft
+        self.add_counts(draft, "Meanwhile its", &others);
     }
 
     fn add_part(&self, draft: &mut Draft, lead: &str, (kind, amount): (Kind, u64), found: Vec<Found>) {
-        let by = found.first().map(|it| it.by(amount)).unwrap_or_default();
+        let mut is_clear = true;
+        if let Some(holder) = draft.holder.filter(|it| !it.is_unnamed && self.has_objects(kind)) {
+            let held = |site: &Site| site.held_by.as_ref() == Some(&holder.path);
+            let mut allocated = self.blocks.map(|it| causes::of(it, kind, held).0).unwrap_or_default();
+            let is_named = |new: &Found| {
+                draft.found.iter().any(|it| it.cause.caller == new.cause.caller && !it.cause.first_touch)
+            };
+            allocated.retain(|it| it.cause.bytes >= holder.amount.figure(true) / 100 && !is_named(it));
+            let is_touch = found.first().is_none_or(|it| it.cause.first_touch);
+            // Any line may be the first to touch a page that the holder's objects then fill.
+            is_clear =
+                !is_touch || found.get(1).is_none_or(|next| next.cause.bytes < found[0].cause.bytes / 3);
+            if !is_clear && !allocated.is_empty() && draft.found.is_empty() {
+                draft.sentences.push(format!("The trace saw some of that {}.", author(&allocated[0].cause)));
+            }
+        }
+        let by = found.first().filter(|_| is_clear).map(|it| it.by(amount)).unwrap_or_default();
         draft.sentences.push(format!("{lead} is {}{by}.", self.meaning(kind)));
         draft.steps.extend(self.steps(kind, found.first().map(|it| &it.cause)));
         draft.found.extend(found);
@@ -118,9 +157,8 @@ impl Evidence<'_> {
     }
 
     /// `growing` are the callers that keep more and more blocks.
-    fn quiet(&self, diagnosis: &Diagnosis, counts: &[Count], growing: Vec<Found>) -> Draft {
-        let mut draft = Draft::default();
-        self.add_counts(&mut draft, "Its", &diagnosis.counts);
+    fn quiet(&self, draft: &mut Draft, diagnosis: &Diagnosis, counts: &[Count], growing: Vec<Found>) {
+        self.add_counts(draft, "Its", &diagnosis.counts);
         let blind_spot = format!(
             "a watch of {} can miss growth under {}, or growth that comes in bursts.",
             time(self.elapsed.as_millis() as u64),
@@ -132,7 +170,7 @@ impl Evidence<'_> {
             let amount = amount.max(found.first().map_or(0, |it| it.cause.bytes));
             let lead =
                 format!("It grows slowly, by {}: {} more", hourly(amount, self.elapsed), bytes(amount));
-            self.add_part(&mut draft, &lead, (kind, amount), found);
+            self.add_part(draft, &lead, (kind, amount), found);
         } else if !diagnosis.counts.is_empty() {
             draft.sentences.push(format!("In resident memory, {blind_spot}"));
         } else {
@@ -159,7 +197,13 @@ impl Evidence<'_> {
                 "To be sure of growth down to {rate}, watch for longer: heaptrace why -p {pid} --duration {word}"
             ));
         }
-        draft
+        if !self.has_base && self.holdings.is_some_and(|it| it.reading.processes > 0) {
+            let pid = self.pid;
+            draft.steps.extend([
+                format!("Or leave nothing running, and save the holders now: heaptrace why -p {pid} --duration 1s -o before.json"),
+                format!("Hours later, see which has grown: heaptrace why -p {pid} --base before.json"),
+            ]);
+        }
     }
 
     /// The start of a sentence.

@@ -17,8 +17,24 @@ const LONGEST_LOOK: Duration = Duration::from_secs(2);
 #[derive(Default)]
 pub struct Checks {
     pub resident: bool,
+    /// Some live blocks of each site, by which to find their holder.
+    pub samples: bool,
     /// With `--check-leaks`.
     pub leaks: Option<UncheckedReasons>,
+}
+
+/// Gives each of `sites`, by their numbers, an even choice of its blocks that were born by `born_by_ms`.
+pub(super) fn sample_blocks(process: &Process, born_by_ms: Option<u64>, sites: &mut [Site]) {
+    const SAMPLES: u64 = 32;
+    let mut seen = vec![0; sites.len()];
+    for (start, block) in
+        process.ledger.placed_blocks().filter(|(_, block)| Some(block.born_ms()) <= born_by_ms)
+    {
+        let (site, seen) = (&mut sites[block.site as usize], &mut seen[block.site as usize]);
+        let is_chosen = *seen % site.totals.live_count.unwrap_or(0).div_ceil(SAMPLES).max(1) == 0;
+        site.samples.extend(is_chosen.then(|| start..start.saturating_add(block.size())));
+        *seen += 1;
+    }
 }
 
 impl Recording {

@@ -179,6 +179,9 @@ impl Recording {
         if checks.resident && self.settings.track_free {
             self.check_residency(process, born_by_ms, begun, &mut sites);
         }
+        if checks.samples && self.settings.measure == Measure::Blocks && process.exited_ns.is_none() {
+            super::residency::sample_blocks(process, born_by_ms, &mut sites);
+        }
         let mut listed = vec![None; sites.len()];
         for (number, (figures, site)) in ledger.sites().iter().zip(sites).enumerate() {
             if figures.allocated == Amount::default() {

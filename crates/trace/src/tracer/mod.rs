@@ -33,7 +33,7 @@ pub use self::resident::Detail;
 pub use self::start::find;
 pub use crate::probe::allocator::Pool;
 pub use crate::probe::{PoolFunction, ReturnProbe};
-use crate::recording::{Checks, UncheckedReasons};
+use crate::recording::Checks;
 use crate::source::OffSwitch;
 pub use crate::source::bpf::host::Unavailable;
 use crate::source::drain::Drain;
@@ -141,18 +141,18 @@ impl Tracer {
 
     /// Everything so far, unranked. Blocks younger than `min_age` do not count as live.
     pub async fn profile_with(&self, min_age: Duration, detail: Detail) -> Result<Profile> {
-        self.checked_profile(min_age, detail, None).await
+        self.checked_profile(min_age, detail, Checks::default()).await
     }
 
-    /// The same, with what the checks for leaks have found if there are `leaks`.
+    /// The same, with further checks.
     pub async fn checked_profile(
         &self,
         min_age: Duration,
         detail: Detail,
-        leaks: Option<UncheckedReasons>,
+        checks: Checks,
     ) -> Result<Profile> {
         let (start, checks) =
-            (self.resident().clone(), Checks { resident: !matches!(detail, Detail::Totals), leaks });
+            (self.resident().clone(), Checks { resident: !matches!(detail, Detail::Totals), ..checks });
         start.join(detail, self.traced_profile(min_age, checks)).await
     }
 

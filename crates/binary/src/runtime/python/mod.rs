@@ -2,6 +2,7 @@
 
 mod code;
 mod lines;
+mod objects;
 mod tables;
 mod versions;
 
@@ -16,6 +17,7 @@ use heaptrace_os::procfs::Proc;
 use heaptrace_profile::Note;
 
 pub use self::code::{CodeObjects, Group};
+pub use self::objects::ObjectLayout;
 use crate::symbols::elf;
 use crate::unwind::Table;
 
@@ -54,6 +56,10 @@ impl Python {
             Err(build) => return Some(Err(Note::UnknownPython { file: module.path.clone(), build })),
         };
         Some(Ok(Self { minor, layout, interpreters, evaluator: OnceLock::new(), symbols }))
+    }
+
+    pub fn object_layout(&self) -> ObjectLayout {
+        objects::of(self.minor)
     }
 
     /// An address by which to tell where the file is loaded.

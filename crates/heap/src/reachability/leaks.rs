@@ -10,8 +10,8 @@ use super::Reading;
 use super::blocks::Blocks;
 use super::contents::Contents;
 use super::graph::Graph;
+use super::unreachable::unreachable;
 use crate::Progress;
-use crate::census::{self, Unreachable};
 
 impl Reading {
     /// For an allocator whose heap cannot be walked: the blocks, in order, are those that a trace has seen. Any mapping
@@ -29,13 +29,13 @@ impl Reading {
     /// `is_final` says that the process can make no more blocks.
     pub fn leaks(self, is_final: bool) -> Leaks {
         let Self { blocks, contents: Contents { objects, lists, .. }, roots, faults, .. } = self;
-        let Unreachable { addresses, references, unread } =
-            census::unreachable(Graph { roots: roots.unnamed(), objects, blocks: &blocks, lists });
+        let graph = Graph { roots: roots.unnamed(), blocks: &blocks, lists };
+        let ((addresses, pointers), unread) = (unreachable(&graph, &objects.table), objects.unread);
         let doubt = faults.into_iter().next().or_else(|| {
             let unread = (unread > 0).then(|| units::bytes(unread))?;
             Some(format!("{unread} of memory could not be read, so what it points to looks unreachable."))
         });
         let block_at = Box::new(move |address| Some(blocks.range(blocks.find(address)?.object()).start));
-        Leaks { addresses, pointers: references, doubt, is_final, block_at }
+        Leaks { addresses, pointers, doubt, is_final, block_at }
     }
 }

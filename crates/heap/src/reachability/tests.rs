@@ -1,6 +1,6 @@
 use heaptrace_os::core_file::sample::{Sample, input};
 use heaptrace_os::core_file::{Core, Search};
-use heaptrace_profile::census::{Holder, Source, Tally};
+use heaptrace_profile::census::{Chain, Source, Tally};
 use heaptrace_profile::testing::seeded;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -64,7 +64,7 @@ proptest! {
         let Tally { count, unreachable_count, interior_count, .. } = census.totals;
         prop_assert_eq!((count, count - unreachable_count, interior_count), (pointers.len() as u64, any, any - direct));
         for group in &census.types {
-            let sum = |holders: &[Holder]| holders.iter().map(|holder| holder.count).sum::<u64>();
+            let sum = |holders: &[Chain]| holders.iter().map(|holder| holder.count).sum::<u64>();
             prop_assert_eq!(sum(&group.lost_with), group.tally.unreachable_count);
             prop_assert_eq!(sum(&group.holders) + group.tally.unreachable_count, group.tally.count);
         }

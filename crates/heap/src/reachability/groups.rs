@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use heaptrace_profile::census::{Group, Kind};
+use heaptrace_profile::census::{EXAMPLES, Group, Kind};
 use heaptrace_profile::units;
 
 use super::signature::Bucket;
 use crate::Names;
-use crate::census::EXAMPLES;
 use crate::names::Vtable;
 
 /// A size that holds less than this share of the heap is merged with its neighbours, up to the next

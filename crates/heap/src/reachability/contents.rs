@@ -11,15 +11,15 @@ use heaptrace_os::own::cache::prefer_huge_pages;
 use heaptrace_profile::census::Kind;
 
 use super::blocks::Blocks;
-use super::lists::{ListWriter, Lists, PART};
+use super::graph::{Object, Objects};
+use super::lists::{Edge, ListWriter, Lists, PART};
 use super::signature::{Bucket, Classifier};
 use crate::Names;
-use crate::census::{Edge, Object, Objects};
 use crate::work::{PIECE, Progress, each_chosen, each_word, in_parallel, lock};
 
 pub(super) struct Contents {
     /// Their tags are indexes into `buckets`. They have no types yet.
-    pub objects: Objects<u32>,
+    pub objects: Objects,
     pub lists: Lists,
     pub buckets: Vec<Bucket>,
 }
@@ -31,7 +31,7 @@ pub(super) fn read(
     progress: &Progress,
 ) -> Result<Contents> {
     // SAFETY: an object is two numbers, and zero is valid for both. The threads fault in the pages as they fill them.
-    let mut table = unsafe { Box::<[Object<u32>]>::new_zeroed_slice(blocks.len()).assume_init() }.into_vec();
+    let mut table = unsafe { Box::<[Object]>::new_zeroed_slice(blocks.len()).assume_init() }.into_vec();
     prefer_huge_pages(&mut table);
     let parts: Vec<_> = table.chunks_mut(PART).map(|table| Mutex::new((table, Box::default()))).collect();
     progress.begin("reading blocks", parts.len() as u64);
@@ -111,7 +111,7 @@ impl<'a> Reader<'a> {
     }
 
     /// Fills in the entries of the blocks from number `first` on.
-    fn read(&mut self, first: usize, table: &mut [Object<u32>], classifier: &mut Classifier) -> Option<()> {
+    fn read(&mut self, first: usize, table: &mut [Object], classifier: &mut Classifier) -> Option<()> {
         self.ranges.clear();
         self.blocks.each(first..first + table.len(), |_, range| self.ranges.push(range));
         let mut done = 0;
@@ -155,7 +155,7 @@ impl<'a> Reader<'a> {
                 let signature =
                     classifier.classify(block, if starts_with_pointer { &[] } else { head }, content);
                 let tag = classifier.count(signature, block.start, head);
-                table[done] = Object { tag, handle: self.lists.close()? };
+                table[done] = Object { tag, link: self.lists.close()? };
                 done += 1;
             }
         }

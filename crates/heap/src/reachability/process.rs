@@ -21,11 +21,10 @@ const MOST_STOPS: usize = 5;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
-    pub stop: bool,
     /// Of all the stops together.
     pub max_pause: Option<Duration>,
-    /// A copy may be taken, if there is room for it.
-    pub copy: bool,
+    /// A copy of up to this size may be taken, if there is room for it.
+    pub most_copied: Option<u64>,
 }
 
 /// A census for which all is done that can be done while the process runs.
@@ -34,8 +33,7 @@ pub struct ProcessCensus {
     process: LiveProcess,
     options: Options,
     method: Method,
-    /// `None` if no stop was asked for.
-    expected_pause: Option<Duration>,
+    expected_pause: Duration,
     /// So far.
     paused: Duration,
     /// Listing every descriptor takes a while, so it is done during the stop only if that has no limit.
@@ -52,9 +50,9 @@ enum Method {
 impl Method {
     /// The census's own tables can take most of the heap's size again, so a copy gets half of what is left.
     fn choose(size: u64, options: Options) -> Self {
-        if !options.copy {
+        let Some(most_copied) = options.most_copied else {
             return Self::InPlace("--no-copy was given".into());
-        }
+        };
         // The process may grow before it is stopped.
         let (capacity, available) = (size + size / 8, available_bytes());
         let wanted = units::bytes(size);
@@ -63,6 +61,9 @@ impl Method {
             return Self::InPlace(format!(
                 "a copy of {wanted} is too much for the {available} that is available"
             ));
+        }
+        if size > most_copied {
+            return Self::InPlace(format!("a copy of {wanted} is taken only with --max-pause"));
         }
         match MemoryCopy::with_capacity(capacity) {
             Ok(copy) => Self::Copy { copy, size, most: available / 2 },
@@ -76,9 +77,7 @@ impl ProcessCensus {
     pub fn prepare(pid: u32, options: Options, progress: &Progress) -> Result<Self> {
         let mut process = LiveProcess::open(pid)?;
         crate::glibc::Heap::check(&process)?;
-        if options.stop {
-            process.check_stoppable()?;
-        }
+        process.check_stoppable()?;
         let begun = Instant::now();
         process.refresh()?;
         let to_stop = begun.elapsed() + TO_STOP_A_THREAD * process.threads().len() as u32;
@@ -89,17 +88,16 @@ impl ProcessCensus {
         let to_read = match &mut method {
             Method::Copy { copy, .. } => {
                 copy.fill(&process, pieces, progress)?;
-                if options.stop { to_list + copy.time_to_refill(&process, progress)? } else { Duration::ZERO }
+                to_list + copy.time_to_refill(&process, progress)?
             }
-            Method::InPlace(_) if options.stop => {
+            Method::InPlace(_) => {
                 let begun = Instant::now();
                 // What the running process spoils here, the real reading may still get.
                 let _ = Reading::take(&process, progress);
                 begun.elapsed()
             }
-            Method::InPlace(_) => Duration::ZERO,
         };
-        let expected_pause = options.stop.then_some((to_stop + to_read).max(Duration::from_millis(1)));
+        let expected_pause = (to_stop + to_read).max(Duration::from_millis(1));
         Ok(Self {
             pid,
             process,
@@ -113,7 +111,7 @@ impl ProcessCensus {
 
     /// The expected pause, if the process will be stopped.
     fn planned_pause(&self) -> Option<Duration> {
-        self.expected_pause.filter(|pause| self.options.max_pause.is_none_or(|limit| *pause <= limit))
+        Some(self.expected_pause).filter(|pause| self.options.max_pause.is_none_or(|limit| *pause <= limit))
     }
 
     /// A sentence on the pause to come, if there is one.
@@ -129,35 +127,26 @@ impl ProcessCensus {
         }
     }
 
-    /// A process that cannot be held still for long enough is read as it runs, and a warning says why.
-    pub fn take(mut self, progress: &Progress) -> Result<Census> {
-        let still = self.expected_pause.map(|expected| self.read_still(expected, progress)).transpose()?;
-        let census = match still {
-            Some(Ok(reading)) => {
-                let mut census = reading.census(&self.process, progress);
-                census.warnings.splice(..0, self.missing_registers().map(Warning::NotSearched));
-                census
-            }
-            obstacle => {
-                self.process.watch()?;
-                self.process.read_layout()?;
-                let in_place = self.read(progress)?;
-                let mut census = self.finish(in_place, progress)?.census(&self.process, progress);
-                let obstacle = obstacle.and_then(Result::err).map(Warning::StopFailed);
-                census.warnings.retain(|warning| *warning != Warning::NoRegisters);
-                census.warnings.splice(..0, obstacle.into_iter().chain([Warning::NotStopped]));
-                Census { approximate: true, ..census }
-            }
-        };
+    /// The pause that was announced, and the real one.
+    pub fn pauses(&self) -> [Option<Duration>; 2] {
+        [self.planned_pause(), Some(self.paused).filter(|pause| !pause.is_zero())]
+    }
+
+    /// Or else why the process cannot be held still for long enough.
+    pub fn take(&mut self, progress: &Progress) -> Result<Result<Census, String>> {
+        let census = self.read_still(progress)?.map(|reading| {
+            let (mut census, [expected_pause, pause]) =
+                (reading.census(&self.process, progress), self.pauses());
+            census.warnings.splice(..0, self.missing_registers().map(Warning::NotSearched));
+            Census { expected_pause, pause, ..census }
+        });
         ensure!(!self.process.has_exited(), "process {} exited before its types could be named", self.pid);
-        let pause = Some(self.paused).filter(|pause| !pause.is_zero());
-        Ok(Census { expected_pause: self.planned_pause(), pause, ..census })
+        Ok(census)
     }
 
     /// Fails rather than call a block leaked that may not be.
     pub fn take_leaks(mut self, progress: &Progress) -> Result<Leaks> {
-        let expected = self.expected_pause.context("the check needs a stop")?;
-        let leaks = self.read_still(expected, progress)?.map_err(|why| anyhow!(why))?.leaks(false);
+        let leaks = self.read_still(progress)?.map_err(|why| anyhow!(why))?.leaks(false);
         ensure!(!self.process.has_exited(), "it exited during the check");
         match self.missing_registers().filter(|_| !leaks.addresses.is_empty()) {
             Some(threads) => Err(anyhow!("a block may be held only in {threads}")),
@@ -176,8 +165,8 @@ impl ProcessCensus {
     }
 
     /// The memory at one moment, or else why it cannot be had.
-    fn read_still(&mut self, expected: Duration, progress: &Progress) -> Result<Result<Reading, String>> {
-        let limit = self.options.max_pause;
+    fn read_still(&mut self, progress: &Progress) -> Result<Result<Reading, String>> {
+        let (expected, limit) = (self.expected_pause, self.options.max_pause);
         let too_long = |what: String| {
             Ok(Err(format!(
                 "{what}, and --max-pause is {}; allow more for exact figures",

@@ -1,6 +1,25 @@
 //! The pointers between blocks. A block has a link of four bytes: no edge, its only edge, or where its list of edges is.
 
-use crate::census::Edge;
+/// A pointer: the number of its block, and whether it points past the block's start.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Edge(u32);
+
+impl Edge {
+    #[inline]
+    pub fn new(object: usize, interior: bool) -> Self {
+        Self((object as u32) << 1 | u32::from(interior))
+    }
+
+    #[inline]
+    pub fn object(self) -> usize {
+        (self.0 >> 1) as usize
+    }
+
+    #[inline]
+    pub fn is_interior(self) -> bool {
+        self.0 & 1 != 0
+    }
+}
 
 /// The blocks whose longer lists of edges are stored together.
 pub(super) const PART: usize = 1024;

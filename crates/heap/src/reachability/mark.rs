@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 
 use heaptrace_os::own::cache::prefetch;
 
+use super::graph::{Graph, Object};
+use super::lists::{Edge, NO_EDGE};
 use super::paths::{Path, Paths, Reach, Start};
-use super::{Edge, Heap, Object};
 use crate::Progress;
 
 /// The tag holds a path, no longer a type.
@@ -16,41 +17,40 @@ const BATCH: usize = 128;
 const AHEAD: usize = 16;
 const RECENT: usize = 1024;
 
-/// A mark, the field that is followed from there, and the tag that is found.
-type Step<Field> = (u32, Field, u32);
+/// A mark, and the tag that is found from there.
+type Step = (u32, u32);
 
-struct Marker<'a, H: Heap> {
-    heap: &'a H,
-    table: &'a mut [Object<H::Handle>],
+struct Marker<'a> {
+    graph: &'a Graph<'a>,
+    table: &'a mut [Object],
     type_of: &'a [u32],
-    paths: Paths<H::Field>,
+    paths: Paths,
     /// The kind of search that is running.
     reach: Reach,
     /// Answers of [`Paths::extend`] in this search, as marks.
-    recent: Vec<(Step<H::Field>, u32)>,
+    recent: Vec<(Step, u32)>,
     /// Edges to follow, each with the mark of the object that it leaves.
-    pending: Vec<(Edge, H::Field, u32)>,
+    pending: Vec<(Edge, u32)>,
     /// Marked objects whose edges are still to be followed, with their entries to spare a cache miss.
-    queue: VecDeque<(u32, Object<H::Handle>)>,
+    queue: VecDeque<(u32, Object)>,
     marked: usize,
     /// A search for direct pointers passed by an interior one.
     skipped: bool,
-    unread: u64,
     progress: &'a Progress,
     /// How many marks the progress shows.
     shown: usize,
 }
 
-impl<H: Heap> Marker<'_, H> {
+impl Marker<'_> {
     fn begin(&mut self, reach: Reach) {
         self.reach = reach;
         self.recent = vec![Default::default(); RECENT];
     }
 
     #[inline(always)]
-    fn follow(&mut self, edge: Edge, field: H::Field, from: u32) {
+    fn follow(&mut self, edge: Edge, from: u32) {
         prefetch(self.table.as_ptr().wrapping_add(edge.object()));
-        self.pending.push((edge, field, from));
+        self.pending.push((edge, from));
         if self.pending.len() == 4 * BATCH {
             self.flush();
         }
@@ -58,7 +58,7 @@ impl<H: Heap> Marker<'_, H> {
 
     fn flush(&mut self) {
         for index in 0..self.pending.len() {
-            let (edge, field, from) = self.pending[index];
+            let (edge, from) = self.pending[index];
             let tag = self.table[edge.object()].tag;
             if tag & MARKED != 0 {
                 continue;
@@ -68,9 +68,9 @@ impl<H: Heap> Marker<'_, H> {
                 continue;
             }
             let recent = &mut self.recent[from.wrapping_mul(37).wrapping_add(tag) as usize % RECENT];
-            if recent.0 != (from, field, tag) {
-                let path = self.paths.extend(from & !MARKED, field, self.type_of[tag as usize], self.reach);
-                *recent = ((from, field, tag), MARKED | path);
+            if recent.0 != (from, tag) {
+                let path = self.paths.extend(from & !MARKED, self.type_of[tag as usize], self.reach);
+                *recent = ((from, tag), MARKED | path);
             }
             let mark = recent.1;
             self.set(edge.object(), mark);
@@ -84,7 +84,7 @@ impl<H: Heap> Marker<'_, H> {
         let object = Object { tag: mark, ..self.table[number] };
         self.table[number].tag = mark;
         self.marked += 1;
-        if !H::is_leaf(object.handle) {
+        if object.link != NO_EDGE {
             self.queue.push_back((number as u32, object));
         }
     }
@@ -104,15 +104,14 @@ impl<H: Heap> Marker<'_, H> {
 
     /// Breadth first, which finds the shortest chains.
     fn drain(&mut self) {
-        let heap = self.heap;
+        let lists = &self.graph.lists;
         while !self.queue.is_empty() {
             for _ in 0..BATCH {
                 if let Some(&(number, object)) = self.queue.get(AHEAD) {
-                    heap.prefetch(number as usize, object.handle);
+                    lists.prefetch(number as usize, object.link);
                 }
-                let Some((number, Object { tag, handle })) = self.queue.pop_front() else { break };
-                self.unread +=
-                    heap.references(number as usize, handle, |edge, field| self.follow(edge, field, tag));
+                let Some((number, Object { tag, link })) = self.queue.pop_front() else { break };
+                lists.follow(number as usize, link, |edge| self.follow(edge, tag));
             }
             self.flush();
             if self.marked - self.shown > 1 << 16 {
@@ -124,7 +123,7 @@ impl<H: Heap> Marker<'_, H> {
 
     /// One rank after another, so that a global gets the credit before a passing stack frame.
     fn search(&mut self) {
-        let (roots, any) = (self.heap.roots(), self.reach != Reach::Direct);
+        let (roots, any) = (&self.graph.roots, self.reach != Reach::Direct);
         for (number, root) in roots.iter().enumerate() {
             let mut last = None;
             for edge in root.edges.iter().filter(|edge| any || !edge.is_interior()) {
@@ -138,11 +137,11 @@ impl<H: Heap> Marker<'_, H> {
 
     fn follow_interior_pointers(&mut self) {
         for number in 0..self.table.len() {
-            let Object { tag, handle } = self.table[number];
+            let Object { tag, link } = self.table[number];
             if tag & MARKED != 0 {
-                self.heap.references(number, handle, |edge, field| {
+                self.graph.lists.follow(number, link, |edge| {
                     if edge.is_interior() {
-                        self.follow(edge, field, tag);
+                        self.follow(edge, tag);
                     }
                 });
             }
@@ -152,12 +151,12 @@ impl<H: Heap> Marker<'_, H> {
     }
 
     fn mark_unreachable(&mut self) {
-        let add = |word, object: &Object<_>| word << 1 | u64::from(object.tag & MARKED == 0);
+        let add = |word, object: &Object| word << 1 | u64::from(object.tag & MARKED == 0);
         let lost: Vec<u64> = self.table.chunks(64).map(|objects| objects.iter().rev().fold(0, add)).collect();
         let mut heads = lost.clone();
         for number in ones(&lost) {
-            let clear = |edge: Edge, _| heads[edge.object() / 64] &= !(1 << (edge.object() % 64));
-            self.heap.references(number, self.table[number].handle, clear);
+            let clear = |edge: Edge| heads[edge.object() / 64] &= !(1 << (edge.object() % 64));
+            self.graph.lists.follow(number, self.table[number].link, clear);
         }
         for (start, objects, at_once) in [(Start::Nothing, heads, BATCH), (Start::Cycle, lost, 1)] {
             let mut last = None;
@@ -183,19 +182,13 @@ fn ones(words: &[u64]) -> impl Iterator<Item = usize> {
     })
 }
 
-/// Turns each tag into [`MARKED`] and an index into the paths that are returned. Also returns how many bytes of the
-/// objects could not be read.
-pub(super) fn mark<H: Heap>(
-    heap: &H,
-    table: &mut [Object<H::Handle>],
-    type_of: &[u32],
-    progress: &Progress,
-) -> (Vec<Path<H::Field>>, u64) {
+/// Turns each tag into [`MARKED`] and an index into the paths that are returned.
+pub(super) fn mark(graph: &Graph, table: &mut [Object], type_of: &[u32], progress: &Progress) -> Vec<Path> {
     progress.begin("following pointers", table.len() as u64);
-    let (paths, recent, pending, queue, marked, skipped, unread, shown) = Default::default();
+    let (paths, recent, pending, queue, marked, skipped, shown) = Default::default();
     let reach = Reach::Direct;
     let mut marker = Marker {
-        heap,
+        graph,
         table,
         type_of,
         paths,
@@ -205,7 +198,6 @@ pub(super) fn mark<H: Heap>(
         queue,
         marked,
         skipped,
-        unread,
         progress,
         shown,
     };
@@ -220,5 +212,5 @@ pub(super) fn mark<H: Heap>(
         marker.begin(Reach::Lost);
         marker.mark_unreachable();
     }
-    (marker.paths.all, marker.unread)
+    marker.paths.all
 }

@@ -1,0 +1,86 @@
+//! The references that are still to be followed in the bulk of a heap.
+//!
+//! Each page that is read out of turn costs a system call. So references that lead here and there, as from a hash table,
+//! wait in a compressed set for their path, and are then followed in the order of their addresses.
+
+use std::collections::BTreeMap;
+
+use roaring::RoaringTreemap;
+
+use super::paths::NodeId;
+use super::{Hint, Reference, Step};
+
+/// A reference to somewhere nearer than this to the last of its kind is followed at once.
+const NEAR: u64 = 64 << 10;
+/// A set costs some hundred bytes, so only a kind of reference that has come so often gets one.
+const FREQUENT: u32 = 64;
+const SHORT_STACK: usize = 1 << 12;
+const LONGEST_STACK: usize = 1 << 17;
+const RECENT: usize = 1 << 10;
+
+/// A reference, and the path of the object that holds it.
+#[derive(Clone, Copy)]
+pub(super) struct Item {
+    pub reference: Reference,
+    pub parent: NodeId,
+}
+
+type Kind = (NodeId, Step, Hint);
+
+#[derive(Clone, Copy, Default)]
+struct Recent {
+    kind: Kind,
+    last: u64,
+    times: u32,
+}
+
+pub(super) struct Frontier {
+    stack: Vec<Item>,
+    waiting: BTreeMap<Kind, RoaringTreemap>,
+    sweep: Option<(Kind, roaring::treemap::IntoIter)>,
+    recent: Box<[Recent; RECENT]>,
+}
+
+impl Frontier {
+    pub fn new() -> Self {
+        let recent = Box::new([Recent::default(); RECENT]);
+        Self { stack: Vec::new(), waiting: BTreeMap::new(), sweep: None, recent }
+    }
+
+    #[inline]
+    pub fn push(&mut self, item: Item) {
+        let Reference { address, hint, step, .. } = item.reference;
+        let kind = (item.parent, step, hint);
+        let index = std::hash::BuildHasher::hash_one(&foldhash::fast::FixedState::default(), kind);
+        let recent = &mut self.recent[index as usize % RECENT];
+        if recent.kind != kind {
+            *recent = Recent { kind, last: address, times: 0 };
+        }
+        let is_far = std::mem::replace(&mut recent.last, address).abs_diff(address) > NEAR;
+        recent.times = recent.times.saturating_add(1);
+        // One long list gives nothing to put in order.
+        let is_alone = self.stack.is_empty() && self.sweep.is_none() && self.waiting.is_empty();
+        let may_wait = recent.times > FREQUENT && !is_alone && (is_far || self.stack.len() >= SHORT_STACK);
+        if may_wait || self.stack.len() >= LONGEST_STACK {
+            self.waiting.entry(kind).or_default().insert(address >> 3);
+        } else {
+            self.stack.push(item);
+        }
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Item> {
+        self.stack.pop().or_else(|| {
+            loop {
+                if let Some(((parent, step, hint), addresses)) = &mut self.sweep
+                    && let Some(address) = addresses.next()
+                {
+                    let reference = Reference { slot: 0, address: address << 3, hint: *hint, step: *step };
+                    return Some(Item { reference, parent: *parent });
+                }
+                self.sweep = self.waiting.pop_first().map(|(kind, addresses)| (kind, addresses.into_iter()));
+                self.sweep.as_ref()?;
+            }
+        })
+    }
+}

@@ -1,0 +1,167 @@
+//! Reads words of a target through a small cache of pages.
+
+use anyhow::Result;
+use heaptrace_os::memory::{Machine, Memory};
+use memmap2::MmapMut;
+
+pub(crate) const PAGE: u64 = 4096;
+const LINES: usize = 2048;
+/// The most pages that one read brings. The kernel holds the target's map of its memory meanwhile.
+const LONGEST_RUN: u8 = 32;
+/// A run that ended longer ago, in misses, is not continued.
+const RECENT: u32 = 64;
+
+pub(crate) struct Reader<'a> {
+    pub memory: &'a dyn Memory,
+    pub machine: Machine,
+    /// The target may be running.
+    pub is_live: bool,
+    bytes: MmapMut,
+    lines: Box<[Line; LINES]>,
+    /// Lines of an earlier epoch are out of date.
+    epoch: u32,
+    misses: u32,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Line {
+    page: u64,
+    epoch: u32,
+    miss: u32,
+    /// How many pages came with it.
+    run: u8,
+    is_readable: bool,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(memory: &'a dyn Memory, is_live: bool) -> Result<Self> {
+        let (bytes, lines) = (MmapMut::map_anon(LINES * PAGE as usize)?, Box::new([Line::default(); LINES]));
+        Ok(Self { memory, machine: memory.machine(), is_live, bytes, lines, epoch: 1, misses: RECENT })
+    }
+
+    /// All that is read from now on is at least as new as this moment.
+    pub fn forget(&mut self) {
+        self.epoch += u32::from(self.is_live);
+    }
+
+    /// The same for one page.
+    pub fn forget_page(&mut self, address: u64) {
+        if self.is_live {
+            self.lines[(address / PAGE) as usize % LINES].epoch = 0;
+        }
+    }
+
+    /// From `address` to the end of its page.
+    #[inline(always)]
+    pub fn rest_of_page(&mut self, address: u64) -> Option<&[u8]> {
+        let (page, index) = (address / PAGE, (address / PAGE) as usize % LINES);
+        if (self.lines[index].page, self.lines[index].epoch) != (page, self.epoch) {
+            self.load(page);
+        }
+        let line = index * PAGE as usize;
+        self.lines[index]
+            .is_readable
+            .then(|| &self.bytes[line + (address % PAGE) as usize..line + PAGE as usize])
+    }
+
+    /// It reads further ahead, or further back, for as long as the misses go that way.
+    #[cold]
+    fn load(&mut self, page: u64) {
+        let index = page as usize % LINES;
+        self.misses = self.misses.wrapping_add(1);
+        let run_from = |neighbour: u64| {
+            let line = self.lines[neighbour as usize % LINES];
+            let continues = line.page == neighbour && self.misses.wrapping_sub(line.miss) < RECENT;
+            (continues && line.is_readable).then(|| usize::from((2 * line.run).min(LONGEST_RUN)))
+        };
+        let (before, run) = match (run_from(page.wrapping_sub(1)), run_from(page + 1)) {
+            (Some(run), _) => (0, run.min(LINES - index)),
+            (_, Some(run)) => (run.min(index + 1) - 1, run.min(index + 1)),
+            _ => (0, 1),
+        };
+        let has_it = self.fill(page - before as u64, run) > before || (before > 0 && self.fill(page, 1) == 1);
+        if !has_it {
+            self.lines[index] = Line { page, epoch: self.epoch, ..Line::default() };
+        }
+    }
+
+    /// Returns how many of the pages could be read.
+    fn fill(&mut self, first: u64, run: usize) -> usize {
+        let index = first as usize % LINES;
+        let room = &mut self.bytes[index * PAGE as usize..][..run * PAGE as usize];
+        let length = self.memory.read(first * PAGE, room);
+        let pages = length.div_ceil(PAGE as usize);
+        // A file, or a segment of a core, can end within a page.
+        room[length..pages * PAGE as usize].fill(0);
+        for (line, page) in self.lines[index..][..pages].iter_mut().zip(first..) {
+            *line = Line { page, epoch: self.epoch, miss: self.misses, run: run as u8, is_readable: true };
+        }
+        pages
+    }
+
+    /// They must not cross the end of a page, which an aligned value never does.
+    #[inline(always)]
+    pub fn array<const N: usize>(&mut self, address: u64) -> Option<[u8; N]> {
+        self.rest_of_page(address)?.first_chunk().copied()
+    }
+
+    #[inline(always)]
+    pub fn word(&mut self, address: u64) -> Option<u64> {
+        let machine = self.machine;
+        machine.word(self.rest_of_page(address)?)
+    }
+
+    /// The word at `base + offset`, whatever nonsense `base` is.
+    #[inline(always)]
+    pub fn field(&mut self, base: u64, offset: u64) -> Option<u64> {
+        self.word(base.wrapping_add(offset))
+    }
+
+    /// An unsigned number of up to eight bytes.
+    #[inline]
+    pub fn number(&mut self, address: u64, size: usize) -> Option<u64> {
+        let (is_big_endian, bytes) =
+            (self.machine.big_endian, self.rest_of_page(address)?.get(..size.min(8))?);
+        let append = |number: u64, byte: &u8| number << 8 | u64::from(*byte);
+        Some(if is_big_endian { bytes.iter().fold(0, append) } else { bytes.iter().rev().fold(0, append) })
+    }
+
+    /// As many of `length` bytes as can be read.
+    pub fn bytes(&mut self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        while bytes.len() < length
+            && let Some(part) = self.rest_of_page(address.wrapping_add(bytes.len() as u64))
+        {
+            bytes.extend(&part[..part.len().min(length - bytes.len())]);
+        }
+        bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use heaptrace_os::core_file::sample::Sample;
+    use heaptrace_profile::testing::seeded;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn any_order_of_reading_gives_what_the_memory_has() {
+        let mut sample = Sample::new(8, false);
+        let segment = |first: u64, pages: u64| {
+            (first * PAGE, sample.words(&Vec::from_iter((first * PAGE..(first + pages) * PAGE).step_by(8))))
+        };
+        sample.segments = vec![segment(2, 100), segment(103, 20), segment(LINES as u64 - 40, 200)];
+        let core = sample.core();
+        let sweep = (prop_oneof![0..130i64, LINES as i64 - 50..LINES as i64 + 170], -1..=1i64, 1..90i64);
+        proptest!(seeded(50), |(sweeps in prop::collection::vec(sweep, 1..12))| {
+            let mut reader = Reader::new(&core, true).unwrap();
+            for (first, direction, pages) in sweeps {
+                for address in (0..pages).map(|step| (first + direction * step).max(0) as u64 * PAGE + 24) {
+                    prop_assert_eq!(reader.word(address), core.word(address));
+                }
+            }
+        });
+    }
+}

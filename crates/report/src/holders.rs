@@ -1,0 +1,277 @@
+//! The sentences and the table on what holds a heap's memory.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, Leader};
+use heaptrace_profile::units::{bytes, count, counted, duration};
+use heaptrace_profile::{Frame, Metric, Process, Profile, Site, Totals};
+
+use crate::words::{processes, signed};
+
+/// What was not read puts an answer in doubt from this part of its figure on.
+const DOUBT: u64 = 20;
+/// Less than this is no reason for doubt. Every process has some blocks that only its allocator knows of.
+const NEGLIGIBLE: u64 = 256 << 10;
+const LONG_TYPE: usize = 60;
+
+/// `shop.cache, a dict of 2.1 million Product, in 4 processes`.
+pub fn describe(holder: &Holder) -> String {
+    let many = (holder.processes > 1).then(|| format!("in {}", processes(holder.processes)));
+    Vec::from_iter([Some(holder.path.clone()), contents(holder), many].into_iter().flatten()).join(", ")
+}
+
+fn contents(holder: &Holder) -> Option<String> {
+    let short = |name: &String| match name.floor_char_boundary(LONG_TYPE) {
+        cut if cut < name.len() => format!("{}…", &name[..cut]),
+        _ => name.clone(),
+    };
+    let number = holder.length.filter(|length| *length > 0).map(|length| match length as f64 / 1e6 {
+        millions @ 1.0.. => format!("{millions:.1} million"),
+        _ => count(length),
+    });
+    let linked = if holder.is_linked { "linked " } else { "" };
+    let elements = match (number, holder.element_type.as_ref().map(short)) {
+        (Some(number), Some(name)) => Some(format!("{number} {linked}{name}")),
+        (Some(number), None) => {
+            Some(format!("{number} item{}", if holder.length == Some(1) { "" } else { "s" }))
+        }
+        (None, name) => name,
+    };
+    let whole = holder.type_name.as_ref().map(short).map(|name| {
+        // A block with no type goes by what it looks like.
+        if name.ends_with("B)") { format!("a block of {name}") } else { format!("{} {name}", article(&name)) }
+    });
+    match (whole, elements) {
+        (Some(whole), Some(elements)) if !whole.ends_with("B)") => Some(format!("{whole} of {elements}")),
+        (whole, None) => whole,
+        (_, elements) => elements,
+    }
+}
+
+fn article(name: &str) -> &'static str {
+    let name = name.trim_start_matches('_').to_lowercase();
+    let is_vowel = name.starts_with(['a', 'e', 'i', 'o'])
+        || ["unord", "lru", "nd"].iter().any(|it| name.starts_with(it));
+    if is_vowel { "an" } else { "a" }
+}
+
+fn largest_type(amount: &Amount) -> String {
+    amount.types.first().map(|it| format!(" (mostly {})", it.name)).unwrap_or_default()
+}
+
+/// It goes after "is".
+fn fate(holdings: &Holdings, leader: Leader) -> String {
+    match leader {
+        Leader::Holder(holder) => format!("held by {}", describe(holder)),
+        Leader::Garbage => {
+            format!("garbage{}: cycles that wait for the collector", largest_type(&holdings.garbage))
+        }
+        Leader::Unreached if holdings.reading.ran || holdings.reading.swapped_bytes > 0 => format!(
+            "not reached from any variable{}: it is leaked, or the way to it could not be read",
+            largest_type(&holdings.unreached)
+        ),
+        Leader::Unreached => format!("leaked{}: nothing points to it", largest_type(&holdings.unreached)),
+    }
+}
+
+/// What holds most, or what grew most, with all that could change that answer. `None` if there is no such thing.
+pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
+    let (leader, amount) = holdings.leader(by_growth)?;
+    let (figure, more) = (amount.figure(by_growth), if by_growth { " more" } else { "" });
+    let mut sentences = vec![format!("{}{more} is {}.", bytes(figure), fate(holdings, leader))];
+    let matters = |size: u64| size >= NEGLIGIBLE.max(figure / DOUBT);
+    let others = holdings.holders.iter().map(|it| (Leader::Holder(it), &it.amount));
+    let others =
+        others.chain([(Leader::Garbage, &holdings.garbage), (Leader::Unreached, &holdings.unreached)]);
+    let is_notable = |(other, amount): &(Leader, &Amount)| match other {
+        _ if *other == leader => false,
+        Leader::Unreached if holdings.reading.ran => matters(amount.figure(by_growth)),
+        _ => amount.figure(by_growth) >= NEGLIGIBLE.max(figure / 2),
+    };
+    let (unreached, notable): (Vec<_>, Vec<_>) =
+        others.filter(is_notable).partition(|(it, _)| *it == Leader::Unreached);
+    for (other, amount) in
+        notable.into_iter().max_by_key(|(_, it)| it.figure(by_growth)).into_iter().chain(unreached)
+    {
+        sentences.push(format!("Another {} is {}.", bytes(amount.figure(by_growth)), fate(holdings, other)));
+    }
+    let Coverage { swapped_bytes, unread_bytes, changed_count, ref skipped, .. } = holdings.reading;
+    let mut missing =
+        Vec::from_iter(matters(swapped_bytes).then(|| format!("{} is in swap", bytes(swapped_bytes))));
+    missing.extend(matters(unread_bytes).then(|| format!("{} could not be read", bytes(unread_bytes))));
+    let has_changed = changed_count >= (amount.count / DOUBT).max(1000);
+    missing.extend(
+        has_changed.then(|| format!("{} changed as they were read", counted(changed_count, "object"))),
+    );
+    let large = skipped.iter().filter(|it| matters(it.anonymous_bytes)).count() as u64;
+    missing.extend((large > 0).then(|| format!("{} could not be read", processes(large))));
+    sentences.extend(
+        (!missing.is_empty()).then(|| format!("But {}, which could change this.", missing.join(", and "))),
+    );
+    Some(sentences.join(" "))
+}
+
+/// The same, since the base.
+pub fn since_base(reading: &Coverage, finding: Option<String>) -> String {
+    let age =
+        duration(Duration::from_millis(reading.unix_ms.saturating_sub(reading.base_unix_ms.unwrap_or(0))));
+    let before = reading.base_resident_bytes.filter(|before| *before > 0 && reading.resident_bytes > 0);
+    let resident = before.map(|it| {
+        format!(", and resident memory went from {} to {}", bytes(it), bytes(reading.resident_bytes))
+    });
+    let finding = finding.unwrap_or(format!("no holder has grown much{}.", resident.unwrap_or_default()));
+    format!("Since the base of {age} ago, {finding}")
+}
+
+/// Growth since a base is an answer from this size on.
+pub fn is_growth(holdings: &Holdings) -> bool {
+    let resident =
+        holdings.reading.resident_bytes.saturating_sub(holdings.reading.base_resident_bytes.unwrap_or(0));
+    holdings.leader(true).is_some_and(|(_, it)| it.figure(true) >= (16 << 10).max(resident / 10))
+}
+
+/// The first two lines of `objects`. `pid` is the first process.
+pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
+    /// Below this, the interpreter and the libraries can be most of it.
+    const MUCH_ELSEWHERE: u64 = 16 << 20;
+    let reading = &holdings.reading;
+    let all = reading.processes + reading.skipped.len() as u64;
+    let subject = match (&*reading.name, pid) {
+        (name, _) if all > 1 => format!("{name} ({})", processes(all)),
+        (name, Some(pid)) => format!("{name} (pid {pid})"),
+        (name, None) => name.into(),
+    };
+    let mut headline = match reading.resident_bytes {
+        0 => format!("{subject}: {} in objects.", bytes(reading.heap_bytes)),
+        resident => format!("{subject}: {} resident.", bytes(resident)),
+    };
+    if reading.descendants_bytes > reading.anonymous_bytes / 2 {
+        headline += &format!(
+            " Its descendants have {} more; --tree reads them too.",
+            bytes(reading.descendants_bytes)
+        );
+    }
+    let (found, elsewhere) =
+        (finding(holdings, false), reading.anonymous_bytes.saturating_sub(reading.heap_bytes));
+    let answer = match &reading.skipped[..] {
+        [first, ..] if reading.processes == 0 => format!("Its holders are not known: {}.", first.reason),
+        _ if reading.base_unix_ms.is_some() => {
+            since_base(reading, finding(holdings, true).filter(|_| is_growth(holdings)))
+        }
+        [] if elsewhere > (2 * reading.heap_bytes).max(MUCH_ELSEWHERE) => format!(
+            "Most of it, {}, is in no object: it is free memory, or a heap that heaptrace cannot list; `heaptrace why` tells which.{}",
+            bytes(elsewhere),
+            found.map(|it| format!(" Of the rest, {it}")).unwrap_or_default()
+        ),
+        _ => found.unwrap_or("Its heap is empty.".into()),
+    };
+    [headline, answer]
+}
+
+/// A table of the first `most` holders, and of what has none.
+pub fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
+    const TYPES: usize = 3;
+    let row = |amount: &Amount, what: String| {
+        let growth = amount
+            .growth_bytes
+            .map(|it| format!("{:>13}", signed(Metric::LiveBytes, it)))
+            .unwrap_or_default();
+        let share = |it: &heaptrace_profile::holders::TypeShare| {
+            format!("{} in {} {}", bytes(it.bytes), count(it.count), it.name)
+        };
+        let mut types = Vec::from_iter(
+            amount.types.iter().filter(|it| it.bytes >= amount.bytes / DOUBT).take(TYPES).map(share),
+        );
+        types.extend(
+            (amount.untouched_bytes > amount.bytes / 4)
+                .then(|| format!("{} more was never touched", bytes(amount.untouched_bytes))),
+        );
+        let figures = format!("{:>12}{growth}", bytes(amount.bytes));
+        [
+            format!("{figures}  {what}"),
+            format!("{:width$}    {}", "", types.join("; "), width = figures.len()),
+        ]
+    };
+    let shown = &holdings.holders[..most.min(holdings.holders.len())];
+    let mut lines = Vec::from_iter(shown.iter().flat_map(|holder| row(&holder.amount, describe(holder))));
+    let mut rest = holdings
+        .reading
+        .heap_bytes
+        .saturating_sub(shown.iter().map(|it| it.amount.bytes).fold(0, u64::saturating_add));
+    let least =
+        shown.last().map_or(0, |last| last.amount.bytes).min(holdings.reading.heap_bytes / 100).max(1);
+    for (amount, what) in [
+        (&holdings.garbage, "garbage that waits for the collector"),
+        (&holdings.unreached, "not reached from any variable"),
+    ] {
+        if amount.bytes >= least {
+            lines.extend(row(amount, format!("({what})")));
+            rest = rest.saturating_sub(amount.bytes);
+        }
+    }
+    lines.extend((rest > 0 && !lines.is_empty()).then(|| format!("{:>12}  in all the others", bytes(rest))));
+    lines
+}
+
+/// A sentence on each thing that was not read.
+pub fn omissions(reading: &Coverage) -> Vec<String> {
+    const MOST_NAMED: usize = 3;
+    let named = reading.skipped.iter().take(MOST_NAMED);
+    let mut lines = Vec::from_iter(
+        named.map(|it| format!("The holders of process {} are not known: {}.", it.pid, it.reason)),
+    );
+    let more = reading.skipped.len().saturating_sub(MOST_NAMED) as u64;
+    lines.extend((more > 0).then(|| format!("Nor are those of {} more.", count(more))));
+    let missing = [
+        (reading.swapped_bytes > 0).then(|| format!("{} in swap", bytes(reading.swapped_bytes))),
+        (reading.unread_bytes > 0).then(|| format!("{} that could not be read", bytes(reading.unread_bytes))),
+        (reading.changed_count > 0)
+            .then(|| format!("{} that changed meanwhile", counted(reading.changed_count, "object"))),
+    ];
+    let missing = Vec::from_iter(missing.into_iter().flatten());
+    lines.extend((!missing.is_empty()).then(|| format!("Not searched for holders: {}.", missing.join(", "))));
+    lines
+}
+
+/// The holders as the sites of a profile, whose frames are the steps of their paths. With a base, its figures are growth.
+pub fn profile(holdings: &Holdings, pid: Option<u32>) -> Profile {
+    let (mut profile, by_growth) = (Profile::new(true), holdings.reading.base_unix_ms.is_some());
+    let mut add = |names: Vec<&str>, amount: &Amount| {
+        let frame = |name: &&str| Arc::new(Frame { function: Some((*name).into()), ..Frame::default() });
+        let (size, blocks) = (amount.figure(by_growth), if by_growth { 0 } else { amount.count });
+        let totals = Totals {
+            alloc_count: blocks,
+            alloc_bytes: size,
+            live_count: Some(blocks),
+            live_bytes: Some(size),
+        };
+        let frames = names.iter().rev().map(frame).collect();
+        profile.sites.extend((size > 0).then(|| Site {
+            pid: pid.unwrap_or(0),
+            totals,
+            complete: true,
+            frames,
+            ..Site::default()
+        }));
+    };
+    holdings
+        .holders
+        .iter()
+        .for_each(|it| add(it.steps.iter().map(|end| &it.path[..*end]).collect(), &it.amount));
+    add(vec!["(garbage)"], &holdings.garbage);
+    add(vec!["(not reached)"], &holdings.unreached);
+    let listed = holdings.holders.iter().map(|it| &it.amount).chain([&holdings.garbage, &holdings.unreached]);
+    let rest = holdings.reading.heap_bytes.saturating_sub(listed.map(|it| it.bytes).sum());
+    add(vec!["(small holders)"], &Amount { bytes: rest, ..Amount::default() });
+    let totals = Totals::sum(true, profile.sites.iter().map(|site| &site.totals));
+    profile.processes = vec![Process {
+        pid: pid.unwrap_or(0),
+        name: holdings.reading.name.clone(),
+        totals,
+        ..Process::default()
+    }];
+    profile.method.capture.started_unix_ms = holdings.reading.unix_ms;
+    (profile.totals, profile.census) = (totals.into(), Some(holdings.clone().into()));
+    profile
+}

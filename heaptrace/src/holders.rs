@@ -1,0 +1,151 @@
+//! Reads the holders of processes for `objects`, `why` and a trace, and of an earlier report for `--base`.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow, bail};
+use foldhash::HashMap;
+use heaptrace_heap::Progress;
+use heaptrace_heap::holders::{OutOfTime, Reading, Survey, skipped};
+use heaptrace_os::own::available::room;
+use heaptrace_os::process::Status;
+use heaptrace_profile::holders::{Coverage, Holder, Holdings};
+use heaptrace_profile::{Profile, units};
+use serde::Deserialize;
+
+use crate::reports::input;
+
+/// Of a family, the largest so many are read.
+const MOST_PROCESSES: usize = 64;
+
+/// The holders that come beside another answer. They are left out where they would cost too much.
+#[derive(Default)]
+pub struct SideReading {
+    survey: Survey,
+    /// One reading took longer than it may.
+    pub ran_out_of_time: bool,
+}
+
+impl SideReading {
+    /// Also gives each of the profile's sites the holder that keeps most of its blocks.
+    pub fn take(
+        &mut self,
+        pids: &[u32],
+        limit: Duration,
+        mut profile: Option<&mut Profile>,
+        progress: &Progress,
+    ) -> Holdings {
+        let size = |pid: &u32| Status::read(*pid).map_or(0, |it| it.sizes.anonymous);
+        let mut sizes = Vec::from_iter(pids.iter().map(size));
+        sizes.sort_unstable_by_key(|size| std::cmp::Reverse(*size));
+        let least = sizes.get(MOST_PROCESSES).map_or(0, |size| size + 1);
+        let obstacle = |pid: &u32| match size(pid) {
+            size if size < least => Some(anyhow!("only the largest {MOST_PROCESSES} processes are read")),
+            size if room() < (16 << 20) + (size / 2).min(48 << 20) + size / 32 => {
+                Some(anyhow!("too little memory is left under heaptrace's limit"))
+            }
+            _ => None,
+        };
+        let (mut all, mut chosen) = (Vec::new(), Vec::new());
+        for pid in pids {
+            match obstacle(pid) {
+                Some(error) => all.extend(skipped(*pid, &error)),
+                None => chosen.push(*pid),
+            }
+        }
+        let sites = profile.as_ref().map_or(&[][..], |it| &it.sites);
+        let blocks = |pid| {
+            sites
+                .iter()
+                .filter(|site| site.pid == pid)
+                .flat_map(|site| &site.samples)
+                .map(|it| it.start)
+                .collect()
+        };
+        let mut read = Vec::new();
+        for (pid, reading) in
+            self.survey.of_processes(&chosen, blocks, Some(Instant::now() + limit), progress)
+        {
+            match reading {
+                Ok(reading) => {
+                    profile.iter_mut().for_each(|profile| credit_sites(profile, pid, &reading));
+                    read.push(reading.census.holdings);
+                }
+                Err(error) => {
+                    self.ran_out_of_time |= error.is::<OutOfTime>();
+                    read.extend(skipped(pid, &error));
+                }
+            }
+        }
+        Holdings::sum([read, all].concat())
+    }
+}
+
+fn credit_sites(profile: &mut Profile, pid: u32, reading: &Reading) {
+    let found: HashMap<u64, _> =
+        reading.blocks.iter().map(|&(start, size, holder)| (start, (size, holder))).collect();
+    for site in profile.sites.iter_mut().filter(|site| site.pid == pid) {
+        let (mut votes, mut all) = (HashMap::<usize, u64>::default(), 0);
+        for block in &site.samples {
+            let asked = block.end - block.start;
+            // A block of another size has taken the place of one that was freed since the trace.
+            let same = found.get(&block.start).filter(|(size, _)| size.abs_diff(asked) <= 64 + asked / 2);
+            same.iter().for_each(|(_, holder)| *votes.entry(*holder).or_default() += asked);
+            all += asked;
+        }
+        let most = votes
+            .into_iter()
+            .find(|(_, bytes)| *bytes > all / 2)
+            .map(|(at, _)| &reading.census.holdings.holders[at]);
+        site.held_by = most.filter(|it| !it.is_unnamed).map(|it| it.path.clone());
+    }
+}
+
+/// At the end of a trace, for the processes that still run and have live blocks.
+pub fn add_to_trace(profile: &mut Profile, limit: Duration) {
+    let has_other_heap = |pid| profile.heaps(pid).any(|(heap, _)| heap != heaptrace_profile::Heap::Python);
+    let running = profile
+        .processes
+        .iter()
+        .filter(|it| !it.exited && it.totals.live_bytes > Some(0) && !has_other_heap(it.pid));
+    let (pids, mut side) = (Vec::from_iter(running.map(|it| it.pid)), SideReading::default());
+    side.take(&pids, limit, Some(profile), &Progress::default());
+    if side.ran_out_of_time {
+        crate::say(&format!(
+            "The variables that hold the blocks were not found in {}; --holder-time allows longer.",
+            units::duration(limit)
+        ));
+    }
+}
+
+/// From the JSON of `objects` or of `why`.
+pub fn read_base(path: &Path) -> Result<Holdings> {
+    #[derive(Deserialize)]
+    struct Saved {
+        holders: Option<Vec<Holder>>,
+        reading: Option<Coverage>,
+        #[serde(default)]
+        garbage: heaptrace_profile::holders::Amount,
+        #[serde(default)]
+        unreached: heaptrace_profile::holders::Amount,
+        verdict: Option<Box<Saved>>,
+    }
+    const REMEDY: &str =
+        "save one with `heaptrace why PID -o FILE.json` or `heaptrace objects -p PID -o FILE.json`";
+    let read = || {
+        let mut saved: Saved =
+            serde_json::from_reader(input::open_text(path)?).map_err(|error| match error.is_eof() {
+                true => anyhow!("it is empty or truncated; {REMEDY}"),
+                false => {
+                    anyhow!("it is not the JSON of `why` or `objects` ({:.100}); {REMEDY}", error.to_string())
+                }
+            })?;
+        let Saved { holders, reading, garbage, unreached, .. } =
+            saved.verdict.take().map_or(saved, |verdict| *verdict);
+        match holders.zip(reading.filter(|it| it.processes > 0)) {
+            Some((holders, reading)) => Ok(Holdings { holders, garbage, unreached, reading }),
+            None => bail!("it has no holders; {REMEDY}"),
+        }
+    };
+    read().with_context(|| format!("cannot use `{}` as the base", path.display()))
+}
