@@ -109,7 +109,7 @@ def fill(name):
     elif name == "price":
         for number in range(1000, 1000 + COUNT):
             price(number)
-    elif name == "remember.__defaults__":
+    elif name == "remember.__defaults__[…]":
         remember(products(800))
     elif name == "work.<locals>.batch":
         in_thread(work)
@@ -123,7 +123,7 @@ def fill(name):
             head = Node(head)
     elif name == "tags":
         tags.update("é" * 300 + str(number) for number in range(COUNT))
-    elif name == "settings":
+    elif name == "settings[…]":
         settings[SECRET] = products(1200)
     elif name == "fail.<locals>.attachment":
         try:

@@ -22,10 +22,7 @@ pub fn describe(holder: &Holder) -> String {
 }
 
 fn contents(holder: &Holder) -> Option<String> {
-    let short = |name: &String| match name.floor_char_boundary(LONG_TYPE) {
-        cut if cut < name.len() => format!("{}…", &name[..cut]),
-        _ => name.clone(),
-    };
+    let short = |name: &String| type_name(name, holder.length.unwrap_or(2));
     let number = holder.length.filter(|length| *length > 0).map(|length| match length as f64 / 1e6 {
         millions @ 1.0.. => format!("{millions:.1} million"),
         _ => count(length),
@@ -38,7 +35,7 @@ fn contents(holder: &Holder) -> Option<String> {
         }
         (None, name) => name,
     };
-    let whole = holder.type_name.as_ref().map(short).map(|name| {
+    let whole = holder.type_name.as_ref().map(|name| type_name(name, 1)).map(|name| {
         // A block with no type goes by what it looks like.
         if name.ends_with("B)") { format!("a block of {name}") } else { format!("{} {name}", article(&name)) }
     });
@@ -46,6 +43,16 @@ fn contents(holder: &Holder) -> Option<String> {
         (Some(whole), Some(elements)) if !whole.ends_with("B)") => Some(format!("{whole} of {elements}")),
         (whole, None) => whole,
         (_, elements) => elements,
+    }
+}
+
+/// Of so many objects.
+fn type_name(name: &str, number: u64) -> String {
+    match name.floor_char_boundary(LONG_TYPE) {
+        // Python's type would read as the unit.
+        _ if name == "bytes" => format!("bytes object{}", if number == 1 { "" } else { "s" }),
+        cut if cut < name.len() => format!("{}…", &name[..cut]),
+        _ => name.into(),
     }
 }
 
@@ -57,7 +64,7 @@ fn article(name: &str) -> &'static str {
 }
 
 fn largest_type(amount: &Amount) -> String {
-    amount.types.first().map(|it| format!(" (mostly {})", it.name)).unwrap_or_default()
+    amount.types.first().map(|it| format!(" (mostly {})", type_name(&it.name, it.count))).unwrap_or_default()
 }
 
 /// It goes after "is".
@@ -178,7 +185,7 @@ pub fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
             .map(|it| format!("{:>13}", signed(Metric::LiveBytes, it)))
             .unwrap_or_default();
         let share = |it: &heaptrace_profile::holders::TypeShare| {
-            format!("{} in {} {}", bytes(it.bytes), count(it.count), it.name)
+            format!("{} in {} {}", bytes(it.bytes), count(it.count), type_name(&it.name, it.count))
         };
         let mut types = Vec::from_iter(
             amount.types.iter().filter(|it| it.bytes >= amount.bytes / DOUBT).take(TYPES).map(share),

@@ -154,9 +154,9 @@ fn a_silent_or_confused_client_holds_up_no_other() -> Result<()> {
 fn a_reused_pid_is_another_process() -> Result<()> {
     const SCRIPT: &str = r#"set -e
         mkfifo in out
-        start() { echo 499 >/proc/sys/kernel/ns_last_pid; "$1" <in >out & exec 3>in 4<out; read -r _ <&4; }
-        start "$1"; "$0" on -p 500; echo keep 6 >&3; read -r _ <&4; exec 3>&- 4<&-; wait
-        start "$1"; echo $!
+        start() { "$1" 500 "$2" <in >out & exec 3>in 4<out; read -r _ <&4; }
+        start "$@"; "$0" on -p 500; echo keep 6 >&3; read -r _ <&4; exec 3>&- 4<&-; wait
+        start "$@"; cat /proc/500/comm
         "$0" dump -p 500 || echo refused
         "$0" on -p 500; echo keep 2 >&3; read -r _ <&4
         "$0" dump -p 500 --format json
@@ -165,9 +165,12 @@ fn a_reused_pid_is_another_process() -> Result<()> {
     let scene = Scene::new()?;
     let mut command = Command::new("unshare");
     command.args(["--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c", SCRIPT]);
-    command.arg(heaptrace_path()?).arg(Program::c("orders.c").flags(["-g"]).build()?);
+    command
+        .arg(heaptrace_path()?)
+        .arg(Program::c("with_pid.c").build()?)
+        .arg(Program::c("orders.c").flags(["-g"]).build()?);
     let done = run(scene.prepare(&mut command))?.success()?;
-    let ["500", "refused", new, old] = done.stdout.lines().collect::<Vec<_>>()[..] else {
+    let ["orders", "refused", new, old] = done.stdout.lines().collect::<Vec<_>>()[..] else {
         panic!("{done:?}")
     };
     assert_has(&done.stderr, "an earlier process with its pid left one");

@@ -4,7 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use heaptrace_tests::{Compiler, Program, program_source, workspace};
+use heaptrace_tests::{Compiler, Program};
 
 use super::*;
 

@@ -39,7 +39,10 @@ fn while_it_grows(process: &mut Process, mut command: Command, count: i32) -> Re
 fn host_only_why_names_the_largest_holder_and_then_the_one_that_grew() -> Result<()> {
     let mut process = python_code(SERVICE)?;
     let steady = run(&mut why(&process, &["--duration=0.2"])?)?.success()?.stdout;
-    assert_answer(&steady, &["MiB is held by __main__.model, a list of 30,000 bytes. No growth stood out"]);
+    assert_answer(
+        &steady,
+        &["MiB is held by __main__.model, a list of 30,000 bytes objects. No growth stood out"],
+    );
     assert!(steady.contains("--base before.json"), "{steady}");
     let command = why(&process, &["--format=json"])?;
     let verdict = while_it_grows(&mut process, command, 5000)?.json()?["verdict"].take();
@@ -76,7 +79,8 @@ fn host_only_a_base_shows_slow_growth_across_a_restart() -> Result<()> {
     let mut second = python_code(SERVICE)?;
     grow(&mut second, 300)?;
     for base in [&of_why, &of_objects] {
-        let answer = ["Since the base of ", "KiB more is held by __main__.seen, a list of 300 bytes."];
+        let answer =
+            ["Since the base of ", "KiB more is held by __main__.seen, a list of 300 bytes objects."];
         assert_answer(&objects(&second, &["--base", base])?.stdout, &answer);
         assert_answer(
             &run(&mut why(&second, &["--duration=0.1", "--base", base])?)?.success()?.stdout,

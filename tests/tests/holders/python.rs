@@ -7,8 +7,8 @@ use heaptrace_tests::{heaptrace, run};
 use super::*;
 
 const WAYS: &str = "catalog.cache catalog.history Product.registry slotted.rows record.<closure>.seen price \
-                    remember.__defaults__ work.<locals>.batch consume.<locals>.backlog stream.<locals>.pending head tags \
-                    settings fail.<locals>.attachment garbage";
+                    remember.__defaults__[…] work.<locals>.batch consume.<locals>.backlog stream.<locals>.pending head tags \
+                    settings[…] fail.<locals>.attachment garbage";
 
 fn check(report: &Value, truth: &Truth) {
     let mut truth = truth.clone();
@@ -40,7 +40,7 @@ fn each_way_of_keeping_memory_has_its_name_and_its_size() -> Result<()> {
         let text = objects(&process, &["-n0"])?.stdout;
         assert_answer(&text, &["is held by __main__.catalog.cache, a dict of 4,000 Product."]);
         for line in [
-            "price, an lru_cache of 4,000 cached result",
+            "price, an lru_cache of 4,000 bytes objects",
             "head, 4,000 linked Node",
             "history, a deque of 4,000 Product",
         ] {
@@ -52,7 +52,7 @@ fn each_way_of_keeping_memory_has_its_name_and_its_size() -> Result<()> {
 
 #[test]
 fn keys_are_shown_only_on_request() -> Result<()> {
-    let (process, _) = start_idle(python("holders.py").arg("settings"))?;
+    let (process, _) = start_idle(python("holders.py").arg("settings[…]"))?;
     assert_answer(
         &objects(&process, &["--show-contents"])?.stdout,
         &["__main__.settings[\"hunter2_is_data\"], a list of 4,000 Product"],

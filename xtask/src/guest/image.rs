@@ -15,7 +15,7 @@ use crate::shell::Run;
 const PACKAGES: &[&str] =
     &["bash", "busybox", "coreutils", "dash", "libjemalloc2", "libstdc++6", "musl", "util-linux"];
 
-/// Enough to mount the host's directories.
+/// Enough to mount the host's directories, and to swap.
 const MODULES: &[&str] = &[
     "9p",
     "9pnet",
@@ -26,6 +26,10 @@ const MODULES: &[&str] = &[
     "virtio_mmio",
     "virtio_pci*",
     "virtio_ring",
+    "zram",
+    "zsmalloc",
+    "lz4*",
+    "lzo*",
 ];
 
 pub struct Image {

@@ -120,9 +120,9 @@ fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels:
             holder.length = collection.length.map(|_| sum);
             holder.element_type = collection.element.and_then(name).or(of_elements);
         }
-        None if place.is_linked => {
-            holder.length = shares.0.get(&first.type_id).map(|[count, _]| *count);
-            (holder.is_linked, holder.element_type) = (true, own_type);
+        None if let Some(linked) = place.linked.map(|it| nodes[it as usize].type_id) => {
+            holder.length = shares.0.get(&linked).map(|[count, _]| *count);
+            (holder.is_linked, holder.element_type) = (true, name(linked));
         }
         None if place.count > 1 => (holder.length, holder.element_type) = (Some(place.count), own_type),
         None => {

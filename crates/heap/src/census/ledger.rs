@@ -9,7 +9,7 @@ use super::{Collection, Object, Step};
 use crate::bitmap::{Bitmap, Marks};
 use crate::reader::PAGE;
 
-/// From this size on a block may have pages that were never used. They are no memory, and do not count.
+/// From this size on a block may be a reservation. Its pages that were never used are no memory, and do not count.
 const MAY_BE_UNTOUCHED: u64 = 128 << 10;
 
 pub(super) struct Ledger<'a> {
@@ -54,14 +54,19 @@ impl<'a> Ledger<'a> {
 
     #[cold]
     fn measure_pages(&mut self, size: &mut Size, start: u64, bytes: u64) {
-        size.untouched += bytes;
-        for run in self.memory.touched(start..start.saturating_add(bytes)) {
-            let pages = (run.start / PAGE..run.end.div_ceil(PAGE)).filter(|_| !self.counted_pages.is_empty());
-            let counted =
-                Vec::from_iter(pages).into_iter().filter(|it| self.counted_pages.contains(*it)).count();
-            size.bytes += (run.end - run.start).saturating_sub(counted as u64 * PAGE);
-            size.untouched -= run.end - run.start;
+        let runs = self.memory.touched(start..start.saturating_add(bytes));
+        let touched: u64 = runs.iter().map(|run| run.end - run.start).sum();
+        // The spare half of a vector that has just doubled counts, as it does for every allocator's own figures.
+        let mut counted = if touched + PAGE >= bytes / 2 { bytes } else { touched };
+        size.untouched += bytes - counted;
+        if !self.counted_pages.is_empty() {
+            let pages = runs.into_iter().flat_map(|run| run.start / PAGE..run.end.div_ceil(PAGE));
+            let (all, shared) = pages.fold((0, 0), |(all, shared), it| {
+                (all + 1, shared + u64::from(self.counted_pages.contains(it)))
+            });
+            counted -= (u128::from(counted) * u128::from(shared) / u128::from(all.max(1u64))) as u64;
         }
+        size.bytes += counted;
     }
 
     #[inline]

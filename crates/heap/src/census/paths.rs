@@ -94,9 +94,11 @@ impl Paths {
         let earlier = self.ancestors(parent).find(|it| step.is_named() && is_same(&self.nodes[*it]));
         if let Some(earlier) = earlier {
             self.nodes[earlier].is_repeated = true;
-            let first =
-                self.ancestors(earlier as NodeId).filter(|it| self.nodes[*it].type_id == type_id).last();
-            self.nodes[first.unwrap_or(earlier)].is_linked = true;
+            // The structure starts at the first of its type, whatever has no name in between.
+            let chain = self.ancestors(earlier as NodeId).map(|at| (at, &self.nodes[at]));
+            let chain = chain.take_while(|(_, it)| it.type_id == type_id || it.step == Step::SAME);
+            let first = chain.filter(|(_, it)| it.type_id == type_id).last().map_or(earlier, |(at, _)| at);
+            self.nodes[first].is_linked = true;
             return Credit { node: earlier as NodeId, repeats: true, is_inside: false };
         }
         let is_full = self.nodes.len() >= MOST_NODES && last.steps_left < LONGEST - 2;

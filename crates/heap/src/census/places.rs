@@ -30,7 +30,8 @@ pub(super) struct Place {
     /// The longest that is here, and the sum of all their lengths.
     pub collection: Option<(Collection, u64)>,
     is_repeated: bool,
-    pub is_linked: bool,
+    /// The node of the objects here that lead to more and more of their type.
+    pub linked: Option<NodeId>,
 }
 
 pub(super) struct Places<'a> {
@@ -67,9 +68,26 @@ impl<'a> Places<'a> {
                 place.largest = place.largest.max(node.largest);
                 place.is_repeated |= node.is_repeated;
                 if !place.has_objects || places.totals[index] > places.totals[place.node as usize] {
-                    (place.node, place.has_objects, place.is_linked) =
-                        (index as NodeId, true, node.is_linked);
+                    (place.node, place.has_objects) = (index as NodeId, true);
                 }
+            }
+            let (place, totals) = (&mut places.all[at], &places.totals);
+            let is_here = node.step == Step::SAME || (node.step.is_named() && totals[index] >= least);
+            if node.is_linked && is_here && place.linked.is_none_or(|it| totals[index] > totals[it as usize])
+            {
+                place.linked = Some(index as NodeId);
+            }
+            // A variable that is only a pointer goes by what it points to.
+            let is_pointer = || {
+                labels.type_name(nodes[node.parent as usize].type_id).ends_with('*')
+                    || nodes[node.parent as usize].type_id == Default::default()
+            };
+            if node.step == Step::SAME
+                && node.parent == place.node
+                && totals[index] > totals[place.node as usize] / 2
+                && is_pointer()
+            {
+                place.node = index as NodeId;
             }
             places.of_node[index] = at;
             places.all[at].total += node.bytes;
@@ -161,10 +179,13 @@ impl<'a> Places<'a> {
             return;
         }
         let is_single =
-            !place.is_linked && if place.count > 0 { is_single && place.count == 1 } else { is_single };
+            place.linked.is_none() && if place.count > 0 { is_single && place.count == 1 } else { is_single };
         for &next in place.children.iter().filter(|it| self.all[**it].total >= least[usize::from(!is_single)])
         {
-            if self.segment(next) == Some(&Segment::Element) {
+            let is_element = self.segment(next) == Some(&Segment::Element);
+            if is_element && self.all[next].is_one_collection() && self.all[next].total >= least[1] {
+                found.push((next, self.all[next].count <= 1));
+            } else if is_element {
                 let has_one = place.collection.map_or(self.all[next].count, |(_, length)| length) == 1;
                 self.find_fields(next, is_single && has_one, [least[1]; 2], found);
             } else if is_single || self.all[next].is_mostly_one() {
@@ -177,6 +198,12 @@ impl<'a> Places<'a> {
 }
 
 impl Place {
+    fn is_one_collection(&self) -> bool {
+        self.collection
+            .is_some_and(|(longest, all)| longest.length.is_some_and(|it| it > 1 && it > all / 3 * 2))
+            && self.is_mostly_one()
+    }
+
     fn is_mostly_one(&self) -> bool {
         match self.collection {
             _ if self.is_repeated => false,

@@ -44,6 +44,8 @@ pub(super) fn is_cursor(member: &str) -> bool {
 }
 
 pub(super) const BUCKETS: &str = "_M_buckets";
+/// Of a `shared_ptr`. After `make_shared` the object, which the word before points to, lies just behind the counts.
+pub(super) const COUNTS: &str = "_M_pi";
 /// The members that have a collection's length.
 pub(super) const LENGTHS: [&str; 6] =
     ["_M_element_count", "_M_node_count", "_M_size", "len", "length", "items"];

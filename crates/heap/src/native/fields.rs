@@ -1,7 +1,7 @@
 //! Tells what one word of a value is: the field that it lies in, and what it points to.
 
 use super::containers::Storage;
-use super::layouts::{LayoutId, Layouts, Length, Member, Record, Shape, TypeRef};
+use super::layouts::{LayoutId, Layouts, Length, Member, Record, Role, Shape, TypeRef};
 use crate::census::{Collection, Context, Labels, Step, Visitor};
 
 /// What a pointer is known to point to.
@@ -136,6 +136,19 @@ impl Lookup<'_, '_, '_> {
                     .map(|next| reader.field(base, offset.wrapping_add(next)));
                 end?.checked_sub(start?)?.checked_div(self.layouts.size(element))?
             }
+            Length::InBlocks(offset, element) => {
+                let (element, reader) = (self.id(element), &mut self.context.reader);
+                let word = reader.machine.word_size as u64;
+                let [at, start, end, slot, last_at, last_start, _, last_slot] =
+                    std::array::from_fn(|index| {
+                        reader.field(base, offset.wrapping_add(index as u64 * word)).unwrap_or(0)
+                    });
+                let whole = (last_slot.checked_sub(slot)? / word).checked_mul(end.checked_sub(start)?)?;
+                let bytes = whole
+                    .checked_add(last_at.checked_sub(last_start)?)?
+                    .checked_sub(at.checked_sub(start)?)?;
+                bytes.checked_div(self.layouts.size(element))?
+            }
         };
         (length < 1 << 40).then_some(length)
     }
@@ -184,12 +197,18 @@ impl Lookup<'_, '_, '_> {
     }
 
     fn in_member(&mut self, member: &Member, base: u64, mut trail: Trail) -> (Word, Step) {
-        if member.is_cursor {
+        let word = self.context.reader.machine.word_size as u64;
+        let mut shares_block = || {
+            let [object, counts] =
+                [self.slot.wrapping_sub(word), self.slot].map(|slot| self.context.reader.word(slot));
+            object.zip(counts).is_some_and(|(object, counts)| (1..=16).contains(&object.wrapping_sub(counts)))
+        };
+        if member.role == Role::Cursor || (member.role == Role::Counts && shares_block()) {
             return (Word::Weak, trail.step);
         }
         if let Some(names) = member.names {
             trail = Trail::new(self.context.labels.extend(trail.step, names[trail.mark as usize]), Mark::Dot);
-        } else if let (true, Some(Target::Node(value, offset))) = (member.is_buckets, trail.cast) {
+        } else if let (Role::Buckets, Some(Target::Node(value, offset))) = (member.role, trail.cast) {
             trail.cast = Some(Target::Buckets(value, offset));
         }
         self.word(member.layout, base + member.offset, trail)

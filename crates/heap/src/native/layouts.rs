@@ -66,8 +66,16 @@ pub(super) struct Member {
     pub layout: LayoutId,
     /// After an object, after a pointer to one, and after a function.
     pub names: Option<[SegmentId; 3]>,
-    pub is_cursor: bool,
-    pub is_buckets: bool,
+    pub role: Role,
+}
+
+/// Of a member of a library's type.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Role {
+    Plain,
+    Cursor,
+    Buckets,
+    Counts,
 }
 
 pub(super) struct Variants {
@@ -90,6 +98,9 @@ pub(super) enum Length {
     At(u64),
     /// The offset of the pointer to the start, which that to the end follows, and the size of an element.
     Between(u64, TypeRef),
+    /// The same of a deque, whose ends each have four pointers: to the element, its block's start and end, and that
+    /// block's slot.
+    InBlocks(u64, TypeRef),
 }
 
 #[derive(Default)]
@@ -202,7 +213,7 @@ impl Layouts {
             let is_length = containers::LENGTHS.contains(&&*it.name)
                 && this.size(layout) == this.files[file].0.pointer_size;
             let start = match this.get(layout).shape {
-                Shape::Pointer(Some(element)) if it.name == "_M_start" || it.name == "__begin_" => {
+                Shape::Pointer(Some(element)) if ["_M_start", "_M_cur", "__begin_"].contains(&&*it.name) => {
                     Some((0, element))
                 }
                 _ => inner.start,
@@ -222,9 +233,13 @@ impl Layouts {
             let names = is_named.then(|| {
                 before.map(|mark| labels.segment(Segment::Field(format!("{mark}{}", it.name).into())))
             });
-            let (is_cursor, is_buckets) =
-                (is_library && containers::is_cursor(&it.name), it.name == containers::BUCKETS);
-            Member { offset: it.offset, size: this.size(layout), layout, names, is_cursor, is_buckets }
+            let role = match &*it.name {
+                containers::BUCKETS => Role::Buckets,
+                containers::COUNTS => Role::Counts,
+                name if is_library && containers::is_cursor(name) => Role::Cursor,
+                _ => Role::Plain,
+            };
+            Member { offset: it.offset, size: this.size(layout), layout, names, role }
         };
         let mut members = Vec::from_iter(read.members.iter().map(|it| member(self, it, false)));
         members.sort_by_key(|it| it.offset);
@@ -248,9 +263,10 @@ impl Layouts {
         let collection = containers::element_name(name).filter(|_| is_library).map(|element| Collection {
             type_id: labels.type_named(base, Kind::Class),
             element: labels.type_named(&element, Kind::Class),
-            length: match marks.start.filter(|_| base == "vector") {
-                Some((at, element)) => Some(Length::Between(at, element)),
-                None => marks.length.filter(|_| base != "array" && !base.starts_with("Dash")).map(Length::At),
+            length: match (base, marks.start) {
+                ("vector", Some((at, element))) => Some(Length::Between(at, element)),
+                ("deque", Some((at, element))) => Some(Length::InBlocks(at, element)),
+                _ => marks.length.filter(|_| base != "array" && !base.starts_with("Dash")).map(Length::At),
             },
             is_vector,
         });

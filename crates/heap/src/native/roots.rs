@@ -203,7 +203,12 @@ impl Finder<'_, '_, '_, '_> {
             let contents = die.map_or(Contents::Untyped, |(file, die)| {
                 Contents::Typed(self.layout(file, die), range.start)
             });
-            self.add(Segment::Field(name.into()), rank, Region { range, contents });
+            // Beside typed variables, one with no type is a library's, and any word of it may be stale.
+            self.add(
+                Segment::Field(name.into()),
+                if file.is_some() && die.is_none() { SYSTEM_VARIABLES } else { rank },
+                Region { range, contents },
+            );
         }
         if let Some((file, module)) = file.zip(module).filter(|_| is_program) {
             self.add_thread_locals(file, &module);

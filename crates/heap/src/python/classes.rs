@@ -24,7 +24,7 @@ const INLINE_VALUES: u64 = 1 << 2;
 const MANAGED_WEAK_LIST: u64 = 1 << 3;
 const MANAGED_DICT: u64 = 1 << 4;
 const HEAP_TYPE: u64 = 1 << 9;
-const READY: u64 = 1 << 12;
+
 const COLLECTED: u64 = 1 << 14;
 const SUBCLASS_OF_TYPE: u64 = 1 << 31;
 
@@ -168,7 +168,7 @@ impl Classes {
         (address >= 4096 && self.is_type(reader, address)).then_some(())?;
         let [flags, size, item_size, weak_list, dict] =
             [FLAGS, BASIC_SIZE, ITEM_SIZE, WEAK_LIST_OFFSET, DICT_OFFSET].map(|it| reader.field(address, it));
-        let flags = flags.filter(|it| it & READY != 0)?;
+        let flags = flags?;
         let size = size.filter(|it| (OBJECT_HEADER..LARGEST_BASIC_SIZE).contains(it))?;
         let (name, item_size) = (name_of(reader, address)?, item_size.filter(|it| *it < LARGEST_BASIC_SIZE)?);
         let bases = std::iter::successors(Some(address), |at| reader.field(*at, BASE).filter(|it| *it != 0));

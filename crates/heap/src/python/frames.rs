@@ -12,6 +12,7 @@ const MOST_VARIABLES: u64 = 1 << 16;
 /// Where a frame has the top of its stack, in each version's way, and up to 3.10 the stack's bottom.
 const STACK_TOP: u64 = 64;
 const CELL_VALUE: u64 = 16;
+const OWNED_BY_C: u8 = 3;
 
 /// What a code object says of its frames.
 pub(super) struct Code {
@@ -96,7 +97,7 @@ impl PythonHeap<'_> {
         let first = frame + self.layout.frame_variables;
         for (slot, name) in (first..).step_by(8).zip(&code.variables) {
             let step = self.attribute(context, code.step, *name).unwrap_or(code.step);
-            refer(visitor, slot, untagged(context.reader.word(slot)?), OBJECT, step);
+            self.of_variable(context, slot, step, visitor)?;
         }
         let bottom = first + 8 * code.variables.len() as u64;
         let depth = self.stack_depth(context, frame, bottom);
@@ -158,14 +159,38 @@ impl PythonHeap<'_> {
         let (names, before) =
             (self.variables(context, code)?, context.labels.attribute(Step::SAME, "<closure>"));
         for (cell, name) in cells.into_iter().rev().zip(names.into_iter().rev()) {
-            refer(visitor, 0, cell, OBJECT, self.attribute(context, before, name).unwrap_or(before));
+            let step = self.attribute(context, before, name).unwrap_or(before);
+            self.of_cell(context, cell, step, visitor);
         }
         refer(visitor, 0, closure, OBJECT, Step::INSIDE);
         Some(())
     }
 
-    pub(super) fn of_cell(&mut self, context: &mut Context, cell: u64, visitor: &mut Visitor) -> Option<()> {
-        refer(visitor, cell + CELL_VALUE, context.reader.field(cell, CELL_VALUE)?, OBJECT, Step::SAME);
+    pub(super) fn of_cell(
+        &mut self,
+        context: &mut Context,
+        cell: u64,
+        step: Step,
+        visitor: &mut Visitor,
+    ) -> Option<()> {
+        refer(visitor, cell + CELL_VALUE, context.reader.field(cell, CELL_VALUE)?, OBJECT, step);
+        refer(visitor, 0, cell, OBJECT, Step::INSIDE);
+        Some(())
+    }
+
+    /// One that an inner function uses is kept in a cell.
+    fn of_variable(
+        &mut self,
+        context: &mut Context,
+        slot: u64,
+        step: Step,
+        visitor: &mut Visitor,
+    ) -> Option<()> {
+        match untagged(context.reader.word(slot)?) {
+            0 => {}
+            cell if self.is(context, cell, Base::Cell) => self.of_cell(context, cell, step, visitor)?,
+            value => refer(visitor, slot, value, OBJECT, step),
+        }
         Some(())
     }
 
@@ -183,7 +208,13 @@ impl PythonHeap<'_> {
             }
             let (mut frames, mut steps) = (Vec::new(), 0..DEEPEST);
             while let Some(frame) = next.filter(|it| (1..1 << 60).contains(it) && steps.next().is_some()) {
-                frames.extend(self.code_of(context, frame).map(|code| (frame, code)));
+                // From 3.12 each call from C has a frame of its own, most of which is not set.
+                let owner = (offsets.frame_owner != ABSENT)
+                    .then(|| context.reader.array(frame + u64::from(offsets.frame_owner)));
+                let is_pythons = owner.flatten().is_none_or(|[owner]| owner < OWNED_BY_C);
+                frames.extend(
+                    is_pythons.then(|| self.code_of(context, frame)).flatten().map(|code| (frame, code)),
+                );
                 next = context.reader.field(frame, offsets.frame_previous.into());
             }
             // Two walks that end at one frame have both reached the first.

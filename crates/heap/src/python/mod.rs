@@ -30,9 +30,10 @@ use crate::Names;
 use crate::allocator::Allocator;
 use crate::bitmap::Marks;
 use crate::census::{
-    Breadth, Claim, Context, Heap, Hint, LISTED, Object, Reference, Root, SegmentId, Step, Visitor,
+    Breadth, Claim, Context, Heap, Hint, LISTED, Object, Reference, Root, SegmentId, Step, TypeId, Visitor,
 };
 use crate::native::{Native, UNKNOWN};
+use crate::reader::PAGE;
 
 /// The hints from here on are Python's, and the others the native heap's.
 const OBJECT: Hint = 1 << 31;
@@ -94,6 +95,8 @@ pub(crate) struct PythonHeap<'a> {
     layout: ObjectLayout,
     offsets: Layout,
     classes: Classes,
+    /// The type that a dictionary of attributes is listed under.
+    namespace: TypeId,
     met_classes: HashSet<u64>,
     /// The modules that are roots, and their dictionaries. No path leads through another.
     modules: HashSet<u64>,
@@ -123,6 +126,7 @@ impl<'a> PythonHeap<'a> {
             layout,
             offsets: interpreter.layout,
             classes: Classes::new(layout, type_type),
+            namespace: context.labels.type_named("__dict__", Kind::Class),
             met_classes,
             modules,
             module_names,
@@ -185,6 +189,7 @@ impl<'a> PythonHeap<'a> {
                 && self.modules.contains(&address);
         let type_id = match class.base {
             Base::Generator => self.name_of_generator(context, address, &class).unwrap_or(class.name),
+            _ if is_namespace => self.namespace,
             _ => class.name,
         };
         let (hint, claim) = (
@@ -217,7 +222,14 @@ impl<'a> PythonHeap<'a> {
                 return Some((if state & 0x20 != 0 { whole } else { class.size }, 0));
             }
             Base::Int if self.layout.minor >= 12 => ((length()? >> 3).max(1), 0),
-            Base::Int => (reader.field(address, LENGTH)?.cast_signed().unsigned_abs().clamp(1, LONGEST), 0),
+            Base::Int => (
+                reader
+                    .field(address, LENGTH)?
+                    .cast_signed()
+                    .unsigned_abs()
+                    .clamp((class.dict == Dict::None).into(), LONGEST),
+                0,
+            ),
             Base::Dict | Base::List | Base::Deque => (0, length()?),
             Base::Set => (0, reader.field(address, 32)?),
             // Its data may be replaced, or may be objects.
@@ -243,12 +255,7 @@ impl<'a> PythonHeap<'a> {
     }
 
     /// As in `coroutine app.serve`.
-    fn name_of_generator(
-        &mut self,
-        context: &mut Context,
-        address: u64,
-        class: &Class,
-    ) -> Option<crate::census::TypeId> {
+    fn name_of_generator(&mut self, context: &mut Context, address: u64, class: &Class) -> Option<TypeId> {
         let frame = self.frame_of_generator(context, address)?;
         let name = format!(
             "{} {}",
@@ -296,25 +303,25 @@ impl Heap for PythonHeap<'_> {
             FRAME => Some(Object { address, start: address, hint, ..Object::default() }),
             _ if Native::is_region(hint) => self.native.object(context, address, hint),
             _ => {
-                let whole = self.python_object(context, address, OBJECT).filter(|_| hint != LISTED);
+                let object = match self.native.find(&mut context.reader, address) {
+                    Some(block) => match self.object_in(context, &block) {
+                        // Any other pointer into an object is the collector's link, or is to data that a reference keeps.
+                        Some(object) => Some(object).filter(|it| it.address == address || hint == LISTED),
+                        None => {
+                            return Some(self.native.block(
+                                context,
+                                address,
+                                block,
+                                if hint < OBJECT { hint } else { UNKNOWN },
+                            ));
+                        }
+                    },
+                    // It may be in a new pool, or in a heap that cannot be listed. Nothing then vouches for its size.
+                    None => self.python_object(context, address, OBJECT).filter(|it| it.bytes < PAGE),
+                }?;
                 // Native memory has borrowed and stale pointers too.
-                if let Some(object) = whole {
-                    return Some(Object {
-                        claim: object.claim.max(if hint == ANY { Claim::Sure } else { Claim::Doubtful }),
-                        ..object
-                    });
-                }
-                let block = self.native.find(&mut context.reader, address)?;
-                match self.object_in(context, &block) {
-                    // Any other pointer into an object is the collector's link, or is to data that a reference keeps.
-                    Some(object) => (hint == LISTED).then_some(object),
-                    None => Some(self.native.block(
-                        context,
-                        address,
-                        block,
-                        if hint < OBJECT { hint } else { UNKNOWN },
-                    )),
-                }
+                let claim = if hint == ANY || hint == LISTED { Claim::Sure } else { Claim::Doubtful };
+                Some(Object { claim: object.claim.max(claim), ..object })
             }
         }
     }

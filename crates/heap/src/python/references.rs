@@ -74,7 +74,7 @@ impl PythonHeap<'_> {
                 self.of_inside(context, own, visitor);
             }
             Base::Code | Base::Module => self.of_inside(context, own, visitor),
-            Base::Cell => self.of_cell(context, address, visitor)?,
+            Base::Cell => self.of_cell(context, address, Step::SAME, visitor)?,
             Base::Generator => {
                 match self.frame_of_generator(context, address) {
                     Some(frame) if self.layout.minor <= 10 => refer(visitor, 0, frame, OBJECT, Step::SAME),
