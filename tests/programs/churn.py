@@ -35,6 +35,9 @@ head = None
 for _ in range(COUNT):
     head = Entry(head, 60)
 assert head
+# The table grows once, to make room for deleted entries.
+for key in list(cache) * 2:
+    cache[key] = cache.pop(key)
 truth = {
     "cache": sys.getsizeof(cache) + sum(sys.getsizeof(key) + size_of(entry) for key, entry in cache.items()),
     "queue": sys.getsizeof(queue) + sum(map(size_of, queue)),

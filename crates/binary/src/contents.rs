@@ -1,4 +1,4 @@
-//! Reads parts of an ELF file. They are never mapped: that would crash heaptrace if the file were truncated.
+//! Reads parts of an ELF file. They are not mapped here: that would crash heaptrace if the file were truncated.
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -32,13 +32,19 @@ pub fn bytes_at(module: &Module, address: u64, size: u64) -> Option<Vec<u8>> {
 }
 
 pub fn decompressed(section: CompressedData<'_>) -> Result<Cow<'_, [u8]>> {
+    if section.format == CompressionFormat::None {
+        return Ok(section.data.into());
+    }
+    let mut bytes = Vec::new();
+    decompressor(section)?.read_to_end(&mut bytes)?;
+    Ok(bytes.into())
+}
+
+pub fn decompressor(section: CompressedData<'_>) -> Result<impl Read> {
     let decoder: Box<dyn Read> = match section.format {
-        CompressionFormat::None => return Ok(section.data.into()),
         CompressionFormat::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(section.data)),
         CompressionFormat::Zstandard => Box::new(zstd::Decoder::with_buffer(section.data)?),
         _ => bail!("a section has an unknown compression"),
     };
-    let mut bytes = Vec::new();
-    decoder.take(section.uncompressed_size).read_to_end(&mut bytes)?;
-    Ok(bytes.into())
+    Ok(decoder.take(section.uncompressed_size))
 }

@@ -91,8 +91,7 @@ impl Survey {
         ensure!(!live.has_exited(), "process {pid} exited while it was read");
         let mut reading = reading?;
         let (coverage, sizes) = (&mut reading.census.holdings.reading, status.sizes);
-        (coverage.name, coverage.swapped_bytes, coverage.ran) =
-            (status.name, sizes.swapped, !live.resume().still);
+        (coverage.name, coverage.swapped_bytes, coverage.ran) = (status.name, sizes.swapped, live.has_run());
         coverage.anonymous_bytes = sizes.anonymous.saturating_sub(counted);
         // A family maps the same files.
         coverage.resident_bytes =
@@ -129,6 +128,7 @@ impl Survey {
                 allocators.push(Box::new(blocks));
             }
             Err(error) if is_glibcs => return Err(error),
+            Err(_) if allocators.is_empty() => census.warnings.push(Warning::UnknownAllocator),
             Err(_) => {}
         }
         if let Some(python) = &python {
@@ -154,6 +154,7 @@ impl Survey {
             None => census::take(native, context, options, progress),
         }?;
         (census.holdings, census.types) = (Holdings::sum(vec![outcome.holdings.clone()]), outcome.types);
+        census.holdings.holders.iter_mut().for_each(|holder| holder.processes = 1);
         let index_of = |at: usize| {
             census.holdings.holders.iter().position(|it| it.path == outcome.holdings.holders[at].path)
         };
@@ -182,7 +183,7 @@ impl Survey {
                 reason: error.to_string(),
             }];
             census.holdings.reading = Coverage { processes: 0, skipped, ..reading };
-            return Ok(Reading { census, is_glibcs, blocks: Vec::new() });
+            return Ok(Reading { census, is_glibcs: false, blocks: Vec::new() });
         }
         Ok(Reading { census, is_glibcs, blocks })
     }

@@ -51,6 +51,8 @@ pub enum Warning {
     /// Why the process could not be held still.
     StopFailed(String),
     NotStopped,
+    /// A runtime's objects are known, but not the blocks of malloc.
+    UnknownAllocator,
     /// Which roots are missing, and why.
     NotSearched(String),
     NoRegisters,

@@ -46,9 +46,8 @@ pub struct Coverage {
     /// None of it was read.
     pub swapped_bytes: u64,
     pub skipped: Vec<Skipped>,
-    /// Of the reading that `growth_bytes` are counted from.
-    pub base_unix_ms: Option<u64>,
-    pub base_resident_bytes: Option<u64>,
+    /// The reading that `growth_bytes` are counted from.
+    pub base: Option<Box<Coverage>>,
 }
 
 /// A process whose holders are not known.
@@ -206,8 +205,7 @@ impl Holdings {
         self.holders.iter_mut().zip(before).for_each(|(it, before)| it.amount.compare(before.unwrap_or(0)));
         self.garbage.compare(base.garbage.bytes);
         self.unreached.compare(base.unreached.bytes);
-        self.reading.base_unix_ms = Some(base.reading.unix_ms);
-        self.reading.base_resident_bytes = Some(base.reading.resident_bytes);
+        self.reading.base = Some(Coverage { base: None, ..base.reading.clone() }.into());
     }
 
     /// `None` if there is nothing, or if nothing grew.

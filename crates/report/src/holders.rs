@@ -113,6 +113,16 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
     );
     let large = skipped.iter().filter(|it| matters(it.anonymous_bytes)).count() as u64;
     missing.extend((large > 0).then(|| format!("{} could not be read", processes(large))));
+    if let Some(base) = holdings.reading.base.as_ref().filter(|_| by_growth) {
+        let skipped = base.skipped.iter().map(|it| it.anonymous_bytes);
+        let unseen = skipped.chain([base.swapped_bytes, base.unread_bytes]).fold(0, u64::saturating_add);
+        missing.extend(matters(unseen).then(|| format!("{} was not read the first time", bytes(unseen))));
+        let now = holdings.reading.processes;
+        missing.extend(
+            (base.processes < now)
+                .then(|| format!("the first reading was of {}, not {now}", processes(base.processes))),
+        );
+    }
     sentences.extend(
         (!missing.is_empty()).then(|| format!("But {}, which could change this.", missing.join(", and "))),
     );
@@ -121,9 +131,9 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
 
 /// The same, since the base.
 pub fn since_base(reading: &Coverage, finding: Option<String>) -> String {
-    let age =
-        duration(Duration::from_millis(reading.unix_ms.saturating_sub(reading.base_unix_ms.unwrap_or(0))));
-    let before = reading.base_resident_bytes.filter(|before| *before > 0 && reading.resident_bytes > 0);
+    let base = reading.base.clone().unwrap_or_default();
+    let age = duration(Duration::from_millis(reading.unix_ms.saturating_sub(base.unix_ms)));
+    let before = Some(base.resident_bytes).filter(|before| *before > 0 && reading.resident_bytes > 0);
     let resident = before.map(|it| {
         format!(", and resident memory went from {} to {}", bytes(it), bytes(reading.resident_bytes))
     });
@@ -133,8 +143,10 @@ pub fn since_base(reading: &Coverage, finding: Option<String>) -> String {
 
 /// Growth since a base is an answer from this size on.
 pub fn is_growth(holdings: &Holdings) -> bool {
-    let resident =
-        holdings.reading.resident_bytes.saturating_sub(holdings.reading.base_resident_bytes.unwrap_or(0));
+    let resident = holdings
+        .reading
+        .resident_bytes
+        .saturating_sub(holdings.reading.base.as_ref().map_or(0, |it| it.resident_bytes));
     holdings.leader(true).is_some_and(|(_, it)| it.figure(true) >= (16 << 10).max(resident / 10))
 }
 
@@ -163,7 +175,7 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
         (finding(holdings, false), reading.anonymous_bytes.saturating_sub(reading.heap_bytes));
     let answer = match &reading.skipped[..] {
         [first, ..] if reading.processes == 0 => format!("Its holders are not known: {}.", first.reason),
-        _ if reading.base_unix_ms.is_some() => {
+        _ if reading.base.is_some() => {
             since_base(reading, finding(holdings, true).filter(|_| is_growth(holdings)))
         }
         [] if elsewhere > (2 * reading.heap_bytes).max(MUCH_ELSEWHERE) => format!(
@@ -243,7 +255,7 @@ pub fn omissions(reading: &Coverage) -> Vec<String> {
 
 /// The holders as the sites of a profile, whose frames are the steps of their paths. With a base, its figures are growth.
 pub fn profile(holdings: &Holdings, pid: Option<u32>) -> Profile {
-    let (mut profile, by_growth) = (Profile::new(true), holdings.reading.base_unix_ms.is_some());
+    let (mut profile, by_growth) = (Profile::new(true), holdings.reading.base.is_some());
     let mut add = |names: Vec<&str>, amount: &Amount| {
         let frame = |name: &&str| Arc::new(Frame { function: Some((*name).into()), ..Frame::default() });
         let (size, blocks) = (amount.figure(by_growth), if by_growth { 0 } else { amount.count });

@@ -4,8 +4,8 @@ use std::hash::BuildHasher;
 use std::ops::Range;
 use std::time::Instant;
 
-use foldhash::HashMap;
 use foldhash::quality::FixedState;
+use foldhash::{HashMap, HashSet};
 use gimli::{AttributeValue, Operation, UnitRef};
 
 use super::{Bytes, Die, Entry, Types, die_at};
@@ -26,6 +26,8 @@ pub(super) struct Index {
     pub thread_locals: Vec<(u64, Die)>,
     /// By the hash of its name, each structure with its size. `None` where several differ.
     records: HashMap<u64, Option<(Die, u32)>>,
+    /// The declarations within a class. Their names, such as `Impl`, say too little to find their definitions by.
+    pub nested: HashSet<Die>,
     /// The state of each of Rust's `async` functions and blocks, with the function's name.
     pub futures: HashMap<Die, String>,
 }
@@ -90,6 +92,13 @@ impl Index {
                     while let Some(range) = ranges.next()? {
                         self.functions.extend((range.begin > 0).then_some((range.begin, die)));
                     }
+                }
+                gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type
+                    if !has(gimli::DW_AT_byte_size)
+                        && depth > 1 + namespaces.len() as isize
+                        && library.is_none() =>
+                {
+                    self.nested.insert(die);
                 }
                 gimli::DW_TAG_structure_type | gimli::DW_TAG_class_type if has(gimli::DW_AT_byte_size) => {
                     let entry = unit.entry(offset)?;

@@ -6,7 +6,6 @@ mod index;
 mod locals;
 mod shapes;
 
-use std::borrow::Cow;
 use std::cell::RefCell;
 use std::ffi::OsStr;
 use std::fs::File;
@@ -20,12 +19,12 @@ use gimli::{AttributeValue, DwAt, DwarfSections, EndianSlice, RunTimeEndian, Sec
 use heaptrace_os::elf::Module;
 use heaptrace_os::own::available::room;
 use memmap2::{Mmap, UncheckedAdvice};
-use object::{CompressionFormat, Object, ObjectSection};
+use object::{CompressedData, CompressionFormat, Object, ObjectSection};
 
 use self::index::Index;
 pub use self::locals::{Frame, Local, Place};
 pub use self::shapes::{Member, Record, Shape, Type, Variants};
-use crate::contents::{decompressed, has_section};
+use crate::contents::{decompressor, has_section};
 use crate::debug_files::{self, DebugFile, Reach};
 
 type Bytes = EndianSlice<'static, RunTimeEndian>;
@@ -71,14 +70,12 @@ impl Types {
         let own = || Some(DebugFile { file: module.file.try_clone().ok()?, path: module.path.clone() });
         let source =
             if has_section(&module.file, ".debug_info") { own() } else { debug_files::find(module) }?;
-        let (mut dwarf, map, elf) = load(&source.file)?;
-        let mut files = vec![map];
+        let mut files = Vec::new();
+        let (mut dwarf, elf) = load(&source.file, &mut files)?;
         if let Some((link, id)) = elf.gnu_debugaltlink().ok()? {
             let link = Path::new(OsStr::from_bytes(link));
-            let (shared, map, _) =
-                load(&debug_files::dwz_file(module, &source, link, &hex::encode(id), Reach::Disk)?)?;
-            dwarf.set_sup(shared);
-            files.push(map);
+            let shared = debug_files::dwz_file(module, &source, link, &hex::encode(id), Reach::Disk)?;
+            dwarf.set_sup(load(&shared, &mut files)?.0);
         }
         let (index, units, reads, pointer_size) =
             (Index::default(), RefCell::default(), Default::default(), if elf.is_64() { 8 } else { 4 });
@@ -227,22 +224,33 @@ fn die_at(unit: &gimli::Unit<Bytes>, file: u64, offset: gimli::UnitOffset) -> Di
     Die((start as u64).wrapping_add(offset.0 as u64) | file)
 }
 
-fn load(file: &File) -> Option<(Dwarf, &'static Mmap, object::File<'static>)> {
-    // SAFETY: nothing writes to a program that runs, or to its debug file.
-    let map: &'static Mmap = Box::leak(unsafe { Mmap::map(file) }.ok()?.into());
-    let elf = object::File::parse(&**map).ok()?;
+/// Adds what it maps to `files`.
+fn load(file: &File, files: &mut Vec<&'static Mmap>) -> Option<(Dwarf, object::File<'static>)> {
+    let elf = object::File::parse(map(file, files)?).ok()?;
     let endian = if elf.is_little_endian() { RunTimeEndian::Little } else { RunTimeEndian::Big };
-    let section = |id: SectionId| -> Result<&'static [u8], ()> {
+    let section = |id: SectionId| {
         let is_wanted =
             !matches!(id, SectionId::DebugMacro | SectionId::DebugMacinfo | SectionId::DebugAranges);
-        let Some(section) = elf.section_by_name(id.name()).filter(|_| is_wanted) else { return Ok(&[]) };
-        let stored = section.compressed_data().map_err(drop)?;
-        let has_room = stored.format == CompressionFormat::None || stored.uncompressed_size <= room() / 4;
-        match has_room.then(|| decompressed(stored).ok()).flatten().ok_or(())? {
-            Cow::Borrowed(bytes) => Ok(bytes),
-            Cow::Owned(bytes) => Ok(bytes.leak()),
+        let Some(section) = elf.section_by_name(id.name()).filter(|_| is_wanted) else { return Ok(&[][..]) };
+        match section.compressed_data().map_err(drop)? {
+            stored if stored.format == CompressionFormat::None => Ok(stored.data),
+            packed => unpack(packed).and_then(|file| map(&file, files)).ok_or(()),
         }
     };
-    let dwarf = DwarfSections::load(section).ok()?.borrow(|bytes| EndianSlice::new(*bytes, endian));
-    Some((dwarf, map, elf))
+    let dwarf = DwarfSections::load(section).ok()?.borrow(|bytes| EndianSlice::new(bytes, endian));
+    Some((dwarf, elf))
+}
+
+fn map(file: &File, files: &mut Vec<&'static Mmap>) -> Option<&'static [u8]> {
+    // SAFETY: nothing writes to a program that runs, to its debug file, or to a temporary file that has no name.
+    let map: &'static Mmap = Box::leak(unsafe { Mmap::map(file) }.ok()?.into());
+    files.push(map);
+    Some(map)
+}
+
+/// Into a file, whose pages the kernel can take back. That directory may be in memory, so there must be room.
+fn unpack(section: CompressedData) -> Option<File> {
+    let mut file = (section.uncompressed_size <= room() / 4).then(tempfile::tempfile)?.ok()?;
+    std::io::copy(&mut decompressor(section).ok()?, &mut file).ok()?;
+    Some(file)
 }

@@ -70,10 +70,12 @@ impl Types {
                 | gimli::DW_TAG_restrict_type
                 | gimli::DW_TAG_atomic_type => node.type_of()?,
                 // Another unit has what this one only declares.
-                _ if node.entry.has_attr(gimli::DW_AT_declaration) => match self.named(&node.name()?) {
-                    Some(definition) => definition,
-                    None => break,
-                },
+                _ if node.entry.has_attr(gimli::DW_AT_declaration) => {
+                    match self.named(&node.name()?).filter(|_| !self.index.nested.contains(&node.die())) {
+                        Some(definition) => definition,
+                        None => break,
+                    }
+                }
                 _ => break,
             };
             node = self.node(next)?;

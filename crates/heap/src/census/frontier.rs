@@ -25,7 +25,8 @@ pub(super) struct Item {
     pub parent: NodeId,
 }
 
-type Kind = (NodeId, Step, Hint);
+/// What alike references share.
+pub(super) type Kind = (NodeId, Step, Hint);
 
 #[derive(Clone, Copy, Default)]
 struct Recent {

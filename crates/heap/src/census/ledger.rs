@@ -17,6 +17,7 @@ pub(super) struct Ledger<'a> {
     counted_pages: Bitmap,
     wanted: &'a HashSet<u64>,
     pub marks: Marks,
+
     pub paths: Paths,
     /// By type.
     pub groups: Vec<Group>,

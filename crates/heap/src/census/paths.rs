@@ -74,8 +74,9 @@ impl Paths {
             return Credit { node: parent, repeats: false, is_inside: true };
         }
         self.known.get(&(parent, step, type_id)).copied().unwrap_or_else(|| {
+            let nodes = self.nodes.len();
             let credit = self.choose(parent, step, type_id, is_bulk);
-            if self.known.len() < MOST_KNOWN {
+            if self.known.len() < MOST_KNOWN || self.nodes.len() > nodes {
                 self.known.insert((parent, step, type_id), credit);
             }
             credit
@@ -114,7 +115,10 @@ impl Paths {
                 ..self.credit(last.parent, step, type_id, is_bulk)
             };
         }
-        if self.known.len() >= MOST_KNOWN && !is_top {
+        // The first steps from a root are few, and the later roots need their names too.
+        if self.known.len() >= MOST_KNOWN + if last.steps_left + 3 > LONGEST { MOST_KNOWN / 4 } else { 0 }
+            && !is_top
+        {
             return Credit { node: parent, repeats: false, is_inside: true };
         }
         let steps_left = last.steps_left.saturating_sub(step.is_named().into());
@@ -125,7 +129,7 @@ impl Paths {
     }
 
     /// From the node itself up, without the top.
-    fn ancestors(&self, node: NodeId) -> impl Iterator<Item = usize> {
+    pub fn ancestors(&self, node: NodeId) -> impl Iterator<Item = usize> {
         let all = std::iter::successors(Some(node as usize), |at| Some(self.nodes[*at].parent as usize));
         all.take_while(|at| self.nodes[*at].parent as usize != *at)
     }

@@ -3,13 +3,15 @@
 //! The objects near the roots go breadth first, which gives each the shortest name. The bulk follows: large collections,
 //! then lists and trees, then whatever hangs on a pointer that has changed meanwhile, then the weaker claims.
 
+use std::collections::BTreeMap;
 use std::mem::take;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
 use foldhash::HashSet;
+use roaring::RoaringTreemap;
 
-use super::frontier::{Frontier, Item};
+use super::frontier::{Frontier, Item, Kind};
 use super::ledger::{Ledger, Size};
 use super::paths::{Credit, NodeId, Paths};
 use super::{
@@ -23,18 +25,32 @@ use crate::bitmap::Marks;
 const NEAR_OBJECTS: usize = 1 << 16;
 /// With so many doubtful references waiting, further ones are followed at once.
 const MOST_DOUBTFUL: usize = 1 << 17;
-/// Of a pointer that keeps changing.
+/// Of an array that keeps being replaced, and of a pointer to objects that live for a microsecond.
 const TRIES: usize = 6;
-const MOST_CHANGING: usize = 512;
+const TRIES_OF_A_POINTER: usize = 64;
+/// A pointer that goes back and forth between a few addresses can seem to stand still. Those nearest to the roots are
+/// looked at so many times.
+const LOOKS: usize = 12;
+const LOOKED_AT_OFTEN: usize = 4096;
+const MOST_CHANGING: usize = 256;
 /// From such a pointer, so many objects are read again though they are marked. Their memory may have been reused.
 const REVISITS: usize = 64;
 /// An object with no references that is smaller than this gets no path of its own.
 const SMALL: u64 = 1 << 10;
+/// So many arrays of this size or more are watched, so that one does not count again at its next address.
+const MOST_ARRAYS: usize = 32;
+const LARGE_ARRAY: u64 = 256 << 10;
+/// In a process that runs, an object of this size is read twice. The links of a structure of so many objects are read
+/// until few more turn up.
+const WORTH_TWO_READINGS: u64 = 64 << 10;
+const WORTH_MORE_READINGS: u64 = 1000;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
     Near,
     Bulk,
+    /// Gathers the references of an object in the bulk, for a closer look.
+    Links,
     /// Only notes what the unreached objects refer to.
     Survey,
     /// Follows nothing.
@@ -53,6 +69,10 @@ pub(crate) struct Visitor<'a> {
     doubtful: Vec<Item>,
     revisited: Option<HashSet<u64>>,
     referred_to: Marks,
+    /// It has been counted, and is read again for the references that were missed.
+    is_second_reading: bool,
+    /// The size and the slot of the largest arrays that have been counted.
+    arrays: Vec<(u64, u64)>,
 }
 
 impl Visitor<'_> {
@@ -65,7 +85,7 @@ impl Visitor<'_> {
     pub fn reference(&mut self, reference: Reference) {
         if let Some(item) = self.item(reference) {
             match self.stage {
-                Stage::Near => self.next_level.push(item),
+                Stage::Near | Stage::Links => self.next_level.push(item),
                 _ => self.frontier.push(item),
             }
         }
@@ -73,16 +93,17 @@ impl Visitor<'_> {
 
     /// It gets only what no better reference reaches.
     pub fn doubtful_reference(&mut self, reference: Reference) {
-        if let Some(item) = self.item(reference)
+        if let Some(item) = self.item(reference).filter(|_| !self.is_second_reading)
             && !self.postpone(item)
         {
             self.reference(reference);
         }
     }
 
-    /// Memory that the object owns outside itself, such as a list's array.
+    /// Memory that the object owns outside itself, such as a list's array. `slot` is zero, or points to it and may change.
     #[inline]
-    pub fn part(&mut self, start: u64, bytes: u64) {
+    pub fn part(&mut self, slot: u64, start: u64, bytes: u64) {
+        self.note_array(slot, bytes);
         if self.stage == Stage::Survey {
             self.referred_to.insert(start);
         } else if bytes > 0 && self.ledger.marks.insert(start) {
@@ -90,9 +111,19 @@ impl Visitor<'_> {
         }
     }
 
+    fn note_array(&mut self, slot: u64, bytes: u64) {
+        if bytes >= LARGE_ARRAY && slot != 0 && !self.is_second_reading {
+            self.arrays.insert(self.arrays.partition_point(|(larger, _)| *larger > bytes), (bytes, slot));
+            self.arrays.truncate(MOST_ARRAYS);
+        }
+    }
+
     /// The object is a collection, or has one at `step`.
     pub fn collection(&mut self, step: Step, collection: Collection) {
-        if matches!(self.stage, Stage::Near | Stage::Bulk) && !self.credit.is_inside {
+        if matches!(self.stage, Stage::Near | Stage::Bulk)
+            && !self.credit.is_inside
+            && !self.is_second_reading
+        {
             self.ledger.add_collection(self.credit.node, step, collection);
         }
     }
@@ -106,8 +137,10 @@ impl Visitor<'_> {
         if self.credit.is_inside {
             reference.step = Step::INSIDE;
         }
-        let is_new = self.revisited.is_some() || !self.ledger.marks.contains(reference.address);
-        let is_followed = matches!(self.stage, Stage::Near | Stage::Bulk);
+        let is_new = self.revisited.is_some()
+            || self.stage == Stage::Links
+            || !self.ledger.marks.contains(reference.address);
+        let is_followed = matches!(self.stage, Stage::Near | Stage::Bulk | Stage::Links);
         (is_new && is_followed).then_some(Item { reference, parent: self.credit.node })
     }
 
@@ -125,6 +158,8 @@ impl Visitor<'_> {
     }
 }
 
+type Found = (Object, Size, Credit);
+
 struct Walk<'a, 'b, 'c, H> {
     heap: H,
     context: &'c mut Context<'b>,
@@ -132,6 +167,11 @@ struct Walk<'a, 'b, 'c, H> {
     /// References with a weaker claim than this wait.
     weakest: Claim,
     is_reached: bool,
+    /// The objects of lists and trees that have been met since the last were read again.
+    linked: BTreeMap<Kind, RoaringTreemap>,
+    has_run: bool,
+    /// What one try of a changing pointer has found, for as long as that is little.
+    held_back: Option<Vec<Found>>,
     steps: u64,
     deadline: Option<Instant>,
     progress: &'c Progress,
@@ -143,7 +183,7 @@ struct Left {
     large: Vec<Item>,
     linked: Vec<Item>,
     changing: Vec<Item>,
-    interior: Vec<Item>,
+    weak: Vec<Item>,
 }
 
 pub(super) fn walk<'a, 'b: 'a>(
@@ -155,13 +195,37 @@ pub(super) fn walk<'a, 'b: 'a>(
     progress.begin("finding the variables", 0);
     let mut roots = heap.roots(context);
     roots.sort_by_key(|root| root.rank);
-    let (credit, size, next_level, doubtful, revisited, referred_to) = Default::default();
+    let (credit, size, next_level, doubtful, revisited, referred_to, is_second_reading, arrays) =
+        Default::default();
     let ledger = Ledger::new(context.reader.memory, options.counted_pages, options.blocks);
     let (stage, frontier) = (Stage::Near, Frontier::new());
-    let visitor =
-        Visitor { ledger, stage, credit, size, next_level, frontier, doubtful, revisited, referred_to };
+    let visitor = Visitor {
+        ledger,
+        stage,
+        credit,
+        size,
+        next_level,
+        frontier,
+        doubtful,
+        revisited,
+        referred_to,
+        is_second_reading,
+        arrays,
+    };
     let (weakest, deadline) = (Claim::Interior, options.deadline);
-    let mut walk = Walk { heap, context, visitor, weakest, is_reached: true, steps: 0, deadline, progress };
+    let mut walk = Walk {
+        heap,
+        context,
+        visitor,
+        weakest,
+        is_reached: true,
+        linked: BTreeMap::new(),
+        has_run: false,
+        held_back: None,
+        steps: 0,
+        deadline,
+        progress,
+    };
     progress.begin("following references", 0);
     for rank in roots.chunk_by(|a, b| a.rank == b.rank) {
         if rank[0].owner == Owner::Nobody {
@@ -183,11 +247,12 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             parent: paths.top(runtime, owner),
         };
         let first_level = roots.iter().map(item).collect();
-        let Left { large, linked, changing, interior } = self.follow_near(first_level)?;
+        let Left { large, linked, changing, weak } = self.follow_near(first_level)?;
         self.visitor.stage = Stage::Bulk;
+
         large.into_iter().chain(linked).try_for_each(|item| self.follow_latest(item))?;
         changing.into_iter().take(MOST_CHANGING).try_for_each(|item| self.follow_changing(item))?;
-        interior.into_iter().try_for_each(|item| self.follow_latest(item))
+        weak.into_iter().try_for_each(|item| self.follow_latest(item))
     }
 
     fn follow_near(&mut self, mut level: Vec<Item>) -> Result<Left> {
@@ -199,27 +264,47 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             for item in level {
                 self.tick()?;
                 let Some((object, credit)) = self.resolve(item) else {
-                    followed.push(item);
+                    followed.push((item, None));
                     continue;
                 };
                 let is_spent = followed.len() + self.visitor.next_level.len() >= NEAR_OBJECTS;
                 match object.breadth {
-                    _ if object.claim == Claim::Interior => left.interior.push(item),
+                    _ if object.claim == Claim::Interior => left.weak.push(item),
                     Breadth::Many => left.large.push(item),
                     Breadth::Few if credit.repeats => left.linked.push(item),
                     Breadth::Few if is_spent => left.large.push(item),
                     Breadth::Few => {
                         self.visit(&object, credit);
-                        followed.push(item);
+                        followed.push((item, Some(credit.node)));
                     }
                     Breadth::None => self.visit(&object, credit),
                 }
             }
             level = take(&mut self.visitor.next_level);
         }
-        self.context.reader.forget();
-        followed.retain(|item| self.latest(*item).is_some());
-        Ok(Left { changing: followed, ..left })
+        self.has_run = self.has_run || (!followed.is_empty() && self.context.reader.memory.has_run());
+        // All the ways into a list or a tree can go stale together, so it is entered again from its start.
+        let starts = HashSet::from_iter(left.linked.iter().map(|item| item.parent).filter(|_| self.has_run));
+        let mut changes = vec![false; followed.len()];
+        for look in 0..if self.has_run { LOOKS } else { 0 } {
+            self.context.reader.forget();
+            let looked_at =
+                changes.iter_mut().zip(&followed).take(if look == 0 { usize::MAX } else { LOOKED_AT_OFTEN });
+            looked_at.for_each(|(changes, (item, _))| *changes |= self.latest(*item).is_some());
+        }
+        let is_start = |node: &Option<NodeId>| node.is_some_and(|it| starts.contains(&it));
+        let changing =
+            followed.iter().zip(&changes).filter(|((_, node), changes)| **changes || is_start(node));
+        left.changing = changing.map(|((item, _), _)| *item).collect();
+        // What hangs on a pointer that has changed may have been freed, and now be a part of something else.
+        let stale = HashSet::from_iter(
+            followed.iter().zip(changes).filter_map(|((_, node), changes)| node.filter(|_| changes)),
+        );
+        let is_stale = |item: &mut Item| {
+            self.visitor.ledger.paths.ancestors(item.parent).any(|it| stale.contains(&(it as NodeId)))
+        };
+        left.weak.splice(..0, left.linked.extract_if(.., is_stale));
+        Ok(left)
     }
 
     /// The reference that the item's slot has now, if that is another.
@@ -250,23 +335,115 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             let is_replaced = self.latest(item).is_some_and(|latest| self.resolve(latest).is_some());
             if !is_replaced || tries_left == 0 {
                 self.visitor.ledger.count(&object, self.visitor.size, credit, self.is_reached);
+                self.visitor.note_array(item.reference.slot, object.bytes);
+                // An element can move from where the reading has yet to come to where it has been.
+                if self.has_run && self.visitor.size.bytes >= WORTH_TWO_READINGS {
+                    self.context.reader.forget();
+                    self.read_again(&object, credit);
+                }
                 break;
             }
         }
-        self.drain()
+        self.drain()?;
+        self.follow_links_again()
+    }
+
+    fn read_again(&mut self, object: &Object, credit: Credit) {
+        (self.visitor.credit, self.visitor.is_second_reading) = (credit, true);
+        self.heap.references(self.context, object, &mut self.visitor);
+        self.visitor.is_second_reading = false;
+    }
+
+    /// A list or a tree that is rearranged while it is read hides parts of itself, which its other objects lead to later.
+    fn follow_links_again(&mut self) -> Result<()> {
+        let mut all = take(&mut self.linked);
+        all.retain(|_, addresses| addresses.len() >= WORTH_MORE_READINGS);
+        for (key, mut addresses) in all {
+            for _ in 0..TRIES {
+                let before = addresses.len();
+                self.context.reader.forget();
+                for address in addresses.clone() {
+                    self.follow_links(key, address << 3, &mut addresses)?;
+                }
+                addresses |= take(&mut self.linked).remove(&key).unwrap_or_default();
+                if addresses.len() - before < before / 200 {
+                    break;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// It goes on through objects that are marked but not `known`: their memory was another's when that was counted.
+    fn follow_links(
+        &mut self,
+        (node, step, hint): Kind,
+        first: u64,
+        known: &mut RoaringTreemap,
+    ) -> Result<()> {
+        let (mut pending, type_id) = (vec![first], self.visitor.ledger.paths.nodes[node as usize].type_id);
+        while let Some(address) = pending.pop() {
+            self.tick()?;
+            let Some(object) =
+                self.heap.object(self.context, address, hint).filter(|it| it.type_id == type_id)
+            else {
+                continue;
+            };
+            self.visitor.stage = Stage::Links;
+            self.read_again(&object, Credit { node, ..Credit::default() });
+            self.visitor.stage = Stage::Bulk;
+            // What its other references lead to has taken the place of what was counted.
+            while let Some(item @ Item { reference, .. }) = self.visitor.next_level.pop() {
+                if let Some((object, credit)) = self.resolve(item).filter(|(_, credit)| credit.repeats) {
+                    self.visit(&object, credit);
+                    self.drain()?;
+                } else if (reference.step, reference.hint) == (step, hint)
+                    && known.insert(reference.address >> 3)
+                {
+                    pending.push(reference.address);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// It is where an array that has been counted has moved to.
+    #[cold]
+    fn is_replacement(&mut self, object: &Object) -> bool {
+        self.visitor.arrays.iter().any(|&(_, slot)| {
+            self.context.reader.forget_page(slot);
+            self.context
+                .reader
+                .word(slot)
+                .is_some_and(|it| (object.start..object.start + object.bytes).contains(&it))
+        })
     }
 
     /// The way to old data can lead through new objects, as in a list that grows at its head.
     fn follow_changing(&mut self, item: Item) -> Result<()> {
-        for _ in 0..TRIES {
+        let (mut best, mut deep_tries) = (Vec::new(), 0);
+        for _ in 0..TRIES_OF_A_POINTER {
             self.context.reader.forget();
-            self.visitor.revisited = Some(HashSet::default());
+            (self.visitor.revisited, self.held_back) = (Some(HashSet::default()), Some(Vec::new()));
             let latest = self.latest(item).unwrap_or(item);
             self.visitor.frontier.push(latest);
             self.drain()?;
+            deep_tries += usize::from(self.visitor.revisited.take().is_none() || self.held_back.is_none());
+            // A variable that only ever has something small and new has one of those, not all that were seen.
+            let bytes = |found: &[Found]| found.iter().map(|(_, size, _)| size.bytes).sum::<u64>();
+            best = self.held_back.take().filter(|it| bytes(it) > bytes(&best)).unwrap_or(best);
+            if deep_tries == 2 {
+                break;
+            }
         }
-        self.visitor.revisited = None;
-        Ok(())
+        self.count_all(best);
+        self.follow_links_again()
+    }
+
+    fn count_all(&mut self, found: Vec<Found>) {
+        found.into_iter().for_each(|(object, size, credit)| {
+            self.visitor.ledger.count(&object, size, credit, self.is_reached)
+        });
     }
 
     fn follow_doubtful(&mut self) -> Result<()> {
@@ -307,15 +484,30 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         if object.claim > self.weakest && visitor.postpone(item) {
             return None;
         }
+        if object.bytes >= LARGE_ARRAY && self.has_run && self.is_replacement(&object) {
+            return None;
+        }
+        let visitor = &mut self.visitor;
         let is_small = object.breadth == Breadth::None && object.bytes < SMALL;
         let step = if is_small && step.is_named() && step != Step::ELEMENT { Step::CUT } else { step };
-        Some((object, visitor.ledger.paths.credit(item.parent, step, object.type_id, !visitor.is_near())))
+        let credit = visitor.ledger.paths.credit(item.parent, step, object.type_id, !visitor.is_near());
+        if credit.repeats && self.has_run && self.is_reached && object.breadth == Breadth::Few {
+            self.linked.entry((credit.node, step, hint)).or_default().insert(address >> 3);
+        }
+        Some((object, credit))
     }
 
     #[inline]
     fn visit(&mut self, object: &Object, credit: Credit) {
-        if self.read(object, credit) {
-            self.visitor.ledger.count(object, self.visitor.size, credit, self.is_reached);
+        if !self.read(object, credit) {
+            return;
+        }
+        match &mut self.held_back {
+            Some(found) => found.push((*object, self.visitor.size, credit)),
+            None => self.visitor.ledger.count(object, self.visitor.size, credit, self.is_reached),
+        }
+        if let Some(found) = self.held_back.take_if(|found| found.len() as u64 > WORTH_MORE_READINGS) {
+            self.count_all(found);
         }
     }
 
@@ -382,6 +574,9 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                 else {
                     continue;
                 };
+                if object.bytes >= LARGE_ARRAY && self.has_run && self.is_replacement(&object) {
+                    continue;
+                }
                 if let Some(parent) = choose(self, &object) {
                     let credit = self.visitor.ledger.paths.credit(parent, Step::CUT, object.type_id, true);
                     let is_leaf = self.visitor.stage == Stage::Rest && !self.heap.has_collector();

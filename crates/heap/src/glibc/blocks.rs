@@ -21,6 +21,7 @@ use crate::reader::{PAGE, Reader};
 const MOST_GROWTH: u64 = 4 << 30;
 /// So many pages are looked at in all, for the headers of new mmapped chunks that are pointed into.
 const MOST_SEARCHED: u64 = 1 << 20;
+const LARGE: u64 = 64 << 10;
 
 pub(crate) struct Blocks {
     layout: Layout,
@@ -41,6 +42,7 @@ pub(crate) struct Blocks {
     mmapped: BTreeMap<u64, u64>,
     batches: Vec<u64>,
     searched: u64,
+    masks_links: bool,
     pub tcache_blocks: TcacheBlocks,
     /// Whole sentences on what is wrong with the heap.
     pub faults: Vec<String>,
@@ -103,6 +105,7 @@ impl Blocks {
             mmapped,
             batches,
             searched: 0,
+            masks_links: heap.masks_links,
             tcache_blocks,
             faults,
         })
@@ -125,10 +128,21 @@ impl Blocks {
             && self.used.contains(block >> shift)
             && let Some(field) = self.size_field(reader, block)
             && address < block + (field & !FLAGS) - word
+            // A small block that has been freed since is soon in use again, and is as good as the one that was.
+            && (field < LARGE || !self.is_freed(reader, block))
         {
             return Some(block..block + (field & !FLAGS) - word);
         }
         reader.is_live.then(|| self.newer(reader, address))?
+    }
+
+    /// It was in an arena and in use, and has been freed since.
+    fn is_freed(&self, reader: &mut Reader, block: u64) -> bool {
+        let mut field = |block: u64| {
+            reader.is_live.then(|| reader.word(block.wrapping_sub(self.layout.word()))).flatten()
+        };
+        let own = field(block).filter(|own| own & IS_MMAPPED == 0);
+        own.and_then(|own| field(block.wrapping_add(own & !FLAGS))).is_some_and(|next| next & PREV_INUSE == 0)
     }
 
     #[cold]
@@ -163,8 +177,9 @@ impl Blocks {
             return false;
         };
         let unmasked = first ^ (block >> 12);
-        let links = [unmasked, unmasked.wrapping_add(header), first.wrapping_add(header)];
-        unmasked == 0 || links.into_iter().any(|link| self.cached.contains(link >> shift))
+        let link = if self.masks_links { unmasked } else { first };
+        let links = [link, link.wrapping_add(header)];
+        link == 0 || links.into_iter().any(|link| self.cached.contains(link >> shift))
     }
 
     /// Adds the heap that holds `address`, if an arena has made it since the walk.
@@ -243,8 +258,9 @@ impl Allocator for Blocks {
         self.batches.len()
     }
 
-    fn unmarked(&mut self, _: &mut Reader, batch: usize, marks: &mut Marks, starts: &mut Vec<u64>) {
+    fn unmarked(&mut self, reader: &mut Reader, batch: usize, marks: &mut Marks, starts: &mut Vec<u64>) {
         let blocks = self.used.batch(self.batches[batch]).map(|number| number * self.layout.align);
         starts.extend(blocks.filter(|block| !marks.contains(*block)));
+        starts.retain(|block| !self.is_freed(reader, *block));
     }
 }

@@ -46,6 +46,8 @@ pub struct Heap {
     pub(super) not_in_use: Vec<(u64, State)>,
     /// A walk that meets nonsense looks for sound chunks further on, as it must in a heap that changes.
     pub(super) resumes: bool,
+    /// The links of its fast bins and tcaches are masked, as from glibc 2.32.
+    pub(super) masks_links: bool,
     /// Whole sentences on what could not be read.
     pub warnings: Vec<String>,
 }
@@ -98,6 +100,7 @@ impl Heap {
             regions,
             not_in_use,
             resumes: false,
+            masks_links: allocator.seen_masked.get().or(allocator.masks().first()) != Some(&false),
             warnings,
         })
     }

@@ -54,6 +54,7 @@ impl Heap {
             regions,
             not_in_use: Vec::new(),
             resumes: false,
+            masks_links: true,
             warnings: vec![warning.into()],
         };
         heap.guess_lists(memory);

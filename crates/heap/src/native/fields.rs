@@ -20,6 +20,8 @@ pub(super) enum Target {
     SwissTable(LayoutId),
 }
 
+pub(super) const MOST_STEPS: u32 = 2000;
+
 pub(super) enum Word {
     Pointer(Target),
     /// It keeps nothing alive.
@@ -64,12 +66,16 @@ pub(super) struct Lookup<'a, 'b, 'c> {
     pub slot: u64,
     /// A collection has several pointers, and is told of once.
     pub last_collection: u64,
+    /// Unions within unions could make the search endless.
+    pub steps_left: u32,
 }
 
 impl Lookup<'_, '_, '_> {
     /// `base` is the address of a value of this layout.
     pub fn word(&mut self, layout: LayoutId, base: u64, mut trail: Trail) -> (Word, Step) {
+        self.steps_left = self.steps_left.saturating_sub(1);
         match &self.layouts.get(layout).shape {
+            _ if self.steps_left == 0 => (Word::Other, trail.step),
             Shape::Pointer(to) if self.slot == base => {
                 let target = trail.cast.or_else(|| Some(Target::Value(self.id((*to)?))));
                 (Word::Pointer(target.unwrap_or(Target::Unknown)), trail.step)

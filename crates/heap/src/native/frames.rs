@@ -55,7 +55,13 @@ impl<'a, 'b> Unwinder<'a, 'b> {
         self.dead_ends.clear();
         let from_thread = thread.and_then(|thread| {
             let known = registers(thread, reader.machine.cpu);
-            self.walk(reader, thread.program_counter? + 1, thread.stack_pointer?, known, MOST_FRAMES)
+            self.walk(
+                reader,
+                thread.program_counter?.checked_add(1)?,
+                thread.stack_pointer?,
+                known,
+                MOST_FRAMES,
+            )
         });
         let from_anywhere = || {
             let touched =

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use heaptrace_binary::types::{self, Die, Types};
 use heaptrace_profile::census::Kind;
 
@@ -10,7 +10,7 @@ use super::containers::{self, Storage};
 use crate::census::{Labels, Segment, SegmentId, TypeId};
 
 /// Types nest by value no deeper than this, unless they are damaged.
-const DEEPEST: usize = 48;
+const DEEPEST: usize = 300;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct LayoutId(u32);
@@ -109,6 +109,7 @@ pub(super) struct Layouts {
     pub files: Vec<(Rc<Types>, u64)>,
     all: Vec<Rc<Layout>>,
     ids: HashMap<TypeRef, LayoutId>,
+    begun: HashSet<TypeRef>,
     /// For each layout, where the first member with a telling name lies in it, by value.
     marks: Vec<Marks>,
 }
@@ -150,8 +151,10 @@ impl Layouts {
         if let Some(known) = self.ids.get(&of) {
             return *known;
         }
+        // Only damage puts a type inside itself.
+        let is_sound = depth > 0 && self.begun.insert(of);
         let types::Type { name, mut size, shape } =
-            if depth > 0 { self.files[of.0].0.describe(of.1) } else { types::Type::default() };
+            if is_sound { self.files[of.0].0.describe(of.1) } else { types::Type::default() };
         let (mut short, mut marks) = (containers::short_name(&name), Marks::default());
         let (shape, has_pointers) = match shape {
             types::Shape::Plain => (Shape::Plain, false),

@@ -87,6 +87,10 @@ impl<'a> Native<'a> {
         self.allocators.iter_mut().find_map(|allocator| allocator.find(reader, address))
     }
 
+    pub fn allocator_count(&self) -> usize {
+        self.allocators.len()
+    }
+
     /// The object is a variable, and not in the heap.
     pub fn is_region(hint: Hint) -> bool {
         hint == REGION

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::containers::Storage;
-use super::fields::{Lookup, Mark, Target, Trail, Word};
+use super::fields::{Lookup, MOST_STEPS, Mark, Target, Trail, Word};
 use super::layouts::{LayoutId, Shape};
 use super::roots::Contents;
 use super::{Native, Targets, UNKNOWN};
@@ -114,6 +114,7 @@ impl Native<'_> {
                     visitor,
                     slot: NOWHERE + offset % NOWHERE,
                     last_collection: 0,
+                    steps_left: MOST_STEPS,
                 };
                 let (word, step) = lookup.word(layout, NOWHERE, trail);
                 tell(&mut self.targets, visitor, word, Reference { slot: 0, address, hint: UNKNOWN, step });
@@ -160,7 +161,8 @@ impl Native<'_> {
         zones.each_pointer(context, range, |context, slot, address| {
             let (word, step) = match place(context, slot) {
                 Slot::In(layout, base, trail) => {
-                    let mut lookup = Lookup { layouts, context, visitor, slot, last_collection };
+                    let mut lookup =
+                        Lookup { layouts, context, visitor, slot, last_collection, steps_left: MOST_STEPS };
                     let found = lookup.word(layout, base, trail);
                     last_collection = lookup.last_collection;
                     found

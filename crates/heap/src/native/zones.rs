@@ -12,8 +12,14 @@ const LEAST_MARGIN: u64 = 1 << 30;
 /// A range of this size is asked which of its pages were ever used.
 const MAY_BE_UNTOUCHED: u64 = 128 << 10;
 
-/// In order.
-pub(crate) struct Zones(Vec<Range<u64>>, Range<u64>);
+pub(crate) struct Zones {
+    /// In order.
+    all: Vec<Range<u64>>,
+    /// From the first to the last.
+    extent: Range<u64>,
+    /// Of all the mappings.
+    end: u64,
+}
 
 impl Zones {
     /// The anonymous memory that is no module's data and no main stack, and the room beside it.
@@ -41,13 +47,14 @@ impl Zones {
             }
         }
         let extent = zones.first().zip(zones.last()).map_or(0..0, |(first, last)| first.start..last.end);
-        Self(zones, extent)
+        let end = memory.mappings().iter().map(|it| it.end).rfind(|end| *end < 1 << 60).unwrap_or(0);
+        Self { all: zones, extent, end }
     }
 
     #[inline]
     pub fn contains(&self, word: u64) -> bool {
-        self.1.contains(&word)
-            && self.0.get(self.0.partition_point(|it| it.end <= word)).is_some_and(|it| it.start <= word)
+        self.extent.contains(&word)
+            && self.all.get(self.all.partition_point(|it| it.end <= word)).is_some_and(|it| it.start <= word)
     }
 
     /// Calls `each` with the address and the value of every word of `range` that may be such a pointer.
@@ -59,6 +66,8 @@ impl Zones {
         mut each: impl FnMut(&mut Context, u64, u64),
     ) {
         let word = context.reader.machine.word_size as u64;
+        // A damaged size or address must not send it beyond the mappings.
+        let range = range.start.min(self.end)..range.end.min(self.end);
         let mut scan = |context: &mut Context, range: Range<u64>| {
             let mut slot = range.start.next_multiple_of(word);
             while slot.saturating_add(word) <= range.end {

@@ -141,8 +141,9 @@ impl Classes {
     #[inline]
     pub fn of(&mut self, context: &mut Context, address: u64) -> Option<u32> {
         let (count, class) = (context.reader.word(address)?, context.reader.field(address, 8)?);
-        // A free block starts with a link or with zero. From 3.14 an immortal object has flags in the highest bits.
-        let is_alive = count as u32 != 0 && (count >> 32 == 0 || (count >> 31) & 0x1_ffff == 1);
+        // A free block starts with a link or with zero. An old extension can carry an immortal object's count past 32 bits,
+        // and from 3.14 that has flags in the highest ones.
+        let is_alive = count as u32 != 0 && (count >> 32 <= 1 || (count >> 31) & 0x1_ffff == 1);
         (is_alive && address.is_multiple_of(8) && class.is_multiple_of(8)).then_some(())?;
         let index = (class >> 4) as usize % RECENT;
         if self.recent[index].0 != class {

@@ -17,7 +17,7 @@ const VALUES: u64 = 40;
 const MOST_ATTRIBUTES: u64 = 256;
 /// With `--show-contents`, a path has the keys of a dictionary that is no larger than this.
 const MOST_KEYS_SHOWN: u64 = 64;
-const MOST_NAMES_KNOWN: usize = 1 << 16;
+const MOST_NAMES_KNOWN: usize = 1 << 18;
 const LONGEST_NAME: u64 = 120;
 /// Of a table that keeps being replaced.
 const TRIES: usize = 8;
@@ -41,10 +41,10 @@ impl Keys {
         let (slots, indexes, header, entry_size, counts) = if minor >= 11 {
             let [slots, indexes, kind] = reader
                 .array(address.checked_add(8)?)
-                .filter(|[slots, indexes, _]| *slots < 40 && *indexes < 44)?;
+                .filter(|[slots, indexes, _]| *slots < 36 && indexes.wrapping_sub(*slots) <= 3)?;
             (1u64 << slots, 1u64 << indexes, 32, if kind == 0 { 24 } else { 16 }, 16)
         } else {
-            let slots = reader.field(address, 8).filter(|it| it.is_power_of_two() && *it < 1 << 40)?;
+            let slots = reader.field(address, 8).filter(|it| it.is_power_of_two() && *it < 1 << 36)?;
             let width = [1u64, 2, 4].into_iter().find(|width| slots < 1 << (8 * width)).unwrap_or(8);
             (slots, (slots * width).max(8), 40, 24, 24)
         };
@@ -103,11 +103,17 @@ impl PythonHeap<'_> {
     /// `.name`, if the string can be a variable's name.
     pub(super) fn attribute(&mut self, context: &mut Context, before: Step, key: u64) -> Option<Step> {
         let segment = self.names.get(&key).copied().or_else(|| {
-            let is_name =
-                |it: &String| !it.is_empty() && it.chars().all(|it| it.is_alphanumeric() || it == '_');
-            let name = (self.names.len() < MOST_NAMES_KNOWN)
+            // The names in a program's code are interned, and keys that came from its input are not.
+            let is_interned =
+                context.reader.array(key.wrapping_add(32)).is_some_and(|[state]| state & 3 != 0);
+            let is_name = |it: &String| {
+                it.starts_with(|it: char| !it.is_numeric())
+                    && it.chars().all(|it| it.is_alphanumeric() || it == '_')
+            };
+            let name = (is_interned && self.names.len() < MOST_NAMES_KNOWN)
                 .then(|| self.text(context, key, LONGEST_NAME))?
                 .filter(is_name)?;
+
             Some(
                 *self
                     .names
@@ -145,7 +151,7 @@ impl PythonHeap<'_> {
                 continue;
             };
             if !keys.is_shared && !self.is_static(keys.address) {
-                visitor.part(keys.address, keys.bytes);
+                self.own(context, visitor, dict + KEYS, keys.address, keys.bytes);
             }
             if values != 0 {
                 self.own_values(context, values, keys, visitor);
@@ -177,6 +183,10 @@ impl PythonHeap<'_> {
             let (Some(key), Some(value)) =
                 (context.reader.word(keys.key_slot(index)), context.reader.word(slot))
             else {
+                if context.reader.memory.mapping_at(slot).is_none() {
+                    context.unread += keys.entry_size * (keys.entries - index);
+                    break;
+                }
                 context.unread += keys.entry_size;
                 continue;
             };
@@ -203,13 +213,13 @@ impl PythonHeap<'_> {
     ) -> Option<()> {
         let room = 8 * (keys.entries + keys.spare);
         match self.layout.minor {
-            ..=10 => visitor.part(values, room),
+            ..=10 => self.own(context, visitor, 0, values, room)?,
             11 | 12 => {
                 let [prefix] = context.reader.array(values.wrapping_sub(1))?;
-                visitor.part(values.wrapping_sub(prefix.into()), u64::from(prefix) + room);
+                self.own(context, visitor, 0, values.wrapping_sub(prefix.into()), u64::from(prefix) + room);
             }
             _ => match context.reader.array(values)? {
-                [capacity, _, 0] => visitor.part(values, inline_size(capacity)),
+                [capacity, _, 0] => self.own(context, visitor, 0, values, inline_size(capacity))?,
                 _ => return None,
             },
         }
@@ -244,7 +254,8 @@ impl PythonHeap<'_> {
             },
             _ => {
                 // Objects that share a module's dictionary do not hold it.
-                let is_held = class.base == Base::Module || !self.modules.contains(&dict);
+                let is_held =
+                    dict != address && (class.base == Base::Module || !self.modules.contains(&dict));
                 refer(visitor, slot, if is_held { dict } else { 0 }, NAMESPACE, Step::SAME);
                 return Some(());
             }

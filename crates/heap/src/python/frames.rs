@@ -173,7 +173,7 @@ impl PythonHeap<'_> {
         step: Step,
         visitor: &mut Visitor,
     ) -> Option<()> {
-        refer(visitor, cell + CELL_VALUE, context.reader.field(cell, CELL_VALUE)?, OBJECT, step);
+        refer(visitor, cell.wrapping_add(CELL_VALUE), context.reader.field(cell, CELL_VALUE)?, OBJECT, step);
         refer(visitor, 0, cell, OBJECT, Step::INSIDE);
         Some(())
     }

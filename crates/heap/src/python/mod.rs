@@ -51,6 +51,8 @@ const FIRST_CLASS: Hint = OBJECT + 8;
 const MANY: u64 = 512;
 /// In the bulk, only a collection of this length is worth describing.
 const LONG: u64 = 16;
+/// A size is checked against its block from here on.
+const LARGE: u64 = 128 << 10;
 
 /// An interpreter in a process.
 pub(crate) struct Found {
@@ -98,6 +100,7 @@ pub(crate) struct PythonHeap<'a> {
     /// The type that a dictionary of attributes is listed under.
     namespace: TypeId,
     met_classes: HashSet<u64>,
+    knows_malloc: bool,
     /// The modules that are roots, and their dictionaries. No path leads through another.
     modules: HashSet<u64>,
     /// By their dictionaries.
@@ -120,6 +123,7 @@ impl<'a> PythonHeap<'a> {
         let type_type = context.reader.field(interpreter.code_type, 8).unwrap_or(0);
         let (met_classes, modules, module_names, known_names, shared_keys, codes, roots) = Default::default();
         let mut heap = Self {
+            knows_malloc: native.allocator_count() > 1,
             native,
             module_ranges: names,
             interpreters: interpreter.interpreters,
@@ -166,6 +170,7 @@ impl<'a> PythonHeap<'a> {
         let is_static = self.is_static(address);
         let (start, bytes) =
             if is_static { (address, 0) } else { (address.checked_sub(class.header)?, class.header + size) };
+        (bytes < LARGE || self.fits(context, start, bytes)).then_some(())?;
         let is_namespace = hint == NAMESPACE && class.base == Base::Dict;
         let is_plain = class.dict == Dict::None && class.fields.is_empty();
         let breadth = match class.base {
@@ -206,6 +211,36 @@ impl<'a> PythonHeap<'a> {
             claim,
             is_collectable: class.is_collected,
         })
+    }
+
+    /// A size that is damaged, or was read as it changed, would take in all the memory that follows.
+    #[cold]
+    fn fits(&mut self, context: &mut Context, start: u64, bytes: u64) -> bool {
+        let end = start.saturating_add(bytes);
+        let is_mapped =
+            |memory: &dyn Memory| memory.mapping_at(start).is_none() || memory.mapping_at(end - 1).is_some();
+        // The block may have grown since its header was read.
+        context.reader.forget_page(start.wrapping_sub(8));
+        let block = self.native.find(&mut context.reader, start);
+        block.map_or_else(|| bytes < LONGEST && is_mapped(context.reader.memory), |block| end <= block.end)
+    }
+
+    /// Memory that an object owns outside itself. `slot` points to it, or is zero.
+    #[inline]
+    fn own(
+        &mut self,
+        context: &mut Context,
+        visitor: &mut Visitor,
+        slot: u64,
+        start: u64,
+        bytes: u64,
+    ) -> Option<()> {
+        if bytes >= LARGE && !self.fits(context, start, bytes) {
+            (context.changed, context.unread) = (context.changed + 1, context.unread + LARGE);
+            return None;
+        }
+        visitor.part(slot, start, bytes);
+        Some(())
     }
 
     /// Without its header and its parts. Also gives a collection's length.
@@ -317,7 +352,9 @@ impl Heap for PythonHeap<'_> {
                         }
                     },
                     // It may be in a new pool, or in a heap that cannot be listed. Nothing then vouches for its size.
-                    None => self.python_object(context, address, OBJECT).filter(|it| it.bytes < PAGE),
+                    None => self
+                        .python_object(context, address, OBJECT)
+                        .filter(|it| it.bytes < PAGE || !self.knows_malloc),
                 }?;
                 // Native memory has borrowed and stale pointers too.
                 let claim = if hint == ANY || hint == LISTED { Claim::Sure } else { Claim::Doubtful };

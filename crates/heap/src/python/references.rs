@@ -51,12 +51,12 @@ impl PythonHeap<'_> {
             Base::Other | Base::Bytes | Base::Int | Base::Float => {}
             Base::ByteArray => {
                 let [_, room, start] = self.words(context, address + LENGTH)?;
-                visitor.part(start, room.min(LONGEST << 6));
+                self.own(context, visitor, 0, start, room.min(LONGEST << 6));
             }
             Base::Array => {
                 let [_, start, room, kind] = self.words(context, address + LENGTH)?;
-                visitor
-                    .part(start, room.min(LONGEST) * context.reader.number(kind.wrapping_add(4), 4)?.min(16));
+                let bytes = room.min(LONGEST) * context.reader.number(kind.wrapping_add(4), 4)?.min(16);
+                self.own(context, visitor, 0, start, bytes);
             }
             Base::NumpyArray => self.of_numpy_array(context, object, visitor)?,
             Base::Function => {
@@ -202,7 +202,8 @@ impl PythonHeap<'_> {
             if tries_left == 0 || read(self, context).is_some_and(|[_, now, ..]| now == array) {
                 // A small set's table lies in the object.
                 let is_apart = !(object.start..object.start + object.bytes).contains(&array);
-                visitor.part(array, if is_apart { stride * room } else { 0 });
+                let slot = fields + if base == Base::List { 8 } else { 24 };
+                self.own(context, visitor, slot, array, if is_apart { stride * room } else { 0 });
                 note_length(visitor, object, length);
                 break;
             }
@@ -221,7 +222,7 @@ impl PythonHeap<'_> {
         note_length(visitor, object, length);
         loop {
             let count = left.min(end);
-            visitor.part(block, 8 * (ITEMS + 2));
+            self.own(context, visitor, 0, block, 8 * (ITEMS + 2));
             self.of_items(context, block.wrapping_add(8 * (1 + end - count)), count, 8, visitor);
             (left, end) = (left - count, ITEMS);
             if left == 0 {
@@ -241,11 +242,11 @@ impl PythonHeap<'_> {
         let ([state], length) = (context.reader.array(address + 32)?, context.reader.field(address, LENGTH)?);
         if state & 0x20 == 0 {
             let characters = context.reader.field(address, self.offsets.unicode_bytes.into())?;
-            visitor.part(characters, (length.min(LONGEST) + 1) * u64::from(state >> 2 & 7));
+            self.own(context, visitor, 0, characters, (length.min(LONGEST) + 1) * u64::from(state >> 2 & 7));
         }
         if state & 0x40 == 0 {
             let [length, copy] = self.words(context, address + u64::from(self.offsets.ascii_bytes))?;
-            visitor.part(copy, if copy == 0 { 0 } else { length.min(LONGEST) + 1 });
+            self.own(context, visitor, 0, copy, if copy == 0 { 0 } else { length.min(LONGEST) + 1 });
         }
         Some(())
     }
@@ -263,13 +264,13 @@ impl PythonHeap<'_> {
         let rank = (rank & 0xffff_ffff).min(MOST_DIMENSIONS);
         self.of_word(context, object.address + 48, true, Step::SAME, visitor);
         refer(visitor, 0, kind, OBJECT, Step::INSIDE);
-        visitor.part(lengths, 16 * rank);
+        self.own(context, visitor, 0, lengths, 16 * rank);
         let extent = |at: u64| {
             context.reader.field(lengths, 8 * at)?.checked_mul(context.reader.field(strides, 8 * at)?)
         };
         let extents = (0..rank).map(extent).collect::<Option<Vec<_>>>().filter(|_| flags & OWNS_DATA != 0)?;
         let bytes = extents.iter().copied().max().filter(|it| !extents.contains(&0) && *it < LONGEST << 6)?;
-        visitor.part(data, bytes);
+        self.own(context, visitor, 0, data, bytes)?;
         if context.reader.array(kind.wrapping_add(24)) == Some(*b"O") {
             self.of_items(context, data, bytes / 8, 8, visitor);
             note_length(visitor, object, bytes / 8);

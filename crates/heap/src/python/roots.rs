@@ -92,5 +92,6 @@ impl PythonHeap<'_> {
 fn list(context: &mut Context, head: u64, next: u64) -> Vec<u64> {
     let first = context.reader.word(head);
     let all = std::iter::successors(first, |at| context.reader.field(*at, next));
-    all.take_while(|at| *at != 0).take(MOST_LISTED).collect()
+    let mut seen = foldhash::HashSet::default();
+    all.take_while(|at| *at != 0 && seen.insert(*at)).take(MOST_LISTED).collect()
 }

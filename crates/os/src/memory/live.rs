@@ -305,6 +305,10 @@ impl Memory for LiveProcess {
         runs.unwrap_or_else(|_| vec![range])
     }
 
+    fn has_run(&self) -> bool {
+        !self.watched.iter().all(ThreadState::has_slept)
+    }
+
     fn root(&self) -> Option<std::sync::Arc<File>> {
         File::open(self.proc().root()).ok().map(Into::into)
     }

@@ -43,6 +43,11 @@ pub trait Memory: Sync {
         None
     }
 
+    /// Some thread may have run since the reading began.
+    fn has_run(&self) -> bool {
+        false
+    }
+
     /// The parts of `range`, in order, that may hold anything but zeros. Reading only these saves
     /// time, and keeps a live process from mapping pages that it never used.
     fn touched(&self, range: Range<u64>) -> Vec<Range<u64>> {

@@ -92,7 +92,7 @@ pub fn caveats(profile: &Profile) -> Vec<String> {
 /// What the figures mean, what the trace could not see, and what it cost.
 pub fn remarks(profile: &Profile) -> Vec<String> {
     if let Some(holdings) = &profile.census {
-        let what = if holdings.reading.base_unix_ms.is_some() { "growth since the base" } else { "size" };
+        let what = if holdings.reading.base.is_some() { "growth since the base" } else { "size" };
         let meaning = format!(
             "Each stack is the path to a holder, from its variable on, and has that holder's {what}."
         );
