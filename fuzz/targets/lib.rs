@@ -9,6 +9,7 @@ use heaptrace_heap::native::Reading;
 use heaptrace_heap::words::{Window, Words};
 use heaptrace_heap::{Names, Progress};
 use heaptrace_os::core_file::{Core, Input, Search};
+use heaptrace_profile::census::Census;
 use heaptrace_profile::limits::Limits;
 use heaptrace_profile::{Baseline, GroupBy, Profile, Selection};
 use heaptrace_report::{Format, Style};
@@ -102,6 +103,11 @@ fn examine(bytes: &[u8], scan: bool) {
         let ranking = words.rank(None, 10, &progress).unwrap();
         assert_eq!(ranking.total, words.count());
         Names::new(&core).describe(&Vec::from_iter(ranking.top.iter().map(|(word, _)| *word)));
+    }
+    if let Ok(reading) = Survey::default().of_core(&core, &progress) {
+        let Census { holdings, totals, .. } = &reading.census;
+        assert!(holdings.holders.iter().map(|it| it.amount.bytes).sum::<u64>() <= totals.bytes);
+        heaptrace_report::census::write_text(&reading.census, usize::MAX, &mut std::io::sink()).unwrap();
     }
     if let Ok(reading) = Reading::take(&core, &progress) {
         let census = reading.census(&core, &progress);

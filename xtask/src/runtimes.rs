@@ -1,4 +1,4 @@
-//! `cargo xtask runtimes`: runs the tests of runtimes' frames on conda-forge's builds of other versions.
+//! `cargo xtask runtimes`: runs the tests of runtimes' frames and heaps on conda-forge's builds of other versions.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -22,8 +22,8 @@ pub struct Args {
 pub fn run(args: Args) -> Result<()> {
     let mut failed = Vec::new();
     for package in &args.packages {
-        let (module, filter) = match package.split_once('=') {
-            Some(("python", _)) => ("python", "--skip=debians"),
+        let (modules, filter) = match package.split_once('=') {
+            Some(("python", _)) => ("python holders", "--skip=debians python::"),
             Some(("openjdk", _)) => ("runtimes", "java::"),
             Some(("nodejs", _)) => ("runtimes", "node::"),
             Some(("go", _)) => ("runtimes", "go::"),
@@ -32,9 +32,12 @@ pub fn run(args: Args) -> Result<()> {
         let directory = fetch(package)?;
         note(format!("== {package}"));
         let programs = directory.join("conda/bin").display().to_string();
-        let arguments = ["--quiet", filter].map(String::from);
-        let outcome =
-            test::end_to_end(&[module.into()], &arguments, &[("HEAPTRACE_TEST_RUNTIME", &programs)]);
+        let arguments = Vec::from_iter(["--quiet"].into_iter().chain(filter.split(' ')).map(String::from));
+        let outcome = test::end_to_end(
+            &Vec::from_iter(modules.split(' ').map(String::from)),
+            &arguments,
+            &[("HEAPTRACE_TEST_RUNTIME", &programs)],
+        );
         say(format!("{package}: {}", if outcome.is_ok() { "passed" } else { "FAILED" }));
         failed.extend(outcome.is_err().then_some(package.as_str()));
     }

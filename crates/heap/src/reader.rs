@@ -44,7 +44,14 @@ impl<'a> Reader<'a> {
         self.epoch += u32::from(self.is_live);
     }
 
-    /// The same for one page.
+    /// Lets the target finish a change, for twice as long with each try.
+    pub fn wait(&mut self, tries: usize) {
+        if self.is_live && self.memory.has_run() {
+            std::thread::sleep(std::time::Duration::from_micros(500 << tries));
+        }
+    }
+
+    /// Forgets one page.
     pub fn forget_page(&mut self, address: u64) {
         if self.is_live {
             self.lines[(address / PAGE) as usize % LINES].epoch = 0;

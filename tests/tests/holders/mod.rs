@@ -2,6 +2,7 @@
 //! `malloc_usable_size`.
 
 mod growth;
+mod host_only_damage;
 mod host_only_servers;
 mod native;
 mod python;

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use roaring::RoaringTreemap;
+use roaring::RoaringBitmap;
 
 use super::paths::NodeId;
 use super::{Hint, Reference, Step};
@@ -16,6 +16,8 @@ const NEAR: u64 = 64 << 10;
 const FREQUENT: u32 = 64;
 const SHORT_STACK: usize = 1 << 12;
 const LONGEST_STACK: usize = 1 << 17;
+/// The reader's cache holds this much, so all the paths that lead into it are followed together.
+const STRETCH: u64 = 4 << 20;
 const RECENT: usize = 1 << 10;
 
 /// A reference, and the path of the object that holds it.
@@ -37,15 +39,18 @@ struct Recent {
 
 pub(super) struct Frontier {
     stack: Vec<Item>,
-    waiting: BTreeMap<Kind, RoaringTreemap>,
-    sweep: Option<(Kind, roaring::treemap::IntoIter)>,
+    /// By the stretch of memory that they point into, in words from its start.
+    waiting: BTreeMap<(u64, Kind), RoaringBitmap>,
+    /// The set that is being followed, and the stretch that it is of.
+    sweep: Option<(Kind, roaring::bitmap::IntoIter)>,
+    stretch: u64,
     recent: Box<[Recent; RECENT]>,
 }
 
 impl Frontier {
     pub fn new() -> Self {
         let recent = Box::new([Recent::default(); RECENT]);
-        Self { stack: Vec::new(), waiting: BTreeMap::new(), sweep: None, recent }
+        Self { stack: Vec::new(), waiting: BTreeMap::new(), sweep: None, stretch: 0, recent }
     }
 
     #[inline]
@@ -63,7 +68,7 @@ impl Frontier {
         let is_alone = self.stack.is_empty() && self.sweep.is_none() && self.waiting.is_empty();
         let may_wait = recent.times > FREQUENT && !is_alone && (is_far || self.stack.len() >= SHORT_STACK);
         if may_wait || self.stack.len() >= LONGEST_STACK {
-            self.waiting.entry(kind).or_default().insert(address >> 3);
+            self.waiting.entry((address / STRETCH, kind)).or_default().insert((address % STRETCH / 8) as u32);
         } else {
             self.stack.push(item);
         }
@@ -76,11 +81,19 @@ impl Frontier {
                 if let Some(((parent, step, hint), addresses)) = &mut self.sweep
                     && let Some(address) = addresses.next()
                 {
-                    let reference = Reference { slot: 0, address: address << 3, hint: *hint, step: *step };
+                    let reference = Reference {
+                        slot: 0,
+                        address: self.stretch * STRETCH + 8 * u64::from(address),
+                        hint: *hint,
+                        step: *step,
+                    };
                     return Some(Item { reference, parent: *parent });
                 }
-                self.sweep = self.waiting.pop_first().map(|(kind, addresses)| (kind, addresses.into_iter()));
-                self.sweep.as_ref()?;
+                self.sweep = None;
+                let onward = self.waiting.range((self.stretch, Kind::default())..).next();
+                let key @ (stretch, kind) = *onward.or(self.waiting.first_key_value())?.0;
+                (self.stretch, self.sweep) =
+                    (stretch, self.waiting.remove(&key).map(|it| (kind, it.into_iter())));
             }
         })
     }

@@ -112,7 +112,10 @@ fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels:
     let of_elements =
         elements.filter(|it| it.has_objects).and_then(|it| name(nodes[it.node as usize].type_id));
     let own_type = name(first.type_id).filter(|_| place.has_objects);
-    match place.collection {
+    let linked = place.linked.map(|it| nodes[it as usize].type_id);
+    let chain_length = linked.and_then(|it| shares.0.get(&it)).map(|[count, _]| *count);
+    // Each link of a chain may be a short collection.
+    match place.collection.filter(|(it, _)| linked.is_none() || it.length.is_none_or(|length| length > 8)) {
         Some((collection, sum)) => {
             // What wraps a collection, as a cache's function or a smart pointer does, is not always worth naming.
             let is_wrapper = first.runtime != heaptrace_profile::holders::Runtime::Native;
@@ -120,8 +123,8 @@ fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels:
             holder.length = collection.length.map(|_| sum);
             holder.element_type = collection.element.and_then(name).or(of_elements);
         }
-        None if let Some(linked) = place.linked.map(|it| nodes[it as usize].type_id) => {
-            holder.length = shares.0.get(&linked).map(|[count, _]| *count);
+        None if let Some(linked) = linked => {
+            holder.length = chain_length;
             (holder.is_linked, holder.element_type) = (true, name(linked));
         }
         None if place.count > 1 => (holder.length, holder.element_type) = (Some(place.count), own_type),

@@ -72,7 +72,7 @@ impl<'a> Places<'a> {
                 }
             }
             let (place, totals) = (&mut places.all[at], &places.totals);
-            let is_here = node.step == Step::SAME || (node.step.is_named() && totals[index] >= least);
+            let is_here = (node.step == Step::SAME || node.step.is_named()) && totals[index] >= least;
             if node.is_linked && is_here && place.linked.is_none_or(|it| totals[index] > totals[it as usize])
             {
                 place.linked = Some(index as NodeId);
@@ -95,6 +95,7 @@ impl<'a> Places<'a> {
         for index in (1..places.all.len()).rev() {
             let Place { parent, total, .. } = places.all[index];
             places.all[parent].total += total;
+            places.all[index].linked.take_if(|it| places.totals[*it as usize] < total / 2);
         }
         let mut collections = Vec::from_iter(&ledger.collections);
         collections.retain(|((node, _), _)| places.totals[*node as usize] >= least);

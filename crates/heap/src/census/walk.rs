@@ -8,7 +8,7 @@ use std::mem::take;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use roaring::RoaringTreemap;
 
 use super::frontier::{Frontier, Item, Kind};
@@ -181,6 +181,7 @@ struct Walk<'a, 'b, 'c, H> {
 #[derive(Default)]
 struct Left {
     large: Vec<Item>,
+    /// And all that the walk had no room for.
     linked: Vec<Item>,
     changing: Vec<Item>,
     weak: Vec<Item>,
@@ -250,9 +251,28 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         let Left { large, linked, changing, weak } = self.follow_near(first_level)?;
         self.visitor.stage = Stage::Bulk;
 
-        large.into_iter().chain(linked).try_for_each(|item| self.follow_latest(item))?;
+        large.into_iter().try_for_each(|item| self.follow_latest(item))?;
+        for items in self.by_structure(linked) {
+            self.context.reader.forget();
+            items.into_iter().rev().for_each(|item| self.visitor.frontier.push(item));
+            self.drain()?;
+            self.follow_links_again()?;
+        }
         changing.into_iter().take(MOST_CHANGING).try_for_each(|item| self.follow_changing(item))?;
         weak.into_iter().try_for_each(|item| self.follow_latest(item))
+    }
+
+    /// The ways into one list or tree are followed together, which reads each page fewer times.
+    fn by_structure(&self, items: Vec<Item>) -> Vec<Vec<Item>> {
+        let (paths, mut groups, mut indexes) =
+            (&self.visitor.ledger.paths, Vec::<Vec<Item>>::new(), HashMap::default());
+        for item in items {
+            let first = paths.ancestors(item.parent).filter(|it| paths.nodes[*it].is_linked).last();
+            let index = *indexes.entry(first.unwrap_or(item.parent as usize)).or_insert(groups.len());
+            groups.resize_with(groups.len().max(index + 1), Vec::new);
+            groups[index].push(item);
+        }
+        groups
     }
 
     fn follow_near(&mut self, mut level: Vec<Item>) -> Result<Left> {
@@ -271,8 +291,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                 match object.breadth {
                     _ if object.claim == Claim::Interior => left.weak.push(item),
                     Breadth::Many => left.large.push(item),
-                    Breadth::Few if credit.repeats => left.linked.push(item),
-                    Breadth::Few if is_spent => left.large.push(item),
+                    Breadth::Few if credit.repeats || is_spent => left.linked.push(item),
                     Breadth::Few => {
                         self.visit(&object, credit);
                         followed.push((item, Some(credit.node)));
@@ -284,7 +303,9 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         }
         self.has_run = self.has_run || (!followed.is_empty() && self.context.reader.memory.has_run());
         // All the ways into a list or a tree can go stale together, so it is entered again from its start.
-        let starts = HashSet::from_iter(left.linked.iter().map(|item| item.parent).filter(|_| self.has_run));
+        let starts = HashSet::from_iter(
+            left.linked.iter().map(|item| item.parent).take(MOST_CHANGING).filter(|_| self.has_run),
+        );
         let mut changes = vec![false; followed.len()];
         for look in 0..if self.has_run { LOOKS } else { 0 } {
             self.context.reader.forget();

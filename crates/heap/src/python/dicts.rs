@@ -20,7 +20,7 @@ const MOST_KEYS_SHOWN: u64 = 64;
 const MOST_NAMES_KNOWN: usize = 1 << 18;
 const LONGEST_NAME: u64 = 120;
 /// Of a table that keeps being replaced.
-const TRIES: usize = 8;
+const TRIES: usize = 10;
 
 /// A `PyDictKeysObject`.
 #[derive(Clone, Copy)]
@@ -134,8 +134,14 @@ impl PythonHeap<'_> {
     ) -> Option<()> {
         let dict = object.address;
         for tries_left in (0..TRIES).rev() {
-            let keys = self.keys_of(&mut context.reader, dict);
             let (length, values) = (context.reader.field(dict, USED)?, context.reader.field(dict, VALUES)?);
+            // A new table is in place before it is filled.
+            let keys = self
+                .keys_of(&mut context.reader, dict)
+                .filter(|keys| keys.entries >= length / 2 || tries_left == 0);
+            if keys.is_none() && length >= super::MANY {
+                context.reader.wait(TRIES - tries_left);
+            }
             if let Some(keys) = keys {
                 let is_module = self.modules.contains(&dict);
                 let is_named = is_namespace && (length <= MOST_ATTRIBUTES || is_module);

@@ -152,6 +152,7 @@ impl PythonHeap<'_> {
         });
     }
 
+    /// Returns how many were set.
     fn of_items(
         &mut self,
         context: &mut Context,
@@ -159,7 +160,8 @@ impl PythonHeap<'_> {
         count: u64,
         stride: u64,
         visitor: &mut Visitor,
-    ) {
+    ) -> u64 {
+        let mut found = 0;
         let (mut slot, end) = (first, first.saturating_add(count * stride));
         while slot < end {
             let Some(item) = context.reader.word(slot) else {
@@ -171,8 +173,9 @@ impl PythonHeap<'_> {
                 continue;
             };
             refer(visitor, slot, item, OBJECT, Step::ELEMENT);
-            slot = slot.saturating_add(stride);
+            (slot, found) = (slot.saturating_add(stride), found + u64::from(item != 0));
         }
+        found
     }
 
     /// A list or a set. Its array is replaced as it fills up, and the old one is freed at once.
@@ -195,7 +198,16 @@ impl PythonHeap<'_> {
         let stride = if base == Base::List { 8 } else { 16 };
         for tries_left in (0..TRIES).rev() {
             let [length, array, used, room] = read(self, context).filter(|[.., room]| *room < LONGEST)?;
-            self.of_items(context, array, used, stride, visitor);
+            // A set's new table is in place before it is filled.
+            if self.of_items(context, array, used, stride, visitor) < length / 8 * 7
+                && base == Base::Set
+                && length >= MANY
+                && tries_left > 0
+            {
+                context.reader.wait(TRIES - tries_left);
+                context.reader.forget();
+                continue;
+            }
             if used >= MANY {
                 context.reader.forget_page(fields + 8);
             }
