@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use heaptrace::input;
-use heaptrace_heap::native::Reading;
+use heaptrace_heap::holders::Survey;
+use heaptrace_heap::reachability::Reading;
 use heaptrace_heap::words::{Window, Words};
 use heaptrace_heap::{Names, Progress};
 use heaptrace_os::core_file::{Core, Input, Search};
