@@ -17,6 +17,8 @@ use crate::reports::input;
 
 /// Of a family, the largest so many are read.
 const MOST_PROCESSES: usize = 64;
+const REMEDY: &str =
+    "save one with `heaptrace why PID -o FILE.json` or `heaptrace objects -p PID -o FILE.json`";
 
 /// The holders that come beside another answer. They are left out where they would cost too much.
 #[derive(Default)]
@@ -118,6 +120,16 @@ pub fn add_to_trace(profile: &mut Profile, limit: Duration) {
     }
 }
 
+/// All of another program would pass for growth. A version in the name may differ.
+pub fn check_base(base: &Holdings, names: &[String]) -> Result<()> {
+    let letters = |name: &str| String::from_iter(name.chars().filter(|it| it.is_alphabetic()));
+    let saved = &base.reading.name;
+    if let Some(name) = names.first().filter(|_| names.iter().all(|it| letters(it) != letters(saved))) {
+        bail!("the base is of `{saved}`, not of `{name}`; {REMEDY}");
+    }
+    Ok(())
+}
+
 /// From the JSON of `objects` or of `why`.
 pub fn read_base(path: &Path) -> Result<Holdings> {
     #[derive(Deserialize)]
@@ -130,8 +142,6 @@ pub fn read_base(path: &Path) -> Result<Holdings> {
         unreached: heaptrace_profile::holders::Amount,
         verdict: Option<Box<Saved>>,
     }
-    const REMEDY: &str =
-        "save one with `heaptrace why PID -o FILE.json` or `heaptrace objects -p PID -o FILE.json`";
     let read = || {
         let mut saved: Saved =
             serde_json::from_reader(input::open_text(path)?).map_err(|error| match error.is_eof() {

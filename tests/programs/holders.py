@@ -27,6 +27,7 @@ class Product:
 
 class Slotted:
     __slots__ = ("rows", "title")
+    rows: tuple
 
 
 class Node:
@@ -38,7 +39,7 @@ class Node:
 class Catalog:
     def __init__(self):
         self.cache = {}
-        self.history = collections.deque()
+        self.history: collections.deque = collections.deque()
         self.title = "catalog"
 
 
@@ -138,7 +139,8 @@ def fill(name):
 gc.disable()
 watched: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
 catalog, slotted, record = Catalog(), Slotted(), make_recorder()
-head = rows = None
+head: object = None
+rows = None
 tags: set = set()
 errors: list = []
 settings: dict = {"debug": False}

@@ -437,10 +437,16 @@ mod host_only {
                       print('ready', flush=True); sys.stdin.read()";
         let census = real(&start(Command::new("/usr/bin/python3").args(["-c", script]))?)?;
         let (kept, lost) = (&groups(&census)[0], &groups(&census)[1]);
-        // A few of the strings got a slightly larger chunk.
-        assert!((1900..2010).contains(&number(&kept["count"])) && kept["unreachable_count"] == 0, "{kept:#}");
-        assert_eq!(lost["description"], "zeros (5,000 B)");
-        assert!((980..=1020).contains(&number(&census["totals"]["unreachable_count"])), "{census:#}");
+        let holder = &census["holders"][0];
+        assert!(holder["path"] == "__main__.kept" && holder["length"] == 2000, "{holder:#}");
+        assert_eq!(kept["description"], "bytes");
+        assert_eq!(lost["description"], "zeros (up to 8.0 KiB)");
+        assert!((980..=1020).contains(&number(&lost["unreachable_count"])), "{lost:#}");
+        assert!(
+            (5_000_000..5_200_000).contains(&number(&census["unreached"]["bytes"])),
+            "{:#}",
+            census["unreached"]
+        );
         Ok(())
     }
 

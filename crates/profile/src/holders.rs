@@ -1,7 +1,7 @@
 //! The variables that hold a heap's memory: how they add up over processes, and how they compare with an earlier reading.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -81,6 +81,8 @@ pub struct Holder {
     pub element_type: Option<String>,
     /// The elements are linked to one another, as in a list or a tree of the program's own.
     pub is_linked: bool,
+    /// The path stands for more than one collection, such as some values of a dictionary.
+    pub is_several: bool,
     /// The path names a place, such as a stack, and no variable.
     pub is_unnamed: bool,
     /// Those that have a tenth of what the largest has, or more.
@@ -96,6 +98,8 @@ pub struct Amount {
     pub count: u64,
     pub bytes: u64,
     pub growth_bytes: Option<i64>,
+    /// The type that has gained most.
+    pub growth_type: Option<String>,
     /// Pages of its large blocks that were never used. They are not in `bytes`.
     pub untouched_bytes: u64,
     /// The largest few.
@@ -145,6 +149,21 @@ impl Amount {
     }
 }
 
+impl Holder {
+    /// What it is, whichever path leads to it. `None` if too little is known of it.
+    fn shape(&self) -> Option<[Option<&String>; 3]> {
+        let main_type = self.amount.types.first().map(|it| &it.name);
+        self.length.map(|_| [self.type_name.as_ref(), self.element_type.as_ref(), main_type])
+    }
+
+    fn type_that_grew(&self, before: &Self) -> Option<String> {
+        let had =
+            |name: &String| before.amount.types.iter().find(|it| it.name == *name).map_or(0, |it| it.bytes);
+        let gains = self.amount.types.iter().map(|it| (it.bytes.saturating_sub(had(&it.name)), &it.name));
+        gains.max().filter(|(gain, _)| *gain > 0).map(|(_, name)| name.clone())
+    }
+}
+
 impl Holdings {
     /// Of several processes together. A variable that they all have is one holder.
     pub fn sum(all: Vec<Self>) -> Self {
@@ -179,8 +198,13 @@ impl Holdings {
     /// that it begins, or that begin it.
     pub fn compare(&mut self, base: &Self) {
         let mut rest: BTreeMap<&str, u64> = BTreeMap::new();
+        let renamed = self.renamed(base);
+        let by_path: BTreeMap<&str, &Holder> = base.holders.iter().map(|it| (&*it.path, it)).collect();
+        for holder in &mut self.holders {
+            holder.amount.growth_type = by_path.get(&*holder.path).and_then(|it| holder.type_that_grew(it));
+        }
         for Holder { path, amount, .. } in &base.holders {
-            let bytes = rest.entry(path).or_default();
+            let bytes = rest.entry(renamed.get(&**path).unwrap_or(path)).or_default();
             *bytes = bytes.saturating_add(amount.bytes);
         }
         let now: BTreeMap<&str, usize> = self.holders.iter().map(|it| &*it.path).zip(0..).collect();
@@ -206,6 +230,22 @@ impl Holdings {
         self.garbage.compare(base.garbage.bytes);
         self.unreached.compare(base.unreached.bytes);
         self.reading.base = Some(Coverage { base: None, ..base.reading.clone() }.into());
+    }
+
+    /// A collection goes by its nearest variable, which can change. So a path that is gone is paired with a new one of
+    /// the same shape and about the same size.
+    fn renamed<'a>(&self, base: &'a Self) -> BTreeMap<&'a str, String> {
+        let paths = |all: &Self| BTreeSet::from_iter(all.holders.iter().map(|it| it.path.clone()));
+        let (now, before) = (paths(self), paths(base));
+        let mut new = Vec::from_iter(self.holders.iter().filter(|it| !before.contains(&it.path)));
+        let gone = base.holders.iter().filter(|it| it.shape().is_some() && !now.contains(&it.path));
+        let pair = |old: &'a Holder| {
+            let alike = new.iter().enumerate().filter(|(_, it)| it.shape() == old.shape());
+            let (distance, at) =
+                alike.map(|(at, it)| (it.amount.bytes.abs_diff(old.amount.bytes), at)).min()?;
+            (distance <= old.amount.bytes / 2).then(|| (&*old.path, new.swap_remove(at).path.clone()))
+        };
+        gone.filter_map(pair).collect()
     }
 
     /// `None` if there is nothing, or if nothing grew.
@@ -252,6 +292,7 @@ mod tests {
             path: path.into(),
             amount: Amount { bytes, ..Amount::default() },
             length: Some(bytes),
+            type_name: path.contains("rows").then(|| "list".into()).or(Some(path.into())),
             processes: 1,
             ..Holder::default()
         };
@@ -278,6 +319,12 @@ mod tests {
             [("s.b".into(), 50), ("s.a".into(), 0)]
         );
         assert_eq!(growth(&[("s->a", 30), ("s->b", 60)], &[("s", 100)]), [("s".into(), 10)]);
+    }
+
+    #[test]
+    fn a_collection_that_gets_a_nearer_name_has_not_grown() {
+        let found = growth(&[("a.s.rows", 900)], &[("a.rows", 910), ("a.new", 20)]);
+        assert_eq!(found, [("a.new".into(), 20), ("a.rows".into(), 10)]);
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, Leader};
+use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, Leader, Runtime};
 use heaptrace_profile::units::{bytes, count, counted, duration};
 use heaptrace_profile::{Frame, Metric, Process, Profile, Site, Totals};
 
@@ -86,7 +86,18 @@ fn fate(holdings: &Holdings, leader: Leader) -> String {
 pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
     let (leader, amount) = holdings.leader(by_growth)?;
     let (figure, more) = (amount.figure(by_growth), if by_growth { " more" } else { "" });
-    let mut sentences = vec![format!("{}{more} is {}.", bytes(figure), fate(holdings, leader))];
+    let what = match leader {
+        // What the path mostly has need not be what has grown.
+        Leader::Holder(holder @ Holder { is_several: true, .. })
+            if let Some(grown) = amount.growth_type.as_ref().filter(|_| by_growth)
+                && amount.types.first().is_some_and(|it| it.name != *grown) =>
+        {
+            let keys = if holder.runtime == Runtime::Python { "; --show-contents shows its key" } else { "" };
+            format!("held by one of {}, mostly as {}{keys}", holder.path, type_name(grown, 2))
+        }
+        _ => fate(holdings, leader),
+    };
+    let mut sentences = vec![format!("{}{more} is {what}.", bytes(figure))];
     let matters = |size: u64| size >= NEGLIGIBLE.max(figure / DOUBT);
     let others = holdings.holders.iter().map(|it| (Leader::Holder(it), &it.amount));
     let others =
@@ -117,9 +128,16 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
         let skipped = base.skipped.iter().map(|it| it.anonymous_bytes);
         let unseen = skipped.chain([base.swapped_bytes, base.unread_bytes]).fold(0, u64::saturating_add);
         missing.extend(matters(unseen).then(|| format!("{} was not read the first time", bytes(unseen))));
-        let now = holdings.reading.processes;
+        let (now, net) =
+            (holdings.reading.processes, holdings.reading.heap_bytes.saturating_sub(base.heap_bytes));
+        sentences.extend((net < figure / 2 && base.processes == now).then(|| {
+            format!(
+                "All the objects together grew by only {}, so it may have moved from another holder.",
+                bytes(net)
+            )
+        }));
         missing.extend(
-            (base.processes < now)
+            (base.processes != now)
                 .then(|| format!("the first reading was of {}, not {now}", processes(base.processes))),
         );
     }
@@ -134,8 +152,11 @@ pub fn since_base(reading: &Coverage, finding: Option<String>) -> String {
     let base = reading.base.clone().unwrap_or_default();
     let age = duration(Duration::from_millis(reading.unix_ms.saturating_sub(base.unix_ms)));
     let before = Some(base.resident_bytes).filter(|before| *before > 0 && reading.resident_bytes > 0);
-    let resident = before.map(|it| {
-        format!(", and resident memory went from {} to {}", bytes(it), bytes(reading.resident_bytes))
+    let resident = before.map(|it| match reading.processes {
+        now if now != base.processes => {
+            format!(", but the base is of {}, not {now}", processes(base.processes))
+        }
+        _ => format!(", and resident memory went from {} to {}", bytes(it), bytes(reading.resident_bytes)),
     });
     let finding = finding.unwrap_or(format!("no holder has grown much{}.", resident.unwrap_or_default()));
     format!("Since the base of {age} ago, {finding}")
@@ -246,7 +267,7 @@ pub fn omissions(reading: &Coverage) -> Vec<String> {
         (reading.swapped_bytes > 0).then(|| format!("{} in swap", bytes(reading.swapped_bytes))),
         (reading.unread_bytes > 0).then(|| format!("{} that could not be read", bytes(reading.unread_bytes))),
         (reading.changed_count > 0)
-            .then(|| format!("{} that changed meanwhile", counted(reading.changed_count, "object"))),
+            .then(|| format!("{} that led to no object", counted(reading.changed_count, "reference"))),
     ];
     let missing = Vec::from_iter(missing.into_iter().flatten());
     lines.extend((!missing.is_empty()).then(|| format!("Not searched for holders: {}.", missing.join(", "))));

@@ -17,7 +17,7 @@ use heaptrace_report::{Format, ReportOptions, census as report, holders};
 use crate::args::core_file::{self, SearchArgs};
 use crate::args::pids::{self, PidList, TakesPids};
 use crate::args::refuse_if;
-use crate::holders::read_base;
+use crate::holders::{check_base, read_base};
 use crate::progress;
 use crate::reports::destination::Destination;
 use crate::say;
@@ -90,6 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     census.rank(order);
     if let Some(base) = &base {
+        check_base(base, std::slice::from_ref(&census.holdings.reading.name))?;
         census.holdings.compare(base);
         census.holdings.rank(true);
     }

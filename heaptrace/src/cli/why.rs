@@ -57,7 +57,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let base = args.base.as_deref().map(read_base).transpose()?;
     let roots = Watch::find(&pids::all(&[args.targets, args.pid].concat()))?;
     // Until the probes are in, Ctrl-C may simply end heaptrace.
-    let variables = progress::showing(|progress| Variables::start(&roots, base, progress));
+    let variables = progress::showing(|progress| Variables::start(&roots, base, progress))?;
     block_on(async {
         let mut signals = Signals::take(None)?;
         let mut watch = Watch::start(roots, args.fast, variables).await?;

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use anyhow::Result;
 use heaptrace_binary::runtime::heaps;
 use heaptrace_heap::Progress;
 use heaptrace_os::process::{self, Status};
 use heaptrace_profile::holders::Holdings;
 use heaptrace_profile::{Heap, Profile};
 
-use crate::holders::SideReading;
+use crate::holders::{SideReading, check_base};
 
 /// For each of the two readings.
 const LONGEST: Duration = Duration::from_secs(60);
@@ -21,11 +22,13 @@ pub struct Variables {
 }
 
 impl Variables {
-    pub fn start(roots: &[u32], base: Option<Holdings>, progress: &Progress) -> Self {
+    pub fn start(roots: &[u32], base: Option<Holdings>, progress: &Progress) -> Result<Self> {
         let (mut reading, has_base) = (SideReading::default(), base.is_some());
         let all = [roots, &process::descendants(roots)].concat();
+        let names = Vec::from_iter(all.iter().filter_map(|pid| Some(Status::read(*pid).ok()?.name)));
+        base.iter().try_for_each(|base| check_base(base, &names))?;
         let before = base.unwrap_or_else(|| reading.take(&worth_reading(&all), LONGEST, None, progress));
-        Self { reading, before, has_base }
+        Ok(Self { reading, before, has_base })
     }
 
     /// If the processes are gone, or too large to read again, the first reading still says what was large.

@@ -93,6 +93,52 @@ fn host_only_a_base_shows_slow_growth_across_a_restart() -> Result<()> {
     Ok(())
 }
 
+/// What `objects --base` says once the program has run one more statement.
+fn after(start: &str, change: &str) -> Result<String> {
+    let mut process =
+        python_code(&format!("{start}\nprint('ready'); input()\n{change}\nprint('done'); input()"))?;
+    let directory = tempfile::tempdir()?;
+    let base = directory.path().join("base.json").display().to_string();
+    objects(&process, &["-o", &base])?;
+    grow(&mut process, 0)?;
+    Ok(objects(&process, &["--base", &base])?.stdout)
+}
+
+#[test]
+fn host_only_memory_that_only_gets_another_holder_is_no_growth() -> Result<()> {
+    let start = "class S: pass\ns = S(); s.rows = ['%01000d' % n for n in range(20_000)]";
+    assert_answer(&after(start, "current = s.rows")?, &["no holder has grown much"]);
+    assert_answer(
+        &after(start, "index = dict(enumerate(s.rows))")?,
+        &["it may have moved from another holder"],
+    );
+    Ok(())
+}
+
+#[test]
+fn host_only_an_entry_that_grows_is_not_taken_for_its_large_neighbour() -> Result<()> {
+    let start = "config = {'model': ['%01000d' % n for n in range(20_000)], 'history': []}";
+    assert_answer(
+        &after(start, "config['history'] += [bytes(9999) + b'.' for _ in range(200)]")?,
+        &["more is held by one of __main__.config[…], mostly as bytes objects; --show-contents"],
+    );
+    Ok(())
+}
+
+#[test]
+fn host_only_the_base_of_another_program_is_refused() -> Result<()> {
+    let (directory, process) = (tempfile::tempdir()?, python_code(SERVICE)?);
+    let (base, mut saved) = (directory.path().join("base.json"), census(&process, &[])?);
+    saved["reading"]["name"] = "nginx".into();
+    std::fs::write(&base, saved.to_string())?;
+    for command in ["why", "objects"] {
+        let arguments = [command, "-p", &process.pid().to_string(), "--base"];
+        let said = run(heaptrace()?.args(arguments).arg(&base))?.exited_with(1)?.stderr;
+        assert!(said.contains("the base is of `nginx`, not of `python"), "{said}");
+    }
+    Ok(())
+}
+
 #[test]
 fn a_bad_base_is_refused_before_anything_is_read() -> Result<()> {
     let directory = tempfile::tempdir()?;

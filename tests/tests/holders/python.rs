@@ -79,6 +79,24 @@ fn host_only_debians_three_largest_are_right_in_twenty_runs_at_full_speed() -> R
 }
 
 #[test]
+fn dictionaries_inside_others_are_no_linked_structure() -> Result<()> {
+    let process = python_code(
+        "class Connection: pass\nstate = {1: {2: Connection()}}\nstate[1][2].log = [{'sql': '%01000d' % n} for n in range(8000)]\nprint('ready'); input()",
+    )?;
+    assert_answer(&objects(&process, &[])?.stdout, &["__main__.state[…][…].log, a list of 8,000 dict."]);
+    Ok(())
+}
+
+#[test]
+fn tasks_that_pile_up_go_by_the_variable_of_their_coroutine() -> Result<()> {
+    let process = python_code(
+        "import asyncio\nasync def wait(body): await asyncio.sleep(3600)\nasync def main():\n    for n in range(1500): asyncio.create_task(wait('%020000d' % n))\n    await asyncio.sleep(0); print('ready'); input()\nasyncio.run(main())",
+    )?;
+    assert_answer(&objects(&process, &[])?.stdout, &["__main__.wait.<locals>.body, 1,500 str."]);
+    Ok(())
+}
+
+#[test]
 fn an_extensions_blocks_count_for_its_object() -> Result<()> {
     let process = python_code(
         "import io\nlog = io.StringIO()\nlog.write('x' * 5_000_000); log.seek(0); log.write('y')\nprint('ready'); input()",

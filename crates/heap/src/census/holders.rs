@@ -84,7 +84,7 @@ impl Shares {
         };
         let types = Vec::from_iter(self.0.iter().map(share));
         let (count, bytes) = (types.iter().map(|it| it.count).sum(), types.iter().map(|it| it.bytes).sum());
-        let mut amount = Amount { count, bytes, growth_bytes: None, untouched_bytes: self.1, types };
+        let mut amount = Amount { count, bytes, untouched_bytes: self.1, types, ..Amount::default() };
         amount.keep_largest_types();
         amount
     }
@@ -121,6 +121,7 @@ fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels:
             let is_wrapper = first.runtime != heaptrace_profile::holders::Runtime::Native;
             holder.type_name = own_type.filter(|_| is_wrapper).or(name(collection.type_id));
             holder.length = collection.length.map(|_| sum);
+            holder.is_several = collection.length.is_some_and(|longest| longest < sum);
             holder.element_type = collection.element.and_then(name).or(of_elements);
         }
         None if let Some(linked) = linked => {

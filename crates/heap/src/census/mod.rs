@@ -12,6 +12,7 @@ mod paths;
 mod places;
 #[cfg(test)]
 mod tests;
+mod visitor;
 mod walk;
 
 use std::time::Instant;
@@ -22,7 +23,7 @@ use heaptrace_profile::census::Group;
 use heaptrace_profile::holders::{Holdings, Runtime};
 
 pub(crate) use self::labels::{Labels, Segment, SegmentId, Step, TypeId};
-pub(crate) use self::walk::Visitor;
+pub(crate) use self::visitor::Visitor;
 use crate::Progress;
 use crate::bitmap::{Bitmap, Marks};
 use crate::reader::Reader;

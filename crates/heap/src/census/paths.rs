@@ -91,7 +91,12 @@ impl Paths {
             let top = self.top(last.runtime, Owner::Library);
             return self.credit(top, step, type_id, is_bulk);
         }
-        let is_same = |node: &Node| (node.step, node.type_id) == (step, type_id);
+        // Collections of one type are everywhere, so their elements repeat only if the step before does too.
+        let is_same = |node: &Node| {
+            let before = &self.nodes[node.parent as usize];
+            (node.step, node.type_id) == (step, type_id)
+                && (step != Step::ELEMENT || (before.step, before.type_id) == (last.step, last.type_id))
+        };
         let earlier = self.ancestors(parent).find(|it| step.is_named() && is_same(&self.nodes[*it]));
         if let Some(earlier) = earlier {
             self.nodes[earlier].is_repeated = true;

@@ -181,6 +181,8 @@ impl<'a> Places<'a> {
         }
         let is_single =
             place.linked.is_none() && if place.count > 0 { is_single && place.count == 1 } else { is_single };
+        // Of many suspended calls of one function, the variable still says most.
+        let is_frame = matches!(self.segment(at), Some(Segment::Frame(_)));
         for &next in place.children.iter().filter(|it| self.all[**it].total >= least[usize::from(!is_single)])
         {
             let is_element = self.segment(next) == Some(&Segment::Element);
@@ -189,7 +191,7 @@ impl<'a> Places<'a> {
             } else if is_element {
                 let has_one = place.collection.map_or(self.all[next].count, |(_, length)| length) == 1;
                 self.find_fields(next, is_single && has_one, [least[1]; 2], found);
-            } else if is_single || self.all[next].is_mostly_one() {
+            } else if is_single || is_frame || self.all[next].is_mostly_one() {
                 found.push((next, is_single || self.all[next].count <= 1));
             } else {
                 self.find_fields(next, false, least, found);

@@ -11,20 +11,17 @@ use anyhow::{Result, ensure};
 use foldhash::{HashMap, HashSet};
 use roaring::RoaringTreemap;
 
-use super::frontier::{Frontier, Item, Kind};
+use super::frontier::{Item, Kind};
 use super::ledger::{Ledger, Size};
 use super::paths::{Credit, NodeId, Paths};
+use super::visitor::{LARGE_ARRAY, Stage, Visitor};
 use super::{
-    Breadth, Claim, Collection, Context, Heap, LISTED, Object, Options, OutOfTime, Owner, Reference, Root,
-    Step,
+    Breadth, Claim, Context, Heap, LISTED, Object, Options, OutOfTime, Owner, Reference, Root, Step,
 };
 use crate::Progress;
-use crate::bitmap::Marks;
 
 /// So many objects of each rank count as near its roots.
 const NEAR_OBJECTS: usize = 1 << 16;
-/// With so many doubtful references waiting, further ones are followed at once.
-const MOST_DOUBTFUL: usize = 1 << 17;
 /// Of an array that keeps being replaced, and of a pointer to objects that live for a microsecond.
 const TRIES: usize = 6;
 const TRIES_OF_A_POINTER: usize = 64;
@@ -33,130 +30,12 @@ const TRIES_OF_A_POINTER: usize = 64;
 const LOOKS: usize = 12;
 const LOOKED_AT_OFTEN: usize = 4096;
 const MOST_CHANGING: usize = 256;
-/// From such a pointer, so many objects are read again though they are marked. Their memory may have been reused.
-const REVISITS: usize = 64;
 /// An object with no references that is smaller than this gets no path of its own.
 const SMALL: u64 = 1 << 10;
-/// So many arrays of this size or more are watched, so that one does not count again at its next address.
-const MOST_ARRAYS: usize = 32;
-const LARGE_ARRAY: u64 = 256 << 10;
 /// In a process that runs, an object of this size is read twice. The links of a structure of so many objects are read
 /// until few more turn up.
 const WORTH_TWO_READINGS: u64 = 64 << 10;
 const WORTH_MORE_READINGS: u64 = 1000;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    Near,
-    Bulk,
-    /// Gathers the references of an object in the bulk, for a closer look.
-    Links,
-    /// Only notes what the unreached objects refer to.
-    Survey,
-    /// Follows nothing.
-    Rest,
-}
-
-/// What a heap tells of one object.
-pub(crate) struct Visitor<'a> {
-    ledger: Ledger<'a>,
-    stage: Stage,
-    /// The object's.
-    credit: Credit,
-    size: Size,
-    next_level: Vec<Item>,
-    frontier: Frontier,
-    doubtful: Vec<Item>,
-    revisited: Option<HashSet<u64>>,
-    referred_to: Marks,
-    /// It has been counted, and is read again for the references that were missed.
-    is_second_reading: bool,
-    /// The size and the slot of the largest arrays that have been counted.
-    arrays: Vec<(u64, u64)>,
-}
-
-impl Visitor<'_> {
-    /// Near the roots, even an offset is worth a step of the path.
-    pub fn is_near(&self) -> bool {
-        self.stage == Stage::Near
-    }
-
-    #[inline]
-    pub fn reference(&mut self, reference: Reference) {
-        if let Some(item) = self.item(reference) {
-            match self.stage {
-                Stage::Near | Stage::Links => self.next_level.push(item),
-                _ => self.frontier.push(item),
-            }
-        }
-    }
-
-    /// It gets only what no better reference reaches.
-    pub fn doubtful_reference(&mut self, reference: Reference) {
-        if let Some(item) = self.item(reference).filter(|_| !self.is_second_reading)
-            && !self.postpone(item)
-        {
-            self.reference(reference);
-        }
-    }
-
-    /// Memory that the object owns outside itself, such as a list's array. `slot` is zero, or points to it and may change.
-    #[inline]
-    pub fn part(&mut self, slot: u64, start: u64, bytes: u64) {
-        self.note_array(slot, bytes);
-        if self.stage == Stage::Survey {
-            self.referred_to.insert(start);
-        } else if bytes > 0 && self.ledger.marks.insert(start) {
-            self.ledger.measure(&mut self.size, start, bytes, self.credit.node);
-        }
-    }
-
-    fn note_array(&mut self, slot: u64, bytes: u64) {
-        if bytes >= LARGE_ARRAY && slot != 0 && !self.is_second_reading {
-            self.arrays.insert(self.arrays.partition_point(|(larger, _)| *larger > bytes), (bytes, slot));
-            self.arrays.truncate(MOST_ARRAYS);
-        }
-    }
-
-    /// The object is a collection, or has one at `step`.
-    pub fn collection(&mut self, step: Step, collection: Collection) {
-        if matches!(self.stage, Stage::Near | Stage::Bulk)
-            && !self.credit.is_inside
-            && !self.is_second_reading
-        {
-            self.ledger.add_collection(self.credit.node, step, collection);
-        }
-    }
-
-    /// `None` if there is no need to follow it.
-    #[inline]
-    fn item(&mut self, mut reference: Reference) -> Option<Item> {
-        if self.stage == Stage::Survey {
-            self.referred_to.insert(reference.address);
-        }
-        if self.credit.is_inside {
-            reference.step = Step::INSIDE;
-        }
-        let is_new = self.revisited.is_some()
-            || self.stage == Stage::Links
-            || !self.ledger.marks.contains(reference.address);
-        let is_followed = matches!(self.stage, Stage::Near | Stage::Bulk | Stage::Links);
-        (is_new && is_followed).then_some(Item { reference, parent: self.credit.node })
-    }
-
-    fn postpone(&mut self, item: Item) -> bool {
-        let has_room = self.doubtful.len() < MOST_DOUBTFUL;
-        self.doubtful.extend(has_room.then_some(item));
-        has_room
-    }
-
-    /// Tells whether a marked object is to be read again.
-    fn revisits(&mut self, object: &Object) -> bool {
-        let is_first = self.revisited.as_mut().is_some_and(|seen| seen.insert(object.start));
-        self.revisited.take_if(|seen| seen.len() >= REVISITS);
-        is_first && object.breadth == Breadth::Few
-    }
-}
 
 type Found = (Object, Size, Credit);
 
@@ -196,23 +75,7 @@ pub(super) fn walk<'a, 'b: 'a>(
     progress.begin("finding the variables", 0);
     let mut roots = heap.roots(context);
     roots.sort_by_key(|root| root.rank);
-    let (credit, size, next_level, doubtful, revisited, referred_to, is_second_reading, arrays) =
-        Default::default();
-    let ledger = Ledger::new(context.reader.memory, options.counted_pages, options.blocks);
-    let (stage, frontier) = (Stage::Near, Frontier::new());
-    let visitor = Visitor {
-        ledger,
-        stage,
-        credit,
-        size,
-        next_level,
-        frontier,
-        doubtful,
-        revisited,
-        referred_to,
-        is_second_reading,
-        arrays,
-    };
+    let visitor = Visitor::new(Ledger::new(context.reader.memory, options.counted_pages, options.blocks));
     let (weakest, deadline) = (Claim::Interior, options.deadline);
     let mut walk = Walk {
         heap,

@@ -228,10 +228,8 @@ impl Layouts {
                 .map(|at| at.wrapping_add(it.offset)));
             marks.start = marks.start.or(start.map(|(at, element)| (at.wrapping_add(it.offset), element)));
             // The fields of a tuple have numbers, and an `await` has a field of its own.
-            let is_named = !is_library
-                && !is_case
-                && !it.name.is_empty()
-                && !(read.is_rust && it.name.starts_with("__"));
+            let is_positional = read.is_rust && it.name.starts_with("__");
+            let is_named = !(is_library || is_case || is_positional || it.name.is_empty());
             let before = [".", if read.is_rust { "." } else { "->" }, "::"];
             let names = is_named.then(|| {
                 before.map(|mark| labels.segment(Segment::Field(format!("{mark}{}", it.name).into())))

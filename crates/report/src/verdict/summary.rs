@@ -6,7 +6,7 @@ use std::time::Duration;
 use heaptrace_profile::diagnosis::{Count, Course, Diagnosis, MUCH, Measurements, diagnose};
 use heaptrace_profile::holders::Holder;
 use heaptrace_profile::units::{bytes, count};
-use heaptrace_profile::{Kind, MemoryPoint, Profile, Site, Verdict};
+use heaptrace_profile::{Heap, Kind, MemoryPoint, Profile, Site, Verdict};
 
 use super::Evidence;
 use super::causes::{self, Found};
@@ -188,6 +188,12 @@ impl Evidence<'_> {
                     _ => self.steps(kind, None),
                 });
             }
+        }
+        if let Some(heap) = self.heap().filter(|it| *it != Heap::Python) {
+            draft.sentences.push(format!(
+                "A leak can fill {} unseen, since heaptrace sees only its size.",
+                heap.meaning()
+            ));
         }
         let lengths =
             [("10m", 600), ("2h", 7200), ("24h", 86_400)].map(|(it, s)| (it, Duration::from_secs(s)));

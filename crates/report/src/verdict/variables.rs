@@ -6,6 +6,7 @@ use heaptrace_profile::{Heap, Kind};
 
 use super::Evidence;
 use crate::holders::{finding, is_growth, since_base};
+use crate::words::time;
 
 /// A steady process's largest holder is named from this size on, and from a tenth of the whole.
 const LARGE: u64 = 1 << 20;
@@ -60,7 +61,19 @@ impl<'a> Evidence<'a> {
                 || (diagnosis.parts.first().is_some_and(|(kind, _)| self.has_objects(*kind))
                     && diagnosis.course != Course::GrowsSlowly);
             return if explains {
-                named(holdings, true, leads)
+                let mut naming = named(holdings, true, leads);
+                // The holders are read before the probes go in, and after they are out.
+                let began = holdings.reading.base.as_ref().map_or(0, |it| it.unix_ms);
+                let apart = holdings.reading.unix_ms.saturating_sub(began);
+                if figure(true) > self.memory.growth() / 10 * 11
+                    && apart > self.elapsed.as_millis() as u64 / 10 * 11
+                {
+                    let sentences = naming.before.iter_mut().chain(&mut naming.after);
+                    sentences.for_each(|it| {
+                        *it += &format!(" That is over {}, a little longer than the watch.", time(apart))
+                    });
+                }
+                naming
             } else {
                 Naming { is_by_growth: true, ..Naming::default() }
             };
