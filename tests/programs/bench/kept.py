@@ -36,7 +36,8 @@ def ask_guppy():
 
 
 count = int(sys.argv[2])
-cache, head = {}, None
+cache: dict = {}
+head: object = None
 if sys.argv[1] == "dict":
     cache = {number: Product(number) for number in range(count // 3)}
 else:

@@ -61,7 +61,7 @@ fn what_is_in_swap_stays_there_and_the_answer_says_so() -> Result<()> {
         .and_then(|line| line.split(' ').next()?.split_once('-'))
         .context("no heap")?;
     let (start, end) = (usize::from_str_radix(heap.0, 16)?, usize::from_str_radix(heap.1, 16)?);
-    let half = libc::iovec { iov_base: start as *mut _, iov_len: (end - start) / 2 & !0xffff };
+    let half = libc::iovec { iov_base: start as *mut _, iov_len: ((end - start) / 2) & !0xffff };
     // SAFETY: the calls only read `half`, whose address is in the other process.
     let advised = unsafe {
         libc::syscall(
