@@ -174,12 +174,11 @@ fn of_process(pid: u32, args: &Args) -> Result<Census> {
     Ok(census)
 }
 
-/// The types with exact figures, or why they cannot be had; and the expected and the real pause.
-fn with_a_stop(
-    pid: u32,
-    rough: &Census,
-    args: &Args,
-) -> Result<(Result<Census, String>, [Option<Duration>; 2])> {
+/// The expected one and the real one.
+type Pauses = [Option<Duration>; 2];
+
+/// The types with exact figures, or why they cannot be had.
+fn with_a_stop(pid: u32, rough: &Census, args: &Args) -> Result<(Result<Census, String>, Pauses)> {
     // Of the 64 MiB and 3% of the heap that heaptrace keeps to, the census has had a part.
     let (heap, reading) = (rough.totals, &rough.holdings.reading);
     let (allowed, tables) = ((36 << 20) + heap.bytes / 40, 24 * heap.count + heap.bytes / 16);
