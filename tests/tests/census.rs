@@ -441,12 +441,10 @@ mod host_only {
         assert!(holder["path"] == "__main__.kept" && holder["length"] == 2000, "{holder:#}");
         assert_eq!(kept["description"], "bytes");
         assert_eq!(lost["description"], "zeros (up to 8.0 KiB)");
-        assert!((980..=1020).contains(&number(&lost["unreachable_count"])), "{lost:#}");
-        assert!(
-            (5_000_000..5_200_000).contains(&number(&census["unreached"]["bytes"])),
-            "{:#}",
-            census["unreached"]
-        );
+        // Stale words of the interpreter still point to a few.
+        assert!((980..=1000).contains(&number(&lost["unreachable_count"])), "{lost:#}");
+        let others = number(&census["unreached"]["bytes"]) - number(&lost["unreachable_bytes"]);
+        assert!(others < 20_000, "{:#}", census["unreached"]);
         Ok(())
     }
 
