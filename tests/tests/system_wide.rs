@@ -232,6 +232,8 @@ fn heaptrace_does_not_trace_itself_even_by_name() -> Result<()> {
 fn memory_is_bounded_and_totals_exact_as_processes_come_and_go() -> Result<()> {
     const ROUND: u64 = 1100;
     let _machine = whole_machine()?;
+    // Otherwise the kernel adds 2 MiB to a heap whenever it likes.
+    fs::write("/sys/kernel/mm/transparent_hugepage/enabled", "madvise")?;
     let mut parent = start(PROGRAM, &["churn", &ROUND.to_string()])?;
     let trace = trace(&["--comm", "family"])?;
     let descriptors = || anyhow::Ok(fs::read_dir(format!("/proc/{}/fd", trace.pid()))?.count());

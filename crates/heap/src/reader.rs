@@ -2,10 +2,12 @@
 
 use anyhow::Result;
 use heaptrace_os::memory::{Machine, Memory};
+use heaptrace_os::own::available::room;
 use memmap2::MmapMut;
 
 pub(crate) const PAGE: u64 = 4096;
-const LINES: usize = 2048;
+const MOST_LINES: usize = 2048;
+const FEWEST_LINES: usize = 64;
 /// The most pages that one read brings. The kernel holds the target's map of its memory meanwhile.
 const LONGEST_RUN: u8 = 32;
 /// A run that ended longer ago, in misses, is not continued.
@@ -17,7 +19,8 @@ pub(crate) struct Reader<'a> {
     /// The target may be running.
     pub is_live: bool,
     bytes: MmapMut,
-    lines: Box<[Line; LINES]>,
+    /// Their number is a power of two.
+    lines: Box<[Line]>,
     /// Lines of an earlier epoch are out of date.
     epoch: u32,
     misses: u32,
@@ -35,7 +38,9 @@ struct Line {
 
 impl<'a> Reader<'a> {
     pub fn new(memory: &'a dyn Memory, is_live: bool) -> Result<Self> {
-        let (bytes, lines) = (MmapMut::map_anon(LINES * PAGE as usize)?, Box::new([Line::default(); LINES]));
+        // Under a tight limit, the cache takes an eighth of what is left.
+        let count = 1 << (room() / 8 / PAGE).clamp(FEWEST_LINES as u64, MOST_LINES as u64).ilog2();
+        let (bytes, lines) = (MmapMut::map_anon(count * PAGE as usize)?, vec![Line::default(); count].into());
         Ok(Self { memory, machine: memory.machine(), is_live, bytes, lines, epoch: 1, misses: RECENT })
     }
 
@@ -51,17 +56,22 @@ impl<'a> Reader<'a> {
         }
     }
 
+    #[inline(always)]
+    fn line_of(&self, page: u64) -> usize {
+        page as usize & (self.lines.len() - 1)
+    }
+
     /// Forgets one page.
     pub fn forget_page(&mut self, address: u64) {
         if self.is_live {
-            self.lines[(address / PAGE) as usize % LINES].epoch = 0;
+            self.lines[self.line_of(address / PAGE)].epoch = 0;
         }
     }
 
     /// From `address` to the end of its page.
     #[inline(always)]
     pub fn rest_of_page(&mut self, address: u64) -> Option<&[u8]> {
-        let (page, index) = (address / PAGE, (address / PAGE) as usize % LINES);
+        let (page, index) = (address / PAGE, self.line_of(address / PAGE));
         if (self.lines[index].page, self.lines[index].epoch) != (page, self.epoch) {
             self.load(page);
         }
@@ -74,15 +84,15 @@ impl<'a> Reader<'a> {
     /// It reads further ahead, or further back, for as long as the misses go that way.
     #[cold]
     fn load(&mut self, page: u64) {
-        let index = page as usize % LINES;
+        let index = self.line_of(page);
         self.misses = self.misses.wrapping_add(1);
         let run_from = |neighbour: u64| {
-            let line = self.lines[neighbour as usize % LINES];
+            let line = self.lines[self.line_of(neighbour)];
             let continues = line.page == neighbour && self.misses.wrapping_sub(line.miss) < RECENT;
             (continues && line.is_readable).then(|| usize::from((2 * line.run).min(LONGEST_RUN)))
         };
         let (before, run) = match (run_from(page.wrapping_sub(1)), run_from(page + 1)) {
-            (Some(run), _) => (0, run.min(LINES - index)),
+            (Some(run), _) => (0, run.min(self.lines.len() - index)),
             (_, Some(run)) => (run.min(index + 1) - 1, run.min(index + 1)),
             _ => (0, 1),
         };
@@ -94,7 +104,7 @@ impl<'a> Reader<'a> {
 
     /// Returns how many of the pages could be read.
     fn fill(&mut self, first: u64, run: usize) -> usize {
-        let index = first as usize % LINES;
+        let index = self.line_of(first);
         let room = &mut self.bytes[index * PAGE as usize..][..run * PAGE as usize];
         let length = self.memory.read(first * PAGE, room);
         let pages = length.div_ceil(PAGE as usize);
@@ -159,9 +169,10 @@ mod tests {
         let segment = |first: u64, pages: u64| {
             (first * PAGE, sample.words(&Vec::from_iter((first * PAGE..(first + pages) * PAGE).step_by(8))))
         };
-        sample.segments = vec![segment(2, 100), segment(103, 20), segment(LINES as u64 - 40, 200)];
+        sample.segments = vec![segment(2, 100), segment(103, 20), segment(MOST_LINES as u64 - 40, 200)];
         let core = sample.core();
-        let sweep = (prop_oneof![0..130i64, LINES as i64 - 50..LINES as i64 + 170], -1..=1i64, 1..90i64);
+        let sweep =
+            (prop_oneof![0..130i64, MOST_LINES as i64 - 50..MOST_LINES as i64 + 170], -1..=1i64, 1..90i64);
         proptest!(seeded(50), |(sweeps in prop::collection::vec(sweep, 1..12))| {
             let mut reader = Reader::new(&core, true).unwrap();
             for (first, direction, pages) in sweeps {

@@ -36,6 +36,11 @@ fn each_way_of_keeping_memory_has_its_name_and_its_size() -> Result<()> {
             start_idle(python("holders.py").args(WAYS.split_whitespace()).env("PYTHONMALLOC", allocator))?;
         let report = census(&process, &[])?;
         check(&report, &truth);
+        for group in report["types"].as_array().into_iter().flatten() {
+            let held =
+                group["holders"].as_array().into_iter().flatten().filter_map(|it| it["bytes"].as_u64());
+            assert!(Some(held.sum()) <= group["bytes"].as_u64(), "{group:#}");
+        }
         assert!(report["pause_ms"].is_null() && !report.to_string().contains("hunter2"), "{report:#}");
         let text = objects(&process, &["-n0"])?.stdout;
         assert_answer(&text, &["is held by __main__.catalog.cache, a dict of 4,000 Product."]);

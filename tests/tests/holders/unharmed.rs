@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_tests::counted::ready;
-use heaptrace_tests::{Program, heaptrace, require_guest, run};
+use heaptrace_tests::{Program, heaptrace, heaptrace_path, require_guest, run};
 
 use super::*;
 
@@ -36,13 +36,15 @@ fn host_only_it_takes_under_64_mib_and_3_percent_of_the_heap() -> Result<()> {
     let native = ready(Program::c("big_heap.c").flags(["-O2"]).command()?.args(["shuffled", "4000000"]))?;
     let python = python_code("kept = {n: (n, str(n)) for n in range(1_500_000)}\nprint('ready'); input()")?;
     for process in [native, python] {
-        let read = objects(&process, &["--format=json"])?;
+        // The kernel would count the size of all these tests for a child of theirs, so a small parent stands between.
+        let parent = "import resource, subprocess, sys\nsubprocess.run(sys.argv[1:], check=True)\n\
+                      print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss << 10, file=sys.stderr)";
+        let mut command = Command::new("/usr/bin/python3");
+        command.args(["-c", parent]).arg(heaptrace_path()?).args(["objects", "--format=json", "-p"]);
+        let read = run(command.arg(process.pid().to_string()))?.success()?;
+        let peak: u64 = read.stderr.lines().last().context("no peak")?.parse()?;
         let heap = read.json()?["reading"]["heap_bytes"].as_u64().context("no size")?;
-        assert!(
-            heap > 200 * MIB && read.peak_rss < 64 * MIB + heap / 100 * 3,
-            "{} for {heap}",
-            read.peak_rss
-        );
+        assert!(heap > 200 * MIB && peak < 64 * MIB + heap / 100 * 3, "{peak} for {heap}");
     }
     Ok(())
 }

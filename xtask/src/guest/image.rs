@@ -30,6 +30,7 @@ const MODULES: &[&str] = &[
     "zsmalloc",
     "lz4*",
     "lzo*",
+    "zstd*",
 ];
 
 pub struct Image {
@@ -85,7 +86,7 @@ fn kernel(system: System, directory: &Path) -> Result<()> {
     let parts = parts.iter().filter(|name| name.ends_with(version));
     let parts: Vec<&str> = parts.chain([package]).map(String::as_str).collect();
     let tree = tempfile::tempdir_in(directory)?;
-    archive.unpack(&parts, &["--exclude=drivers/[a-u]*", "--exclude=*.dtb"], tree.path())?;
+    archive.unpack(&parts, &["--exclude=drivers/[ac-u]*", "--exclude=*.dtb"], tree.path())?;
     let places = [format!("usr/lib/modules/{version}/vmlinuz"), format!("boot/vmlinuz-{version}")];
     let image = places.iter().map(|place| tree.path().join(place)).find(|path| path.is_file());
     fs::rename(image.with_context(|| format!("{package} holds no kernel"))?, directory.join("vmlinuz"))?;

@@ -147,6 +147,14 @@ fn name(groups: Vec<Group>, context: &mut Context) -> Vec<Group> {
         group.name = (*kind == Kind::Class).then(|| name.to_string());
         group.holders.sort_by_key(|chain| Reverse(chain.bytes));
         group.holders.truncate(CHAINS);
+        // A holder's figure for a type includes the parts of its objects, which can be of other types.
+        let tally = group.tally;
+        let mut left = [tally.count - tally.unreachable_count, tally.bytes - tally.unreachable_bytes];
+        for chain in &mut group.holders {
+            (chain.count, chain.bytes) = (chain.count.min(left[0]), chain.bytes.min(left[1]));
+            left = [left[0] - chain.count, left[1] - chain.bytes];
+        }
+        group.holders.retain(|chain| chain.count > 0);
         for example in group.examples.iter_mut().filter(|_| contents::are_shown()) {
             let head = context.reader.bytes(example.address, group.min_size.min(256) as usize);
             example.text = excerpt(&head, *kind);
