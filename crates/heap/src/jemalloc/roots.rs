@@ -16,7 +16,8 @@ const PAGE: u64 = 4096;
 /// The root is nearly all zeros, and so is little of a program's other data.
 #[derive(Default)]
 pub struct Roots {
-    /// For a tree of two levels: the words on pages that have nothing but aligned pointers.
+    /// For a tree of two levels: the words on pages that have nothing but aligned pointers. On aarch64 mappings lie at the
+    /// top of the addresses, so the root's last words are used. Those share a page with other data, after a long run of zeros.
     pub of_short_tree: Vec<u64>,
     /// A tree of three levels uses only the first words of its root, which share a page with other data. These are
     /// the aligned pointers that come just before a long run of zeros.
@@ -26,6 +27,7 @@ pub struct Roots {
 impl Roots {
     pub fn find(memory: &dyn Memory) -> Self {
         const USED_WORDS: u64 = 64;
+        const LAST_WORDS: usize = 8;
         const LEAST_ZEROS: u64 = 32 << 10;
         let (mut pages, mut of_tall_tree) = (Vec::new(), Vec::new());
         for data in zeroed_data(memory) {
@@ -35,7 +37,11 @@ impl Roots {
                 for (start, page) in (run.start..).step_by(PAGE as usize).zip(all.chunks(PAGE as usize / 8)) {
                     let set = || page.iter().copied().filter(|word| *word != 0);
                     let Some(last) = page.iter().rposition(|word| *word != 0) else { continue };
-                    ends.extend((start >= last_set + LEAST_ZEROS).then_some(last_set));
+                    if start >= last_set + LEAST_ZEROS {
+                        ends.push(last_set);
+                        pages
+                            .push(set().take(LAST_WORDS).filter(|word| may_be_node(memory, *word)).collect());
+                    }
                     last_set = start + 8 * (last as u64 + 1);
                     if set().all(|word| may_be_node(memory, word)) {
                         pages.push(set().collect::<Vec<_>>());
