@@ -117,9 +117,7 @@ int main(int count_of_arguments, char **arguments) {
     measure("g_server.workers[…].backlog", [](long) { g_server.workers[1].backlog.emplace_back(300); }, others);
     measure("registry::instances", [](long) { registry().emplace_back(250); }, others);
     measure("scratch", [](long) { scratch.emplace_back(200); }, others);
-#ifdef __x86_64__  // Elsewhere, the local variables of a live process are not named.
     measure("main::pending", [&](long) { pending.emplace_back(150); }, others);
-#endif
     g_server.observers.assign(g_server.shared.begin(), g_server.shared.end());
     g_server.latest = &g_server.sessions.at(7);
     printf("\"\": 0}\n");

@@ -81,6 +81,22 @@ fn jemallocs_heap_is_read_too() -> Result<()> {
     Ok(())
 }
 
+/// This much also holds on aarch64, where jemalloc has larger pages and its tree is used from the other end.
+#[test]
+fn the_three_largest_are_right_on_jemalloc() -> Result<()> {
+    let (process, truth) = start_idle(cxx(&["-g", "-O2"])?.env("LD_PRELOAD", "libjemalloc.so.2"))?;
+    let report = census(&process, &[])?;
+    for (rank, path) in ["g_server.sessions", "g_server.by_age", "g_head"].into_iter().enumerate() {
+        let found = &holders(&report)[rank];
+        assert!(
+            found["path"] == path && is_near(&found["bytes"], truth[path]),
+            "{truth:?}\n{}",
+            summary(&report)
+        );
+    }
+    Ok(())
+}
+
 #[test]
 fn host_only_a_core_has_the_same_holders() -> Result<()> {
     for library in ["", "libjemalloc.so.2"] {
