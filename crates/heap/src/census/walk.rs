@@ -30,6 +30,7 @@ const TRIES_OF_A_POINTER: usize = 64;
 const LOOKS: usize = 12;
 const LOOKED_AT_OFTEN: usize = 4096;
 const MOST_CHANGING: usize = 256;
+const MOST_INTERIOR: usize = 1 << 14;
 /// An object with no references that is smaller than this gets no path of its own.
 const SMALL: u64 = 1 << 10;
 /// In a process that runs, an object of this size is read twice. The links of a structure of so many objects are read
@@ -45,6 +46,8 @@ struct Walk<'a, 'b, 'c, H> {
     visitor: Visitor<'a>,
     /// References with a weaker claim than this wait.
     weakest: Claim,
+    /// Those into the middle of a block wait only for the sure ones of their rank.
+    interior: Vec<Item>,
     is_reached: bool,
     /// The objects of lists and trees that have been met since the last were read again.
     linked: BTreeMap<Kind, RoaringTreemap>,
@@ -82,6 +85,7 @@ pub(super) fn walk<'a, 'b: 'a>(
         context,
         visitor,
         weakest,
+        interior: Vec::new(),
         is_reached: true,
         linked: BTreeMap::new(),
         has_run: false,
@@ -114,6 +118,8 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         let Left { large, linked, changing, weak } = self.follow_near(first_level)?;
         self.visitor.stage = Stage::Bulk;
 
+        // A stray word in the bulk must not take a list from the variable whose turn comes later.
+        self.weakest = Claim::Sure;
         large.into_iter().try_for_each(|item| self.follow_latest(item))?;
         for items in self.by_structure(linked) {
             self.context.reader.forget();
@@ -122,7 +128,13 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             self.follow_links_again()?;
         }
         changing.into_iter().take(MOST_CHANGING).try_for_each(|item| self.follow_changing(item))?;
-        weak.into_iter().try_for_each(|item| self.follow_latest(item))
+        self.weakest = Claim::Interior;
+        weak.into_iter().try_for_each(|item| self.follow_latest(item))?;
+        while let Some(item) = self.interior.pop() {
+            self.visitor.frontier.push(item);
+            self.drain()?;
+        }
+        self.follow_links_again()
     }
 
     /// The ways into one list or tree are followed together, which reads each page fewer times.
@@ -139,14 +151,22 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     }
 
     fn follow_near(&mut self, mut level: Vec<Item>) -> Result<Left> {
-        let (mut left, mut followed) = (Left::default(), Vec::new());
+        let (mut left, mut followed, mut first_words) = (Left::default(), Vec::new(), Vec::new());
         self.visitor.stage = Stage::Near;
         while !level.is_empty() {
             // So no object is read from an older copy of its page than the pointer to it was.
             self.context.reader.forget();
             for item in level {
                 self.tick()?;
-                let Some((object, credit)) = self.resolve(item) else {
+                let found = self.resolve(item);
+                if item.reference.slot != 0
+                    && first_words.len() < LOOKED_AT_OFTEN
+                    && self.context.reader.is_live
+                {
+                    first_words
+                        .extend(self.context.reader.word(item.reference.address).map(|word| (item, word)));
+                }
+                let Some((object, credit)) = found else {
                     followed.push((item, None));
                     continue;
                 };
@@ -180,6 +200,12 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         let changing =
             followed.iter().zip(&changes).filter(|((_, node), changes)| **changes || is_start(node));
         left.changing = changing.map(|((item, _), _)| *item).collect();
+        // A pointer can be back at a block that was free when it was read, and had the allocator's link for its first word.
+        let is_reused = |(item, word): &(Item, u64)| {
+            self.has_run
+                && self.context.reader.word(item.reference.address).is_some_and(|now| (now ^ word) >> 16 != 0)
+        };
+        left.changing.extend(first_words.into_iter().filter(is_reused).map(|(item, _)| item));
         // What hangs on a pointer that has changed may have been freed, and now be a part of something else.
         let stale = HashSet::from_iter(
             followed.iter().zip(changes).filter_map(|((_, node), changes)| node.filter(|_| changes)),
@@ -365,7 +391,13 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         if object.claim == Claim::None || !(is_new || visitor.revisits(&object)) {
             return None;
         }
-        if object.claim > self.weakest && visitor.postpone(item) {
+        if (object.claim, self.weakest) == (Claim::Interior, Claim::Sure) {
+            // One that leads no further can take little.
+            if object.breadth != Breadth::None && self.interior.len() < MOST_INTERIOR {
+                self.interior.push(item);
+                return None;
+            }
+        } else if object.claim > self.weakest && visitor.postpone(item) {
             return None;
         }
         if object.bytes >= LARGE_ARRAY && self.has_run && self.is_replacement(&object) {
