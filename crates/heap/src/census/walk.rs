@@ -392,6 +392,10 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             return None;
         }
         if (object.claim, self.weakest) == (Claim::Interior, Claim::Sure) {
+            // A stray word is likeliest to land in a large block, so such a one waits for every rank.
+            if object.bytes >= WORTH_TWO_READINGS && visitor.postpone(item) {
+                return None;
+            }
             // One that leads no further can take little.
             if object.breadth != Breadth::None && self.interior.len() < MOST_INTERIOR {
                 self.interior.push(item);
