@@ -13,8 +13,7 @@ const STEP_WIDTH: usize = 100;
 const HOLDERS: usize = 3;
 
 pub fn warnings(census: &Census) -> Vec<String> {
-    let word = |warning: &Warning| {
-        match warning {
+    let word = |warning: &Warning| match warning {
         Warning::Heap(fault) if census.approximate => format!("Probably because the process ran on: {fault}"),
         Warning::Core(fault) | Warning::Heap(fault) => fault.clone(),
         Warning::StopFailed(why) => {
@@ -25,8 +24,10 @@ pub fn warnings(census: &Census) -> Vec<String> {
              meanwhile can be missed or look unreachable, and registers were not read."
                 .into()
         }
-        Warning::UnknownAllocator => "Its malloc is neither glibc's nor jemalloc, or cannot be read, so the blocks that extensions have taken are left out.".into(),
- Warning::NotSearched(roots) => format!("The search has left out {roots}."),
+        Warning::UnknownAllocator => "Its malloc is neither glibc's nor jemalloc, or cannot be read, so the \
+             blocks that extensions have taken are left out."
+            .into(),
+        Warning::NotSearched(roots) => format!("The search has left out {roots}."),
         Warning::NoRegisters => "Registers are missing, so what only they point to looks unreachable.".into(),
         Warning::Unread(size) => {
             format!("{} of memory could not be read, so what it points to looks unreachable.", bytes(*size))
@@ -41,7 +42,6 @@ pub fn warnings(census: &Census) -> Vec<String> {
              does, and is not listed here; `heaptrace scan` on a core shows what fills it.",
             bytes(*size)
         ),
-    }
     };
     census.warnings.iter().map(word).chain(holders::omissions(&census.holdings.reading)).collect()
 }

@@ -94,8 +94,7 @@ impl Search<'_> {
         let (name, die) = (variable.name()?, variable.type_of()?);
         let (declared, _) = function.inherited(gimli::DW_AT_name)?;
         let (is_library, mut offset) = (function.types.index.is_in_library(declared.die()), 0u64);
-        let mangled = function.inherited(gimli::DW_AT_linkage_name).and_then(|(node, name)| node.text(name));
-        let function = mangled.map(|name| crate::symbols::demangle(&name).into_owned()).or(declared.name())?;
+        let function = function.full_name()?;
         for piece in pieces {
             let size = piece.size_in_bits.map(|bits| bits / 8);
             let local = |place| Local {

@@ -102,10 +102,7 @@ impl Types {
     pub fn thread_locals(&self) -> Vec<(u64, String, Die)> {
         let variable = |(offset, die): &(u64, Die)| {
             let node = self.node(*die)?;
-            let mangled = node.inherited(gimli::DW_AT_linkage_name).and_then(|(node, name)| node.text(name));
-            let name =
-                mangled.map(|name| crate::symbols::demangle(&name).into_owned()).or_else(|| node.name())?;
-            Some((*offset, name, node.type_of()?))
+            Some((*offset, node.full_name()?, node.type_of()?))
         };
         self.index.thread_locals.iter().filter_map(variable).collect()
     }
@@ -200,6 +197,12 @@ impl<'a> Node<'a> {
 
     fn name(&self) -> Option<String> {
         self.inherited(gimli::DW_AT_name).and_then(|(node, name)| node.text(name))
+    }
+
+    /// With its namespaces, where it has a mangled name.
+    fn full_name(&self) -> Option<String> {
+        let mangled = self.inherited(gimli::DW_AT_linkage_name).and_then(|(node, name)| node.text(name));
+        mangled.map(|name| crate::symbols::demangle(&name).into_owned()).or_else(|| self.name())
     }
 
     fn type_of(&self) -> Option<Die> {

@@ -100,10 +100,15 @@ impl<'a> Ledger<'a> {
     }
 
     pub fn add_collection(&mut self, node: NodeId, step: Step, collection: Collection) {
-        let (longest, sum) = self.collections.entry((node, step)).or_insert((collection, 0));
-        *sum = sum.saturating_add(collection.length.unwrap_or(0));
-        if collection.length > longest.length {
-            *longest = collection;
-        }
+        let known = self.collections.entry((node, step)).or_insert((collection, 0));
+        add_lengths(known, (collection, collection.length.unwrap_or(0)));
+    }
+}
+
+/// Each is the longest of some collections, and the sum of their lengths.
+pub(super) fn add_lengths((longest, sum): &mut (Collection, u64), (other, more): (Collection, u64)) {
+    *sum = sum.saturating_add(more);
+    if other.length > longest.length {
+        *longest = other;
     }
 }

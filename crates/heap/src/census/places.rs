@@ -2,7 +2,7 @@
 
 use foldhash::HashMap;
 
-use super::ledger::Ledger;
+use super::ledger::{Ledger, add_lengths};
 use super::paths::{NodeId, Paths};
 use super::{Collection, Labels, Segment, SegmentId, Step};
 
@@ -129,11 +129,7 @@ impl<'a> Places<'a> {
         else {
             return;
         };
-        let (longest, all) = self.all[at].collection.get_or_insert((collection, 0));
-        *all = all.saturating_add(sum);
-        if collection.length > longest.length {
-            *longest = collection;
-        }
+        add_lengths(self.all[at].collection.get_or_insert((collection, 0)), (collection, sum));
     }
 
     pub fn segment(&self, at: usize) -> Option<&Segment> {

@@ -173,7 +173,7 @@ impl Native<'_> {
     fn untyped(&mut self, context: &mut Context, block: &Range<u64>) -> TypeId {
         let (size, machine) = (block.end - block.start, context.reader.machine);
         let head = context.reader.rest_of_page(block.start).unwrap_or_default();
-        let head = &head[..head.len().min(HEAD).min(size.min(HEAD as u64) as usize)];
+        let head = &head[..head.len().min(size.min(HEAD as u64) as usize)];
         let kind = match machine.words(head).position(|word| self.zones.contains(word)) {
             first if first != Some(0) && starts_with_text(head) => Kind::Text,
             Some(_) => Kind::Pointers,
