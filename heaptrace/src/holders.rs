@@ -9,14 +9,17 @@ use heaptrace_heap::Progress;
 use heaptrace_heap::holders::{OutOfTime, Reading, Survey, skipped};
 use heaptrace_os::own::available::room;
 use heaptrace_os::process::Status;
+use heaptrace_profile::Site;
+use heaptrace_profile::goroutines::Goroutines;
 use heaptrace_profile::holders::{Coverage, Holder, Holdings};
-use heaptrace_profile::{Profile, units};
 use serde::Deserialize;
 
 use crate::reports::input;
 
 /// Of a family, the largest so many are read.
-const MOST_PROCESSES: usize = 64;
+pub const MOST_PROCESSES: usize = 64;
+/// For a reading that an answer rests on.
+pub const LONGEST: Duration = Duration::from_secs(60);
 const REMEDY: &str =
     "save one with `heaptrace why PID -o FILE.json` or `heaptrace objects -p PID -o FILE.json`";
 
@@ -29,14 +32,14 @@ pub struct SideReading {
 }
 
 impl SideReading {
-    /// Also gives each of the profile's sites the holder that keeps most of its blocks.
-    pub fn take(
+    /// Also gives each site the holder that keeps most of its blocks.
+    pub fn take_each(
         &mut self,
         pids: &[u32],
         limit: Duration,
-        mut profile: Option<&mut Profile>,
+        sites: &mut [&mut Site],
         progress: &Progress,
-    ) -> Holdings {
+    ) -> Vec<(u32, Holdings)> {
         let size = |pid: &u32| Status::read(*pid).map_or(0, |it| it.sizes.anonymous);
         let mut sizes = Vec::from_iter(pids.iter().map(size));
         sizes.sort_unstable_by_key(|size| std::cmp::Reverse(*size));
@@ -51,11 +54,10 @@ impl SideReading {
         let (mut all, mut chosen) = (Vec::new(), Vec::new());
         for pid in pids {
             match obstacle(pid) {
-                Some(error) => all.extend(skipped(*pid, &error)),
+                Some(error) => all.extend(skipped(*pid, &error).map(|it| (*pid, it))),
                 None => chosen.push(*pid),
             }
         }
-        let sites = profile.as_ref().map_or(&[][..], |it| &it.sites);
         let blocks = |pid| {
             sites
                 .iter()
@@ -70,29 +72,37 @@ impl SideReading {
         {
             match reading {
                 Ok(reading) => {
-                    profile.iter_mut().for_each(|profile| credit_sites(profile, pid, &reading));
-                    read.push(reading.census.holdings);
+                    credit_sites(sites, pid, &reading);
+                    read.push((pid, reading.census.holdings));
                 }
                 Err(error) => {
                     self.ran_out_of_time |= error.is::<OutOfTime>();
-                    read.extend(skipped(pid, &error));
+                    read.extend(skipped(pid, &error).map(|it| (pid, it)));
                 }
             }
         }
-        Holdings::sum([read, all].concat())
+        [read, all].concat()
     }
 }
 
-fn credit_sites(profile: &mut Profile, pid: u32, reading: &Reading) {
+fn credit_sites(sites: &mut [&mut Site], pid: u32, reading: &Reading) {
     let found: HashMap<u64, _> =
         reading.blocks.iter().map(|&(start, size, holder)| (start, (size, holder))).collect();
-    for site in profile.sites.iter_mut().filter(|site| site.pid == pid) {
+    for site in sites.iter_mut().filter(|site| site.pid == pid) {
+        // The others are garbage.
+        if site.heap.is_some() {
+            site.samples.retain(|block| {
+                found.get(&block.start).is_some_and(|(size, _)| *size == block.end - block.start)
+            });
+        }
         let (mut votes, mut all) = (HashMap::<usize, u64>::default(), 0);
         for block in &site.samples {
             let asked = block.end - block.start;
             // A block of another size has taken the place of one that was freed since the trace.
             let same = found.get(&block.start).filter(|(size, _)| size.abs_diff(asked) <= 64 + asked / 2);
-            same.iter().for_each(|(_, holder)| *votes.entry(*holder).or_default() += asked);
+            same.and_then(|(_, holder)| *holder)
+                .into_iter()
+                .for_each(|it| *votes.entry(it).or_default() += asked);
             all += asked;
         }
         let most = votes
@@ -100,23 +110,6 @@ fn credit_sites(profile: &mut Profile, pid: u32, reading: &Reading) {
             .find(|(_, bytes)| *bytes > all / 2)
             .map(|(at, _)| &reading.census.holdings.holders[at]);
         site.held_by = most.filter(|it| !it.is_unnamed).map(|it| it.path.clone());
-    }
-}
-
-/// At the end of a trace, for the processes that still run and have live blocks.
-pub fn add_to_trace(profile: &mut Profile, limit: Duration) {
-    let has_other_heap = |pid| profile.heaps(pid).any(|(heap, _)| heap != heaptrace_profile::Heap::Python);
-    let running = profile
-        .processes
-        .iter()
-        .filter(|it| !it.exited && it.totals.live_bytes > Some(0) && !has_other_heap(it.pid));
-    let (pids, mut side) = (Vec::from_iter(running.map(|it| it.pid)), SideReading::default());
-    side.take(&pids, limit, Some(profile), &Progress::default());
-    if side.ran_out_of_time {
-        crate::say(&format!(
-            "The variables that hold the blocks were not found in {}; --holder-time allows longer.",
-            units::duration(limit)
-        ));
     }
 }
 
@@ -140,6 +133,8 @@ pub fn read_base(path: &Path) -> Result<Holdings> {
         garbage: heaptrace_profile::holders::Amount,
         #[serde(default)]
         unreached: heaptrace_profile::holders::Amount,
+        #[serde(default)]
+        goroutines: Vec<Goroutines>,
         verdict: Option<Box<Saved>>,
     }
     let read = || {
@@ -150,10 +145,12 @@ pub fn read_base(path: &Path) -> Result<Holdings> {
                     anyhow!("it is not the JSON of `why` or `objects` ({:.100}); {REMEDY}", error.to_string())
                 }
             })?;
-        let Saved { holders, reading, garbage, unreached, .. } =
+        let Saved { holders, reading, garbage, unreached, goroutines, .. } =
             saved.verdict.take().map_or(saved, |verdict| *verdict);
         match holders.zip(reading.filter(|it| it.processes > 0)) {
-            Some((holders, reading)) => Ok(Holdings { holders, garbage, unreached, reading }),
+            Some((holders, reading)) => {
+                Ok(Holdings { holders, garbage, unreached, reading, goroutines, collector: None })
+            }
             None => bail!("it has no holders; {REMEDY}"),
         }
     };

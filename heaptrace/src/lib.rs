@@ -14,6 +14,7 @@ mod cli;
 mod diagnose;
 #[cfg(test)]
 mod fuzz_tests;
+mod go;
 mod holders;
 mod progress;
 mod reports;

@@ -14,6 +14,7 @@ use crate::allocator::Allocator;
 use crate::bitmap::Bitmap;
 pub use crate::census::OutOfTime;
 use crate::census::{self, Context, Labels, Options};
+use crate::go::{self, GoHeap};
 use crate::native::{Files, Native};
 use crate::python::{Found, PythonHeap};
 use crate::reader::{PAGE, Reader};
@@ -21,6 +22,9 @@ use crate::{Names, Progress, glibc, jemalloc};
 
 /// A reading with no limit of its own gives jemalloc's tree this long.
 const LONGEST_LISTING: Duration = Duration::from_secs(600);
+
+/// A Go program that is linked with the C library has up to this much in malloc's heap without any C of its own.
+const LITTLE_FOR_GO: u64 = 1 << 20;
 
 /// Reads any number of heaps. What it learns of their files serves them all.
 #[derive(Default)]
@@ -34,8 +38,8 @@ pub struct Reading {
     pub census: Census,
     /// Its only heap is glibc's, so [`crate::reachability`] can tell more.
     pub is_glibcs: bool,
-    /// Of the blocks that were asked about: the address, the size, and the index of the holder.
-    pub blocks: Vec<(u64, u64, usize)>,
+    /// Of the blocks that were asked about and reached: the address, the size, and the index of the holder if it is listed.
+    pub blocks: Vec<(u64, u64, Option<usize>)>,
 }
 
 impl Survey {
@@ -108,7 +112,11 @@ impl Survey {
     ) -> Result<Reading> {
         let (names, unix_ms) =
             (Names::new(memory), UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64);
-        let (python, unknown) = match Found::in_process(&names).transpose() {
+        let reader = Reader::new(memory, is_live)?;
+        let mut context = Context { reader, labels: Labels::default(), changed: 0, unread: 0 };
+        self.files.deadline = options.deadline;
+        let go = go::Process::find(&names, &mut self.files, &mut context.reader).transpose()?;
+        let (python, unknown) = match Found::in_process(&names).filter(|_| go.is_none()).transpose() {
             Ok(python) => (python, None),
             Err(error) => (None, Some(error)),
         };
@@ -120,15 +128,25 @@ impl Survey {
             ensure!(heap.is_whole, OutOfTime);
             allocators.push(Box::new(jemalloc::Blocks::new(heap)));
         }
-        let is_glibcs = allocators.is_empty() && python.is_none();
+        let is_glibcs = allocators.is_empty() && python.is_none() && go.is_none();
         match glibc::Blocks::read(memory, progress) {
+            Ok(blocks)
+                if go.is_some()
+                    && blocks
+                        .owned()
+                        .iter()
+                        .map(|it| memory.touched(it.clone()).iter().map(|it| it.end - it.start).sum::<u64>())
+                        .sum::<u64>()
+                        < LITTLE_FOR_GO => {}
             Ok(mut blocks) => {
                 census.warnings.extend(blocks.faults.drain(..).map(Warning::Heap));
                 census.tcache_blocks = blocks.tcache_blocks;
                 allocators.push(Box::new(blocks));
             }
             Err(error) if is_glibcs => return Err(error),
-            Err(_) if allocators.is_empty() => census.warnings.push(Warning::UnknownAllocator),
+            Err(_) if allocators.is_empty() && go.is_none() => {
+                census.warnings.push(Warning::UnknownAllocator)
+            }
             Err(_) => {}
         }
         if let Some(python) = &python {
@@ -136,23 +154,23 @@ impl Survey {
             others.sort_by_key(|range| range.start);
             allocators.insert(0, python.pools(memory, &others));
         }
-        let mut context = Context {
-            reader: Reader::new(memory, is_live)?,
-            labels: Labels::default(),
-            changed: 0,
-            unread: 0,
+        let types = go.as_ref().and_then(|go| self.files.types(go.module()));
+        let has_blocks = !allocators.is_empty();
+        allocators.extend(go.as_ref().map(go::Process::as_allocator));
+        let mut native = Native::new(&names, &mut self.files, allocators, &context.reader);
+        let outcome = match (go, python) {
+            (Some(process), _) => {
+                let mut heap = GoHeap::new(process, types, has_blocks.then_some(native), &mut context)?;
+                let mut outcome = census::take(&mut heap, &mut context, options, progress)?;
+                heap.complete(&mut context, &mut outcome);
+                outcome
+            }
+            (_, Some(found)) => {
+                let mut heap = PythonHeap::new(found, native, &names, &mut context)?;
+                census::take(&mut heap, &mut context, options, progress)?
+            }
+            _ => census::take(&mut native, &mut context, options, progress)?,
         };
-        self.files.deadline = options.deadline;
-        let native = Native::new(&names, &mut self.files, allocators, &context.reader);
-        let outcome = match python {
-            Some(found) => census::take(
-                PythonHeap::new(found, native, &names, &mut context)?,
-                context,
-                options,
-                progress,
-            ),
-            None => census::take(native, context, options, progress),
-        }?;
         (census.holdings, census.types) = (Holdings::sum(vec![outcome.holdings.clone()]), outcome.types);
         census.holdings.holders.iter_mut().for_each(|holder| holder.processes = 1);
         let index_of = |at: usize| {
@@ -162,7 +180,7 @@ impl Survey {
         let blocks = outcome
             .blocks
             .into_iter()
-            .filter_map(|(start, size, at)| Some((start, size, indexes[at]?)))
+            .map(|(start, size, at)| (start, size, at.and_then(|at| indexes[at])))
             .collect();
         census.totals = Tally::sum(census.types.iter().map(|group| &group.tally));
         census.heap_complete = census.warnings.is_empty();

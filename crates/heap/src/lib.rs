@@ -5,6 +5,7 @@ pub mod arenas;
 mod bitmap;
 mod census;
 pub mod glibc;
+pub mod go;
 pub mod holders;
 pub mod jemalloc;
 mod names;

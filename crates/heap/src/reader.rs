@@ -49,6 +49,12 @@ impl<'a> Reader<'a> {
         self.epoch += u32::from(self.is_live);
     }
 
+    /// It changes with each [`Self::forget`], and is never zero.
+    #[inline(always)]
+    pub fn epoch(&self) -> u32 {
+        self.epoch
+    }
+
     /// Lets the target finish a change, for twice as long with each try.
     pub fn wait(&mut self, tries: usize) {
         if self.is_live && self.memory.has_run() {

@@ -129,7 +129,7 @@ impl Totals {
         }
     }
 
-    pub(super) fn since(&self, earlier: &Self) -> Change {
+    pub fn since(&self, earlier: &Self) -> Change {
         let less = |now: u64, then: u64| {
             (i128::from(now) - i128::from(then)).clamp(-i128::from(i64::MAX), i64::MAX.into()) as i64
         };

@@ -5,6 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use crate::collector::Collector;
+use crate::goroutines::{self, Goroutines};
+
 /// How many types a holder lists.
 const TYPES: usize = 5;
 
@@ -14,11 +17,16 @@ const TYPES: usize = 5;
 pub struct Holdings {
     /// They do not overlap.
     pub holders: Vec<Holder>,
-    /// Cycles that only wait for a collector.
+    /// What only waits for a collector.
     pub garbage: Amount,
     /// In use, but no root was seen to lead there.
     pub unreached: Amount,
     pub reading: Coverage,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub goroutines: Vec<Goroutines>,
+    /// Of the largest Go process.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub collector: Option<Collector>,
 }
 
 /// What was read, and what was not.
@@ -64,6 +72,7 @@ pub enum Runtime {
     #[default]
     Native,
     Python,
+    Go,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -168,7 +177,9 @@ impl Holdings {
     /// Of several processes together. A variable that they all have is one holder.
     pub fn sum(all: Vec<Self>) -> Self {
         let (mut sum, mut by_path) = (Self::default(), BTreeMap::<String, Vec<Holder>>::new());
-        for Self { holders, garbage, unreached, reading } in all {
+        for Self { holders, garbage, unreached, reading, goroutines, collector } in all {
+            sum.goroutines.extend(goroutines);
+            sum.collector = sum.collector.into_iter().chain(collector).max_by_key(Collector::resident_bytes);
             holders.into_iter().for_each(|it| by_path.entry(it.path.clone()).or_default().push(it));
             sum.garbage.add(&garbage);
             sum.unreached.add(&unreached);
@@ -185,6 +196,7 @@ impl Holdings {
         }
         let amounts = sum.holders.iter_mut().map(|it| &mut it.amount);
         amounts.chain([&mut sum.garbage, &mut sum.unreached]).for_each(Amount::keep_largest_types);
+        sum.goroutines = goroutines::ranked(sum.goroutines);
         sum.rank(false);
         sum
     }
@@ -227,6 +239,7 @@ impl Holdings {
             }
         }
         self.holders.iter_mut().zip(before).for_each(|(it, before)| it.amount.compare(before.unwrap_or(0)));
+        goroutines::compare(&mut self.goroutines, &base.goroutines);
         self.garbage.compare(base.garbage.bytes);
         self.unreached.compare(base.unreached.bytes);
         self.reading.base = Some(Coverage { base: None, ..base.reading.clone() }.into());
@@ -248,11 +261,11 @@ impl Holdings {
         gone.filter_map(pair).collect()
     }
 
-    /// `None` if there is nothing, or if nothing grew.
+    /// `None` if there is nothing, or if nothing grew. Where a collector traces, garbage comes and goes, and never leads.
     pub fn leader(&self, by_growth: bool) -> Option<(Leader<'_>, &Amount)> {
         let others = [(Leader::Unreached, &self.unreached), (Leader::Garbage, &self.garbage)];
-        let all =
-            others.into_iter().chain(self.holders.iter().rev().map(|it| (Leader::Holder(it), &it.amount)));
+        let others = others.into_iter().take(if self.collector.is_some() { 1 } else { 2 });
+        let all = others.chain(self.holders.iter().rev().map(|it| (Leader::Holder(it), &it.amount)));
         all.max_by_key(|(_, it)| it.figure(by_growth)).filter(|(_, it)| it.figure(by_growth) > 0)
     }
 }

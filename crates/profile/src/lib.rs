@@ -4,10 +4,12 @@ mod access;
 pub mod arenas;
 pub mod census;
 mod checked;
+pub mod collector;
 pub mod diagnosis;
 mod distribution;
 mod ending;
 mod figures;
+pub mod goroutines;
 mod heaps;
 mod history;
 pub mod holders;
@@ -142,6 +144,9 @@ pub struct Measured {
     pub endings: Vec<Ending>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub limit: Option<MemoryLimit>,
+    /// Of the Go processes of a trace. `why` has them in its verdict.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub goroutines: Vec<goroutines::Goroutines>,
     /// Only `why` gives one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub verdict: Option<Verdict>,
@@ -205,6 +210,12 @@ impl Profile {
         }
     }
 
+    /// Some of its figures are scaled up from samples.
+    pub fn has_estimates(&self) -> bool {
+        self.method.capture.sampling.is_some()
+            || self.notes.iter().any(|it| matches!(it, Note::GoSamples { .. }))
+    }
+
     pub fn measure(&self) -> Measure {
         if self.method.first_touch {
             Measure::Pages
@@ -266,6 +277,10 @@ pub struct Site {
     pub totals: Totals,
     #[serde(flatten)]
     pub checked: Checked,
+    /// It is of a runtime's own heap, and not of a traced call. Without an `estimate` it is a holder, and its frames are the
+    /// steps of that one's path.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub heap: Option<Heap>,
     /// What most of its resident pages are, where the sites are those that touched them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub kind: Option<Kind>,

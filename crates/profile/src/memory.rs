@@ -27,6 +27,7 @@ pub enum Kind {
     Swap,
     /// A runtime's heap is large or growing, and its live data is not.
     Garbage,
+    Goroutines,
 }
 
 /// The resident bytes of each.
@@ -120,6 +121,9 @@ pub struct Cause {
     pub caller: String,
     /// The caller first touched the pages. If not, it allocated the blocks.
     pub first_touch: bool,
+    /// `bytes` is scaled up from samples.
+    #[serde(default)]
+    pub is_estimate: bool,
     pub processes: u64,
     /// The frames outward from the caller, as a report names them.
     pub callers: Vec<String>,

@@ -66,14 +66,9 @@ pub fn write_text(census: &Census, most: usize, out: &mut dyn Write) -> io::Resu
         (false, false) => "at most ",
         (false, true) => "",
     };
-    let table = holders::lines(&census.holdings, most);
-    let title = (!table.is_empty()).then(|| ["".into(), "Holders".into()]).into_iter().flatten();
-    for line in holders::opening(&census.holdings, census.pid)
-        .into_iter()
-        .chain(title)
-        .chain(table)
-        .chain(["".into()])
-    {
+    let tables =
+        holders::tables(&census.holdings, most).into_iter().flat_map(|it| [vec![String::new()], it].concat());
+    for line in holders::opening(&census.holdings, census.pid).into_iter().chain(tables).chain(["".into()]) {
         writeln!(out, "{}", printable(&line))?;
     }
     if let Some(pid) = census.pid {

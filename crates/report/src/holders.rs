@@ -7,6 +7,7 @@ use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, Leader, Run
 use heaptrace_profile::units::{bytes, count, counted, duration};
 use heaptrace_profile::{Frame, Metric, Process, Profile, Site, Totals};
 
+use crate::go;
 use crate::words::{processes, signed};
 
 /// What was not read puts an answer in doubt from this part of its figure on.
@@ -37,7 +38,11 @@ fn contents(holder: &Holder) -> Option<String> {
     };
     let whole = holder.type_name.as_ref().map(|name| type_name(name, 1)).map(|name| {
         // A block with no type goes by what it looks like.
-        if name.ends_with("B)") { format!("a block of {name}") } else { format!("{} {name}", article(&name)) }
+        match name {
+            _ if name.ends_with("B)") => format!("a block of {name}"),
+            _ if name.starts_with("[]") && elements.is_some() => "a slice".into(),
+            _ => format!("{} {name}", article(&name)),
+        }
     });
     match (whole, elements) {
         (Some(whole), Some(elements)) if !whole.ends_with("B)") => Some(format!("{whole} of {elements}")),
@@ -51,6 +56,7 @@ fn type_name(name: &str, number: u64) -> String {
     match name.floor_char_boundary(LONG_TYPE) {
         // Python's type would read as the unit.
         _ if name == "bytes" => format!("bytes object{}", if number == 1 { "" } else { "s" }),
+        _ if name == "byte" && number != 1 => "bytes".into(),
         cut if cut < name.len() => format!("{}…", &name[..cut]),
         _ => name.into(),
     }
@@ -71,6 +77,7 @@ fn largest_type(amount: &Amount) -> String {
 fn fate(holdings: &Holdings, leader: Leader) -> String {
     match leader {
         Leader::Holder(holder) => format!("held by {}", describe(holder)),
+        Leader::Garbage if holdings.collector.is_some() => "garbage that waits for the collector".into(),
         Leader::Garbage => {
             format!("garbage{}: cycles that wait for the collector", largest_type(&holdings.garbage))
         }
@@ -104,6 +111,7 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
         others.chain([(Leader::Garbage, &holdings.garbage), (Leader::Unreached, &holdings.unreached)]);
     let is_notable = |(other, amount): &(Leader, &Amount)| match other {
         _ if *other == leader => false,
+        Leader::Garbage if by_growth && holdings.collector.is_some() => false,
         Leader::Unreached if holdings.reading.ran => matters(amount.figure(by_growth)),
         _ => amount.figure(by_growth) >= NEGLIGIBLE.max(figure / 2),
     };
@@ -128,8 +136,9 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
         let skipped = base.skipped.iter().map(|it| it.anonymous_bytes);
         let unseen = skipped.chain([base.swapped_bytes, base.unread_bytes]).fold(0, u64::saturating_add);
         missing.extend(matters(unseen).then(|| format!("{} was not read the first time", bytes(unseen))));
-        let (now, net) =
-            (holdings.reading.processes, holdings.reading.heap_bytes.saturating_sub(base.heap_bytes));
+        let garbage = holdings.garbage.growth_bytes.filter(|_| leader != Leader::Garbage).unwrap_or(0);
+        let net = holdings.reading.heap_bytes.saturating_sub_signed(garbage).saturating_sub(base.heap_bytes);
+        let now = holdings.reading.processes;
         sentences.extend((net < figure / 2 && base.processes == now).then(|| {
             format!(
                 "All the objects together grew by only {}, so it may have moved from another holder.",
@@ -192,14 +201,22 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
             bytes(reading.descendants_bytes)
         );
     }
-    let (found, elsewhere) =
-        (finding(holdings, false), reading.anonymous_bytes.saturating_sub(reading.heap_bytes));
+    let free = holdings.collector.as_ref().map_or(0, |it| it.free_bytes);
+    let elsewhere = reading.anonymous_bytes.saturating_sub(reading.heap_bytes).saturating_sub(free);
+    let found = holdings
+        .explain_size()
+        .and_then(|it| go::explanation(holdings, it, false))
+        .or(finding(holdings, false));
     let answer = match &reading.skipped[..] {
         [first, ..] if reading.processes == 0 => format!("Its holders are not known: {}.", first.reason),
-        _ if reading.base.is_some() => {
-            since_base(reading, finding(holdings, true).filter(|_| is_growth(holdings)))
-        }
-        [] if elsewhere > (2 * reading.heap_bytes).max(MUCH_ELSEWHERE) => format!(
+        _ if reading.base.is_some() => since_base(
+            reading,
+            match holdings.explain_growth(0, u64::MAX) {
+                Some(pile) => go::explanation(holdings, pile, true),
+                None => finding(holdings, true).filter(|_| is_growth(holdings)),
+            },
+        ),
+        [] if elsewhere > (2 * (reading.heap_bytes + free)).max(MUCH_ELSEWHERE) => format!(
             "Most of it, {}, is in no object: it is free memory, or a heap that heaptrace cannot list; `heaptrace why` tells which.{}",
             bytes(elsewhere),
             found.map(|it| format!(" Of the rest, {it}")).unwrap_or_default()
@@ -209,8 +226,22 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
     [headline, answer]
 }
 
-/// A table of the first `most` holders, and of what has none.
-pub fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
+/// Each with its title: the first `most` holders, and what a Go heap adds.
+pub fn tables(holdings: &Holdings, most: usize) -> Vec<Vec<String>> {
+    let tables = [
+        ("Holders", lines(holdings, most)),
+        ("Goroutines", go::lines(&holdings.goroutines, most)),
+        ("Go's heap", holdings.collector.as_ref().map(go::heap).unwrap_or_default()),
+    ];
+    tables
+        .into_iter()
+        .filter(|(_, lines)| !lines.is_empty())
+        .map(|(title, lines)| [vec![title.into()], lines].concat())
+        .collect()
+}
+
+/// The first `most` holders, and what has none.
+fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
     const TYPES: usize = 3;
     let row = |amount: &Amount, what: String| {
         let growth = amount
@@ -274,36 +305,35 @@ pub fn omissions(reading: &Coverage) -> Vec<String> {
     lines
 }
 
-/// The holders as the sites of a profile, whose frames are the steps of their paths. With a base, its figures are growth.
+/// Its frames are the steps of the holder's path. `None` if it has nothing.
+pub fn site(holder: &Holder, pid: u32, by_growth: bool) -> Option<Site> {
+    let frame =
+        |end: &usize| Arc::new(Frame { function: Some(holder.path[..*end].into()), ..Frame::default() });
+    let (size, blocks) = (holder.amount.figure(by_growth), if by_growth { 0 } else { holder.amount.count });
+    let totals =
+        Totals { alloc_count: blocks, alloc_bytes: size, live_count: Some(blocks), live_bytes: Some(size) };
+    let frames = holder.steps.iter().rev().map(frame).collect();
+    (size > 0).then(|| Site { pid, totals, complete: true, frames, ..Site::default() })
+}
+
+/// The holders as the sites of a profile. With a base, its figures are growth.
 pub fn profile(holdings: &Holdings, pid: Option<u32>) -> Profile {
     let (mut profile, by_growth) = (Profile::new(true), holdings.reading.base.is_some());
-    let mut add = |names: Vec<&str>, amount: &Amount| {
-        let frame = |name: &&str| Arc::new(Frame { function: Some((*name).into()), ..Frame::default() });
-        let (size, blocks) = (amount.figure(by_growth), if by_growth { 0 } else { amount.count });
-        let totals = Totals {
-            alloc_count: blocks,
-            alloc_bytes: size,
-            live_count: Some(blocks),
-            live_bytes: Some(size),
+    profile.sites.extend(holdings.holders.iter().filter_map(|it| site(it, pid.unwrap_or(0), by_growth)));
+    let mut add = |name: &str, amount: &Amount| {
+        let holder = Holder {
+            path: name.into(),
+            steps: vec![name.len()],
+            amount: amount.clone(),
+            ..Holder::default()
         };
-        let frames = names.iter().rev().map(frame).collect();
-        profile.sites.extend((size > 0).then(|| Site {
-            pid: pid.unwrap_or(0),
-            totals,
-            complete: true,
-            frames,
-            ..Site::default()
-        }));
+        profile.sites.extend(site(&holder, pid.unwrap_or(0), by_growth));
     };
-    holdings
-        .holders
-        .iter()
-        .for_each(|it| add(it.steps.iter().map(|end| &it.path[..*end]).collect(), &it.amount));
-    add(vec!["(garbage)"], &holdings.garbage);
-    add(vec!["(not reached)"], &holdings.unreached);
+    add("(garbage)", &holdings.garbage);
+    add("(not reached)", &holdings.unreached);
     let listed = holdings.holders.iter().map(|it| &it.amount).chain([&holdings.garbage, &holdings.unreached]);
     let rest = holdings.reading.heap_bytes.saturating_sub(listed.map(|it| it.bytes).sum());
-    add(vec!["(small holders)"], &Amount { bytes: rest, ..Amount::default() });
+    add("(small holders)", &Amount { bytes: rest, ..Amount::default() });
     let totals = Totals::sum(true, profile.sites.iter().map(|site| &site.totals));
     profile.processes = vec![Process {
         pid: pid.unwrap_or(0),

@@ -36,6 +36,7 @@ impl Named for Kind {
             Self::Processes => ["Processes", "processes"],
             Self::Swap => ["Swap", "memory in swap"],
             Self::Garbage => ["Garbage", "garbage that waits for the collector"],
+            Self::Goroutines => ["Goroutines", "goroutines"],
         }
     }
 }
@@ -72,7 +73,7 @@ pub fn tool(heap: Heap, pid: u32) -> String {
             "a heap snapshot: takeHeapSnapshot() in node inspect -p {pid}, which opens a debugging port (9229) \
              until the process exits, pauses it, and can double its memory"
         ),
-        Heap::Go => "its heap profile, if it serves or writes one, with go tool pprof".into(),
+        Heap::Go => format!("heaptrace why -p {pid}"),
         Heap::Python => format!("heaptrace -p {pid} --track-free --fast"),
     }
 }

@@ -5,6 +5,7 @@ pub mod budget;
 pub mod census;
 pub mod ending;
 mod folded;
+mod go;
 pub mod holders;
 mod html;
 pub mod json;

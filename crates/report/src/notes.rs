@@ -50,7 +50,8 @@ fn remedy(note: &Note) -> Option<&'static str> {
         LowMemory(_) => "raise the limit, or run heaptrace outside that cgroup and without --preload",
         GateFull(_) => "raise --sample-bytes",
         StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
-        HiddenAllocator { allocator, .. } if allocator.starts_with("Go") => "go tool pprof shows it",
+        HiddenAllocator { allocator, .. } if allocator.starts_with("Go") => "`heaptrace why` reads it",
+        GoSamplingOff { .. } => "--fast turns the sampling on",
         HiddenAllocator { .. } => "--growth shows it",
         NoAllocator { .. } => "--growth needs no symbols",
         ProcessesWithNoAllocator(_) => "--growth covers them too",
@@ -336,6 +337,16 @@ fn problem(note: &Note) -> String {
             format!("The debuginfod cache {} cannot be written, so downloads ended: {error}", cache.display())
         }
         FetchingSkipped => "The debuginfod downloads were skipped, so names or lines may be missing".into(),
+
+        GoSamples { rate, is_from_start, is_current } => format!(
+            "The figures of Go's heap are estimates from its runtime's own samples, one for every {}. They reach back to {}, and {}",
+            bytes(*rate),
+            if *is_from_start { "the start of the process" } else { "when that sampling was turned on" },
+            if *is_current { "leave out garbage" } else { "can be two collections old" }
+        ),
+        GoSamplingOff { pid } => format!("Go takes no samples in process {pid}, so no line behind its heap is known"),
+        GoNotRead { pid, error } => format!("The Go heap of process {pid} has no sites: {error}"),
+        MallocNotTraced(error) => format!("What its C code takes from malloc is not shown: {error}"),
 
         PagesNotTraced(error) => format!("Page faults could not be traced, so code may go unnamed: {error}"),
         BlocksNotTraced(error) => format!("Its allocator could not be traced: {error}"),

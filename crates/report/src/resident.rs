@@ -189,6 +189,8 @@ impl<'a> Growth<'a> {
             ),
             None => "Add --track-free to see how much of the growth the sites explain.".into(),
         }];
+        // The sites of a runtime's own heap are not of the same time as the growth.
+        lines.retain(|_| profile.sites.iter().all(|site| site.heap.is_none()));
         // Sampled figures may fall short by this much.
         let is_explained = sees_outside && resident >= ceiling / 4 * 3;
         let least_mapped = if change.start.bytes == 0 { STARTUP + NOTICEABLE } else { 0 };

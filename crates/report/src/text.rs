@@ -13,6 +13,7 @@ use super::{ending, notes, peak, resident};
 use crate::words::{LONG_NAME, shorten};
 
 const PROCESSES: usize = 10;
+const GOROUTINES: usize = 5;
 /// Frames shown from the caller outward, and at the thread's end of a longer stack.
 const INNER_FRAMES: usize = 10;
 const OUTER_FRAMES: usize = 4;
@@ -37,6 +38,10 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     page.processes()?;
     for (index, site) in profile.sites.iter().enumerate() {
         page.site(index + 1, site)?;
+    }
+    let goroutines = crate::go::lines(&profile.goroutines, GOROUTINES);
+    if !goroutines.is_empty() {
+        page.heading("Goroutines").and_then(|()| page.lines(goroutines))?;
     }
     page.findings()?;
     for table in resident::tables(profile) {

@@ -77,7 +77,7 @@ pub fn share(part: u64, whole: u64) -> String {
 
 /// The mark of an estimate, if the figures are estimates.
 pub fn about(profile: &Profile) -> &'static str {
-    if profile.method.capture.sampling.is_some() { "~" } else { "" }
+    if profile.has_estimates() { "~" } else { "" }
 }
 
 pub fn signed(metric: Metric, change: i64) -> String {
@@ -90,25 +90,34 @@ pub struct Figures<'a> {
     totals: &'a Totals,
     estimate: Option<Estimate>,
     change: Option<Change>,
+    about: &'static str,
 }
 
 impl<'a> Figures<'a> {
     pub fn plain(profile: &'a Profile, totals: &'a Totals) -> Self {
-        Self { profile, totals, estimate: None, change: None }
+        Self { profile, totals, estimate: None, change: None, about: about(profile) }
     }
 
     pub fn whole(profile: &'a Profile) -> Self {
-        Self { profile, totals: &profile.totals, estimate: profile.estimate, change: profile.view.change }
+        Self {
+            profile,
+            totals: &profile.totals,
+            estimate: profile.estimate,
+            change: profile.view.change,
+            about: about(profile),
+        }
     }
 
     pub fn of(profile: &'a Profile, site: &'a Site) -> Self {
-        Self { profile, totals: &site.totals, estimate: site.estimate, change: site.change }
+        let about =
+            if profile.method.capture.sampling.is_some() || site.estimate.is_some() { "~" } else { "" };
+        Self { profile, totals: &site.totals, estimate: site.estimate, change: site.change, about }
     }
 
     fn one(&self, metric: Metric, noun: Option<&str>) -> String {
         let value = self.totals.get(metric);
         let mut text = noun.map_or_else(|| amount(metric, value), |noun| counted(value, noun));
-        text.insert_str(0, about(self.profile));
+        text.insert_str(0, self.about);
         if let Some(estimate) = self.estimate.filter(|_| value > 0 && metric == self.profile.view.ranked_by) {
             text += &format!(" ±{:.0}%", (estimate.margin(metric) * 100.0 / value as f64).ceil());
         }

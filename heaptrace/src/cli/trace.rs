@@ -9,7 +9,7 @@ use heaptrace_profile::Profile;
 use heaptrace_profile::units::{self, parse_period};
 use heaptrace_report::budget::Judgement;
 use heaptrace_trace::recording::{Checks, UncheckedReasons};
-use heaptrace_trace::tracer::{ExitWatch, Tracer};
+use heaptrace_trace::tracer::{Children, ExitWatch, Scope, Tracer, find};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until};
 
@@ -17,9 +17,11 @@ use super::exit_status;
 use crate::args::capture::{CaptureArgs, ScopeArgs};
 use crate::args::refuse_if;
 use crate::args::report::ReportArgs;
+use crate::go::GoHeaps;
 use crate::reports::output::Output;
 use crate::say;
 use crate::session::fallback::fall_back;
+use crate::session::go_only::GoOnly;
 use crate::session::status_line::{StatusLine, announcement};
 use crate::session::{self, Session, leaks};
 
@@ -59,13 +61,38 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
     );
     let listener = args.capture.bind()?;
     let (plan, child) = args.capture.plan(mode, &args.scope, None)?;
+    // Go's samples have no ages.
+    let reads_go =
+        plan.mode.is_of_malloc() && !plan.scope.is_system_wide() && args.report.options.min_age().is_zero();
+    let (mut heaps, mut pids) = (GoHeaps::new(reads_go), Vec::new());
+    if let Scope::Processes(running) = &plan.scope {
+        pids = running.pids.iter().map(|id| find(*id).map_or(*id, |it| it.pid)).collect();
+        heaps.add(&pids);
+    }
+    let is_alone = plan.scope.children() == Children::None && listener.is_none() && !args.check_leaks;
+    let is_all_go = is_alone && !pids.is_empty() && pids.iter().all(|pid| heaps.has(*pid));
     session::block_on(async {
-        let mut session = match Session::start(plan.clone(), child, None) {
-            Ok(session) => session,
-            Err(error) => return fall_back(error, &plan.scope, &output.options),
+        let started = (!is_all_go || heaps.has_cgo()).then(|| Session::start(plan.clone(), child, None));
+        let mut session = match started.transpose() {
+            Ok(Some(session)) => session,
+            Err(error) if !is_all_go => return fall_back(error, &plan.scope, &output.options),
+            other => {
+                let only = GoOnly {
+                    heaps,
+                    pids: &pids,
+                    plan: &plan,
+                    obstacle: other.err(),
+                    holder_time: args.holder_time,
+                };
+                let (judgement, status) = only.run(args.duration, args.interval, output).await?;
+                return exit_status(judgement, status);
+            }
         };
+        if plan.mode.is_gated() {
+            heaps.turn_on();
+        }
         session.prepare_reports(listener, &output).await?;
-        let reported = trace(&args, &mut session, output).await;
+        let reported = trace(&args, &mut session, heaps, output).await;
         let (judgement, written) = reported.unwrap_or_else(|error| (Judgement::default(), Err(error)));
         exit_status(judgement, session.conclude("trace", written).await)
     })
@@ -74,7 +101,7 @@ pub fn run(mut args: Args) -> Result<ExitCode> {
 /// How the last report stands to the budget, and whether it could be written.
 type Reported = (Judgement, Result<()>);
 
-async fn trace(args: &Args, session: &mut Session, output: Output) -> Result<Reported> {
+async fn trace(args: &Args, session: &mut Session, heaps: GoHeaps, output: Output) -> Result<Reported> {
     let (tracer, launched) = (session.tracer.clone(), session.tracer.plan().scope.launched_pid());
     let until = match (launched, args.duration) {
         (_, Some(duration)) => format!(" The report comes in {}.", units::duration(duration)),
@@ -89,6 +116,7 @@ async fn trace(args: &Args, session: &mut Session, output: Output) -> Result<Rep
     let (send_checks, checks) = oneshot::channel();
     let reports = write_reports(
         tracer.clone(),
+        heaps,
         output,
         args.interval,
         args.holder_time,
@@ -110,6 +138,7 @@ async fn trace(args: &Args, session: &mut Session, output: Output) -> Result<Rep
 /// One at each `interval`, and one at the end, which waits for the checks for leaks.
 async fn write_reports(
     tracer: Tracer,
+    mut heaps: GoHeaps,
     mut output: Output,
     interval: Option<Duration>,
     holder_time: Duration,
@@ -124,6 +153,7 @@ async fn write_reports(
             _ = tracer.ended() => break,
             () = sleep_until(due), if interval.is_some() => {
                 let mut profile = tracer.profile_with(min_age, arenas::FULL).await?;
+                heaps.add_to_trace(&mut profile, Duration::ZERO);
                 profile.suppress(&output.suppressions);
                 progress.erase();
                 if let Err(error) = output.report(&profile, previous.as_ref()) {
@@ -149,8 +179,9 @@ async fn write_reports(
     };
     let checks = Checks { samples: !holder_time.is_zero(), leaks: unchecked, ..Checks::default() };
     let mut profile = tracer.checked_profile(min_age, arenas::FULL, checks).await?;
-    if !profile.method.capture.system_wide && profile.sites.iter().any(|site| !site.samples.is_empty()) {
-        crate::holders::add_to_trace(&mut profile, holder_time);
+    if !profile.method.capture.system_wide {
+        heaps.add_to_trace(&mut profile, holder_time);
     }
+    drop(heaps);
     Ok((output.judge(&mut profile), output.report(&profile, previous.as_ref())))
 }

@@ -7,7 +7,6 @@ use std::time::Duration;
 use anyhow::Result;
 use heaptrace_profile::GapKind;
 use heaptrace_profile::units::{self, parse_period};
-use heaptrace_trace::source::bpf::host;
 use heaptrace_trace::tracer::Tracer;
 
 use super::exit_status;
@@ -61,11 +60,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     block_on(async {
         let mut signals = Signals::take(None)?;
         let mut watch = Watch::start(roots, args.fast, variables).await?;
-        let patched = if args.fast && host::check().is_ok() {
-            " Its allocator is patched until the trace ends."
-        } else {
-            ""
-        };
+        let patched = if args.fast { watch.changes() } else { String::new() };
         say(&format!(
             "Tracing {}.{patched} The report comes in {}, or at Ctrl-C.",
             watch.announcement(),

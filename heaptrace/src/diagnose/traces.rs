@@ -14,6 +14,8 @@ use heaptrace_trace::source::preload;
 use heaptrace_trace::source::uprobes::attach::Method;
 use heaptrace_trace::tracer::{CallSource, Children, CostLimit, DEFAULT_SAMPLING, Mode, Plan, Scope, Tracer};
 
+use crate::go::GoHeaps;
+
 /// The percentage of a CPU at which the allocator's probes are taken out.
 const MOST_OVERHEAD: f64 = 5.0;
 const MOST_PROCESSES: usize = 64;
@@ -29,14 +31,19 @@ pub struct Traces {
 }
 
 impl Traces {
-    /// Only `--fast` can fail, since the user asked for that.
-    pub fn start(roots: &[u32], fast: bool) -> Result<Self> {
+    /// Only `--fast` can fail, since the user asked for that. In Go it has a use with no gate too.
+    pub fn start(roots: &[u32], fast: bool, go: &GoHeaps) -> Result<Self> {
         let start = |mode| Tracer::start(Plan::new(Scope::running(roots, Children::All), mode));
         let all = [roots, &process::descendants(roots)].concat();
         let (mut traces, began, used) = (Self::default(), Instant::now(), cpu_seconds(&all));
-        if fast {
-            traces.blocks = Some(start(Mode::live_blocks(CallSource::Gate, Some(DEFAULT_SAMPLING)))?);
-            traces.has_tried_blocks = true;
+        let is_go = roots.iter().all(|pid| go.has(*pid));
+        traces.has_tried_blocks = fast || (all.iter().all(|pid| go.has(*pid)) && !go.has_cgo());
+        if fast && (!is_go || go.has_cgo() || all.len() > roots.len()) {
+            match start(Mode::live_blocks(CallSource::Gate, Some(DEFAULT_SAMPLING))) {
+                Ok(tracer) => traces.blocks = Some(tracer),
+                Err(error) if is_go => traces.notes.push(Note::MallocNotTraced(format!("{error:#}"))),
+                Err(error) => return Err(error),
+            }
         }
         match start(Mode::Resident) {
             Ok(tracer) => traces.pages = Some(tracer),
@@ -50,6 +57,10 @@ impl Traces {
             }
         }
         Ok(traces)
+    }
+
+    pub fn has_blocks(&self) -> bool {
+        self.blocks.is_some()
     }
 
     pub fn has_probes(&self) -> bool {

@@ -1,43 +1,58 @@
 //! Reads the holders before and after the watch of `why`.
 
-use std::time::Duration;
-
 use anyhow::Result;
 use heaptrace_binary::runtime::heaps;
 use heaptrace_heap::Progress;
+use heaptrace_heap::go::Figures;
 use heaptrace_os::process::{self, Status};
 use heaptrace_profile::holders::Holdings;
-use heaptrace_profile::{Heap, Profile};
+use heaptrace_profile::{Heap, Site};
 
-use crate::holders::{SideReading, check_base};
-
-/// For each of the two readings.
-const LONGEST: Duration = Duration::from_secs(60);
+use crate::go::{GoHeaps, GoSites};
+use crate::holders::{LONGEST, SideReading, check_base};
 
 pub struct Variables {
     reading: SideReading,
+    pub go: GoHeaps,
     /// The first reading, or the base.
     before: Holdings,
+    /// Of Go's samples.
+    first_sites: Vec<Site>,
     pub has_base: bool,
 }
 
 impl Variables {
     pub fn start(roots: &[u32], base: Option<Holdings>, progress: &Progress) -> Result<Self> {
-        let (mut reading, has_base) = (SideReading::default(), base.is_some());
         let all = [roots, &process::descendants(roots)].concat();
         let names = Vec::from_iter(all.iter().filter_map(|pid| Some(Status::read(*pid).ok()?.name)));
         base.iter().try_for_each(|base| check_base(base, &names))?;
-        let before = base.unwrap_or_else(|| reading.take(&worth_reading(&all), LONGEST, None, progress));
-        Ok(Self { reading, before, has_base })
+        let (reading, go, has_base) = (SideReading::default(), GoHeaps::new(true), base.is_some());
+        let mut variables =
+            Self { reading, go, before: base.unwrap_or_default(), first_sites: Vec::new(), has_base };
+        variables.go.add(&all);
+        if !has_base {
+            let (samples, holdings) = variables.read(&all, &mut [], progress);
+            (variables.first_sites, variables.before) = (samples.sites, holdings);
+        }
+        Ok(variables)
     }
 
-    /// If the processes are gone, or too large to read again, the first reading still says what was large.
-    pub fn finish(&mut self, pids: &[u32], blocks: Option<&mut Profile>, progress: &Progress) -> Holdings {
+    fn read(&mut self, pids: &[u32], sites: &mut [Site], progress: &Progress) -> (GoSites, Holdings) {
+        let read =
+            |sites: &mut [&mut Site]| self.reading.take_each(&worth_reading(pids), LONGEST, sites, progress);
+        let (samples, each) = self.go.read(Figures::Latest, sites, read);
+        (samples, Holdings::sum(each.into_iter().map(|(_, it)| it).collect()))
+    }
+
+    /// If the processes are gone, or too large to read again, the first reading still says what was large. Each of Go's
+    /// sites has its change since that reading.
+    pub fn finish(&mut self, pids: &[u32], blocks: &mut [Site], progress: &Progress) -> (GoSites, Holdings) {
         let is_hopeless = self.reading.ran_out_of_time && self.before.reading.processes == 0;
         if (is_hopeless || pids.is_empty()) && !self.has_base {
-            return self.before.clone();
+            return (self.go.read(Figures::Published, &mut [], |_| Vec::new()).0, self.before.clone());
         }
-        let mut now = self.reading.take(&worth_reading(pids), LONGEST, blocks, progress);
+        self.go.add(pids);
+        let (mut samples, mut now) = self.read(pids, blocks, progress);
         // All of a process that only one reading has would pass for growth, or hide some.
         let left_out = |it: &Holdings| {
             Vec::from_iter(it.reading.skipped.iter().map(|it| it.pid).filter(|pid| pids.contains(pid)))
@@ -45,15 +60,25 @@ impl Variables {
         if self.has_base || left_out(&self.before).iter().all(|pid| left_out(&now).contains(pid)) {
             now.compare(&self.before);
         }
-        now
+        let key =
+            |site: &Site| (site.pid, site.max_size, Vec::from_iter(site.frames.iter().map(|it| it.address)));
+        let first =
+            foldhash::HashMap::from_iter(self.first_sites.iter().map(|site| (key(site), site.totals)));
+        for site in samples.sites.iter_mut().filter(|_| !self.has_base) {
+            site.change = Some(site.totals.since(&first.get(&key(site)).copied().unwrap_or_default()));
+        }
+        (samples, now)
     }
 }
 
 /// A process whose memory is mostly a heap that cannot be listed has no holder worth the search.
 fn worth_reading(pids: &[u32]) -> Vec<u32> {
     let is_worth_it = |pid: &u32| {
-        let others: u64 =
-            heaps::measure(*pid).iter().filter(|(heap, _)| **heap != Heap::Python).map(|it| it.1).sum();
+        let others: u64 = heaps::measure(*pid)
+            .iter()
+            .filter(|(heap, _)| ![Heap::Python, Heap::Go].contains(heap))
+            .map(|it| it.1)
+            .sum();
         others == 0 || Status::read(*pid).is_ok_and(|it| others < it.sizes.anonymous / 4)
     };
     pids.iter().copied().filter(is_worth_it).collect()

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use heaptrace_heap::arenas;
 use heaptrace_os::resident::{self, Reader};
 use heaptrace_profile::reading::{Readings, between};
-use heaptrace_profile::{Ending, MemoryHistory, MemoryPoint, Overhead, Profile};
+use heaptrace_profile::{Ending, MemoryHistory, MemoryPoint, Note, Overhead, Profile, Site};
 use heaptrace_report::verdict::Evidence;
 use heaptrace_trace::source::bpf::host;
 use heaptrace_trace::tracer::{Tracer, find};
@@ -14,6 +14,7 @@ use heaptrace_trace::tracer::{Tracer, find};
 use super::family::Family;
 use super::traces::Traces;
 use super::variables::Variables;
+use crate::go::GoHeaps;
 
 const POLL: Duration = Duration::from_millis(100);
 const POLLS_PER_LISTING: u32 = 10;
@@ -44,8 +45,11 @@ impl Watch {
         ids.iter().map(|id| Ok(find(*id)?.pid)).collect()
     }
 
-    pub async fn start(roots: Vec<u32>, fast: bool, variables: Variables) -> Result<Self> {
-        let (root, traces) = (roots[0], Traces::start(&roots, fast)?);
+    pub async fn start(roots: Vec<u32>, fast: bool, mut variables: Variables) -> Result<Self> {
+        let (root, traces) = (roots[0], Traces::start(&roots, fast, &variables.go)?);
+        if fast {
+            variables.go.turn_on();
+        }
         let ((first, latest, history), now) = (Default::default(), Instant::now());
         let family = Family::new(roots);
         let mut watch =
@@ -68,6 +72,15 @@ impl Watch {
         let named = Vec::from_iter(roots.iter().map(|it| format!("{} ({})", it.pid, it.name))).join(", ");
         let how = if self.traces.has_probes() { "" } else { ", with no probes" };
         format!("the memory of pid {named} and its descendants ({} now){how}", others.len())
+    }
+
+    /// The sentences on what `--fast` has changed in the targets.
+    pub fn changes(&self) -> String {
+        let is_patched = self.traces.has_blocks() && host::check().is_ok();
+        let patched = is_patched.then_some(" Its allocator is patched until the trace ends.");
+        let sampling =
+            self.variables.go.has_turned_on().then_some(" Go's sampling is on until the trace ends.");
+        patched.into_iter().chain(sampling).collect()
     }
 
     async fn add_followed(&mut self) {
@@ -131,8 +144,12 @@ impl Watch {
         self.read();
         let [mut pages, mut blocks] = self.traces.profiles().await?;
         let running = self.family.running();
-        let holdings =
-            crate::progress::showing(|progress| self.variables.finish(&running, blocks.as_mut(), progress));
+        let sites = blocks.as_mut().map_or(&mut [][..], |it| &mut it.sites);
+        let (mut go, holdings) =
+            crate::progress::showing(|progress| self.variables.finish(&running, sites, progress));
+        self.variables.go = GoHeaps::new(false);
+        let samples =
+            Profile { sites: std::mem::take(&mut go.sites), notes: go.notes.clone(), ..Profile::new(true) };
         let traced = || pages.iter().chain(&blocks);
         let endings = traced().next().map_or_else(|| self.family.endings(), |it| it.endings.clone());
         let cpu_ms: f64 = traced().filter_map(|it| Some(it.method.overhead.as_ref()?.cpu_ms)).sum();
@@ -156,11 +173,15 @@ impl Watch {
             access: &host::access(),
             pages: pages.as_ref(),
             blocks: blocks.as_ref(),
+            samples: Some(&samples),
             holdings: Some(&holdings),
             has_base: self.variables.has_base,
         };
         let (verdict, is_of_blocks) = evidence.verdict(readings.clone());
-        let mut profile = if is_of_blocks { blocks } else { pages.or(blocks) }.unwrap_or(untraced);
+        let shows_go = !samples.sites.is_empty() && verdict.causes.iter().all(|it| !it.first_touch);
+        untraced.method.first_touch = !shows_go;
+        let mut profile =
+            if is_of_blocks || shows_go { blocks } else { pages.or(blocks) }.unwrap_or(untraced);
         profile.method.capture.duration_ms = elapsed.as_millis() as u64;
         if let Some(overhead) = &mut profile.method.overhead {
             *overhead = Overhead { cpu_ms, percent: cpu_ms / 10.0 / elapsed.as_secs_f64(), advice: None };
@@ -170,6 +191,11 @@ impl Watch {
                 profile.processes.push(member.clone());
             }
         }
+        // The verdict's steps say what to do where there are no samples.
+        go.notes.retain(|it| shows_go || matches!(it, Note::GoNotRead { .. }));
+        go.sites =
+            samples.sites.into_iter().filter(|_| shows_go).map(|it| Site { change: None, ..it }).collect();
+        go.add_to(&mut profile);
         profile.notes.splice(..0, self.traces.notes.clone());
         (profile.endings, profile.verdict) = (endings, Some(verdict));
         self.family.monitor.describe(&mut profile);

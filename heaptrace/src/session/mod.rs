@@ -1,6 +1,7 @@
 //! What the commands that run a trace have in common: its start, its signals, its lines on stderr and its end.
 
 pub mod fallback;
+pub mod go_only;
 pub mod leaks;
 pub mod signals;
 pub mod status_line;

@@ -8,8 +8,8 @@ use heaptrace_os::memory::{LiveProcess, Memory};
 use heaptrace_os::process::maps::Mapping;
 use heaptrace_profile::python::is_interpreter;
 use heaptrace_profile::{Heap, Heaps};
-use object::{Object, ReadCache};
 
+use super::go::is_go;
 use super::hotspot;
 use super::jit::Kind;
 use super::peek::Peek;
@@ -48,11 +48,6 @@ pub fn measure(pid: u32) -> Heaps {
 
 fn resident<'a>(usage: impl Iterator<Item = &'a Usage>) -> u64 {
     usage.map(|it| it.resident).sum()
-}
-
-fn is_go(module: &Module) -> bool {
-    object::File::parse(&ReadCache::new(&module.file))
-        .is_ok_and(|elf| elf.section_by_name(".go.buildinfo").is_some())
 }
 
 /// Go's heap grows in aligned steps. So do glibc's arenas, but they reserve no swap.

@@ -1,5 +1,6 @@
 //! The runtimes whose own frames heaptrace names. `docs/runtimes.md` has the method.
 
+pub mod go;
 pub mod heaps;
 mod hotspot;
 pub mod jit;

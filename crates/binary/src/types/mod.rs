@@ -112,6 +112,18 @@ impl Types {
         self.node(self.variable(address)?)?.refers_to(gimli::DW_AT_containing_type)
     }
 
+    /// Go's own descriptor of a type, if the linker has kept one: its address, or its offset among the descriptors.
+    pub fn go_descriptor(&self, die: Die) -> Option<u64> {
+        const RUNTIME_TYPE: DwAt = DwAt(0x2904);
+        let aliased =
+            |node: &Node| self.node(node.type_of().filter(|_| node.entry.tag() == gimli::DW_TAG_typedef)?);
+        let mut nodes = std::iter::successors(self.node(die), aliased).take(MOST_REFERENCES);
+        match nodes.find_map(|node| node.entry.attr_value(RUNTIME_TYPE))? {
+            AttributeValue::Addr(address @ 1..) => Some(address),
+            _ => None,
+        }
+    }
+
     /// The structure with this name, less its namespaces. `None` too if there are several that differ.
     pub fn named(&self, name: &str) -> Option<Die> {
         self.index.record(name.as_bytes())

@@ -8,7 +8,7 @@ use heaptrace_profile::census::{CHAINS, Chain, Group, Kind, Source};
 use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, TypeShare};
 
 use super::ledger::Ledger;
-use super::paths::{Node, Paths};
+use super::paths::{Node, NodeId, Paths};
 use super::places::Places;
 use super::{Context, Labels, Outcome, Segment, TypeId};
 use crate::text::excerpt;
@@ -56,12 +56,22 @@ pub(super) fn list(mut ledger: Ledger, context: &mut Context) -> Outcome {
         }
     }
     let blocks = ledger.blocks.iter().map(|&(address, size, node)| (address, size, holder_of(node as usize)));
-    let blocks = blocks.filter(|(.., holder)| *holder < holders.len()).collect();
+    let blocks = blocks.filter(|(.., holder)| *holder < unreached || *holder == unlisted);
+    let blocks = blocks
+        .map(|(address, size, holder)| (address, size, (holder < unreached).then_some(holder)))
+        .collect();
+    let mut roots = HashMap::default();
+    let is_top = |node: NodeId| nodes[node as usize].parent == node;
+    for (index, node) in (0..).zip(nodes).filter(|(index, node)| is_top(node.parent) && !is_top(*index)) {
+        *roots.entry(node.step).or_default() += places.totals[index as usize];
+    }
     let [unreached, garbage] =
         [Paths::UNREACHED, Paths::GARBAGE].map(|it| shares[unreached + it as usize].amount(labels));
     let reading = Coverage { heap_bytes: nodes.iter().map(|node| node.bytes).sum(), ..Coverage::default() };
     Outcome {
-        holdings: Holdings { holders, garbage, unreached, reading },
+        holdings: Holdings { holders, garbage, unreached, reading, ..Holdings::default() },
+        collectable_bytes: ledger.collectable_bytes,
+        roots,
         types: name(ledger.groups, context),
         blocks,
     }
@@ -118,7 +128,7 @@ fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels:
     match place.collection.filter(|(it, _)| linked.is_none() || it.length.is_none_or(|length| length > 8)) {
         Some((collection, sum)) => {
             // What wraps a collection, as a cache's function or a smart pointer does, is not always worth naming.
-            let is_wrapper = first.runtime != heaptrace_profile::holders::Runtime::Native;
+            let is_wrapper = first.runtime == heaptrace_profile::holders::Runtime::Python;
             holder.type_name = own_type.filter(|_| is_wrapper).or(name(collection.type_id));
             holder.length = collection.length.map(|_| sum);
             holder.is_several = collection.length.is_some_and(|longest| longest < sum);

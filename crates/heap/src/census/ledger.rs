@@ -25,6 +25,7 @@ pub(super) struct Ledger<'a> {
     pub collections: HashMap<(NodeId, Step), (Collection, u64)>,
     /// The address and the size of each wanted block that was met.
     pub blocks: Vec<(u64, u64, NodeId)>,
+    pub collectable_bytes: u64,
 }
 
 /// The memory of one object, with its parts.
@@ -36,8 +37,18 @@ pub(super) struct Size {
 
 impl<'a> Ledger<'a> {
     pub fn new(memory: &'a dyn Memory, counted_pages: Bitmap, wanted: &'a HashSet<u64>) -> Self {
-        let (marks, groups, collections, blocks) = Default::default();
-        Self { memory, counted_pages, wanted, marks, paths: Paths::new(), groups, collections, blocks }
+        let (marks, groups, collections, blocks, collectable_bytes) = Default::default();
+        Self {
+            memory,
+            counted_pages,
+            wanted,
+            marks,
+            paths: Paths::new(),
+            groups,
+            collections,
+            blocks,
+            collectable_bytes,
+        }
     }
 
     /// Adds a piece of an object to its size.
@@ -78,6 +89,7 @@ impl<'a> Ledger<'a> {
             return;
         }
         node.bytes += size.bytes;
+        self.collectable_bytes += if object.is_collectable { size.bytes } else { 0 };
         if !credit.is_inside {
             (node.count, node.largest) = (node.count + 1, node.largest.max(size.bytes));
         }

@@ -18,7 +18,7 @@ mod walk;
 use std::time::Instant;
 
 use anyhow::Result;
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use heaptrace_profile::census::Group;
 use heaptrace_profile::holders::{Holdings, Runtime};
 
@@ -51,8 +51,8 @@ pub(crate) trait Heap {
         starts: &mut Vec<u64>,
     ) -> bool;
 
-    /// Unreachable cycles are garbage here, and no leak.
-    fn has_collector(&self) -> bool;
+    /// It frees an object with its last reference. So one that nothing refers to was leaked, and only cycles are garbage.
+    fn counts_references(&self) -> bool;
 }
 
 /// What the census and its heap both use.
@@ -98,7 +98,7 @@ pub(crate) struct Object {
     pub hint: Hint,
     pub breadth: Breadth,
     pub claim: Claim,
-    /// A collector would free it, if only a cycle held it.
+    /// A collector frees it once no root leads to it.
     pub is_collectable: bool,
 }
 
@@ -154,8 +154,12 @@ pub(crate) struct Options<'a> {
 pub(crate) struct Outcome {
     pub holdings: Holdings,
     pub types: Vec<Group>,
-    /// For each of [`Options::blocks`] that a listed holder has: its address, its size, and the holder's index.
-    pub blocks: Vec<(u64, u64, usize)>,
+    /// For each of [`Options::blocks`] that was reached: its address, its size, and the index of its holder if that is listed.
+    pub blocks: Vec<(u64, u64, Option<usize>)>,
+    /// The bytes that were credited to the roots with each step.
+    pub roots: HashMap<Step, u64>,
+    /// Of the objects that are collectable, reached or not.
+    pub collectable_bytes: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -164,13 +168,13 @@ pub struct OutOfTime;
 
 /// Fails if the time runs out, since half a census would name the wrong holder.
 pub(crate) fn take(
-    heap: impl Heap,
-    mut context: Context,
+    heap: &mut impl Heap,
+    context: &mut Context,
     options: Options,
     progress: &Progress,
 ) -> Result<Outcome> {
-    let ledger = walk::walk(heap, &mut context, options, progress)?;
-    let mut outcome = holders::list(ledger, &mut context);
+    let ledger = walk::walk(heap, context, options, progress)?;
+    let mut outcome = holders::list(ledger, context);
     let reading = &mut outcome.holdings.reading;
     (reading.processes, reading.changed_count, reading.unread_bytes) = (1, context.changed, context.unread);
     Ok(outcome)

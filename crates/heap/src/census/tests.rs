@@ -68,7 +68,7 @@ impl Heap for Runtime {
         batch < self.objects.len()
     }
 
-    fn has_collector(&self) -> bool {
+    fn counts_references(&self) -> bool {
         true
     }
 }
@@ -93,9 +93,9 @@ impl Runtime {
         Self { roots: vec![("server", 0, 0)], objects: vec![("Server", 10, Vec::new())] }
     }
 
-    fn take(self) -> Holdings {
+    fn take(mut self) -> Holdings {
         let core = Sample { segments: vec![(4096, vec![0; 8])], ..Sample::new(8, false) }.core();
-        let context = Context {
+        let mut context = Context {
             reader: Reader::new(&core, false).unwrap(),
             labels: Labels::default(),
             changed: 0,
@@ -103,7 +103,7 @@ impl Runtime {
         };
         let options =
             Options { counted_pages: Bitmap::default(), blocks: &HashSet::default(), deadline: None };
-        Holdings::sum(vec![take(self, context, options, &Progress::default()).unwrap().holdings])
+        Holdings::sum(vec![take(&mut self, &mut context, options, &Progress::default()).unwrap().holdings])
     }
 
     fn holders(self) -> Vec<(String, u64)> {

@@ -41,7 +41,7 @@ const WORTH_MORE_READINGS: u64 = 1000;
 type Found = (Object, Size, Credit);
 
 struct Walk<'a, 'b, 'c, H> {
-    heap: H,
+    heap: &'c mut H,
     context: &'c mut Context<'b>,
     visitor: Visitor<'a>,
     /// References with a weaker claim than this wait.
@@ -70,7 +70,7 @@ struct Left {
 }
 
 pub(super) fn walk<'a, 'b: 'a>(
-    mut heap: impl Heap,
+    heap: &mut impl Heap,
     context: &mut Context<'b>,
     options: Options<'a>,
     progress: &Progress,
@@ -460,12 +460,12 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         Ok(())
     }
 
-    /// With a collector, an object that nothing refers to was leaked, and so was all that it holds. What is left of the
+    /// Where references are counted, an object that nothing refers to was leaked, and so was all that it holds. What is left of the
     /// collectable ones is cycles.
     fn count_unreached(&mut self) -> Result<()> {
         (self.is_reached, self.weakest) = (false, Claim::Doubtful);
         self.context.reader.forget();
-        if self.heap.has_collector() {
+        if self.heap.counts_references() {
             self.visitor.stage = Stage::Survey;
             self.each_unmarked(|walk, object| {
                 walk.heap.references(walk.context, object, &mut walk.visitor);
@@ -480,7 +480,9 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             self.each_unmarked(|_, object| object.is_collectable.then_some(Paths::GARBAGE))?;
         }
         self.visitor.stage = Stage::Rest;
-        self.each_unmarked(|_, _| Some(Paths::UNREACHED))
+        self.each_unmarked(|_, object| {
+            Some(if object.is_collectable { Paths::GARBAGE } else { Paths::UNREACHED })
+        })
     }
 
     /// `choose` gives the node to credit the object to, with all that it leads to.
@@ -499,7 +501,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                 }
                 if let Some(parent) = choose(self, &object) {
                     let credit = self.visitor.ledger.paths.credit(parent, Step::CUT, object.type_id, true);
-                    let is_leaf = self.visitor.stage == Stage::Rest && !self.heap.has_collector();
+                    let is_leaf = self.visitor.stage == Stage::Rest && !self.heap.counts_references();
                     let breadth = if is_leaf { Breadth::None } else { object.breadth };
                     self.visit(&Object { breadth, ..object }, credit);
                     self.drain()?;

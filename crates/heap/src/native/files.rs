@@ -3,7 +3,9 @@
 use std::rc::Rc;
 use std::time::Instant;
 
+use anyhow::Result;
 use foldhash::HashMap;
+use heaptrace_binary::runtime::go::Program;
 use heaptrace_binary::types::Types;
 use heaptrace_binary::unwind::Table;
 use heaptrace_os::elf::{FileId, Module};
@@ -16,13 +18,26 @@ const SYSTEM: [&str; 7] = ["libc.so", "libc-2.", "ld-", "libm.so", "libpthread",
 pub(crate) struct Files {
     types: HashMap<FileId, Option<Rc<Types>>>,
     tables: HashMap<FileId, Rc<Table>>,
+    go_programs: HashMap<FileId, Rc<Program>>,
     pub deadline: Option<Instant>,
 }
 
 impl Files {
-    pub(super) fn types(&mut self, module: &Module) -> Option<Rc<Types>> {
+    pub fn types(&mut self, module: &Module) -> Option<Rc<Types>> {
         let open = || (!is_system(module)).then(|| Types::open(module, self.deadline)).flatten().map(Rc::new);
         self.types.entry(module.id).or_insert_with(open).clone()
+    }
+
+    /// `None` if it is not Go's.
+    pub fn go_program(&mut self, module: Module) -> Option<Result<Rc<Program>>> {
+        let id = module.id;
+        if let Some(known) = self.go_programs.get(&id) {
+            return Some(Ok(known.clone()));
+        }
+        Some(
+            Program::open(module)?
+                .map(|program| self.go_programs.entry(id).or_insert(program.into()).clone()),
+        )
     }
 
     pub(super) fn table(&mut self, module: &Module) -> Rc<Table> {

@@ -147,7 +147,7 @@ impl Heap for Native<'_> {
         false
     }
 
-    fn has_collector(&self) -> bool {
+    fn counts_references(&self) -> bool {
         false
     }
 }

@@ -385,7 +385,7 @@ impl Heap for PythonHeap<'_> {
         self.native.unmarked(context, batch, marks, starts)
     }
 
-    fn has_collector(&self) -> bool {
+    fn counts_references(&self) -> bool {
         true
     }
 }

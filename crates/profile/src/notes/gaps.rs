@@ -81,6 +81,7 @@ impl Note {
             LibraryIgnored { .. } => (GapKind::NotTraced, None),
             NotInterposed { file, .. } => (GapKind::NotTraced, Some(file)),
             PythonPools | PoolsNotPatched { .. } => (GapKind::PythonPools, None),
+            GoSamples { .. } | GoSamplingOff { .. } | GoNotRead { .. } => (GapKind::OwnHeap, None),
             PhpHeap | NoAllocator { .. } => (GapKind::OwnHeap, None),
             HiddenAllocator { file, .. }
             | OwnRustAllocator { file }

@@ -78,6 +78,23 @@ pub enum Note {
     PhpHeap,
     PythonPools,
 
+    // Go's heap.
+    GoSamples {
+        /// In bytes.
+        rate: u64,
+        is_from_start: bool,
+        /// The live figures were counted from the holders, and are not those that the runtime has published.
+        is_current: bool,
+    },
+    GoSamplingOff {
+        pid: u32,
+    },
+    GoNotRead {
+        pid: u32,
+        error: String,
+    },
+    MallocNotTraced(String),
+
     // What gates do not see.
     NotPatched {
         pid: u32,
@@ -371,6 +388,7 @@ impl Note {
         match self {
             RunningChildren(_) | ExitedUnchecked(_) | NotChecked { .. } => true,
             LibraryIgnored { .. } | PeakChanged(..) => true,
+            GoSamplingOff { .. } | GoNotRead { .. } => true,
             Text(_, severity) => *severity != Severity::Minor,
             _ => false,
         }

@@ -231,7 +231,7 @@ impl Profile {
             bytes: gone.totals.live_bytes.unwrap_or(gone.totals.alloc_bytes),
             measure: self.measure(),
             is_live: gone.totals.live_bytes.is_some(),
-            is_estimate: self.method.capture.sampling.is_some(),
+            is_estimate: self.has_estimates(),
             leaked_bytes,
             used_patterns: patterns.iter().filter(|used| used.stacks > 0).count() as u64,
             patterns: patterns.len() as u64,

@@ -36,6 +36,7 @@ impl Report {
             access,
             pages: None,
             blocks: None,
+            samples: None,
             holdings: None,
             has_base: false,
         };

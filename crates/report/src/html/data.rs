@@ -115,7 +115,7 @@ impl<'a> Page<'a> {
             findings: findings.into_iter().map(|found| Finding::new(found, &entries)).collect(),
             internal: sentences(internal.collect()),
             tracked: profile.method.tracked_frees,
-            sampled: profile.method.capture.sampling.is_some(),
+            sampled: profile.has_estimates(),
             difference: profile.view.base.is_some(),
             unit: Words::of(profile.measure()).unit,
             metrics: metrics(profile),

@@ -1,13 +1,14 @@
 //! A report's first two lines: how much memory there is, and who holds it.
 
+use heaptrace_profile::goroutines::PILE;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, counted};
-use heaptrace_profile::{Highlights, Kind, Metric, Profile, Reason, Severity, Site, Trend};
+use heaptrace_profile::{Highlights, Kind, Metric, Note, Profile, Reason, Severity, Site, Trend};
 
 use super::site::untouched;
 use crate::kinds::Named;
 use crate::words::{Figures, about, caller, origin_with_processes, rate, share, subject, time, trend_of};
-use crate::{ending, holders, notes, resident, verdict};
+use crate::{ending, go, holders, notes, resident, verdict};
 
 /// How much memory there is.
 pub fn headline(profile: &Profile) -> String {
@@ -25,9 +26,15 @@ pub fn with_ending(profile: &Profile, headline: String) -> String {
 }
 
 fn amount_traced(profile: &Profile) -> String {
+    let reaches_back =
+        profile.notes.iter().any(|it| matches!(it, Note::GoSamples { is_from_start: true, .. }));
     let when = match profile.method.capture.duration_ms {
         _ if profile.view.base.is_some() => " since the base".into(),
+        0 if reaches_back => " since the process started, by Go's own samples".into(),
         0 => String::new(),
+        ms if reaches_back => {
+            format!(" after {} of tracing, with Go's own samples since the process started", time(ms))
+        }
         ms => format!(" after {} of tracing", time(ms)),
     };
     format!("{}: {}{when}.", subject(profile), Figures::whole(profile).ranked())
@@ -63,10 +70,21 @@ fn finding(profile: &Profile) -> String {
     let metric = profile.view.ranked_by;
     let omitted = |reason| profile.view.omitted.iter().any(|omitted| omitted.reason == reason);
     let whole = profile.totals.get(metric);
+    let most = profile.sites.first().map_or(0, |top| top.totals.get(metric));
+    let piles = profile.goroutines.iter().filter(|it| it.count >= PILE && it.bytes >= most.max(1 << 20));
+    if let Some(group) =
+        piles.max_by_key(|it| it.bytes).filter(|_| metric == Metric::LiveBytes && profile.view.base.is_none())
+    {
+        return go::pile(group, false);
+    }
     match profile.sites.first() {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
+            // It is a holder.
+            if top.heap.is_some() && top.estimate.is_none() {
+                return format!("{part} of it is held by {}.", caller(top.frames.first().map(|it| &**it)));
+            }
             if let Some(how) = resident::unexplained_growth(profile) {
                 let leaks = leaks(profile, top).map(|leaks| format!(" {leaks}"));
                 let rest = leaks.unwrap_or_else(|| {

@@ -139,7 +139,10 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
     }
     lines.extend(limits(profile));
     lines.extend(notes::sentences(profile));
-    lines.push(Words::of(profile.measure()).meaning.into());
+    lines.push(match profile.sites.iter().any(|site| site.heap.is_some()) {
+        true => "Bytes are those of blocks, not resident memory.".into(),
+        false => Words::of(profile.measure()).meaning.into(),
+    });
     if !profile.method.tracked_frees && profile.measure() == Measure::Blocks {
         lines.push(
             "Frees were not followed, so these are busy sites, not leaks. Add --track-free to find leaks."

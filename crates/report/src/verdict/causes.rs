@@ -10,7 +10,7 @@ use crate::words;
 const MOST: usize = 3;
 const CALLERS_SHOWN: usize = 3;
 /// The frames with which every thread starts.
-const STARTS: [&str; 5] = ["__libc_start", "_start", "start_thread", "__clone", "clone"];
+const STARTS: [&str; 6] = ["runtime.goexit", "__libc_start", "_start", "start_thread", "__clone", "clone"];
 
 /// A cause, with what its site's history says.
 pub struct Found {
@@ -32,6 +32,10 @@ impl Found {
 
 impl Evidence<'_> {
     pub(super) fn causes(&self, kind: Kind, amount: u64) -> Vec<Found> {
+        // Its pages are first touched by whichever line needs the next span.
+        if self.is_go_heap(kind) {
+            return Vec::new();
+        }
         let counts = |site: &Site| self.end.contains_key(&site.pid);
         // With `--fast`, the blocks include Python's small objects.
         let is_pools = kind == Kind::RuntimeHeap && self.heap() == Some(Heap::Python);
@@ -85,7 +89,7 @@ pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec
             if !STARTS.iter().any(|start| name.starts_with(start)) {
                 callers.push(words::caller(Some(frame)));
             }
-            if name == "main" {
+            if ["main", "main.main"].contains(&name) {
                 break;
             }
         }
@@ -95,6 +99,7 @@ pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec
                 bytes: site.totals.live_bytes.unwrap_or(0),
                 caller: words::origin(&site),
                 first_touch: profile.method.first_touch,
+                is_estimate: site.estimate.is_some(),
                 processes: site.by_process.len().max(1) as u64,
                 callers,
             },

@@ -1,6 +1,7 @@
 //! Words a diagnosis: what the memory is, which code made it, and what to do next.
 
 mod causes;
+mod go;
 mod screen;
 mod steps;
 mod summary;
@@ -28,6 +29,8 @@ pub struct Evidence<'a> {
     pub access: &'a Access,
     pub pages: Option<&'a Profile>,
     pub blocks: Option<&'a Profile>,
+    /// The sites of Go's own samples. Their `change` is over the watch.
+    pub samples: Option<&'a Profile>,
     pub holdings: Option<&'a Holdings>,
     /// Their growth is since an earlier report, and not over the watch.
     pub has_base: bool,

@@ -33,7 +33,7 @@ pub fn headline(profile: &Profile, verdict: &Verdict) -> String {
 /// Its size, what it is and who made it, and who called that.
 pub fn cause(cause: &Cause) -> (String, String, Option<String>) {
     (
-        bytes(cause.bytes),
+        format!("{}{}", if cause.is_estimate { "~" } else { "" }, bytes(cause.bytes)),
         format!("{}, {}", cause.kind.label().to_lowercase(), author(cause)),
         (!cause.callers.is_empty()).then(|| format!("under {}", cause.callers.join(", "))),
     )
@@ -58,7 +58,7 @@ pub fn lines(profile: &Profile, verdict: &Verdict, remarks: Vec<String>) -> Vec<
     };
     let sections = [
         resident::tables(profile).iter().flat_map(MemoryTable::lines).collect(),
-        titled("Holders", holders::lines(&verdict.holdings, HOLDERS)),
+        holders::tables(&verdict.holdings, HOLDERS).join(&String::new()),
         titled("Code", code),
         titled("Next", verdict.next_steps.iter().map(|step| format!("  {step}")).collect()),
         [holders::omissions(&verdict.holdings.reading), remarks].concat(),

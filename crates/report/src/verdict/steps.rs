@@ -34,10 +34,11 @@ impl Evidence<'_> {
             Kind::HeldFree | Kind::Reclaimable => {
                 return reading.statistics.iter().flat_map(|it| for_free_memory(it)).collect();
             }
+            Kind::RuntimeHeap if self.is_go_heap(kind) && self.holdings.is_some() => return Vec::from_iter(self.step_for_go(pid)),
             Kind::RuntimeHeap => {
                 return Vec::from_iter(self.heap().map(|heap| self.step_for_heap(pid, heap)));
             }
-            Kind::Steady | Kind::Sockets | Kind::Kernel | Kind::Processes | Kind::Swap => return Vec::new(),
+            Kind::Steady | Kind::Sockets | Kind::Kernel | Kind::Processes | Kind::Swap | Kind::Goroutines => return Vec::new(),
             Kind::Garbage => "Look for a gc.disable() or a high gc.set_threshold(). Call gc.collect() now and then, or break the cycles.".into(),
             Kind::Stacks => match reading.split.ended_stacks as u64 {
                 ended if ended > CACHED_STACKS.max(reading.threads) => format!(

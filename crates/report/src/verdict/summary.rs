@@ -44,15 +44,12 @@ impl Evidence<'_> {
         let mut draft = Draft {
             holder: naming.grown.filter(|_| !self.has_base),
             sentences: Vec::from_iter(naming.before),
-            ..Draft::default()
+            steps: naming.steps,
+            found: naming.found,
         };
-        draft.steps.extend(
-            naming
-                .kind
-                .filter(|kind| *kind == Kind::Garbage)
-                .into_iter()
-                .flat_map(|kind| self.steps(kind, None)),
-        );
+        if naming.kind == Some(Kind::Garbage) && draft.steps.is_empty() {
+            draft.steps = self.steps(Kind::Garbage, None);
+        }
         if is_plain {
             self.growth(&mut draft, &diagnosis);
         } else {
@@ -189,7 +186,11 @@ impl Evidence<'_> {
                 });
             }
         }
-        if let Some(heap) = self.heap().filter(|it| *it != Heap::Python) {
+        let is_read = |heap: &Heap| {
+            *heap == Heap::Python
+                || (*heap == Heap::Go && self.holdings.is_some_and(|it| it.collector.is_some()))
+        };
+        if let Some(heap) = self.heap().filter(|it| !is_read(it)) {
             draft.sentences.push(format!(
                 "A leak can fill {} unseen, since heaptrace sees only its size.",
                 heap.meaning()

@@ -5,6 +5,7 @@ use heaptrace_profile::holders::{Holder, Holdings, Leader, Runtime};
 use heaptrace_profile::{Heap, Kind};
 
 use super::Evidence;
+use super::causes::Found;
 use crate::holders::{finding, is_growth, since_base};
 use crate::words::time;
 
@@ -22,18 +23,24 @@ pub(super) struct Naming<'a> {
     /// It takes the place of the diagnosis's.
     pub kind: Option<Kind>,
     pub is_by_growth: bool,
+    pub steps: Vec<String>,
+    pub found: Vec<Found>,
 }
 
 impl<'a> Evidence<'a> {
     /// The holders tell of this kind.
     pub(super) fn has_objects(&self, kind: Kind) -> bool {
-        kind == Kind::InUse || (kind == Kind::RuntimeHeap && self.heap() == Some(Heap::Python))
+        kind == Kind::InUse
+            || (kind == Kind::RuntimeHeap && matches!(self.heap(), Some(Heap::Python | Heap::Go)))
     }
 
     pub(super) fn naming(&self, diagnosis: &Diagnosis) -> Naming<'a> {
         let Some(holdings) = self.holdings.filter(|it| it.reading.processes > 0) else {
             return Naming::default();
         };
+        if let Some(naming) = self.naming_in_go(holdings, diagnosis) {
+            return naming;
+        }
         let of_objects = diagnosis
             .parts
             .iter()
@@ -98,7 +105,14 @@ fn named(holdings: &Holdings, by_growth: bool, leads: bool) -> Naming<'_> {
     // With no variable to name, the code says more.
     let leads = leads && leader != Some(Leader::Unreached) && holder.is_none_or(|it| !it.is_unnamed);
     let (before, after) = if leads { (sentences, None) } else { (None, sentences) };
-    Naming { before, after, grown: holder.filter(|_| by_growth), kind, is_by_growth: by_growth }
+    Naming {
+        before,
+        after,
+        grown: holder.filter(|_| by_growth),
+        kind,
+        is_by_growth: by_growth,
+        ..Naming::default()
+    }
 }
 
 /// Of what has grown most.

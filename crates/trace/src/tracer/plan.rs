@@ -150,6 +150,11 @@ impl Mode {
         }
     }
 
+    /// It traces the allocator, and no custom pool.
+    pub fn is_of_malloc(&self) -> bool {
+        matches!(self, Self::Calls { .. }) && self.pool().is_none()
+    }
+
     pub fn is_gated(&self) -> bool {
         matches!(self, Self::Calls { source: CallSource::Gate, .. })
     }

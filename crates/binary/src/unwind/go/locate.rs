@@ -1,6 +1,7 @@
 //! Finds Go's table in a file, by the record of the module that points to it.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use heaptrace_os::elf::Module;
 use object::{Object, ObjectSection, ReadCache, RelocationTarget, SectionKind};
@@ -14,9 +15,20 @@ const NEWER: [u8; 6] = [0xf1, 0xff, 0xff, 0xff, 0, 0];
 const NAMES: u64 = 1;
 const FUNCTIONS: u64 = 13;
 const TEXT: u64 = 22;
+const DATA: u64 = 24;
+
+/// Where the parts of a Go program are, as the file's symbols count addresses.
+#[derive(Clone)]
+pub struct Sections {
+    /// The variables that have pointers, and those that have none. Each pair has the initialized ones first.
+    pub pointers: [Range<u64>; 2],
+    pub plain: [Range<u64>; 2],
+    pub types: Range<u64>,
+}
 
 pub struct Found {
-    pub table: Vec<u8>,
+    pub table: Range<u64>,
+    pub sections: Sections,
     pub is_newer: bool,
     /// The addresses from which code and the trees of inlined calls are counted.
     pub text: u64,
@@ -51,8 +63,13 @@ pub fn find(module: &Module) -> Option<Found> {
             let end = word(record + FUNCTIONS)?.checked_add(word(record + FUNCTIONS + 1)?)?;
             let is_newer = magic == NEWER;
             let trees = word(record + if is_newer { 40 } else { 38 })?;
-            let table = read(start, end.checked_sub(start)?)?;
-            Some(Found { table, is_newer, text: word(record + TEXT)?, trees })
+            let range = |at| Some(word(record + at)?..word(record + at + 1)?);
+            let sections = Sections {
+                pointers: [range(DATA + 2)?, range(DATA + 4)?],
+                plain: [range(DATA)?, range(DATA + 6)?],
+                types: range(if is_newer { 37 } else { 35 })?,
+            };
+            Some(Found { table: start..end, sections, is_newer, text: word(record + TEXT)?, trees })
         })
     })
 }

@@ -1,17 +1,21 @@
 //! Go's own table of its functions, which stripping leaves: their names, lines, inlined calls and frames.
 
 mod locate;
+mod stack_maps;
 
 use std::ffi::CStr;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::os::unix::fs::FileExt;
 
 use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::Goroutine;
 use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
+use memmap2::MmapOptions;
 use object::Architecture;
 
+pub use self::locate::Sections;
+pub use self::stack_maps::StackFrame;
 use crate::contents::bytes_at;
 use crate::varint::{take_varint, unzigzag};
 
@@ -19,12 +23,13 @@ const CALLS_C: &str = "runtime.asmcgocall";
 
 /// Addresses are as the file's symbols count them.
 pub struct Functions {
-    table: Vec<u8>,
+    table: Box<dyn Deref<Target = [u8]> + Send + Sync>,
+    pub sections: Sections,
     /// From Go 1.20 on, some records have other fields.
     is_newer: bool,
     arm64: bool,
     text: u64,
-    /// The file, and the offset in it from which the trees of inlined calls are counted.
+    /// The file, and the offset in it from which the functions' data is counted.
     trees: Option<(std::fs::File, u64)>,
     /// Each place at which [`CALLS_C`] may be returned to, with its rule.
     pub(super) c_calls: Vec<(u64, Rule)>,
@@ -60,12 +65,33 @@ struct Function {
 impl Functions {
     /// `None` unless the file was built by Go 1.18 or later.
     pub fn read(module: &Module) -> Option<Self> {
-        let locate::Found { table, is_newer, text, trees } = locate::find(module)?;
+        let found = locate::find(module)?;
+        let table = bytes_at(module, found.table.start, found.table.end.checked_sub(found.table.start)?)?;
+        Some(Self::new(module, found, Box::new(table)))
+    }
+
+    /// The same for the executable of a process or a core. It takes memory only for the pages that are used.
+    pub fn map(module: &Module) -> Option<Self> {
+        let found = locate::find(module)?;
+        let (start, size) =
+            (module.offset_of(found.table.start)?, found.table.end.checked_sub(found.table.start)?);
+        (start.checked_add(size)? <= module.file.metadata().ok()?.len()).then_some(())?;
+        // SAFETY: the range lies within the file, and nothing writes to a program that runs.
+        let table = unsafe { MmapOptions::new().offset(start).len(size as usize).map(&module.file) }.ok()?;
+        Some(Self::new(module, found, Box::new(table)))
+    }
+
+    fn new(
+        module: &Module,
+        found: locate::Found,
+        table: Box<dyn Deref<Target = [u8]> + Send + Sync>,
+    ) -> Self {
+        let locate::Found { sections, is_newer, text, trees, .. } = found;
         let trees = module.file.try_clone().ok().zip(module.offset_of(trees));
         let arm64 = module.architecture == Architecture::Aarch64;
-        let mut functions = Self { table, is_newer, arm64, text, trees, c_calls: Vec::new() };
+        let mut functions = Self { table, sections, is_newer, arm64, text, trees, c_calls: Vec::new() };
         functions.c_calls = functions.find_c_calls(module).unwrap_or_default();
-        Some(functions)
+        functions
     }
 
     fn int(&self, offset: usize) -> Option<usize> {
@@ -110,6 +136,19 @@ impl Functions {
         self.string(Header::Names, self.int(function.record + field::NAME)?)
     }
 
+    /// The name and the extent of the function that has this address, whatever was inlined there.
+    pub fn at(&self, address: u64) -> Option<(&str, Range<u64>)> {
+        let function = self.holding(address)?;
+        Some((self.name(&function)?, function.entry..function.end))
+    }
+
+    /// The name and the extent of each function, in the order of the code.
+    pub fn all(&self) -> impl Iterator<Item = (&str, Range<u64>)> {
+        (0..)
+            .map_while(|number| self.function(number))
+            .filter_map(|it| Some((self.name(&it)?, it.entry..it.end)))
+    }
+
     /// What the table that a record's field points to says of an address. It has steps in value and in address.
     fn value(&self, function: &Function, field: usize, address: u64) -> Option<usize> {
         let offset = self.int(function.record + field).filter(|offset| *offset != 0)?;
@@ -126,6 +165,25 @@ impl Functions {
     /// The offset of the record's last word, which has its flags. The offsets of more tables follow.
     fn last_word(&self) -> usize {
         if self.is_newer { 40 } else { 36 }
+    }
+
+    /// What one of the function's numbered tables says of an address.
+    fn value_in(&self, function: &Function, table: usize, address: u64) -> Option<usize> {
+        self.int(function.record + field::TABLE_COUNT).filter(|count| *count > table)?;
+        self.value(function, self.last_word() + 4 + 4 * table, address)
+    }
+
+    /// Where one of the function's numbered pieces of data is, for [`Self::read_data`].
+    fn data(&self, function: &Function, number: usize) -> Option<u64> {
+        let (last, tables) =
+            (function.record + self.last_word(), self.int(function.record + field::TABLE_COUNT)?);
+        self.int(last).filter(|flags| flags >> 24 > number)?;
+        self.int(last + 4 + 4 * (tables + number)).map(|it| it as u64).filter(|it| *it != u64::from(u32::MAX))
+    }
+
+    fn read_data<T: bytemuck::Pod>(&self, offset: u64) -> Option<T> {
+        let ((file, start), mut value) = (self.trees.as_ref()?, T::zeroed());
+        file.read_exact_at(bytemuck::bytes_of_mut(&mut value), start + offset).ok().map(|()| value)
     }
 
     /// The size of the frame, and how far below its end the return address is.
@@ -183,17 +241,10 @@ impl Functions {
     fn inlined_at(&self, function: &Function, address: u64) -> Option<Option<(&str, u64)>> {
         const INDEX_TABLE: usize = 2;
         const TREE: usize = 3;
-        let (tables, count) = (self.last_word() + 4, self.int(function.record + field::TABLE_COUNT)?);
-        let Some(index) =
-            (count > INDEX_TABLE).then(|| self.value(function, tables + 4 * INDEX_TABLE, address)).flatten()
-        else {
-            return Some(None);
-        };
-        let tree = self.int(function.record + tables + 4 * (count + TREE))?;
+        let Some(index) = self.value_in(function, INDEX_TABLE, address) else { return Some(None) };
+        let tree = self.data(function, TREE)?;
         let (size, name_at) = if self.is_newer { (16, 4) } else { (20, 12) };
-        let ((file, trees), mut fields) = (self.trees.as_ref()?, [0u32; 2]);
-        let at = trees + tree as u64 + size * index as u64 + name_at;
-        file.read_exact_at(bytemuck::bytes_of_mut(&mut fields), at).ok()?;
+        let fields: [u32; 2] = self.read_data(tree + size * index as u64 + name_at)?;
         let call = Some(function.entry + u64::from(fields[1])).filter(|call| *call < function.end)?;
         Some(Some((self.string(Header::Names, fields[0] as usize)?, call)))
     }

@@ -95,7 +95,9 @@ pub fn check_command(arguments: &[OsString]) -> Result<()> {
         return Ok(());
     }
     let (what, remedy) = match obstacle {
-        Obstacle::Go => ("a Go program, which has a heap of its own", "`go tool pprof` shows that heap"),
+        Obstacle::Go => {
+            ("a Go program, which has a heap of its own", "start it, and use `heaptrace why -p PID`")
+        }
         Obstacle::Static => (
             "linked statically",
             "link it dynamically, or trace it with root's privileges and without --preload",

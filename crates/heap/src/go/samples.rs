@@ -1,0 +1,173 @@
+//! The runtime's own profile of its heap. It has a bucket for each stack and size that was sampled.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use heaptrace_profile::{Estimate, Frame, Heap, Site, Totals};
+
+use super::process::Process;
+use super::word;
+use crate::reader::Reader;
+
+/// Go's default, in bytes between samples.
+pub(super) const USUAL_RATE: u64 = 512 << 10;
+const MOST_BUCKETS: usize = 1 << 20;
+const MOST_SPECIALS: usize = 1 << 13;
+const DEEPEST: u64 = 1024;
+/// The offsets in a bucket. Its stack follows, and then its counts.
+const NEXT: u64 = 8;
+const KIND: u64 = 16;
+const SIZE: u64 = 32;
+const DEPTH: u64 = 40;
+const STACK: u64 = 48;
+const OF_MEMORY: u64 = 1;
+
+/// Which of a bucket's counts are taken.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Figures {
+    /// Those that `go tool pprof` gets. They can be two collections old.
+    Published,
+    /// All so far. A block that is garbage and has not been swept still counts as live.
+    Latest,
+}
+
+impl Process {
+    /// The address of `runtime.MemProfileRate`, which starts out as the default.
+    pub(super) fn rate_variable(&self) -> Option<u64> {
+        let functions =
+            ["runtime.nextSample", "runtime.profilealloc", "runtime.allocmcache", "runtime.mallocgc"];
+        let first_value = |address: u64| self.image.program.module.bytes_at(address - self.image.bias, 8);
+        self.image
+            .variables(&functions)
+            .find(|it| first_value(*it).is_some_and(|it| it == USUAL_RATE.to_le_bytes()))
+    }
+
+    /// Something in it can ask for a profile. If not, the linker has turned the sampling off.
+    pub(super) fn has_profile(&self) -> bool {
+        ["runtime.MemProfile", "runtime.memProfileInternal"]
+            .iter()
+            .any(|it| self.image.program.function(it).is_some())
+    }
+
+    /// Each has the blocks that were sampled and are not yet freed. `None` if the list could not be read to its end.
+    pub(super) fn sites(
+        &mut self,
+        reader: &mut Reader,
+        pid: u32,
+        rate: u64,
+        figures: Figures,
+    ) -> Option<Vec<Site>> {
+        let is_bucket = |reader: &mut Reader, it: u64| {
+            it < 1 << 48
+                && word(reader, it + KIND) == Some(OF_MEMORY)
+                && word(reader, it + DEPTH) <= Some(DEEPEST)
+        };
+        let mut heads = self.image.variables(&["runtime.stkbucket"]);
+        let mut next = heads.find_map(|it| word(reader, it).filter(|it| is_bucket(reader, *it))).unwrap_or(0);
+        drop(heads);
+        // Of each: its address and depth, and how many blocks were allocated and freed in each of four cycles.
+        let mut buckets = Vec::new();
+        while next != 0 {
+            (is_bucket(reader, next) && buckets.len() < MOST_BUCKETS).then_some(())?;
+            let (depth, mut cycles) = (word(reader, next + DEPTH)?, [[0; 2]; 4]);
+            for (counts, at) in cycles.iter_mut().zip((next + STACK + 8 * depth..).step_by(32)) {
+                *counts = [word(reader, at)?, word(reader, at + 8)?];
+            }
+            buckets.push((next, depth, cycles));
+            next = word(reader, next + NEXT)?;
+        }
+        // Before the first collection, the runtime too gives all that it has.
+        let is_published =
+            figures == Figures::Published && buckets.iter().any(|(.., cycles)| cycles[0] != [0; 2]);
+        let (mut sites, mut indexes, mut frames) =
+            (Vec::new(), HashMap::default(), HashMap::<u64, Arc<Frame>>::default());
+        for (bucket, depth, cycles) in buckets {
+            let cycles = &cycles[..if is_published { 1 } else { 4 }];
+            let [allocated, freed] =
+                [0, 1].map(|at| cycles.iter().fold(0u64, |sum, it| sum.saturating_add(it[at])));
+            if allocated == 0 {
+                continue;
+            }
+            // An inlined call has an address of its own here.
+            let mut frame = |at: u64| {
+                let address = word(reader, bucket + STACK + 8 * at)?;
+                Some(
+                    frames
+                        .entry(address)
+                        .or_insert_with(|| self.image.frames(address).swap_remove(0).into())
+                        .clone(),
+                )
+            };
+            let mut stack = (0..depth).map(&mut frame).collect::<Option<Vec<_>>>()?;
+            let is_runtimes = |it: &Arc<Frame>| {
+                ["runtime.", "internal/runtime/"].iter().any(|start| it.label().starts_with(start))
+            };
+            stack.drain(..stack.iter().position(|it| !is_runtimes(it)).unwrap_or(0));
+            indexes.insert(bucket, sites.len());
+            let size = word(reader, bucket + SIZE)?;
+            let mut site = Site {
+                pid,
+                heap: Some(Heap::Go),
+                min_size: size,
+                max_size: size,
+                complete: true,
+                frames: stack,
+                ..Site::default()
+            };
+            scale(&mut site, rate, allocated, allocated.saturating_sub(freed));
+            sites.push(site);
+        }
+        self.add_blocks(reader, &mut sites, &indexes);
+        Some(sites)
+    }
+
+    /// A span has a list of special records on its blocks. That of a sampled one ends with its bucket.
+    fn add_blocks(
+        &mut self,
+        reader: &mut Reader,
+        sites: &mut [Site],
+        indexes: &HashMap<u64, usize>,
+    ) -> Option<()> {
+        let special = self.special.clone();
+        let (offset, size) =
+            (special.field("offset")?.offset, self.descriptors.behind(reader, &special, "offset")?.size);
+        for (start, first) in self.spans.specials(reader) {
+            let records = std::iter::successors(Some(first), |it| {
+                word(reader, *it).filter(|it| (1..1 << 48).contains(it))
+            });
+            for record in Vec::from_iter(records.take(MOST_SPECIALS)) {
+                let mut sampled = || {
+                    let index = indexes.get(&word(reader, record.checked_add(special.size)?)?)?;
+                    let address = start.checked_add(reader.number(record + offset, size as usize)?)?;
+                    self.spans
+                        .find(reader, address)
+                        .map(|block| sites[*index].samples.push(block.start..block.end()))
+                };
+                sampled();
+            }
+        }
+        Some(())
+    }
+}
+
+/// Gives a site its figures from its numbers of samples. It rounds as `go tool pprof` gets them.
+pub(super) fn scale(site: &mut Site, rate: u64, allocated: u64, live: u64) {
+    let size = site.max_size;
+    let chance = if rate <= 1 || size == 0 { 1.0 } else { 1.0 - (-(size as f64) / rate as f64).exp() };
+    let scaled =
+        |samples: u64| [samples, samples.saturating_mul(size)].map(|it| (it as f64 * (1.0 / chance)) as u64);
+    let ([alloc_count, alloc_bytes], [live_count, live_bytes]) = (scaled(allocated), scaled(live));
+    site.totals =
+        Totals { alloc_count, alloc_bytes, live_count: Some(live_count), live_bytes: Some(live_bytes) };
+    let [alloc_count_error, live_count_error] =
+        [allocated, live].map(|it| (it as f64 * (1.0 - chance)).sqrt() / chance);
+    let [alloc_bytes_error, live_bytes_error] =
+        [alloc_count_error, live_count_error].map(|it| it * size as f64);
+    site.estimate = Some(Estimate {
+        samples: allocated,
+        alloc_count_error,
+        alloc_bytes_error,
+        live_count_error,
+        live_bytes_error,
+    });
+}

@@ -1,0 +1,72 @@
+//! The goroutines of Go processes, in groups.
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Frame;
+
+/// So many of one group are a pile.
+pub const PILE: u64 = 100;
+
+/// Those that one `go` statement has started, and that wait at one place.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Goroutines {
+    pub count: u64,
+    pub growth_count: Option<i64>,
+    /// As Go's stack traces have it: `chan receive`, `select`, `running`.
+    pub state: String,
+    /// The `go` statement. The main goroutine has none.
+    pub started_at: Option<Frame>,
+    /// The innermost frame outside the standard library.
+    pub waits_at: Option<Frame>,
+    pub stack_bytes: u64,
+    /// With what only they keep, where the holders were read. That is among the holders too.
+    pub bytes: u64,
+    pub growth_bytes: Option<i64>,
+    /// Of one of them, from the innermost on.
+    pub frames: Vec<Frame>,
+}
+
+impl Goroutines {
+    /// What stays the same in another process. In another build only the functions do.
+    fn key(&self, with_lines: bool) -> impl Ord + use<> {
+        let place = |frame: &Option<Frame>| {
+            frame.as_ref().map(|it| (it.function.clone(), it.line.filter(|_| with_lines)))
+        };
+        (place(&self.started_at), place(&self.waits_at), self.state.clone())
+    }
+}
+
+/// Adds up the groups that are alike. The largest come first.
+pub fn ranked(mut groups: Vec<Goroutines>) -> Vec<Goroutines> {
+    groups.sort_by(|a, b| a.key(true).cmp(&b.key(true)));
+    groups.dedup_by(|next, kept| {
+        let is_same = next.key(true) == kept.key(true);
+        if is_same {
+            kept.count = kept.count.saturating_add(next.count);
+            kept.stack_bytes = kept.stack_bytes.saturating_add(next.stack_bytes);
+            kept.bytes = kept.bytes.saturating_add(next.bytes);
+        }
+        is_same
+    });
+    groups.sort_by_key(|it| Reverse((it.count, it.bytes)));
+    groups
+}
+
+/// Fills in the growth.
+pub(crate) fn compare(groups: &mut [Goroutines], base: &[Goroutines]) {
+    let before = |with_lines| {
+        std::collections::BTreeMap::from_iter(base.iter().rev().map(|it| (it.key(with_lines), it)))
+    };
+    let (exact, rough) = (before(true), before(false));
+    let now = std::collections::BTreeSet::from_iter(groups.iter().map(|it| it.key(true)));
+    for group in groups {
+        let moved = || rough.get(&group.key(false)).filter(|it| !now.contains(&it.key(true)));
+        let (count, bytes) =
+            exact.get(&group.key(true)).or_else(moved).map_or((0, 0), |it| (it.count, it.bytes));
+        group.growth_count = group.count.checked_signed_diff(count);
+        group.growth_bytes = group.bytes.checked_signed_diff(bytes);
+    }
+}

@@ -1,0 +1,116 @@
+//! What a Go heap adds to a verdict.
+
+use heaptrace_profile::collector::Explanation;
+use heaptrace_profile::diagnosis::{Course, Diagnosis};
+use heaptrace_profile::holders::{Holdings, Leader};
+use heaptrace_profile::units::bytes;
+use heaptrace_profile::{Heap, Kind, Note, Profile, Site, Totals};
+
+use super::Evidence;
+use super::causes::{self, Found};
+use super::variables::Naming;
+use crate::go;
+use crate::holders::since_base;
+
+/// Growth since a base is an answer from this size on. Requests that are under way have as much.
+const LEAST_SINCE_BASE: u64 = 256 << 10;
+
+impl<'a> Evidence<'a> {
+    pub(super) fn is_go_heap(&self, kind: Kind) -> bool {
+        kind == Kind::RuntimeHeap && self.heap() == Some(Heap::Go)
+    }
+
+    /// `None` unless Go's heap is the answer.
+    pub(super) fn naming_in_go(&self, holdings: &'a Holdings, diagnosis: &Diagnosis) -> Option<Naming<'a>> {
+        let (collector, base) = (holdings.collector.as_ref()?, holdings.reading.base.as_ref());
+        let leads = diagnosis.parts.first().is_some_and(|(kind, _)| self.is_go_heap(*kind));
+        let growth = match diagnosis.course {
+            _ if self.has_base => {
+                let grown = holdings.reading.resident_bytes.saturating_sub(base?.resident_bytes);
+                holdings.explain_growth(grown, LEAST_SINCE_BASE)
+            }
+            Course::Grows if !leads => return None,
+            Course::Grows => {
+                base.and(holdings.explain_growth(self.memory.growth_of(Kind::RuntimeHeap), diagnosis.least))
+            }
+            _ => base.and(holdings.explain_growth(0, diagnosis.least)),
+        };
+        let is_quiet = diagnosis.course != Course::Grows && diagnosis.counts.is_empty() && !self.has_base;
+        let is_large = is_quiet && collector.resident_bytes() >= (self.memory.total()[1] / 3).max(8 << 20);
+        let size = holdings
+            .explain_size()
+            .filter(|it| is_large && (diagnosis.course == Course::Steady || *it != Explanation::LiveData));
+        let (explanation, by_growth) = (growth.or(size)?, growth.is_some());
+        let sentences = go::explanation(holdings, explanation, by_growth)?;
+        let (kind, found, line) = match explanation {
+            Explanation::Goroutines(_) => (Some(Kind::Goroutines), Vec::new(), None),
+            Explanation::NotLive(kind) => (Some(kind), Vec::new(), None),
+            Explanation::LiveData => {
+                let (leader, amount) = holdings.leader(by_growth)?;
+                // The other flows tell of cgo's blocks.
+                let Leader::Holder(holder) = leader else { return None };
+                (holder.runtime == heaptrace_profile::holders::Runtime::Go).then_some(())?;
+                let (own, all) = self.sampled(
+                    |site| site.held_by.as_ref() == Some(&holder.path),
+                    by_growth,
+                    amount.figure(by_growth),
+                );
+                let line = own.first().map(|it| {
+                    let part = if it.cause.bytes >= all / 2 {
+                        "Most of that".into()
+                    } else {
+                        format!("About {} of that", bytes(it.cause.bytes))
+                    };
+                    format!(" {part} was allocated by {}.", it.cause.caller)
+                });
+                (by_growth.then_some(Kind::RuntimeHeap), own, line)
+            }
+        };
+        let (first, rest) = sentences.split_at(sentences.find(". ").map_or(sentences.len(), |at| at + 1));
+        let sentences = format!("{first}{}{rest}", line.unwrap_or_default());
+        Some(Naming {
+            before: Some(if self.has_base {
+                since_base(&holdings.reading, Some(lowercase(&sentences)))
+            } else {
+                sentences
+            }),
+            kind,
+            is_by_growth: by_growth,
+            steps: go::steps(collector, explanation),
+            found,
+            ..Naming::default()
+        })
+    }
+
+    /// The largest callers among the `wanted` sites of the runtime's samples, and the bytes of all those sites. Where the
+    /// watch has too few samples of the `growth`, they are of the whole life of the process.
+    fn sampled(&self, wanted: impl Fn(&Site) -> bool, by_growth: bool, growth: u64) -> (Vec<Found>, u64) {
+        let Some(samples) = self.samples else { return (Vec::new(), 0) };
+        let grown = |site: &Site| {
+            let live_bytes = Some(site.change?.live_bytes?.max(0) as u64);
+            Some(Site { totals: Totals { live_bytes, ..site.totals }, change: None, ..site.clone() })
+        };
+        let sites = samples.sites.iter().filter(|_| by_growth).filter_map(grown).collect();
+        let recent = causes::of(&Profile { sites, ..samples.header() }, Kind::RuntimeHeap, &wanted);
+        let (mut found, all) =
+            if recent.1 >= growth / 3 { recent } else { causes::of(samples, Kind::RuntimeHeap, &wanted) };
+        found.retain(|it| it.cause.bytes >= all / 20);
+        (found, all)
+    }
+
+    /// The step that leads to the lines of Go's heap, if there is one.
+    pub(super) fn step_for_go(&self, pid: u32) -> Option<String> {
+        self.samples?.notes.iter().find_map(|note| match note {
+            Note::GoSamples { is_from_start: true, .. } => Some(format!("See the whole stacks: heaptrace -p {pid} --track-free")),
+            Note::GoSamplingOff { .. } => Some(format!(
+                "See the lines that allocate, by turning Go's sampling on for a while: heaptrace why -p {pid} --fast"
+            )),
+            _ => None,
+        })
+    }
+}
+
+fn lowercase(sentence: &str) -> String {
+    let first = sentence.floor_char_boundary(1);
+    sentence[..first].to_lowercase() + &sentence[first..]
+}
