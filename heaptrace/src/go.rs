@@ -151,9 +151,7 @@ impl GoSites {
     pub fn add_to(self, profile: &mut Profile) {
         let (capture, has_live) = (profile.method.capture.clone(), profile.method.tracked_frees);
         let sizes = capture.min_size.unwrap_or(0)..=capture.max_size.unwrap_or(u64::MAX);
-        for mut site in
-            self.sites.into_iter().filter(|it| it.estimate.is_none() || sizes.contains(&it.max_size))
-        {
+        for mut site in self.sites.into_iter().filter(|it| it.is_holder() || sizes.contains(&it.max_size)) {
             if !has_live {
                 site.totals = Totals { live_count: None, live_bytes: None, ..site.totals };
             }

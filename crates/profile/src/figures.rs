@@ -173,6 +173,11 @@ impl Site {
         self.merged.map_or(1, |merged| merged.stacks)
     }
 
+    /// Its frames are the steps of a holder's path.
+    pub fn is_holder(&self) -> bool {
+        self.heap.is_some() && self.estimate.is_none()
+    }
+
     /// The part of each process.
     pub(crate) fn shares(&self) -> impl Iterator<Item = Share> {
         let whole = self.by_process.is_empty().then_some(Share { pid: self.pid, totals: self.totals });

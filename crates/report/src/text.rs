@@ -138,6 +138,9 @@ impl Page<'_> {
         let part = share(site.totals.get(metric), profile.totals.get(metric));
         self.heading(&format!("#{rank:<2} {}, {part}: {}", figures.ranked(), self.origin(site)))?;
 
+        if site.is_holder() {
+            return Ok(());
+        }
         let mut facts = Vec::new();
         if let Some(base) = site.base {
             facts.push(format!("was {}", summary::amount(metric, base.get(metric))));

@@ -196,7 +196,10 @@ impl Watch {
         go.sites =
             samples.sites.into_iter().filter(|_| shows_go).map(|it| Site { change: None, ..it }).collect();
         go.add_to(&mut profile);
-        profile.notes.splice(..0, self.traces.notes.clone());
+        // Page faults would name no line of Go's.
+        let is_news =
+            |note: &&Note| !matches!(note, Note::PagesNotTraced(_)) || verdict.holdings.collector.is_none();
+        profile.notes.splice(..0, self.traces.notes.iter().filter(is_news).cloned());
         (profile.endings, profile.verdict) = (endings, Some(verdict));
         self.family.monitor.describe(&mut profile);
         profile.memory_history.get_or_insert_default().split_by(&readings);

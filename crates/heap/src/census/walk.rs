@@ -29,6 +29,10 @@ const TRIES_OF_A_POINTER: usize = 64;
 /// looked at so many times.
 const LOOKS: usize = 12;
 const LOOKED_AT_OFTEN: usize = 4096;
+/// The last few of those come after a wait, if the roots lead to this many objects.
+const SLOW_LOOKS: usize = 4;
+const WORTH_WAITING: usize = 64;
+const FIRST_WORDS: usize = 4;
 const MOST_CHANGING: usize = 256;
 const MOST_INTERIOR: usize = 1 << 14;
 /// An object with no references that is smaller than this gets no path of its own.
@@ -163,8 +167,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                     && first_words.len() < LOOKED_AT_OFTEN
                     && self.context.reader.is_live
                 {
-                    first_words
-                        .extend(self.context.reader.word(item.reference.address).map(|word| (item, word)));
+                    first_words.push((item, self.first_words(item)));
                 }
                 let Some((object, credit)) = found else {
                     followed.push((item, None));
@@ -191,6 +194,12 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         );
         let mut changes = vec![false; followed.len()];
         for look in 0..if self.has_run { LOOKS } else { 0 } {
+            // On a busy machine the target can be off its processor for all the quick looks.
+            if let Some(tries) =
+                (look + SLOW_LOOKS).checked_sub(LOOKS).filter(|_| followed.len() >= WORTH_WAITING)
+            {
+                self.context.reader.wait(tries);
+            }
             self.context.reader.forget();
             let looked_at =
                 changes.iter_mut().zip(&followed).take(if look == 0 { usize::MAX } else { LOOKED_AT_OFTEN });
@@ -200,10 +209,10 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         let changing =
             followed.iter().zip(&changes).filter(|((_, node), changes)| **changes || is_start(node));
         left.changing = changing.map(|((item, _), _)| *item).collect();
-        // A pointer can be back at a block that was free when it was read, and had the allocator's link for its first word.
-        let is_reused = |(item, word): &(Item, u64)| {
+        // A pointer can be back at a block that was free or half made when it was read. Small differences are of counts.
+        let is_reused = |(item, words): &(Item, [u64; FIRST_WORDS])| {
             self.has_run
-                && self.context.reader.word(item.reference.address).is_some_and(|now| (now ^ word) >> 16 != 0)
+                && self.first_words(*item).iter().zip(words).any(|(now, word)| (now ^ word) >> 16 != 0)
         };
         left.changing.extend(first_words.into_iter().filter(is_reused).map(|(item, _)| item));
         // What hangs on a pointer that has changed may have been freed, and now be a part of something else.
@@ -215,6 +224,13 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         };
         left.weak.splice(..0, left.linked.extract_if(.., is_stale));
         Ok(left)
+    }
+
+    fn first_words(&mut self, item: Item) -> [u64; FIRST_WORDS] {
+        let (reader, address) = (&mut self.context.reader, item.reference.address);
+        std::array::from_fn(|index| {
+            reader.field(address, (index * reader.machine.word_size) as u64).unwrap_or(0)
+        })
     }
 
     /// The reference that the item's slot has now, if that is another.
@@ -247,7 +263,9 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                 self.visitor.ledger.count(&object, self.visitor.size, credit, self.is_reached);
                 self.visitor.note_array(item.reference.slot, object.bytes);
                 // An element can move from where the reading has yet to come to where it has been.
-                if self.has_run && self.visitor.size.bytes >= WORTH_TWO_READINGS {
+                // But where garbage stays as it was, an element would count beside the one that has replaced it.
+                let lingers = object.is_collectable && !self.heap.counts_references();
+                if self.has_run && self.visitor.size.bytes >= WORTH_TWO_READINGS && !lingers {
                     self.context.reader.forget();
                     self.read_again(&object, credit);
                 }

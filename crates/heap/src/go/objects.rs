@@ -45,6 +45,10 @@ impl GoHeap<'_> {
         let claim = match target {
             Target::Goroutine => Claim::Sure,
             _ if self.stacks.is_root(&block) => Claim::None,
+            // A timer points to the list of them all, which is a part of the scheduler.
+            Target::Value(descriptor) if descriptor == self.process.processor && address > block.data => {
+                Claim::None
+            }
             _ if address > block.data && !is_sliced => Claim::Interior,
             _ => Claim::Sure,
         };

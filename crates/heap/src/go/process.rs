@@ -27,6 +27,8 @@ pub(crate) struct Process {
     pub(super) goroutine: Rc<Type>,
     pub(super) channel: Rc<Type>,
     pub(super) special: Rc<Type>,
+    /// The descriptor of `runtime.p`.
+    pub(super) processor: u64,
     /// The address of the slice `runtime.allgs`.
     pub(super) all_goroutines: u64,
     /// The offsets of a goroutine's first deferred call, and in that of the next and of its function.
@@ -112,6 +114,7 @@ impl Process {
             goroutine,
             channel,
             special,
+            processor: processor.address,
             all_goroutines,
             deferred,
             has_swiss_maps,

@@ -81,8 +81,7 @@ fn finding(profile: &Profile) -> String {
         Some(top) if top.totals.get(metric) > 0 => {
             let what = if metric.is_count() { "of the blocks come" } else { "of it comes" };
             let part = share(top.totals.get(metric), whole);
-            // It is a holder.
-            if top.heap.is_some() && top.estimate.is_none() {
+            if top.is_holder() {
                 return format!("{part} of it is held by {}.", caller(top.frames.first().map(|it| &**it)));
             }
             if let Some(how) = resident::unexplained_growth(profile) {
