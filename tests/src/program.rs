@@ -19,10 +19,12 @@ pub enum Compiler {
     Rustc,
     /// It makes a jar.
     Javac,
+    /// It is the one that `cargo xtask runtimes` is trying, if any. A flag may name another source file.
+    Go,
 }
 
 impl Compiler {
-    const ALL: [Self; 5] = [Self::Gcc, Self::Gxx, Self::MuslGcc, Self::Rustc, Self::Javac];
+    const ALL: [Self; 6] = [Self::Gcc, Self::Gxx, Self::MuslGcc, Self::Rustc, Self::Javac, Self::Go];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -31,7 +33,15 @@ impl Compiler {
             Self::MuslGcc => "musl-gcc",
             Self::Rustc => "rustc",
             Self::Javac => "javac",
+            Self::Go => "go",
         }
+    }
+
+    /// For this machine.
+    pub fn command(self) -> Command {
+        let mut command = if self == Self::Go { runtime("go") } else { Command::new(self.name()) };
+        command.envs((self == Self::Go).then_some(("CC", "gcc")));
+        command
     }
 }
 
@@ -88,6 +98,10 @@ impl Program {
         Self::new(Compiler::Rustc, source)
     }
 
+    pub fn go(source: impl AsRef<Path>) -> Self {
+        Self::new(Compiler::Go, source)
+    }
+
     /// Adds arguments after the source file. A relative path starts at `tests/programs`.
     pub fn flags(mut self, flags: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
         self.flags.extend(flags.into_iter().map(|flag| flag.as_ref().to_string_lossy().into_owned()));
@@ -110,7 +124,7 @@ impl Program {
         if guest::in_guest() {
             return guest::build_on_host(self);
         }
-        self.build_with(&|compiler| Command::new(compiler.name()))
+        self.build_with(&Compiler::command)
     }
 
     /// Builds the program and returns a command that runs it.
@@ -124,14 +138,24 @@ impl Program {
         command.arg(match self.compiler {
             Compiler::Rustc => "--edition=2024",
             Compiler::Javac => "--release=11",
+            Compiler::Go => "build",
             _ => "-pthread",
         });
-        command.arg(&self.source).args(&self.flags);
+        let (go_sources, flags): (Vec<_>, Vec<_>) = self.flags.iter().partition(|flag| flag.ends_with(".go"));
+        let go_sources =
+            Vec::from_iter(go_sources.into_iter().map(program_source).chain([self.source.clone()]));
+        if self.compiler == Compiler::Go {
+            let calls_c = |path| fs::read_to_string(path).is_ok_and(|text| text.contains("import \"C\""));
+            command.env("CGO_ENABLED", if go_sources.iter().any(calls_c) { "1" } else { "0" }).args(flags);
+        } else {
+            command.arg(&self.source).args(flags);
+        }
         let directory = format!("target/test-programs/{:016x}", self.fingerprint(&command)?);
         let output = workspace().join(directory).join(&self.name);
         create_once(&output, || {
             if self.compiler != Compiler::Javac {
-                return run(command.arg("-o").arg(&output))?.success().map(drop);
+                let last = go_sources.iter().filter(|_| self.compiler == Compiler::Go);
+                return run(command.arg("-o").arg(&output).args(last))?.success().map(drop);
             }
             let classes = output.with_extension("classes");
             run(command.arg("-d").arg(&classes))?.success()?;

@@ -11,7 +11,7 @@ use heaptrace_tests::{Program, copy_executable, heaptrace, run};
 use super::*;
 
 /// Changes some words of `file` at these offsets, examines the core, and puts them back.
-fn survives_damage(file: &Path, places: &[u64], words_a_round: u64, core: &Path) -> Result<()> {
+pub fn survives_damage(file: &Path, places: &[u64], words_a_round: u64, core: &Path) -> Result<()> {
     let rounds: u64 = std::env::var("HEAPTRACE_TEST_CYCLES").map_or(Ok(12), |it| it.parse())?;
     let (file, size, mut state) =
         (File::options().read(true).write(true).open(file)?, core.metadata()?.len(), 1u64);
@@ -56,7 +56,7 @@ fn survives_damage(file: &Path, places: &[u64], words_a_round: u64, core: &Path)
 }
 
 /// The offsets of its words, but for most of those that are common.
-fn uncommon_words(core: &Path) -> Result<Vec<u64>> {
+pub fn uncommon_words(core: &Path) -> Result<Vec<u64>> {
     let (bytes, mut seen) = (std::fs::read(core)?, std::collections::HashMap::<[u8; 8], u8>::new());
     let mut is_uncommon = |word: &[u8; 8]| {
         *word != [0; 8]

@@ -1,6 +1,7 @@
 //! The variables that hold memory. Each program's own count is the witness: `tracemalloc`, `sys.getsizeof` or
 //! `malloc_usable_size`.
 
+mod go;
 mod growth;
 mod host_only_damage;
 mod host_only_servers;

@@ -1,10 +1,10 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::{program_source, run, runtime};
+use heaptrace_tests::{Program, Trace};
 use serde_json::Value;
 
-use super::{GATE, answer, check, fills, watch};
+use super::{GATE, answer, check, fills, watch, work};
 
 /// Go's own traces leave out the function that a `go` statement makes.
 fn is_shown(frame: &Value) -> bool {
@@ -13,11 +13,7 @@ fn is_shown(frame: &Value) -> bool {
 }
 
 fn named(flags: &[&str]) -> Result<()> {
-    let directory = tempfile::tempdir()?;
-    let program = directory.path().join("leaks");
-    let mut build = runtime("go");
-    build.envs([("CGO_ENABLED", "1"), ("CC", "gcc")]).args(["build", "-o"]).arg(&program);
-    run(build.args(flags).arg(program_source("leaks.go")))?.success()?;
+    let program = Program::go("leaks.go").flags(flags).build()?;
     for args in [&[][..], &GATE] {
         check(&watch(&mut Command::new(&program), args)?, |site| site.max_size > 1000, is_shown)?;
     }
@@ -25,12 +21,15 @@ fn named(flags: &[&str]) -> Result<()> {
         let (answer, line) = answer(&mut Command::new(&program), args, 50_001)?;
         ensure!(answer.contains(&format!("{line}, calling C.CString")), "{line}: {answer}");
     }
-    let filling = || {
+    let filling = || -> Result<_> {
         let mut command = Command::new(&program);
         command.arg("strings");
         Ok(command)
     };
-    fills(filling, "Go's heap", "go tool pprof")
+    let report =
+        work(&mut filling()?, |target| Trace::attach(target.pid(), &["--track-free"]))?.1.success()?.stdout;
+    ensure!(report.lines().nth(1).is_some_and(|it| it.contains("of it is held by ")), "{report}");
+    fills(filling, &[&["--track-free", "--growth"]], "Go's heap", "heaptrace why")
 }
 
 #[test]

@@ -88,7 +88,7 @@ fn the_answer_has_the_line_and_its_call() -> Result<()> {
 
 #[test]
 fn growth_of_v8s_heap_is_named() -> Result<()> {
-    if_known(|| fills(|| Ok(node(&[], "objects", 100_000)), "V8's heap", "heap snapshot"))
+    if_known(|| fills(|| Ok(node(&[], "objects", 100_000)), &super::TRACES, "V8's heap", "heap snapshot"))
 }
 
 #[test]

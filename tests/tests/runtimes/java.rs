@@ -80,7 +80,7 @@ fn host_only_the_answer_has_the_line_and_its_call() -> Result<()> {
 
 #[test]
 fn host_only_growth_of_the_java_heap_is_named() -> Result<()> {
-    fills(|| java(&[], "arrays", 100_000), "the Java heap", "GC.class_histogram")
+    fills(|| java(&[], "arrays", 100_000), &super::TRACES, "the Java heap", "GC.class_histogram")
 }
 
 #[test]

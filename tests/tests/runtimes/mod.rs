@@ -16,6 +16,8 @@ use serde_json::{Value, json};
 
 const GATE: [&str; 3] = ["--fast", "--sample-bytes", "0"];
 
+const TRACES: [&[&str]; 2] = [&["--track-free"], &["--track-free", "--growth"]];
+
 /// By the size of their blocks.
 type Counts = BTreeMap<u64, Value>;
 
@@ -48,8 +50,13 @@ fn answer(command: &mut Command, args: &[&str], size: u64) -> Result<(String, St
 }
 
 /// The command keeps 100 MB in its runtime's `heap`, and each way of looking at it must say so.
-fn fills(mut command: impl FnMut() -> Result<Command>, heap: &str, tool: &str) -> Result<()> {
-    for args in [&["--track-free"][..], &["--track-free", "--growth"]] {
+fn fills(
+    mut command: impl FnMut() -> Result<Command>,
+    traces: &[&[&str]],
+    heap: &str,
+    tool: &str,
+) -> Result<()> {
+    for args in traces {
         let start = |target: &Process| Trace::attach(target.pid(), args);
         let report = work(&mut command()?, start)?.1.success()?.stdout;
         let answer = report.lines().nth(1).unwrap_or_default();
@@ -91,7 +98,7 @@ fn host_only_pythons_arenas_are_named() -> Result<()> {
         python.args(["-uc", script]);
         Ok(python)
     };
-    fills(python, "Python's arenas", "--fast")
+    fills(python, &TRACES, "Python's arenas", "--fast")
 }
 
 /// A function that the witness gives no name may have any.

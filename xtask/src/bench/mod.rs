@@ -7,6 +7,7 @@ mod arenas;
 mod census;
 mod fast;
 mod footprint;
+mod go;
 mod holders;
 mod jvm;
 mod ledger;
@@ -159,6 +160,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the time and memory to find the holders of 10 million objects, beside guppy3, and the target's slowdown",
         by_default: true,
         run: holders::run,
+    },
+    Benchmark {
+        name: "go",
+        about: "the time to read the lines, the goroutines and the holders of Go, beside one of its own collections",
+        by_default: true,
+        run: go::run,
     },
     Benchmark {
         name: "pause",

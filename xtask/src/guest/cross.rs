@@ -120,15 +120,15 @@ impl Compilers {
     }
 
     pub fn command(&self, compiler: Compiler) -> Command {
-        let Some(tree) = &self.libraries else { return Command::new(compiler.name()) };
+        let Some(tree) = &self.libraries else { return compiler.command() };
         let names = self.arch.names();
         let gcc = format!("{}-gcc", names.gnu);
         let libraries = tree.join("usr/lib").join(names.gnu);
-        let mut command = Command::new(match compiler {
-            Compiler::Gcc | Compiler::MuslGcc => gcc.clone(),
-            Compiler::Gxx => format!("{}-g++", names.gnu),
-            Compiler::Rustc | Compiler::Javac => compiler.name().into(),
-        });
+        let mut command = match compiler {
+            Compiler::Gcc | Compiler::MuslGcc => Command::new(&gcc),
+            Compiler::Gxx => Command::new(format!("{}-g++", names.gnu)),
+            Compiler::Rustc | Compiler::Javac | Compiler::Go => compiler.command(),
+        };
         match compiler {
             Compiler::Gcc | Compiler::Gxx => {
                 command.arg("-I").arg(tree.join("usr/include")).arg("-L").arg(libraries)
@@ -139,6 +139,7 @@ impl Compilers {
                 .arg("-specs")
                 .arg(tree.join("musl.specs")),
             Compiler::Javac => &mut command,
+            Compiler::Go => command.env("GOARCH", names.debian.trim_end_matches("hf")).env("CC", &gcc),
             Compiler::Rustc => {
                 command.args(["--target", names.rust, &format!("-Clinker={gcc}"), "-L"]).arg(libraries)
             }

@@ -37,7 +37,7 @@ pub fn measure(pid: u32) -> Heaps {
                 heaps.insert(Heap::V8, resident(anonymous().filter(|it| it.is_not_forked)));
             }
             None if is_go(&module) => {
-                heaps.insert(Heap::Go, resident(anonymous().filter(|it| is_gos(it))));
+                heaps.insert(Heap::Go, of_go(&usage));
             }
             None => {}
         }
@@ -50,10 +50,15 @@ fn resident<'a>(usage: impl Iterator<Item = &'a Usage>) -> u64 {
     usage.map(|it| it.resident).sum()
 }
 
-/// Go's heap grows in aligned steps. So do glibc's arenas, but they reserve no swap.
-fn is_gos(usage: &Usage) -> bool {
+/// Go's heap grows in aligned steps. So do glibc's arenas, but they reserve no swap. Advice on huge pages cuts it into
+/// several mappings.
+fn of_go(usage: &[Usage]) -> u64 {
     const STEP: u64 = 4 << 20;
-    (usage.mapping.start | usage.mapping.end).is_multiple_of(STEP) && !usage.is_unreserved
+    let may_be = |it: &Usage| it.mapping.inode == 0 && it.mapping.writable && !it.is_unreserved;
+    let runs = usage.chunk_by(|a, b| may_be(a) && may_be(b) && a.mapping.end == b.mapping.start);
+    let is_aligned =
+        |run: &&[Usage]| (run[0].mapping.start | run[run.len() - 1].mapping.end).is_multiple_of(STEP);
+    resident(runs.filter(|run| may_be(&run[0])).filter(is_aligned).flatten())
 }
 
 fn of_jvm(pid: u32, module: &Module, code: &Mapping, usage: &[Usage]) -> Option<Heaps> {

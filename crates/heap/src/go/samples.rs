@@ -1,5 +1,6 @@
 //! The runtime's own profile of its heap. It has a bucket for each stack and size that was sampled.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -9,8 +10,6 @@ use super::process::Process;
 use super::word;
 use crate::reader::Reader;
 
-/// Go's default, in bytes between samples.
-pub(super) const USUAL_RATE: u64 = 512 << 10;
 const MOST_BUCKETS: usize = 1 << 20;
 const MOST_SPECIALS: usize = 1 << 13;
 const DEEPEST: u64 = 1024;
@@ -32,14 +31,12 @@ pub enum Figures {
 }
 
 impl Process {
-    /// The address of `runtime.MemProfileRate`, which starts out as the default.
+    /// The address of `runtime.MemProfileRate`. It is the only variable that both these functions use.
     pub(super) fn rate_variable(&self) -> Option<u64> {
-        let functions =
-            ["runtime.nextSample", "runtime.profilealloc", "runtime.allocmcache", "runtime.mallocgc"];
-        let first_value = |address: u64| self.image.program.module.bytes_at(address - self.image.bias, 8);
-        self.image
-            .variables(&functions)
-            .find(|it| first_value(*it).is_some_and(|it| it == USUAL_RATE.to_le_bytes()))
+        let [first, second] = ["runtime.profilealloc", "runtime.allocmcache"]
+            .map(|it| BTreeSet::from_iter(self.image.variables(&[it])));
+        let mut both = first.intersection(&second);
+        both.next().copied().filter(|_| both.next().is_none())
     }
 
     /// Something in it can ask for a profile. If not, the linker has turned the sampling off.

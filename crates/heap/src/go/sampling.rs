@@ -11,12 +11,15 @@ use heaptrace_profile::Site;
 use heaptrace_profile::goroutines::{self, Goroutines};
 
 use super::process::Process;
-use super::samples::{Figures, USUAL_RATE, scale};
+use super::samples::{Figures, scale};
 use super::stacks::Unwinder;
 use super::word;
 use crate::Names;
 use crate::native::Files;
 use crate::reader::Reader;
+
+/// Go's default, in bytes between samples.
+const USUAL_RATE: u64 = 512 << 10;
 
 /// What the runtime's samples say.
 pub struct Samples {
@@ -53,7 +56,7 @@ impl Sampler {
         let mut sampler = Self { pid, has_cgo: false, was_sampling: false, written: None };
         let found = sampler.try_with(|_, process, reader| {
             let rate = process.rate_variable().and_then(|it| word(reader, it));
-            Ok((process.image.program.function("crosscall2").is_some(), rate > Some(0)))
+            Ok((process.image.program.has_cgo(), rate > Some(0)))
         });
         Some(found.transpose()?.map(|found| {
             (sampler.has_cgo, sampler.was_sampling) = found;

@@ -70,9 +70,15 @@ impl Program {
         self.module.architecture == Architecture::Aarch64
     }
 
-    /// The runtime comes early in the code, so one of its functions is soon found.
+    /// One of the runtime's. They come early in the code, so the names of most others need not be read.
     pub fn function(&self, name: &str) -> Option<Range<u64>> {
-        self.functions.all().find(|(other, _)| *other == name).map(|(_, code)| code)
+        const SEARCHED: usize = 8000;
+        self.functions.all().take(SEARCHED).find(|(other, _)| *other == name).map(|(_, code)| code)
+    }
+
+    /// It can call C.
+    pub fn has_cgo(&self) -> bool {
+        self.functions.all().any(|(name, _)| name == "crosscall2")
     }
 
     /// The addresses that the instructions of this code name, in their order.
