@@ -40,7 +40,7 @@ pub struct Args {
     /// Name the holder that has grown since this JSON of `why` or `objects`
     #[arg(long, value_name = "FILE")]
     base: Option<PathBuf>,
-    /// Patch a sampling gate into the targets, to see who keeps heap memory however busy they are
+    /// Patch a sampling gate into the targets, to see who keeps heap memory however busy they are; in Go, turn its sampling on
     #[arg(long)]
     fast: bool,
     #[command(flatten)]

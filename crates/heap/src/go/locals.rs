@@ -24,6 +24,8 @@ pub(super) struct Stacks {
     /// The size of the block of a `runtime.g`, and the address of each that is a root.
     size: u64,
     roots: Bitmap,
+    /// Those of a `runtime.g` that lead to what is its own.
+    fields: Rc<[Slot]>,
     /// The program's own groups, each with the step that its roots have.
     groups: Vec<(Step, Goroutines)>,
     /// By the address at which a function goes on.
@@ -40,8 +42,8 @@ struct Locals {
 
 impl Stacks {
     pub fn new(unwinder: Unwinder) -> Self {
-        let (size, roots, groups, locals) = Default::default();
-        Self { unwinder, size, roots, groups, locals }
+        let (size, roots, fields, groups, locals) = Default::default();
+        Self { unwinder, size, roots, fields, groups, locals }
     }
 
     /// It is a goroutine that has not ended. No path leads through one.
@@ -102,6 +104,20 @@ impl GoHeap<'_> {
             }
             self.stacks.groups.extend((group.author != Author::Runtime).then_some((step, described)));
         }
+        // Its thread leads to all of the scheduler.
+        let (thread, own) = (
+            self.process.goroutine.field("m").map(|it| it.offset),
+            Target::Value(self.process.goroutine.address),
+        );
+        let own = self.hint(context, own);
+        let fields = self
+            .slots(context, own)
+            .0
+            .iter()
+            .filter(|it| Some(it.offset) != thread)
+            .cloned()
+            .collect::<Vec<_>>();
+        self.stacks.fields = fields.into_iter().map(|slot| Slot { step: Step::CUT, ..slot }).collect();
         let block = roots.first().and_then(|root| self.process.spans.find(&mut context.reader, root.address));
         self.stacks.size = block.map_or(0, |it| it.size);
         roots
@@ -119,6 +135,7 @@ impl GoHeap<'_> {
         if self.process.spans.may_have(stack.start) {
             visitor.part(0, stack.start, stack.end - stack.start);
         }
+        self.follow(context, g, &self.stacks.fields.clone(), visitor);
         let mut pointers = self.live_pointers(context, g, &goroutine);
         // The outer frames last longest, so they get the credit.
         pointers.sort_unstable_by_key(|&(frame, slot, _)| (std::cmp::Reverse(frame), slot));
@@ -163,13 +180,6 @@ impl GoHeap<'_> {
                 visitor.doubtful_reference(Reference { slot: 0, address, hint, step: Step::SAME });
             }
         }
-        let hint = self.hint(context, Target::Value(self.process.goroutine.address));
-        let (slots, _) = self.slots(context, hint);
-        // Its thread leads to all of the scheduler.
-        let thread = self.process.goroutine.field("m").map(|it| it.offset);
-        slots
-            .split(|slot| Some(slot.offset) == thread)
-            .for_each(|slots| self.follow(context, g, slots, visitor));
         Some(())
     }
 
