@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use heaptrace_heap::Progress;
 use heaptrace_heap::go::{Figures, Sampler, Samples};
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::holders::{Holdings, Runtime};
 use heaptrace_profile::{Heap, Incomplete, Note, Process, Profile, Site, Totals, goroutines};
 
@@ -75,11 +76,12 @@ impl GoHeaps {
         others: &mut [Site],
         mut read_holders: impl FnMut(&mut [&mut Site]) -> Vec<(u32, Holdings)>,
     ) -> (GoSites, Vec<(u32, Holdings)>) {
-        let mut all = Vec::from_iter(self.samplers.iter().map(|it| it.samples(figures)));
+        let running = Vec::from_iter(self.samplers.iter().filter(|it| Proc::live(it.pid).is_some()));
+        let mut all = Vec::from_iter(running.iter().map(|it| it.samples(figures)));
         let sampled = all.iter_mut().flatten().flat_map(|it| &mut it.sites);
         let holdings = read_holders(&mut Vec::from_iter(sampled.chain(others)));
         let mut found = GoSites { notes: self.notes.clone(), ..GoSites::default() };
-        for (sampler, mut samples) in self.samplers.iter().zip(all) {
+        for (sampler, mut samples) in running.into_iter().zip(all) {
             let pid = sampler.pid;
             let is_current = figures == Figures::Latest
                 && holdings.iter().any(|(it, read)| *it == pid && read.collector.is_some());

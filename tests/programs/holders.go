@@ -1,7 +1,7 @@
 // Keeps memory in every way that Go has, and prints the bytes of each variable as runtime.ReadMemStats counts them.
 // Then it answers each line of input with the runtime's figures.
 //
-// Usage: holders kept | busy | growing | garbage | freed | piling | goroutines COUNT | map COUNT | list COUNT
+// Usage: holders kept | busy | growing | garbage | freed | blocked | piling | goroutines COUNT | map COUNT | list COUNT
 package main
 
 import (
@@ -136,6 +136,13 @@ func keep() {
 		settings.Store(&Settings{routes})
 	})
 	measure("<pending timers>", func() { repeat(3000, func(int) { remind(filled(1000)) }) })
+	measure("<objects with finalizers>", func() {
+		repeat(8000, func(int) {
+			job := new(Job)
+			job.next = &Job{next: job}
+			runtime.SetFinalizer(job, func(*Job) {})
+		})
+	})
 	measure("main.consume.<locals>.backlog", func() {
 		ready := make(chan bool)
 		go consume(ready)
@@ -226,6 +233,10 @@ func main() {
 		repeat(3000, func(int) { recent.PushBack(filled(64 << 10)) })
 		recent.Init()
 		live()
+	case "blocked":
+		measure("<objects with finalizers>", func() {
+			repeat(50_000, func(int) { runtime.SetFinalizer(new(Job), func(*Job) { select {} }) })
+		})
 	case "piling":
 		go everyMillisecond(serve)
 	case "goroutines":

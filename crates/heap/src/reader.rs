@@ -6,6 +6,8 @@ use heaptrace_os::own::available::room;
 use memmap2::MmapMut;
 
 pub(crate) const PAGE: u64 = 4096;
+/// From this size on a range may be a reservation, so it is asked which of its pages were ever used.
+pub(crate) const MAY_BE_UNTOUCHED: u64 = 128 << 10;
 const MOST_LINES: usize = 2048;
 const FEWEST_LINES: usize = 64;
 /// The most pages that one read brings. The kernel holds the target's map of its memory meanwhile.

@@ -70,3 +70,44 @@ pub(crate) fn compare(groups: &mut [Goroutines], base: &[Goroutines]) {
         group.growth_bytes = group.bytes.checked_signed_diff(bytes);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::testing::seeded;
+
+    /// Each with the line of its `go` statement, and its count.
+    fn groups(all: &[(u32, u64)]) -> Vec<Goroutines> {
+        let group = |&(line, count): &(u32, u64)| {
+            let started_at =
+                Some(Frame { function: Some("main.serve".into()), line: Some(line), ..Frame::default() });
+            Goroutines { count, bytes: 10 * count, started_at, ..Goroutines::default() }
+        };
+        ranked(all.iter().map(group).collect())
+    }
+
+    #[test]
+    fn a_line_that_moved_in_a_new_build_is_the_same_group() {
+        let growth = |base: &[_], now: &[_]| {
+            let mut now = groups(now);
+            compare(&mut now, &groups(base));
+            Vec::from_iter(now.iter().filter_map(|it| it.growth_count))
+        };
+        assert_eq!(growth(&[(7, 500)], &[(9, 520)]), [20]);
+        assert_eq!(growth(&[(7, 500)], &[(7, 500), (9, 30)]), [0, 30]);
+    }
+
+    proptest! {
+        #![proptest_config(seeded(200))]
+
+        #[test]
+        fn each_goroutine_counts_once(all in prop::collection::vec((0..5u32, 1..999u64), 0..12)) {
+            let (mut summed, count) = (groups(&all), all.iter().map(|it| it.1).sum::<u64>());
+            prop_assert_eq!(summed.iter().map(|it| it.count + it.bytes).sum::<u64>(), 11 * count);
+            compare(&mut summed, &groups(&all));
+            prop_assert!(summed.len() <= 5 && summed.iter().all(|it| it.growth_bytes == Some(0)));
+        }
+    }
+}

@@ -113,7 +113,7 @@ pub(crate) fn explanation(holdings: &Holdings, explanation: Explanation, by_grow
             )
         }
         Explanation::NotLive(_) if by_growth => format!(
-            "The growth is garbage, not a leak: the live data has hardly grown, and is {live}. {garbage} waits for the collector, and {free} is free. {}",
+            "The growth is garbage, not a leak: the live data has hardly grown, and {only}. {garbage} waits for the collector, and {free} is free. {}",
             allowance(collector)
         ),
         Explanation::NotLive(_) => format!(

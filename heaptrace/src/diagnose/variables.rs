@@ -16,8 +16,7 @@ pub struct Variables {
     pub go: GoHeaps,
     /// The first reading, or the base.
     before: Holdings,
-    /// Of Go's samples.
-    first_sites: Vec<Site>,
+    first_samples: GoSites,
     pub has_base: bool,
 }
 
@@ -27,12 +26,16 @@ impl Variables {
         let names = Vec::from_iter(all.iter().filter_map(|pid| Some(Status::read(*pid).ok()?.name)));
         base.iter().try_for_each(|base| check_base(base, &names))?;
         let (reading, go, has_base) = (SideReading::default(), GoHeaps::new(true), base.is_some());
-        let mut variables =
-            Self { reading, go, before: base.unwrap_or_default(), first_sites: Vec::new(), has_base };
+        let mut variables = Self {
+            reading,
+            go,
+            before: base.unwrap_or_default(),
+            first_samples: GoSites::default(),
+            has_base,
+        };
         variables.go.add(&all);
         if !has_base {
-            let (samples, holdings) = variables.read(&all, &mut [], progress);
-            (variables.first_sites, variables.before) = (samples.sites, holdings);
+            (variables.first_samples, variables.before) = variables.read(&all, &mut [], progress);
         }
         Ok(variables)
     }
@@ -49,7 +52,7 @@ impl Variables {
     pub fn finish(&mut self, pids: &[u32], blocks: &mut [Site], progress: &Progress) -> (GoSites, Holdings) {
         let is_hopeless = self.reading.ran_out_of_time && self.before.reading.processes == 0;
         if (is_hopeless || pids.is_empty()) && !self.has_base {
-            return (self.go.read(Figures::Published, &mut [], |_| Vec::new()).0, self.before.clone());
+            return (std::mem::take(&mut self.first_samples), self.before.clone());
         }
         self.go.add(pids);
         let (mut samples, mut now) = self.read(pids, blocks, progress);
@@ -62,8 +65,9 @@ impl Variables {
         }
         let key =
             |site: &Site| (site.pid, site.max_size, Vec::from_iter(site.frames.iter().map(|it| it.address)));
-        let first =
-            foldhash::HashMap::from_iter(self.first_sites.iter().map(|site| (key(site), site.totals)));
+        let first = foldhash::HashMap::from_iter(
+            self.first_samples.sites.iter().map(|site| (key(site), site.totals)),
+        );
         for site in samples.sites.iter_mut().filter(|_| !self.has_base) {
             site.change = Some(site.totals.since(&first.get(&key(site)).copied().unwrap_or_default()));
         }

@@ -4,6 +4,10 @@ use std::rc::Rc;
 
 use foldhash::HashMap;
 use heaptrace_profile::census::Kind;
+use heaptrace_profile::units;
+
+/// Up to here each size is a type of its own, and beyond it each doubling is.
+const EXACT_SIZES: u64 = 256;
 
 /// One part of a path. Each has its own punctuation, so a path is their plain sum.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -66,13 +70,15 @@ pub(crate) struct Labels {
     step_ids: HashMap<(Step, SegmentId), Step>,
     pub(super) types: Vec<(Rc<str>, Kind)>,
     type_ids: HashMap<Rc<str>, TypeId>,
+    untyped: HashMap<(Kind, u64), TypeId>,
 }
 
 impl Default for Labels {
     fn default() -> Self {
-        let (segment_ids, step_ids, types, type_ids) = Default::default();
+        let (segment_ids, step_ids, types, type_ids, untyped) = Default::default();
         let steps = vec![(Step::SAME, Self::ELEMENT); Step::ELEMENT.0 as usize];
-        let mut labels = Self { segments: Vec::new(), segment_ids, steps, step_ids, types, type_ids };
+        let mut labels =
+            Self { segments: Vec::new(), segment_ids, steps, step_ids, types, type_ids, untyped };
         labels.step(Segment::Element);
         labels.type_named("", Kind::Data);
         labels
@@ -117,6 +123,21 @@ impl Labels {
         *self.type_ids.entry(name.into()).or_insert_with_key(|name| {
             self.types.push((name.clone(), kind));
             TypeId(self.types.len() as u32 - 1)
+        })
+    }
+
+    /// A block of no known type goes by what it looks like, and by its size.
+    #[inline]
+    pub fn untyped(&mut self, kind: Kind, size: u64) -> TypeId {
+        let most = if size <= EXACT_SIZES { size } else { size.checked_next_power_of_two().unwrap_or(size) };
+        self.untyped.get(&(kind, most)).copied().unwrap_or_else(|| {
+            let sizes = if most <= EXACT_SIZES {
+                format!("{most} B")
+            } else {
+                format!("up to {}", units::bytes(most))
+            };
+            let found = self.type_named(&format!("{} ({sizes})", format!("{kind:?}").to_lowercase()), kind);
+            *self.untyped.entry((kind, most)).or_insert(found)
         })
     }
 

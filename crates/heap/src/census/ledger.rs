@@ -7,10 +7,7 @@ use heaptrace_profile::census::{EXAMPLES, Example, Group};
 use super::paths::{Credit, NodeId, Paths};
 use super::{Collection, Object, Step};
 use crate::bitmap::{Bitmap, Marks};
-use crate::reader::PAGE;
-
-/// From this size on a block may be a reservation. Its pages that were never used are no memory, and do not count.
-const MAY_BE_UNTOUCHED: u64 = 128 << 10;
+use crate::reader::{MAY_BE_UNTOUCHED, PAGE};
 
 pub(super) struct Ledger<'a> {
     memory: &'a dyn Memory,

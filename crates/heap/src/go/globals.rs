@@ -12,7 +12,7 @@ use super::guess::Origin;
 use super::layouts::{Slot, Target};
 use super::references::LARGEST_STRUCT;
 use super::{GoHeap, rank, word};
-use crate::census::{Breadth, Context, Hint, Object, Owner, Root, Segment, Step, Visitor};
+use crate::census::{Breadth, Context, Hint, Object, Owner, Reference, Root, Segment, Step, Visitor};
 
 /// A variable stands in the census under an address from here on, where no object can lie.
 const ADDRESSES: u64 = 1 << 61;
@@ -30,6 +30,8 @@ pub(super) struct Variable {
 enum Contents {
     Typed(Rc<[Slot]>),
     Untyped(Origin),
+    /// It stands for these objects, each with its descriptor.
+    Objects(Rc<[(u64, u64)]>),
 }
 
 /// The functions that name a variable, each with its address. The program's own come first, and those that only set it up last.
@@ -155,6 +157,21 @@ impl GoHeap<'_> {
                 Variable { range, contents: Contents::Untyped(origin) },
             ));
         }
+        for (name, range) in self.process.plugins.clone() {
+            let variable = Variable { range, contents: Contents::Untyped(Origin::ANY) };
+            roots.push(self.add_variable(
+                context,
+                &format!("<globals of {name}>"),
+                Author::Runtime,
+                variable,
+            ));
+        }
+        let finalized = Variable {
+            range: 0..0,
+            contents: Contents::Objects(self.process.finalized(&mut context.reader).into()),
+        };
+        let root = self.add_variable(context, "<objects with finalizers>", Author::Runtime, finalized);
+        roots.push(Root { rank: rank::FINALIZERS, ..root });
         roots
     }
 
@@ -192,8 +209,12 @@ impl GoHeap<'_> {
     }
 
     pub(super) fn variable_as_object(&self, address: u64, hint: Hint) -> Object {
-        let range = &self.variable(address).range;
-        let breadth = if range.end - range.start > LARGE { Breadth::Many } else { Breadth::Few };
+        let Variable { range, contents } = self.variable(address);
+        let breadth = if range.end - range.start > LARGE || matches!(contents, Contents::Objects(_)) {
+            Breadth::Many
+        } else {
+            Breadth::Few
+        };
         Object { address, start: address, hint, breadth, ..Object::default() }
     }
 
@@ -210,6 +231,12 @@ impl GoHeap<'_> {
         match contents {
             Contents::Typed(slots) => self.follow(context, range.start, &slots, visitor),
             Contents::Untyped(origin) => self.of_words(context, range, origin, step, visitor),
+            Contents::Objects(objects) => {
+                for &(address, descriptor) in objects.iter() {
+                    let hint = self.hint(context, Target::Value(descriptor));
+                    self.refer(visitor, Reference { slot: 0, address, hint, step: Step::ELEMENT });
+                }
+            }
         }
     }
 }

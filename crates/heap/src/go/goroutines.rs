@@ -13,6 +13,8 @@ use super::word;
 use crate::reader::Reader;
 
 const FRAMES_KEPT: usize = 64;
+/// Among more than this many groups, only the larger ones have their frames named.
+const MANY_GROUPS: usize = 256;
 const MOST_GROUPS: usize = 1 << 12;
 
 /// The `go` statement, where it waits, its status and its reason to wait.
@@ -135,7 +137,7 @@ impl Process {
             let frames = group
                 .frames
                 .iter()
-                .filter(|_| !group.is_running())
+                .filter(|_| !group.is_running() && group.members.len() > groups.len() / MANY_GROUPS)
                 .flat_map(|it| self.image.frames(it.address));
             let waits =
                 self.image.frames(waits_at).into_iter().min_by_key(|it| closeness(self.image.author_of(it)));

@@ -244,6 +244,7 @@ impl GoHeap<'_> {
                 let step =
                     if at.is_internal { at.step } else { context.labels.then(at.step, Segment::Element) };
                 let (stride, mut inner) = (found.size.checked_div(count)?, Vec::new());
+                self.process.descriptors.get(&mut context.reader, element).filter(|it| it.size == stride)?;
                 self.add_slots(
                     context,
                     element,
@@ -288,7 +289,7 @@ impl GoHeap<'_> {
             let Some(inner) = self.process.descriptors.get(&mut context.reader, field.descriptor) else {
                 continue;
             };
-            if inner.has_pointers {
+            if inner.has_pointers && inner.size <= owner.size - field.offset {
                 let step = step_to(context, owner, field, &inner, at);
                 let at =
                     Position { offset: at.offset + field.offset, step, depth: at.depth + 1, is_internal };

@@ -132,7 +132,10 @@ impl GoHeap<'_> {
         let goroutine = self.stacks.unwinder.read(&mut context.reader, g)?;
         let stack = &goroutine.stack;
         // A thread that C has started runs its first call on its own stack.
-        if self.process.spans.may_have(stack.start) {
+        if [stack.start, stack.end - 1]
+            .into_iter()
+            .all(|it| self.process.spans.is_stack(&mut context.reader, it))
+        {
             visitor.part(0, stack.start, stack.end - stack.start);
         }
         self.follow(context, g, &self.stacks.fields.clone(), visitor);

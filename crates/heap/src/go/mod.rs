@@ -5,6 +5,7 @@
 
 mod collector;
 mod descriptors;
+mod finalizers;
 mod globals;
 mod goroutines;
 mod guess;
@@ -55,6 +56,7 @@ mod rank {
     pub const PILES: u32 = 3;
     pub const ENDED_GOROUTINES: u32 = 4;
     pub const RUNTIME: u32 = 5;
+    pub const FINALIZERS: u32 = 6;
 }
 
 pub(crate) struct GoHeap<'a> {
@@ -70,8 +72,6 @@ pub(crate) struct GoHeap<'a> {
     stacks: Stacks,
     /// By the first word of an interface: what its second points to, and the descriptor of the interface or zero.
     dynamic: HashMap<u64, Option<(Hint, u64)>>,
-    /// By size, and by whether they have pointers.
-    untyped: HashMap<(u64, bool), TypeId>,
     /// What a report calls those collections.
     slice: TypeId,
     map: TypeId,
@@ -92,24 +92,11 @@ impl<'a> GoHeap<'a> {
         let data =
             process.image.program.functions.sections.pointers.each_ref().map(|it| process.image.loaded(it));
         let [slice, map] = ["slice", "map"].map(|name| context.labels.type_named(name, Kind::Class));
-        let (layouts, guesses, variables, dynamic, untyped) = Default::default();
+        let (layouts, guesses, variables, dynamic) = Default::default();
         let stacks = Stacks::new(
             Unwinder::new(&mut process, &mut context.reader).context("its goroutines have unknown fields")?,
         );
-        Ok(Self {
-            process,
-            native,
-            types,
-            data,
-            layouts,
-            guesses,
-            variables,
-            stacks,
-            dynamic,
-            untyped,
-            slice,
-            map,
-        })
+        Ok(Self { process, native, types, data, layouts, guesses, variables, stacks, dynamic, slice, map })
     }
 
     /// Adds the goroutines and the state of the collector.

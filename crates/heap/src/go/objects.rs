@@ -1,7 +1,6 @@
 //! Tells what a block is, from the pointer to it and from the block itself.
 
 use heaptrace_profile::census::Kind;
-use heaptrace_profile::units;
 
 use super::guess::Origin;
 use super::layouts::{Target, is_internal};
@@ -12,8 +11,6 @@ use crate::census::{Breadth, Claim, Context, Hint, Object, TypeId};
 /// A block of this size is read with the bulk of the heap, and so is a map of this length.
 pub(super) const LARGE: u64 = 8 << 10;
 const LONG: u64 = 256;
-/// Up to here each size is a type of its own, and beyond it each doubling is.
-const EXACT_SIZES: u64 = 256;
 /// A span is read anew for so many pointers in a row that do not fit it, and then for one in so many.
 const DOUBTS: u32 = 256;
 
@@ -52,7 +49,7 @@ impl GoHeap<'_> {
             _ if address > block.data && !is_sliced => Claim::Interior,
             _ => Claim::Sure,
         };
-        let type_id = if label == TypeId::default() { self.untyped_label(context, &block) } else { label };
+        let type_id = if label == TypeId::default() { untyped_label(context, &block) } else { label };
         let Block { start, size: bytes, data: address, .. } = block;
         Some(Object { address, start, bytes, type_id, hint, breadth, claim, is_collectable: true })
     }
@@ -154,8 +151,12 @@ impl GoHeap<'_> {
 
     /// A variable, or a value among the variables or on a stack. It has no bytes of its own.
     fn outside_the_heap(&mut self, context: &mut Context, address: u64, declared: Hint) -> Option<Object> {
-        let is_there = self.data.iter().any(|it| it.contains(&address))
-            || self.process.spans.is_stack(&mut context.reader, address);
+        let is_there = [address, address.saturating_add(self.layouts.get(declared).size.max(1) - 1)]
+            .into_iter()
+            .all(|address| {
+                self.data.iter().any(|it| it.contains(&address))
+                    || self.process.spans.is_stack(&mut context.reader, address)
+            });
         let hint = match self.layouts.get(declared).target {
             Target::Variable => return Some(self.variable_as_object(address, declared)),
             Target::Value(_) | Target::Declared(_) | Target::Map(_) if is_there => declared,
@@ -173,23 +174,13 @@ impl GoHeap<'_> {
     #[inline]
     pub(super) fn garbage(&mut self, context: &mut Context, block: &Block) -> Object {
         let typed = self.by_header(context, block).map(|hint| self.layouts.get(hint).label);
-        let type_id = typed.unwrap_or_else(|| self.untyped_label(context, block));
+        let type_id = typed.unwrap_or_else(|| untyped_label(context, block));
         let (Block { start, size: bytes, .. }, breadth) = (*block, Breadth::None);
         Object { address: start, start, bytes, type_id, breadth, is_collectable: true, ..Object::default() }
     }
+}
 
-    #[inline]
-    fn untyped_label(&mut self, context: &mut Context, block: &Block) -> TypeId {
-        let most = if block.size <= EXACT_SIZES { block.size } else { block.size.next_power_of_two() };
-        *self.untyped.entry((most, block.has_pointers)).or_insert_with(|| {
-            let (word, kind) =
-                if block.has_pointers { ("pointers", Kind::Pointers) } else { ("data", Kind::Data) };
-            let sizes = if most <= EXACT_SIZES {
-                format!("{most} B")
-            } else {
-                format!("up to {}", units::bytes(most))
-            };
-            context.labels.type_named(&format!("{word} ({sizes})"), kind)
-        })
-    }
+#[inline]
+fn untyped_label(context: &mut Context, block: &Block) -> TypeId {
+    context.labels.untyped(if block.has_pointers { Kind::Pointers } else { Kind::Data }, block.size)
 }

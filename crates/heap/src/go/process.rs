@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use heaptrace_binary::runtime::go::Program;
+use heaptrace_binary::runtime::go::{Program, is_go};
 use heaptrace_os::elf::Module;
 
 use super::descriptors::{Descriptors, Type};
@@ -21,6 +21,8 @@ use crate::reader::Reader;
 
 pub(crate) struct Process {
     pub(super) image: Image,
+    /// The variables of each, with its file's name.
+    pub(super) plugins: Vec<(String, Range<u64>)>,
     pub(super) descriptors: Descriptors,
     pub(super) spans: Spans,
     /// `runtime.g`, `runtime.hchan` and `runtime.special`.
@@ -70,14 +72,20 @@ impl Process {
     pub fn find(names: &Names, files: &mut Files, reader: &mut Reader) -> Option<Result<Self>> {
         let mut programs = names.modules.iter().filter(|it| !heaptrace_os::elf::is_library(it.path()));
         let (program, bias) = programs.find_map(|it| Some((files.go_program(names.open(it)?)?, it.bias)))?;
+        let libraries = names.modules.iter().filter(|it| heaptrace_os::elf::is_library(it.path()));
+        let plugins =
+            libraries.filter(|it| names.open(it).is_some_and(|module| is_go(&module))).flat_map(|it| {
+                let name = it.path().file_name().unwrap_or_default().to_string_lossy();
+                it.parts(object::elf::PF_W).map(move |data| (name.to_string(), data))
+            });
         Some(program.and_then(|program| {
-            Self::read(Image { program, bias }, reader).context(
+            Self::read(Image { program, bias }, plugins.collect(), reader).context(
                 "the variables of Go's runtime cannot be found: they are damaged or in swap, or it is only starting",
             )
         }))
     }
 
-    fn read(image: Image, reader: &mut Reader) -> Option<Self> {
+    fn read(image: Image, plugins: Vec<(String, Range<u64>)>, reader: &mut Reader) -> Option<Self> {
         let program = &image.program;
         let mut descriptors =
             Descriptors::new(image.loaded(&program.functions.sections.types), program.minor);
@@ -109,6 +117,7 @@ impl Process {
         let has_swiss_maps = program.minor >= 24 && program.function("runtime.hashGrow").is_none();
         Some(Self {
             image,
+            plugins,
             descriptors,
             spans,
             goroutine,
@@ -119,6 +128,29 @@ impl Process {
             deferred,
             has_swiss_maps,
         })
+    }
+
+    /// A span has a list of special records on its objects. For each: where the part starts that depends on its kind,
+    /// and the address of the object.
+    pub(super) fn specials(&mut self, reader: &mut Reader) -> Vec<(u64, u64)> {
+        const MOST_IN_A_SPAN: usize = 1 << 13;
+        let (special, mut found) = (self.special.clone(), Vec::new());
+        let Some((field, of_field)) =
+            special.field("offset").zip(self.descriptors.behind(reader, &special, "offset"))
+        else {
+            return found;
+        };
+        for (start, mut record) in self.spans.specials(reader) {
+            for _ in 0..MOST_IN_A_SPAN {
+                let offset = (1..1 << 48)
+                    .contains(&record)
+                    .then(|| reader.number(record + field.offset, of_field.size as usize));
+                let Some(offset) = offset.flatten() else { break };
+                found.push((record + special.size, start.wrapping_add(offset)));
+                record = word(reader, record).unwrap_or(0);
+            }
+        }
+        found
     }
 
     pub fn module(&self) -> &Module {

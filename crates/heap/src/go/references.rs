@@ -9,10 +9,8 @@ use super::objects::LARGE;
 use super::{GoHeap, word};
 use crate::census::{Collection, Context, Hint, Object, Reference, Segment, Step, Visitor};
 use crate::native::UNKNOWN;
-use crate::reader::PAGE;
+use crate::reader::{MAY_BE_UNTOUCHED, PAGE};
 
-/// A range of this size is asked which of its pages were ever used.
-const MAY_BE_UNTOUCHED: u64 = 128 << 10;
 /// A larger block with no known type is taken for an array.
 pub(super) const LARGEST_STRUCT: u64 = 512;
 const MOST_DYNAMIC: usize = 1 << 16;

@@ -11,7 +11,6 @@ use super::word;
 use crate::reader::Reader;
 
 const MOST_BUCKETS: usize = 1 << 20;
-const MOST_SPECIALS: usize = 1 << 13;
 const DEEPEST: u64 = 1024;
 /// The offsets in a bucket. Its stack follows, and then its counts.
 const NEXT: u64 = 8;
@@ -114,36 +113,15 @@ impl Process {
             scale(&mut site, rate, allocated, allocated.saturating_sub(freed));
             sites.push(site);
         }
-        self.add_blocks(reader, &mut sites, &indexes);
-        Some(sites)
-    }
-
-    /// A span has a list of special records on its blocks. That of a sampled one ends with its bucket.
-    fn add_blocks(
-        &mut self,
-        reader: &mut Reader,
-        sites: &mut [Site],
-        indexes: &HashMap<u64, usize>,
-    ) -> Option<()> {
-        let special = self.special.clone();
-        let (offset, size) =
-            (special.field("offset")?.offset, self.descriptors.behind(reader, &special, "offset")?.size);
-        for (start, first) in self.spans.specials(reader) {
-            let records = std::iter::successors(Some(first), |it| {
-                word(reader, *it).filter(|it| (1..1 << 48).contains(it))
-            });
-            for record in Vec::from_iter(records.take(MOST_SPECIALS)) {
-                let mut sampled = || {
-                    let index = indexes.get(&word(reader, record.checked_add(special.size)?)?)?;
-                    let address = start.checked_add(reader.number(record + offset, size as usize)?)?;
-                    self.spans
-                        .find(reader, address)
-                        .map(|block| sites[*index].samples.push(block.start..block.end()))
-                };
-                sampled();
+        // The special record of a sampled block ends with its bucket.
+        for (after, address) in self.specials(reader) {
+            let index = word(reader, after).and_then(|bucket| indexes.get(&bucket));
+            if let Some((index, block)) = index.and_then(|it| Some((*it, self.spans.find(reader, address)?)))
+            {
+                sites[index].samples.push(block.start..block.end());
             }
         }
-        Some(())
+        Some(sites)
     }
 }
 

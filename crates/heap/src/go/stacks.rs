@@ -134,7 +134,7 @@ impl Unwinder {
             let ([status], [wait_reason]) =
                 (reader.array(g + fields.status)?, reader.array(g + fields.wait_reason)?);
             let is_sane =
-                stack.start < stack.end && stack.end < 1 << 48 && stack.end - stack.start <= 1 << 32;
+                stack.start < stack.end && stack.end < 1 << 48 && stack.end - stack.start <= 1 << 31;
             (!status::UNUSED.contains(&status) && is_sane).then_some(())?;
             goroutine = Goroutine {
                 stack,

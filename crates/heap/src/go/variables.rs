@@ -9,6 +9,9 @@ use super::layouts::{COLLECTIONS, DEEPEST, Position, Slot, SlotKind, Target, is_
 use super::{GoHeap, descriptors};
 use crate::census::{Context, Segment, Step};
 
+/// The linker allows no larger variable.
+const LARGEST: u64 = 2 << 30;
+
 impl GoHeap<'_> {
     /// `None` unless debug information has a variable that starts at this address of the file.
     pub(super) fn slots_of_global(&mut self, context: &mut Context, address: u64) -> Option<Vec<Slot>> {
@@ -141,7 +144,7 @@ impl GoHeap<'_> {
                     &mut of_one,
                 );
                 let stride = declared.size / count;
-                if of_one.is_empty() || stride < 8 {
+                if of_one.is_empty() || stride < 8 || declared.size > LARGEST {
                     return;
                 }
                 SlotKind::Array { stride, count, slots: of_one.into() }

@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use foldhash::HashMap;
 use heaptrace_profile::census::Kind;
-use heaptrace_profile::units;
 
 use super::containers::{self, Storage};
 use super::fields::Target;
@@ -14,8 +13,6 @@ use crate::census::{Breadth, Claim, Context, Hint, Object, TypeId};
 use crate::names::Vtable;
 use crate::text::starts_with_text;
 
-/// Up to here each size is a type of its own, and beyond it each doubling is.
-const EXACT_SIZES: u64 = 256;
 /// What a block looks like is told from so many bytes.
 const HEAD: usize = 128;
 /// No allocator adds this much to a small request.
@@ -28,7 +25,6 @@ pub(super) struct Known {
     classes: HashMap<u64, Option<(TypeId, Option<LayoutId>)>>,
     /// By the address of a task's functions.
     tasks: HashMap<u64, Option<LayoutId>>,
-    untyped: HashMap<(Kind, u64), TypeId>,
     named: HashMap<Target, TypeId>,
 }
 
@@ -180,14 +176,6 @@ impl Native<'_> {
             None if head.iter().all(|byte| *byte == 0) => Kind::Zeros,
             None => Kind::Data,
         };
-        let most = if size <= EXACT_SIZES { size } else { size.checked_next_power_of_two().unwrap_or(size) };
-        *self.known.untyped.entry((kind, most)).or_insert_with(|| {
-            let sizes = if most <= EXACT_SIZES {
-                format!("{most} B")
-            } else {
-                format!("up to {}", units::bytes(most))
-            };
-            context.labels.type_named(&format!("{} ({sizes})", format!("{kind:?}").to_lowercase()), kind)
-        })
+        context.labels.untyped(kind, size)
     }
 }

@@ -5,12 +5,10 @@ use std::ops::Range;
 use heaptrace_os::memory::Memory;
 
 use crate::census::Context;
-use crate::reader::PAGE;
+use crate::reader::{MAY_BE_UNTOUCHED, PAGE};
 
 /// A running process maps new memory beside the old. This much is allowed for, or twice what it has.
 const LEAST_MARGIN: u64 = 1 << 30;
-/// A range of this size is asked which of its pages were ever used.
-const MAY_BE_UNTOUCHED: u64 = 128 << 10;
 
 pub(crate) struct Zones {
     /// In order.

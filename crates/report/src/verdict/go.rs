@@ -40,8 +40,17 @@ impl<'a> Evidence<'a> {
         let size = holdings
             .explain_size()
             .filter(|it| is_large && (diagnosis.course == Course::Steady || *it != Explanation::LiveData));
-        let (explanation, by_growth) = (growth.or(size)?, growth.is_some());
-        let sentences = go::explanation(holdings, explanation, by_growth)?;
+        // The process has ended, so there is only the first reading.
+        let is_only_reading = base.is_none() && diagnosis.course == Course::Grows;
+        let first = holdings.explain_size().filter(|_| is_only_reading);
+        let first =
+            first.map(|it| if matches!(it, Explanation::NotLive(_)) { Explanation::LiveData } else { it });
+        let (explanation, by_growth) = (growth.or(size).or(first)?, growth.is_some());
+        let mut sentences = go::explanation(holdings, explanation, by_growth)?;
+        if is_only_reading {
+            sentences.insert_str(0, "Its heap was read only at the start of the watch, when ");
+            sentences = sentences.replacen(" is held by", " was held by", 1);
+        }
         let (kind, found, line) = match explanation {
             Explanation::Goroutines(_) => (Some(Kind::Goroutines), Vec::new(), None),
             Explanation::NotLive(kind) => (Some(kind), Vec::new(), None),

@@ -175,3 +175,10 @@ fn host_only_an_unknown_version_is_refused() -> Result<()> {
     assert!(report.contains("built by go1.99") && !report.contains("held by"), "{report}");
     Ok(())
 }
+
+#[test]
+fn host_only_what_waits_behind_a_blocked_finalizer_is_no_garbage() -> Result<()> {
+    let (process, truth) = start_in(&plain(), "blocked")?;
+    assert_holders(&census(&process, &[])?, "", &truth);
+    Ok(())
+}
