@@ -1,7 +1,7 @@
 // Keeps memory in every way that Go has, and prints the bytes of each variable as runtime.ReadMemStats counts them.
 // Then it answers each line of input with the runtime's figures.
 //
-// Usage: holders kept | busy | growing | garbage | freed | blocked | piling | goroutines COUNT | map COUNT | list COUNT
+// Usage: holders kept | busy | growing | seeping | garbage | freed | blocked | piling | goroutines COUNT | map COUNT | list COUNT
 package main
 
 import (
@@ -16,6 +16,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"unsafe"
 )
 
 type Session struct {
@@ -60,6 +61,7 @@ var (
 	jobs     *Job
 	settings atomic.Pointer[Settings]
 	scratch  []byte
+	hint     func() uintptr
 	truth    = map[string]uint64{}
 )
 
@@ -160,6 +162,13 @@ func filled(size int) []byte {
 //go:noinline
 func counter(bytes []byte) func() int { return func() int { return len(bytes) } }
 
+// A number holds nothing, though it is an address.
+//
+//go:noinline
+func remember(address uintptr, offset *int) func() uintptr {
+	return func() uintptr { return address + uintptr(*offset) }
+}
+
 //go:noinline
 func remind(note []byte) { time.AfterFunc(time.Hour, func() { scratch = note }) }
 
@@ -169,6 +178,7 @@ func consume(ready chan bool) {
 	for len(backlog) < 12_000 {
 		backlog = append(backlog, new(Job))
 	}
+	hint = remember(uintptr(unsafe.Pointer(&backlog[0])), new(int))
 	ready <- true
 	for <-ready {
 		backlog = append(backlog, backlog[0])
@@ -226,6 +236,12 @@ func main() {
 			repeat(10, func(index int) { login(10*tick + index) })
 			render(tick)
 		})
+	case "seeping":
+		header = filled(20 << 20)
+		go everyMillisecond(func(tick int) {
+			login(tick)
+			render(tick)
+		})
 	case "garbage":
 		header = filled(20 << 20)
 		go everyMillisecond(render)
@@ -261,5 +277,5 @@ func main() {
 		})
 	}
 	// This keeps the linker from dropping the variables.
-	runtime.KeepAlive([]any{header, hook, request, scratch})
+	runtime.KeepAlive([]any{header, hook, hint, request, scratch})
 }

@@ -16,6 +16,8 @@ pub struct Collector {
     pub garbage_bytes: u64,
     /// Resident, and in no object. Zero for a core.
     pub free_bytes: u64,
+    /// At least so much of the objects was never written to, and so is not resident.
+    pub untouched_bytes: u64,
     /// What the last collection found live, without stacks.
     pub marked_bytes: u64,
     /// The size by which the next collection is to end. `None` if none is planned.
@@ -69,10 +71,20 @@ impl Holdings {
     /// The heap has `grown` by so much. Less growth than `least` is noise. `None` if nothing grew.
     pub fn explain_growth(&self, grown: u64, least: u64) -> Option<Explanation<'_>> {
         let collector = self.collector.as_ref()?;
-        let live = self.leader(true).filter(|(_, it)| it.figure(true) >= least.max(grown / 10));
+        // However much garbage there is beside it, it is what will not go away. But it may only have changed its holder.
+        let is_real =
+            |figure: u64| figure >= least.max(grown / 200) && self.live_growth() >= (figure / 2) as i64;
+        let live = self.leader(true).filter(|(_, it)| is_real(it.figure(true)));
         let not_live =
             (grown >= least && self.knows_garbage()).then(|| Explanation::NotLive(collector.kind()));
-        self.pile(true, grown / 10).or(live.map(|_| Explanation::LiveData)).or(not_live)
+        self.pile(true, grown / 200).or(live.map(|_| Explanation::LiveData)).or(not_live)
+    }
+
+    /// Of all the objects but the garbage, since the base.
+    pub fn live_growth(&self) -> i64 {
+        let before = self.reading.base.as_ref().map_or(0, |it| it.heap_bytes);
+        let all = self.reading.heap_bytes.checked_signed_diff(before).unwrap_or(0);
+        all.saturating_sub(self.garbage.growth_bytes.unwrap_or(0))
     }
 
     /// What could not be read may lead to anything that looks like garbage.
@@ -100,7 +112,7 @@ impl Holdings {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::holders::{Amount, Holder};
+    use crate::holders::{Amount, Coverage, Holder};
 
     /// In MiB: the one holder with its growth, the garbage, the free memory and the goal.
     fn heap([live, grown, garbage, free, goal]: [u64; 5]) -> Holdings {
@@ -122,6 +134,7 @@ mod tests {
                 goal_bytes,
                 ..Collector::default()
             }),
+            reading: Coverage { heap_bytes: (grown + garbage) << 20, ..Coverage::default() },
             ..Holdings::default()
         }
     }
@@ -140,9 +153,13 @@ mod tests {
             heap([50, 20, 150, 0, 250]).explain_growth(100 << 20, 1 << 20),
             Some(Explanation::LiveData)
         );
+        assert_eq!(
+            heap([50, 2, 150, 0, 250]).explain_growth(150 << 20, 1 << 20),
+            Some(Explanation::LiveData)
+        );
         assert_eq!(heap([50, 20, 150, 0, 250]).explain_growth(0, 1 << 20), Some(Explanation::LiveData));
         assert_eq!(
-            heap([50, 1, 150, 0, 250]).explain_growth(100 << 20, 1 << 20),
+            heap([50, 0, 150, 0, 250]).explain_growth(100 << 20, 1 << 20),
             Some(Explanation::NotLive(Kind::Garbage))
         );
         assert_eq!(heap([50, 0, 150, 0, 250]).explain_growth(0, 1 << 20), None);

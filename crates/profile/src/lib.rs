@@ -47,7 +47,7 @@ pub use notes::{Fault, Gap, GapKind, Note, SavedNote, Severity};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Highlight, Highlights, Omitted, Reason, Selection, View, WholeCaller};
 use serde::{Deserialize, Serialize};
-pub use stacks::languages::Language;
+pub use stacks::languages::{Language, is_go_library};
 pub use stacks::{frame, python};
 pub use suppress::{Called, PeakBounds, Suppressed, Suppressions};
 

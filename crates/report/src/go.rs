@@ -30,6 +30,9 @@ pub(crate) fn pile(group: &Goroutines, by_growth: bool) -> String {
             bytes(size.unsigned_abs()),
             count(more.unsigned_abs())
         ),
+        None if group.growth_count == Some(0) => {
+            format!("{} is held by {all}{places}. Their number has not changed.", bytes(group.bytes))
+        }
         None => format!("{} is held by {all}{places}.", bytes(group.bytes)),
     }
 }
@@ -90,7 +93,10 @@ pub(crate) fn heap(collector: &Collector) -> Vec<String> {
         .into_iter()
         .filter(|(size, _)| *size > 0)
         .map(|(size, what)| format!("{:>12}  {what}", bytes(size)));
-    parts.chain([format!("  {}", allowance(collector))]).collect()
+    let untouched = (collector.untouched_bytes > collector.live_bytes / 5).then(|| {
+        format!("  {} of that was never written to, and is not resident.", bytes(collector.untouched_bytes))
+    });
+    parts.chain(untouched).chain([format!("  {}", allowance(collector))]).collect()
 }
 
 /// The answer, where a Go heap gives it.
@@ -103,6 +109,7 @@ pub(crate) fn explanation(holdings: &Holdings, explanation: Explanation, by_grow
     let fell = (marked_bytes / 2 > *live_bytes + (4 << 20))
         .then(|| format!(" (the last collection still found {})", bytes(*marked_bytes)));
     let only = format!("only {live} of Go's heap is live{}", fell.unwrap_or_default());
+    let change = signed(Metric::LiveBytes, holdings.live_growth());
     Some(match explanation {
         Explanation::Goroutines(group) => pile(group, by_growth) + &danger,
         Explanation::LiveData => finding(holdings, by_growth)? + &danger,
@@ -113,7 +120,7 @@ pub(crate) fn explanation(holdings: &Holdings, explanation: Explanation, by_grow
             )
         }
         Explanation::NotLive(_) if by_growth => format!(
-            "The growth is garbage, not a leak: the live data has hardly grown, and {only}. {garbage} waits for the collector, and {free} is free. {}",
+            "The growth is garbage, not a leak: {only} ({change}). {garbage} waits for the collector, and {free} is free. {}",
             allowance(collector)
         ),
         Explanation::NotLive(_) => format!(
@@ -132,8 +139,13 @@ pub(crate) fn steps(collector: &Collector, explanation: Explanation) -> Vec<Stri
         )
     });
     let own = match explanation {
+        Explanation::Goroutines(group)
+            if group.frames.iter().any(|it| it.label().starts_with("net/http.(*persistConn).")) =>
+        {
+            "Each serves a connection of an HTTP client. Close the Body of every response, and share one Transport."
+        }
         Explanation::Goroutines(_) => {
-            "See that each can end: close or drain its channel, or give it a context that is cancelled, or a timeout."
+            "Unless they are a pool that is meant to wait, see that each can end: close or drain its channel, or give it a context that is cancelled, or a timeout."
         }
         Explanation::LiveData => {
             return limit.filter(|_| collector.limit_in_the_way().is_some()).into_iter().collect();

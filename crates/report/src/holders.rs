@@ -136,8 +136,8 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
         let skipped = base.skipped.iter().map(|it| it.anonymous_bytes);
         let unseen = skipped.chain([base.swapped_bytes, base.unread_bytes]).fold(0, u64::saturating_add);
         missing.extend(matters(unseen).then(|| format!("{} was not read the first time", bytes(unseen))));
-        let garbage = holdings.garbage.growth_bytes.filter(|_| leader != Leader::Garbage).unwrap_or(0);
-        let net = holdings.reading.heap_bytes.saturating_sub_signed(garbage).saturating_sub(base.heap_bytes);
+        let all = holdings.reading.heap_bytes.saturating_sub(base.heap_bytes);
+        let net = if holdings.collector.is_some() { holdings.live_growth().max(0) as u64 } else { all };
         let now = holdings.reading.processes;
         sentences.extend((net < figure / 2 && base.processes == now).then(|| {
             format!(

@@ -16,7 +16,9 @@ pub struct Variables {
     pub go: GoHeaps,
     /// The first reading, or the base.
     before: Holdings,
+    /// Of Go. The second is in case the processes end.
     first_samples: GoSites,
+    latest_samples: Option<GoSites>,
     pub has_base: bool,
 }
 
@@ -31,6 +33,7 @@ impl Variables {
             go,
             before: base.unwrap_or_default(),
             first_samples: GoSites::default(),
+            latest_samples: None,
             has_base,
         };
         variables.go.add(&all);
@@ -52,10 +55,11 @@ impl Variables {
     pub fn finish(&mut self, pids: &[u32], blocks: &mut [Site], progress: &Progress) -> (GoSites, Holdings) {
         let is_hopeless = self.reading.ran_out_of_time && self.before.reading.processes == 0;
         if (is_hopeless || pids.is_empty()) && !self.has_base {
-            return (std::mem::take(&mut self.first_samples), self.before.clone());
+            let samples = self.latest_samples.take().unwrap_or_default();
+            return (self.with_changes(samples), self.before.clone());
         }
         self.go.add(pids);
-        let (mut samples, mut now) = self.read(pids, blocks, progress);
+        let (samples, mut now) = self.read(pids, blocks, progress);
         // All of a process that only one reading has would pass for growth, or hide some.
         let left_out = |it: &Holdings| {
             Vec::from_iter(it.reading.skipped.iter().map(|it| it.pid).filter(|pid| pids.contains(pid)))
@@ -63,6 +67,16 @@ impl Variables {
         if self.has_base || left_out(&self.before).iter().all(|pid| left_out(&now).contains(pid)) {
             now.compare(&self.before);
         }
+        (self.with_changes(samples), now)
+    }
+
+    /// It takes no census, and so only a moment.
+    pub fn read_samples(&mut self) {
+        let (samples, _) = self.go.read(Figures::Published, &mut [], |_| Vec::new());
+        self.latest_samples = Some(samples).filter(|it| !it.sites.is_empty()).or(self.latest_samples.take());
+    }
+
+    fn with_changes(&self, mut samples: GoSites) -> GoSites {
         let key =
             |site: &Site| (site.pid, site.max_size, Vec::from_iter(site.frames.iter().map(|it| it.address)));
         let first = foldhash::HashMap::from_iter(
@@ -71,7 +85,7 @@ impl Variables {
         for site in samples.sites.iter_mut().filter(|_| !self.has_base) {
             site.change = Some(site.totals.since(&first.get(&key(site)).copied().unwrap_or_default()));
         }
-        (samples, now)
+        samples
     }
 }
 

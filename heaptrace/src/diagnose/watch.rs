@@ -94,6 +94,7 @@ impl Watch {
     fn read(&mut self) {
         let begun = Instant::now();
         let readings = Reader::start(self.family.running(), arenas::FULL, READING_LIMIT).finish();
+        self.variables.read_samples();
         self.family.sample();
         self.latest.extend(readings.into_iter().filter(|(pid, _)| self.family.runs(*pid)));
         self.next_reading = Instant::now() + begun.elapsed() * REST_FACTOR;

@@ -302,7 +302,8 @@ fn explain(memory: &dyn Memory, refusal: Option<anyhow::Error>) -> anyhow::Error
     const LEFT_OUT: &str = "the core leaves out the data in which malloc's arenas would be; write it again \
                             with bit 0 of /proc/PID/coredump_filter set";
     const NO_LIBC: &str = "found no glibc malloc: the process has no libc.so.6, and no arena of a known layout in \
-                           its own data; it may be linked statically with musl or another allocator, or be written in Go";
+                           its own data; it may be linked statically with musl or another allocator, or be \
+                           written in Go, whose heap `heaptrace why` reads";
     let is_truncated = memory.cut(0..u64::MAX) > 0;
     let data = places(memory);
     let libc = data.iter().find(|mapping| is_libc(mapping));

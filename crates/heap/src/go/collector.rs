@@ -1,6 +1,7 @@
 //! The settings and the figures of Go's collector, as the process has them now.
 
 use heaptrace_os::cgroup::Groups;
+use heaptrace_os::process::Status;
 use heaptrace_profile::collector::Collector;
 use heaptrace_profile::holders::Holdings;
 
@@ -32,11 +33,15 @@ impl Process {
             (holdings.garbage.bytes, all_bytes.saturating_sub(holdings.garbage.bytes));
         let pid = memory.pid().filter(|_| reader.is_live);
         let touched = self.spans.arenas().filter(|_| pid.is_some()).flat_map(|arena| memory.touched(arena));
-        let resident: u64 = touched.map(|run| run.end - run.start).sum();
+        // A page that was only read is present, and no memory.
+        let anonymous =
+            pid.and_then(|pid| Status::read(pid).ok()).map_or(0, |it| it.sizes.anonymous + it.sizes.swapped);
+        let resident = touched.map(|run| run.end - run.start).sum::<u64>().min(anonymous);
         Some(Collector {
             live_bytes,
             garbage_bytes,
             free_bytes: resident.saturating_sub(live_bytes + garbage_bytes),
+            untouched_bytes: pid.map_or(0, |_| (live_bytes + garbage_bytes).saturating_sub(resident)),
             marked_bytes: marked,
             goal_bytes: (percent >= 0).then_some(goal).into_iter().chain(limit).min(),
             gogc: percent.try_into().ok(),

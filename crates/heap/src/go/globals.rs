@@ -9,7 +9,7 @@ use heaptrace_binary::symbols::elf::Kind;
 use heaptrace_profile::holders::Runtime;
 
 use super::guess::Origin;
-use super::layouts::{Slot, Target};
+use super::layouts::{Position, Slot, Target};
 use super::references::LARGEST_STRUCT;
 use super::{GoHeap, rank, word};
 use crate::census::{Breadth, Context, Hint, Object, Owner, Reference, Root, Segment, Step, Visitor};
@@ -157,6 +157,18 @@ impl GoHeap<'_> {
                 Variable { range, contents: Contents::Untyped(origin) },
             ));
         }
+        let (processor, mut timers) = (self.process.processor.clone(), Vec::new());
+        if let Some(field) = processor.field("timers") {
+            let at = Position { offset: field.offset, is_internal: true, ..Position::new(Step::SAME) };
+            self.add_slots(context, field.descriptor, at, &mut timers);
+        }
+        for start in self.process.processors.clone() {
+            let variable = Variable { range: start..start, contents: Contents::Typed(timers[..].into()) };
+            roots.push(Root {
+                rank: rank::TIMERS,
+                ..self.add_variable(context, "<pending timers>", Author::Runtime, variable)
+            });
+        }
         for (name, range) in self.process.plugins.clone() {
             let variable = Variable { range, contents: Contents::Untyped(Origin::ANY) };
             roots.push(self.add_variable(
@@ -190,7 +202,7 @@ impl GoHeap<'_> {
         };
         // It keeps the goroutines that have ended, which the runtime never frees. Other variables point to its array too.
         let is_list = variable.range.contains(&self.process.all_goroutines);
-        let (name, rank) = if is_list { ("runtime.allgs", rank::ENDED_GOROUTINES) } else { (name, rank) };
+        let (name, rank) = if is_list { ("runtime.allgs", rank::TIMERS) } else { (name, rank) };
         let (address, step) =
             (ADDRESSES + 16 * self.variables.len() as u64, context.labels.step(Segment::Field(name.into())));
         self.variables.push(variable);

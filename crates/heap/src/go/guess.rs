@@ -8,7 +8,8 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 
 use super::descriptors::{Descriptors, MAP, STRUCT, Shape};
-use super::layouts::{Slot, SlotKind, Target};
+use super::layouts::{Slot, SlotKind, Target, is_internal};
+use super::objects::Doubts;
 use super::references::LARGEST_STRUCT;
 use super::spans::Block;
 use super::{GoHeap, maps, word};
@@ -52,8 +53,7 @@ pub(super) struct Guesses {
     remembered: HashMap<(Origin, u64, u64), Option<Hint>>,
     /// The step to what a closure has captured, by its function.
     pub closures: HashMap<u64, (Step, Origin)>,
-    /// How many pointers in a row did not fit a span that had not changed.
-    pub doubts: u32,
+    pub doubts: Doubts,
     effort: u32,
 }
 
@@ -94,7 +94,8 @@ impl GoHeap<'_> {
         let (image, first) = (&self.process.image, word(&mut context.reader, block.data)?);
         let code = first.wrapping_sub(image.bias);
         if image.program.functions.code().contains(&code)
-            && image.program.functions.at(code).is_some_and(|(_, function)| function.start == code)
+            && (self.layouts.has(Target::Closure(first))
+                || image.program.functions.at(code).is_some_and(|(_, function)| function.start == code))
         {
             return Some(self.hint(context, Target::Closure(first)));
         }
@@ -209,6 +210,14 @@ impl GoHeap<'_> {
     fn best(&mut self, context: &mut Context, mut scores: Vec<(u32, u64)>, origin: Origin) -> Option<u64> {
         let (most, _) = scores.iter().copied().max()?;
         scores.retain(|(score, _)| *score == most);
+        // Which of the instances of a collection it is makes no difference to a path.
+        let generic = |(_, descriptor): &(u32, u64)| {
+            let found = self.process.descriptors.get(&mut context.reader, *descriptor)?;
+            Some(found.name.split_once('[').filter(|_| is_internal(&found.name))?.0.to_owned())
+        };
+        if let [Some(_)] = Vec::from_iter(HashSet::from_iter(scores.iter().map(generic)))[..] {
+            scores.truncate(1);
+        }
         let (near, functions) =
             (self.types_near(origin), self.guesses.code.get((origin.code as usize).wrapping_sub(1)));
         let names = Vec::from_iter(

@@ -94,6 +94,10 @@ impl Layouts {
         &self.all[(hint - FIRST_HINT) as usize]
     }
 
+    pub fn has(&self, target: Target) -> bool {
+        self.hints.contains_key(&target)
+    }
+
     pub fn len(&self) -> usize {
         self.all.len()
     }
@@ -154,12 +158,19 @@ impl GoHeap<'_> {
                 let Some(found) = described(address) else {
                     return self.hint(context, Target::Unknown(Origin::ANY));
                 };
+                // The runtime's own words would say little.
+                let element = if ["*runtime.timer", "runtime.timerWhen"].contains(&&*found.name) {
+                    "timers"
+                } else {
+                    &found.name
+                };
+                let element = element.replace("uint8", "byte");
                 let name = match target {
                     _ if is_bucket(&found) => "map buckets".into(),
                     Target::Value(_) => found.name.clone(),
                     _ => format!("[]{}", found.name.replace("uint8", "byte")),
                 };
-                (Some(found.clone()), name, Some(found.name.replace("uint8", "byte")))
+                (Some(found.clone()), name, Some(element))
             }
             Target::Map(address) => match described(address) {
                 Some(map) if let Shape::Map { key, value, .. } = map.shape => {
@@ -303,7 +314,7 @@ impl GoHeap<'_> {
 fn step_to(context: &mut Context, owner: &Type, field: &Field, inner: &Type, at: Position) -> Step {
     let is_entry = |names: [&str; 2]| owner.fields().iter().map(|it| &*it.name).eq(names);
     match (owner.name.split('[').next().unwrap_or_default(), &*field.name) {
-        ("runtime.p", "timers") => context.labels.step(Segment::Frame("<pending timers>".into())),
+        ("runtime._defer", "link") => context.labels.attribute(at.step, "link"),
         ("list.Element", "Value") | ("sync.entry", "key" | "value") => {
             context.labels.then(at.step, Segment::Element)
         }

@@ -85,9 +85,15 @@ impl GoHeap<'_> {
                 frame.as_ref().and_then(|it| Some(format!("{}:{}", file_name(it.file.as_ref()?), it.line?)))
             };
             let from = place(&described.started_at).map(|it| format!("started at {it}"));
-            let from = from.unwrap_or_else(|| format!("of {}", self.function_name(group.function)));
+            let from = from.map_or_else(
+                || match self.function_name(group.function) {
+                    "runtime.main" => "the main goroutine".into(),
+                    other => format!("goroutines of {other}"),
+                },
+                |it| format!("goroutines {it}"),
+            );
             let waits = place(&described.waits_at).map(|it| format!(" at {it}")).unwrap_or_default();
-            let mut name = format!("<goroutines {from}, {}{waits}>", described.state);
+            let mut name = format!("<{from}, {}{waits}>", described.state);
             while !names.insert(name.clone()) {
                 name.push('\'');
             }
@@ -117,7 +123,12 @@ impl GoHeap<'_> {
             .filter(|it| Some(it.offset) != thread)
             .cloned()
             .collect::<Vec<_>>();
-        self.stacks.fields = fields.into_iter().map(|slot| Slot { step: Step::CUT, ..slot }).collect();
+        let (deferred, named) = (
+            self.process.deferred.map(|[first, ..]| first),
+            context.labels.attribute(Step::SAME, "<deferred calls>"),
+        );
+        let step = |slot: &Slot| if Some(slot.offset) == deferred { named } else { Step::CUT };
+        self.stacks.fields = fields.into_iter().map(|slot| Slot { step: step(&slot), ..slot }).collect();
         let block = roots.first().and_then(|root| self.process.spans.find(&mut context.reader, root.address));
         self.stacks.size = block.map_or(0, |it| it.size);
         roots

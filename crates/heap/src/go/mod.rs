@@ -54,7 +54,8 @@ mod rank {
     pub const STANDARD_LIBRARY: u32 = 2;
     /// They get only what nothing else keeps, which is what they cost.
     pub const PILES: u32 = 3;
-    pub const ENDED_GOROUTINES: u32 = 4;
+    /// With the goroutines that have ended.
+    pub const TIMERS: u32 = 4;
     pub const RUNTIME: u32 = 5;
     pub const FINALIZERS: u32 = 6;
 }

@@ -11,8 +11,24 @@ use crate::census::{Breadth, Claim, Context, Hint, Object, TypeId};
 /// A block of this size is read with the bulk of the heap, and so is a map of this length.
 pub(super) const LARGE: u64 = 8 << 10;
 const LONG: u64 = 256;
-/// A span is read anew for so many pointers in a row that do not fit it, and then for one in so many.
-const DOUBTS: u32 = 256;
+
+/// How many times in a row something was read anew, and had not changed.
+#[derive(Default)]
+pub(super) struct Doubts(u32);
+
+impl Doubts {
+    /// After many in vain, only a few are.
+    pub fn is_worth_a_look(&mut self) -> bool {
+        const MANY: u32 = 256;
+        self.0 = self.0.wrapping_add(1);
+        self.0 < MANY || self.0.is_multiple_of(MANY)
+    }
+
+    pub fn settle(&mut self, has_changed: bool) -> bool {
+        self.0 *= u32::from(!has_changed);
+        has_changed
+    }
+}
 
 impl GoHeap<'_> {
     #[inline]
@@ -43,8 +59,14 @@ impl GoHeap<'_> {
             Target::Goroutine => Claim::Sure,
             _ if self.stacks.is_root(&block) => Claim::None,
             // A timer points to the list of them all, which is a part of the scheduler.
-            Target::Value(descriptor) if descriptor == self.process.processor && address > block.data => {
-                Claim::None
+            _ if block.size >= self.process.processor.size
+                && self.process.processors.contains(&block.data) =>
+            {
+                if address == block.data {
+                    Claim::Doubtful
+                } else {
+                    Claim::None
+                }
             }
             _ if address > block.data && !is_sliced => Claim::Interior,
             _ => Claim::Sure,
@@ -106,14 +128,13 @@ impl GoHeap<'_> {
         spans.may_have(address).then_some(())?;
         let is_surprise = !matches!(target, Target::Unknown(_) | Target::Closure(_));
         let mut block = spans.find(&mut context.reader, address);
-        if (is_surprise || block.is_none()) && !spans.is_stack(&mut context.reader, address) {
-            self.guesses.doubts += 1;
-            if (self.guesses.doubts < DOUBTS || self.guesses.doubts.is_multiple_of(DOUBTS))
-                && spans.renew(&mut context.reader, address)
-            {
-                (self.guesses.doubts, block) = (0, spans.find(&mut context.reader, address));
-                context.reader.forget_page(address);
-            }
+        if (is_surprise || block.is_none())
+            && !spans.is_stack(&mut context.reader, address)
+            && self.guesses.doubts.is_worth_a_look()
+            && self.guesses.doubts.settle(spans.renew(&mut context.reader, address))
+        {
+            block = spans.find(&mut context.reader, address);
+            context.reader.forget_page(address);
         }
         let block = block?;
         if self.fits(context, address, &block, declared) {

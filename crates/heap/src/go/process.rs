@@ -29,8 +29,9 @@ pub(crate) struct Process {
     pub(super) goroutine: Rc<Type>,
     pub(super) channel: Rc<Type>,
     pub(super) special: Rc<Type>,
-    /// The descriptor of `runtime.p`.
-    pub(super) processor: u64,
+    /// `runtime.p`, and the address of each.
+    pub(super) processor: Rc<Type>,
+    pub(super) processors: Vec<u64>,
     /// The address of the slice `runtime.allgs`.
     pub(super) all_goroutines: u64,
     /// The offsets of a goroutine's first deferred call, and in that of the next and of its function.
@@ -105,12 +106,25 @@ impl Process {
                 (word(reader, slice)?, word(reader, slice + 8)?, word(reader, slice + 16)?);
             ((1..=capacity).contains(&length) && capacity < 1 << 30).then_some((slice, word(reader, array)?))
         })?;
-        let spans = image.variables(&["runtime.findObject"]).find_map(|variable| {
+        let mut spans = image.variables(&["runtime.findObject"]).find_map(|variable| {
             let mut spans = Spans::new(program, word(reader, variable)?, fields);
             spans.has_arena(reader, first).then_some(())?;
             spans.list_arenas(reader);
             spans.find(reader, first).is_some_and(|block| block.size >= goroutine.size).then_some(spans)
         })?;
+        let processors = image.variables(&["runtime.procresize"]).find_map(|slice| {
+            let (array, length) =
+                (word(reader, slice)?, word(reader, slice + 8).filter(|it| (1..=1 << 12).contains(it))?);
+            let is_one = |index| {
+                let address = word(reader, array.checked_add(8 * index)?)?;
+                spans
+                    .find(reader, address)
+                    .is_some_and(|it| it.data == address && it.suits(processor.size))
+                    .then_some(address)
+            };
+            (0..length).map(is_one).collect()
+        });
+        let processors = processors.unwrap_or_default();
         let deferred = descriptors.behind(reader, &goroutine, "_defer").and_then(|call| {
             Some([goroutine.field("_defer")?.offset, call.field("link")?.offset, call.field("fn")?.offset])
         });
@@ -123,7 +137,8 @@ impl Process {
             goroutine,
             channel,
             special,
-            processor: processor.address,
+            processor,
+            processors,
             all_goroutines,
             deferred,
             has_swiss_maps,

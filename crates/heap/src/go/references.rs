@@ -268,7 +268,7 @@ impl GoHeap<'_> {
                     (context.unread, slot) = (context.unread + (end - slot), end);
                     continue;
                 };
-                if self.may_be_pointer(address) {
+                if self.may_be_pointer(address) && self.may_hold_pointer(context, slot) {
                     let offset = slot - range.start;
                     let (step, origin) = (step(context, offset), origin.within(size, offset));
                     self.of_word(
@@ -282,6 +282,21 @@ impl GoHeap<'_> {
                 slot += 8;
             }
         });
+    }
+
+    /// The runtime tells which words of a small block are pointers. The others can be numbers, or left from an earlier value.
+    fn may_hold_pointer(&mut self, context: &mut Context, slot: u64) -> bool {
+        let (spans, reader) = (&mut self.process.spans, &mut context.reader);
+        let Some(block) = spans.find(reader, slot).filter(|it| it.size <= LARGEST_STRUCT) else {
+            return true;
+        };
+        let is_set = |bits: Option<u64>| bits.is_none_or(|bits| bits >> ((slot - block.start) / 8) & 1 != 0);
+        // The block may be newer than the copy of its bits.
+        is_set(spans.pointer_bits(reader, &block))
+            || (self.guesses.doubts.is_worth_a_look() && {
+                spans.forget_bits(reader, &block);
+                self.guesses.doubts.settle(is_set(spans.pointer_bits(reader, &block)))
+            })
     }
 
     /// A pointer at `slot` with no declared type. The words beside it may show it to be an interface's or a slice's.

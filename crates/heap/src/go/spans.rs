@@ -268,6 +268,15 @@ impl Spans {
         }
     }
 
+    /// Has the next [`Self::pointer_bits`] read them anew.
+    pub fn forget_bits(&mut self, reader: &mut Reader, block: &Block) {
+        let Some(bitmap) = self.arena(reader, block.start).map(|it| it.record) else { return };
+        let (first, end_of_span) = (block.start % ARENA / 8, (block.start | (PAGE - 1)) - 128);
+        reader.forget_page(
+            [bitmap + first / 4, bitmap + first / 8, end_of_span][(self.minor as usize - 18).min(4) / 2],
+        );
+    }
+
     pub fn batches(&self) -> usize {
         self.arenas.len() * PAGES / PAGES_OF_A_BATCH
     }

@@ -53,8 +53,20 @@ const JAVA_LIBRARIES: &str = "kotlin kotlinx scala clojure groovy jakarta akka r
     org.lwjgl org.xerial org.bytedeco org.agrona org.codehaus com.google.common com.google.protobuf com.fasterxml \
     com.github.luben net.jpountz ch.qos";
 /// The first parts of the paths of Go's own packages.
-const GO_LIBRARY: &str = "runtime internal syscall os net plugin sync reflect database crypto testing io bufio fmt \
-    encoding context time sort slices maps iter log text html compress";
+const GO_LIBRARY: &str = "archive bufio bytes cmp compress container context crypto database debug embed encoding errors \
+    expvar flag fmt go hash html image index internal io iter log maps math mime net os path plugin reflect regexp runtime \
+    slices sort strconv strings sync syscall testing text time unicode unique vendor weak";
+
+/// By the full name of a function or a variable.
+pub fn is_go_library(name: &str) -> bool {
+    // `go.uber.org/zap` is a host's, but `go/ast` and `log.New` are not.
+    let is_hosted = name
+        .split(['[', '('])
+        .next()
+        .and_then(|it| it.split_once('/'))
+        .is_some_and(|(first, _)| first.contains('.'));
+    !is_hosted && is_under(name, GO_LIBRARY, &['.', '/'])
+}
 
 /// One of the `names`, and then one of the `separators`, begin `text`.
 fn is_under(text: &str, names: &str, separators: &[char]) -> bool {
@@ -131,7 +143,7 @@ impl Frame {
             }
             Some(Language::Go) => {
                 let is_generated = file_name(file) == "_cgo_gotypes.go";
-                let is_standard = is_under(function, GO_LIBRARY, &['.', '/']);
+                let is_standard = is_go_library(function);
                 (is_generated || is_standard, file.contains("@v") || file.contains("/vendor/"))
             }
         };

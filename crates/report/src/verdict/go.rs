@@ -48,8 +48,30 @@ impl<'a> Evidence<'a> {
         let (explanation, by_growth) = (growth.or(size).or(first)?, growth.is_some());
         let mut sentences = go::explanation(holdings, explanation, by_growth)?;
         if is_only_reading {
-            sentences.insert_str(0, "Its heap was read only at the start of the watch, when ");
-            sentences = sentences.replacen(" is held by", " was held by", 1);
+            let (grown, all) = self.sampled(|_| true, true, 0);
+            let line = grown.first().filter(|it| it.cause.bytes >= all / 3).map(|it| {
+                format!(
+                    "By Go's last samples, about {} more was allocated by {} and still live. ",
+                    bytes(it.cause.bytes),
+                    it.cause.caller
+                )
+            });
+            let first = sentences.replace(" is held by", " was held by");
+            let before = format!(
+                "{}Its variables could be read only at the start of the watch, when {first}",
+                line.unwrap_or_default()
+            );
+            return Some(Naming { before: Some(before), found: grown, ..Naming::default() });
+        }
+        // A small leak can stand beside a heap that is still filling with garbage.
+        let rest =
+            self.memory.growth_of(Kind::RuntimeHeap).saturating_sub(holdings.live_growth().max(0) as u64);
+        if by_growth
+            && !self.has_base
+            && rest > 3 * holdings.live_growth().max(0) as u64
+            && !matches!(explanation, Explanation::NotLive(_))
+        {
+            sentences += &format!(" The other {} of the growth is garbage or free.", bytes(rest));
         }
         let (kind, found, line) = match explanation {
             Explanation::Goroutines(_) => (Some(Kind::Goroutines), Vec::new(), None),

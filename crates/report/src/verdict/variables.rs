@@ -49,7 +49,14 @@ impl<'a> Evidence<'a> {
             .sum::<u64>();
         let leads = diagnosis.parts.first().is_some_and(|(kind, _)| self.has_objects(*kind))
             && diagnosis.counts.is_empty();
-        let figure = |by_growth| holdings.leader(by_growth).map_or(0, |(_, it)| it.figure(by_growth));
+        // In Go, a pool moves its objects from one list to another at each collection.
+        let most =
+            if holdings.collector.is_some() { 2 * holdings.live_growth().max(0) as u64 } else { u64::MAX };
+        let figure = |by_growth| {
+            holdings
+                .leader(by_growth)
+                .map_or(0, |(_, it)| it.figure(by_growth).min(if by_growth { most } else { u64::MAX }))
+        };
         if self.has_base {
             let mut naming =
                 if is_growth(holdings) { named(holdings, true, true) } else { Naming::default() };

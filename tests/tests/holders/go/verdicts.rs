@@ -119,3 +119,31 @@ fn the_collectors_goal_is_set_against_the_limit_of_its_cgroup() -> Result<()> {
     assert!(found["next_steps"][0].as_str().is_some_and(|it| it.ends_with("GOMEMLIMIT=270MiB")), "{found}");
     Ok(())
 }
+
+#[test]
+fn host_only_a_small_leak_is_named_while_garbage_fills_the_heap() -> Result<()> {
+    let (mut process, _) = start(plain().command()?.arg("seeping").env("GOGC", "2000"))?;
+    let found = verdict(&mut process, &[], |process| until_resident(process, 50 * MIB))?;
+    assert_verdict(
+        &found,
+        "runtime_heap",
+        &["more is held by main.server.sessions", "of the growth is garbage or free"],
+    );
+    Ok(())
+}
+
+#[test]
+fn host_only_one_that_is_killed_meanwhile_still_has_its_line() -> Result<()> {
+    let (mut process, _) = start_in(&stripped_with_samples(), "growing")?;
+    let found = verdict(&mut process, &[], |process| {
+        grow(process, 20 * MIB)?;
+        process.signal(libc::SIGKILL)?;
+        process.wait().map(drop)
+    })?;
+    assert_verdict(
+        &found,
+        "runtime_heap",
+        &["more was allocated by main.login", "only at the start of the watch"],
+    );
+    Ok(())
+}

@@ -137,9 +137,11 @@ impl Program {
         match first.unwrap_or_default() {
             _ if self.own_path.as_ref().is_some_and(is_under) => Author::User,
             "main" => Author::User,
-            "runtime" | "internal" | "type:" | "type" | "go:" | "go" => Author::Runtime,
-            host if host.contains('.') || host.contains("%2e") => Author::ThirdParty,
-            _ => Author::StandardLibrary,
+            "runtime" | "internal" | "type:" | "type" | "go:" => Author::Runtime,
+            // Assembly has no package.
+            _ if !name.contains('.') => Author::Runtime,
+            _ if heaptrace_profile::is_go_library(name) => Author::StandardLibrary,
+            _ => Author::ThirdParty,
         }
     }
 }

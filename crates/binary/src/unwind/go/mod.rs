@@ -2,20 +2,21 @@
 
 mod locate;
 mod stack_maps;
+mod table;
 
 use std::ffi::CStr;
-use std::ops::{Deref, Range};
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
 use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::Goroutine;
 use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
-use memmap2::MmapOptions;
 use object::Architecture;
 
 pub use self::locate::Sections;
 pub use self::stack_maps::StackFrame;
+use self::table::Table;
 use crate::contents::bytes_at;
 use crate::varint::{take_varint, unzigzag};
 
@@ -23,7 +24,7 @@ const CALLS_C: &str = "runtime.asmcgocall";
 
 /// Addresses are as the file's symbols count them.
 pub struct Functions {
-    table: Box<dyn Deref<Target = [u8]> + Send + Sync>,
+    table: Table,
     pub sections: Sections,
     /// From Go 1.20 on, some records have other fields.
     is_newer: bool,
@@ -67,25 +68,17 @@ impl Functions {
     pub fn read(module: &Module) -> Option<Self> {
         let found = locate::find(module)?;
         let table = bytes_at(module, found.table.start, found.table.end.checked_sub(found.table.start)?)?;
-        Some(Self::new(module, found, Box::new(table)))
+        Some(Self::new(module, found, Table::Read(table)))
     }
 
     /// The same for the executable of a process or a core. It takes memory only for the pages that are used.
     pub fn map(module: &Module) -> Option<Self> {
         let found = locate::find(module)?;
-        let (start, size) =
-            (module.offset_of(found.table.start)?, found.table.end.checked_sub(found.table.start)?);
-        (start.checked_add(size)? <= module.file.metadata().ok()?.len()).then_some(())?;
-        // SAFETY: the range lies within the file, and nothing writes to a program that runs.
-        let table = unsafe { MmapOptions::new().offset(start).len(size as usize).map(&module.file) }.ok()?;
-        Some(Self::new(module, found, Box::new(table)))
+        let table = Table::map(module, &found.table)?;
+        Some(Self::new(module, found, table))
     }
 
-    fn new(
-        module: &Module,
-        found: locate::Found,
-        table: Box<dyn Deref<Target = [u8]> + Send + Sync>,
-    ) -> Self {
+    fn new(module: &Module, found: locate::Found, table: Table) -> Self {
         let locate::Found { sections, is_newer, text, trees, .. } = found;
         let trees = module.file.try_clone().ok().zip(module.offset_of(trees));
         let arm64 = module.architecture == Architecture::Aarch64;
@@ -123,6 +116,7 @@ impl Functions {
     }
 
     fn holding(&self, address: u64) -> Option<Function> {
+        self.table.count_lookup();
         self.function(self.index().partition_point(|pair| self.entry(pair) <= address).checked_sub(1)?)
     }
 
