@@ -50,7 +50,7 @@ fn add_allocator(pid: u32, reading: &mut Reading, deadline: Instant) {
     let mappings = process::mappings(pid);
     reading.allocator = glibc::other_allocator(mappings.iter().flatten());
     let Ok(mut live) = LiveProcess::open(pid) else { return };
-    if process::Status::read(pid).is_ok_and(|it| it.sizes.swapped > 0) && live.bring_in_nothing().is_err() {
+    if live.bring_in_nothing().is_err() && process::Status::read(pid).is_ok_and(|it| it.sizes.swapped > 0) {
         return;
     }
     for _ in 0..TRIES {
