@@ -41,7 +41,7 @@ impl Goroutines {
 
 /// Adds up the groups that are alike. The largest come first.
 pub fn ranked(mut groups: Vec<Goroutines>) -> Vec<Goroutines> {
-    groups.sort_by(|a, b| a.key(true).cmp(&b.key(true)));
+    groups.sort_by_cached_key(|it| it.key(true));
     groups.dedup_by(|next, kept| {
         let is_same = next.key(true) == kept.key(true);
         if is_same {

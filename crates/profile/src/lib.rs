@@ -8,6 +8,7 @@ pub mod collector;
 pub mod diagnosis;
 mod distribution;
 mod ending;
+pub mod explanation;
 mod figures;
 pub mod goroutines;
 mod heaps;

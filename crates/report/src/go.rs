@@ -1,12 +1,12 @@
 //! The sentences on goroutines, and on what Go's collector lets its heap be.
 
-use heaptrace_profile::collector::{Collector, Explanation};
+use heaptrace_profile::collector::Collector;
+use heaptrace_profile::explanation::Explanation;
 use heaptrace_profile::goroutines::{Goroutines, PILE};
 use heaptrace_profile::holders::Holdings;
 use heaptrace_profile::units::{bytes, count, counted};
 use heaptrace_profile::{Kind, Metric};
 
-use crate::holders::finding;
 use crate::words::{caller, signed};
 
 /// `started by main.serve at app.go:30, that wait in main.handle at app.go:42 (chan receive)`.
@@ -99,8 +99,13 @@ pub(crate) fn heap(collector: &Collector) -> Vec<String> {
     parts.chain(untouched).chain([format!("  {}", allowance(collector))]).collect()
 }
 
-/// The answer, where a Go heap gives it.
-pub(crate) fn explanation(holdings: &Holdings, explanation: Explanation, by_growth: bool) -> Option<String> {
+/// The answer, where a Go heap gives it. `finding` is what the holders say.
+pub(crate) fn explanation(
+    holdings: &Holdings,
+    explanation: Explanation,
+    by_growth: bool,
+    finding: Option<String>,
+) -> Option<String> {
     let collector @ Collector { live_bytes, garbage_bytes, free_bytes, marked_bytes, .. } =
         holdings.collector.as_ref()?;
     let danger =
@@ -112,7 +117,7 @@ pub(crate) fn explanation(holdings: &Holdings, explanation: Explanation, by_grow
     let change = signed(Metric::LiveBytes, holdings.live_growth());
     Some(match explanation {
         Explanation::Goroutines(group) => pile(group, by_growth) + &danger,
-        Explanation::LiveData => finding(holdings, by_growth)? + &danger,
+        Explanation::LiveData => finding? + &danger,
         Explanation::NotLive(Kind::HeldFree) => {
             format!(
                 "{free} is free memory that Go has not yet given back, not a leak: {only}. {}",

@@ -205,14 +205,14 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
     let elsewhere = reading.anonymous_bytes.saturating_sub(reading.heap_bytes).saturating_sub(free);
     let found = holdings
         .explain_size()
-        .and_then(|it| go::explanation(holdings, it, false))
+        .and_then(|it| go::explanation(holdings, it, false, finding(holdings, false)))
         .or(finding(holdings, false));
     let answer = match &reading.skipped[..] {
         [first, ..] if reading.processes == 0 => format!("Its holders are not known: {}.", first.reason),
         _ if reading.base.is_some() => since_base(
             reading,
             match holdings.explain_growth(0, u64::MAX) {
-                Some(pile) => go::explanation(holdings, pile, true),
+                Some(pile) => go::explanation(holdings, pile, true, None),
                 None => finding(holdings, true).filter(|_| is_growth(holdings)),
             },
         ),

@@ -1,7 +1,7 @@
 //! What a Go heap adds to a verdict.
 
-use heaptrace_profile::collector::Explanation;
 use heaptrace_profile::diagnosis::{Course, Diagnosis};
+use heaptrace_profile::explanation::Explanation;
 use heaptrace_profile::holders::{Holdings, Leader};
 use heaptrace_profile::units::bytes;
 use heaptrace_profile::{Heap, Kind, Note, Profile, Site, Totals};
@@ -10,7 +10,7 @@ use super::Evidence;
 use super::causes::{self, Found};
 use super::variables::Naming;
 use crate::go;
-use crate::holders::since_base;
+use crate::holders::{finding, since_base};
 
 /// Growth since a base is an answer from this size on. Requests that are under way have as much.
 const LEAST_SINCE_BASE: u64 = 256 << 10;
@@ -46,7 +46,7 @@ impl<'a> Evidence<'a> {
         let first =
             first.map(|it| if matches!(it, Explanation::NotLive(_)) { Explanation::LiveData } else { it });
         let (explanation, by_growth) = (growth.or(size).or(first)?, growth.is_some());
-        let mut sentences = go::explanation(holdings, explanation, by_growth)?;
+        let mut sentences = go::explanation(holdings, explanation, by_growth, finding(holdings, by_growth))?;
         if is_only_reading {
             let (grown, all) = self.sampled(|_| true, true, 0);
             let line = grown.first().filter(|it| it.cause.bytes >= all / 3).map(|it| {

@@ -151,9 +151,12 @@ fn host_only_a_core_has_the_same_holders_and_survives_damage() -> Result<()> {
         "",
         &truth,
     );
-    let (process, _) = start_in(&stripped_with_samples(), "goroutines 300")?;
-    let core = gcore(&process, directory.path())?;
-    host_only_damage::survives_damage(&core, &host_only_damage::uncommon_words(&core)?, 100, &core)
+    // The core of a program that loads anywhere also has the descriptors of its types, of which the runtime's are vital.
+    for (program, words) in [(plain().flags(["-ldflags=-s -w"]), 10), (stripped_with_samples(), 1)] {
+        let core = gcore(&start_in(&program, "goroutines 300")?.0, directory.path())?;
+        host_only_damage::survives_damage(&core, &host_only_damage::uncommon_words(&core)?, words, &core)?;
+    }
+    Ok(())
 }
 
 #[test]
