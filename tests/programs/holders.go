@@ -85,9 +85,9 @@ func measure(path string, fill func()) {
 
 //go:noinline
 func login(id int) {
-	session := &Session{id: id, user: "secret-user-" + strconv.Itoa(id), history: make([]byte, 400)} // allocates a session
+	user := "secret-user-" + strconv.Itoa(id)
 	server.lock.Lock()
-	server.sessions[session.user] = session
+	server.sessions[user] = &Session{id: id, user: user, history: make([]byte, 400)} // allocates a session
 	server.lock.Unlock()
 }
 

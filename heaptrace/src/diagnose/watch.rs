@@ -94,7 +94,6 @@ impl Watch {
     fn read(&mut self) {
         let begun = Instant::now();
         let readings = Reader::start(self.family.running(), arenas::FULL, READING_LIMIT).finish();
-        self.variables.read_samples();
         self.family.sample();
         self.latest.extend(readings.into_iter().filter(|(pid, _)| self.family.runs(*pid)));
         self.next_reading = Instant::now() + begun.elapsed() * REST_FACTOR;
@@ -109,11 +108,16 @@ impl Watch {
 
     /// Returns when every process has ended.
     pub async fn run(&mut self) {
-        let mut due = FIRST_QUIET_READING;
+        let (mut due, mut samples_due) = (FIRST_QUIET_READING, Instant::now());
         for poll in 1u32.. {
             tokio::time::sleep(POLL).await;
             if poll.is_multiple_of(POLLS_PER_LISTING) {
                 self.family.list();
+                let begun = Instant::now();
+                if begun >= samples_due {
+                    self.variables.read_samples();
+                    samples_due = Instant::now() + begun.elapsed() * REST_FACTOR;
+                }
             }
             self.add_followed().await;
             self.family.sample();

@@ -136,7 +136,7 @@ fn host_only_a_small_leak_is_named_while_garbage_fills_the_heap() -> Result<()> 
 fn host_only_one_that_is_killed_meanwhile_still_has_its_line() -> Result<()> {
     let (mut process, _) = start_in(&stripped_with_samples(), "growing")?;
     let found = verdict(&mut process, &[], |process| {
-        grow(process, 20 * MIB)?;
+        grow(process, 30 * MIB)?;
         process.signal(libc::SIGKILL)?;
         process.wait().map(drop)
     })?;
