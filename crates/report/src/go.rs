@@ -111,13 +111,17 @@ pub(crate) fn explanation(
     let danger =
         collector.limit_in_the_way().map(|_| format!(" {}", allowance(collector))).unwrap_or_default();
     let [live, garbage, free] = [live_bytes, garbage_bytes, free_bytes].map(|it| bytes(*it));
-    let fell = (marked_bytes / 2 > *live_bytes + (4 << 20))
-        .then(|| format!(" (the last collection still found {})", bytes(*marked_bytes)));
-    let only = format!("only {live} of Go's heap is live{}", fell.unwrap_or_default());
+    let only = format!("only {live} of Go's heap is live");
     let change = signed(Metric::LiveBytes, holdings.live_growth());
     Some(match explanation {
         Explanation::Goroutines(group) => pile(group, by_growth) + &danger,
         Explanation::LiveData => finding? + &danger,
+        // The collector is the better witness, though it may be out of date.
+        Explanation::NotLive(_) if marked_bytes / 2 > *live_bytes + (4 << 20) => format!(
+            "Most of it seems to have become garbage: variables lead to only {live}, but the last collection found {} live. Look again after the next, which comes within two minutes unless GOGC is off. {}",
+            bytes(*marked_bytes),
+            allowance(collector)
+        ),
         Explanation::NotLive(Kind::HeldFree) => {
             format!(
                 "{free} is free memory that Go has not yet given back, not a leak: {only}. {}",

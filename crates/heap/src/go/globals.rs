@@ -169,14 +169,15 @@ impl GoHeap<'_> {
                 ..self.add_variable(context, "<pending timers>", Author::Runtime, variable)
             });
         }
-        for (name, range) in self.process.plugins.clone() {
-            let variable = Variable { range, contents: Contents::Untyped(Origin::ANY) };
-            roots.push(self.add_variable(
-                context,
-                &format!("<globals of {name}>"),
-                Author::Runtime,
-                variable,
-            ));
+        for (file, data) in self.process.plugins.clone() {
+            for slot in (data.start.next_multiple_of(8)..data.end).step_by(8) {
+                if word(&mut context.reader, slot).is_some_and(|it| self.process.spans.may_have(it)) {
+                    let name = format!("<global of {file}, {:#x} into its data>", slot - data.start);
+                    let variable =
+                        Variable { range: slot..slot + 8, contents: Contents::Untyped(Origin::ANY) };
+                    roots.push(self.add_variable(context, &name, Author::Runtime, variable));
+                }
+            }
         }
         let finalized = Variable {
             range: 0..0,

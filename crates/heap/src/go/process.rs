@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use heaptrace_binary::runtime::go::{Program, is_go};
+use heaptrace_binary::runtime::go::{Program, has_go_data};
 use heaptrace_os::elf::Module;
 
 use super::descriptors::{Descriptors, Type};
@@ -75,7 +75,7 @@ impl Process {
         let (program, bias) = programs.find_map(|it| Some((files.go_program(names.open(it)?)?, it.bias)))?;
         let libraries = names.modules.iter().filter(|it| heaptrace_os::elf::is_library(it.path()));
         let plugins =
-            libraries.filter(|it| names.open(it).is_some_and(|module| is_go(&module))).flat_map(|it| {
+            libraries.filter(|it| names.open(it).is_some_and(|module| has_go_data(&module))).flat_map(|it| {
                 let name = it.path().file_name().unwrap_or_default().to_string_lossy();
                 it.parts(object::elf::PF_W).map(move |data| (name.to_string(), data))
             });

@@ -40,29 +40,11 @@ impl<'a> Evidence<'a> {
         let size = holdings
             .explain_size()
             .filter(|it| is_large && (diagnosis.course == Course::Steady || *it != Explanation::LiveData));
-        // The process has ended, so there is only the first reading.
-        let is_only_reading = base.is_none() && diagnosis.course == Course::Grows;
-        let first = holdings.explain_size().filter(|_| is_only_reading);
-        let first =
-            first.map(|it| if matches!(it, Explanation::NotLive(_)) { Explanation::LiveData } else { it });
-        let (explanation, by_growth) = (growth.or(size).or(first)?, growth.is_some());
-        let mut sentences = go::explanation(holdings, explanation, by_growth, finding(holdings, by_growth))?;
-        if is_only_reading {
-            let (grown, all) = self.sampled(|_| true, true, 0);
-            let line = grown.first().filter(|it| it.cause.bytes >= all / 3).map(|it| {
-                format!(
-                    "By Go's last samples, about {} more was allocated by {} and still live. ",
-                    bytes(it.cause.bytes),
-                    it.cause.caller
-                )
-            });
-            let first = sentences.replace(" is held by", " was held by");
-            let before = format!(
-                "{}Its variables could be read only at the start of the watch, when {first}",
-                line.unwrap_or_default()
-            );
-            return Some(Naming { before: Some(before), found: grown, ..Naming::default() });
+        if base.is_none() && diagnosis.course == Course::Grows {
+            return self.naming_from_one_reading(holdings);
         }
+        let (explanation, by_growth) = (growth.or(size)?, growth.is_some());
+        let mut sentences = go::explanation(holdings, explanation, by_growth, finding(holdings, by_growth))?;
         // A small leak can stand beside a heap that is still filling with garbage.
         let rest =
             self.memory.growth_of(Kind::RuntimeHeap).saturating_sub(holdings.live_growth().max(0) as u64);
@@ -81,19 +63,26 @@ impl<'a> Evidence<'a> {
                 // The other flows tell of cgo's blocks.
                 let Leader::Holder(holder) = leader else { return None };
                 (holder.runtime == heaptrace_profile::holders::Runtime::Go).then_some(())?;
-                let (own, all) = self.sampled(
-                    |site| site.held_by.as_ref() == Some(&holder.path),
-                    by_growth,
-                    amount.figure(by_growth),
-                );
-                let line = own.first().map(|it| {
-                    let part = if it.cause.bytes >= all / 2 {
-                        "Most of that".into()
-                    } else {
-                        format!("About {} of that", bytes(it.cause.bytes))
-                    };
-                    format!(" {part} was allocated by {}.", it.cause.caller)
-                });
+                let is_held = |site: &Site| site.held_by.as_ref() == Some(&holder.path);
+                // A short watch may have too few samples of the growth.
+                let recent = by_growth
+                    .then(|| self.sampled(is_held, true))
+                    .filter(|(_, all)| *all >= amount.figure(true) / 3);
+                let (what, figure) = if recent.is_some() {
+                    ("that", amount.figure(true))
+                } else {
+                    ("what it holds", amount.bytes)
+                };
+                let (own, all) = recent.unwrap_or_else(|| self.sampled(is_held, false));
+                let line =
+                    own.first().map(|Found { cause, .. }| match cause.bytes >= (all / 2).max(figure / 3) {
+                        true => format!(" Most of {what} was allocated by {}.", cause.caller),
+                        false => format!(
+                            " About {} of {what} was allocated by {}.",
+                            bytes(cause.bytes),
+                            cause.caller
+                        ),
+                    });
                 (by_growth.then_some(Kind::RuntimeHeap), own, line)
             }
         };
@@ -113,18 +102,36 @@ impl<'a> Evidence<'a> {
         })
     }
 
-    /// The largest callers among the `wanted` sites of the runtime's samples, and the bytes of all those sites. Where the
-    /// watch has too few samples of the `growth`, they are of the whole life of the process.
-    fn sampled(&self, wanted: impl Fn(&Site) -> bool, by_growth: bool, growth: u64) -> (Vec<Found>, u64) {
+    /// As when the process has ended during the watch.
+    fn naming_from_one_reading(&self, holdings: &Holdings) -> Option<Naming<'a>> {
+        let (found, all) = self.sampled(|_| true, true);
+        let line = found.first().filter(|it| it.cause.bytes >= all / 3).map(|Found { cause, .. }| {
+            format!(
+                "By Go's last samples, about {} more was allocated by {} and still live. ",
+                bytes(cause.bytes),
+                cause.caller
+            )
+        });
+        let (resident, largest) =
+            (bytes(holdings.reading.resident_bytes), finding(holdings, false)?.replace(" is ", " was "));
+        let before = format!(
+            "{}Its variables could be read only once, at {resident} resident, when {largest}",
+            line.unwrap_or_default()
+        );
+        Some(Naming { before: Some(before), found, ..Naming::default() })
+    }
+
+    /// The largest callers among the `wanted` sites of the runtime's samples, and the bytes of all those sites.
+    fn sampled(&self, wanted: impl Fn(&Site) -> bool, by_growth: bool) -> (Vec<Found>, u64) {
         let Some(samples) = self.samples else { return (Vec::new(), 0) };
-        let grown = |site: &Site| {
-            let live_bytes = Some(site.change?.live_bytes?.max(0) as u64);
+        let figures = |site: &Site| {
+            let live_bytes =
+                if by_growth { Some(site.change?.live_bytes?.max(0) as u64) } else { site.totals.live_bytes };
             Some(Site { totals: Totals { live_bytes, ..site.totals }, change: None, ..site.clone() })
         };
-        let sites = samples.sites.iter().filter(|_| by_growth).filter_map(grown).collect();
-        let recent = causes::of(&Profile { sites, ..samples.header() }, Kind::RuntimeHeap, &wanted);
+        let sites = samples.sites.iter().filter(|site| wanted(site)).filter_map(figures).collect();
         let (mut found, all) =
-            if recent.1 >= growth / 3 { recent } else { causes::of(samples, Kind::RuntimeHeap, &wanted) };
+            causes::of(&Profile { sites, ..samples.header() }, Kind::RuntimeHeap, |_| true);
         found.retain(|it| it.cause.bytes >= all / 20);
         (found, all)
     }

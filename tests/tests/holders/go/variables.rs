@@ -185,3 +185,15 @@ fn host_only_what_waits_behind_a_blocked_finalizer_is_no_garbage() -> Result<()>
     assert_holders(&census(&process, &[])?, "", &truth);
     Ok(())
 }
+
+#[test]
+fn host_only_what_a_plugin_keeps_is_no_garbage() -> Result<()> {
+    let plugin = Program::go("holders_plugin.go").flags(["-buildmode=plugin"]).named("rows.so").build()?;
+    let (process, _) =
+        start(plain().flags(["holders_plugin.go"]).command()?.args(["list", "1"]).env("PLUGIN", plugin))?;
+    let report = census(&process, &[])?;
+    let first = &holders(&report)[0];
+    let is_its = first["path"].as_str().is_some_and(|it| it.starts_with("<global of rows.so, "));
+    assert!(is_its && is_near(&first["bytes"], 30_000 * (1024 + 24)), "{}", summary(&report));
+    Ok(())
+}

@@ -140,10 +140,6 @@ fn host_only_one_that_is_killed_meanwhile_still_has_its_line() -> Result<()> {
         process.signal(libc::SIGKILL)?;
         process.wait().map(drop)
     })?;
-    assert_verdict(
-        &found,
-        "runtime_heap",
-        &["more was allocated by main.login", "only at the start of the watch"],
-    );
+    assert_verdict(&found, "runtime_heap", &["more was allocated by main.login", "could be read only once"]);
     Ok(())
 }

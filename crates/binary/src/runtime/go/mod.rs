@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use heaptrace_os::elf::Module;
 use object::{Architecture, Object, ObjectSection};
 
-use crate::contents::with_elf;
+use crate::contents::{has_section, with_elf};
 pub use crate::unwind::go::{Functions, Sections, StackFrame};
 use crate::varint::take_varint;
 
@@ -39,7 +39,12 @@ pub enum Author {
 }
 
 pub fn is_go(module: &Module) -> bool {
-    crate::contents::has_section(&module.file, ".go.buildinfo")
+    has_section(&module.file, ".go.buildinfo")
+}
+
+/// It has variables of Go's. A plugin does, and may have no build information.
+pub fn has_go_data(module: &Module) -> bool {
+    has_section(&module.file, ".noptrdata")
 }
 
 impl Program {
