@@ -30,7 +30,12 @@ fn try_with(attach: Attach, capabilities: &[&str], tracefs_is_mounted: bool) -> 
 
     let set = capabilities.iter().map(|name| format!(",+{name}")).collect::<String>();
     let mut command = attach.apply(Command::new("unshare"));
-    command.args(["--mount", "sh", "-ec", r#"mount -t "$0" none /sys/kernel/tracing; exec "$@""#]);
+    command.args([
+        "--mount",
+        "sh",
+        "-ec",
+        r#"for it in tmpfs "$0"; do mount -t "$it" none /sys/kernel/tracing; done; exec "$@""#,
+    ]);
     command.arg(if tracefs_is_mounted { "tracefs" } else { "tmpfs" }).args(["setpriv", "--clear-groups"]);
     command.args(["reuid", "regid"].map(|option| format!("--{option}={TRACER}")));
     command.args(["inh-caps", "ambient-caps"].map(|option| format!("--{option}=-all{set}")));

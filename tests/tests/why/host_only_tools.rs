@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use heaptrace_tests::counted::{ready, start};
-use heaptrace_tests::{Process, heaptrace, program_source, run};
+use heaptrace_tests::{Process, heaptrace, run};
 use serde_json::Value;
 
 use super::{GROWTH, MIB, target, watch};
@@ -62,21 +62,5 @@ fn gc_freeze_keeps_a_collection_from_copying_a_forked_heap() -> Result<()> {
         "{plain:#}"
     );
     assert_eq!(frozen["kind"], "steady", "{frozen:#}");
-    Ok(())
-}
-
-#[test]
-fn go_tool_pprof_names_what_fills_gos_heap() -> Result<()> {
-    let scratch = tempfile::tempdir()?;
-    let (program, profile) = (scratch.path().join("profiled"), scratch.path().join("heap.pprof"));
-    let mut build = Command::new("go");
-    build.env("CGO_ENABLED", "0").args(["build", "-o"]).arg(&program).arg(program_source("profiled.go"));
-    run(&mut build)?.success()?;
-    let target = ready(Command::new(program).arg(&profile))?;
-    let report =
-        run(heaptrace()?.args(["why", "--duration=0.1", &target.pid().to_string()]))?.success()?.stdout;
-    assert!(report.contains("go tool pprof"), "{report}");
-    let top = run(Command::new("go").args(["tool", "pprof", "-top"]).arg(profile))?.success()?.stdout;
-    assert!(top.contains("main.addRows"), "{top}");
     Ok(())
 }

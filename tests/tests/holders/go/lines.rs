@@ -97,3 +97,20 @@ pub(super) fn grow(process: &mut Process, bytes: u64) -> Result<()> {
         Ok((number(&ask(process, "collect")?["heap"]) > before + bytes).then_some(()))
     })
 }
+
+#[test]
+fn host_only_why_names_the_line_that_pprof_does() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let profile = directory.path().join("heap");
+    let process = heaptrace_tests::counted::ready(Program::go("profiled.go").command()?.arg(&profile))?;
+    let witness = top_lines(&profile, &["-sample_index=inuse_space", "-unit=B", "-hide=^strings"])?;
+    let (largest, _) = witness.iter().max_by_key(|(_, bytes)| **bytes).unzip();
+    let line = largest.map(|it| format!("allocated by {}", it.replace(':', " at profiled.go:")));
+    let report =
+        run(heaptrace()?.args(["why", "--duration=0.1", &process.pid().to_string()]))?.success()?.stdout;
+    assert_answer(
+        &report,
+        &["held by main.rows, a slice of 100,000 string", &line.unwrap_or("no line".into())],
+    );
+    Ok(())
+}
