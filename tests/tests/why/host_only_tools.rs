@@ -4,7 +4,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use heaptrace_tests::counted::{ready, start};
-use heaptrace_tests::{Process, heaptrace, run};
+use heaptrace_tests::{Process, run};
 use serde_json::Value;
 
 use super::{GROWTH, MIB, target, watch};

@@ -103,7 +103,7 @@ fn host_only_why_names_the_line_that_pprof_does() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let profile = directory.path().join("heap");
     let process = heaptrace_tests::counted::ready(Program::go("profiled.go").command()?.arg(&profile))?;
-    let witness = top_lines(&profile, &["-sample_index=inuse_space", "-unit=B", "-hide=^strings"])?;
+    let witness = top_lines(&profile, &["-sample_index=inuse_space", "-unit=B", "-show=^main"])?;
     let (largest, _) = witness.iter().max_by_key(|(_, bytes)| **bytes).unzip();
     let line = largest.map(|it| format!("allocated by {}", it.replace(':', " at profiled.go:")));
     let report =
