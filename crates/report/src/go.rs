@@ -140,7 +140,8 @@ pub(crate) fn explanation(
 }
 
 pub(crate) fn steps(collector: &Collector, explanation: Explanation) -> Vec<String> {
-    let room = collector.cgroup_limit.map(|limit| limit / 10 * 9).filter(|room| *room > collector.live_bytes);
+    let room =
+        collector.limit_in_the_way().map(|limit| limit / 10 * 9).filter(|room| *room > collector.live_bytes);
     let limit = room.filter(|room| collector.gomemlimit.is_none_or(|limit| limit > *room)).map(|room| {
         format!(
             "Have the collector run before the cgroup's limit is reached: start it with GOMEMLIMIT={}MiB",
@@ -156,9 +157,7 @@ pub(crate) fn steps(collector: &Collector, explanation: Explanation) -> Vec<Stri
         Explanation::Goroutines(_) => {
             "Unless they are a pool that is meant to wait, see that each can end: close or drain its channel, or give it a context that is cancelled, or a timeout."
         }
-        Explanation::LiveData => {
-            return limit.filter(|_| collector.limit_in_the_way().is_some()).into_iter().collect();
-        }
+        Explanation::LiveData => return limit.into_iter().collect(),
         Explanation::NotLive(Kind::HeldFree) => {
             "Go gives it back over some minutes. debug.FreeOSMemory() does so at once, and a GOMEMLIMIT as the heap comes near that."
         }
@@ -166,6 +165,5 @@ pub(crate) fn steps(collector: &Collector, explanation: Explanation) -> Vec<Stri
             "For a smaller heap, at the cost of more collections, lower GOGC or set GOMEMLIMIT."
         }
     };
-    let is_urgent = collector.limit_in_the_way().is_some();
-    limit.filter(|_| is_urgent).into_iter().chain([own.into()]).collect()
+    limit.into_iter().chain([own.into()]).collect()
 }

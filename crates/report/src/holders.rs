@@ -203,10 +203,11 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
     }
     let free = holdings.collector.as_ref().map_or(0, |it| it.free_bytes);
     let elsewhere = reading.anonymous_bytes.saturating_sub(reading.heap_bytes).saturating_sub(free);
+    let largest = finding(holdings, false);
     let found = holdings
         .explain_size()
-        .and_then(|it| go::explanation(holdings, it, false, finding(holdings, false)))
-        .or(finding(holdings, false));
+        .and_then(|it| go::explanation(holdings, it, false, largest.clone()))
+        .or(largest);
     let answer = match &reading.skipped[..] {
         [first, ..] if reading.processes == 0 => format!("Its holders are not known: {}.", first.reason),
         _ if reading.base.is_some() => since_base(

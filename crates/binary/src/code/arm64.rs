@@ -69,7 +69,12 @@ pub fn stub_slot(bytes: &[u8], start: u64) -> Option<u64> {
     let words = bytes.as_chunks::<4>().0.iter().map(|word| u32::from_le_bytes(*word));
     let mut code = words.zip((start..).step_by(4)).skip_while(|(word, _)| *word == BTI_C);
     let ((adrp, address), (load, _)) = (code.next()?, code.next()?);
-    let pages = i64::from((adrp << 8) as i32 >> 13) << 2 | i64::from(adrp >> 29 & 3);
     (adrp & 0x9f00_001f == 0x9000_0010 && load & 0xffc0_03ff == 0xf940_0211)
-        .then(|| (address & !0xfff).wrapping_add_signed(pages << 12) | u64::from(load >> 10 & 0xfff) << 3)
+        .then(|| adrp_page(adrp, address) | u64::from(load >> 10 & 0xfff) << 3)
+}
+
+/// What the `adrp` at `address` puts in its register.
+pub fn adrp_page(adrp: u32, address: u64) -> u64 {
+    let pages = i64::from((adrp << 8) as i32 >> 13) << 2 | i64::from(adrp >> 29 & 3);
+    (address & !0xfff).wrapping_add_signed(pages << 12)
 }

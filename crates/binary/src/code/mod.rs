@@ -1,6 +1,6 @@
 //! Decodes the machine code of a file, and follows its jumps.
 
-mod arm64;
+pub(crate) mod arm64;
 mod file;
 mod instruction;
 pub mod x86;

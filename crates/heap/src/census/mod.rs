@@ -15,6 +15,7 @@ mod tests;
 mod visitor;
 mod walk;
 
+use std::ops::Range;
 use std::time::Instant;
 
 use anyhow::Result;
@@ -26,7 +27,7 @@ pub(crate) use self::labels::{Labels, Segment, SegmentId, Step, TypeId};
 pub(crate) use self::visitor::Visitor;
 use crate::Progress;
 use crate::bitmap::{Bitmap, Marks};
-use crate::reader::Reader;
+use crate::reader::{MAY_BE_UNTOUCHED, Reader};
 
 /// What a heap knows of an object from the reference to it, such as its type. Only the heap gives it a meaning.
 pub(crate) type Hint = u32;
@@ -63,6 +64,17 @@ pub(crate) struct Context<'a> {
     pub changed: u64,
     /// The bytes that may hold references, and could not be read.
     pub unread: u64,
+}
+
+impl Context<'_> {
+    /// Calls `each` for the parts that may hold anything but zeros.
+    #[inline(always)]
+    pub fn each_run(&mut self, range: Range<u64>, mut each: impl FnMut(&mut Self, Range<u64>)) {
+        if range.end.saturating_sub(range.start) < MAY_BE_UNTOUCHED {
+            return each(self, range);
+        }
+        self.reader.memory.touched(range).into_iter().for_each(|run| each(self, run));
+    }
 }
 
 pub(crate) struct Root {

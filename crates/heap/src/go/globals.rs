@@ -1,15 +1,16 @@
 //! The global variables, as roots. In a stripped program each goes by the functions that use it.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 use std::rc::Rc;
 
-use heaptrace_binary::runtime::go::{Author, Program, short_name};
+use heaptrace_binary::runtime::go::{Author, short_name};
 use heaptrace_binary::symbols::elf::Kind;
 use heaptrace_profile::holders::Runtime;
 
 use super::guess::Origin;
 use super::layouts::{Position, Slot, Target};
+use super::process::Image;
 use super::references::LARGEST_STRUCT;
 use super::{GoHeap, rank, word};
 use crate::census::{Breadth, Context, Hint, Object, Owner, Reference, Root, Segment, Step, Visitor};
@@ -34,10 +35,14 @@ enum Contents {
     Objects(Rc<[(u64, u64)]>),
 }
 
-/// The functions that name a variable, each with its address. The program's own come first, and those that only set it up last.
-fn users(program: &Program, instructions: impl Iterator<Item = u64>) -> Vec<(&str, u64)> {
+/// The functions that name the last used address among these, each with its own. The program's own come first, and those
+/// that only set it up last.
+fn users(image: &Image, addresses: RangeInclusive<u64>) -> Vec<(&str, u64)> {
+    let (program, bias) = (&image.program, image.bias);
+    let uses = program.nearest_use(addresses.end() - bias).filter(|(it, _)| it + bias >= *addresses.start());
+    let instructions = uses.into_iter().flat_map(|(_, all)| all);
     let mut users = Vec::from_iter(
-        instructions.filter_map(|at| program.functions.at(at)).map(|(name, code)| (name, code.start)),
+        instructions.filter_map(|at| program.functions.at(at)).map(|(name, code)| (name, code.start + bias)),
     );
     users.sort_by_key(|(name, start)| (is_initializer(name), program.author(name), *start));
     users.dedup();
@@ -89,14 +94,8 @@ impl GoHeap<'_> {
             let contents = match self.slots_of_global(context, start - image.bias) {
                 Some(slots) => Contents::Typed(slots.into()),
                 None => {
-                    let uses = image
-                        .program
-                        .nearest_use(end - 1 - image.bias)
-                        .filter(|(it, _)| it + image.bias >= start);
-                    let users = users(&image.program, uses.into_iter().flat_map(|(_, all)| all));
-                    Contents::Untyped(
-                        self.origin_in(&Vec::from_iter(users.iter().map(|(_, it)| it + image.bias))),
-                    )
+                    let users = users(&image, start..=end - 1);
+                    Contents::Untyped(self.origin_in(&Vec::from_iter(users.iter().map(|(_, it)| *it))))
                 }
             };
             let variable = Variable { range: start..*end, contents };
@@ -112,11 +111,8 @@ impl GoHeap<'_> {
                 |address: u64| image.program.nearest_use(address - image.bias).map(|(it, _)| it + image.bias);
             let own = used(slot)
                 .filter(|it| self.data.iter().any(|data| data.contains(it) && data.contains(&slot)));
-            let is_only_set_up = |address: u64| {
-                let instructions =
-                    image.program.nearest_use(address - image.bias).into_iter().flat_map(|(_, all)| all);
-                users(&image.program, instructions).iter().all(|(name, _)| is_initializer(name))
-            };
+            let is_only_set_up =
+                |address: u64| users(&image, 0..=address).iter().all(|(name, _)| is_initializer(name));
             // The value that a variable points to from the start is used through that variable.
             let around = statics.range(slot.saturating_sub(NEARBY)..=slot).next_back();
             let through =
@@ -130,11 +126,7 @@ impl GoHeap<'_> {
             nameless.entry(start).or_insert((start..slot, known_by, offset)).0.end = slot + 8;
         }
         for (range, known_by, offset) in nameless.into_values() {
-            let uses = image
-                .program
-                .nearest_use(known_by - image.bias)
-                .filter(|(it, _)| it + image.bias == known_by);
-            let users = users(&image.program, uses.into_iter().flat_map(|(_, all)| all));
+            let users = users(&image, known_by..=known_by);
             let shown = Vec::from_iter(users.iter().take(FUNCTIONS_NAMED).map(|(name, _)| short_name(name)));
             let used_by =
                 if shown.is_empty() { String::new() } else { format!(", used by {}", shown.join(" and ")) };
@@ -149,7 +141,7 @@ impl GoHeap<'_> {
                 .unwrap_or(Author::StandardLibrary);
             // With debug information, it is a part of a variable that has a better name for it.
             let author = if self.types.is_some() { author.max(Author::StandardLibrary) } else { author };
-            let origin = self.origin_in(&Vec::from_iter(users.iter().map(|(_, it)| it + image.bias)));
+            let origin = self.origin_in(&Vec::from_iter(users.iter().map(|(_, it)| *it)));
             roots.push(self.add_variable(
                 context,
                 &name,
@@ -157,6 +149,12 @@ impl GoHeap<'_> {
                 Variable { range, contents: Contents::Untyped(origin) },
             ));
         }
+        self.add_other_roots(context, &mut roots);
+        roots
+    }
+
+    /// The pending timers, the variables of plugins, and the objects with finalizers.
+    fn add_other_roots(&mut self, context: &mut Context, roots: &mut Vec<Root>) {
         let (processor, mut timers) = (self.process.processor.clone(), Vec::new());
         if let Some(field) = processor.field("timers") {
             let at = Position { offset: field.offset, is_internal: true, ..Position::new(Step::SAME) };
@@ -185,7 +183,6 @@ impl GoHeap<'_> {
         };
         let root = self.add_variable(context, "<objects with finalizers>", Author::Runtime, finalized);
         roots.push(Root { rank: rank::FINALIZERS, ..root });
-        roots
     }
 
     fn add_variable(

@@ -1,7 +1,7 @@
 //! The heap of Go, for the census, and the samples that its runtime keeps.
 //!
 //! An object's size is that of its block, as `runtime.MemStats` counts it. A pointer's declared type says what its object
-//! is, once the block has borne that out. Where no type is declared, any word that points into the heap is a reference.
+//! is, once the block has borne that out. Where no type is declared, the collector's own bits say which words are pointers.
 
 mod collector;
 mod descriptors;

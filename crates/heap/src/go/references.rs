@@ -9,20 +9,11 @@ use super::objects::LARGE;
 use super::{GoHeap, word};
 use crate::census::{Collection, Context, Hint, Object, Reference, Segment, Step, Visitor};
 use crate::native::UNKNOWN;
-use crate::reader::{MAY_BE_UNTOUCHED, PAGE};
+use crate::reader::PAGE;
 
 /// A larger block with no known type is taken for an array.
 pub(super) const LARGEST_STRUCT: u64 = 512;
 const MOST_DYNAMIC: usize = 1 << 16;
-
-/// Calls `each` for the parts that may hold anything but zeros.
-#[inline(always)]
-fn each_run(context: &mut Context, range: Range<u64>, mut each: impl FnMut(&mut Context, Range<u64>)) {
-    if range.end.saturating_sub(range.start) < MAY_BE_UNTOUCHED {
-        return each(context, range);
-    }
-    context.reader.memory.touched(range).into_iter().for_each(|run| each(context, run));
-}
 
 /// Zero if it cannot be read, which is counted.
 #[inline(always)]
@@ -117,7 +108,7 @@ impl GoHeap<'_> {
         visitor: &mut Visitor,
     ) {
         let count = (range.end - range.start).checked_div(stride).unwrap_or(0);
-        each_run(context, range.clone(), |context, run| {
+        context.each_run(range.clone(), |context, run| {
             let index = |address: u64| address.saturating_sub(range.start);
             for index in index(run.start) / stride.max(1)..index(run.end).div_ceil(stride.max(1)).min(count) {
                 self.follow(context, range.start + index * stride, slots, visitor);
@@ -260,7 +251,7 @@ impl GoHeap<'_> {
         visitor: &mut Visitor,
     ) {
         let size = range.end - range.start;
-        each_run(context, range.clone(), |context, run| {
+        context.each_run(range.clone(), |context, run| {
             let mut slot = run.start;
             while slot + 8 <= run.end {
                 let Some(address) = word(&mut context.reader, slot) else {

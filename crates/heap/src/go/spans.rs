@@ -28,8 +28,8 @@ pub(super) struct SpanFields {
     pages: u64,
     class: u64,
     state: u64,
-    /// With their size.
     count: u64,
+    /// With its size.
     first_free: (u64, usize),
     allocated: u64,
     specials: u64,
@@ -204,7 +204,7 @@ impl Spans {
                 && block_size.is_multiple_of(8))
             .then_some(Span { record, start, block_size, epoch: 0, count, class, state })
         };
-        let span = Span { epoch: 0, ..read().unwrap_or_default() };
+        let span = read().unwrap_or_default();
         arena.spans.resize(PAGES, Span::default());
         arena.spans[page as usize] = Span { epoch: reader.epoch(), ..span };
         Some(span)

@@ -5,7 +5,7 @@ use std::ops::Range;
 use heaptrace_os::memory::Memory;
 
 use crate::census::Context;
-use crate::reader::{MAY_BE_UNTOUCHED, PAGE};
+use crate::reader::PAGE;
 
 /// A running process maps new memory beside the old. This much is allowed for, or twice what it has.
 const LEAST_MARGIN: u64 = 1 << 30;
@@ -66,7 +66,7 @@ impl Zones {
         let word = context.reader.machine.word_size as u64;
         // A damaged size or address must not send it beyond the mappings.
         let range = range.start.min(self.end)..range.end.min(self.end);
-        let mut scan = |context: &mut Context, range: Range<u64>| {
+        context.each_run(range, |context, range| {
             let mut slot = range.start.next_multiple_of(word);
             while slot.saturating_add(word) <= range.end {
                 let machine = context.reader.machine;
@@ -85,10 +85,6 @@ impl Zones {
                     None => slot += bytes.len() as u64,
                 }
             }
-        };
-        if range.end.saturating_sub(range.start) < MAY_BE_UNTOUCHED {
-            return scan(context, range);
-        }
-        context.reader.memory.touched(range).into_iter().for_each(|run| scan(context, run));
+        });
     }
 }

@@ -1,6 +1,8 @@
 //! Finds the addresses that Go's code names. Its compiler has so few ways to do that, that no decoder is needed. Now
 //! and then other bytes look the same, so whoever takes an address checks what is there.
 
+use crate::code::arm64::adrp_page;
+
 /// The most bytes that name one address.
 pub(super) const LONGEST: u64 = 8;
 
@@ -20,18 +22,12 @@ pub(super) fn of_arm64(code: &[u8], start: u64, each: &mut dyn FnMut(u64, u64)) 
         if page & 0x9f00_0000 != 0x9000_0000 || page & 31 != next >> 5 & 31 {
             continue;
         }
-        let pages = i64::from((page << 8) as i32 >> 13) << 2 | i64::from(page >> 29 & 3);
         let shift = match next & 0xffc0_0000 {
             0x9100_0000 => 0,
             0xf940_0000 | 0xf900_0000 => 3,
             _ => continue,
         };
-        each(
-            at,
-            (at & !0xfff)
-                .wrapping_add_signed(pages << 12)
-                .wrapping_add(u64::from(next >> 10 & 0xfff) << shift),
-        );
+        each(at, adrp_page(page, at).wrapping_add(u64::from(next >> 10 & 0xfff) << shift));
     }
 }
 

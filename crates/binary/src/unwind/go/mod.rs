@@ -6,11 +6,11 @@ mod table;
 
 use std::ffi::CStr;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 
 use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::Goroutine;
 use heaptrace_os::elf::Module;
+use heaptrace_os::files::ReadAt;
 use heaptrace_profile::Frame;
 use object::Architecture;
 
@@ -176,8 +176,8 @@ impl Functions {
     }
 
     fn read_data<T: bytemuck::Pod>(&self, offset: u64) -> Option<T> {
-        let ((file, start), mut value) = (self.trees.as_ref()?, T::zeroed());
-        file.read_exact_at(bytemuck::bytes_of_mut(&mut value), start + offset).ok().map(|()| value)
+        let (file, start) = self.trees.as_ref()?;
+        file.value_at(start + offset).ok()
     }
 
     /// The size of the frame, and how far below its end the return address is.
