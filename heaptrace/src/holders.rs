@@ -11,7 +11,7 @@ use heaptrace_os::own::available::room;
 use heaptrace_os::process::Status;
 use heaptrace_profile::Site;
 use heaptrace_profile::goroutines::Goroutines;
-use heaptrace_profile::holders::{Coverage, Holder, Holdings};
+use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings};
 use serde::Deserialize;
 
 use crate::reports::input;
@@ -130,9 +130,11 @@ pub fn read_base(path: &Path) -> Result<Holdings> {
         holders: Option<Vec<Holder>>,
         reading: Option<Coverage>,
         #[serde(default)]
-        garbage: heaptrace_profile::holders::Amount,
+        garbage: Amount,
         #[serde(default)]
-        unreached: heaptrace_profile::holders::Amount,
+        unreached: Amount,
+        #[serde(default)]
+        softly_held: Amount,
         #[serde(default)]
         goroutines: Vec<Goroutines>,
         verdict: Option<Box<Saved>>,
@@ -145,12 +147,18 @@ pub fn read_base(path: &Path) -> Result<Holdings> {
                     anyhow!("it is not the JSON of `why` or `objects` ({:.100}); {REMEDY}", error.to_string())
                 }
             })?;
-        let Saved { holders, reading, garbage, unreached, goroutines, .. } =
+        let Saved { holders, reading, garbage, unreached, softly_held, goroutines, .. } =
             saved.verdict.take().map_or(saved, |verdict| *verdict);
         match holders.zip(reading.filter(|it| it.processes > 0)) {
-            Some((holders, reading)) => {
-                Ok(Holdings { holders, garbage, unreached, reading, goroutines, collector: None })
-            }
+            Some((holders, reading)) => Ok(Holdings {
+                holders,
+                garbage,
+                unreached,
+                softly_held,
+                reading,
+                goroutines,
+                collector: None,
+            }),
             None => bail!("it has no holders; {REMEDY}"),
         }
     };

@@ -9,6 +9,7 @@ const SEGMENT: u64 = 64 * WORDS as u64;
 const RECENT: usize = 64;
 
 /// It takes a bit for each number in the segments that have any.
+#[derive(Clone)]
 pub(crate) struct Bitmap {
     /// Boxed, so that growing never holds them twice. The first stays empty, and stands for every missing one.
     #[expect(clippy::vec_box)]
@@ -71,6 +72,11 @@ impl Bitmap {
         self.segments[segment][(number / 64) as usize % WORDS] &= !(1 << (number % 64));
     }
 
+    /// Removes `first` and all that are larger. It must start a segment.
+    fn clear_from(&mut self, first: u64) {
+        self.in_order.range(first / SEGMENT..).for_each(|(_, at)| self.segments[*at as usize].fill(0));
+    }
+
     /// The largest that is no larger than `number`.
     #[inline]
     pub fn floor(&mut self, number: u64) -> Option<u64> {
@@ -118,6 +124,10 @@ impl Marks {
     #[inline]
     pub fn insert(&mut self, address: u64) -> bool {
         self.0[(address >> 3 & 1) as usize].insert(address >> 4)
+    }
+
+    pub fn clear_from(&mut self, address: u64) {
+        self.0.iter_mut().for_each(|it| it.clear_from(address >> 4));
     }
 }
 

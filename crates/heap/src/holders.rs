@@ -3,18 +3,20 @@
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use anyhow::{Result, ensure};
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use heaptrace_os::memory::pages::Pagemap;
 use heaptrace_os::memory::{LiveProcess, Memory};
 use heaptrace_os::process::Status;
 use heaptrace_profile::census::{Census, Tally, Warning};
-use heaptrace_profile::holders::{Coverage, Holdings, Skipped};
+use heaptrace_profile::holders::{Holdings, Skipped};
+use heaptrace_profile::unread_runtimes::UnreadRuntime;
 
 use crate::allocator::Allocator;
-use crate::bitmap::Bitmap;
+use crate::bitmap::{Bitmap, Marks};
 pub use crate::census::OutOfTime;
-use crate::census::{self, Context, Labels, Options};
+use crate::census::{self, Context, Labels, Options, Outcome};
 use crate::go::{self, GoHeap};
+use crate::managed::{self, Managed};
 use crate::native::{Files, Native};
 use crate::python::{Found, PythonHeap};
 use crate::reader::{PAGE, Reader};
@@ -25,6 +27,13 @@ const LONGEST_LISTING: Duration = Duration::from_secs(600);
 
 /// A Go program that is linked with the C library has up to this much in malloc's heap without any C of its own.
 const LITTLE_FOR_GO: u64 = 1 << 20;
+
+/// A JVM or Node.js has up to this much beside its heap for its own work. Their native holders would only distract.
+const MUCH_BESIDE_A_RUNTIME: u64 = 96 << 20;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct UnknownRuntime(String);
 
 /// Reads any number of heaps. What it learns of their files serves them all.
 #[derive(Default)]
@@ -45,7 +54,7 @@ pub struct Reading {
 impl Survey {
     pub fn of_core(&mut self, core: &dyn Memory, progress: &Progress) -> Result<Reading> {
         let options =
-            Options { counted_pages: Bitmap::default(), blocks: &HashSet::default(), deadline: None };
+            Options { counted_pages: &Bitmap::default(), blocks: &HashSet::default(), deadline: None };
         self.read(core, false, options, progress)
     }
 
@@ -91,7 +100,8 @@ impl Survey {
             }
         }
         let status = live.proc().status()?;
-        let reading = self.read(&live, true, Options { counted_pages, blocks, deadline }, progress);
+        let reading =
+            self.read(&live, true, Options { counted_pages: &counted_pages, blocks, deadline }, progress);
         ensure!(!live.has_exited(), "process {pid} exited while it was read");
         let mut reading = reading?;
         let (coverage, sizes) = (&mut reading.census.holdings.reading, status.sizes);
@@ -115,13 +125,72 @@ impl Survey {
         let reader = Reader::new(memory, is_live)?;
         let mut context = Context { reader, labels: Labels::default(), changed: 0, unread: 0 };
         self.files.deadline = options.deadline;
-        let go = go::Process::find(&names, &mut self.files, &mut context.reader).transpose()?;
-        let (python, unknown) = match Found::in_process(&names).filter(|_| go.is_none()).transpose() {
-            Ok(python) => (python, None),
-            Err(error) => (None, Some(error)),
-        };
-        let (mut allocators, mut census) = (Vec::<Box<dyn Allocator>>::new(), Census::default());
         progress.begin("finding the heaps", 0);
+        let managed =
+            managed::Runtime::find(&names).map(|it| it.read(&mut context, options, progress)).transpose()?;
+        let anonymous = match memory.pid().filter(|_| is_live) {
+            Some(pid) => Status::read(pid).map_or(0, |it| it.sizes.anonymous),
+            None => 0,
+        };
+        let (mut census, has_runtime) = (Census::default(), managed.is_some());
+        let Managed { mut outcomes, mut obstacle, collector, buffers, own_bytes } =
+            managed.unwrap_or_default();
+        let reads_malloc =
+            !has_runtime || anonymous.saturating_sub(own_bytes) >= MUCH_BESIDE_A_RUNTIME.max(anonymous / 4);
+        let mut is_glibcs = false;
+        if reads_malloc {
+            (context.changed, context.unread) = (0, 0);
+            match self.read_native(&names, &mut context, (options, buffers), &mut census, progress) {
+                Ok((outcome, is_alone)) => {
+                    outcomes.push(outcome);
+                    is_glibcs = is_alone && !has_runtime;
+                }
+                Err(error) if error.is::<UnknownRuntime>() => obstacle = Some(error),
+                Err(error) if error.is::<OutOfTime>() || !has_runtime => return Err(error),
+                Err(_) => census.warnings.push(Warning::UnknownAllocator),
+            }
+        }
+        let blocks = add_up(&mut census, outcomes);
+        let reading = &mut census.holdings.reading;
+        (reading.unix_ms, reading.leaves_out_malloc) = (unix_ms, !reads_malloc);
+        let mut files = names.modules.iter().filter_map(|it| it.path().file_name()?.to_str());
+        reading.unread_runtime = files.find_map(UnreadRuntime::of_process_with).map(|it| it.name.into());
+        let unread =
+            collector.as_ref().map_or(if has_runtime { own_bytes } else { anonymous }, |it| it.unsplit_bytes);
+        reading.skipped.extend(obstacle.map(|error| Skipped {
+            pid: memory.pid().unwrap_or(0),
+            anonymous_bytes: unread,
+            reason: format!("{error:#}"),
+        }));
+        census.heap_complete = census.warnings.is_empty();
+        census.reachability_complete = !is_live && census.heap_complete && reading.unread_bytes == 0;
+        (census.format_version, census.approximate) = (1, is_live);
+        (census.pid, census.command, census.threads) =
+            (memory.pid(), memory.command(), memory.threads().len());
+        reading.name =
+            census.command.split(' ').next().and_then(|it| it.rsplit('/').next()).unwrap_or_default().into();
+        census.holdings.collector = collector.or(census.holdings.collector);
+        census.rank(Default::default());
+        Ok(Reading { census, is_glibcs, blocks })
+    }
+
+    /// Reads malloc's heap, with that of Python or Go. Also tells whether glibc's is the only one.
+    fn read_native(
+        &mut self,
+        names: &Names,
+        context: &mut Context,
+        (options, counted): (Options, Marks),
+        census: &mut Census,
+        progress: &Progress,
+    ) -> Result<(Outcome, bool)> {
+        let memory = context.reader.memory;
+        let go = go::Process::find(names, &mut self.files, &mut context.reader).transpose()?;
+        // Beside a runtime whose objects cannot be read, the native holders would mislead.
+        let python = Found::in_process(names)
+            .filter(|_| go.is_none())
+            .transpose()
+            .map_err(|it| UnknownRuntime(it.to_string()))?;
+        let mut allocators = Vec::<Box<dyn Allocator>>::new();
         if let Some(heap) =
             jemalloc::read(memory, options.deadline.unwrap_or(Instant::now() + LONGEST_LISTING))
         {
@@ -157,54 +226,41 @@ impl Survey {
         let types = go.as_ref().and_then(|go| self.files.types(go.module()));
         let has_blocks = !allocators.is_empty();
         allocators.extend(go.as_ref().map(go::Process::as_allocator));
-        let mut native = Native::new(&names, &mut self.files, allocators, &context.reader);
+        let mut native = Native::new(names, &mut self.files, allocators, &context.reader);
         let outcome = match (go, python) {
             (Some(process), _) => {
-                let mut heap = GoHeap::new(process, types, has_blocks.then_some(native), &mut context)?;
-                let mut outcome = census::take(&mut heap, &mut context, options, progress)?;
-                heap.complete(&mut context, &mut outcome);
+                let mut heap = GoHeap::new(process, types, has_blocks.then_some(native), context)?;
+                let mut outcome = census::take(&mut heap, context, options, counted, progress)?;
+                heap.complete(context, &mut outcome);
                 outcome
             }
             (_, Some(found)) => {
-                let mut heap = PythonHeap::new(found, native, &names, &mut context)?;
-                census::take(&mut heap, &mut context, options, progress)?
+                let mut heap = PythonHeap::new(found, native, names, context)?;
+                census::take(&mut heap, context, options, counted, progress)?
             }
-            _ => census::take(&mut native, &mut context, options, progress)?,
+            _ => census::take(&mut native, context, options, counted, progress)?,
         };
-        (census.holdings, census.types) = (Holdings::sum(vec![outcome.holdings.clone()]), outcome.types);
-        census.holdings.holders.iter_mut().for_each(|holder| holder.processes = 1);
-        let index_of = |at: usize| {
-            census.holdings.holders.iter().position(|it| it.path == outcome.holdings.holders[at].path)
-        };
-        let indexes = Vec::from_iter((0..outcome.holdings.holders.len()).map(index_of));
-        let blocks = outcome
-            .blocks
-            .into_iter()
-            .map(|(start, size, at)| (start, size, at.and_then(|at| indexes[at])))
-            .collect();
-        census.totals = Tally::sum(census.types.iter().map(|group| &group.tally));
-        census.heap_complete = census.warnings.is_empty();
-        census.reachability_complete =
-            !is_live && census.heap_complete && census.holdings.reading.unread_bytes == 0;
-        (census.format_version, census.approximate, census.holdings.reading.unix_ms) = (1, is_live, unix_ms);
-        (census.pid, census.command, census.threads) =
-            (memory.pid(), memory.command(), memory.threads().len());
-        census.rank(Default::default());
-        census.holdings.reading.name =
-            census.command.split(' ').next().and_then(|it| it.rsplit('/').next()).unwrap_or_default().into();
-        // Beside a runtime whose objects cannot be read, the native holders would mislead.
-        if let Some(error) = unknown {
-            let Holdings { reading, .. } = std::mem::take(&mut census.holdings);
-            let skipped = vec![Skipped {
-                pid: census.pid.unwrap_or(0),
-                anonymous_bytes: reading.heap_bytes,
-                reason: error.to_string(),
-            }];
-            census.holdings.reading = Coverage { processes: 0, skipped, ..reading };
-            return Ok(Reading { census, is_glibcs: false, blocks: Vec::new() });
-        }
-        Ok(Reading { census, is_glibcs, blocks })
+        Ok((outcome, is_glibcs))
     }
+}
+
+/// Puts the heaps of one process together. Returns [`Reading::blocks`].
+fn add_up(census: &mut Census, outcomes: Vec<Outcome>) -> Vec<(u64, u64, Option<usize>)> {
+    census.holdings = Holdings::sum(outcomes.iter().map(|it| it.holdings.clone()).collect());
+    census.holdings.holders.iter_mut().for_each(|holder| holder.processes = 1);
+    census.holdings.reading.processes = outcomes.len().min(1) as u64;
+    let indexes = HashMap::from_iter(census.holdings.holders.iter().map(|it| it.path.clone()).zip(0..));
+    let mut blocks = Vec::new();
+    for Outcome { holdings, types, blocks: found, .. } in outcomes {
+        let index = |at: usize| indexes.get(&holdings.holders[at].path).copied();
+        blocks.extend(found.into_iter().map(|(start, size, at)| (start, size, at.and_then(index))));
+        census.add_types(Census {
+            totals: Tally::sum(types.iter().map(|it| &it.tally)),
+            types,
+            ..Census::default()
+        });
+    }
+    blocks
 }
 
 /// Stands for a process that could not be read. `None` if it is gone.

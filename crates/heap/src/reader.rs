@@ -1,5 +1,7 @@
 //! Reads words of a target through a small cache of pages.
 
+use std::time::{Duration, Instant};
+
 use anyhow::Result;
 use heaptrace_os::memory::{Machine, Memory};
 use heaptrace_os::own::available::room;
@@ -26,6 +28,21 @@ pub(crate) struct Reader<'a> {
     /// Lines of an earlier epoch are out of date.
     epoch: u32,
     misses: u32,
+    /// It is looked at after each read, so all that was read before it changed is from between two collections.
+    collector: Option<CollectorState>,
+    /// What that was found to be, last time.
+    collections: (u8, u32),
+    /// A collection has run since [`Self::await_collector`], so objects may be elsewhere.
+    pub has_moved: bool,
+}
+
+/// Where a collector that moves objects tells what it does.
+#[derive(Clone, Copy)]
+pub(crate) struct CollectorState {
+    /// Of a byte that is not zero during a collection.
+    pub is_active: u64,
+    /// Of the 32-bit count of collections, which is less than 60 bytes further on.
+    pub count: u64,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -43,7 +60,50 @@ impl<'a> Reader<'a> {
         // Under a tight limit, the cache takes an eighth of what is left.
         let count = 1 << (room() / 8 / PAGE).clamp(FEWEST_LINES as u64, MOST_LINES as u64).ilog2();
         let (bytes, lines) = (MmapMut::map_anon(count * PAGE as usize)?, vec![Line::default(); count].into());
-        Ok(Self { memory, machine: memory.machine(), is_live, bytes, lines, epoch: 1, misses: RECENT })
+        let (machine, (collector, collections, has_moved)) = (memory.machine(), Default::default());
+        Ok(Self {
+            memory,
+            machine,
+            is_live,
+            bytes,
+            lines,
+            epoch: 1,
+            misses: RECENT,
+            collector,
+            collections,
+            has_moved,
+        })
+    }
+
+    pub fn watch_collector(&mut self, collector: Option<CollectorState>) {
+        (self.collector, self.has_moved) = (collector.filter(|_| self.is_live), false);
+    }
+
+    /// It changes when a collection begins and when it ends.
+    #[inline(always)]
+    pub fn collections(&self) -> (u8, u32) {
+        self.collections
+    }
+
+    fn look_at_collector(&mut self) {
+        let Some(CollectorState { is_active, count }) = self.collector else { return };
+        let mut bytes = [0; 64];
+        let bytes = &mut bytes[..count.wrapping_sub(is_active).min(60) as usize + 4];
+        self.memory.read(is_active, bytes);
+        let now = (bytes[0], bytes.last_chunk().copied().map_or(0, u32::from_le_bytes));
+        self.has_moved |= std::mem::replace(&mut self.collections, now) != now;
+    }
+
+    /// Waits until no collection runs, and forgets what was read. `false` if one still runs at the `limit`.
+    pub fn await_collector(&mut self, limit: Instant) -> bool {
+        self.look_at_collector();
+        while self.collections.0 != 0 && self.collector.is_some() && Instant::now() < limit {
+            std::thread::sleep(Duration::from_micros(200));
+            self.look_at_collector();
+        }
+        self.forget();
+        self.has_moved = self.collections.0 != 0 && self.collector.is_some();
+        !self.has_moved
     }
 
     /// All that is read from now on is at least as new as this moment.
@@ -60,7 +120,7 @@ impl<'a> Reader<'a> {
     /// Lets the target finish a change, for twice as long with each try.
     pub fn wait(&mut self, tries: usize) {
         if self.is_live && self.memory.has_run() {
-            std::thread::sleep(std::time::Duration::from_micros(500 << tries));
+            std::thread::sleep(Duration::from_micros(500 << tries));
         }
     }
 
@@ -121,6 +181,7 @@ impl<'a> Reader<'a> {
         for (line, page) in self.lines[index..][..pages].iter_mut().zip(first..) {
             *line = Line { page, epoch: self.epoch, miss: self.misses, run: run as u8, is_readable: true };
         }
+        self.look_at_collector();
         pages
     }
 
@@ -142,6 +203,27 @@ impl<'a> Reader<'a> {
         self.word(base.wrapping_add(offset))
     }
 
+    /// Little-endian, as the runtimes are whose heaps are read.
+    #[inline(always)]
+    pub fn long(&mut self, base: u64, offset: u64) -> Option<u64> {
+        self.array(base.wrapping_add(offset)).map(u64::from_le_bytes)
+    }
+
+    #[inline(always)]
+    pub fn int(&mut self, base: u64, offset: u64) -> Option<u32> {
+        self.array(base.wrapping_add(offset)).map(u32::from_le_bytes)
+    }
+
+    #[inline(always)]
+    pub fn short(&mut self, base: u64, offset: u64) -> Option<u16> {
+        self.array(base.wrapping_add(offset)).map(u16::from_le_bytes)
+    }
+
+    #[inline(always)]
+    pub fn byte(&mut self, base: u64, offset: u64) -> Option<u8> {
+        self.array(base.wrapping_add(offset)).map(u8::from_le_bytes)
+    }
+
     /// An unsigned number of up to eight bytes.
     #[inline]
     pub fn number(&mut self, address: u64, size: usize) -> Option<u64> {
@@ -149,6 +231,13 @@ impl<'a> Reader<'a> {
             (self.machine.big_endian, self.rest_of_page(address)?.get(..size.min(8))?);
         let append = |number: u64, byte: &u8| number << 8 | u64::from(*byte);
         Some(if is_big_endian { bytes.iter().fold(0, append) } else { bytes.iter().rev().fold(0, append) })
+    }
+
+    /// A list that is linked by the field at `next`. One that changes may lead in a circle.
+    pub fn linked(&mut self, first: Option<u64>, next: u64) -> Vec<u64> {
+        let mut seen = foldhash::HashSet::default();
+        let all = std::iter::successors(first, |it| self.long(*it, next));
+        all.take_while(|it| *it != 0 && seen.insert(*it)).collect()
     }
 
     /// As many of `length` bytes as can be read.

@@ -1,10 +1,10 @@
 //! What the size or the growth of a collected heap means: live data, goroutines, or neither.
 
-use crate::Kind;
 use crate::collector::Collector;
 use crate::diagnosis::MUCH;
 use crate::goroutines::{Goroutines, PILE};
-use crate::holders::Holdings;
+use crate::holders::{Holdings, Leader};
+use crate::{Heap, Kind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Explanation<'a> {
@@ -31,9 +31,17 @@ impl Holdings {
     /// `None` without a collected heap, or if it is small.
     pub fn explain_size(&self) -> Option<Explanation<'_>> {
         let collector = self.collector.as_ref()?;
-        let not_live = collector.garbage_bytes.saturating_add(collector.free_bytes);
+        let not_live =
+            collector.garbage_bytes.saturating_add(collector.free_bytes).saturating_add(collector.soft_bytes);
         // With the default setting there is as much garbage as live data, and the live data is what makes both.
-        if not_live >= MUCH && not_live / 3 > collector.live_bytes / 2 && self.knows_garbage() {
+        if not_live >= MUCH
+            && not_live / 3
+                > collector
+                    .live_bytes
+                    .max(self.holders.iter().map(|it| it.amount.bytes).fold(0, u64::saturating_add))
+                    / 2
+            && self.knows_garbage()
+        {
             return Some(Explanation::NotLive(kind_of(collector)));
         }
         self.pile(false, 1 << 20).or(self.leader(false).map(|_| Explanation::LiveData))
@@ -45,22 +53,33 @@ impl Holdings {
         // However much garbage there is beside it, it is what will not go away. But it may only have changed its holder.
         let is_real =
             |figure: u64| figure >= least.max(grown / 200) && self.live_growth() >= (figure / 2) as i64;
-        let live = self.leader(true).filter(|(_, it)| is_real(it.figure(true)));
+        // A JIT's code and a runtime's tables of classes grow for as long as a program warms up.
+        let is_warming_up = |leader: &Leader, figure: u64| {
+            matches!(leader, Leader::Holder(it) if it.is_unnamed && collector.heap != Heap::Go)
+                && figure < grown / 4
+        };
+        let live = self
+            .leader(true)
+            .filter(|(leader, it)| is_real(it.figure(true)) && !is_warming_up(leader, it.figure(true)));
         let not_live =
             (grown >= least && self.knows_garbage()).then(|| Explanation::NotLive(kind_of(collector)));
         self.pile(true, grown / 200).or(live.map(|_| Explanation::LiveData)).or(not_live)
     }
 
-    /// Of all the objects but the garbage, since the base.
+    /// Of all the objects but the garbage and the softly held ones, since the base.
     pub fn live_growth(&self) -> i64 {
         let before = self.reading.base.as_ref().map_or(0, |it| it.heap_bytes);
         let all = self.reading.heap_bytes.checked_signed_diff(before).unwrap_or(0);
-        all.saturating_sub(self.garbage.growth_bytes.unwrap_or(0))
+        [&self.garbage, &self.softly_held]
+            .into_iter()
+            .fold(all, |rest, it| rest.saturating_sub(it.growth_bytes.unwrap_or(0)))
     }
 
     /// What could not be read may lead to anything that looks like garbage.
     fn knows_garbage(&self) -> bool {
         self.reading.unread_bytes == 0
+            && self.reading.outrun_bytes == 0
+            && self.collector.as_ref().is_none_or(|it| it.unsplit_bytes == 0)
     }
 
     /// The group that has or has gained most, unless some other holder has far more.

@@ -6,13 +6,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Profile;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Heap {
     Java,
     Metaspace,
     CodeCache,
     V8,
+    #[default]
     Go,
     Python,
 }

@@ -21,10 +21,13 @@ pub struct Holdings {
     pub garbage: Amount,
     /// In use, but no root was seen to lead there.
     pub unreached: Amount,
+    /// What only Java's soft references lead to.
+    #[serde(skip_serializing_if = "Amount::is_empty")]
+    pub softly_held: Amount,
     pub reading: Coverage,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub goroutines: Vec<Goroutines>,
-    /// Of the largest Go process.
+    /// Of the largest heap that has a tracing collector.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub collector: Option<Collector>,
 }
@@ -53,6 +56,12 @@ pub struct Coverage {
     pub unread_bytes: u64,
     /// None of it was read.
     pub swapped_bytes: u64,
+    /// A collector kept moving objects faster than they could be read. So much was not reached, and may be live.
+    pub outrun_bytes: u64,
+    /// Beside a heap of Java or JavaScript, malloc's was too small to be worth reading.
+    pub leaves_out_malloc: bool,
+    /// The name of a runtime that the program is written for, and whose variables heaptrace cannot read.
+    pub unread_runtime: Option<String>,
     pub skipped: Vec<Skipped>,
     /// The reading that `growth_bytes` are counted from.
     pub base: Option<Box<Coverage>>,
@@ -73,6 +82,8 @@ pub enum Runtime {
     Native,
     Python,
     Go,
+    Java,
+    JavaScript,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -131,6 +142,10 @@ pub enum Leader<'a> {
 }
 
 impl Amount {
+    fn is_empty(&self) -> bool {
+        self.bytes == 0
+    }
+
     pub fn add(&mut self, other: &Self) {
         self.count = self.count.saturating_add(other.count);
         self.bytes = self.bytes.saturating_add(other.bytes);
@@ -177,12 +192,13 @@ impl Holdings {
     /// Of several processes together. A variable that they all have is one holder.
     pub fn sum(all: Vec<Self>) -> Self {
         let (mut sum, mut by_path) = (Self::default(), BTreeMap::<String, Vec<Holder>>::new());
-        for Self { holders, garbage, unreached, reading, goroutines, collector } in all {
+        for Self { holders, garbage, unreached, softly_held, reading, goroutines, collector } in all {
             sum.goroutines.extend(goroutines);
             sum.collector = sum.collector.into_iter().chain(collector).max_by_key(Collector::resident_bytes);
             holders.into_iter().for_each(|it| by_path.entry(it.path.clone()).or_default().push(it));
             sum.garbage.add(&garbage);
             sum.unreached.add(&unreached);
+            sum.softly_held.add(&softly_held);
             sum.reading.add(reading);
         }
         for mut shares in by_path.into_values() {
@@ -195,7 +211,9 @@ impl Holdings {
             sum.holders.push(holder);
         }
         let amounts = sum.holders.iter_mut().map(|it| &mut it.amount);
-        amounts.chain([&mut sum.garbage, &mut sum.unreached]).for_each(Amount::keep_largest_types);
+        amounts
+            .chain([&mut sum.garbage, &mut sum.unreached, &mut sum.softly_held])
+            .for_each(Amount::keep_largest_types);
         sum.goroutines = goroutines::ranked(sum.goroutines);
         sum.rank(false);
         sum
@@ -242,6 +260,14 @@ impl Holdings {
         goroutines::compare(&mut self.goroutines, &base.goroutines);
         self.garbage.compare(base.garbage.bytes);
         self.unreached.compare(base.unreached.bytes);
+        self.softly_held.compare(base.softly_held.bytes);
+        if base.reading.leaves_out_malloc {
+            let natives = self.holders.iter_mut().filter(|it| it.runtime == Runtime::Native);
+            natives
+                .map(|it| &mut it.amount)
+                .chain([&mut self.unreached])
+                .for_each(|it| it.growth_bytes = None);
+        }
         self.reading.base = Some(Coverage { base: None, ..base.reading.clone() }.into());
     }
 
@@ -283,6 +309,9 @@ impl Coverage {
         self.changed_count += other.changed_count;
         self.unread_bytes += other.unread_bytes;
         self.swapped_bytes += other.swapped_bytes;
+        self.outrun_bytes += other.outrun_bytes;
+        self.leaves_out_malloc |= other.leaves_out_malloc;
+        self.unread_runtime = self.unread_runtime.take().or(other.unread_runtime);
         self.skipped.extend(other.skipped);
     }
 }

@@ -29,6 +29,7 @@ mod suppress;
 pub mod testing;
 pub mod text;
 pub mod units;
+pub mod unread_runtimes;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
@@ -48,7 +49,7 @@ pub use notes::{Fault, Gap, GapKind, Note, SavedNote, Severity};
 pub use resident::{Resident, ResidentChange};
 pub use select::{Baseline, GroupBy, Highlight, Highlights, Omitted, Reason, Selection, View, WholeCaller};
 use serde::{Deserialize, Serialize};
-pub use stacks::languages::{Language, is_go_library};
+pub use stacks::languages::{JavaAuthor, Language, is_go_library};
 pub use stacks::{frame, python};
 pub use suppress::{Called, PeakBounds, Suppressed, Suppressions};
 

@@ -77,7 +77,10 @@ pub fn write_text(census: &Census, most: usize, out: &mut dyn Write) -> io::Resu
     let partly = if census.heap_complete { "" } else { " (incomplete: see the warnings)" };
     let mark = if census.approximate { " (approximate)" } else { "" };
     writeln!(out, "In use:         {}{mark}{partly}", amount(census.totals.bytes, census.totals.count))?;
-    writeln!(out, "Unreachable:    {bound}{}", amount(unreachable_bytes, unreachable_count))?;
+    // The garbage of a heap that moves is known only by its size.
+    if !census.holdings.reading.leaves_out_malloc {
+        writeln!(out, "Unreachable:    {bound}{}", amount(unreachable_bytes, unreachable_count))?;
+    }
     if interior_count > 0 {
         let amount = amount(interior_bytes, interior_count);
         writeln!(out, "Possibly lost:  {amount}, held only through pointers into the middle of a block")?;

@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, Leader, Runtime};
 use heaptrace_profile::units::{bytes, count, counted, duration};
+use heaptrace_profile::unread_runtimes::UnreadRuntime;
 use heaptrace_profile::{Frame, Metric, Process, Profile, Site, Totals};
 
-use crate::go;
 use crate::words::{processes, signed};
+use crate::{collector, goroutines};
 
 /// What was not read puts an answer in doubt from this part of its figure on.
 const DOUBT: u64 = 20;
@@ -23,6 +24,10 @@ pub fn describe(holder: &Holder) -> String {
 }
 
 fn contents(holder: &Holder) -> Option<String> {
+    // What a runtime keeps for itself has no one type.
+    if holder.is_unnamed && [Runtime::Java, Runtime::JavaScript].contains(&holder.runtime) {
+        return None;
+    }
     let short = |name: &String| type_name(name, holder.length.unwrap_or(2));
     let number = holder.length.filter(|length| *length > 0).map(|length| match length as f64 / 1e6 {
         millions @ 1.0.. => format!("{millions:.1} million"),
@@ -41,6 +46,9 @@ fn contents(holder: &Holder) -> Option<String> {
         match name {
             _ if name.ends_with("B)") => format!("a block of {name}"),
             _ if name.starts_with("[]") && elements.is_some() => "a slice".into(),
+            _ if name.ends_with("[]") && elements.is_some() && holder.runtime == Runtime::Java => {
+                "an array".into()
+            }
             _ => format!("{} {name}", article(&name)),
         }
     });
@@ -104,8 +112,14 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
         }
         _ => fate(holdings, leader),
     };
-    let mut sentences = vec![format!("{}{more} is {what}.", bytes(figure))];
     let matters = |size: u64| size >= NEGLIGIBLE.max(figure / DOUBT);
+    if let Some(outrun) = outrun(holdings, by_growth).filter(|(size, _)| matters(*size)) {
+        let least = holdings.leader(false).map(|(leader, it)| {
+            format!(" Of the rest, at least {} is {}.", bytes(it.bytes), fate(holdings, leader))
+        });
+        return Some(outrun.1 + &least.unwrap_or_default());
+    }
+    let mut sentences = vec![format!("{}{more} is {what}.", bytes(figure))];
     let others = holdings.holders.iter().map(|it| (Leader::Holder(it), &it.amount));
     let others =
         others.chain([(Leader::Garbage, &holdings.garbage), (Leader::Unreached, &holdings.unreached)]);
@@ -156,6 +170,17 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
     Some(sentences.join(" "))
 }
 
+/// If a collector has outrun a reading that counts: the bytes that this leaves in doubt, and the sentence on it.
+pub(crate) fn outrun(holdings: &Holdings, by_growth: bool) -> Option<(u64, String)> {
+    let before = holdings.reading.base.as_ref().filter(|_| by_growth).map_or(0, |it| it.outrun_bytes);
+    let size = Some(holdings.reading.outrun_bytes.max(before)).filter(|it| *it > 0)?;
+    let sentence = format!(
+        "The collector moved objects faster than they could be read, so the answer is not known: {} was not reached, and may be live.",
+        bytes(size)
+    );
+    Some((size, sentence))
+}
+
 /// The same, since the base.
 pub fn since_base(reading: &Coverage, finding: Option<String>) -> String {
     let base = reading.base.clone().unwrap_or_default();
@@ -180,6 +205,35 @@ pub fn is_growth(holdings: &Holdings) -> bool {
     holdings.leader(true).is_some_and(|(_, it)| it.figure(true) >= (16 << 10).max(resident / 10))
 }
 
+/// Says that the program is written for this runtime.
+pub(crate) fn runs(runtime: &UnreadRuntime) -> String {
+    format!("It runs {}, whose variables and lines heaptrace cannot name yet.", runtime.name)
+}
+
+/// The one that the program is written for, unless a variable of native code has most, or has gained most.
+pub(crate) fn unread_runtime(
+    holdings: &Holdings,
+    by_growth: bool,
+    whole: u64,
+) -> Option<&'static UnreadRuntime> {
+    let is_native = matches!(holdings.leader(by_growth), Some((Leader::Holder(it), amount)) if !it.is_unnamed && amount.figure(by_growth) > whole / 3);
+    UnreadRuntime::named(holdings.reading.unread_runtime.as_ref().filter(|_| !is_native)?)
+}
+
+/// If most of the objects could not be read: why, and what is known of their heap.
+pub(crate) fn unknown(holdings: &Holdings) -> Option<String> {
+    let reading = &holdings.reading;
+    let first = reading.skipped.first().filter(|it| {
+        reading.processes == 0 || (holdings.collector.is_some() && it.anonymous_bytes > reading.heap_bytes)
+    })?;
+    let split = holdings
+        .collector
+        .as_ref()
+        .filter(|it| it.live_bytes == 0)
+        .map(|it| format!(" {}", collector::unsplit(it)));
+    Some(format!("Its holders are not known: {}.{}", first.reason, split.unwrap_or_default()))
+}
+
 /// The first two lines of `objects`. `pid` is the first process.
 pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
     /// Below this, the interpreter and the libraries can be most of it.
@@ -202,42 +256,54 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
         );
     }
     let free = holdings.collector.as_ref().map_or(0, |it| it.free_bytes);
-    let elsewhere = reading.anonymous_bytes.saturating_sub(reading.heap_bytes).saturating_sub(free);
+    let elsewhere = reading
+        .anonymous_bytes
+        .saturating_sub(reading.heap_bytes)
+        .saturating_sub(free + reading.outrun_bytes);
     let largest = finding(holdings, false);
     let found = holdings
         .explain_size()
-        .and_then(|it| go::explanation(holdings, it, false, largest.clone()))
+        .and_then(|it| collector::explanation(holdings, it, false, largest.clone()))
         .or(largest);
     let answer = match &reading.skipped[..] {
-        [first, ..] if reading.processes == 0 => format!("Its holders are not known: {}.", first.reason),
+        _ if let Some(unknown) = unknown(holdings) => unknown,
+        _ if let Some(runtime) =
+            unread_runtime(holdings, false, reading.anonymous_bytes.max(reading.heap_bytes)) =>
+        {
+            format!("{} To look inside its heap, use {}.", runs(runtime), runtime.tool)
+        }
         _ if reading.base.is_some() => since_base(
             reading,
             match holdings.explain_growth(0, u64::MAX) {
-                Some(pile) => go::explanation(holdings, pile, true, None),
+                Some(pile) => collector::explanation(holdings, pile, true, None),
                 None => finding(holdings, true).filter(|_| is_growth(holdings)),
             },
         ),
-        [] if elsewhere > (2 * (reading.heap_bytes + free)).max(MUCH_ELSEWHERE) => format!(
-            "Most of it, {}, is in no object: it is free memory, or a heap that heaptrace cannot list; `heaptrace why` tells which.{}",
-            bytes(elsewhere),
-            found.map(|it| format!(" Of the rest, {it}")).unwrap_or_default()
-        ),
+        [] if elsewhere > (2 * (reading.heap_bytes + free)).max(MUCH_ELSEWHERE)
+            && !reading.leaves_out_malloc =>
+        {
+            format!(
+                "Most of it, {}, is in no object: it is free memory, or a heap that heaptrace cannot list; `heaptrace why` tells which.{}",
+                bytes(elsewhere),
+                found.map(|it| format!(" Of the rest, {it}")).unwrap_or_default()
+            )
+        }
         _ => found.unwrap_or("Its heap is empty.".into()),
     };
     [headline, answer]
 }
 
-/// Each with its title: the first `most` holders, and what a Go heap adds.
+/// Each with its title: the first `most` holders, and what a collected heap adds.
 pub fn tables(holdings: &Holdings, most: usize) -> Vec<Vec<String>> {
     let tables = [
-        ("Holders", lines(holdings, most)),
-        ("Goroutines", go::lines(&holdings.goroutines, most)),
-        ("Go's heap", holdings.collector.as_ref().map(go::heap).unwrap_or_default()),
+        ("Holders".into(), lines(holdings, most)),
+        ("Goroutines".into(), goroutines::lines(&holdings.goroutines, most)),
+        holdings.collector.as_ref().map(|it| (collector::title(it), collector::heap(it))).unwrap_or_default(),
     ];
     tables
         .into_iter()
         .filter(|(_, lines)| !lines.is_empty())
-        .map(|(title, lines)| [vec![title.into()], lines].concat())
+        .map(|(title, lines)| [vec![title], lines].concat())
         .collect()
 }
 
@@ -260,10 +326,9 @@ fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
                 .then(|| format!("{} more was never touched", bytes(amount.untouched_bytes))),
         );
         let figures = format!("{:>12}{growth}", bytes(amount.bytes));
-        [
-            format!("{figures}  {what}"),
-            format!("{:width$}    {}", "", types.join("; "), width = figures.len()),
-        ]
+        let types = (!types.is_empty())
+            .then(|| format!("{:width$}    {}", "", types.join("; "), width = figures.len()));
+        [format!("{figures}  {what}")].into_iter().chain(types)
     };
     let shown = &holdings.holders[..most.min(holdings.holders.len())];
     let mut lines = Vec::from_iter(shown.iter().flat_map(|holder| row(&holder.amount, describe(holder))));
@@ -275,6 +340,7 @@ fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
         shown.last().map_or(0, |last| last.amount.bytes).min(holdings.reading.heap_bytes / 100).max(1);
     for (amount, what) in [
         (&holdings.garbage, "garbage that waits for the collector"),
+        (&holdings.softly_held, "softly held"),
         (&holdings.unreached, "not reached from any variable"),
     ] {
         if amount.bytes >= least {
@@ -331,8 +397,13 @@ pub fn profile(holdings: &Holdings, pid: Option<u32>) -> Profile {
         profile.sites.extend(site(&holder, pid.unwrap_or(0), by_growth));
     };
     add("(garbage)", &holdings.garbage);
+    add("(softly held)", &holdings.softly_held);
     add("(not reached)", &holdings.unreached);
-    let listed = holdings.holders.iter().map(|it| &it.amount).chain([&holdings.garbage, &holdings.unreached]);
+    let listed = holdings.holders.iter().map(|it| &it.amount).chain([
+        &holdings.garbage,
+        &holdings.softly_held,
+        &holdings.unreached,
+    ]);
     let rest = holdings.reading.heap_bytes.saturating_sub(listed.map(|it| it.bytes).sum());
     add("(small holders)", &Amount { bytes: rest, ..Amount::default() });
     let totals = Totals::sum(true, profile.sites.iter().map(|site| &site.totals));

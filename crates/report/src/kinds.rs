@@ -63,8 +63,16 @@ pub fn label(memory: &MemoryChange, kind: Kind) -> &'static str {
     }
 }
 
-/// What shows a heap's contents, and what that does to the process. It goes after "see".
+/// What shows a heap's contents. It goes after "see".
 pub fn tool(heap: Heap, pid: u32) -> String {
+    match heap {
+        Heap::Java | Heap::Metaspace | Heap::V8 | Heap::Go => format!("heaptrace why -p {pid}"),
+        Heap::CodeCache | Heap::Python => own_tool(heap, pid),
+    }
+}
+
+/// The same where `why` cannot tell, with what that does to the process.
+pub fn own_tool(heap: Heap, pid: u32) -> String {
     match heap {
         Heap::Java => format!("jcmd {pid} GC.class_histogram, which pauses the JVM for a full collection"),
         Heap::Metaspace => format!("jcmd {pid} VM.classloader_stats, which pauses the JVM"),
@@ -73,7 +81,7 @@ pub fn tool(heap: Heap, pid: u32) -> String {
             "a heap snapshot: takeHeapSnapshot() in node inspect -p {pid}, which opens a debugging port (9229) \
              until the process exits, pauses it, and can double its memory"
         ),
-        Heap::Go => format!("heaptrace why -p {pid}"),
+        Heap::Go => "go tool pprof, if the program serves its heap profile".into(),
         Heap::Python => format!("heaptrace -p {pid} --track-free --fast"),
     }
 }

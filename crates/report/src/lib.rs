@@ -3,9 +3,10 @@
 pub mod arenas;
 pub mod budget;
 pub mod census;
+mod collector;
 pub mod ending;
 mod folded;
-mod go;
+mod goroutines;
 pub mod holders;
 mod html;
 pub mod json;

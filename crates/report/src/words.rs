@@ -6,6 +6,7 @@ use std::time::Duration;
 use heaptrace_profile::frame::file_name;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::{bytes, count, counted, duration};
+use heaptrace_profile::unread_runtimes::UnreadRuntime;
 use heaptrace_profile::{Change, Estimate, Frame, Metric, Profile, Site, Totals, Trend, doubling};
 
 /// A longer name loses its template arguments and parameters.
@@ -195,6 +196,17 @@ pub fn origin(site: &Site) -> String {
     }
 }
 
+/// The runtime whose own function the site's caller is, if heaptrace cannot see the script behind that.
+pub fn unread_runtime(site: &Site) -> Option<&'static UnreadRuntime> {
+    UnreadRuntime::of_file(site.caller_frame()?.module_name()?)
+}
+
+/// The site's caller, as an answer has it.
+pub fn culprit(site: &Site) -> String {
+    unread_runtime(site)
+        .map_or_else(|| origin(site), |it| format!("{}, for code that heaptrace cannot name yet", it.title()))
+}
+
 /// `3 processes`.
 pub fn processes(number: u64) -> String {
     format!("{} process{}", count(number), if number == 1 { "" } else { "es" })
@@ -209,9 +221,9 @@ pub fn some_processes(pids: impl Iterator<Item = u32> + Clone) -> String {
 /// The caller, and in how many processes.
 pub fn origin_with_processes(site: &Site) -> String {
     match site.by_process.len() {
-        0 => origin(site),
+        0 => culprit(site),
         _ => {
-            format!("{}, in {}", origin(site), some_processes(site.by_process.iter().map(|share| share.pid)))
+            format!("{}, in {}", culprit(site), some_processes(site.by_process.iter().map(|share| share.pid)))
         }
     }
 }

@@ -1,12 +1,11 @@
 //! Reads the holders before and after the watch of `why`.
 
 use anyhow::Result;
-use heaptrace_binary::runtime::heaps;
 use heaptrace_heap::Progress;
 use heaptrace_heap::go::Figures;
 use heaptrace_os::process::{self, Status};
+use heaptrace_profile::Site;
 use heaptrace_profile::holders::Holdings;
-use heaptrace_profile::{Heap, Site};
 
 use crate::go::{GoHeaps, GoSites};
 use crate::holders::{LONGEST, SideReading, check_base};
@@ -44,8 +43,7 @@ impl Variables {
     }
 
     fn read(&mut self, pids: &[u32], sites: &mut [Site], progress: &Progress) -> (GoSites, Holdings) {
-        let read =
-            |sites: &mut [&mut Site]| self.reading.take_each(&worth_reading(pids), LONGEST, sites, progress);
+        let read = |sites: &mut [&mut Site]| self.reading.take_each(pids, LONGEST, sites, progress);
         let (samples, each) = self.go.read(Figures::Latest, sites, read);
         (samples, Holdings::sum(each.into_iter().map(|(_, it)| it).collect()))
     }
@@ -87,17 +85,4 @@ impl Variables {
         }
         samples
     }
-}
-
-/// A process whose memory is mostly a heap that cannot be listed has no holder worth the search.
-fn worth_reading(pids: &[u32]) -> Vec<u32> {
-    let is_worth_it = |pid: &u32| {
-        let others: u64 = heaps::measure(*pid)
-            .iter()
-            .filter(|(heap, _)| ![Heap::Python, Heap::Go].contains(heap))
-            .map(|it| it.1)
-            .sum();
-        others == 0 || Status::read(*pid).is_ok_and(|it| others < it.sizes.anonymous / 4)
-    };
-    pids.iter().copied().filter(is_worth_it).collect()
 }

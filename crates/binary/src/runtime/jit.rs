@@ -103,7 +103,7 @@ impl Recipes {
 /// The runtime of one process.
 pub struct Jit {
     pub kind: Kind,
-    memory: Peek,
+    memory: Peek<'static>,
     reader: Box<dyn Reader>,
     /// They outlive the code that they name.
     names: HashMap<(u64, Vec<u64>), Named>,

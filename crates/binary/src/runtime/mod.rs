@@ -2,9 +2,9 @@
 
 pub mod go;
 pub mod heaps;
-mod hotspot;
+pub mod hotspot;
 pub mod jit;
 pub mod own_heaps;
-mod peek;
+pub mod peek;
 pub mod python;
-mod v8;
+pub mod v8;

@@ -10,7 +10,7 @@ use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, TypeShare};
 use super::ledger::Ledger;
 use super::paths::{Node, NodeId, Paths};
 use super::places::Places;
-use super::{Context, Labels, Outcome, Segment, TypeId};
+use super::{Context, Labels, Outcome, Owner, Segment, TypeId};
 use crate::text::excerpt;
 
 /// The count and the bytes of each type, and the untouched bytes of all.
@@ -38,6 +38,8 @@ pub(super) fn list(mut ledger: Ledger, context: &mut Context) -> Outcome {
     nodes.iter().enumerate().for_each(|(index, node)| shares[holder_of(index)].add(node));
     let holders =
         Vec::from_iter(ends.iter().zip(&shares).map(|(at, it)| describe(*at, it, &places, nodes, labels)));
+    let mut soft = Shares::default();
+    nodes.iter().filter(|it| it.owner == Owner::Soft).for_each(|it| soft.add(it));
 
     for (holder, Shares(by_type, _)) in holders.iter().zip(&shares) {
         for (type_id, &[count, bytes]) in by_type {
@@ -69,8 +71,16 @@ pub(super) fn list(mut ledger: Ledger, context: &mut Context) -> Outcome {
         [Paths::UNREACHED, Paths::GARBAGE].map(|it| shares[unreached + it as usize].amount(labels));
     let reading = Coverage { heap_bytes: nodes.iter().map(|node| node.bytes).sum(), ..Coverage::default() };
     Outcome {
-        holdings: Holdings { holders, garbage, unreached, reading, ..Holdings::default() },
+        holdings: Holdings {
+            holders,
+            garbage,
+            unreached,
+            softly_held: soft.amount(labels),
+            reading,
+            ..Holdings::default()
+        },
         collectable_bytes: ledger.collectable_bytes,
+        is_outrun: ledger.is_outrun,
         roots,
         types: name(ledger.groups, context),
         blocks,
@@ -103,9 +113,12 @@ impl Shares {
 fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels: &Labels) -> Holder {
     let (place, mut holder) = (&places.all[at], Holder { processes: 1, ..Holder::default() });
     let mut segments = Vec::new();
-    for segment in
-        std::iter::successors(Some(at), |at| Some(places.all[*at].parent)).map_while(|at| places.segment(at))
-    {
+    for at in std::iter::successors(Some(at), |at| Some(places.all[*at].parent)) {
+        let Some(segment) = places.segment(at) else { break };
+        // A library's long way to an object of the program's own says less than that object's class.
+        let (on_the_way, node) = (&places.all[at], &nodes[places.all[at].node as usize]);
+        let is_start = !segments.is_empty() && on_the_way.count == 1 && node.owner != Owner::User;
+        let segment = labels.own_class(node.type_id).filter(|_| is_start).unwrap_or(segment);
         segments.push(segment);
         if matches!(segment, Segment::Frame(_)) {
             break;

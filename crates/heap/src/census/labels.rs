@@ -71,14 +71,24 @@ pub(crate) struct Labels {
     pub(super) types: Vec<(Rc<str>, Kind)>,
     type_ids: HashMap<Rc<str>, TypeId>,
     untyped: HashMap<(Kind, u64), TypeId>,
+    /// The classes of the program's own, each with the start of a path that names it.
+    own_classes: HashMap<TypeId, Segment>,
 }
 
 impl Default for Labels {
     fn default() -> Self {
-        let (segment_ids, step_ids, types, type_ids, untyped) = Default::default();
+        let (segment_ids, step_ids, types, type_ids, untyped, own_classes) = Default::default();
         let steps = vec![(Step::SAME, Self::ELEMENT); Step::ELEMENT.0 as usize];
-        let mut labels =
-            Self { segments: Vec::new(), segment_ids, steps, step_ids, types, type_ids, untyped };
+        let mut labels = Self {
+            segments: Vec::new(),
+            segment_ids,
+            steps,
+            step_ids,
+            types,
+            type_ids,
+            untyped,
+            own_classes,
+        };
         labels.step(Segment::Element);
         labels.type_named("", Kind::Data);
         labels
@@ -87,6 +97,8 @@ impl Default for Labels {
 
 impl Labels {
     pub const ELEMENT: SegmentId = SegmentId(0);
+    /// The type of what a runtime keeps one variable in.
+    pub const CELL: &str = "cell of a variable";
 
     pub fn segment(&mut self, segment: Segment) -> SegmentId {
         *self.segment_ids.entry(segment).or_insert_with_key(|segment| {
@@ -139,6 +151,17 @@ impl Labels {
             let found = self.type_named(&format!("{} ({sizes})", format!("{kind:?}").to_lowercase()), kind);
             *self.untyped.entry((kind, most)).or_insert(found)
         })
+    }
+
+    /// The program's own class, by its short and its full name.
+    pub fn own_type(&mut self, name: &str, full_name: &str) -> TypeId {
+        let id = self.type_named(name, Kind::Class);
+        self.own_classes.insert(id, Segment::Frame(full_name.into()));
+        id
+    }
+
+    pub(super) fn own_class(&self, id: TypeId) -> Option<&Segment> {
+        self.own_classes.get(&id)
     }
 
     pub fn type_name(&self, id: TypeId) -> &str {

@@ -5,7 +5,7 @@ use heaptrace_os::memory::Memory;
 use heaptrace_profile::census::{EXAMPLES, Example, Group};
 
 use super::paths::{Credit, NodeId, Paths};
-use super::{Collection, Object, Step};
+use super::{Collection, MOVING, NOWHERE, Object, Step, TypeId};
 use crate::bitmap::{Bitmap, Marks};
 use crate::reader::{MAY_BE_UNTOUCHED, PAGE};
 
@@ -23,6 +23,19 @@ pub(super) struct Ledger<'a> {
     /// The address and the size of each wanted block that was met.
     pub blocks: Vec<(u64, u64, NodeId)>,
     pub collectable_bytes: u64,
+    /// What the objects that move have added to all that. It is taken back when they have moved.
+    moving: HashMap<(NodeId, TypeId), Share>,
+    moving_collections: HashMap<(NodeId, Step), (Collection, u64)>,
+    pub is_outrun: bool,
+}
+
+#[derive(Default)]
+struct Share {
+    count: u64,
+    /// Of those that are no part of another.
+    whole_count: u64,
+    size: Size,
+    collectable_bytes: u64,
 }
 
 /// The memory of one object, with its parts.
@@ -33,9 +46,17 @@ pub(super) struct Size {
 }
 
 impl<'a> Ledger<'a> {
-    pub fn new(memory: &'a dyn Memory, counted_pages: Bitmap, wanted: &'a HashSet<u64>) -> Self {
-        let (marks, groups, collections, blocks, collectable_bytes) = Default::default();
+    pub fn new(
+        memory: &'a dyn Memory,
+        counted_pages: Bitmap,
+        wanted: &'a HashSet<u64>,
+        marks: Marks,
+    ) -> Self {
+        let (groups, collections, blocks, collectable_bytes, moving, moving_collections) = Default::default();
         Self {
+            moving,
+            moving_collections,
+            is_outrun: false,
             memory,
             counted_pages,
             wanted,
@@ -51,10 +72,11 @@ impl<'a> Ledger<'a> {
     /// Adds a piece of an object to its size.
     #[inline]
     pub fn measure(&mut self, size: &mut Size, start: u64, bytes: u64, node: NodeId) {
+        let start = start & !MOVING;
         if !self.wanted.is_empty() && self.wanted.contains(&start) {
             self.blocks.push((start, bytes, node));
         }
-        if bytes >= MAY_BE_UNTOUCHED {
+        if bytes >= MAY_BE_UNTOUCHED && start & NOWHERE == 0 {
             self.measure_pages(size, start, bytes);
         } else if self.counted_pages.is_empty() || !self.counted_pages.contains(start / PAGE) {
             size.bytes += bytes;
@@ -82,6 +104,16 @@ impl<'a> Ledger<'a> {
     pub fn count(&mut self, object: &Object, size: Size, credit: Credit, is_reached: bool) {
         let node = &mut self.paths.nodes[credit.node as usize];
         node.untouched += size.untouched;
+        if object.start & MOVING != 0 {
+            let share = self.moving.entry((credit.node, object.type_id)).or_default();
+            share.size = Size {
+                bytes: share.size.bytes + size.bytes,
+                untouched: share.size.untouched + size.untouched,
+            };
+            share.count += u64::from(size.bytes > 0);
+            share.whole_count += u64::from(size.bytes > 0 && !credit.is_inside);
+            share.collectable_bytes += if object.is_collectable { size.bytes } else { 0 };
+        }
         if size.bytes == 0 {
             return;
         }
@@ -98,7 +130,7 @@ impl<'a> Ledger<'a> {
         (group.tally.count, group.tally.bytes) = (group.tally.count + 1, group.tally.bytes + size.bytes);
         (group.min_size, group.max_size) = (group.min_size.min(size.bytes), group.max_size.max(size.bytes));
         if group.examples.len() < EXAMPLES {
-            group.examples.push(Example { address: object.start, text: None });
+            group.examples.push(Example { address: object.start & !MOVING, text: None });
         }
         if !is_reached {
             group.tally.unreachable_count += 1;
@@ -108,9 +140,33 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    pub fn add_collection(&mut self, node: NodeId, step: Step, collection: Collection) {
-        let known = self.collections.entry((node, step)).or_insert((collection, 0));
-        add_lengths(known, (collection, collection.length.unwrap_or(0)));
+    pub fn add_collection(&mut self, place: (NodeId, Step), collection: Collection, is_moving: bool) {
+        let all = if is_moving { &mut self.moving_collections } else { &mut self.collections };
+        add_lengths(
+            all.entry(place).or_insert((collection, 0)),
+            (collection, collection.length.unwrap_or(0)),
+        );
+    }
+
+    /// As if no object that moves had been met.
+    pub fn forget_moving(&mut self) {
+        for ((node, type_id), share) in self.moving.drain() {
+            let node = &mut self.paths.nodes[node as usize];
+            (node.count, node.bytes) = (node.count - share.whole_count, node.bytes - share.size.bytes);
+            node.untouched -= share.size.untouched;
+            self.collectable_bytes -= share.collectable_bytes;
+            if let Some(Group { tally, .. }) = self.groups.get_mut(type_id.0 as usize) {
+                (tally.count, tally.bytes) = (tally.count - share.count, tally.bytes - share.size.bytes);
+            }
+        }
+        self.moving_collections.clear();
+        self.marks.clear_from(MOVING);
+    }
+
+    pub fn keep_moving(&mut self) {
+        for (place, found) in self.moving_collections.drain() {
+            add_lengths(self.collections.entry(place).or_insert((found.0, 0)), found);
+        }
     }
 }
 

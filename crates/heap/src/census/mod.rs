@@ -8,10 +8,12 @@ mod frontier;
 mod holders;
 mod labels;
 mod ledger;
+mod moving;
 mod paths;
 mod places;
 #[cfg(test)]
 mod tests;
+mod tries;
 mod visitor;
 mod walk;
 
@@ -24,6 +26,8 @@ use heaptrace_profile::census::Group;
 use heaptrace_profile::holders::{Holdings, Runtime};
 
 pub(crate) use self::labels::{Labels, Segment, SegmentId, Step, TypeId};
+pub(crate) use self::moving::MOVING;
+pub(crate) use self::tries::{MovingHeap, take_moving};
 pub(crate) use self::visitor::Visitor;
 use crate::Progress;
 use crate::bitmap::{Bitmap, Marks};
@@ -34,7 +38,13 @@ pub(crate) type Hint = u32;
 /// The address is one that [`Heap::unmarked`] gave.
 pub(crate) const LISTED: Hint = Hint::MAX;
 
+/// The start of an object has this bit if its bytes do not lie there.
+pub(crate) const NOWHERE: u64 = 1 << 59;
+
 pub(crate) trait Heap {
+    /// Its collector moves objects, as [`moving`] describes. Then a root's address is that of its slot.
+    const MOVES: bool = false;
+
     fn roots(&mut self, context: &mut Context) -> Vec<Root>;
 
     /// `None` unless an object is there now.
@@ -43,17 +53,21 @@ pub(crate) trait Heap {
     /// Tells `visitor` of every reference that the object holds, and of the memory that it owns outside itself.
     fn references(&mut self, context: &mut Context, object: &Object, visitor: &mut Visitor);
 
+    /// The address that a reference's slot has now.
+    fn reload(&mut self, context: &mut Context, _marks: &mut Marks, slot: u64, _hint: Hint) -> Option<u64> {
+        // The lowest bit can be a tag.
+        context.reader.word(slot).map(|word| word & !1)
+    }
+
     /// Adds the unmarked blocks of one batch, of those that were in use at the start. `false` after the last batch.
-    fn unmarked(
-        &mut self,
-        context: &mut Context,
-        batch: usize,
-        marks: &mut Marks,
-        starts: &mut Vec<u64>,
-    ) -> bool;
+    fn unmarked(&mut self, _: &mut Context, _batch: usize, _: &mut Marks, _starts: &mut Vec<u64>) -> bool {
+        false
+    }
 
     /// It frees an object with its last reference. So one that nothing refers to was leaked, and only cycles are garbage.
-    fn counts_references(&self) -> bool;
+    fn counts_references(&self) -> bool {
+        false
+    }
 }
 
 /// What the census and its heap both use.
@@ -95,6 +109,8 @@ pub(crate) enum Owner {
     Library,
     /// It is a place with no variables, where a word may only look like a pointer.
     Nobody,
+    /// What it leads to is freed when memory is short.
+    Soft,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -155,9 +171,10 @@ pub(crate) struct Collection {
     pub length: Option<u64>,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Options<'a> {
     /// The pages that another process shares, and has been credited with.
-    pub counted_pages: Bitmap,
+    pub counted_pages: &'a Bitmap,
     /// The blocks whose holders are wanted.
     pub blocks: &'a HashSet<u64>,
     pub deadline: Option<Instant>,
@@ -172,20 +189,23 @@ pub(crate) struct Outcome {
     pub roots: HashMap<Step, u64>,
     /// Of the objects that are collectable, reached or not.
     pub collectable_bytes: u64,
+    /// The collector never left the time to read all the objects that it moves.
+    pub is_outrun: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
 #[error("the time for reading heaps ran out")]
 pub struct OutOfTime;
 
-/// Fails if the time runs out, since half a census would name the wrong holder.
+/// Fails if the time runs out, since half a census would name the wrong holder. What is `counted` already is left out.
 pub(crate) fn take(
     heap: &mut impl Heap,
     context: &mut Context,
     options: Options,
+    counted: Marks,
     progress: &Progress,
 ) -> Result<Outcome> {
-    let ledger = walk::walk(heap, context, options, progress)?;
+    let ledger = walk::walk(heap, context, options, counted, progress)?;
     let mut outcome = holders::list(ledger, context);
     let reading = &mut outcome.holdings.reading;
     (reading.processes, reading.changed_count, reading.unread_bytes) = (1, context.changed, context.unread);

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 
 use super::ledger::{Ledger, add_lengths};
 use super::paths::{NodeId, Paths};
-use super::{Collection, Labels, Segment, SegmentId, Step};
+use super::{Collection, Labels, Owner, Segment, SegmentId, Step};
 
 /// A field of this size is a holder of its own. It is small, so that slow growth shows beside a large neighbour.
 const LARGE_ENOUGH: u64 = 8 << 10;
@@ -56,7 +56,12 @@ impl<'a> Places<'a> {
         let least = (least_of(whole) / 4).max(whole / 50_000).max(1);
         let (all, of_node) = (vec![Place::default()], vec![0; nodes.len()]);
         let mut places = Self { all, of_node, totals, by_name: HashMap::default(), labels };
-        for (index, node) in nodes.iter().enumerate().skip(Paths::GARBAGE as usize + 1) {
+        for (index, node) in nodes
+            .iter()
+            .enumerate()
+            .skip(Paths::GARBAGE as usize + 1)
+            .filter(|(_, it)| it.owner != Owner::Soft)
+        {
             let mut at = places.of_node[node.parent as usize];
             if places.totals[index] >= least && node.step.is_named() {
                 at = labels
@@ -78,15 +83,15 @@ impl<'a> Places<'a> {
                 place.linked = Some(index as NodeId);
             }
             // A variable that is only a pointer goes by what it points to.
-            let is_pointer = || {
-                labels.type_name(nodes[node.parent as usize].type_id).ends_with('*')
-                    || nodes[node.parent as usize].type_id == Default::default()
+
+            let is_its_value = || match labels.type_name(nodes[node.parent as usize].type_id) {
+                Labels::CELL => true,
+                name => {
+                    (name.is_empty() || name.ends_with('*'))
+                        && totals[index] > totals[place.node as usize] / 2
+                }
             };
-            if node.step == Step::SAME
-                && node.parent == place.node
-                && totals[index] > totals[place.node as usize] / 2
-                && is_pointer()
-            {
+            if node.step == Step::SAME && node.parent == place.node && is_its_value() {
                 place.node = index as NodeId;
             }
             places.of_node[index] = at;
@@ -206,7 +211,11 @@ impl Place {
     fn is_mostly_one(&self) -> bool {
         match self.collection {
             _ if self.is_repeated => false,
-            Some((Collection { length: Some(longest), .. }, all)) if self.bytes == 0 => longest > all / 3 * 2,
+            Some((Collection { length: Some(longest), .. }, all))
+                if self.bytes == self.count * self.largest =>
+            {
+                longest > all / 3 * 2
+            }
             _ => self.largest > self.bytes / 3 * 2,
         }
     }

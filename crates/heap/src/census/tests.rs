@@ -102,8 +102,10 @@ impl Runtime {
             unread: 0,
         };
         let options =
-            Options { counted_pages: Bitmap::default(), blocks: &HashSet::default(), deadline: None };
-        Holdings::sum(vec![take(&mut self, &mut context, options, &Progress::default()).unwrap().holdings])
+            Options { counted_pages: &Bitmap::default(), blocks: &HashSet::default(), deadline: None };
+        Holdings::sum(vec![
+            take(&mut self, &mut context, options, Marks::default(), &Progress::default()).unwrap().holdings,
+        ])
     }
 
     fn holders(self) -> Vec<(String, u64)> {

@@ -1,11 +1,13 @@
 //! Takes what a heap tells of one object: its references, its parts, and whether it is a collection.
 
 use foldhash::HashSet;
+use heaptrace_profile::holders::Runtime;
 
 use super::frontier::{Frontier, Item};
 use super::ledger::{Ledger, Size};
-use super::paths::Credit;
-use super::{Breadth, Collection, Object, Reference, Step};
+use super::moving::Slots;
+use super::paths::{Credit, Paths};
+use super::{Breadth, Collection, MOVING, Object, Owner, Reference, Step};
 use crate::bitmap::Marks;
 
 /// With so many doubtful references waiting, further ones are followed at once.
@@ -35,6 +37,7 @@ pub(crate) struct Visitor<'a> {
     /// The object's.
     pub(super) credit: Credit,
     pub(super) size: Size,
+    pub(super) is_moving: bool,
     pub(super) next_level: Vec<Item>,
     pub(super) frontier: Frontier,
     pub(super) doubtful: Vec<Item>,
@@ -44,6 +47,7 @@ pub(crate) struct Visitor<'a> {
     pub(super) is_second_reading: bool,
     /// The size and the slot of the largest arrays that have been counted.
     pub(super) arrays: Vec<(u64, u64)>,
+    pub(super) slots: Slots,
 }
 
 impl<'a> Visitor<'a> {
@@ -52,6 +56,8 @@ impl<'a> Visitor<'a> {
             Default::default();
         let (stage, frontier) = (Stage::Near, Frontier::new());
         Self {
+            is_moving: false,
+            slots: Slots::default(),
             ledger,
             stage,
             credit,
@@ -74,10 +80,44 @@ impl<'a> Visitor<'a> {
     #[inline]
     pub fn reference(&mut self, reference: Reference) {
         if let Some(item) = self.item(reference) {
-            match self.stage {
-                Stage::Near | Stage::Links => self.next_level.push(item),
-                _ => self.frontier.push(item),
-            }
+            self.push(item);
+        }
+    }
+
+    /// In a heap that moves: it has its turn with the roots of `rank`.
+    pub fn later(&mut self, rank: u32, reference: Reference) {
+        self.put_off(rank, Item { reference, parent: self.credit.node });
+    }
+
+    /// The same, and its path starts anew.
+    pub fn later_as_root(&mut self, rank: u32, (runtime, owner): (Runtime, Owner), reference: Reference) {
+        let parent = self.ledger.paths.top(runtime, owner);
+        self.put_off(rank, Item { reference, parent });
+    }
+
+    /// The same, and what only it leads to is garbage.
+    pub fn later_as_garbage(&mut self, rank: u32, reference: Reference) {
+        self.put_off(
+            rank,
+            Item { reference: Reference { step: Step::CUT, ..reference }, parent: Paths::GARBAGE },
+        );
+    }
+
+    fn put_off(&mut self, rank: u32, item: Item) {
+        if rank <= self.slots.rank {
+            self.slots.remember(item);
+            self.push(item);
+        } else if item.reference.address & MOVING != 0 || !self.ledger.marks.contains(item.reference.address)
+        {
+            self.slots.add(rank, item);
+        }
+    }
+
+    #[inline]
+    fn push(&mut self, item: Item) {
+        match self.stage {
+            Stage::Near | Stage::Links => self.next_level.push(item),
+            _ => self.frontier.push(item),
         }
     }
 
@@ -114,7 +154,7 @@ impl<'a> Visitor<'a> {
             && !self.credit.is_inside
             && !self.is_second_reading
         {
-            self.ledger.add_collection(self.credit.node, step, collection);
+            self.ledger.add_collection((self.credit.node, step), collection, self.is_moving);
         }
     }
 
@@ -127,6 +167,7 @@ impl<'a> Visitor<'a> {
         if self.credit.is_inside {
             reference.step = Step::INSIDE;
         }
+        self.slots.remember(Item { reference, parent: self.credit.node });
         let is_new = self.revisited.is_some()
             || self.stage == Stage::Links
             || !self.ledger.marks.contains(reference.address);

@@ -16,9 +16,10 @@ use super::ledger::{Ledger, Size};
 use super::paths::{Credit, NodeId, Paths};
 use super::visitor::{LARGE_ARRAY, Stage, Visitor};
 use super::{
-    Breadth, Claim, Context, Heap, LISTED, Object, Options, OutOfTime, Owner, Reference, Root, Step,
+    Breadth, Claim, Context, Heap, LISTED, MOVING, Object, Options, OutOfTime, Owner, Reference, Root, Step,
 };
 use crate::Progress;
+use crate::bitmap::Marks;
 
 /// So many objects of each rank count as near its roots.
 const NEAR_OBJECTS: usize = 1 << 16;
@@ -44,10 +45,10 @@ const WORTH_MORE_READINGS: u64 = 1000;
 
 type Found = (Object, Size, Credit);
 
-struct Walk<'a, 'b, 'c, H> {
-    heap: &'c mut H,
-    context: &'c mut Context<'b>,
-    visitor: Visitor<'a>,
+pub(super) struct Walk<'a, 'b, 'c, H> {
+    pub heap: &'c mut H,
+    pub context: &'c mut Context<'b>,
+    pub visitor: Visitor<'a>,
     /// References with a weaker claim than this wait.
     weakest: Claim,
     /// Those into the middle of a block wait only for the sure ones of their rank.
@@ -73,16 +74,22 @@ struct Left {
     weak: Vec<Item>,
 }
 
-pub(super) fn walk<'a, 'b: 'a>(
-    heap: &mut impl Heap,
+pub(super) fn walk<'a, 'b: 'a, H: Heap>(
+    heap: &mut H,
     context: &mut Context<'b>,
     options: Options<'a>,
+    counted: Marks,
     progress: &Progress,
 ) -> Result<Ledger<'a>> {
     progress.begin("finding the variables", 0);
     let mut roots = heap.roots(context);
     roots.sort_by_key(|root| root.rank);
-    let visitor = Visitor::new(Ledger::new(context.reader.memory, options.counted_pages, options.blocks));
+    let visitor = Visitor::new(Ledger::new(
+        context.reader.memory,
+        options.counted_pages.clone(),
+        options.blocks,
+        counted,
+    ));
     let (weakest, deadline) = (Claim::Interior, options.deadline);
     let mut walk = Walk {
         heap,
@@ -99,11 +106,16 @@ pub(super) fn walk<'a, 'b: 'a>(
         progress,
     };
     progress.begin("following references", 0);
+    if H::MOVES {
+        walk.follow_moving(&roots)?;
+        return Ok(walk.visitor.ledger);
+    }
     for rank in roots.chunk_by(|a, b| a.rank == b.rank) {
         if rank[0].owner == Owner::Nobody {
             walk.follow_doubtful()?;
         }
-        walk.follow_roots(rank)?;
+        let level = rank.iter().map(|root| walk.item_of(root)).collect();
+        walk.follow_level(level, true)?;
     }
     walk.follow_doubtful()?;
     progress.begin("counting what was not reached", 0);
@@ -112,14 +124,19 @@ pub(super) fn walk<'a, 'b: 'a>(
 }
 
 impl<H: Heap> Walk<'_, '_, '_, H> {
-    fn follow_roots(&mut self, roots: &[Root]) -> Result<()> {
-        let paths = &mut self.visitor.ledger.paths;
-        let item = |&Root { step, address, hint, runtime, owner, .. }: &Root| Item {
-            reference: Reference { slot: 0, address, hint, step },
-            parent: paths.top(runtime, owner),
-        };
-        let first_level = roots.iter().map(item).collect();
-        let Left { large, linked, changing, weak } = self.follow_near(first_level)?;
+    pub fn item_of(&mut self, &Root { step, address, hint, runtime, owner, .. }: &Root) -> Item {
+        let parent = self.visitor.ledger.paths.top(runtime, owner);
+        Item { reference: Reference { slot: 0, address, hint, step }, parent }
+    }
+
+    /// An object may be freed, and its memory used again, while it is read.
+    fn may_be_reused(&self) -> bool {
+        self.has_run && !H::MOVES
+    }
+
+    /// Without `has_time` it does not wait to see which pointers change.
+    pub fn follow_level(&mut self, first_level: Vec<Item>, has_time: bool) -> Result<()> {
+        let Left { large, linked, changing, weak } = self.follow_near(first_level, has_time)?;
         self.visitor.stage = Stage::Bulk;
 
         // A stray word in the bulk must not take a list from the variable whose turn comes later.
@@ -154,7 +171,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         groups
     }
 
-    fn follow_near(&mut self, mut level: Vec<Item>) -> Result<Left> {
+    fn follow_near(&mut self, mut level: Vec<Item>, has_time: bool) -> Result<Left> {
         let (mut left, mut followed, mut first_words) = (Left::default(), Vec::new(), Vec::new());
         self.visitor.stage = Stage::Near;
         while !level.is_empty() {
@@ -166,6 +183,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                 if item.reference.slot != 0
                     && first_words.len() < LOOKED_AT_OFTEN
                     && self.context.reader.is_live
+                    && !H::MOVES
                 {
                     first_words.push((item, self.first_words(item)));
                 }
@@ -193,7 +211,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             left.linked.iter().map(|item| item.parent).take(MOST_CHANGING).filter(|_| self.has_run),
         );
         let mut changes = vec![false; followed.len()];
-        for look in 0..if self.has_run { LOOKS } else { 0 } {
+        for look in 0..if self.has_run && has_time { LOOKS } else { 0 } {
             // On a busy machine the target can be off its processor for all the quick looks.
             if let Some(tries) =
                 (look + SLOW_LOOKS).checked_sub(LOOKS).filter(|_| followed.len() >= WORTH_WAITING)
@@ -235,16 +253,19 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
 
     /// The reference that the item's slot has now, if that is another.
     fn latest(&mut self, item: Item) -> Option<Item> {
-        let Reference { slot, address, .. } = item.reference;
-        let word = (slot != 0 && self.context.reader.is_live).then(|| self.context.reader.word(slot))??;
-        // The lowest bit can be a tag.
-        let reference = Reference { address: word & !1, ..item.reference };
-        (word | 1 != address | 1).then_some(Item { reference, ..item })
+        let (Reference { slot, address, hint, .. }, reader) = (item.reference, &self.context.reader);
+        if slot == 0 || !reader.is_live || (slot & MOVING != 0 && reader.has_moved) {
+            return None;
+        }
+        let now = self.heap.reload(self.context, &mut self.visitor.ledger.marks, slot, hint)?;
+        let latest = Item { reference: Reference { address: now, ..item.reference }, ..item };
+        self.visitor.slots.remember(latest);
+        (now != address & !1).then_some(latest)
     }
 
     /// A large array is replaced as it grows. Only the one that was still in place after it was read counts.
     fn follow_latest(&mut self, mut item: Item) -> Result<()> {
-        self.context.reader.forget_page(item.reference.slot);
+        self.context.reader.forget_page(item.reference.slot & !MOVING);
         for tries_left in (0..TRIES).rev() {
             if let Some(latest) = self.latest(item) {
                 self.context.reader.forget();
@@ -257,7 +278,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             }
             self.context.reader.forget();
             self.read(&object, credit);
-            self.context.reader.forget_page(item.reference.slot);
+            self.context.reader.forget_page(item.reference.slot & !MOVING);
             let is_replaced = self.latest(item).is_some_and(|latest| self.resolve(latest).is_some());
             if !is_replaced || tries_left == 0 {
                 self.visitor.ledger.count(&object, self.visitor.size, credit, self.is_reached);
@@ -350,7 +371,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     /// The way to old data can lead through new objects, as in a list that grows at its head.
     fn follow_changing(&mut self, item: Item) -> Result<()> {
         let (mut best, mut deep_tries) = (Vec::new(), 0);
-        for _ in 0..TRIES_OF_A_POINTER {
+        for _ in 0..if H::MOVES { TRIES } else { TRIES_OF_A_POINTER } {
             self.context.reader.forget();
             (self.visitor.revisited, self.held_back) = (Some(HashSet::default()), Some(Vec::new()));
             let latest = self.latest(item).unwrap_or(item);
@@ -387,7 +408,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         Ok(())
     }
 
-    fn drain(&mut self) -> Result<()> {
+    pub fn drain(&mut self) -> Result<()> {
         while let Some(item) = self.visitor.frontier.pop() {
             self.tick()?;
             if let Some((object, credit)) = self.resolve(item) {
@@ -422,14 +443,15 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         } else if object.claim > self.weakest && visitor.postpone(item) {
             return None;
         }
-        if object.bytes >= LARGE_ARRAY && self.has_run && self.is_replacement(&object) {
+        let may_be_reused = self.may_be_reused();
+        if object.bytes >= LARGE_ARRAY && may_be_reused && self.is_replacement(&object) {
             return None;
         }
         let visitor = &mut self.visitor;
         let is_small = object.breadth == Breadth::None && object.bytes < SMALL;
         let step = if is_small && step.is_named() && step != Step::ELEMENT { Step::CUT } else { step };
         let credit = visitor.ledger.paths.credit(item.parent, step, object.type_id, !visitor.is_near());
-        if credit.repeats && self.has_run && self.is_reached && object.breadth == Breadth::Few {
+        if credit.repeats && may_be_reused && self.is_reached && object.breadth == Breadth::Few {
             self.linked.entry((credit.node, step, hint)).or_default().insert(address >> 3);
         }
         Some((object, credit))
@@ -453,7 +475,8 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     #[inline]
     fn read(&mut self, object: &Object, credit: Credit) -> bool {
         let visitor = &mut self.visitor;
-        (visitor.credit, visitor.size) = (credit, Size::default());
+        (visitor.credit, visitor.size, visitor.is_moving) =
+            (credit, Size::default(), object.start & MOVING != 0);
         let is_new = visitor.ledger.marks.insert(object.start);
         // Then later references to it need no look at the object.
         if object.address.is_multiple_of(16) {

@@ -47,6 +47,7 @@ impl Process {
             gogc: percent.try_into().ok(),
             gomemlimit: limit,
             cgroup_limit: pid.and_then(|pid| Groups::around(pid).tightest()).map(|it| it.limit),
+            ..Collector::default()
         })
     }
 }

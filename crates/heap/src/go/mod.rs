@@ -165,8 +165,4 @@ impl Heap for GoHeap<'_> {
         };
         self.native.as_mut().is_some_and(|native| native.unmarked(context, later, marks, starts))
     }
-
-    fn counts_references(&self) -> bool {
-        false
-    }
 }

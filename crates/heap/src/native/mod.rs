@@ -146,8 +146,4 @@ impl Heap for Native<'_> {
         }
         false
     }
-
-    fn counts_references(&self) -> bool {
-        false
-    }
 }

@@ -9,6 +9,7 @@ use heaptrace_os::elf::Module;
 use heaptrace_os::memory::pthread::descriptor;
 use heaptrace_os::memory::{Cpu, Thread};
 use heaptrace_profile::holders::Runtime;
+use heaptrace_profile::unread_runtimes::UnreadRuntime;
 use object::read::elf::{ElfFile64, ProgramHeader};
 
 use super::containers::source_name;
@@ -144,6 +145,12 @@ impl Finder<'_, '_, '_, '_> {
     }
 
     fn add_globals(&mut self, loaded: &Loaded, data: Vec<Range<u64>>) {
+        if let Some(runtime) = loaded.path().file_name().and_then(|it| UnreadRuntime::of_file(it.to_str()?)) {
+            let region = |range| Region { range, contents: Contents::Anything };
+            return data.into_iter().for_each(|it| {
+                self.add(Segment::Place(runtime.title().into()), SYSTEM_VARIABLES, region(it))
+            });
+        }
         let (mut pointers, word) = (Bitmap::default(), self.context.reader.machine.word_size as u64);
         for range in &data {
             self.heap

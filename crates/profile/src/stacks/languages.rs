@@ -51,11 +51,30 @@ const JDK: &str = "java javax jdk sun com.sun";
 const JAVA_LIBRARIES: &str = "kotlin kotlinx scala clojure groovy jakarta akka reactor okio okhttp3 io.netty io.grpc \
     io.vertx io.undertow io.reactivex org.apache org.eclipse org.springframework org.hibernate org.rocksdb org.sqlite \
     org.lwjgl org.xerial org.bytedeco org.agrona org.codehaus com.google.common com.google.protobuf com.fasterxml \
-    com.github.luben net.jpountz ch.qos";
+    com.github.luben net.jpountz ch.qos org.slf4j org.jboss org.glassfish io.micrometer io.quarkus io.micronaut \
+    com.zaxxer net.bytebuddy";
 /// The first parts of the paths of Go's own packages.
 const GO_LIBRARY: &str = "archive bufio bytes cmp compress container context crypto database debug embed encoding errors \
     expvar flag fmt go hash html image index internal io iter log maps math mime net os path plugin reflect regexp runtime \
     slices sort strconv strings sync syscall testing text time unicode unique vendor weak";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum JavaAuthor {
+    User,
+    Library,
+    Jdk,
+}
+
+impl JavaAuthor {
+    /// By the full name of a class or a method.
+    pub fn of(name: &str) -> Self {
+        match [JDK, JAVA_LIBRARIES].map(|packages| is_under(name, packages, &['.'])) {
+            [true, _] => Self::Jdk,
+            [_, true] => Self::Library,
+            _ => Self::User,
+        }
+    }
+}
 
 /// By the full name of a function or a variable.
 pub fn is_go_library(name: &str) -> bool {
@@ -129,10 +148,8 @@ impl Frame {
             _ if self.is_machinery() => return Owner::Native,
             Some(Language::Java) => {
                 let is_native_method = self.line.is_none() && self.file.is_some();
-                (
-                    is_under(function, JDK, &['.']),
-                    is_native_method || is_under(function, JAVA_LIBRARIES, &['.']),
-                )
+                let author = JavaAuthor::of(function);
+                (author == JavaAuthor::Jdk, is_native_method || author == JavaAuthor::Library)
             }
             // With no line of the user's, as after an `await`, the module that wanted a buffer says more.
             Some(Language::JavaScript) if file.starts_with("node:") && file.ends_with("buffer") => {

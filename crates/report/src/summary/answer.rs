@@ -8,7 +8,7 @@ use heaptrace_profile::{Highlights, Kind, Metric, Note, Profile, Reason, Severit
 use super::site::untouched;
 use crate::kinds::Named;
 use crate::words::{Figures, about, caller, origin_with_processes, rate, share, subject, time, trend_of};
-use crate::{ending, go, holders, notes, resident, verdict};
+use crate::{ending, goroutines, holders, notes, resident, verdict};
 
 /// How much memory there is.
 pub fn headline(profile: &Profile) -> String {
@@ -75,7 +75,7 @@ fn finding(profile: &Profile) -> String {
     if let Some(group) =
         piles.max_by_key(|it| it.bytes).filter(|_| metric == Metric::LiveBytes && profile.view.base.is_none())
     {
-        return go::pile(group, false);
+        return goroutines::pile(group, false);
     }
     match profile.sites.first() {
         Some(top) if top.totals.get(metric) > 0 => {

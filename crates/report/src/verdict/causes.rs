@@ -1,6 +1,7 @@
 //! The code behind each kind of growth.
 
 use heaptrace_profile::units::bytes;
+use heaptrace_profile::unread_runtimes::UnreadRuntime;
 use heaptrace_profile::{Baseline, Cause, GroupBy, Heap, Kind, Profile, Selection, Site, Trend};
 
 use super::Evidence;
@@ -17,6 +18,8 @@ pub struct Found {
     pub cause: Cause,
     trend: Option<String>,
     pub is_growing: bool,
+    /// The caller is its function.
+    pub runtime: Option<&'static UnreadRuntime>,
 }
 
 impl Found {
@@ -33,7 +36,7 @@ impl Found {
 impl Evidence<'_> {
     pub(super) fn causes(&self, kind: Kind, amount: u64) -> Vec<Found> {
         // Its pages are first touched by whichever line needs the next span.
-        if self.is_go_heap(kind) {
+        if self.is_collected_heap(kind) {
             return Vec::new();
         }
         let counts = |site: &Site| self.end.contains_key(&site.pid);
@@ -83,8 +86,10 @@ pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec
     let found = shown.sites.into_iter().map(|mut site| {
         site.fold_machinery();
         let outward = site.frames.iter().skip(site.caller + 1).filter(|frame| !frame.is_machinery());
-        let mut callers = Vec::new();
-        for (frame, name) in outward.filter_map(|it| Some((it, it.function.as_deref()?))).take(CALLERS_SHOWN)
+        let (mut callers, runtime) = (Vec::new(), words::unread_runtime(&site));
+        for (frame, name) in outward
+            .filter_map(|it| Some((it, it.function.as_deref()?)))
+            .take(if runtime.is_some() { 0 } else { CALLERS_SHOWN })
         {
             if !STARTS.iter().any(|start| name.starts_with(start)) {
                 callers.push(words::caller(Some(frame)));
@@ -97,15 +102,24 @@ pub fn of(profile: &Profile, kind: Kind, wanted: impl Fn(&Site) -> bool) -> (Vec
             cause: Cause {
                 kind,
                 bytes: site.totals.live_bytes.unwrap_or(0),
-                caller: words::origin(&site),
+                caller: words::culprit(&site),
                 first_touch: profile.method.first_touch,
                 is_estimate: site.estimate.is_some(),
                 processes: site.by_process.len().max(1) as u64,
                 callers,
             },
+            runtime,
             trend: site.trend.map(|trend| words::trend_of(&site, trend)),
             is_growing: matches!(site.trend, Some(Trend::Growing { .. })),
         }
     });
-    (found.collect(), all)
+    let mut merged = Vec::<Found>::new();
+    for found in found {
+        match merged.iter_mut().find(|it| it.runtime.is_some() && it.runtime == found.runtime) {
+            Some(same) => same.cause.bytes += found.cause.bytes,
+            None => merged.push(found),
+        }
+    }
+    merged.sort_by_key(|it| std::cmp::Reverse(it.cause.bytes));
+    (merged, all)
 }

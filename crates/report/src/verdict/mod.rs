@@ -1,7 +1,7 @@
 //! Words a diagnosis: what the memory is, which code made it, and what to do next.
 
 mod causes;
-mod go;
+mod collected;
 mod screen;
 mod steps;
 mod summary;

@@ -6,7 +6,7 @@ use heaptrace_profile::units::bytes;
 use heaptrace_profile::{Access, Cause, Heap, Kind};
 
 use super::{Evidence, has_unread_jemalloc};
-use crate::kinds::{Named, tool};
+use crate::kinds::{Named, own_tool, tool};
 
 /// glibc keeps up to 40 MiB of the stacks of joined threads, and a stack is usually 8 MiB.
 const CACHED_STACKS: u64 = 5;
@@ -34,7 +34,7 @@ impl Evidence<'_> {
             Kind::HeldFree | Kind::Reclaimable => {
                 return reading.statistics.iter().flat_map(|it| for_free_memory(it)).collect();
             }
-            Kind::RuntimeHeap if self.is_go_heap(kind) && self.holdings.is_some() => return Vec::from_iter(self.step_for_go(pid)),
+            Kind::RuntimeHeap if self.is_collected_heap(kind) && self.heap().is_some_and(|it| self.is_read(it)) => return Vec::from_iter(self.step_for_go(pid)),
             Kind::RuntimeHeap => {
                 return Vec::from_iter(self.heap().map(|heap| self.step_for_heap(pid, heap)));
             }
@@ -116,7 +116,10 @@ impl Evidence<'_> {
         let (purpose, growth) =
             (format!("See what fills {}", heap.meaning()), self.memory.growth_of(Kind::RuntimeHeap));
         if heap != Heap::Python {
-            return format!("{purpose}: {}", tool(heap, pid));
+            return format!(
+                "{purpose}: {}",
+                if self.holdings.is_some() { own_tool(heap, pid) } else { tool(heap, pid) }
+            );
         }
         // At the default rate, a trace of the same length would have too few samples of slow growth.
         let rate = match (growth / (64 * 1024)).next_power_of_two() {

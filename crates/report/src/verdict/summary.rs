@@ -11,6 +11,8 @@ use heaptrace_profile::{Heap, Kind, MemoryPoint, Profile, Site, Verdict};
 use super::Evidence;
 use super::causes::{self, Found};
 use super::screen::author;
+use super::variables::Naming;
+use crate::holders::runs;
 use crate::kinds::Named;
 use crate::table::change;
 use crate::words::{share, time};
@@ -40,7 +42,8 @@ impl Evidence<'_> {
         growing.retain(|it| measured.is_net_growth(it.cause.bytes));
         let diagnosis = diagnose(&measured);
         let is_plain = matches!(diagnosis.course, Course::Grows | Course::FillsFreeMemory);
-        let naming = self.naming(&diagnosis);
+        let runtime = self.unread_runtime(&diagnosis);
+        let naming = if runtime.is_some() { Naming::default() } else { self.naming(&diagnosis) };
         let mut draft = Draft {
             holder: naming.grown.filter(|_| !self.has_base),
             sentences: Vec::from_iter(naming.before),
@@ -57,6 +60,14 @@ impl Evidence<'_> {
         }
         let Draft { mut sentences, mut steps, found, .. } = draft;
         sentences.extend(naming.after);
+        // Another trace would name the same functions of the runtime.
+        if let Some(runtime) =
+            runtime.filter(|_| found.first().is_none_or(|it| it.runtime.is_some() || it.cause.first_touch))
+        {
+            sentences.insert(0, runs(runtime));
+            steps.retain(|_| !is_plain);
+            steps.insert(0, format!("To look inside its heap, use {}.", runtime.tool));
+        }
         let mut holdings = self.holdings.cloned().unwrap_or_default();
         holdings.rank(naming.is_by_growth);
         let mut seen = BTreeSet::new();
@@ -100,7 +111,7 @@ impl Evidence<'_> {
             };
             let is_touch = kind == Kind::InUse
                 && draft.holder.is_none_or(|it| it.is_unnamed)
-                && found.first().is_some_and(|it| it.cause.first_touch);
+                && found.first().is_some_and(|it| it.cause.first_touch && it.runtime.is_none());
             self.add_part(draft, &lead, (kind, amount), found);
             draft.sentences.extend(is_touch.then(|| "Other code may be what keeps it; --fast tells.".into()));
             if let Some(new) =
@@ -186,11 +197,8 @@ impl Evidence<'_> {
                 });
             }
         }
-        let is_read = |heap: &Heap| {
-            *heap == Heap::Python
-                || (*heap == Heap::Go && self.holdings.is_some_and(|it| it.collector.is_some()))
-        };
-        if let Some(heap) = self.heap().filter(|it| !is_read(it)) {
+
+        if let Some(heap) = self.heap().filter(|it| !self.is_read(*it) && *it != Heap::CodeCache) {
             draft.sentences.push(format!(
                 "A leak can fill {} unseen, since heaptrace sees only its size.",
                 heap.meaning()

@@ -1,12 +1,13 @@
 //! What the holders add to a verdict.
 
+use heaptrace_profile::Kind;
 use heaptrace_profile::diagnosis::{Course, Diagnosis, NOTICEABLE};
 use heaptrace_profile::holders::{Holder, Holdings, Leader, Runtime};
-use heaptrace_profile::{Heap, Kind};
+use heaptrace_profile::unread_runtimes::UnreadRuntime;
 
 use super::Evidence;
 use super::causes::Found;
-use crate::holders::{finding, is_growth, since_base};
+use crate::holders::{finding, is_growth, since_base, unknown, unread_runtime};
 use crate::words::time;
 
 /// A steady process's largest holder is named from this size on, and from a tenth of the whole.
@@ -30,15 +31,25 @@ pub(super) struct Naming<'a> {
 impl<'a> Evidence<'a> {
     /// The holders tell of this kind.
     pub(super) fn has_objects(&self, kind: Kind) -> bool {
-        kind == Kind::InUse
-            || (kind == Kind::RuntimeHeap && matches!(self.heap(), Some(Heap::Python | Heap::Go)))
+        kind == Kind::InUse || (kind == Kind::RuntimeHeap && self.heap().is_some_and(|it| self.is_read(it)))
+    }
+
+    /// The runtime that heaptrace cannot read, if its heap may be the answer.
+    pub(super) fn unread_runtime(&self, diagnosis: &Diagnosis) -> Option<&'static UnreadRuntime> {
+        let (_, size) =
+            diagnosis.parts.first().filter(|(kind, _)| [Kind::InUse, Kind::Mapped].contains(kind))?;
+        unread_runtime(self.holdings?, self.has_base || diagnosis.course != Course::Steady, *size)
     }
 
     pub(super) fn naming(&self, diagnosis: &Diagnosis) -> Naming<'a> {
+        let is_collected = diagnosis.parts.first().is_some_and(|(kind, _)| self.is_collected_heap(*kind));
+        if let Some(unknown) = self.holdings.filter(|_| is_collected).and_then(unknown) {
+            return Naming { after: Some(unknown), ..Naming::default() };
+        }
         let Some(holdings) = self.holdings.filter(|it| it.reading.processes > 0) else {
             return Naming::default();
         };
-        if let Some(naming) = self.naming_in_go(holdings, diagnosis) {
+        if let Some(naming) = self.naming_in_collected(holdings, diagnosis) {
             return naming;
         }
         let of_objects = diagnosis
@@ -49,7 +60,7 @@ impl<'a> Evidence<'a> {
             .sum::<u64>();
         let leads = diagnosis.parts.first().is_some_and(|(kind, _)| self.has_objects(*kind))
             && diagnosis.counts.is_empty();
-        // In Go, a pool moves its objects from one list to another at each collection.
+        // In Go, for one, a pool moves its objects from one list to another at each collection.
         let most =
             if holdings.collector.is_some() { 2 * holdings.live_growth().max(0) as u64 } else { u64::MAX };
         let figure = |by_growth| {

@@ -9,7 +9,7 @@ use crate::runtime::peek::Peek;
 
 pub struct Blob<'a> {
     layout: &'a Layout,
-    memory: &'a Peek,
+    memory: &'a Peek<'a>,
     /// The address of the code heap's header for it.
     pub block: u64,
     address: u64,

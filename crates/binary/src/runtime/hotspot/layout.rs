@@ -9,7 +9,8 @@ use crate::symbols::elf;
 
 const VERSIONS: std::ops::RangeInclusive<u32> = 11..=25;
 
-/// By `Type::field`, the offset of a field or the address of a static one. By `Type`, its size.
+/// By `Type::field`, the offset of a field or the address of a static one. By `Type`, its size. By a
+/// constant's name, its value.
 pub struct Described(HashMap<String, u64>);
 
 impl Described {
@@ -41,6 +42,10 @@ impl Described {
         for entry in entries("Type")? {
             described.insert(text(entry, name)?, memory.word(entry, size)?);
         }
+        let (name, number) = (value("IntConstantEntryNameOffset")?, value("IntConstantEntryValueOffset")?);
+        for entry in entries("IntConstant")? {
+            described.insert(text(entry, name)?, memory.get::<u32>(entry, number)?.into());
+        }
         Some(Self(described))
     }
 
@@ -55,7 +60,7 @@ impl Described {
     }
 
     /// Of the first of these names that this version has. The error is the first name.
-    fn any(&self, names: &[&str]) -> Result<u64, String> {
+    pub fn any(&self, names: &[&str]) -> Result<u64, String> {
         names.iter().find_map(|name| self.get(name)).ok_or_else(|| format!("it has no {}", names[0]))
     }
 }
@@ -110,6 +115,9 @@ macro_rules! layout {
 }
 
 layout! {
+    /// The addresses of the bounds of the code cache.
+    code_start: "CodeCache::_low_bound",
+    code_end: "CodeCache::_high_bound",
     /// The address of the pointer to the list of code heaps.
     heaps: "CodeCache::_heaps",
     list_length: "GrowableArrayBase::_len" | "GenericGrowableArray::_len",
@@ -137,6 +145,7 @@ layout! {
     method_flags: "ConstMethod::_flags" | "ConstMethod::_flags._flags",
     method_code_bytes: "ConstMethod::_code_size",
     method_name: "ConstMethod::_name_index",
+    method_locals: "ConstMethod::_max_locals",
     pool_bytes: "ConstantPool",
     pool_class: "ConstantPool::_pool_holder",
     /// The index of the source file's name is in the pool, or in older versions in the class.
@@ -156,6 +165,7 @@ layout! {
 
 /// What differs between versions in more than its place.
 pub struct Format {
+    pub version: u32,
     /// From JDK 20 on, no byte of a packed number is zero.
     pub excluded_bytes: u8,
     pub blob_code: Pointer,
@@ -206,6 +216,7 @@ impl Format {
             },
         };
         Ok(Self {
+            version,
             excluded_bytes: u8::from(version >= 20),
             blob_code: pointer("CodeBlob::_code_begin", "CodeBlob::_code_offset")?,
             compiled_deopt_handlers: [handler("_deopt_handler")?, handler("_deopt_mh_handler")?],

@@ -10,7 +10,7 @@ use crate::runtime::peek::Peek;
 
 pub struct Method<'a> {
     layout: &'a Layout,
-    memory: &'a Peek,
+    memory: &'a Peek<'a>,
     constant_part: u64,
     pool: u64,
     pub class: u64,
@@ -82,6 +82,35 @@ impl<'a> Method<'a> {
         let rest = (8 * u64::from(words)).checked_sub(self.layout.constant_part_bytes + length)?;
         let bytes = self.memory.bytes(code + length, rest)?;
         Packed { bytes: &bytes, excluded: self.layout.format.excluded_bytes }.line_at(index)
+    }
+
+    pub fn local_count(&self) -> Option<u64> {
+        self.short(self.constant_part, self.layout.method_locals)
+    }
+
+    /// The numbers and the names of the local variables at this bytecode index. `None` unless it was compiled with `-g`.
+    pub fn locals(&self, index: u64) -> Option<Vec<(u64, String)>> {
+        const ENTRY: u64 = 12;
+        let flags = self.short(self.constant_part, self.layout.method_flags).filter(|it| it & 4 != 0)?;
+        let words = self.memory.get::<u32>(self.constant_part, self.layout.method_bytes)?;
+        // From the end: pointers to annotations, a generic signature, and then tables that each end with their length.
+        let tail = 8 * u64::from((flags & 0x780).count_ones()) + if flags & 16 == 0 { 0 } else { 2 };
+        let mut end = self.constant_part.wrapping_add(8 * u64::from(words)).checked_sub(tail)?;
+        let mut table = |entry: u64| {
+            let length = self.short(end.checked_sub(2)?, 0)?;
+            end = end.checked_sub(2 + entry * length)?;
+            Some((end, length))
+        };
+        for (_, entry) in [(32, 4), (2, 2), (8, 8)].into_iter().filter(|(flag, _)| flags & flag != 0) {
+            table(entry)?;
+        }
+        let (start, length) = table(ENTRY)?;
+        let local = |at: u64| {
+            let [from, span, name, _, _, number] =
+                self.memory.get::<[u16; 6]>(start, at * ENTRY)?.map(u64::from);
+            (from..from + span).contains(&index).then(|| Some((number, self.pool_symbol(name)?)))?
+        };
+        Some((0..length).filter_map(local).collect())
     }
 
     /// At this bytecode index, if that is known.

@@ -14,7 +14,7 @@ pub struct Code<'a> {
     /// The address of the object that holds the instructions.
     pub stream: u64,
     code: Object<'a>,
-    memory: &'a Peek,
+    memory: &'a Peek<'a>,
     /// Of the return address that it was found by.
     offset: u64,
 }

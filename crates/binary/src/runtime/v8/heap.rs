@@ -6,7 +6,7 @@ use crate::runtime::peek::Peek;
 /// A pointer to an object is its address plus one.
 #[derive(Clone, Copy)]
 pub struct Object<'a> {
-    memory: &'a Peek,
+    memory: &'a Peek<'a>,
     pub pointer: u64,
     pub kind: u16,
 }

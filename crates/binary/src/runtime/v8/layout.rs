@@ -1,16 +1,10 @@
 //! Where one build of V8 keeps things: its `v8dbg_` constants, and by version what those leave out.
 
-use std::collections::BTreeMap;
-use std::os::unix::fs::FileExt;
-
 use heaptrace_os::elf::Module;
-use object::Architecture;
 
+use super::constants::Constants;
 use super::deopt::Opcodes;
-use crate::symbols::elf;
 
-const MAJOR: &str = "_ZN2v88internal7Version6major_E";
-const MINOR: &str = "_ZN2v88internal7Version6minor_E";
 const BYTECODE_SIZES: &str = "_ZN2v88internal11interpreter9Bytecodes14kBytecodeSizesE";
 
 /// The same in each known version.
@@ -75,36 +69,12 @@ pub struct Layout {
 impl Layout {
     /// The error says what the build is, or lacks.
     pub fn new(module: &Module) -> Result<Self, String> {
-        let mut symbols = BTreeMap::new();
-        for table in [elf::Table::Dynamic, elf::Table::Full] {
-            if !symbols.contains_key(BYTECODE_SIZES) {
-                elf::walk(&module.file, table, elf::NamesWanted::Most, |symbol| {
-                    let wanted = |name: &&str| {
-                        name.starts_with("v8dbg_") || [MAJOR, MINOR, BYTECODE_SIZES].contains(name)
-                    };
-                    let name =
-                        symbol.name().filter(wanted).map(|name| name.trim_start_matches("v8dbg_").to_owned());
-                    symbols.extend(name.map(|name| (name, symbol.range())));
-                });
-            }
-        }
-        // What is not in the file is zero.
-        let contents = |range: &std::ops::Range<u64>| {
-            let mut bytes = vec![0; (range.end - range.start).clamp(4, 4096) as usize];
-            let _ = module.offset_of(range.start).map(|offset| module.file.read_exact_at(&mut bytes, offset));
-            bytes
-        };
-        // A field's name ends with its type, which changes from version to version.
-        let signed = |prefix: &str| {
-            let found =
-                symbols.range(prefix.to_owned()..).next().filter(|(name, _)| name.starts_with(prefix));
-            let (_, range) = found.ok_or_else(|| format!("it has no v8dbg_{prefix}"))?;
-            Ok::<_, String>(i64::from(bytemuck::pod_read_unaligned::<i32>(&contents(range)[..4])))
-        };
+        let constants = Constants::read(module, &[BYTECODE_SIZES]);
+        let signed = |prefix: &str| constants.get(prefix);
         let get = |prefix: &str| signed(prefix).map(|value| value as u64);
         let kind = |class: &str| get(&format!("type_{class}__")).map(|value| value as u16);
 
-        let version = (get(MAJOR)?, get(MINOR)?);
+        let version = constants.version()?;
         let build = format!("V8 {}.{}", version.0, version.1);
         const NEWER: &[u8] = b"643321343331003311101111111111111111101111121";
         let (bytecode_positions, code_data, code_bytes, operands, first_frame): (_, _, _, &[u8], _) =
@@ -114,12 +84,7 @@ impl Layout {
                 (13 | 14, 6) => (24, 8, 56, NEWER, 0),
                 _ => return Err(build),
             };
-        if module.architecture != Architecture::X86_64 {
-            return Err(format!("{build}, not for x86_64"));
-        }
-        if get("SmiShiftSize")? != 31 {
-            return Err(format!("{build} with compressed pointers"));
-        }
+        constants.check_build()?;
         let index = |name: &str| get(&format!("DeoptimizationData{name}Index"));
         Ok(Self {
             types: Types {
@@ -157,7 +122,7 @@ impl Layout {
             safepoints_skipped: if version.0 >= 13 { 4 } else { 0 },
             maglev: get("class_Code__flags__").ok().zip(Some(get("CodeKindBaseline")? as u32 + 1)),
             position_flag_bits: if version.0 >= 14 { 2 } else { 1 },
-            bytecode_sizes: symbols.get(BYTECODE_SIZES).map(contents).unwrap_or_default(),
+            bytecode_sizes: constants.contents(BYTECODE_SIZES).map(|(_, bytes)| bytes).unwrap_or_default(),
         })
     }
 }

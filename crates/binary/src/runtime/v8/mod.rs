@@ -1,6 +1,8 @@
 //! V8's frames: interpreted, baseline and optimized. All keep a frame pointer.
 
 mod code;
+mod collector;
+mod constants;
 mod deopt;
 mod function;
 mod heap;
@@ -13,6 +15,8 @@ use heaptrace_os::elf::Module;
 use heaptrace_profile::Frame;
 
 use self::code::Code;
+pub use self::collector::Collector;
+pub use self::constants::Constants;
 use self::function::{Function, Lines};
 use self::heap::{Object, small_integer};
 use self::layout::{CODE_START, ITEMS, Layout, SCRIPT_ID, STREAM_CODE};

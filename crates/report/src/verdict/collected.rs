@@ -1,29 +1,56 @@
-//! What a Go heap adds to a verdict.
+//! What the heap of Go, of a JVM or of V8 adds to a verdict.
 
-use heaptrace_profile::diagnosis::{Course, Diagnosis};
+use heaptrace_profile::diagnosis::{Course, Diagnosis, MUCH};
 use heaptrace_profile::explanation::Explanation;
-use heaptrace_profile::holders::{Holdings, Leader};
+use heaptrace_profile::holders::{Holdings, Leader, Runtime};
 use heaptrace_profile::units::bytes;
 use heaptrace_profile::{Heap, Kind, Note, Profile, Site, Totals};
 
 use super::Evidence;
 use super::causes::{self, Found};
 use super::variables::Naming;
-use crate::go;
-use crate::holders::{finding, since_base};
+use crate::collector;
+use crate::holders::{finding, outrun, since_base};
 
 /// Growth since a base is an answer from this size on. Requests that are under way have as much.
 const LEAST_SINCE_BASE: u64 = 256 << 10;
 
 impl<'a> Evidence<'a> {
-    pub(super) fn is_go_heap(&self, kind: Kind) -> bool {
-        kind == Kind::RuntimeHeap && self.heap() == Some(Heap::Go)
+    pub(super) fn is_collected_heap(&self, kind: Kind) -> bool {
+        kind == Kind::RuntimeHeap && matches!(self.heap(), Some(Heap::Go | Heap::Java | Heap::V8))
     }
 
-    /// `None` unless Go's heap is the answer.
-    pub(super) fn naming_in_go(&self, holdings: &'a Holdings, diagnosis: &Diagnosis) -> Option<Naming<'a>> {
-        let (collector, base) = (holdings.collector.as_ref()?, holdings.reading.base.as_ref());
-        let leads = diagnosis.parts.first().is_some_and(|(kind, _)| self.is_go_heap(*kind));
+    /// Its objects have been read.
+    pub(super) fn is_read(&self, heap: Heap) -> bool {
+        let heap = if heap == Heap::Metaspace { Heap::Java } else { heap };
+        heap == Heap::Python
+            || self
+                .holdings
+                .and_then(|it| it.collector.as_ref())
+                .is_some_and(|it| it.heap == heap && it.live_bytes > 0)
+    }
+
+    /// `None` unless such a heap is the answer.
+    pub(super) fn naming_in_collected(
+        &self,
+        holdings: &'a Holdings,
+        diagnosis: &Diagnosis,
+    ) -> Option<Naming<'a>> {
+        let (collector, base) =
+            (holdings.collector.as_ref().filter(|it| self.is_read(it.heap))?, holdings.reading.base.as_ref());
+        let is_of_loaders = self.heap() == Some(Heap::Metaspace) && !collector.loaders.is_empty();
+        let leads = diagnosis.parts.first().is_some_and(|(kind, _)| {
+            self.is_collected_heap(*kind) || (*kind == Kind::RuntimeHeap && is_of_loaders)
+        });
+        // A reading that was outrun can show growth that is none, or hide some.
+        if let Some((_, sentence)) = outrun(holdings, true)
+            .filter(|(size, _)| *size >= MUCH && (leads || diagnosis.course != Course::Grows))
+        {
+            return Some(Naming {
+                before: finding(holdings, true).filter(|it| it.starts_with(&sentence)).or(Some(sentence)),
+                ..Naming::default()
+            });
+        }
         let growth = match diagnosis.course {
             _ if self.has_base => {
                 let grown = holdings.reading.resident_bytes.saturating_sub(base?.resident_bytes);
@@ -44,7 +71,8 @@ impl<'a> Evidence<'a> {
             return self.naming_from_one_reading(holdings);
         }
         let (explanation, by_growth) = (growth.or(size)?, growth.is_some());
-        let mut sentences = go::explanation(holdings, explanation, by_growth, finding(holdings, by_growth))?;
+        let mut sentences =
+            collector::explanation(holdings, explanation, by_growth, finding(holdings, by_growth))?;
         // A small leak can stand beside a heap that is still filling with garbage.
         let rest =
             self.memory.growth_of(Kind::RuntimeHeap).saturating_sub(holdings.live_growth().max(0) as u64);
@@ -52,6 +80,7 @@ impl<'a> Evidence<'a> {
             && !self.has_base
             && rest > 3 * holdings.live_growth().max(0) as u64
             && !matches!(explanation, Explanation::NotLive(_))
+            && !is_of_loaders
         {
             sentences += &format!(" The other {} of the growth is garbage or free.", bytes(rest));
         }
@@ -60,9 +89,9 @@ impl<'a> Evidence<'a> {
             Explanation::NotLive(kind) => (Some(kind), Vec::new(), None),
             Explanation::LiveData => {
                 let (leader, amount) = holdings.leader(by_growth)?;
-                // The other flows tell of cgo's blocks.
+                // The other flows tell of malloc's blocks.
                 let Leader::Holder(holder) = leader else { return None };
-                (holder.runtime == heaptrace_profile::holders::Runtime::Go).then_some(())?;
+                (holder.runtime != Runtime::Native).then_some(())?;
                 let is_held = |site: &Site| site.held_by.as_ref() == Some(&holder.path);
                 // A short watch may have too few samples of the growth.
                 let recent = by_growth
@@ -96,7 +125,7 @@ impl<'a> Evidence<'a> {
             }),
             kind,
             is_by_growth: by_growth,
-            steps: go::steps(collector, explanation),
+            steps: collector::steps(collector, explanation),
             found,
             ..Naming::default()
         })
