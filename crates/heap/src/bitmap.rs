@@ -27,13 +27,18 @@ impl Default for Bitmap {
 }
 
 impl Bitmap {
-    #[inline]
+    #[inline(always)]
     fn find(&mut self, key: u64) -> usize {
-        let recent = &mut self.recent[key as usize % RECENT];
-        if recent.0 != key {
-            *recent = (key, self.by_key.get(&key).copied().unwrap_or(0));
+        match self.recent[key as usize % RECENT] {
+            (known, index) if known == key => index as usize,
+            _ => self.look_up(key),
         }
-        recent.1 as usize
+    }
+
+    fn look_up(&mut self, key: u64) -> usize {
+        let index = self.by_key.get(&key).copied().unwrap_or(0);
+        self.recent[key as usize % RECENT] = (key, index);
+        index as usize
     }
 
     #[cold]
@@ -50,14 +55,14 @@ impl Bitmap {
         self.by_key.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn contains(&mut self, number: u64) -> bool {
         let segment = self.find(number / SEGMENT);
         self.segments[segment][(number / 64) as usize % WORDS] >> (number % 64) & 1 != 0
     }
 
     /// Tells whether it is new.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, number: u64) -> bool {
         let segment = match self.find(number / SEGMENT) {
             0 => self.add(number / SEGMENT),
@@ -115,13 +120,13 @@ impl Bitmap {
 pub(crate) struct Marks([Bitmap; 2]);
 
 impl Marks {
-    #[inline]
+    #[inline(always)]
     pub fn contains(&mut self, address: u64) -> bool {
         self.0[(address >> 3 & 1) as usize].contains(address >> 4)
     }
 
     /// Tells whether it is new.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, address: u64) -> bool {
         self.0[(address >> 3 & 1) as usize].insert(address >> 4)
     }

@@ -11,6 +11,7 @@ mod java;
 mod javascript;
 pub mod jemalloc;
 mod managed;
+mod memo;
 mod names;
 mod native;
 mod python;

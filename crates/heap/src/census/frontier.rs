@@ -12,12 +12,15 @@ use super::{Hint, Reference, Step};
 
 /// A reference to somewhere nearer than this to the last of its kind is followed at once.
 const NEAR: u64 = 64 << 10;
+/// So is one to somewhere nearer than this to its own slot.
+const BESIDE: u64 = 4 << 10;
 /// A set costs some hundred bytes, so only a kind of reference that has come so often gets one.
 const FREQUENT: u32 = 64;
 const SHORT_STACK: usize = 1 << 12;
 const LONGEST_STACK: usize = 1 << 17;
 /// The reader's cache holds this much, so all the paths that lead into it are followed together.
 const STRETCH: u64 = 4 << 20;
+const AT_A_TIME: usize = 64;
 const RECENT: usize = 1 << 10;
 
 /// A reference, and the path of the object that holds it.
@@ -38,7 +41,7 @@ struct Recent {
 }
 
 pub(super) struct Frontier {
-    stack: Vec<Item>,
+    stack: Vec<(u64, Kind)>,
     /// By the stretch of memory that they point into, in words from its start.
     waiting: BTreeMap<(u64, Kind), RoaringBitmap>,
     /// The set that is being followed, and the stretch that it is of.
@@ -53,11 +56,19 @@ impl Frontier {
         Self { stack: Vec::new(), waiting: BTreeMap::new(), sweep: None, stretch: 0, recent }
     }
 
-    #[inline]
-    pub fn push(&mut self, item: Item) {
-        let Reference { address, hint, step, .. } = item.reference;
-        let kind = (item.parent, step, hint);
-        let index = std::hash::BuildHasher::hash_one(&foldhash::fast::FixedState::default(), kind);
+    #[inline(always)]
+    pub fn push(&mut self, Item { reference: Reference { slot, address, hint, step }, parent }: Item) {
+        // Most objects lie beside the one that refers to them.
+        if slot.abs_diff(address) < BESIDE && self.stack.len() < SHORT_STACK {
+            self.stack.push((address, (parent, step, hint)));
+        } else {
+            self.push_further(address, parent, step, hint);
+        }
+    }
+
+    fn push_further(&mut self, address: u64, parent: NodeId, step: Step, hint: Hint) {
+        let kind = (parent, step, hint);
+        let index = (parent ^ step.0 << 10 ^ hint << 20).wrapping_mul(0x9e37_79b9) >> 16;
         let recent = &mut self.recent[index as usize % RECENT];
         if recent.kind != kind {
             *recent = Recent { kind, last: address, times: 0 };
@@ -70,31 +81,32 @@ impl Frontier {
         if may_wait || self.stack.len() >= LONGEST_STACK {
             self.waiting.entry((address / STRETCH, kind)).or_default().insert((address % STRETCH / 8) as u32);
         } else {
-            self.stack.push(item);
+            self.stack.push((address, kind));
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn pop(&mut self) -> Option<Item> {
-        self.stack.pop().or_else(|| {
-            loop {
-                if let Some(((parent, step, hint), addresses)) = &mut self.sweep
-                    && let Some(address) = addresses.next()
-                {
-                    let reference = Reference {
-                        slot: 0,
-                        address: self.stretch * STRETCH + 8 * u64::from(address),
-                        hint: *hint,
-                        step: *step,
-                    };
-                    return Some(Item { reference, parent: *parent });
-                }
+        if self.stack.is_empty() {
+            self.take_waiting();
+        }
+        let (address, (parent, step, hint)) = self.stack.pop()?;
+        Some(Item { reference: Reference { slot: 0, address, hint, step }, parent })
+    }
+
+    /// Moves the next few to the stack, the lowest address on top.
+    fn take_waiting(&mut self) {
+        while self.stack.is_empty() {
+            if let Some((kind, addresses)) = &mut self.sweep {
+                self.stack.extend(addresses.take(AT_A_TIME).map(|it| (self.stretch * STRETCH + 8 * u64::from(it), *kind)));
+                self.stack.reverse();
+            }
+            if self.stack.is_empty() {
                 self.sweep = None;
                 let onward = self.waiting.range((self.stretch, Kind::default())..).next();
-                let key @ (stretch, kind) = *onward.or(self.waiting.first_key_value())?.0;
-                (self.stretch, self.sweep) =
-                    (stretch, self.waiting.remove(&key).map(|it| (kind, it.into_iter())));
+                let Some((&key @ (stretch, kind), _)) = onward.or(self.waiting.first_key_value()) else { return };
+                (self.stretch, self.sweep) = (stretch, self.waiting.remove(&key).map(|it| (kind, it.into_iter())));
             }
-        })
+        }
     }
 }

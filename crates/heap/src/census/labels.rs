@@ -38,7 +38,7 @@ pub(crate) struct SegmentId(u32);
 
 /// The segments that one reference adds to a path.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub(crate) struct Step(u32);
+pub(crate) struct Step(pub(super) u32);
 
 impl Step {
     /// It adds none, as from a smart pointer to its object.

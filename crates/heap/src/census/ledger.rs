@@ -70,7 +70,7 @@ impl<'a> Ledger<'a> {
     }
 
     /// Adds a piece of an object to its size.
-    #[inline]
+    #[inline(always)]
     pub fn measure(&mut self, size: &mut Size, start: u64, bytes: u64, node: NodeId) {
         let start = start & !MOVING;
         if !self.wanted.is_empty() && self.wanted.contains(&start) {
@@ -100,7 +100,7 @@ impl<'a> Ledger<'a> {
         size.bytes += counted;
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn count(&mut self, object: &Object, size: Size, credit: Credit, is_reached: bool) {
         let node = &mut self.paths.nodes[credit.node as usize];
         node.untouched += size.untouched;

@@ -37,13 +37,18 @@ pub(super) struct Slots {
 }
 
 impl Slots {
+    #[inline(always)]
     pub fn add(&mut self, rank: u32, Item { reference, parent }: Item) {
-        let kinds = self.by_rank.entry(rank).or_default();
-        kinds.entry((parent, reference.step, reference.hint)).or_default().insert(reference.slot >> 2);
+        self.insert(rank, (parent, reference.step, reference.hint), reference.slot);
+    }
+
+    #[inline(never)]
+    fn insert(&mut self, rank: u32, kind: Kind, slot: u64) {
+        self.by_rank.entry(rank).or_default().entry(kind).or_default().insert(slot >> 2);
     }
 
     /// Keeps it for the next pass, if it leads from what stays to what moves.
-    #[inline]
+    #[inline(always)]
     pub fn remember(&mut self, item: Item) {
         let Reference { slot, address, .. } = item.reference;
         if address & !slot & MOVING != 0 && slot != 0 {

@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use heaptrace_profile::holders::Runtime;
 
 use super::{Owner, Step, TypeId};
+use crate::memo::{Key, Memo};
 
 pub(super) type NodeId = u32;
 
@@ -44,10 +45,28 @@ pub(super) struct Credit {
     pub is_inside: bool,
 }
 
+/// A node with a step from it, and the type that this leads to.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Edge(u64, u32);
+
+impl Edge {
+    #[inline(always)]
+    fn new(parent: NodeId, step: Step, type_id: TypeId) -> Self {
+        Self(u64::from(parent) << 32 | u64::from(step.0), type_id.0)
+    }
+}
+
+impl Key for Edge {
+    #[inline(always)]
+    fn bits(self) -> u64 {
+        self.0 ^ u64::from(self.1) << 16
+    }
+}
+
 pub(super) struct Paths {
     pub nodes: Vec<Node>,
     tops: HashMap<(Runtime, Owner), NodeId>,
-    known: HashMap<(NodeId, Step, TypeId), Credit>,
+    known: Memo<Edge, Credit>,
 }
 
 impl Paths {
@@ -56,7 +75,7 @@ impl Paths {
 
     pub fn new() -> Self {
         let nodes = [Self::UNREACHED, Self::GARBAGE].map(|parent| Node { parent, ..Node::default() });
-        Self { nodes: nodes.into(), tops: HashMap::default(), known: HashMap::default() }
+        Self { nodes: nodes.into(), tops: HashMap::default(), known: Memo::default() }
     }
 
     /// The parent of some roots.
@@ -68,20 +87,23 @@ impl Paths {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn credit(&mut self, parent: NodeId, step: Step, type_id: TypeId, is_bulk: bool) -> Credit {
         if step == Step::INSIDE {
             return Credit { node: parent, repeats: false, is_inside: true };
         }
-        self.known.get(&(parent, step, type_id)).copied().unwrap_or_else(|| {
+        self.known.get(Edge::new(parent, step, type_id)).unwrap_or_else(|| self.add(parent, step, type_id, is_bulk))
+    }
+
+    #[cold]
+    fn add(&mut self, parent: NodeId, step: Step, type_id: TypeId, is_bulk: bool) -> Credit {
             let nodes = self.nodes.len();
             let credit = self.choose(parent, step, type_id, is_bulk);
             if self.known.len() < MOST_KNOWN || self.nodes.len() > nodes {
-                self.known.insert((parent, step, type_id), credit);
+                self.known.insert(Edge::new(parent, step, type_id), credit);
             }
             credit
-        })
-    }
+}
 
     #[cold]
     fn choose(&mut self, parent: NodeId, step: Step, type_id: TypeId, is_bulk: bool) -> Credit {

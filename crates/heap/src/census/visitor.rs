@@ -77,7 +77,7 @@ impl<'a> Visitor<'a> {
         self.stage == Stage::Near
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn reference(&mut self, reference: Reference) {
         if let Some(item) = self.item(reference) {
             self.push(item);
@@ -85,12 +85,14 @@ impl<'a> Visitor<'a> {
     }
 
     /// In a heap that moves: it has its turn with the roots of `rank`.
-    pub fn later(&mut self, rank: u32, reference: Reference) {
+    #[inline(always)]
+ pub fn later(&mut self, rank: u32, reference: Reference) {
         self.put_off(rank, Item { reference, parent: self.credit.node });
     }
 
     /// The same, and its path starts anew.
-    pub fn later_as_root(&mut self, rank: u32, (runtime, owner): (Runtime, Owner), reference: Reference) {
+    #[inline(always)]
+ pub fn later_as_root(&mut self, rank: u32, (runtime, owner): (Runtime, Owner), reference: Reference) {
         let parent = self.ledger.paths.top(runtime, owner);
         self.put_off(rank, Item { reference, parent });
     }
@@ -113,10 +115,13 @@ impl<'a> Visitor<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, item: Item) {
         match self.stage {
-            Stage::Near | Stage::Links => self.next_level.push(item),
+            Stage::Near | Stage::Links => {
+ std::hint::cold_path();
+ self.next_level.push(item)
+}
             _ => self.frontier.push(item),
         }
     }
@@ -159,7 +164,7 @@ impl<'a> Visitor<'a> {
     }
 
     /// `None` if there is no need to follow it.
-    #[inline]
+    #[inline(always)]
     fn item(&mut self, mut reference: Reference) -> Option<Item> {
         if self.stage == Stage::Survey {
             self.referred_to.insert(reference.address);

@@ -411,7 +411,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     pub fn drain(&mut self) -> Result<()> {
         while let Some(item) = self.visitor.frontier.pop() {
             self.tick()?;
-            if let Some((object, credit)) = self.resolve(item) {
+            if let Some((object, credit)) = self.resolve_inline(item) {
                 self.visit(&object, credit);
             }
         }
@@ -419,14 +419,19 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     }
 
     /// `None` if there is no new object, or if the reference has to wait.
-    #[inline]
+    #[inline(never)]
     fn resolve(&mut self, item: Item) -> Option<(Object, Credit)> {
+        self.resolve_inline(item)
+    }
+
+    #[inline(always)]
+    fn resolve_inline(&mut self, item: Item) -> Option<(Object, Credit)> {
         let (Reference { address, hint, step, .. }, visitor) = (item.reference, &mut self.visitor);
         if visitor.revisited.is_none() && visitor.ledger.marks.contains(address) {
             return None;
         }
         let object = self.heap.object(self.context, address, hint)?;
-        let is_new = !visitor.ledger.marks.contains(object.start);
+        let is_new = (object.start == address && visitor.revisited.is_none()) || !visitor.ledger.marks.contains(object.start);
         if object.claim == Claim::None || !(is_new || visitor.revisits(&object)) {
             return None;
         }
@@ -457,7 +462,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         Some((object, credit))
     }
 
-    #[inline]
+    #[inline(always)]
     fn visit(&mut self, object: &Object, credit: Credit) {
         if !self.read(object, credit) {
             return;
@@ -472,14 +477,14 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     }
 
     /// Marks it, measures it and takes its references. Tells whether it was new.
-    #[inline]
+    #[inline(always)]
     fn read(&mut self, object: &Object, credit: Credit) -> bool {
         let visitor = &mut self.visitor;
         (visitor.credit, visitor.size, visitor.is_moving) =
             (credit, Size::default(), object.start & MOVING != 0);
         let is_new = visitor.ledger.marks.insert(object.start);
         // Then later references to it need no look at the object.
-        if object.address.is_multiple_of(16) {
+        if object.address != object.start && object.address.is_multiple_of(16) {
             visitor.ledger.marks.insert(object.address);
         }
         if is_new {

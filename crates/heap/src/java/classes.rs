@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use foldhash::HashMap;
+
 use heaptrace_profile::JavaAuthor;
 use heaptrace_profile::census::Kind;
 
@@ -10,6 +10,7 @@ use super::fields::{Declared, declared};
 use super::vm::Vm;
 use super::{Part, rank};
 use crate::census::{Context, Labels, Step, TypeId};
+use crate::memo::Memo;
 use crate::reader::Reader;
 
 /// Of the superclasses of one class.
@@ -123,7 +124,7 @@ pub(super) enum Turn {
 #[derive(Default)]
 pub(super) struct Classes {
     pub all: Vec<Rc<Class>>,
-    by_address: HashMap<u64, Option<u32>>,
+    by_address: Memo<u64, Option<u32>>,
     /// `java.lang.Object`, which every class has for its first superclass.
     pub object: u64,
 }
@@ -177,10 +178,7 @@ impl Classes {
     /// The index of the class at this address, if there is one.
     #[inline(always)]
     pub fn find(&mut self, vm: &Vm, context: &mut Context, address: u64) -> Option<u32> {
-        match self.by_address.get(&address) {
-            Some(known) => *known,
-            None => self.add(vm, context, address),
-        }
+        self.by_address.get(address).unwrap_or_else(|| self.add(vm, context, address))
     }
 
     #[cold]

@@ -335,7 +335,7 @@ impl Heap for JavaHeap {
         self.all_roots(context)
     }
 
-    #[inline]
+    #[inline(always)]
     fn object(&mut self, context: &mut Context, address: u64, hint: Hint) -> Option<Object> {
         let (way, is_moving) = (Way::of(hint), address & MOVING != 0);
         if is_moving && context.reader.has_moved {

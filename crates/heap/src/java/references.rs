@@ -75,7 +75,7 @@ impl JavaHeap {
     /// An object keeps its class, and so the class's loader.
     #[inline(always)]
     fn to_loader(&mut self, context: &mut Context, loader: u64, visitor: &mut Visitor) {
-        if let Some(handle) = self.disposable.get(&loader).map(|it| it.handle) {
+        if !self.disposable.is_empty() && let Some(handle) = self.disposable.get(&loader).map(|it| it.handle) {
             self.at(&mut context.reader, handle, Step::CUT, Way::handle(Target::Plain))
                 .into_iter()
                 .for_each(|it| visitor.reference(it));

@@ -343,7 +343,7 @@ impl Heap for JavaScriptHeap<'_> {
         self.all_roots(context)
     }
 
-    #[inline]
+    #[inline(always)]
     fn object(&mut self, context: &mut Context, address: u64, hint: Hint) -> Option<Object> {
         let (target, is_moving) = (Target::of(hint), address & MOVING != 0);
         if address == 0 || (is_moving && context.reader.has_moved) {

@@ -9,6 +9,7 @@ use heaptrace_profile::census::Kind;
 use super::build::Build;
 use super::values::{FIRST_NON_STRING, ITEMS, Value, Vocabulary, small_integer};
 use crate::census::{Context, Labels, Segment, Step, TypeId};
+use crate::memo::Memo;
 use crate::reader::Reader;
 
 const SYMBOL: u16 = 128;
@@ -96,7 +97,7 @@ pub(super) enum Builtin {
 #[derive(Default)]
 pub(super) struct Shapes {
     pub all: Vec<Rc<Shape>>,
-    by_map: HashMap<u64, u32>,
+    by_map: Memo<u64, u32>,
     by_prototype: HashMap<(u16, u64), TypeId>,
     steps: usize,
     pub vocabulary: Vocabulary,
@@ -111,7 +112,7 @@ impl Shapes {
     /// The index of the shape for an object's first word, if that is a map.
     #[inline(always)]
     pub fn find(&mut self, build: &Build, context: &mut Context, map: u64) -> Option<u32> {
-        self.by_map.get(&map).copied().or_else(|| self.add(build, context, map))
+        self.by_map.get(map).or_else(|| self.add(build, context, map))
     }
 
     #[cold]
@@ -137,9 +138,10 @@ impl Shapes {
         self.all.extend((shared.is_none() && index < MOST_SHAPES).then(|| shape.into()));
         self.all.get(index)?;
         if self.by_map.len() >= MOST_SHAPES {
-            self.by_map.clear();
+            self.by_map = Memo::default();
         }
-        Some(*self.by_map.entry(word).or_insert(index as u32))
+        self.by_map.insert(word, index as u32);
+ Some(index as u32)
     }
 
     fn read(&mut self, build: &Build, context: &mut Context, map: Value) -> Option<Shape> {

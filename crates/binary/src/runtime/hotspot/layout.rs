@@ -42,9 +42,12 @@ impl Described {
         for entry in entries("Type")? {
             described.insert(text(entry, name)?, memory.word(entry, size)?);
         }
-        let (name, number) = (value("IntConstantEntryNameOffset")?, value("IntConstantEntryValueOffset")?);
-        for entry in entries("IntConstant")? {
-            described.insert(text(entry, name)?, memory.get::<u32>(entry, number)?.into());
+        // None that heaptrace needs has more than 32 bits.
+        for table in ["IntConstant", "LongConstant"] {
+            let [name, number] = ["Name", "Value"].map(|part| value(&format!("{table}Entry{part}Offset")));
+            for entry in entries(table)? {
+                described.insert(text(entry, name?)?, memory.get::<u32>(entry, number?)?.into());
+            }
         }
         Some(Self(described))
     }
