@@ -16,6 +16,7 @@ import java.util.LinkedHashMap;
 import java.util.LinkedList;
 import java.util.List;
 import java.util.Map;
+import java.util.Random;
 import java.util.Set;
 import java.util.TreeMap;
 import java.util.WeakHashMap;
@@ -207,6 +208,17 @@ public class Holders {
                 leak = kept;
                 every(10_000_000, () -> orders(kept, count));
                 makeGarbage();
+                break;
+            case "replaces":
+                busy(count);
+                Random random = new Random(1);
+                every(1_000_000, () -> {
+                    Registry now = registry;
+                    for (int i = 0; i < 500 && now != null; i++) {
+                        long id = 1000 + random.nextInt(count);
+                        now.byId.put(id, new Order(id));
+                    }
+                });
                 break;
             case "collects":
                 busy(count);

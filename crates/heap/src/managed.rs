@@ -131,7 +131,7 @@ fn split(collector: &mut Collector, outcomes: &mut [Outcome], resident: Option<&
     collector.soft_bytes = holdings.softly_held.bytes.min(reached);
     (collector.live_bytes, collector.unsplit_bytes) = (reached - collector.soft_bytes, 0);
     if is_outrun {
-        (collector.unsplit_bytes, holdings.reading.outrun_bytes) = (used - reached, used - reached);
+        (collector.unsplit_bytes, holdings.reading.is_outrun) = (used - reached, true);
     } else {
         collector.garbage_bytes = used - reached;
         holdings.garbage.bytes += used - reached;

@@ -233,6 +233,11 @@ impl<'a> Reader<'a> {
         Some(if is_big_endian { bytes.iter().fold(0, append) } else { bytes.iter().rev().fold(0, append) })
     }
 
+    /// It may be of a block that an allocator has made, and is not of a file.
+    pub fn is_anonymous(&self, address: u64) -> bool {
+        (1..1 << 56).contains(&address) && self.memory.mapping_at(address).is_none_or(|it| it.inode == 0)
+    }
+
     /// A list that is linked by the field at `next`. One that changes may lead in a circle.
     pub fn linked(&mut self, first: Option<u64>, next: u64) -> Vec<u64> {
         let mut seen = foldhash::HashSet::default();

@@ -78,7 +78,7 @@ impl Holdings {
     /// What could not be read may lead to anything that looks like garbage.
     fn knows_garbage(&self) -> bool {
         self.reading.unread_bytes == 0
-            && self.reading.outrun_bytes == 0
+            && !self.reading.is_outrun
             && self.collector.as_ref().is_none_or(|it| it.unsplit_bytes == 0)
     }
 

@@ -56,8 +56,8 @@ pub struct Coverage {
     pub unread_bytes: u64,
     /// None of it was read.
     pub swapped_bytes: u64,
-    /// A collector kept moving objects faster than they could be read. So much was not reached, and may be live.
-    pub outrun_bytes: u64,
+    /// A collector kept moving objects faster than they could be read, so any figure may be wrong.
+    pub is_outrun: bool,
     /// Beside a heap of Java or JavaScript, malloc's was too small to be worth reading.
     pub leaves_out_malloc: bool,
     /// The name of a runtime that the program is written for, and whose variables heaptrace cannot read.
@@ -309,7 +309,7 @@ impl Coverage {
         self.changed_count += other.changed_count;
         self.unread_bytes += other.unread_bytes;
         self.swapped_bytes += other.swapped_bytes;
-        self.outrun_bytes += other.outrun_bytes;
+        self.is_outrun |= other.is_outrun;
         self.leaves_out_malloc |= other.leaves_out_malloc;
         self.unread_runtime = self.unread_runtime.take().or(other.unread_runtime);
         self.skipped.extend(other.skipped);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings, Leader, Runtime};
 use heaptrace_profile::units::{bytes, count, counted, duration};
 use heaptrace_profile::unread_runtimes::UnreadRuntime;
-use heaptrace_profile::{Frame, Metric, Process, Profile, Site, Totals};
+use heaptrace_profile::{Frame, Heap, Metric, Process, Profile, Site, Totals};
 
 use crate::words::{processes, signed};
 use crate::{collector, goroutines};
@@ -85,6 +85,7 @@ fn largest_type(amount: &Amount) -> String {
 fn fate(holdings: &Holdings, leader: Leader) -> String {
     match leader {
         Leader::Holder(holder) => format!("held by {}", describe(holder)),
+        Leader::Garbage if holdings.collector.as_ref().is_some_and(|it| it.heap == Heap::V8) => "garbage or free".into(),
         Leader::Garbage if holdings.collector.is_some() => "garbage that waits for the collector".into(),
         Leader::Garbage => {
             format!("garbage{}: cycles that wait for the collector", largest_type(&holdings.garbage))
@@ -99,6 +100,9 @@ fn fate(holdings: &Holdings, leader: Leader) -> String {
 
 /// What holds most, or what grew most, with all that could change that answer. `None` if there is no such thing.
 pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
+    if let Some(outrun) = outrun(holdings, by_growth) {
+        return Some(outrun);
+    }
     let (leader, amount) = holdings.leader(by_growth)?;
     let (figure, more) = (amount.figure(by_growth), if by_growth { " more" } else { "" });
     let what = match leader {
@@ -113,12 +117,6 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
         _ => fate(holdings, leader),
     };
     let matters = |size: u64| size >= NEGLIGIBLE.max(figure / DOUBT);
-    if let Some(outrun) = outrun(holdings, by_growth).filter(|(size, _)| matters(*size)) {
-        let least = holdings.leader(false).map(|(leader, it)| {
-            format!(" Of the rest, at least {} is {}.", bytes(it.bytes), fate(holdings, leader))
-        });
-        return Some(outrun.1 + &least.unwrap_or_default());
-    }
     let mut sentences = vec![format!("{}{more} is {what}.", bytes(figure))];
     let others = holdings.holders.iter().map(|it| (Leader::Holder(it), &it.amount));
     let others =
@@ -170,15 +168,20 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
     Some(sentences.join(" "))
 }
 
-/// If a collector has outrun a reading that counts: the bytes that this leaves in doubt, and the sentence on it.
-pub(crate) fn outrun(holdings: &Holdings, by_growth: bool) -> Option<(u64, String)> {
-    let before = holdings.reading.base.as_ref().filter(|_| by_growth).map_or(0, |it| it.outrun_bytes);
-    let size = Some(holdings.reading.outrun_bytes.max(before)).filter(|it| *it > 0)?;
-    let sentence = format!(
-        "The collector moved objects faster than they could be read, so the answer is not known: {} was not reached, and may be live.",
-        bytes(size)
-    );
-    Some((size, sentence))
+/// The answer, if a collector has outrun a reading that counts.
+pub(crate) fn outrun(holdings: &Holdings, by_growth: bool) -> Option<String> {
+    let (reading, cause) = (&holdings.reading, "The collector moved objects faster than they could be read");
+    let largest = holdings.holders.iter().max_by_key(|it| it.amount.bytes);
+    let largest = |verb: &str| largest.map(|it| format!(" {} {verb} held by {}.", bytes(it.amount.bytes), describe(it))).unwrap_or_default();
+    match reading.base.as_ref().is_some_and(|it| by_growth && it.is_outrun) {
+        _ if reading.is_outrun => {
+            let unreached = holdings.collector.as_ref().map_or(0, |it| it.unsplit_bytes);
+            let unreached = (unreached >= NEGLIGIBLE).then(|| format!(", and {} was not reached", bytes(unreached)));
+            Some(format!("{cause}, so no figure is sure{}.{}", unreached.unwrap_or_default(), largest("seems to be")))
+        }
+        true => Some(format!("{cause} the first time, so the growth is not known.{}", largest("is now"))),
+        false => None,
+    }
 }
 
 /// The same, since the base.
@@ -259,7 +262,7 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
     let elsewhere = reading
         .anonymous_bytes
         .saturating_sub(reading.heap_bytes)
-        .saturating_sub(free + reading.outrun_bytes);
+        .saturating_sub(free);
     let largest = finding(holdings, false);
     let found = holdings
         .explain_size()
@@ -272,6 +275,7 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
         {
             format!("{} To look inside its heap, use {}.", runs(runtime), runtime.tool)
         }
+        _ if let Some(outrun) = outrun(holdings, true) => outrun,
         _ if reading.base.is_some() => since_base(
             reading,
             match holdings.explain_growth(0, u64::MAX) {

@@ -27,7 +27,7 @@ use heaptrace_profile::holders::{Holdings, Runtime};
 
 pub(crate) use self::labels::{Labels, Segment, SegmentId, Step, TypeId};
 pub(crate) use self::moving::MOVING;
-pub(crate) use self::tries::{MovingHeap, take_moving};
+pub(crate) use self::tries::{Disturbance, MovingHeap, take_moving};
 pub(crate) use self::visitor::Visitor;
 use crate::Progress;
 use crate::bitmap::{Bitmap, Marks};

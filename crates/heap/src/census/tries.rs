@@ -1,4 +1,4 @@
-//! Takes the census of a heap again if its old objects were moved meanwhile, as a full collection does.
+//! Takes the census of a heap again if its old objects were moved meanwhile.
 
 use anyhow::Result;
 
@@ -8,45 +8,81 @@ use crate::bitmap::Marks;
 
 const TRIES: usize = 6;
 const MOST_OUTRUN: usize = 2;
+/// Of the readings that take no notice of the collector.
+const BLIND_TRIES: usize = 3;
 
 pub(crate) trait MovingHeap: Heap {
-    /// Settles which objects count as old, and has the reader watch the collector. With `is_still`, all of them do.
-    fn begin(&mut self, context: &mut Context, is_still: bool);
+    /// Settles which objects count as old, and has the reader watch the collector. With `is_blind` all do, and it does not.
+    fn begin(&mut self, context: &mut Context, is_blind: bool);
 
-    /// Old objects may have been moved since then.
-    fn is_disturbed(&mut self, context: &mut Context) -> bool;
+    /// What has happened to the old objects since then.
+    fn disturbance(&mut self, context: &mut Context) -> Disturbance;
 }
 
-/// If it gives up, the outcome is that of the try that reached most, and says that it is outrun.
-pub(crate) fn take_moving(
-    heap: &mut impl MovingHeap,
-    context: &mut Context,
-    options: Options,
-    progress: &Progress,
-) -> Result<Outcome> {
-    let (mut best, mut sizes, mut outrun) = (None::<Outcome>, Vec::new(), 0);
-    for tries_left in (0..TRIES).rev() {
-        // One that collects without rest, as just before it runs out of memory, has next to nothing left to move.
-        let is_last = tries_left == 0 || outrun == MOST_OUTRUN;
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Disturbance {
+    None,
+    /// Some were moved. It is a matter of chance whether the reading has lost anything by that.
+    Some,
+    /// Any may have been moved to where another was.
+    All,
+}
+
+/// If no reading can be trusted, the outcome is the one that agrees best with the others, and says that it is outrun.
+pub(crate) fn take_moving(heap: &mut impl MovingHeap, context: &mut Context, options: Options, progress: &Progress) -> Result<Outcome> {
+    let mut once = |is_blind| {
         (context.changed, context.unread) = (0, 0);
-        heap.begin(context, is_last);
-        let outcome = match take(heap, context, options, Marks::default(), progress) {
-            Err(error) if error.is::<OutOfTime>() && best.is_some() => break,
-            outcome => outcome?,
+        heap.begin(context, is_blind);
+        take(heap, context, options, Marks::default(), progress).map(|it| (it, heap.disturbance(context)))
+    };
+    let (mut doubtful, mut outrun) = (Vec::<Outcome>::new(), 0);
+    for _ in 0..TRIES {
+        let (outcome, disturbance) = match once(false) {
+            Err(error) if error.is::<OutOfTime>() && !doubtful.is_empty() => return most_likely(doubtful),
+            result => result?,
         };
-        // Two readings that lost their way do not lose the same amount.
-        let size = outcome.collectable_bytes;
-        let is_confirmed = sizes.iter().any(|it: &u64| it.abs_diff(size) <= size / 50);
-        let is_largest = sizes.iter().all(|it| *it <= size + size / 50);
-        if !outcome.is_outrun && !is_last && (!heap.is_disturbed(context) || (is_confirmed && is_largest)) {
-            return Ok(outcome);
+        // A few lost references can lead to much, but then hardly to the same twice. Many lose a like share each time.
+        let objects = outcome.types.iter().map(|it| it.tally.count).sum::<u64>();
+        let is_confirmed = || outcome.holdings.reading.changed_count <= objects / 500 && doubtful.iter().any(|it| !it.is_outrun && distance(it, &outcome) == 0);
+        match disturbance {
+            _ if outcome.is_outrun => outrun += 1,
+            Disturbance::None => return Ok(outcome),
+            Disturbance::Some if is_confirmed() => return Ok(outcome),
+            _ => {}
         }
-        outrun += usize::from(outcome.is_outrun);
-        sizes.extend((!outcome.is_outrun).then_some(size));
-        best = Some(best.filter(|it| it.collectable_bytes > size).unwrap_or(outcome));
-        if is_last {
+        doubtful.extend((disturbance != Disturbance::All).then_some(outcome));
+        if outrun == MOST_OUTRUN {
             break;
         }
     }
-    best.map(|it| Outcome { is_outrun: true, ..it }).ok_or(OutOfTime.into())
+    // One that collects without rest, as just before it runs out of memory, has next to nothing left to move.
+    for _ in doubtful.iter().filter(|it| !it.is_outrun).count()..BLIND_TRIES {
+        match once(true) {
+            Err(error) if error.is::<OutOfTime>() => break,
+            result => doubtful.push(result?.0),
+        }
+    }
+    most_likely(doubtful)
+}
+
+/// By how many bytes the holders differ, beyond what a running program explains.
+fn distance(a: &Outcome, b: &Outcome) -> u64 {
+    let noise = a.collectable_bytes.max(b.collectable_bytes) / 200;
+    let one_way = |a: &Outcome, b: &Outcome| {
+        let large = a.holdings.holders.iter().filter(|it| it.amount.bytes > noise);
+        let differences = large.map(|holder| {
+            let other = b.holdings.holders.iter().find(|it| it.path == holder.path).map_or(0, |it| it.amount.bytes);
+            holder.amount.bytes.saturating_sub(other).saturating_sub(noise.max(holder.amount.bytes / 40))
+        });
+        differences.sum::<u64>()
+    };
+    one_way(a, b) + one_way(b, a)
+}
+
+/// Among those that have reached nearly the most.
+fn most_likely(mut all: Vec<Outcome>) -> Result<Outcome> {
+    let most = all.iter().map(|it| it.collectable_bytes).max().unwrap_or(0);
+    let candidates = (0..all.len()).filter(|it| all[*it].collectable_bytes >= most / 4 * 3);
+    let best = candidates.min_by_key(|at| all.iter().map(|it| distance(it, &all[*at])).sum::<u64>());
+    Ok(Outcome { is_outrun: true, ..all.swap_remove(best.ok_or(OutOfTime)?) })
 }

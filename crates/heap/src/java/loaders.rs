@@ -102,6 +102,8 @@ impl Loader {
             }
             Some(bytes)
         };
-        self.classes.iter().filter_map(|(class, _)| of_class(*class)).sum()
+        // A loader's first two chunks are its own, however little of them it fills.
+        let least = if self.type_name == "DelegatingClassLoader" { 2 << 10 } else { 6 << 10 };
+        self.classes.iter().filter_map(|(class, _)| of_class(*class)).sum::<u64>().max(least)
     }
 }

@@ -24,7 +24,7 @@ use self::spaces::Spaces;
 pub(crate) use self::vm::Vm;
 use crate::bitmap::Marks;
 use crate::census::{
-    Breadth, Claim, Context, Heap, Hint, MOVING, MovingHeap, NOWHERE, Object, Outcome, Root, Step, Visitor,
+    Breadth, Claim, Context, Disturbance, Heap, Hint, MOVING, MovingHeap, NOWHERE, Object, Outcome, Root, Step, Visitor,
 };
 use crate::reader::Reader;
 
@@ -309,7 +309,7 @@ impl JavaHeap {
                 Target::Buffer,
                 Role::Buffer { address, capacity, .. } | Role::Deallocator { address, capacity },
             ) => {
-                let start = reader.long(at, address).filter(|it| (1..MOVING).contains(it))?;
+                let start = reader.long(at, address).filter(|it| reader.is_anonymous(*it))?;
                 self.buffers.insert(start);
                 (start, reader.int(at, capacity)?.into(), "direct buffer memory".into())
             }
@@ -348,9 +348,11 @@ impl Heap for JavaHeap {
                 .has_header(&mut context.reader, address & !MOVING)
                 .then(|| self.read_object(context, address, way))?,
         };
+        self.spaces.keep_up(&self.vm, &mut context.reader);
         if is_moving && context.reader.has_moved {
             return None;
         }
+        let object = object.filter(|_| !self.spaces.is_stale(address));
         context.changed +=
             u64::from(object.is_none() && address != 0 && matches!(way.slot, Slot::Field | Slot::Wide));
         object
@@ -367,17 +369,20 @@ impl Heap for JavaHeap {
     }
 
     fn reload(&mut self, context: &mut Context, _: &mut Marks, slot: u64, hint: Hint) -> Option<u64> {
-        self.load(&mut context.reader, slot, Way::of(hint))
+        let address = self.load(&mut context.reader, slot, Way::of(hint));
+        let is_lost = self.vm.reserved.contains(&slot) && self.spaces.is_stale(slot);
+        context.changed += u64::from(is_lost);
+        address.filter(|_| !is_lost)
     }
 }
 
 impl MovingHeap for JavaHeap {
-    fn begin(&mut self, Context { reader, .. }: &mut Context, is_still: bool) {
-        reader.watch_collector(Some(self.spaces.state).filter(|_| !is_still));
+    fn begin(&mut self, Context { reader, .. }: &mut Context, is_blind: bool) {
+        reader.watch_collector(Some(self.spaces.state).filter(|_| !is_blind));
         // The spaces are in order only between two collections.
         for _ in 0..4 {
             reader.await_collector(Instant::now() + Duration::from_secs(2));
-            self.spaces.begin(&self.vm, reader, is_still || !reader.is_live);
+            self.spaces.begin(&self.vm, reader, is_blind || !reader.is_live);
             if !reader.has_moved {
                 break;
             }
@@ -386,17 +391,17 @@ impl MovingHeap for JavaHeap {
     }
 
     /// A hash table that grows moves its nodes to a new array, which is a loss like that from a collection.
-    fn is_disturbed(&mut self, context: &mut Context) -> bool {
+    fn disturbance(&mut self, context: &mut Context) -> Disturbance {
         let is_rehashed = |heap: &mut Self, context: &mut Context, table: Table| {
             let (mut filled, room) =
                 (0, (table.elements.end - table.elements.start) / heap.vm.pointer_bytes());
             heap.each_element(context, table.elements, 0, |_, _| filled += 1);
             table.filled.abs_diff(filled) > room / 25
         };
-        context.reader.is_live
-            && (self.spaces.is_disturbed(&self.vm, &mut context.reader)
-                || std::mem::take(&mut self.tables)
-                    .into_values()
-                    .any(|table| is_rehashed(self, context, table)))
+        context.reader.await_collector(Instant::now());
+        self.spaces.keep_up(&self.vm, &mut context.reader);
+        let mut tables = std::mem::take(&mut self.tables).into_values();
+        let is_open = self.spaces.disturbance == Disturbance::None && context.reader.is_live;
+        if is_open && tables.any(|it| is_rehashed(self, context, it)) { Disturbance::Some } else { self.spaces.disturbance }
     }
 }

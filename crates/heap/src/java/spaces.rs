@@ -5,7 +5,7 @@ use std::ops::Range;
 use anyhow::{Context as _, Result};
 
 use super::vm::Vm;
-use crate::census::MOVING;
+use crate::census::{Disturbance, MOVING};
 use crate::reader::{CollectorState, Reader};
 
 const NAMES: [(&str, &str); 6] = [
@@ -37,7 +37,8 @@ pub(super) struct Spaces {
     old_start: u64,
     full_collections: u32,
     collections: (u8, u32),
-    has_lost_old_region: bool,
+    is_blind: bool,
+ pub disturbance: Disturbance,
 }
 
 impl Spaces {
@@ -58,7 +59,8 @@ impl Spaces {
             old_start: 0,
             full_collections: 0,
             collections: (0, 0),
-            has_lost_old_region: false,
+            is_blind: false,
+ disturbance: Disturbance::None,
         })
     }
 
@@ -67,20 +69,20 @@ impl Spaces {
         ["ZGC", "Shenandoah"].contains(&self.name)
     }
 
-    /// With `is_still`, every object counts as old.
-    pub fn begin(&mut self, vm: &Vm, reader: &mut Reader, is_still: bool) {
+    /// With `is_blind`, every object counts as old.
+    pub fn begin(&mut self, vm: &Vm, reader: &mut Reader, is_blind: bool) {
         let parts = self.parts(vm, reader).unwrap_or_default();
         let old_end = |part: &Part| if part.is_old { part.used.end } else { 0 };
         self.humongous = parts.iter().map(|it| it.is_humongous).collect();
         (self.old_start, self.shift, self.old_ends) = match parts.iter().find(|it| it.is_old) {
-            _ if is_still => (0, 63, vec![vm.reserved.end]),
+            _ if is_blind => (0, 63, vec![vm.reserved.end]),
             _ if self.name == "G1" => {
                 (0, self.region_bits(vm, reader).unwrap_or(63), parts.iter().map(old_end).collect())
             }
             old => (old.map_or(0, |it| it.used.start), 63, old.map(old_end).into_iter().collect()),
         };
         (self.full_collections, self.collections) = (self.full_collections(reader), reader.collections());
-        self.has_lost_old_region = false;
+        (self.is_blind, self.disturbance) = (is_blind, Disturbance::None);
     }
 
     /// The address as the census is to have it.
@@ -94,26 +96,40 @@ impl Spaces {
         }
     }
 
-    /// G1 gives the old regions that it has emptied to young objects.
+    /// It is in the heap, and was old when the census was given it, but has been moved since.
+    #[inline(always)]
+    pub fn is_stale(&self, address: u64) -> bool {
+        match self.disturbance {
+            Disturbance::None => false,
+            Disturbance::Some => address & MOVING == 0 && self.tag(address) != address,
+            Disturbance::All => true,
+        }
+    }
+
+    /// Notices what a collection has done to the old objects.
     #[inline(always)]
     pub fn keep_up(&mut self, vm: &Vm, reader: &mut Reader) {
         if reader.collections() != self.collections {
-            self.drop_emptied_regions(vm, reader);
+            self.after_collection(vm, reader);
         }
     }
 
     #[cold]
-    fn drop_emptied_regions(&mut self, vm: &Vm, reader: &mut Reader) {
+    fn after_collection(&mut self, vm: &Vm, reader: &mut Reader) {
         self.collections = reader.collections();
-        if self.shift == 63 {
+        reader.forget();
+        if !self.is_blind && self.full_collections(reader) != self.full_collections {
+            self.disturbance = Disturbance::All;
+        }
+        if self.shift == 63 || self.disturbance == Disturbance::All {
             return;
         }
-        reader.forget();
+        // G1 gives the old regions that it has emptied to young objects.
         let parts = self.parts(vm, reader).unwrap_or_default();
         for (index, end) in self.old_ends.iter_mut().enumerate().filter(|(_, end)| **end != 0) {
             if parts.get(index).is_none_or(|part| !part.is_old || part.used.end < *end) {
                 *end = 0;
-                self.has_lost_old_region |= !self.humongous[index];
+                self.disturbance = if self.humongous[index] { self.disturbance } else { Disturbance::Some };
             }
         }
     }
@@ -121,13 +137,6 @@ impl Spaces {
     /// The count of those follows that of all collections.
     fn full_collections(&self, reader: &mut Reader) -> u32 {
         reader.int(self.state.count, 4).unwrap_or(0)
-    }
-
-    pub fn is_disturbed(&mut self, vm: &Vm, reader: &mut Reader) -> bool {
-        reader.forget();
-        let has_run_full = self.full_collections(reader) != self.full_collections;
-        self.keep_up(vm, reader);
-        has_run_full || self.has_lost_old_region
     }
 
     /// By objects, live or not.

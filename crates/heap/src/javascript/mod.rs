@@ -26,7 +26,7 @@ use self::shapes::{Builtin, Form, Metadata, Shapes};
 use self::values::{ITEMS, LENGTH, Scope, Value, small_integer};
 use crate::bitmap::{Bitmap, Marks};
 use crate::census::{
-    Breadth, Claim, Context, Heap, Hint, Labels, MOVING, MovingHeap, Object, Root, Segment, Step, TypeId,
+    Breadth, Claim, Context, Disturbance, Heap, Hint, Labels, MOVING, MovingHeap, Object, Root, Segment, Step, TypeId,
     Visitor,
 };
 use crate::reader::{CollectorState, Reader};
@@ -315,11 +315,7 @@ impl<'b> JavaScriptHeap<'b> {
             Form::External { width } => {
                 let (start, length, _) =
                     Value { start: owner, kind: shape.kind }.characters(&mut context.reader)?;
-                // Node's own sources are a part of its file.
-                let is_constant = context.reader.memory.mapping_at(start).is_some_and(|it| it.inode != 0);
-                (
-                    Some(start).filter(|_| !is_constant && shape.bytes > 24)?,
-                    length * width,
+                (Some(start).filter(|_| shape.bytes > 24)?, length * width,
                     "external string data",
                 )
             }
@@ -329,7 +325,8 @@ impl<'b> JavaScriptHeap<'b> {
                 "ArrayBuffer data",
             ),
         };
-        ((1..1 << 47).contains(&start) && bytes < 1 << 44).then_some(())?;
+        // Node's own sources are a part of its file.
+(context.reader.is_anonymous(start) && bytes < 1 << 44).then_some(())?;
         self.buffers.insert(start);
         let (start, type_id) = (start | address & MOVING, context.labels.type_named(name, Kind::Class));
         Some(Object { address: start, start, bytes, type_id, breadth: Breadth::None, ..Object::default() })
@@ -385,24 +382,25 @@ impl Heap for JavaScriptHeap<'_> {
 }
 
 impl MovingHeap for JavaScriptHeap<'_> {
-    fn begin(&mut self, Context { reader, .. }: &mut Context, is_still: bool) {
+    fn begin(&mut self, Context { reader, .. }: &mut Context, is_blind: bool) {
         let [is_active, count] = [self.build.collector.state, self.build.collector.full_count + 4]
             .map(|it| self.isolate.heap + it);
-        reader.watch_collector(Some(CollectorState { is_active, count }).filter(|_| !is_still));
+        reader.watch_collector(Some(CollectorState { is_active, count }).filter(|_| !is_blind));
         reader.await_collector(Instant::now() + Duration::from_secs(2));
         (self.collections, self.full_collections) = (reader.collections(), self.full_collections(reader));
-        self.pages = Pages::new(self.isolate.heap, is_still || !reader.is_live);
+        self.pages = Pages::new(self.isolate.heap, is_blind || !reader.is_live);
         self.shapes.forget();
         (self.followed, self.modules, self.variables, self.locals, self.function_types) = Default::default();
     }
 
-    fn is_disturbed(&mut self, Context { reader, .. }: &mut Context) -> bool {
+    /// A full collection empties only a few pages.
+ fn disturbance(&mut self, Context { reader, .. }: &mut Context) -> Disturbance {
         reader.forget();
         let has_lost_root = self
             .modules
             .roots
             .iter()
             .any(|(it, (_, rank))| *rank == rank::OWN_MODULES && !self.is_root(reader, *it));
-        reader.is_live && (self.full_collections(reader) != self.full_collections || has_lost_root)
+        if self.full_collections(reader) != self.full_collections || has_lost_root { Disturbance::Some } else { Disturbance::None }
     }
 }

@@ -92,17 +92,17 @@ enum Age {
 /// Those of one heap, as they have been since its last collection.
 pub(super) struct Pages {
     heap: u64,
-    pub is_still: bool,
+    pub is_blind: bool,
     known: HashMap<u64, Age>,
     recent: Box<[(u64, Age); RECENT]>,
     collections: (u8, u32),
 }
 
 impl Pages {
-    pub fn new(heap: u64, is_still: bool) -> Self {
+    pub fn new(heap: u64, is_blind: bool) -> Self {
         Self {
             heap,
-            is_still,
+            is_blind,
             known: HashMap::default(),
             recent: Box::new([(0, Age::NoPage); RECENT]),
             collections: (0, 0),
@@ -121,7 +121,7 @@ impl Pages {
             _ => self.look_up(reader, number),
         };
         match age {
-            Age::Young if !self.is_still => address | MOVING,
+            Age::Young if !self.is_blind => address | MOVING,
             Age::Young | Age::Old => address,
             // A collection may have given the page back since the word was read.
             Age::NoPage if reader.has_moved => address | MOVING,

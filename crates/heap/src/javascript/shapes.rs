@@ -273,7 +273,7 @@ fn form_of(build: &Build, kind: u16, bytes: u64) -> (Form, String) {
         },
         _ if kind == BIG_INT => (Form::BigInt, "bigint"),
         _ if build.is_function(kind) => object(Builtin::Function, "function"),
-        _ if build.is_context(kind) => (Form::Context, "captured variables"),
+        _ if build.is_context(kind) => (Form::Context, "scope"),
         "JSArray" => object(Builtin::Array, "Array"),
         "JSMap" => object(Builtin::Map, "Map"),
         "JSSet" => object(Builtin::Set, "Set"),
@@ -288,7 +288,7 @@ fn form_of(build: &Build, kind: u16, bytes: u64) -> (Form, String) {
         "JSArrayBuffer" => object(Builtin::Buffer, "ArrayBuffer"),
         "JSTypedArray" | "JSDataView" | "JSRabGsabDataView" => object(Builtin::View, "typed array"),
         "JSProxy" => object(Builtin::Proxy, "Proxy"),
-        "JSGlobalObject" => object(Builtin::Global, "global object"),
+        "JSGlobalObject" | "JSGlobalProxy" => object(Builtin::Global, "global object"),
         // A generator has no constant. Its type comes before that of an async function.
         _ if build.classes.get(&kind.wrapping_add(1)).is_some_and(|it| &**it == "JSAsyncFunctionObject") => {
             object(Builtin::Generator, "suspended call")

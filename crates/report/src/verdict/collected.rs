@@ -1,6 +1,6 @@
 //! What the heap of Go, of a JVM or of V8 adds to a verdict.
 
-use heaptrace_profile::diagnosis::{Course, Diagnosis, MUCH};
+use heaptrace_profile::diagnosis::{Course, Diagnosis};
 use heaptrace_profile::explanation::Explanation;
 use heaptrace_profile::holders::{Holdings, Leader, Runtime};
 use heaptrace_profile::units::bytes;
@@ -10,6 +10,7 @@ use super::Evidence;
 use super::causes::{self, Found};
 use super::variables::Naming;
 use crate::collector;
+use crate::kinds::own_tool;
 use crate::holders::{finding, outrun, since_base};
 
 /// Growth since a base is an answer from this size on. Requests that are under way have as much.
@@ -43,15 +44,11 @@ impl<'a> Evidence<'a> {
             self.is_collected_heap(*kind) || (*kind == Kind::RuntimeHeap && is_of_loaders)
         });
         // A reading that was outrun can show growth that is none, or hide some.
-        if let Some((_, sentence)) = outrun(holdings, true)
-            .filter(|(size, _)| *size >= MUCH && (leads || diagnosis.course != Course::Grows))
-        {
-            return Some(Naming {
-                before: finding(holdings, true).filter(|it| it.starts_with(&sentence)).or(Some(sentence)),
-                ..Naming::default()
-            });
+        if let Some(outrun) = outrun(holdings, true).filter(|_| leads || diagnosis.course != Course::Grows) {
+            let step = format!("The runtime's own tool can tell: {}", own_tool(collector.heap, self.largest(Kind::RuntimeHeap).0));
+            return Some(Naming { before: Some(outrun), steps: vec![step], ..Naming::default() });
         }
-        let growth = match diagnosis.course {
+let growth = match diagnosis.course {
             _ if self.has_base => {
                 let grown = holdings.reading.resident_bytes.saturating_sub(base?.resident_bytes);
                 holdings.explain_growth(grown, LEAST_SINCE_BASE)
@@ -125,6 +122,10 @@ impl<'a> Evidence<'a> {
             }),
             kind,
             is_by_growth: by_growth,
+            grown: match holdings.leader(true) {
+                Some((Leader::Holder(holder), _)) if kind == Some(Kind::RuntimeHeap) && collector.heap != Heap::Go => Some(holder),
+                _ => None,
+            },
             steps: collector::steps(collector, explanation),
             found,
             ..Naming::default()
