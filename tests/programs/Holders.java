@@ -2,6 +2,7 @@ import java.io.BufferedReader;
 import java.io.IOException;
 import java.io.InputStream;
 import java.io.InputStreamReader;
+import java.lang.management.ManagementFactory;
 import java.lang.ref.PhantomReference;
 import java.lang.ref.ReferenceQueue;
 import java.lang.ref.SoftReference;
@@ -26,7 +27,7 @@ import java.util.concurrent.locks.LockSupport;
 
 /**
  * Holders SCENARIO [COUNT] fills the heap and prints "ready". A line with the name of a static field then clears that field,
- * so that two histograms tell what it held.
+ * so that two histograms tell what it held. The reply is the metaspace that the plugins took.
  */
 public class Holders {
     static final class Order {
@@ -68,6 +69,7 @@ public class Holders {
     static volatile Event newest;
     static volatile LinkedBlockingQueue<Order> backlog;
     static volatile Object sink;
+    static long metaspaceGrowth;
     static Object concurrent, tree, set, lru, linked, deque, wrapped, array, buffers, weak, soft, plugins, leak;
     static final ThreadLocal<List<Order>> BATCH = new ThreadLocal<>();
 
@@ -188,6 +190,11 @@ public class Holders {
         }
     }
 
+    static long metaspace() {
+        return ManagementFactory.getMemoryPoolMXBeans().stream().filter(pool -> pool.getName().equals("Metaspace"))
+            .mapToLong(pool -> pool.getUsage().getCommitted()).sum();
+    }
+
     public static void main(String[] arguments) throws Exception {
         int count = arguments.length > 1 ? Integer.parseInt(arguments[1]) : 0;
         switch (arguments[0]) {
@@ -198,7 +205,9 @@ public class Holders {
                 shapes(count);
                 break;
             case "plugins":
+                long before = metaspace();
                 loadPlugins(count).run();
+                metaspaceGrowth = metaspace() - before;
                 break;
             case "reloads":
                 every(20_000_000, loadPlugins(count));
@@ -233,7 +242,7 @@ public class Holders {
             synchronized (Holders.class) {
                 Holders.class.getDeclaredField(field).set(null, null);
             }
-            System.out.println("cleared");
+            System.out.println(metaspaceGrowth);
         }
     }
 }

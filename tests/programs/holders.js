@@ -1,6 +1,8 @@
-// node holders.js SCENARIO [COUNT] fills the heap and prints "ready". A line with a file's name then has it write a snapshot.
+// node holders.js SCENARIO [COUNT] fills the heap and prints "ready". A line with a file's name then has it write a snapshot,
+// and print how many collections there have been.
 "use strict";
 const { EventEmitter } = require("node:events");
+const { PerformanceObserver } = require("node:perf_hooks");
 const readline = require("node:readline");
 const v8 = require("node:v8");
 const { Worker, isMainThread, parentPort, workerData } = require("node:worker_threads");
@@ -34,9 +36,9 @@ let sink;
 
 const orders = (count) => Array.from({ length: count }, (_, id) => new Order(id));
 
-function makeGarbage() {
+function makeGarbage(count) {
   setInterval(() => {
-    for (let i = 0; i < 30; i++) sink = orders(100);
+    for (let i = 0; i < count; i++) sink = orders(100);
   }, 1);
 }
 
@@ -47,7 +49,7 @@ function busy(count) {
     newest = new Event(newest);
     if (id % 2) backlog.push(new Order(id));
   }
-  makeGarbage();
+  makeGarbage(30);
   setInterval(() => {
     for (let i = 0; i < 1000; i++) newest = newest.next;
     for (let i = 0; i < 1000; i++) newest = new Event(newest);
@@ -103,7 +105,7 @@ const scenarios = {
   garbage: makeGarbage,
   leaks(count) {
     setInterval(() => orders(count).forEach((order) => seen.add(order)), 10);
-    makeGarbage();
+    makeGarbage(3);
   },
   secret(count) {
     sessions[process.env.SECRET] = orders(count);
@@ -116,10 +118,12 @@ const scenarios = {
 };
 
 async function main() {
+  let collections = 0;
+  new PerformanceObserver((list) => (collections += list.getEntries().length)).observe({ entryTypes: ["gc"] });
   await scenarios[process.argv[2]](Number(process.argv[3]));
   console.log("ready");
   const input = readline.createInterface({ input: process.stdin }).on("close", () => process.exit(sink === shop ? 1 : 0));
-  input.on("line", (file) => console.log(v8.writeHeapSnapshot(file)));
+  input.on("line", (file) => console.log(v8.writeHeapSnapshot(file) && collections));
 }
 
 if (isMainThread) {

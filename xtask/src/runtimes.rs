@@ -8,32 +8,33 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::shell::{Run, note, say};
 use crate::{cache, test};
 
-/// Node.js 18 stands for the versions that heaptrace does not know.
+/// Node.js 18 also stands for the versions whose frames heaptrace does not know.
 const PACKAGES: &str = "python=3.9 python=3.10 python=3.12 python=3.13 python=3.14 openjdk=11 openjdk=25 \
                         nodejs=18 nodejs=24 nodejs=26 go=1.26";
 /// Too many for CI.
-const EVERY_GO: &str = "go=1.19 go=1.20 go=1.21 go=1.22 go=1.23 go=1.24 go=1.25 go=1.26";
+const EVERY_VERSION: &str = "go=1.19 go=1.20 go=1.21 go=1.22 go=1.23 go=1.24 go=1.25 go=1.26 openjdk=11 openjdk=17 \
+    openjdk=21 openjdk=25 nodejs=18 nodejs=20 nodejs=22 nodejs=24 nodejs=26";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Each is python, openjdk, nodejs or go, with a version
     #[arg(default_values = PACKAGES.split_whitespace())]
     packages: Vec<String>,
-    /// Every version of Go whose heap is read, in place of those
+    /// Every version of Go, the JDK and Node.js whose heap is read, in place of those
     #[arg(long)]
-    every_go: bool,
+    every_version: bool,
 }
 
 pub fn run(mut args: Args) -> Result<()> {
-    if args.every_go {
-        args.packages = EVERY_GO.split(' ').map(Into::into).collect();
+    if args.every_version {
+        args.packages = EVERY_VERSION.split_whitespace().map(Into::into).collect();
     }
     let mut failed = Vec::new();
     for package in &args.packages {
         let (modules, filter) = match package.split_once('=') {
             Some(("python", _)) => ("python holders", "--skip=debians python::"),
-            Some(("openjdk", _)) => ("runtimes", "java::"),
-            Some(("nodejs", _)) => ("runtimes", "node::"),
+            Some(("openjdk", _)) => ("runtimes holders", "--skip=debians java::"),
+            Some(("nodejs", _)) => ("runtimes holders", "--skip=debians node::"),
             Some(("go", _)) => ("runtimes holders", "--skip=debians go::"),
             _ => bail!("{package} is not python, openjdk, nodejs or go with a version, as in openjdk=21"),
         };

@@ -8,6 +8,7 @@ use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Heap, Kind, Metric};
 
 use crate::goroutines::pile;
+use crate::holders::describe;
 use crate::kinds::Named;
 use crate::words::signed;
 
@@ -167,6 +168,21 @@ pub(crate) fn explanation(
             };
             let answer = match by_growth {
                 true => format!("The growth is {what}, not a leak: {only} ({change})."),
+                // A leak can be young, and small beside the garbage.
+                false
+                    if let Some(largest) =
+                        holdings.holders.iter().max_by_key(|it| it.amount.bytes).filter(|it| {
+                            collector.heap != Heap::Go
+                                && !it.is_unnamed
+                                && it.amount.bytes > MUCH.max(live_bytes / 5)
+                        }) =>
+                {
+                    format!(
+                        "Most of it is {what}: {only}, and {} is held by {}.",
+                        bytes(largest.amount.bytes),
+                        describe(largest)
+                    )
+                }
                 false => format!("Most of it is {what}, not a leak: {only}."),
             };
             let rest = match (collector.heap, collector.soft_bytes) {

@@ -85,7 +85,9 @@ fn largest_type(amount: &Amount) -> String {
 fn fate(holdings: &Holdings, leader: Leader) -> String {
     match leader {
         Leader::Holder(holder) => format!("held by {}", describe(holder)),
-        Leader::Garbage if holdings.collector.as_ref().is_some_and(|it| it.heap == Heap::V8) => "garbage or free".into(),
+        Leader::Garbage if holdings.collector.as_ref().is_some_and(|it| it.heap == Heap::V8) => {
+            "garbage or free".into()
+        }
         Leader::Garbage if holdings.collector.is_some() => "garbage that waits for the collector".into(),
         Leader::Garbage => {
             format!("garbage{}: cycles that wait for the collector", largest_type(&holdings.garbage))
@@ -172,12 +174,21 @@ pub fn finding(holdings: &Holdings, by_growth: bool) -> Option<String> {
 pub(crate) fn outrun(holdings: &Holdings, by_growth: bool) -> Option<String> {
     let (reading, cause) = (&holdings.reading, "The collector moved objects faster than they could be read");
     let largest = holdings.holders.iter().max_by_key(|it| it.amount.bytes);
-    let largest = |verb: &str| largest.map(|it| format!(" {} {verb} held by {}.", bytes(it.amount.bytes), describe(it))).unwrap_or_default();
+    let largest = |verb: &str| {
+        largest
+            .map(|it| format!(" {} {verb} held by {}.", bytes(it.amount.bytes), describe(it)))
+            .unwrap_or_default()
+    };
     match reading.base.as_ref().is_some_and(|it| by_growth && it.is_outrun) {
         _ if reading.is_outrun => {
             let unreached = holdings.collector.as_ref().map_or(0, |it| it.unsplit_bytes);
-            let unreached = (unreached >= NEGLIGIBLE).then(|| format!(", and {} was not reached", bytes(unreached)));
-            Some(format!("{cause}, so no figure is sure{}.{}", unreached.unwrap_or_default(), largest("seems to be")))
+            let unreached =
+                (unreached >= NEGLIGIBLE).then(|| format!(", and {} was not reached", bytes(unreached)));
+            Some(format!(
+                "{cause}, so no figure is sure{}.{}",
+                unreached.unwrap_or_default(),
+                largest("seems to be")
+            ))
         }
         true => Some(format!("{cause} the first time, so the growth is not known.{}", largest("is now"))),
         false => None,
@@ -259,10 +270,7 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
         );
     }
     let free = holdings.collector.as_ref().map_or(0, |it| it.free_bytes);
-    let elsewhere = reading
-        .anonymous_bytes
-        .saturating_sub(reading.heap_bytes)
-        .saturating_sub(free);
+    let elsewhere = reading.anonymous_bytes.saturating_sub(reading.heap_bytes).saturating_sub(free);
     let largest = finding(holdings, false);
     let found = holdings
         .explain_size()

@@ -4,17 +4,22 @@
 mod go;
 mod growth;
 mod host_only_damage;
+mod host_only_java;
+mod host_only_node;
 mod host_only_servers;
+mod host_only_unread;
 mod native;
 mod python;
 mod reports;
 mod unharmed;
 
 use std::collections::BTreeMap;
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
-use anyhow::Result;
-use heaptrace_tests::{Finished, Process, heaptrace, program_source, run, runtime, wait_until};
+use anyhow::{Context, Result, ensure};
+use heaptrace_tests::{Finished, Process, Trace, heaptrace, program_source, run, runtime, wait_until};
 use serde_json::Value;
 
 /// The bytes of each variable, by its path.
@@ -89,6 +94,47 @@ fn assert_holders(report: &Value, prefix: &str, truth: &Truth) {
     }
     let first_other = holders(report).get(truth.len()).and_then(|it| it["bytes"].as_u64());
     assert!(first_other < truth.values().copied().min(), "{}", summary(report));
+}
+
+/// Watches the process for as long as `meanwhile` takes.
+fn verdict(
+    process: &mut Process,
+    flags: &[&str],
+    meanwhile: impl FnOnce(&mut Process) -> Result<()>,
+) -> Result<Value> {
+    let watch = Trace::start(
+        heaptrace()?.args(["why", "--format=json", "--duration=1h", &process.pid().to_string()]).args(flags),
+    )?;
+    meanwhile(process)?;
+    Ok(watch.stop()?.success()?.json()?["verdict"].take())
+}
+
+#[track_caller]
+fn assert_verdict(verdict: &Value, kind: &str, parts: &[&str]) {
+    let summary = verdict["summary"].as_str().unwrap_or_default();
+    assert!(
+        verdict["kind"] == kind && parts.iter().all(|it| summary.contains(it)),
+        "{} {summary}",
+        verdict["kind"]
+    );
+}
+
+fn until_resident(process: &mut Process, more: u64) -> Result<()> {
+    let before = process.memory("RssAnon")?;
+    wait_until("it to grow", || Ok((process.memory("RssAnon")? > before + more).then_some(())))
+}
+
+fn request(address: &str, line: &str, body: &str) -> Result<Vec<u8>> {
+    let (mut server, mut reply) = (TcpStream::connect(address)?, Vec::new());
+    write!(server, "{line} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
+    server.read_to_end(&mut reply)?;
+    let head = reply.windows(4).position(|it| it == b"\r\n\r\n").context("no reply")?;
+    ensure!(reply[8..].starts_with(b" 200"), "{}", String::from_utf8_lossy(&reply));
+    Ok(reply.split_off(head + 4))
+}
+
+fn free_address() -> Result<String> {
+    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string())
 }
 
 #[track_caller]

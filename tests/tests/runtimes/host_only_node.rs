@@ -1,10 +1,11 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
-use heaptrace_tests::{Process, program_source, run, runtime, wait_until};
+use heaptrace_tests::counted::ready;
+use heaptrace_tests::{Process, heaptrace, program_source, run, runtime, wait_until};
 use serde_json::Value;
 
-use super::{GATE, answer, check, fills, first_step, watch, watch_in_step};
+use super::{GATE, answer, check, fills, watch, watch_in_step};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
     let mut command = runtime("node");
@@ -88,19 +89,37 @@ fn the_answer_has_the_line_and_its_call() -> Result<()> {
 
 #[test]
 fn growth_of_v8s_heap_is_named() -> Result<()> {
-    if_known(|| fills(|| Ok(node(&[], "objects", 100_000)), &super::TRACES, "V8's heap", "heap snapshot"))
+    if_known(|| fills(|| Ok(node(&[], "objects", 100_000)), &super::TRACES, "V8's heap", "heaptrace why -p"))
+}
+
+/// A copy of the host's own, less the symbol by which its collector is found.
+fn unknown_build(directory: &std::path::Path) -> Result<std::path::PathBuf> {
+    let (copy, script) = (
+        directory.join("node"),
+        r#"sed s/4Heap11MarkCompactEv/4Heap11MarkCompactEx/g /usr/bin/node >"$0"; chmod +x "$0""#,
+    );
+    run(Command::new("sh").args(["-ec", script]).arg(&copy).env("LC_ALL", "C"))?.success().map(|_| copy)
 }
 
 #[test]
-fn the_advised_snapshot_works_and_its_port_is_announced() -> Result<()> {
+fn a_build_that_cannot_be_read_is_told_of_a_snapshot_that_works_and_of_its_port() -> Result<()> {
     let script = "const kept = []; console.log('ready'); process.stdin.on('data', () => { \
                   for (let n = 0; n < 1000; n++) kept.push(new Array(12500).fill(n)); console.log('done') })";
     if_known(|| {
         // The port is fixed, so the program gets a network of its own.
-        let (node, mut isolated) = (runtime("node"), Command::new("unshare"));
+        let (node, mut isolated, copy) = (runtime("node"), Command::new("unshare"), tempfile::tempdir()?);
         isolated.args(["--net", "sh", "-ec", r#"ip link set lo up; exec "$@""#, "sh"]);
-        let (target, step) = first_step(isolated.arg(node.get_program()).args(["-e", script]))?;
+        let mut target = ready(isolated.arg(unknown_build(copy.path())?).args(["-e", script]))?;
+        target.send("")?;
+        target.stdout.line()?;
         let pid = target.pid().to_string();
+        let step = run(heaptrace()?.args(["why", "--duration=0.2", &pid]))?.success()?.stdout;
+        ensure!(
+            step.lines()
+                .nth(1)
+                .is_some_and(|it| it.contains("holders are not known") && it.contains("stripped")),
+            "{step}"
+        );
         let parts = [&format!("takeHeapSnapshot() in node inspect -p {pid}"), "port (9229)", "pauses it"];
         ensure!(parts.iter().all(|part| step.contains(part)), "{step}");
 

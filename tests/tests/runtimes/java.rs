@@ -80,7 +80,7 @@ fn host_only_the_answer_has_the_line_and_its_call() -> Result<()> {
 
 #[test]
 fn host_only_growth_of_the_java_heap_is_named() -> Result<()> {
-    fills(|| java(&[], "arrays", 100_000), &super::TRACES, "the Java heap", "GC.class_histogram")
+    fills(|| java(&[], "arrays", 100_000), &super::TRACES, "the Java heap", "heaptrace why -p")
 }
 
 #[test]
@@ -120,12 +120,11 @@ fn host_only_a_heap_that_zgc_maps_three_times_counts_once() -> Result<()> {
 }
 
 #[test]
-fn host_only_the_advised_jcmd_works_and_its_pause_is_announced() -> Result<()> {
+fn host_only_the_advised_commands_work() -> Result<()> {
     let (target, step) = first_step(&mut java(&[], "arrays", 100_000)?)?;
-    let (command, warning) =
-        step.split_once(": jcmd ").and_then(|it| it.1.split_once(", ")).context(step.clone())?;
-    ensure!(warning.contains("pauses the JVM"), "{step}");
-    ensure!(run(runtime(JCMD).args(command.split(' ')))?.success()?.stdout.contains("[B"), "{step}");
+    let words = step.split_once(": heaptrace ").context(step.clone())?.1.split(' ');
+    let answer = run(heaptrace()?.args(words).arg("--duration=0.2"))?.success()?.stdout;
+    ensure!(answer.contains("is held by Leaks."), "{answer}");
     for (command, word) in [("VM.classloader_stats", "ClassLoader"), ("Compiler.codecache", "used=")] {
         let said = run(runtime(JCMD).args([&target.pid().to_string(), command]))?.success()?.stdout;
         ensure!(said.contains(word), "{said}");

@@ -12,6 +12,7 @@ mod holders;
 mod jvm;
 mod ledger;
 mod log;
+mod managed;
 mod overhead;
 mod peers;
 mod preload;
@@ -166,6 +167,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the time to read the lines, the goroutines and the holders of Go, beside one of its own collections",
         by_default: true,
         run: go::run,
+    },
+    Benchmark {
+        name: "managed",
+        about: "the time to find the holders of Java and Node.js, beside that of a heap dump and of a heap snapshot",
+        by_default: true,
+        run: managed::run,
     },
     Benchmark {
         name: "pause",

@@ -98,14 +98,19 @@ impl Frontier {
     fn take_waiting(&mut self) {
         while self.stack.is_empty() {
             if let Some((kind, addresses)) = &mut self.sweep {
-                self.stack.extend(addresses.take(AT_A_TIME).map(|it| (self.stretch * STRETCH + 8 * u64::from(it), *kind)));
+                self.stack.extend(
+                    addresses.take(AT_A_TIME).map(|it| (self.stretch * STRETCH + 8 * u64::from(it), *kind)),
+                );
                 self.stack.reverse();
             }
             if self.stack.is_empty() {
                 self.sweep = None;
                 let onward = self.waiting.range((self.stretch, Kind::default())..).next();
-                let Some((&key @ (stretch, kind), _)) = onward.or(self.waiting.first_key_value()) else { return };
-                (self.stretch, self.sweep) = (stretch, self.waiting.remove(&key).map(|it| (kind, it.into_iter())));
+                let Some((&key @ (stretch, kind), _)) = onward.or(self.waiting.first_key_value()) else {
+                    return;
+                };
+                (self.stretch, self.sweep) =
+                    (stretch, self.waiting.remove(&key).map(|it| (kind, it.into_iter())));
             }
         }
     }

@@ -18,6 +18,7 @@ use crate::text::excerpt;
 struct Shares(HashMap<TypeId, [u64; 2]>, u64);
 
 pub(super) fn list(mut ledger: Ledger, context: &mut Context) -> Outcome {
+    ledger.paths.mark_loops();
     let (labels, nodes) = (&context.labels, &ledger.paths.nodes);
     let places = Places::new(&ledger, labels);
     let ends = places.holders();
@@ -110,20 +111,33 @@ impl Shares {
     }
 }
 
-fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels: &Labels) -> Holder {
-    let (place, mut holder) = (&places.all[at], Holder { processes: 1, ..Holder::default() });
-    let mut segments = Vec::new();
+/// Of a holder's path, from the last to the first. A library's long way to an object says less than the object's class,
+/// and is not the same in each reading.
+fn segments<'a>(at: usize, places: &'a Places, nodes: &[Node], labels: &'a Labels) -> Vec<&'a Segment> {
+    let mut way = Vec::new();
     for at in std::iter::successors(Some(at), |at| Some(places.all[*at].parent)) {
         let Some(segment) = places.segment(at) else { break };
-        // A library's long way to an object of the program's own says less than that object's class.
-        let (on_the_way, node) = (&places.all[at], &nodes[places.all[at].node as usize]);
-        let is_start = !segments.is_empty() && on_the_way.count == 1 && node.owner != Owner::User;
-        let segment = labels.own_class(node.type_id).filter(|_| is_start).unwrap_or(segment);
-        segments.push(segment);
+        way.push((segment, places.all[at].has_objects.then(|| &nodes[places.all[at].node as usize])));
         if matches!(segment, Segment::Frame(_)) {
             break;
         }
     }
+    let start = way.array_windows().enumerate().find_map(|(index, [(next, _), (_, node)])| {
+        let (class, is_own) = labels.class(node.filter(|_| matches!(next, Segment::Field(_)))?.type_id)?;
+        let longest = match (*node)?.owner {
+            Owner::User => 6,
+            _ if is_own => 0,
+            _ => 3,
+        };
+        (way.len() > longest).then_some((index + 1, class))
+    });
+    let kept = way.iter().take(start.map_or(usize::MAX, |(count, _)| count)).map(|(segment, _)| *segment);
+    kept.chain(start.map(|(_, class)| class)).collect()
+}
+
+fn describe(at: usize, shares: &Shares, places: &Places, nodes: &[Node], labels: &Labels) -> Holder {
+    let (place, mut holder) = (&places.all[at], Holder { processes: 1, ..Holder::default() });
+    let segments = segments(at, places, nodes, labels);
     for segment in segments.into_iter().rev() {
         holder.is_unnamed |= matches!(segment, Segment::Place(_));
         holder.path += segment.text();

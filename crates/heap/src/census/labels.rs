@@ -48,6 +48,8 @@ impl Step {
     /// The path goes no further: it is too long, or more of it would say nothing.
     pub const CUT: Self = Self(2);
     pub const ELEMENT: Self = Self(3);
+    /// To a key of a map.
+    pub const KEY: Self = Self(4);
     const STARTS_WITH_FRAME: u32 = 1 << 31;
 
     pub(super) fn is_named(self) -> bool {
@@ -71,25 +73,17 @@ pub(crate) struct Labels {
     pub(super) types: Vec<(Rc<str>, Kind)>,
     type_ids: HashMap<Rc<str>, TypeId>,
     untyped: HashMap<(Kind, u64), TypeId>,
-    /// The classes of the program's own, each with the start of a path that names it.
-    own_classes: HashMap<TypeId, Segment>,
+    classes: HashMap<TypeId, (Segment, bool)>,
 }
 
 impl Default for Labels {
     fn default() -> Self {
-        let (segment_ids, step_ids, types, type_ids, untyped, own_classes) = Default::default();
+        let (segment_ids, step_ids, types, type_ids, untyped, classes) = Default::default();
         let steps = vec![(Step::SAME, Self::ELEMENT); Step::ELEMENT.0 as usize];
-        let mut labels = Self {
-            segments: Vec::new(),
-            segment_ids,
-            steps,
-            step_ids,
-            types,
-            type_ids,
-            untyped,
-            own_classes,
-        };
+        let mut labels =
+            Self { segments: Vec::new(), segment_ids, steps, step_ids, types, type_ids, untyped, classes };
         labels.step(Segment::Element);
+        labels.attribute(Step::SAME, "<key>");
         labels.type_named("", Kind::Data);
         labels
     }
@@ -153,15 +147,15 @@ impl Labels {
         })
     }
 
-    /// The program's own class, by its short and its full name.
-    pub fn own_type(&mut self, name: &str, full_name: &str) -> TypeId {
+    /// A class with which a path may start, by its short and its full name. `is_own` says that the program's authors wrote it.
+    pub fn class_named(&mut self, name: &str, full_name: &str, is_own: bool) -> TypeId {
         let id = self.type_named(name, Kind::Class);
-        self.own_classes.insert(id, Segment::Frame(full_name.into()));
+        self.classes.insert(id, (Segment::Frame(full_name.into()), is_own));
         id
     }
 
-    pub(super) fn own_class(&self, id: TypeId) -> Option<&Segment> {
-        self.own_classes.get(&id)
+    pub(super) fn class(&self, id: TypeId) -> Option<(&Segment, bool)> {
+        self.classes.get(&id).map(|(segment, is_own)| (segment, *is_own))
     }
 
     pub fn type_name(&self, id: TypeId) -> &str {

@@ -22,6 +22,7 @@ pub(crate) const MOVING: u64 = 1 << 60;
 /// The collector has outrun the reading when so many passes, and this much time, have found next to no old objects.
 const FRUITLESS_PASSES: usize = 12;
 const FRUITLESS_TIME: Duration = Duration::from_millis(1500);
+const FREE_REPEATS: usize = 3;
 /// A kind of reference with more slots than this is a part of the bulk.
 const FEW_SLOTS: u64 = 256;
 /// So many are read at a time. The slots lie in order and what they lead to does not, so each gets pages of its own.
@@ -72,6 +73,7 @@ impl Slots {
 
 impl<H: Heap> Walk<'_, '_, '_, H> {
     pub(super) fn follow_moving(&mut self, roots: &[Root]) -> Result<()> {
+        self.visitor.ledger.paths.free_repeats = FREE_REPEATS;
         for root in roots {
             let item = self.item_of(root);
             self.visitor.slots.add(

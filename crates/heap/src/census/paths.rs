@@ -1,6 +1,8 @@
 //! The ways from the roots to the objects, as a tree. Objects of one type that are reached alike share a node.
 
-use foldhash::HashMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::{HashMap, HashSet};
 use heaptrace_profile::holders::Runtime;
 
 use super::{Owner, Step, TypeId};
@@ -67,6 +69,11 @@ pub(super) struct Paths {
     pub nodes: Vec<Node>,
     tops: HashMap<(Runtime, Owner), NodeId>,
     known: Memo<Edge, Credit>,
+    /// A path may take one step so many more times. A framework has children within children, and
+    /// listeners within listeners, that are no list.
+    pub free_repeats: usize,
+    /// Where paths go round: the node that takes the rest, the first with its step, and the start of the structure.
+    loops: BTreeSet<[NodeId; 3]>,
 }
 
 impl Paths {
@@ -75,7 +82,13 @@ impl Paths {
 
     pub fn new() -> Self {
         let nodes = [Self::UNREACHED, Self::GARBAGE].map(|parent| Node { parent, ..Node::default() });
-        Self { nodes: nodes.into(), tops: HashMap::default(), known: Memo::default() }
+        Self {
+            nodes: nodes.into(),
+            tops: HashMap::default(),
+            known: Memo::default(),
+            free_repeats: 0,
+            loops: BTreeSet::new(),
+        }
     }
 
     /// The parent of some roots.
@@ -92,18 +105,20 @@ impl Paths {
         if step == Step::INSIDE {
             return Credit { node: parent, repeats: false, is_inside: true };
         }
-        self.known.get(Edge::new(parent, step, type_id)).unwrap_or_else(|| self.add(parent, step, type_id, is_bulk))
+        self.known
+            .get(Edge::new(parent, step, type_id))
+            .unwrap_or_else(|| self.add(parent, step, type_id, is_bulk))
     }
 
     #[cold]
     fn add(&mut self, parent: NodeId, step: Step, type_id: TypeId, is_bulk: bool) -> Credit {
-            let nodes = self.nodes.len();
-            let credit = self.choose(parent, step, type_id, is_bulk);
-            if self.known.len() < MOST_KNOWN || self.nodes.len() > nodes {
-                self.known.insert(Edge::new(parent, step, type_id), credit);
-            }
-            credit
-}
+        let nodes = self.nodes.len();
+        let credit = self.choose(parent, step, type_id, is_bulk);
+        if self.known.len() < MOST_KNOWN || self.nodes.len() > nodes {
+            self.known.insert(Edge::new(parent, step, type_id), credit);
+        }
+        credit
+    }
 
     #[cold]
     fn choose(&mut self, parent: NodeId, step: Step, type_id: TypeId, is_bulk: bool) -> Credit {
@@ -119,15 +134,17 @@ impl Paths {
             (node.step, node.type_id) == (step, type_id)
                 && (step != Step::ELEMENT || (before.step, before.type_id) == (last.step, last.type_id))
         };
-        let earlier = self.ancestors(parent).find(|it| step.is_named() && is_same(&self.nodes[*it]));
-        if let Some(earlier) = earlier {
-            self.nodes[earlier].is_repeated = true;
+        let earlier =
+            Vec::from_iter(self.ancestors(parent).filter(|it| step.is_named() && is_same(&self.nodes[*it])));
+        if let Some((&latest, &earliest)) = earlier.first().zip(earlier.last())
+            && earlier.len() > self.free_repeats
+        {
             // The structure starts at the first of its type, whatever has no name in between.
-            let chain = self.ancestors(earlier as NodeId).map(|at| (at, &self.nodes[at]));
+            let chain = self.ancestors(earliest as NodeId).map(|at| (at, &self.nodes[at]));
             let chain = chain.take_while(|(_, it)| it.type_id == type_id || it.step == Step::SAME);
-            let first = chain.filter(|(_, it)| it.type_id == type_id).last().map_or(earlier, |(at, _)| at);
-            self.nodes[first].is_linked = true;
-            return Credit { node: earlier as NodeId, repeats: true, is_inside: false };
+            let first = chain.filter(|(_, it)| it.type_id == type_id).last().map_or(earliest, |(at, _)| at);
+            self.loops.insert([latest, earliest, first].map(|it| it as NodeId));
+            return Credit { node: latest as NodeId, repeats: true, is_inside: false };
         }
         let is_full = self.nodes.len() >= MOST_NODES && last.steps_left < LONGEST - 2;
         if step != Step::CUT
@@ -153,6 +170,38 @@ impl Paths {
         let Node { runtime, owner, .. } = last;
         self.nodes.push(Node { parent, step, type_id, runtime, owner, steps_left, ..Node::default() });
         Credit { node: self.nodes.len() as NodeId - 1, repeats: false, is_inside: false }
+    }
+
+    /// For each node, the bytes of it and of all that it leads to.
+    pub fn totals(&self) -> Vec<u64> {
+        let mut totals = Vec::from_iter(self.nodes.iter().map(|node| node.bytes));
+        for (index, node) in
+            self.nodes.iter().enumerate().rev().filter(|(index, it)| it.parent as usize != *index)
+        {
+            totals[node.parent as usize] += totals[index];
+        }
+        totals
+    }
+
+    /// Marks the lists and the trees. Those are the loops that take much of what lies beyond their first step.
+    pub fn mark_loops(&mut self) {
+        let (totals, mut taken) = (self.totals(), BTreeMap::<[NodeId; 2], u64>::new());
+        for &[latest, earliest, first] in &self.loops {
+            self.nodes[latest as usize].is_repeated = true;
+            *taken.entry([earliest, first]).or_default() += totals[latest as usize];
+        }
+        for ([earliest, first], _) in
+            taken.into_iter().filter(|([earliest, _], bytes)| *bytes >= totals[*earliest as usize] / 3)
+        {
+            self.nodes[earliest as usize].is_repeated = true;
+            self.nodes[first as usize].is_linked = true;
+        }
+    }
+
+    /// The start of the outermost list or tree that a node may be a part of.
+    pub fn structures(&self) -> impl Fn(NodeId) -> Option<usize> {
+        let starts = HashSet::from_iter(self.loops.iter().map(|[.., first]| *first as usize));
+        move |node| self.ancestors(node).filter(|it| starts.contains(it)).last()
     }
 
     /// From the node itself up, without the top.

@@ -47,11 +47,7 @@ pub(super) struct Places<'a> {
 impl<'a> Places<'a> {
     pub fn new(ledger: &Ledger, labels: &'a Labels) -> Self {
         let nodes = &ledger.paths.nodes;
-        let mut totals = Vec::from_iter(nodes.iter().map(|node| node.bytes));
-        for (index, node) in nodes.iter().enumerate().rev().filter(|(index, it)| it.parent as usize != *index)
-        {
-            totals[node.parent as usize] += totals[index];
-        }
+        let totals = ledger.paths.totals();
         let whole: u64 = nodes.iter().map(|node| node.bytes).sum();
         let least = (least_of(whole) / 4).max(whole / 50_000).max(1);
         let (all, of_node) = (vec![Place::default()], vec![0; nodes.len()]);

@@ -29,7 +29,12 @@ pub(crate) enum Disturbance {
 }
 
 /// If no reading can be trusted, the outcome is the one that agrees best with the others, and says that it is outrun.
-pub(crate) fn take_moving(heap: &mut impl MovingHeap, context: &mut Context, options: Options, progress: &Progress) -> Result<Outcome> {
+pub(crate) fn take_moving(
+    heap: &mut impl MovingHeap,
+    context: &mut Context,
+    options: Options,
+    progress: &Progress,
+) -> Result<Outcome> {
     let mut once = |is_blind| {
         (context.changed, context.unread) = (0, 0);
         heap.begin(context, is_blind);
@@ -43,7 +48,10 @@ pub(crate) fn take_moving(heap: &mut impl MovingHeap, context: &mut Context, opt
         };
         // A few lost references can lead to much, but then hardly to the same twice. Many lose a like share each time.
         let objects = outcome.types.iter().map(|it| it.tally.count).sum::<u64>();
-        let is_confirmed = || outcome.holdings.reading.changed_count <= objects / 500 && doubtful.iter().any(|it| !it.is_outrun && distance(it, &outcome) == 0);
+        let is_confirmed = || {
+            outcome.holdings.reading.changed_count <= objects / 500
+                && doubtful.iter().any(|it| !it.is_outrun && distance(it, &outcome) == 0)
+        };
         match disturbance {
             _ if outcome.is_outrun => outrun += 1,
             Disturbance::None => return Ok(outcome),
@@ -71,7 +79,8 @@ fn distance(a: &Outcome, b: &Outcome) -> u64 {
     let one_way = |a: &Outcome, b: &Outcome| {
         let large = a.holdings.holders.iter().filter(|it| it.amount.bytes > noise);
         let differences = large.map(|holder| {
-            let other = b.holdings.holders.iter().find(|it| it.path == holder.path).map_or(0, |it| it.amount.bytes);
+            let other =
+                b.holdings.holders.iter().find(|it| it.path == holder.path).map_or(0, |it| it.amount.bytes);
             holder.amount.bytes.saturating_sub(other).saturating_sub(noise.max(holder.amount.bytes / 40))
         });
         differences.sum::<u64>()

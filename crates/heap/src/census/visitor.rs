@@ -86,13 +86,13 @@ impl<'a> Visitor<'a> {
 
     /// In a heap that moves: it has its turn with the roots of `rank`.
     #[inline(always)]
- pub fn later(&mut self, rank: u32, reference: Reference) {
+    pub fn later(&mut self, rank: u32, reference: Reference) {
         self.put_off(rank, Item { reference, parent: self.credit.node });
     }
 
     /// The same, and its path starts anew.
     #[inline(always)]
- pub fn later_as_root(&mut self, rank: u32, (runtime, owner): (Runtime, Owner), reference: Reference) {
+    pub fn later_as_root(&mut self, rank: u32, (runtime, owner): (Runtime, Owner), reference: Reference) {
         let parent = self.ledger.paths.top(runtime, owner);
         self.put_off(rank, Item { reference, parent });
     }
@@ -119,9 +119,9 @@ impl<'a> Visitor<'a> {
     fn push(&mut self, item: Item) {
         match self.stage {
             Stage::Near | Stage::Links => {
- std::hint::cold_path();
- self.next_level.push(item)
-}
+                std::hint::cold_path();
+                self.next_level.push(item)
+            }
             _ => self.frontier.push(item),
         }
     }

@@ -160,10 +160,10 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
 
     /// The ways into one list or tree are followed together, which reads each page fewer times.
     fn by_structure(&self, items: Vec<Item>) -> Vec<Vec<Item>> {
-        let (paths, mut groups, mut indexes) =
-            (&self.visitor.ledger.paths, Vec::<Vec<Item>>::new(), HashMap::default());
+        let (structure_of, mut groups, mut indexes) =
+            (self.visitor.ledger.paths.structures(), Vec::<Vec<Item>>::new(), HashMap::default());
         for item in items {
-            let first = paths.ancestors(item.parent).filter(|it| paths.nodes[*it].is_linked).last();
+            let first = structure_of(item.parent);
             let index = *indexes.entry(first.unwrap_or(item.parent as usize)).or_insert(groups.len());
             groups.resize_with(groups.len().max(index + 1), Vec::new);
             groups[index].push(item);
@@ -431,7 +431,8 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             return None;
         }
         let object = self.heap.object(self.context, address, hint)?;
-        let is_new = (object.start == address && visitor.revisited.is_none()) || !visitor.ledger.marks.contains(object.start);
+        let is_new = (object.start == address && visitor.revisited.is_none())
+            || !visitor.ledger.marks.contains(object.start);
         if object.claim == Claim::None || !(is_new || visitor.revisits(&object)) {
             return None;
         }

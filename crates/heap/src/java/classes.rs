@@ -2,7 +2,6 @@
 
 use std::rc::Rc;
 
-
 use heaptrace_profile::JavaAuthor;
 use heaptrace_profile::census::Kind;
 
@@ -204,8 +203,8 @@ impl Class {
         let (name, loader) = (name_of(vm, reader, address)?, reader.long(address, vm.layout.class_loader)?);
         let helper = reader.int(address, vm.offsets.class_shape)?;
         let type_id = match JavaAuthor::of(&name) {
-            JavaAuthor::User if !name.starts_with('[') && !name.contains("$$Lambda") => {
-                labels.own_type(&short_name(&name), &source_name(&name))
+            author if author != JavaAuthor::Jdk && !name.starts_with('[') && !name.contains("$$Lambda") => {
+                labels.class_named(&short_name(&name), &source_name(&name), author == JavaAuthor::User)
             }
             _ => labels.type_named(&short_name(&name), Kind::Class),
         };

@@ -24,7 +24,8 @@ use self::spaces::Spaces;
 pub(crate) use self::vm::Vm;
 use crate::bitmap::Marks;
 use crate::census::{
-    Breadth, Claim, Context, Disturbance, Heap, Hint, MOVING, MovingHeap, NOWHERE, Object, Outcome, Root, Step, Visitor,
+    Breadth, Claim, Context, Disturbance, Heap, Hint, MOVING, MovingHeap, NOWHERE, Object, Outcome, Root,
+    Step, Visitor,
 };
 use crate::reader::Reader;
 
@@ -402,6 +403,10 @@ impl MovingHeap for JavaHeap {
         self.spaces.keep_up(&self.vm, &mut context.reader);
         let mut tables = std::mem::take(&mut self.tables).into_values();
         let is_open = self.spaces.disturbance == Disturbance::None && context.reader.is_live;
-        if is_open && tables.any(|it| is_rehashed(self, context, it)) { Disturbance::Some } else { self.spaces.disturbance }
+        if is_open && tables.any(|it| is_rehashed(self, context, it)) {
+            Disturbance::Some
+        } else {
+            self.spaces.disturbance
+        }
     }
 }

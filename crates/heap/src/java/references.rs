@@ -49,8 +49,8 @@ impl JavaHeap {
         }
         for &Field { offset, step, meaning, turn } in &class.fields {
             let (step, target) = match within.zip(meaning) {
-                None => (step, Target::Plain),
-                Some((false, Meaning::Key) | (_, Meaning::Other)) => (Step::CUT, Target::Plain),
+                None | Some((_, Meaning::Other)) => (step, Target::Plain),
+                Some((false, Meaning::Key)) => (Step::KEY, Target::Plain),
                 Some((_, Meaning::Key | Meaning::Element)) => (Step::ELEMENT, Target::Plain),
                 Some((true, Meaning::Part(Part::Nodes))) => (Step::SAME, Target::Part(Part::NodesOfSet)),
                 Some((_, Meaning::Part(part))) => (Step::SAME, Target::Part(part)),
@@ -75,7 +75,9 @@ impl JavaHeap {
     /// An object keeps its class, and so the class's loader.
     #[inline(always)]
     fn to_loader(&mut self, context: &mut Context, loader: u64, visitor: &mut Visitor) {
-        if !self.disposable.is_empty() && let Some(handle) = self.disposable.get(&loader).map(|it| it.handle) {
+        if !self.disposable.is_empty()
+            && let Some(handle) = self.disposable.get(&loader).map(|it| it.handle)
+        {
             self.at(&mut context.reader, handle, Step::CUT, Way::handle(Target::Plain))
                 .into_iter()
                 .for_each(|it| visitor.reference(it));

@@ -236,9 +236,9 @@ fn used_stacks(vm: &Vm, reader: &mut Reader, threads: &[u64]) -> Vec<(Range<u64>
         }
         std::thread::yield_now();
     }
-    stacks.extend(
-        running.into_iter().filter_map(|(_, range)| Some((reader.memory.touched(range).pop()?, false))),
-    );
+    stacks.extend(running.into_iter().filter_map(|(_, range)| {
+        Some((reader.memory.touched(range.clone()).first()?.start..range.end, false))
+    }));
     stacks
 }
 

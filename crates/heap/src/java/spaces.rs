@@ -38,7 +38,7 @@ pub(super) struct Spaces {
     full_collections: u32,
     collections: (u8, u32),
     is_blind: bool,
- pub disturbance: Disturbance,
+    pub disturbance: Disturbance,
 }
 
 impl Spaces {
@@ -60,7 +60,7 @@ impl Spaces {
             full_collections: 0,
             collections: (0, 0),
             is_blind: false,
- disturbance: Disturbance::None,
+            disturbance: Disturbance::None,
         })
     }
 

@@ -26,8 +26,8 @@ use self::shapes::{Builtin, Form, Metadata, Shapes};
 use self::values::{ITEMS, LENGTH, Scope, Value, small_integer};
 use crate::bitmap::{Bitmap, Marks};
 use crate::census::{
-    Breadth, Claim, Context, Disturbance, Heap, Hint, Labels, MOVING, MovingHeap, Object, Root, Segment, Step, TypeId,
-    Visitor,
+    Breadth, Claim, Context, Disturbance, Heap, Hint, Labels, MOVING, MovingHeap, Object, Root, Segment,
+    Step, TypeId, Visitor,
 };
 use crate::reader::{CollectorState, Reader};
 
@@ -136,6 +136,7 @@ pub(crate) struct JavaScriptHeap<'b> {
     pages: Pages,
     shapes: Shapes,
     has_vocabulary: bool,
+    has_missed_modules: bool,
     /// The shapes whose maps have been followed.
     followed: Bitmap,
     modules: Modules,
@@ -171,6 +172,7 @@ impl<'b> JavaScriptHeap<'b> {
             pages,
             shapes,
             has_vocabulary: false,
+            has_missed_modules: false,
             followed,
             modules,
             variables,
@@ -315,9 +317,7 @@ impl<'b> JavaScriptHeap<'b> {
             Form::External { width } => {
                 let (start, length, _) =
                     Value { start: owner, kind: shape.kind }.characters(&mut context.reader)?;
-                (Some(start).filter(|_| shape.bytes > 24)?, length * width,
-                    "external string data",
-                )
+                (Some(start).filter(|_| shape.bytes > 24)?, length * width, "external string data")
             }
             _ => (
                 context.reader.long(owner, self.build.buffer_start)?,
@@ -326,7 +326,7 @@ impl<'b> JavaScriptHeap<'b> {
             ),
         };
         // Node's own sources are a part of its file.
-(context.reader.is_anonymous(start) && bytes < 1 << 44).then_some(())?;
+        (context.reader.is_anonymous(start) && bytes < 1 << 44).then_some(())?;
         self.buffers.insert(start);
         let (start, type_id) = (start | address & MOVING, context.labels.type_named(name, Kind::Class));
         Some(Object { address: start, start, bytes, type_id, breadth: Breadth::None, ..Object::default() })
@@ -387,20 +387,32 @@ impl MovingHeap for JavaScriptHeap<'_> {
             .map(|it| self.isolate.heap + it);
         reader.watch_collector(Some(CollectorState { is_active, count }).filter(|_| !is_blind));
         reader.await_collector(Instant::now() + Duration::from_secs(2));
-        (self.collections, self.full_collections) = (reader.collections(), self.full_collections(reader));
+        let full_collections = self.full_collections(reader);
+        let mut roots = std::mem::take(&mut self.modules.missed);
+        roots.retain(|_, _| full_collections == self.full_collections);
+        (self.collections, self.full_collections) = (reader.collections(), full_collections);
         self.pages = Pages::new(self.isolate.heap, is_blind || !reader.is_live);
         self.shapes.forget();
         (self.followed, self.modules, self.variables, self.locals, self.function_types) = Default::default();
+        self.modules.roots = roots;
     }
 
     /// A full collection empties only a few pages.
- fn disturbance(&mut self, Context { reader, .. }: &mut Context) -> Disturbance {
+    fn disturbance(&mut self, Context { reader, .. }: &mut Context) -> Disturbance {
         reader.forget();
+        // Other paths may have taken what a missed module has. The next reading begins with it.
+        if !self.modules.missed.is_empty() && !std::mem::replace(&mut self.has_missed_modules, true) {
+            return Disturbance::All;
+        }
         let has_lost_root = self
             .modules
             .roots
             .iter()
             .any(|(it, (_, rank))| *rank == rank::OWN_MODULES && !self.is_root(reader, *it));
-        if self.full_collections(reader) != self.full_collections || has_lost_root { Disturbance::Some } else { Disturbance::None }
+        if self.full_collections(reader) != self.full_collections || has_lost_root {
+            Disturbance::Some
+        } else {
+            Disturbance::None
+        }
     }
 }

@@ -18,6 +18,8 @@ use crate::reader::Reader;
 /// The search looks at so many objects, and at so many words of each.
 const MOST_SEARCHED: usize = 150_000;
 const MOST_WORDS: u64 = 1 << 13;
+/// And at so many that are alike, since the rest of them are data.
+const MOST_ALIKE: u16 = 200;
 /// Of a long array of data, the first elements stand for all.
 const FEW_WORDS: u64 = 256;
 /// A bundle has its modules within one function that covers most of it.
@@ -53,13 +55,19 @@ pub(super) struct Modules {
     scopes: HashMap<u64, bool>,
     /// By its tagged address: each object that is a root, with the start of its paths and its rank.
     pub roots: HashMap<u64, (Step, u32)>,
+    /// Those of the program's own that the search has missed, and the census has met.
+    pub missed: HashMap<u64, (Step, u32)>,
 }
 
 /// As a person would call it: a package's file by its path from `node_modules` on, and the program's own by its name.
 fn short_name(path: &str) -> (String, u32) {
     let path = path.strip_prefix("file://").unwrap_or(path).split(['?', '#']).next().unwrap_or_default();
     let mut parts = path.rsplitn(3, '/');
-    match (path.rsplit_once("/node_modules/"), parts.next(), parts.next()) {
+    match (
+        path.rsplit_once("/node_modules/").or(path.split_once("/share/nodejs/")),
+        parts.next(),
+        parts.next(),
+    ) {
         _ if path.starts_with("node:") => (path.into(), rank::NODE),
         _ if path.starts_with("data:") || path.is_empty() => ("<eval>".into(), rank::PACKAGES),
         (Some((_, within)), ..) => (within.into(), rank::PACKAGES),
@@ -179,12 +187,27 @@ impl JavaScriptHeap<'_> {
     pub(super) fn find_modules(&mut self, context: &mut Context, first: impl Iterator<Item = u64>) {
         let (mut seen, global) = (Marks::default(), self.steps.global);
         let mut queue = VecDeque::from_iter(first.filter(|it| *it != 0 && seen.insert(*it)));
-        let mut room = MOST_SEARCHED;
-        while let Some(address) = queue.pop_front() {
+        let (mut room, mut alike) = (MOST_SEARCHED, HashMap::<(u32, u64), u16>::default());
+        while room > 0
+            && let Some(address) = queue.pop_front()
+        {
             let start = address & !MOVING;
             let Some((index, bytes)) = self.measure(context, start) else { continue };
             let shape = self.shapes.all[index as usize].clone();
             let value = Value { start, kind: shape.kind };
+            let code = match shape.form {
+                Form::Object(Builtin::Function) => context.reader.long(start, self.build.function_shared),
+                Form::Context => context.reader.long(start, SCOPE),
+                Form::Object(Builtin::Array) => None,
+                Form::Object(_) | Form::Reaction if !shape.is_dictionary => Some(0),
+                _ => None,
+            };
+            if code.is_some_and(|code| {
+                *alike.entry((index, code)).and_modify(|it| *it = it.saturating_add(1)).or_default()
+                    > MOST_ALIKE
+            }) {
+                continue;
+            }
             let found = match shape.form {
                 Form::Object(Builtin::Function) => {
                     self.module_of(context, value).map(|(module, it)| (module.start, it.step, it.rank))
@@ -200,6 +223,7 @@ impl JavaScriptHeap<'_> {
                 | Form::Context
                 | Form::Cell(_)
                 | Form::Reaction
+                | Form::Accessors
                 | Form::Other => None,
                 // It leads to the prototype, which has the methods.
                 Form::Metadata(_) if shape.kind == self.build.map => None,
@@ -211,6 +235,7 @@ impl JavaScriptHeap<'_> {
                     .entry(self.pages.tag(&mut context.reader, root + 1))
                     .or_insert((step, rank));
             }
+            room -= 1;
             let is_long = shape.form == Form::Array && bytes / 8 > MOST_WORDS;
             let words = if shape.kind == self.build.map {
                 24..32
@@ -219,9 +244,8 @@ impl JavaScriptHeap<'_> {
             };
             for offset in words.step_by(8) {
                 let target = self.load(context, start + offset, Target::Plain).unwrap_or(0);
-                if target != 0 && room > 0 && seen.insert(target) {
+                if target != 0 && queue.len() < MOST_SEARCHED && seen.insert(target) {
                     queue.push_back(target);
-                    room -= 1;
                 }
             }
         }

@@ -10,7 +10,7 @@ use super::modules::{PREVIOUS, SCOPE, kind};
 use super::shapes::{Builtin, Form, Metadata, Shape};
 use super::values::{FIRST_NON_STRING, ITEMS, LENGTH, Scope, Value};
 use super::{JavaScriptHeap, Target, rank};
-use crate::census::{Collection, Context, Hint, Object, Owner, Reference, Segment, Step, Visitor};
+use crate::census::{Collection, Context, Hint, MOVING, Object, Owner, Reference, Segment, Step, Visitor};
 
 const PROPERTIES: u64 = 8;
 const ELEMENTS: u64 = 16;
@@ -112,11 +112,8 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
             Form::Module => _ = self.of_module(),
             Form::Reaction => {
                 for offset in (8..bytes).step_by(8) {
-                    let step = match self.field(offset) {
-                        Some(next) if next.kind == shape.kind => Step::SAME,
-                        Some(handler) if self.heap.build.is_function(handler.kind) => Step::ELEMENT,
-                        _ => Step::CUT,
-                    };
+                    let is_next = self.field(offset).is_some_and(|it| it.kind == shape.kind);
+                    let step = if is_next { Step::SAME } else { Step::ELEMENT };
                     self.follow(offset, step, Target::Plain);
                 }
             }
@@ -127,7 +124,11 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
             Form::Metadata(Metadata::Feedback) => {
                 self.follow_all(16..bytes.saturating_sub(8), Step::CUT, Target::Maybe)
             }
-            Form::Metadata(_) | Form::Other => self.follow_all(8..bytes, Step::CUT, Target::Maybe),
+            Form::Metadata(_) => self.follow_all(8..bytes, Step::CUT, Target::Maybe),
+            Form::Accessors => {
+                (8..bytes).step_by(8).for_each(|offset| self.follow_last(offset, Target::Maybe))
+            }
+            Form::Other => self.follow_all(8..bytes, Step::SAME, Target::Maybe),
             Form::Characters { .. } | Form::Data { .. } | Form::BigInt | Form::Leaf => {}
         }
     }
@@ -228,7 +229,7 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
                 self.follow_all(fields.start..fields.end.min(FIRST_FIELD + 16), Step::CUT, Target::Maybe)
             }
             Builtin::Global => fields.step_by(8).for_each(|offset| self.follow_last(offset, Target::Maybe)),
-            Builtin::Plain | Builtin::Proxy => self.follow_all(fields, Step::CUT, Target::Maybe),
+            Builtin::Plain | Builtin::Proxy => self.follow_all(fields, Step::SAME, Target::Maybe),
         }
     }
 
@@ -240,6 +241,11 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
             && let Some(reference) = self.at(0, script.step, Target::ModuleOfFunction.hint(0))
             && !self.heap.is_root(&self.context.reader, reference.address)
         {
+            let is_missed = script.rank == rank::OWN_MODULES && reference.address & MOVING == 0;
+            self.heap
+                .modules
+                .missed
+                .extend(is_missed.then_some((reference.address, (script.step, script.rank))));
             self.as_root(script.rank, reference);
         }
         for offset in fields.step_by(8) {
@@ -272,12 +278,16 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
         let locals = self
             .field(FIRST_FIELD)
             .and_then(|it| self.heap.locals_of(self.context, it))
-            .map_or(Step::CUT, |(step, _)| step);
+            .map_or(Step::SAME, |(step, _)| step);
         for offset in fields.step_by(8) {
             match offset - FIRST_FIELD {
                 8 => self.follow_inner_context(offset, locals),
                 _ if offset == VARIABLES => self.follow(offset, locals, Target::Elements),
-                _ => self.follow(offset, Step::CUT, Target::Plain),
+                16 => {
+                    let this = self.context.labels.attribute(locals, "this");
+                    self.follow(offset, this, Target::Plain);
+                }
+                _ => self.follow(offset, Step::SAME, Target::Plain),
             }
         }
     }
@@ -315,7 +325,13 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
         let Context { reader, labels, .. } = &mut *self.context;
         let scope =
             Scope::new(self.heap.build, reader, info).filter(|it| 8 * it.count < self.object.bytes)?;
-        let mark = if self.heap.is_module(reader, self.value) == Some(true) { ':' } else { '.' };
+        let mark = if self.heap.is_module(reader, self.value) == Some(true)
+            || Target::of(self.object.hint) == Target::Root
+        {
+            ':'
+        } else {
+            '.'
+        };
         let step = |name: Option<String>| {
             name.map_or(Step::ELEMENT, |name| labels.step(Segment::Field(format!("{mark}{name}").into())))
         };
@@ -370,7 +386,7 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
                         })
                         .flatten();
                     let step = text.map_or(Step::ELEMENT, |it| self.named(&format!(".get({it:?})")));
-                    self.follow(key, Step::CUT, Target::Plain);
+                    self.follow(key, Step::KEY, Target::Plain);
                     self.follow(key + 8, step, Target::Plain);
                 }
             }
@@ -412,7 +428,7 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
                     }
                 }
             }
-            _ => self.follow_all(ITEMS..end, Step::CUT, Target::Maybe),
+            _ => self.follow_all(ITEMS..end, Step::SAME, Target::Maybe),
         }
     }
 }

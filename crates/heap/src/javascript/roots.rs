@@ -127,7 +127,7 @@ impl JavaScriptHeap<'_> {
         let range =
             (0..16).filter_map(|it| reader.long(self.isolate.address, 8 * it)).find_map(stack_above)?;
         let top = memory.threads().iter().filter_map(|it| it.stack_pointer).find(|it| range.contains(it));
-        let start = top.or_else(|| Some(memory.touched(range.clone()).pop()?.start))?;
+        let start = top.or_else(|| Some(memory.touched(range.clone()).first()?.start))?;
         Some((start & !7).max(range.end.saturating_sub(LARGEST_STACK))..range.end)
     }
 

@@ -63,6 +63,8 @@ pub(super) enum Form {
     Metadata(Metadata),
     /// What it refers to is no reason to keep that.
     Leaf,
+    /// A getter and a setter.
+    Accessors,
     Other,
 }
 
@@ -141,7 +143,7 @@ impl Shapes {
             self.by_map = Memo::default();
         }
         self.by_map.insert(word, index as u32);
- Some(index as u32)
+        Some(index as u32)
     }
 
     fn read(&mut self, build: &Build, context: &mut Context, map: Value) -> Option<Shape> {
@@ -155,8 +157,10 @@ impl Shapes {
             Form::Object(Builtin::Plain | Builtin::Array | Builtin::Map | Builtin::Set | Builtin::View) => {
                 let key = (kind, context.reader.long(map.start, 24)?);
                 *self.by_prototype.entry(key).or_insert_with(|| {
-                    let name = constructor(build, context, map).unwrap_or(name);
-                    context.labels.type_named(&name, Kind::Class)
+                    match constructor(build, context, map).filter(|it| *it != name) {
+                        Some(class) => context.labels.class_named(&class, &class, false),
+                        None => context.labels.type_named(&name, Kind::Class),
+                    }
                 })
             }
             _ => context.labels.type_named(&name, Kind::Class),
@@ -301,6 +305,7 @@ fn form_of(build: &Build, kind: u16, bytes: u64) -> (Form, String) {
         "PropertyArray" => (Form::Properties, "property storage"),
         "Cell" | "ContextCell" => (Form::Cell(8), Labels::CELL),
         "PropertyCell" => (Form::Cell(24), Labels::CELL),
+        "AccessorPair" => (Form::Accessors, "V8 metadata"),
         "SourceTextModule" => (Form::Module, "module"),
         "PromiseReaction" => (Form::Reaction, "promise reaction"),
         "WeakCell" | "AllocationSite" => (Form::Leaf, "V8 metadata"),

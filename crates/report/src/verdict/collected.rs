@@ -10,8 +10,8 @@ use super::Evidence;
 use super::causes::{self, Found};
 use super::variables::Naming;
 use crate::collector;
-use crate::kinds::own_tool;
 use crate::holders::{finding, outrun, since_base};
+use crate::kinds::own_tool;
 
 /// Growth since a base is an answer from this size on. Requests that are under way have as much.
 const LEAST_SINCE_BASE: u64 = 256 << 10;
@@ -45,10 +45,13 @@ impl<'a> Evidence<'a> {
         });
         // A reading that was outrun can show growth that is none, or hide some.
         if let Some(outrun) = outrun(holdings, true).filter(|_| leads || diagnosis.course != Course::Grows) {
-            let step = format!("The runtime's own tool can tell: {}", own_tool(collector.heap, self.largest(Kind::RuntimeHeap).0));
+            let step = format!(
+                "The runtime's own tool can tell: {}",
+                own_tool(collector.heap, self.largest(Kind::RuntimeHeap).0)
+            );
             return Some(Naming { before: Some(outrun), steps: vec![step], ..Naming::default() });
         }
-let growth = match diagnosis.course {
+        let growth = match diagnosis.course {
             _ if self.has_base => {
                 let grown = holdings.reading.resident_bytes.saturating_sub(base?.resident_bytes);
                 holdings.explain_growth(grown, LEAST_SINCE_BASE)
@@ -123,7 +126,11 @@ let growth = match diagnosis.course {
             kind,
             is_by_growth: by_growth,
             grown: match holdings.leader(true) {
-                Some((Leader::Holder(holder), _)) if kind == Some(Kind::RuntimeHeap) && collector.heap != Heap::Go => Some(holder),
+                Some((Leader::Holder(holder), _))
+                    if kind == Some(Kind::RuntimeHeap) && collector.heap != Heap::Go =>
+                {
+                    Some(holder)
+                }
                 _ => None,
             },
             steps: collector::steps(collector, explanation),

@@ -1,26 +1,8 @@
 //! prometheus and etcd, stripped as Debian ships them.
 
-use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 
-use anyhow::{Context, ensure};
-use heaptrace_tests::Trace;
-
 use super::*;
-
-fn request(address: &str, line: &str, body: &str) -> Result<Vec<u8>> {
-    let (mut server, mut reply) = (TcpStream::connect(address)?, Vec::new());
-    write!(server, "{line} HTTP/1.0\r\nContent-Length: {}\r\n\r\n{body}", body.len())?;
-    server.read_to_end(&mut reply)?;
-    let head = reply.windows(4).position(|it| it == b"\r\n\r\n").context("no reply")?;
-    ensure!(reply[8..].starts_with(b" 200"), "{}", String::from_utf8_lossy(&reply));
-    Ok(reply.split_off(head + 4))
-}
-
-fn free_address() -> Result<String> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?.to_string())
-}
 
 /// Ours are read between two of its own, which are the same unless it has collected meanwhile.
 fn assert_sites(server: &Process, address: &str, directory: &Path) -> Result<()> {

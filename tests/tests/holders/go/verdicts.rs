@@ -1,35 +1,7 @@
-use heaptrace_tests::{Trace, require_guest};
+use heaptrace_tests::require_guest;
 
 use super::lines::grow;
 use super::*;
-
-/// Watches the process for as long as `meanwhile` takes.
-fn verdict(
-    process: &mut Process,
-    flags: &[&str],
-    meanwhile: impl FnOnce(&mut Process) -> Result<()>,
-) -> Result<Value> {
-    let watch = Trace::start(
-        heaptrace()?.args(["why", "--format=json", "--duration=1h", &process.pid().to_string()]).args(flags),
-    )?;
-    meanwhile(process)?;
-    Ok(watch.stop()?.success()?.json()?["verdict"].take())
-}
-
-#[track_caller]
-fn assert_verdict(verdict: &Value, kind: &str, parts: &[&str]) {
-    let summary = verdict["summary"].as_str().unwrap_or_default();
-    assert!(
-        verdict["kind"] == kind && parts.iter().all(|it| summary.contains(it)),
-        "{} {summary}",
-        verdict["kind"]
-    );
-}
-
-fn until_resident(process: &mut Process, more: u64) -> Result<()> {
-    let before = process.memory("RssAnon")?;
-    wait_until("it to grow", || Ok((process.memory("RssAnon")? > before + more).then_some(())))
-}
 
 #[test]
 fn host_only_a_leak_has_its_variable_and_its_line_beside_a_larger_variable_and_more_garbage() -> Result<()> {

@@ -1,0 +1,2 @@
+<%@ page session="false" %>
+<%= new long[20_000].length %>
