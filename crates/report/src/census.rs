@@ -78,7 +78,8 @@ pub fn write_text(census: &Census, most: usize, out: &mut dyn Write) -> io::Resu
     let mark = if census.approximate { " (approximate)" } else { "" };
     writeln!(out, "In use:         {}{mark}{partly}", amount(census.totals.bytes, census.totals.count))?;
     // The garbage of a heap that moves is known only by its size.
-    if !census.holdings.reading.leaves_out_malloc {
+    let knows_unreachable = !census.holdings.reading.leaves_out_malloc;
+    if knows_unreachable {
         writeln!(out, "Unreachable:    {bound}{}", amount(unreachable_bytes, unreachable_count))?;
     }
     if interior_count > 0 {
@@ -100,10 +101,14 @@ pub fn write_text(census: &Census, most: usize, out: &mut dyn Write) -> io::Resu
         let sum = |figure: fn(&Tally) -> u64| rest.iter().map(|group| figure(&group.tally)).sum();
         writeln!(
             out,
-            "\nThe other {} groups hold {}; {bound}{} is unreachable. --max-entries shows more.",
+            "\nThe other {} groups hold {}{}. --max-entries shows more.",
             count(rest.len() as u64),
             amount(sum(|tally| tally.bytes), sum(|tally| tally.count)),
-            bytes(sum(|tally| tally.unreachable_bytes)),
+            if knows_unreachable {
+                format!("; {bound}{} is unreachable", bytes(sum(|tally| tally.unreachable_bytes)))
+            } else {
+                String::new()
+            },
         )?;
     }
     Ok(())

@@ -7,8 +7,8 @@ use heaptrace_profile::holders::{Holdings, Leader};
 use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Heap, Kind, Metric};
 
+use crate::describe::describe;
 use crate::goroutines::pile;
-use crate::holders::describe;
 use crate::kinds::Named;
 use crate::words::signed;
 

@@ -8,6 +8,7 @@ use heaptrace_profile::units::{bytes, count, counted, duration};
 use heaptrace_profile::unread_runtimes::UnreadRuntime;
 use heaptrace_profile::{Frame, Heap, Metric, Process, Profile, Site, Totals};
 
+use crate::describe::{describe, type_name};
 use crate::words::{processes, signed};
 use crate::{collector, goroutines};
 
@@ -15,67 +16,6 @@ use crate::{collector, goroutines};
 const DOUBT: u64 = 20;
 /// Less than this is no reason for doubt. Every process has some blocks that only its allocator knows of.
 const NEGLIGIBLE: u64 = 256 << 10;
-const LONG_TYPE: usize = 60;
-
-/// `shop.cache, a dict of 2.1 million Product, in 4 processes`.
-pub fn describe(holder: &Holder) -> String {
-    let many = (holder.processes > 1).then(|| format!("in {}", processes(holder.processes)));
-    Vec::from_iter([Some(holder.path.clone()), contents(holder), many].into_iter().flatten()).join(", ")
-}
-
-fn contents(holder: &Holder) -> Option<String> {
-    // What a runtime keeps for itself has no one type.
-    if holder.is_unnamed && [Runtime::Java, Runtime::JavaScript].contains(&holder.runtime) {
-        return None;
-    }
-    let short = |name: &String| type_name(name, holder.length.unwrap_or(2));
-    let number = holder.length.filter(|length| *length > 0).map(|length| match length as f64 / 1e6 {
-        millions @ 1.0.. => format!("{millions:.1} million"),
-        _ => count(length),
-    });
-    let linked = if holder.is_linked { "linked " } else { "" };
-    let elements = match (number, holder.element_type.as_ref().map(short)) {
-        (Some(number), Some(name)) => Some(format!("{number} {linked}{name}")),
-        (Some(number), None) => {
-            Some(format!("{number} item{}", if holder.length == Some(1) { "" } else { "s" }))
-        }
-        (None, name) => name,
-    };
-    let whole = holder.type_name.as_ref().map(|name| type_name(name, 1)).map(|name| {
-        // A block with no type goes by what it looks like.
-        match name {
-            _ if name.ends_with("B)") => format!("a block of {name}"),
-            _ if name.starts_with("[]") && elements.is_some() => "a slice".into(),
-            _ if name.ends_with("[]") && elements.is_some() && holder.runtime == Runtime::Java => {
-                "an array".into()
-            }
-            _ => format!("{} {name}", article(&name)),
-        }
-    });
-    match (whole, elements) {
-        (Some(whole), Some(elements)) if !whole.ends_with("B)") => Some(format!("{whole} of {elements}")),
-        (whole, None) => whole,
-        (_, elements) => elements,
-    }
-}
-
-/// Of so many objects.
-fn type_name(name: &str, number: u64) -> String {
-    match name.floor_char_boundary(LONG_TYPE) {
-        // Python's type would read as the unit.
-        _ if name == "bytes" => format!("bytes object{}", if number == 1 { "" } else { "s" }),
-        _ if name == "byte" && number != 1 => "bytes".into(),
-        cut if cut < name.len() => format!("{}…", &name[..cut]),
-        _ => name.into(),
-    }
-}
-
-fn article(name: &str) -> &'static str {
-    let name = name.trim_start_matches('_').to_lowercase();
-    let is_vowel = name.starts_with(['a', 'e', 'i', 'o'])
-        || ["unord", "lru", "nd"].iter().any(|it| name.starts_with(it));
-    if is_vowel { "an" } else { "a" }
-}
 
 fn largest_type(amount: &Amount) -> String {
     amount.types.first().map(|it| format!(" (mostly {})", type_name(&it.name, it.count))).unwrap_or_default()

@@ -4,6 +4,7 @@ pub mod arenas;
 pub mod budget;
 pub mod census;
 mod collector;
+mod describe;
 pub mod ending;
 mod folded;
 mod goroutines;

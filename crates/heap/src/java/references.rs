@@ -69,12 +69,12 @@ impl JavaHeap {
                 ),
             }
         }
-        self.to_loader(context, class.loader, visitor);
+        self.follow_loader(context, class.loader, visitor);
     }
 
     /// An object keeps its class, and so the class's loader.
     #[inline(always)]
-    fn to_loader(&mut self, context: &mut Context, loader: u64, visitor: &mut Visitor) {
+    fn follow_loader(&mut self, context: &mut Context, loader: u64, visitor: &mut Visitor) {
         if !self.disposable.is_empty()
             && let Some(handle) = self.disposable.get(&loader).map(|it| it.handle)
         {

@@ -112,8 +112,9 @@ impl Fields<'_, '_, '_, '_, '_, '_> {
             Form::Module => _ = self.of_module(),
             Form::Reaction => {
                 for offset in (8..bytes).step_by(8) {
-                    let is_next = self.field(offset).is_some_and(|it| it.kind == shape.kind);
-                    let step = if is_next { Step::SAME } else { Step::ELEMENT };
+                    let is_handler =
+                        self.field(offset).is_some_and(|it| self.heap.build.is_function(it.kind));
+                    let step = if is_handler { Step::ELEMENT } else { Step::SAME };
                     self.follow(offset, step, Target::Plain);
                 }
             }
