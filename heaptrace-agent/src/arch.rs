@@ -18,6 +18,9 @@ pub struct Frame {
 }
 
 impl Frame {
+    #[cfg(target_arch = "x86_64")]
+    pub const NONE: Self = Self { arguments: [0; _], fp: 0, return_address: 0 };
+
     #[inline(always)]
     pub fn caller(&self) -> Registers {
         let sp = (&raw const *self).addr() + size_of::<Self>();

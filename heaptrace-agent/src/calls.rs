@@ -77,7 +77,7 @@ impl Traced<'_> {
     }
 
     #[inline(always)]
-    fn begin(&self, kind: u8, address: usize) -> Call {
+    pub fn begin(&self, kind: u8, address: usize) -> Call {
         let is_precise =
             self.session.settings.config.detailed != 0 || self.thread.calls.get() + 1 >= TIMED_ONE_IN;
         let time_ns = if is_precise { clock::now_ns() } else { self.thread.recent_ns() };
@@ -88,7 +88,7 @@ impl Traced<'_> {
 
     /// Now and then it also measures how long the record has taken.
     #[inline(always)]
-    fn send(&self, event: &Call, bytes: usize) {
+    pub fn send(&self, event: &Call, bytes: usize) {
         /// Anything longer is a wait, which counts itself, or time without a CPU.
         const LONGEST_NS: u64 = 20_000;
         if !self.session.send_parts(&words(event)[..bytes / 8], &[]) {

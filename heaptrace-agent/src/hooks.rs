@@ -33,7 +33,7 @@ pub struct Hook {
 }
 
 impl Hook {
-    const NONE: Self =
+    pub const NONE: Self =
         Self { address: 0, bytes: 0, cookie: Cookie(0), usable_size: 0, is_libcs: false, standard: None };
 
     #[inline(always)]

@@ -327,6 +327,7 @@ impl State {
         let seed = mix(mix(settings.token, id as u64), clock::now_ns());
         let session = Session {
             number: self.sessions,
+            pid: self.pid,
             settings,
             control,
             channel,

@@ -4,7 +4,7 @@
 //!
 //! A call enters in `exports`, which passes it on if `switches` allow that. Otherwise `calls` has `join` find the
 //! `session`, runs the allocator's function through `forward`, and sends a record, whose stack `walk` names. Imports run
-//! in that direction only.
+//! in that direction only. In a process that was patched while it ran, a call enters in `gate` instead.
 
 #![no_std]
 #![feature(thread_local)]
@@ -14,6 +14,8 @@ mod bytes;
 mod calls;
 mod exports;
 mod forward;
+#[cfg(target_arch = "x86_64")]
+mod gate;
 mod hooks;
 mod join;
 mod linux;

@@ -26,6 +26,9 @@ impl Session {
     #[inline(always)]
     pub fn tell_of_new_code(&self, thread: &Thread, now_ns: u64) {
         const AT_MOST_EVERY_NS: u64 = 20_000_000;
+        if !self.is_preloaded() {
+            return;
+        }
         let wanted = &self.channel.wants_code;
         if wanted.load(Relaxed) != 0 && now_ns > self.code.told_ns.load(Relaxed) + AT_MOST_EVERY_NS {
             wanted.store(0, Relaxed);
@@ -39,6 +42,9 @@ impl Session {
 
     /// For when a stack is new.
     pub fn look_for_new_code(&self, thread: &Thread, now_ns: u64) {
+        if !self.is_preloaded() {
+            return;
+        }
         let loads = elf::loads_unwatched();
         if self.code.unwatched_loads.swap(loads, Relaxed) != loads {
             self.code.seen.fetch_add(1, Relaxed);

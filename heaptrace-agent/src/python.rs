@@ -10,6 +10,7 @@ use heaptrace_common::python::{
     ABSENT, Code, FILE_BYTES, Frame, Interpreter, LINES_BYTES, Layout, NAME_BYTES, ObjectHead,
 };
 
+use crate::arch;
 use crate::linux::{self, PAGE, elf};
 use crate::session::{Session, Traced, words};
 
@@ -30,6 +31,9 @@ pub fn is_there(session: &Session) -> bool {
 
 fn thread_state(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
     static LOOKED_AGAIN: AtomicBool = AtomicBool::new(false);
+    if !traced.session.is_preloaded() {
+        return search(interpreter);
+    }
     // The program has loaded Python as a plug-in.
     if THIS_THREAD.load(Relaxed) == 0 && !LOOKED_AGAIN.swap(true, Relaxed) {
         find_functions();
@@ -45,6 +49,42 @@ fn thread_state(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
         return None;
     }
     call(&THIS_THREAD).filter(|state| *state != 0).map(|state| state as u64)
+}
+
+/// Goes through the lists of interpreters and their threads for a state of this thread's that has a frame. Other threads
+/// free theirs at any time, so each is found readable just before it is read.
+fn search(interpreter: &Interpreter) -> Option<u64> {
+    /// `pthread_self` is the thread pointer, or a little below it.
+    const NEAR: u64 = 8 << 10;
+    const MOST_STEPS: u32 = 1 << 13;
+    let (layout, pointer, mut page) = (&interpreter.layout, arch::thread_pointer() as u64, 0);
+    let mut word = |base: u64, offset: u32| {
+        let address = base.wrapping_add(offset.into());
+        let is_there = match (interpreter.start..interpreter.end).contains(&address) {
+            true => is_readable(address, 8),
+            false => (address as usize / PAGE == page && page != 0) || linux::is_readable(address as usize),
+        };
+        page = address as usize / PAGE;
+        // SAFETY: it is aligned, and has been found readable.
+        (is_there && address.is_multiple_of(8))
+            .then(|| unsafe { (address as usize as *const u64).read_volatile() })
+    };
+    let (mut next, mut state) = (word(interpreter.interpreters, 0)?, 0);
+    for _ in 0..MOST_STEPS {
+        if state == 0 {
+            (next != 0).then_some(())?;
+            (state, next) = (word(next, layout.interpreter_threads)?, word(next, layout.interpreter_next)?);
+            continue;
+        }
+        if pointer.wrapping_sub(word(state, layout.thread_id)?) < NEAR {
+            let frame = word(state, layout.thread_frame)?;
+            if frame != 0 && (layout.cframe_frame == ABSENT || word(frame, layout.cframe_frame)? != 0) {
+                return Some(state);
+            }
+        }
+        state = word(state, 8)?;
+    }
+    None
 }
 
 /// A thread's own frames and their code last while it is in this call. This guards against a signal handler's

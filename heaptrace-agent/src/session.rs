@@ -6,6 +6,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use bytemuck::Pod;
 use heaptrace_common::event::Header;
 use heaptrace_common::preload::{Channel, ControlBlock, LEFT, LONGEST_SILENCE_NS, Ring, Settings, Wakeup};
+use heaptrace_common::recorder::NO_LIVENESS;
 use heaptrace_common::state::recording;
 
 use crate::arch::{self, Frame};
@@ -18,6 +19,7 @@ use crate::thread::Thread;
 pub struct Session {
     /// Never zero, and not that of the parent's.
     pub number: u32,
+    pub pid: u32,
     pub settings: Settings,
     pub control: &'static ControlBlock,
     pub channel: &'static Channel,
@@ -61,9 +63,15 @@ impl Session {
             && self.channel.is_closed.load(Relaxed) == 0
     }
 
+    /// Otherwise a gate calls the library, and no function of the process may be used.
+    #[inline(always)]
+    pub fn is_preloaded(&self) -> bool {
+        self.settings.liveness != NO_LIVENESS
+    }
+
     /// Also ends the session if heaptrace has been killed.
     pub fn is_served(&self) -> bool {
-        if matches!(linux::segment(self.settings.liveness), Segment::Gone) {
+        if self.is_preloaded() && matches!(linux::segment(self.settings.liveness), Segment::Gone) {
             self.channel.is_closed.store(LEFT, Relaxed);
         }
         self.is_on()
@@ -72,7 +80,7 @@ impl Session {
     #[inline(always)]
     pub fn header(&self, thread: &Thread, kind: u8, time_ns: u64) -> Header {
         let lost = self.channel.lost_events.load(Relaxed) as u32;
-        Header { kind, tid: thread.tid.get(), lost, time_ns, ..Header::default() }
+        Header { kind, pid: self.pid, tid: thread.tid.get(), lost, time_ns, ..Header::default() }
     }
 
     /// False if there was no room.
@@ -119,7 +127,7 @@ impl Session {
     #[cold]
     pub fn wake(&self) {
         let wakeup = &self.control.wakeup.0;
-        if wakeup.is_due.swap(1, Release) == 0 {
+        if self.is_preloaded() && wakeup.is_due.swap(1, Release) == 0 {
             wakeup.calls.fetch_add(1, Release);
             linux::wake(&wakeup.calls);
         }

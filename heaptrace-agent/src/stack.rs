@@ -18,10 +18,14 @@ static FIRST_START: AtomicUsize = AtomicUsize::new(0);
 static FIRST_END: AtomicUsize = AtomicUsize::new(0);
 
 pub fn start() {
-    let stack = linux::first_stack();
-    FIRST_THREAD.store(arch::thread_pointer(), Relaxed);
+    set_first(linux::first_stack());
+}
+
+/// Call it on the first thread.
+pub fn set_first(stack: core::ops::Range<usize>) {
     FIRST_START.store(stack.start, Relaxed);
     FIRST_END.store(stack.end, Relaxed);
+    FIRST_THREAD.store(arch::thread_pointer(), Relaxed);
 }
 
 #[derive(Clone, Copy)]
@@ -74,6 +78,18 @@ impl Stack {
         unsafe {
             (self.sp as *const usize).add(index.min(self.bytes / size_of::<usize>() - 1)).read_volatile()
                 as u64
+        }
+    }
+
+    /// How far up it can be read, within so many bytes, which are less than a page.
+    #[cfg(target_arch = "x86_64")]
+    #[inline(always)]
+    pub fn readable_end(&self, bytes: usize) -> usize {
+        let (end, page_end) = (self.sp + bytes, (self.sp + 1).next_multiple_of(PAGE));
+        match self.bytes {
+            1.. => self.sp + bytes.min(self.bytes),
+            0 if end <= page_end || linux::is_readable(page_end) => end,
+            0 => page_end,
         }
     }
 

@@ -12,6 +12,8 @@ pub mod offsets;
 pub mod preload;
 pub mod probe;
 pub mod python;
+#[cfg(not(target_arch = "bpf"))]
+pub mod recorder;
 pub mod rule;
 pub mod runtime;
 pub mod sampling;

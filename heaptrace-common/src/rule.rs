@@ -183,6 +183,7 @@ pub const RULE_BUCKETS: u32 = 1 << 17;
 /// One cache line of the rule table. The collector writes it while the probes read, with no lock:
 /// a slot holds `[key ^ rule, rule]`, so one that is half written matches no key.
 #[repr(C)]
+#[derive(Default)]
 pub struct Bucket([[AtomicU64; 2]; 4]);
 
 // SAFETY: see its field.
@@ -195,6 +196,10 @@ impl Bucket {
             let rule = load(rule, Relaxed);
             (load(check, Relaxed) ^ rule == key).then_some(Rule(rule))
         })
+    }
+
+    pub fn words(&self) -> [[u64; 2]; 4] {
+        self.0.each_ref().map(|entry| entry.each_ref().map(|word| load(word, Relaxed)))
     }
 
     /// A rule of zero removes the key. In a full bucket `victim` chooses a rule to replace, which is then learned again.

@@ -46,7 +46,7 @@ fn remedy(note: &Note) -> Option<&'static str> {
         LibraryIgnored { .. } | NotInterposed { .. } | CannotJoin { .. } => {
             "the probes see it: trace it with root's privileges and without --preload"
         }
-        GateBypassed { .. } | ChannelDamaged { .. } => "trace it again",
+        GateBypassed { .. } | ChannelDamaged { .. } | RecorderLeft { .. } => "trace it again",
         LowMemory(_) => "raise the limit, or run heaptrace outside that cgroup and without --preload",
         GateFull(_) => "raise --sample-bytes",
         StillPatched { .. } => "the patches are harmless, and the next trace of it removes them",
@@ -169,6 +169,11 @@ fn problem(note: &Note) -> String {
              is not counted",
             file.display()
         ),
+        RecorderLeft { pid } => format!("process {pid} stopped recording, because heaptrace had not run for some seconds"),
+        LastCallsMissed { pid } => format!(
+            "Process {pid} took the records of its last 20 ms or so with it when it ended or ran another program"
+        ),
+        ChildrenPolled => "With no probes, a child that runs another program and ends within a tenth of a second can be missed".into(),
         CannotJoin { pid } => format!("the library in process {pid} cannot reach heaptrace's shared memory, as in another IPC namespace"),
         ChannelDamaged { pid } => {
             format!("something has written over the memory that process {pid} shares with heaptrace, which ended its trace")

@@ -10,7 +10,11 @@ static VDSO_CLOCK: AtomicUsize = AtomicUsize::new(0);
 
 pub fn find() {
     let found = [c"__vdso_clock_gettime", c"__kernel_clock_gettime"].into_iter().find_map(elf::find_anywhere);
-    VDSO_CLOCK.store(found.unwrap_or(0), Relaxed);
+    set(found.unwrap_or(0));
+}
+
+pub fn set(function: usize) {
+    VDSO_CLOCK.store(function, Relaxed);
 }
 
 #[inline(always)]

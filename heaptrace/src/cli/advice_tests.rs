@@ -69,8 +69,16 @@ fn every_command_that_is_named_parses() {
 
 #[test]
 fn every_flag_that_is_named_exists() {
-    const OF_OTHER_PROGRAMS: [&str; 8] =
-        ["perf-basic-prof", "interpreted-frames-native-stack", "mount-proc", "port", "profile", "inspect", "max-old-space-size", "max-semi-space-size"];
+    const OF_OTHER_PROGRAMS: [&str; 8] = [
+        "perf-basic-prof",
+        "interpreted-frames-native-stack",
+        "mount-proc",
+        "port",
+        "profile",
+        "inspect",
+        "max-old-space-size",
+        "max-semi-space-size",
+    ];
     let mut cli = Cli::command();
     cli.build();
     let all = cli.get_subcommands().chain([&cli]).flat_map(clap::Command::get_arguments);

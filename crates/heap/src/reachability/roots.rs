@@ -158,7 +158,7 @@ pub(super) fn may_hold_pointers(mapping: &Mapping) -> bool {
     // The kernel's own pages, such as `[vvar]`, are the read-only ones with a label.
     let is_anonymous = mapping.inode == 0 && (path.is_empty() || path.starts_with(b"[anon"));
     // What the preloaded library shares with heaptrace is large, and no part of the program.
-    let is_ours = mapping.agent_key().is_some();
+    let is_ours = mapping.is_heaptraces();
     mapping.readable && !is_device && !is_ours && (mapping.writable || is_anonymous)
 }
 

@@ -17,7 +17,7 @@ use crate::own::privilege;
 use crate::process::maps::Mapping;
 use crate::process::transfer::{self, Transfer};
 use crate::process::{self, Status};
-use crate::procfs::{self, Proc};
+use crate::procfs::Proc;
 use crate::ptrace::robust_list;
 use crate::ptrace::stop::{Activity, LimitedStop, Need, Plan, StopOutcome, ThreadState};
 
@@ -213,14 +213,7 @@ impl LiveProcess {
         if error.kind() != io::ErrorKind::PermissionDenied {
             return anyhow!("cannot read process {pid}: {error}");
         }
-        let remedy = match procfs::sysctl("kernel.yama.ptrace_scope") {
-            None | Some(0) => privilege::remedy("CAP_SYS_PTRACE and CAP_DAC_OVERRIDE"),
-            Some(3) => {
-                "kernel.yama.ptrace_scope is 3, which forbids that to everyone; use a core file".into()
-            }
-            _ => format!("kernel.yama.ptrace_scope restricts that; {}", privilege::remedy("CAP_SYS_PTRACE")),
-        };
-        anyhow!("not allowed to read the memory of process {pid}: {remedy}")
+        anyhow!("not allowed to read the memory of process {pid}: {}", privilege::remedy_for_ptrace())
     }
 
     fn state(&self, address: u64, length: usize) -> (State, usize) {

@@ -200,7 +200,7 @@ pub fn usage(live: &LiveProcess) -> io::Result<Vec<Usage>> {
 /// What the process shares with heaptrace is no memory of its own.
 pub fn usage_under(proc: &Proc) -> io::Result<Vec<Usage>> {
     let mut usage = parse_usage(BufReader::with_capacity(64 << 10, File::open(proc.path("smaps"))?))?;
-    usage.retain(|it| it.mapping.agent_key().is_none());
+    usage.retain(|it| !it.mapping.is_heaptraces());
     count_views_once(&mut usage, proc);
     Ok(usage)
 }
@@ -239,7 +239,7 @@ fn count_views_once(usage: &mut [Usage], proc: &Proc) {
 pub fn agent_bytes(pid: u32) -> Option<u64> {
     let Ok(mut mappings) = Proc::live(pid)?.mappings() else { return Some(0) };
     mappings.first()?;
-    mappings.retain(|it| it.agent_key().is_some());
+    mappings.retain(|it| it.is_heaptraces());
     let resident = |it: &Mapping| Pagemap::of_pid(pid)?.resident(it.start..it.end).ok();
     let runs: Vec<_> = mappings.iter().map(resident).collect::<Option<_>>()?;
     Some(runs.iter().flatten().map(|run| run.end - run.start).sum())

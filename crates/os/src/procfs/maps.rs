@@ -43,6 +43,18 @@ impl Mapping {
         let key = i32::from_str_radix(self.path.to_str()?.strip_prefix("/SYSV")?, 16).ok()? & !0xff;
         [REQUESTS_KEY, SESSION_KEY].contains(&key).then_some(key)
     }
+
+    /// The memory that a patched process records into. It is known by its size.
+    pub fn is_recorders(&self) -> bool {
+        self.shared
+            && self.end - self.start == heaptrace_common::recorder::SHARED_BYTES
+            && self.path == std::path::Path::new("/dev/zero")
+    }
+
+    /// The process shares it with heaptrace, so it is none of the program's own memory.
+    pub fn is_heaptraces(&self) -> bool {
+        self.agent_key().is_some() || self.is_recorders()
+    }
 }
 
 /// The one that holds `address`, of mappings that are in order.

@@ -24,6 +24,7 @@ pub struct Status {
     pub seccomp: bool,
     /// How many seccomp filters it has. Zero before Linux 5.9.
     pub filters: u32,
+    pub no_new_privileges: bool,
     pub shadow_stack: bool,
     /// How often it has given up its CPU, and how often that was taken from it.
     pub switches: [u64; 2],
@@ -82,6 +83,7 @@ impl Status {
             tracer: last("TracerPid") as u32,
             seccomp: last("Seccomp") != 0,
             filters: last("Seccomp_filters") as u32,
+            no_new_privileges: last("NoNewPrivs") != 0,
             shadow_stack: field("x86_Thread_features").contains("shstk"),
             switches: ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"].map(last),
             has_signal_to_handle: unblocked & signals("SigCgt") != 0,

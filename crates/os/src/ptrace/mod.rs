@@ -2,6 +2,7 @@
 //!
 //! Stops are never collected with `wait`, which would drop a signal that one holds if heaptrace died.
 
+mod container;
 mod registers;
 pub mod remote;
 pub mod seccomp;

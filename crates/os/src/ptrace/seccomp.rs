@@ -7,7 +7,7 @@ pub use syscalls::aarch64::Sysno;
 pub use syscalls::x86_64::Sysno;
 
 use crate::process::Status;
-use crate::ptrace::Tracee;
+use crate::ptrace::{Tracee, container};
 
 const AUDIT_ARCH: u64 = if cfg!(target_arch = "x86_64") { 0xc000_003e } else { 0xc000_00b7 };
 
@@ -42,6 +42,15 @@ impl Filters {
                 ),
             }
         }
+    }
+
+    /// A container's filter need not be read to judge calls that every program makes.
+    pub fn for_calls(tracee: Tracee, calls: &[Call]) -> Result<Self> {
+        Self::of(tracee).or_else(|error| match calls.iter().all(container::is_ordinary) {
+            true if container::has_only_its_filter(tracee.0) => Ok(Self(Vec::new())),
+            true => bail!("{error}; and nothing shows that it is only a container runtime's"),
+            false => Err(error),
+        })
     }
 
     pub fn is_empty(&self) -> bool {

@@ -136,6 +136,13 @@ pub enum Note {
         /// It serves a target's `malloc`.
         is_main: bool,
     },
+    RecorderLeft {
+        pid: u32,
+    },
+    LastCallsMissed {
+        pid: u32,
+    },
+    ChildrenPolled,
     CannotJoin {
         pid: u32,
     },
@@ -355,6 +362,8 @@ impl Note {
         match self {
             ProbeFault { .. } | NotPatched { .. } | GateBypassed { .. } | GateFull(_) => Severity::Wrong,
             LibraryIgnored { is_target: true, .. } | NotInterposed { is_main: true, .. } => Severity::Wrong,
+            RecorderLeft { .. } => Severity::Wrong,
+            ChildrenPolled => Severity::Minor,
             CannotJoin { .. } | ChannelDamaged { .. } | ProcessesMissed(_) => Severity::Wrong,
             HeapReplaced { .. } | BufferReduced(_) => Severity::Minor,
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,

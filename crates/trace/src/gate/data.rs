@@ -8,6 +8,7 @@ use std::os::unix::fs::FileExt;
 
 use bytemuck::{Pod, Zeroable};
 use heaptrace_common::gate::rate;
+use heaptrace_common::recorder::Setup;
 use heaptrace_os::files::ReadAt;
 use heaptrace_profile::Sampling;
 
@@ -21,7 +22,12 @@ pub struct Settings {
     pub max_size: u64,
     /// One if sampled blocks go into the set.
     pub keeps_blocks: u64,
+    /// One if every block counts as being in the set, which then stays empty. Only a recorder's gate heeds it.
+    pub has_all_blocks: u64,
 }
+
+/// Where a recorder's [`Setup`] is.
+pub const SETUP: u64 = 128;
 
 /// A byte for each of [`LEVELS`], which is one once a block has gone there.
 pub const USED: u64 = 64;
@@ -92,6 +98,19 @@ impl Data {
         self.memory.write_all_at(bytemuck::bytes_of(&settings), self.address)
     }
 
+    pub fn setup(&self) -> io::Result<Setup> {
+        self.memory.value_at(self.address + SETUP)
+    }
+
+    pub fn set_up(&self, setup: Setup) -> io::Result<()> {
+        self.memory.write_all_at(bytemuck::bytes_of(&setup), self.address + SETUP)
+    }
+
+    /// Has every free look further.
+    pub fn fill_filter(&self) -> io::Result<()> {
+        self.memory.write_all_at(&[u8::MAX; (SET - FILTER) as usize], self.address + FILTER)
+    }
+
     /// Also gives every slot a new random number.
     pub fn set_draws(&self, draws: Draws) -> io::Result<()> {
         /// With a shorter distance the product could overflow, and most calls are chosen anyway.
@@ -140,7 +159,7 @@ pub mod at {
     macro_rules! offsets {
         ($type:ty: $($name:ident $field:ident),*) => {$(pub const $name: u32 = offset_of!($type, $field) as u32;)*};
     }
-    offsets!(Settings: MIN_SIZE min_size, MAX_SIZE max_size, KEEPS_BLOCKS keeps_blocks);
+    offsets!(Settings: MIN_SIZE min_size, MAX_SIZE max_size, KEEPS_BLOCKS keeps_blocks, HAS_ALL_BLOCKS has_all_blocks);
     offsets!(Slot: RANDOM random, CALLS calls, RATE rate, BASE base);
     offsets!(Note: MARK mark, STATE state, COOKIE cookie, SIZE size, DRAW draw, BLOCK block, OUT out, ADDRESS address, FP fp);
 }

@@ -8,6 +8,7 @@ use anyhow::{Context, Result, ensure};
 use gimli::write::CallFrameInstruction::{Cfa, Offset, SameValue};
 use gimli::write::{Address, CommonInformationEntry, EhFrame, EndianVec, FrameDescriptionEntry, FrameTable};
 use heaptrace_os::elf::Module;
+use heaptrace_os::files::ReadAt;
 use object::write::elf::{FileHeader, ProgramHeader, Writer};
 use object::{Architecture, Endianness, elf};
 use serde::{Deserialize, Serialize};
@@ -44,7 +45,13 @@ pub struct Site {
     pub data: u64,
     /// Turns an address in the allocator's file into one in the process, with wrapping.
     pub shift: u64,
+    /// The gate is anonymous memory, and calls a recorder where another has a marker for a probe.
+    pub is_recorded: bool,
 }
+
+/// An anonymous gate has these words between its headers and its code: [`MAGIC`] xor its address, and the range of its manifest.
+const LABEL: u64 = 192;
+const MAGIC: u64 = 0x6874_6761_7465_3c5a;
 
 /// What a code generator gives. Addresses are the process's.
 #[derive(Default)]
@@ -103,13 +110,31 @@ impl Image {
         Ok(file.write_all_at(&serde_json::to_vec(&self.manifest)?, BYTES)?)
     }
 
-    pub fn is_in(&self, file: &File) -> bool {
-        let mut found = vec![0; self.elf.len()];
-        file.read_exact_at(&mut found, 0).is_ok() && found == self.elf
+    /// For an anonymous gate. Its label comes last, so none is ever found half written.
+    pub fn write_to_memory(&self, memory: &File) -> Result<()> {
+        let (gate, contents) =
+            (self.site.gate, [self.elf.clone(), serde_json::to_vec(&self.manifest)?].concat());
+        ensure!(contents.len() as u64 <= BYTES, "its allocator has too many functions for a gate");
+        memory.write_all_at(&contents, gate)?;
+        let label = [MAGIC ^ gate, self.elf.len() as u64, contents.len() as u64];
+        Ok(memory.write_all_at(bytemuck::bytes_of(&label), gate + LABEL)?)
+    }
+
+    /// `start` is where the gate begins in the file.
+    pub fn is_in(&self, file: &File, start: u64) -> bool {
+        let code = &self.elf[CODE as usize..];
+        file.bytes_at(start + CODE, code.len()).is_ok_and(|found| found == code)
     }
 }
 
 impl Manifest {
+    /// `None` unless an anonymous gate is at that address.
+    pub fn in_memory(memory: &File, gate: u64) -> Option<Self> {
+        let [magic, start, end]: [u64; 3] = memory.value_at(gate + LABEL).ok()?;
+        (magic == MAGIC ^ gate && start < end && end <= BYTES).then_some(())?;
+        serde_json::from_slice(&memory.bytes_at(gate + start, (end - start) as usize).ok()?).ok()
+    }
+
     pub fn read(file: &File) -> Option<Self> {
         let mut bytes = vec![0; 256 << 10];
         let length = file.read_at(&mut bytes, BYTES).ok()?;

@@ -21,7 +21,8 @@ use procfs_core::process::LimitValue;
 
 use super::data::{self, Data, Draws};
 use super::image::{self, Image, Jump, Site};
-use super::{Gate, NAME, Survey, mapping, place};
+use super::recorder::{self, Library};
+use super::{Claim, Gate, NAME, Survey, mapping, place};
 use crate::probe::patch::Patch;
 
 /// An allocator as a process has it mapped.
@@ -72,6 +73,14 @@ impl Allocator {
     }
 }
 
+/// What gets the calls that a gate chooses.
+pub enum Sink<'a> {
+    /// A probe. The function gets the file of each gate before that is touched.
+    Probe(&'a mut dyn FnMut(&File) -> Result<()>),
+    /// A copy of the library, for the trace of this token.
+    Recorder(&'a Library, u64),
+}
+
 /// What a process needs to have its gates.
 struct Work {
     /// Those that it lacks.
@@ -89,21 +98,27 @@ struct Work {
 }
 
 impl Work {
-    fn plan(survey: &Survey, allocators: &[Allocator], tracks_frees: bool) -> Result<Self> {
+    fn plan(
+        survey: &Survey,
+        allocators: &[Allocator],
+        tracks_frees: bool,
+        is_recorded: bool,
+    ) -> Result<Self> {
         let placed: Vec<&Jump> = survey.jumps().collect();
         allocators.iter().try_for_each(|allocator| allocator.check(survey, &placed))?;
-        let owner = survey.gates.iter().find(|gate| {
-            gate.manifest.layout == data::LAYOUT && gate.manifest.data == gate.mapping.start + image::BYTES
-        });
+        let owner = survey.gates.iter().find(|gate| gate.has_data() && gate.file.is_none() == is_recorded);
         let mut data = owner.map(|gate| gate.manifest.data);
         let mut taken: Vec<_> = survey.mappings.iter().map(|it| (it.range(), it.path.as_path())).collect();
         let (mut unmapped, mut reused, mut jumps, mut covered) =
             (Vec::new(), Vec::new(), Vec::new(), BTreeMap::new());
         for allocator in allocators {
             let Allocator { module, patches, shift, .. } = allocator;
-            let build = |gate, data| Image::build(module, patches, Site { gate, data, shift: *shift });
+            let build =
+                |gate, data| Image::build(module, patches, Site { gate, data, shift: *shift, is_recorded });
             let existing = survey.gates.iter().enumerate().find_map(|(index, gate)| {
-                Some((index, build(gate.mapping.start, data?).ok().filter(|image| image.is_in(&gate.file))?))
+                let (file, start) =
+                    gate.file.as_ref().map_or((&survey.memory, gate.mapping.start), |file| (file, 0));
+                Some((index, build(gate.mapping.start, data?).ok().filter(|image| image.is_in(file, start))?))
             });
             let image = match &existing {
                 Some((index, image)) => {
@@ -133,12 +148,16 @@ impl Work {
             |jump: &Jump| reused.iter().any(|index| survey.gates[*index].manifest.jumps.contains(jump));
         let is_in_the_way =
             |jump: &Jump| allocators.iter().any(|allocator| allocator.code().contains(&jump.address));
+        let is_probed = |jump: &&Jump| {
+            survey.gates.iter().any(|it| it.file.is_some() && it.manifest.jumps.contains(jump))
+        };
         let obsolete = placed.iter().copied().filter(|jump| is_in_the_way(jump) && !is_reused(jump));
         Ok(Self {
             obsolete: obsolete.cloned().collect(),
             data: data.context("it has no allocator that a gate can serve")?,
             lacks_data: owner.is_none_or(|gate| gate.mapping.end > gate.manifest.data),
-            is_idle: placed.is_empty(),
+            is_idle: !placed.iter().any(|jump| is_reused(jump))
+                && (is_recorded || !placed.iter().any(is_probed)),
             unmapped,
             reused,
             jumps,
@@ -166,13 +185,17 @@ fn check_limits(proc: &Proc) -> Result<()> {
 }
 
 /// Says why [`Installation::new`] would refuse, and changes nothing. Only a seccomp filter takes a stop to read.
-pub fn check(survey: &Survey, allocators: &[Allocator]) -> Result<()> {
+pub fn check(survey: &Survey, allocators: &[Allocator], is_recorded: bool) -> Result<()> {
     survey.claim_all()?;
-    let work = Work::plan(survey, allocators, true)?;
+    let work = Work::plan(survey, allocators, true, is_recorded)?;
     let (status, gadgets) = (Status::read(survey.pid)?, Gadgets::find(&survey.memory, &survey.mappings)?);
     ensure!(status.dead || status.tracer == 0, "a debugger or another tracer is attached to it");
-    if work.maps() && (status.seccomp || status.shadow_stack) {
-        Halted::new(survey.pid)?.check_borrowing(gadgets, &mapping::examples(work.data))?;
+    if (work.maps() || is_recorded) && (status.seccomp || status.shadow_stack) {
+        let mut halted = Halted::new(survey.pid)?;
+        halted.check_borrowing(gadgets, &mapping::examples(work.data, is_recorded))?;
+        if is_recorded {
+            halted.check_every_thread(&recorder::calls_of_threads(work.data))?;
+        }
     }
     Ok(())
 }
@@ -186,37 +209,54 @@ pub struct Installation {
     code: Vec<Mapping>,
     /// Whether any jump had to be written.
     pub is_new: bool,
+    /// The process's mappings, if it has got new memory to record into.
+    pub new_recorder: Option<Vec<Mapping>>,
     pub pause: Duration,
 }
 
 impl Installation {
     /// Call it as the process's tracer. `halted` is for one that is stopped already, and stays so. New gates
-    /// choose no call until their [`Data`] says so. `claim` gets the file of each gate before it is touched.
+    /// choose no call until their [`Data`] says so.
     pub fn new(
         mut survey: Survey,
         allocators: &[Allocator],
         tracks_frees: bool,
         halted: Option<&mut Halted>,
-        claim: &mut dyn FnMut(&File) -> Result<()>,
+        mut sink: Sink,
     ) -> Result<Self> {
-        survey.gates.iter().try_for_each(|gate| claim(&gate.file))?;
-        let work = Work::plan(&survey, allocators, tracks_frees)?;
+        let token = if let Sink::Recorder(_, token) = sink { Some(token) } else { None };
+        survey.check_recorder(token.unwrap_or(0))?;
+        for file in survey.gates.iter().flat_map(|gate| &gate.file) {
+            match &mut sink {
+                Sink::Probe(claim) => claim(file)?,
+                Sink::Recorder(..) => drop(Claim::take(Arc::new(file.try_clone()?), survey.pid)?),
+            }
+        }
+        let work = Work::plan(&survey, allocators, tracks_frees, token.is_some())?;
         let data = Data { memory: survey.memory.try_clone()?, address: work.data };
+        let lacks_recorder = token.is_some() && (work.lacks_data || Some(data.setup()?.token) != token);
         let missing: Vec<&Jump> =
             work.jumps.iter().filter(|jump| !survey.holds(jump.address, &jump.patched)).collect();
         let (mut gates, mut pause) = (Vec::new(), Duration::ZERO);
-        if !missing.is_empty() {
+        let is_new = !missing.is_empty() || lacks_recorder;
+        if is_new {
             let Survey { memory, mappings, .. } = &survey;
-            if work.is_idle && !work.lacks_data {
+            if (work.is_idle || lacks_recorder) && !work.lacks_data {
+                data.set_draws(Draws::None)?;
                 data.forget_blocks()?;
             }
-            let needs = work.maps().then(|| Gadgets::find(memory, mappings)).transpose()?;
-            let needs = needs.map(|gadgets| (gadgets, mapping::left_open(&survey.proc)));
+            let needs =
+                (work.maps() || lacks_recorder).then(|| Gadgets::find(memory, mappings)).transpose()?;
+            let left_open = || if token.is_none() { mapping::left_open(&survey.proc) } else { Vec::new() };
+            let needs = needs.map(|gadgets| (gadgets, left_open()));
             let mut own = None;
             let halted = match halted {
                 Some(halted) => halted,
                 None => own.insert(Halted::new(survey.pid)?),
             };
+            if lacks_recorder {
+                halted.check_every_thread(&recorder::calls_of_threads(work.data))?;
+            }
             let expect = |jump: &Jump, code: &[u8]| {
                 ensure!(survey.holds(jump.address, code), Busy("its code keeps changing"));
                 Ok(())
@@ -227,18 +267,28 @@ impl Installation {
             }
             missing.iter().try_for_each(|jump| expect(jump, &jump.original))?;
             // Writing a byte as it is shows whether the kernel allows that, before anything is mapped.
-            let written = halted.write_code(memory, missing[0].address, &missing[0].original[..1]);
-            written.context("its code cannot be written, as with proc_mem.force_override=never")?;
+            if let Some(first) = missing.first() {
+                let written = halted.write_code(memory, first.address, &first.original[..1]);
+                written.context("its code cannot be written, as with proc_mem.force_override=never")?;
+            }
             if let Some((gadgets, left_open)) = needs {
-                let (examples, name) = (mapping::examples(work.data), NAME.to_bytes_with_nul());
+                let (examples, name) =
+                    (mapping::examples(work.data, token.is_some()), NAME.to_bytes_with_nul());
                 let thread = &mut halted.borrow(memory, mappings, gadgets, &examples, name)?;
                 mapping::close_left_open(thread, &left_open)?;
                 for image in &work.unmapped {
-                    let file = mapping::map_gate(thread, image, claim)?;
-                    gates.push(Gate::mapped(file, image)?);
+                    match &mut sink {
+                        Sink::Probe(claim) => {
+                            gates.push(Gate::mapped(mapping::map_gate(thread, image, claim)?, image)?)
+                        }
+                        Sink::Recorder(..) => mapping::map_anonymous_gate(thread, image, memory)?,
+                    }
                 }
                 if work.lacks_data {
                     mapping::map_data_at(thread, work.data)?;
+                }
+                if let (true, Sink::Recorder(library, _)) = (lacks_recorder, sink) {
+                    library.map(thread, &data)?;
                 }
             }
             if work.is_idle {
@@ -248,13 +298,13 @@ impl Installation {
             missing.iter().try_for_each(|jump| halted.write_code(memory, jump.address, &jump.patched))?;
             pause = own.map_or(pause, Halted::release);
         }
-        let is_new = !missing.is_empty();
+        let new_recorder = lacks_recorder.then(|| survey.mappings.clone());
         let found = std::mem::take(&mut survey.gates).into_iter().enumerate();
         gates.extend(found.filter(|(index, _)| work.reused.contains(index)).map(|(_, gate)| gate));
         survey
             .mappings
             .retain(|it| it.executable && work.jumps.iter().any(|jump| it.range().contains(&jump.address)));
-        Ok(Self { gates, data, jumps: work.jumps, code: survey.mappings, is_new, pause })
+        Ok(Self { gates, data, jumps: work.jumps, code: survey.mappings, is_new, new_recorder, pause })
     }
 
     /// Something has written over a jump, so that calls pass the gate by.
@@ -283,6 +333,6 @@ impl Gate {
     fn mapped(file: File, image: &Image) -> Result<Self> {
         let (start, inode) = (image.site.gate, std::os::unix::fs::MetadataExt::ino(&file.metadata()?));
         let mapping = Mapping { start, end: start + image::BYTES, inode, ..Mapping::default() };
-        Ok(Self { mapping, file, manifest: image.manifest.clone() })
+        Ok(Self { mapping, file: Some(file), manifest: image.manifest.clone() })
     }
 }

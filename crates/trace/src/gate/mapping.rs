@@ -8,7 +8,7 @@ use heaptrace_os::ptrace::Busy;
 use heaptrace_os::ptrace::remote::{Borrowed, Call, Sysno};
 
 use super::image::{self, Image};
-use super::{PATH, data};
+use super::{PATH, data, recorder};
 
 fn create(name: u64) -> Call {
     Call(Sysno::memfd_create, [name, libc::MFD_CLOEXEC.into(), 0, 0, 0, 0])
@@ -34,9 +34,17 @@ fn map_data(address: u64) -> [Call; 2] {
     [mmap(address, data::BYTES, libc::PROT_WRITE, flags, !0), advise]
 }
 
+fn map_anonymous_code(address: u64, bytes: u64) -> Call {
+    mmap(address, bytes, libc::PROT_EXEC, libc::MAP_ANONYMOUS | libc::MAP_FIXED_NOREPLACE, !0)
+}
+
 /// Calls like those that mapping a gate at `address` takes.
-pub fn examples(address: u64) -> Vec<Call> {
+pub fn examples(address: u64, is_recorded: bool) -> Vec<Call> {
     const LIKELY_FD: u64 = 3;
+    if is_recorded {
+        let code = [map_anonymous_code(address, image::BYTES + data::BYTES)];
+        return [&code[..], &map_data(address + image::BYTES), &recorder::examples(address)].concat();
+    }
     let code = [create(address), map_code(address, image::BYTES + data::BYTES, LIKELY_FD), close(LIKELY_FD)];
     code.into_iter().chain(map_data(address + image::BYTES)).collect()
 }
@@ -57,16 +65,25 @@ pub fn map_gate(
         let file = File::options().read(true).write(true).open(thread.proc().descriptor(fd as u32))?;
         image.write(&file)?;
         claim(&file)?;
-        let mapped = thread.call(map_code(image.site.gate, span(image), fd))?;
-        let is_taken = mapped.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST));
-        ensure!(!is_taken, Busy("its mappings keep changing"));
-        let address = mapped.context("it may not map the gate, as under SELinux or a limit on its memory")?;
-        ensure!(address == image.site.gate, "the gate was mapped in the wrong place");
-        Ok(file)
+        map_in_place(thread, map_code(image.site.gate, span(image), fd)).map(|()| file)
     };
     let mapped = map();
     thread.call(close(fd))??;
     mapped
+}
+
+pub fn map_anonymous_gate(thread: &mut Borrowed, image: &Image, memory: &File) -> Result<()> {
+    map_in_place(thread, map_anonymous_code(image.site.gate, span(image)))?;
+    image.write_to_memory(memory)
+}
+
+fn map_in_place(thread: &mut Borrowed, call: Call) -> Result<()> {
+    let mapped = thread.call(call)?;
+    let is_taken = mapped.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST));
+    ensure!(!is_taken, Busy("its mappings keep changing"));
+    let address = mapped.context("it may not map the gate, as under SELinux or a limit on its memory")?;
+    ensure!(address == call.1[0], "the gate was mapped in the wrong place");
+    Ok(())
 }
 
 pub fn map_data_at(thread: &mut Borrowed, address: u64) -> Result<()> {

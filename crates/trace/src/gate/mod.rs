@@ -1,7 +1,8 @@
 //! The gate: code in the target that chooses which calls reach a probe. `docs/fast.md` describes it.
 //!
-//! Each file with an allocator gets a gate, which is a memfd mapped near it. A gate is never unmapped,
-//! since a thread may be in it at any time. The next trace finds it by its name, and uses it again.
+//! Each file with an allocator gets a gate near it. That is a memfd where a probe records the calls, and anonymous memory
+//! where a [`recorder`] does. A gate is never unmapped, since a thread may be in it at any time. The next trace finds it by
+//! its name or its label, and uses it again.
 
 mod arm64;
 pub mod data;
@@ -9,16 +10,19 @@ mod image;
 mod install;
 mod mapping;
 mod place;
+pub mod recorder;
 mod x86;
 
 use std::fs::File;
+use std::io::ErrorKind;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use heaptrace_os::files::ReadAt;
+use heaptrace_os::own::privilege;
 use heaptrace_os::process;
 use heaptrace_os::process::maps::Mapping;
 use heaptrace_os::procfs::Proc;
@@ -26,7 +30,7 @@ use heaptrace_os::ptrace::remote::Halted;
 use heaptrace_os::ptrace::retry_while_busy;
 
 use self::image::{Jump, Manifest};
-pub use self::install::{Allocator, Installation, check};
+pub use self::install::{Allocator, Installation, Sink, check};
 
 /// It ends like a library's, so that it is not searched as a program is.
 const NAME: &std::ffi::CStr = c"heaptrace-gate.so";
@@ -48,7 +52,8 @@ pub fn is_of_exit(error: &anyhow::Error) -> bool {
 /// A gate that a process has mapped. Its children have the same file.
 pub struct Gate {
     pub mapping: Mapping,
-    pub file: File,
+    /// `None` for an anonymous one.
+    pub file: Option<File>,
     manifest: Manifest,
 }
 
@@ -56,6 +61,11 @@ impl Gate {
     /// The offset in the file of the instruction to probe.
     pub fn marker(&self) -> u64 {
         self.manifest.marker
+    }
+
+    /// The data of the process's gates follows this one, and is of today's make.
+    fn has_data(&self) -> bool {
+        self.manifest.layout == data::LAYOUT && self.manifest.data == self.mapping.start + image::BYTES
     }
 
     pub fn is_mapped_by(mapping: &Mapping, pid: u32) -> bool {
@@ -78,11 +88,26 @@ impl Survey {
     pub fn of(pid: u32) -> Result<Option<Self>> {
         let Some(proc) = Proc::live(pid) else { return Ok(None) };
         let survey = || {
-            let memory = proc.writable_memory().context("its memory cannot be opened, which takes root")?;
-            let (mappings, mut gates) = (proc.mappings()?, Vec::new());
+            let memory = proc.writable_memory().map_err(|error| match error.kind() {
+                ErrorKind::PermissionDenied => {
+                    anyhow!("its memory may not be opened: {}", privilege::remedy_for_ptrace())
+                }
+                _ => error.into(),
+            })?;
+            let mappings = proc.mappings()?;
+            let mut gates = anonymous_gates(&memory, &mappings);
             for mapping in mappings.iter().filter(|it| is_gate(&it.path) && it.offset == 0).cloned() {
-                let file = File::options().read(true).write(true).open(proc.mapped_file(mapping.range()))?;
-                gates.extend(Manifest::read(&file).map(|manifest| Gate { mapping, file, manifest }));
+                let file =
+                    match File::options().read(true).write(true).open(proc.mapped_file(mapping.range())) {
+                        // Only root can open it. Any jump into it then counts as another tool's hook.
+                        Err(error) if error.kind() == ErrorKind::PermissionDenied => continue,
+                        file => file?,
+                    };
+                gates.extend(Manifest::read(&file).map(|manifest| Gate {
+                    mapping,
+                    file: Some(file),
+                    manifest,
+                }));
             }
             Ok(Some(Self { pid, proc, memory, mappings, gates }))
         };
@@ -113,12 +138,27 @@ impl Survey {
 
     /// Fails if a running heaptrace, this one included, has a claim.
     pub fn claim_all(&self) -> Result<Vec<Claim>> {
-        self.gates.iter().map(|gate| Claim::take(Arc::new(gate.file.try_clone()?), self.pid)).collect()
+        self.check_recorder(0)?;
+        let files = self.gates.iter().flat_map(|gate| &gate.file);
+        files.map(|file| Claim::take(Arc::new(file.try_clone()?), self.pid)).collect()
+    }
+
+    /// Fails if it records for a running trace other than that of `token`.
+    fn check_recorder(&self, token: u64) -> Result<()> {
+        for gate in self.gates.iter().filter(|gate| gate.file.is_none() && gate.has_data()) {
+            let data = data::Data { address: gate.manifest.data, memory: self.memory.try_clone()? };
+            ensure!(
+                data.setup().is_ok_and(|it| it.token == token) || !recorder::is_claimed(&data, self.pid),
+                Claimed
+            );
+        }
+        Ok(())
     }
 
     /// Stops its gates from choosing calls, which takes no pause.
     pub fn idle(self) -> Result<()> {
-        let is_current = |gate: &&Gate| gate.manifest.layout == data::LAYOUT && self.is_patched();
+        let is_current =
+            |gate: &&Gate| gate.file.is_some() && gate.manifest.layout == data::LAYOUT && self.is_patched();
         let Some(gate) = self.gates.iter().find(is_current) else { return Ok(()) };
         Ok(data::Data { address: gate.manifest.data, memory: self.memory }.set_draws(data::Draws::None)?)
     }
@@ -131,9 +171,32 @@ impl Survey {
     }
 }
 
+fn anonymous_gates(memory: &File, mappings: &[Mapping]) -> Vec<Gate> {
+    /// Gates that are neighbours make one mapping.
+    const MOST_BYTES: u64 = 16 << 20;
+    let may_have = |it: &&Mapping| {
+        it.executable && !it.writable && it.path == Path::new("") && it.end - it.start <= MOST_BYTES
+    };
+    let gate_at = |(mapping, start): (&Mapping, u64)| {
+        let manifest = Manifest::in_memory(memory, start)?;
+        // Until the data is mapped, the gate's own mapping reaches over its place.
+        let end = if manifest.data == start + image::BYTES { mapping.end } else { start + image::BYTES };
+        Some(Gate { mapping: Mapping { start, end, ..mapping.clone() }, file: None, manifest })
+    };
+    let places = |it: &Mapping| {
+        (it.start.next_multiple_of(place::ALIGNMENT)..it.end).step_by(place::ALIGNMENT as usize)
+    };
+    mappings
+        .iter()
+        .filter(may_have)
+        .flat_map(|it| places(it).map(move |at| (it, at)))
+        .filter_map(gate_at)
+        .collect()
+}
+
 /// The process, if it has gates. Of any other, only the mappings are read.
 pub fn survey_if_gated(pid: u32) -> Result<Option<Survey>> {
-    let has_gate = process::mappings(pid).iter().flatten().any(|mapping| is_gate(&mapping.path));
+    let has_gate = process::mappings(pid).iter().flatten().any(|it| is_gate(&it.path) || it.is_recorders());
     if has_gate { Survey::of(pid) } else { Ok(None) }
 }
 

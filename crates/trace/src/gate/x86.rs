@@ -12,7 +12,7 @@ use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
 use heaptrace_common::gate::{UNDER_WAY, state};
 use heaptrace_common::probe::{Cookie, Role};
 
-use super::data::{FILTER, GOLDEN, LEVELS, Level, MULTIPLIER, SLOT_BITS, SLOTS, USED, at};
+use super::data::{FILTER, GOLDEN, LEVELS, Level, MULTIPLIER, SETUP, SLOT_BITS, SLOTS, USED, at};
 use super::image::{self, CODE, Generated, Site};
 use crate::probe::patch::x86::{ARGUMENTS, Frame, Kind, Prologue, Source, Step};
 use crate::probe::patch::{self, Patch};
@@ -320,17 +320,47 @@ impl Writer {
         );
     }
 
+    /// Where the set has every block, returns with "zero" only for a null one.
+    fn unless_all_blocks(&mut self) {
+        if self.site.is_recorded {
+            asm!(self; mov r10, [->data]; cmp QWORD [r10 + at::HAS_ALL_BLOCKS as i32], 0; je >some; test r11, r11; ret; some:);
+        }
+    }
+
+    /// A free comes here from the middle of a prologue, so every register is kept. The recorder uses no wider vectors.
+    fn call_recorder(&mut self) {
+        const CLOBBERED: [u8; 7] = [0, 1, 2, 6, 7, 8, 9];
+        let saved = || CLOBBERED.into_iter().zip((256..).step_by(8));
+        asm!(self; push rbp; mov rbp, rsp; sub rsp, 320; and rsp, -16);
+        saved().for_each(|(register, offset)| asm!(self; mov [rsp + offset], Rq(register)));
+        (0..16).for_each(|register| asm!(self; movaps [rsp + 16 * i32::from(register)], Rx(register)));
+        asm!(self
+            ; mov rdi, r11; mov rsi, r10; mov rdx, [->data]; add rdx, SETUP as i32
+            ; mov rax, [rdx]; test rax, rax; jz >none; call rax; none:
+        );
+        (0..16).for_each(|register| asm!(self; movaps Rx(register), [rsp + 16 * i32::from(register)]));
+        saved().for_each(|(register, offset)| asm!(self; mov Rq(register), [rsp + offset]));
+        asm!(self; leave; ret);
+    }
+
     fn common(&mut self) {
         let (data, note) = (self.site.data, |offset: u32| offset as i32 + 8);
         self.frame(ENTRY);
         asm!(self; ->data:; .u64 data; ->slots:; .u64 data + SLOTS; ->filter:; .u64 data + FILTER; .align 64);
 
-        // The kernel emulates this jump, which is far cheaper than a step. `r11` is the block, `r10` the note.
+        // `r11` is the block, `r10` the note.
         self.out.marker = self.here();
-        asm!(self; ->marker:; jmp BYTE >marked; marked:; ret);
+        asm!(self; ->marker:);
+        if self.site.is_recorded {
+            self.call_recorder();
+        } else {
+            // The kernel emulates this jump, which is far cheaper than a step.
+            asm!(self; jmp BYTE >marked; marked:; ret);
+        }
 
         // Takes every entry of the block in `r11` out of the set, and sets "zero" if there was none.
         asm!(self; ->remove:);
+        self.unless_all_blocks();
         self.begin_on_set();
         for (index, level) in LEVELS.iter().enumerate() {
             asm!(self; mov rsi, [->data]; cmp BYTE [rsi + USED as i32 + index as i32], 0; je >searched);
@@ -350,6 +380,7 @@ impl Writer {
 
         // Adds the block in `r11`, and sets "zero" if there is no room.
         asm!(self; ->insert:);
+        self.unless_all_blocks();
         self.begin_on_set();
         self.load_counter();
         asm!(self; again:; mov cl, al; inc cl; jz >counted; lock cmpxchg [rsi], cl; jne <again; counted:);

@@ -8,6 +8,7 @@ pub mod drain;
 pub mod gates;
 pub mod host_events;
 pub mod preload;
+pub mod recorder;
 #[cfg(test)]
 pub mod replay;
 pub mod uprobes;

@@ -7,6 +7,7 @@ use super::start::{check_traceable, find};
 use super::{CallSource, Mode, Pool};
 use crate::gate;
 use crate::recording::{Files, Process};
+use crate::source::bpf::host;
 use crate::source::gates;
 use crate::source::uprobes::check_code;
 
@@ -38,7 +39,7 @@ pub fn examine(id: u32) -> Result<Examination> {
             Some(survey) if survey.is_patched() => survey.claim_all().map(drop),
             _ => check_code(&process),
         },
-        patching: gates::check(&process),
+        patching: gates::check(&process, gate::recorder::IS_SUPPORTED && host::check().is_err()),
         allocators: check_traceable(&process, &mode).map(|()| found.collect::<Vec<_>>().join(", ")),
         command: format!("{}: {}", process.pid, process.command),
         caveats,

@@ -80,6 +80,8 @@ pub enum CallSource {
     Probes { pool: Pool, return_probes: Option<ReturnProbe> },
     /// A gate that is patched into each target, so that only sampled calls reach a probe.
     Gate,
+    /// Such a gate with a copy of the library behind it, in place of the probe.
+    Recorder,
     /// The preloaded library, with the control block that a launched command has in its environment.
     Library(Option<Arc<ControlSegment>>),
 }
@@ -156,7 +158,11 @@ impl Mode {
     }
 
     pub fn is_gated(&self) -> bool {
-        matches!(self, Self::Calls { source: CallSource::Gate, .. })
+        matches!(self, Self::Calls { source: CallSource::Gate | CallSource::Recorder, .. })
+    }
+
+    pub fn needs_probes(&self) -> bool {
+        !matches!(self, Self::Calls { source: CallSource::Library(_) | CallSource::Recorder, .. })
     }
 
     pub fn is_preloaded(&self) -> bool {
@@ -168,7 +174,7 @@ impl Mode {
         !matches!(self, Self::Calls { record: Record::Allocations(_), .. })
     }
 
-    fn is_log(&self) -> bool {
+    pub(super) fn is_log(&self) -> bool {
         matches!(self, Self::Calls { record: Record::EveryCall, .. })
     }
 
@@ -200,7 +206,9 @@ impl Mode {
                 "--min-size leaves out small blocks, which then cost about half as much; a trace with --fast, in \
                  place of a log, costs a few percent."
             }
-            (CallSource::Gate, _) => "A larger --sample-bytes costs less, and --growth next to nothing.",
+            (CallSource::Gate | CallSource::Recorder, _) => {
+                "A larger --sample-bytes costs less, and --growth next to nothing."
+            }
             _ if self.pool().is_none() => {
                 "--fast patches the target and costs a few percent; --growth costs next to nothing."
             }

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use heaptrace_common::preload::{Channel, SET_BUCKETS};
+use heaptrace_common::recorder::SHARED_BYTES;
 use heaptrace_os::cgroup::Groups;
 use heaptrace_os::own::available;
 use heaptrace_os::{process, procfs};
@@ -25,6 +26,7 @@ fn in_target(mode: &Mode, buffer_bytes: u64) -> u64 {
         // The set of sampled blocks is sparse, and seldom has more than a few ways in use.
         CallSource::Library(_) => (size_of::<Channel>() + 4 * SET_BUCKETS * 8) as u64 + buffer_bytes / 4,
         CallSource::Gate => crate::gate::data::BYTES + BREAKPOINTS,
+        CallSource::Recorder => crate::gate::data::BYTES + BREAKPOINTS + SHARED_BYTES,
         CallSource::Probes { .. } => BREAKPOINTS,
     }
 }
@@ -34,7 +36,7 @@ pub fn fit(plan: &mut Plan, targets: &[u32]) -> Result<Option<Note>> {
     let asked = u64::from(plan.buffer_bytes);
     let sizes =
         || std::iter::successors(Some(asked), |size| Some(size / 2).filter(|half| *half >= LEAST_BUFFER));
-    let to_start = if plan.mode.is_preloaded() { TO_SERVE_LIBRARY } else { TO_LOAD_PROBES };
+    let to_start = if plan.mode.needs_probes() { TO_LOAD_PROBES } else { TO_SERVE_LIBRARY };
     // The rest is for the ledger.
     let for_buffer = available::require(to_start + LEAST_BUFFER, "a trace")? / 4;
     let mut buffer = sizes().find(|size| *size <= for_buffer).unwrap_or(asked.min(LEAST_BUFFER));

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use heaptrace_common::state::Config;
 use heaptrace_os::own::say;
 use heaptrace_os::own::user::User;
 use heaptrace_os::process;
@@ -13,6 +14,7 @@ use heaptrace_profile::Sampling;
 
 use super::plan::{CallSource, Children, Mode, Plan, Scope, kernel_name};
 use crate::gate::data::Draws;
+use crate::gate::recorder::IS_SUPPORTED;
 use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::gates::{Gates, PatchTargets};
@@ -21,12 +23,12 @@ use crate::source::preload::{self, ControlSegment, library};
 use crate::source::uprobes::attach::Method;
 use crate::source::uprobes::selection::Selection;
 use crate::source::uprobes::{Cover, Uprobes};
-use crate::source::{Opened, Source};
+use crate::source::{Opened, Source, recorder};
 
 impl Mode {
     /// Why it cannot run on this machine, if it needs probes and none can load.
     pub fn obstacle(&self) -> Option<String> {
-        (!self.is_preloaded()).then(host::check)?.err().map(|Unavailable(problem)| problem)
+        self.needs_probes().then(host::check)?.err().map(|Unavailable(problem)| problem)
     }
 
     /// Its source, if the preloaded library would see the same calls.
@@ -60,13 +62,26 @@ impl Mode {
 impl Plan {
     /// A library that waits in the running `targets` is woken only where that is asked for, or where no probe can load.
     pub fn choose_source(&mut self, targets: &[u32]) -> Result<()> {
-        let Some(problem) = self.mode.obstacle() else { return Ok(()) };
+        let obstacle = self.mode.obstacle();
+        let can_patch = IS_SUPPORTED && matches!(self.scope, Scope::Processes(_));
+        let is_cheaper = || {
+            self.mode.sampling().is_none()
+                && self.scope.children() == Children::None
+                && targets.iter().all(|pid| suits_recorder(*pid))
+        };
+        if can_patch && self.mode.is_gated() && (obstacle.is_some() || is_cheaper()) {
+            self.mode.replaceable_source().into_iter().for_each(|source| *source = CallSource::Recorder);
+            return Ok(());
+        }
+        let Some(problem) = obstacle else { return Ok(()) };
+        let can_patch = can_patch && !self.mode.is_log();
         let (Scope::Processes(_), Some(source)) = (&self.scope, self.mode.replaceable_source()) else {
             bail!(Unavailable(problem))
         };
         if let Err(error) = targets.iter().try_for_each(|pid| preload::check_waiting(*pid)) {
             let other_way = match targets.iter().any(|pid| preload::is_loaded(*pid) == Some(true)) {
                 true => format!("{error:#}"),
+                false if can_patch => "--fast needs no probes, but patches the process; and nor does one that was started with LD_PRELOAD=$(heaptrace library)".into(),
                 false => {
                     "a process that was started with LD_PRELOAD=$(heaptrace library) needs no probes".into()
                 }
@@ -91,10 +106,18 @@ impl Plan {
         selection: Option<Selection>,
     ) -> Result<Opened> {
         let cgroup = selection.as_ref().and_then(|it| it.cgroup.as_ref()).map(File::try_clone).transpose()?;
+        let sampling = self.mode.sampling();
+        let sample_bytes = if let Some(Sampling::SampleBytes(mean)) = sampling { mean } else { 0 };
+        let draws = sampling.map_or(Draws::All, Draws::Some);
         match &self.mode {
             Mode::Calls { source: CallSource::Library(control), .. } => {
                 let control = control.clone().map_or_else(ControlSegment::create, Ok)?;
                 preload::open(control, &self.config(), self.buffer_bytes, self.scope.launched_pid())
+            }
+            Mode::Calls { source: CallSource::Recorder, .. } => {
+                recorder::open(Config { sample_bytes, ..self.config() }, |recorder| {
+                    Gates::recorded(recorder, draws)
+                })
             }
             Mode::Calls { source: CallSource::Gate, .. } => {
                 let patched = match self.scope {
@@ -102,11 +125,8 @@ impl Plan {
                     Scope::Launched { pid, .. } => PatchTargets::Launched(pid),
                     Scope::Host { .. } => PatchTargets::Selected(selection.context(PATCHES_EVERY_PROCESS)?),
                 };
-                let (sampling, method) = (self.mode.sampling(), Method::choose(false));
-                let sample_bytes = if let Some(Sampling::SampleBytes(mean)) = sampling { mean } else { 0 };
-                let draws = sampling.map_or(Draws::All, Draws::Some);
                 self.load(Some(Markers { sample_bytes }), cgroup, |bpf| {
-                    Gates::new(bpf, method, patched, draws)
+                    Gates::probed(bpf, Method::choose(false), patched, draws)
                 })
             }
             Mode::Calls { source: CallSource::Probes { return_probes, .. }, .. } => {
@@ -140,6 +160,13 @@ impl Plan {
             off_switch,
         })
     }
+}
+
+/// Where probes can load too. They need no system call of the process, and follow generated code at far less cost.
+fn suits_recorder(pid: u32) -> bool {
+    let is_filtered = |tid| process::Status::read(tid).is_ok_and(|status| status.seccomp);
+    !process::threads(pid).into_iter().any(is_filtered)
+        && !process::mappings(pid).iter().flatten().any(|it| it.executable && it.writable)
 }
 
 const PATCHES_EVERY_PROCESS: &str = "--fast would patch every process; choose some with --cgroup or --comm";

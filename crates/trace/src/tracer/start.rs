@@ -113,7 +113,9 @@ fn targets(recording: &Recording) -> Vec<Target> {
 fn check_running(process: &Process, mode: &Mode) -> Result<()> {
     check_traceable(process, mode)?;
     match mode {
-        Mode::Calls { source: CallSource::Gate | CallSource::Library(_), .. } => return Ok(()),
+        Mode::Calls { source: CallSource::Gate | CallSource::Recorder | CallSource::Library(_), .. } => {
+            return Ok(());
+        }
         Mode::Calls { source: CallSource::Probes { .. }, .. } => clear_gates(process.pid)?,
         Mode::Growth(_) | Mode::Resident => {}
     }

@@ -13,11 +13,12 @@ use anyhow::{Context, Result, bail, ensure};
 use super::{Call, Halted, Sysno, arch};
 use crate::files::ReadAt;
 use crate::machine::Register::{Argument, Pc, Returned, Sp};
+use crate::process::Status;
 use crate::process::maps::{self, Mapping};
 use crate::procfs::Proc;
 use crate::ptrace::seccomp::{Filters, Verdict};
 use crate::ptrace::stop::{Effect, Stopped};
-use crate::ptrace::{Busy, CONTINUE, OPTIONS, Registers, TO_SYSTEM_CALL, Trap, step};
+use crate::ptrace::{Busy, CONTINUE, OPTIONS, Registers, TO_SYSTEM_CALL, Trap, container, step};
 
 /// Instructions of the process's own.
 #[derive(Clone, Copy)]
@@ -137,7 +138,7 @@ impl Halted {
         .into());
         for index in (0..threads.len()).filter(|index| is_fit(&threads[*index])).take(MOST_TRIES) {
             let tracee = threads[index].tracee;
-            outcome = Filters::of(tracee).and_then(|filters| {
+            outcome = Filters::for_calls(tracee, calls).and_then(|filters| {
                 ensure!(!arch::has_shadow_stack(tracee), "it has a shadow stack");
                 ensure!(!tracee.dispatches_system_calls(), INTERCEPTS);
                 ensure!(
@@ -161,6 +162,36 @@ impl Halted {
             }
         }
         outcome
+    }
+
+    /// Fails unless each thread may make `calls` whenever it likes.
+    pub fn check_every_thread(&self, calls: &[Call]) -> Result<()> {
+        // Threads that are alike in these have been judged alike by `has_only_its_filter`.
+        let mut of_container = None;
+        let stopped = self.stop.threads.iter().map(|thread| (thread.tracee.0, Some(thread.tracee)));
+        for (tid, tracee) in stopped.chain(self.stop.spared.keys().map(|tid| (*tid, None))) {
+            let Some(status) = Status::read(tid).ok().filter(|status| status.seccomp) else { continue };
+            let marks = Some((status.filters, status.no_new_privileges));
+            let read = tracee.map(Filters::of);
+            if let Some(Ok(filters)) = &read {
+                if let Some(Call(number, _)) =
+                    calls.iter().find(|it| filters.judge(it, 0) != Verdict::Allowed)
+                {
+                    bail!("its seccomp filter forbids {number}, which recording with no probes takes");
+                }
+            } else if of_container == marks || container::has_only_its_filter(tid) {
+                of_container = marks;
+            } else {
+                let error = read.and_then(Result::err).map(|error| error.to_string());
+                let asleep =
+                    "it is under seccomp, and reading the filter of a sleeping thread would disturb that";
+                bail!(
+                    "{}; and nothing shows that it is only a container runtime's",
+                    error.as_deref().unwrap_or(asleep)
+                );
+            }
+        }
+        Ok(())
     }
 
     /// Changes nothing.

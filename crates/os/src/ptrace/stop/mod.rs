@@ -19,6 +19,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
+use rustix::thread::CapabilitySet;
 
 pub(crate) use self::activity::{Activity, ThreadState};
 pub use self::effect::Effect;
@@ -27,6 +28,7 @@ pub use self::limited::{Need, StopOutcome};
 pub(super) use self::stopped::Stopped;
 use super::{OPTIONS, Tracee};
 use crate::elf::headers::machine_of;
+use crate::own::privilege;
 use crate::own::scheduling;
 use crate::process::{Status, Waiting};
 use crate::procfs::Proc;
@@ -193,7 +195,16 @@ impl Stop {
         let Err(error) = tracee.seize(OPTIONS) else { return Ok(true) };
         match Status::if_alive(self.pid, tracee.0)?.map(|status| status.tracer) {
             None => Ok(false),
-            Some(0) => bail!("it cannot be stopped ({error}), which takes CAP_SYS_PTRACE"),
+            // Its memory takes the same right. A thread is refused while another runs a new program.
+            Some(0) if Proc::of(self.pid).memory().is_ok() && !Proc::own().status()?.seccomp => {
+                bail!(Busy("it keeps running other programs"))
+            }
+            Some(0) if privilege::held().contains(CapabilitySet::SYS_PTRACE) => {
+                bail!(Busy(
+                    "it keeps running other programs, or a security policy forbids heaptrace to stop it"
+                ))
+            }
+            Some(0) => bail!("it cannot be stopped ({error}); {}", privilege::remedy_for_ptrace()),
             Some(tracer) if tracer == rustix::thread::gettid().as_raw_pid() as u32 => Ok(true),
             Some(_) => bail!(Busy("a debugger or another tracer is attached to it")),
         }

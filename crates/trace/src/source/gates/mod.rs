@@ -1,5 +1,6 @@
-//! Records the calls that gates in the targets choose, by a probe on each gate's marker.
+//! Records the calls that gates in the targets choose, by a probe on each gate's marker or by a recorder in the process.
 
+mod backend;
 mod launch;
 mod patcher;
 mod plans;
@@ -15,13 +16,14 @@ use heaptrace_os::own::clock::monotonic_ns;
 use heaptrace_os::ptrace::{Busy, as_tracer, retry_while_busy};
 use heaptrace_profile::Note;
 
+use self::backend::Backend;
 use self::launch::Launch;
-use self::patcher::{Outcome, Patcher};
+use self::patcher::{Outcome, Outlet, Patcher};
 use self::plans::Code;
 pub use self::plans::check;
 use super::bpf::Bpf;
+use super::recorder::Recorder;
 use super::uprobes::attach::{Attacher, Method};
-use super::uprobes::calibrate;
 use super::uprobes::selection::Selection;
 use super::{Control, Source};
 use crate::gate::data::{Draws, Settings};
@@ -55,10 +57,10 @@ impl PatchTargets {
     }
 }
 
-pub struct Gates {
+pub struct Gates<B: Backend> {
     /// The thread that waits for a command has it too.
     patcher: Arc<Mutex<Patcher>>,
-    bpf: Bpf,
+    backend: B,
     patch_targets: PatchTargets,
     draws: Draws,
     launch: Option<Launch>,
@@ -105,19 +107,34 @@ fn refusal(pid: u32, error: &str) -> String {
     )
 }
 
-impl Gates {
-    pub fn new(bpf: Bpf, method: Method, patch_targets: PatchTargets, draws: Draws) -> Result<Self> {
-        let config = &bpf.config;
+impl Gates<Bpf> {
+    pub fn probed(bpf: Bpf, method: Method, patch_targets: PatchTargets, draws: Draws) -> Result<Self> {
+        let outlet = Outlet::Probes(Attacher::new(method, &bpf.programs)?);
+        Ok(Self::new(bpf, outlet, patch_targets, draws))
+    }
+}
+
+impl Gates<Recorder> {
+    pub fn recorded(recorder: Recorder, draws: Draws) -> Self {
+        let outlet = Outlet::Recorder(recorder.shared.clone());
+        Self::new(recorder, outlet, PatchTargets::Followed, draws)
+    }
+}
+
+impl<B: Backend> Gates<B> {
+    fn new(backend: B, outlet: Outlet, patch_targets: PatchTargets, draws: Draws) -> Self {
+        let (config, is_recorded) = (backend.config(), matches!(outlet, Outlet::Recorder(_)));
         let settings = Settings {
             min_size: config.min_size,
             max_size: config.max_size,
             keeps_blocks: config.track_free.into(),
+            has_all_blocks: (is_recorded && config.track_free != 0 && draws == Draws::All).into(),
         };
-        let patcher = Patcher::new(Attacher::new(method, &bpf.programs)?, settings, draws);
+        let patcher = Patcher::new(outlet, settings, draws);
         let (launch, selected, waiting, ignored_children, gaps) = Default::default();
-        Ok(Self {
+        Self {
             patcher: Arc::new(Mutex::new(patcher)),
-            bpf,
+            backend,
             patch_targets,
             draws,
             launch,
@@ -128,7 +145,7 @@ impl Gates {
             gaps,
             next_round: Instant::now(),
             is_stopped: false,
-        })
+        }
     }
 
     fn attach(&mut self, expected: &[Arc<MappedFile>], processes: &Processes) -> Result<Vec<Note>> {
@@ -144,6 +161,7 @@ impl Gates {
             let (code, patcher) = (Code::of(&processes[&pid]), &mut *patcher);
             match retry_while_busy(pid, || patcher.patch(pid, &code, None)) {
                 Ok(outcome) => {
+                    self.backend.patched(&processes[&pid]);
                     if outcome.is_gone || outcome.awaited.is_some() {
                         self.waiting.insert(pid, Waiting::since(monotonic_ns()));
                     }
@@ -163,8 +181,7 @@ impl Gates {
             patcher.plans.check_files(&code).map_err(refuse)?;
             self.launch = Some(launch::start(pid, code, programs, self.patcher.clone()).map_err(refuse)?);
         }
-        let (attacher, prices) = (patcher.attacher.clone(), self.bpf.meter.prices.clone());
-        patcher.detacher.spawn(move || calibrate::measure_into(&attacher, &prices));
+        self.backend.attached(&mut patcher);
         caveats.extend(refusals.into_iter().map(|(pid, error)| Note::NotPatched { pid, error }));
         Ok(caveats)
     }
@@ -205,6 +222,7 @@ impl Gates {
             }
             Err(error) => caveats.push(Note::ChildNotPatched { pid, error: format!("{error:#}") }),
             Ok(outcome) => {
+                self.backend.patched(process);
                 caveats.extend(outcome.caveats);
                 if outcome.is_new {
                     self.prompt_patches = self.prompt_patches.saturating_sub(1);
@@ -237,7 +255,7 @@ impl Gates {
         let started = Instant::now();
         if self.next_round <= started {
             caveats.extend(self.read_back());
-            if self.bpf.config.follow_forks != 0 {
+            if self.backend.config().follow_forks != 0 {
                 lock(&self.patcher).drop_unused_markers(processes);
             }
             // A process can change its name or its cgroup with no event.
@@ -254,7 +272,7 @@ impl Gates {
     fn read_back(&mut self) -> Vec<Note> {
         let mut patcher = lock(&self.patcher);
         let caveats = patcher.read_back();
-        self.bpf.cost_in_targets_ns = patcher.calls * NS_PER_CALL;
+        self.backend.set_cost_in_targets(patcher.calls * NS_PER_CALL);
         caveats
     }
 
@@ -266,23 +284,28 @@ impl Gates {
     }
 }
 
-impl Drop for Gates {
+impl<B: Backend> Drop for Gates<B> {
     fn drop(&mut self) {
         self.stop();
     }
 }
 
-impl Feedback for Gates {
+impl<B: Backend> Feedback for Gates<B> {
     fn rule(&mut self, space: u64, pc: u64, find: &mut dyn FnMut() -> Rule) -> Rule {
-        self.bpf.rule(space, pc, find)
+        self.backend.rule(space, pc, find)
     }
 
     fn notify(&mut self, event: Event<'_>, processes: &Processes) -> Vec<Note> {
-        let mut caveats = self.bpf.notify(event, processes);
+        let mut caveats = self.backend.notify(event, processes);
         match event {
             _ if self.is_stopped => {}
             Event::FileMapped { pid, file, time_ns } if Code::has_allocator(file) => {
-                caveats.extend(self.notice(pid, time_ns, processes))
+                // A mapping that was read from `/proc` has no time.
+                caveats.extend(self.notice(
+                    pid,
+                    if time_ns == 0 { monotonic_ns() } else { time_ns },
+                    processes,
+                ))
             }
             Event::FilesDropped(files) => lock(&self.patcher).plans.forget(files),
             Event::Forked { pid, parent, .. } => {
@@ -309,13 +332,13 @@ impl Feedback for Gates {
     }
 }
 
-impl Source for Gates {
+impl<B: Backend> Source for Gates<B> {
     fn follow(&mut self, pid: u32) -> Result<Option<u64>> {
-        self.bpf.follow(pid)
+        self.backend.follow(pid)
     }
 
     fn control(&mut self, control: Control<'_>, processes: &Processes) -> Result<Vec<Note>> {
-        let mut caveats = self.bpf.control(control, processes)?;
+        let mut caveats = self.backend.control(control, processes)?;
         match control {
             _ if self.is_stopped && !matches!(control, Control::Close) => {}
             Control::Attach(expected) => caveats.extend(self.attach(expected, processes)?),
@@ -331,19 +354,19 @@ impl Source for Gates {
     }
 
     fn lost_events(&self) -> u64 {
-        self.bpf.lost_events()
+        self.backend.lost_events()
     }
 
     fn recent_cost(&mut self, now_ns: u64) -> f64 {
-        self.bpf.recent_cost(now_ns)
+        self.backend.recent_cost(now_ns)
     }
 
     fn report(&self) -> SourceReport {
-        let (mut report, patcher) = (self.bpf.report(), lock(&self.patcher));
+        let (mut report, patcher) = (self.backend.report(), lock(&self.patcher));
         let Gaps { patched_late, longest_ns, exited_first } = self.gaps;
         let longest = Duration::from_millis(longest_ns.div_ceil(1_000_000));
         let counted = [
-            Note::unless_zero(Note::GateFull, self.bpf.programs.unkept_samples()),
+            Note::unless_zero(Note::GateFull, self.backend.unkept_samples()),
             (patched_late > 0).then_some(Note::PatchedLate { times: patched_late, longest }),
             Note::unless_zero(Note::ExitedUnpatched, exited_first),
         ];

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use heaptrace_common::probe::{Cookie, Function, Role};
+use heaptrace_common::state::recording;
 use heaptrace_os::elf::Module;
 use heaptrace_os::files::ReadAt;
 use heaptrace_os::process::maps::Mapping;
@@ -18,13 +19,21 @@ use heaptrace_profile::Note;
 
 use super::plans::{Code, Found, Plans};
 use crate::gate::data::{Draws, Settings};
-use crate::gate::{self, Claim, Claimed, Gate, Installation, Survey};
+use crate::gate::{self, Claim, Claimed, Gate, Installation, Sink, Survey};
 use crate::probe::{Probe, ReturnProbe};
 use crate::recording::Processes;
+use crate::source::recorder;
 use crate::source::uprobes::attach::{Attacher, Attachment, Detacher, Reach};
 
+/// How the chosen calls get to heaptrace.
+#[derive(Clone)]
+pub enum Outlet {
+    Probes(Attacher),
+    Recorder(Arc<recorder::Shared>),
+}
+
 pub struct Patcher {
-    pub attacher: Attacher,
+    pub outlet: Outlet,
     pub detacher: Detacher,
     pub plans: Plans,
     settings: Settings,
@@ -63,9 +72,9 @@ pub struct Outcome {
 }
 
 impl Patcher {
-    pub fn new(attacher: Attacher, settings: Settings, draws: Draws) -> Self {
+    pub fn new(outlet: Outlet, settings: Settings, draws: Draws) -> Self {
         let (detacher, plans, markers, gated, calls, longest_pause) = Default::default();
-        Self { attacher, detacher, plans, settings, draws, markers, gated, calls, longest_pause }
+        Self { outlet, detacher, plans, settings, draws, markers, gated, calls, longest_pause }
     }
 
     /// Makes sure that each allocator of the process has a working gate. Call it as the process's tracer.
@@ -101,31 +110,44 @@ impl Patcher {
             }
             Ok(())
         };
+        let sink = match &self.outlet {
+            Outlet::Probes(_) => Sink::Probe(&mut claim),
+            Outlet::Recorder(shared) => Sink::Recorder(&shared.library, shared.token),
+        };
         let mut installation =
-            Installation::new(survey, &allocators, self.settings.keeps_blocks != 0, halted, &mut claim)?;
+            Installation::new(survey, &allocators, self.settings.keeps_blocks != 0, halted, sink)?;
         self.longest_pause = self.longest_pause.max(installation.pause);
         std::mem::take(&mut installation.gates).into_iter().try_for_each(|gate| self.probe(gate))?;
-        installation.data.configure(self.settings)?;
-        installation.data.set_draws(self.draws)?;
+        // From here on its code is restored at the end, whatever fails.
         let (gated, is_new) = (self.gated.entry(pid).or_default(), installation.is_new);
+        if let (Outlet::Recorder(shared), Some(mappings)) = (&self.outlet, installation.new_recorder.take()) {
+            shared.enter(pid, &installation.data, &mappings)?;
+        }
+        installation.data.configure(self.settings)?;
+        if self.settings.has_all_blocks != 0 {
+            installation.data.fill_filter()?;
+        }
+        installation.data.set_draws(self.draws)?;
         (gated.calls_seen, gated.installation) = (installation.data.calls()?, Some(installation));
         Ok(Outcome { is_new, is_gone: false, caveats, awaited })
     }
 
     /// Only the process and its descendants have the file, so the probe need not know who they are.
     fn probe(&mut self, gate: Gate) -> Result<()> {
-        let Some(marker) = self.markers.get_mut(&gate.mapping.inode).filter(|it| it.probed.is_none()) else {
+        let (marker, offset) =
+            (self.markers.get_mut(&gate.mapping.inode).filter(|it| it.probed.is_none()), gate.marker());
+        let (Some(marker), Some(file), Outlet::Probes(attacher)) = (marker, gate.file, &self.outlet) else {
             return Ok(());
         };
         let probe = Probe {
-            offset: gate.marker(),
+            offset,
             cookie: Cookie::new(Role::Free, Function::Free),
             lead: 0,
             return_probe: ReturnProbe::Never,
             description: String::new(),
         };
-        let module = Module::new(gate.file, "the gate".into(), None)?;
-        marker.probed = Some((gate.mapping, self.attacher.attach(&module, &[probe], Reach::Everyone)?));
+        let module = Module::new(file, "the gate".into(), None)?;
+        marker.probed = Some((gate.mapping, attacher.attach(&module, &[probe], Reach::Everyone)?));
         Ok(())
     }
 
@@ -146,9 +168,15 @@ impl Patcher {
     /// News of an `exec` can come after the new program has been patched.
     pub fn forget_unless_gated(&mut self, pid: u32) {
         let mut inodes = self.gated.get(&pid).into_iter().flat_map(|gated| gated.claims.keys());
-        if !inodes.any(|inode| self.markers.get(inode).is_some_and(|marker| marker.is_mapped_by(pid))) {
+        let has_marker =
+            inodes.any(|inode| self.markers.get(inode).is_some_and(|marker| marker.is_mapped_by(pid)));
+        if !has_marker && !self.has_recorder(pid) {
             self.forget(pid);
         }
+    }
+
+    fn has_recorder(&self, pid: u32) -> bool {
+        matches!(&self.outlet, Outlet::Recorder(shared) if shared.is_mapped_by(pid))
     }
 
     pub fn set_draws(&mut self, draws: Draws) {
@@ -198,6 +226,11 @@ impl Patcher {
         /// A child may fork again before its turn.
         const MOST_ROUNDS: usize = 20;
         let mut pids: Vec<u32> = std::mem::take(&mut self.gated).into_keys().collect();
+        let may_have_children = !self.markers.is_empty() || matches!(self.outlet, Outlet::Recorder(_));
+        if let Outlet::Recorder(shared) = &self.outlet {
+            // That ends its claims.
+            shared.record(recording::NOTHING);
+        }
         let (mut caveats, mut seen) = (Vec::new(), HashSet::new());
         for _ in 0..MOST_ROUNDS {
             for pid in pids.into_iter().filter(|pid| seen.insert(*pid)) {
@@ -209,9 +242,10 @@ impl Patcher {
                 }
             }
             let has_gate = |pid: &u32| {
-                process::is_unchanged_fork(*pid) && self.markers.values().any(|it| it.is_mapped_by(*pid))
+                process::is_unchanged_fork(*pid)
+                    && (self.markers.values().any(|it| it.is_mapped_by(*pid)) || self.has_recorder(*pid))
             };
-            pids = if self.markers.is_empty() { Vec::new() } else { procfs::pids() };
+            pids = if may_have_children { procfs::pids() } else { Vec::new() };
             pids.retain(|pid| !seen.contains(pid) && has_gate(pid));
             if pids.is_empty() {
                 break;

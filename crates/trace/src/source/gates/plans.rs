@@ -149,10 +149,10 @@ pub struct Found {
 }
 
 /// Says why the process could not be patched. It changes nothing.
-pub fn check(process: &Process) -> Result<()> {
+pub fn check(process: &Process, is_recorded: bool) -> Result<()> {
     let (pid, code) = (process.pid, Code::of(process));
     retry_while_busy(pid, || {
         let survey = Survey::of(pid)?.ok_or_else(|| anyhow!("it has exited"))?;
-        gate::check(&survey, &Plans::default().allocators(&code, &survey)?.allocators)
+        gate::check(&survey, &Plans::default().allocators(&code, &survey)?.allocators, is_recorded)
     })
 }

@@ -85,24 +85,8 @@ impl Channels {
     }
 
     fn tell(&self, kind: u8, pid: u32, name: &str, queue: &mut dyn Queue) {
-        let lost = self.shared.lost_events.load(Relaxed) as u32;
-        let header = Header { kind, pid, tid: pid, lost, time_ns: monotonic_ns(), ..Header::default() };
-        let mut event = ProcessEvent { header, ..ProcessEvent::default() };
-        bytemuck::bytes_of_mut(&mut event.name)
-            .iter_mut()
-            .zip(name.bytes())
-            .for_each(|(to, byte)| *to = byte);
-        match kind {
-            kind::FORK => event.parent = process::stat(pid).map_or(0, |stat| stat.ppid as u64),
-            kind::EXIT => match launch::wait_status(pid) {
-                Some(status) => event.seed = status.into(),
-                None => event.header.flags = flag::NO_STATUS,
-            },
-            _ => {}
-        }
-        let mut records = Records::default();
-        records.push_words(bytemuck::cast_slice(bytemuck::bytes_of(&event)).iter().copied());
-        queue.push(Batch { records, ..Batch::default() });
+        let parent = process::stat(pid).filter(|_| kind == kind::FORK).map_or(0, |stat| stat.ppid as u32);
+        tell(kind, (pid, parent), name, self.shared.lost_events.load(Relaxed), queue);
     }
 
     fn add_child(&mut self, pid: u32, queue: &mut dyn Queue) {
@@ -245,6 +229,23 @@ impl Channels {
         self.members.extend(shared.handover().targets.drain(..));
         new_channels.into_iter().for_each(|id| self.admit(id, queue));
     }
+}
+
+/// Sends a process's start, its `exec` or its end, as the probes would.
+pub fn tell(kind: u8, (pid, parent): (u32, u32), name: &str, lost: u64, queue: &mut dyn Queue) {
+    let header =
+        Header { kind, pid, tid: pid, lost: lost as u32, time_ns: monotonic_ns(), ..Header::default() };
+    let mut event = ProcessEvent { header, parent: parent.into(), ..ProcessEvent::default() };
+    bytemuck::bytes_of_mut(&mut event.name).iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte);
+    if kind == kind::EXIT {
+        match launch::wait_status(pid) {
+            Some(status) => event.seed = status.into(),
+            None => event.header.flags = flag::NO_STATUS,
+        }
+    }
+    let mut records = Records::default();
+    records.push_words(bytemuck::cast_slice(bytemuck::bytes_of(&event)).iter().copied());
+    queue.push(Batch { records, ..Batch::default() });
 }
 
 impl Feed for Channels {

@@ -95,19 +95,19 @@ impl Image {
     }
 }
 
-fn flush(records: &mut Records, queue: &mut dyn Queue) {
+pub fn flush(records: &mut Records, queue: &mut dyn Queue) {
     if records.bytes() > 0 {
         queue.push(Batch { records: std::mem::take(records), ..Batch::default() });
     }
 }
 
-fn split(words: &mut [u64]) -> Option<(&mut Header, &mut [u64])> {
+pub fn split(words: &mut [u64]) -> Option<(&mut Header, &mut [u64])> {
     let (header, rest) = words.split_first_chunk_mut::<3>()?;
     Some((bytemuck::cast_mut(header), rest))
 }
 
 /// Only the library's own kinds of record pass, and none that speaks for another process.
-fn is_sound(header: &Header, rest: &[u64], id: i32) -> bool {
+pub fn is_sound(header: &Header, rest: &[u64], id: i32) -> bool {
     let at = |offset: usize| rest.get((offset - size_of::<Header>()) / 8).copied();
     let address = at(std::mem::offset_of!(Call, address)).unwrap_or(0);
     match header.kind {
@@ -124,12 +124,21 @@ fn is_sound(header: &Header, rest: &[u64], id: i32) -> bool {
     }
 }
 
-/// Sends the mappings of code that are not `known`, and says whether there were any.
 fn read_code(pid: u32, known: &mut Vec<Mapping>, shared: &Shared, queue: &mut dyn Queue) -> bool {
-    let Ok(mut code) = attach::mappings(pid) else {
+    let Ok(mappings) = attach::mappings(pid) else {
         shared.note(Note::MappingsLost);
         return false;
     };
+    send_new_code(pid, known, mappings, queue)
+}
+
+/// Sends the mappings of code that are not `known`, and says whether there were any.
+pub fn send_new_code(
+    pid: u32,
+    known: &mut Vec<Mapping>,
+    mut code: Vec<Mapping>,
+    queue: &mut dyn Queue,
+) -> bool {
     code.retain(|mapping| mapping.executable);
     let is_known = |mapping: &Mapping| {
         known.binary_search_by_key(&mapping.start, |it| it.start).is_ok_and(|at| known[at] == *mapping)

@@ -12,12 +12,7 @@ use heaptrace_os::files::{Draft, Place};
 use heaptrace_os::process::launch::{Obstacle, loads_libraries};
 use rustix::fs::StatVfsMountFlags;
 
-const CONTENTS: &[u8] = cfg_select! {
-    target_arch = "x86_64" => include_bytes!("../../../probes/agent-x86_64.so"),
-    target_arch = "aarch64" => include_bytes!("../../../probes/agent-aarch64.so"),
-    target_arch = "arm" => include_bytes!("../../../probes/agent-armhf.so"),
-    _ => &[],
-};
+use crate::gate::recorder::LIBRARY as CONTENTS;
 
 /// Where the package puts it.
 const INSTALLED: &str = "/usr/lib/heaptrace/libheaptrace.so";

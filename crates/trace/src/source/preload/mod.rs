@@ -2,10 +2,10 @@
 
 mod attach;
 mod control;
-mod feed;
-mod image;
+pub(super) mod feed;
+pub(super) mod image;
 pub mod library;
-mod reader;
+pub(super) mod reader;
 mod segment;
 mod users;
 

@@ -32,9 +32,15 @@ pub struct Reader {
     given_up: u64,
     /// Records that were written over.
     pub damaged: u64,
+    is_of_copy: bool,
 }
 
 impl Reader {
+    /// A copy of a ring may have a record's commit word and not yet the rest, so such a record gets a second look.
+    pub fn of_copy() -> Self {
+        Self { is_of_copy: true, ..Self::default() }
+    }
+
     /// False if the ring's head makes no sense.
     pub fn read(
         &mut self,
@@ -50,7 +56,7 @@ impl Reader {
         if head == self.tail() {
             return true;
         }
-        let mut words = [0; Ring::LONGEST_RECORD];
+        let (mut words, unseen) = ([0; Ring::LONGEST_RECORD], if self.is_of_copy { self.next } else { !0 });
         // Writers that wait for room get it a piece at a time.
         loop {
             let (fresh, mut position) = (self.next..head.min(self.next + PIECE_WORDS), 0);
@@ -62,9 +68,9 @@ impl Reader {
                             take(&mut words[..length]);
                             position += length as u64;
                         }
-                        Found::Damaged => self.damaged += 1,
+                        Found::Damaged if position < unseen => self.damaged += 1,
                         Found::Unfilled if position < self.given_up => {}
-                        Found::Unfilled => match self.holes.last_mut() {
+                        Found::Unfilled | Found::Damaged => match self.holes.last_mut() {
                             Some(hole) if hole.end == position => hole.end += 1,
                             _ => self.holes.push(position..position + 1),
                         },

@@ -70,9 +70,9 @@ pub fn check_code(process: &Process) -> Result<()> {
 pub fn check_unpatched(file: &MappedFile, processes: &[&Process]) -> Result<()> {
     let has =
         |process: &Process, is_it: &dyn Fn(&Module) -> bool| process.code.files().any(|it| is_it(&it.module));
-    for process in processes.iter().filter(|it| has(it, &|module| gate::is_gate(&module.path))) {
+    for process in processes {
         let is_patched =
-            || gate::Survey::of(process.pid).is_ok_and(|it| it.is_some_and(|it| it.is_patched()));
+            || gate::survey_if_gated(process.pid).is_ok_and(|it| it.is_some_and(|it| it.is_patched()));
         if has(process, &|module| module.id == file.module.id) && is_patched() {
             bail!(
                 "--fast has patched it in process {}, where a probe could corrupt a jump; end that trace",

@@ -1,0 +1,38 @@
+//! Tells a container runtime's seccomp filter, which cannot be read without `CAP_SYS_ADMIN`, from one that a program has added.
+//!
+//! The runtime's own code runs under its filter, and then the loader's. So it allows the calls that any threaded program makes.
+
+use std::os::unix::fs::MetadataExt;
+
+use super::seccomp::{Call, Sysno};
+use crate::process::{self, Status};
+use crate::procfs::{self, Proc};
+
+pub(super) fn is_ordinary(Call(number, arguments): &Call) -> bool {
+    use Sysno::*;
+    matches!(number, madvise | futex | getpid | gettid | clock_gettime | rt_sigprocmask | rt_sigreturn)
+        || (*number == mmap && arguments[3] & libc::MAP_ANONYMOUS as u64 != 0)
+}
+
+/// Filters are only ever added, and adding one takes `no_new_privs`. So a thread has added none if it is alike in both to
+/// heaptrace, or to its container's first process when that runs another program.
+pub(super) fn has_only_its_filter(tid: u32) -> bool {
+    let marks = |proc: &Proc| proc.status().ok().map(|it| (it.filters, it.no_new_privileges));
+    let (thread, own) = (Proc::of(tid), Proc::own());
+    let Some(its @ (1.., _)) = marks(&thread) else { return false };
+    /// The inode of the host's pid namespace.
+    const HOST: u64 = 0xefff_fffc;
+    let Some(namespace) = thread.namespace("pid").filter(|it| *it != HOST) else { return false };
+    let program = |proc: &Proc| proc.executable().metadata().ok().map(|file| (file.dev(), file.ino()));
+    let is_witness = |pid: u32| {
+        let first = Proc::of(pid);
+        first.namespace("pid") == Some(namespace)
+            && Status::read(pid).is_ok_and(|status| status.inner_pid == 1)
+            && marks(&first) == Some(its)
+            && program(&first).is_some_and(|file| Some(file) != program(&thread))
+    };
+    let ancestors =
+        std::iter::successors(Some(tid), |pid| Some(process::stat(*pid)?.ppid as u32).filter(|it| *it != 0));
+    (marks(&own) == Some(its) && procfs::is_of_own_namespace() && own.namespace("pid") == Some(namespace))
+        || ancestors.take(64).any(is_witness)
+}
