@@ -115,7 +115,11 @@ fn credit_sites(sites: &mut [&mut Site], pid: u32, reading: &Reading) {
 
 /// All of another program would pass for growth. A version in the name may differ.
 pub fn check_base(base: &Holdings, names: &[String]) -> Result<()> {
-    let letters = |name: &str| String::from_iter(name.chars().filter(|it| it.is_alphabetic()));
+    // From version 24 on, Node.js names its first thread.
+    let letters = |name: &str| match name.ends_with("MainThread") {
+        true => "node".into(),
+        false => String::from_iter(name.chars().filter(|it| it.is_alphabetic())),
+    };
     let saved = &base.reading.name;
     if let Some(name) = names.first().filter(|_| names.iter().all(|it| letters(it) != letters(saved))) {
         bail!("the base is of `{saved}`, not of `{name}`; {REMEDY}");

@@ -114,6 +114,7 @@ impl Runtime {
                 own.unsplit_bytes;
             managed.buffers = heap.buffers;
         }
+        managed.collector.iter_mut().for_each(|it| it.workers = managed.outcomes.len() as u64 - 1);
         Ok(())
     }
 }

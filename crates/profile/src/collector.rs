@@ -32,6 +32,8 @@ pub struct Collector {
     pub cgroup_limit: Option<u64>,
     /// The anonymous memory that a JVM or Node.js has beside its heap.
     pub other_bytes: u64,
+    /// Node's, each of which has a heap of its own.
+    pub workers: u64,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub loaders: Vec<Loaders>,
 }
@@ -52,6 +54,12 @@ impl Collector {
         let parts =
             [self.live_bytes, self.garbage_bytes, self.soft_bytes, self.unsplit_bytes, self.free_bytes];
         parts.into_iter().fold(0, u64::saturating_add)
+    }
+
+    /// The limit of a JVM's or V8's heap, if the live data has come near it. A collector needs some room to work in.
+    pub fn limit_reached(&self) -> Option<u64> {
+        self.goal_bytes
+            .filter(|most| self.heap != Heap::Go && self.workers == 0 && self.live_bytes >= most / 5 * 4)
     }
 
     /// The limit of its cgroup, if the collector would let the heap pass that.

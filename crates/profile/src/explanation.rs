@@ -31,8 +31,11 @@ impl Holdings {
     /// `None` without a collected heap, or if it is small.
     pub fn explain_size(&self) -> Option<Explanation<'_>> {
         let collector = self.collector.as_ref()?;
-        let not_live =
-            collector.garbage_bytes.saturating_add(collector.free_bytes).saturating_add(collector.soft_bytes);
+        let not_live = collector
+            .garbage_bytes
+            .saturating_add(self.unused_buffer_bytes())
+            .saturating_add(collector.free_bytes)
+            .saturating_add(collector.soft_bytes);
         // With the default setting there is as much garbage as live data, and the live data is what makes both.
         if not_live >= MUCH
             && not_live / 3
@@ -51,8 +54,8 @@ impl Holdings {
     pub fn explain_growth(&self, grown: u64, least: u64) -> Option<Explanation<'_>> {
         let collector = self.collector.as_ref()?;
         // However much garbage there is beside it, it is what will not go away. But it may only have changed its holder.
-        let is_real =
-            |figure: u64| figure >= least.max(grown / 200) && self.live_growth() >= (figure / 2) as i64;
+        let noise = if collector.heap == Heap::Go { grown / 200 } else { 0 };
+        let is_real = |figure: u64| figure >= least.max(noise) && self.live_growth() >= (figure / 2) as i64;
         // A JIT's code and a runtime's tables of classes grow for as long as a program warms up.
         let is_warming_up = |leader: &Leader, figure: u64| {
             matches!(leader, Leader::Holder(it) if it.is_unnamed && collector.heap != Heap::Go)
@@ -73,6 +76,12 @@ impl Holdings {
         [&self.garbage, &self.softly_held]
             .into_iter()
             .fold(all, |rest, it| rest.saturating_sub(it.growth_bytes.unwrap_or(0)))
+    }
+
+    /// The memory outside a JVM's heap that belongs to direct buffers which are garbage.
+    pub fn unused_buffer_bytes(&self) -> u64 {
+        let java = self.collector.as_ref().filter(|it| it.heap == Heap::Java);
+        java.map_or(0, |it| self.garbage.bytes.saturating_sub(it.garbage_bytes))
     }
 
     /// What could not be read may lead to anything that looks like garbage.

@@ -16,6 +16,19 @@ use crate::words::signed;
 const MANY_LOADERS: u64 = 100;
 const MUCH_METASPACE: u64 = 256 << 10;
 
+/// So many of Node's workers are more than a pool usually has.
+const MANY_WORKERS: u64 = 4;
+
+/// The sentence and the step for a heap whose live data has come near its limit.
+pub(crate) fn fullness(collector: &Collector) -> Option<(String, String)> {
+    let (most, live) = (bytes(collector.limit_reached()?), bytes(collector.live_bytes));
+    let flag = if collector.heap == Heap::V8 { "--max-old-space-size" } else { "-Xmx" };
+    Some((
+        format!("Its heap is nearly full: {live} is live, of the {most} that {flag} allows."),
+        format!("It fails when the heap is full. To gain time, restart it with a larger {flag}."),
+    ))
+}
+
 /// What the settings allow.
 fn allowance(collector: &Collector) -> String {
     let allows = match (collector.heap, collector.goal_bytes.map(bytes)) {
@@ -136,17 +149,26 @@ pub(crate) fn explanation(
         holdings.collector.as_ref()?;
     let danger =
         collector.limit_in_the_way().map(|_| format!(" {}", allowance(collector))).unwrap_or_default();
-    let [live, garbage, free] = [live_bytes, garbage_bytes, free_bytes].map(|it| bytes(*it));
+    let [live, garbage, free] =
+        [*live_bytes, garbage_bytes.saturating_add(holdings.unused_buffer_bytes()), *free_bytes].map(bytes);
     let only = format!("only {live} of {} is live", collector.heap.meaning());
     let change = signed(Metric::LiveBytes, holdings.live_growth());
     Some(match explanation {
         Explanation::Goroutines(group) => pile(group, by_growth) + &danger,
         Explanation::LiveData => {
             let is_its = |it: &&Loaders| matches!(holdings.leader(by_growth), Some((Leader::Holder(holder), _)) if it.held_by.as_ref() == Some(&holder.path));
-            let pile = piles(collector)
+            let pile = collector
+                .loaders
+                .iter()
+                .filter(|it| it.count > 1)
                 .find(is_its)
                 .map(|it| format!(" {}", loaders(&Loaders { held_by: None, ..it.clone() })));
-            finding? + &pile.unwrap_or_default() + &danger
+            let is_runtimes =
+                matches!(holdings.leader(by_growth), Some((Leader::Holder(holder), _)) if holder.is_unnamed);
+            let workers = (is_runtimes && collector.workers >= MANY_WORKERS).then(|| {
+                format!("It has {} workers, each with a heap and code of its own, which last until it is terminated. ", count(collector.workers))
+            });
+            workers.unwrap_or_default() + &finding? + &pile.unwrap_or_default() + &danger
         }
         // The collector is the better witness, though it may be out of date.
         Explanation::NotLive(_) if marked_bytes / 2 > *live_bytes + (4 << 20) => format!(

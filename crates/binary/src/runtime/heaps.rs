@@ -72,11 +72,15 @@ fn of_jvm(pid: u32, module: &Module, code: &Mapping, usage: &[Usage]) -> Option<
         usage.iter().map(|it| it.resident.min(overlap(&it.mapping))).sum::<u64>()
     };
     let in_file = resident(usage.iter().filter(|it| Heap::is_file(&it.mapping.path)));
-    let has_metadata = |it: &&Usage| areas.metadata.range(it.mapping.start..it.mapping.end).next().is_some();
+    // Metaspace fills aligned reservations from their start, so what lies below that in a mapping is a neighbour's.
+    let metaspace = |it: &Usage| {
+        let first = areas.metadata.range(it.mapping.start..it.mapping.end).next()?;
+        Some(it.resident.min(it.mapping.end - it.mapping.start.max(first & !((4 << 20) - 1))))
+    };
     Some(Heaps::from([
         (Heap::Java, within(&areas.heap).max(in_file)),
         (Heap::CodeCache, within(&areas.code)),
-        (Heap::Metaspace, resident(usage.iter().filter(|it| it.mapping.inode == 0).filter(has_metadata))),
+        (Heap::Metaspace, usage.iter().filter(|it| it.mapping.inode == 0).filter_map(metaspace).sum()),
     ]))
 }
 

@@ -44,11 +44,10 @@ pub(super) fn list(vm: &Vm, reader: &mut Reader) -> Vec<Loader> {
         let classes = Vec::from_iter(classes.filter(|(_, name)| !name.starts_with('[')));
         let type_name = type_of(vm, reader, handle).unwrap_or_default();
         // Two applications in one server have the same libraries.
-        let has_own = classes.iter().any(|(_, name)| JavaAuthor::of(name) == JavaAuthor::User);
-        let names = classes
-            .iter()
-            .map(|(_, name)| name)
-            .filter(|name| !has_own || JavaAuthor::of(name) == JavaAuthor::User);
+        // A lambda's class, or a proxy's, has a new name each time.
+        let names = classes.iter().map(|(_, name)| name).filter(|name| !name.contains("$$"));
+        let has_own = names.clone().any(|name| JavaAuthor::of(name) == JavaAuthor::User);
+        let names = names.filter(|name| !has_own || JavaAuthor::of(name) == JavaAuthor::User);
         let is_replaced =
             2 * names.clone().filter(|name| newer.contains(*name)).count() > names.clone().count();
         newer.extend(names.cloned());

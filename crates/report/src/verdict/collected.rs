@@ -8,6 +8,7 @@ use heaptrace_profile::{Heap, Kind, Note, Profile, Site, Totals};
 
 use super::Evidence;
 use super::causes::{self, Found};
+use super::summary::hourly;
 use super::variables::Naming;
 use crate::collector;
 use crate::holders::{finding, outrun, since_base};
@@ -56,7 +57,7 @@ impl<'a> Evidence<'a> {
                 let grown = holdings.reading.resident_bytes.saturating_sub(base?.resident_bytes);
                 holdings.explain_growth(grown, LEAST_SINCE_BASE)
             }
-            Course::Grows if !leads => return None,
+            Course::Grows if !leads => return naming_of_buffers(holdings, diagnosis),
             Course::Grows => {
                 base.and(holdings.explain_growth(self.memory.growth_of(Kind::RuntimeHeap), diagnosis.least))
             }
@@ -83,6 +84,20 @@ impl<'a> Evidence<'a> {
             && !is_of_loaders
         {
             sentences += &format!(" The other {} of the growth is garbage or free.", bytes(rest));
+        }
+        let mut steps = collector::steps(collector, explanation);
+        let is_garbage = collector.heap != Heap::Go && matches!(explanation, Explanation::NotLive(_));
+        if is_garbage && by_growth && !self.has_base {
+            sentences += &format!(
+                " A leak of under {} would not show in this watch.",
+                hourly(diagnosis.least, self.elapsed)
+            );
+            steps.extend(self.steps_for_base());
+        } else if collector.heap != Heap::Go && !is_garbage {
+            steps.push(format!(
+                "See all that it holds, by type: heaptrace objects -p {}",
+                self.largest(Kind::RuntimeHeap).0
+            ));
         }
         let (kind, found, line) = match explanation {
             Explanation::Goroutines(_) => (Some(Kind::Goroutines), Vec::new(), None),
@@ -124,7 +139,7 @@ impl<'a> Evidence<'a> {
                 sentences
             }),
             kind,
-            is_by_growth: by_growth,
+            is_by_growth: by_growth && (!is_garbage || self.has_base),
             grown: match holdings.leader(true) {
                 Some((Leader::Holder(holder), _))
                     if kind == Some(Kind::RuntimeHeap) && collector.heap != Heap::Go =>
@@ -133,7 +148,7 @@ impl<'a> Evidence<'a> {
                 }
                 _ => None,
             },
-            steps: collector::steps(collector, explanation),
+            steps,
             found,
             ..Naming::default()
         })
@@ -183,6 +198,23 @@ impl<'a> Evidence<'a> {
             _ => None,
         })
     }
+}
+
+/// A direct buffer's memory comes from malloc, and goes back only when the collector finds its small object.
+fn naming_of_buffers<'a>(holdings: &Holdings, diagnosis: &Diagnosis) -> Option<Naming<'a>> {
+    let (_, grown) = diagnosis.parts.first().filter(|(kind, _)| *kind == Kind::InUse)?;
+    let unused = holdings.unused_buffer_bytes();
+    let is_answer = unused >= grown / 4 * 3 && holdings.live_growth() < (grown / 4) as i64;
+    is_answer.then(|| Naming {
+        before: Some(format!(
+            "The growth is garbage, not a leak: {} is in direct buffers that are no longer used, and wait for the collector.",
+            bytes(unused)
+        )),
+        kind: Some(Kind::Garbage),
+        is_by_growth: true,
+        steps: vec!["For a collection at a lower size, set -XX:MaxDirectMemorySize. It is as large as -Xmx by default.".into()],
+        ..Naming::default()
+    })
 }
 
 fn lowercase(sentence: &str) -> String {

@@ -12,7 +12,8 @@ use super::Evidence;
 use super::causes::{self, Found};
 use super::screen::author;
 use super::variables::Naming;
-use crate::holders::runs;
+use crate::collector;
+use crate::holders::{finding, runs};
 use crate::kinds::Named;
 use crate::table::change;
 use crate::words::{share, time};
@@ -44,6 +45,7 @@ impl Evidence<'_> {
         let is_plain = matches!(diagnosis.course, Course::Grows | Course::FillsFreeMemory);
         let runtime = self.unread_runtime(&diagnosis);
         let naming = if runtime.is_some() { Naming::default() } else { self.naming(&diagnosis) };
+        let is_named = naming.before.is_some();
         let mut draft = Draft {
             holder: naming.grown.filter(|_| !self.has_base),
             sentences: Vec::from_iter(naming.before),
@@ -69,7 +71,14 @@ impl Evidence<'_> {
             steps.insert(0, format!("To look inside its heap, use {}.", runtime.tool));
         }
         let mut holdings = self.holdings.cloned().unwrap_or_default();
-        holdings.rank(naming.is_by_growth);
+        let (mut kind, mut is_by_growth) = (naming.kind.unwrap_or(diagnosis.kind), naming.is_by_growth);
+        if let Some((fullness, step)) = holdings.collector.as_ref().and_then(collector::fullness) {
+            let largest = finding(&holdings, false).filter(|_| !is_named);
+            (kind, is_by_growth) = (Kind::RuntimeHeap, is_by_growth && is_named);
+            sentences.splice(..0, [fullness].into_iter().chain(largest));
+            steps.insert(0, step);
+        }
+        holdings.rank(is_by_growth);
         let mut seen = BTreeSet::new();
         steps.retain(|step| seen.insert(step.clone()));
         let is_touched = |profile: &Profile| {
@@ -86,7 +95,7 @@ impl Evidence<'_> {
         let per_second = |amount: u64| amount as f64 / self.elapsed.as_secs_f64();
         let verdict = Verdict {
             pid: self.pid,
-            kind: naming.kind.unwrap_or(diagnosis.kind),
+            kind,
             summary: sentences.join(" "),
             next_steps: steps,
             bytes_per_second: if has_rate { per_second(self.memory.growth()) } else { 0.0 },
@@ -181,6 +190,10 @@ impl Evidence<'_> {
             self.add_part(draft, &lead, (kind, amount), found);
         } else if !diagnosis.counts.is_empty() {
             draft.sentences.push(format!("In resident memory, {blind_spot}"));
+        } else if draft.holder.is_some() && diagnosis.course == Course::Steady {
+            return draft
+                .sentences
+                .push("Resident memory has not grown, since the heap had room for that.".into());
         } else {
             let part = |(kind, size): &(Kind, u64)| format!("{} is {}", bytes(*size), self.meaning(*kind));
             let contents = Vec::from_iter(diagnosis.parts.iter().map(part)).join(", and ");
@@ -213,12 +226,18 @@ impl Evidence<'_> {
             ));
         }
         if !self.has_base && self.holdings.is_some_and(|it| it.reading.processes > 0) {
-            let pid = self.pid;
-            draft.steps.extend([
-                format!("Or leave nothing running, and save the holders now: heaptrace why -p {pid} --duration 1s -o before.json"),
-                format!("Hours later, see which has grown: heaptrace why -p {pid} --base before.json"),
-            ]);
+            draft.steps.extend(self.steps_for_base());
         }
+    }
+
+    pub(super) fn steps_for_base(&self) -> [String; 2] {
+        let pid = self.pid;
+        [
+            format!(
+                "To find a slow leak with nothing left running, save the holders now: heaptrace why -p {pid} --duration 1s -o before.json"
+            ),
+            format!("Hours later, see which has grown: heaptrace why -p {pid} --base before.json"),
+        ]
     }
 
     /// The start of a sentence.
@@ -246,6 +265,6 @@ fn key(kind: Kind) -> String {
 }
 
 /// Slow leaks are spoken of by the hour.
-fn hourly(amount: u64, time: Duration) -> String {
+pub(super) fn hourly(amount: u64, time: Duration) -> String {
     format!("{}/h", bytes((amount as f64 * 3600.0 / time.as_secs_f64()) as u64))
 }

@@ -207,7 +207,10 @@ pub fn find(id: u32) -> Result<process::Status> {
 /// Refuses a process whose report could only be empty.
 pub fn check_traceable(process: &Process, mode: &Mode) -> Result<()> {
     let pid = process.pid;
-    if process.code.files().any(|file| file.module.architecture != NATIVE) {
+    // .NET maps assemblies that are marked for another processor.
+    let has =
+        |is_native: bool| process.code.files().any(|it| (it.module.architecture == NATIVE) == is_native);
+    if has(false) && !has(true) {
         bail!(Unavailable(format!(
             "process {pid} is not a native 64-bit program, which the probes need; use `heaptrace arenas`"
         )));

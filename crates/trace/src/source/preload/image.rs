@@ -38,7 +38,7 @@ impl Image {
     }
 
     /// True if there were records.
-    pub fn deliver(&mut self, shared: &Shared, queue: &mut dyn Queue) -> bool {
+    pub(super) fn deliver(&mut self, shared: &Shared, queue: &mut dyn Queue) -> bool {
         let Self { channel, reader, code, lost, .. } = self;
         let (pid, id, damaged) = (channel.creator, channel.id, reader.damaged);
         // Threads may send their readings of the count out of order.
