@@ -229,6 +229,16 @@ public class Holders {
                     }
                 });
                 break;
+            case "fills":
+                List<byte[]> all = new LinkedList<>();
+                leak = all;
+                while (all.size() < Runtime.getRuntime().maxMemory() / 1200) {
+                    all.add(new byte[1000]);
+                }
+                break;
+            case "drops":
+                every(10_000_000, () -> java.nio.ByteBuffer.allocateDirect(200_000));
+                break;
             case "collects":
                 busy(count);
                 every(1_000_000, System::gc);

@@ -1,8 +1,8 @@
-// with_seccomp no-bpf|no-probe-calls|no-memfd|kill-memfd PROGRAM [ARGS]: runs the program under a system call filter.
+// with_seccomp no-bpf|no-probe-calls|no-memfd|kill-memfd|kill-gettid PROGRAM [ARGS]: runs the program under a system call filter.
 //
 // `no-bpf` makes the kernel look as if it had no BPF. `no-probe-calls` kills the process at the calls by
 // which x86_64 enters and leaves probes, as the filter of a container that does not know them might.
-// The last two refuse `memfd_create`, with an error or by killing.
+// The rest refuse `memfd_create` or `gettid`, with an error or by killing.
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -19,7 +19,8 @@ int main(int argc, char **argv) {
     if (argc < 3)
         return 2;
     int call = !strcmp(argv[1], "no-bpf") ? SYS_bpf : strstr(argv[1], "memfd") ? SYS_memfd_create : 0;
-    int kills = !call || !strcmp(argv[1], "kill-memfd");
+    call = strstr(argv[1], "gettid") ? SYS_gettid : call;
+    int kills = !call || strstr(argv[1], "kill-");
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
         BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, call ?: URETPROBE, 1, 0),

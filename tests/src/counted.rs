@@ -20,6 +20,8 @@ pub enum Attach {
     Tracefs,
     /// Through a gate that passes every call, so that the counts are still exact.
     Gate,
+    /// The same with no probes, by a heaptrace that has no capability but `CAP_SYS_PTRACE`.
+    Recorder,
 }
 
 /// Makes two tests of each function that takes an [`Attach`].
@@ -43,7 +45,16 @@ macro_rules! both_ways {
 impl Attach {
     pub fn apply(self, mut heaptrace: Command) -> Command {
         match self {
-            Self::Best | Self::Gate => heaptrace.env_remove("HEAPTRACE_ATTACH"),
+            Self::Best => heaptrace.env_remove("HEAPTRACE_ATTACH"),
+            Self::Gate => heaptrace.env("HEAPTRACE_ATTACH", "probes"),
+            Self::Recorder => {
+                let mut confined = Command::new("setpriv");
+                confined
+                    .arg("--bounding-set=-all,+sys_ptrace")
+                    .arg(heaptrace.get_program())
+                    .args(heaptrace.get_args());
+                return confined;
+            }
             Self::Tracefs => heaptrace.env("HEAPTRACE_ATTACH", "tracefs"),
         };
         heaptrace
@@ -53,16 +64,20 @@ impl Attach {
     pub fn command(self, pid: u32, args: &[&str]) -> Result<Command> {
         let mut command = self.apply(heaptrace()?);
         command.arg("-p").arg(pid.to_string()).args(args);
-        if let Self::Gate = self {
+        if self.is_gated() && !args.contains(&"--fast") {
             command.args(["--fast", "--sample-bytes", "0"]);
         }
         Ok(command)
     }
 
+    pub fn is_gated(self) -> bool {
+        matches!(self, Self::Gate | Self::Recorder)
+    }
+
     /// The links that a trace of one whole process should have on this kernel.
     pub fn link(self) -> Link {
         match self {
-            Self::Best | Self::Gate => kernel::best_link(),
+            Self::Best | Self::Gate | Self::Recorder => kernel::best_link(),
             Self::Tracefs => Link::Tracefs,
         }
     }
@@ -71,11 +86,12 @@ impl Attach {
     pub fn trace(self, target: &Process, args: &[&str]) -> Result<Trace> {
         let has_no_main_thread = fs::read_to_string(format!("/proc/{}/stat", target.pid()))?.contains(") Z ");
         let by_thread = has_no_main_thread || args.contains(&"--follow-forks");
-        let is_gated = matches!(self, Self::Gate) || args.contains(&"--fast");
+        let is_gated = self.is_gated() || args.contains(&"--fast");
         let expected = if by_thread && !is_gated { Link::Tracefs } else { self.link() };
         let trace = Trace::start(self.command(target.pid(), args)?.args(["--format", "json"]))?;
         let links = kernel::links(trace.pid());
         ensure!(links.iter().all(|link| *link == expected), "attached by {links:?}, not {expected:?}");
+        ensure!(links.is_empty() || !matches!(self, Self::Recorder), "attached by {links:?}");
         Ok(trace)
     }
 
@@ -91,7 +107,7 @@ impl Attach {
         let mut target = start(source, scenario)?;
         let (counts, profile) = self.watch(&mut target, &["--track-free"])?;
         counts.check(&profile)?;
-        if !matches!(self, Self::Gate) {
+        if !self.is_gated() {
             counts.check_uncounted(&profile)?;
         }
         target.finish()?.success()?;

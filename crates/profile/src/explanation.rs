@@ -54,8 +54,10 @@ impl Holdings {
     pub fn explain_growth(&self, grown: u64, least: u64) -> Option<Explanation<'_>> {
         let collector = self.collector.as_ref()?;
         // However much garbage there is beside it, it is what will not go away. But it may only have changed its holder.
-        let noise = if collector.heap == Heap::Go { grown / 200 } else { 0 };
-        let is_real = |figure: u64| figure >= least.max(noise) && self.live_growth() >= (figure / 2) as i64;
+        let (noise, least_net) = if collector.heap == Heap::Go { (grown / 200, 0) } else { (0, least) };
+        let is_real = |figure: u64| {
+            figure >= least.max(noise) && self.live_growth() >= least_net.max(figure / 2) as i64
+        };
         // A JIT's code and a runtime's tables of classes grow for as long as a program warms up.
         let is_warming_up = |leader: &Leader, figure: u64| {
             matches!(leader, Leader::Holder(it) if it.is_unnamed && collector.heap != Heap::Go)

@@ -264,3 +264,38 @@ pub(crate) fn steps(collector: &Collector, explanation: Explanation) -> Vec<Stri
     };
     limit.into_iter().chain([own.into()]).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_heap_that_may_outgrow_its_cgroup_says_so_first_and_gets_a_size_that_fits() {
+        for (heap, setting) in
+            [(Heap::Java, "-Xmx405m"), (Heap::V8, "--max-old-space-size=329 --max-semi-space-size=25")]
+        {
+            let collector = |limit: u64| Collector {
+                heap,
+                live_bytes: 20 << 20,
+                garbage_bytes: 200 << 20,
+                other_bytes: 50 << 20,
+                goal_bytes: Some(1 << 30),
+                cgroup_limit: Some(limit << 20),
+                ..Collector::default()
+            };
+            let garbage = Explanation::NotLive(Kind::Garbage);
+            let first_sentence = |limit| {
+                let holdings = Holdings { collector: Some(collector(limit)), ..Holdings::default() };
+                explanation(&holdings, garbage, true, None).unwrap().split(". ").next().unwrap().to_owned()
+            };
+            assert!(first_sentence(500).ends_with("can pass its cgroup's limit of 500.0 MiB and be killed"));
+            assert!(first_sentence(1050).contains("with the 50.0 MiB beside that"));
+            assert!(first_sentence(2000).starts_with("The growth is garbage"));
+            assert!(
+                steps(&collector(500), garbage)[0].ends_with(setting),
+                "{:?}",
+                steps(&collector(500), garbage)
+            );
+        }
+    }
+}

@@ -59,12 +59,12 @@ impl Traces {
         Ok(traces)
     }
 
-    pub fn has_blocks(&self) -> bool {
-        self.blocks.is_some()
+    pub fn is_patched(&self) -> bool {
+        self.blocks.as_ref().is_some_and(|it| it.plan().mode.is_gated())
     }
 
     pub fn has_probes(&self) -> bool {
-        self.pages.is_some() || self.blocks.is_some()
+        self.pages.iter().chain(&self.blocks).any(|it| it.plan().mode.needs_probes())
     }
 
     /// Probes the allocator, once. A busy process gets that only where the probes come out again at once. Where

@@ -76,7 +76,7 @@ impl Watch {
 
     /// The sentences on what `--fast` has changed in the targets.
     pub fn changes(&self) -> String {
-        let is_patched = self.traces.has_blocks() && host::check().is_ok();
+        let is_patched = self.traces.is_patched();
         let patched = is_patched.then_some(" Its allocator is patched until the trace ends.");
         let sampling =
             self.variables.go.has_turned_on().then_some(" Go's sampling is on until the trace ends.");
@@ -181,6 +181,7 @@ impl Watch {
             samples: Some(&samples),
             holdings: Some(&holdings),
             has_base: self.variables.has_base,
+            is_patched: self.traces.is_patched(),
         };
         let (verdict, is_of_blocks) = evidence.verdict(readings.clone());
         let shows_go = !samples.sites.is_empty() && verdict.causes.iter().all(|it| !it.first_touch);

@@ -42,6 +42,10 @@ fn until_done(attach: Attach, command: &mut Command) -> Result<Profile> {
 fn check(attach: Attach, program: Program, allocator: &str) -> Result<()> {
     check_by(attach, &program, allocator)?;
     match attach {
+        Attach::Best if cfg!(target_arch = "x86_64") && !heaptrace_tests::in_guest() => {
+            check_by(Attach::Gate, &program, allocator).context("through a gate")?;
+            check_by(Attach::Recorder, &program, allocator).context("with no probes")
+        }
         Attach::Best => check_by(Attach::Gate, &program, allocator).context("through a gate"),
         _ => Ok(()),
     }
@@ -57,7 +61,7 @@ fn check_by(attach: Attach, program: &Program, allocator: &str) -> Result<()> {
         site.functions.retain(|name| !name.starts_with("operator new") && !name.starts_with("mi_"));
     }
     counts.check(&profile)?;
-    if !matches!(attach, Attach::Gate) {
+    if !attach.is_gated() {
         counts.check_uncounted(&profile)?;
     }
     let found = profile.json["processes"][0]["allocators"].as_array().context("no allocators")?;

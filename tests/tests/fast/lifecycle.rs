@@ -147,7 +147,7 @@ fn host_only_the_background_trace_goes_off_and_on() -> Result<()> {
     let mut target = start("sampled.c", &["periodic", "100"])?;
     let pid = target.pid().to_string();
     let order = |words: &[&str]| run(heaptrace()?.args(words).args(["-p", &pid]))?.success();
-    order(&[&["on"], EVERY_CALL].concat())?;
+    run(Attach::Gate.apply(heaptrace()?).arg("on").args(EVERY_CALL).args(["-p", &pid]))?.success()?;
     order(&["off"])?;
     assert_eq!(armed_gates(target.pid())?, 0);
     order(&["on"])?;

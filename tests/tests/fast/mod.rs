@@ -3,6 +3,8 @@
 mod counts;
 mod host_only_servers;
 mod lifecycle;
+#[cfg(target_arch = "x86_64")]
+mod no_probes;
 mod unharmed;
 
 use std::fs;

@@ -4,14 +4,14 @@ use std::os::unix::process::ExitStatusExt;
 
 use super::*;
 
-fn start_patched(state: &str, libraries: &[&str]) -> Result<Process> {
+pub fn start_patched(state: &str, libraries: &[&str]) -> Result<Process> {
     let program = Program::cxx("patched.cpp")
         .flags(["-O2", "-g", "-std=c++17", "-fno-builtin", "-Wl,-z,now"])
         .flags(libraries);
     ready(program.command()?.arg(state))
 }
 
-fn check_alive(target: &mut Process) -> Result<()> {
+pub fn check_alive(target: &mut Process) -> Result<()> {
     // A target that has failed one of its checks takes no more input, but has said which.
     let _ = target.send("");
     let answer = target.stdout.line()?;
@@ -19,7 +19,7 @@ fn check_alive(target: &mut Process) -> Result<()> {
     Ok(())
 }
 
-fn check_end(target: Process) -> Result<()> {
+pub fn check_end(target: Process) -> Result<()> {
     ensure!(target.finish()?.success()?.stdout.ends_with("unharmed\n"));
     Ok(())
 }
@@ -54,8 +54,8 @@ fn cycles_under_threads_signals_forks_cancellation_and_exceptions() -> Result<()
 }
 
 /// False once heaptrace has no such step. The target must answer whatever became of heaptrace.
-fn dies_at(step: usize, target: &mut Process) -> Result<bool> {
-    let mut command = heaptrace()?;
+pub fn dies_at(attach: Attach, step: usize, target: &mut Process) -> Result<bool> {
+    let mut command = attach.apply(heaptrace()?);
     command.args(["-p", &target.pid().to_string(), "--duration", "1ms"]).args(FAST);
     let status = run(command.env("HEAPTRACE_DIE_AT_STEP", step.to_string()))?.status;
     ensure!(status.success() || status.signal() == Some(libc::SIGKILL), "{status}");
@@ -74,8 +74,11 @@ fn heaptrace_dies_at_each_step() -> Result<()> {
         {
             let mut target = start_patched(state, &[])?;
             let before = descriptors(&target)?;
-            last =
-                if dies_at(step, &mut target).map_err(|error| error.context(state))? { step } else { last };
+            last = if dies_at(Attach::Best, step, &mut target).map_err(|error| error.context(state))? {
+                step
+            } else {
+                last
+            };
             // The next trace takes over whatever is left.
             if state == "read" {
                 let trace = Attach::Gate.trace(&target, &["--track-free"])?;

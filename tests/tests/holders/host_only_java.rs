@@ -192,6 +192,28 @@ fn a_leak_and_garbage_get_different_verdicts() -> Result<()> {
 }
 
 #[test]
+fn a_full_heap_unused_buffers_and_a_leak_into_touched_memory_are_told_first() -> Result<()> {
+    let full = verdict(&mut ready(&mut java(&["-Xmx100m", "-XX:+UseG1GC"], "fills")?)?, &[], |_| Ok(()))?;
+    assert_verdict(
+        &full,
+        "runtime_heap",
+        &["Its heap is nearly full: ", "100.0 MiB that -Xmx", "Holders.leak"],
+    );
+    let grow = |process: &mut Process| until_resident(process, 40 * MIB);
+    let buffers = verdict(&mut ready(&mut java(&["-Xmx1g"], "drops")?)?, &[], grow)?;
+    assert_verdict(&buffers, "garbage", &["is in direct buffers that are no longer used"]);
+    let flags = ["-Xms400m", "-Xmx400m", "-XX:+AlwaysPreTouch"];
+    let wait = |_: &mut Process| {
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        Ok(())
+    };
+    let touched = verdict(&mut ready(&mut java(&flags, "leaks 1000")?)?, &[], wait)?;
+    assert_verdict(&touched, "runtime_heap", &["more is held by Holders.leak"]);
+    assert!(!touched["summary"].to_string().contains("No growth stood out"), "{touched}");
+    Ok(())
+}
+
+#[test]
 fn class_loaders_that_pile_up_are_named_with_their_metaspace() -> Result<()> {
     let mut process = ready(&mut java(&[], "plugins 2000")?)?;
     let report = census(&process, &[])?;

@@ -14,6 +14,7 @@ mod ledger;
 mod log;
 mod managed;
 mod overhead;
+mod paired;
 mod peers;
 mod preload;
 mod python;
@@ -46,6 +47,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the slowdown of redis-server and python3 under --fast, beside jemalloc's profiler and other tracers",
         by_default: true,
         run: fast::on_programs,
+    },
+    Benchmark {
+        name: "small-costs",
+        about: "what --fast and why cost redis-server and python3 while an untraced twin shares their CPU",
+        by_default: true,
+        run: paired::run,
     },
     Benchmark {
         name: "fast-pairs",

@@ -39,6 +39,7 @@ impl Report {
             samples: None,
             holdings: None,
             has_base: false,
+            is_patched: false,
         };
         let diagnosis = diagnose(&Measurements { memory: memory.clone(), ..Measurements::default() });
         let is = |(kind, amount): (Kind, u64), more: &str| match (kind, bytes(amount) + more) {

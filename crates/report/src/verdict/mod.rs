@@ -29,6 +29,8 @@ pub struct Evidence<'a> {
     pub access: &'a Access,
     pub pages: Option<&'a Profile>,
     pub blocks: Option<&'a Profile>,
+    /// Those were traced with `--fast`.
+    pub is_patched: bool,
     /// The sites of Go's own samples. Their `change` is over the watch.
     pub samples: Option<&'a Profile>,
     pub holdings: Option<&'a Holdings>,

@@ -83,17 +83,31 @@ impl Evidence<'_> {
         has_glibc.then(|| format!("See what the blocks are (this pauses it): heaptrace objects -p {pid}"))
     }
 
+    /// Where it needs no probes, `--fast` takes no more than the right that reading the allocator has shown.
+    fn access_to_patch(&self, reading: &Reading) -> &Access {
+        if cfg!(target_arch = "x86_64") && reading.known >= Known::Malloc {
+            &Access::Granted
+        } else {
+            self.access
+        }
+    }
+
     fn steps_for_blocks(&self, pid: u32, reading: &Reading, cause: Option<&Cause>) -> Vec<String> {
         let (objects, can_probe) = (self.objects(), *self.access == Access::Granted);
         let mut steps = Vec::from_iter(objects.clone().filter(|_| !can_probe));
         let trace = format!("-p {pid} --track-free");
         if !can_probe && self.blocks.is_some() {
-            // The preloaded library waits in it.
-            steps.push(trace_step(&Access::Granted, "See the whole stacks", &trace));
+            // Otherwise the preloaded library waits in it.
+            let flag = if self.is_patched { " --fast" } else { "" };
+            steps.push(trace_step(&Access::Granted, "See the whole stacks", &(trace + flag)));
         } else {
             if cause.is_none_or(|cause| cause.first_touch) {
                 let purpose = "See who keeps it, with a small patch in the process";
-                steps.push(trace_step(self.access, purpose, &format!("why -p {} --fast", self.pid)));
+                steps.push(trace_step(
+                    self.access_to_patch(reading),
+                    purpose,
+                    &format!("why -p {} --fast", self.pid),
+                ));
             }
             steps.push(match objects {
                 Some(_) => trace_step(
@@ -127,7 +141,8 @@ impl Evidence<'_> {
             _ => String::new(),
         };
         let purpose = purpose + ", with a small patch in the process";
-        trace_step(self.access, &purpose, &format!("-p {pid} --track-free --fast{rate}"))
+        let access = self.end.get(&pid).map_or(self.access, |reading| self.access_to_patch(reading));
+        trace_step(access, &purpose, &format!("-p {pid} --track-free --fast{rate}"))
     }
 
     pub(super) fn step_for_count(&self, kind: Kind) -> String {

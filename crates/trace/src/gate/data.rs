@@ -43,7 +43,9 @@ pub struct Slot {
     /// A call is chosen if its draw is below `size * rate + base`.
     pub rate: u64,
     pub base: u64,
-    rest_of_cache_line: [u64; 4],
+    /// In the first slot: the calls for small objects that are to pass before the next one has a draw.
+    pub skips: i64,
+    rest_of_cache_line: [u64; 3],
 }
 
 pub const SLOTS: u64 = 4096;
@@ -160,6 +162,6 @@ pub mod at {
         ($type:ty: $($name:ident $field:ident),*) => {$(pub const $name: u32 = offset_of!($type, $field) as u32;)*};
     }
     offsets!(Settings: MIN_SIZE min_size, MAX_SIZE max_size, KEEPS_BLOCKS keeps_blocks, HAS_ALL_BLOCKS has_all_blocks);
-    offsets!(Slot: RANDOM random, CALLS calls, RATE rate, BASE base);
+    offsets!(Slot: RANDOM random, CALLS calls, RATE rate, BASE base, SKIPS skips);
     offsets!(Note: MARK mark, STATE state, COOKIE cookie, SIZE size, DRAW draw, BLOCK block, OUT out, ADDRESS address, FP fp);
 }

@@ -86,6 +86,8 @@ impl Writer {
             asm!(self; jne =>slow);
         } else if patch.nests {
             self.call(patch, from_start)?;
+        } else if patch.largest.is_some() {
+            asm!(self; mov r10, [->slots]; dec QWORD [r10 + at::SKIPS as i32]; js =>slow);
         } else {
             self.draw(|writer| writer.load_size(cookie, holders));
             asm!(self; jb =>slow);
@@ -114,6 +116,8 @@ impl Writer {
                 self.undo(prologue);
             }
             if let Some(largest) = patch.largest {
+                self.draw_after_skips(cookie, largest);
+                asm!(self; jae =>from_start);
                 self.load_size(cookie, AT_ENTRY);
                 asm!(self; dec r11; cmp r11, largest as i32; jae =>from_start);
             }
@@ -201,6 +205,26 @@ impl Writer {
             ; mov r10d, [r10 + at::RANDOM as i32 + 4]
             ; cmp r10, r11
         );
+    }
+
+    /// Like [`Self::draw`], where no block has more than `largest` bytes and so few calls can be chosen. One call in
+    /// `span` gets here, at random distances, and its chance is `span` times as high.
+    fn draw_after_skips(&mut self, cookie: Cookie, largest: u32) {
+        const LONGEST_SPAN: i32 = 1 << 16;
+        asm!(self
+            ; mov [rsp - 8], rax; mov [rsp - 16], rcx; mov [rsp - 24], rdx
+            ; imul rcx, [r10 + at::RATE as i32], largest as i32; add rcx, [r10 + at::BASE as i32]
+            ; xor eax, eax; test rcx, rcx; jz >spanned; mov eax, -1; xor edx, edx; div rcx
+            ; spanned:; mov ecx, LONGEST_SPAN; cmp eax, ecx; cmovb ecx, eax; cmp ecx, 1; adc ecx, 0
+            ; mov r11, QWORD MULTIPLIER as i64; mov rax, [r10 + at::RANDOM as i32]; imul rax, r11
+            ; imul r11, rax; mov [r10 + at::RANDOM as i32], r11
+            ; shr rax, 32; lea rdx, [rcx + rcx - 1]; imul rax, rdx; shr rax, 32
+            ; mov [r10 + at::SKIPS as i32], rax; inc rax; add [r10 + at::CALLS as i32], rax
+            ; mov rax, r11; shr rax, 32; xor edx, edx; div ecx; mov [rsp - 32], rax
+            ; mov rax, [rsp - 8]; mov rcx, [rsp - 16]; mov rdx, [rsp - 24]
+        );
+        self.load_size(cookie, AT_ENTRY);
+        asm!(self; imul r11, [r10 + at::RATE as i32]; add r11, [r10 + at::BASE as i32]; mov r10, [rsp - 32]; cmp r10, r11);
     }
 
     /// From the function's entry, calls it under a note, and returns to its caller. If it does not nest,

@@ -60,28 +60,40 @@ impl Mode {
 }
 
 impl Plan {
-    /// A library that waits in the running `targets` is woken only where that is asked for, or where no probe can load.
+    /// An exact trace behind gates needs no trap, so it has a recorder wherever that serves as well.
     pub fn choose_source(&mut self, targets: &[u32]) -> Result<()> {
-        let obstacle = self.mode.obstacle();
-        let can_patch = IS_SUPPORTED && matches!(self.scope, Scope::Processes(_));
-        let is_cheaper = || {
-            self.mode.sampling().is_none()
-                && self.scope.children() == Children::None
-                && targets.iter().all(|pid| suits_recorder(*pid))
-        };
-        if can_patch && self.mode.is_gated() && (obstacle.is_some() || is_cheaper()) {
-            self.mode.replaceable_source().into_iter().for_each(|source| *source = CallSource::Recorder);
-            return Ok(());
+        if let Some(problem) = self.mode.obstacle() {
+            return self.do_without_probes(problem, targets);
         }
-        let Some(problem) = obstacle else { return Ok(()) };
-        let can_patch = can_patch && !self.mode.is_log();
+        let is_exact = self.mode.sampling().is_none() && self.scope.children() == Children::None;
+        if self.mode.is_gated()
+            && self.can_record()
+            && is_exact
+            && targets.iter().all(|pid| suits_recorder(*pid))
+        {
+            self.mode.replaceable_source().into_iter().for_each(|source| *source = CallSource::Recorder);
+        }
+        Ok(())
+    }
+
+    fn can_record(&self) -> bool {
+        IS_SUPPORTED && matches!(self.scope, Scope::Processes(_)) && !self.mode.is_log()
+    }
+
+    /// A library that waits in the running `targets` is woken only where that is asked for, or where no probe can load.
+    pub(super) fn do_without_probes(&mut self, problem: String, targets: &[u32]) -> Result<()> {
+        let (can_patch, may_patch) = (self.can_record(), self.mode.is_gated());
         let (Scope::Processes(_), Some(source)) = (&self.scope, self.mode.replaceable_source()) else {
             bail!(Unavailable(problem))
         };
+        if can_patch && may_patch {
+            *source = CallSource::Recorder;
+            return Ok(());
+        }
         if let Err(error) = targets.iter().try_for_each(|pid| preload::check_waiting(*pid)) {
             let other_way = match targets.iter().any(|pid| preload::is_loaded(*pid) == Some(true)) {
                 true => format!("{error:#}"),
-                false if can_patch => "--fast needs no probes, but patches the process; and nor does one that was started with LD_PRELOAD=$(heaptrace library)".into(),
+                false if can_patch => "--fast needs no probes, since it patches the process, and nor does a process that was started with LD_PRELOAD=$(heaptrace library)".into(),
                 false => {
                     "a process that was started with LD_PRELOAD=$(heaptrace library) needs no probes".into()
                 }
@@ -165,7 +177,8 @@ impl Plan {
 /// Where probes can load too. They need no system call of the process, and follow generated code at far less cost.
 fn suits_recorder(pid: u32) -> bool {
     let is_filtered = |tid| process::Status::read(tid).is_ok_and(|status| status.seccomp);
-    !process::threads(pid).into_iter().any(is_filtered)
+    std::env::var_os("HEAPTRACE_ATTACH").is_none()
+        && !process::threads(pid).into_iter().any(is_filtered)
         && !process::mappings(pid).iter().flatten().any(|it| it.executable && it.writable)
 }
 

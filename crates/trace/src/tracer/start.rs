@@ -44,9 +44,17 @@ impl Tracer {
         let selection = plan.selection()?;
         let pids: Vec<u32> = found.iter().map(|target| target.pid).collect();
         plan.choose_source(&pids)?;
-        let reduced = room::fit(&mut plan, &pids)?;
+        let mut reduced = room::fit(&mut plan, &pids)?;
 
-        let Opened { source, feed, off_switch } = plan.open_source(&found, selection)?;
+        // A sandbox or a security module shows itself only when the probes are loaded.
+        let Opened { source, feed, off_switch } = match plan.open_source(&found, selection) {
+            Err(error) if error.is::<Unavailable>() => {
+                plan.do_without_probes(format!("{error:#}"), &pids)?;
+                reduced = room::fit(&mut plan, &pids)?.or(reduced);
+                plan.open_source(&found, None)?
+            }
+            opened => opened?,
+        };
         let (drain, messages) = Drain::start(feed)?;
         let mut collector = Collector::new(plan.clone(), source, Recording::new(plan.settings()));
         collector.note(reduced);
