@@ -42,7 +42,7 @@ pub struct Setup {
 }
 
 /// So many calls of one process can be recorded at once.
-pub const SLOTS: usize = 128;
+pub const SLOTS: usize = 1024;
 
 /// A fork wipes it.
 #[repr(C)]

@@ -69,10 +69,10 @@ fn host_only_roots_exact_trace_has_no_trap_either() -> Result<()> {
 #[test]
 fn host_only_estimates_are_within_their_margin() -> Result<()> {
     for (scenario, rate) in
-        [(["mixed", "200000"], "8k"), (["storm", "40000"], "6k"), (["crowd", "200"], "32k")]
+        [(["mixed", "200000"], "8k"), (["storm", "40000"], "6k"), (["crowd", "200"], "256k")]
     {
         let args = ["--fast", "--track-free", "--sample-bytes", rate];
-        // Among 2,000 threads heaptrace keeps pace only if it may raise its priority.
+        // A thread that loses its CPU inside a record blocks the ring, among 2,000 for longer than a call waits. So the crowd's samples must fit in it.
         let (mut target, mut command) =
             (start("sampled.c", &scenario)?, filtered("no-bpf", heaptrace_path()?)?);
         let trace =

@@ -75,7 +75,7 @@ fn measure(bench: &Bench, targets: &mut [Target; 2], tool: Tool, swaps: bool) ->
             sum += (times[traced][0] / times[1 - traced][0]).ln();
             if let Some(trace) = trace {
                 let report = trace.stop()?.success()?.json()?;
-                ensure!(report["lost_events"].as_u64().unwrap_or(0) == 0, "events were lost");
+                ensure!(report["lost"]["events"].as_u64().unwrap_or(0) == 0, "events were lost");
             }
         }
         logs.push(sum / 2.0);
@@ -99,7 +99,7 @@ pub fn run(bench: &Bench) -> Result<()> {
     let confined = || Attach::Recorder.apply(bench.heaptrace());
     let no_probes: Tool = &|pid| start(confined(), pid, "--fast --track-free");
     let exact: Tool = &|pid| start(confined(), pid, "--fast --track-free --sample-bytes 0");
-    let why: Tool = &|pid| start(bench.heaptrace(), pid, "why --holder-time 0");
+    let why: Tool = &|pid| start(bench.heaptrace(), pid, "why");
     let scratch = tempfile::tempdir()?;
     let profiling = format!("MALLOC_CONF=prof:true,prof_prefix:{}/heap", scratch.path().display());
     const JEMALLOC: &str = "LD_PRELOAD=libjemalloc.so.2";

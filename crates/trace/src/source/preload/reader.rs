@@ -32,13 +32,14 @@ pub struct Reader {
     given_up: u64,
     /// Records that were written over.
     pub damaged: u64,
-    is_of_copy: bool,
+    /// For a copy: the records that seemed damaged in the last one.
+    suspects: Option<Vec<u64>>,
 }
 
 impl Reader {
     /// A copy of a ring may have a record's commit word and not yet the rest, so such a record gets a second look.
     pub fn of_copy() -> Self {
-        Self { is_of_copy: true, ..Self::default() }
+        Self { suspects: Some(Vec::new()), ..Self::default() }
     }
 
     /// False if the ring's head makes no sense.
@@ -56,21 +57,26 @@ impl Reader {
         if head == self.tail() {
             return true;
         }
-        let (mut words, unseen) = ([0; Ring::LONGEST_RECORD], if self.is_of_copy { self.next } else { !0 });
+        let (mut words, suspects) = ([0; Ring::LONGEST_RECORD], self.suspects.as_mut().map(std::mem::take));
         // Writers that wait for room get it a piece at a time.
         loop {
             let (fresh, mut position) = (self.next..head.min(self.next + PIECE_WORDS), 0);
             for range in std::mem::take(&mut self.holes).into_iter().chain([fresh]) {
                 position = position.max(range.start);
                 while position < range.end {
-                    match ring.read(position, head, &mut words) {
+                    let mut found = ring.read(position, head, &mut words);
+                    if matches!(found, Found::Damaged) && suspects.as_ref().is_some_and(|it| !it.contains(&position)) {
+                        self.suspects.iter_mut().for_each(|it| it.push(position));
+                        found = Found::Unfilled;
+                    }
+                    match found {
                         Found::Record(length) => {
                             take(&mut words[..length]);
                             position += length as u64;
                         }
-                        Found::Damaged if position < unseen => self.damaged += 1,
+                        Found::Damaged => self.damaged += 1,
                         Found::Unfilled if position < self.given_up => {}
-                        Found::Unfilled | Found::Damaged => match self.holes.last_mut() {
+                        Found::Unfilled => match self.holes.last_mut() {
                             Some(hole) if hole.end == position => hole.end += 1,
                             _ => self.holes.push(position..position + 1),
                         },

@@ -74,6 +74,8 @@ impl Region {
         let (outlasts_processes, start) = (own.is_ok(), if own.is_ok() { 0 } else { address });
         let file = own.or_else(|_| memory.try_clone())?.into();
         let region = Self { inode: mapping.inode, outlasts_processes, file, start, rules: Mutex::default() };
+        // A page fault in the middle of a record would hold up all that come after it.
+        region.file().write_all_at(&vec![0; 8 * RING_WORDS], start + RING)?;
         region.write(0, settings)?;
         Ok(region)
     }
