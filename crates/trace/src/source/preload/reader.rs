@@ -65,7 +65,9 @@ impl Reader {
                 position = position.max(range.start);
                 while position < range.end {
                     let mut found = ring.read(position, head, &mut words);
-                    if matches!(found, Found::Damaged) && suspects.as_ref().is_some_and(|it| !it.contains(&position)) {
+                    if matches!(found, Found::Damaged)
+                        && suspects.as_ref().is_some_and(|it| !it.contains(&position))
+                    {
                         self.suspects.iter_mut().for_each(|it| it.push(position));
                         found = Found::Unfilled;
                     }
