@@ -6,7 +6,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use bytemuck::Pod;
 use heaptrace_common::event::Header;
 use heaptrace_common::preload::{Channel, ControlBlock, LEFT, LONGEST_SILENCE_NS, Ring, Settings, Wakeup};
-use heaptrace_common::recorder::NO_LIVENESS;
+use heaptrace_common::recorder::{self, NO_LIVENESS};
 use heaptrace_common::state::recording;
 
 use crate::arch::{self, Frame};
@@ -145,6 +145,7 @@ impl Session {
         }
         self.wake();
         let begun = clock::now_ns();
+        let silence_ns = if self.is_preloaded() { LONGEST_SILENCE_NS } else { recorder::LONGEST_SILENCE_NS };
         let (mut waited, mut last_beat) = (0, (heartbeat.load(Relaxed), 0));
         while !is_done() && self.is_served() && stalled.load(Relaxed) == 0 {
             rest(waited);
@@ -152,8 +153,7 @@ impl Session {
             if heartbeat.load(Relaxed) != last_beat.0 {
                 last_beat = (heartbeat.load(Relaxed), waited);
             }
-            if (waited > self.settings.timeout_ns || waited - last_beat.1 > LONGEST_SILENCE_NS) && !is_done()
-            {
+            if (waited > self.settings.timeout_ns || waited - last_beat.1 > silence_ns) && !is_done() {
                 stalled.store(1, Relaxed);
             }
         }

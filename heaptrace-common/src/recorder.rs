@@ -14,6 +14,9 @@ pub const ENTRY: &str = "heaptrace_record";
 /// In place of a segment's id: heaptrace shows that it runs by its heartbeat alone.
 pub const NO_LIVENESS: i32 = -1;
 
+/// A call stops waiting for room when heaptrace's heartbeat has paused for so long.
+pub const LONGEST_SILENCE_NS: u64 = 100_000_000;
+
 /// The recorder makes its gate idle when heaptrace's heartbeat has paused for so long.
 pub const ABANDONED_AFTER_NS: u64 = 3_000_000_000;
 

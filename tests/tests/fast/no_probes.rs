@@ -69,10 +69,10 @@ fn host_only_roots_exact_trace_has_no_trap_either() -> Result<()> {
 #[test]
 fn host_only_estimates_are_within_their_margin() -> Result<()> {
     for (scenario, rate) in
-        [(["mixed", "200000"], "8k"), (["storm", "40000"], "6k"), (["crowd", "200"], "256k")]
+        [(["mixed", "200000"], "8k"), (["storm", "40000"], "6k"), (["crowd", "200"], "32k")]
     {
         let args = ["--fast", "--track-free", "--sample-bytes", rate];
-        // A thread that loses its CPU inside a record blocks the ring, among 2,000 for longer than a call waits. So the crowd's samples must fit in it.
+        // Among 2,000 threads heaptrace keeps pace only if it may raise its priority.
         let (mut target, mut command) =
             (start("sampled.c", &scenario)?, filtered("no-bpf", heaptrace_path()?)?);
         let trace =
@@ -223,6 +223,21 @@ fn host_only_a_stopped_heaptrace_blocks_nothing_and_counts_the_loss() -> Result<
     assert!(profile.lost_events > 0, "{profile}");
     assert_eq!(profile.totals.count + profile.lost_events, counts.totals().count, "{profile}");
     Ok(())
+}
+
+#[test]
+fn host_only_the_recorder_gives_up_on_a_heaptrace_that_stays_stopped() -> Result<()> {
+    let mut target = start_patched("read", &[])?;
+    let trace = Attach::Recorder.trace(&target, &["--track-free"])?;
+    trace.suspend()?;
+    for _ in 0..9 {
+        check_alive(&mut target)?;
+        std::thread::sleep(Duration::from_millis(500));
+    }
+    trace.signal(libc::SIGCONT)?;
+    let profile = Profile::of(trace.stop()?)?;
+    assert!(profile.notes("stopped recording") && !is_patched(target.pid())?, "{profile}");
+    check_end(target)
 }
 
 #[test]

@@ -116,10 +116,9 @@ fn a_plain_user_gets_sudo_where_it_is_needed() -> Result<()> {
     let user = User::new(heaptrace_tests::user::NOBODY)?;
     let (own, grows) = (|| Ok(user.heaptrace()), user.install(&program("grows.c"))?);
     let mut target = ready(user.command(&grows).arg("in_use"))?;
-    assert_has(
-        &follow(&steps(&mut target, &own)?, &own)?,
-        &["sudo heaptrace why", "--fast", "sudo heaptrace -p"],
-    );
+    let ran = follow(&steps(&mut target, &own)?, &own)?;
+    assert_has(&ran, &["heaptrace why", "--fast", "sudo heaptrace -p"]);
+    assert_eq!(ran.contains("sudo heaptrace why"), !cfg!(target_arch = "x86_64"), "{ran}");
     let mut waiting = ready(user.waiting(&grows)?.arg("in_use"))?;
     let ran = follow(&steps(&mut waiting, &own)?, &own)?;
     assert!(ran.lines().any(|line| line.starts_with("heaptrace -p")), "{ran}");

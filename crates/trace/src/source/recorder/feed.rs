@@ -265,8 +265,13 @@ impl Rings {
 
     fn find_children(&mut self, queue: &mut dyn Queue) {
         let roots = Vec::from_iter(self.members.keys().copied());
+        // A pid can come again.
+        self.earlier = procfs::pids().into_iter().filter(|pid| self.earlier.contains(pid)).collect();
+        self.families.values_mut().for_each(|family| family.missed.clear());
         for pid in process::descendants(&roots) {
-            if !self.earlier.contains(&pid) {
+            let is_of_member =
+                || process::stat(pid).is_some_and(|it| self.members.contains_key(&(it.ppid as u32)));
+            if !self.earlier.contains(&pid) && is_of_member() {
                 self.add_child(pid, None, queue);
             }
         }

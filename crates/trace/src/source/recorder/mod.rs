@@ -30,8 +30,9 @@ use crate::gate::data::{self, Data};
 use crate::gate::recorder::{self, Library};
 use crate::recording::{Event, Feedback, NO_RULE, Processes, SourceReport};
 
-/// The longest that a call waits for room in its ring.
-const TIMEOUT_NS: u64 = 50_000_000;
+/// The longest that a call waits for room in its ring, while heaptrace runs. Waiting also frees a CPU for a thread that
+/// has lost its own in the middle of a record.
+const TIMEOUT_NS: u64 = 500_000_000;
 
 /// What the source, its feed and the patcher all use.
 pub struct Shared {

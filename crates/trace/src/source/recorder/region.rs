@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::mem::offset_of;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
@@ -12,11 +12,11 @@ use anyhow::{Context, Result};
 use bytemuck::Pod;
 use heaptrace_common::preload::{Channel, ControlBlock, RULE_BUCKETS, Ring, Settings, Wakeup};
 use heaptrace_common::python::Interpreter;
-use heaptrace_common::recorder::{CHANNEL, RING, RING_WORDS};
+use heaptrace_common::recorder::{CHANNEL, RING, RING_WORDS, SHARED_BYTES};
 use heaptrace_common::rule::{Bucket, Rule};
-use heaptrace_os::files::ReadAt;
+use heaptrace_os::files::{self, ReadAt};
 use heaptrace_os::process::maps::{self, Mapping};
-use heaptrace_os::procfs::Proc;
+use heaptrace_os::procfs::{self, Proc};
 
 use crate::gate::recorder::HEARTBEAT;
 use crate::source::preload::reader::{Cursors, Reader};
@@ -70,9 +70,15 @@ impl Region {
         let mapping = maps::at(&mappings, address)
             .filter(|it| it.is_recorders())
             .context("its recorder has no memory")?;
-        let own = File::options().read(true).write(true).open(proc.mapped_file(mapping.range()));
-        let (outlasts_processes, start) = (own.is_ok(), if own.is_ok() { 0 } else { address });
-        let file = own.or_else(|_| memory.try_clone())?.into();
+        // The process may have put any file that it can read in that place.
+        let is_anonymous = |file: &File| {
+            file.metadata().is_ok_and(|it| it.is_file() && it.nlink() == 0 && it.len() == SHARED_BYTES)
+        };
+        let located = files::root::locate(None, &proc.mapped_file(mapping.range())).filter(is_anonymous);
+        let own =
+            located.and_then(|it| File::options().read(true).write(true).open(procfs::fd_path(&it)).ok());
+        let (outlasts_processes, start) = (own.is_some(), if own.is_some() { 0 } else { address });
+        let file = own.map_or_else(|| memory.try_clone(), Ok)?.into();
         let region = Self { inode: mapping.inode, outlasts_processes, file, start, rules: Mutex::default() };
         // A page fault in the middle of a record would hold up all that come after it.
         region.file().write_all_at(&vec![0; 8 * RING_WORDS], start + RING)?;
