@@ -107,7 +107,7 @@ fn check_target(findings: &mut Findings, pid: u32) -> Result<()> {
     let safety = found.safety.map(|()| "its allocator's code is the file's, so probes are safe there");
     findings.check(Fail, "safety", safety)?;
     findings.check(Fail, "allocator", found.allocators)?;
-    let patching = host::check().map_err(Into::into).and(found.patching).context("--fast cannot patch it");
+    let patching = found.patching.context("--fast cannot patch it");
     findings.check(Warn, "--fast", patching.map(|()| "its allocator can be patched"))?;
     found.caveats.iter().try_for_each(|it| {
         findings.check(Warn, "coverage", Err::<&str, _>(anyhow!(heaptrace_report::notes::sentence(it))))

@@ -85,14 +85,19 @@ fn root_with_only_ptrace_gets_what_works_and_no_sudo() -> Result<()> {
         assert_has(&follow(&steps, &root)?, &[works]);
         let mut said = format!("{steps:?}");
         assert_has(&said, &["A trace would tell more", "CAP_BPF"]);
-        for command in
-            [&["why", "--duration=0.1"][..], &["why", "--fast"], &["--track-free"], &["on"], &["doctor"]]
-        {
+        for command in [
+            &["why", "--duration=0.1"][..],
+            &["why", "--fast", "--duration=0.1"],
+            &["--track-free"],
+            &["on"],
+            &["doctor"],
+        ] {
             let finished = run(root()?.args(command).args(["-p", &pid]))?;
             said += &(finished.stdout + &finished.stderr);
         }
         assert!(!said.contains("sudo"), "{said}");
-        assert_has(&said, &["warn  --fast", "ok    ptrace"]);
+        let patching = if cfg!(target_arch = "x86_64") { "ok    --fast" } else { "warn  --fast" };
+        assert_has(&said, &[patching, "ok    ptrace"]);
     }
     Ok(())
 }

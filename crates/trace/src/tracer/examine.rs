@@ -39,7 +39,10 @@ pub fn examine(id: u32) -> Result<Examination> {
             Some(survey) if survey.is_patched() => survey.claim_all().map(drop),
             _ => check_code(&process),
         },
-        patching: gates::check(&process, gate::recorder::IS_SUPPORTED && host::check().is_err()),
+        patching: match host::check() {
+            Err(error) if !gate::recorder::IS_SUPPORTED => Err(error.into()),
+            probes => gates::check(&process, probes.is_err()),
+        },
         allocators: check_traceable(&process, &mode).map(|()| found.collect::<Vec<_>>().join(", ")),
         command: format!("{}: {}", process.pid, process.command),
         caveats,
