@@ -38,6 +38,8 @@ pub(crate) struct Visitor<'a> {
     pub(super) credit: Credit,
     pub(super) size: Size,
     pub(super) is_moving: bool,
+    /// Several references of one level may have led to it.
+    pub(super) is_new: bool,
     pub(super) next_level: Vec<Item>,
     pub(super) frontier: Frontier,
     pub(super) doubtful: Vec<Item>,
@@ -57,6 +59,7 @@ impl<'a> Visitor<'a> {
         let (stage, frontier) = (Stage::Near, Frontier::new());
         Self {
             is_moving: false,
+            is_new: true,
             slots: Slots::default(),
             ledger,
             stage,
@@ -158,6 +161,7 @@ impl<'a> Visitor<'a> {
         if matches!(self.stage, Stage::Near | Stage::Bulk)
             && !self.credit.is_inside
             && !self.is_second_reading
+            && self.is_new
         {
             self.ledger.add_collection((self.credit.node, step), collection, self.is_moving);
         }

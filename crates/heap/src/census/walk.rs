@@ -484,6 +484,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         (visitor.credit, visitor.size, visitor.is_moving) =
             (credit, Size::default(), object.start & MOVING != 0);
         let is_new = visitor.ledger.marks.insert(object.start);
+        visitor.is_new = is_new;
         // Then later references to it need no look at the object.
         if object.address != object.start && object.address.is_multiple_of(16) {
             visitor.ledger.marks.insert(object.address);

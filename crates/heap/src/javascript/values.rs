@@ -129,10 +129,11 @@ pub(super) struct Scope {
 impl Scope {
     pub fn new(build: &Build, reader: &mut Reader, info: Value) -> Option<Self> {
         let flags = reader.long(info.of(build.scope_info)?.start, 8)?;
-        let flags = if build.has_positions_first() { flags as u32 } else { (flags >> 32) as u32 };
-        // A module's has one more field before the names.
+        // They were a small integer at first, which lies in the upper half.
+        let flags = if flags as u32 != 0 { flags as u32 } else { (flags >> 32) as u32 };
+        // In later versions a module's has a number before the names.
         let first_name = 8 + 8 * build.scope_first_name;
-        let is_longer = build.has_positions_first() && flags & 15 == MODULE;
+        let is_longer = flags & 15 == MODULE && info.integer(reader, first_name).is_some();
         Some(Self {
             info,
             count: info.integer(reader, 24).filter(|it| *it < 1 << 24)?,
