@@ -15,7 +15,6 @@ const LONGEST_NAME: u64 = 1024;
 /// From this many variables on, a scope has their names in a hash table.
 const HASHED: u64 = 75;
 /// The type of a module's scope, in the versions that have its positions first.
-const MODULE: u32 = 5;
 
 /// An object, with its instance type.
 #[derive(Clone, Copy)]
@@ -133,13 +132,9 @@ impl Scope {
         let flags = if flags as u32 != 0 { flags as u32 } else { (flags >> 32) as u32 };
         // In later versions a module's has a number before the names.
         let first_name = 8 + 8 * build.scope_first_name;
-        let is_longer = flags & 15 == MODULE && info.integer(reader, first_name).is_some();
-        Some(Self {
-            info,
-            count: info.integer(reader, 24).filter(|it| *it < 1 << 24)?,
-            flags,
-            first_name: first_name + if is_longer { 8 } else { 0 },
-        })
+        let count = info.integer(reader, 24).filter(|it| *it < 1 << 24)?;
+        let is_longer = count > 0 && info.integer(reader, first_name).is_some();
+        Some(Self { info, count, flags, first_name: first_name + if is_longer { 8 } else { 0 } })
     }
 
     /// Where the fields begin that follow the variables.
