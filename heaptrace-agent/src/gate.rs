@@ -198,6 +198,12 @@ fn record(session: &Session, thread: &Thread, block: usize, note: Option<&mut No
     if block == 0 {
         return finish(session, thread, note);
     }
+    // Where every block counts as being in the set, one function's resize through another would set it aside twice.
+    let end = core::ptr::from_mut(note).expose_provenance() + size_of::<Note>();
+    if is_nested(Stack::new(thread, end), end) {
+        note.state = 0;
+        return;
+    }
     // The resize must end under the id that it began with.
     note.state |= u64::from(thread.tid.get()) << 32;
     let traced = Traced { session, thread, hook: &Hook::NONE, frame: &Frame::NONE };
