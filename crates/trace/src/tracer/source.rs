@@ -5,6 +5,7 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
+use heaptrace_binary::runtime::go;
 use heaptrace_common::state::Config;
 use heaptrace_os::own::say;
 use heaptrace_os::own::user::User;
@@ -15,6 +16,7 @@ use heaptrace_profile::Sampling;
 use super::plan::{CallSource, Children, Mode, Plan, Scope, kernel_name};
 use crate::gate::data::Draws;
 use crate::gate::recorder::IS_SUPPORTED;
+use crate::recording::{Files, Process};
 use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::gates::{Gates, PatchTargets};
@@ -174,10 +176,13 @@ impl Plan {
     }
 }
 
-/// Where probes can load too. They need no system call of the process, and follow generated code at far less cost.
+/// Where probes can load too. They need no system call of the process, follow generated code at far less cost, and alone reach a goroutine's stack.
 fn suits_recorder(pid: u32) -> bool {
     let is_filtered = |tid| process::Status::read(tid).is_ok_and(|status| status.seccomp);
+    let mut inspected = Process::new(pid, 0);
     std::env::var_os("HEAPTRACE_ATTACH").is_none()
+        && inspected.inspect(&mut Files::new(None)).is_ok()
+        && !inspected.code.files().any(|file| go::is_go(&file.module))
         && !process::threads(pid).into_iter().any(is_filtered)
         && !process::mappings(pid).iter().flatten().any(|it| it.executable && it.writable)
 }
