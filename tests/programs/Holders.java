@@ -69,6 +69,8 @@ public class Holders {
     static volatile Event newest;
     static volatile LinkedBlockingQueue<Order> backlog;
     static volatile Object sink;
+    /** Clearing it ends the work. */
+    static volatile Object running = true;
     static long metaspaceGrowth;
     static Object concurrent, tree, set, lru, linked, deque, wrapped, array, buffers, weak, soft, plugins, leak;
     static final ThreadLocal<List<Order>> BATCH = new ThreadLocal<>();
@@ -95,7 +97,7 @@ public class Holders {
 
     static void every(long nanoseconds, Runnable work) {
         start(() -> {
-            while (true) {
+            while (running != null) {
                 work.run();
                 LockSupport.parkNanos(nanoseconds);
             }

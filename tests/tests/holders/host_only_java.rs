@@ -65,6 +65,12 @@ fn truth(process: &mut Process, paths: &[&str]) -> Result<Truth> {
     Ok(truth)
 }
 
+/// On a loaded machine, a leak that went on could outrun the last reading.
+fn rest(process: &mut Process) -> Result<()> {
+    process.send("running")?;
+    process.stdout.line().map(drop)
+}
+
 fn collections(log: &Path) -> Result<usize> {
     Ok(std::fs::read_to_string(log)?.matches("Pause").count())
 }
@@ -179,7 +185,7 @@ fn a_reading_that_full_collections_disturb_is_right_or_says_that_it_was_outrun()
 #[test]
 fn a_leak_and_garbage_get_different_verdicts() -> Result<()> {
     let flags = ["-Xms1g", "-Xmx1g", "-Xmn900m"];
-    let grow = |process: &mut Process| until_resident(process, 100 * MIB);
+    let grow = |process: &mut Process| until_resident(process, 100 * MIB).and_then(|()| rest(process));
     let leaks = verdict(&mut ready(&mut java(&flags, "leaks 1000")?)?, &[], grow)?;
     assert_verdict(&leaks, "runtime_heap", &["more is held by Holders.leak, a HashSet of "]);
     let garbage = verdict(&mut ready(&mut java(&flags, "garbage")?)?, &[], grow)?;
@@ -203,9 +209,9 @@ fn a_full_heap_unused_buffers_and_a_leak_into_touched_memory_are_told_first() ->
     let buffers = verdict(&mut ready(&mut java(&["-Xmx1g"], "drops")?)?, &[], grow)?;
     assert_verdict(&buffers, "garbage", &["is in direct buffers that are no longer used"]);
     let flags = ["-Xms400m", "-Xmx400m", "-XX:+AlwaysPreTouch"];
-    let wait = |_: &mut Process| {
+    let wait = |process: &mut Process| {
         std::thread::sleep(std::time::Duration::from_secs(2));
-        Ok(())
+        rest(process)
     };
     let touched = verdict(&mut ready(&mut java(&flags, "leaks 1000")?)?, &[], wait)?;
     assert_verdict(&touched, "runtime_heap", &["more is held by Holders.leak"]);

@@ -130,10 +130,10 @@ impl Vm {
                     shift: peek.get::<u32>(shift?, 0).filter(|it| *it < 32)?,
                 })
             };
-            let classes = compression("CompressedKlassPointers", "_narrow_klass")?;
+            let classes = compression("CompressedKlassPointers", "_narrow_klass");
             let header = match (is_on("UseCompactObjectHeaders"), is_on("UseCompressedClassPointers")) {
-                (true, _) => Header::Compact(classes, get("markWord::klass_shift")? as u32 % 64),
-                (_, true) => Header::Narrow(classes),
+                (true, _) => Header::Compact(classes?, get("markWord::klass_shift")? as u32 % 64),
+                (_, true) => Header::Narrow(classes?),
                 _ => Header::Wide,
             };
             let narrow =
