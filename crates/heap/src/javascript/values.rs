@@ -14,7 +14,6 @@ pub(super) const FIRST_NON_STRING: u16 = 128;
 const LONGEST_NAME: u64 = 1024;
 /// From this many variables on, a scope has their names in a hash table.
 const HASHED: u64 = 75;
-/// The type of a module's scope, in the versions that have its positions first.
 
 /// An object, with its instance type.
 #[derive(Clone, Copy)]
