@@ -57,6 +57,12 @@ impl Proc {
         Ok(Status::parse(&String::from_utf8_lossy(&fs::read(self.path("status"))?)))
     }
 
+    /// The inode of its pid namespace, unless that is the host's.
+    pub fn nested_pid_namespace(&self) -> Option<u64> {
+        const HOST: u64 = 0xefff_fffc;
+        self.namespace("pid").filter(|inode| *inode != HOST)
+    }
+
     pub fn stat(&self) -> Option<Stat> {
         Stat::from_file(self.path("stat")).ok()
     }

@@ -20,9 +20,7 @@ pub(super) fn has_only_its_filter(tid: u32) -> bool {
     let marks = |proc: &Proc| proc.status().ok().map(|it| (it.filters, it.no_new_privileges));
     let (thread, own) = (Proc::of(tid), Proc::own());
     let Some(its @ (1.., _)) = marks(&thread) else { return false };
-    /// The inode of the host's pid namespace.
-    const HOST: u64 = 0xefff_fffc;
-    let Some(namespace) = thread.namespace("pid").filter(|it| *it != HOST) else { return false };
+    let Some(namespace) = thread.nested_pid_namespace() else { return false };
     let program = |proc: &Proc| proc.executable().metadata().ok().map(|file| (file.dev(), file.ino()));
     let is_witness = |pid: u32| {
         let first = Proc::of(pid);

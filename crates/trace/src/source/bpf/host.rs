@@ -127,8 +127,7 @@ pub fn access() -> Access {
 
 /// The inode of heaptrace's pid namespace, or zero if that is the host's.
 pub fn pid_namespace() -> u32 {
-    const HOST: u64 = 0xefff_fffc;
-    Proc::own().namespace("pid").filter(|inode| *inode != HOST).unwrap_or(0) as u32
+    Proc::own().nested_pid_namespace().unwrap_or(0) as u32
 }
 
 /// Rules out return probes where they could kill the target. `None` stands for any process at all.
