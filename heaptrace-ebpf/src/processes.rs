@@ -1,17 +1,73 @@
 //! Follows processes through `fork`, `exec` and exit.
+//!
+//! Newer kernels can preempt a tracepoint's program, and then skip it for every other task on that CPU. So each program is
+//! attached three times under different names, and the first copy that runs does the work. Only the last wakes the
+//! collector, since that is what usually preempts it.
 
-use aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP;
+use aya_ebpf::bindings::{BPF_F_NO_PREALLOC, BPF_RB_FORCE_WAKEUP};
 use aya_ebpf::helpers::bpf_get_current_pid_tgid;
-use aya_ebpf::macros::raw_tracepoint;
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::{Array, HashMap};
 use aya_ebpf::programs::RawTracePointContext;
 use aya_log_ebpf::debug;
 use heaptrace_common::event::{ProcessEvent, flag, kind};
 use heaptrace_common::state::Process;
 
 use crate::kernel::{self, Task};
-use crate::maps::{self, PROCESSES, THREADS, borrow, config, count, offset};
+use crate::maps::{self, EVENTS, PROCESSES, THREADS, borrow, config, count, offset};
 use crate::python::{INTERPRETERS, WALKERS};
 use crate::thread::passes_filter;
+
+/// What stands for the last fork or exec of each thread that has made one.
+#[map]
+static HANDLED: HashMap<u32, u64> = HashMap::with_max_entries(1 << 16, BPF_F_NO_PREALLOC);
+
+/// Not zero while the collector has yet to be woken for an event.
+#[map]
+static UNANNOUNCED: Array<u64> = Array::with_max_entries(1, 0);
+
+macro_rules! copies {
+    ($body:ident: $($name:ident),+; $last:ident) => {
+        $(
+            #[raw_tracepoint]
+            pub fn $name(context: RawTracePointContext) -> u32 {
+                $body(context)
+            }
+        )+
+
+        #[raw_tracepoint]
+        pub fn $last(context: RawTracePointContext) -> u32 {
+            $body(context);
+            wake_collector()
+        }
+    };
+}
+
+copies!(forked: process_fork_0, process_fork_1; process_fork_2);
+copies!(executed: process_exec_0, process_exec_1; process_exec_2);
+copies!(exited: process_exit_0, process_exit_1; process_exit_2);
+
+#[inline(never)]
+fn wake_collector() -> u32 {
+    if let Some(unannounced) = borrow(UNANNOUNCED.get_ptr_mut(0)).filter(|it| maps::load(*it) != 0) {
+        *unannounced = 0;
+        if let Some(entry) = EVENTS.reserve::<u64>(0) {
+            entry.discard(BPF_RB_FORCE_WAKEUP.into());
+        }
+    }
+    0
+}
+
+/// No earlier copy of the program has seen this event of the running thread.
+#[inline(never)]
+fn is_first_copy(event: u64) -> bool {
+    let tid = bpf_get_current_pid_tgid() as u32;
+    if borrow(HANDLED.get_ptr_mut(tid)).is_some_and(|last| *last == event) {
+        return false;
+    }
+    let _ = HANDLED.insert(tid, event, 0);
+    true
+}
 
 #[inline(never)]
 fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
@@ -24,14 +80,17 @@ fn announce(kind: u8, task: &Task, pid: u32, seed: u64, parent: u32) {
         header.flags |= flag::SELECTED;
     }
     let event = ProcessEvent { header, seed, parent: parent.into(), name: task.name() };
-    if !maps::send_with(&event, size_of::<ProcessEvent>(), BPF_RB_FORCE_WAKEUP) {
+    if !maps::send(&event, size_of::<ProcessEvent>()) {
         maps::count_loss(control);
+    }
+    if let Some(unannounced) = borrow(UNANNOUNCED.get_ptr_mut(0)) {
+        *unannounced = 1;
     }
 }
 
 /// Runs before the child does.
-#[raw_tracepoint]
-pub fn process_fork(context: RawTracePointContext) -> u32 {
+#[inline(always)]
+fn forked(context: RawTracePointContext) -> u32 {
     let child = Task(context.arg(1));
     if !child.is_leader() {
         return 0;
@@ -40,6 +99,9 @@ pub fn process_fork(context: RawTracePointContext) -> u32 {
     let inherited = borrow(PROCESSES.get_ptr_mut(parent));
     let pid = child.local_id();
     if pid == 0 || (inherited.is_none() && config!(system_wide) == 0) {
+        return 0;
+    }
+    if !is_first_copy(child.0 ^ u64::from(pid) << 40) {
         return 0;
     }
     if config!(follow_forks) == 0 {
@@ -72,13 +134,21 @@ pub fn process_fork(context: RawTracePointContext) -> u32 {
     0
 }
 
-#[raw_tracepoint]
-pub fn process_exec(context: RawTracePointContext) -> u32 {
+#[inline(always)]
+fn executed(context: RawTracePointContext) -> u32 {
     let task = Task::current();
     let pid = task.local_id();
     let Some(process) = borrow(PROCESSES.get_ptr_mut(pid)) else { return 0 };
+    // The new address space was made while the old one still had its place.
+    if !is_first_copy(task.mm()) {
+        return 0;
+    }
     // A thread that is not the main one takes the main one's id; the argument is its old id.
-    let _ = THREADS.remove(context.arg::<u64>(1) as u32);
+    let old_id = context.arg::<u64>(1) as u32;
+    if old_id != bpf_get_current_pid_tgid() as u32 {
+        let _ = HANDLED.remove(old_id);
+    }
+    let _ = THREADS.remove(old_id);
     let _ = THREADS.remove(bpf_get_current_pid_tgid() as u32);
     let seed = kernel::random_word();
     *process = Process { seed, space: seed, code_pages: 0, borrowed_space: 0, matched: 0 };
@@ -89,9 +159,10 @@ pub fn process_exec(context: RawTracePointContext) -> u32 {
     0
 }
 
-/// Runs for every thread.
-#[raw_tracepoint]
-pub fn process_exit(_context: RawTracePointContext) -> u32 {
+/// Runs for every thread. A later copy finds nothing left to remove.
+#[inline(always)]
+fn exited(_context: RawTracePointContext) -> u32 {
+    let _ = HANDLED.remove(bpf_get_current_pid_tgid() as u32);
     let _ = THREADS.remove(bpf_get_current_pid_tgid() as u32);
     let _ = WALKERS.remove(bpf_get_current_pid_tgid() as u32);
     let task = Task::current();

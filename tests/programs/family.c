@@ -174,6 +174,18 @@ static void crowd(void) {
     say("end");
 }
 
+static void runs_new_images(void) {
+    for (int i = 0; i < amount; i++)
+        spawn(replace_image), reap();
+}
+
+// Six processes start `amount` programs each, all at once.
+static void storm(void) {
+    for (int i = 0; i < 6; i++)
+        spawn(runs_new_images);
+    finish();
+}
+
 static void unreported(void) { free(in_child(4321).at); }
 
 // For each line, `amount` children that allocate once.
@@ -229,7 +241,8 @@ static void hands_over(void) {
 }
 
 SCENARIOS({"siblings", siblings}, {"generations", generations}, {"threads", threads}, {"execs", execs},
-          {"new-image", NULL, new_image}, {"crowd", crowd}, {"churn", churn}, {"leaker", leaker},
+          {"new-image", NULL, new_image}, {"crowd", crowd}, {"storm", storm},
+          {"churn", churn}, {"leaker", leaker},
           {"generations-on-one-cpu", generations, use_one_cpu},
           {"lasting-generations", lasting_generations, use_one_cpu},
           {"hands-over", hands_over}, {"other", NULL, other},

@@ -72,6 +72,16 @@ fn so_are_fork_with_exec_and_posix_spawn() -> Result<()> {
     check_followed("execs", 7).map(drop)
 }
 
+/// A kernel that can preempt a tracepoint's program skips it for the other processes meanwhile.
+#[test]
+fn no_fork_or_exec_is_missed_in_a_storm_of_them() -> Result<()> {
+    let mut target = start(PROGRAM, &["storm", "20"])?;
+    let trace = Attach::Best.trace(&target, FOLLOW)?;
+    let family = Family::after_work(&mut target)?;
+    assert_eq!(family.0.len(), 1 + 6 * 20);
+    family.check(&Profile::of(trace.finish()?)?)
+}
+
 #[test]
 fn a_command_is_followed_by_default() -> Result<()> {
     let report = tempfile::NamedTempFile::with_suffix(".json")?;

@@ -32,8 +32,8 @@ use super::sys::{SharedSlice, bpf_create};
 
 /// `BPF_TRACE_UPROBE_MULTI`.
 pub const UPROBE_MULTI: u32 = 48;
-/// The one program that sends no record of the trace.
-const MOVE_GUARD: &str = "code_replaced";
+/// In the order in which they are attached.
+const PROCESS_EVENTS: [&str; 3] = ["process_exit", "process_exec", "process_fork"];
 /// At the default sampling rate these stand for over a hundred gigabytes.
 const RECORDED_BLOCKS: u32 = 1 << 18;
 
@@ -41,6 +41,11 @@ const RECORDED_BLOCKS: u32 = 1 << 18;
 /// stacks either, which are all that the tail call is there to prevent.
 const NO_TAIL_CALLS_WITH_FUNCTIONS: &str =
     "tail_calls are not allowed in non-JITed programs with bpf-to-bpf calls";
+
+/// The names of the programs for such an event. Each stands in for the others while those are preempted.
+fn copies(event: &str) -> impl Iterator<Item = String> {
+    (0..3).map(move |copy| format!("{event}_{copy}"))
+}
 
 fn is_tail_call(instruction: &bpf_insn) -> bool {
     const CALL: u8 = 0x85;
@@ -161,9 +166,9 @@ impl Programs {
             Arc::new(Switches(SharedSlice::writable(map_fd(&ebpf, "CONTROL")?, size_of::<Control>())?));
         let (victim, tracepoints, faults) = Default::default();
         let mut programs = Self { ebpf, rules, victim, tracepoints, faults, log, switches };
-        programs.watch("process_exit", "sched_process_exit")?;
-        programs.watch("process_exec", "sched_process_exec")?;
-        programs.watch("process_fork", "sched_process_fork")?;
+        for event in PROCESS_EVENTS {
+            copies(event).try_for_each(|name| programs.watch(&name, &format!("sched_{event}")))?;
+        }
         Ok((programs, ring))
     }
 
@@ -202,7 +207,7 @@ impl Programs {
     /// The ring names each thread that is stopped for replacing probed code.
     pub fn watch_code_moves(&mut self) -> Result<(RawTracePointLink, Ring)> {
         let ring = Ring::new(map_fd(&self.ebpf, "STOPPED")?, STOPPED_RING_BYTES as usize)?;
-        Ok((self.link(MOVE_GUARD, "mmap_lock_start_locking")?, ring))
+        Ok((self.link("code_replaced", "mmap_lock_start_locking")?, ring))
     }
 
     /// Teaches the probes to know the code of a file, and copies of it, by these pages.
@@ -371,13 +376,15 @@ impl Programs {
         self.counters().unkept_samples
     }
 
-    /// How often the kernel skipped a tracepoint's program because it was already running on that CPU.
+    /// How many events of tracepoints the kernel may have skipped, because their programs were already running on that CPU.
     pub fn skipped_runs(&self) -> u64 {
-        let misses = |(_, program): (_, &aya::programs::Program)| {
-            let info = Proc::own().descriptor_info(program.fd().ok()?.as_fd().as_raw_fd() as u32);
-            procfs::number_after(&info, "recursion_misses:")
+        let misses = |name: &str| {
+            let fd = self.ebpf.program(name)?.fd().ok()?.as_fd().as_raw_fd();
+            procfs::number_after(&Proc::own().descriptor_info(fd as u32), "recursion_misses:")
         };
-        self.ebpf.programs().filter(|(name, _)| *name != MOVE_GUARD).filter_map(misses).sum()
+        let of_processes = PROCESS_EVENTS.map(|event| copies(event).filter_map(|name| misses(&name)).min());
+        let others = ["system_call_entry", "system_call_exit", "page_fault"].map(misses);
+        of_processes.into_iter().chain(others).flatten().sum()
     }
 
     /// Prints what the probes have logged, under `HEAPTRACE_DEBUG`.
