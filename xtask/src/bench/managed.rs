@@ -18,10 +18,11 @@ fn compare(
     command: &mut Command,
     dump: impl Fn(&mut Process, &str) -> Result<()>,
 ) -> Result<f64> {
-    let (mut target, directory) =
-        (ready(command)?.with_patience(Duration::from_secs(600)), tempfile::tempdir()?);
+    let directory = tempfile::tempdir()?;
     let (file, mut peak, mut heap, mut count) = (directory.path().join("dump"), 0.0f64, 0.0, 0);
     let times = bench.compare(&["dump", "objects"], |what| {
+        // A snapshot leaves ten times the heap's size in malloc's heap, which heaptrace would then read too.
+        let mut target = ready(command)?.with_patience(Duration::from_secs(600));
         let begun = Instant::now();
         if *what == "dump" {
             dump(&mut target, &file.to_string_lossy())?;

@@ -136,13 +136,23 @@ impl Blocks {
         reader.is_live.then(|| self.newer(reader, address))?
     }
 
-    /// It was in an arena and in use, and has been freed since.
+    /// It was in an arena and in use, and has been freed since. Its header may then be any data of another block.
     fn is_freed(&self, reader: &mut Reader, block: u64) -> bool {
-        let mut field = |block: u64| {
-            reader.is_live.then(|| reader.word(block.wrapping_sub(self.layout.word()))).flatten()
-        };
-        let own = field(block).filter(|own| own & IS_MMAPPED == 0);
-        own.and_then(|own| field(block.wrapping_add(own & !FLAGS))).is_some_and(|next| next & PREV_INUSE == 0)
+        if !reader.is_live || self.mmapped.contains_key(&block) {
+            return false;
+        }
+        let mut field = |block: u64| reader.word(block.wrapping_sub(self.layout.word()));
+        let next = field(block).and_then(|own| field(block.wrapping_add(own & !FLAGS)));
+        next.is_none_or(|next| next & (PREV_INUSE | IS_MMAPPED) != PREV_INUSE)
+    }
+
+    /// Its size is no longer what the walk found, so the program still uses it, or has freed it.
+    fn has_grown(&mut self, reader: &mut Reader, block: u64) -> bool {
+        let (shift, field) = (self.layout.align.ilog2(), reader.word(block - self.layout.word()));
+        let end = field
+            .filter(|_| reader.is_live && !self.mmapped.contains_key(&block))
+            .map(|it| block.saturating_add(it & !FLAGS));
+        end.is_some_and(|end| end <= block || self.used.floor((end >> shift) - 1) != Some(block >> shift))
     }
 
     #[cold]
@@ -261,6 +271,6 @@ impl Allocator for Blocks {
     fn unmarked(&mut self, reader: &mut Reader, batch: usize, marks: &mut Marks, starts: &mut Vec<u64>) {
         let blocks = self.used.batch(self.batches[batch]).map(|number| number * self.layout.align);
         starts.extend(blocks.filter(|block| !marks.contains(*block)));
-        starts.retain(|block| !self.is_freed(reader, *block));
+        starts.retain(|block| !self.is_freed(reader, *block) && !self.has_grown(reader, *block));
     }
 }

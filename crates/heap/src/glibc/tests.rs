@@ -10,7 +10,11 @@ use proptest::test_runner::RngSeed;
 use super::headers::{Expected, Headers};
 use super::layout::{BINS, Head, IS_MMAPPED, Layout, PREV_INUSE};
 use super::params::Form;
-use super::{Heap, State};
+use super::{Blocks, Heap, State};
+use crate::Progress;
+use crate::allocator::Allocator;
+use crate::bitmap::Marks;
+use crate::reader::Reader;
 
 const DATA: u64 = 0x10_0000;
 const ARENA: u64 = DATA + 0x400;
@@ -243,6 +247,27 @@ proptest! {
                 end = chunk.address + chunk.size;
             });
         }
+    }
+
+    /// The header of a block that is freed after the walk can become any data.
+    #[test]
+    fn blocks_that_were_not_reached_never_overlap_or_leave_the_heap(
+        ((layout, form, masked), plan) in heaps(),
+        (freed, size) in (any::<prop::sample::Index>(), prop_oneof![0..0x400u64, 0..1u64 << 30]),
+    ) {
+        let mut fake = Fake::new(layout, form, masked, &plan);
+        let mut blocks = Blocks::read(&fake, &Progress::default()).unwrap();
+        let kept = fake.chunks.iter().filter(|chunk| chunk.2 == Use::Kept).count();
+        fake.set(freed.get(&fake.chunks).0 + layout.word(), (size & !15) | PREV_INUSE);
+        let (mut reader, mut found) = (Reader::new(&fake, true).unwrap(), Vec::new());
+        for batch in 0..blocks.batches() {
+            let mut starts = Vec::new();
+            blocks.unmarked(&mut reader, batch, &mut Marks::default(), &mut starts);
+            found.extend(starts.into_iter().filter_map(|start| blocks.find(&mut reader, start)));
+        }
+        prop_assert!(found.len() >= kept, "only the mmapped block may be added, and the freed one left out");
+        prop_assert!(found.windows(2).all(|pair| pair[0].end <= pair[1].start), "{found:x?}");
+        prop_assert!(found.iter().all(|block| block.end <= END), "{found:x?}");
     }
 
     /// Whatever the trial walk met, each header is the one that memory holds now.
