@@ -18,7 +18,7 @@ pub struct Frame {
 }
 
 impl Frame {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(not(target_arch = "arm"))]
     pub const NONE: Self = Self { arguments: [0; _], fp: 0, return_address: 0 };
 
     #[inline(always)]

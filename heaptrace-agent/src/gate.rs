@@ -9,7 +9,7 @@ use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use core::sync::atomic::{AtomicU64, AtomicUsize};
 
 use heaptrace_common::event::{Call, flag, kind};
-use heaptrace_common::gate::{NESTING_BYTES, Note, UNDER_WAY, is_sampled, state};
+use heaptrace_common::gate::{NESTING_BYTES, Note, UNDER_WAY, state};
 use heaptrace_common::mix;
 use heaptrace_common::preload::{self, Channel, ControlBlock, LEFT, Ring, Settings};
 use heaptrace_common::probe::Cookie;
@@ -215,23 +215,14 @@ fn finish(session: &Session, thread: &Thread, note: &Note) {
     let (cookie, config, address) = (Cookie(note.cookie), &session.settings.config, note.address as usize);
     let end = core::ptr::from_ref(note).expose_provenance() + size_of::<Note>();
     let set_aside = note.state & state::SET_ASIDE != 0;
-    let is_wanted = address != 0
-        && note.draw >> 32 == 0
+    let is_wanted = note.is_chosen(config.sample_bytes, config.sample_scale)
         && session.control.recording.load(Relaxed) == recording::ALL
-        && (config.sample_bytes == 0
-            || is_sampled(note.draw as u32, note.size, config.sample_bytes, config.sample_scale))
         && !is_nested(Stack::new(thread, end), end);
-    let is_kept = address == 0 && note.size != 0 && !cookie.has(Cookie::ALWAYS_FREES);
-    let has_room = note.state & state::NO_ROOM == 0;
-    if !has_room && (is_wanted || (is_kept && set_aside)) {
+    let (kind, is_unkept) = note.outcome(is_wanted, set_aside);
+    if is_unkept {
         session.control.failures.fetch_add(1, Relaxed);
     }
-    let kind = match has_room {
-        true if is_wanted => kind::ALLOC,
-        _ if !set_aside => return,
-        true if is_kept => kind::FAILED,
-        _ => kind::RELEASED,
-    };
+    let Some(kind) = kind else { return };
     // SAFETY: a note ends as a frame does, and is longer.
     let frame = unsafe { &*((end - size_of::<Frame>()) as *const Frame) };
     let (traced, own_tid) = (Traced { session, thread, hook: &Hook::NONE, frame }, thread.tid.get());

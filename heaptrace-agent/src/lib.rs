@@ -14,7 +14,7 @@ mod bytes;
 mod calls;
 mod exports;
 mod forward;
-#[cfg(target_arch = "x86_64")]
+#[cfg(not(target_arch = "arm"))]
 mod gate;
 mod hooks;
 mod join;

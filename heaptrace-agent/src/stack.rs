@@ -4,6 +4,7 @@ use core::sync::atomic::AtomicUsize;
 use core::sync::atomic::Ordering::Relaxed;
 
 use heaptrace_common::rule::{Registers, Rule, Step};
+use heaptrace_common::runtime::Goroutine;
 
 use crate::arch;
 use crate::linux::{self, PAGE};
@@ -52,6 +53,30 @@ impl Stack {
         Self { sp, bytes: if is_own { own_end.saturating_sub(sp) } else { 0 }, own_end }
     }
 
+    /// Goes over to the stack of the goroutine that has called C. Gives the frame's stack pointer there.
+    #[cold]
+    pub fn enter(&mut self, goroutine: Goroutine, sp: u64) -> Option<u64> {
+        /// Further up, each word is checked when it is read.
+        const CHECKED: usize = 8 * PAGE;
+        // The goroutine's description is on Go's heap.
+        let anywhere =
+            |address: u64| self.read(address).or_else(|| Self::near(address as usize, 0).read(address));
+        let (sp, end) = goroutine.stack(sp, anywhere)?;
+        if end != 0 {
+            let (start, end) = (sp as usize, end as usize);
+            let mut pages = (start & !(PAGE - 1)..end.min(start.saturating_add(CHECKED))).step_by(PAGE);
+            let bytes =
+                if pages.all(linux::is_readable) { end.saturating_sub(start).min(CHECKED) } else { 0 };
+            *self = Self { bytes, ..Self::near(start, end) };
+        }
+        Some(sp)
+    }
+
+    /// One of which nothing is known to be readable.
+    fn near(sp: usize, own_end: usize) -> Self {
+        Self { sp, bytes: 0, own_end }
+    }
+
     /// The end of the stack that `address` is in, if that is the thread's own.
     pub fn end_from(&self, address: usize) -> Option<usize> {
         let is_own = address.wrapping_sub(self.sp) < self.bytes
@@ -82,7 +107,7 @@ impl Stack {
     }
 
     /// How far up it can be read, within so many bytes, which are less than a page.
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(not(target_arch = "arm"))]
     #[inline(always)]
     pub fn readable_end(&self, bytes: usize) -> usize {
         let (end, page_end) = (self.sp + bytes, (self.sp + 1).next_multiple_of(PAGE));

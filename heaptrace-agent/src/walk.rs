@@ -9,7 +9,7 @@ use heaptrace_common::event::{
 };
 use heaptrace_common::python::{self as records, native_depth};
 use heaptrace_common::rule::{Base, Registers, Rule, Step, rule_key};
-use heaptrace_common::runtime::is_special;
+use heaptrace_common::runtime::{Goroutine, is_special};
 use heaptrace_common::{MAX_FRAMES, mix};
 
 use crate::linux::{self, BlockedSignals, PAGE};
@@ -101,7 +101,7 @@ fn walk_native(
     dependencies: &mut Dependencies,
     mut keep: impl FnMut(usize, u64),
 ) -> event::Stack {
-    let Start { mut at, stack, space, mut hash, .. } = *start;
+    let Start { mut at, mut stack, space, mut hash, .. } = *start;
     let (mut depth, mut guessed) = (usize::from(start.inside.is_some()), false);
     start.inside.inspect(|inside| keep(0, *inside));
     let ending = loop {
@@ -111,7 +111,7 @@ fn walk_native(
         keep(depth, at.pc);
         let (key, _) = rule_key(space, at.pc);
         (depth, hash) = (depth + 1, hash.rotate_left(23).wrapping_mul(5) ^ key);
-        let rule = session.channel.bucket(key).find(key).unwrap_or(Rule(0));
+        let mut rule = session.channel.bucket(key).find(key).unwrap_or(Rule(0));
         if let Some(places) = stack.quick_step(rule, &mut at) {
             dependencies.step(rule, places);
             continue;
@@ -120,6 +120,10 @@ fn walk_native(
             break ending::ROOT;
         }
         dependencies.invalidate();
+        if let Some(goroutine) = Goroutine::of(rule) {
+            let Some(sp) = stack.enter(goroutine, at.sp) else { break ending::STUCK };
+            (at.sp, rule) = (sp, goroutine.step());
+        }
         // The collector alone reads the frames of a JIT.
         if rule.0 == 0 || is_special(rule) {
             break ending::UNFINISHED;

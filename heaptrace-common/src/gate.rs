@@ -1,10 +1,12 @@
-//! What a gate in the target tells the probe on its marker.
+//! What a gate in the target tells its recorder, or the probe on its marker.
 //!
 //! The marker gets a block and the address of a [`Note`]. A block alone is about to be freed. With a
 //! note, it is about to be resized. A note alone is that of a call which has returned.
 
 use bytemuck::{Pod, Zeroable};
 
+use crate::event::kind;
+use crate::probe::Cookie;
 use crate::sampling::next_distance;
 
 /// The frame in which the gate waits for an allocator's function. The caller's stack begins where it ends.
@@ -29,6 +31,30 @@ pub struct Note {
     pub return_address: u64,
 }
 
+impl Note {
+    /// The call has given a block, and its draw holds. `mean` is zero unless samples go by bytes.
+    #[inline(always)]
+    pub fn is_chosen(&self, mean: u64, scale: u64) -> bool {
+        self.address != 0
+            && self.draw >> 32 == 0
+            && (mean == 0 || is_sampled(self.draw as u32, self.size, mean, scale))
+    }
+
+    /// The kind of record that the call gets, if any, and whether a block is lost because the gate's set was full.
+    #[inline(always)]
+    pub fn outcome(&self, is_wanted: bool, is_set_aside: bool) -> (Option<u8>, bool) {
+        let is_kept = self.address == 0 && self.size != 0 && !Cookie(self.cookie).has(Cookie::ALWAYS_FREES);
+        let has_room = self.state & state::NO_ROOM == 0;
+        let kind = match has_room {
+            true if is_wanted => Some(kind::ALLOC),
+            _ if !is_set_aside => None,
+            true if is_kept => Some(kind::FAILED),
+            _ => Some(kind::RELEASED),
+        };
+        (kind, !has_room && (is_wanted || (is_kept && is_set_aside)))
+    }
+}
+
 pub const UNDER_WAY: u64 = 0x6874_6761_7465_a5c3;
 
 /// A call with a mark this near above it is nested in another. A signal's frame is larger.
@@ -48,7 +74,7 @@ pub const fn rate(mean: u64) -> u64 {
 
 /// Keeps those that make the chance `1 - exp(-size / mean)`, as in any other trace. `scale` is the mean's.
 #[inline(always)]
-pub fn is_sampled(draw: u32, size: u64, mean: u64, scale: u64) -> bool {
+fn is_sampled(draw: u32, size: u64, mean: u64, scale: u64) -> bool {
     const ONE: u64 = 1 << 32;
     if size.max(1) >= mean {
         return next_distance(scale, draw) <= size.max(1);

@@ -62,6 +62,8 @@ pub const CHANNEL: u64 = 64 << 10;
 pub const RING: u64 = (CHANNEL + size_of::<Channel>() as u64).next_multiple_of(64 << 10);
 pub const RING_WORDS: usize = 1 << 17;
 /// It is known by this size, which is odd for that reason.
-pub const SHARED_BYTES: u64 = RING + 8 * RING_WORDS as u64 + 7 * 4096;
+pub const SHARED_BYTES: u64 = RING + 8 * RING_WORDS as u64 + 7 * PAGE;
+/// The largest that the kernel may have.
+pub const PAGE: u64 = if cfg!(target_arch = "aarch64") { 64 << 10 } else { 4096 };
 
 const _: () = assert!(size_of::<ControlBlock>() as u64 <= CHANNEL);

@@ -1,7 +1,7 @@
 //! What the probe on a gate's marker does.
 
 use heaptrace_common::event::{Call, flag, kind};
-use heaptrace_common::gate::{NESTING_BYTES, Note, UNDER_WAY, is_sampled, state};
+use heaptrace_common::gate::{NESTING_BYTES, Note, UNDER_WAY, state};
 use heaptrace_common::probe::Cookie;
 use heaptrace_common::rule::Registers;
 use heaptrace_common::state::recording;
@@ -58,25 +58,17 @@ fn finish(traced: &mut Traced, at: u64) {
         return maps::count_loss(traced.control);
     }
     traced.notice_unmapped_code();
-    let Note { state: bits, cookie, size, draw, block, address, fp, return_address, .. } = traced.thread.note;
-    let (cookie, sp, mean) = (Cookie(cookie), at + size_of::<Note>() as u64, config!(sample_bytes));
+    let Note { state: bits, cookie, size, block, address, fp, return_address, .. } = traced.thread.note;
+    let (cookie, sp) = (Cookie(cookie), at + size_of::<Note>() as u64);
     let set_aside = bits & state::SET_ASIDE != 0 && RECORDED.remove(resize_key(traced, at)).is_ok();
-    let is_wanted = address != 0
-        && draw >> 32 == 0
+    let is_wanted = traced.thread.note.is_chosen(config!(sample_bytes), config!(sample_scale))
         && load(&traced.control.recording) == recording::ALL
-        && (mean == 0 || is_sampled(draw as u32, size, mean, config!(sample_scale)))
         && !is_nested(traced.thread, sp);
-    let is_kept = address == 0 && size != 0 && !cookie.has(Cookie::ALWAYS_FREES);
-    let has_room = bits & state::NO_ROOM == 0;
-    if !has_room && (is_wanted || (is_kept && set_aside)) {
+    let (kind, is_unkept) = traced.thread.note.outcome(is_wanted, set_aside);
+    if is_unkept {
         count!(unkept_samples);
     }
-    let kind = match has_room {
-        true if is_wanted => kind::ALLOC,
-        _ if !set_aside => return,
-        true if is_kept => kind::FAILED,
-        _ => kind::RELEASED,
-    };
+    let Some(kind) = kind else { return };
     traced.begin(kind, kernel::now(), address);
     let thread = &mut *traced.thread;
     thread.event.header.function = cookie.function();

@@ -9,6 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::kernel::{self, Link};
 use crate::profile::{Profile, Site, Totals};
+use crate::user::ONLY_PTRACE;
 use crate::{Process, Program, Trace, copy_executable, heaptrace};
 
 /// How heaptrace attaches its probes.
@@ -48,11 +49,8 @@ impl Attach {
             Self::Best => heaptrace.env_remove("HEAPTRACE_ATTACH"),
             Self::Gate => heaptrace.env("HEAPTRACE_ATTACH", "probes"),
             Self::Recorder => {
-                let mut confined = Command::new("setpriv");
-                confined
-                    .arg("--bounding-set=-all,+sys_ptrace")
-                    .arg(heaptrace.get_program())
-                    .args(heaptrace.get_args());
+                let mut confined = Command::new(ONLY_PTRACE[0]);
+                confined.arg(ONLY_PTRACE[1]).arg(heaptrace.get_program()).args(heaptrace.get_args());
                 return confined;
             }
             Self::Tracefs => heaptrace.env("HEAPTRACE_ATTACH", "tracefs"),

@@ -13,12 +13,15 @@ use tempfile::TempDir;
 use crate::{Program, copy_executable, heaptrace_path, run};
 
 pub const NOBODY: u32 = 65534;
+/// What follows these words runs with no capability but `CAP_SYS_PTRACE`.
+pub const ONLY_PTRACE: [&str; 2] = ["setpriv", "--bounding-set=-all,+sys_ptrace"];
 
 /// The checkout may be closed to this user, so programs are copied to a home of their own.
 pub struct User {
     pub uid: u32,
     home: TempDir,
     heaptrace: File,
+    has_only_ptrace: bool,
 }
 
 impl User {
@@ -31,7 +34,12 @@ impl User {
         let home = tempfile::tempdir()?;
         std::fs::set_permissions(&home, Permissions::from_mode(0o755))?;
         std::os::unix::fs::chown(&home, Some(uid), Some(uid))?;
-        Ok(Self { uid, home, heaptrace: File::open(heaptrace_path()?)? })
+        Ok(Self { uid, home, heaptrace: File::open(heaptrace_path()?)?, has_only_ptrace: false })
+    }
+
+    /// Root, whose heaptrace has no other capability and so can load no probe.
+    pub fn with_only_ptrace() -> Result<Self> {
+        Self::new(0).map(|root| Self { has_only_ptrace: true, ..root })
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -55,6 +63,15 @@ impl User {
     }
 
     pub fn heaptrace(&self) -> Command {
+        if self.has_only_ptrace {
+            let mut command = self.command(ONLY_PTRACE[0]);
+            command.arg(ONLY_PTRACE[1]).arg(format!(
+                "/proc/{}/fd/{}",
+                std::process::id(),
+                self.heaptrace.as_raw_fd()
+            ));
+            return command;
+        }
         self.command(format!("/proc/self/fd/{}", self.heaptrace.as_raw_fd()))
     }
 

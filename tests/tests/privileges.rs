@@ -9,7 +9,8 @@ use anyhow::Result;
 use heaptrace_tests::counted::{Attach, Counts, program, ready};
 use heaptrace_tests::kernel::Link;
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{Process, both_ways, copy_executable, heaptrace_path};
+use heaptrace_tests::user::{NOBODY, User};
+use heaptrace_tests::{Process, both_ways, copy_executable, heaptrace_path, run};
 
 both_ways!(the_named_capabilities_are_enough_and_each_is_asked_for, so_is_sys_admin_for_mounting_tracefs);
 
@@ -79,5 +80,21 @@ fn so_is_sys_admin_for_mounting_tracefs(attach: Attach) -> Result<()> {
         refusal => assert_asks_for(refusal, "sys_admin"),
     }
     assert_eq!(try_with(attach, &["sys_admin", "sys_ptrace", "dac_override"], false)?, None);
+    Ok(())
+}
+
+#[test]
+#[ignore = "runs in a guest"]
+fn under_yama_fast_says_what_to_change_and_then_works() -> Result<()> {
+    heaptrace_tests::require_guest()?;
+    let user = User::new(NOBODY)?;
+    let target = ready(user.command(user.install(&program("exact_calls.c"))?).arg("functions"))?;
+    let attempt = |scope: &str| {
+        std::fs::write("/proc/sys/kernel/yama/ptrace_scope", scope)?;
+        run(user.heaptrace().args(["--fast", "--duration", "100ms", "-p", &target.pid().to_string()]))
+    };
+    let refusal = attempt("1")?.exited_with(1)?.stderr;
+    attempt("0")?.success()?;
+    assert!(refusal.contains("kernel.yama.ptrace_scope restricts that; set it to 0"), "{refusal}");
     Ok(())
 }

@@ -3,7 +3,6 @@
 mod counts;
 mod host_only_servers;
 mod lifecycle;
-#[cfg(target_arch = "x86_64")]
 mod no_probes;
 mod unharmed;
 

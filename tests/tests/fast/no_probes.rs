@@ -283,3 +283,15 @@ fn host_only_a_process_that_keeps_mapping_is_patched() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn host_only_a_process_that_keeps_running_programs_is_patched_and_no_right_is_missed() -> Result<()> {
+    let script = "import os, sys, threading, time\nthreading.Thread(target=time.sleep, args=[9], daemon=True).start()\n\
+                  if len(sys.argv) < 2: print('ready', flush=True)\ntime.sleep(0.02); os.execv(sys.executable, sys.orig_argv[:4] + ['again'])";
+    for attach in [Attach::Recorder, Attach::Gate].into_iter().cycle().take(6) {
+        let mut target = ready(Command::new("/usr/bin/python3").args(["-S", "-c", script]))?;
+        let profile = Profile::of(attach.trace(&target, &["--fast"])?.stop()?)?;
+        assert!(!profile.notes("CAP_SYS_PTRACE") && target.is_running()?, "{profile}");
+    }
+    Ok(())
+}

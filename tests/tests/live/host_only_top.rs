@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::Context;
+use heaptrace_tests::user::ONLY_PTRACE;
 use heaptrace_tests::{heaptrace, heaptrace_path, run, wait_until};
 use tempfile::TempDir;
 
@@ -26,6 +27,10 @@ impl Top {
     }
 
     fn run(arguments: &[&str]) -> Result<Self> {
+        Self::run_under(&[], arguments)
+    }
+
+    fn run_under(wrapper: &[&str], arguments: &[&str]) -> Result<Self> {
         let directory = tempfile::tempdir()?;
         let mut server = Command::new("tmux");
         server.current_dir(&directory).env("LC_ALL", "C.UTF-8").args([
@@ -39,7 +44,7 @@ impl Top {
         wait_until("tmux to listen", || Ok(top.tmux(&["-N", "set", "-g", "status", "off"]).ok()))?;
         let binary = heaptrace_path()?.display().to_string();
         let session = ["new-session", "-d", "-x", "80", "-y", "24", "sh", "-c", SCRIPT, "sh"];
-        top.tmux(&[&session[..], &[&binary, "top", "--interval", "200ms"], arguments].concat())?;
+        top.tmux(&[&session[..], wrapper, &[&binary, "top", "--interval", "200ms"], arguments].concat())?;
         top.wait_for("No events lost")?;
         assert_eq!(top.tmux(&["display", "-p", "#{alternate_on} #{cursor_flag}"])?, "1 0\n");
         Ok(top)
@@ -91,6 +96,20 @@ impl Top {
         assert_eq!(self.tmux(&["display", "-p", "#{alternate_on} #{cursor_flag}"])?, "0 1\n");
         self.tmux(&["capture-pane", "-p", "-J", "-S", "-"])
     }
+}
+
+#[test]
+fn with_no_probes_the_screen_and_the_metrics_are_the_same() -> Result<()> {
+    let mut target = Target::start()?;
+    let pid = target.pid().to_string();
+    let top = Top::run_under(&ONLY_PTRACE, &["-p", &pid, "--fast", "--sample-bytes", "0", "--listen", "0"])?;
+    target.order("a")?;
+    top.wait_for("4.1 MiB live in 1,004 blocks")?;
+    top.wait_for_rows(&["keep_large  watched.c:12", "keep_small", "churn"])?;
+    let page = metrics_after(&address_in(&top.file("stderr")?)?, ALLOCATED.0)?;
+    assert_has(&page, r#"function="keep_small",location="watched.c:14"} 100000"#);
+    top.press("q")?;
+    top.ended(0).map(drop)
 }
 
 #[test]

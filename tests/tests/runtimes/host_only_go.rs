@@ -1,10 +1,12 @@
 use std::process::Command;
 
 use anyhow::{Result, ensure};
+use heaptrace_tests::counted::Attach;
+use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Program, Trace};
 use serde_json::Value;
 
-use super::{GATE, answer, check, fills, watch, work};
+use super::{answer, check, fills, work};
 
 /// Go's own traces leave out the function that a `go` statement makes.
 fn is_shown(frame: &Value) -> bool {
@@ -14,8 +16,9 @@ fn is_shown(frame: &Value) -> bool {
 
 fn named(flags: &[&str]) -> Result<()> {
     let program = Program::go("leaks.go").flags(flags).build()?;
-    for args in [&[][..], &GATE] {
-        check(&watch(&mut Command::new(&program), args)?, |site| site.max_size > 1000, is_shown)?;
+    for attach in [Attach::Best, Attach::Gate, Attach::Recorder] {
+        let (counts, finished) = work(&mut Command::new(&program), |it| attach.trace(it, &["--track-free"]))?;
+        check(&(counts, Profile::of(finished)?), |site| site.max_size > 1000, is_shown)?;
     }
     for args in [&[][..], &["--fast"]] {
         let (answer, line) = answer(&mut Command::new(&program), args, 50_001)?;

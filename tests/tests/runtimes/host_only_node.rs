@@ -5,7 +5,7 @@ use heaptrace_tests::counted::ready;
 use heaptrace_tests::{Process, heaptrace, program_source, run, runtime, wait_until};
 use serde_json::Value;
 
-use super::{GATE, answer, check, fills, watch, watch_in_step};
+use super::{GATE, answer, check, fills, watch, watch_in_step, watch_with_no_probes};
 
 fn node(flags: &[&str], scenario: &str, rounds: u32) -> Command {
     let mut command = runtime("node");
@@ -57,6 +57,13 @@ fn a_program_with_no_flags() -> Result<()> {
 #[test]
 fn so_it_is_through_a_gate() -> Result<()> {
     if_known(|| named(&[], "leaks", 40_000, &GATE))
+}
+
+#[test]
+fn and_with_no_probes() -> Result<()> {
+    if_known(|| {
+        check(&watch_with_no_probes(&mut node(&[], "leaks", 10_000))?, |site| site.max_size > 5000, is_shown)
+    })
 }
 
 #[test]

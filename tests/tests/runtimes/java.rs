@@ -6,7 +6,7 @@ use heaptrace_tests::profile::Site;
 use heaptrace_tests::{Compiler, Program, Trace, heaptrace, run, runtime};
 use serde_json::Value;
 
-use super::{GATE, answer, check, fills, first_step, watch_in_step};
+use super::{GATE, answer, check, fills, first_step, watch_in_step, watch_with_no_probes};
 
 const JCMD: &str = "/usr/lib/jvm/default-java/bin/jcmd";
 
@@ -55,6 +55,11 @@ fn host_only_a_jvm_with_no_flags() -> Result<()> {
 #[test]
 fn host_only_so_it_is_through_a_gate() -> Result<()> {
     named(&[], "leaks", 10_000, &GATE)
+}
+
+#[test]
+fn host_only_and_with_no_probes() -> Result<()> {
+    check(&watch_with_no_probes(&mut java(&[], "leaks", 10_000)?)?, is_leak, is_shown)
 }
 
 #[test]

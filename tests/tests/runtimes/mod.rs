@@ -109,8 +109,16 @@ fn is_same(seen: &Value, own: &Value) -> bool {
 /// Code that dies before heaptrace has read it gets no name. So with `CATCH_UP` a program waits for heaptrace before
 /// each collection that it asks for, and often enough between them.
 fn watch_in_step(command: &mut Command, args: &[&str]) -> Result<(Counts, Profile)> {
-    let (root, mut target) = (User::new(0)?, ready(command.env("CATCH_UP", "1"))?);
-    let daemon = Daemon::on(&root, target.pid(), &[&["--track-free"], args].concat())?;
+    watch_as(&User::new(0)?, command, args)
+}
+
+fn watch_with_no_probes(command: &mut Command) -> Result<(Counts, Profile)> {
+    watch_as(&User::with_only_ptrace()?, command, &GATE)
+}
+
+fn watch_as(user: &User, command: &mut Command, args: &[&str]) -> Result<(Counts, Profile)> {
+    let mut target = ready(command.env("CATCH_UP", "1"))?;
+    let daemon = Daemon::on(user, target.pid(), &[&["--track-free"], args].concat())?;
     let counts = loop {
         target.send("")?;
         match target.stdout.line()?.as_str() {

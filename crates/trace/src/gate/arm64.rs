@@ -11,7 +11,7 @@ use dynasmrt::{DynamicLabel, DynasmApi, DynasmLabelApi, VecAssembler};
 use heaptrace_common::gate::{Note, UNDER_WAY, state};
 use heaptrace_common::probe::{Cookie, Role};
 
-use super::data::{FILTER, GOLDEN, LEVELS, Level, MULTIPLIER, SLOT_BITS, SLOTS, USED, at};
+use super::data::{FILTER, GOLDEN, LEVELS, Level, MULTIPLIER, SETUP, SLOT_BITS, SLOTS, USED, at};
 use super::image::{CODE, Frame, Generated, Site};
 use crate::probe::patch::arm64::{Prologue, Replaced};
 use crate::probe::patch::{self, Patch};
@@ -249,6 +249,19 @@ impl Writer {
         );
     }
 
+    /// It keeps the registers that have arguments or results. None of an allocator's is a vector.
+    fn call_recorder(&mut self) {
+        let saved = || [(0u8, 1u8), (2, 3), (4, 5), (6, 7), (8, 18)].into_iter().zip((16..).step_by(16));
+        asm!(self; stp x29, x30, [sp, -96]!; mov x29, sp);
+        saved().for_each(|((a, b), offset)| asm!(self; stp X(a), X(b), [sp, offset]));
+        asm!(self
+            ; mov x0, x16; mov x1, x17; ldr x2, ->data; add x2, x2, SETUP as u32
+            ; ldr x9, [x2]; cbz x9, >none; blr x9; none:
+        );
+        saved().for_each(|((a, b), offset)| asm!(self; ldp X(a), X(b), [sp, offset]));
+        asm!(self; ldp x29, x30, [sp], 96);
+    }
+
     fn common(&mut self) {
         let data = self.site.data;
         self.frame(ENTRY);
@@ -259,10 +272,18 @@ impl Writer {
 
         // `x16` is the block, `x17` the note.
         self.out.marker = self.here();
-        asm!(self; ->marker:; ret);
+        asm!(self; ->marker:);
+        if self.site.is_recorded {
+            self.call_recorder();
+        }
+        asm!(self; ret);
 
         // Takes every entry of the block in `x16` out of the set, and counts them in `x17`.
-        asm!(self; ->remove:; mvn x13, x16; mov x17, xzr; ldr x14, ->data);
+        asm!(self; ->remove:; ldr x14, ->data);
+        if self.site.is_recorded {
+            asm!(self; ldr x10, [x14, at::HAS_ALL_BLOCKS]; cbz x10, >some; mov x17, x16; ret; some:);
+        }
+        asm!(self; mvn x13, x16; mov x17, xzr);
         for (index, level) in LEVELS.iter().enumerate() {
             asm!(self; ldrb w10, [x14, USED as u32 + index as u32]; cbz w10, >searched);
             self.bucket(level);
@@ -293,6 +314,9 @@ impl Writer {
             ; ldr x10, [x14, at::KEEPS_BLOCKS]; cbz x10, >tell
             ; keep:; mvn x13, x16
         );
+        if self.site.is_recorded {
+            asm!(self; ldr x10, [x14, at::HAS_ALL_BLOCKS]; cbnz x10, >tell);
+        }
         self.load_counter(16);
         asm!(self
             ; again:; ldxrb w10, [x11]; cmp w10, 255; b.eq >counted; add w10, w10, 1

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use heaptrace_common::preload::{Channel, ControlBlock, LEFT, Settings, Wakeup};
-use heaptrace_common::recorder::{CHANNEL, ENTRY, Locks, SHARED_BYTES, Setup};
+use heaptrace_common::recorder::{CHANNEL, ENTRY, Locks, PAGE, SHARED_BYTES, Setup};
 use heaptrace_common::state::recording;
 use heaptrace_os::files::ReadAt;
 use heaptrace_os::process::Status;
@@ -31,9 +31,8 @@ pub const LIBRARY: &[u8] = cfg_select! {
     _ => &[],
 };
 
-pub const IS_SUPPORTED: bool = cfg!(target_arch = "x86_64");
+pub const IS_SUPPORTED: bool = cfg!(any(target_arch = "x86_64", target_arch = "aarch64"));
 
-const PAGE: u64 = 4096;
 const LOCKS_BYTES: u64 = (size_of::<Locks>() as u64).next_multiple_of(PAGE);
 pub const HEARTBEAT: u64 = (offset_of!(ControlBlock, wakeup) + offset_of!(Wakeup, heartbeat)) as u64;
 
@@ -98,7 +97,9 @@ impl Library {
             }
         }
         // What it takes from libc stays null, since a gate's calls need none of that.
-        let relative = RelocationFlags::Elf { r_type: elf::R_X86_64_RELATIVE };
+        let r_type =
+            if cfg!(target_arch = "aarch64") { elf::R_AARCH64_RELATIVE } else { elf::R_X86_64_RELATIVE };
+        let relative = RelocationFlags::Elf { r_type };
         let relocations = file.dynamic_relocations().into_iter().flatten();
         let pointers =
             relocations.filter(|(_, it)| it.flags() == relative).map(|(at, it)| (at, it.addend())).collect();
@@ -148,7 +149,9 @@ pub fn start(data: &Data, mappings: &[Mapping], token: u64, space: u64) -> Resul
         let Mapping { start, end, .. } = mappings[index];
         let contents = data.memory.bytes_at(start, (end - start) as usize).ok()?;
         let file = object::File::parse(&contents[..]).ok()?;
-        let function = file.dynamic_symbols().find(|it| it.name() == Ok("__vdso_clock_gettime"))?;
+        let function = file
+            .dynamic_symbols()
+            .find(|it| matches!(it.name(), Ok("__vdso_clock_gettime" | "__kernel_clock_gettime")))?;
         Some(start + function.address().checked_sub(file.segments().next()?.address())?)
     });
     let choosers = [data::SLOTS, data::LEVELS[0].offset].map(|offset| data.address + offset);

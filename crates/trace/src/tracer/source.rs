@@ -5,7 +5,6 @@ use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
-use heaptrace_binary::runtime::go;
 use heaptrace_common::state::Config;
 use heaptrace_os::own::say;
 use heaptrace_os::own::user::User;
@@ -16,7 +15,6 @@ use heaptrace_profile::Sampling;
 use super::plan::{CallSource, Children, Mode, Plan, Scope, kernel_name};
 use crate::gate::data::Draws;
 use crate::gate::recorder::IS_SUPPORTED;
-use crate::recording::{Files, Process};
 use crate::source::bpf::host::{self, Unavailable};
 use crate::source::bpf::{Bpf, Markers, Rings};
 use crate::source::gates::{Gates, PatchTargets};
@@ -62,15 +60,14 @@ impl Mode {
 }
 
 impl Plan {
-    /// An exact trace behind gates needs no trap, so it has a recorder wherever that serves as well.
+    /// A recorder costs less than a trap, so gates have one wherever that serves as well.
     pub fn choose_source(&mut self, targets: &[u32]) -> Result<()> {
         if let Some(problem) = self.mode.obstacle() {
             return self.do_without_probes(problem, targets);
         }
-        let is_exact = self.mode.sampling().is_none() && self.scope.children() == Children::None;
         if self.mode.is_gated()
             && self.can_record()
-            && is_exact
+            && self.scope.children() == Children::None
             && targets.iter().all(|pid| suits_recorder(*pid))
         {
             self.mode.replaceable_source().into_iter().for_each(|source| *source = CallSource::Recorder);
@@ -176,13 +173,10 @@ impl Plan {
     }
 }
 
-/// Where probes can load too. They need no system call of the process, follow generated code at far less cost, and alone reach a goroutine's stack.
+/// Where probes can load too. They need no system call of the process, and follow generated code at far less cost.
 fn suits_recorder(pid: u32) -> bool {
     let is_filtered = |tid| process::Status::read(tid).is_ok_and(|status| status.seccomp);
-    let mut inspected = Process::new(pid, 0);
     std::env::var_os("HEAPTRACE_ATTACH").is_none()
-        && inspected.inspect(&mut Files::new(None)).is_ok()
-        && !inspected.code.files().any(|file| go::is_go(&file.module))
         && !process::threads(pid).into_iter().any(is_filtered)
         && !process::mappings(pid).iter().flatten().any(|it| it.executable && it.writable)
 }

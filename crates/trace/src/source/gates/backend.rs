@@ -59,6 +59,6 @@ impl Backend for Recorder {
     }
 
     fn patched(&self, process: &Process) {
-        self.shared.find_python(process);
+        self.shared.describe_runtime(process);
     }
 }

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::Result;
 use foldhash::{HashMap, HashSet};
+use heaptrace_binary::runtime::go;
 use heaptrace_common::preload::{Settings, VERSION};
 use heaptrace_common::recorder::{NO_LIVENESS, RING_WORDS};
 use heaptrace_common::rule::{Rule, rule_key};
@@ -33,6 +34,9 @@ use crate::recording::{Event, Feedback, NO_RULE, Processes, SourceReport};
 /// The longest that a call waits for room in its ring, while heaptrace runs. Waiting also frees a CPU for a thread that
 /// has lost its own in the middle of a record.
 const TIMEOUT_NS: u64 = 500_000_000;
+
+/// The calls in so much code fit into the table of rules.
+const PRELOADED_CODE_BYTES: u64 = 3 << 20;
 
 /// What the source, its feed and the patcher all use.
 pub struct Shared {
@@ -104,13 +108,17 @@ impl Shared {
         recorder::start(data, mappings, self.token, id.into())
     }
 
-    /// Tells the process's recorder where its interpreter is, if it has one.
-    pub fn find_python(&self, process: &crate::recording::Process) {
-        let id = self.handover().ids.get(&process.pid).copied();
-        if let (Some((file, python, shift)), Some(region)) =
-            (process.code.python(), id.and_then(|id| self.region(id.into())))
-        {
+    /// Tells the process's recorder where its interpreter is, or how to get from C to its goroutines.
+    pub fn describe_runtime(&self, process: &crate::recording::Process) {
+        let Some(space) = self.handover().ids.get(&process.pid).map(|id| u64::from(*id)) else { return };
+        let Some(region) = self.region(space) else { return };
+        if let Some((file, python, shift)) = process.code.python() {
             region.set_interpreter(python.loaded(&file.module, shift, 1));
+        }
+        // Only a walk that gets as far as Go's frames can copy the goroutine's stack.
+        if !region.has_rules() && process.code.files().any(|file| go::is_go(&file.module)) {
+            let mut budget = PRELOADED_CODE_BYTES;
+            process.code.each_call(&mut budget, |pc, rule| region.install(rule_key(space, pc).0, rule));
         }
     }
 

@@ -135,6 +135,10 @@ impl Region {
         work(index, self.rules.lock().unwrap_or_else(PoisonError::into_inner).entry(index).or_default())
     }
 
+    pub fn has_rules(&self) -> bool {
+        !self.rules.lock().unwrap_or_else(PoisonError::into_inner).is_empty()
+    }
+
     pub fn rule(&self, key: u64) -> Option<Rule> {
         self.with_bucket(key, |_, bucket| bucket.find(key))
     }
