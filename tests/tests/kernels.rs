@@ -7,9 +7,7 @@ use heaptrace_tests::counted::{Attach, Counts, program, ready, start};
 use heaptrace_tests::family::Family;
 use heaptrace_tests::kernel::{self, Link};
 use heaptrace_tests::profile::Profile;
-use heaptrace_tests::{
-    Process, Program, Trace, both_ways, heaptrace, heaptrace_path, in_guest, require_guest, run,
-};
+use heaptrace_tests::{Process, Program, Trace, both_ways, heaptrace_path, in_guest, require_guest, run};
 
 both_ways!(a_false_version_changes_nothing, threads_preempt_each_other_on_one_cpu);
 
@@ -42,6 +40,7 @@ fn nor_does_it_lose_children() -> Result<()> {
     Family::after_work(&mut target)?.check(&Profile::of(trace.finish()?)?)
 }
 
+#[cfg(target_arch = "x86_64")]
 fn doctor_on_return_probes(mut command: Command) -> Result<String> {
     let said = run(command.arg("doctor"))?.stdout;
     Ok(said.lines().filter(|line| line.contains(" return probes ")).collect())
@@ -74,7 +73,7 @@ fn the_seccomp_hazard_is_tried_for() -> Result<()> {
 #[test]
 fn stacks_are_the_same_without_bpf_loop() -> Result<()> {
     let paths = |source, scenario: &[&str], args: &[&str], forced: bool| {
-        let (mut target, mut command) = (start(source, scenario)?, heaptrace()?);
+        let (mut target, mut command) = (start(source, scenario)?, heaptrace_tests::heaptrace()?);
         command.envs(forced.then_some(("HEAPTRACE_NO_BPF_LOOP", "1")));
         let trace = trace(command, &target, args)?;
         let entries = kernel::descriptor_fields(trace.pid(), "max_entries:");

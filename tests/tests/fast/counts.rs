@@ -48,7 +48,7 @@ fn children_have_counts_of_their_own() -> Result<()> {
 fn estimate(program: Program, scenario: [&str; 2], sampling: &[&str]) -> Result<Profile> {
     let mut target = ready(program.command()?.args(scenario))?;
     let (counts, profile) =
-        Attach::Best.watch(&mut target, &[&["--fast", "--track-free"], sampling].concat())?;
+        Attach::Gate.watch(&mut target, &[&["--fast", "--track-free"], sampling].concat())?;
     counts.check_estimates(&profile)?;
     let mut frames = profile.sites.iter().flat_map(|site| site.frames());
     ensure!(!frames.any(|frame| frame["module"].to_string().contains("gate")), "{profile}");

@@ -97,7 +97,7 @@ fn host_only_a_container() -> Result<()> {
 #[test]
 fn host_only_a_child_that_is_not_followed_gets_its_code_back() -> Result<()> {
     let mut target = start("family.c", &["idle-child"])?;
-    let trace = Trace::attach(target.pid(), FAST)?;
+    let trace = Attach::Gate.trace(&target, &["--fast", "--track-free"])?;
     target.send("")?;
     let child: u32 = target.stdout.wait_for("child ")?["child ".len()..].parse()?;
     assert!(is_patched(child)?);
@@ -130,7 +130,7 @@ fn host_only_a_second_trace_is_refused_and_the_first_stays_right() -> Result<()>
 fn host_only_any_trace_takes_over_from_one_that_was_killed() -> Result<()> {
     for next in [Attach::Gate, Attach::Best] {
         let mut target = start("exact_calls.c", &["functions"])?;
-        let mut killed = Trace::attach(target.pid(), FAST)?;
+        let mut killed = Attach::Gate.trace(&target, &["--fast", "--track-free"])?;
         killed.signal(libc::SIGKILL)?;
         killed.wait()?;
         assert!(is_patched(target.pid())?);

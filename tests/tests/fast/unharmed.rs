@@ -24,8 +24,14 @@ pub fn check_end(target: Process) -> Result<()> {
     Ok(())
 }
 
-fn cycle(target: &Process) -> Result<Profile> {
-    Profile::of(Trace::attach(target.pid(), &[FAST, &["--sample-bytes", "64k"]].concat())?.stop()?)
+/// One trace with probes behind its gates, and one with a recorder.
+fn cycle(target: &Process) -> Result<()> {
+    for attach in [Attach::Gate, Attach::Best] {
+        let profile =
+            Profile::of(attach.trace(target, &["--fast", "--track-free", "--sample-bytes", "64k"])?.stop()?)?;
+        ensure!(!profile.notes("wrong") && !profile.notes("restored"), "{profile}");
+    }
+    Ok(())
 }
 
 fn descriptors(target: &Process) -> Result<Vec<std::path::PathBuf>> {
@@ -43,8 +49,7 @@ fn cycles_under_threads_signals_forks_cancellation_and_exceptions() -> Result<()
     {
         let mut target = start_patched("storm", libraries)?;
         for _ in 0..cycles {
-            let profile = cycle(&target)?;
-            ensure!(!profile.notes("wrong") && !profile.notes("restored"), "{profile}");
+            cycle(&target)?;
             check_alive(&mut target)?;
             assert_eq!((is_patched(target.pid())?, gates(target.pid())?), (false, allocators));
         }

@@ -154,7 +154,11 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
     lines
 }
 
+/// `None` if a note has given the cost already.
 pub fn cost(profile: &Profile) -> Option<String> {
+    if profile.notes.iter().any(|note| matches!(note, Note::TooCostly { .. })) {
+        return None;
+    }
     let work = if profile.verdict.is_some() { "Watching" } else { "Tracing" };
     Some(format!(
         "{work} cost the target about {:.1}% of one CPU.",
