@@ -3,6 +3,7 @@
 use core::sync::atomic::Ordering::Relaxed;
 
 use heaptrace_common::event::{Call, flag, kind};
+use heaptrace_common::functions::{FREE, MALLOC};
 use heaptrace_common::probe::{Cookie, Role};
 use heaptrace_common::sampling::next_distance;
 use heaptrace_common::state::recording;
@@ -17,9 +18,19 @@ use crate::{join, log, set, walk};
 
 const TIMED_ONE_IN: u32 = 61;
 
-/// An exception or a cancellation may pass through, so nothing is held while the allocator runs.
+/// Nearly all calls are of two functions, so each of those gets code of its own.
 #[inline(always)]
 pub fn handle(hook: &Hook, frame: &Frame) -> usize {
+    match hook.cookie {
+        MALLOC => handle_as(MALLOC, hook, frame),
+        FREE => handle_as(FREE, hook, frame),
+        other => handle_as(other, hook, frame),
+    }
+}
+
+/// An exception or a cancellation may pass through, so nothing is held while the allocator runs.
+#[inline(always)]
+fn handle_as(cookie: Cookie, hook: &Hook, frame: &Frame) -> usize {
     if hooks::is_nested(frame.return_address) {
         return call(hook, frame);
     }
@@ -31,9 +42,9 @@ pub fn handle(hook: &Hook, frame: &Frame) -> usize {
         init_thread(session, thread);
     }
     session.watch_loader();
-    let request = Request::of(hook.cookie, frame);
-    let traced = Traced { session, thread, hook, frame };
-    if hook.cookie.is(Role::Free) { traced.free(request.block) } else { traced.allocate(request) }
+    let request = Request::of(cookie, frame);
+    let traced = Traced { session, thread, hook, cookie, frame };
+    if cookie.is(Role::Free) { traced.free(request.block) } else { traced.allocate(request) }
 }
 
 #[cold]
@@ -82,7 +93,7 @@ impl Traced<'_> {
             self.session.settings.config.detailed != 0 || self.thread.calls.get() + 1 >= TIMED_ONE_IN;
         let time_ns = if is_precise { clock::now_ns() } else { self.thread.recent_ns() };
         let mut header = self.session.header(self.thread, kind, time_ns);
-        header.function = self.hook.cookie.function();
+        header.function = self.cookie.function();
         Call { header, address: address as u64, ..Call::default() }
     }
 
@@ -113,7 +124,7 @@ impl Traced<'_> {
     /// The record comes first, since another thread can have the address as soon as it is free.
     #[inline(always)]
     fn free(&self, block: usize) -> usize {
-        if let Some(ending) = self.hook.cookie.heap_ending() {
+        if let Some(ending) = self.cookie.heap_ending() {
             // The heap is a block too. The allocator frees it within this call, where no other is recorded.
             self.tell_of_heap(ending, 0);
         }
@@ -131,7 +142,7 @@ impl Traced<'_> {
 
     #[inline(always)]
     fn allocate(&self, mut request: Request) -> usize {
-        let Self { session, thread, hook, frame } = *self;
+        let Self { session, thread, hook, cookie, frame } = *self;
         let old = request.block;
         let is_set_aside = self.forgets(old);
         if is_set_aside {
@@ -139,9 +150,9 @@ impl Traced<'_> {
         }
         thread.last_result.set(0);
         let result = call_with(hook, frame, old);
-        let address = request.new_block(hook.cookie, frame, result);
+        let address = request.new_block(cookie, frame, result);
         let kind = match address {
-            0 if request.frees_anyway(hook.cookie) => kind::RELEASED,
+            0 if request.frees_anyway(cookie) => kind::RELEASED,
             0 => kind::FAILED,
             // A helper of the allocator's has called another of its functions, which was counted.
             _ if thread.last_result.get() == !address => kind::RELEASED,
@@ -170,7 +181,7 @@ impl Traced<'_> {
         } else {
             self.send(&event, Call::UP_TO_STACK)
         }
-        if kind == kind::ALLOC && hook.cookie.has(Cookie::ON_HEAP) {
+        if kind == kind::ALLOC && cookie.has(Cookie::ON_HEAP) {
             self.tell_of_heap(kind::IN_HEAP, address);
         }
         result

@@ -192,7 +192,7 @@ impl Slot {
 #[inline(always)]
 fn record(session: &Session, thread: &Thread, block: usize, note: Option<&mut Note>) {
     let Some(note) = note else {
-        let traced = Traced { session, thread, hook: &Hook::NONE, frame: &Frame::NONE };
+        let traced = Traced { session, thread, hook: &Hook::NONE, cookie: Cookie(0), frame: &Frame::NONE };
         return traced.send(&traced.begin(kind::FREE, block), Call::UP_TO_ADDRESS);
     };
     if block == 0 {
@@ -206,7 +206,7 @@ fn record(session: &Session, thread: &Thread, block: usize, note: Option<&mut No
     }
     // The resize must end under the id that it began with.
     note.state |= u64::from(thread.tid.get()) << 32;
-    let traced = Traced { session, thread, hook: &Hook::NONE, frame: &Frame::NONE };
+    let traced = Traced { session, thread, hook: &Hook::NONE, cookie: Cookie(0), frame: &Frame::NONE };
     traced.send(&traced.begin(kind::SET_ASIDE, block), Call::UP_TO_ADDRESS);
 }
 
@@ -225,7 +225,8 @@ fn finish(session: &Session, thread: &Thread, note: &Note) {
     let Some(kind) = kind else { return };
     // SAFETY: a note ends as a frame does, and is longer.
     let frame = unsafe { &*((end - size_of::<Frame>()) as *const Frame) };
-    let (traced, own_tid) = (Traced { session, thread, hook: &Hook::NONE, frame }, thread.tid.get());
+    let (traced, own_tid) =
+        (Traced { session, thread, hook: &Hook::NONE, cookie: Cookie(0), frame }, thread.tid.get());
     if note.state >> 32 != 0 {
         thread.tid.set((note.state >> 32) as u32);
     }

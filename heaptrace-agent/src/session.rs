@@ -6,6 +6,7 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use bytemuck::Pod;
 use heaptrace_common::event::Header;
 use heaptrace_common::preload::{Channel, ControlBlock, LEFT, LONGEST_SILENCE_NS, Ring, Settings, Wakeup};
+use heaptrace_common::probe::Cookie;
 use heaptrace_common::recorder::{self, NO_LIVENESS};
 use heaptrace_common::state::recording;
 
@@ -48,6 +49,8 @@ pub struct Traced<'a> {
     pub session: &'a Session,
     pub thread: &'a Thread,
     pub hook: &'a Hook,
+    /// The hook's, where the compiler can see it.
+    pub cookie: Cookie,
     pub frame: &'a Frame,
 }
 

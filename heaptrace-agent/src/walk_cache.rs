@@ -2,6 +2,9 @@
 //!
 //! A walk follows from its first registers, the return addresses, and the saved frame pointers that it uses. If all of
 //! those are what they were, it is the same walk. Comparing them needs no rule, and no read waits for another.
+//!
+//! Walks that start alike and then part would keep replacing each other. So their entry becomes a branch: it names the word
+//! in which they differ, and that word's value leads to an entry for each.
 
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -11,36 +14,53 @@ use heaptrace_common::rule::{Base, Registers, Rule};
 
 use crate::stack::Stack;
 
+/// In place of an entry's length.
+const BRANCH: u16 = u16::MAX;
+const MOST_BRANCHES: usize = 4;
+
 pub struct CachedWalk<'a> {
     entry: &'a WalkEntry,
     stack: Stack,
     key: u64,
     fp: u64,
+    may_branch: bool,
 }
 
 impl<'a> CachedWalk<'a> {
     /// `context` stands for whatever else the walk depends on.
     #[inline(always)]
     pub fn new(channel: &'a Channel, stack: Stack, at: &Registers, context: u64) -> Option<Self> {
-        let key = mix(mix(context, at.pc), at.sp);
-        let entry = &channel.walks[(key >> 40) as usize % channel.walks.len()];
-        stack.is_own().then_some(Self { entry, stack, key, fp: at.fp })
+        stack.is_own().then_some(())?;
+        let (mut key, mut branches) = (mix(mix(context, at.pc), at.sp), 0);
+        loop {
+            let entry = &channel.walks[(key >> 40) as usize % channel.walks.len()];
+            let may_branch = branches < MOST_BRANCHES;
+            if entry.length.load(Relaxed) != BRANCH || entry.key.load(Relaxed) != key || !may_branch {
+                return Some(Self { entry, stack, key, fp: at.fp, may_branch });
+            }
+            // SAFETY: the stack has been checked.
+            (key, branches) =
+                (mix(key, unsafe { stack.word(entry.places[0].load(Relaxed).into()) }), branches + 1);
+        }
     }
 
     #[inline(always)]
     fn digest(&self, places: impl Iterator<Item = u16>, needs_fp: bool, hash: u64) -> u64 {
         let first = self.key ^ hash ^ if needs_fp { mix(1, self.fp) } else { 0 };
-        // SAFETY: `new` has checked the stack.
-        let word = |place: u16| unsafe { self.stack.word(place.into()) } ^ u64::from(place) << 48;
-        places.fold(first, |sum, place| {
-            sum.rotate_left(23).wrapping_add(word(place).wrapping_mul(0x9e37_79b9_7f4a_7c15))
-        })
+        // Two sums take turns, so that each product has time to finish.
+        let mut sums = (first, 0);
+        for place in places {
+            // SAFETY: `new` has checked the stack.
+            let word = unsafe { self.stack.word(place.into()) };
+            sums = (sums.1, sums.0.wrapping_add(word).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        }
+        mix(sums.0, sums.1)
     }
 
     /// The hash that the walk would give.
     #[inline(always)]
     pub fn look_up(&self) -> Option<u64> {
-        let WalkEntry { check, hash, length, needs_fp, places } = self.entry;
+        let WalkEntry { check, hash, length, needs_fp, places, .. } = self.entry;
         let (hash, places) = (hash.load(Relaxed), places.get(..length.load(Relaxed).into())?);
         let digest =
             self.digest(places.iter().map(|place| place.load(Relaxed)), needs_fp.load(Relaxed) != 0, hash);
@@ -49,6 +69,19 @@ impl<'a> CachedWalk<'a> {
 
     pub fn keep(&self, dependencies: &Dependencies, hash: u64) {
         let Some(places) = dependencies.places.get(..dependencies.length) else { return };
+        // SAFETY: `new` has checked the stack.
+        let byte = |place: &u16| mix(0, unsafe { self.stack.word((*place).into()) }) >> 56;
+        let first_words = places.iter().take(8).rev().fold(0, |bytes, place| bytes << 8 | byte(place));
+        let differences = self.entry.first_words.load(Relaxed) ^ first_words;
+        let is_rival = self.entry.key.load(Relaxed) == self.key && differences != 0;
+        self.entry.key.store(self.key, Relaxed);
+        self.entry.first_words.store(first_words, Relaxed);
+        if let Some(place) =
+            places.get(differences.trailing_zeros() as usize / 8).filter(|_| is_rival && self.may_branch)
+        {
+            self.entry.places[0].store(*place, Relaxed);
+            return self.entry.length.store(BRANCH, Relaxed);
+        }
         self.entry.places.iter().zip(places).for_each(|(to, place)| to.store(*place, Relaxed));
         self.entry.length.store(places.len() as u16, Relaxed);
         self.entry.needs_fp.store(dependencies.needs_fp.into(), Relaxed);
@@ -59,7 +92,7 @@ impl<'a> CachedWalk<'a> {
 
 /// The words that a walk has depended on so far.
 pub struct Dependencies {
-    places: [u16; 118],
+    places: [u16; 110],
     /// Past the end, once the walk cannot be kept.
     length: usize,
     needs_fp: bool,

@@ -153,11 +153,14 @@ pub struct WalkEntry {
     /// A hash of those words and of the rest of this, so a slot that is half written matches no stack.
     pub check: AtomicU64,
     pub hash: AtomicU64,
+    /// What it is filed under, and a byte for each of its first words.
+    pub key: AtomicU64,
+    pub first_words: AtomicU64,
     pub length: AtomicU16,
     /// The register that holds the frame pointer counts as one of the words.
     pub needs_fp: AtomicU16,
     /// From the stack pointer, in words.
-    pub places: [AtomicU16; 118],
+    pub places: [AtomicU16; 110],
 }
 
 impl Channel {

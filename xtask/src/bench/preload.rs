@@ -85,10 +85,10 @@ pub fn run_exact(bench: &Bench) -> Result<()> {
     setup::install(&[Job::Test, Job::Bench])?;
     let threads = std::thread::available_parallelism()?.get();
     for (workload, heading, least) in [
-        (Workload::PLAIN_LOOP, "the loop on one thread, for a pair", 1.5),
-        (Workload::Loop { frame_pointers: false, threads }, "the loop on every core", 1.5),
-        (Workload::Python, "python3 with PYTHONMALLOC=malloc, for a batch of records", 1.0),
-        (Workload::Redis, "redis-server, for a SET pipelined 16 deep", 1.0),
+        (Workload::PLAIN_LOOP, "the loop on one thread, for a pair", 4.0),
+        (Workload::Loop { frame_pointers: false, threads }, "the loop on every core", 4.0),
+        (Workload::Python, "python3 with PYTHONMALLOC=malloc, for a batch of records", 2.0),
+        (Workload::Redis, "redis-server, for a SET pipelined 16 deep", 2.0),
     ] {
         say(format!(" {heading}"));
         let [ours, theirs] = exact(bench, workload)?;

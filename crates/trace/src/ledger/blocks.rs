@@ -76,7 +76,7 @@ impl<B: Copy + Default> Blocks<B> {
         (occupant != 0).then_some(old)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, address: u64) -> Option<B> {
         let hash = hash(address);
         let shard = &mut self.shards[shard_of(hash)];

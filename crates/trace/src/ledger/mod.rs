@@ -63,6 +63,8 @@ pub struct Ledger {
 
 /// How many records ahead to start fetching table slots.
 const LOOKAHEAD: usize = 16;
+/// A smaller table stays in the cache by itself.
+const CACHED_BYTES: usize = 256 << 10;
 
 impl Ledger {
     pub fn new(settings: Settings) -> Self {
@@ -84,10 +86,10 @@ impl Ledger {
     /// Applies the calls of the process `pid` that come next, up to the first other record.
     pub fn apply_calls(&mut self, pid: u32, process: &mut ProcessLedger, records: &mut Cursor<'_>) {
         let mut ahead = records.clone();
-        let mut lead = 0;
+        let (mut lead, is_large) = (0, process.heap.table().table_bytes() > CACHED_BYTES);
         while let Some(call) = records.next_call_of(pid) {
             // Gains on the cursor a step at a time, which wastes little when runs are short.
-            for _ in 0..if lead < LOOKAHEAD { 2 } else { 1 } {
+            for _ in 0..usize::from(is_large) * if lead < LOOKAHEAD { 2 } else { 1 } {
                 ahead.next().inspect(|later| process.heap.table().prefetch(later.call().address));
             }
             lead += 1;

@@ -115,7 +115,7 @@ impl ProcessLedger {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn apply(&mut self, call: &Call, settings: &Settings) {
         if settings.measure != Measure::Blocks {
             return match call.header.kind {

@@ -22,6 +22,15 @@ impl Records {
         self.0.extend(words);
     }
 
+    /// It stores whole words, one at a time. A wider load of what has just been stored would wait for every earlier store.
+    #[inline]
+    pub fn push_record(&mut self, header: Header, rest: &[u64]) {
+        let header: [u64; 3] = bytemuck::cast(header);
+        self.0.push((header.len() + rest.len()) as u64);
+        header.iter().chain(rest).for_each(|word| self.0.push(*word));
+    }
+
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.0.len() * 8
     }

@@ -183,15 +183,20 @@ impl Timeline {
         change: impl FnOnce(&mut ProcessLedger),
     ) {
         self.moment.advance(now_ms);
-        let known = self.changes.as_ref().map_or(0, Vec::len);
-        process.recorder =
-            Recorder { moment: self.moment, changes: self.changes.take(), ..Recorder::default() };
+        let recorder = &mut process.recorder;
+        (recorder.moment, recorder.added, recorder.removed, recorder.allocated) = (self.moment, 0, 0, None);
+        let known = self.changes.as_ref().map(Vec::len);
+        if known.is_some() {
+            recorder.changes = self.changes.take();
+        }
         change(process);
-        self.changes = process.recorder.changes.take();
-        // They are one step, so no rise may come before a fall.
-        self.changes
-            .iter_mut()
-            .for_each(|changes| changes[known..].sort_unstable_by_key(|(_, bytes)| *bytes));
+        if let Some(known) = known {
+            self.changes = process.recorder.changes.take();
+            // They are one step, so no rise may come before a fall.
+            self.changes
+                .iter_mut()
+                .for_each(|changes| changes[known..].sort_unstable_by_key(|(_, bytes)| *bytes));
+        }
         if let Some((size, amount)) = process.recorder.allocated {
             self.sizes.add_size(size, amount);
         }

@@ -7,6 +7,7 @@ pub mod bpf;
 pub mod drain;
 pub mod gates;
 pub mod host_events;
+mod intake;
 pub mod preload;
 pub mod recorder;
 #[cfg(test)]

@@ -26,12 +26,8 @@ use super::segment::Segment;
 use super::{Shared, users};
 use crate::ledger::Records;
 use crate::recording::Batch;
-use crate::source::{Feed, Queue, queue_limit};
+use crate::source::{Feed, Queue, intake};
 
-/// With this much queued the rings are left to fill, so that the targets keep pace with the collector.
-const QUEUE_AHEAD: usize = 16 << 20;
-/// But for no longer at a time, while the queue has room.
-const LONGEST_PAUSE: Duration = Duration::from_millis(30);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 
 /// A process that the recording knows.
@@ -258,9 +254,7 @@ impl Feed for Channels {
         wakeup.is_due.swap(0, Acquire);
         wakeup.is_stalled.store(0, Relaxed);
         self.admit_all(queue);
-        let limit =
-            queue_limit().min(if now - self.emptied > LONGEST_PAUSE { usize::MAX } else { QUEUE_AHEAD });
-        let mut is_busy = queue.bytes() >= limit;
+        let mut is_busy = intake::is_ahead(queue, self.emptied);
         if all || !is_busy {
             self.emptied = now;
             let images = self.members.values_mut().filter_map(|member| member.image.as_mut());

@@ -48,7 +48,7 @@ impl Reader {
         ring: Ring,
         cursors: &Cursors,
         now: Instant,
-        mut take: impl FnMut(&mut [u64]),
+        mut take: impl FnMut(&[u64]),
     ) -> bool {
         let head = cursors.head.load(Acquire);
         if head < self.next || head - self.tail() > ring.capacity() {
@@ -73,7 +73,7 @@ impl Reader {
                     }
                     match found {
                         Found::Record(length) => {
-                            take(&mut words[..length]);
+                            take(&words[..length]);
                             position += length as u64;
                         }
                         Found::Damaged => self.damaged += 1,
@@ -144,7 +144,7 @@ mod tests {
         /// The position that each record says it was written at.
         fn read(&mut self) -> Option<Vec<u64>> {
             let ([head, tail, given_up], mut seen) = (&self.cursors, Vec::new());
-            let take = |words: &mut [u64]| {
+            let take = |words: &[u64]| {
                 assert!(words.iter().zip(words[0]..).all(|(word, expected)| *word == expected));
                 seen.push(words[0]);
             };

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
-use heaptrace_common::event::{Stack, ending, kind};
+use heaptrace_common::event::{Header, Stack, ending, kind};
 use heaptrace_common::preload::CODE_CHANGED;
 use heaptrace_common::state::recording;
 use heaptrace_os::own::clock::monotonic_ns;
@@ -20,14 +20,10 @@ use rustix::time::{Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, 
 use super::member::{Fate, Member};
 use super::region::{Counts, Region, RingCopy};
 use super::{Change, Shared};
-use crate::ledger::Records;
+use crate::source::intake::{self, Intake};
 use crate::source::preload::feed::tell;
-use crate::source::preload::image::{flush, is_sound, split};
-use crate::source::{BATCH_BYTES, Feed, Queue, queue_limit};
+use crate::source::{Feed, Queue};
 
-/// With this much queued the rings are left to fill, so that the targets keep pace with the collector.
-const QUEUE_AHEAD: usize = 16 << 20;
-const LONGEST_PAUSE: Duration = Duration::from_millis(20);
 const LOOK_EVERY: Duration = Duration::from_millis(100);
 /// For so long a new program's mappings are read in every round, as its loader is at work.
 const LOADING_NS: u64 = 300_000_000;
@@ -108,7 +104,7 @@ impl Rings {
     }
 
     /// The pid of the process that a family's records call `inner`.
-    fn find(&mut self, (id, family): (u32, &mut Family), inner: u32, queue: &mut dyn Queue) -> Option<u32> {
+    fn find(&mut self, (id, family): (u32, &mut Family), inner: u32, intake: &mut Intake) -> Option<u32> {
         let relatives = || self.members.iter().filter(|(_, member)| member.family == Some(id));
         if let Some((pid, _)) = relatives().find(|(_, member)| member.inner_pid == inner) {
             return Some(*pid);
@@ -132,7 +128,7 @@ impl Rings {
             self.shared.missed_processes.fetch_add(family.missed.insert(inner).into(), Relaxed);
             return None;
         };
-        self.add_child(pid, relative.map(|it| it.0), queue);
+        self.add_child(pid, relative.map(|it| it.0), intake.flushed_queue());
         self.members.entry(pid).and_modify(|member| (member.family, member.inner_pid) = (Some(id), inner));
         Some(pid)
     }
@@ -164,61 +160,36 @@ impl Rings {
     fn empty(&mut self, id: u32, family: &mut Family, queue: &mut dyn Queue) -> Option<usize> {
         let (shared, region) = (self.shared.clone(), family.region.clone());
         let (mut ring, before) = (std::mem::take(&mut family.ring), family.counts);
-        let (mut records, mut words_read, mut latest_ns) = (Records::default(), 0, monotonic_ns());
-        let (mut last, mut looked_at, damaged) = (None, HashSet::default(), ring.reader.damaged);
-        let count_losses = |known: &mut u64, reading: u32| match reading.wrapping_sub(*known as u32) as i32 {
-            more @ 1.. => {
-                *known += more as u64;
-                shared.lost_events.fetch_add(more as u64, Relaxed) + more as u64
-            }
-            _ => shared.lost_events.load(Relaxed),
-        };
+        let mut intake = Intake::new(queue, id as i32, &shared.lost_events, before.lost_events);
+        let (mut last, mut looked_at, damaged, mut words_read) =
+            (None, HashSet::default(), ring.reader.damaged, 0);
         let outcome = region.empty(&mut ring, |words| {
             words_read += words.len() + 1;
-            let stack =
-                words.first_chunk().map(|head| bytemuck::cast::<[u64; size_of::<Stack>() / 8], Stack>(*head));
-            let sound =
-                split(words).filter(|(it, rest)| it.kind != CODE_CHANGED && is_sound(it, rest, id as i32));
-            let Some((header, _)) = sound else {
-                shared.lost_events.fetch_add(1, Relaxed);
+            let Some((header, rest)) = intake.check(words).filter(|(it, _)| it.kind != CODE_CHANGED) else {
                 return;
             };
             if last.is_none_or(|(inner, _)| inner != header.pid) {
-                let is_known =
-                    self.members.values().any(|it| it.family == Some(id) && it.inner_pid == header.pid);
-                if !is_known {
-                    flush(&mut records, queue);
-                }
-                last = Some((header.pid, self.find((id, family), header.pid, queue)));
+                last = Some((header.pid, self.find((id, family), header.pid, &mut intake)));
             }
             let Some((_, Some(pid))) = last else { return };
-            if let Some(stack) =
-                stack.filter(|it| header.kind == kind::STACK && it.ending == ending::UNFINISHED)
-                && self.members.get(&pid).is_some_and(|member| !member.has_generated(stack.registers.pc))
+            if header.kind == kind::STACK
+                && let Some(head) = words.get(..size_of::<Stack>() / 8)
+                && let Stack { ending: ending::UNFINISHED, registers, .. } =
+                    bytemuck::from_bytes(bytemuck::cast_slice(head))
+                && self.members.get(&pid).is_some_and(|member| !member.has_generated(registers.pc))
                 && looked_at.insert(pid)
             {
-                flush(&mut records, queue);
-                self.read_code(pid, Some(family), queue);
+                self.read_code(pid, Some(family), intake.flushed_queue());
             }
-            if header.time_ns > latest_ns {
-                latest_ns = monotonic_ns();
-            }
-            header.lost = count_losses(&mut family.counts.lost_events, header.lost) as u32;
             // Threads in different pid namespaces may have the same id, which has 22 bits.
-            (header.pid, header.tid, header.time_ns) =
-                (pid, header.tid ^ id << 22, header.time_ns.min(latest_ns));
-            if records.bytes() > BATCH_BYTES {
-                flush(&mut records, queue);
-                records = Records::with_capacity(BATCH_BYTES + 256);
-            }
-            records.push_words(words.iter().copied());
+            intake.push(Header { pid, tid: header.tid ^ id << 22, ..header }, rest);
         });
-        flush(&mut records, queue);
+        family.counts.lost_events = intake.known_losses;
         shared.lost_events.fetch_add(ring.reader.damaged - damaged, Relaxed);
         family.ring = ring;
         // If its process has just gone, another is found in the next round.
         let (Ok(is_sound), Ok(counts)) = (outcome, region.counts()) else { return Some(words_read) };
-        count_losses(&mut family.counts.lost_events, counts.lost_events as u32);
+        intake.count_losses(counts.lost_events);
         shared.busy_ns.fetch_add(counts.busy_ns.saturating_sub(before.busy_ns).min(1 << 40), Relaxed);
         shared
             .unkept_samples
@@ -226,7 +197,7 @@ impl Rings {
         if counts.has_left_out_children && !before.has_left_out_children {
             shared.note(Note::ChildrenNotFollowed);
         }
-        family.counts = Counts { lost_events: family.counts.lost_events, ..counts };
+        family.counts = Counts { lost_events: intake.known_losses, ..counts };
         if !is_sound || counts.is_closed {
             let pid = family.first_pid;
             shared.note(if is_sound { Note::RecorderLeft { pid } } else { Note::ChannelDamaged { pid } });
@@ -307,9 +278,7 @@ impl Feed for Rings {
         let now = Instant::now();
         self.take_changes();
         self.rounds = self.rounds.wrapping_add(1);
-        let limit =
-            queue_limit().min(if now - self.emptied > LONGEST_PAUSE { usize::MAX } else { QUEUE_AHEAD });
-        if !all && queue.bytes() >= limit {
+        if !all && intake::is_ahead(queue, self.emptied) {
             let ours = self.families.values().filter(|it| it.region.is_of(self.shared.token));
             ours.for_each(|family| drop(family.region.beat_alone(self.rounds)));
             return true;

@@ -41,7 +41,7 @@ pub struct Region {
 /// What the processes have counted.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
-    pub lost_events: u64,
+    pub lost_events: u32,
     pub busy_ns: u64,
     pub unkept_samples: u32,
     pub has_left_out_children: bool,
@@ -164,7 +164,7 @@ impl Region {
         let [left_out, unkept_samples]: [u32; 2] =
             self.read(offset_of!(ControlBlock, children_left_out) as u64)?;
         Ok(Counts {
-            lost_events: self.read(in_channel!(lost_events))?,
+            lost_events: self.read::<u64>(in_channel!(lost_events))? as u32,
             busy_ns: self.read(in_channel!(busy_ns))?,
             unkept_samples,
             has_left_out_children: left_out != 0,
@@ -173,7 +173,7 @@ impl Region {
     }
 
     /// Gives each new record to `take`. False if the ring's head makes no sense.
-    pub fn empty(&self, copy: &mut RingCopy, take: impl FnMut(&mut [u64])) -> io::Result<bool> {
+    pub fn empty(&self, copy: &mut RingCopy, take: impl FnMut(&[u64])) -> io::Result<bool> {
         let (head, [own_head, tail, given_up]) = (self.read::<u64>(in_channel!(head))?, &mut copy.cursors);
         let (mut position, given_up_before) = (*tail.get_mut(), *given_up.get_mut());
         if head == position || head.wrapping_sub(position) > RING_WORDS as u64 {
