@@ -8,7 +8,7 @@ use foldhash::HashMap;
 use heaptrace_heap::Progress;
 use heaptrace_heap::holders::{OutOfTime, Reading, Survey, skipped};
 use heaptrace_os::own::available::room;
-use heaptrace_os::process::Status;
+use heaptrace_os::process::{Status, contents};
 use heaptrace_profile::Site;
 use heaptrace_profile::goroutines::Goroutines;
 use heaptrace_profile::holders::{Amount, Coverage, Holder, Holdings};
@@ -113,18 +113,32 @@ fn credit_sites(sites: &mut [&mut Site], pid: u32, reading: &Reading) {
     }
 }
 
-/// All of another program would pass for growth. A version in the name may differ.
-pub fn check_base(base: &Holdings, names: &[String]) -> Result<()> {
+/// All of another program would pass for growth. A version in the name may differ. Each process has its name and its command.
+pub fn check_base(base: &Holdings, processes: &[(String, String)]) -> Result<()> {
     // From version 24 on, Node.js names its first thread.
     let letters = |name: &str| match name.ends_with("MainThread") {
         true => "node".into(),
         false => String::from_iter(name.chars().filter(|it| it.is_alphabetic())),
     };
-    let saved = &base.reading.name;
-    if let Some(name) = names.first().filter(|_| names.iter().all(|it| letters(it) != letters(saved))) {
+    let (Coverage { name: saved, command, .. }, Some((name, first))) = (&base.reading, processes.first())
+    else {
+        return Ok(());
+    };
+    if processes.iter().all(|(name, _)| letters(name) != letters(saved)) {
         bail!("the base is of `{saved}`, not of `{name}`; {REMEDY}");
     }
+    let is_other = |other: &str| script(command).zip(script(other)).is_some_and(|(a, b)| a != b);
+    if processes.iter().all(|(_, command)| is_other(command)) {
+        bail!("the base is of `{command}`, not of `{first}`; {REMEDY}");
+    }
     Ok(())
+}
+
+/// The words of a script's file name, less those that may be a version or a hash. `None` if no script is known.
+fn script(command: &str) -> Option<Vec<&str>> {
+    let (_, file) = command.rsplit_once(' ').filter(|_| !contents::are_shown())?;
+    let words = file.rsplit('/').next()?.split(|it: char| !it.is_alphanumeric());
+    Some(words.filter(|it| it.chars().all(char::is_alphabetic) && *it != "SNAPSHOT").collect())
 }
 
 /// From the JSON of `objects` or of `why`.

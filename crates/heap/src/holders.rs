@@ -167,6 +167,7 @@ impl Survey {
         (census.format_version, census.approximate) = (1, is_live);
         (census.pid, census.command, census.threads) =
             (memory.pid(), memory.command(), memory.threads().len());
+        reading.command = census.command.clone();
         reading.name =
             census.command.split(' ').next().and_then(|it| it.rsplit('/').next()).unwrap_or_default().into();
         census.holdings.collector = collector.or(census.holdings.collector);

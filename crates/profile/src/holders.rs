@@ -39,6 +39,8 @@ pub struct Coverage {
     pub unix_ms: u64,
     /// The name of the first process.
     pub name: String,
+    /// Its program, with the script, jar or class that an interpreter runs.
+    pub command: String,
     /// Those whose heaps were read.
     pub processes: u64,
     /// A page that the processes share counts once. Zero for a core.
@@ -299,7 +301,7 @@ impl Holdings {
 impl Coverage {
     fn add(&mut self, other: Self) {
         if self.name.is_empty() {
-            (self.name, self.unix_ms) = (other.name, other.unix_ms);
+            (self.name, self.command, self.unix_ms) = (other.name, other.command, other.unix_ms);
         }
         self.processes += other.processes;
         self.resident_bytes += other.resident_bytes;

@@ -90,7 +90,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
     };
     census.rank(order);
     if let Some(base) = &base {
-        check_base(base, std::slice::from_ref(&census.holdings.reading.name))?;
+        let reading = &census.holdings.reading;
+        check_base(base, &[(reading.name.clone(), reading.command.clone())])?;
         census.holdings.compare(base);
         census.holdings.rank(true);
     }

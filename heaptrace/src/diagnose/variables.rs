@@ -4,6 +4,7 @@ use anyhow::Result;
 use heaptrace_heap::Progress;
 use heaptrace_heap::go::Figures;
 use heaptrace_os::process::{self, Status};
+use heaptrace_os::procfs::Proc;
 use heaptrace_profile::Site;
 use heaptrace_profile::holders::Holdings;
 
@@ -24,7 +25,9 @@ pub struct Variables {
 impl Variables {
     pub fn start(roots: &[u32], base: Option<Holdings>, progress: &Progress) -> Result<Self> {
         let all = [roots, &process::descendants(roots)].concat();
-        let names = Vec::from_iter(all.iter().filter_map(|pid| Some(Status::read(*pid).ok()?.name)));
+        let names = Vec::from_iter(all.iter().filter_map(|pid| {
+            Some((Status::read(*pid).ok()?.name, Proc::of(*pid).command_line().unwrap_or_default()))
+        }));
         base.iter().try_for_each(|base| check_base(base, &names))?;
         let (reading, go, has_base) = (SideReading::default(), GoHeaps::new(true), base.is_some());
         let mut variables = Self {

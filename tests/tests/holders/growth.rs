@@ -126,6 +126,26 @@ fn host_only_an_entry_that_grows_is_not_taken_for_its_large_neighbour() -> Resul
 }
 
 #[test]
+fn host_only_so_is_that_of_another_script_but_not_of_another_version() -> Result<()> {
+    let directory = tempfile::tempdir()?;
+    let (base, script) = (directory.path().join("base.json"), directory.path().join("shop-3f2a.py"));
+    std::fs::write(&script, "print('ready', flush=True); input()")?;
+    let process = heaptrace_tests::counted::ready(Command::new("/usr/bin/python3").arg(script))?;
+    let mut saved = census(&process, &[])?;
+    for (command, status) in [("python3 /old/shop-9c1.py", 0), ("python3 billing.py", 1)] {
+        saved["reading"]["command"] = command.into();
+        std::fs::write(&base, saved.to_string())?;
+        for words in [&["why", "--duration=0.1"][..], &["objects"]] {
+            let mut heaptrace = heaptrace()?;
+            heaptrace.args(words).args(["-p", &process.pid().to_string(), "--base"]).arg(&base);
+            let said = run(&mut heaptrace)?.exited_with(status)?.stderr;
+            assert_eq!(said.contains("the base is of `python3 billing.py`"), status == 1, "{said}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
 fn host_only_the_base_of_another_program_is_refused() -> Result<()> {
     let (directory, process) = (tempfile::tempdir()?, python_code(SERVICE)?);
     let (base, mut saved) = (directory.path().join("base.json"), census(&process, &[])?);
