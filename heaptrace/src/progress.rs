@@ -21,7 +21,7 @@ pub fn showing<T>(work: impl FnOnce(&Progress) -> T) -> T {
             while ended.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
                 let line = progress.line();
                 if line != shown {
-                    write(&if terminal { format!("\r\x1b[K{line}") } else { format!("{line}\n") });
+                    write(&if terminal { format!("\r\x1b[K{line}") } else { format!("Still {line}\n") });
                     shown = line;
                 }
             }

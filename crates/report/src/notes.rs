@@ -36,7 +36,7 @@ fn remedy(note: &Note) -> Option<&'static str> {
     Some(match note {
         ProbeFault { .. } => "--growth needs no probe there",
         NotPatched { .. } | ChildNotPatched { .. } => {
-            "--sample-bytes without --fast needs no patch, and --growth no probe"
+            "`heaptrace why` needs no patch, and with root neither does a trace without --fast"
         }
         WrapperNotPatched { .. } => "a trace without --fast probes it",
         PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",

@@ -16,6 +16,7 @@ use rustix::fs::OFlags;
 
 use super::Connection;
 
+const OF_USER: &str = "/tmp/heaptrace-";
 const DEFAULT: &str = "/run/heaptrace";
 const OVERRIDE: &str = "HEAPTRACE_STATE_DIR";
 
@@ -64,7 +65,7 @@ impl Directory {
     /// they log out.
     fn paths() -> Vec<PathBuf> {
         let own = Some(rustix::process::geteuid()).filter(|uid| !uid.is_root());
-        let own = own.map(|uid| format!("/tmp/heaptrace-{}", uid.as_raw()));
+        let own = own.map(|uid| format!("{OF_USER}{}", uid.as_raw()));
         match std::env::var_os(OVERRIDE).filter(|path| !path.is_empty()) {
             Some(path) => vec![path.into()],
             None => own.into_iter().chain([DEFAULT.into()]).map(PathBuf::from).collect(),
@@ -78,6 +79,16 @@ impl Directory {
     /// Those in which a trace was ever started.
     pub fn all() -> Result<Vec<Self>> {
         Self::paths().into_iter().filter_map(|path| Self::open(path).transpose()).collect()
+    }
+
+    /// Such a user's daemon is not trusted, so only the name of its socket is looked at.
+    pub fn other_user_with(pid: u32) -> Option<u32> {
+        let name = Identity::of(pid)?.socket_name();
+        let user = |entry: std::fs::DirEntry| {
+            let uid = entry.path().to_str()?.strip_prefix(OF_USER)?.parse().ok()?;
+            (!is_trusted(uid) && entry.path().join(&name).symlink_metadata().is_ok()).then_some(uid)
+        };
+        std::fs::read_dir("/tmp").ok()?.flatten().find_map(user)
     }
 
     /// The one that has a trace of this pid, or else any.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::{Args, FromArgMatches};
 use heaptrace_os::own::user;
 use heaptrace_profile::Baseline;
@@ -160,9 +160,13 @@ impl TraceArgs {
         let running = Identity::of(given);
         let pid = running.map_or(given, |running| running.pid);
         let start = format!("start one with `heaptrace on -p {pid}`");
-        let Some(directory) = Directory::of(pid)? else {
-            bail!("process {pid} has no background trace; {start}")
+        let none = || match Directory::other_user_with(pid) {
+            Some(uid) => {
+                anyhow!("user {uid} has started a trace of process {pid} without sudo; run this as that user")
+            }
+            None => anyhow!("process {pid} has no background trace; {start}"),
         };
+        let directory = Directory::of(pid)?.ok_or_else(none)?;
         let mut targets = directory.targets();
         targets.retain(|target| target.pid == pid);
         let (wanted, others): (Vec<_>, Vec<_>) = (targets.into_iter().rev())
@@ -180,7 +184,7 @@ impl TraceArgs {
                 "process {pid} has no background trace, but an earlier process with its pid left one; \
                  add --earlier for that, or {start}"
             ),
-            None => bail!("process {pid} has no background trace; {start}"),
+            None => Err(none()),
         }
     }
 }
@@ -246,6 +250,11 @@ fn start(
         }
     };
 
+    // A patched process can have no second trace.
+    let old_options = old()?.map(|old| old.ask(&Request::Status)).transpose()?.map(|old| old.options);
+    if old_options.is_some_and(|old| plan.mode.is_gated() || old["fast"] == true) {
+        old()?.map(|old| old.ask(&Request::Stop)).transpose()?;
+    }
     let tracer = Tracer::start(plan)?;
     ensure!(Identity::of(target.pid) == Some(target), "process {} has exited", target.pid);
     // Held until the socket is ours, so that of two replacements at once the later replaces the earlier.

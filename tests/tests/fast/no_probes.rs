@@ -295,3 +295,37 @@ fn host_only_a_process_that_keeps_running_programs_is_patched_and_no_right_is_mi
     }
     Ok(())
 }
+
+#[test]
+fn host_only_a_users_background_trace_is_replaced_and_root_is_told_whose_it_is() -> Result<()> {
+    let user = User::new(NOBODY)?;
+    let mut target = ready(user.command(user.install(&program("exact_calls.c"))?).arg("functions"))?;
+    let pid = target.pid().to_string();
+    let order = |mut heaptrace: Command, words: &str| {
+        run(heaptrace.env_remove("HEAPTRACE_STATE_DIR").args(words.split(' ')).args(["-p", &pid]))
+    };
+    order(user.heaptrace(), "on --fast")?.success()?;
+    let replaced = order(user.heaptrace(), "on --force --fast --track-free --sample-bytes 0")?;
+    let counts = Counts::after_work(&mut target)?;
+    let (of_root, dump) = (order(heaptrace()?, "dump")?, order(user.heaptrace(), "dump --format=json")?);
+    order(user.heaptrace(), "stop")?.success()?;
+    replaced.success()?;
+    assert!(of_root.stderr.contains("user 65534 has started a trace"), "{}", of_root.stderr);
+    counts.check(&Profile::of(dump)?)
+}
+
+#[test]
+fn host_only_why_names_the_line_behind_a_first_process_that_is_refused() -> Result<()> {
+    let mut command = Command::new("unshare");
+    command.args(["-p", "-f", "--kill-child"]).arg(Program::c("with_seccomp.c").build()?);
+    command.args(["kill-memfd", "/bin/sh", "-c", r#"/usr/bin/python3 "$0"; :"#]);
+    let target = ready(command.arg(program_source("threads_that_keep.py")))?;
+    let first = fs::read_to_string(format!("/proc/{0}/task/{0}/children", target.pid()))?;
+    let mut why = Attach::Recorder.apply(heaptrace()?);
+    let answer = run(why.args(["why", first.trim(), "--fast", "--duration", "3s"]))?.success()?.stdout;
+    assert!(
+        answer.contains("keep_large at threads_that_keep.py") && answer.contains("may not read"),
+        "{answer}"
+    );
+    Ok(())
+}

@@ -32,6 +32,8 @@ pub(crate) struct Process {
     /// `runtime.p`, and the address of each.
     pub(super) processor: Rc<Type>,
     pub(super) processors: Vec<u64>,
+    /// `runtime.mcache`.
+    pub(super) cache: Rc<Type>,
     /// The address of the slice `runtime.allgs`.
     pub(super) all_goroutines: u64,
     /// The offsets of a goroutine's first deferred call, and in that of the next and of its function.
@@ -139,6 +141,7 @@ impl Process {
             special,
             processor,
             processors,
+            cache,
             all_goroutines,
             deferred,
             has_swiss_maps,

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use heaptrace_profile::{Estimate, Frame, Heap, Site, Totals};
 
 use super::process::Process;
@@ -29,6 +29,17 @@ pub enum Figures {
     Latest,
 }
 
+/// How many blocks were allocated and freed, in each of four cycles of the collector.
+type Cycles = [[u64; 2]; 4];
+
+/// The samples that there were when heaptrace had turned the sampling on. Some of them were not taken by chance.
+pub(super) struct Earlier {
+    /// By bucket.
+    allocated: HashMap<u64, u64>,
+    /// The bucket and the address of each that was live.
+    blocks: HashSet<(u64, u64)>,
+}
+
 impl Process {
     /// The address of `runtime.MemProfileRate`. It is the only variable that both these functions use.
     pub(super) fn rate_variable(&self) -> Option<u64> {
@@ -45,14 +56,37 @@ impl Process {
             .any(|it| self.image.program.function(it).is_some())
     }
 
-    /// Each has the blocks that were sampled and are not yet freed. `None` if the list could not be read to its end.
-    pub(super) fn sites(
-        &mut self,
+    /// The words to write so that each processor's next sample comes after `distance()` bytes. Otherwise the runtime samples
+    /// its first allocation after a change of the rate, however small.
+    pub(super) fn fair_start(
+        &self,
         reader: &mut Reader,
-        pid: u32,
         rate: u64,
-        figures: Figures,
-    ) -> Option<Vec<Site>> {
+        mut distance: impl FnMut() -> u64,
+    ) -> Vec<(u64, u64)> {
+        let Some(place) = self.processor.field("mcache") else { return Vec::new() };
+        let caches =
+            self.processors.iter().filter_map(|it| word(reader, it + place.offset).filter(|it| *it != 0));
+        let words = |cache: u64| {
+            let values = [("nextSample", distance()), ("memProfRate", rate)].into_iter();
+            values.filter_map(move |(name, value)| Some((cache + self.cache.field(name)?.offset, value)))
+        };
+        caches.flat_map(words).collect()
+    }
+
+    pub(super) fn samples_so_far(&mut self, reader: &mut Reader) -> Option<Earlier> {
+        let total = |cycles: Cycles| cycles.iter().fold(0u64, |sum, it| sum.saturating_add(it[0]));
+        let allocated =
+            self.buckets(reader)?.into_iter().map(|(at, _, cycles)| (at, total(cycles))).collect();
+        let blocks = self
+            .specials(reader)
+            .into_iter()
+            .filter_map(|(after, address)| Some((word(reader, after)?, address)));
+        Some(Earlier { allocated, blocks: blocks.collect() })
+    }
+
+    /// The address and the depth of each.
+    fn buckets(&self, reader: &mut Reader) -> Option<Vec<(u64, u64, Cycles)>> {
         let is_bucket = |reader: &mut Reader, it: u64| {
             it < 1 << 48
                 && word(reader, it + KIND) == Some(OF_MEMORY)
@@ -61,7 +95,6 @@ impl Process {
         let mut heads = self.image.variables(&["runtime.stkbucket"]);
         let mut next = heads.find_map(|it| word(reader, it).filter(|it| is_bucket(reader, *it))).unwrap_or(0);
         drop(heads);
-        // Of each: its address and depth, and how many blocks were allocated and freed in each of four cycles.
         let mut buckets = Vec::new();
         while next != 0 {
             (is_bucket(reader, next) && buckets.len() < MOST_BUCKETS).then_some(())?;
@@ -72,6 +105,19 @@ impl Process {
             buckets.push((next, depth, cycles));
             next = word(reader, next + NEXT)?;
         }
+        Some(buckets)
+    }
+
+    /// Each has the blocks that were sampled and are not yet freed. `None` if the list could not be read to its end.
+    pub(super) fn sites(
+        &mut self,
+        reader: &mut Reader,
+        pid: u32,
+        rate: u64,
+        figures: Figures,
+        earlier: Option<&Earlier>,
+    ) -> Option<Vec<Site>> {
+        let buckets = self.buckets(reader)?;
         // Before the first collection, the runtime too gives all that it has.
         let is_published =
             figures == Figures::Published && buckets.iter().any(|(.., cycles)| cycles[0] != [0; 2]);
@@ -81,6 +127,8 @@ impl Process {
             let cycles = &cycles[..if is_published { 1 } else { 4 }];
             let [allocated, freed] =
                 [0, 1].map(|at| cycles.iter().fold(0u64, |sum, it| sum.saturating_add(it[at])));
+            let allocated =
+                allocated.saturating_sub(*earlier.and_then(|it| it.allocated.get(&bucket)).unwrap_or(&0));
             if allocated == 0 {
                 continue;
             }
@@ -115,18 +163,26 @@ impl Process {
         }
         // The special record of a sampled block ends with its bucket.
         for (after, address) in self.specials(reader) {
-            let index = word(reader, after).and_then(|bucket| indexes.get(&bucket));
+            let is_new = |bucket: &u64| earlier.is_none_or(|it| !it.blocks.contains(&(*bucket, address)));
+            let index = word(reader, after).filter(is_new).and_then(|bucket| indexes.get(&bucket));
             if let Some((index, block)) = index.and_then(|it| Some((*it, self.spans.find(reader, address)?)))
             {
                 sites[index].samples.push(block.start..block.end());
             }
         }
+        // Its count of frees includes those of earlier blocks.
+        sites.iter_mut().filter(|_| earlier.is_some()).for_each(|site| recount(site, rate));
         Some(sites)
     }
 }
 
+/// Counts as live only the sampled blocks that the site lists.
+pub(super) fn recount(site: &mut Site, rate: u64) {
+    scale(site, rate, site.estimate.map_or(0, |it| it.samples), site.samples.len() as u64);
+}
+
 /// Gives a site its figures from its numbers of samples. It rounds as `go tool pprof` gets them.
-pub(super) fn scale(site: &mut Site, rate: u64, allocated: u64, live: u64) {
+fn scale(site: &mut Site, rate: u64, allocated: u64, live: u64) {
     let size = site.max_size;
     let chance = if rate <= 1 || size == 0 { 1.0 } else { 1.0 - (-(size as f64) / rate as f64).exp() };
     let scaled =

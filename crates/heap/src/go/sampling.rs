@@ -1,6 +1,7 @@
 //! Reads the samples and the goroutines of a running process, which takes no census, and turns the sampling on.
 
 use std::fs::File;
+use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
@@ -11,7 +12,7 @@ use heaptrace_profile::Site;
 use heaptrace_profile::goroutines::{self, Goroutines};
 
 use super::process::Process;
-use super::samples::{Figures, scale};
+use super::samples::{Earlier, Figures, recount};
 use super::stacks::Unwinder;
 use super::word;
 use crate::Names;
@@ -39,21 +40,20 @@ pub struct Sampler {
     pub was_sampling: bool,
     /// Its memory, which no later process or program has, and the address of the rate.
     written: Option<(File, u64)>,
+    earlier: Option<Earlier>,
 }
 
 impl Samples {
     /// Counts as live only the sampled blocks that each site still lists.
     pub fn recount(&mut self) {
-        for site in &mut self.sites {
-            scale(site, self.rate, site.estimate.map_or(0, |it| it.samples), site.samples.len() as u64);
-        }
+        self.sites.iter_mut().for_each(|site| recount(site, self.rate));
     }
 }
 
 impl Sampler {
     /// `None` unless the process is Go's and may be read. It fails for one whose runtime is not known.
     pub fn open(pid: u32) -> Option<Result<Self>> {
-        let mut sampler = Self { pid, has_cgo: false, was_sampling: false, written: None };
+        let mut sampler = Self { pid, has_cgo: false, was_sampling: false, written: None, earlier: None };
         let found = sampler.try_with(|_, process, reader| {
             let rate = process.rate_variable().and_then(|it| word(reader, it));
             Ok((process.image.program.has_cgo(), rate > Some(0)))
@@ -87,15 +87,24 @@ impl Sampler {
 
     /// If sampling is off, this writes Go's default to `runtime.MemProfileRate`, as any program may at any time.
     pub fn turn_on(&mut self) -> Result<()> {
-        self.written = self.with(|live, process, _| {
+        self.written = self.with(|live, process, reader| {
             let address = process.rate_variable().context("its rate of sampling cannot be found")?;
             let memory = live.proc().writable_memory()?;
             if memory.value_at::<u64>(address)? != 0 {
                 return Ok(None);
             }
             memory.write_all_at(&USUAL_RATE.to_le_bytes(), address)?;
+            let chance = || ((RandomState::new().hash_one(()) >> 11) + 1) as f64 / (1u64 << 53) as f64;
+            for (at, value) in
+                process.fair_start(reader, USUAL_RATE, || (-chance().ln() * USUAL_RATE as f64) as u64)
+            {
+                let _ = memory.write_all_at(&value.to_le_bytes(), at);
+            }
             Ok(Some((memory, address)))
         })?;
+        if self.has_turned_on() {
+            self.earlier = self.with(|_, process, reader| Ok(process.samples_so_far(reader)))?;
+        }
         Ok(())
     }
 
@@ -108,7 +117,11 @@ impl Sampler {
         self.with(|_, process, reader| {
             let rate = process.rate_variable().and_then(|it| word(reader, it));
             let rate = rate.context("its rate of sampling cannot be found")?.cast_signed().max(0) as u64;
-            let sites = if rate == 0 { Some(Vec::new()) } else { process.sites(reader, pid, rate, figures) };
+            let sites = if rate == 0 {
+                Some(Vec::new())
+            } else {
+                process.sites(reader, pid, rate, figures, self.earlier.as_ref())
+            };
             let sites = sites.context("its samples are damaged or in swap")?;
             Ok(Samples { rate, is_from_start: !has_turned_on && process.has_profile(), sites })
         })

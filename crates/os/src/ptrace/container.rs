@@ -4,9 +4,13 @@
 
 use std::os::unix::fs::MetadataExt;
 
+use anyhow::{Result, ensure};
+
 use super::seccomp::{Call, Sysno};
 use crate::process::{self, Status};
 use crate::procfs::{self, Proc};
+
+pub(super) const UNREAD: &str = "it has a seccomp filter that heaptrace may not read";
 
 pub(super) fn is_ordinary(Call(number, arguments): &Call) -> bool {
     use Sysno::*;
@@ -14,9 +18,18 @@ pub(super) fn is_ordinary(Call(number, arguments): &Call) -> bool {
         || (*number == mmap && arguments[3] & libc::MAP_ANONYMOUS as u64 != 0)
 }
 
+/// For a thread whose filter could not be read, for the given reason.
+pub(super) fn check(tid: u32, reason: impl std::fmt::Display) -> Result<()> {
+    ensure!(
+        has_only_its_filter(tid),
+        "{reason}, and nothing shows that it is only a container runtime's; run heaptrace in its container, or with CAP_SYS_ADMIN"
+    );
+    Ok(())
+}
+
 /// Filters are only ever added, and adding one takes `no_new_privs`. So a thread has added none if it is alike in both to
 /// heaptrace, or to its container's first process when that runs another program.
-pub(super) fn has_only_its_filter(tid: u32) -> bool {
+fn has_only_its_filter(tid: u32) -> bool {
     let marks = |proc: &Proc| proc.status().ok().map(|it| (it.filters, it.no_new_privileges));
     let (thread, own) = (Proc::of(tid), Proc::own());
     let Some(its @ (1.., _)) = marks(&thread) else { return false };

@@ -2,7 +2,9 @@
 
 use heaptrace_profile::units::bytes;
 use heaptrace_profile::unread_runtimes::UnreadRuntime;
-use heaptrace_profile::{Baseline, Cause, GroupBy, Heap, Kind, Profile, Selection, Site, Trend};
+use heaptrace_profile::{
+    Baseline, Cause, GroupBy, Heap, Kind, Note, Profile, Selection, Severity, Site, Trend,
+};
 
 use super::Evidence;
 use super::screen::author;
@@ -48,9 +50,10 @@ impl Evidence<'_> {
         }) {
             let (found, all) = of(blocks, kind, counts);
             let overhead = blocks.totals.live_count.unwrap_or(0) * 16;
-            if all + overhead >= amount / 2
-                && !blocks.notes.iter().any(|note| note.severity() == heaptrace_profile::Severity::Wrong)
-            {
+            // A process with no patch has no sites, and takes nothing from the others'.
+            let spoils =
+                |note: &Note| note.severity() == Severity::Wrong && !matches!(note, Note::NotPatched { .. });
+            if all + overhead >= amount / 2 && !blocks.notes.iter().any(spoils) {
                 return found;
             }
         }

@@ -233,7 +233,9 @@ fn lock(file: &File, byte: i64, kind: i32) -> bool {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("another heaptrace is tracing it with --fast")]
+#[error(
+    "another heaptrace is tracing it with --fast; end that first, with `heaptrace stop` if it is in the background"
+)]
 pub struct Claimed;
 
 /// Takes out the jumps of a process's gates, unless a running heaptrace has a claim on them.

@@ -89,6 +89,20 @@ fn fast_turns_the_sampling_on_and_without_it_the_holders_answer() -> Result<()> 
     Ok(())
 }
 
+/// Go samples each processor's first allocation after a change of the rate, which would stand for 512 KiB.
+#[test]
+fn host_only_turning_the_sampling_on_makes_no_sample() -> Result<()> {
+    const TRACES: usize = 8;
+    let (mut process, mut sites) = (start_in(&plain(), "idle")?.0, 0);
+    for _ in 0..TRACES {
+        let trace = Trace::attach(process.pid(), &["--fast", "--track-free", "--format=json"])?;
+        ask(&mut process, "")?;
+        sites += trace.stop()?.success()?.json()?["sites"].as_array().map_or(0, Vec::len);
+    }
+    assert!(sites < TRACES / 2, "{sites}");
+    Ok(())
+}
+
 /// Waits until it has so much more live data.
 pub(super) fn grow(process: &mut Process, bytes: u64) -> Result<()> {
     let before = number(&ask(process, "collect")?["heap"]);

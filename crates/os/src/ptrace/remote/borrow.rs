@@ -179,16 +179,13 @@ impl Halted {
                 {
                     bail!("its seccomp filter forbids {number}, which recording with no probes takes");
                 }
-            } else if of_container == marks || container::has_only_its_filter(tid) {
+            } else if of_container != marks {
+                let asleep = "reading the seccomp filter of a sleeping thread would disturb that";
+                container::check(
+                    tid,
+                    if read.is_none() && may_read_filters() { asleep } else { container::UNREAD },
+                )?;
                 of_container = marks;
-            } else {
-                let error = read.and_then(Result::err).map(|error| error.to_string());
-                let asleep =
-                    "it is under seccomp, and reading the filter of a sleeping thread would disturb that";
-                bail!(
-                    "{}; and nothing shows that it is only a container runtime's",
-                    error.as_deref().unwrap_or(asleep)
-                );
             }
         }
         Ok(())
@@ -198,6 +195,9 @@ impl Halted {
     pub fn check_borrowing(&mut self, gadgets: Gadgets, calls: &[Call]) -> Result<()> {
         if self.stop.threads.is_empty() {
             self.stop.hold_one_more(Effect::Repaired)?;
+        }
+        if self.stop.threads.is_empty() && !may_read_filters() && calls.iter().all(container::is_ordinary) {
+            return self.check_every_thread(calls);
         }
         ensure!(
             !self.stop.threads.is_empty(),
@@ -324,6 +324,10 @@ impl Drop for Borrowed<'_> {
             self.thread.is_rewound = false;
         }
     }
+}
+
+fn may_read_filters() -> bool {
+    crate::own::privilege::held().contains(rustix::thread::CapabilitySet::SYS_ADMIN)
 }
 
 #[cfg(test)]

@@ -49,9 +49,15 @@ fn missing_privilege() -> Option<String> {
     let strictness = format!("CAP_SYS_ADMIN while kernel.perf_event_paranoid is {level}");
     if !held.contains(CapabilitySet::BPF | CapabilitySet::PERFMON | CapabilitySet::SYS_PTRACE) {
         let more = if is_strict { format!(", with {strictness}") } else { String::new() };
+        let lacking = (CapabilitySet::BPF
+            | CapabilitySet::PERFMON
+            | CapabilitySet::SYS_PTRACE
+            | CapabilitySet::DAC_OVERRIDE)
+            - held;
+        let lacking = Vec::from_iter(lacking.iter_names().map(|(name, _)| format!("CAP_{name}"))).join(", ");
         return Some(match privilege::is_root() {
             true => format!(
-                "tracing needs {CAPABILITIES}{more}, and root here lacks some; {}",
+                "tracing needs {CAPABILITIES}{more}, and root here lacks {lacking}; {}",
                 privilege::remedy("those")
             ),
             false => format!("tracing needs root (or {CAPABILITIES}{more}); run it again with sudo"),
