@@ -329,3 +329,17 @@ fn host_only_why_names_the_line_behind_a_first_process_that_is_refused() -> Resu
     );
     Ok(())
 }
+
+#[test]
+fn host_only_another_users_worker_asks_for_the_capability_that_is_missing() -> Result<()> {
+    let user = User::new(NOBODY)?;
+    let mut target = ready(user.command(user.install(&program("family.c"))?).arg("idle-child"))?;
+    target.send("")?;
+    let child = target.stdout.wait_for("child ")?;
+    for words in ["arenas", "--fast"] {
+        let mut confined = Attach::Recorder.apply(heaptrace()?);
+        let refusal = run(confined.args([words, "-p", &child["child ".len()..]]))?.exited_with(1)?.stderr;
+        assert!(refusal.contains("CAP_DAC_OVERRIDE"), "{refusal}");
+    }
+    Ok(())
+}

@@ -106,6 +106,7 @@ impl LiveProcess {
         {
             return Err(self.explain(error));
         }
+        Transfer::check(self.reader).map_err(|error| self.explain(error))?;
         self.machine = machine_of(self.reader).map_err(|error| self.explain(error))?;
         Ok(())
     }

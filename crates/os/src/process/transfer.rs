@@ -89,6 +89,11 @@ impl Transfer {
         Ok(done)
     }
 
+    /// Fails if the process shares pages and its file of memory may not be opened.
+    pub fn check(thread: u32) -> io::Result<()> {
+        Proc::of(thread).memory().map(drop).or_else(|_| Method::choose(thread).map(drop))
+    }
+
     /// The process may have run another program, whose memory the file that is open does not show.
     pub fn reopen(&self, thread: u32) {
         if let Some((_, Method::MemFile(file))) = &mut *self.known()
