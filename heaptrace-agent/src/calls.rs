@@ -16,7 +16,7 @@ use crate::session::{Session, Traced, words};
 use crate::thread::{self, Thread};
 use crate::{join, log, set, walk};
 
-const TIMED_ONE_IN: u32 = 61;
+const TIMED_ONE_IN: u32 = 251;
 
 /// Nearly all calls are of two functions, so each of those gets code of its own.
 #[inline(always)]

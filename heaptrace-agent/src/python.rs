@@ -138,11 +138,36 @@ impl Object {
     }
 }
 
+/// A frame or a code object, of which many fields are read.
+#[derive(Clone, Copy, Default)]
+struct Fields {
+    address: usize,
+    last_word: u32,
+}
+
+impl Fields {
+    #[inline(always)]
+    fn at(address: u64, bytes: u32) -> Option<Self> {
+        let last_word = u32::from(bytes.wrapping_sub(1) as u16 & !7);
+        is_readable(address, u64::from(last_word) + 8)
+            .then_some(Self { address: address as usize, last_word })
+    }
+
+    /// In the low bits. The walk asks only after it has read a structure.
+    #[inline(always)]
+    fn field(self, offset: u32) -> u64 {
+        let at = offset.min(self.last_word);
+        // SAFETY: the eight bytes are within the pages that were checked.
+        unsafe { ((self.address + at as usize) as *const u64).read_unaligned() }
+            .wrapping_shr((offset - at).wrapping_mul(8))
+    }
+}
+
 /// The structures that were read last.
 struct InPlace<'a> {
     session: &'a Session,
-    frame: Object,
-    code: Object,
+    frame: Fields,
+    code: Fields,
     head: ObjectHead,
     parts: [Object; 3],
     record: Code,
@@ -151,7 +176,7 @@ struct InPlace<'a> {
 impl Target for InPlace<'_> {
     #[inline(always)]
     fn read_frame(&mut self, layout: &Layout, address: u64) -> bool {
-        Object::at(address, layout.frame_bytes).map(|frame| self.frame = frame).is_some()
+        Fields::at(address, layout.frame_bytes).map(|frame| self.frame = frame).is_some()
     }
 
     fn frame_field(&self, offset: u32) -> u64 {
@@ -160,7 +185,7 @@ impl Target for InPlace<'_> {
 
     #[inline(always)]
     fn read_code(&mut self, layout: &Layout, address: u64) -> bool {
-        Object::at(address, layout.code_bytes).map(|code| self.code = code).is_some()
+        Fields::at(address, layout.code_bytes).map(|code| self.code = code).is_some()
     }
 
     fn code_field(&self, offset: u32) -> u64 {

@@ -40,8 +40,8 @@ impl Thread {
     /// Calls that come microseconds apart share a reading, but not across one of the kernel's ticks.
     #[inline(always)]
     pub fn recent_ns(&self) -> u64 {
-        const SHARED_BY: u32 = 16;
-        const BUSY_NS: u64 = 50_000;
+        const SHARED_BY: u32 = 64;
+        const BUSY_NS: u64 = 200_000;
         let ((time_ns, tick, left), now) = (self.time.get(), clock::tick());
         if left > 0 && tick == now {
             self.time.set((time_ns, tick, left - 1));

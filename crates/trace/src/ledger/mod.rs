@@ -64,7 +64,7 @@ pub struct Ledger {
 /// How many records ahead to start fetching table slots.
 const LOOKAHEAD: usize = 16;
 /// A smaller table stays in the cache by itself.
-const CACHED_BYTES: usize = 256 << 10;
+const CACHED_BYTES: usize = 2 << 20;
 
 impl Ledger {
     pub fn new(settings: Settings) -> Self {
