@@ -64,7 +64,7 @@ pub struct Heap<B> {
 
 impl<B: Copy + Default> Heap<B> {
     /// Makes a block live, and gives back the one that was live at its address.
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, address: u64, block: B) -> Option<(B, Eviction)> {
         match self.blocks.insert(address, block) {
             Some(replaced) => Some((replaced, Eviction::MissedFree)),

@@ -72,15 +72,20 @@ impl Ledger {
     }
 
     /// Every change to a process's figures must be made within this, to be seen at its proper time.
-    #[inline]
+    #[inline(always)]
     pub fn change(
         &mut self,
         process: &mut ProcessLedger,
         time_ns: u64,
         change: impl FnOnce(&mut ProcessLedger, &Settings),
     ) {
-        self.timeline
-            .watch(process, self.settings.millisecond(time_ns), |process| change(process, &self.settings));
+        let settings = &self.settings;
+        self.timeline.watch(
+            process,
+            settings.millisecond(time_ns),
+            #[inline(always)]
+            |process| change(process, settings),
+        );
     }
 
     /// Applies the calls of the process `pid` that come next, up to the first other record.
@@ -93,7 +98,12 @@ impl Ledger {
                 ahead.next().inspect(|later| process.heap.table().prefetch(later.call().address));
             }
             lead += 1;
-            self.change(process, call.header.time_ns, |process, settings| process.apply(&call, settings));
+            self.change(
+                process,
+                call.header.time_ns,
+                #[inline(always)]
+                |process, settings| process.apply(&call, settings),
+            );
             self.calls += 1;
         }
     }

@@ -178,7 +178,7 @@ impl ProcessLedger {
     }
 
     /// The site of a call that has a stack.
-    #[inline]
+    #[inline(always)]
     pub fn site_of(&self, call: &Call) -> u32 {
         let site = if call.header.flags & flag::UNFINISHED_STACK != 0 {
             self.finished.get(&call.header.tid)

@@ -23,11 +23,11 @@ impl Records {
     }
 
     /// It stores whole words, one at a time. A wider load of what has just been stored would wait for every earlier store.
-    #[inline]
+    #[inline(always)]
     pub fn push_record(&mut self, header: Header, rest: &[u64]) {
         let header: [u64; 3] = bytemuck::cast(header);
-        self.0.push((header.len() + rest.len()) as u64);
-        header.iter().chain(rest).for_each(|word| self.0.push(*word));
+        self.0.extend([(header.len() + rest.len()) as u64, header[0], header[1], header[2]]);
+        rest.iter().for_each(|word| self.0.push(*word));
     }
 
     #[inline]

@@ -175,7 +175,7 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    #[inline]
+    #[inline(always)]
     pub(super) fn watch(
         &mut self,
         process: &mut ProcessLedger,

@@ -67,7 +67,7 @@ impl<'a> Intake<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, mut header: Header, rest: &[u64]) {
         if header.time_ns > self.latest_ns {
             self.latest_ns = monotonic_ns();
