@@ -36,7 +36,7 @@ fn remedy(note: &Note) -> Option<&'static str> {
     Some(match note {
         ProbeFault { .. } => "--growth needs no probe there",
         NotPatched { .. } | ChildNotPatched { .. } => {
-            "`heaptrace why` needs no patch, and with root neither does a trace without --fast"
+            "`heaptrace why` needs no patch, and with root neither does --sample-bytes without --fast"
         }
         WrapperNotPatched { .. } => "a trace without --fast probes it",
         PoolsNotPatched { .. } => "from 3.6 on, start it with PYTHONMALLOC=malloc",

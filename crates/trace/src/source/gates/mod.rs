@@ -102,7 +102,7 @@ fn lock(patcher: &Mutex<Patcher>) -> MutexGuard<'_, Patcher> {
 /// The error of a trace that does not start.
 fn refusal(pid: u32, error: &str) -> String {
     format!(
-        "--fast cannot patch process {pid}: {error}; `heaptrace why` needs no patch, and with root neither does a trace without --fast"
+        "--fast cannot patch process {pid}: {error}; `heaptrace why` needs no patch, and with root neither does --sample-bytes without --fast"
     )
 }
 

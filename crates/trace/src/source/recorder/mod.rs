@@ -34,6 +34,9 @@ use crate::recording::{Event, Feedback, NO_RULE, Processes, SourceReport};
 /// The longest that a call waits for room in its ring, while heaptrace runs. Waiting also frees a CPU for a thread that
 /// has lost its own in the middle of a record.
 const TIMEOUT_NS: u64 = 500_000_000;
+/// A trace that samples this seldom is one for a busy service, whose calls wait for only one round of the feed.
+const SELDOM_BYTES: u64 = 512 << 10;
+const SHORT_TIMEOUT_NS: u64 = 25_000_000;
 
 /// The calls in so much code fit into the table of rules.
 const PRELOADED_CODE_BYTES: u64 = 3 << 20;
@@ -89,7 +92,7 @@ impl Shared {
     pub fn enter(&self, pid: u32, data: &Data, mappings: &[Mapping]) -> Result<()> {
         let settings = Settings {
             token: self.token,
-            timeout_ns: TIMEOUT_NS,
+            timeout_ns: if self.config.sample_bytes >= SELDOM_BYTES { SHORT_TIMEOUT_NS } else { TIMEOUT_NS },
             version: VERSION,
             liveness: NO_LIVENESS,
             first_pid: Status::read(pid)?.inner_pid,
