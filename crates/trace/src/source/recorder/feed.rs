@@ -165,9 +165,12 @@ impl Rings {
             (None, HashSet::default(), ring.reader.damaged, 0);
         let outcome = region.empty(&mut ring, |words| {
             words_read += words.len() + 1;
-            let Some((header, rest)) = intake.check(words).filter(|(it, _)| it.kind != CODE_CHANGED) else {
+            let Some((header, rest)) = intake.check(words) else { return };
+            // Only a preloaded library sends these.
+            if header.kind == CODE_CHANGED {
+                shared.lost_events.fetch_add(1, Relaxed);
                 return;
-            };
+            }
             if last.is_none_or(|(inner, _)| inner != header.pid) {
                 last = Some((header.pid, self.find((id, family), header.pid, &mut intake)));
             }
