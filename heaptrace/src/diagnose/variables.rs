@@ -25,10 +25,12 @@ pub struct Variables {
 impl Variables {
     pub fn start(roots: &[u32], base: Option<Holdings>, progress: &Progress) -> Result<Self> {
         let all = [roots, &process::descendants(roots)].concat();
-        let names = Vec::from_iter(all.iter().filter_map(|pid| {
-            Some((Status::read(*pid).ok()?.name, Proc::of(*pid).command_line().unwrap_or_default()))
-        }));
-        base.iter().try_for_each(|base| check_base(base, &names))?;
+        if let Some(base) = &base {
+            let describe = |pid: &u32| {
+                Some((Status::read(*pid).ok()?.name, Proc::of(*pid).command_line().unwrap_or_default()))
+            };
+            check_base(base, &Vec::from_iter(all.iter().filter_map(describe)))?;
+        }
         let (reading, go, has_base) = (SideReading::default(), GoHeaps::new(true), base.is_some());
         let mut variables = Self {
             reading,

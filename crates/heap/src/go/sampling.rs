@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use anyhow::{Context, Result};
 use heaptrace_binary::runtime::go::Author;
+use heaptrace_common::sampling::{next_distance, scale};
 use heaptrace_os::files::ReadAt;
 use heaptrace_os::memory::LiveProcess;
 use heaptrace_profile::Site;
@@ -94,10 +95,8 @@ impl Sampler {
                 return Ok(None);
             }
             memory.write_all_at(&USUAL_RATE.to_le_bytes(), address)?;
-            let chance = || ((RandomState::new().hash_one(()) >> 11) + 1) as f64 / (1u64 << 53) as f64;
-            for (at, value) in
-                process.fair_start(reader, USUAL_RATE, || (-chance().ln() * USUAL_RATE as f64) as u64)
-            {
+            let distance = || next_distance(scale(USUAL_RATE), RandomState::new().hash_one(()) as u32);
+            for (at, value) in process.fair_start(reader, USUAL_RATE, distance) {
                 let _ = memory.write_all_at(&value.to_le_bytes(), at);
             }
             Ok(Some((memory, address)))
