@@ -20,7 +20,7 @@ pub struct GoHeaps {
 }
 
 /// One reading of them.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct GoSites {
     pub sites: Vec<Site>,
     pub notes: Vec<Note>,

@@ -18,6 +18,7 @@
 //! run on the host is marked `#[ignore = "runs in a guest"]` and starts with [`require_guest`].
 
 mod browser;
+pub mod cgroup;
 pub mod container;
 pub mod cores;
 pub mod counted;

@@ -34,6 +34,7 @@ mod report;
 mod runtimes;
 mod sampling;
 mod servers;
+mod services;
 mod soak;
 mod stacks;
 mod symbols;

@@ -4,6 +4,7 @@ pub mod cgroup;
 pub mod core_file;
 pub mod elf;
 pub mod files;
+pub mod inventory;
 mod machine;
 pub mod memory;
 pub mod own;

@@ -22,6 +22,7 @@ mod notes;
 pub mod reading;
 mod resident;
 mod select;
+pub mod service;
 mod split;
 mod stacks;
 mod suppress;

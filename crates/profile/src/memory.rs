@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::holders::Holdings;
+use crate::service::Service;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,13 +22,21 @@ pub enum Kind {
     /// Only a verdict has this one, and those that follow.
     Steady,
     Sockets,
-    /// Descriptors other than sockets.
+    /// The kernel's own memory for a cgroup, or descriptors other than sockets.
     Kernel,
     Processes,
     Swap,
     /// A runtime's heap is large or growing, and its live data is not.
     Garbage,
     Goroutines,
+    /// Of files that are not mapped, like the next.
+    PageCache,
+    Tmpfs,
+    /// Only a cgroup's charge has this one, and those that follow.
+    Anonymous,
+    /// heaptrace's own memory, if it runs in the cgroup.
+    Heaptrace,
+    Unexplained,
 }
 
 /// The resident bytes of each.
@@ -109,6 +118,8 @@ pub struct Verdict {
     /// The callers behind each kind that grew, largest first.
     #[serde(default)]
     pub causes: Vec<Cause>,
+    #[serde(default)]
+    pub service: Service,
     #[serde(flatten)]
     pub holdings: Holdings,
 }

@@ -90,8 +90,10 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
         let away = limit
             .seconds_away
             .map(|seconds| format!("; at this rate it reaches the limit in about {}", roughly(seconds)));
+        let has_charge = profile.verdict.as_ref().is_some_and(crate::verdict::shows_charge);
+        let whose = if has_charge { "Without the caches that the kernel can drop, its" } else { "Its" };
         lines.push(format!(
-            "Its cgroup uses {} of a limit of {}{}.",
+            "{whose} cgroup uses {} of a limit of {}{}.",
             bytes(limit.used_bytes),
             bytes(limit.bytes),
             away.unwrap_or_default()

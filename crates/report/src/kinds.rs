@@ -32,11 +32,16 @@ impl Named for Kind {
             Self::Stacks => ["Stacks", "thread stacks"],
             Self::Steady => ["No growth seen", "steady"],
             Self::Sockets => ["Sockets", "sockets"],
-            Self::Kernel => ["Descriptors", "other descriptors"],
+            Self::Kernel => ["Kernel", "the kernel's own memory"],
             Self::Processes => ["Processes", "processes"],
             Self::Swap => ["Swap", "memory in swap"],
             Self::Garbage => ["Garbage", "garbage that waits for the collector"],
             Self::Goroutines => ["Goroutines", "goroutines"],
+            Self::PageCache => ["Page cache", "the page cache"],
+            Self::Tmpfs => ["Files in tmpfs", "tmpfs"],
+            Self::Anonymous => ["Anonymous", "anonymous memory"],
+            Self::Heaptrace => ["heaptrace itself", "heaptrace's own memory"],
+            Self::Unexplained => ["Unexplained", "unexplained"],
         }
     }
 }

@@ -17,6 +17,7 @@ mod options;
 mod peak;
 pub mod pprof;
 mod resident;
+pub mod services;
 pub mod summary;
 pub mod svg;
 mod table;

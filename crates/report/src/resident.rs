@@ -7,6 +7,7 @@ use heaptrace_profile::{Heap, Kind, MemoryChange, Process, Profile, ResidentChan
 
 use crate::kinds::{Named, tool};
 use crate::table::MemoryTable;
+use crate::verdict::shows_charge;
 use crate::words::share;
 
 /// About what the loader and the zeroed data of a program take.
@@ -19,7 +20,7 @@ const MOST_TABLES: usize = 10;
 /// One for `why` or several processes together, and one for each of a few.
 pub(super) fn tables(profile: &Profile) -> Vec<MemoryTable> {
     let is_why = profile.verdict.is_some();
-    let together = profile.memory.iter().filter(|memory| is_why || memory.processes > 1);
+    let together = profile.memory.iter().filter(|memory| memory.processes > u64::from(!is_why));
     let has_own = !is_why && (profile.resident.len() <= FEW || profile.memory.is_none());
     let own = profile.resident.iter().filter(|_| has_own).take(MOST_TABLES).map(|change| {
         let mark = if change.start.approximate || change.end.approximate { "~" } else { "" };
@@ -31,7 +32,9 @@ pub(super) fn tables(profile: &Profile) -> Vec<MemoryTable> {
         table.remarks.extend(Growth::of(profile, change).iter().flat_map(Growth::explanation));
         table
     });
-    together.map(|memory| MemoryTable::of_change(memory, &[], "")).chain(own).collect()
+    let charged = profile.verdict.iter().filter(|it| shows_charge(it)).flat_map(|it| &it.service.cgroup);
+    let together = together.map(|memory| MemoryTable::of_change(memory, &[], ""));
+    charged.map(MemoryTable::of_cgroup).chain(together).chain(own).collect()
 }
 
 /// For the answer of a report that has nothing to show: the greatest growth, if any is noticeable.

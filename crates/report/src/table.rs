@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use heaptrace_profile::service::Cgroup;
 use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Heap, Kind, MemoryChange, Metric};
 use serde::Serialize;
@@ -34,6 +35,15 @@ impl MemoryTable {
         let size = |size| format!("{mark}{}", bytes(size));
         let cells = |[start, end]: [u64; 2]| [size(start), size(end), change([start, end])];
         Self::new(memory, heaps, ["start", "end", "change"], cells)
+    }
+
+    pub fn of_cgroup(cgroup: &Cgroup) -> Self {
+        let (start, end) = (cgroup.start.parts.clone(), cgroup.end.parts.clone());
+        let mut table = Self::of_change(&MemoryChange { start, end, ..MemoryChange::default() }, &[], "");
+        let [start, end] = cgroup.total();
+        // The kernel's total is not of the same instant as its parts.
+        table.rows[0].cells = [bytes(start), bytes(end), change([start, end])];
+        Self { title: "Charged to the cgroup".into(), ..table }
     }
 
     pub fn of_end(memory: &MemoryChange, heaps: Heaps) -> Self {

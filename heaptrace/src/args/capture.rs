@@ -3,22 +3,24 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::sampling::MAX_SAMPLE_BYTES;
+use heaptrace_os::cgroup::Group;
 use heaptrace_os::process::launch::Launched;
 use heaptrace_profile::Sampling;
 use heaptrace_profile::units::{count_in, parse_size};
 use heaptrace_trace::tracer::{
     CallSource, Children, CostLimit, DEFAULT_SAMPLING, Mode, Plan, Pool, PoolFunction, Record, ReturnProbe,
-    Scope, Sizes,
+    Scope, Sizes, open_cgroup,
 };
 use serde::Serialize;
 
 use super::pids::{self, PidList, TakesPids};
 use super::refuse_if;
+use super::target::Target;
 use crate::serve::{Listener, parse_address};
 
 /// For each CPU of the host.
@@ -31,7 +33,7 @@ const SUSTAINED_OVERHEAD_PERCENT: f64 = 50.0;
 #[group(id = "scope", required = true, multiple = true)]
 pub struct ScopeArgs {
     /// Running processes, with commas or spaces between them
-    #[arg(short, long, takes_pids(), conflicts_with_all = ["all", "cgroup", "comm"])]
+    #[arg(short, long, takes_pids(), conflicts_with_all = ["all", "cgroup", "comm", "service"])]
     pid: Vec<PidList>,
     /// Every process, now and later; samples and limits its cost by default
     #[arg(long, conflicts_with_all = ["cgroup", "comm"])]
@@ -39,11 +41,17 @@ pub struct ScopeArgs {
     /// The processes in this cgroup and below it
     #[arg(long, value_name = "PATH")]
     cgroup: Option<PathBuf>,
+    /// The processes of this systemd unit, and those that they start
+    #[arg(long, value_name = "NAME", group = "service", conflicts_with_all = ["all", "cgroup", "comm"])]
+    unit: Option<String>,
+    /// Likewise for a container or a pod, by its name or the start of its id
+    #[arg(long, value_name = "ID", group = "service", conflicts_with_all = ["all", "cgroup", "comm"])]
+    container: Option<String>,
     /// The processes with this name, as `ps -o comm` shows it
     #[arg(long, value_name = "NAME")]
     comm: Option<OsString>,
     /// A command to run and trace from its first allocation
-    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["pid", "all", "cgroup", "comm"])]
+    #[arg(last = true, value_name = "COMMAND", conflicts_with_all = ["pid", "all", "cgroup", "comm", "service"])]
     command: Vec<OsString>,
 }
 
@@ -57,7 +65,28 @@ impl ScopeArgs {
     }
 
     pub fn is_system_wide(&self) -> bool {
-        self.pid.is_empty() && !self.has_command()
+        self.all || self.comm.is_some() || (self.cgroup.is_some() && self.old_cgroup().is_none())
+    }
+
+    /// The probes cannot select by a cgroup of version 1, so its processes are listed.
+    fn old_cgroup(&self) -> Option<&Path> {
+        let is_old = |path: &&Path| {
+            Group::open(path).is_some_and(|it| it.version() == 1) && open_cgroup(path).is_err()
+        };
+        self.cgroup.as_deref().filter(|path| self.comm.is_none() && is_old(path))
+    }
+
+    /// The processes of a unit, a container or such a cgroup.
+    fn service(&self) -> Result<Option<Vec<u32>>> {
+        let target = match (&self.unit, &self.container, self.old_cgroup()) {
+            (Some(name), ..) => Target::unit(name)?,
+            (_, Some(name), _) => Target::container(name)?,
+            (.., Some(path)) => Target::cgroup(path)?,
+            _ => return Ok(None),
+        };
+        let pids = target.pids();
+        ensure!(!pids.is_empty(), "{} has no process; start it first", target.name().unwrap_or_default());
+        Ok(Some(pids))
     }
 }
 
@@ -67,7 +96,7 @@ pub struct CaptureArgs {
     /// Follow frees, and rank by bytes still live; without it, rank by bytes allocated
     #[arg(long)]
     pub track_free: bool,
-    /// Patch a sampling gate into the target, so that a trace costs a few percent; samples once per 512k by default
+    /// Sample allocations inside the process, once per 512k by default; this costs little, and changes its code until the trace ends
     #[arg(long, conflicts_with_all = ["growth", "pool_alloc", "unsafe_probes"])]
     pub fast: bool,
     /// Take the calls from a preloaded library, which needs no root and no eBPF; the default where probes cannot load
@@ -190,17 +219,19 @@ impl CaptureArgs {
         streams: Option<[&File; 3]>,
     ) -> Result<(Plan, Option<Launched>)> {
         let child = args.has_command().then(|| mode.launch(&args.command, streams)).transpose()?;
-        let children = match self.follow_forks || (args.has_command() && !self.no_follow_forks) {
-            _ if self.tree => Children::All,
-            true => Children::New,
-            false => Children::None,
-        };
+        let service = args.service()?;
+        let children =
+            match self.follow_forks || ((args.has_command() || service.is_some()) && !self.no_follow_forks) {
+                _ if self.tree => Children::All,
+                true => Children::New,
+                false => Children::None,
+            };
         let scope = match &child {
             Some(child) => Scope::launched(child, children),
             None if args.is_system_wide() => {
                 Scope::Host { cgroup: args.cgroup.clone(), name: args.comm.clone() }
             }
-            None => Scope::running(&pids::all(&args.pid), children),
+            None => Scope::running(&service.unwrap_or_else(|| pids::all(&args.pid)), children),
         };
         let (stack_depth, buffer_bytes, cost_limit) =
             (self.stack_depth, self.buffer_size, self.cost_limit(args));

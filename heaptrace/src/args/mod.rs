@@ -5,6 +5,7 @@ pub mod core_file;
 pub mod output_name;
 pub mod pids;
 pub mod report;
+pub mod target;
 
 use heaptrace_report::Format;
 

@@ -45,6 +45,10 @@ impl ReportArgs {
         }
     }
 
+    pub fn has_budget(&self) -> bool {
+        self.budget().is_set()
+    }
+
     /// A budget is about live blocks, so it is refused where those cannot be known.
     pub fn needs_frees(&self, capture: &CaptureArgs) -> Result<bool> {
         refuse_if!(

@@ -268,7 +268,9 @@ fn start(
         listener = args.capture.bind()?;
     }
     let mut description = announcement(&tracer);
-    description.extend(listener.iter().map(|listener| format!(" {}.", listener.announcement())));
+    description.extend(
+        listener.iter().map(|listener| format!(" {}.", listener.announcement(&crate::serve::TRACE_PATHS))),
+    );
     let listen = listener.as_ref().map(|listener| listener.address);
     let server = listener.map(|listener| listener.serve(&tracer, &Default::default())).transpose()?;
     let owner = user::owner().map_or(rustix::process::geteuid().as_raw(), |(uid, _)| uid);

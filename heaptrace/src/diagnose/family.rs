@@ -1,6 +1,6 @@
-//! Some processes and their descendants: which of them run, and how the others ended.
+//! Some processes and their descendants, or those of a cgroup: which of them run, and how the others ended.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use heaptrace_os::cgroup::{Group, Groups};
 use heaptrace_os::process;
@@ -8,8 +8,13 @@ use heaptrace_os::procfs::Proc;
 use heaptrace_os::resident::{self, Monitor};
 use heaptrace_profile::{Ending, Process, Totals};
 
+use crate::args::target::Target;
+
 pub struct Family {
+    /// Those that were named. Of a service, those that it had at first whose parents are outside it.
     pub roots: Vec<u32>,
+    /// If there is one, its processes are the members, and not the descendants.
+    group: Option<Group>,
     /// Each with its start time, which tells it from a later one with its pid.
     members: BTreeMap<u32, (Process, Option<u64>)>,
     pub monitor: Monitor,
@@ -18,12 +23,26 @@ pub struct Family {
 }
 
 impl Family {
-    pub fn new(roots: Vec<u32>) -> Self {
-        let kills = Groups::around(roots[0]).all.into_iter().find_map(|group| Some((group.kills()?, group)));
-        let mut family = Self { roots, members: BTreeMap::new(), monitor: Monitor::default(), kills };
+    pub fn new(target: &Target) -> Self {
+        let (roots, group) = match target {
+            Target::Processes(roots) => (roots.clone(), None),
+            Target::Service(_, group) => {
+                let all = BTreeSet::from_iter(target.pids());
+                let is_root =
+                    |pid: &u32| process::stat(*pid).is_some_and(|it| !all.contains(&(it.ppid as u32)));
+                (all.iter().copied().filter(is_root).collect(), group.clone())
+            }
+        };
+        let around = roots.first().map(|pid| Groups::around(*pid).all).unwrap_or_default();
+        let kills = around.into_iter().find_map(|group| Some((group.kills()?, group)));
+        let mut family = Self { roots, group, members: BTreeMap::new(), monitor: Monitor::default(), kills };
         family.add(family.roots.clone());
         family.list();
         family
+    }
+
+    pub fn is_cgroup(&self) -> bool {
+        self.group.is_some()
     }
 
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
@@ -44,7 +63,14 @@ impl Family {
     /// Adds the processes that have been started since.
     pub fn list(&mut self) {
         let known = self.running();
-        self.add([process::descendants(&known), known].concat());
+        let Some(group) = &self.group else {
+            return self.add([process::descendants(&known), known].concat());
+        };
+        let listed = BTreeSet::from_iter(group.pids());
+        // One that has moved to another cgroup is no longer the service's.
+        self.members
+            .retain(|pid, (it, _)| it.exited || listed.contains(pid) || resident::counters(*pid).is_none());
+        self.add(listed.into_iter().collect());
     }
 
     pub fn add(&mut self, pids: Vec<u32>) {

@@ -14,6 +14,7 @@ use heaptrace_trace::source::preload;
 use heaptrace_trace::source::uprobes::attach::Method;
 use heaptrace_trace::tracer::{CallSource, Children, CostLimit, DEFAULT_SAMPLING, Mode, Plan, Scope, Tracer};
 
+use super::family::Family;
 use crate::go::GoHeaps;
 
 /// The percentage of a CPU at which the allocator's probes are taken out.
@@ -32,9 +33,17 @@ pub struct Traces {
 
 impl Traces {
     /// Only `--fast` can fail, since the user asked for that. In Go it has a use with no gate too.
-    pub fn start(roots: &[u32], fast: bool, go: &GoHeaps) -> Result<Self> {
-        let start = |mode| Tracer::start(Plan::new(Scope::running(roots, Children::All), mode));
-        let all = [roots, &process::descendants(roots)].concat();
+    pub fn start(family: &Family, fast: bool, go: &GoHeaps) -> Result<Self> {
+        let (roots, all) = (&family.roots, family.running());
+        if all.is_empty() {
+            return Ok(Self::default());
+        }
+        let scope = if family.is_cgroup() {
+            Scope::running(&all, Children::New)
+        } else {
+            Scope::running(roots, Children::All)
+        };
+        let start = |mode| Tracer::start(Plan::new(scope.clone(), mode));
         let (mut traces, began, used) = (Self::default(), Instant::now(), cpu_seconds(&all));
         let is_go = roots.iter().all(|pid| go.has(*pid));
         traces.has_tried_blocks = fast || (all.iter().all(|pid| go.has(*pid)) && !go.has_cgo());
@@ -86,6 +95,14 @@ impl Traces {
                 Err(error) if has_library => self.notes.push(Note::BlocksNotTraced(format!("{error:#}"))),
                 Err(_) => {}
             }
+        }
+    }
+
+    /// Takes the allocator's probes out, and lets no more in. The patch of `--fast` stays.
+    pub async fn drop_blocks(&mut self) {
+        self.has_tried_blocks = true;
+        if let Some(tracer) = self.blocks.take_if(|it| !it.plan().mode.is_gated()) {
+            let _ = tracer.close().await;
         }
     }
 

@@ -30,6 +30,10 @@ impl Output {
         self.destination.is_terminal()
     }
 
+    pub fn is_file(&self) -> bool {
+        !self.destination.is_stream()
+    }
+
     /// Suppresses, and judges what is left.
     pub fn judge(&self, profile: &mut Profile) -> Judgement {
         profile.suppress(&self.suppressions);

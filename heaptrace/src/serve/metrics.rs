@@ -57,7 +57,7 @@ fn caller_labels(frame: Option<&Frame>) -> String {
 }
 
 /// A label's value, ready to stand between quotes.
-fn label(text: &str) -> String {
+pub(super) fn label(text: &str) -> String {
     let mut value = String::new();
     for (index, c) in printable(text).chars().enumerate() {
         match c {
@@ -69,25 +69,31 @@ fn label(text: &str) -> String {
     value
 }
 
+/// Adds a metric with its series, each with its labels as they are written.
+pub(super) fn family<'a, T: Display>(
+    page: &mut String,
+    name: &str,
+    help: &str,
+    series: impl Iterator<Item = (&'a str, T)>,
+) {
+    let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+    let _ = writeln!(page, "# HELP heaptrace_{name} {help}.\n# TYPE heaptrace_{name} {kind}");
+    for (labels, value) in series {
+        let _ = match labels {
+            "" => writeln!(page, "heaptrace_{name} {value}"),
+            _ => writeln!(page, "heaptrace_{name}{{{labels}}} {value}"),
+        };
+    }
+}
+
 struct Page<'a> {
     text: String,
     profile: &'a Profile,
 }
 
 impl Page<'_> {
-    fn family<'a, T: Display>(&mut self, name: &str, help: &str, series: impl Iterator<Item = (&'a str, T)>) {
-        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-        let _ = writeln!(self.text, "# HELP heaptrace_{name} {help}.\n# TYPE heaptrace_{name} {kind}");
-        for (labels, value) in series {
-            let _ = match labels {
-                "" => writeln!(self.text, "heaptrace_{name} {value}"),
-                _ => writeln!(self.text, "heaptrace_{name}{{{labels}}} {value}"),
-            };
-        }
-    }
-
     fn one(&mut self, name: &str, help: &str, value: impl Display) {
-        self.family(name, help, [("", value)].into_iter());
+        family(&mut self.text, name, help, [("", value)].into_iter());
     }
 
     /// Live figures that were not measured are absent, not zero.
@@ -95,7 +101,7 @@ impl Page<'_> {
         for (metric, name, help) in FIGURES {
             if self.profile.method.tracked_frees || !metric.is_live() {
                 let values = series.iter().map(|(labels, totals)| (labels.as_str(), totals.get(metric)));
-                self.family(&format!("{prefix}{name}"), &format!("{help}, {whose}"), values);
+                family(&mut self.text, &format!("{prefix}{name}"), &format!("{help}, {whose}"), values);
             }
         }
     }
@@ -130,7 +136,8 @@ impl Page<'_> {
         let mode = heaptrace_report::summary::Words::of(self.profile.measure()).mode;
         let info =
             format!("version=\"{}\",mode=\"{mode}\",sampling=\"{sampling}\"", env!("CARGO_PKG_VERSION"));
-        self.family(
+        family(
+            &mut self.text,
             "info",
             "How the trace is taken. Sampled figures are estimates",
             [(&*info, 1)].into_iter(),

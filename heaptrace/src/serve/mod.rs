@@ -5,6 +5,7 @@
 
 mod addresses;
 mod connections;
+pub mod gauges;
 mod host;
 mod metrics;
 mod pages;
@@ -26,8 +27,11 @@ use heaptrace_report::ReportOptions;
 use heaptrace_trace::tracer::Tracer;
 use tokio::sync::oneshot;
 
+use self::gauges::SharedPage;
 use self::pages::{Kind, Pages};
 
+const METRICS_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+pub const TRACE_PATHS: [&str; 2] = ["/metrics", "/debug/pprof/heap"];
 const INDEX: &str = "heaptrace serves /metrics and /debug/pprof/heap\n";
 
 /// Reads `PORT`, `localhost:PORT`, `IPV4:PORT` or `[IPV6]:PORT`. A bare port is on loopback.
@@ -64,16 +68,30 @@ impl Listener {
     }
 
     /// A sentence that tells the user where to look.
-    pub fn announcement(&self) -> String {
+    pub fn announcement(&self, paths: &[&str]) -> String {
         let address = self.address;
         let warning = if self.is_local() { "" } else { " to anyone who can reach it, with no password" };
-        format!("Serving http://{address}/metrics and http://{address}/debug/pprof/heap{warning}")
+        let places = Vec::from_iter(paths.iter().map(|path| format!("http://{address}{path}")));
+        format!("Serving {}{warning}", places.join(" and "))
     }
 
-    /// Starts a thread, which inherits the caller's signal mask. Of the `options`, the minimum age and the wrappers apply.
+    /// Of the `options`, the minimum age and the wrappers apply.
     pub fn serve(self, tracer: &Tracer, options: &ReportOptions) -> Result<Server> {
+        self.start(routes(Pages::new(tracer.clone(), options.clone())))
+    }
+
+    pub fn serve_page(self, page: SharedPage) -> Result<Server> {
+        let metrics = get(async move || ([(CONTENT_TYPE, METRICS_TYPE)], page.get()));
+        self.start(
+            Router::new()
+                .route("/metrics", metrics)
+                .fallback((StatusCode::NOT_FOUND, "heaptrace serves /metrics\n")),
+        )
+    }
+
+    /// Starts a thread, which inherits the caller's signal mask.
+    fn start(self, mut routes: Router) -> Result<Server> {
         let (stop, stopped) = oneshot::channel::<()>();
-        let mut routes = routes(Pages::new(tracer.clone(), options.clone()));
         if self.is_local() {
             routes = routes.layer(from_fn(host::refuse_other_names));
         }
@@ -135,7 +153,7 @@ async fn heap(pages: Pages, query: HashMap<String, String>, kind: Kind) -> Respo
 
 async fn respond(pages: Pages, kind: Kind) -> Response {
     let content_type = match kind {
-        Kind::Metrics => "text/plain; version=0.0.4; charset=utf-8",
+        Kind::Metrics => METRICS_TYPE,
         Kind::Pprof | Kind::FittedPprof => "application/octet-stream",
     };
     match pages.get(kind).await {

@@ -43,7 +43,7 @@ impl Session {
     /// Answers on the port of `--listen`, if there is one, and has the trace keep what the budget needs.
     pub async fn prepare_reports(&mut self, listener: Option<Listener>, output: &Output) -> Result<()> {
         if let Some(listener) = listener {
-            say(&listener.announcement());
+            say(&listener.announcement(&crate::serve::TRACE_PATHS));
             self.server = Some(listener.serve(&self.tracer, &output.options)?);
         }
         if output.budget.max_peak.is_some() && !output.suppressions.is_empty() {

@@ -4,6 +4,7 @@ use std::fs;
 use std::time::{Duration, UNIX_EPOCH};
 
 use anyhow::Context;
+use heaptrace_tests::cgroup::Cgroup;
 use heaptrace_tests::{Trace, heaptrace_path, run, wait_until, workspace};
 use serde_json::Value;
 
@@ -18,7 +19,7 @@ fn shipped(name: &str) -> std::path::PathBuf {
 fn systemd_accepts_the_unit() -> Result<()> {
     let directory = tempfile::tempdir()?;
     let unit = fs::read_to_string(shipped("heaptrace@.service"))?;
-    let unit = unit.replace("/usr/lib/heaptrace/trace-service", &shipped("trace-service").to_string_lossy());
+    let unit = unit.replace("/usr/bin/heaptrace", &heaptrace_path()?.to_string_lossy());
     fs::write(directory.path().join("heaptrace@.service"), unit)?;
     fs::write(directory.path().join("app.service"), "[Service]\nExecStart=/bin/true\n")?;
     let mut verify = Command::new("systemd-analyze");
@@ -28,18 +29,13 @@ fn systemd_accepts_the_unit() -> Result<()> {
     Ok(())
 }
 
-/// Runs the unit's own command line. A stand-in for `systemctl` names a directory as the service's cgroup.
+/// Runs the unit's own command line.
 #[test]
 fn the_units_command_traces_every_process_of_a_service() -> Result<()> {
+    let name = format!("app{}", std::process::id());
+    let group = Cgroup::new(&format!("{name}.service"))?;
     let (directory, mut main, mut worker) = (tempfile::tempdir()?, Target::start()?, Target::start()?);
-    let at = |name: &str| directory.path().join(name);
-    fs::create_dir_all(at("group/workers"))?;
-    fs::write(at("group/cgroup.procs"), format!("{}\n", main.pid()))?;
-    fs::write(at("group/workers/cgroup.procs"), format!("{}\n", worker.pid()))?;
-    let answer = format!("case $* in *app.service) echo /../../..{};; esac", at("group").display());
-    fs::write(at("draft"), format!("#!/bin/sh\n{answer}\n"))?;
-    run(Command::new("install").arg(at("draft")).arg(at("systemctl")))?.success()?;
-    std::os::unix::fs::symlink(heaptrace_path()?, at("heaptrace"))?;
+    group.add(main.pid()).and(group.add(worker.pid()))?;
 
     let unit = fs::read_to_string(shipped("heaptrace@.service"))?;
     let setting = |prefix| unit.lines().find_map(|line| line.strip_prefix(prefix)).context(prefix);
@@ -48,15 +44,15 @@ fn the_units_command_traces_every_process_of_a_service() -> Result<()> {
         let mut shell = Command::new("sh");
         shell
             .arg("-c")
-            .arg(format!("exec {}", line.replace("/usr/lib/heaptrace", "\"$0\"")))
-            .arg(shipped(""));
-        shell.current_dir(&directory).env("PATH", format!("{}:/usr/bin:/bin", directory.path().display()));
+            .arg(format!("exec {}", line.replace("/usr/bin/heaptrace", "\"$0\"")))
+            .arg(heaptrace_path()?);
+        shell.current_dir(&directory);
         shell.env("LISTEN", "0").env("OPTIONS", setting("Environment=\"OPTIONS=")?.trim_end_matches('"'));
         anyhow::Ok(shell)
     };
-    assert_has(&run(&mut command("absent")?)?.exited_with(1)?.stderr, "absent.service has no process");
+    assert_has(&run(&mut command("absent")?)?.exited_with(1)?.stderr, "`absent.service` has no process");
 
-    let trace = Trace::start(&mut command("app")?)?;
+    let trace = Trace::start(&mut command(&name)?)?;
     main.order("a")?;
     worker.order("a")?;
     let (_, page) = get(&address_in(&trace.stderr.text())?, "/metrics")?;
@@ -65,7 +61,7 @@ fn the_units_command_traces_every_process_of_a_service() -> Result<()> {
     }
     trace.signal(libc::SIGTERM)?;
     trace.finish()?.success()?;
-    let saved: Value = serde_json::from_slice(&fs::read(at("app.json"))?)?;
+    let saved: Value = serde_json::from_slice(&fs::read(directory.path().join(name + ".json"))?)?;
     assert_eq!(saved["processes"].as_array().map(Vec::len), Some(2));
     Ok(())
 }

@@ -1,52 +1,25 @@
 //! A report says how its target ended, and how far its cgroup's limit is.
 
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
+use heaptrace_tests::cgroup::Cgroup;
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Trace, heaptrace, run};
 
 use super::{MIB, assert_line, target, watch};
 
-/// A memory cgroup of the test's own. Drop it after the process in it.
-struct Group(PathBuf);
-
-impl Group {
-    fn around(process: &Process, limit: u64) -> Result<Self> {
-        let groups = fs::read_to_string("/proc/self/cgroup")?;
-        let (parent, limits) = match groups.lines().find_map(|line| line.split_once(":memory:/")) {
-            Some((_, own)) => {
-                (Path::new("/sys/fs/cgroup/memory").join(own), ["memory.limit_in_bytes", "memory.swappiness"])
-            }
-            None => {
-                fs::write("/sys/fs/cgroup/cgroup.subtree_control", "+memory")
-                    .context("no memory controller")?;
-                ("/sys/fs/cgroup".into(), ["memory.max", "memory.swap.max"])
-            }
-        };
-        let group = Self(parent.join(format!("heaptrace-test-{}", process.pid())));
-        fs::create_dir(&group.0).with_context(|| format!("cannot make {}", group.0.display()))?;
-        fs::write(group.0.join(limits[0]), limit.to_string())?;
-        // A kernel without swap lacks the file.
-        let _ = fs::write(group.0.join(limits[1]), "0");
-        fs::write(group.0.join("cgroup.procs"), process.pid().to_string())?;
-        Ok(group)
-    }
-}
-
-impl Drop for Group {
-    fn drop(&mut self) {
-        let _ = fs::remove_dir(&self.0);
-    }
+/// Drop it after the process.
+fn limited(process: &Process, limit: u64) -> Result<Cgroup> {
+    let group = Cgroup::new("limited")?;
+    group.limit(limit).and(group.add(process.pid())).map(|()| group)
 }
 
 #[test]
 fn a_kill_for_memory_is_reported_as_one() -> Result<()> {
     for command in ["why", "--track-free"] {
         let mut target = target(&["in_use"])?;
-        let _group = Group::around(&target, 48 * MIB)?;
+        let _group = limited(&target, 48 * MIB)?;
         let trace = Trace::start(heaptrace()?.args([command, "-p", &target.pid().to_string()]))?;
         target.send("")?;
         let report = trace.finish()?.success()?.stdout;
@@ -60,7 +33,7 @@ fn a_kill_for_memory_is_reported_as_one() -> Result<()> {
 #[test]
 fn the_time_to_the_limit_follows_from_the_rate() -> Result<()> {
     let mut target = target(&["in_use"])?;
-    let _group = Group::around(&target, 11 * 64 * MIB)?;
+    let _group = limited(&target, 11 * 64 * MIB)?;
     let profile = Profile::of(watch(&mut target, &["why", "--format=json"])?)?;
     target.finish()?;
     let seconds =
@@ -71,7 +44,7 @@ fn the_time_to_the_limit_follows_from_the_rate() -> Result<()> {
 
 /// Waits to be put in a group, and makes that the root of a cgroup namespace, as a container's runtime does.
 /// With `mount`, that root is all that its mounts show.
-fn container(mount: bool, command: &Command, limit: u64) -> Result<(Process, Group)> {
+fn container(mount: bool, command: &Command, limit: u64) -> Result<(Process, Cgroup)> {
     const MOUNT: &str = r#"umount -l /sys/fs/cgroup
 if grep -q :memory: /proc/self/cgroup; then
     mount -t tmpfs none /sys/fs/cgroup && mkdir /sys/fs/cgroup/memory
@@ -83,7 +56,7 @@ fi"#;
     let mut shell = Command::new("sh");
     shell.args(["-ec", r#"read -r go; exec unshare --cgroup --mount sh -ec "$0" sh "$@""#, &inside]);
     let mut process = Process::spawn(shell.arg(command.get_program()).args(command.get_args()))?;
-    let group = Group::around(&process, limit)?;
+    let group = limited(&process, limit)?;
     process.send("")?;
     Ok((process, group))
 }

@@ -96,7 +96,6 @@ fn stage(binary: &Path, root: &Path) -> Result<()> {
     copy(binary, &root.join("usr/bin/heaptrace"))?;
     for (name, directory) in [
         ("heaptrace@.service", "lib/systemd/system"),
-        ("trace-service", "usr/lib/heaptrace"),
         ("prometheus.yml", "usr/share/doc/heaptrace/examples"),
         ("parca.yaml", "usr/share/doc/heaptrace/examples"),
         ("pyroscope.alloy", "usr/share/doc/heaptrace/examples"),

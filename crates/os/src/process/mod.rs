@@ -25,6 +25,13 @@ pub fn descendants(roots: &[u32]) -> Vec<u32> {
     family.split_off(roots.len())
 }
 
+/// Its parent, that one's parent, and so on.
+pub fn ancestors(pid: u32) -> Vec<u32> {
+    const DEEPEST: usize = 256;
+    let parent = |pid: &u32| Some(stat(*pid)?.ppid as u32).filter(|parent| *parent > 0);
+    std::iter::successors(parent(&pid), parent).take(DEEPEST).collect()
+}
+
 /// Empty once the process is gone, or if they cannot be listed.
 pub fn threads(pid: u32) -> Vec<u32> {
     Proc::of(pid).threads().unwrap_or_default()

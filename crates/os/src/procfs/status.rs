@@ -43,6 +43,7 @@ pub struct Sizes {
     pub files: u64,
     pub shared: u64,
     pub swapped: u64,
+    pub page_tables: u64,
 }
 
 impl Status {
@@ -95,6 +96,7 @@ impl Status {
                 files: bytes("RssFile"),
                 shared: bytes("RssShmem"),
                 swapped: bytes("VmSwap"),
+                page_tables: bytes("VmPTE"),
             },
         }
     }

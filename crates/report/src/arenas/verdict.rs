@@ -27,7 +27,10 @@ impl Report {
     pub(super) fn verdict(&self) -> Verdict {
         let (statistics, ([first, end], memory)) = (&self.statistics, self.readings());
         let (pid, elapsed, access) = (statistics.pid.unwrap_or(0), self.elapsed(), &self.access);
+        let target = format!("-p {pid}");
         let evidence = Evidence {
+            service: None,
+            target: &target,
             pid,
             first: &first,
             end: &end,

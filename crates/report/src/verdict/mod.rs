@@ -2,10 +2,13 @@
 
 mod causes;
 mod collected;
+mod lists;
 mod screen;
+mod service;
 mod steps;
 mod summary;
 mod variables;
+mod whole;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -13,9 +16,11 @@ use std::time::Duration;
 use heaptrace_profile::diagnosis::NOTICEABLE;
 use heaptrace_profile::holders::Holdings;
 use heaptrace_profile::reading::{Backing, Known, Reading, Readings};
+use heaptrace_profile::service::Service;
 use heaptrace_profile::{Access, Heap, Kind, MemoryChange, Profile};
 
-pub(crate) use self::screen::{cause, headline, lines};
+pub(crate) use self::screen::{cause, headline, lines, shows_charge};
+pub use self::service::add_restarts;
 use crate::kinds::Named;
 
 /// All that is known of some processes.
@@ -36,6 +41,10 @@ pub struct Evidence<'a> {
     pub holdings: Option<&'a Holdings>,
     /// Their growth is since an earlier report, and not over the watch.
     pub has_base: bool,
+    /// What they hold besides resident memory.
+    pub service: Option<&'a Service>,
+    /// The arguments of `why` that choose them.
+    pub target: &'a str,
 }
 
 impl Evidence<'_> {

@@ -1,8 +1,9 @@
 //! The one screen of `why`.
 
 use heaptrace_profile::units::{bytes, count};
-use heaptrace_profile::{Cause, Profile, Verdict};
+use heaptrace_profile::{Cause, Kind, Profile, Verdict, service};
 
+use super::lists::{List, lists, omissions};
 use crate::kinds::Named;
 use crate::table::{MemoryTable, change};
 use crate::words::{self, rate, time};
@@ -21,13 +22,29 @@ pub fn headline(profile: &Profile, verdict: &Verdict) -> String {
         (Some(only), _) => format!("{} (pid {})", only.name, only.pid),
         (None, _) => "heaptrace".into(),
     };
-    let rate = (verdict.bytes_per_second > 0.0).then(|| format!(" ({})", rate(verdict.bytes_per_second)));
-    format!(
-        "{subject}: {} resident, {} in {watched}{}.",
-        bytes(end),
-        change([start, end]),
-        rate.unwrap_or_default()
-    )
+    let growth = |ends: [u64; 2], per_second: f64| {
+        let rate = (per_second > 0.0).then(|| format!(" ({})", rate(per_second)));
+        format!("{} in {watched}{}", change(ends), rate.unwrap_or_default())
+    };
+    let resident = format!("{} resident, {}", bytes(end), growth([start, end], verdict.bytes_per_second));
+    let (name, Some(cgroup)) = (&verdict.service.name, &verdict.service.cgroup) else {
+        return format!("{}: {resident}.", verdict.service.name.as_ref().unwrap_or(&subject));
+    };
+    let limit = cgroup.end.limit_bytes.map(|it| format!(" of a limit of {}", bytes(it))).unwrap_or_default();
+    let grown = Some(service::growth(cgroup.total())).filter(|it| *it >= 2 << 20).unwrap_or(0);
+    let per_second = grown as f64 * 1000.0 / profile.method.capture.duration_ms.max(1) as f64;
+    let charged = format!("{}{limit}, {}", bytes(cgroup.end.bytes), growth(cgroup.total(), per_second));
+    match name {
+        Some(name) => format!("{name}: {charged}."),
+        None if shows_charge(verdict) => format!("{subject}: {resident}. Its cgroup has {charged}."),
+        None => format!("{subject}: {resident}."),
+    }
+}
+
+/// Of processes that were named, the cgroup is shown where it has more to tell than they do.
+pub(crate) fn shows_charge(verdict: &Verdict) -> bool {
+    verdict.service.name.is_some()
+        || verdict.service.rank(0).parts.iter().any(|(kind, _)| *kind != Kind::Anonymous)
 }
 
 /// Its size, what it is and who made it, and who called that.
@@ -56,12 +73,21 @@ pub fn lines(profile: &Profile, verdict: &Verdict, remarks: Vec<String>) -> Vec<
     let titled = |title: &str, lines: Vec<String>| {
         if lines.is_empty() { lines } else { [vec![title.into()], lines].concat() }
     };
+    let listed = |List { title, rows }| {
+        titled(
+            title,
+            rows.into_iter()
+                .map(|[figure, change, what]| format!("{figure:>12}{change:>13}  {what}"))
+                .collect(),
+        )
+    };
     let sections = [
-        resident::tables(profile).iter().flat_map(MemoryTable::lines).collect(),
+        Vec::from_iter(resident::tables(profile).iter().map(MemoryTable::lines)).join(&String::new()),
+        Vec::from_iter(lists(verdict).into_iter().map(listed)).join(&String::new()),
         holders::tables(&verdict.holdings, HOLDERS).join(&String::new()),
         titled("Code", code),
         titled("Next", verdict.next_steps.iter().map(|step| format!("  {step}")).collect()),
-        [holders::omissions(&verdict.holdings.reading), remarks].concat(),
+        [holders::omissions(&verdict.holdings.reading), omissions(verdict), remarks].concat(),
     ];
     sections
         .into_iter()

@@ -39,6 +39,7 @@ impl Evidence<'_> {
                 return Vec::from_iter(self.heap().map(|heap| self.step_for_heap(pid, heap)));
             }
             Kind::Steady | Kind::Sockets | Kind::Kernel | Kind::Processes | Kind::Swap | Kind::Goroutines => return Vec::new(),
+ Kind::PageCache | Kind::Tmpfs | Kind::Anonymous | Kind::Heaptrace | Kind::Unexplained => return Vec::new(),
             Kind::Garbage => "Look for a gc.disable() or a high gc.set_threshold(). Call gc.collect() now and then, or break the cycles.".into(),
             Kind::Stacks => match reading.split.ended_stacks as u64 {
                 ended if ended > CACHED_STACKS.max(reading.threads) => format!(
@@ -106,7 +107,7 @@ impl Evidence<'_> {
                 steps.push(trace_step(
                     self.access_to_patch(reading),
                     purpose,
-                    &format!("why -p {} --fast", self.pid),
+                    &format!("why {} --fast", self.target),
                 ));
             }
             steps.push(match objects {

@@ -93,7 +93,7 @@ impl Evidence<'_> {
             && (!is_plain || self.blocks.is_some_and(is_touched));
         let has_rate = matches!(diagnosis.course, Course::Grows | Course::GrowsSlowly);
         let per_second = |amount: u64| amount as f64 / self.elapsed.as_secs_f64();
-        let verdict = Verdict {
+        let mut verdict = Verdict {
             pid: self.pid,
             kind,
             summary: sentences.join(" "),
@@ -102,19 +102,24 @@ impl Evidence<'_> {
             sure_from_bytes_per_second: per_second(diagnosis.least),
             counts: measured.counts.iter().map(|it| (key(it.kind), [it.start, it.end])).collect(),
             causes: found.into_iter().map(|it| it.cause).collect(),
+            service: Default::default(),
             holdings,
         };
+        if let Some(service) = self.service {
+            self.widen(&mut verdict, service, &diagnosis);
+        }
         (verdict, is_of_blocks)
     }
 
     fn growth(&self, draft: &mut Draft, diagnosis: &Diagnosis) {
         let growth = self.memory.growth();
+        let is_all = self.ranking(diagnosis).parts.iter().all(|(kind, _)| *kind == Kind::Anonymous);
         for (rank, &(kind, amount)) in diagnosis.parts.iter().enumerate() {
             let mut found = self.causes(kind, amount);
             found.retain(|it| it.cause.bytes >= amount / 20);
             found.truncate(if rank == 0 { 3 } else { 1 });
             let lead = match rank {
-                0 if amount > growth + growth / 10 => format!("{} more", bytes(amount)),
+                0 if amount > growth + growth / 10 || !is_all => format!("{} more", bytes(amount)),
                 0 => format!("{} of the growth", share(amount, growth)),
                 _ => format!("Another {}", bytes(amount)),
             };
@@ -220,9 +225,9 @@ impl Evidence<'_> {
         let lengths =
             [("10m", 600), ("2h", 7200), ("24h", 86_400)].map(|(it, s)| (it, Duration::from_secs(s)));
         if let Some((word, length)) = lengths.into_iter().find(|(_, length)| *length > 2 * self.elapsed) {
-            let (rate, pid) = (hourly(diagnosis.least, length), self.pid);
+            let (rate, target) = (hourly(diagnosis.least, length), self.target);
             draft.steps.push(format!(
-                "To be sure of growth down to {rate}, watch for longer: heaptrace why -p {pid} --duration {word}"
+                "To be sure of growth down to {rate}, watch for longer: heaptrace why {target} --duration {word}"
             ));
         }
         if !self.has_base && self.holdings.is_some_and(|it| it.reading.processes > 0) {
@@ -231,12 +236,12 @@ impl Evidence<'_> {
     }
 
     pub(super) fn steps_for_base(&self) -> [String; 2] {
-        let pid = self.pid;
+        let target = self.target;
         [
             format!(
-                "To find a slow leak with nothing left running, save the holders now: heaptrace why -p {pid} --duration 1s -o before.json"
+                "To find a slow leak with nothing left running, save the holders now: heaptrace why {target} --duration 1s -o before.json"
             ),
-            format!("Hours later, see which has grown: heaptrace why -p {pid} --base before.json"),
+            format!("Hours later, see which has grown: heaptrace why {target} --base before.json"),
         ]
     }
 
@@ -256,7 +261,11 @@ impl Evidence<'_> {
 
 /// Of a count.
 fn name(kind: Kind) -> &'static str {
-    if kind == Kind::Stacks { "threads" } else { kind.meaning() }
+    match kind {
+        Kind::Stacks => "threads",
+        Kind::Kernel => "other descriptors",
+        _ => kind.meaning(),
+    }
 }
 
 /// The same in JSON.

@@ -30,6 +30,7 @@ pub use self::leaks::ExitWatch;
 pub use self::overhead::CostLimit;
 pub use self::plan::{CallSource, Children, DEFAULT_SAMPLING, Mode, Plan, Record, Running, Scope, Sizes};
 pub use self::resident::Detail;
+pub use self::source::open_cgroup;
 pub use self::start::find;
 pub use crate::probe::allocator::Pool;
 pub use crate::probe::{PoolFunction, ReturnProbe};

@@ -184,7 +184,7 @@ fn suits_recorder(pid: u32) -> bool {
 const PATCHES_EVERY_PROCESS: &str = "--fast would patch every process; choose some with --cgroup or --comm";
 
 /// Takes a directory, or a path as `/proc/PID/cgroup` writes it.
-fn open_cgroup(path: &Path) -> Result<File> {
+pub fn open_cgroup(path: &Path) -> Result<File> {
     const CGROUP2: u64 = 0x6367_7270;
     let relative = path.strip_prefix("/").unwrap_or(path);
     let candidates = [

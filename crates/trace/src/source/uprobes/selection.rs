@@ -1,9 +1,9 @@
 //! The processes that `--cgroup` and `--comm` mean. Only those are probed or patched, so the others pay nothing.
 
 use std::collections::HashSet;
-use std::fs::{self, File};
-use std::path::Path;
+use std::fs::File;
 
+use heaptrace_os::cgroup;
 use heaptrace_os::procfs::{Proc, fd_path};
 
 pub struct Selection {
@@ -28,17 +28,6 @@ impl Selection {
     }
 
     fn members(&self) -> Option<HashSet<u32>> {
-        let mut members = HashSet::new();
-        collect(&fd_path(self.cgroup.as_ref()?), &mut members);
-        Some(members)
+        Some(cgroup::members(&fd_path(self.cgroup.as_ref()?)).into_iter().collect())
     }
-}
-
-fn collect(cgroup: &Path, members: &mut HashSet<u32>) {
-    let listed = fs::read_to_string(cgroup.join("cgroup.procs")).unwrap_or_default();
-    members.extend(listed.lines().filter_map(|pid| pid.parse::<u32>().ok()));
-    let entries = fs::read_dir(cgroup).into_iter().flatten().flatten();
-    entries
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .for_each(|below| collect(&below.path(), members));
 }

@@ -3,6 +3,10 @@
 //! The kernel writes a process's cgroup, and the root of each mount, as paths from the reader's cgroup namespace. They
 //! start with `..` where they lie outside it. A mount shows a group only if its root leads to that group.
 
+mod containers;
+mod figures;
+mod services;
+
 use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -10,6 +14,8 @@ use std::sync::Arc;
 
 use procfs_core::process::MountInfo;
 
+pub use self::figures::members;
+pub use self::services::{Manager, Service};
 use crate::files::root::locate;
 use crate::procfs::{Proc, fd_path, number_after, text};
 
@@ -161,12 +167,7 @@ impl Groups {
 
     fn seen_by(own: &Proc, process: &Proc, pid: u32) -> Self {
         let membership = process.text("cgroup");
-        let path_for = |name: &str| {
-            membership.lines().find_map(|line| {
-                let (names, path) = line.split_once(':')?.1.split_once(':')?;
-                names.split(',').any(|it| it == name).then(|| Path::new(path))
-            })
-        };
+        let path_for = |name| path_for(&membership, name);
         let found = path_for("memory").map(|path| (&V1, path)).or_else(|| Some((&V2, path_for("")?)));
         let Some((controller, path)) = found else { return Self { membership, all: Vec::new() } };
         let through = |viewer: &Proc| {
@@ -180,6 +181,14 @@ impl Groups {
         let all = through(own).or_else(|| through(process));
         Self { all: all.unwrap_or_default(), membership }
     }
+}
+
+/// Where the text of `/proc/PID/cgroup` puts a process for this controller. Version 2 has an empty name.
+fn path_for<'a>(membership: &'a str, controller: &str) -> Option<&'a Path> {
+    membership.lines().find_map(|line| {
+        let (names, path) = line.split_once(':')?.1.split_once(':')?;
+        names.split(',').any(|it| it == controller).then(|| Path::new(path))
+    })
 }
 
 /// The group at `path`, and those around it up to the root of the mount. `None` if the mount does not have it.
@@ -235,7 +244,7 @@ fn split(path: &Path) -> (usize, PathBuf) {
 }
 
 /// A table of mounts has these four characters in octal. The names of systemd's groups often have a backslash.
-fn unescape(path: &str) -> PathBuf {
+pub(crate) fn unescape(path: &str) -> PathBuf {
     path.replace(r"\040", " ").replace(r"\011", "\t").replace(r"\012", "\n").replace(r"\134", r"\").into()
 }
 
