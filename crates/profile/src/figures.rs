@@ -60,6 +60,17 @@ impl Change {
         }
     }
 
+    /// Of two sites together.
+    pub fn plus(self, other: Self) -> Self {
+        let live = |a: Option<i64>, b: Option<i64>| a.zip(b).map(|(a, b)| a.saturating_add(b));
+        Self {
+            alloc_count: self.alloc_count.saturating_add(other.alloc_count),
+            alloc_bytes: self.alloc_bytes.saturating_add(other.alloc_bytes),
+            live_count: live(self.live_count, other.live_count),
+            live_bytes: live(self.live_bytes, other.live_bytes),
+        }
+    }
+
     /// The figures that rose. Those that fell are zero.
     pub(super) fn growth(&self) -> Totals {
         let rise = |change: i64| change.max(0).unsigned_abs();
@@ -194,7 +205,8 @@ impl Site {
 
     /// Adds another site's figures, and keeps this one's stack.
     pub(super) fn absorb(&mut self, other: &Self) {
-        let mut merged = self.merged.unwrap_or(super::Merged { stacks: 1, heaviest: self.totals });
+        let mut merged =
+            self.merged.unwrap_or(super::Merged { stacks: 1, heaviest: self.totals, call_percent: None });
         merged.stacks = merged.stacks.saturating_add(other.stacks());
         self.merged = Some(merged);
         self.totals.absorb(&other.totals);
@@ -207,10 +219,7 @@ impl Site {
             self.most_bytes.zip(other.most_bytes).map(|(ours, theirs)| ours.saturating_add(theirs));
         self.temporary_count = self.temporary_count.saturating_add(other.temporary_count);
         Bucket::add_all(&mut self.live_sizes, &other.live_sizes);
-        self.history.resize(self.history.len().max(other.history.len()), 0);
-        for (ours, theirs) in self.history.iter_mut().zip(&other.history) {
-            *ours = ours.saturating_add(*theirs);
-        }
+        self.absorb_history(other);
         match (&mut self.ages, &other.ages) {
             (Some(ours), Some(theirs)) => {
                 ours.oldest_ms = ours.oldest_ms.max(theirs.oldest_ms);

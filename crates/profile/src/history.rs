@@ -15,6 +15,62 @@ pub struct History {
     pub step_ms: u64,
     /// Point `i` is at `i * step_ms`, but the last one is at the end of the trace.
     pub bytes: Vec<u64>,
+    /// The part of each point that processes still had when they exited. Empty when there is none. The process whose exit
+    /// ended the trace is not counted.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_behind: Vec<u64>,
+}
+
+impl History {
+    /// What running processes held at each point. The peak is the most of that.
+    pub fn of_running(&self) -> Vec<u64> {
+        let left = |point: usize| self.left_behind.get(point).copied().unwrap_or(0);
+        self.bytes.iter().enumerate().map(|(point, bytes)| bytes.saturating_sub(left(point))).collect()
+    }
+
+    /// Takes a site's part out of every point.
+    pub(super) fn remove(&mut self, site: &Site) {
+        for (all, part) in self.bytes.iter_mut().zip(&site.history) {
+            *all = all.saturating_sub(*part);
+        }
+        for (point, all) in self.left_behind.iter_mut().enumerate() {
+            *all = all.saturating_sub(site.left_behind_at(point));
+        }
+    }
+}
+
+/// What a site still had when its process exited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LeftBehind {
+    /// The first point of the history after the exit.
+    pub point: usize,
+    pub bytes: u64,
+}
+
+impl Site {
+    fn left_behind_at(&self, point: usize) -> u64 {
+        let earlier = self.left_behind.iter().filter(|it| it.point <= point);
+        earlier.fold(0, |sum, it| sum.saturating_add(it.bytes))
+    }
+
+    /// Its part of [`History::of_running`].
+    pub fn history_of_running(&self) -> Vec<u64> {
+        let points = self.history.iter().enumerate();
+        points.map(|(point, bytes)| bytes.saturating_sub(self.left_behind_at(point))).collect()
+    }
+
+    pub(super) fn absorb_history(&mut self, other: &Self) {
+        self.history.resize(self.history.len().max(other.history.len()), 0);
+        for (ours, theirs) in self.history.iter_mut().zip(&other.history) {
+            *ours = ours.saturating_add(*theirs);
+        }
+        for theirs in &other.left_behind {
+            match self.left_behind.iter_mut().find(|ours| ours.point == theirs.point) {
+                Some(ours) => ours.bytes = ours.bytes.saturating_add(theirs.bytes),
+                None => self.left_behind.push(*theirs),
+            }
+        }
+    }
 }
 
 /// The moment when most bytes were live.
@@ -72,6 +128,12 @@ impl Profile {
     /// What the shape of `points`, such as the total's history, says.
     pub fn trend_of(&self, points: &[u64]) -> Option<Trend> {
         self.shape_of(points).map(|trend| if self.has_exited() { trend.at_exit() } else { trend })
+    }
+
+    /// For sites whose histories have been added to.
+    pub fn renew_trends<'a>(&self, sites: impl Iterator<Item = &'a mut Site>) {
+        let exited = Exited::of(self);
+        sites.for_each(|site| site.trend = self.trend_of_site(site, &exited));
     }
 
     pub(super) fn trend_of_site(&self, site: &Site, exited: &Exited) -> Option<Trend> {
@@ -200,7 +262,7 @@ mod tests {
         let mut profile = crate::testing::profile([]);
         profile.method.capture.last_on_ms = last_on_ms;
         profile.method.capture.duration_ms = 60_000;
-        profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
+        profile.history = Some(History { step_ms: 1000, ..History::default() });
         profile.trend_of(&(0..=60).map(bytes).collect::<Vec<_>>())
     }
 
@@ -265,7 +327,7 @@ mod tests {
             sampled.history = (0..=10).map(|second| second * 100).collect();
             sampled.estimate = Some(Estimate { live_bytes_error, ..Estimate::default() });
             let mut profile = crate::testing::profile([sampled]);
-            profile.history = Some(History { step_ms: 1000, bytes: Vec::new() });
+            profile.history = Some(History { step_ms: 1000, ..History::default() });
             crate::Selection::default().select(&profile, Default::default()).sites[0].trend
         };
         assert!(verdict(100.0).is_some() && verdict(500.0).is_none());

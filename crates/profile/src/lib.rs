@@ -41,7 +41,7 @@ pub use distribution::{Bucket, age_bucket, size_bucket};
 pub use ending::{Ending, MemoryLimit};
 pub use figures::{Change, Metric};
 pub use heaps::{Heap, Heaps};
-pub use history::{History, Peak, Trend, doubling, has_enough_samples};
+pub use history::{History, LeftBehind, Peak, Trend, doubling, has_enough_samples};
 pub use load::limits;
 pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict, carve};
 pub use memory_history::{MemoryHistory, MemoryPoint};
@@ -317,6 +317,9 @@ pub struct Site {
     /// The site's part of each point of the profile's history. Empty when they are all zero.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub history: Vec<u64>,
+    /// The part of `history` that its processes still had when they exited.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left_behind: Vec<LeftBehind>,
     /// What `history` says, once selected.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub trend: Option<Trend>,
@@ -369,6 +372,9 @@ pub struct Merged {
     pub stacks: u64,
     /// The figures of the stack that is shown.
     pub heaviest: Totals,
+    /// The share of the site that comes through the same call into a library as the stack that is shown, unless all does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub call_percent: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]

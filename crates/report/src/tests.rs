@@ -178,7 +178,11 @@ fn what_has_exited_grew_and_is_not_still_growing() {
     let (mut cache, mut leak) = (site(90, "cache:1"), site(10, "leak:1"));
     (cache.history, leak.history) = (vec![9000; 11], (0..=10).map(|second| second * 100).collect());
     let mut whole = profile([cache, leak.clone()]);
-    whole.history = Some(History { step_ms: 1000, bytes: leak.history.iter().map(|it| it + 9000).collect() });
+    whole.history = Some(History {
+        step_ms: 1000,
+        bytes: leak.history.iter().map(|it| it + 9000).collect(),
+        ..History::default()
+    });
     let text = |format, profile: &Profile| {
         String::from_utf8_lossy(&render(format, None, profile, None)).into_owned()
     };

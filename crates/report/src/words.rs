@@ -185,7 +185,13 @@ pub fn caller(frame: Option<&Frame>) -> String {
 pub fn origin(site: &Site) -> String {
     let text = caller(site.caller_frame());
     if let Some(call) = site.library_call(shorten) {
-        return format!("{text}, calling {call}");
+        // `callOf` in the page's script has the same limits.
+        let extent = match site.merged.and_then(|merged| merged.call_percent) {
+            None | Some(90..) => "",
+            Some(51..) => "mostly ",
+            Some(_) => "partly ",
+        };
+        return format!("{text}, {extent}calling {call}");
     }
     let mut outward = site.frames.iter().skip(site.caller).take(3).map(|frame| frame.function.as_deref());
     match (outward.next(), outward.flatten().next()) {

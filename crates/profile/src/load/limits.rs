@@ -113,7 +113,7 @@ impl Budget {
         self.limits.check(FRAMES, self.frames)?;
         let buckets =
             site.live_sizes.capacity() + site.ages.as_ref().map_or(0, |ages| ages.buckets.capacity());
-        let words = site.frames.capacity() + site.history.capacity();
+        let words = site.frames.capacity() + site.history.capacity() + 2 * site.left_behind.capacity();
         self.add_bytes(size_of::<Site>() + 8 * words + size_of::<Bucket>() * buckets)
     }
 }

@@ -98,6 +98,10 @@ fn check(profile: &Profile) -> Result<()> {
             [0, points].contains(&site.history.len()),
             "the history of site {index} has the wrong length"
         );
+        ensure!(
+            site.left_behind.len() <= points && site.left_behind.iter().all(|it| it.point < points),
+            "site {index} has an exit outside its history"
+        );
         let ages = site.ages.as_ref().map_or(&[][..], |ages| &ages.buckets);
         ensure!(in_order(ages) && in_order(&site.live_sizes), "the buckets of site {index} are out of order");
         bucket_starts.extend(ages.iter().chain(&site.live_sizes).map(|bucket| bucket.from));

@@ -170,7 +170,7 @@ impl Shares {
         gross.remove(&own);
         (site.base, site.whole_caller) = (Some(group.earlier), Some(caller.clone()));
         site.estimate = Estimate::combine(site.estimate, group.earlier_estimate);
-        (site.ages, site.history, site.live_sizes) = (None, Vec::new(), Vec::new());
+        (site.ages, site.history, site.left_behind, site.live_sizes) = Default::default();
         (site.bytes_at_peak, site.most_bytes, site.temporary_count, site.checked, site.by_process) =
             Default::default();
     }

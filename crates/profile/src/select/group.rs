@@ -23,15 +23,51 @@ pub(super) struct Group<'a> {
     pub whole_caller: usize,
 }
 
+/// The stack that stands for a group at the peak.
+#[derive(Clone, Copy)]
+pub(super) struct PeakStack<'a> {
+    pub site: &'a Site,
+    pub caller: usize,
+    pub call_percent: Option<u8>,
+}
+
+fn library_call((site, caller): (&Site, usize)) -> Option<String> {
+    site.frames.get(caller)?.language()?;
+    Site { frames: site.frames[..=caller].to_vec(), caller, ..Site::default() }
+        .library_call(|name| name.into())
+}
+
 impl<'a> Group<'a> {
     pub fn sites(&self) -> impl Iterator<Item = &'a Site> {
         self.members.iter().map(|(site, _)| *site)
     }
 
     /// The member that held most at the peak, if any held something.
-    pub fn heaviest_at_peak(&self) -> Option<(&'a Site, usize)> {
+    pub fn heaviest_at_peak(&self) -> Option<PeakStack<'a>> {
         let held = self.members.iter().filter(|(site, _)| site.bytes_at_peak > 0);
-        held.max_by_key(|(site, _)| site.bytes_at_peak).copied()
+        let &(site, caller) = held.max_by_key(|(site, _)| site.bytes_at_peak)?;
+        Some(PeakStack {
+            site,
+            caller,
+            call_percent: self.call_percent((site, caller), |it| it.bytes_at_peak),
+        })
+    }
+
+    /// [`crate::Merged::call_percent`] for the member that is `shown`.
+    fn call_percent(&self, shown: (&Site, usize), figure: impl Fn(&Site) -> u64) -> Option<u8> {
+        let percent_of = |site: &Site| site.merged.and_then(|it| it.call_percent);
+        if self.members.len() == 1 {
+            return percent_of(shown.0);
+        }
+        let call = library_call(shown)?;
+        let (mut same, mut all) = (0u128, 0u128);
+        for &(site, caller) in self.members.iter().filter(|(site, _)| figure(site) > 0) {
+            all += u128::from(figure(site));
+            if library_call((site, caller)).as_ref() == Some(&call) {
+                same += u128::from(figure(site)) * u128::from(percent_of(site).unwrap_or(100));
+            }
+        }
+        u8::try_from(same.checked_div(all)?).ok().filter(|percent| *percent < 100)
     }
 
     /// The sum of the members, with the heaviest one's stack.
@@ -44,6 +80,9 @@ impl<'a> Group<'a> {
         let mut merged = Site { caller, ..heaviest.clone() };
         for (site, _) in self.members.iter().filter(|(site, _)| !std::ptr::eq(*site, heaviest)) {
             merged.add(site);
+        }
+        if let Some(sum) = &mut merged.merged {
+            sum.call_percent = self.call_percent((heaviest, caller), |site| site.totals.get(metric));
         }
         if self.members.iter().any(|(site, _)| site.pid != heaviest.pid) {
             let mut shares = BTreeMap::<u32, Totals>::new();

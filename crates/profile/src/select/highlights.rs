@@ -6,8 +6,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 
+use super::group::PeakStack;
 use crate::history::Exited;
-use crate::{Frame, Site, Trend};
+use crate::{Frame, Merged, Site, Trend};
 
 const SHOWN: usize = 3;
 
@@ -54,14 +55,15 @@ impl Highlights {
     }
 }
 
-/// The sites that held most at the peak. `stacks` has, for each site, its stack that held most then, and its caller.
-pub(super) fn peak_sites(sites: &[Site], stacks: &[Option<(&Site, usize)>]) -> Vec<Site> {
+/// The sites that held most at the peak. `stacks` has, for each site, its stack that held most then.
+pub(super) fn peak_sites(sites: &[Site], stacks: &[Option<PeakStack>]) -> Vec<Site> {
     let mut held: Vec<_> =
         sites.iter().zip(stacks).filter_map(|(site, stack)| Some((site, (*stack)?))).collect();
     held.sort_unstable_by_key(|(site, _)| (Reverse(site.bytes_at_peak), site.pid, &site.frames));
-    let with_stack = |(site, (stack, caller)): (&Site, (&Site, usize))| Site {
+    let with_stack = |(site, PeakStack { site: stack, caller, call_percent }): (&Site, PeakStack)| Site {
         frames: stack.frames.clone(),
         caller,
+        merged: site.merged.map(|merged| Merged { call_percent, ..merged }),
         complete: stack.complete,
         incomplete: stack.incomplete,
         ..site.clone()

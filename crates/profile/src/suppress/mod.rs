@@ -162,11 +162,7 @@ impl Profile {
             for share in site.shares() {
                 by_process.entry(share.pid).or_default().absorb(&share.totals);
             }
-            for (all, part) in
-                self.measured.history.iter_mut().flat_map(|it| &mut it.bytes).zip(&site.history)
-            {
-                *all = all.saturating_sub(*part);
-            }
+            self.measured.history.iter_mut().for_each(|history| history.remove(&site));
         }
         for process in &mut self.processes {
             process.totals.remove(&by_process.remove(&process.pid).unwrap_or_default());

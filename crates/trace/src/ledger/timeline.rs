@@ -3,7 +3,7 @@
 //! Nothing here visits all sites. A site catches up only when it is about to change: its value has
 //! been the same since its last change, so that is its value at every point and peak in between.
 
-use heaptrace_profile::{Bucket, History, Peak};
+use heaptrace_profile::{Bucket, History, LeftBehind, Peak};
 
 use super::Settings;
 use super::process::{ProcessLedger, Site};
@@ -118,6 +118,8 @@ pub(super) struct Recorder {
     changes: Option<Vec<Change>>,
     /// The size of the latest allocation, and what it stands for.
     allocated: Option<(u64, Amount)>,
+    /// Its place among the processes that have exited, from 1.
+    exit: Option<u64>,
 }
 
 /// Each is called before the site's figures change.
@@ -167,6 +169,10 @@ pub struct Timeline {
     bytes: u64,
     /// The part that processes had when they exited. It stays listed as live, but nobody holds it.
     left_behind: u64,
+    /// The same, before the latest exit.
+    left_before: u64,
+    left_trail: SiteHistory,
+    exits: u64,
     trail: SiteHistory,
     peak: Peak,
     /// If they are wanted: the changes in what running processes hold, in order, until someone takes them.
@@ -213,7 +219,11 @@ impl Timeline {
     }
 
     /// For a process that has exited, in a trace of frees.
-    pub fn retire(&mut self, process: &mut ProcessLedger) {
+    pub fn retire(&mut self, process: &mut ProcessLedger, now_ms: u64) {
+        self.moment.advance(now_ms);
+        self.left_trail.catch_up(self.left_behind, &self.moment);
+        self.exits += 1;
+        (self.left_before, process.recorder.exit) = (self.left_behind, Some(self.exits));
         for site in &mut process.sites {
             site.trail.catch_up(site.live.bytes, &self.moment);
             site.trail.has_exited = true;
@@ -251,10 +261,31 @@ impl Timeline {
         let moment = self.at(duration_ms);
         let bytes = self.trail.read(self.bytes, &moment).0;
         (
-            Some(History { step_ms: 1 << moment.shift, bytes }),
+            Some(History { step_ms: 1 << moment.shift, bytes, left_behind: Vec::new() }),
             tracked_frees.then_some(self.peak),
             self.sizes.buckets(),
         )
+    }
+
+    /// [`History::left_behind`]. If the trace `is_over`, no process runs, and the latest exit is its end.
+    pub fn left_by_all(&self, duration_ms: u64, is_over: bool) -> Vec<u64> {
+        let most = if is_over { self.left_before } else { self.left_behind };
+        let points = self.left_trail.read(self.left_behind, &self.at(duration_ms)).0;
+        if most == 0 { Vec::new() } else { points.into_iter().map(|bytes| bytes.min(most)).collect() }
+    }
+
+    /// The part of that which a site of this process has.
+    pub fn left_by(
+        &self,
+        process: &ProcessLedger,
+        site: &Site,
+        duration_ms: u64,
+        is_over: bool,
+    ) -> Option<LeftBehind> {
+        let has_left = process.recorder.exit.is_some_and(|exit| !is_over || exit < self.exits);
+        // The site last caught up when its process exited.
+        let point = self.at(duration_ms).points_by(site.trail.point_ms);
+        (has_left && site.live.bytes > 0).then_some(LeftBehind { point, bytes: site.live.bytes })
     }
 
     /// Fills in the past of `shown`, which is `site` as that profile will list it.
@@ -296,6 +327,34 @@ mod tests {
         live
     }
 
+    #[test]
+    fn what_a_process_leaves_behind_is_told_apart_from_its_exit_on() {
+        let mut timeline = Timeline::default();
+        let mut processes = [(); 3].map(|()| ProcessLedger::default());
+        let lives = [(100, 10, 25), (20, 30, 45), (3, 50, 90)];
+        for (process, (bytes, born_ms, exit_ms)) in processes.iter_mut().zip(lives) {
+            timeline.watch(process, born_ms, |process| process.add_live(0, Amount::one(bytes)));
+            timeline.retire(process, exit_ms);
+        }
+        for is_over in [false, true] {
+            // The points were 1 ms apart at the first exits, and are 2 ms apart now.
+            let held_at = |ms: u64, (bytes, born_ms, exit_ms): (u64, u64, u64)| {
+                if born_ms < ms && (ms <= exit_ms || (is_over && exit_ms == 90)) { bytes } else { 0 }
+            };
+            let times = || (0..=100).step_by(2).chain([100]);
+            let (history, peak, _) = timeline.of_all(100, true);
+            let history = History { left_behind: timeline.left_by_all(100, is_over), ..history.unwrap() };
+            let expected = times().map(|ms| lives.iter().map(|life| held_at(ms, *life)).sum::<u64>());
+            assert_eq!((history.of_running(), peak.unwrap().bytes), (expected.collect(), 100));
+            for (process, life) in processes.iter().zip(lives) {
+                let (site, mut shown) = (&process.sites()[0], heaptrace_profile::Site::default());
+                timeline.of_site(site, 100, true, &mut shown);
+                shown.left_behind.extend(timeline.left_by(process, site, 100, is_over));
+                assert_eq!(shown.history_of_running(), Vec::from_iter(times().map(|ms| held_at(ms, life))));
+            }
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: prop::test_runner::RngSeed::Fixed(1), ..Default::default() })]
 
@@ -327,7 +386,7 @@ mod tests {
             let mut profile = Profile::new(true);
             profile.method.capture.duration_ms = now_ms + idle_ms;
             (profile.history, profile.peak, profile.sizes) = timeline.of_all(profile.method.capture.duration_ms, true);
-            let History { step_ms, bytes } = profile.history.clone().unwrap();
+            let History { step_ms, bytes, .. } = profile.history.clone().unwrap();
             prop_assert!(bytes.len() as u64 <= MOST_POINTS);
             let times = (0..=profile.method.capture.duration_ms).step_by(step_ms.try_into().unwrap_or(usize::MAX));
             let expected: Vec<_> = times.map(|time| live_before(&steps, time)).chain([live]).collect();

@@ -179,7 +179,8 @@ impl Recording {
             self.ledger.change(&mut process.ledger, time_ns, |ledger, _| ledger.drop_heap());
         }
         if self.settings.track_free {
-            self.ledger.timeline.retire(&mut process.ledger);
+            let now_ms = self.ledger.settings.millisecond(time_ns.min(self.stopwatch.end(time_ns)));
+            self.ledger.timeline.retire(&mut process.ledger, now_ms);
         }
         process.retire(time_ns);
         self.exited.add(process);

@@ -142,6 +142,10 @@ impl Recording {
         let profile = &mut unnamed.profile;
         (profile.history, profile.peak, profile.sizes) =
             self.ledger.timeline.of_all(profile.method.capture.duration_ms, profile.method.tracked_frees);
+        if let Some(history) = &mut profile.measured.history {
+            let duration_ms = profile.method.capture.duration_ms;
+            history.left_behind = self.ledger.timeline.left_by_all(duration_ms, self.processes.is_empty());
+        }
         let totals = profile.processes.iter().map(|process| &process.totals);
         profile.totals = Totals::sum(self.settings.track_free, totals).into();
         profile.sites.iter().for_each(|site| profile.measured.totals.checked.absorb(&site.checked));
@@ -204,12 +208,14 @@ impl Recording {
             };
             leaks.iter().for_each(|leaks| site.checked.absorb(&leaks[number]));
             listed[number] = Some(unnamed.profile.sites.len() as u32);
-            self.ledger.timeline.of_site(
+            let (timeline, duration_ms) = (&self.ledger.timeline, unnamed.profile.method.capture.duration_ms);
+            timeline.of_site(figures, duration_ms, settings.track_free, &mut site);
+            site.left_behind.extend(timeline.left_by(
+                ledger,
                 figures,
-                unnamed.profile.method.capture.duration_ms,
-                settings.track_free,
-                &mut site,
-            );
+                duration_ms,
+                self.processes.is_empty(),
+            ));
             totals.absorb(&site.totals);
             if incomplete == Some(Incomplete::Lost) {
                 unnamed.profile.method.lost.stacks += site.totals.alloc_count;
