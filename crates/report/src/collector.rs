@@ -10,6 +10,7 @@ use heaptrace_profile::{Heap, Kind, Metric};
 use crate::describe::describe;
 use crate::goroutines::pile;
 use crate::kinds::Named;
+use crate::listing::{Entry, Listing};
 use crate::words::signed;
 
 /// Fewer class loaders than this are no pile, unless they keep this much.
@@ -68,7 +69,7 @@ fn allowance_of_go(collector: &Collector) -> String {
 }
 
 /// Live data, garbage and free memory, and the settings.
-pub(crate) fn heap(collector: &Collector) -> Vec<String> {
+pub(crate) fn listing(collector: &Collector) -> Listing {
     let parts = [
         (
             collector.live_bytes,
@@ -86,25 +87,22 @@ pub(crate) fn heap(collector: &Collector) -> Vec<String> {
         ),
         (collector.free_bytes, "free, and not yet given back"),
     ];
-    let parts = parts
-        .into_iter()
-        .filter(|(size, _)| *size > 0)
-        .map(|(size, what)| format!("{:>12}  {what}", bytes(size)));
+    let parts =
+        parts.into_iter().filter(|(size, _)| *size > 0).map(|(size, what)| Entry::new(bytes(size), what));
     let untouched = (collector.untouched_bytes > collector.live_bytes / 5).then(|| {
-        format!("  {} of that was never written to, and is not resident.", bytes(collector.untouched_bytes))
+        format!("{} of that was never written to, and is not resident.", bytes(collector.untouched_bytes))
     });
-    parts
-        .chain(untouched)
-        .chain(
-            [allowance(collector)]
-                .into_iter()
-                .chain(piles(collector).map(loaders))
-                .map(|it| format!("  {it}")),
-        )
-        .collect()
+    let remarks = untouched.into_iter().chain([allowance(collector)]).chain(piles(collector).map(loaders));
+    Listing {
+        title: title(collector),
+        about: "Live data is what the program can still reach. Only the rest can be collected.",
+        is_of_counts: false,
+        entries: parts.collect(),
+        remarks: remarks.collect(),
+    }
 }
 
-pub(crate) fn title(collector: &Collector) -> String {
+fn title(collector: &Collector) -> String {
     collector.heap.label().to_owned()
         + &collector.name.as_ref().map(|it| format!(" ({it})")).unwrap_or_default()
 }

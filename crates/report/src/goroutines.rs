@@ -4,6 +4,7 @@ use heaptrace_profile::Metric;
 use heaptrace_profile::goroutines::{Goroutines, PILE};
 use heaptrace_profile::units::{bytes, count, counted};
 
+use crate::listing::{Entry, Listing};
 use crate::words::{caller, signed};
 
 /// `started by main.serve at app.go:30, that wait in main.handle at app.go:42 (chan receive)`.
@@ -35,23 +36,28 @@ pub(crate) fn pile(group: &Goroutines, by_growth: bool) -> String {
 }
 
 /// A table of the largest groups, if one of them is a pile or there are many in all.
-pub(crate) fn lines(groups: &[Goroutines], most: usize) -> Vec<String> {
+pub(crate) fn listing(groups: &[Goroutines], most: usize) -> Listing {
     let all = groups.iter().fold(0u64, |sum, it| sum.saturating_add(it.count));
-    let row = |group: &Goroutines| {
-        let growth =
-            group.growth_count.map(|it| format!(" ({})", signed(Metric::LiveCount, it))).unwrap_or_default();
+    let entry = |group: &Goroutines| {
         let kept =
             Some(group.bytes.saturating_sub(group.stack_bytes)).filter(|it| *it > group.stack_bytes / 4);
         let kept = kept.map(|it| format!("; they keep {} more", bytes(it))).unwrap_or_default();
-        [
-            format!("{:>12}{growth}  {}", count(group.count), places(group).trim_start_matches(", ")),
-            format!("{:16}{} of stacks{kept}", "", bytes(group.stack_bytes)),
-        ]
+        Entry {
+            figure: count(group.count),
+            change: group.growth_count.map(|it| signed(Metric::LiveCount, it)),
+            what: places(group).trim_start_matches(", ").into(),
+            detail: Some(format!("{} of stacks{kept}", bytes(group.stack_bytes))),
+        }
     };
     let shown =
         Vec::from_iter(groups.iter().take(most).filter(|it| all >= PILE && it.count >= groups[0].count / 20));
     let rest = all.saturating_sub(shown.iter().fold(0, |sum, it| sum.saturating_add(it.count)));
-    let others =
-        (rest > 0 && !shown.is_empty()).then(|| format!("{:>12}  in all the other groups", count(rest)));
-    shown.into_iter().flat_map(row).chain(others).collect()
+    let others = (rest > 0 && !shown.is_empty()).then(|| Entry::new(count(rest), "in all the other groups"));
+    Listing {
+        title: "Goroutines".into(),
+        about: "They are grouped by where they were started and where they wait.",
+        is_of_counts: true,
+        entries: shown.into_iter().map(entry).chain(others).collect(),
+        remarks: Vec::new(),
+    }
 }

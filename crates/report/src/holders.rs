@@ -9,6 +9,7 @@ use heaptrace_profile::unread_runtimes::UnreadRuntime;
 use heaptrace_profile::{Frame, Heap, Metric, Process, Profile, Site, Totals};
 
 use crate::describe::{describe, type_name};
+use crate::listing::{Entry, Listing};
 use crate::words::{processes, signed};
 use crate::{collector, goroutines};
 
@@ -245,28 +246,27 @@ pub fn opening(holdings: &Holdings, pid: Option<u32>) -> [String; 2] {
     [headline, answer]
 }
 
-/// Each with its title: the first `most` holders, and what a collected heap adds.
+/// The text of [`listings`], each with its title.
 pub fn tables(holdings: &Holdings, most: usize) -> Vec<Vec<String>> {
-    let tables = [
-        ("Holders".into(), lines(holdings, most)),
-        ("Goroutines".into(), goroutines::lines(&holdings.goroutines, most)),
-        holdings.collector.as_ref().map(|it| (collector::title(it), collector::heap(it))).unwrap_or_default(),
-    ];
-    tables
-        .into_iter()
-        .filter(|(_, lines)| !lines.is_empty())
-        .map(|(title, lines)| [vec![title], lines].concat())
-        .collect()
+    listings(holdings, most).into_iter().map(|it| [vec![it.title.clone()], it.lines()].concat()).collect()
+}
+
+/// The first `most` holders, and what a collected heap adds.
+pub(crate) fn listings(holdings: &Holdings, most: usize) -> Vec<Listing> {
+    let holders = Listing {
+        title: "Holders".into(),
+        about: "The variables that keep heap memory alive. Each object counts for one of them.",
+        entries: entries(holdings, most),
+        ..Listing::default()
+    };
+    let all = [holders, goroutines::listing(&holdings.goroutines, most)].into_iter();
+    all.chain(holdings.collector.as_ref().map(collector::listing)).filter(|it| !it.is_empty()).collect()
 }
 
 /// The first `most` holders, and what has none.
-fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
+fn entries(holdings: &Holdings, most: usize) -> Vec<Entry> {
     const TYPES: usize = 3;
     let row = |amount: &Amount, what: String| {
-        let growth = amount
-            .growth_bytes
-            .map(|it| format!("{:>13}", signed(Metric::LiveBytes, it)))
-            .unwrap_or_default();
         let share = |it: &heaptrace_profile::holders::TypeShare| {
             format!("{} in {} {}", bytes(it.bytes), count(it.count), type_name(&it.name, it.count))
         };
@@ -277,13 +277,15 @@ fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
             (amount.untouched_bytes > amount.bytes / 4)
                 .then(|| format!("{} more was never touched", bytes(amount.untouched_bytes))),
         );
-        let figures = format!("{:>12}{growth}", bytes(amount.bytes));
-        let types = (!types.is_empty())
-            .then(|| format!("{:width$}    {}", "", types.join("; "), width = figures.len()));
-        [format!("{figures}  {what}")].into_iter().chain(types)
+        Entry {
+            figure: bytes(amount.bytes),
+            change: amount.growth_bytes.map(|it| signed(Metric::LiveBytes, it)),
+            what,
+            detail: (!types.is_empty()).then(|| types.join("; ")),
+        }
     };
     let shown = &holdings.holders[..most.min(holdings.holders.len())];
-    let mut lines = Vec::from_iter(shown.iter().flat_map(|holder| row(&holder.amount, describe(holder))));
+    let mut lines = Vec::from_iter(shown.iter().map(|holder| row(&holder.amount, describe(holder))));
     let mut rest = holdings
         .reading
         .heap_bytes
@@ -296,11 +298,11 @@ fn lines(holdings: &Holdings, most: usize) -> Vec<String> {
         (&holdings.unreached, "not reached from any variable"),
     ] {
         if amount.bytes >= least {
-            lines.extend(row(amount, format!("({what})")));
+            lines.push(row(amount, format!("({what})")));
             rest = rest.saturating_sub(amount.bytes);
         }
     }
-    lines.extend((rest > 0 && !lines.is_empty()).then(|| format!("{:>12}  in all the others", bytes(rest))));
+    lines.extend((rest > 0 && !lines.is_empty()).then(|| Entry::new(bytes(rest), "in all the others")));
     lines
 }
 

@@ -12,6 +12,7 @@ pub mod holders;
 mod html;
 pub mod json;
 mod kinds;
+mod listing;
 pub mod notes;
 mod options;
 mod peak;

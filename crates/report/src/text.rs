@@ -39,9 +39,9 @@ pub fn write(profile: &Profile, full: bool, out: &mut dyn Write) -> io::Result<(
     for (index, site) in profile.sites.iter().enumerate() {
         page.site(index + 1, site)?;
     }
-    let goroutines = crate::goroutines::lines(&profile.goroutines, GOROUTINES);
+    let goroutines = crate::goroutines::listing(&profile.goroutines, GOROUTINES);
     if !goroutines.is_empty() {
-        page.heading("Goroutines").and_then(|()| page.lines(goroutines))?;
+        page.heading(&goroutines.title).and_then(|()| page.lines(goroutines.lines()))?;
     }
     page.findings()?;
     for table in resident::tables(profile) {
