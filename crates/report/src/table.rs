@@ -4,26 +4,23 @@ use std::collections::BTreeSet;
 
 use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Heap, Kind, MemoryChange, Metric};
-use serde::Serialize;
 
 use crate::kinds::{Named, label};
 use crate::words::{share, signed};
 
-#[derive(Serialize)]
 pub struct MemoryTable {
     pub title: String,
-    columns: [&'static str; 3],
-    rows: Vec<Row>,
+    pub columns: [&'static str; 3],
+    pub rows: Vec<Row>,
     /// The sentences under it.
     pub remarks: Vec<String>,
 }
 
-#[derive(Serialize)]
-struct Row {
+pub struct Row {
     /// It is a part of the row above.
-    nested: bool,
-    label: &'static str,
-    cells: [String; 3],
+    pub nested: bool,
+    pub label: &'static str,
+    pub cells: [String; 3],
 }
 
 type Heaps<'a> = &'a [(Heap, [u64; 2])];

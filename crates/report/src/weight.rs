@@ -16,12 +16,15 @@ pub fn figures(site: &Site) -> Figures {
     [a, b, c, d, site.bytes_at_peak, site.checked.unreachable_bytes.unwrap_or(0)]
 }
 
-/// Sorts by the greatest share that a site has of any figure.
-pub fn sort<T>(items: &mut [T], site: impl Fn(&T) -> &Site) {
-    let add = |sum: Figures, part: Figures| std::array::from_fn(|at| sum[at].saturating_add(part[at]));
-    let whole = items.iter().map(&site).map(figures).fold(Figures::default(), add);
+pub fn add(sum: Figures, part: Figures) -> Figures {
+    std::array::from_fn(|at| sum[at].saturating_add(part[at]))
+}
+
+/// Sorts by the greatest share that an item has of any figure.
+pub fn sort<T>(items: &mut [T], figures: impl Fn(&T) -> Figures) {
+    let whole = items.iter().map(&figures).fold(Figures::default(), add);
     items.sort_by_cached_key(|item| {
         let share = |(part, whole): (u64, u64)| (u128::from(part) << 40) / u128::from(whole.max(1));
-        Reverse(figures(site(item)).into_iter().zip(whole).map(share).max())
+        Reverse(figures(item).into_iter().zip(whole).map(share).max())
     });
 }

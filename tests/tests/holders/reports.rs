@@ -26,7 +26,11 @@ fn host_only_every_format_has_the_figures_of_the_json() -> Result<()> {
         "{top}"
     );
     let mut page = Browser::open(&write("heap.html")?)?;
+    page.click(".site", "g_server.sessions")?;
     let text = page.eval("document.body.innerText")?.to_string();
+    assert_eq!(page.texts("#sites-title, #sites th.left")?, ["Holders", "Holder"]);
+    let wrong = ["site", "caller", "its stack", "live bytes", "0 b each"];
+    assert!(!wrong.iter().any(|words| text.to_lowercase().contains(words)), "{text}");
     assert!(
         text.contains("is held by g_server.sessions, an unordered_map") && text.contains("g_server.by_age"),
         "{text}"

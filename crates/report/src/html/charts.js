@@ -5,12 +5,13 @@ const highest = (points) => points.reduce((high, point) => Math.max(high, point)
 
 /**
  * Fills `card` with bands that lie on each other. Each has a `label`, a `colour`, `values` for the `times`, and
- * perhaps a `click` for its entry in the legend. `peak` is the index of the time to mark, and `mark` goes before sizes.
+ * perhaps a `meaning` or a `click` for its entry in the legend. `peak` is the index of the time to mark, and `mark` goes before sizes.
  */
 function drawBands(card, { title, trend, times, bands, peak = -1, mark = "", caption }) {
   const plot = el("div");
-  const entry = ({ label, colour, click }) =>
-    el("li", { title: label }, click ? el("button", { class: "link", click }, swatch(colour), label) : [swatch(colour), label]);
+  const entry = ({ label, meaning, colour, click }) =>
+    el("li", { title: label }, click ? el("button", { class: "link", click }, swatch(colour), label) : [swatch(colour), label],
+      meaning && faint(`: ${meaning}`));
   replace(card, el("h2", {}, title, badge(trend)), plot, el("ul", { class: "legend" }, bands.map(entry)),
     caption && el("p", { class: "hint" }, caption));
 

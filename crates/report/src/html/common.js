@@ -12,8 +12,13 @@ const isCount = (metric) => metric === LIVE_BLOCKS || metric === ALLOCATIONS;
 
 /** Everything that the graph, the table and the buttons add up. */
 const stacks = [...data.stacks, ...data.merged.map((row) => ({ ...row, merged: true, pid: row.entry === null ? null : row.pid }))];
-const MERGED = "[smaller stacks, merged]";
+/** What the rows stand for. */
+const WORDS = data.of_holders
+  ? { title: "Holders", column: "Holder", caller: "holder", stack: "path", frame: "step", root: "variable", search: "Search holders" }
+  : { title: "Sites", column: "Caller", caller: "caller", stack: "stack", frame: "frame", root: "root", search: "Search names and pids" };
+const MERGED = `[smaller ${WORDS.stack}s, merged]`;
 const sumOf = (rows, metric = state.metric) => rows.reduce((sum, row) => sum + row.figures[metric], 0);
+const hasStacks = shownMetrics.some((metric) => sumOf(stacks, metric) > 0);
 
 const processNames = new Map(data.processes.map(({ pid, name }) => [pid, name]));
 /** Pid 0 stands for many that have exited, and null for any. */
@@ -35,6 +40,7 @@ const shape = (tag, attributes = {}, ...children) =>
 const faint = (...children) => el("span", { class: "faint" }, ...children);
 const swatch = (colour) => el("span", { class: "swatch", style: `background:${colour}` });
 const badge = (trend) => trend && el("span", { class: `badge ${trend[0]}` }, trend[1]);
+const listItems = (lines) => lines.map((line) => el("li", {}, line));
 
 function replace(node, ...children) {
   node.replaceChildren();
@@ -117,6 +123,21 @@ function keepingFocus(container, redraw) {
   const key = container.contains(document.activeElement) && document.activeElement.dataset.key;
   redraw();
   if (key) container.querySelector(`[data-key="${key}"]`)?.focus({ preventScroll: true });
+}
+
+const columnOf = (metric) => (metric === state.metric ? { class: "chosen" } : { "data-column": metric });
+
+/** A heading that chooses its figure. */
+const headingOf = (metric) => el("th", { ...columnOf(metric), ...(metric === state.metric && { "aria-sort": "descending" }) },
+  el("button", { tabindex: -1, "data-key": `metric-${metric}`, click: () => chooseMetric(metric) }, labelOf(metric)));
+
+/** Hides columns, the least needed first, until the table fits. The chosen figure stays, and an open row has the others. */
+function fitColumns(table) {
+  for (const column of [LIVE_BLOCKS, ALLOCATIONS, ALLOCATED_BYTES, AT_PEAK, UNREACHABLE, LIVE_BYTES, "process", "past"]) {
+    if (table.parentNode.scrollWidth <= table.parentNode.clientWidth) break;
+    for (const cell of table.querySelectorAll(`[data-column="${column}"]`)) cell.hidden = true;
+  }
+  for (const cell of table.querySelectorAll("[colspan]")) cell.colSpan = table.querySelectorAll("th:not([hidden])").length;
 }
 
 function showTip(event, lines) {

@@ -1,41 +1,49 @@
 //! What the page is given. Its sentences and tables are those of the text report.
 
+use foldhash::HashSet;
 use heaptrace_profile::measure::Measure;
 use heaptrace_profile::units::count;
 use heaptrace_profile::{
-    Baseline, Bucket, GroupBy, History, Metric, Peak, Process, Profile, Selection, age_bucket,
-    has_enough_samples, size_bucket,
+    Baseline, Bucket, GroupBy, Kind, Metric, Peak, Profile, Selection, age_bucket, size_bucket,
 };
 use serde::Serialize;
 
-use super::memory::Memory;
 use super::names::{sentence, text};
-use super::rows::{Badge, Bars, Entries, Rows, bars, class_of};
+use super::panels::{Panel, panels};
+use super::processes::Processes;
+use super::rows::{Badge, Bars, Entries, Rows, bars};
+use super::timeline::Timeline;
+use crate::kinds::Named;
 use crate::summary::{self, Topic, Words};
 use crate::weight::METRICS;
-use crate::{Style, peak};
+use crate::{Style, ending, holders, notes, peak, resident};
 
-const PROCESSES: usize = 200;
 const SENTENCES: usize = 100;
 /// Indexes into a row's figures.
 const LIVE_BYTES: usize = 0;
+const LIVE_BLOCKS: usize = 1;
 const ALLOCATIONS: usize = 3;
 const AT_PEAK: usize = 4;
 const UNREACHABLE: usize = 5;
 
 #[derive(Serialize)]
-pub struct Page<'a> {
+pub struct Page {
     subject: String,
     headline: String,
     answer: String,
+    /// Only the page of `why` has one.
+    verdict: Option<Badge>,
     warnings: Vec<String>,
     omissions: Vec<String>,
     remarks: Vec<String>,
+    trace_remarks: Vec<String>,
     findings: Vec<Finding>,
     internal: Vec<String>,
     tracked: bool,
     sampled: bool,
     difference: bool,
+    /// The stacks are the paths of holders.
+    of_holders: bool,
     /// What a site's bytes come in: block, region or range.
     unit: &'static str,
     /// The figures that can be chosen: the index into a row's, the label, and that of the whole trace.
@@ -44,17 +52,15 @@ pub struct Page<'a> {
     metric: usize,
     started_ms: u64,
     duration_ms: u64,
-    history: &'a Option<History>,
-    trend: Option<Badge>,
-    peak: Option<Peak>,
+    history: Option<Timeline>,
     sizes: Bars,
     live_sizes: Bars,
     ages: Bars,
-    memory: Memory,
-    process_count: usize,
-    processes: Vec<ProcessRow>,
-    /// The figures of the processes that are not listed.
-    other_processes: [u64; 4],
+    panels: Vec<Panel>,
+    /// The answer is about them, so they come before the sites.
+    panels_lead: bool,
+    #[serde(flatten)]
+    processes: Processes,
     #[serde(flatten)]
     rows: Rows,
 }
@@ -68,17 +74,8 @@ struct Finding {
     rows: Vec<(String, String, Option<usize>)>,
 }
 
-#[derive(Serialize)]
-struct ProcessRow {
-    pid: u32,
-    name: String,
-    command: String,
-    exited: bool,
-    figures: [u64; 4],
-}
-
-impl<'a> Page<'a> {
-    pub fn new(profile: &'a Profile, style: &Style) -> Self {
+impl Page {
+    pub fn new(profile: &Profile, style: &Style) -> Self {
         let selection = Selection {
             group_by: GroupBy::Caller,
             sort_by_count: profile.view.ranked_by.is_count(),
@@ -92,46 +89,45 @@ impl<'a> Page<'a> {
         let entries = Entries::new(profile, &selection);
         let (rows, merging) = entries.rows(style.full_stacks);
 
-        let noun = if profile.view.group_by == GroupBy::Caller { "caller" } else { "stack" };
-        let remarks = [summary::total(profile)].into_iter().chain(summary::remarks(profile));
+        let noun = match profile.view.group_by {
+            _ if profile.census.is_some() => "holder",
+            GroupBy::Caller => "caller",
+            GroupBy::Stack => "stack",
+        };
+        let [remarks, trace_remarks] = remarks(profile).map(sentences);
+        let class = |kind| if kind == Kind::Steady { "levelled" } else { "growing" };
         let internal = profile.method.internal.iter().flat_map(|internal| {
             let counters = internal.counters.iter().map(|(name, value)| format!("{name}: {}", count(*value)));
             counters.chain(internal.probes.iter().cloned())
         });
-        let history =
-            profile.history.as_ref().filter(|_| has_enough_samples(profile.estimate, &profile.totals));
-        let trend = history.and_then(|history| profile.trend_of(&history.bytes));
         let (live_sizes, ages) = live_buckets(profile);
-        let (listed, others) = profile.processes.split_at(profile.processes.len().min(PROCESSES));
-        let of_others =
-            |metric| others.iter().fold(0u64, |sum, it| sum.saturating_add(it.totals.get(metric)));
         Self {
             subject: text(&summary::subject(profile)),
             headline: sentence(&headline),
             answer: sentence(&answer),
+            verdict: profile.verdict.as_ref().map(|it| (class(it.kind), it.kind.label().into())),
             warnings: sentences(summary::warnings(profile).into_iter().chain(merging).collect()),
             omissions: sentences(summary::omissions_of(profile, noun)),
-            remarks: sentences(remarks.chain(summary::nameless(profile)).collect()),
+            remarks,
+            trace_remarks,
             findings: findings.into_iter().map(|found| Finding::new(found, &entries)).collect(),
             internal: sentences(internal.collect()),
             tracked: profile.method.tracked_frees,
             sampled: profile.has_estimates(),
             difference: profile.view.base.is_some(),
+            of_holders: profile.census.is_some(),
             unit: Words::of(profile.measure()).unit,
             metrics: metrics(profile),
             metric,
             started_ms: profile.method.capture.started_unix_ms,
             duration_ms: profile.method.capture.duration_ms,
-            history: &profile.history,
-            trend: trend.map(|trend| (class_of(trend), summary::trend(trend))),
-            peak: profile.peak,
+            history: Timeline::new(profile),
             sizes: bars(&profile.sizes, size_bucket),
             live_sizes: bars(&live_sizes, size_bucket),
             ages: bars(&ages, age_bucket),
-            memory: Memory::new(profile),
-            process_count: profile.processes.len(),
-            processes: listed.iter().map(ProcessRow::new).collect(),
-            other_processes: METRICS.map(of_others),
+            panels: panels(profile),
+            panels_lead: profile.verdict.is_some() || resident::unexplained_growth(profile).is_some(),
+            processes: Processes::new(profile),
             rows,
         }
     }
@@ -150,28 +146,36 @@ impl Finding {
     }
 }
 
-impl ProcessRow {
-    fn new(process: &Process) -> Self {
-        Self {
-            pid: process.pid,
-            name: text(&process.name),
-            command: text(&process.command),
-            exited: process.exited,
-            figures: METRICS.map(|metric| process.totals.get(metric)),
-        }
-    }
+/// Those on the whole page and, under a verdict, those that hold for its trace alone.
+fn remarks(profile: &Profile) -> [Vec<String>; 2] {
+    let all = [summary::total(profile)]
+        .into_iter()
+        .chain(summary::remarks(profile))
+        .chain(summary::nameless(profile));
+    let Some(verdict) = &profile.verdict else { return [all.collect(), Vec::new()] };
+    let mut own =
+        [holders::omissions(&verdict.holdings.reading), ending::remarks(profile), notes::sentences(profile)]
+            .concat();
+    own.extend(summary::cost(profile));
+    let known: HashSet<&String> = own.iter().collect();
+    let of_trace = all.filter(|remark| !known.contains(remark)).collect();
+    [own, of_trace]
 }
 
 fn metrics(profile: &Profile) -> Vec<(usize, &'static str, u64)> {
+    if let Some(holdings) = &profile.census {
+        let figure = |at: usize, label| (at, label, profile.totals.get(METRICS[at]));
+        return match holdings.reading.base {
+            Some(_) => vec![figure(LIVE_BYTES, "Growth")],
+            None => vec![figure(LIVE_BYTES, "Bytes held"), figure(LIVE_BLOCKS, "Objects")],
+        };
+    }
     let labels = match profile.measure() {
         Measure::Blocks => ["Live bytes", "Live blocks", "Allocated bytes", "Allocations"],
         Measure::AddressSpace => ["Bytes still mapped", "Regions", "Mapped bytes", "Calls"],
         Measure::Pages => ["Resident bytes", "Ranges", "Touched bytes", "Faults"],
     };
-    let is_measured = |at: &usize| {
-        if METRICS[*at].is_live() { profile.method.tracked_frees } else { profile.census.is_none() }
-    };
-    let measured = (0..4).filter(is_measured);
+    let measured = (0..4).filter(|at| profile.method.tracked_frees || !METRICS[*at].is_live());
     let usual = measured.map(|at| (at, labels[at], profile.totals.get(METRICS[at])));
     usual
         .chain(known_peak(profile).map(|peak| (AT_PEAK, "At the peak", peak.bytes)))

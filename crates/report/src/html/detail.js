@@ -1,19 +1,17 @@
 // What an open row of the table shows: all its figures, and one of its stacks at a time.
 
 function stackOf(row) {
-  const hides = state.hidesNative && row.frames.some((index) => allFrames[index].language);
-  const lines = row.frames.map((index, at) => {
-    const frame = allFrames[index];
+  const lines = visiblePlaces(row).map((at) => {
+    const frame = allFrames[row.frames[at]];
     const role = at < row.caller ? "faint" : at === row.caller ? "caller" : "";
     const classes = `${frame.language ? "runtime" : ""} ${frame.match ? "match" : ""}`;
-    return (!hides || frame.language || at === row.caller) &&
-      el("li", { class: classes }, el("span", { class: role }, frame.whole), faint(whereOf(frame)));
+    return el("li", { class: classes }, el("span", { class: role }, frame.whole), faint(whereOf(frame)));
   });
-  const hidden = lines.filter((line) => !line).length;
+  const hidden = row.frames.length - lines.length;
   const remarks = [
     hidden > 0 && `${counted(hidden, "native frame")} hidden`,
     row.incomplete && `[incomplete stack: ${row.incomplete}]`,
-    row.merged && `${counted(row.stacks, "small stack")} merged, whose other frames are only in the JSON profile`,
+    row.merged && `${counted(row.stacks, `small ${WORDS.stack}`)} merged, whose other ${WORDS.frame}s are only in the JSON profile`,
     row.summed && `${counted(row.stacks, "stack")} merged when the profile was saved, of which this is the heaviest`,
   ];
   return [el("ol", {}, lines), remarks.map((text) => text && el("p", { class: "faint" }, text))];
@@ -26,7 +24,7 @@ function pagerOf(line, at) {
     "aria-label": name,
     "data-key": `${line.key}/${step}`,
     click() {
-      table.open.set(line.key, line.stacks[(at + step + length) % length]);
+      table.open.set(line.key, line.stacks[(at + step + length) % length].look);
       drawTable();
     },
   }, label);
@@ -38,7 +36,7 @@ function pagerOf(line, at) {
 }
 
 function detailOf(line, columns) {
-  const at = Math.max(0, line.stacks.indexOf(table.open.get(line.key)));
+  const at = Math.max(0, line.stacks.findIndex(({ look }) => look === table.open.get(line.key)));
   // What is known of a whole caller does not hold for the part of it that a search finds.
   const subject = line.whole ?? line.stacks[at];
   const figures = shownMetrics.map((metric) => {

@@ -90,7 +90,7 @@ function drawFlame() {
   byId("reset").hidden = flame.zoom === flame.root;
   Object.assign(fill(byId("only-matches"), { "aria-pressed": onlyMatches }), { hidden: !isFound, disabled: areTiny });
   byId("flame-hint").textContent =
-    queue.length < MOST_BOXES ? "Click a frame to zoom, or use the arrow keys and Enter." : "Zoom in to see the deepest rows.";
+    queue.length < MOST_BOXES ? `Click a ${WORDS.frame} to zoom, or use the arrow keys and Enter.` : "Zoom in to see the deepest rows.";
   makeCurrent(flame.boxes.has(flame.current) ? flame.current : flame.zoom, hadFocus);
   showFigures(hadFocus ? flame.current : flame.zoom);
 }
@@ -196,7 +196,7 @@ function startFlame() {
     drawTable();
   });
   replace(byId("languages"), languages.length > 0 && [swatch(`hsl(${RUNTIME_HUE} 52% 72%)`), languages.join(", ")]);
-  choice("direction", ["From the root", "From the caller"], (at) => {
+  choice("direction", [`From the ${WORDS.root}`, `From the ${WORDS.caller}`], (at) => {
     flame.inverted = at === 1;
     rebuildFlame();
     redraw();

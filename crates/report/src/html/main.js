@@ -5,6 +5,7 @@ function drawFigures() {
   drawFlame();
   drawTable();
   drawDistributions();
+  drawProcesses();
 }
 
 function chooseMetric(metric) {
@@ -45,7 +46,22 @@ function showGraph(metric, query = "") {
   byId("flame-card").scrollIntoView();
 }
 
-const showProcess = (pid) => showGraph(state.metric, `pid ${pid}`);
+/** Under the chosen figure, or else the first under which there is something to see. */
+function showMatches(query) {
+  search(query);
+  showGraph([state.metric, ...shownMetrics].find((metric) => sumOf(matchingStacks(), metric) > 0) ?? state.metric, query);
+}
+
+/** A click can zoom or scroll, so the second of a double click counts only if it is on the same button. */
+function ignoreStrayClicks() {
+  let pressed;
+  addEventListener("click", (event) => {
+    const button = event.target.closest("button");
+    const identity = button?.dataset.key ?? button;
+    if (event.detail < 2) pressed = identity;
+    else if (!identity || identity !== pressed) event.stopPropagation();
+  }, true);
+}
 
 function startExplorer() {
   // Where options leave stacks out, a button has the sum of those on the page and then that of the whole trace.
@@ -69,17 +85,20 @@ function startExplorer() {
   const bar = document.querySelector("nav");
   const clearBar = () => document.documentElement.style.setProperty("--bar", `${bar.offsetHeight}px`);
   new ResizeObserver(clearBar).observe(bar);
-  search(byId("search").value);
+  byId("search").placeholder = `${WORDS.search}  ( / )`;
+  search("");
+  ignoreStrayClicks();
   startFlame();
   startTable();
 }
 
-const hasStacks = shownMetrics.some((metric) => sumOf(stacks, metric) > 0);
 byId("explorer").hidden = byId("skip").hidden = !hasStacks;
 drawOverview();
 if (hasStacks) {
   startExplorer();
   drawFigures();
+} else {
+  drawProcesses();
 }
 drawCharts();
 
@@ -89,5 +108,5 @@ addEventListener("resize", () => {
   if (innerWidth === drawnWidth) return;
   drawnWidth = innerWidth;
   drawCharts();
-  if (hasStacks) drawFlame();
+  if (hasStacks) drawFigures();
 });

@@ -1,9 +1,13 @@
 //! One page that works offline. The data is JSON inside it, which the script only ever shows as text.
 
+mod alike;
+mod chart;
 mod data;
-mod memory;
 mod names;
+mod panels;
+mod processes;
 mod rows;
+mod timeline;
 
 use std::io::{self, Write};
 
@@ -13,13 +17,16 @@ use super::Style;
 
 const PAGE: &str = include_str!("page.html");
 const STYLE: &str = include_str!("style.css");
-const SCRIPTS: [&str; 9] = [
+const SCRIPTS: [&str; 12] = [
     include_str!("common.js"),
     include_str!("search.js"),
     include_str!("charts.js"),
+    include_str!("panels.js"),
     include_str!("overview.js"),
+    include_str!("processes.js"),
     include_str!("tree.js"),
     include_str!("flame.js"),
+    include_str!("labels.js"),
     include_str!("detail.js"),
     include_str!("table.js"),
     include_str!("main.js"),

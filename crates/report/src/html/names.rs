@@ -34,13 +34,29 @@ pub fn sentence(whole: &str) -> String {
     text(&whole.split(' ').map(shorten).collect::<Vec<_>>().join(" "))
 }
 
+/// All that the page shows of a frame: short name, whole name, source, offset, module, and the language if it is a runtime's.
+pub fn parts(frame: &Frame) -> [String; 6] {
+    let (label, source) = (frame.label(), frame.source().unwrap_or_default());
+    let offset = frame.function_offset.filter(|_| !frame.inlined);
+    let offset = offset.map(|at| format!("+{at:#x}")).unwrap_or_default();
+    let module = match (frame.module_name(), &frame.build_id) {
+        (Some(module), Some(id)) if frame.function.is_none() => format!("{module}, build id {id}"),
+        (Some(module), _) if frame.inlined => format!("{module}, inlined"),
+        (module, _) => frame.runtime().or(module).unwrap_or_default().into(),
+    };
+    let language = frame.language().map(|language| format!("{language:?}")).unwrap_or_default();
+    [shorten(&label).into(), label.to_string(), source, offset, module, language]
+}
+
 #[derive(Default, Serialize)]
 pub struct Names {
-    /// Indexes into `strings`: short name, whole name, source, offset, module, and the language if it is a runtime's.
+    /// Their [`parts`], as indexes into `strings`. Frames that look the same are one.
     frames: Vec<[u32; 6]>,
     strings: Vec<String>,
     #[serde(skip)]
     frame_numbers: HashMap<Arc<Frame>, u32>,
+    #[serde(skip)]
+    entry_numbers: HashMap<[u32; 6], u32>,
     #[serde(skip)]
     string_numbers: HashMap<String, u32>,
     /// About the size of their JSON.
@@ -53,20 +69,13 @@ impl Names {
         if let Some(number) = self.frame_numbers.get(frame) {
             return *number;
         }
-        let (label, source) = (frame.label(), frame.source().unwrap_or_default());
-        let offset = frame.function_offset.filter(|_| !frame.inlined);
-        let offset = offset.map(|at| format!("+{at:#x}")).unwrap_or_default();
-        let module = match (frame.module_name(), &frame.build_id) {
-            (Some(module), Some(id)) if frame.function.is_none() => format!("{module}, build id {id}"),
-            (Some(module), _) if frame.inlined => format!("{module}, inlined"),
-            (module, _) => frame.runtime().or(module).unwrap_or_default().into(),
-        };
-        let language = frame.language().map(|language| format!("{language:?}")).unwrap_or_default();
-        let entry =
-            [&*shorten(&label), &label, &source, &offset, &module, &language].map(|it| self.string(it));
-        self.bytes += json_size(&entry);
-        self.frames.push(entry);
-        *self.frame_numbers.entry(frame.clone()).or_insert(self.frames.len() as u32 - 1)
+        let entry = parts(frame).map(|it| self.string(&it));
+        let number = *self.entry_numbers.entry(entry).or_insert_with(|| {
+            self.bytes += json_size(&entry);
+            self.frames.push(entry);
+            self.frames.len() as u32 - 1
+        });
+        *self.frame_numbers.entry(frame.clone()).or_insert(number)
     }
 
     pub fn string(&mut self, whole: &str) -> u32 {

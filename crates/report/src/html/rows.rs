@@ -2,7 +2,6 @@
 //!
 //! The graph and the table are both sums of `stacks` and `merged`, so they cannot disagree.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use foldhash::HashMap;
@@ -12,6 +11,7 @@ use heaptrace_profile::{
 };
 use serde::Serialize;
 
+use super::alike;
 use super::names::{Names, json_size};
 use crate::summary;
 use crate::weight::{self, Figures, METRICS};
@@ -69,6 +69,9 @@ struct Row {
     trend: Option<Badge>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     history: Vec<u64>,
+    /// Of a caller: its history without what exited processes left behind, where that differs.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    running: Option<Vec<u64>>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     sizes: Bars,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -103,6 +106,8 @@ impl<'a> Entries<'a> {
         let members = self.entries.iter().zip(0..);
         let members =
             members.flat_map(|((_, stacks), entry)| stacks.iter().map(move |stack| (*stack, entry)));
+        let distinct = alike::sum(self.profile, members, full_stacks);
+        let members = distinct.iter().map(|(site, entry)| (&**site, *entry));
         let (stacks, small) = writer.fit(members.collect(), STACKS, |writer, site| writer.row(site, true));
 
         let sums = sum_by_caller(&small);
@@ -117,11 +122,15 @@ impl<'a> Entries<'a> {
         let totals =
             Totals::sum(self.profile.method.tracked_frees, small.iter().map(|(site, _)| &site.totals));
         let warning = (!small.is_empty()).then(|| {
+            let (number, figures) =
+                (count(small.len() as u64), summary::Figures::plain(self.profile, &totals).ranked());
+            let what = match self.profile.census {
+                Some(_) => format!("holders ({figures}) lack the steps of their paths or are merged"),
+                None => format!("stacks ({figures}) are merged by caller"),
+            };
             format!(
-                "To keep this page small, the {} smallest stacks ({}) are merged by caller, and a search sees \
-                 no more of them. The JSON profile has them all.",
-                count(small.len() as u64),
-                summary::Figures::plain(self.profile, &totals).ranked(),
+                "To keep this page small, the {number} smallest {what}, and a search sees no more of them. \
+                 The JSON profile has them all."
             )
         });
         (Rows { stacks, merged, callers, names: writer.names }, warning)
@@ -142,7 +151,7 @@ fn sum_by_caller(members: &[Member]) -> Vec<(Site, usize)> {
         }
         // No merged row has these, and there can be very many sums.
         let sum = &mut sums[at].0;
-        (sum.history, sum.live_sizes, sum.ages) = Default::default();
+        (sum.history, sum.left_behind, sum.live_sizes, sum.ages) = Default::default();
     }
     sums
 }
@@ -161,7 +170,7 @@ impl Writer<'_> {
         (most_rows, most_bytes): (usize, usize),
         row: impl Fn(&mut Self, &Site) -> Row,
     ) -> (Vec<Row>, Vec<Member<'a>>) {
-        weight::sort(&mut members, |(site, _)| site);
+        weight::sort(&mut members, |(site, _)| weight::figures(site));
         let (limit, mut rows) = (self.names.bytes + most_bytes, Vec::new());
         for &(site, entry) in members.iter().take(most_rows) {
             if self.names.bytes >= limit {
@@ -197,21 +206,25 @@ impl Writer<'_> {
             let blocks = summary::counted(site.temporary_count, "block");
             format!("{}{blocks} freed at once", summary::about(self.profile))
         });
-        let facts = summary::blocks(site).into_iter().chain(temporary).chain(summary::checks(site));
+        // The sizes of a holder's objects are not known.
+        let blocks = if self.profile.census.is_some() || site.is_holder() {
+            Vec::new()
+        } else {
+            summary::blocks(site)
+        };
+        let facts = blocks.into_iter().chain(temporary).chain(summary::checks(site));
         let facts = facts.chain(summary::split(site, self.profile.view.ranked_by));
         let mut row = Row {
             facts: facts.map(|fact| self.names.string(&fact)).collect(),
             trend: site.trend.map(|trend| (class_of(trend), summary::trend_of(site, trend))),
             history: site.history.clone(),
+            running: (!with_stack && !site.left_behind.is_empty()).then(|| site.history_of_running()),
             sizes: bars(&site.live_sizes, size_bucket),
             ages: site.ages.as_ref().map(|ages| bars(&ages.buckets, age_bucket)).unwrap_or_default(),
             ..self.figures_row(site)
         };
         if with_stack {
-            let mut site = Cow::Borrowed(site);
-            if !self.full_stacks && site.frames.iter().any(|frame| frame.runtime().is_some()) {
-                site.to_mut().fold_machinery();
-            }
+            let site = alike::shown_stack(site, self.full_stacks);
             let (origin, caller) = (summary::origin(&site), summary::caller(site.caller_frame()));
             row.calling =
                 origin.strip_prefix(&caller).filter(|it| !it.is_empty()).map(|it| self.names.string(it));

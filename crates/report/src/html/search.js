@@ -11,6 +11,16 @@ function spellingsOf(frame) {
   return frame.spellings;
 }
 
+/** Tells whether a text has the query. A line or an offset at its end counts only when it is whole. */
+function finderOf(query) {
+  const ending = /:\d+$/.test(query) ? "(?!\\d)" : /\+0x[\da-f]+$/.test(query) ? "(?![\\da-f])" : "";
+  const pattern = new RegExp(query.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&") + ending);
+  return (text) => query !== "" && pattern.test(text);
+}
+
+/** A stack makes its call wholly, whatever part of its caller it is. */
+const withoutExtent = (text) => text.replace(/, (mostly|partly) calling/, ", calling");
+
 /** A pid counts only when it is whole, and a name only where it tells processes apart. */
 function processMatches(pid, query) {
   const name = (processNames.get(pid) ?? "").toLowerCase();
@@ -20,11 +30,11 @@ function processMatches(pid, query) {
 }
 
 /** The caller together with what it called, as in `load at db.py:7, calling execute in sqlite3`. */
-function originMatches(row, query) {
+function originMatches(row, isIn) {
   const frame = allFrames[row.frames[row.caller]];
   if (row.calling === undefined || !frame) return false;
   const places = [placeOf(frame), ` at ${frame.line}`];
-  return places.some((place) => `${frame.name}${place}`.toLowerCase().concat(lowerStrings[row.calling]).includes(query));
+  return places.some((place) => isIn(`${frame.name}${place}`.toLowerCase() + withoutExtent(lowerStrings[row.calling])));
 }
 
 /** Sets `match` in every frame and stack. With no query, no frame matches and every stack does. */
@@ -32,10 +42,11 @@ function search(typed) {
   state.query = typed.trim().toLowerCase().replace(/\s+/g, " ");
   // Among several processes a caller is printed with its pid.
   const [, query, onlyPid] = state.query.match(/^(.+) \[(?:\S+ )?(\d+)\]$/) ?? [null, state.query];
-  const inString = lowerStrings.map((text) => query !== "" && text.includes(query));
+  const isIn = finderOf(withoutExtent(query));
+  const inString = lowerStrings.map(isIn);
   const spansParts = /[ +]/.test(query);
   for (const frame of allFrames) {
-    frame.match = frame.parts.some((index) => inString[index]) || (spansParts && spellingsOf(frame).includes(query));
+    frame.match = frame.parts.some((index) => inString[index]) || (spansParts && isIn(spellingsOf(frame)));
   }
   matchingPids.clear();
   for (const pid of new Set(stacks.map((row) => row.pid))) {
@@ -43,12 +54,20 @@ function search(typed) {
   }
   for (const row of stacks) {
     const isFound = () => matchingPids.has(row.pid) || framesOf(row).some((index) => allFrames[index].match) ||
-      (spansParts && originMatches(row, query)) || (row.merged && query.startsWith("[") && MERGED.startsWith(query));
+      (spansParts && originMatches(row, isIn)) || (row.merged && query.startsWith("[") && MERGED.startsWith(query));
     row.match = query === "" || ((!onlyPid || row.pid === +onlyPid) && Boolean(isFound()));
   }
 }
 
 const matchingStacks = () => stacks.filter((row) => row.match);
+
+function hasMatch(query) {
+  const current = state.query;
+  search(query);
+  const isFound = shownMetrics.some((metric) => sumOf(matchingStacks(), metric) > 0);
+  search(current);
+  return isFound;
+}
 
 function drawMatches() {
   const [line, found] = [byId("matched"), matchingStacks()];
@@ -60,5 +79,5 @@ function drawMatches() {
   };
   const elsewhere = shownMetrics.filter((metric) => sumOf(found, metric) > 0).map((metric) =>
     el("button", { click: () => switchTo(metric) }, `${labelOf(metric)} `, el("b", {}, figure(sumOf(found, metric), metric))));
-  replace(line, elsewhere.length ? `No match under “${labelOf(state.metric)}”. It matches under ` : "No stack matches.", elsewhere);
+  replace(line, elsewhere.length ? `No match under “${labelOf(state.metric)}”. It matches under ` : `No ${WORDS.stack} matches.`, elsewhere);
 }

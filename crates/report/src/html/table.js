@@ -1,6 +1,6 @@
 // The ranked table. Each line sums the stacks that match: those of one caller, or just one.
 const PAGE_ROWS = 25;
-// `open` has the keys of the open lines, each with the stack that was turned to. `current` is the one that Tab stops at.
+// `open` has the keys of the open lines, each with the look of the stack that was turned to. `current` is the one that Tab stops at.
 const table = { byCaller: true, limit: PAGE_ROWS, open: new Map(), current: null };
 const callers = new Map(data.callers.map((row) => [row.entry, row]));
 const callerKey = (entry) => `caller-${entry}`;
@@ -14,12 +14,12 @@ function addLists(lists, add = (a, b) => a + b) {
 /** The lines that have something under the chosen figure, in rank order, and how many others there are. */
 function rankedLines() {
   const groups = new Map();
-  stacks.forEach((row, at) => {
-    const key = table.byCaller ? callerKey(row.entry) : `stack-${at}`;
+  for (const row of stacks) {
+    const key = table.byCaller ? callerKey(row.entry) : `stack-${lookOf(row)}`;
     if (!groups.has(key)) groups.set(key, { key, members: [], isWhole: true });
     if (row.match) groups.get(key).members.push(row);
     else groups.get(key).isWhole = false;
-  });
+  }
   const found = [...groups.values()].filter(({ members }) => members.length > 0);
   for (const group of found) group.value = sumOf(group.members);
   const ranked = found.filter(({ value }) => value > 0).sort((a, b) => b.value - a.value);
@@ -27,10 +27,9 @@ function rankedLines() {
 }
 
 function lineOf({ key, members, isWhole }) {
-  const value = (row) => row.figures[state.metric];
   const sums = (field, add) => addLists(members.map((row) => row[field]), add);
   const whole = table.byCaller && isWhole ? callers.get(members[0].entry) : undefined;
-  const counting = members.filter(value).sort((a, b) => value(b) - value(a));
+  const counting = distinctStacks(members);
   const single = whole ?? (members.length === 1 ? members[0] : {});
   return {
     key, members, whole,
@@ -53,15 +52,12 @@ function changeOf(line, metric) {
   return change !== undefined && faint(` (${change < 0 ? "-" : "+"}${amountOf(Math.abs(change), metric)})`);
 }
 
-/** A narrow screen keeps only the chosen figure. */
-const columnOf = (metric) => ({ class: metric === state.metric ? "chosen" : "spare" });
-
-function rowOf(line, rank) {
+/** `others` are the stacks from which its name must tell it apart. */
+function rowOf(line, rank, others) {
   const [heaviest] = line.stacks;
   const { name, place } = callerOf(heaviest);
-  const calling = data.strings[heaviest.calling] ?? "";
-  // Other stacks may have come to a nameless caller by another way.
-  const more = line.members.length > 1 && !calling.startsWith(",") ? "" : calling;
+  const siblings = others.filter((row) => row.entry === heaviest.entry && row.pid === heaviest.pid && !row.merged);
+  const more = callOf(line.members) + routeOf(heaviest, siblings);
   const value = line.figures[state.metric];
   const cell = (metric) => {
     const isChosen = metric === state.metric;
@@ -74,26 +70,22 @@ function rowOf(line, rank) {
   const row = el("tr", { class: "site", tabindex: -1, "data-key": line.key, "aria-expanded": table.open.has(line.key) },
     el("td", { class: "faint rank" }, `${rank}`),
     el("td", { class: "grow name", title: name + place + more }, el("span", {}, name, faint(place + more))),
-    data.process_count > 1 && el("td", { class: "left spare process" }, line.pids.size > 1 ? `${count(line.pids.size)} processes` : processLabel(heaviest.pid)),
+    data.process_count > 1 && el("td", { class: "left process", "data-column": "process" }, line.pids.size > 1 ? `${count(line.pids.size)} processes` : processLabel(heaviest.pid)),
     el("td", { class: "share", style: `--share:${(100 * value) / (metrics.get(state.metric).whole || 1)}%` }, share(value)),
     shownMetrics.map(cell),
-    data.history && el("td", { class: "left past" }, el("div", {}, line.history && sparkline(line.history), badge(line.trend))));
+    data.history && el("td", { class: "left past", "data-column": "past" }, el("div", {}, line.history && sparkline(line.history), badge(line.trend))));
   return table.open.has(line.key) ? [row, detailOf(line, row.children.length)] : row;
 }
 
 function headOf() {
-  const heading = (metric) => [
-    el("th", { ...columnOf(metric), ...(metric === state.metric && { "aria-sort": "descending" }) },
-      el("button", { tabindex: -1, "data-key": `metric-${metric}`, click: () => chooseMetric(metric) }, labelOf(metric))),
-    metric === state.metric && data.difference && el("th", {}, "Before"),
-  ];
+  const heading = (metric) => [headingOf(metric), metric === state.metric && data.difference && el("th", {}, "Before")];
   return el("tr", {},
     el("th", { class: "rank" }, "#"),
-    el("th", { class: "left" }, "Caller"),
-    data.process_count > 1 && el("th", { class: "left spare" }, "Process"),
+    el("th", { class: "left" }, WORDS.column),
+    data.process_count > 1 && el("th", { class: "left", "data-column": "process" }, "Process"),
     el("th", { class: "share" }, "Share"),
     shownMetrics.map(heading),
-    data.history && el("th", { class: "left past" }, "Over time"));
+    data.history && el("th", { class: "left past", "data-column": "past" }, "Over time"));
 }
 
 const rowWithKey = (key) => byId("sites").querySelector(`.site[data-key="${key}"]`);
@@ -102,19 +94,21 @@ function drawTable() {
   const [ranked, empty] = rankedLines();
   // An open line stays, however far down it has moved.
   const shown = ranked.map((group, at) => [group, at + 1]).filter(([{ key }, rank]) => rank <= table.limit || table.open.has(key));
+  const listedStacks = table.byCaller ? [] : shown.map(([{ members }]) => members[0]);
   keepingFocus(byId("sites"), () => {
     replace(byId("sites").tHead, ranked.length > 0 && headOf());
-    replace(byId("sites").tBodies[0], shown.map(([group, rank]) => rowOf(lineOf(group), rank)));
+    replace(byId("sites").tBodies[0], shown.map(([group, rank]) => rowOf(lineOf(group), rank, listedStacks)));
   });
+  fitColumns(byId("sites"));
   (rowWithKey(table.current) ?? byId("sites").querySelector(".site"))?.setAttribute("tabindex", 0);
   press("grouping", table.byCaller ? 0 : 1);
 
-  const noun = table.byCaller ? "caller" : "stack";
+  const noun = table.byCaller ? WORDS.caller : WORDS.stack;
   const sum = ranked.reduce((sum, { value }) => sum + value, 0);
   const listed = shown.length < ranked.length ? `, of which ${count(shown.length)} are listed` : "";
   const others = `${count(empty)} more ${data.difference ? "did not grow" : "with nothing"} under “${labelOf(state.metric)}”`;
-  byId("table-count").textContent = `${counted(ranked.length, noun)} with ${figure(sum)}${state.query && " in the stacks that match"}${listed}` +
-    `${empty ? `; ${others}` : ""}.${ranked.length ? " Click one for its stack." : ""}`;
+  byId("table-count").textContent = `${counted(ranked.length, noun)} with ${figure(sum)}${state.query && ` in the ${WORDS.stack}s that match`}${listed}` +
+    `${empty ? `; ${others}` : ""}.${ranked.length ? ` Click one for its ${WORDS.stack}.` : ""}`;
   byId("more").hidden = shown.length === ranked.length;
 }
 
@@ -145,6 +139,9 @@ function onTableKey(event) {
 }
 
 function startTable() {
+  byId("sites-title").textContent = WORDS.title;
+  // A holder has one path.
+  byId("grouping").hidden = data.of_holders;
   choice("grouping", ["By caller", "By stack"], (at) => {
     Object.assign(table, { byCaller: at === 0, limit: PAGE_ROWS });
     drawTable();

@@ -28,7 +28,7 @@ pub fn write(mut profile: Profile, taken_at: SystemTime, fit: bool, out: &mut dy
 }
 
 fn fitted(mut profile: Profile) -> proto::Profile {
-    weight::sort(&mut profile.sites, |site| site);
+    weight::sort(&mut profile.sites, weight::figures);
     let label = Frame { function: Some("[smaller stacks, merged]".into()), ..Frame::default() };
     let mut rest = Site {
         totals: Totals::zero(profile.method.tracked_frees),

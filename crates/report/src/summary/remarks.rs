@@ -92,9 +92,9 @@ pub fn caveats(profile: &Profile) -> Vec<String> {
 /// What the figures mean, what the trace could not see, and what it cost.
 pub fn remarks(profile: &Profile) -> Vec<String> {
     if let Some(holdings) = &profile.census {
-        let what = if holdings.reading.base.is_some() { "growth since the base" } else { "size" };
+        let what = if holdings.reading.base.is_some() { "growth, since the base," } else { "size" };
         let meaning = format!(
-            "Each stack is the path to a holder, from its variable on, and has that holder's {what}."
+            "A holder is a variable, or a path from one, that keeps objects alive. Its figure is the {what} of those objects, and each object counts for one holder."
         );
         return [vec![meaning], crate::holders::omissions(&holdings.reading)].concat();
     }

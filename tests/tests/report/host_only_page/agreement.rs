@@ -4,7 +4,13 @@ use super::*;
 
 #[test]
 fn figures_agree() -> Result<()> {
-    let scenarios: [Scenario; 5] = [
+    let scenarios: [Scenario; 11] = [
+        labels::a_line_or_an_offset_matches_only_when_whole,
+        labels::stacks_that_look_the_same_are_one,
+        labels::a_call_is_named_by_its_share_of_the_caller,
+        processes::the_chart_has_what_running_processes_held,
+        processes::the_table_follows_the_figure_and_a_pid_leads_to_its_stacks,
+        processes::trends_are_whole_beside_every_column,
         rows_sum_the_stacks_that_match,
         names_as_they_are_printed_and_pids_match,
         a_difference_shows_what_grew_in_each_figure,
@@ -39,7 +45,10 @@ pub fn rows_sum_the_stacks_that_match(page: &mut Browser) -> Result<()> {
 
     search(page, "leak")?;
     page.click("#grouping button", "By stack")?;
-    assert_eq!(rows(page)?, ["leak app.c:50: 488.3 KiB", "leak app.c:50: 195.3 KiB"]);
+    assert_eq!(
+        rows(page)?,
+        ["leak app.c:50, via serve app.c:10: 488.3 KiB", "leak app.c:50, via retry app.c:60: 195.3 KiB"]
+    );
 
     search(page, "scratch")?;
     assert_has(&text(page, "#matched")?, "No match under “Live bytes”");

@@ -4,7 +4,9 @@ use super::*;
 
 #[test]
 fn odd_profiles_open() -> Result<()> {
-    let scenarios: [Scenario; 4] = [
+    let scenarios: [Scenario; 6] = [
+        why::the_verdict_leads_and_the_stacks_can_be_reached,
+        why::a_verdict_needs_no_site_and_no_process,
         an_empty_profile_says_so_and_lost_events_are_a_warning,
         long_names_stay_within_the_page,
         hostile_names_stay_text,
@@ -47,9 +49,7 @@ pub fn long_names_stay_within_the_page(page: &mut Browser) -> Result<()> {
     );
     page.click(".site", "very_long")?;
     page.click(".frame", "very_long")?;
-    let too_wide = "[document.documentElement, ...document.querySelectorAll('section, .wide')]
-        .filter((node) => node.scrollWidth > node.clientWidth).map((node) => node.id || node.className || node.tagName)";
-    assert_eq!(page.eval(too_wide)?, json!([]));
+    assert_eq!(too_wide(page)?, json!([]));
     Ok(())
 }
 
@@ -57,12 +57,17 @@ fn hostile_names_stay_text(page: &mut Browser) -> Result<()> {
     let mut profile = hostile();
     let cause = json!({ "kind": "in_use", "bytes": 1, "caller": HOSTILE, "first_touch": false, "processes": 1, "callers": [HOSTILE] });
     let saved = Saved::new(&profile)?;
-    profile["verdict"] =
-        json!({ "kind": "in_use", "summary": HOSTILE, "next_steps": [HOSTILE], "causes": [cause] });
+    let holder =
+        json!({ "path": HOSTILE, "bytes": 1, "types": [{ "name": HOSTILE, "count": 1, "bytes": 1 }] });
+    profile["verdict"] = json!({
+        "kind": "in_use", "summary": HOSTILE, "next_steps": [HOSTILE], "causes": [cause], "holders": [holder],
+    });
     let _saved = open(page, &profile)?;
     page.click(".site", "")?;
     page.click(".frame", "<script>")?;
-    for selector in ["#answer", ".code", ".next", "#remarks", ".detail", "#processes", "#frame-figures"] {
+    for selector in
+        ["#answer", "#holders", "#code", "#next", "#remarks", ".detail", "#processes", "#frame-figures"]
+    {
         assert_has(&text(page, selector)?, "</script><script>alert(1)</script><img src=x");
     }
     assert_eq!(page.eval("[document.scripts.length, document.images.length]")?, json!([2, 0]));

@@ -2,8 +2,11 @@
 
 mod agreement;
 mod input;
+mod labels;
 mod navigation;
+mod processes;
 mod traced;
+mod why;
 
 use heaptrace_tests::{Browser, Key};
 
@@ -86,6 +89,21 @@ fn is_in_sight(page: &mut Browser, script: &str) -> Result<bool> {
         }})"
     ))?;
     Ok(seen == true)
+}
+
+/// The parts of the page whose content is wider than they are.
+fn too_wide(page: &mut Browser) -> Result<Value> {
+    page.eval(
+        "[document.documentElement, ...document.querySelectorAll('section, .wide')]
+            .filter((node) => node.scrollWidth > node.clientWidth).map((node) => node.id || node.className || node.tagName)",
+    )
+}
+
+/// The cells of each row of the tables that the selector finds.
+fn cells(page: &mut Browser, selector: &str) -> Result<Vec<String>> {
+    Ok(serde_json::from_value(page.eval(&format!(
+        "[...document.querySelectorAll('{selector} tr')].map((row) => [...row.cells].map((cell) => cell.innerText).join('|'))"
+    ))?)?)
 }
 
 /// Chromium's viewport becomes that of a phone.

@@ -1,10 +1,14 @@
 //! Finding one's way: zoom, scrolling, the keyboard, a narrow screen and dark mode.
 
+use heaptrace_tests::wait_until;
+
 use super::*;
 
 #[test]
 fn it_can_be_navigated() -> Result<()> {
-    let scenarios: [Scenario; 5] = [
+    let scenarios: [Scenario; 7] = [
+        a_double_click_does_what_one_click_does,
+        the_search_box_agrees_with_the_page_after_back,
         the_graph_zooms_and_turns_over,
         the_right_part_of_a_deep_graph_comes_into_view,
         the_keyboard_reaches_everything,
@@ -40,6 +44,53 @@ fn the_graph_zooms_and_turns_over(page: &mut Browser) -> Result<()> {
     assert_eq!([width(page, "leak")?, width(page, "xmalloc")?], [70, 0]);
     page.click("#metrics button", "Allocations")?;
     assert_eq!(width(page, "scratch")?, 98);
+    Ok(())
+}
+
+/// Both clicks are at one point of the screen, whatever the first brings there.
+fn double_click(page: &mut Browser, script: &str) -> Result<()> {
+    let at = page.eval(&format!(
+        "{{
+            {script}.scrollIntoView({{ block: 'center' }});
+            const box = {script}.getBoundingClientRect();
+            new Promise((painted) => requestAnimationFrame(() => painted([box.x + box.width / 2, box.y + box.height / 2])))
+        }}"
+    ))?;
+    for (clicks, kind) in [1, 2].into_iter().flat_map(|it| [(it, "mousePressed"), (it, "mouseReleased")]) {
+        let event = json!({ "type": kind, "x": at[0], "y": at[1], "button": "left", "clickCount": clicks });
+        page.call("Input.dispatchMouseEvent", event)?;
+    }
+    Ok(())
+}
+
+fn a_double_click_does_what_one_click_does(page: &mut Browser) -> Result<()> {
+    let _saved = open(page, &deep())?;
+    double_click(page, &frame("level_060"))?;
+    assert_eq!(page.texts("#frame-figures b")?[0], "level_060");
+
+    let _saved = open(page, &spiky())?;
+    page.click("#metrics button", "Allocations")?;
+    double_click(page, "document.querySelector('.site')")?;
+    assert_has(&text(page, ".pager span")?, "Stack 1 of 3");
+    // A button that stays under the pointer counts each time.
+    double_click(page, "document.querySelectorAll('.pager button')[1]")?;
+    assert_has(&text(page, ".pager span")?, "Stack 3 of 3");
+    Ok(())
+}
+
+fn the_search_box_agrees_with_the_page_after_back(page: &mut Browser) -> Result<()> {
+    let _saved = open(page, &server())?;
+    search(page, "retry")?;
+    let _other = open(page, &spiky())?;
+    let history = page.call("Page.getNavigationHistory", json!({}))?;
+    let entry = &history["entries"][history["currentIndex"].as_u64().unwrap() as usize - 1];
+    page.call("Page.navigateToHistoryEntry", json!({ "entryId": entry["id"] }))?;
+    let is_back = format!("location.href === {} && document.readyState === 'complete'", entry["url"]);
+    wait_until("the first page", || Ok(page.eval(&is_back).ok().filter(|done| *done == true).map(drop)))?;
+    // A browser fills a form in once the page has loaded.
+    page.hover("#search", "")?;
+    let is_filled = page.eval("document.getElementById('search').value")? == "retry";
+    assert_eq!(rows(page)?.len(), if is_filled { 1 } else { 2 });
     Ok(())
 }
 

@@ -7,7 +7,8 @@ use super::*;
 
 #[test]
 fn real_traces_are_shown_whole() -> Result<()> {
-    let scenarios: [Scenario; 3] = [
+    let scenarios: [Scenario; 4] = [
+        children_that_have_exited_leave_the_chart,
         the_page_of_why_has_its_verdict_and_its_memory_by_kind,
         the_page_of_a_trace_has_unreachable_bytes_and_resident_memory,
         python_has_its_own_colour_and_can_be_seen_alone,
@@ -57,7 +58,7 @@ fn the_page_of_why_has_its_verdict_and_its_memory_by_kind(page: &mut Browser) ->
 
     let saved = open(page, &profile)?;
     assert_eq!(text(page, "#verdict .badge")?, "Direct mappings");
-    assert_has(&text(page, ".code")?, "first touched by mapped at grows.c");
+    assert_has(&text(page, "#code")?, "first touched by mapped at grows.c");
     assert_has(&text(page, "#resident-chart .legend")?, "Direct mappings");
     assert!(is_in_sight(page, "document.querySelector('#resident-chart h2')")?);
     assert_eq!(page.texts("#processes .name")?.len(), profile["processes"].as_array().unwrap().len());
@@ -80,6 +81,34 @@ fn the_page_of_a_trace_has_unreachable_bytes_and_resident_memory(page: &mut Brow
     assert_has(&text(page, "#resident-chart .legend")?, "Anonymous");
     assert_has(&text(page, "#resident-tables")?, "The listed sites hold");
     assert_page_says_what_text_says(page, &saved)
+}
+
+fn children_that_have_exited_leave_the_chart(page: &mut Browser) -> Result<()> {
+    const SCRIPT: &str = "import os
+for _ in range(3):
+    if os.fork() == 0:
+        kept = bytearray(16 << 20)
+        os._exit(0)
+    os.wait()";
+    let mut python = heaptrace()?;
+    python.args([
+        "--track-free",
+        "--follow-forks",
+        "--format=json",
+        "--",
+        "/usr/bin/python3",
+        "-ISc",
+        SCRIPT,
+    ]);
+    let profile = run(&mut python)?.success()?.json()?;
+    let mebibytes = |bytes: &Value| bytes.as_f64().unwrap() / f64::from(1 << 20);
+    let (live, peak) = (mebibytes(&profile["totals"]["live_bytes"]), mebibytes(&profile["peak"]["bytes"]));
+    assert!(live >= 48.0 && (16.0..32.0).contains(&peak), "{live} and {peak} MiB");
+
+    let _saved = open(page, &profile)?;
+    assert_eq!(processes::chart(page)?, format!("Live bytes by caller; at most {peak:.1} MiB"));
+    assert_has(&text(page, "#timeline .hint")?, "A process leaves the chart when it exits.");
+    Ok(())
 }
 
 fn python_has_its_own_colour_and_can_be_seen_alone(page: &mut Browser) -> Result<()> {
