@@ -94,7 +94,9 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
     if let Some(holdings) = &profile.census {
         let what = if holdings.reading.base.is_some() { "growth, since the base," } else { "size" };
         let meaning = format!(
-            "A holder is a variable, or a path from one, that keeps objects alive. Its figure is the {what} of those objects, and each object counts for one holder."
+            "A holder is a variable, or a path from one, that keeps objects alive. Its figure is the {what} of those \
+             objects, and each object counts for one holder. Of the small holders only the bytes are known, not the \
+             number of objects."
         );
         return [vec![meaning], crate::holders::omissions(&holdings.reading)].concat();
     }
