@@ -118,6 +118,9 @@ static void grow(const char *way) {
     }
     WAY("workers") workers(12);
     WAY("zombies") for (int i = 0; i < 40; i++) if (must(fork(), "fork") == 0) _exit(0);
+    WAY("crowd") for (int i = 0; i < 1000; i++) if (must(fork(), "fork") == 0) prctl(PR_SET_PDEATHSIG, 9), pause();
+    WAY("idle_sockets") for (int i = 0; i < 50000; i++) must(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "pair");
+    WAY("million") for (int i = 0; i < 1000000; i++) close(fill(create(path(tmpfs, "part", i)), i % 10 == 0));
     WAY("threads") for (int i = 0; i < 300; i++) pthread_create(&thread, NULL, waits, NULL);
 }
 
@@ -125,7 +128,7 @@ int main(int count, char **words) {
     struct rlimit files;
     getrlimit(RLIMIT_NOFILE, &files);
     files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
+    if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 18, 1 << 18})) setrlimit(RLIMIT_NOFILE, &files);
     disk = words[1], tmpfs = words[2];
     memset(data, 1, sizeof data);
     if (count > 3 && !strcmp(words[3], "workers")) workers(4);

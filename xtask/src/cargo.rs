@@ -9,6 +9,8 @@ use serde_json::Value;
 
 use crate::shell::Run;
 
+const AS_JSON: &str = "--message-format=json-render-diagnostics";
+
 /// `cargo SUBCOMMAND`, at the root of the workspace.
 pub fn cargo(subcommand: &str) -> Command {
     let mut command = Command::new(std::env::var_os("CARGO").unwrap_or_else(|| "cargo".into()));
@@ -27,7 +29,23 @@ pub fn cargo(subcommand: &str) -> Command {
 
 /// Runs a cargo build that makes one executable, and returns its path.
 pub fn executable(build: &mut Command) -> Result<PathBuf> {
-    let output = build.arg("--message-format=json-render-diagnostics").read()?;
+    built(build.arg(AS_JSON))
+}
+
+/// Finishes a `cargo rustc` for heaptrace with its C library linked in. The flag reaches only the last step, so all else
+/// is shared with other builds.
+pub fn static_binary(rustc: &mut Command) -> Result<PathBuf> {
+    built(rustc.args([
+        "--package=heaptrace",
+        "--bin=heaptrace",
+        AS_JSON,
+        "--",
+        "-Ctarget-feature=+crt-static",
+    ]))
+}
+
+fn built(build: &mut Command) -> Result<PathBuf> {
+    let output = build.read()?;
     let mut messages = output.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let path = messages.find_map(|message| message["executable"].as_str().map(PathBuf::from));
     path.with_context(|| format!("{build:?} built no executable"))
@@ -54,11 +72,11 @@ pub fn set_for_product(command: &mut Command, settings: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// Builds heaptrace as users do. `$HEAPTRACE_BIN` names a binary to use in its place.
+/// Builds heaptrace as it is shipped. `$HEAPTRACE_BIN` names a binary to use in its place.
 pub fn release_binary() -> Result<PathBuf> {
     match std::env::var_os("HEAPTRACE_BIN") {
         Some(path) => Ok(workspace().join(path)),
-        None => executable(cargo("build").args(["--release", "--package=heaptrace"])),
+        None => static_binary(cargo("rustc").arg("--release")),
     }
 }
 

@@ -90,7 +90,7 @@ pub fn remarks(profile: &Profile) -> Vec<String> {
         let away = limit
             .seconds_away
             .map(|seconds| format!("; at this rate it reaches the limit in about {}", roughly(seconds)));
-        let has_charge = profile.verdict.as_ref().is_some_and(crate::verdict::shows_charge);
+        let has_charge = profile.verdict.as_ref().and_then(crate::verdict::shown_cgroup).is_some();
         let whose = if has_charge { "Without the caches that the kernel can drop, its" } else { "Its" };
         lines.push(format!(
             "{whose} cgroup uses {} of a limit of {}{}.",

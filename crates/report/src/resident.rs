@@ -7,7 +7,6 @@ use heaptrace_profile::{Heap, Kind, MemoryChange, Process, Profile, ResidentChan
 
 use crate::kinds::{Named, tool};
 use crate::table::MemoryTable;
-use crate::verdict::shows_charge;
 use crate::words::share;
 
 /// About what the loader and the zeroed data of a program take.
@@ -32,9 +31,7 @@ pub(super) fn tables(profile: &Profile) -> Vec<MemoryTable> {
         table.remarks.extend(Growth::of(profile, change).iter().flat_map(Growth::explanation));
         table
     });
-    let charged = profile.verdict.iter().filter(|it| shows_charge(it)).flat_map(|it| &it.service.cgroup);
-    let together = together.map(|memory| MemoryTable::of_change(memory, &[], ""));
-    charged.map(MemoryTable::of_cgroup).chain(together).chain(own).collect()
+    together.map(|memory| MemoryTable::of_change(memory, &[], "")).chain(own).collect()
 }
 
 /// For the answer of a report that has nothing to show: the greatest growth, if any is noticeable.

@@ -1,6 +1,7 @@
 //! `why` on a cgroup, a unit or a container. The program's own amounts and the kernel's total are the witnesses.
 
 mod kinds;
+mod large;
 mod names;
 mod overnight;
 

@@ -51,7 +51,7 @@ impl Builder {
     pub fn heaptrace(&self) -> Result<PathBuf> {
         match std::env::var_os("HEAPTRACE_BIN") {
             Some(_) if self.shared.is_none() => cargo::release_binary(),
-            _ => cargo::executable(self.cargo("build").arg("--package=heaptrace")),
+            _ => cargo::static_binary(&mut self.cargo("rustc")),
         }
     }
 

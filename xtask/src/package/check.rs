@@ -5,51 +5,60 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
+use clap::ValueEnum;
 use heaptrace_tests::{Process, Program, Trace, copy_executable, run as finish, workspace};
 use serde_json::Value;
 
-use super::{COMPLETIONS, DOC};
+use super::formats::Packages;
+use super::{COMPLETIONS, DOC, VERSION, containers};
 use crate::cargo::{cargo, set_for_product};
 use crate::setup::as_root;
 use crate::shell::{Run, say};
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
 pub enum Way {
     /// The package, with dpkg
     Deb,
+    /// The RPM package, with rpm
+    Rpm,
+    /// The tarball
+    Tarball,
+    /// The image, under runc
+    Image,
     /// `cargo install --git`, of the last commit
     Git,
 }
 
-pub fn run(package: &Path, ways: &[Way]) -> Result<()> {
-    for way in if ways.is_empty() { &[Way::Deb, Way::Git] } else { ways } {
+pub fn run(packages: &Packages, ways: &[Way]) -> Result<()> {
+    for way in if ways.is_empty() { Way::value_variants() } else { ways } {
         let root = tempfile::tempdir()?;
         match way {
-            Way::Deb => install_package(package, root.path())?,
-            Way::Git => install_from_git(root.path())?,
+            Way::Deb => install_package(&packages.deb, root.path()).and_then(|()| traces(root.path())),
+            Way::Git => install_from_git(root.path()).and_then(|()| traces(root.path())),
+            Way::Rpm => install_rpm(&packages.rpm, root.path()),
+            Way::Tarball => unpack(&packages.tarball, root.path()),
+            Way::Image => containers::check(&packages.image, root.path()),
         }
-        traces(root.path()).with_context(|| format!("heaptrace from {way:?} failed"))?;
-        say(format!("{way:?}: installed, and traced in each way"));
+        .with_context(|| format!("heaptrace from {way:?} failed"))?;
+        say(format!("{way:?}: installed, and it works"));
     }
     Ok(())
 }
 
 fn install_package(package: &Path, root: &Path) -> Result<()> {
-    // dpkg gets an empty database of its own there, which has no libc.
+    // dpkg gets an empty database of its own there.
     let database = root.join("var/lib/dpkg");
     ["updates", "info"].iter().try_for_each(|name| fs::create_dir_all(database.join(name)))?;
     fs::write(database.join("status"), "")?;
     let mut dpkg = Command::new("dpkg");
     dpkg.env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin").arg(format!("--root={}", root.display()));
-    dpkg.args(["--log=/dev/null", "--force-depends,not-root,script-chrootless", "--install"])
-        .arg(package)
-        .read()?;
+    dpkg.args(["--log=/dev/null", "--force-not-root,script-chrootless", "--install"]).arg(package).read()?;
     let embedded = Command::new(root.join("usr/bin/heaptrace")).arg("library").read()?;
     ensure!(
         fs::read(embedded)? == fs::read(root.join("usr/lib/heaptrace/libheaptrace.so"))?,
         "the libraries differ"
     );
-    // apt reads the control file, and must find what it depends on.
+    // apt reads the control file.
     Command::new("apt-get").args(["install", "--simulate", "--reinstall"]).arg(package).read()?;
 
     let help = Command::new(root.join("usr/bin/heaptrace")).arg("--help").read()?;
@@ -81,6 +90,28 @@ fn install_package(package: &Path, root: &Path) -> Result<()> {
     Command::new("test").arg("-x").arg(root.join(program.context("the unit has no ExecStart")?)).run()?;
     let copyright = fs::read_to_string(root.join(DOC).join("copyright"))?;
     ensure!(copyright.contains("Permission is hereby granted"), "the package has no licence");
+    Ok(())
+}
+
+fn install_rpm(package: &Path, root: &Path) -> Result<()> {
+    // The database is empty, so a package that depends on anything is refused.
+    as_root("rpm").arg("--root").arg(root).arg("--install").arg(package).read()?;
+    as_root("chown").args(["-R", "--reference"]).args([root, root]).run()?;
+    ensure!(root.join("usr/lib/systemd/system/heaptrace@.service").exists(), "the package has no unit");
+    runs_alone(root, "usr")
+}
+
+fn unpack(tarball: &Path, root: &Path) -> Result<()> {
+    Command::new("tar").arg("-C").arg(root).arg("-xf").arg(tarball).run()?;
+    runs_alone(root, &format!("heaptrace-{VERSION}"))
+}
+
+/// With no loader and no library to be found.
+fn runs_alone(root: &Path, prefix: &str) -> Result<()> {
+    let version =
+        as_root("chroot").arg(root).args([&format!("/{prefix}/bin/heaptrace"), "--version"]).read()?;
+    ensure!(version.ends_with(VERSION), "its version is {version}");
+    ensure!(root.join(prefix).join("share/man/man1/heaptrace-why.1.gz").exists(), "it has no man pages");
     Ok(())
 }
 

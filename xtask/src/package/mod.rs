@@ -1,6 +1,8 @@
-//! `cargo xtask package`: builds the Debian package.
+//! `cargo xtask package`: builds the static binary, and its packages and image.
 
 mod check;
+mod containers;
+mod formats;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -9,7 +11,8 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use heaptrace_tests::workspace;
 
-use crate::cargo::release_binary;
+use self::formats::Packages;
+use crate::cargo::{add_target, cargo, release_binary, static_binary};
 use crate::guest::Arch;
 use crate::setup::{self, Job};
 use crate::shell::{Run, say};
@@ -23,79 +26,44 @@ const COMPLETIONS: [(&str, &str); 3] = [
     ("fish", "usr/share/fish/vendor_completions.d/heaptrace.fish"),
 ];
 
-const DESCRIPTION: &str = "shows where a running process's native memory is going
- heaptrace attaches to a running process with eBPF, and ranks the call stacks
- that allocate and keep memory. It also reads glibc's arena statistics, and
- finds leaked objects in core files.";
-
 #[derive(clap::Args)]
 pub struct Args {
-    /// Then install heaptrace outside the checkout and trace with it [default: in both ways]
-    #[arg(long, value_name = "WAY", num_args = 0..)]
+    /// The architectures to build for, with commas between [default: this machine's]
+    #[arg(long, value_delimiter = ',')]
+    arch: Vec<Arch>,
+    /// Then install this machine's heaptrace outside the checkout and trace with it [default: in every way]
+    #[arg(long, value_name = "WAY", num_args = 0.., conflicts_with = "arch")]
     check: Option<Vec<check::Way>>,
 }
 
 pub fn run(args: Args) -> Result<()> {
-    let package = build(&release_binary()?)?;
-    say(package.display());
-    let Some(ways) = args.check else { return Ok(()) };
-    setup::install(&[Job::Package])?;
-    check::run(&package, &ways)
-}
-
-fn build(binary: &Path) -> Result<PathBuf> {
-    let work = tempfile::tempdir()?;
-    let root = work.path().join("debian/heaptrace");
-    stage(binary, &root)?;
-
-    // dpkg-shlibdeps expects to run in a source package.
-    fs::create_dir(root.join("DEBIAN"))?;
-    fs::write(
-        work.path().join("debian/control"),
-        "Source: heaptrace\n\nPackage: heaptrace\nArchitecture: any\n",
-    )?;
-    let mut libraries = Command::new("dpkg-shlibdeps");
-    libraries.current_dir(&work).arg("-O").arg(root.join("usr/bin/heaptrace"));
-    let libraries = libraries.read().context("packaging needs dpkg-dev: run `cargo xtask setup package`")?;
-    let depends = libraries.trim_start_matches("shlibs:Depends=");
-    let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
-    let size = Command::new("du").args(["-sk", "--apparent-size"]).arg(&root).read()?;
-    let size = size.split_whitespace().next().context("du gave no size")?;
-    let maintainer = match (std::env::var("DEBFULLNAME"), std::env::var("DEBEMAIL")) {
-        (Ok(name), Ok(address)) => format!("{name} <{address}>"),
-        _ => "The heaptrace project".into(),
-    };
-    let control = format!(
-        "Package: heaptrace\nVersion: {VERSION}\nArchitecture: {architecture}\nMaintainer: {maintainer}\n\
-         Installed-Size: {size}\nDepends: {depends}\nSection: devel\nPriority: optional\nDescription: {DESCRIPTION}\n"
-    );
-    let sums = Command::new("find")
-        .current_dir(&root)
-        .args("usr lib -type f -exec md5sum {} +".split(' '))
-        .read()?;
-    write(&root.join("DEBIAN/md5sums"), &sums)?;
-    fs::write(root.join("DEBIAN/control"), control)?;
-    for script in ["postinst", "prerm"] {
-        copy(&workspace().join("packaging/debian").join(script), &root.join("DEBIAN").join(script))?;
+    let (own, host) = (release_binary()?, Arch::host()?);
+    let is_cross = args.arch.iter().any(|arch| *arch != host);
+    setup::install(if is_cross { &[Job::Package, Job::Guest] } else { &[Job::Package] })?;
+    for arch in if args.arch.is_empty() { vec![host] } else { args.arch } {
+        let (root, binary) =
+            (tempfile::tempdir()?, if arch == host { own.clone() } else { cross_binary(arch)? });
+        stage(&binary, arch, &own, root.path())?;
+        let packages = Packages::build(root.path(), arch)?;
+        packages.paths().iter().for_each(|path| say(path.display()));
+        args.check.iter().try_for_each(|ways| check::run(&packages, ways))?;
     }
-    // Whatever the umask is.
-    Command::new("chmod").args(["-R", "u+w,go-w,a+rX,g-s"]).arg(&root).run()?;
-
-    let package = workspace().join(format!("target/package/heaptrace_{VERSION}_{architecture}.deb"));
-    make_parent(&package)?;
-    Command::new("dpkg-deb")
-        .args(["--root-owner-group", "-Zgzip", "--build"])
-        .arg(&root)
-        .arg(&package)
-        .read()?;
-    Ok(package)
+    Ok(())
 }
 
-/// Lays out the files as they are installed.
-fn stage(binary: &Path, root: &Path) -> Result<()> {
+fn cross_binary(arch: Arch) -> Result<PathBuf> {
+    let names = arch.names();
+    add_target(names.rust)?;
+    let linker = format!("target.{}.linker='{}-gcc'", names.rust, names.gnu);
+    static_binary(cargo("rustc").args(["--release", "--target", names.rust, "--config", &linker]))
+}
+
+/// Lays out the files as they are installed. The binary that runs here writes the man pages and the completions.
+fn stage(binary: &Path, arch: Arch, own: &Path, root: &Path) -> Result<()> {
     copy(binary, &root.join("usr/bin/heaptrace"))?;
     for (name, directory) in [
         ("heaptrace@.service", "lib/systemd/system"),
+        ("daemonset.yaml", "usr/share/doc/heaptrace/examples"),
         ("prometheus.yml", "usr/share/doc/heaptrace/examples"),
         ("parca.yaml", "usr/share/doc/heaptrace/examples"),
         ("pyroscope.alloy", "usr/share/doc/heaptrace/examples"),
@@ -103,14 +71,14 @@ fn stage(binary: &Path, root: &Path) -> Result<()> {
     ] {
         copy(&workspace().join("packaging").join(name), &root.join(directory).join(name))?;
     }
-    let library = format!("crates/trace/probes/agent-{}.so", Arch::host()?.names().own);
+    let library = format!("crates/trace/probes/agent-{}.so", arch.names().own);
     copy(&workspace().join(library), &root.join("usr/lib/heaptrace/libheaptrace.so"))?;
     for (shell, path) in COMPLETIONS {
-        write(&root.join(path), &Command::new(binary).args(["completions", shell]).read()?)?;
+        write(&root.join(path), &Command::new(own).args(["completions", shell]).read()?)?;
     }
     let pages = root.join("usr/share/man/man1");
     fs::create_dir_all(&pages)?;
-    Command::new(binary).arg("man-pages").arg(&pages).run()?;
+    Command::new(own).arg("man-pages").arg(&pages).run()?;
     Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(&pages).run()?;
 
     for entry in fs::read_dir(workspace().join("docs"))? {
@@ -124,6 +92,8 @@ fn stage(binary: &Path, root: &Path) -> Result<()> {
     for licence in ["LICENSE-MIT", "LICENSE-GPL-2.0"] {
         copyright += &format!("\n{}", fs::read_to_string(workspace().join(licence))?);
     }
+    copyright += "\nThe binary contains the GNU C Library, which is under the LGPL, version 2.1 or later. \
+                  `cargo install` builds heaptrace against any other version of it.";
     write(&root.join(DOC).join("copyright"), copyright.trim_end())
 }
 

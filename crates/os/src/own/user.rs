@@ -1,7 +1,9 @@
 //! The user who ran `sudo heaptrace`.
 
-use std::ffi::{CStr, OsStr, OsString};
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::process::{Command, Stdio};
 
 #[derive(Clone, Debug)]
 pub struct User {
@@ -22,28 +24,26 @@ pub fn owner() -> Option<(u32, u32)> {
 impl User {
     pub fn invoking() -> Option<Self> {
         let (uid, gid) = owner()?;
-        let mut user = Self { uid, gid, groups: vec![gid], environment: Vec::new() };
-        let mut strings = vec![0; 1 << 16];
-        let mut groups = vec![0; 1 << 16];
-        // SAFETY: each call is told the true length of its buffer. The entry is used only if it was
-        // found, and its strings point into `strings`, which outlives them.
-        unsafe {
-            let (mut entry, mut found) = (std::mem::zeroed(), std::ptr::null_mut());
-            libc::getpwuid_r(uid, &raw mut entry, strings.as_mut_ptr(), strings.len(), &raw mut found);
-            if found.is_null() {
-                return Some(user);
-            }
-            let mut count = groups.len() as libc::c_int;
-            if libc::getgrouplist(entry.pw_name, gid, groups.as_mut_ptr(), &raw mut count) > 0 {
-                user.groups = groups[..count as usize].to_vec();
-            }
-            let text = |string| OsStr::from_bytes(CStr::from_ptr(string).to_bytes()).to_owned();
-            user.environment = vec![
-                ("HOME", text(entry.pw_dir)),
-                ("USER", text(entry.pw_name)),
-                ("LOGNAME", text(entry.pw_name)),
-            ];
-        }
-        Some(user)
+        let ids = ask("id", &["-G", &uid.to_string()]);
+        let groups =
+            String::from_utf8_lossy(&ids).split_whitespace().filter_map(|it| it.parse().ok()).collect();
+        let entry = ask("getent", &["passwd", &uid.to_string()]);
+        let fields = Vec::from_iter(entry.split(|it| *it == b':').map(OsStr::from_bytes));
+        let variable =
+            |(name, field): (_, usize)| Some((name, fields.get(field).filter(|it| !it.is_empty())?.into()));
+        let environment =
+            [("HOME", 5), ("USER", 0), ("LOGNAME", 0)].into_iter().filter_map(variable).collect();
+        Some(Self { uid, gid, groups: if ids.is_empty() { vec![gid] } else { groups }, environment })
     }
+}
+
+/// A static binary cannot load the host's libraries for LDAP and the like, so the host's own programs look users up.
+fn ask(program: &str, arguments: &[&str]) -> Vec<u8> {
+    let (mut command, mut answer) = (Command::new(program), Vec::new());
+    command.args(arguments).env_clear().env("PATH", "/usr/bin:/bin:/run/current-system/sw/bin");
+    if let Ok(mut child) = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn() {
+        // Waiting fails where SIGCHLD is ignored, and the answer is still good.
+        let _ = (child.stdout.take().map(|mut it| it.read_to_end(&mut answer)), child.wait());
+    }
+    answer
 }

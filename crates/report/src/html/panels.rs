@@ -3,11 +3,12 @@
 use std::ops::RangeInclusive;
 
 use heaptrace_profile::holders::Holdings;
-use heaptrace_profile::{Cause, Profile, Verdict};
+use heaptrace_profile::{Cause, Kind, Profile, Verdict};
 use serde::Serialize;
 
 use super::chart::Chart;
 use super::names::{sentence, text};
+use crate::kinds::Named;
 use crate::listing::{Entry, Listing};
 use crate::table::MemoryTable;
 use crate::{holders, resident, verdict};
@@ -57,6 +58,15 @@ pub fn panels(profile: &Profile) -> Vec<Panel> {
     let memory = resident::tables(profile).into_iter().map(Table::from);
     let mut panels = vec![Panel::new("resident", Chart::of_resident_memory(profile), memory)];
     if let Some(verdict) = &profile.verdict {
+        let (cgroup, omissions) = (verdict::shown_cgroup(verdict), verdict::omissions(verdict));
+        let caption = "This is what the cgroup's limit counts.".to_owned();
+        let chart = cgroup.and_then(|it| {
+            Chart::new("The cgroup's charge by kind", &it.history.points, Kind::label, caption)
+        });
+        let lists = verdict::lists(verdict).into_iter().map(Table::from);
+        let missing = Table { title: "Not read".into(), remarks: omissions, ..Table::default() };
+        let charge = Panel::new("cgroup", chart, cgroup.map(MemoryTable::of_cgroup).map(Table::from));
+        panels.splice(..0, [charge, Panel::new("parts", None, lists.chain([missing]))]);
         panels.extend([
             Panel::new("holders", None, holders(&verdict.holdings)),
             Panel::new("code", None, [code(verdict)]),

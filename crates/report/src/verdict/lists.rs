@@ -5,19 +5,14 @@ use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Kind, Verdict};
 
 use super::service::{describe, omission, owner, state};
+use crate::listing::{Entry, Listing};
 use crate::table::change;
 
 const SHOWN: usize = 4;
 /// Less is not worth a line.
 const LEAST: u64 = 1 << 20;
 
-/// Each row has a figure, its change, and what it is.
-pub struct List {
-    pub title: &'static str,
-    pub rows: Vec<[String; 3]>,
-}
-
-pub fn lists(verdict: &Verdict) -> Vec<List> {
+pub fn lists(verdict: &Verdict) -> Vec<Listing> {
     let service = &verdict.service;
     let files = |all: &[Files]| {
         let row = |it: &Files| {
@@ -53,15 +48,37 @@ pub fn lists(verdict: &Verdict) -> Vec<List> {
     };
     let (cache, tmpfs) =
         service.cgroup.as_ref().map(|it| (files(&it.page_cache), files(&it.tmpfs))).unwrap_or_default();
-    let all: [(_, Vec<_>); 5] = [
-        ("Files in the page cache", cache),
-        ("Files in tmpfs", tmpfs),
-        ("Sockets and pipes", sockets.collect()),
-        ("Processes", populations(&service.processes, "started by", verdict.kind == Kind::Processes)),
-        ("Threads", populations(&service.threads, "in", false)),
+    let all: [(_, _, Vec<_>); 5] = [
+        (
+            "Files in the page cache",
+            "What the kernel keeps in memory of files that the service has read or written.",
+            cache,
+        ),
+        ("Files in tmpfs", "These files are on no disk, and stay in memory until they are removed.", tmpfs),
+        (
+            "Sockets and pipes",
+            "The kernel's memory for each process's connections, with what waits in them.",
+            sockets.collect(),
+        ),
+        (
+            "Processes",
+            "How many there are of each program.",
+            populations(&service.processes, "started by", verdict.kind == Kind::Processes),
+        ),
+        ("Threads", "How many there are of each name.", populations(&service.threads, "in", false)),
     ];
-    let list = |(title, rows): (_, Vec<_>)| List { title, rows: rows.into_iter().take(SHOWN).collect() };
-    all.into_iter().map(list).filter(|it| !it.rows.is_empty()).collect()
+    let entry =
+        |[figure, change, what]: [String; 3]| Entry { figure, change: Some(change), what, detail: None };
+    let listing = |(title, about, rows): (&str, _, Vec<_>)| Listing {
+        title: title.into(),
+        about,
+        is_of_counts: ["Processes", "Threads"].contains(&title),
+        remarks: Vec::from_iter(
+            (rows.len() > SHOWN).then(|| format!("The JSON report has {} more.", rows.len() - SHOWN)),
+        ),
+        entries: rows.into_iter().take(SHOWN).map(entry).collect(),
+    };
+    all.into_iter().map(listing).filter(|it| !it.is_empty()).collect()
 }
 
 /// What could not be read, as far as it matters: without a cgroup, other notes already tell of a lack of permission.

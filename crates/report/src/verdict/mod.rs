@@ -19,7 +19,8 @@ use heaptrace_profile::reading::{Backing, Known, Reading, Readings};
 use heaptrace_profile::service::Service;
 use heaptrace_profile::{Access, Heap, Kind, MemoryChange, Profile};
 
-pub(crate) use self::screen::{cause, headline, lines, shows_charge};
+pub(crate) use self::lists::{lists, omissions};
+pub(crate) use self::screen::{cause, headline, lines, shown_cgroup};
 pub use self::service::add_restarts;
 use crate::kinds::Named;
 

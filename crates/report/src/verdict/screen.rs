@@ -3,8 +3,9 @@
 use heaptrace_profile::units::{bytes, count};
 use heaptrace_profile::{Cause, Kind, Profile, Verdict, service};
 
-use super::lists::{List, lists, omissions};
+use super::lists::{lists, omissions};
 use crate::kinds::Named;
+use crate::listing::Listing;
 use crate::table::{MemoryTable, change};
 use crate::words::{self, rate, time};
 use crate::{holders, resident};
@@ -36,15 +37,17 @@ pub fn headline(profile: &Profile, verdict: &Verdict) -> String {
     let charged = format!("{}{limit}, {}", bytes(cgroup.end.bytes), growth(cgroup.total(), per_second));
     match name {
         Some(name) => format!("{name}: {charged}."),
-        None if shows_charge(verdict) => format!("{subject}: {resident}. Its cgroup has {charged}."),
+        None if shown_cgroup(verdict).is_some() => {
+            format!("{subject}: {resident}. Its cgroup has {charged}.")
+        }
         None => format!("{subject}: {resident}."),
     }
 }
 
 /// Of processes that were named, the cgroup is shown where it has more to tell than they do.
-pub(crate) fn shows_charge(verdict: &Verdict) -> bool {
-    verdict.service.name.is_some()
-        || verdict.service.rank(0).parts.iter().any(|(kind, _)| *kind != Kind::Anonymous)
+pub(crate) fn shown_cgroup(Verdict { service, .. }: &Verdict) -> Option<&service::Cgroup> {
+    let has_more = || service.rank(0).parts.iter().any(|(kind, _)| *kind != Kind::Anonymous);
+    service.cgroup.as_ref().filter(|_| service.name.is_some() || has_more())
 }
 
 /// Its size, what it is and who made it, and who called that.
@@ -73,17 +76,11 @@ pub fn lines(profile: &Profile, verdict: &Verdict, remarks: Vec<String>) -> Vec<
     let titled = |title: &str, lines: Vec<String>| {
         if lines.is_empty() { lines } else { [vec![title.into()], lines].concat() }
     };
-    let listed = |List { title, rows }| {
-        titled(
-            title,
-            rows.into_iter()
-                .map(|[figure, change, what]| format!("{figure:>12}{change:>13}  {what}"))
-                .collect(),
-        )
-    };
+    let listed = |listing: Listing| titled(&listing.title, listing.lines());
     let sections = [
-        Vec::from_iter(resident::tables(profile).iter().map(MemoryTable::lines)).join(&String::new()),
+        shown_cgroup(verdict).map(|it| MemoryTable::of_cgroup(it).lines()).unwrap_or_default(),
         Vec::from_iter(lists(verdict).into_iter().map(listed)).join(&String::new()),
+        resident::tables(profile).iter().flat_map(MemoryTable::lines).collect(),
         holders::tables(&verdict.holdings, HOLDERS).join(&String::new()),
         titled("Code", code),
         titled("Next", verdict.next_steps.iter().map(|step| format!("  {step}")).collect()),
