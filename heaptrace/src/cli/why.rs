@@ -17,7 +17,7 @@ use crate::args::report::ReportArgs;
 use crate::args::target::Target;
 use crate::diagnose::{Follower, Host, Variables};
 use crate::holders::read_base;
-use crate::reports::destination::Destination;
+use crate::reports::output::Output;
 use crate::serve::gauges::{Gauges, SharedPage};
 use crate::serve::{Listener, Server, parse_address};
 use crate::session::block_on;
@@ -105,9 +105,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
         args.report.options.min_age.is_some(),
         "--min-age is for a trace; use it with --track-free or --resident"
     );
-    let Some(target) = args.target()? else { return rank(&args) };
     let mut output = args.report.open()?;
     let base = args.base.as_deref().map(read_base).transpose()?;
+    let Some(target) = args.target()? else { return rank(&args, output) };
     // Until the probes are in, Ctrl-C may simply end heaptrace.
     let variables = progress::showing(|progress| Variables::start(&target.pids(), base, progress))?;
     block_on(async {
@@ -145,7 +145,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     })
 }
 
-fn rank(args: &Args) -> Result<ExitCode> {
+fn rank(args: &Args, mut output: Output) -> Result<ExitCode> {
     let options = &args.report.options;
     refuse_if!(
         args.fast
@@ -154,7 +154,6 @@ fn rank(args: &Args) -> Result<ExitCode> {
             || !matches!(options.format(), Format::Text | Format::Json),
         "with no target, `why` only lists the services, as text or JSON; name a pid, a unit or a container"
     );
-    let mut destination = Destination::open(options.dump_file.as_deref())?;
     block_on(async {
         let mut signals = Signals::take(None)?;
         let ((page, _server), duration) = (args.serve()?, args.duration(RANKING));
@@ -183,7 +182,7 @@ fn rank(args: &Args) -> Result<ExitCode> {
             }
         }
         let (all, elapsed) = (rank(), begun.elapsed());
-        destination.write_as_named(|out| services::write(&all, elapsed, options, out))?;
+        output.write_other(|out| services::write(&all, elapsed, options, out))?;
         Ok(ExitCode::SUCCESS)
     })
 }

@@ -79,6 +79,11 @@ impl Output {
         }
     }
 
+    /// Writes what is no profile.
+    pub fn write_other(&mut self, content: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        self.destination.write_as_named(content)
+    }
+
     /// A trace cannot be taken again, so when its file fails the answer goes to stderr.
     fn rescue(&self, profile: &Profile, error: anyhow::Error) -> anyhow::Error {
         let selection = Selection {

@@ -286,9 +286,11 @@ fn debians_tomcat_with_ever_new_sessions() -> Result<()> {
     command
         .arg(format!("-Dcatalina.base={}", program_source("tomcat").display()))
         .arg(format!("-Dwork={}", work.path().display()));
+    // After a collection the garbage would fill pages that are resident already, and only the compiler's memory would grow.
     command.arg(address.replace("127.0.0.1:", "-Dport=")).args([
-        "-Xms600m",
-        "-Xmn500m",
+        "-Xms1200m",
+        "-Xmn1100m",
+        "-XX:MetaspaceSize=256m",
         "org.apache.catalina.startup.Bootstrap",
         "start",
     ]);

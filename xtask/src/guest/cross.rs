@@ -75,10 +75,6 @@ impl Builder {
             let names = self.arch.names();
             command.args(["--profile=guest", "--target", names.rust]).arg("--target-dir").arg(&shared.path);
             command.arg("--config").arg(format!("target.{}.linker='{}-gcc'", names.rust, names.gnu));
-            // Only the readers of heaps run there, and they take less time than the optimizer would.
-            if self.arch == Arch::Armhf {
-                command.args(["--config", "profile.guest.opt-level=0"]);
-            }
         }
         command
     }
