@@ -120,7 +120,7 @@ static void grow(const char *way) {
     WAY("zombies") for (int i = 0; i < 40; i++) if (must(fork(), "fork") == 0) _exit(0);
     WAY("crowd") for (int i = 0; i < 1000; i++) if (must(fork(), "fork") == 0) prctl(PR_SET_PDEATHSIG, 9), pause();
     WAY("idle_sockets") for (int i = 0; i < 50000; i++) must(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "pair");
-    WAY("million") for (int i = 0; i < 1000000; i++) close(fill(create(path(tmpfs, "part", i)), i % 10 == 0));
+    WAY("million") for (int i = 0; i < 1000000; i++) close(fill(create(path(tmpfs, "part", i)), i % 3 == 0));
     WAY("threads") for (int i = 0; i < 300; i++) pthread_create(&thread, NULL, waits, NULL);
 }
 

@@ -28,12 +28,15 @@ fn a_thousand_processes() -> Result<()> {
 #[test]
 #[ignore = "runs in a guest"]
 fn a_hundred_thousand_sockets() -> Result<()> {
-    check("idle_sockets", "sockets", &["hoards (pid PID) has", "Unix sockets"])
+    check("idle_sockets", "sockets", &["hoards (pid PID) has", "Unix sockets", "No growth stood out"])
 }
 
-/// They are empty but for every tenth, so they take mostly inodes.
+/// Two in three are empty. The guest needs `--memory 5G`.
 #[test]
 #[ignore = "runs in a guest"]
 fn a_million_files() -> Result<()> {
-    check("million", "kernel", &["files in SHM/"])
+    require_guest()?;
+    heaptrace_tests::run(Command::new("mount").args(["-o", "remount,nr_inodes=2m", "/dev/shm"]))?
+        .success()?;
+    check("million", "tmpfs", &["files in SHM/"])
 }

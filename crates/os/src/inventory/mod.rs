@@ -32,6 +32,8 @@ pub struct Inventory {
     /// heaptrace is charged to that cgroup too.
     is_inside: bool,
     first: Reading,
+    /// The descriptors of the first reading were.
+    was_sampled: bool,
     estimates: Estimates,
     /// The charge at the latest reading.
     read_at: u64,
@@ -56,6 +58,7 @@ impl Inventory {
             files: FileSearch::new(group.as_ref().map(Group::ids).unwrap_or_default(), SystemTime::now()),
             group,
             first: Reading::default(),
+            was_sampled: false,
             estimates: Estimates::default(),
             read_at: 0,
             begun: Instant::now(),
@@ -72,6 +75,7 @@ impl Inventory {
             inventory.service.cgroup =
                 Some(Cgroup { path, version, start, end, history, ..Cgroup::default() });
         }
+        inventory.was_sampled = !descriptors.weights.is_empty();
         inventory.first = reading;
         inventory
     }
@@ -80,7 +84,7 @@ impl Inventory {
         let members = Members::read(pids, Instant::now() + LIMIT);
         let descriptors = Descriptors::read(&members, self.group.is_some(), Instant::now() + LIMIT);
         let sockets = SocketTable::read(&descriptors, Instant::now() + LIMIT);
-        self.estimates = Estimates { sockets: sockets.kernel_bytes, ..members.estimates() };
+        self.estimates = Estimates { sockets: sockets.kernel_bytes(), ..members.estimates() };
         (Reading { members, sockets }, descriptors)
     }
 
@@ -117,7 +121,8 @@ impl Inventory {
             ..self.service.clone()
         };
         let mut incomplete =
-            BTreeSet::from_iter(descriptors.incomplete().into_iter().chain(now.sockets.incomplete.clone()));
+            BTreeSet::from_iter(descriptors.incomplete().chain(now.sockets.incomplete.clone()));
+        incomplete.extend(self.was_sampled.then_some(Incomplete::SampledDescriptors));
         let charge = self.charge();
         if let Some((cgroup, end)) = service.cgroup.as_mut().zip(charge.as_ref()) {
             [cgroup.reader, cgroup.writer] = now.members.busiest_since(&self.first.members);

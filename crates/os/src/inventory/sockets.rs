@@ -42,10 +42,8 @@ const TCP_STATES: [&str; 11] = [
 
 #[derive(Default)]
 pub struct SocketTable {
-    /// By pid and state, with the bytes that they take.
-    rows: BTreeMap<(u32, String), (Queues, u64)>,
-    /// Of all those bytes, the part that a cgroup counts as kernel memory.
-    pub kernel_bytes: u64,
+    /// By pid and state: the bytes that they take, and the part of those that a cgroup counts as kernel memory.
+    rows: BTreeMap<(u32, String), (Queues, u64, u64)>,
     pub incomplete: BTreeSet<Incomplete>,
 }
 
@@ -75,17 +73,25 @@ impl SocketTable {
         }
         let rest = open.sockets.iter().filter(|(inode, _)| !listed.contains(*inode)).map(|(_, it)| *it);
         table.add_sampled(rest.collect(), protocol);
+        for ((pid, _), (queues, bytes, kernel)) in &mut table.rows {
+            let weight = open.weights.get(pid).unwrap_or(&1.0);
+            for figure in
+                [&mut queues.count, &mut queues.unread_bytes, &mut queues.unsent_bytes, bytes, kernel]
+            {
+                *figure = (*figure as f64 * weight).round() as u64;
+            }
+        }
         table
     }
 
     /// `each` is what one object takes, and `in_kernel` the part of the queues that counts as kernel memory.
     fn add(&mut self, pid: u32, state: String, more: Queues, each: u64, in_kernel: u64) {
-        let (queues, bytes) = self.rows.entry((pid, state)).or_default();
+        let (queues, bytes, kernel) = self.rows.entry((pid, state)).or_default();
         queues.count += more.count;
         queues.unread_bytes += more.unread_bytes;
         queues.unsent_bytes += more.unsent_bytes;
         *bytes += more.count * each + more.unread_bytes + more.unsent_bytes;
-        self.kernel_bytes += more.count * each + in_kernel;
+        *kernel += more.count * each + in_kernel;
     }
 
     /// One descriptor stands for each run of a process's. Its place moves from run to run, since ends come in pairs.
@@ -111,13 +117,17 @@ impl SocketTable {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.rows.values().map(|(_, bytes)| bytes).sum()
+        self.rows.values().map(|(_, bytes, _)| bytes).sum()
+    }
+
+    pub fn kernel_bytes(&self) -> u64 {
+        self.rows.values().map(|(.., kernel)| kernel).sum()
     }
 
     pub fn since(&self, first: &Self, members: &Members) -> Vec<Sockets> {
         let mut all = BTreeMap::<u32, Sockets>::new();
         for (at, table) in [first, self].into_iter().enumerate() {
-            for ((pid, state), (queues, bytes)) in &table.rows {
+            for ((pid, state), (queues, bytes, _)) in &table.rows {
                 let sockets = all
                     .entry(*pid)
                     .or_insert_with(|| Sockets { owner: members.owner(*pid), ..Sockets::default() });
@@ -152,7 +162,7 @@ fn protocol(Descriptor { pid, fd }: Descriptor) -> String {
     match String::from_utf8_lossy(&name[..length]).trim_end_matches('\0') {
         "" => "other".into(),
         name if name.starts_with("UNIX") => "Unix".into(),
-        name if name.starts_with("TCP") => "TCP unconnected".into(),
+        name if name.starts_with("TCP") => "TCP unlisted".into(),
         name => name.trim_end_matches("v6").into(),
     }
 }

@@ -42,8 +42,6 @@ fn has_only_its_filter(tid: u32) -> bool {
             && marks(&first) == Some(its)
             && program(&first).is_some_and(|file| Some(file) != program(&thread))
     };
-    let ancestors =
-        std::iter::successors(Some(tid), |pid| Some(process::stat(*pid)?.ppid as u32).filter(|it| *it != 0));
     (marks(&own) == Some(its) && procfs::is_of_own_namespace() && own.namespace("pid") == Some(namespace))
-        || ancestors.take(64).any(is_witness)
+        || [tid].into_iter().chain(process::ancestors(tid)).any(is_witness)
 }

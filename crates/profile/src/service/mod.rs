@@ -121,8 +121,10 @@ pub enum Incomplete {
     Files { kind: Kind, seen: u64 },
     /// Directories that heaptrace may not list.
     Directories { count: u64 },
-    /// Processes whose descriptors were not listed, for lack of time or of permission.
+    /// Processes whose descriptors may not be listed.
     Descriptors { processes: u64 },
+    /// There were too many descriptors to look at each, so the figures of sockets are scaled up.
+    SampledDescriptors,
     /// There was no time for the whole table of sockets.
     SocketStates,
     /// The queues of pipes and Unix sockets may not be read.

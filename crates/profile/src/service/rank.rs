@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use serde::Serialize;
 
-use super::{Charge, KernelPart, Population, Service, growth};
+use super::{Charge, Incomplete, KernelPart, Population, Service, growth};
 use crate::Kind;
 use crate::diagnosis::MUCH;
 
@@ -51,7 +51,12 @@ impl Service {
         let piles = [self.processes.first(), self.threads.first()].into_iter().flatten();
         let mut parts = figures(growth, resident, piles.map(Population::gain).filter(|it| *it >= 10).sum());
         // The kernel's batches show as unexplained, and there is one for each CPU.
-        let is_noise = |kind, bytes| kind == Kind::Unexplained && bytes < MUCH.max(total / 33);
+        let is_sampled = self.incomplete.contains(&Incomplete::SampledDescriptors);
+        let is_noise = |kind, bytes| match kind {
+            Kind::Unexplained => bytes < MUCH.max(total / 33),
+            Kind::Sockets | Kind::Kernel => is_sampled && bytes < self.socket_bytes[1] / 20,
+            _ => false,
+        };
         parts.retain(|&(kind, bytes)| {
             (kind == Kind::Anonymous && resident > 0)
                 || (bytes >= LEAST.max(total / 1000) && !is_noise(kind, bytes))

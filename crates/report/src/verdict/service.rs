@@ -80,7 +80,13 @@ fn of_files(files: &[Files], amount: u64, by_growth: bool) -> String {
     };
     let mut large = files.iter().filter(|it| it.figure(by_growth) >= amount / 10).take(2);
     match (large.next(), large.next()) {
-        (None, _) => ", and heaptrace could not find most of the files".into(),
+        (None, _) => {
+            let found = files
+                .first()
+                .filter(|it| it.figure(by_growth) >= 1 << 20)
+                .map(|it| format!("; of the rest, {}", part(it)));
+            format!(", and heaptrace could not find most of the files{}", found.unwrap_or_default())
+        }
         (Some(only), None) if only.figure(by_growth) >= amount / 10 * 8 && !only.is_size => {
             format!(": {}", describe(only))
         }
@@ -224,7 +230,7 @@ fn kernel(cgroup: &Cgroup, lead: &str, amount: u64, by_growth: bool) -> Finding 
         KernelPart::Stacks => ("the stacks of threads".into(), "Each thread has one.".into(), "Look for threads that never end."),
         KernelPart::Other if !seems_entries => (
             "slab that the kernel does not name".into(),
-            "The usual causes are open descriptors, mappings, epoll or inotify watches, and BPF maps.".into(),
+            "The usual causes are open descriptors, files in tmpfs, mappings, epoll or inotify watches, and BPF maps.".into(),
             "See which of the kernel's caches grows: slabtop",
         ),
         _ => (
@@ -281,8 +287,9 @@ pub(super) fn omission(incomplete: &Incomplete) -> String {
         }
         Incomplete::Directories { count: many } => format!("{} directories may not be listed, so their files are missing.", count(*many)),
         Incomplete::Descriptors { processes } => {
-            format!("The open files and sockets of {} are missing, for lack of permission or of time.", crate::words::processes(*processes))
+            format!("The open files and sockets of {} are missing, since listing them needs their user or CAP_SYS_PTRACE.", crate::words::processes(*processes))
         }
+        Incomplete::SampledDescriptors => "Only a sample of its descriptors was looked at, so the figures of sockets are estimates, and an open file may be missing.".into(),
         Incomplete::SocketStates => "The list of sockets was cut short, so some have no state and no queues.".into(),
         Incomplete::Queues => "What waits in pipes and Unix sockets counts as the kernel's own memory; reading it needs CAP_SYS_PTRACE.".into(),
         Incomplete::Cgroup => "It has no memory cgroup that heaptrace can see, so page cache, tmpfs and the kernel's memory are missing.".into(),
