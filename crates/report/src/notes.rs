@@ -34,6 +34,13 @@ pub fn saved(note: &Note) -> SavedNote {
 fn remedy(note: &Note) -> Option<&'static str> {
     use Note::*;
     Some(match note {
+        ProbeFault { fault: Fault::CopiedUp, .. } => {
+            "use --fast, which needs no probe there, or restart the process"
+        }
+        RewrittenOnOverlay { .. } => "restart the process",
+        SplitDebugInfoMissing { .. } => {
+            "put the .dwo files or their .dwp package beside it, or use --debug-dir"
+        }
         ProbeFault { .. } => "--growth needs no probe there",
         NotPatched { .. } | ChildNotPatched { .. } => {
             "`heaptrace why` needs no patch, and with root neither does --sample-bytes without --fast"
@@ -94,6 +101,15 @@ fn problem(note: &Note) -> String {
         ProbeFault { fault: Fault::NotPlaced(place), pid, file } => format!(
             "the kernel has not placed the probe at {place} of {} in process {pid}, as when that code is \
              writable",
+            file.display()
+        ),
+        ProbeFault { fault: Fault::CopiedUp, pid, file } => format!(
+            "overlayfs has copied {} to its upper layer since process {pid} loaded it, so probes reach only that copy",
+            file.display()
+        ),
+        RewrittenOnOverlay { file } => format!(
+            "{} was rewritten on overlayfs after it was loaded, so its functions are not named, and an allocator in it \
+             is not traced",
             file.display()
         ),
         AllocatorNotTraced { allocator, file, error } => {
@@ -307,6 +323,17 @@ fn problem(note: &Note) -> String {
         NamedTooLate(number) => {
             format!("{} had a Java or JavaScript frame whose code was gone before it could be named", counted(*number, "stack"))
         }
+        PythonFramesMissing(number) => {
+            format!("{} ran Python code whose frames could not be found", counted(*number, "stack"))
+        }
+        SourceMapUnusable { script, error } => {
+            format!("The source map of {script} was not used ({error}), so its frames have the script's own names and lines")
+        }
+        SplitDebugInfoMissing { unit_file, file } => format!(
+            "{} is missing, damaged or of another build, so frames in {} lack their inlined calls",
+            unit_file.display(),
+            file.display()
+        ),
         TooMuchPythonCode(number) => {
             format!("There was no room for the names of {}, whose frames have none", counted(*number, "Python code object"))
         }

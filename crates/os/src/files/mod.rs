@@ -3,6 +3,7 @@
 //! A path is resolved once, by [`Place::find`], and all later work goes through the open directory.
 
 mod draft;
+pub mod overlay;
 mod place;
 pub mod root;
 #[cfg(test)]

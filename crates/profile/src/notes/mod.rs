@@ -38,6 +38,8 @@ pub enum Fault {
     Patched(String),
     /// The code at this place is the file's, with no breakpoint.
     NotPlaced(String),
+    /// The process maps the lower layer's file of an overlay, and probes go to the upper layer's.
+    CopiedUp,
 }
 
 /// The names of the variants and of their fields are saved in profiles and logs.
@@ -48,6 +50,10 @@ pub enum Note {
     ProbeFault {
         fault: Fault,
         pid: u32,
+        file: PathBuf,
+    },
+    /// The file was rewritten in an overlay's upper layer, and the process still runs the lower layer's.
+    RewrittenOnOverlay {
         file: PathBuf,
     },
     AllocatorNotTraced {
@@ -229,6 +235,12 @@ pub enum Note {
         build: String,
     },
     TooMuchPythonCode(u64),
+    /// So many stacks.
+    PythonFramesMissing(u64),
+    SourceMapUnusable {
+        script: String,
+        error: String,
+    },
     UnknownJit {
         file: PathBuf,
         build: String,
@@ -261,6 +273,10 @@ pub enum Note {
     },
     WrongDebugFile {
         debug_file: PathBuf,
+        file: PathBuf,
+    },
+    SplitDebugInfoMissing {
+        unit_file: PathBuf,
         file: PathBuf,
     },
     Stripped(BTreeSet<PathBuf>),
@@ -369,6 +385,9 @@ impl Note {
             MappingsLost | TooManySites { .. } | NoUnwindTable { .. } | ProcessesSummed(_) => Severity::Minor,
             Overwritten { .. } | DebugInfoUnusable { .. } | WrongDebugFile { .. } => Severity::Minor,
             UnknownPython { .. } | TooMuchPythonCode(_) | UnknownJit { .. } | NamedTooLate(_) => {
+                Severity::Minor
+            }
+            PythonFramesMissing(_) | SourceMapUnusable { .. } | SplitDebugInfoMissing { .. } => {
                 Severity::Minor
             }
             Stripped(_) | Nameless(_) | MoreNamesInDoubt | More(_) => Severity::Minor,

@@ -8,6 +8,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use heaptrace_os::elf::Module;
+use heaptrace_os::files::overlay::is_on_overlay;
 use heaptrace_os::process::maps::Mapping;
 use heaptrace_os::procfs::Proc;
 use heaptrace_profile::Fault;
@@ -67,6 +68,10 @@ impl ProcessCode {
             || probe.description.split(' ').take_while(|word| *word != "in").collect::<Vec<_>>().join(" ");
         match (is_the_file, is_same) {
             _ if !mapping.executable => None,
+            // The kernel leaves out only mappings that can be written or shared, and those of another inode.
+            (true, true) if !mapping.writable && !mapping.shared && is_on_overlay(&module.file) => {
+                is_attached.then_some(Fault::CopiedUp)
+            }
             (true, true) => is_attached.then(|| Fault::NotPlaced(place())),
             (true, false) => Some(Fault::Patched(place())),
             (false, true) => Some(Fault::Moved),

@@ -40,6 +40,12 @@ pub fn refusal(found: &Note) -> anyhow::Error {
         Fault::Patched(place) => format!(
             "the code of process {pid} differs from {file} at {place}, as when another tool has hooked the allocator"
         ),
+        Fault::CopiedUp => {
+            return anyhow!(
+                "overlayfs has copied {file} to its upper layer since process {pid} loaded it, so probes reach only \
+                 that copy; use --fast, which needs no probe there, or restart the process"
+            );
+        }
         Fault::NotPlaced(place) => format!(
             "the kernel has not placed the probe at {place} of {file} in process {pid}, as when that code is writable"
         ),
