@@ -164,11 +164,18 @@ impl Page<'_> {
     }
 
     fn stack(&mut self, site: &Site) -> io::Result<()> {
-        let inside = 1..site.caller.saturating_sub(1);
+        let end = site.caller.saturating_sub(1);
+        // An addon's own functions part what lies inside the caller.
+        let parts = (1..end).filter(|at| site.frames[*at].is_addons_own()).chain([end]);
+        let inside = parts.scan(1, |start, end| Some(std::mem::replace(start, end + 1)..end));
         let middle = site.caller + INNER_FRAMES..site.frames.len().saturating_sub(OUTER_FRAMES);
         let is_script = site.caller_frame().and_then(Frame::language).is_some();
-        let inner_noun = if is_script { "library frame" } else { "wrapper frame" };
-        let mut gaps = vec![(inside, inner_noun), (middle, "more frame")];
+        let inner_noun = if is_script || site.library_call(|name| name.into()).is_some() {
+            "library frame"
+        } else {
+            "wrapper frame"
+        };
+        let mut gaps = Vec::from_iter(inside.map(|gap| (gap, inner_noun)).chain([(middle, "more frame")]));
         gaps.retain(|(gap, _)| !self.full && gap.len() > 1);
         for (index, frame) in site.frames.iter().enumerate() {
             match gaps.iter().find(|(gap, _)| gap.contains(&index)) {

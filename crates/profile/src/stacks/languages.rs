@@ -137,11 +137,13 @@ impl Frame {
         name.map(|(_, name)| name.strip_prefix("_C").map_or(name, |_| "malloc"))
     }
 
-    /// `prefix` is the directory that a Python is installed under, if the stack is one's.
-    pub(super) fn owner(&self, prefix: Option<&str>) -> Owner {
+    /// `interpreter` is the file that holds Python, if the stack is one's.
+    pub(super) fn owner(&self, interpreter: Option<&str>) -> Owner {
         let (file, function) = (self.file(), self.function());
         let (is_standard, is_package) = match self.language() {
-            None => return prefix.map_or(Owner::Native, |prefix| python::native_owner(self.path(), prefix)),
+            None if self.is_dependency() => return Owner::Native,
+            None if self.is_addons_own() && !self.path().contains("/node_modules/") => return Owner::User,
+            None => return interpreter.map_or(Owner::Native, |it| python::native_owner(self.path(), it)),
             Some(Language::Python) => return python::owner(self),
             // The frames further out must not take the blame for one that could not be named.
             _ if self.function.is_none() => return Owner::User,
@@ -190,6 +192,9 @@ impl Frame {
                 self.module.as_deref().is_some_and(python::is_interpreter)
                     || begins(&["Builtins_", "JavaCalls::call", "v8::internal::Execution::"])
                     || begins(&["v8::internal::(anonymous namespace)::Invoke"])
+                    || begins(&["v8::internal::FunctionCallbackArguments::Call"])
+                    || begins(&["v8impl::(anonymous namespace)::FunctionCallbackWrapper::Invoke"])
+                    || function.contains("v8::internal::") && function.contains("HandleApiCall")
             }
         }
     }
@@ -210,20 +215,27 @@ pub(super) fn caller<'a>(
     let outermost = frames.iter().rposition(is_code)?;
     let mut from_python =
         frames.iter().skip_while(|frame| frame.language() != Some(Language::Python)).peekable();
-    let prefix = from_python.peek().is_some().then(|| {
+    let interpreter = from_python.peek().is_some().then(|| {
         let evaluator = from_python.find(|frame| frame.language().is_none());
-        evaluator.and_then(|frame| frame.module.as_deref()?.rsplitn(3, '/').nth(2)).unwrap_or_default()
+        evaluator.and_then(|frame| frame.module.as_deref()).unwrap_or_default()
     });
     let owner = |at: &usize| {
-        *owners.entry((Arc::as_ptr(&frames[*at]), prefix)).or_insert_with(|| frames[*at].owner(prefix))
+        *owners
+            .entry((Arc::as_ptr(&frames[*at]), interpreter))
+            .or_insert_with(|| frames[*at].owner(interpreter))
     };
     Some(candidates.filter(|at| *at <= outermost).min_by_key(owner))
 }
 
 impl Site {
-    /// What the caller, a line of a runtime's language, called in a library.
+    /// What the caller, a line of a runtime's language or of Rust, called in a library.
     pub fn library_call(&self, shorten: fn(&str) -> Cow<str>) -> Option<String> {
-        let language = self.caller_frame()?.language()?;
+        let Some(language) = self.caller_frame()?.language() else {
+            let call = self.frames[..self.caller]
+                .iter()
+                .rfind(|frame| frame.is_dependency() && !frame.is_wrapper())?;
+            return Some(shorten(call.function.as_deref()?).into());
+        };
         let mut inner = self.frames[..self.caller].iter().rev().filter(|frame| !frame.is_machinery());
         let call = inner.find(|frame| language == Language::Go || !frame.inlined)?;
         let name = call.function.as_deref().map(shorten);

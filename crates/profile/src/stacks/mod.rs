@@ -3,4 +3,5 @@
 pub mod frame;
 pub mod languages;
 pub mod python;
+mod rust;
 pub mod wrappers;

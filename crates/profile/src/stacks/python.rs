@@ -1,5 +1,9 @@
 //! Whose code each frame of a Python program is, and which native frames are the interpreter's.
 
+use std::sync::LazyLock;
+
+use foldhash::HashMap;
+
 use super::frame::file_name;
 use super::languages::Owner;
 use crate::Frame;
@@ -27,9 +31,33 @@ fn in_standard_library(path: &str) -> Option<&str> {
     below.map(|(_, path)| path.trim_start_matches("lib-dynload/")).or_else(frozen)
 }
 
+/// A bundle such as PyInstaller's has all code under one directory, or names it by relative paths. Only its top-level name
+/// then tells whose it is.
+fn in_bundle(path: &str) -> Option<(&str, Owner)> {
+    static KNOWN: LazyLock<HashMap<&str, Owner>> = LazyLock::new(|| {
+        let names = |(list, owner): (&'static str, Owner)| {
+            let lines = list.lines().filter(|line| !line.starts_with('#'));
+            lines.flat_map(str::split_whitespace).map(move |name| (name, owner))
+        };
+        let lists = include_str!("python_modules.txt").split("\n\n");
+        lists.zip([Owner::StandardLibrary, Owner::Package]).flat_map(names).collect()
+    });
+    let unpacked = || Some(path.rsplit_once("/_MEI")?.1.split_once('/')?.1);
+    let below = match path.starts_with('/') {
+        true if path.ends_with(".py") => return None,
+        true => path.split_once("/_internal/").map(|(_, below)| below).or_else(unpacked)?,
+        false => path,
+    };
+    let name = below.split(['/', '.']).next()?;
+    let is_loader = name.starts_with("pyimod0") || name.starts_with("pyi_rth_") || name == "PyInstaller";
+    Some((below, if is_loader { Owner::StandardLibrary } else { *KNOWN.get(name)? }))
+}
+
 /// The package or the standard module that a file is part of.
 pub(super) fn package(path: &str) -> Option<&str> {
-    in_packages(path).or_else(|| in_standard_library(path))?.split(['/', '.']).next()
+    let extension = || Some(path.rsplit_once("/lib-dynload/")?.1);
+    let below = in_packages(path).or_else(|| in_standard_library(path)).or_else(extension);
+    below.or_else(|| Some(in_bundle(path)?.0))?.split(['/', '.']).next()
 }
 
 /// The source file is neither a package's nor the standard library's.
@@ -37,12 +65,17 @@ pub fn is_users(path: &str) -> bool {
     package(path).is_none()
 }
 
-/// Of a native frame in a Python's stack. `prefix` is the directory that the interpreter is installed under.
-pub(super) fn native_owner(path: &str, prefix: &str) -> Owner {
+/// Of a native frame in a Python's stack. `interpreter` is the file that holds that Python.
+pub(super) fn native_owner(path: &str, interpreter: &str) -> Owner {
+    let (directory, name) = interpreter.rsplit_once('/').unwrap_or_default();
+    let prefix = directory.rsplit_once('/').unwrap_or_default().0;
+    // A bundle keeps every library that it needs with libpython.
+    let is_bundled = name.starts_with("libpython")
+        && path.strip_prefix(directory).is_some_and(|rest| rest.starts_with('/') && rest.contains(".so"));
     let in_libraries = |top: &&str| path.strip_prefix(top).is_some_and(|rest| rest.starts_with("/lib"));
     let is_others =
         package(path).is_some() || is_interpreter(path) || ["", "/usr", prefix].iter().any(in_libraries);
-    if is_others || path.is_empty() { Owner::Native } else { Owner::User }
+    if is_others || is_bundled || path.is_empty() { Owner::Native } else { Owner::User }
 }
 
 pub(super) fn owner(frame: &Frame) -> Owner {
@@ -58,7 +91,7 @@ pub(super) fn owner(frame: &Frame) -> Owner {
         None if path.is_empty() || is_generated || is_launcher || in_standard_library(path).is_some() => {
             Owner::StandardLibrary
         }
-        None => Owner::User,
+        None => in_bundle(path).map_or(Owner::User, |(_, owner)| owner),
     }
 }
 
@@ -80,12 +113,17 @@ mod tests {
             ("<frozen importlib._bootstrap>", "_load", StandardLibrary, "importlib"),
             ("<string>", "__init__", StandardLibrary, "<string>"),
             ("/srv/venv/bin/gunicorn", "<module>", StandardLibrary, "gunicorn"),
+            ("json/decoder.py", "decode", StandardLibrary, "json"),
+            ("/tmp/_MEI1a2b/json/decoder.pyc", "decode", StandardLibrary, "json"),
+            ("numpy/_core/numeric.py", "ones", Package, "numpy"),
+            ("shop/views.py", "index", User, "views.py"),
+            ("/srv/app/_internal/logging.py", "note", User, "logging.py"),
         ] {
             let [file, function, module] = [file, function, "[python]"].map(|text| Some(text.into()));
             let frame = Frame { file, function, module, ..Frame::default() };
             assert_eq!((super::owner(&frame), frame.package()), (owner, package), "{frame:?}");
         }
-        let native = |module| native_owner(module, "/opt/conda");
+        let native = |module| native_owner(module, "/opt/conda/bin/python3.12");
         let modules = [
             "/srv/app/_fast.so",
             "/opt/conda/lib/libz.so.1",
@@ -93,5 +131,7 @@ mod tests {
             "/opt/conda/bin/python3.12",
         ];
         assert_eq!(modules.map(native), [User, Native, Native, Native]);
+        let bundled = |module| native_owner(module, "/srv/app/_internal/libpython3.11.so.1.0");
+        assert_eq!(["/srv/app/_internal/libz.so.1", "/srv/plugins/own.so"].map(bundled), [Native, User]);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use foldhash::{HashMap, HashSet};
 
 use super::frame::file_name;
-use super::languages;
+use super::{languages, rust};
 use crate::{Frame, Site};
 
 /// Nameless frames in a row that may count as the inside of the named wrapper that called them.
@@ -129,13 +129,31 @@ impl<'a> Wrappers<'a> {
             self.kind(&frames[at]) == Kind::Caller
                 && !code(&frames[at]).is_some_and(|code| self.hidden.contains(&code))
         });
-        let caller = languages::caller(frames, &mut callers, &mut owners).unwrap_or_else(|| callers.next());
+        let caller = languages::caller(frames, &mut callers, &mut owners)
+            .unwrap_or_else(|| rust::caller(frames, callers));
         self.owners = owners;
         caller
     }
 
     fn kind(&mut self, frame: &'a Arc<Frame>) -> Kind {
         *self.kinds.entry(Arc::as_ptr(frame)).or_insert_with(|| classify(frame, self.extra))
+    }
+}
+
+impl Frame {
+    /// Its line is in the standard library of C++ or Rust.
+    pub fn has_standard_source(&self) -> bool {
+        self.file.as_deref().is_some_and(|file| STANDARD_SOURCES.iter().any(|pattern| matches(pattern, file)))
+    }
+
+    /// It is a function of a Node.js addon's own, and not of the libraries that are compiled into that.
+    pub fn is_addons_own(&self) -> bool {
+        let is_in_addon = self.module_name().is_some_and(|name| name.ends_with(".node"));
+        is_in_addon && self.function.is_some() && !self.is_dependency() && !self.is_wrapper()
+    }
+
+    pub(super) fn is_wrapper(&self) -> bool {
+        classify(self, &[]) != Kind::Caller
     }
 }
 
@@ -169,7 +187,7 @@ fn classify(frame: &Frame, extra: &[String]) -> Kind {
         || name.ends_with("operator new[]")
         || is_standard(&name)
         || any(RUNTIMES, module)
-        || frame.file.as_deref().is_some_and(|file| any(STANDARD_SOURCES, file))
+        || frame.has_standard_source()
     {
         Kind::Library
     } else {
