@@ -126,6 +126,17 @@ pub(crate) fn package(module: &Module) -> Option<File> {
     candidates(module, &paths).chain(in_own_root(&chosen)).map(|found| found.file).find(is_elf)
 }
 
+/// The files that may be a unit's `.dwo`: where the compiler wrote it, beside the module, and in `--debug-dir`.
+pub(crate) fn split_units(module: &Module, directory: &Path, name: &Path) -> impl Iterator<Item = File> {
+    let under = |top: &Path| [top.join(name), top.join(name.file_name().unwrap_or_default())];
+    let mut paths = vec![directory.join(name)];
+    paths.extend(module.path.parent().into_iter().flat_map(under));
+    paths.dedup();
+    let chosen: Vec<PathBuf> = directories::chosen().iter().flat_map(|top| under(top)).collect();
+    let found: Vec<File> = candidates(module, &paths).chain(in_own_root(&chosen)).map(|it| it.file).collect();
+    found.into_iter().filter(is_elf)
+}
+
 /// The symbol table that Fedora and RHEL pack into a stripped file's `.gnu_debugdata`, as an ELF file.
 pub(crate) fn embedded(file: &File) -> Option<File> {
     let reader = reader(file)?;

@@ -64,7 +64,7 @@ fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, 
     let source = sources.iter().find(|source| !linker_names && has_dwarf(source));
     let lines = source.map(|source| dwarf::frames(module, source, offsets, reach)).transpose();
     let damage = source.zip(lines.as_ref().err().map(|error| format!("{error:#}")));
-    let mut lines = lines.ok().flatten().unwrap_or_default();
+    let dwarf::Lines { stacks: mut lines, missing } = lines.ok().flatten().unwrap_or_default();
     lines.resize(offsets.len(), Vec::new());
     let go = (intact && !linker_names).then(|| go::Functions::read(module)).flatten();
     let stacks: Vec<Vec<Frame>> = (offsets.iter().zip(names.symbols).zip(lines))
@@ -83,7 +83,7 @@ fn read(module: &Module, offsets: &[u64], intact: bool, Reading { linker_names, 
     } else if let Err(Some(stale)) = &separate {
         Some(Note::WrongDebugFile { debug_file: stale.clone(), file })
     } else {
-        None
+        missing.map(|unit_file| Note::SplitDebugInfoMissing { unit_file, file })
     };
     Answer { stacks, caveat, is_stripped: unnamed && !names.full && !sources.is_empty() }
 }

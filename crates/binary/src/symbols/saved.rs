@@ -39,7 +39,7 @@ pub fn name(profiles: &mut [&mut Profile]) {
                     Some(Note::DebugInfoUnusable { error, .. }) => {
                         Some(Note::DebugInfoUnusable { file: found.path, error })
                     }
-                    _ => None,
+                    caveat => caveat.filter(|it| matches!(it, Note::SplitDebugInfoMissing { .. })),
                 }
             }
             Err(stale) => stale.map(|debug_file| Note::WrongDebugFile { debug_file, file: path.into() }),

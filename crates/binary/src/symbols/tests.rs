@@ -198,6 +198,35 @@ fn a_split_dwarf_package_gives_the_inlined_frames() {
 }
 
 #[test]
+fn a_dwo_file_is_used_only_for_its_own_build() {
+    for flags in ["-gsplit-dwarf -gdwarf-4", "-gsplit-dwarf -gdwarf-5", "-gsplit-dwarf -gz"] {
+        let built = Built::new(flags);
+        assert_eq!(built.see(&built.module()), built.everything());
+        assert_eq!(built.see(&built.contained()), built.everything());
+        built.sh(&format!("mv app old; cc -g -O2 -Dinner=impostor {flags} app.c -o app; mv old app"));
+        let (frames, warnings) = built.see(&built.module());
+        assert_eq!(frames, [(Some("hidden".into()), Some(built.lines[0]))]);
+        assert!(
+            matches!(warnings[..], [heaptrace_profile::Note::SplitDebugInfoMissing { .. }]),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
+fn a_damaged_dwo_file_never_costs_the_function_its_name() {
+    let built = Built::new("-gsplit-dwarf");
+    let path = built.path(built.sh("ls *.dwo").trim());
+    let (intact, module) = (fs::read(&path).unwrap(), built.module());
+    for at in (0..intact.len()).step_by(13) {
+        let mut damaged = intact.clone();
+        damaged[at] ^= heaptrace_common::mix(1, at as u64) as u8 | 1;
+        fs::write(&path, damaged).unwrap();
+        assert_eq!(built.see(&module).0.pop().unwrap().0.as_deref(), Some("hidden"), "{at}");
+    }
+}
+
+#[test]
 fn damaged_debug_information_leaves_the_symbol_table() {
     for (flags, section) in
         [("", ".debug_info"), ("", ".debug_abbrev"), ("", ".debug_line"), ("-gz", ".debug_info")]
