@@ -3,7 +3,7 @@
 use heaptrace_profile::Frame;
 
 use super::layout::{DebugInfo, Layout, Metadata, Pointer};
-use super::method::Method;
+use super::method::{Method, SourceMaps};
 use super::packed::Packed;
 use crate::runtime::peek::Peek;
 
@@ -119,7 +119,7 @@ impl<'a> Blob<'a> {
     }
 
     /// The method, after those that were inlined into it at this call.
-    pub fn frames(&self, pc: u64) -> Option<Vec<Frame>> {
+    pub fn frames(&self, pc: u64, maps: &mut SourceMaps) -> Option<Vec<Frame>> {
         /// The three numbers that a scope begins with.
         const SCOPE_BYTES: u64 = 15;
         let method = |address| Method::at(address, self.layout, self.memory);
@@ -136,7 +136,7 @@ impl<'a> Blob<'a> {
             // The method and the index are each one too high, so that zero can mean none, or the entry.
             let (caller, number, index) = (packed.number()?, packed.number()?, packed.number()?);
             let address = self.memory.word(tables.methods, 8 * u64::from(number.checked_sub(1)?))?;
-            frames.push(method(address)?.frame(Some(index.saturating_sub(1)))?);
+            frames.extend(method(address)?.frames(index.saturating_sub(1), maps)?);
             scope = Some(caller).filter(|caller| *caller < scope)?;
         }
         Some(frames)

@@ -150,6 +150,7 @@ layout! {
     method_name: "ConstMethod::_name_index",
     method_locals: "ConstMethod::_max_locals",
     pool_bytes: "ConstantPool",
+    pool_tags: "ConstantPool::_tags",
     pool_class: "ConstantPool::_pool_holder",
     /// The index of the source file's name is in the pool, or in older versions in the class.
     source_file: "ConstantPool::_source_file_name_index" | "InstanceKlass::_source_file_name_index",

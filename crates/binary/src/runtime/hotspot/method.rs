@@ -1,12 +1,17 @@
 //! A Java method's class, name, source file and lines.
 
+use foldhash::HashMap;
 use heaptrace_common::runtime::{UNREAD, role};
 use heaptrace_profile::Frame;
 
 use super::layout::Layout;
 use super::packed::Packed;
+use super::source_map::{SourceMap, inlined_function};
 use crate::runtime::jit::Reads;
 use crate::runtime::peek::Peek;
+
+/// By a class's constant pool and its mark. It takes a read for each constant to find one.
+pub type SourceMaps = HashMap<(u64, u64), Option<SourceMap>>;
 
 pub struct Method<'a> {
     layout: &'a Layout,
@@ -111,6 +116,61 @@ impl<'a> Method<'a> {
             (from..from + span).contains(&index).then(|| Some((number, self.pool_symbol(name)?)))?
         };
         Some((0..length).filter_map(local).collect())
+    }
+
+    /// The JVM keeps a class's own attribute only for a debugger. Kotlin also writes the map into an annotation, whose
+    /// text is among the constants, in several pieces if it is long.
+    fn source_map(&self) -> Option<SourceMap> {
+        const TEXT: u8 = 1;
+        const MOST_BYTES: usize = 1 << 20;
+        let tags = self.memory.word(self.pool, self.layout.pool_tags)?;
+        let tags = self.memory.bytes(tags.checked_add(4)?, self.short(tags, 0)?)?;
+        let texts =
+            (0..).zip(tags).filter(|(_, tag)| *tag == TEXT).filter_map(|(at, _)| self.pool_symbol(at));
+        let mut whole = String::new();
+        for piece in texts.skip_while(|text| !text.starts_with(SourceMap::START)) {
+            whole += &piece;
+            if whole.ends_with(SourceMap::END) || whole.len() > MOST_BYTES {
+                break;
+            }
+        }
+        SourceMap::parse(&whole)
+    }
+
+    /// Its frame at this bytecode index, after that of the function that Kotlin has inlined there.
+    pub fn frames(&self, index: u32, maps: &mut SourceMaps) -> Option<Vec<Frame>> {
+        const MOST_MAPS: usize = 1 << 12;
+        /// Kotlin gives the code that it makes up a line in this class.
+        const MADE_UP: &str = "kotlin/jvm/internal/FakeKt";
+        let frame = self.frame(Some(index))?;
+        let is_kotlin =
+            frame.file.as_deref().is_some_and(|file| file.ends_with(".kt") || file.ends_with(".kts"));
+        let Some(line) = frame.line.filter(|_| is_kotlin) else { return Some(vec![frame]) };
+        if maps.len() >= MOST_MAPS {
+            maps.clear();
+        }
+        let key = (self.pool, class_mark(self.class, self.layout, self.memory)?);
+        let Some(map) = maps.entry(key).or_insert_with(|| self.source_map()) else {
+            return Some(vec![frame]);
+        };
+        let origin = map.origin(line).filter(|origin| origin.class != MADE_UP);
+        let Some(call) = map.call(line) else {
+            let file = origin.as_ref().map(|origin| origin.file.into()).or(frame.file);
+            return Some(vec![Frame { file, line: origin.map(|origin| origin.line), ..frame }]);
+        };
+        let inlined = origin.map(|origin| {
+            let mut variables = self.locals(index.into()).unwrap_or_default();
+            variables.sort();
+            let name = inlined_function(variables.iter().map(|(_, name)| &**name)).unwrap_or("<inline>");
+            let function = Some(format!("{}.{name}", origin.class.replace('/', ".")));
+            Frame { function, file: Some(origin.file.into()), line: Some(origin.line), ..Frame::default() }
+        });
+        Some(
+            inlined
+                .into_iter()
+                .chain([Frame { file: Some(call.file.into()), line: Some(call.line), ..frame }])
+                .collect(),
+        )
     }
 
     /// At this bytecode index, if that is known.

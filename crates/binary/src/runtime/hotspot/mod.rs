@@ -6,6 +6,7 @@ mod classes;
 mod layout;
 mod method;
 mod packed;
+mod source_map;
 mod stack;
 
 use heaptrace_common::runtime::{from, role};
@@ -16,7 +17,7 @@ pub use self::areas::areas;
 use self::blob::Blob;
 use self::classes::Classes;
 pub use self::layout::{Described, Layout};
-use self::method::Method;
+use self::method::{Method, SourceMaps};
 pub use self::packed::Packed;
 pub use self::stack::{Stacks, Variable};
 use super::jit::{Reader, Reads, Shape};
@@ -34,37 +35,38 @@ const BYTECODE_AT: i64 = if cfg!(target_arch = "aarch64") { -72 } else { -64 };
 pub struct HotSpot {
     layout: Layout,
     classes: Classes,
+    source_maps: SourceMaps,
+}
+
+/// The field that tells a blob from an earlier one at its address.
+fn mark_field(blob: &Blob, layout: &Layout) -> u64 {
+    if blob.is_method() { layout.compiled_id } else { layout.blob_bytes }
 }
 
 impl HotSpot {
     /// `None` if the process cannot be read yet, or any more. The error names the build.
     pub fn new(module: &Module, shift: u64, memory: &Peek) -> Option<Result<Self, String>> {
         let described = Described::read(module, shift, memory).filter(|it| it.has_started(memory))?;
-        Some(
-            Layout::new(&described, memory)
-                .map(|layout| Self { classes: Classes::list(&layout, memory), layout }),
-        )
-    }
-
-    /// The field that tells a blob from an earlier one at its address.
-    fn mark(&self, blob: &Blob) -> u64 {
-        if blob.is_method() { self.layout.compiled_id } else { self.layout.blob_bytes }
+        Some(Layout::new(&described, memory).map(|layout| Self {
+            classes: Classes::list(&layout, memory),
+            layout,
+            source_maps: SourceMaps::default(),
+        }))
     }
 
     fn name_interpreted(
-        &self,
+        &mut self,
         memory: &Peek,
         method: u64,
         bytecode: u64,
         identity: [u64; 2],
-    ) -> Option<Frame> {
+    ) -> Option<Vec<Frame>> {
         let method =
             Method::at(method, &self.layout, memory).filter(|method| method.has_identity(identity))?;
         match method.code()? {
-            (_, 0) => method.frame(None),
-            (start, length) => {
-                method.frame(Some(bytecode.checked_sub(start).filter(|it| *it < length)? as u32))
-            }
+            (_, 0) => Some(vec![method.frame(None)?]),
+            (start, length) => method
+                .frames(bytecode.checked_sub(start).filter(|it| *it < length)? as u32, &mut self.source_maps),
         }
     }
 }
@@ -85,7 +87,7 @@ impl Reader for HotSpot {
         reads.add(from::HEADER, layout.block_is_used as i64, 0xff, role::CHECK);
         reads.add(
             from::HEADER,
-            (layout.block_bytes + self.mark(&blob)) as i64,
+            (layout.block_bytes + mark_field(&blob, layout)) as i64,
             Reads::INT,
             role::CHECK | role::KEY,
         );
@@ -111,20 +113,21 @@ impl Reader for HotSpot {
     fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>> {
         let (mark, real_pc) = match key.words[..] {
             [method, bytecode, a, b] => {
-                return Some(vec![self.name_interpreted(memory, method, bytecode, [a, b])?]);
+                return self.name_interpreted(memory, method, bytecode, [a, b]);
             }
             [mark] => (mark, pc),
             [mark, real_pc] => (mark, real_pc),
             _ => return None,
         };
+        let layout = &self.layout;
         let same_blob = || {
-            Blob::holding(pc, &self.layout, memory).filter(|it| it.int(self.mark(it)) == Some(mark as i32))
+            Blob::holding(pc, layout, memory).filter(|it| it.int(mark_field(it, layout)) == Some(mark as i32))
         };
         let blob = same_blob()?;
         if !blob.is_method() {
             return Some(vec![Frame { function: Some(blob.name), ..Frame::default() }]);
         }
         // It may have been freed while it was read.
-        blob.frames(real_pc).filter(|_| same_blob().is_some())
+        blob.frames(real_pc, &mut self.source_maps).filter(|_| same_blob().is_some())
     }
 }
