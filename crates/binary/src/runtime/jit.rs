@@ -56,6 +56,11 @@ pub(super) trait Reader: Send {
         Some(true)
     }
 
+    /// What has gone wrong in naming since the last call.
+    fn take_caveats(&mut self) -> Vec<Note> {
+        Vec::new()
+    }
+
     /// The frames, innermost first, and none for code of another kind. `None` unless the process still has what the key stands for.
     fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>>;
 }
@@ -125,7 +130,7 @@ impl Jit {
         let memory = Peek::open(pid)?;
         let reader: Result<Box<dyn Reader>, String> = match kind {
             Kind::HotSpot => hotspot::HotSpot::new(module, shift, &memory)?.map(|it| Box::new(it) as _),
-            Kind::V8 => v8::V8::new(module).map(|it| Box::new(it) as _),
+            Kind::V8 => v8::V8::new(module, pid).map(|it| Box::new(it) as _),
         };
         let unknown =
             |build| Note::UnknownJit { file: module.path.clone(), build, is_java: kind == Kind::HotSpot };
@@ -205,6 +210,10 @@ impl Jit {
             reading.take(index, read, |address| if is_on_stack { stack(address) } else { word(address) });
         }
         reading
+    }
+
+    pub fn take_caveats(&mut self) -> Vec<Note> {
+        self.reader.take_caveats()
     }
 
     pub fn name(&mut self, pc: u64, key: &Key) -> Option<Vec<Arc<Frame>>> {

@@ -1,35 +1,73 @@
 //! A JavaScript function's name, script and lines.
 
+use std::fs::File;
+use std::sync::Arc;
+
 use foldhash::HashMap;
 use heaptrace_profile::Frame;
 
+use super::generated::{Generated, GeneratedScripts};
 use super::heap::Object;
 use super::layout::{FUNCTION_DATA, ITEMS, Layout, SCRIPT_FIRST_LINE, SCRIPT_ID, SCRIPT_NAME, SCRIPT_SOURCE};
 use super::positions::{line_starts, position_at};
+use super::source_map::Place;
 
-/// Where the lines of each script begin, by its address and its id. Each worker counts ids by itself.
+/// What is kept of each script, by its address and its id. Each worker counts ids by itself.
 #[derive(Default)]
 pub struct Lines {
-    by_script: HashMap<(u64, u64), Vec<u32>>,
+    by_script: HashMap<(u64, u64), Text>,
     held: usize,
+    pub generated: GeneratedScripts,
+}
+
+struct Text {
+    /// Of each line after the first.
+    starts: Vec<u32>,
+    generated: Option<Arc<Generated>>,
+}
+
+impl Text {
+    fn place(&self, character: u32) -> Place {
+        let line = self.starts.partition_point(|start| *start <= character);
+        (line as u32, character - line.checked_sub(1).map_or(0, |before| self.starts[before]))
+    }
+
+    fn character(&self, (line, column): Place) -> Option<u32> {
+        line.checked_sub(1).map_or(Some(&0), |before| self.starts.get(before as usize))?.checked_add(column)
+    }
+
+    /// The frame as the script's source map has it. The function starts at one character, and has its call at the other.
+    fn original(&self, name: &str, start: Option<u32>, call: Option<u32>) -> Option<Frame> {
+        let generated = self.generated.as_ref()?;
+        let (file, line) = generated.map.origin(self.place(call.or(start)?))?;
+        let original =
+            start.and_then(|at| generated.function_name(name, self.place(at), |it| self.character(it)));
+        let (function, file) = (Some(original.unwrap_or(name).into()), Some(file.into()));
+        Some(Frame { function, file, line: call.map(|_| line), ..Frame::default() })
+    }
 }
 
 impl Lines {
-    fn line(&mut self, script: Object, character: u32) -> Option<u32> {
+    /// `root` is the process's root directory.
+    pub fn new(root: Option<File>) -> Self {
+        Self { generated: GeneratedScripts::new(root), ..Self::default() }
+    }
+
+    fn text(&mut self, script: Object, name: &str) -> Option<&Text> {
         const MOST_LINES: usize = 4 << 20;
         let key = (script.pointer, script.word(SCRIPT_ID)?);
         if !self.by_script.contains_key(&key) {
             let source = script.field(SCRIPT_SOURCE)?;
-            let starts = line_starts(&source.units()?);
+            let units = source.units()?;
             script.word(SCRIPT_SOURCE).filter(|now| *now == source.pointer)?;
             if self.held > MOST_LINES {
-                *self = Self::default();
+                (self.by_script, self.held) = Default::default();
             }
+            let starts = line_starts(&units);
             self.held += starts.len() + 16;
-            self.by_script.insert(key, starts);
+            self.by_script.insert(key, Text { starts, generated: self.generated.find(name, units) });
         }
-        let within = self.by_script[&key].partition_point(|start| *start <= character) as u32;
-        (within + 1).checked_add_signed(script.integer(SCRIPT_FIRST_LINE)?)
+        self.by_script.get(&key)
     }
 }
 
@@ -80,17 +118,23 @@ impl<'a> Function<'a> {
 
     /// At this offset in its bytecode, if that is known.
     pub fn frame(self, offset: Option<i64>, lines: &mut Lines) -> Option<Frame> {
+        /// The offset under which the function's start is listed.
+        const ENTRY: i64 = -1;
         let or = |text: String, other: &str| Some(if text.is_empty() { other.into() } else { text });
         let is_top_level = self.shared.int(self.layout.shared_number)? == 0;
         let name = if is_top_level { String::new() } else { self.name()? };
-        let script = self.shared.field(self.layout.shared_script)?.of(self.layout.types.script);
-        let file = match script {
-            Some(script) => or(script.field(SCRIPT_NAME)?.text()?, "<eval>"),
-            None => None,
+        let function = or(name, "<anonymous>");
+        let Some(script) = self.shared.field(self.layout.shared_script)?.of(self.layout.types.script) else {
+            return Some(Frame { function, ..Frame::default() });
         };
-        let line = script
-            .zip(offset.and_then(|it| self.character_of(it)))
-            .and_then(|(script, at)| lines.line(script, at));
-        Some(Frame { function: or(name, "<anonymous>"), file, line, ..Frame::default() })
+        let file = or(script.field(SCRIPT_NAME)?.text()?, "<eval>");
+        // A source map takes long to read, and the collector may move these objects meanwhile.
+        let (call, first_line) =
+            (offset.and_then(|it| self.character_of(it)), script.integer(SCRIPT_FIRST_LINE));
+        let start = self.character_of(ENTRY);
+        let text = lines.text(script, file.as_deref()?);
+        let line = || (text?.place(call?).0 + 1).checked_add_signed(first_line?);
+        let original = text.and_then(|text| text.original(function.as_deref()?, start, call));
+        Some(original.unwrap_or(Frame { function, file, line: line(), ..Frame::default() }))
     }
 }

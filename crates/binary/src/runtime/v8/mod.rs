@@ -5,14 +5,19 @@ mod collector;
 mod constants;
 mod deopt;
 mod function;
+mod generated;
 mod heap;
 mod layout;
 mod positions;
+mod source_map;
+
+use std::fs::File;
 
 use heaptrace_common::rule::{Base, Rule};
 use heaptrace_common::runtime::{HEADER_ALIGNMENT, from, role};
 use heaptrace_os::elf::Module;
-use heaptrace_profile::Frame;
+use heaptrace_os::procfs::Proc;
+use heaptrace_profile::{Frame, Note};
 
 use self::code::Code;
 pub use self::collector::Collector;
@@ -40,8 +45,9 @@ fn field(offset: u64) -> i64 {
 
 impl V8 {
     /// The error names the build.
-    pub fn new(module: &Module) -> Result<Self, String> {
-        Ok(Self { layout: Layout::new(module)?, lines: Lines::default() })
+    pub fn new(module: &Module, pid: u32) -> Result<Self, String> {
+        let root = Proc::live(pid).and_then(|proc| File::open(proc.root()).ok());
+        Ok(Self { layout: Layout::new(module)?, lines: Lines::new(root) })
     }
 
     /// The interpreter calls each handler from one place, which is known by its code even in a copy.
@@ -95,6 +101,10 @@ impl Reader for V8 {
             self.add_function(&mut reads);
         }
         Some(Shape::Keyed { reads: reads.0, frame_words: 0, header: found.stream })
+    }
+
+    fn take_caveats(&mut self) -> Vec<Note> {
+        std::mem::take(&mut self.lines.generated.caveats)
     }
 
     fn name(&mut self, memory: &Peek, pc: u64, key: &Key) -> Option<Vec<Frame>> {
