@@ -128,13 +128,26 @@ impl<'a> Growth<'a> {
         format!("{whose}grew by {}{place}{}.", bytes(grown), self.advice(kind))
     }
 
+    fn allocators(&self) -> impl Iterator<Item = &str> {
+        process(self.profile, self.change.pid).into_iter().flat_map(|it| &it.allocators).map(String::as_str)
+    }
+
+    /// One that is traced beside glibc's or jemalloc. Its heap is not read, and so counts as mappings.
+    fn mapped_allocator(&self) -> Option<&str> {
+        let is_unread = |name: &&str| ["mimalloc", "tcmalloc", "tbbmalloc"].contains(name);
+        self.allocators().find(is_unread).filter(|_| self.memory.knows_malloc())
+    }
+
     /// It goes after "grew".
     fn place(&self, kind: Kind) -> Option<String> {
-        let allocators = process(self.profile, self.change.pid).map_or(&[][..], |it| &it.allocators);
+        let has = |allocator: &str| self.allocators().any(|name| name == allocator);
         Some(match kind {
             Kind::InUse if !self.memory.knows_malloc() => return None,
             Kind::InUse => "inside malloc's heap".into(),
-            Kind::Mapped if allocators.iter().any(|name| name == "jemalloc") => "outside jemalloc".into(),
+            Kind::Mapped if let Some(name) = self.mapped_allocator() => {
+                format!("in {name}'s heap or other mappings")
+            }
+            Kind::Mapped if has("jemalloc") => "outside jemalloc".into(),
             Kind::Mapped => "outside glibc's malloc".into(),
             Kind::Reclaimable => format!("in memory that is {}", kind.meaning()),
             Kind::RuntimeHeap => format!("in {}", self.heap()?.0.meaning()),
@@ -165,7 +178,9 @@ impl<'a> Growth<'a> {
     fn explanation(&self) -> Vec<String> {
         let Self { profile, change, memory, diagnosis } = self;
         let (grown, measure) = (memory.growth(), profile.measure());
-        let sees_outside = measure != Measure::Blocks || is_traced(profile, change.pid, Heap::Python);
+        let sees_outside = measure != Measure::Blocks
+            || is_traced(profile, change.pid, Heap::Python)
+            || self.mapped_allocator().is_some();
         // Blocks that are not resident, or that replaced older ones, explain nothing.
         let outside = if sees_outside { memory.growth_of(Kind::Mapped) } else { 0 };
         let of_blocks = memory.growth_of(Kind::InUse).saturating_add(outside);

@@ -83,7 +83,7 @@ impl Allocator {
             found.functions.push(Function { names, range, cookie });
         }
         if pool.allocate.is_empty() {
-            found.note_unseen_heaps(module, &symbols, is_program);
+            found.note_unseen_heaps(module, &symbols, is_program, stripped);
         }
         found
     }
