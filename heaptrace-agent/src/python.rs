@@ -5,6 +5,7 @@ use core::sync::atomic::{AtomicBool, AtomicUsize};
 
 use heaptrace_common::event::Header;
 use heaptrace_common::preload;
+use heaptrace_common::python::caller::Caller;
 use heaptrace_common::python::walk::{KnownCode, SeenFrame, Target, Walk, describe};
 use heaptrace_common::python::{
     ABSENT, Code, FILE_BYTES, Frame, Interpreter, LINES_BYTES, Layout, NAME_BYTES, ObjectHead,
@@ -13,6 +14,7 @@ use heaptrace_common::python::{
 use crate::arch;
 use crate::linux::{self, PAGE, elf};
 use crate::session::{Session, Traced, words};
+use crate::stack::Stack;
 
 /// Neither takes a lock or needs the GIL.
 static THIS_THREAD: AtomicUsize = AtomicUsize::new(0);
@@ -29,10 +31,10 @@ pub fn is_there(session: &Session) -> bool {
     cfg!(target_pointer_width = "64") && session.channel.interpreter[0].load(Acquire) != 0
 }
 
-fn thread_state(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
+fn first_frame(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
     static LOOKED_AGAIN: AtomicBool = AtomicBool::new(false);
     if !traced.session.is_preloaded() {
-        return search(interpreter);
+        return search(traced, interpreter);
     }
     // The program has loaded Python as a plug-in.
     if THIS_THREAD.load(Relaxed) == 0 && !LOOKED_AGAIN.swap(true, Relaxed) {
@@ -48,16 +50,34 @@ fn thread_state(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
     if call(&IS_FINALIZING)? as u32 != 0 && traced.thread.tid.get() != linux::pid() {
         return None;
     }
-    call(&THIS_THREAD).filter(|state| *state != 0).map(|state| state as u64)
+    let own = call(&THIS_THREAD).filter(|state| *state != 0).map(|state| state as u64);
+    // Up to 3.11 that is the thread's first state, and not one that it has taken up in another interpreter.
+    let has_several = || pointer(pointer(interpreter.interpreters, 0)?, interpreter.layout.interpreter_next);
+    match own.and_then(|state| running_frame(state, &interpreter.layout)) {
+        None if has_several()? != 0 => search(traced, interpreter),
+        frame => frame,
+    }
 }
 
-/// Goes through the lists of interpreters and their threads for a state of this thread's that has a frame. Other threads
-/// free theirs at any time, so each is found readable just before it is read.
-fn search(interpreter: &Interpreter) -> Option<u64> {
-    /// `pthread_self` is the thread pointer, or a little below it.
-    const NEAR: u64 = 8 << 10;
+#[inline(always)]
+fn pointer(base: u64, offset: u32) -> Option<u64> {
+    Some(Object::at(base.wrapping_add(offset.into()), 8)?.field(0))
+}
+
+#[inline(always)]
+fn running_frame(state: u64, layout: &Layout) -> Option<u64> {
+    let frame = pointer(state, layout.thread_frame)?;
+    let frame = if layout.cframe_frame == ABSENT { frame } else { pointer(frame, layout.cframe_frame)? };
+    (frame != 0).then_some(frame)
+}
+
+/// Goes through the lists of interpreters and their threads for the frame of a state that this thread runs. Other threads
+/// free theirs at any time, so each is found readable just before it is read, and their frames are never read.
+fn search(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
     const MOST_STEPS: u32 = 1 << 13;
-    let (layout, pointer, mut page) = (&interpreter.layout, arch::thread_pointer() as u64, 0);
+    let (layout, sp, mut page) = (&interpreter.layout, traced.frame.caller().sp, 0);
+    let end = Stack::new(traced.thread, sp as usize).end_from(sp as usize).unwrap_or(0) as u64;
+    let caller = Caller { thread_pointer: arch::thread_pointer() as u64, sp, end, sure_end: end };
     let mut word = |base: u64, offset: u32| {
         let address = base.wrapping_add(offset.into());
         let is_there = match (interpreter.start..interpreter.end).contains(&address) {
@@ -76,13 +96,17 @@ fn search(interpreter: &Interpreter) -> Option<u64> {
             (state, next) = (word(next, layout.interpreter_threads)?, word(next, layout.interpreter_next)?);
             continue;
         }
-        if pointer.wrapping_sub(word(state, layout.thread_id)?) < NEAR {
-            let frame = word(state, layout.thread_frame)?;
-            if frame != 0 && (layout.cframe_frame == ABSENT || word(frame, layout.cframe_frame)? != 0) {
-                return Some(state);
+        let record = if layout.thread_cframe == ABSENT { 0 } else { word(state, layout.thread_cframe)? };
+        if caller.runs(state, word(state, layout.thread_id)?, record) {
+            let mut frame = word(state, layout.thread_frame)?;
+            if frame != 0 && layout.cframe_frame != ABSENT {
+                frame = word(frame, layout.cframe_frame)?;
+            }
+            if frame != 0 {
+                return Some(frame);
             }
         }
-        state = word(state, 8)?;
+        state = word(state, layout.thread_next)?;
     }
     None
 }
@@ -259,13 +283,8 @@ pub fn walk(
 ) -> Option<(usize, u64)> {
     let (session, mut walk, mut found) = (traced.session, Walk::default(), Frame::default());
     let interpreter: Interpreter = preload::load(&session.channel.interpreter);
-    let layout = &interpreter.layout;
-    let pointer = |base: u64, offset: u32| Some(Object::at(base.wrapping_add(offset.into()), 8)?.field(0));
     walk.begin(header, *hash);
-    walk.frame = pointer(thread_state(traced, &interpreter)?, layout.thread_frame)?;
-    if layout.cframe_frame != ABSENT {
-        walk.frame = pointer(walk.frame, layout.cframe_frame)?;
-    }
+    walk.frame = first_frame(traced, &interpreter)?;
     let (frame, code, head, parts, record) = Default::default();
     let mut target = InPlace { session, frame, code, head, parts, record };
     while walk.frame != 0

@@ -15,7 +15,7 @@ use crate::shared::Shared;
 use crate::state::Config;
 
 /// Changes with every layout here. A library may outlast the heaptrace that it came with, so both sides compare it.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// Its value is the id of a command's [`ControlBlock`], a colon, and [`Settings::token`]. A heaptrace that can admit other
 /// users adds a colon and [`Settings::liveness`].

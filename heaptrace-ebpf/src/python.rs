@@ -6,9 +6,11 @@ use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap};
 use heaptrace_common::MAX_FRAMES;
 use heaptrace_common::event::ending;
+use heaptrace_common::python::caller::Caller;
 use heaptrace_common::python::walk::{KnownCode, SeenFrame, Target, Walk, describe};
 use heaptrace_common::python::{
-    ABSENT, Code, FILE_BYTES, Frame, Frames, Interpreter, LINES_BYTES, Layout, NAME_BYTES, ObjectHead,
+    ABSENT, Code, EVALUATOR_OWNS, FILE_BYTES, Frame, Frames, Interpreter, LINES_BYTES, Layout, NAME_BYTES,
+    ObjectHead,
 };
 use heaptrace_common::runtime::STACK_WORDS;
 
@@ -43,7 +45,11 @@ pub struct Walker {
     state: u64,
     /// The next `PyInterpreterState` and the next `PyThreadState` of a search.
     search: [u64; 2],
-    thread_pointer: u64,
+    caller: Caller,
+    /// The process has more than one interpreter, unless this is zero.
+    second_interpreter: u64,
+    /// Where the evaluator keeps its record of the state that is being looked at.
+    record: u64,
     /// Its head and the frames are one record.
     walk: Walk,
     frames: [Frame; MAX_FRAMES],
@@ -185,12 +191,12 @@ pub fn walk(thread: &mut Thread, interpreter: &Interpreter) -> Option<&'static m
         kernel::read_into(&mut walker.interpreter, (&raw const *interpreter).addr() as u64);
         walker.state = 0;
     }
-    walker.thread_pointer = kernel::read(Task::current().0, offset!(task_thread_pointer));
+    find_caller(thread, &mut walker.caller);
     // With several interpreters, one thread can have frames in each. The list has the newest first.
     let first = kernel::user_word(interpreter.interpreters)?;
-    let is_alone = kernel::user_word(first + u64::from(interpreter.layout.interpreter_next))? == 0;
+    walker.second_interpreter = kernel::user_word(first + u64::from(interpreter.layout.interpreter_next))?;
     walker.search = [0; 2];
-    if !is_alone || !enter(walker, walker.state) {
+    if walker.second_interpreter != 0 || !enter(walker, walker.state) {
         if !may_run_python(thread, walker) {
             return None;
         }
@@ -204,6 +210,21 @@ pub fn walk(thread: &mut Thread, interpreter: &Interpreter) -> Option<&'static m
     }
     thread.record.head.hash = walker.walk.finish()?;
     Some(walker)
+}
+
+/// The main thread's stack ends at its arguments, and another's at its thread control block.
+#[inline(always)]
+fn find_caller(thread: &Thread, caller: &mut Caller) {
+    const LONGEST_STACK: u64 = 64 << 20;
+    caller.thread_pointer = kernel::read(Task::current().0, offset!(task_thread_pointer));
+    let main: u64 = kernel::read(thread.mm, offset!(mm_start_stack));
+    caller.sp = thread.first_sp;
+    let span = main.wrapping_sub(caller.sp).min(caller.thread_pointer.wrapping_sub(caller.sp));
+    caller.end = if span < LONGEST_STACK { caller.sp + span } else { 0 };
+    // A coroutine's stack can lie that near too, with those of other threads in between.
+    let head = &thread.record.head;
+    let is_walked = head.ending == ending::ROOT || head.ending == ending::DEPTH;
+    caller.sure_end = if is_walked { head.registers.sp.min(caller.end) } else { caller.end };
 }
 
 /// Sends the frames, for the stack that the thread sends next.
@@ -227,25 +248,57 @@ fn may_run_python(thread: &mut Thread, walker: &mut Walker) -> bool {
     !is_whole || load(&walker.walk.count) != 0
 }
 
-/// Finds the running frame, if `state` is this thread's and has one. It does so with the GIL or without.
-#[inline(never)]
+/// Finds the running frame, if this thread runs `state` and that has one. It does so with the GIL or without.
+#[inline(always)]
 fn enter(walker: &mut Walker, state: u64) -> bool {
-    /// `pthread_self` is the thread pointer, or a little below it.
-    const NEAR: u64 = 8 << 10;
-    walker.walk.frame = 0;
-    let layout = &walker.interpreter.layout;
-    let (id, frame, cframe_frame) = (layout.thread_id, layout.thread_frame, layout.cframe_frame);
-    if state == 0 || !kernel::read_user_part(&mut walker.copies.object, id + 8, state) {
-        walker.copies.object[1] = 0;
-        return false;
+    // SAFETY: the pointer comes from a reference that is not used meanwhile.
+    unsafe { enter_state(walker, state) };
+    load(&walker.walk.frame) != 0
+}
+
+/// A global function, so that the verifier checks it once.
+#[unsafe(no_mangle)]
+#[inline(never)]
+unsafe extern "C" fn enter_state(walker: *mut Walker, state: u64) -> u32 {
+    // SAFETY: it is null or valid, and the reference ends with this call.
+    if let Some(walker) = unsafe { walker.as_mut() } {
+        walker.walk.frame = running_frame(walker, state).unwrap_or(0);
     }
-    if walker.thread_pointer.wrapping_sub(walker.copies.object[load(&id) as usize / 8 % 32]) < NEAR {
-        walker.walk.frame = walker.copies.object[load(&frame) as usize / 8 % 32];
-        if cframe_frame != ABSENT {
-            walker.walk.frame = kernel::user_word(walker.walk.frame + u64::from(cframe_frame)).unwrap_or(0);
+    0
+}
+
+#[inline(always)]
+fn running_frame(walker: &mut Walker, state: u64) -> Option<u64> {
+    let Walker { interpreter: Interpreter { layout, .. }, copies, caller, second_interpreter, record, .. } = walker;
+    if state == 0 || !kernel::read_user_part(&mut copies.object, layout.thread_id + 8, state) {
+        copies.object[layout.thread_next as usize / 8 % 32] = 0;
+        return None;
+    }
+    let (id, frame) = (copies.code_field(layout.thread_id), copies.code_field(layout.thread_frame));
+    // The usual thread, in the only interpreter and with a state that it made, is spared the search for the record.
+    *record = if layout.thread_cframe != ABSENT {
+        copies.code_field(layout.thread_cframe)
+    } else if layout.frame_owner != ABSENT && (*second_interpreter != 0 || !caller.has_id(id)) {
+        evaluators_frame(layout, frame).unwrap_or(0)
+    } else {
+        0
+    };
+    caller.runs(state, id, load(record)).then_some(())?;
+    if layout.cframe_frame == ABSENT { Some(frame) } else { kernel::user_word(frame + u64::from(layout.cframe_frame)) }
+}
+
+/// From 3.13 on, the evaluator's record is a frame of its own, which follows those that it runs.
+#[inline(always)]
+fn evaluators_frame(layout: &Layout, mut frame: u64) -> Option<u64> {
+    const MOST_FRAMES: u32 = 64;
+    for _ in 0..MOST_FRAMES {
+        (frame != 0).then_some(())?;
+        if kernel::user_word(frame + u64::from(layout.frame_owner))? as u8 >= EVALUATOR_OWNS {
+            return Some(frame);
         }
+        frame = kernel::user_word(frame + u64::from(layout.frame_previous))?;
     }
-    walker.walk.frame != 0
+    None
 }
 
 /// Moves on in the lists of interpreters and their threads. One at their end.
@@ -256,7 +309,7 @@ fn search(walker: &mut Walker) -> i64 {
         if enter(walker, state) {
             walker.state = state;
         }
-        walker.search[1] = walker.copies.object[1];
+        walker.search[1] = walker.copies.code_field(walker.interpreter.layout.thread_next);
         return 0;
     }
     if interpreter == 0 {

@@ -43,6 +43,8 @@ pub struct Thread {
     pub reading: Reading,
     /// Not zero if the stack names things that the collector must read while they last.
     pub has_keys: u64,
+    /// Where the walk began.
+    pub first_sp: u64,
     pub record: StackRecord,
     pub copy: StackCopy,
 }

@@ -46,6 +46,7 @@ fn walk_and_send(traced: &mut Traced) {
     thread.window_start = 1;
     thread.has_keys = 0;
     thread.copy.goroutine_end = 0;
+    thread.first_sp = thread.record.head.registers.sp;
     let depth = config!(stack_depth);
     kernel::repeat(if interpreter.is_some() { native_depth(depth) } else { depth }, step, &mut thread);
     let frames = interpreter.and_then(|interpreter| python::walk(thread, interpreter));

@@ -1,5 +1,6 @@
 //! How a CPython's frames are found, and what is sent of them.
 
+pub mod caller;
 pub mod walk;
 
 use bytemuck::{Pod, Zeroable};
@@ -14,6 +15,9 @@ pub const CODE: u8 = 22;
 
 /// An offset of a field that this version does not have.
 pub const ABSENT: u32 = !0;
+
+/// The least of the owners that the evaluator's own frames have. It keeps those on the stack.
+pub const EVALUATOR_OWNS: u8 = 3;
 
 /// The interpreter of one process.
 #[repr(C)]
@@ -37,7 +41,10 @@ pub struct Interpreter {
 pub struct Layout {
     pub interpreter_next: u32,
     pub interpreter_threads: u32,
+    pub thread_next: u32,
     pub thread_id: u32,
+    /// Of the pointer to the `_PyCFrame` that the evaluator keeps on the stack, from 3.10 to 3.12.
+    pub thread_cframe: u32,
     /// Of the running frame, or of the `_PyCFrame` that has it at `cframe_frame`.
     pub thread_frame: u32,
     pub cframe_frame: u32,

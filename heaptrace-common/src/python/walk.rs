@@ -4,7 +4,10 @@
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::{ABSENT, CODE, Code, FRAMES, Frame, Frames, Interpreter, Layout, ObjectHead, PART_BYTES, Part};
+use super::{
+    ABSENT, CODE, Code, EVALUATOR_OWNS, FRAMES, Frame, Frames, Interpreter, Layout, ObjectHead, PART_BYTES,
+    Part,
+};
 use crate::event::{Header, ending};
 use crate::shared::{load, store, volatile};
 use crate::{MAX_FRAMES, mix};
@@ -94,8 +97,6 @@ impl Walk {
         depth: u32,
         frame: &mut Frame,
     ) -> bool {
-        /// The least of the owners that the evaluator's own frames have.
-        const EVALUATOR: u8 = 3;
         /// From 3.14 on, a reference to the code has a flag in its lowest bit.
         const TAG: u64 = 1;
         if self.count >= u64::from((2 * depth + 2).min(MAX_FRAMES as u32)) {
@@ -108,7 +109,7 @@ impl Walk {
             return false;
         }
         *frame = Frame { code: 0, instruction: 0, is_entry: 1 };
-        if layout.frame_owner == ABSENT || (target.frame_field(layout.frame_owner) as u8) < EVALUATOR {
+        if layout.frame_owner == ABSENT || (target.frame_field(layout.frame_owner) as u8) < EVALUATOR_OWNS {
             let code = target.frame_field(layout.frame_code) & !TAG;
             let base = if layout.code_instructions == ABSENT { 0 } else { code };
             frame.instruction = target.frame_field(layout.frame_instruction).wrapping_sub(base) as i32;

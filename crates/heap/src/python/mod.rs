@@ -15,7 +15,7 @@ use std::rc::Rc;
 
 use anyhow::{Result, anyhow, ensure};
 use foldhash::{HashMap, HashSet};
-use heaptrace_binary::runtime::python::{ObjectLayout, Python};
+use heaptrace_binary::runtime::python::{CopiedVariables, ObjectLayout, Python};
 use heaptrace_common::python::{Interpreter, Layout};
 use heaptrace_os::memory::Memory;
 use heaptrace_profile::Note;
@@ -66,11 +66,15 @@ impl Found {
         let may_have_it = |path: &std::path::Path| {
             !heaptrace_os::elf::is_library(path) || is_interpreter(&path.to_string_lossy())
         };
+        let copied = || {
+            let mut programs = names.modules.iter().filter(|it| !heaptrace_os::elf::is_library(it.path()));
+            programs.find_map(|it| Some(CopiedVariables::find(&names.open(it)?)?.loaded(it.bias)))
+        };
         names.modules.iter().filter(|it| may_have_it(it.path())).find_map(|loaded| {
             let module = names.open(loaded)?;
             Some(match Python::find(&module)? {
                 Ok(python) => Ok(Self {
-                    interpreter: python.loaded(&module, loaded.bias, 0),
+                    interpreter: python.loaded(&module, loaded.bias, copied().unwrap_or_default(), 0),
                     layout: python.object_layout(),
                 }),
                 Err(note) => {

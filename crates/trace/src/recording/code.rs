@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use heaptrace_binary::runtime::jit;
 use heaptrace_binary::runtime::python::Python;
 use heaptrace_binary::unwind;
+use heaptrace_common::python::Interpreter;
 use heaptrace_common::rule::Rule;
 use heaptrace_os::elf::{FileId, Module};
 use heaptrace_os::process::maps::Mapping;
@@ -245,13 +246,30 @@ impl CodeMap {
         })
     }
 
+    /// Where that Python has its structures.
+    pub fn interpreter(&self, seed: u64) -> Option<Interpreter> {
+        let (file, python, shift) = self.python()?;
+        let copied =
+            self.first_with(|file| file.python_copies).map(|(_, copied, shift)| copied.loaded(shift));
+        Some(python.loaded(&file.module, shift, copied.unwrap_or_default(), seed))
+    }
+
     /// The file with a JIT, and what turns its addresses into the process's.
     pub fn jit(&self) -> Option<(&Arc<MappedFile>, jit::Kind, u64)> {
+        self.first_with(|file| file.jit)
+    }
+
+    /// The first file that has a `part`, with that and what turns its addresses into the process's.
+    fn first_with<T>(&self, part: impl Fn(&MappedFile) -> Option<T>) -> Option<(&Arc<MappedFile>, T, u64)> {
         self.regions.iter().find_map(|(start, region)| {
             let Backing::File(file) = &region.backing else { return None };
-            // A mapping can begin with the tail of the segment before.
-            let (kind, middle) = (file.jit?, start.midpoint(region.end));
-            Some((file, kind, middle.wrapping_sub(file.module.address_of(middle.wrapping_add(region.bias))?)))
+            let part = part(file)?;
+            // A mapping can also have pieces of the segments around its own.
+            let offsets = start.wrapping_add(region.bias)..region.end.wrapping_add(region.bias);
+            let mut code = file.module.segments().iter().filter(|it| it.executable);
+            let code =
+                code.find(|it| it.offset < offsets.end && offsets.start < it.offset.saturating_add(it.size))?;
+            Some((file, part, code.offset.wrapping_sub(region.bias).wrapping_sub(code.address)))
         })
     }
 

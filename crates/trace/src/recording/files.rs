@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock, Weak};
 
 use heaptrace_binary::runtime::jit;
-use heaptrace_binary::runtime::python::Python;
+use heaptrace_binary::runtime::python::{CopiedVariables, Python};
 use heaptrace_binary::unwind::Table;
 use heaptrace_os::elf::{FileId, Module, NATIVE, is_agent};
 use heaptrace_os::files::root;
@@ -26,6 +26,7 @@ pub struct MappedFile {
     pub for_symbols: Arc<Module>,
     pub allocator: Allocator,
     pub python: Option<Result<Python, Note>>,
+    pub python_copies: Option<CopiedVariables>,
     pub jit: Option<jit::Kind>,
     /// It is the library that heaptrace preloads.
     pub is_agent: bool,
@@ -120,8 +121,18 @@ impl Files {
         let allocator = self.pool.as_ref().filter(|_| may_allocate).map(find).unwrap_or_default();
         let for_symbols = self.copy(&module).unwrap_or_else(|| module.clone());
         let python = Python::find(&module).filter(|_| module.architecture == NATIVE);
+        let python_copies = module.is_program().then(|| CopiedVariables::find(&module)).flatten();
         let jit = jit::Kind::find(&module).filter(|_| module.architecture == NATIVE && usize::BITS == 64);
-        let mapped = Arc::new(MappedFile { module, for_symbols, allocator, python, jit, is_agent, table });
+        let mapped = Arc::new(MappedFile {
+            module,
+            for_symbols,
+            allocator,
+            python,
+            python_copies,
+            jit,
+            is_agent,
+            table,
+        });
         self.by_id.insert(mapped.module.id, mapped.clone());
         Some(mapped)
     }

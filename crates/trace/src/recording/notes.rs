@@ -133,6 +133,10 @@ impl Recording {
             Note::unless_zero(Note::MissedFrees, missed_frees),
             Note::unless_zero(Note::TooMuchPythonCode, self.stacks.code_objects.dropped),
             Note::unless_zero(Note::NamedTooLate, self.all_processes().map(|it| it.stacks_named_late).sum()),
+            Note::unless_zero(
+                Note::PythonFramesMissing,
+                self.all_processes().map(|it| it.stacks_without_python).sum(),
+            ),
             Note::unless_zero(Note::UnknownRecords, self.losses.unknown_records),
             Note::unless_zero(Note::UnlistedShrinkage, given_back.max(0) as u64)
                 .filter(|_| settings.measure == Measure::AddressSpace),

@@ -13,6 +13,7 @@ use heaptrace_binary::symbols::{Code, JitMap, Location};
 use heaptrace_binary::unwind::{Return, Walk};
 use heaptrace_common::event::ending;
 use heaptrace_common::rule::{Base, Rule};
+use heaptrace_os::files::overlay::is_rewritten;
 use heaptrace_os::own::privilege;
 use heaptrace_os::process::Status;
 use heaptrace_os::process::maps::Mapping;
@@ -83,6 +84,8 @@ pub struct Process {
     pub jit: Option<Option<Jit>>,
     /// Stacks with a runtime's frame that could no longer be named.
     pub stacks_named_late: u64,
+    /// Stacks that pass through Python's evaluator, and came with none of its frames.
+    pub stacks_without_python: u64,
     /// The sizes of the System V segments that it has attached, by address.
     pub segments: HashMap<u64, u64>,
     /// The parent whose pages it has had since the fork.
@@ -134,7 +137,12 @@ impl Process {
         self.root = files.root(&proc);
         let mut foreign = Vec::new();
         for (index, mapping) in mappings.iter().enumerate().filter(|(_, mapping)| mapping.executable) {
-            let backing = files.open(&proc, self.root.as_ref(), mapping, true);
+            let mut backing = files.open(&proc, self.root.as_ref(), mapping, true);
+            if matches!(&backing, Backing::File(it) if is_rewritten(&it.module.file, mapping, &mappings, &proc))
+            {
+                self.caveats.insert(Note::RewrittenOnOverlay { file: mapping.path.clone() });
+                backing = Backing::Unreadable(mapping.path.as_path().into());
+            }
             // The kernel's own code has a label in brackets.
             let is_kernels = mapping.path.as_os_str().as_encoded_bytes().starts_with(b"[v");
             foreign.extend((!matches!(backing, Backing::File(_)) && !is_kernels).then_some(index));
@@ -253,6 +261,9 @@ impl Process {
         }
         let frames = frames.iter().map(|frame| (frame, self.meaning(frame.address, settings)));
         let frames: Vec<_> = frames.filter(|(_, meaning)| !meaning.is_hidden).collect();
+        // The evaluator can touch a page before it has a frame, but calls nothing that allocates.
+        let is_python = || frames.iter().skip(1).any(|(_, meaning)| meaning.is_evaluator);
+        self.stacks_without_python += u64::from(runtime.ending == 0 && is_python());
         let steps =
             frames::interleave(&frames, &runtime.groups, |(_, meaning)| meaning.is_evaluator, is_whole);
         let mut frames = self.positions_of(steps, settings.detailed);
@@ -304,6 +315,7 @@ impl Process {
                             ..Frame::default()
                         })]
                     });
+                    self.caveats.extend(jit.take_caveats());
                     positions.extend(frames.is_empty().then(|| self.location(*address, by_address)));
                     positions.extend(frames.iter().map(|frame| self.runtime_position(frame)));
                 }

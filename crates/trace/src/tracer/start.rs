@@ -231,8 +231,17 @@ pub fn check_traceable(process: &Process, mode: &Mode) -> Result<()> {
             missing.name
         );
     }
+    let has_allocator = !matches!(mode, Mode::Calls { .. }) || !process.allocators.is_empty();
+    let rewritten = process.caveats.iter().find(|it| matches!(it, Note::RewrittenOnOverlay { .. }));
+    if let Some(Note::RewrittenOnOverlay { file }) = rewritten.filter(|_| !has_allocator) {
+        anyhow::bail!(
+            "{} was rewritten on overlayfs after process {pid} loaded it, so the allocator that the process runs cannot be \
+             found; use --growth, or restart the process",
+            file.display()
+        );
+    }
     ensure!(
-        !matches!(mode, Mode::Calls { .. }) || !process.allocators.is_empty() || process.code.is_loading(),
+        has_allocator || process.code.is_loading(),
         "no allocator can be seen in process {pid} ({}), as in a static binary with no symbols; \
          install its debug symbols, or use --growth, which needs none",
         process.name

@@ -1,6 +1,7 @@
 //! CPython: which build a file holds, and what its frames mean. `docs/python.md` has the method.
 
 mod code;
+mod copies;
 mod lines;
 mod objects;
 mod tables;
@@ -17,17 +18,23 @@ use heaptrace_os::procfs::Proc;
 use heaptrace_profile::Note;
 
 pub use self::code::{CodeObjects, Group};
+pub use self::copies::CopiedVariables;
 pub use self::objects::ObjectLayout;
 use crate::symbols::elf;
 use crate::unwind::Table;
 
 const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
+/// With that of the versions that are too old to be read.
+const EVALUATORS: [&str; 2] = [EVALUATOR, "PyEval_EvalFrameEx"];
+const CODE_TYPE: &str = "PyCode_Type";
+const RUNTIME: &str = "_PyRuntime";
 
 /// An interpreter whose structures are known. Addresses are as its file's symbols count them.
 pub struct Python {
     /// The number after the 3.
     minor: u8,
     layout: Layout,
+    /// The offset in `_PyRuntime` of the list of interpreters.
     interpreters: u64,
     /// The evaluator, with the parts that the compiler split off.
     evaluator: OnceLock<Vec<Range<u64>>>,
@@ -40,7 +47,7 @@ impl Python {
     /// `None` if the file holds no interpreter.
     pub fn find(module: &Module) -> Option<Result<Self, Note>> {
         let is_wanted = std::env::var_os("HEAPTRACE_NO_PYTHON").is_none();
-        if !is_wanted || !module.links_to(&[EVALUATOR, "PyEval_EvalFrameEx"]) {
+        if !is_wanted || !module.links_to(&EVALUATORS) {
             return None;
         }
         let mut symbols = Symbols::new();
@@ -48,7 +55,8 @@ impl Python {
             let is_wanted = |name: &&str| versions::SYMBOLS.contains(name) || tables::is_entry(name);
             symbols.extend(symbol.name().filter(is_wanted).map(|name| (name.into(), symbol.range())));
         });
-        symbols.get("PyCode_Type")?;
+        // A program that only links to the library can have copies of its variables.
+        symbols.get(CODE_TYPE).and(EVALUATORS.iter().find_map(|name| symbols.get(*name)))?;
         let found =
             if usize::BITS == 64 { versions::identify(module, &symbols) } else { Err("32-bit".into()) };
         let (minor, layout, interpreters) = match found {
@@ -67,16 +75,18 @@ impl Python {
         self.symbols[EVALUATOR].start
     }
 
-    /// `shift` turns the file's addresses into the process's.
-    pub fn loaded(&self, module: &Module, shift: u64, seed: u64) -> Interpreter {
+    /// `shift` turns the file's addresses into the process's, which `copied` has already.
+    pub fn loaded(&self, module: &Module, shift: u64, copied: CopiedVariables, seed: u64) -> Interpreter {
         let ends = || module.segments().iter().flat_map(|it| [it.address, it.address + it.size]);
-        let [start, end, interpreters, code_type] = [
+        let [start, end, runtime, code_type] = [
             ends().min().unwrap_or(0),
             ends().max().unwrap_or(0),
-            self.interpreters,
-            self.symbols["PyCode_Type"].start,
+            self.symbols[RUNTIME].start,
+            self.symbols[CODE_TYPE].start,
         ]
         .map(|address| address.wrapping_add(shift));
+        let interpreters = copied.runtime.unwrap_or(runtime).wrapping_add(self.interpreters);
+        let code_type = copied.code_type.unwrap_or(code_type);
         Interpreter { seed, start, end, interpreters, code_type, layout: self.layout }
     }
 

@@ -3,12 +3,13 @@
 use heaptrace_common::python::{ABSENT, Layout};
 use heaptrace_os::elf::Module;
 
-use super::{EVALUATOR, Symbols, read_static};
+use super::{CODE_TYPE, EVALUATOR, EVALUATORS, RUNTIME, Symbols, read_static};
 
-pub const SYMBOLS: [&str; 7] = [
-    EVALUATOR,
-    "_PyRuntime",
-    "PyCode_Type",
+pub const SYMBOLS: [&str; 8] = [
+    EVALUATORS[0],
+    EVALUATORS[1],
+    RUNTIME,
+    CODE_TYPE,
     "Py_Version",
     "PyIter_Send",
     "PyFrame_GetCode",
@@ -18,7 +19,9 @@ pub const SYMBOLS: [&str; 7] = [
 const V3_9: Layout = Layout {
     interpreter_next: 0,
     interpreter_threads: 8,
+    thread_next: 8,
     thread_id: 176,
+    thread_cframe: ABSENT,
     thread_frame: 24,
     cframe_frame: ABSENT,
     frame_bytes: 112,
@@ -38,11 +41,12 @@ const V3_9: Layout = Layout {
     unicode_bytes: 72,
 };
 
-const V3_10: Layout = Layout { frame_instruction: 96, ..V3_9 };
+const V3_10: Layout = Layout { thread_cframe: 48, frame_instruction: 96, ..V3_9 };
 
 const V3_11: Layout = Layout {
     interpreter_threads: 16,
     thread_id: 152,
+    thread_cframe: 56,
     thread_frame: 56,
     cframe_frame: 8,
     frame_bytes: 72,
@@ -78,6 +82,7 @@ const V3_12: Layout = Layout {
 
 const V3_13: Layout = Layout {
     thread_id: 152,
+    thread_cframe: ABSENT,
     thread_frame: 72,
     cframe_frame: ABSENT,
     code_bytes: 200,
@@ -95,7 +100,7 @@ const V3_14: Layout = Layout {
     ..V3_13
 };
 
-/// The minor version, its layout, and the address of the list of interpreters. The error describes the build.
+/// The minor version, its layout, and the offset of the list of interpreters. The error describes the build.
 pub fn identify(module: &Module, symbols: &Symbols) -> Result<(u8, Layout, u64), String> {
     const RELEASE_CANDIDATE: u8 = 0xc;
     /// Of `tp_basicsize`. A build that has more in each object's header has something else there.
@@ -122,18 +127,17 @@ pub fn identify(module: &Module, symbols: &Symbols) -> Result<(u8, Layout, u64),
         _ => return Err(format!("version 3.{minor}")),
     };
     let unusual = || format!("a free-threaded or otherwise unusual build of 3.{minor}");
-    if word("PyCode_Type", BASIC_SIZE) != Some(layout.code_bytes.into()) || !has(EVALUATOR) {
+    if word(CODE_TYPE, BASIC_SIZE) != Some(layout.code_bytes.into()) || !has(EVALUATOR) {
         return Err(unusual());
     }
     // From 3.13 on the runtime begins with `_Py_DebugOffsets`, for the fields that follow large structures.
     if minor >= 13 {
-        let offset = |at| {
-            word("_PyRuntime", at).filter(|_| word("_PyRuntime", 0) == Some(u64::from_ne_bytes(*b"xdebugpy")))
-        };
+        let offset =
+            |at| word(RUNTIME, at).filter(|_| word(RUNTIME, 0) == Some(u64::from_ne_bytes(*b"xdebugpy")));
         let [head, next, threads] = [40, 64, 72].map(offset);
         interpreters = head.ok_or_else(unusual)?;
         (layout.interpreter_next, layout.interpreter_threads) =
             next.zip(threads).map(|(a, b)| (a as u32, b as u32)).ok_or_else(unusual)?;
     }
-    Ok((minor, layout, symbols.get("_PyRuntime").ok_or_else(unusual)?.start + interpreters))
+    symbols.get(RUNTIME).map(|_| (minor, layout, interpreters)).ok_or_else(unusual)
 }

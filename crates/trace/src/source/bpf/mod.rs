@@ -79,9 +79,9 @@ impl Bpf {
     }
 
     fn note_interpreter(&mut self, process: Option<&Process>) {
-        if let Some((process, (file, python, shift))) = process.and_then(|it| Some((it, it.code.python()?))) {
-            let _ =
-                self.programs.note_interpreter(process.pid, python.loaded(&file.module, shift, process.seed));
+        if let Some((pid, interpreter)) = process.and_then(|it| Some((it.pid, it.code.interpreter(it.seed)?)))
+        {
+            let _ = self.programs.note_interpreter(pid, interpreter);
         }
     }
 

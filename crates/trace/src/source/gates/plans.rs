@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, bail};
-use heaptrace_binary::runtime::python::chosen_allocator;
+use heaptrace_binary::runtime::python::{CopiedVariables, chosen_allocator};
 use heaptrace_os::elf::{FileId, Module};
 use heaptrace_os::ptrace::retry_while_busy;
 use heaptrace_profile::Note;
@@ -19,6 +19,8 @@ use crate::recording::{MappedFile, Process};
 /// addresses come from `/proc`, but for code that has been moved out of its file.
 pub struct Code {
     files: Vec<Arc<MappedFile>>,
+    /// The programs that hold variables of their libpython.
+    with_python_copies: Vec<Arc<MappedFile>>,
     /// A file, its addresses, and what turns those into offsets.
     moved: Vec<(FileId, Range<u64>, u64)>,
 }
@@ -33,10 +35,11 @@ impl Code {
     }
 
     pub fn expected(files: &[Arc<MappedFile>]) -> Self {
+        let with_python_copies = files.iter().filter(|file| file.python_copies.is_some()).cloned().collect();
         let mut files: Vec<_> = files.iter().filter(|file| Self::has_allocator(file)).cloned().collect();
         files.sort_by_key(|file| file.module.id);
         files.dedup_by_key(|file| file.module.id);
-        Self { files, moved: Vec::new() }
+        Self { files, with_python_copies, moved: Vec::new() }
     }
 
     /// The addresses at which a process has a file's code, each with what turns them into offsets.
@@ -55,6 +58,14 @@ impl Code {
             Some(module.offset_of(code)?.wrapping_sub(bias)).filter(|at| range.contains(at))
         };
         self.places(module, survey).into_iter().filter_map(address).map(|at| at.wrapping_sub(code)).collect()
+    }
+
+    fn python_copies(&self, survey: &Survey) -> CopiedVariables {
+        let loaded = |file: &Arc<MappedFile>| {
+            let code = file.module.segments().iter().find(|segment| segment.executable)?.address;
+            Some(file.python_copies?.loaded(self.shifts(&file.module, survey, code).pop_first()?))
+        };
+        self.with_python_copies.iter().find_map(loaded).unwrap_or_default()
     }
 
     pub fn has_allocator(file: &MappedFile) -> bool {
@@ -126,7 +137,9 @@ impl Plans {
         for file in code.files.iter().filter(|file| file.python.is_some()).filter(is_mapped) {
             let landmark = file.known_python().map(|python| python.landmark());
             let shift = landmark.and_then(|at| code.shifts(&file.module, survey, at).pop_first());
-            match shift.map_or(Pools::Unknown, |shift| pools::plan(file, survey, shift)) {
+            match shift
+                .map_or(Pools::Unknown, |shift| pools::plan(file, survey, shift, code.python_copies(survey)))
+            {
                 Pools::Patchable(allocator) => found.allocators.push(allocator),
                 Pools::Unused => {}
                 Pools::Unknown if chosen_allocator(survey.pid) == b"malloc" => {}

@@ -1,6 +1,6 @@
 //! Puts the gate before pymalloc, which serves Python's small objects with no `malloc`.
 
-use heaptrace_binary::runtime::python::chosen_allocator;
+use heaptrace_binary::runtime::python::{CopiedVariables, chosen_allocator};
 use heaptrace_common::probe::{Cookie, Function, Role};
 
 use crate::gate::{Allocator, Survey};
@@ -29,9 +29,9 @@ pub enum Pools {
 }
 
 /// `shift` turns the addresses of the interpreter's file into the process's.
-pub fn plan(file: &MappedFile, survey: &Survey, shift: u64) -> Pools {
+pub fn plan(file: &MappedFile, survey: &Survey, shift: u64, copied: CopiedVariables) -> Pools {
     let (Some(python), module) = (file.known_python(), &file.module) else { return Pools::Unknown };
-    let loaded = python.loaded(module, shift, 0);
+    let loaded = python.loaded(module, shift, copied, 0);
     if survey.own_word(loaded.interpreters).unwrap_or(0) == 0 {
         return Pools::Starting(loaded.interpreters);
     }

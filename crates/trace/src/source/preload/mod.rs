@@ -159,8 +159,8 @@ impl Preload {
             std::mem::take(&mut rules.stuck).into_iter().for_each(|key| rules.install(key, NO_RULE));
         }
         let channel = &rules.channel;
-        if let Some((file, python, shift)) = process.code.python() {
-            preload::store(&channel.interpreter, &python.loaded(&file.module, shift, 1));
+        if let Some(interpreter) = process.code.interpreter(1) {
+            preload::store(&channel.interpreter, &interpreter);
         }
         channel.acknowledged.fetch_max(ticket.number, Release);
         let _ = futex::wake(&channel.acknowledged, futex::Flags::empty(), i32::MAX as _);

@@ -115,8 +115,8 @@ impl Shared {
     pub fn describe_runtime(&self, process: &crate::recording::Process) {
         let Some(space) = self.handover().ids.get(&process.pid).map(|id| u64::from(*id)) else { return };
         let Some(region) = self.region(space) else { return };
-        if let Some((file, python, shift)) = process.code.python() {
-            region.set_interpreter(python.loaded(&file.module, shift, 1));
+        if let Some(interpreter) = process.code.interpreter(1) {
+            region.set_interpreter(interpreter);
         }
         // Only a walk that gets as far as Go's frames can copy the goroutine's stack.
         if !region.has_rules() && process.code.files().any(|file| go::is_go(&file.module)) {
