@@ -106,6 +106,69 @@ fn host_only_debians_shared_library() -> Result<()> {
     check_small_objects(watch(embedded.command()?, "small_objects", &["--fast", "--sample-bytes", "64k"])?)
 }
 
+#[test]
+fn host_only_debians_shared_library_with_a_variable_copied_into_the_program() -> Result<()> {
+    for variable in ["PyCode_Type", "_PyRuntime"] {
+        let flags = [&format!("-DCOPIED={variable}"), "-fno-pic", "-no-pie", "-l:libpython3.11.so.1.0"];
+        // A position-independent program has such copies on x86_64 only.
+        let is_movable = cfg!(target_arch = "x86_64") && variable == "_PyRuntime";
+        let flags = flags.into_iter().filter(|flag| !is_movable || !flag.contains("no-pi"));
+        let embedded = program("embedded_python.c").flags(flags);
+        let relocations = run(Command::new("readelf").arg("-rW").arg(embedded.build()?))?.success()?.stdout;
+        assert!(relocations.lines().any(|it| it.contains("_COPY") && it.contains(variable)), "{relocations}");
+        check(watch(embedded.command()?, "everything", &["--min-size", "70000"])?)?;
+        check_small_objects(watch(
+            embedded.command()?,
+            "small_objects",
+            &["--fast", "--sample-bytes", "64k"],
+        )?)?;
+
+        let script = "kept = [bytes(1000 + n) for n in range(5000)]; print('ready', flush=True); input()";
+        let target = ready(embedded.command()?.args(["-c", script]))?;
+        let report =
+            run(heaptrace()?.args(["why", "--duration=0.2", &target.pid().to_string()]))?.success()?.stdout;
+        assert!(report.contains("__main__.kept"), "{report}");
+    }
+    Ok(())
+}
+
+#[test]
+fn host_only_a_state_is_that_of_the_thread_that_runs_it() -> Result<()> {
+    let library =
+        program("builds/borrowed_states.c").flags(["-shared", "-fPIC"]).named("libworker.so").build()?;
+    let minor: u32 =
+        run(python().args(["-c", "import sys; print(sys.version_info[1])"]))?.stdout.trim().parse()?;
+    let agent = run(heaptrace()?.arg("library"))?.success()?.stdout;
+    for way in ["probes", "recorder", "preload"] {
+        let mut command = python();
+        command.envs((way == "preload").then_some(("LD_PRELOAD", agent.trim())));
+        let mut target =
+            ready(command.arg("-B").arg(program_source("builds/borrowed_states.py")).arg(&library))?;
+        let trace = match way {
+            "probes" => Attach::Best.trace(&target, &["--track-free"])?,
+            "recorder" => Attach::Recorder.trace(&target, &["--track-free"])?,
+            _ => Attach::Best.trace(&target, &["--track-free", "--preload"])?,
+        };
+        target.send("")?;
+        target.stdout.wait_for("done")?;
+        let profile = Profile::of(trace.stop()?)?;
+        let functions = |size| {
+            let frames = python_frames(profile.site_of_size(size)?.frames());
+            anyhow::Ok(Value::from_iter(
+                frames.as_array().into_iter().flatten().map(|frame| frame[0].clone()),
+            ))
+        };
+        // Nothing on the stack tells whose a state is in 3.9, and from 3.13 the recorder cannot safely look.
+        let is_known = minor > 9 && (minor < 13 || way != "recorder");
+        assert_eq!(profile.notes("could not be found"), !is_known, "{way}: {profile}");
+        if is_known {
+            assert_eq!(functions(70_033)?, json!(["in_worker", "<module>"]), "{way}: {profile}");
+            assert_eq!(functions(80_033)?, json!(["in_main", "<module>"]), "{way}: {profile}");
+        }
+    }
+    Ok(())
+}
+
 fn check_small_objects((counts, profile): (Counts, Profile)) -> Result<()> {
     let truth = counts[&400]["count"].as_u64().context("no count")?;
     let in_scenario = || profile.through("small_objects");

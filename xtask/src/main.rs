@@ -2,6 +2,7 @@
 
 mod agent;
 mod bench;
+mod builds;
 mod cache;
 mod cargo;
 mod debian;
@@ -43,6 +44,8 @@ enum Task {
     Glibc(glibc::Args),
     /// Check runtimes' frames on other versions of Python, Java, Node.js and Go
     Runtimes(runtimes::Args),
+    /// Check the frames of programs that use Kotlin, PyInstaller and pyarrow
+    Builds,
     /// Build the BPF objects that heaptrace embeds
     Probes(probes::Args),
     /// Build the preloaded library that heaptrace embeds
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Task::Prepare => guest::prepare().and_then(|()| glibc::prepare()).and_then(|()| runtimes::prepare()),
         Task::Glibc(args) => glibc::run(args),
         Task::Runtimes(args) => runtimes::run(args),
+        Task::Builds => builds::run(),
         Task::Probes(args) => probes::run(args),
         Task::Agent(args) => agent::run(args),
         Task::Imports => imports::run(),
