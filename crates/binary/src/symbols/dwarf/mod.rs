@@ -99,9 +99,10 @@ fn look_up<'a>(
             inlined: true,
             ..Frame::default()
         };
-        // With only a table of lines, a line of the standard library would make the function that inlined it pass for
-        // a part of that library.
-        if dw_die_offset.is_some() || !frame.has_standard_source() {
+        // Without its .dwo, a line of the standard library would make the function that inlined it pass for a part of
+        // that library.
+        let lacks_inlined_calls = dw_die_offset.is_none() && split.missing.is_some();
+        if !(lacks_inlined_calls && frame.has_standard_source()) {
             frames.push(frame);
         }
     }
