@@ -11,7 +11,7 @@ use std::collections::BTreeSet;
 use std::time::{Duration, Instant, SystemTime};
 
 use heaptrace_profile::diagnosis::MUCH;
-use heaptrace_profile::service::{Cgroup, Charge, Estimates, Figures, Service, growth};
+use heaptrace_profile::service::{Cgroup, Charge, Estimates, Figures, Incomplete, Service, growth};
 use heaptrace_profile::{Kind, MemoryHistory};
 
 use self::descriptors::Descriptors;
