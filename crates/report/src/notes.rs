@@ -44,7 +44,7 @@ fn remedy(note: &Note) -> Option<&'static str> {
         ProbesSwapped { .. } => "--preload and Linux 6.12 have no such gap",
         RunningChildren(_) => "--tree takes every descendant",
         LibraryIgnored { .. } | NotInterposed { .. } | CannotJoin { .. } => {
-            "the probes see it: trace it with root's privileges and without --preload"
+            "to see it, trace it with root's privileges and without --preload"
         }
         GateBypassed { .. } | ChannelDamaged { .. } | RecorderLeft { .. } => "trace it again",
         LowMemory(_) => "raise the limit, or run heaptrace outside that cgroup and without --preload",
@@ -72,8 +72,18 @@ fn remedy(note: &Note) -> Option<&'static str> {
         UnknownJit { .. } => "start it with --perf-basic-prof --interpreted-frames-native-stack",
         NoUnwindTable { .. } => "install its debug symbols",
         Stripped(_) => "install debug symbols, or use --debug-dir or DEBUGINFOD_URLS",
-        MergedBeforeNaming => "save it with --group-by stack",
+        MergedBeforeNaming | FilterSeesHeaviest | SuppressSeesCallers => "save it with --group-by stack",
         CacheUnwritable { .. } => "set DEBUGINFOD_CACHE_PATH",
+        ServerFailed { .. } => "check its URL, or raise the limit that it passed",
+        DebugInfoUnusable { .. } => "reinstall its debug symbols",
+        WrongDebugFile { .. } => "install the debug symbols of the version that is running",
+        Overwritten { .. } => "restart the program, and replace its files by renaming from now on",
+        BufferReduced(_) => "for a larger one, run heaptrace outside that memory limit",
+        ExitedUnchecked(_) => "to check each process as it exits, let heaptrace start the command",
+        InternalStatsNotSaved => "trace again with that option",
+        BaseLacksSites | ProfileLacksSites => "save both with no filter and with --max-entries 0",
+        BaseLostEvents(_) => "record it again with a larger --buffer-size",
+        OtherLimits => "record both with the same options",
         _ => return None,
     })
 }
@@ -454,6 +464,7 @@ pub(crate) fn gap(gap: &Gap) -> String {
         GapKind::Unclassified => "a note that was saved with no code may say that calls are missing".into(),
         GapKind::CallsMissing => "calls are missing".into(),
     };
-    let remedy = gap.program.as_ref().map(|it| format!("; `leak:^{it}$` in a suppression file excuses it"));
+    let remedy =
+        gap.program.as_ref().map(|it| format!("; `leak:^{it}$` in a suppression file leaves it out"));
     reason + &remedy.unwrap_or_default()
 }

@@ -30,7 +30,7 @@ use crate::session::status_line::announcement;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Start a trace in the background, or go on with one that is off
+    /// Start a trace in the background, or resume one that is off
     #[command(after_help = "Examples:
   heaptrace on -p 1234 --track-free            start, as root
   heaptrace dump -p 1234                       now, and later for changes

@@ -5,9 +5,12 @@ mod advice_tests;
 mod arenas;
 mod background;
 mod doctor;
+mod help;
 mod library;
 mod log;
 mod manual;
+#[cfg(test)]
+mod manual_tests;
 mod objects;
 mod report;
 mod scan;
@@ -27,13 +30,17 @@ use crate::say;
 
 const OVER_BUDGET: u8 = 3;
 
-/// Shows where a running process's native memory is going, without restarting it.
+/// Says why a Linux process's memory grows, without restarting it.
 #[derive(Parser)]
 #[command(
     name = "heaptrace",
     version,
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
+    override_usage = "heaptrace why [OPTIONS] [TARGET]
+       heaptrace <COMMAND> [OPTIONS]
+       heaptrace [OPTIONS] -p <PID>...        (trace a running process)
+       heaptrace [OPTIONS] -- <PROGRAM>...    (start a program, and trace it)",
     after_help = "Examples:
   heaptrace why -p 1234                          start here
   heaptrace -p 1234 --track-free --duration 1m   what it allocated and kept
@@ -45,7 +52,8 @@ const OVER_BUDGET: u8 = 3;
   heaptrace --preload --track-free -- ./tests    the same with no root
   heaptrace arenas -p 1234                       a leak, or freed memory?
 
-Probes need root. `heaptrace COMMAND --help` has examples for each command."
+A trace needs root, unless it has --fast or --preload.
+`heaptrace COMMAND --help` has examples for each command."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -61,21 +69,21 @@ struct Cli {
 enum Command {
     /// Say why a service's memory is large or growing: the kind, the code and the next step
     Why(Box<why::Args>),
-    /// Watch the sites live in the terminal, ranked, with how fast each grows
+    /// Show in the terminal which code holds the most memory, and how fast that grows
     Top(Box<top::Args>),
     #[command(flatten)]
     Background(background::Command),
-    /// Write every allocator call as a line, in order
+    /// Write a line for every allocation and every free, in order
     Log(log::Args),
-    /// Show what glibc's malloc or jemalloc holds, in a process or a core: is it a leak, or freed memory?
+    /// Show how much of malloc's memory is in use, and how much is freed but kept
     Arenas(arenas::Args),
-    /// List the most frequent words of a core or any file: a leaked class shows by its vtable
+    /// List the most frequent values in a core file, which can reveal a leaked C++ class
     Scan(scan::Args),
-    /// Render a saved profile, or what grew since another
+    /// Show a saved profile in any format, or what grew between two profiles
     Report(report::Args),
-    /// Group the heap blocks of a core or a process by type, and show which nothing points to
+    /// Name the variables and types that fill the heap of a process or a core file
     Objects(objects::Args),
-    /// Print the path of the library to put in LD_PRELOAD, so that a service can be traced later with no root
+    /// Print the library to put in LD_PRELOAD, so that a service can be traced with no root
     Library(library::Args),
     /// Show what works on this machine, and how to fix what does not
     Doctor(doctor::Args),
@@ -138,7 +146,7 @@ fn parse() -> Result<Cli, clap::Error> {
             .mut_args(|arg| if takes_a_choice(&arg) { arg.ignore_case(true) } else { arg })
             .mut_subcommands(in_any_case)
     }
-    let mut command = in_any_case(Cli::command());
+    let mut command = in_any_case(help::with_groups(Cli::command()));
     let matches = command.try_get_matches_from_mut(std::env::args_os()).map_err(|mut error| {
         let refused = error.get(ContextKind::InvalidSubcommand).or(error.get(ContextKind::InvalidArg));
         if let Some(remedy) = refused.and_then(|word| pids::lacks_flag(&word.to_string())) {

@@ -47,7 +47,10 @@ pub fn generate(patches: &[Patch], site: Site) -> Result<Generated> {
 
 fn branch(opcode: u32, from: u64, to: u64) -> Result<u32> {
     let words = to.wrapping_sub(from) as i64 / 4;
-    ensure!((-1 << 25..1 << 25).contains(&words), "the gate is out of reach");
+    ensure!(
+        (-1 << 25..1 << 25).contains(&words),
+        "the sampling code is too far from its allocator for a jump"
+    );
     Ok(opcode | words as u32 & 0x03ff_ffff)
 }
 

@@ -87,7 +87,7 @@ impl Image {
         let is_x86 = module.architecture == Architecture::X86_64;
         let generated = if is_x86 { x86::generate(patches, site) } else { arm64::generate(patches, site) }?;
         let elf = write_elf(&generated, site.gate, is_x86)?;
-        ensure!(elf.len() as u64 <= BYTES, "its allocator has too many functions for a gate");
+        ensure!(elf.len() as u64 <= BYTES, "its allocator has too many functions to patch");
         let jump = |(patch, patched): (&Patch, Vec<u8>)| {
             let mut original = vec![0; patched.len()];
             match patch.pointed_to {
@@ -114,7 +114,7 @@ impl Image {
     pub fn write_to_memory(&self, memory: &File) -> Result<()> {
         let (gate, contents) =
             (self.site.gate, [self.elf.clone(), serde_json::to_vec(&self.manifest)?].concat());
-        ensure!(contents.len() as u64 <= BYTES, "its allocator has too many functions for a gate");
+        ensure!(contents.len() as u64 <= BYTES, "its allocator has too many functions to patch");
         memory.write_all_at(&contents, gate)?;
         let label = [MAGIC ^ gate, self.elf.len() as u64, contents.len() as u64];
         Ok(memory.write_all_at(bytemuck::bytes_of(&label), gate + LABEL)?)

@@ -154,7 +154,7 @@ impl Work {
         let obsolete = placed.iter().copied().filter(|jump| is_in_the_way(jump) && !is_reused(jump));
         Ok(Self {
             obsolete: obsolete.cloned().collect(),
-            data: data.context("it has no allocator that a gate can serve")?,
+            data: data.context("it has no allocator that can be patched")?,
             lacks_data: owner.is_none_or(|gate| gate.mapping.end > gate.manifest.data),
             is_idle: !placed.iter().any(|jump| is_reused(jump))
                 && (is_recorded || !placed.iter().any(is_probed)),
@@ -179,7 +179,11 @@ fn check_limits(proc: &Proc) -> Result<()> {
         ("RLIMIT_AS", limits.max_address_space, sizes.address_space),
     ] {
         let is_near = matches!(limit.soft_limit, LimitValue::Value(most) if most < used + LEAST_LEFT);
-        ensure!(!is_near, "it is too near its {name} to spare the gate's {}", units::bytes(data::BYTES));
+        ensure!(
+            !is_near,
+            "it is too near its {name} to spare {} for the sampling code",
+            units::bytes(data::BYTES)
+        );
     }
     Ok(())
 }

@@ -60,7 +60,7 @@ pub fn map_gate(
     image: &Image,
     claim: &mut dyn FnMut(&File) -> Result<()>,
 ) -> Result<File> {
-    let fd = thread.call(create(thread.text))?.context("it cannot make a file for the gate")?;
+    let fd = thread.call(create(thread.text))?.context("it cannot make a file for the sampling code")?;
     let mut map = || {
         let file = File::options().read(true).write(true).open(thread.proc().descriptor(fd as u32))?;
         image.write(&file)?;
@@ -81,14 +81,15 @@ fn map_in_place(thread: &mut Borrowed, call: Call) -> Result<()> {
     let mapped = thread.call(call)?;
     let is_taken = mapped.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EEXIST));
     ensure!(!is_taken, Busy("its mappings keep changing"));
-    let address = mapped.context("it may not map the gate, as under SELinux or a limit on its memory")?;
-    ensure!(address == call.1[0], "the gate was mapped in the wrong place");
+    let address =
+        mapped.context("it may not map the sampling code, as under SELinux or a limit on its memory")?;
+    ensure!(address == call.1[0], "the sampling code was mapped in the wrong place");
     Ok(())
 }
 
 pub fn map_data_at(thread: &mut Borrowed, address: u64) -> Result<()> {
     let [map, advise] = map_data(address);
-    thread.call(map)?.context("it has no memory for the gate's data")?;
+    thread.call(map)?.context("it has no memory for the table of samples")?;
     // A kernel with no huge pages refuses.
     thread.call(advise).map(drop)
 }

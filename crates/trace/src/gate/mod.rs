@@ -1,4 +1,4 @@
-//! The gate: code in the target that chooses which calls reach a probe. `docs/fast.md` describes it.
+//! The gate: code in the target that chooses which calls reach a probe. `docs/internals/fast.md` describes it.
 //!
 //! Each file with an allocator gets a gate near it. That is a memfd where a probe records the calls, and anonymous memory
 //! where a [`recorder`] does. A gate is never unmapped, since a thread may be in it at any time. The next trace finds it by

@@ -106,7 +106,7 @@ impl Library {
         let entry = file
             .dynamic_symbols()
             .find(|it| it.name() == Ok(ENTRY))
-            .context("the library has no recorder")?;
+            .context("heaptrace's library lacks the code that records calls")?;
         Ok(Self { version: version(), contents, pointers, code_bytes, bytes, entry: entry.address() })
     }
 
@@ -114,9 +114,9 @@ impl Library {
     /// It records nothing until its setup has a token.
     pub fn map(&self, thread: &mut Borrowed, data: &Data) -> Result<()> {
         let mut call = |call| {
-            thread
-                .call(call)?
-                .context("it may not map the recorder, as under SELinux or a limit on its memory")
+            thread.call(call)?.context(
+                "it may not map the code that records calls, as under SELinux or a limit on its memory",
+            )
         };
         let mut setup = Setup { token: 0, ..data.setup()? };
         data.set_up(setup)?;

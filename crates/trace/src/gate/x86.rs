@@ -44,7 +44,9 @@ pub fn generate(patches: &[Patch], site: Site) -> Result<Generated> {
 }
 
 fn distance(from: u64, to: u64) -> Result<[u8; 4]> {
-    i32::try_from(to.wrapping_sub(from) as i64).map(i32::to_le_bytes).context("the gate is out of reach")
+    i32::try_from(to.wrapping_sub(from) as i64)
+        .map(i32::to_le_bytes)
+        .context("the sampling code is too far from its allocator for a jump")
 }
 
 impl Writer {

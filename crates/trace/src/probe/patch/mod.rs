@@ -78,14 +78,14 @@ impl Patch {
     pub fn describe(&self) -> String {
         let draws = match (self.cookie.is(Role::Free), self.nests) {
             (true, _) => "",
-            (false, true) => "; every call passes through a frame of the gate",
-            (false, false) => "; sampled calls pass through a frame of the gate",
+            (false, true) => "; every call passes through a frame of the sampling code",
+            (false, false) => "; sampled calls pass through a frame of the sampling code",
         };
         if self.pointed_to.is_some() {
-            return format!("{}: its table points to the gate{draws}", self.name);
+            return format!("{}: its table points to the sampling code{draws}", self.name);
         }
         let (distance, length) = (self.address() - self.code.start, self.code.end - self.address());
-        format!("{}+{distance}: {length} bytes run in the gate{draws}", self.name)
+        format!("{}+{distance}: {length} bytes run in the sampling code{draws}", self.name)
     }
 }
 

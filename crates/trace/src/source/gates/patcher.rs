@@ -146,7 +146,7 @@ impl Patcher {
             return_probe: ReturnProbe::Never,
             description: String::new(),
         };
-        let module = Module::new(file, "the gate".into(), None)?;
+        let module = Module::new(file, "the sampling code".into(), None)?;
         marker.probed = Some((gate.mapping, attacher.attach(&module, &[probe], Reach::Everyone)?));
         Ok(())
     }

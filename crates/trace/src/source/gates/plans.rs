@@ -82,7 +82,7 @@ impl Plans {
             }
             ["malloc"] if module.links_to(&["dlsym", "dlvsym", "__libc_malloc"]) => Ok(Vec::new()),
             _ => bail!(
-                "its allocator is not a known one, so an exception or a cancellation might meet the gate"
+                "its allocator is not a known one, so an exception or a cancellation might fail in the patched code"
             ),
         };
         let planned = self.by_file.entry(module.id).or_insert_with(|| {

@@ -69,7 +69,7 @@ impl Region {
         let mappings = proc.mappings()?;
         let mapping = maps::at(&mappings, address)
             .filter(|it| it.is_recorders())
-            .context("its recorder has no memory")?;
+            .context("it has no memory in which to record calls")?;
         // The process may have put any file that it can read in that place.
         let is_anonymous = |file: &File| {
             file.metadata().is_ok_and(|it| it.is_file() && it.nlink() == 0 && it.len() == SHARED_BYTES)
