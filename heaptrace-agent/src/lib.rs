@@ -1,4 +1,4 @@
-//! The preloaded library: the probes, moved into the process. `docs/preload.md` has the method.
+//! The preloaded library: the probes, moved into the process. `docs/internals/preload.md` has the method.
 //!
 //! It takes nothing from the program's heap, holds no descriptor and leaves `errno` alone. `cargo xtask agent` builds it.
 //!

@@ -18,6 +18,7 @@ mod fast;
 mod growth;
 mod harness;
 mod holders;
+mod host_only_manual;
 mod interrupted;
 mod kernels;
 mod launch;

@@ -2,7 +2,7 @@
 //!
 //! A [`Heap`] gives roots, objects and references. The census follows them while the target runs, credits each object
 //! once to the first path that reaches it, and counts what it could not read. It knows no allocator and no runtime. It
-//! keeps a bit for each object and a figure for each path, but no reference. `docs/holders.md` has the method.
+//! keeps a bit for each object and a figure for each path, but no reference. `docs/internals/heaps.md` has the method.
 
 mod frontier;
 mod holders;
