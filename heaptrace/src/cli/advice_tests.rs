@@ -69,11 +69,12 @@ fn every_command_that_is_named_parses() {
 
 #[test]
 fn every_flag_that_is_named_exists() {
-    const OF_OTHER_PROGRAMS: [&str; 8] = [
+    const OF_OTHER_PROGRAMS: [&str; 9] = [
         "perf-basic-prof",
         "interpreted-frames-native-stack",
         "mount-proc",
         "port",
+        "ppid",
         "profile",
         "inspect",
         "max-old-space-size",
