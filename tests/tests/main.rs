@@ -19,6 +19,7 @@ mod growth;
 mod harness;
 mod holders;
 mod host_only_builds;
+mod host_only_manual;
 mod interrupted;
 mod kernels;
 mod launch;

@@ -31,6 +31,7 @@ pub mod testing;
 pub mod text;
 pub mod units;
 pub mod unread_runtimes;
+mod verdict;
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
@@ -44,7 +45,7 @@ pub use figures::{Change, Metric};
 pub use heaps::{Heap, Heaps};
 pub use history::{History, LeftBehind, Peak, Trend, doubling, has_enough_samples};
 pub use load::limits;
-pub use memory::{Cause, Kind, Kinds, MemoryChange, Verdict, carve};
+pub use memory::{Kind, Kinds, MemoryChange, carve};
 pub use memory_history::{MemoryHistory, MemoryPoint};
 pub use notes::{Fault, Gap, GapKind, Note, SavedNote, Severity};
 pub use resident::{Resident, ResidentChange};
@@ -53,6 +54,7 @@ use serde::{Deserialize, Serialize};
 pub use stacks::languages::{JavaAuthor, Language, is_go_library};
 pub use stacks::{frame, python};
 pub use suppress::{Called, PeakBounds, Suppressed, Suppressions};
+pub use verdict::{Cause, Verdict};
 
 use crate::measure::Measure;
 

@@ -63,7 +63,7 @@ fn install_package(package: &Path, root: &Path) -> Result<()> {
 
     let help = Command::new(root.join("usr/bin/heaptrace")).arg("--help").read()?;
     let listed =
-        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| *line != "Options:");
     let commands = listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next());
     let commands: Vec<&str> = commands.filter(|name| !["", "help"].contains(name)).collect();
     ensure!(commands.contains(&"top"), "no commands in:\n{help}");

@@ -81,12 +81,8 @@ fn stage(binary: &Path, arch: Arch, own: &Path, root: &Path) -> Result<()> {
     Command::new(own).arg("man-pages").arg(&pages).run()?;
     Command::new("gzip").args(["-9", "--no-name", "--recursive"]).arg(&pages).run()?;
 
-    for entry in fs::read_dir(workspace().join("docs"))? {
-        let entry = entry?;
-        if entry.file_type()?.is_file() {
-            copy(&entry.path(), &root.join(DOC).join(entry.file_name()))?;
-        }
-    }
+    fs::create_dir_all(root.join(DOC))?;
+    Command::new("cp").arg("-R").arg(workspace().join("docs/.")).arg(root.join(DOC)).run()?;
     let mut copyright =
         format!("heaptrace is licensed under {}, at your choice.\n", env!("CARGO_PKG_LICENSE"));
     for licence in ["LICENSE-MIT", "LICENSE-GPL-2.0"] {

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::{Group, Groups, containers, path_for};
-use crate::process;
 use crate::procfs::{self, Proc};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -113,7 +112,7 @@ impl Service {
 }
 
 fn runs(pid: &u32) -> bool {
-    let is_program = process::Status::read(*pid).is_ok_and(|it| !it.kernel_thread);
+    let is_program = Proc::of(*pid).status().is_ok_and(|it| !it.kernel_thread);
     *pid != std::process::id() && is_program && Proc::live(*pid).is_some()
 }
 

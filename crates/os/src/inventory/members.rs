@@ -134,13 +134,7 @@ impl Members {
     pub fn threads_since(&self, first: &Self) -> Vec<Population> {
         let before = |pid, name: &String| match first.0.get(pid) {
             // Its few threads were not listed.
-            Some(it) if it.thread_names.is_empty() => {
-                if it.status.name.starts_with(name.as_str()) {
-                    it.threads
-                } else {
-                    0
-                }
-            }
+            Some(it) if it.thread_names.is_empty() && it.status.name.starts_with(name.as_str()) => it.threads,
             Some(it) => it.thread_names.get(name).copied().unwrap_or(0),
             None => 0,
         };

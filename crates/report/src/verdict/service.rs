@@ -234,7 +234,7 @@ fn kernel(cgroup: &Cgroup, lead: &str, amount: u64, by_growth: bool) -> Finding 
             "See which of the kernel's caches grows: slabtop",
         ),
         _ => (
-            format!("{}directory entries and inodes", if largest == KernelPart::Other { "probably " } else { "" }),
+            format!("directory entries and inodes{}", if largest == KernelPart::Other { ", to judge by the host's count of those" } else { "" }),
             format!(
                 "The usual cause is a program that {}. The kernel takes them back when memory is short, but for those of open files and of tmpfs.",
                 if missing > entries / 2 { "looks up ever new names of files that do not exist" } else { "makes or looks at very many files" }

@@ -72,7 +72,7 @@ impl Gadgets {
                 return Ok(Self { system_call, to_signal_return });
             }
         }
-        bail!("its code has no instruction through which it could map the gate")
+        bail!("its code has no instruction through which it could map the sampling code")
     }
 }
 
@@ -152,7 +152,10 @@ impl Halted {
                         Verdict::Allowed => {}
                         // If heaptrace dies, the filter is back at once, so only a harmless one may be suspended.
                         Verdict::Fails if call.0 != back.0 => must_suspend = true,
-                        _ => bail!("its seccomp filter forbids {}, which mapping the gate takes", call.0),
+                        _ => bail!(
+                            "its seccomp filter forbids {}, which mapping the sampling code takes",
+                            call.0
+                        ),
                     }
                 }
                 Ok((index, filters, must_suspend))
@@ -233,7 +236,8 @@ impl Halted {
         if must_suspend {
             let options = (OPTIONS | libc::PTRACE_O_SUSPEND_SECCOMP) as usize;
             let suspended = thread.tracee.request(libc::PTRACE_SETOPTIONS as _, options);
-            suspended.context("its seccomp filter refuses to map the gate, and cannot be suspended")?;
+            suspended
+                .context("its seccomp filter refuses to map the sampling code, and cannot be suspended")?;
         }
         let saved = arch::save(thread, memory)?;
         leave_critical_section(thread, memory)?;
@@ -272,7 +276,7 @@ impl Borrowed<'_> {
         let tracee = self.thread.tracee;
         ensure!(
             self.filters.judge(&call, self.gadgets.after_system_call()) != Verdict::Harms,
-            "its seccomp filter forbids {}, which mapping the gate takes",
+            "its seccomp filter forbids {}, which mapping the sampling code takes",
             call.0
         );
         tracee.set_registers(&self.gadgets.for_call(&self.thread.registers, call, self.covered.0))?;
