@@ -11,12 +11,14 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 enum { MIB = 1 << 20, STEP = 24 };
 
 static const char *disk, *tmpfs;
 static char data[64 << 10];
+static char *buffers;
 static int round_number;
 void *kept[4096];
 
@@ -104,6 +106,10 @@ static void grow(const char *way) {
         fill(create(path(tmpfs, "scratch", -1)), STEP * MIB);
         unlink(path(tmpfs, "scratch", -1));
     }
+    WAY("buffers") {
+        if (must(fork(), "fork") == 0) memset(buffers, 1, STEP * MIB), _exit(0);
+        wait(NULL);
+    }
     WAY("tcp") connections(100, 0);
     WAY("close_wait") connections(1500, 1);
     WAY("unix") for (int i = 0; i < 100; i++) flood((must(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), "pair"), ends[0]));
@@ -131,6 +137,8 @@ int main(int count, char **words) {
     if (setrlimit(RLIMIT_NOFILE, &(struct rlimit){1 << 18, 1 << 18})) setrlimit(RLIMIT_NOFILE, &files);
     disk = words[1], tmpfs = words[2];
     memset(data, 1, sizeof data);
+    buffers = mmap(NULL, STEP * MIB, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    buffers[0] = 1;
     if (count > 3 && !strcmp(words[3], "workers")) workers(4);
     setvbuf(stdout, NULL, _IOLBF, 0);
     puts("ready");

@@ -10,7 +10,7 @@ use crate::{cache, test};
 const FROM_PYPI: [&str; 2] = ["pyinstaller==6.22.3", "pyarrow==27.0.0"];
 
 pub fn run() -> Result<()> {
-    let directory = cache::once("build-tools", &FROM_PYPI.join(" "), |directory| {
+    let directory = cache::once("build-tools", FROM_PYPI.join(" "), |directory| {
         let python = directory.join("python");
         Command::new("/usr/bin/python3")
             .args(["-m", "venv"])

@@ -91,7 +91,11 @@ impl Target {
         if found.is_empty() && name.starts_with('/') {
             return Self::cgroup(name.as_ref());
         }
-        ensure!(!found.is_empty(), "no process, unit or container is named `{}`; {TO_LIST}", printable(name));
+        ensure!(
+            !found.is_empty(),
+            "no running process, unit or container is named `{}`; {TO_LIST}",
+            printable(name)
+        );
         choose(name, found)
     }
 
@@ -193,10 +197,11 @@ fn quoted(word: &str) -> String {
 
 fn is_unit(service: &Service, name: &str) -> bool {
     let name = name.replace(r"\x2d", "-");
-    service.manager == Manager::Systemd
-        && ["", ".service", ".scope"]
-            .iter()
-            .any(|end| service.name.eq_ignore_ascii_case(&(name.clone() + end)))
+    let has_template =
+        service.name.split_once('@').is_some_and(|(template, _)| template.eq_ignore_ascii_case(&name));
+    let has_name =
+        ["", ".service", ".scope"].iter().any(|end| service.name.eq_ignore_ascii_case(&(name.clone() + end)));
+    service.manager == Manager::Systemd && (has_name || has_template)
 }
 
 /// It takes the forms in which `docker` and `kubectl` print names and ids.
@@ -238,22 +243,28 @@ fn choose(name: &str, mut found: Vec<Target>) -> Result<Target> {
     if found.len() == 1 {
         return Ok(found.remove(0));
     }
-    let line = |target: &Target| {
+    for target in found.iter().take(MOST_LISTED) {
+        let is_unique = found.iter().filter(|it| it.arguments() == target.arguments()).count() == 1;
         let (arguments, what) = match target {
             Target::Processes(pids) => {
-                (target.arguments(), Proc::of(pids[0]).command_line().unwrap_or_default())
+                let around = Service::of(pids[0]).filter(|it| it.manager != Manager::None);
+                let place = around.map(|it| format!(", in {}", it.name)).unwrap_or_default();
+                (target.arguments(), Proc::of(pids[0]).command_line().unwrap_or_default() + &place)
             }
+            Target::Service(..) if is_unique => (target.arguments(), target.name().unwrap_or_default()),
             Target::Service(service, _) => (
                 format!("--cgroup {}", quoted(&service.path.to_string_lossy())),
                 target.name().unwrap_or_default(),
             ),
         };
-        let is_unique = found.iter().filter(|it| it.arguments() == target.arguments()).count() == 1;
-        format!("\n  {:<40}  {}", if is_unique { target.arguments() } else { arguments }, printable(&what))
+        crate::say(&format!("  {arguments:<30}  {what}"));
+    }
+    let listed = if found.len() > MOST_LISTED {
+        format!(", of which {MOST_LISTED} are listed")
+    } else {
+        String::new()
     };
-    let more = found.len().checked_sub(MOST_LISTED + 1).map(|more| format!("\n  and {} more", more + 1));
-    let lines = String::from_iter(found.iter().take(MOST_LISTED).map(line).chain(more));
-    bail!("`{}` can mean {} things; choose one of them:{lines}", printable(name), found.len())
+    bail!("`{name}` can mean {} things{listed}; choose one with the arguments above", found.len())
 }
 
 #[cfg(test)]

@@ -334,7 +334,12 @@ impl Watch {
             has_base: self.variables.has_base,
             is_patched: self.traces.is_patched(),
         };
-        let (verdict, is_of_blocks) = evidence.verdict(readings.clone());
+        let (mut verdict, is_of_blocks) = evidence.verdict(readings.clone());
+        let gone =
+            Vec::from_iter(self.family.processes().filter(|it| it.exited).map(|it| it.pid.to_string()));
+        verdict
+            .next_steps
+            .retain(|step| !step.split([' ', '/']).any(|word| gone.iter().any(|pid| pid == word)));
         let shows_go = !samples.sites.is_empty() && verdict.causes.iter().all(|it| !it.first_touch);
         untraced.method.first_touch = !shows_go;
         let mut profile =

@@ -105,8 +105,15 @@ fn a_mixture_names_both_and_the_larger_first() -> Result<()> {
 }
 
 #[test]
-fn host_only_so_does_one_with_page_cache() -> Result<()> {
-    check(&["log", "heap"], "page_cache", &["DISK/app.log", "held by kept"]).map(drop)
+fn host_only_a_leak_comes_before_the_page_cache_beside_it() -> Result<()> {
+    check(&["log", "heap"], "in_use", &["DISK/app.log", "held by kept"]).map(drop)
+}
+
+#[test]
+fn shared_memory_that_a_child_has_filled_is_no_file_in_tmpfs() -> Result<()> {
+    let verdict = check(&["buffers"], "shared", &["shared memory"])?;
+    assert!(bytes(&verdict["service"]["cgroup"]["end"]["parts"]["tmpfs"]) < MIB, "{}", verdict["service"]);
+    Ok(())
 }
 
 #[test]

@@ -68,11 +68,13 @@ fn a_program_is_found_by_its_name_and_an_ambiguous_or_unknown_name_is_refused() 
     let listed = run(&mut why(&[&name])?)?.exited_with(1)?.stderr;
     assert!(
         listed.contains("2 things")
-            && [first, second].iter().all(|it| listed.contains(&format!("-p {} ", it.pid()))),
+            && [first, second]
+                .iter()
+                .all(|it| listed.lines().any(|line| line.starts_with(&format!("  -p {} ", it.pid())))),
         "{listed}"
     );
     for (words, problem) in [
-        (&["no-such-thing"][..], "no process, unit or container is named"),
+        (&["no-such-thing"][..], "no running process, unit or container is named"),
         (&["--unit", "no-such-thing"], "has no process"),
         (&["--container", "no-such-thing"], "no running container"),
         (&["--cgroup", "/no-such-thing"], "there is no cgroup"),

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use heaptrace_profile::service::{Estimates, Owner, Population, growth};
 
+use super::cached::Stat;
 use crate::process::{self, Status};
 use crate::procfs::{self, Proc, number_after};
 
@@ -77,10 +78,30 @@ impl Members {
         Owner { pid, name: self.0.get(&pid).map(|it| it.status.name.clone()).unwrap_or_default() }
     }
 
-    pub fn estimates(&self) -> Estimates {
+    /// The bytes of the shared memory that they map. Only root may follow a mapping to its file.
+    fn segments(&self, deadline: Instant) -> u64 {
+        let mut segments = BTreeMap::new();
+        let users = self.0.iter().filter(|(_, it)| it.status.sizes.shared > 0);
+        for proc in users.take_while(|_| Instant::now() < deadline).filter_map(|(pid, _)| Proc::live(*pid)) {
+            let mut own = BTreeMap::<_, (u64, u64)>::new();
+            for mapping in proc.mappings().into_iter().flatten().filter(|it| it.is_shared_memory()) {
+                if let Some(stat) = Stat::of(&proc.mapped_file(mapping.range())) {
+                    own.entry(stat.id).or_insert((stat.allocated, 0)).1 += mapping.end - mapping.start;
+                }
+            }
+            for (id, (allocated, mapped)) in own {
+                let most = segments.entry(id).or_insert(0);
+                *most = allocated.min(mapped).max(*most);
+            }
+        }
+        segments.values().sum()
+    }
+
+    pub fn estimates(&self, deadline: Instant) -> Estimates {
         let sum = |figure: fn(&Member) -> u64| self.0.values().map(figure).sum::<u64>();
         Estimates {
             mapped_shmem: sum(|it| it.status.sizes.shared),
+            segments: self.segments(deadline),
             page_tables: sum(|it| it.status.sizes.page_tables),
             stacks: sum(|it| it.threads) * KERNEL_STACK,
             ..Estimates::default()

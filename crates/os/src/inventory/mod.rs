@@ -84,7 +84,10 @@ impl Inventory {
         let members = Members::read(pids, Instant::now() + LIMIT);
         let descriptors = Descriptors::read(&members, self.group.is_some(), Instant::now() + LIMIT);
         let sockets = SocketTable::read(&descriptors, Instant::now() + LIMIT);
-        self.estimates = Estimates { sockets: sockets.kernel_bytes(), ..members.estimates() };
+        if self.group.is_some() {
+            self.estimates =
+                Estimates { sockets: sockets.kernel_bytes(), ..members.estimates(Instant::now() + LIMIT) };
+        }
         (Reading { members, sockets }, descriptors)
     }
 

@@ -33,7 +33,10 @@ pub struct Figures {
 /// What the processes tell, and the cgroup does not.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Estimates {
+    /// The pages of shared memory in the processes' page tables, counted for each.
     pub mapped_shmem: u64,
+    /// All the pages of the shared memory that they map, whoever touched them.
+    pub segments: u64,
     /// The objects of all sockets and pipes, and the queues of pipes and Unix sockets. They are charged as kernel memory.
     pub sockets: u64,
     pub page_tables: u64,
@@ -84,7 +87,7 @@ impl Charge {
             (Kernel, figures.kernel),
         ]);
         let shared = estimates.mapped_shmem.min(figures.mapped).min(figures.shmem);
-        carve(&mut parts, Shared, shared, &[Tmpfs]);
+        carve(&mut parts, Shared, shared.max(estimates.segments), &[Tmpfs]);
         carve(&mut parts, Files, figures.mapped - shared, &[PageCache]);
         carve(&mut parts, Heaptrace, estimates.own[0], &[Anonymous]);
 
@@ -153,12 +156,12 @@ mod tests {
         #[test]
         fn the_parts_add_up_whatever_is_estimated(
             [anonymous, cache, shmem, sock, kernel, rest, mapped, tables, entries] in prop::array::uniform9(0..1000u64),
-            [mapped_shmem, sockets, page_tables, stacks, own, maps] in prop::array::uniform6(0..1000u64),
+            [mapped_shmem, sockets, page_tables, stacks, own, maps, segments] in prop::array::uniform7(0..1000u64),
         ) {
             let (file, current) = (cache + shmem, anonymous + cache + shmem + sock + kernel + rest);
             let kernel_parts = [(KernelPart::PageTables, tables), (KernelPart::DirectoryEntries, entries)].into();
             let figures = Figures { current, anonymous, file, shmem, mapped, sock, kernel, kernel_parts, ..Default::default() };
-            let charge = Charge::new(&figures, &Estimates { mapped_shmem, sockets, page_tables, stacks, own: [own, maps] });
+            let charge = Charge::new(&figures, &Estimates { mapped_shmem, segments, sockets, page_tables, stacks, own: [own, maps] });
             prop_assert_eq!((total(&charge.parts), charge.of(Kind::Unexplained)), (current, rest));
             prop_assert_eq!(charge.kernel.values().sum::<u64>(), charge.of(Kind::Kernel));
         }

@@ -17,7 +17,7 @@ const TASK_BYTES: u64 = 64 << 10;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Ranking {
-    /// Largest first. [`Kind::Anonymous`] stands for all the resident memory of processes.
+    /// The answer comes first. [`Kind::Anonymous`] stands for all the resident memory of processes.
     pub parts: Vec<(Kind, u64)>,
     /// The figures are growth, and not sizes.
     pub by_growth: bool,
@@ -71,6 +71,13 @@ impl Service {
         // Caches come and go in bulk, and must not hide what the kernel cannot take back.
         let is_led_by_cache = by_growth && parts[0].0 == Kind::PageCache;
         parts.retain(|(_, bytes)| *bytes >= least || is_led_by_cache);
+        // What could cause a kill comes first, unless it is small beside the cache. Files bring kernel memory with them.
+        let is_urgent = |&(kind, bytes): &(Kind, u64)| {
+            [Kind::Anonymous, Kind::Tmpfs, Kind::Sockets].contains(&kind) && bytes >= least.max(LEAST)
+        };
+        if let Some(at) = parts.iter().position(is_urgent).filter(|_| is_led_by_cache) {
+            parts[..=at].rotate_right(1);
+        }
         parts.truncate(3);
         Ranking { parts, by_growth }
     }
@@ -81,7 +88,8 @@ impl Service {
         let most = self.processes.first()?;
         let [before, now] = [0, 1].map(|at| most.bytes[at] / most.count[at].max(1));
         // A few more may be requests that are under way, unless they are like the old ones and make the service grow.
-        let least = if resident > 0 && most.count[0] > 0 { 3 } else { 10 };
+        let are_two_enough = resident <= now.saturating_mul(3);
+        let least = if resident > 0 && most.count[0] > 0 { 3 - u64::from(are_two_enough) } else { 10 };
         let has_same_size = most.count[0] == 0 || now <= before.saturating_mul(2).saturating_add(LEAST);
         (most.gain() >= (most.count[0] / 10).max(least)
             && has_same_size
@@ -158,6 +166,10 @@ mod tests {
     #[test]
     fn a_cache_hides_no_leak() {
         assert_eq!(
+            ranked(&[(Anonymous, [9, 13]), (PageCache, [0, 24])], 4),
+            (vec![Anonymous, PageCache], true)
+        );
+        assert_eq!(
             ranked(&[(Anonymous, [9, 10]), (PageCache, [0, 900])], 1),
             (vec![PageCache, Anonymous], true)
         );
@@ -173,9 +185,10 @@ mod tests {
         assert!(
             is_pile([4, 16], [40, 160], 0) && is_pile([0, 12], [0, 120], 0) && is_pile([0, 50], [0, 0], 0)
         );
+        assert!(is_pile([3, 5], [30, 50], 0));
         assert!(!is_pile([4, 16], [40, 1600], 0), "each is ten times as large");
         assert!(
-            !is_pile([4, 8], [40, 100], 40) && !is_pile([0, 4], [0, 64], 0) && !is_pile([4, 6], [40, 60], 0)
+            !is_pile([4, 8], [40, 100], 40) && !is_pile([0, 4], [0, 64], 0) && !is_pile([4, 5], [40, 50], 0)
         );
     }
 }

@@ -35,6 +35,12 @@ pub fn headline(profile: &Profile, verdict: &Verdict) -> String {
     let grown = Some(service::growth(cgroup.total())).filter(|it| *it >= 2 << 20).unwrap_or(0);
     let per_second = grown as f64 * 1000.0 / profile.method.capture.duration_ms.max(1) as f64;
     let charged = format!("{}{limit}, {}", bytes(cgroup.end.bytes), growth(cgroup.total(), per_second));
+    let own = cgroup.end.of(Kind::Heaptrace);
+    let charged = if own > cgroup.end.bytes / 20 {
+        format!("{charged}; {} of it is heaptrace's own", bytes(own))
+    } else {
+        charged
+    };
     match name {
         Some(name) => format!("{name}: {charged}."),
         None if shown_cgroup(verdict).is_some() => {

@@ -125,8 +125,8 @@ fn page_cache(cgroup: &Cgroup, lead: &str, amount: u64, by_growth: bool) -> Find
         bytes(end.working_set_bytes),
         bytes(end.active_cache_bytes)
     ));
-    let step = "The page cache needs no remedy. To keep it out of the cgroup's figures, remove old files, or have the program \
-                call posix_fadvise(POSIX_FADV_DONTNEED).";
+    let step = "The page cache needs no remedy. To keep it out of the cgroup's figures, have the program call \
+                posix_fadvise(POSIX_FADV_DONTNEED).";
     Finding {
         sentences,
         steps: Vec::from_iter((end.unevictable_cache_bytes <= all / 4).then(|| step.into())),
@@ -137,8 +137,11 @@ fn tmpfs(cgroup: &Cgroup, lead: &str, amount: u64, by_growth: bool) -> Finding {
     let first = cgroup.tmpfs.first();
     let step = match first.filter(|it| it.is_deleted).and_then(|it| it.writers.first().or(it.readers.first())) {
         Some(user) => format!("A file with no name lasts until it is closed. Look for what is never closed: ls -l /proc/{}/fd", user.pid),
+        None if first.is_none_or(|it| it.figure(by_growth) < amount / 10) => {
+            "It may be shared memory whose pages nothing maps at present. As root, heaptrace can tell: see also ipcs -m.".into()
+        }
         None if first.is_some_and(|it| !it.path.starts_with('/')) => "A segment lasts until it is removed. List them: ipcs -m".into(),
-        None => "Remove the files that are not needed, or write them to a disk. They outlast the process that wrote them.".into(),
+        None => "Files in tmpfs outlast the process that wrote them. Have the program remove them, or write them to a disk.".into(),
     };
     let sentences = vec![
         format!("{lead} is in tmpfs{}.", of_files(&cgroup.tmpfs, amount, by_growth)),

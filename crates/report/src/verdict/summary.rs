@@ -119,7 +119,10 @@ impl Evidence<'_> {
             found.retain(|it| it.cause.bytes >= amount / 20);
             found.truncate(if rank == 0 { 3 } else { 1 });
             let lead = match rank {
-                0 if amount > growth + growth / 10 || !is_all => format!("{} more", bytes(amount)),
+                0 if amount > growth + growth / 10 => format!("{} more", bytes(amount)),
+                0 if !is_all => {
+                    format!("{} of the processes' own growth of {}", share(amount, growth), bytes(growth))
+                }
                 0 => format!("{} of the growth", share(amount, growth)),
                 _ => format!("Another {}", bytes(amount)),
             };

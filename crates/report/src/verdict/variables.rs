@@ -95,7 +95,10 @@ impl<'a> Evidence<'a> {
                 {
                     let sentences = naming.before.iter_mut().chain(&mut naming.after);
                     sentences.for_each(|it| {
-                        *it += &format!(" That is over {}, which is longer than the watch.", time(apart))
+                        *it += &format!(
+                            " That growth took {}, since the holders are read before the watch and after it.",
+                            time(apart)
+                        )
                     });
                 }
                 naming

@@ -1,13 +1,12 @@
 //! Puts the verdict on resident memory in its place among the other parts of a service.
 
 use heaptrace_profile::diagnosis::{Course, Diagnosis};
-use heaptrace_profile::service::{Ranking, Service, growth};
+use heaptrace_profile::service::{Charge, Incomplete, Ranking, Service, growth};
 use heaptrace_profile::units::bytes;
 use heaptrace_profile::{Kind, Verdict};
 
 use super::Evidence;
 use super::service::{Finding, finding, omission, population, who_has_sockets};
-use heaptrace_profile::service::Incomplete;
 
 impl Evidence<'_> {
     /// The growth of resident memory, unless it is noise.
@@ -74,6 +73,18 @@ impl Evidence<'_> {
                 steps: Vec::new(),
             });
         }
+        let dropped = service
+            .cgroup
+            .iter()
+            .map(|it| it.of(Kind::PageCache))
+            .map(|[start, end]| growth([end, start]))
+            .sum::<u64>();
+        if by_growth && dropped >= (parts[0].1 / 2).max(1 << 20) {
+            all[0].sentences.push(format!(
+                "The total does not show all of that, since the page cache has shrunk by {}.",
+                bytes(dropped)
+            ));
+        }
         let is_cut_short =
             |it: &&Incomplete| matches!(it, Incomplete::Files { kind, .. } if *kind == verdict.kind);
         all[0].sentences.extend(service.incomplete.iter().filter(is_cut_short).map(omission));
@@ -100,7 +111,11 @@ impl Evidence<'_> {
         let crowd = service.crowd().filter(|_| service.name.is_some() && diagnosis.course == Course::Steady);
         if let Some(pile) = service.pile(grown, of_old.sum()).or(crowd) {
             let Finding { mut sentences, steps } = population(pile, "processes");
-            sentences.extend((grown > 0).then(|| {
+            // New processes map the same files as the old ones.
+            let charged =
+                service.cgroup.as_ref().map(|it| growth([&it.start, &it.end].map(Charge::needed_bytes)));
+            let grown = charged.unwrap_or(grown.saturating_sub(self.memory.growth_of(Kind::Files)));
+            sentences.extend((grown > 0 && pile.gain() > 0).then(|| {
                 format!(
                     "With them came {}, about {} for each.",
                     bytes(grown),
