@@ -36,7 +36,14 @@ fn a_hundred_thousand_sockets() -> Result<()> {
 #[ignore = "runs in a guest"]
 fn a_million_files() -> Result<()> {
     require_guest()?;
-    heaptrace_tests::run(Command::new("mount").args(["-o", "remount,nr_inodes=2m", "/dev/shm"]))?
-        .success()?;
+    heaptrace_tests::run(Command::new("mount").args([
+        "-t",
+        "tmpfs",
+        "-o",
+        "nr_inodes=2m",
+        "none",
+        "/dev/shm",
+    ]))?
+    .success()?;
     check("million", "tmpfs", &["files in SHM/"])
 }

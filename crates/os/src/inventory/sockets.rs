@@ -22,7 +22,7 @@ use crate::procfs::Proc;
 
 /// About what the kernel's objects for one take: the socket or the pipe, its inode, its directory entry and its file.
 const NETWORK_BYTES: u64 = 3400;
-const LOCAL_BYTES: u64 = 2400;
+const LOCAL_BYTES: u64 = 2280;
 /// Of the pipes of a service, and of its Unix sockets.
 const SAMPLES: usize = 2048;
 const MOST_ENTRIES: usize = 10;

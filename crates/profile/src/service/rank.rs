@@ -27,6 +27,8 @@ impl Service {
     /// `resident` is how much the watched processes have grown, if that is more than noise.
     pub fn rank(&self, resident: u64) -> Ranking {
         let total = self.cgroup.as_ref().map_or(0, |it| it.end.bytes);
+        // Version 1 does not charge for the buffers of TCP.
+        let has_all_sockets = self.cgroup.as_ref().is_some_and(|it| it.version == 2);
         let figures = |figure: fn([u64; 2]) -> u64, resident: u64, tasks: u64| {
             let of = |kind| self.cgroup.as_ref().map_or(0, |it| figure(it.of(kind)));
             let charged =
@@ -42,8 +44,10 @@ impl Service {
                 (Kind::Anonymous, charged.fold(resident, u64::max).saturating_add(of_tasks)),
                 (Kind::PageCache, of(Kind::PageCache)),
                 (Kind::Tmpfs, of(Kind::Tmpfs)),
-                // Version 1 does not charge for the buffers of TCP.
-                (Kind::Sockets, of(Kind::Sockets).max(figure(self.socket_bytes))),
+                (
+                    Kind::Sockets,
+                    of(Kind::Sockets).max(if has_all_sockets { 0 } else { figure(self.socket_bytes) }),
+                ),
                 (Kind::Kernel, of(Kind::Kernel) - of_tasks),
                 (Kind::Unexplained, of(Kind::Unexplained)),
             ]
