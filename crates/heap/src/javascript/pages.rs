@@ -25,12 +25,18 @@ const FORMS: [(bool, u64, [u64; 3]); 3] =
     [(false, 1, [0, 2, 3]), (false, 0, [2, 3, 4]), (true, 0, [6, 8, 9])];
 
 fn page(reader: &mut Reader, start: u64) -> Option<Page> {
+    page_in(|base, offset| reader.long(base, offset), start)
+}
+
+fn page_in(mut word: impl FnMut(u64, u64) -> Option<u64>, start: u64) -> Option<Page> {
     FORMS.into_iter().find_map(|(is_apart, flags, words)| {
-        let description = if is_apart { reader.long(start, 8)? } else { start };
-        let [bytes, heap, first] = words.map(|it| reader.long(description, 8 * it));
+        let description = if is_apart { word(start, 8)? } else { start };
+        let [bytes, heap, first] = words.map(|it| word(description, 8 * it));
         let (bytes, header) = (bytes.filter(|it| (4096..1 << 40).contains(it))?, first?.checked_sub(start)?);
-        let is_young = reader.long(start, 8 * flags)? & YOUNG != 0;
-        (16..bytes.min(32 << 10)).contains(&header).then_some(Page { heap: heap?, bytes, is_young })
+        let is_young = word(start, 8 * flags)? & YOUNG != 0;
+        // Where the description lies apart, the older forms find an object's fields in its place. Pointers there are odd.
+        let is_header = (16..bytes.min(32 << 10)).contains(&header) && header % 8 == 0;
+        is_header.then_some(Page { heap: heap?, bytes, is_young })
     })
 }
 
@@ -150,5 +156,20 @@ impl Pages {
         });
         self.recent[number as usize % RECENT] = (number, age);
         age
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_first_object_that_points_to_its_neighbour_is_no_description() {
+        let (start, apart, heap, map) = (1 << 41, 1 << 42, 1 << 43, (1 << 44) + 1);
+        let of_page = (start..).step_by(8).zip([0x2_0018, apart, map, start + 49, 0]);
+        let description = [(apart + 48, ALIGNMENT), (apart + 64, heap), (apart + 72, start + 16)];
+        let words = BTreeMap::from_iter(of_page.chain(description));
+        let found = page_in(|base, offset| words.get(&(base + offset)).copied(), start).unwrap();
+        assert_eq!((found.heap, found.bytes, found.is_young), (heap, ALIGNMENT, true));
     }
 }
