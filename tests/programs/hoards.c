@@ -97,7 +97,7 @@ static void grow(const char *way) {
     pthread_t thread;
 #define WAY(name) if (!strcmp(way, name))
     WAY("heap") remember(STEP / 2);
-    WAY("log") fsync(fill(create(path(disk, "app.log", -1)), STEP * MIB));
+    WAY("log") fill(create(path(disk, "app.log", -1)), STEP * MIB);
     WAY("closed") many(disk, STEP * 16, sizeof data);
     WAY("shm") close(fill(create(path(tmpfs, "blob", -1)), STEP * MIB));
     WAY("sessions") many(tmpfs, STEP * 256, 4096);

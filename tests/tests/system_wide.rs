@@ -101,7 +101,11 @@ fn a_name_selects_processes_of_now_and_later() -> Result<()> {
     let trace = trace(&["--comm", name])?;
     let mut later = named()?;
     await_probes(later.pid(), earlier.pid())?;
-    assert_eq!((patched_libc_offsets(other.pid())?, patched_libc_offsets(trace.pid())?), (vec![], vec![]));
+    // A static heaptrace has no libc that could be probed.
+    let is_dynamic = fs::read_to_string(format!("/proc/{}/maps", trace.pid()))?.contains("/libc.so");
+    for pid in [other.pid()].into_iter().chain(is_dynamic.then(|| trace.pid())) {
+        assert_eq!(patched_libc_offsets(pid)?, [0; 0]);
+    }
     let counts = [leak(&mut earlier)?, leak(&mut later)?, leak(&mut other)?];
     let profile = Profile::of(trace.stop()?)?;
     check_process(&counts[0], earlier.pid(), &profile)?;

@@ -15,15 +15,21 @@ fn check(ways: &[&str], kind: &str, parts: &[&str]) -> Result<Value> {
     let mut service = Service::start("kinds", ways)?;
     let watch = Trace::start(service.why()?.args(["--format=json", "--duration=1h"]))?;
     service.grow()?;
-    let cache = service.group.cache()?;
+    let (cache, before) = (service.group.cache()?, service.group.current()?);
     let verdict = watch.stop()?.success()?.json()?["verdict"].take();
     service.assert_says(&verdict, kind, parts);
-    let (current, end) = (service.group.current()?, &verdict["service"]["cgroup"]["end"]);
+    let (after, end) = (service.group.current()?, &verdict["service"]["cgroup"]["end"]);
     let explained = end["parts"].as_object().into_iter().flatten().filter(|(kind, _)| *kind != "unexplained");
     // The kernel charges and counts ahead in batches for each CPU.
     let slack = std::thread::available_parallelism()?.get() as u64 * MIB / 2;
     let sum: u64 = explained.map(|(_, it)| bytes(it)).sum();
-    assert!(sum.abs_diff(current) <= slack.max(current / 33), "{current}: {end}");
+    // The kernel may take page cache back at any time, so the total that was reported lies between the test's two.
+    let current = bytes(&end["bytes"]);
+    assert!(
+        (before.min(after).saturating_sub(slack)..before.max(after) + slack).contains(&current),
+        "{before} {after}: {end}"
+    );
+    assert!(sum.abs_diff(current) <= slack.max(current / 33), "{end}");
     assert!(service.group.cache()? <= cache + slack, "{cache}: {end}");
     Ok(verdict)
 }
@@ -41,13 +47,10 @@ fn the_heap_has_its_variable_and_its_line() -> Result<()> {
 /// A guest has no disk.
 #[test]
 fn host_only_page_cache_has_its_files_and_their_writer() -> Result<()> {
-    let words =
-        ["is page cache: DISK/app.log, which hoards (pid PID) writes", "causes no kill", "Kubernetes"];
-    assert_near(
-        &check(&["log"], "page_cache", &words)?["service"]["cgroup"]["page_cache"][0]["bytes"],
-        GROWTH,
-    );
-    let words = ["is page cache: 384 files in DISK/.", "hoards (pid PID) and its children have written"];
+    let words = ["is page cache: DISK/app.log, which hoards (pid PID) writes", " it back", "Kubernetes"];
+    let cgroup = &check(&["log"], "page_cache", &words)?["service"]["cgroup"];
+    assert_near(&cgroup["page_cache"][0]["bytes"], bytes(&cgroup["end"]["parts"]["page_cache"]));
+    let words = ["files in DISK/.", "hoards (pid PID) and its children have written"];
     check(&["closed"], "page_cache", &words).map(drop)
 }
 

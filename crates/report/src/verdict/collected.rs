@@ -42,12 +42,12 @@ impl<'a> Evidence<'a> {
             (holdings.collector.as_ref().filter(|it| self.is_read(it.heap))?, holdings.reading.base.as_ref());
         let is_of_loaders = self.heap() == Some(Heap::Metaspace) && !collector.loaders.is_empty();
         let leads = diagnosis.parts.first().is_some_and(|(kind, grown)| {
-            // A leak into pages that were resident already can be larger than what has grown beside it.
-            let is_smaller = collector.heap != Heap::Go
-                && base.is_some()
+            // A leak into pages that were resident already can dwarf what has grown beside it. One that is
+            // only as large may be that very growth, as when buffers leak.
+            let is_dwarfed = base.is_some()
                 && diagnosis.course == Course::Grows
-                && holdings.live_growth() > *grown as i64;
-            self.is_collected_heap(*kind) || is_smaller || (*kind == Kind::RuntimeHeap && is_of_loaders)
+                && holdings.live_growth() / 2 > *grown as i64;
+            self.is_collected_heap(*kind) || is_dwarfed || (*kind == Kind::RuntimeHeap && is_of_loaders)
         });
         // A reading that was outrun can show growth that is none, or hide some.
         if let Some(outrun) = outrun(holdings, true).filter(|_| leads || diagnosis.course != Course::Grows) {
