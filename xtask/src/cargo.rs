@@ -35,13 +35,15 @@ pub fn executable(build: &mut Command) -> Result<PathBuf> {
 /// Finishes a `cargo rustc` for heaptrace with its C library linked in. The flag reaches only the last step, so all else
 /// is shared with other builds.
 pub fn static_binary(rustc: &mut Command) -> Result<PathBuf> {
-    built(rustc.args([
-        "--package=heaptrace",
-        "--bin=heaptrace",
-        AS_JSON,
-        "--",
-        "-Ctarget-feature=+crt-static",
-    ]))
+    let is_arm = rustc.get_args().any(|it| it.as_encoded_bytes().starts_with(b"armv7-"));
+    rustc.args(["--package=heaptrace", "--bin=heaptrace", AS_JSON, "--", "-Ctarget-feature=+crt-static"]);
+    if is_arm {
+        // In a binary this large GNU ld drops the Thumb bit of glibc's IFUNC resolvers, which then crash at the start.
+        let libraries = PathBuf::from(Command::new("rustc").arg("--print=target-libdir").read()?);
+        let linkers = libraries.with_file_name("bin/gcc-ld");
+        rustc.args(["-Clink-arg=-fuse-ld=lld".into(), format!("-Clink-arg=-B{}", linkers.display())]);
+    }
+    built(rustc)
 }
 
 fn built(build: &mut Command) -> Result<PathBuf> {
