@@ -38,7 +38,8 @@ impl Evidence<'_> {
             || !diagnosis.counts.is_empty()
             || self.has_base
             || (verdict.kind == Kind::RuntimeHeap);
-        let leads = if by_growth { self.has_base } else { has_news || service.name.is_none() };
+        let leads =
+            if by_growth { self.has_base } else { has_news || service.name.is_none() || parts.is_empty() };
         let at = parts.iter().position(|(kind, _)| *kind == Kind::Anonymous);
         if !self.end.is_empty() && (leads || (at.is_none() && has_news && parts[0].0 != Kind::Sockets)) {
             let part = at.map_or((Kind::Anonymous, 0), |at| parts.remove(at));
