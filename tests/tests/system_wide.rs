@@ -1,4 +1,4 @@
-//! `--all`, `--cgroup` and `--comm`. They can reach any process, so they run only in a guest.
+//! `--all`, `--cgroup`, `--comm`, and `why` with no target. They can reach any process, so they run only in a guest.
 
 use std::fs;
 use std::process::Command;
@@ -10,6 +10,8 @@ use heaptrace_tests::counted::{Counts, armed_gates, patched_libc_offsets, progra
 use heaptrace_tests::family::Family;
 use heaptrace_tests::profile::Profile;
 use heaptrace_tests::{Process, Trace, heaptrace, require_guest, run, wait_until};
+
+use crate::services::Service;
 
 const PROGRAM: &str = "family.c";
 const EXACT: &[&str] = &["--track-free", "--sample-bytes", "0", "--max-overhead", "0", "--format", "json"];
@@ -284,5 +286,28 @@ fn fast_patches_only_the_selected() -> Result<()> {
         assert_eq!(listed_pids(&profile).len(), 2, "{profile}");
         assert!(!is_patched(&earlier)? && !is_patched(&later)?);
     }
+    Ok(())
+}
+
+/// The list has every service of the machine, so no other test's process may grow meanwhile.
+#[test]
+#[ignore = "runs in a guest"]
+fn why_with_no_target_names_the_service_to_examine() -> Result<()> {
+    let _machine = whole_machine()?;
+    let (mut large, mut growing) =
+        (Service::start("large.service", &["memfd"])?, Service::start("growing.service", &["heap"])?);
+    large.grow()?;
+    let list = Trace::start(heaptrace()?.args(["why", "--duration=1h"]))?;
+    growing.grow()?;
+    let list = list.stop()?.success()?.stdout;
+    assert!(
+        list.lines().nth(1).is_some_and(
+            |it| it.starts_with("Examine growing.service") && it.ends_with("why --unit growing.service")
+        ),
+        "{list}"
+    );
+    large.group.limit(large.group.current()? + (2 << 20))?;
+    let list = run(heaptrace()?.args(["why", "--duration=0.1", "--format=json"]))?.success()?.json()?;
+    assert_eq!(list["services"][0]["target"], "--unit large.service", "{list}");
     Ok(())
 }

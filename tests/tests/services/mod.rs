@@ -19,15 +19,15 @@ const MIB: u64 = 1 << 20;
 const GROWTH: u64 = 24 * MIB;
 
 /// The fields are dropped in this order.
-struct Service {
+pub struct Service {
     process: Process,
     disk: TempDir,
     tmpfs: TempDir,
-    group: Cgroup,
+    pub group: Cgroup,
 }
 
 impl Service {
-    fn start(name: &str, ways: &[&str]) -> Result<Self> {
+    pub fn start(name: &str, ways: &[&str]) -> Result<Self> {
         let temporary = |place| std::fs::create_dir_all(place).and_then(|()| tempfile::tempdir_in(place));
         let (group, disk, tmpfs) = (Cgroup::new(name)?, temporary("/var/tmp")?, temporary("/dev/shm")?);
         let process = ready(Self::command(&group, [&disk, &tmpfs])?.args(ways))?;
@@ -40,7 +40,7 @@ impl Service {
         Ok(command)
     }
 
-    fn grow(&mut self) -> Result<()> {
+    pub fn grow(&mut self) -> Result<()> {
         self.process.send("")?;
         self.process.stdout.wait_for("done").map(drop).with_context(|| self.process.stderr.text())
     }

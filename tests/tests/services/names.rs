@@ -83,26 +83,3 @@ fn a_program_is_found_by_its_name_and_an_ambiguous_or_unknown_name_is_refused() 
     }
     Ok(())
 }
-
-/// The list has every service of the machine, and reads only their counters.
-#[test]
-#[ignore = "runs in a guest"]
-fn with_no_target_the_service_to_examine_is_named() -> Result<()> {
-    heaptrace_tests::require_guest()?;
-    let (mut large, mut growing) =
-        (Service::start("large.service", &["memfd"])?, Service::start("growing.service", &["heap"])?);
-    large.grow()?;
-    let list = Trace::start(&mut why(&["--duration=1h"])?)?;
-    growing.grow()?;
-    let list = list.stop()?.success()?.stdout;
-    assert!(
-        list.lines().nth(1).is_some_and(
-            |it| it.starts_with("Examine growing.service") && it.ends_with("why --unit growing.service")
-        ),
-        "{list}"
-    );
-    large.group.limit(large.group.current()? + 2 * MIB)?;
-    let list = run(&mut why(&["--duration=0.1", "--format=json"])?)?.success()?.json()?;
-    assert_eq!(list["services"][0]["target"], "--unit large.service", "{list}");
-    Ok(())
-}
