@@ -9,18 +9,18 @@ use crate::shell::{Run, note, say};
 use crate::{cache, test};
 
 /// Node.js 18 also stands for the versions whose frames heaptrace does not know.
-const PACKAGES: &str =
-    "python=3.9 python=3.10 python=3.12 python=3.13 python=3.14 openjdk=25 nodejs=18 nodejs=26 go=1.26";
+const PACKAGES: &str = "python=3.9 python=3.12 python=3.14 openjdk=25 nodejs=18 nodejs=26 go=1.26";
 /// Too many for CI.
 const EVERY_VERSION: &str = "go=1.19 go=1.20 go=1.21 go=1.22 go=1.23 go=1.24 go=1.25 go=1.26 openjdk=11 openjdk=17 \
-    openjdk=21 openjdk=25 nodejs=18 nodejs=20 nodejs=22 nodejs=24 nodejs=26";
+    openjdk=21 openjdk=25 nodejs=18 nodejs=20 nodejs=22 nodejs=24 nodejs=26 python=3.9 python=3.10 \
+    python=3.12 python=3.13 python=3.14";
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Each is python, openjdk, nodejs or go, with a version
     #[arg(default_values = PACKAGES.split_whitespace())]
     packages: Vec<String>,
-    /// Every version of Go, the JDK and Node.js whose heap is read, in place of those
+    /// Every version whose heap is read, in place of those
     #[arg(long)]
     every_version: bool,
 }
