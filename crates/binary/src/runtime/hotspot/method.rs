@@ -6,12 +6,19 @@ use heaptrace_profile::Frame;
 
 use super::layout::Layout;
 use super::packed::Packed;
-use super::source_map::{SourceMap, inlined_function};
+use super::source_map::{SourceMap, inlined_functions};
 use crate::runtime::jit::Reads;
 use crate::runtime::peek::Peek;
 
 /// By a class's constant pool and its mark. It takes a read for each constant to find one.
 pub type SourceMaps = HashMap<(u64, u64), Option<SourceMap>>;
+
+pub struct Local {
+    pub number: u64,
+    pub name: String,
+    /// The bytecode index at which its scope begins.
+    from: u64,
+}
 
 pub struct Method<'a> {
     layout: &'a Layout,
@@ -93,8 +100,8 @@ impl<'a> Method<'a> {
         self.short(self.constant_part, self.layout.method_locals)
     }
 
-    /// The numbers and the names of the local variables at this bytecode index. `None` unless it was compiled with `-g`.
-    pub fn locals(&self, index: u64) -> Option<Vec<(u64, String)>> {
+    /// The local variables at this bytecode index. `None` unless it was compiled with `-g`.
+    pub fn locals(&self, index: u64) -> Option<Vec<Local>> {
         const ENTRY: u64 = 12;
         let flags = self.short(self.constant_part, self.layout.method_flags).filter(|it| it & 4 != 0)?;
         let words = self.memory.get::<u32>(self.constant_part, self.layout.method_bytes)?;
@@ -113,7 +120,9 @@ impl<'a> Method<'a> {
         let local = |at: u64| {
             let [from, span, name, _, _, number] =
                 self.memory.get::<[u16; 6]>(start, at * ENTRY)?.map(u64::from);
-            (from..from + span).contains(&index).then(|| Some((number, self.pool_symbol(name)?)))?
+            (from..from + span)
+                .contains(&index)
+                .then(|| Some(Local { number, name: self.pool_symbol(name)?, from }))?
         };
         Some((0..length).filter_map(local).collect())
     }
@@ -150,8 +159,15 @@ impl<'a> Method<'a> {
             maps.clear();
         }
         let key = (self.pool, class_mark(self.class, self.layout, self.memory)?);
+        let mut variables = self.locals(index.into()).unwrap_or_default();
+        variables.sort_by_key(|it| it.number);
+        let open = inlined_functions(variables.iter().map(|it| &*it.name));
         let Some(map) = maps.entry(key).or_insert_with(|| self.source_map()) else {
-            return Some(vec![frame]);
+            // Inlined code has lines past the end of the file, and its call has the last line before its mark. No line comes
+            // before the mark in an inline function's own compiled form.
+            let call =
+                open.iter().find_map(|(at, _)| self.line((variables[*at].from as u32).checked_sub(1)?));
+            return Some(vec![Frame { line: call.or(frame.line), ..frame }]);
         };
         let origin = map.origin(line).filter(|origin| origin.class != MADE_UP);
         let Some(call) = map.call(line) else {
@@ -159,9 +175,7 @@ impl<'a> Method<'a> {
             return Some(vec![Frame { file, line: origin.map(|origin| origin.line), ..frame }]);
         };
         let inlined = origin.map(|origin| {
-            let mut variables = self.locals(index.into()).unwrap_or_default();
-            variables.sort();
-            let name = inlined_function(variables.iter().map(|(_, name)| &**name)).unwrap_or("<inline>");
+            let name = open.last().map_or("<inline>", |(_, name)| name);
             let function = Some(format!("{}.{name}", origin.class.replace('/', ".")));
             Frame { function, file: Some(origin.file.into()), line: Some(origin.line), ..Frame::default() }
         });

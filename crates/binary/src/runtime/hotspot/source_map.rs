@@ -107,18 +107,18 @@ impl SourceMap {
     }
 }
 
-/// The inlined function whose code is running. The compiler marks each by a variable, and each lambda that was passed to one
-/// by another. `variables` are those in scope, in the order of their numbers.
-pub fn inlined_function<'a>(variables: impl Iterator<Item = &'a str>) -> Option<&'a str> {
+/// The inlined functions whose code is running, outermost first, each with the position of its mark. The compiler marks each by
+/// a variable, and each lambda that was passed to one by another. `variables` are those in scope, in the order of their numbers.
+pub fn inlined_functions<'a>(variables: impl Iterator<Item = &'a str>) -> Vec<(usize, &'a str)> {
     let mut open = Vec::new();
-    for variable in variables {
+    for (at, variable) in variables.enumerate() {
         if let Some(function) = variable.strip_prefix("$i$f$") {
-            open.extend(function.split('\\').next());
+            open.extend(function.split('\\').next().map(|name| (at, name)));
         } else if let Some(callee) = variable.strip_prefix("$i$a$-").and_then(|rest| rest.split('-').next()) {
-            open.truncate(open.iter().rposition(|function| *function == callee).unwrap_or(open.len()));
+            open.truncate(open.iter().rposition(|(_, name)| *name == callee).unwrap_or(open.len()));
         }
     }
-    open.pop()
+    open
 }
 
 #[cfg(test)]
@@ -143,10 +143,10 @@ mod tests {
 
     #[test]
     fn a_lambda_is_part_of_the_function_that_passed_it() {
-        let function = |variables: &'static str| inlined_function(variables.split(' '));
-        assert_eq!(function("n $i$f$fill $i$f$map"), Some("map"));
-        assert_eq!(function("$i$f$fill $i$f$map $i$f$mapTo $i$a$-map-AKt$fill$1"), Some("fill"));
-        assert_eq!(function("n"), None);
+        let function = |variables: &'static str| inlined_functions(variables.split(' '));
+        assert_eq!(function("n $i$f$fill $i$f$map"), [(1, "fill"), (2, "map")]);
+        assert_eq!(function("$i$f$fill $i$f$map $i$f$mapTo $i$a$-map-AKt$fill$1"), [(0, "fill")]);
+        assert_eq!(function("n"), []);
     }
 
     proptest! {

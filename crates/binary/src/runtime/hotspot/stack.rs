@@ -96,8 +96,7 @@ impl<'a> Stacks<'a> {
             let names =
                 found.locals(bytecode.checked_sub(code).filter(|it| *it < length)?).unwrap_or_default();
             let method: Rc<str> = found.frame(None)?.function?.into();
-            let name =
-                |number| names.iter().find(|(it, _)| *it == number).map(|(_, name)| name.as_str().into());
+            let name = |number| names.iter().find(|it| it.number == number).map(|it| it.name.as_str().into());
             let variable =
                 |number| Variable { method: method.clone(), name: name(number), is_compiled: false };
             Some((0..found.local_count()?).map(variable).collect())
