@@ -167,9 +167,11 @@ fn host_only_a_containers_filter_is_accepted_and_a_programs_own_is_not() -> Resu
 
     let on_host = ready(filtered("kill-gettid", &path)?.arg("functions"))?;
     let with_own = contained(&[Program::c("with_seccomp.c").build()?.as_os_str(), "kill-gettid".as_ref()])?;
-    for (pid, mut target) in [with_own, (on_host.pid(), on_host)] {
+    for ((pid, mut target), is_contained) in [(with_own, true), ((on_host.pid(), on_host), false)] {
         let refusal = run(&mut Attach::Recorder.command(pid, &[])?)?.exited_with(1)?.stderr;
         assert!(refusal.contains("nothing shows that it is only a container runtime's"), "{refusal}");
+        assert!(refusal.contains("with CAP_SYS_ADMIN"), "{refusal}");
+        assert_eq!(refusal.contains("in the process's container"), is_contained, "{refusal}");
         assert_eq!((is_patched(pid)?, left_behind(pid)?), (false, (0, 0)));
         Counts::after_work(&mut target)?;
     }

@@ -4,13 +4,11 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail};
 
 use super::seccomp::{Call, Sysno};
 use crate::process::{self, Status};
 use crate::procfs::{self, Proc};
-
-pub(super) const UNREAD: &str = "it has a seccomp filter that heaptrace may not read";
 
 pub(super) fn is_ordinary(Call(number, arguments): &Call) -> bool {
     use Sysno::*;
@@ -18,13 +16,32 @@ pub(super) fn is_ordinary(Call(number, arguments): &Call) -> bool {
         || (*number == mmap && arguments[3] & libc::MAP_ANONYMOUS as u64 != 0)
 }
 
-/// For a thread whose filter could not be read, for the given reason.
-pub(super) fn check(tid: u32, reason: impl std::fmt::Display) -> Result<()> {
-    ensure!(
-        has_only_its_filter(tid),
-        "{reason}, and nothing shows that it is only a container runtime's; run heaptrace in its container, or with CAP_SYS_ADMIN"
-    );
-    Ok(())
+pub(super) fn may_read_filters() -> bool {
+    crate::own::privilege::held().contains(rustix::thread::CapabilitySet::SYS_ADMIN)
+}
+
+/// For a thread whose filter could not be read, or was not read because the thread was left asleep.
+pub(super) fn check(tid: u32, is_asleep: bool) -> Result<()> {
+    if has_only_its_filter(tid) {
+        return Ok(());
+    }
+    let remedy = match (may_read_filters(), Proc::own().status()?.seccomp) {
+        (false, false) => "run heaptrace with CAP_SYS_ADMIN",
+        (false, true) => "run heaptrace with CAP_SYS_ADMIN, and under no filter of its own",
+        (true, true) => "run heaptrace under no filter of its own",
+        (true, false) if is_asleep => {
+            "reading it would disturb a sleeping thread, so try again when the process is busy"
+        }
+        (true, false) => {
+            "reading it takes CAP_SYS_ADMIN on the host, and a kernel with CONFIG_CHECKPOINT_RESTORE"
+        }
+    };
+    let is_elsewhere =
+        Proc::of(tid).nested_pid_namespace().is_some_and(|it| Some(it) != Proc::own().namespace("pid"));
+    let other = if is_elsewhere { ", or run heaptrace in the process's container" } else { "" };
+    bail!(
+        "it has a seccomp filter that heaptrace cannot read, and nothing shows that it is only a container runtime's; {remedy}{other}"
+    )
 }
 
 /// Filters are only ever added, and adding one takes `no_new_privs`. So a thread has added none if it is alike in both to

@@ -47,7 +47,7 @@ impl Filters {
     /// A container's filter need not be read to judge calls that every program makes.
     pub fn for_calls(tracee: Tracee, calls: &[Call]) -> Result<Self> {
         Self::of(tracee).or_else(|error| match calls.iter().all(container::is_ordinary) {
-            true => container::check(tracee.0, container::UNREAD).map(|()| Self(Vec::new())),
+            true => container::check(tracee.0, false).map(|()| Self(Vec::new())),
             false => Err(error),
         })
     }

@@ -183,11 +183,7 @@ impl Halted {
                     bail!("its seccomp filter forbids {number}, which recording with no probes takes");
                 }
             } else if of_container != marks {
-                let asleep = "reading the seccomp filter of a sleeping thread would disturb that";
-                container::check(
-                    tid,
-                    if read.is_none() && may_read_filters() { asleep } else { container::UNREAD },
-                )?;
+                container::check(tid, read.is_none())?;
                 of_container = marks;
             }
         }
@@ -199,7 +195,10 @@ impl Halted {
         if self.stop.threads.is_empty() {
             self.stop.hold_one_more(Effect::Repaired)?;
         }
-        if self.stop.threads.is_empty() && !may_read_filters() && calls.iter().all(container::is_ordinary) {
+        if self.stop.threads.is_empty()
+            && !container::may_read_filters()
+            && calls.iter().all(container::is_ordinary)
+        {
             return self.check_every_thread(calls);
         }
         ensure!(
@@ -328,10 +327,6 @@ impl Drop for Borrowed<'_> {
             self.thread.is_rewound = false;
         }
     }
-}
-
-fn may_read_filters() -> bool {
-    crate::own::privilege::held().contains(rustix::thread::CapabilitySet::SYS_ADMIN)
 }
 
 #[cfg(test)]
