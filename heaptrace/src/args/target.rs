@@ -93,8 +93,10 @@ impl Target {
         }
         ensure!(
             !found.is_empty(),
-            "no running process, unit or container is named `{}`; {TO_LIST}",
-            printable(name)
+            "no running process, unit or container is named `{}`; {}",
+            printable(name),
+            similar_name(name)
+                .map_or(TO_LIST.into(), |it| format!("the closest name is `{}`", printable(&it)))
         );
         choose(name, found)
     }
@@ -234,6 +236,19 @@ fn programs(name: &str) -> Vec<u32> {
         .copied()
         .filter(|pid| !process::ancestors(*pid).iter().any(|it| all.binary_search(it).is_ok()))
         .collect()
+}
+
+/// That of a service or a process, if a slip of the fingers could have turned it into `name`.
+fn similar_name(name: &str) -> Option<String> {
+    let services = Service::all().into_iter().map(|it| it.name.trim_end_matches(".service").to_owned());
+    let programs = procfs::pids().into_iter().filter_map(|pid| Some(find(pid).ok()?.name));
+    let distance = |it: &str| {
+        strsim::osa_distance(&it.to_lowercase(), &name.trim_end_matches(".service").to_lowercase())
+    };
+    services
+        .chain(programs)
+        .filter(|it| distance(it) <= (name.len() / 4).min(2))
+        .min_by_key(|it| distance(it))
 }
 
 fn choose(name: &str, mut found: Vec<Target>) -> Result<Target> {

@@ -64,6 +64,8 @@ fn a_program_is_found_by_its_name_and_an_ambiguous_or_unknown_name_is_refused() 
     let first = start()?;
     let line = headline(&mut why(&[&name])?)?;
     assert!(line.contains(&format!("(pid {}) and 4 more", first.pid())), "{line}");
+    let typo = run(&mut why(&[&name.replacen('-', "_", 1)])?)?.exited_with(1)?.stderr;
+    assert!(typo.contains(&format!("the closest name is `{name}`")), "{typo}");
     let second = start()?;
     let listed = run(&mut why(&[&name])?)?.exited_with(1)?.stderr;
     assert!(
