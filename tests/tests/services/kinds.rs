@@ -1,7 +1,7 @@
 //! Each part of a cgroup's charge gets its verdict, and the name of what is behind it.
 
-use heaptrace_tests::run;
 use heaptrace_tests::user::User;
+use heaptrace_tests::{heaptrace_path, run};
 
 use super::*;
 
@@ -153,6 +153,35 @@ fn the_right_to_ptrace_is_enough() -> Result<()> {
         let verdict =
             service.verdict(user.heaptrace().args(["why", "--cgroup"]).arg(&service.group.directory))?;
         service.assert_says(&verdict, kind, &[words]);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_steady_service_whose_cgroup_is_hidden_has_the_verdict_of_its_processes() -> Result<()> {
+    let group = Cgroup::new(&(unique("hidden") + ".service"))?;
+    let hide = ["--mount", "sh", "-c", r#"mount -t tmpfs none /sys/fs/cgroup && exec "$@""#, "sh"];
+    let mut target =
+        ready(group.command("unshare").args(hide).arg(program("hoards.c").build()?).args(["", "", "heap"]))?;
+    target.send("").and_then(|()| target.stdout.wait_for("done"))?;
+    let mut why = Command::new("unshare");
+    why.args(hide).arg(heaptrace_path()?).args(["why", "--duration=0.2", "--unit", &unique("hidden")]);
+    let report = run(&mut why)?.success()?.stdout;
+    assert!(report.lines().nth(1).is_some_and(|it| it.contains("held by kept")), "{report}");
+    assert!(report.contains("no memory cgroup"), "{report}");
+    Ok(())
+}
+
+#[test]
+fn host_only_only_growth_that_the_kernel_cannot_drop_has_a_time_to_the_limit() -> Result<()> {
+    for (way, has_time) in [("heap", true), ("lookups", false)] {
+        let mut service = Service::start("limit", &[way])?;
+        service.group.limit(1024 * MIB)?;
+        let watch = Trace::start(service.why()?.arg("--duration=1h"))?;
+        service.grow()?;
+        let report = watch.stop()?.success()?.stdout;
+        assert!(report.contains("of a limit of 1.0 GiB"), "{report}");
+        assert_eq!(report.contains("reaches the limit in"), has_time, "{report}");
     }
     Ok(())
 }

@@ -1,12 +1,11 @@
 //! All that a memory cgroup says of itself.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use heaptrace_profile::service::{Figures, KernelPart};
 
-use super::{Group, V1, V2};
+use super::{Group, V1, V1_KERNEL, V2, children};
 use crate::files::root::locate;
 use crate::procfs::{fd_path, host_file, number_after, text};
 
@@ -52,7 +51,7 @@ impl Group {
         let sum = |names: &[&str]| names.iter().filter_map(|name| line(name)).sum::<u64>();
         let entries = text(&host_file("sys/fs/dentry-state"));
         let entry = |at| entries.split_whitespace().nth(at).and_then(|it| it.parse().ok()).unwrap_or(0);
-        let limit = self.limited().map(|it| it.limit);
+        let limit = self.limit(&self.controller.limits[..1]);
         let common = Figures { current, limit, host_entries: [0, 4].map(entry), ..Figures::default() };
         Some(match self.version() {
             1 => Figures {
@@ -63,7 +62,7 @@ impl Group {
                 active_file: sum(&["total_active_file"]),
                 inactive_file: sum(&["total_inactive_file"]),
                 dirty: sum(&["total_dirty", "total_writeback"]),
-                kernel: self.number("memory.kmem.usage_in_bytes").unwrap_or(0),
+                kernel: self.number(V1_KERNEL).unwrap_or(0),
                 ..common
             },
             _ => Figures {
@@ -108,9 +107,7 @@ pub fn members(group: &Path) -> Vec<u32> {
 fn subtree(top: &Path) -> Vec<PathBuf> {
     let (mut groups, mut next) = (vec![top.to_owned()], 0);
     while let Some(group) = groups.get(next).filter(|_| next < MOST_GROUPS) {
-        let entries = fs::read_dir(group).into_iter().flatten().flatten();
-        groups
-            .extend(entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path()));
+        groups.extend(children(group));
         next += 1;
     }
     groups

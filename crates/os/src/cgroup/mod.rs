@@ -42,6 +42,7 @@ const V1: Controller = Controller {
     caches: &["total_inactive_file", "total_active_file"],
     swap: ["memory.memsw.limit_in_bytes", "memory.memsw.usage_in_bytes"],
 };
+const V1_KERNEL: &str = "memory.kmem.usage_in_bytes";
 const V2: Controller = Controller {
     file_system: "cgroup2",
     limits: &["memory.max", "memory.high"],
@@ -69,6 +70,8 @@ pub struct Limited {
     pub limit: u64,
     /// Less the caches, which the kernel drops first.
     pub used: u64,
+    /// The part of that which may or may not be cache: version 1 has one figure for all kernel memory.
+    pub unsplit: u64,
     knows_caches: bool,
 }
 
@@ -87,24 +90,24 @@ impl Group {
         fs::read_to_string(self.file(name)).ok()?.trim().parse().ok()
     }
 
-    /// Its use less these `caches`, against the lowest of these `limits`. `None` for a group with no limit.
-    fn against(&self, limits: &[&str], caches: &[&str]) -> Option<Limited> {
+    /// The lowest of these `limits`. `None` for a group with no limit.
+    fn limit(&self, limits: &[&str]) -> Option<u64> {
         /// Version 1 writes no limit as a number near 2^63.
         const NONE_FROM: u64 = 1 << 60;
-        let own_limit = limits.iter().filter_map(|name| self.number(name)).min()?;
-        let statistics = text(&self.file("memory.stat"));
-        let statistic = |name: &&str| number_after(&statistics, name);
+        let own = limits.iter().filter_map(|name| self.number(name)).min()?;
         // Version 1 also tells of a limit further out than the mount shows.
-        let outer_limit = statistic(&"hierarchical_memory_limit").filter(|_| self.is_outermost);
-        let limit = own_limit.min(outer_limit.unwrap_or(u64::MAX));
-        let cached = caches.iter().filter_map(statistic).sum();
+        let outer = (self.is_outermost && self.version() == 1 && !self.is_root())
+            .then(|| number_after(&text(&self.file("memory.stat")), "hierarchical_memory_limit"));
+        Some(own.min(outer.flatten().unwrap_or(u64::MAX))).filter(|limit| *limit < NONE_FROM)
+    }
+
+    /// Its use less these `caches`, against the lowest of these `limits`.
+    fn against(&self, limits: &[&str], caches: &[&str]) -> Option<Limited> {
+        let (limit, statistics) = (self.limit(limits)?, text(&self.file("memory.stat")));
+        let cached = caches.iter().filter_map(|name| number_after(&statistics, name)).sum();
         let used = self.number(self.controller.usage)?.saturating_sub(cached);
-        (limit < NONE_FROM).then_some(Limited {
-            id: self.id,
-            limit,
-            used,
-            knows_caches: !statistics.is_empty(),
-        })
+        let unsplit = if self.version() == 1 { self.number(V1_KERNEL).unwrap_or(0) } else { 0 };
+        Some(Limited { id: self.id, limit, used, unsplit, knows_caches: !statistics.is_empty() })
     }
 
     fn limited(&self) -> Option<Limited> {
@@ -213,10 +216,17 @@ fn shown_by(
         // The mount is older than the namespace, and the kernel does not name the groups between their roots.
         unnamed => {
             let has_process = |group: &PathBuf| {
-                text(&top.join(group).join("cgroup.procs")).lines().any(|line| line.parse() == Ok(pid))
+                text(&group.join("cgroup.procs")).lines().any(|line| line.parse() == Ok(pid))
             };
-            let starts = (0..unnamed).fold(vec![PathBuf::new()], |level, _| children(&top, &level));
-            starts.iter().map(|start| start.join(&names)).find(has_process)?
+            let starts = (0..unnamed)
+                .fold(vec![top.clone()], |level, _| level.iter().flat_map(|it| children(it)).collect());
+            starts
+                .iter()
+                .map(|start| start.join(&names))
+                .find(has_process)?
+                .strip_prefix(&top)
+                .ok()?
+                .to_owned()
         }
     };
     let open = |group: &Path| {
@@ -228,13 +238,9 @@ fn shown_by(
     inside.ancestors().map(open).collect()
 }
 
-fn children(top: &Path, groups: &[PathBuf]) -> Vec<PathBuf> {
-    let of = |group: &PathBuf| {
-        let entries = fs::read_dir(top.join(group)).into_iter().flatten().flatten();
-        let directories = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        directories.map(|entry| group.join(entry.file_name())).collect::<Vec<_>>()
-    };
-    groups.iter().flat_map(of).collect()
+fn children(group: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    let entries = fs::read_dir(group).into_iter().flatten().flatten();
+    entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path())
 }
 
 /// How many steps up a path takes, and the names that follow.

@@ -73,6 +73,8 @@ impl Monitor {
     pub fn limit(&self) -> Option<MemoryLimit> {
         let [(began, first), (now, last)] = self.group.as_ref()?;
         let grown = last.used.checked_sub(first.used).filter(|grown| *grown >= NOTICEABLE);
+        // The kernel may drop what has grown, and then the limit is never reached.
+        let grown = grown.filter(|grown| last.unsplit.saturating_sub(first.unsplit) < grown / 2);
         let left = last.limit.saturating_sub(last.used) as f64;
         let seconds_away = grown.map(|grown| left * now.duration_since(*began).as_secs_f64() / grown as f64);
         Some(MemoryLimit { bytes: last.limit, used_bytes: last.used, seconds_away })
