@@ -17,6 +17,7 @@ use super::members::Members;
 use super::walk::Walk;
 use crate::files::root::locate;
 use crate::procfs::{self, Proc};
+use crate::resident::is_memfd;
 
 const MOST_IN_TMPFS: u64 = 1_000_000;
 /// Looking at a file on a disk brings its inode into memory, which heaptrace's cgroup is charged for.
@@ -83,9 +84,8 @@ impl Mounts {
     }
 
     fn type_of(&self, file: &OpenFile) -> &str {
-        let is_memfd = file.path.as_os_str().as_encoded_bytes().starts_with(b"/memfd:");
         let root = file.users.first().and_then(|(pid, _)| self.of_process.get(pid));
-        if is_memfd { "tmpfs" } else { root.map_or("", |root| self.type_at(*root, &file.path)) }
+        if is_memfd(&file.path) { "tmpfs" } else { root.map_or("", |root| self.type_at(*root, &file.path)) }
     }
 }
 
@@ -128,17 +128,10 @@ impl FileSearch {
             };
             let path = file.path.to_string_lossy();
             let path = path.strip_suffix(" (deleted)").filter(|_| file.stat.is_deleted).unwrap_or(&path);
-            let entry = self.entry(
-                path.strip_prefix("/memfd:").map_or(path.into(), |it| format!("memfd:{it}")),
-                &file.stat,
-                bytes,
-                wanted,
-            );
-            let growth_bytes =
-                self.first.get(&file.stat.id).map_or(bytes, |first| bytes.saturating_sub(*first));
-            let growth_bytes = growth_bytes.min(entry.bytes).min(wanted.grown.unwrap_or(0));
+            let path = path.strip_prefix("/memfd:").map_or(path.into(), |it| format!("memfd:{it}"));
+            let entry = self.entry(path, &file.stat, bytes, wanted);
             let is_size = certainty == Certainty::Size;
-            found.push(Files { writers: users(true), readers: users(false), growth_bytes, is_size, ..entry });
+            found.push(Files { writers: users(true), readers: users(false), is_size, ..entry });
         }
         if is_tmpfs {
             found.extend(segments(members, self.since, wanted));
@@ -178,7 +171,11 @@ impl FileSearch {
                         wanted,
                     );
                     let (is_estimate, is_size) = (weight > 1.0, certainty == Certainty::Size);
-                    found.push(Files { count: weight.round() as u64, is_estimate, is_size, ..entry });
+                    // Nothing is known of most closed files at the start, so all of one that was used since is growth.
+                    let has_grown = if is_tmpfs { file.stat.written >= self.since } else { is_used };
+                    let (count, growth_bytes) =
+                        (weight.round() as u64, if has_grown { entry.growth_bytes } else { 0 });
+                    found.push(Files { count, growth_bytes, is_estimate, is_size, ..entry });
                 }
             }
         }
@@ -191,15 +188,12 @@ impl FileSearch {
         Files::summarize(found, by_growth)
     }
 
-    /// Nothing is known of a closed file at the start, so all of one that was used since counts as growth.
     fn entry(&self, path: String, stat: &Stat, bytes: u64, wanted: &Wanted) -> Files {
-        let is_read = wanted.kind == Kind::PageCache && stat.accessed >= self.since;
-        let bytes = bytes.min(wanted.bytes);
-        let growth_bytes =
-            if is_read || stat.written >= self.since { bytes.min(wanted.grown.unwrap_or(0)) } else { 0 };
+        // A new file can have the inode of one that has been deleted.
         let is_new = stat.created.is_some_and(|it| it >= self.since);
         let before = self.first.get(&stat.id).filter(|_| !is_new).copied().unwrap_or(0);
-        let growth_bytes = growth_bytes.min(bytes.saturating_sub(before));
+        let bytes = bytes.min(wanted.bytes);
+        let growth_bytes = bytes.saturating_sub(before).min(wanted.grown.unwrap_or(0));
         Files { path, count: 1, bytes, growth_bytes, is_deleted: stat.is_deleted, ..Files::default() }
     }
 }

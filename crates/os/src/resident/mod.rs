@@ -10,6 +10,7 @@ use heaptrace_profile::reading::Counters;
 pub use self::monitor::Monitor;
 pub use self::reader::{Detail, Reader};
 pub use self::sites::join;
+pub(crate) use self::smaps::is_memfd;
 pub use self::smaps::{Runs, split};
 use crate::memory::pages;
 use crate::process::Sizes;

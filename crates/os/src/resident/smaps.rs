@@ -151,7 +151,7 @@ fn stack_top(mapping: &Mapping, anchors: &[u64]) -> Option<u64> {
     }
 }
 
-pub(super) fn is_memfd(path: &Path) -> bool {
+pub(crate) fn is_memfd(path: &Path) -> bool {
     path.as_os_str().as_encoded_bytes().starts_with(b"/memfd:")
 }
 
