@@ -153,14 +153,14 @@ impl Watch {
         )
     }
 
-    pub fn gauges(&self) -> Gauges {
+    pub fn gauges(&self) -> Gauges<'_> {
         let first = self.family.processes().find(|it| self.family.roots.contains(&it.pid));
         let resident = self.history.points.last().map(|it| it.bytes.clone());
         Gauges {
             name: first.map(|it| it.name.clone()).unwrap_or_default(),
             resident: resident.unwrap_or_else(|| between(&self.first, &self.first).end),
             charge: self.inventory.service.cgroup.as_ref().map(|it| it.end.clone()),
-            holdings: self.variables.newest().cloned(),
+            holdings: self.variables.newest(),
             restarts: None,
         }
     }
@@ -252,7 +252,7 @@ impl Watch {
         }
         // Near the limit they are read whatever that costs heaptrace, as long as their memory is what grows.
         if (is_near && grown >= WORTH_READING) || self.jobs.holders.is_rested() {
-            crate::progress::showing(|progress| self.variables.refresh(&self.family.running(), progress));
+            self.variables.refresh(&self.family.running(), &Default::default());
             self.jobs.holders.took(self.variables.cost);
         }
         self.jobs.checkpoint.took(Duration::ZERO);

@@ -13,11 +13,11 @@ const MOST_HOLDERS: usize = 20;
 
 /// What is known of one service now.
 #[derive(Default)]
-pub struct Gauges {
+pub struct Gauges<'a> {
     pub name: String,
     pub resident: Kinds,
     pub charge: Option<Charge>,
-    pub holdings: Option<Holdings>,
+    pub holdings: Option<&'a Holdings>,
     pub restarts: Option<u64>,
 }
 

@@ -10,6 +10,8 @@ use std::process::Command;
 use anyhow::Result;
 use heaptrace_tests::{Process, Program, copy_executable};
 
+pub use self::host_only_listen::{address_in, get};
+
 /// What one `a` to the program allocates, and what of that it keeps.
 const ALLOCATED: (u64, u64) = (3004, (4 << 20) + 100_000 + 20_000);
 const LIVE: (u64, u64) = (1004, (4 << 20) + 100_000);

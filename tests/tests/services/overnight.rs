@@ -1,18 +1,9 @@
 //! A `why` that is left running keeps its file and its metrics current, and outlasts a kill and a restart.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
-
 use heaptrace_tests::wait_until;
 
 use super::*;
-
-fn metrics(address: &str) -> Result<String> {
-    let (mut server, mut page) = (TcpStream::connect(address)?, String::new());
-    write!(server, "GET /metrics HTTP/1.0\r\nHost: localhost\r\n\r\n")?;
-    server.read_to_string(&mut page)?;
-    Ok(page)
-}
+use crate::live::{address_in, get};
 
 #[test]
 fn a_kill_leaves_the_answer_from_just_before_it_and_a_restart_is_followed() -> Result<()> {
@@ -22,12 +13,12 @@ fn a_kill_leaves_the_answer_from_just_before_it_and_a_restart_is_followed() -> R
     let file = service.disk.path().join("why.json");
     let mut watch =
         Trace::start(heaptrace()?.args(["why", &unit, "--duration=12h", "--listen=0", "-o"]).arg(&file))?;
-    let address = watch.stderr.text().split('/').nth(2).context("no address")?.to_owned();
+    let address = address_in(&watch.stderr.text())?;
     let saved = || Some(serde_json::from_slice::<Value>(&std::fs::read(&file).ok()?).ok()?["verdict"].take());
     let held = || saved().and_then(|it| it["holders"][0]["bytes"].as_u64());
     (0..3).try_for_each(|_| service.grow())?;
     wait_until("the file to have it all", || Ok((held() >= Some(36 * MIB)).then_some(())))?;
-    let page = metrics(&address)?;
+    let (_, page) = get(&address, "/metrics")?;
     for series in [
         r#"heaptrace_holder_bytes{service="UNIT",holder="kept"} 377"#,
         r#"heaptrace_cgroup_bytes{service="UNIT",kind="anonymous"} 3"#,

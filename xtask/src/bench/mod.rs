@@ -14,6 +14,7 @@ mod ledger;
 mod log;
 mod managed;
 mod overhead;
+mod overnight;
 mod paired;
 mod peers;
 mod preload;
@@ -138,6 +139,12 @@ const BENCHMARKS: &[Benchmark] = &[
         about: "the tracer's memory over ten minutes",
         by_default: false,
         run: footprint::steady,
+    },
+    Benchmark {
+        name: "overnight",
+        about: "the CPU time and memory of a `why` that is left running for 21 minutes, beside top",
+        by_default: false,
+        run: overnight::run,
     },
     Benchmark {
         name: "log",

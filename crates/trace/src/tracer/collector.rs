@@ -22,6 +22,8 @@ use crate::source::{Control, Source};
 pub type Request = Box<dyn FnOnce(&mut Collector) + Send>;
 
 const TICK: Duration = Duration::from_millis(200);
+const PAGE_REST_FACTOR: u32 = 500;
+const LONGEST_PAGE_REST: Duration = Duration::from_secs(10);
 
 pub struct Collector {
     plan: Plan,
@@ -30,6 +32,8 @@ pub struct Collector {
     pub status: watch::Sender<Status>,
     monitor: Monitor,
     looks: Pace,
+    /// When the pages are next checked at the latest, and how many bytes had been touched at the last check.
+    page_check: (Instant, u64),
     overhead: Overhead,
 }
 
@@ -42,6 +46,7 @@ impl Collector {
             status: watch::Sender::default(),
             monitor: Monitor::default(),
             looks: Pace::new(TICK / 2),
+            page_check: (Instant::now(), 0),
             overhead: Overhead::default(),
         }
     }
@@ -144,7 +149,7 @@ impl Collector {
             self.stop(End::TooCostly);
         }
         if self.looks.wait(Instant::now()).is_zero() {
-            self.look(is_idle);
+            self.look(is_idle && self.are_pages_due());
         }
         if is_idle {
             self.recording.tidy(now_ns, self.source.report().may_have_lost, &mut *self.source);
@@ -153,8 +158,15 @@ impl Collector {
         self.publish(cost);
     }
 
-    /// Reads what no record tells. The pages wait until the ledger has caught up with their faults.
-    fn look(&mut self, is_idle: bool) {
+    /// A check takes long where the ledger has many pages. Without one, the peak can be too high by no more than has been
+    /// touched since, so it can wait while that is a hundredth of the whole.
+    fn are_pages_due(&self) -> bool {
+        let (totals, (due, touched)) = (self.recording.totals(), self.page_check);
+        Instant::now() >= due || totals.alloc_bytes.abs_diff(touched) > totals.live_bytes.unwrap_or(0) / 100
+    }
+
+    /// Reads what no record tells. The pages must wait until the ledger has caught up with their faults.
+    fn look(&mut self, with_pages: bool) {
         let begun = Instant::now();
         self.looks.start_round(begun);
         let mut processes: Vec<_> =
@@ -163,8 +175,11 @@ impl Collector {
         if processes.first().is_some_and(|(is_other, _)| !is_other) {
             self.monitor.sample(&processes.into_iter().map(|(_, pid)| pid).collect::<Vec<_>>());
         }
-        if is_idle {
+        if with_pages {
+            let begun = Instant::now();
             self.recording.settle_pages(monotonic_ns());
+            let rest = (begun.elapsed() * PAGE_REST_FACTOR).min(LONGEST_PAGE_REST);
+            self.page_check = (Instant::now() + rest, self.recording.totals().alloc_bytes);
         }
         self.looks.charge(begun.elapsed());
     }
