@@ -34,13 +34,28 @@ impl Evidence<'_> {
             Kind::HeldFree | Kind::Reclaimable => {
                 return reading.statistics.iter().flat_map(|it| for_free_memory(it)).collect();
             }
-            Kind::RuntimeHeap if self.is_collected_heap(kind) && self.heap().is_some_and(|it| self.is_read(it)) => return Vec::from_iter(self.step_for_go(pid)),
+            Kind::RuntimeHeap if self.is_collected_heap(kind) && self.has_objects(kind) => {
+                return Vec::from_iter(self.step_for_go(pid));
+            }
             Kind::RuntimeHeap => {
                 return Vec::from_iter(self.heap().map(|heap| self.step_for_heap(pid, heap)));
             }
-            Kind::Steady | Kind::Sockets | Kind::Kernel | Kind::Processes | Kind::Swap | Kind::Goroutines => return Vec::new(),
- Kind::PageCache | Kind::Tmpfs | Kind::Anonymous | Kind::Heaptrace | Kind::Unexplained => return Vec::new(),
-            Kind::Garbage => "Look for a gc.disable() or a high gc.set_threshold(). Call gc.collect() now and then, or break the cycles.".into(),
+            Kind::Steady
+            | Kind::Sockets
+            | Kind::Kernel
+            | Kind::Processes
+            | Kind::Swap
+            | Kind::Goroutines
+            | Kind::PageCache
+            | Kind::Tmpfs
+            | Kind::Anonymous
+            | Kind::Heaptrace
+            | Kind::Unexplained => return Vec::new(),
+            Kind::Garbage => {
+                "Look for a gc.disable() or a high gc.set_threshold(). Call gc.collect() now and \
+                              then, or break the cycles."
+                    .into()
+            }
             Kind::Stacks => match reading.split.ended_stacks as u64 {
                 ended if ended > CACHED_STACKS.max(reading.threads) => format!(
                     "Look for threads that are never joined or detached: {ended} have ended and left their stacks."
