@@ -89,8 +89,13 @@ fn search(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
         (is_there && address.is_multiple_of(8))
             .then(|| unsafe { (address as usize as *const u64).read_volatile() })
     };
-    let (mut next, mut state) = (word(interpreter.interpreters, 0)?, 0);
+    let (mut next, mut state, mut frame) = (word(interpreter.interpreters, 0)?, 0, 0);
     for _ in 0..MOST_STEPS {
+        // Both lists have the newest first, so the main interpreter is the last.
+        let wants_oldest = layout.thread_cframe == ABSENT && next != 0;
+        if frame != 0 && (state == 0 || !wants_oldest) {
+            return Some(frame);
+        }
         if state == 0 {
             (next != 0).then_some(())?;
             (state, next) = (word(next, layout.interpreter_threads)?, word(next, layout.interpreter_next)?);
@@ -98,12 +103,9 @@ fn search(traced: &Traced, interpreter: &Interpreter) -> Option<u64> {
         }
         let record = if layout.thread_cframe == ABSENT { 0 } else { word(state, layout.thread_cframe)? };
         if caller.runs(state, word(state, layout.thread_id)?, record) {
-            let mut frame = word(state, layout.thread_frame)?;
+            frame = word(state, layout.thread_frame)?;
             if frame != 0 && layout.cframe_frame != ABSENT {
                 frame = word(frame, layout.cframe_frame)?;
-            }
-            if frame != 0 {
-                return Some(frame);
             }
         }
         state = word(state, layout.thread_next)?;

@@ -45,6 +45,8 @@ pub struct Walker {
     state: u64,
     /// The next `PyInterpreterState` and the next `PyThreadState` of a search.
     search: [u64; 2],
+    /// The frame of the oldest state so far that the thread made in the subinterpreter that is being searched.
+    oldest_frame: u64,
     caller: Caller,
     /// The process has more than one interpreter, unless this is zero.
     second_interpreter: u64,
@@ -195,7 +197,7 @@ pub fn walk(thread: &mut Thread, interpreter: &Interpreter) -> Option<&'static m
     // With several interpreters, one thread can have frames in each. The list has the newest first.
     let first = kernel::user_word(interpreter.interpreters)?;
     walker.second_interpreter = kernel::user_word(first + u64::from(interpreter.layout.interpreter_next))?;
-    walker.search = [0; 2];
+    (walker.search, walker.oldest_frame) = ([0; 2], 0);
     if walker.second_interpreter != 0 || !enter(walker, walker.state) {
         if !may_run_python(thread, walker) {
             return None;
@@ -262,7 +264,14 @@ fn enter(walker: &mut Walker, state: u64) -> bool {
 unsafe extern "C" fn enter_state(walker: *mut Walker, state: u64) -> u32 {
     // SAFETY: it is null or valid, and the reference ends with this call.
     if let Some(walker) = unsafe { walker.as_mut() } {
-        walker.walk.frame = running_frame(walker, state).unwrap_or(0);
+        let (frame, layout) = (running_frame(walker, state), &walker.interpreter.layout);
+        // Both lists have the newest first, so the main interpreter is the last.
+        let wants_oldest = layout.thread_cframe == ABSENT && layout.frame_owner == ABSENT && walker.search[0] != 0;
+        if wants_oldest {
+            walker.oldest_frame = frame.unwrap_or(walker.oldest_frame);
+        } else {
+            walker.walk.frame = frame.unwrap_or(0);
+        }
     }
     0
 }
@@ -310,6 +319,10 @@ fn search(walker: &mut Walker) -> i64 {
             walker.state = state;
         }
         walker.search[1] = walker.copies.code_field(walker.interpreter.layout.thread_next);
+        return 0;
+    }
+    if load(&walker.oldest_frame) != 0 {
+        walker.walk.frame = core::mem::take(&mut walker.oldest_frame);
         return 0;
     }
     if interpreter == 0 {

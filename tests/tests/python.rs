@@ -163,8 +163,8 @@ fn host_only_a_state_is_that_of_the_thread_that_runs_it() -> Result<()> {
         assert_eq!(profile.notes("could not be found"), !is_known, "{way}: {profile}");
         if is_known {
             assert_eq!(functions(70_033)?, json!(["in_worker", "<module>"]), "{way}: {profile}");
-            assert_eq!(functions(80_033)?, json!(["in_main", "<module>"]), "{way}: {profile}");
         }
+        assert_eq!(functions(80_033)?, json!(["in_main", "<module>"]), "{way}: {profile}");
     }
     Ok(())
 }

@@ -2,6 +2,9 @@
 //!
 //! A state names the thread that made it, but any thread may run it: uWSGI's main thread makes those of all its
 //! workers. So a state belongs to the thread on whose stack the evaluator keeps its record of the running call.
+//!
+//! Where that record cannot be found, a thread is taken to run only the oldest of the states that it made in a
+//! subinterpreter. That does not hold in the main interpreter, where older states are left by threads that had its id.
 
 /// The thread whose frames are wanted.
 #[repr(C)]
