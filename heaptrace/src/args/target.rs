@@ -241,7 +241,10 @@ fn programs(name: &str) -> Vec<u32> {
 /// That of a service or a process, if a slip of the fingers could have turned it into `name`.
 fn similar_name(name: &str) -> Option<String> {
     let services = Service::all().into_iter().map(|it| it.name.trim_end_matches(".service").to_owned());
-    let programs = procfs::pids().into_iter().filter_map(|pid| Some(find(pid).ok()?.name));
+    // The kernel cuts a long name short, and the file has all of it.
+    let file = |pid| Some(Proc::of(pid).executable().read_link().ok()?.file_name()?.to_str()?.to_owned());
+    let names = |pid| Some([file(pid), Some(find(pid).ok()?.name)]);
+    let programs = procfs::pids().into_iter().filter_map(names).flatten().flatten();
     let distance = |it: &str| {
         strsim::osa_distance(&it.to_lowercase(), &name.trim_end_matches(".service").to_lowercase())
     };

@@ -326,7 +326,8 @@ fn host_only_why_names_the_line_behind_a_first_process_that_is_refused() -> Resu
     let mut why = Attach::Recorder.apply(heaptrace()?);
     let answer = run(why.args(["why", first.trim(), "--fast", "--duration", "3s"]))?.success()?.stdout;
     assert!(
-        answer.contains("keep_large at threads_that_keep.py") && answer.contains("may not read"),
+        answer.contains("keep_large at threads_that_keep.py")
+            && answer.contains("filter that heaptrace cannot read"),
         "{answer}"
     );
     Ok(())

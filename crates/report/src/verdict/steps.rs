@@ -52,8 +52,8 @@ impl Evidence<'_> {
             | Kind::Heaptrace
             | Kind::Unexplained => return Vec::new(),
             Kind::Garbage => {
-                "Look for a gc.disable() or a high gc.set_threshold(). Call gc.collect() now and \
-                              then, or break the cycles."
+                "Look for a gc.disable() or a high gc.set_threshold(). Call gc.collect() now and then, or \
+                 break the cycles."
                     .into()
             }
             Kind::Stacks => match reading.split.ended_stacks as u64 {
@@ -72,8 +72,8 @@ impl Evidence<'_> {
                     .into()
             }
             Kind::CopyOnWrite => {
-                "The copies last until one side of the fork ends: end it sooner, or write less to \
-                                  older memory (in Python, gc.freeze())."
+                "The copies last until one side of the fork ends: end it sooner, or write less to older \
+                 memory (in Python, gc.freeze())."
                     .into()
             }
             Kind::Files => self.fate_of_files(),
