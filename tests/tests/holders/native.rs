@@ -3,7 +3,7 @@
 use anyhow::Result;
 use heaptrace_tests::cores::gcore;
 use heaptrace_tests::counted::{program, ready};
-use heaptrace_tests::{Program, heaptrace, run};
+use heaptrace_tests::{Program, heaptrace, require_guest, run};
 
 use super::*;
 
@@ -93,6 +93,32 @@ fn the_three_largest_are_right_on_jemalloc() -> Result<()> {
             "{truth:?}\n{}",
             summary(&report)
         );
+    }
+    Ok(())
+}
+
+/// It takes Linux 6.7.
+#[test]
+#[ignore = "runs in a guest"]
+fn a_vast_reservation_is_passed_over() -> Result<()> {
+    require_guest()?;
+    let process = ready(&mut program("reservation.c").flags(["-ljemalloc"]).command()?)?;
+    let report = census(&process, &[])?;
+    let first = &holders(&report)[0];
+    assert!(first["path"] == "kept" && is_near(&first["bytes"], 2000 << 10), "{}", summary(&report));
+    let arenas = run(heaptrace()?.args(["arenas", "-p", &process.pid().to_string()]))?.success()?.stdout;
+    assert!(arenas.contains("jemalloc"), "{arenas}");
+    Ok(())
+}
+
+#[test]
+fn host_only_jemallocs_heap_is_read_while_threads_take_and_free_extents() -> Result<()> {
+    let program =
+        Program::cxx("patched.cpp").flags(["-O2", "-g", "-std=c++17", "-fno-builtin", "-ljemalloc"]);
+    let process = ready(program.command()?.arg("storm"))?;
+    for _ in 0..10 {
+        let report = census(&process, &[])?;
+        assert!(!holders(&report).is_empty(), "{}", summary(&report));
     }
     Ok(())
 }

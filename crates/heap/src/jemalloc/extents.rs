@@ -208,9 +208,12 @@ pub fn decode(descriptors: &[Descriptor], page_bits: u32) -> Option<Heap> {
     let spare = if active().any(shows_spare_page) { page } else { 0 };
     let decoder = Decoder { layout, quantum, spare, page_bits };
     let extent = |it: &Descriptor| decoder.extent(it);
-    let unread: u64 = descriptors.iter().filter(|it| extent(it).is_none()).map(|it| it.size).sum();
+    // While a thread takes or frees an extent, that is active and has no class. It says nothing against the layout.
+    let is_changing = |it: &Descriptor| layout.state(it) == 0 && size_of_class(it).is_none();
+    let settled = || descriptors.iter().filter(|it| !is_changing(it));
+    let unread: u64 = settled().filter(|it| extent(it).is_none()).map(|it| it.size).sum();
     let is_known = 2 * agreeing(&layout) > layout.slabs(descriptors).count()
-        && unread <= active().map(|it| it.size).sum::<u64>() / 16;
+        && unread <= active().filter(|it| !is_changing(it)).map(|it| it.size).sum::<u64>() / 16;
     let mut extents: Vec<Extent> = descriptors.iter().filter_map(extent).collect();
     extents.sort_unstable_by_key(|extent| extent.range.start);
     extents.dedup_by(|next, kept| next.range.start < kept.range.end);
@@ -274,6 +277,13 @@ mod tests {
         let freed = |n: u64| Descriptor { marks, ..other(1 << 17 | 232 << 20, n << 30, 4096) };
         let read = states(&[slab(20, 2, 1, marks), freed(2), freed(3)]).unwrap();
         assert_eq!(read[1..], [State::Dirty; 2]);
+    }
+
+    #[test]
+    fn an_extent_that_is_being_freed_is_counted_and_the_rest_is_read() {
+        let small = slab(20, 2, 1, Marks::Packed { class: 2, is_slab: true });
+        let heap = decode(&[small, other(232 << 20, 2 << 30, 200 << 10)], 12).unwrap();
+        assert_eq!((heap.extents.len(), heap.unsettled), (1, 1));
     }
 
     #[test]

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::LazyLock;
 
@@ -165,8 +166,50 @@ impl Pagemap {
                 }
                 last = *entry;
             }
+            if page < end && entries.iter().all(|entry| entry & (PRESENT | SWAPPED) == 0) {
+                page = self.first_touched(page..end).unwrap_or(page);
+            }
         }
         Ok(runs)
+    }
+
+    /// The number of the first of these pages that is in memory or in swap, or else their end. To read the entries of an
+    /// unused reservation takes seconds for each TiB. `None` before Linux 6.7, which has no other way.
+    fn first_touched(&self, pages: Range<u64>) -> Option<u64> {
+        const PAGEMAP_SCAN: u32 = 0xc060_6610;
+        const PRESENT_OR_SWAPPED: u64 = 1 << 3 | 1 << 4;
+        #[repr(C)]
+        #[derive(Default)]
+        struct Scan {
+            size: u64,
+            flags: u64,
+            start: u64,
+            end: u64,
+            walk_end: u64,
+            vec: u64,
+            vec_len: u64,
+            max_pages: u64,
+            category_inverted: u64,
+            category_mask: u64,
+            category_anyof_mask: u64,
+            return_mask: u64,
+        }
+        let (start, end) = (pages.start * self.page_size, pages.end.checked_mul(self.page_size)?);
+        // Its start, its end and its categories.
+        let mut region = [end, 0, 0];
+        let mut scan = Scan {
+            size: size_of::<Scan>() as u64,
+            start,
+            end,
+            vec: region.as_mut_ptr().expose_provenance() as u64,
+            vec_len: 1,
+            max_pages: 1,
+            category_anyof_mask: PRESENT_OR_SWAPPED,
+            ..Scan::default()
+        };
+        // SAFETY: the kernel writes only to `scan` and to the one region. With no flags it changes nothing in the process.
+        let found = unsafe { libc::ioctl(self.file.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut scan) };
+        (found >= 0).then_some(region[0] / self.page_size)
     }
 }
 
@@ -295,5 +338,18 @@ mod tests {
         let [guard, used, end] = [0, 1, 2].map(|index| (stack.as_ptr().addr() + index * page) as u64);
         let touched = Pagemap::of_pid(std::process::id()).unwrap().touched(guard..end).unwrap();
         assert_eq!(touched, vec![used..end]);
+    }
+
+    #[test]
+    fn pages_far_apart_are_all_found() {
+        let (page, batch) = (rustix::param::page_size(), PAGES_AT_ONCE as usize);
+        let mut sparse =
+            memmap2::MmapOptions::new().len(16 * batch * page).no_reserve_swap().map_anon().unwrap();
+        let _ = sparse.advise(Advice::NoHugePage);
+        let written = [0, 2 * batch, 4 * batch + 7, 9 * batch - 1, 12 * batch].map(|number| number * page);
+        written.iter().for_each(|offset| sparse[*offset] = 1);
+        let at = |offset: usize| (std::hint::black_box(sparse.as_ptr()).addr() + offset) as u64;
+        let touched = Pagemap::of_pid(std::process::id()).unwrap().touched(at(0)..at(sparse.len())).unwrap();
+        assert_eq!(touched, written.map(|offset| at(offset)..at(offset + page)));
     }
 }
