@@ -20,7 +20,7 @@ static const char *disk, *tmpfs;
 static char data[64 << 10];
 static char *buffers;
 static int round_number;
-void *kept[4096];
+void *kept[1 << 15];
 
 static int must(long result, const char *what) {
     if (result < 0) {

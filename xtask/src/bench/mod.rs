@@ -257,6 +257,18 @@ impl Bench {
     }
 }
 
+/// The CPU time that a process has used, with its threads that have ended.
+fn cpu_ns(pid: u32) -> Result<f64> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call writes only to the variable that it is given.
+    let is_read = unsafe {
+        libc::clock_getcpuclockid(pid as libc::pid_t, &raw mut clock) == 0
+            && libc::clock_gettime(clock, &raw mut time) == 0
+    };
+    ensure!(is_read, "process {pid} has ended");
+    Ok(time.tv_sec as f64 * 1e9 + time.tv_nsec as f64)
+}
+
 /// Prints one figure.
 pub fn row(label: &str, figure: impl std::fmt::Display) {
     say(format!("  {label:<52} {figure}"));

@@ -3,24 +3,17 @@
 use std::process::Command;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use heaptrace_tests::cgroup::Cgroup;
 use heaptrace_tests::counted::{program, ready};
 use heaptrace_tests::user::User;
 use heaptrace_tests::{Process, Trace};
 
-use super::{Bench, row};
+use super::{Bench, cpu_ns, row};
 
 const MIB: f64 = (1 << 20) as f64;
 /// In each the target leaks 12 MiB. These come at once, and then one follows in each minute.
 const FIRST_ROUNDS: usize = 85;
-
-/// With the threads that have ended.
-fn cpu_seconds(pid: u32) -> Result<f64> {
-    let stat = std::fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let times = stat.rsplit_once(')').context("no name")?.1.split_whitespace().skip(11).take(2);
-    Ok(times.map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
-}
 
 pub fn run(bench: &Bench) -> Result<()> {
     let (group, user) = (Cgroup::new("overnight.service")?, User::with_only_ptrace()?);
@@ -41,14 +34,13 @@ pub fn run(bench: &Bench) -> Result<()> {
     let minute = Duration::from_secs(bench.size(60, 1));
     leak(FIRST_ROUNDS, Duration::from_millis(100))?;
     let pids = Vec::from_iter([top.pid()].into_iter().chain(watches.iter().map(|it| it.1.pid())));
-    let used = || pids.iter().map(|pid| cpu_seconds(*pid)).collect::<Result<Vec<_>>>();
+    let used = || pids.iter().map(|pid| cpu_ns(*pid)).collect::<Result<Vec<_>>>();
     for (period, minutes) in [("the first 16 minutes", 16), ("the next 5 minutes", 5)] {
         let before = used()?;
         leak(minutes, minute)?;
-        let seconds = minute.as_secs_f64() * minutes as f64;
-        let percent =
-            Vec::from_iter(used()?.iter().zip(before).map(|(now, then)| 100.0 * (now - then) / seconds));
-        row(&format!("{period}: top"), format!("{:.2}% of a CPU", percent[0]));
+        let ns = minute.as_nanos() as f64 * minutes as f64;
+        let percent = Vec::from_iter(used()?.iter().zip(before).map(|(now, then)| 100.0 * (now - then) / ns));
+        row(&format!("{period}: top"), format!("{:.3}% of a CPU", percent[0]));
         for ((label, watch, _), own) in watches.iter().zip(&percent[1..]) {
             let [now, peak] = [watch.memory("VmRSS")?, watch.memory("VmHWM")?].map(|it| it as f64 / MIB);
             row(

@@ -1,6 +1,5 @@
 //! Small costs, measured while a traced and an untraced process share one CPU. Whatever slows the machine slows both.
 
-use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
@@ -10,7 +9,7 @@ use heaptrace_tests::counted::Attach;
 use heaptrace_tests::{Trace, run as run_command};
 
 use super::workload::{Target, Workload};
-use super::{Bench, row, verdict};
+use super::{Bench, cpu_ns, row, verdict};
 use crate::setup::{self, Job};
 use crate::shell::say;
 
@@ -28,13 +27,6 @@ impl std::fmt::Display for Cost {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{:+.1}% ± {:.1}; collector {:.1}%", self.percent, self.error, self.collector)
     }
-}
-
-fn cpu_ns(pid: u32) -> Result<f64> {
-    let of_thread = |entry: fs::DirEntry| {
-        fs::read_to_string(entry.path().join("schedstat")).ok()?.split(' ').next()?.parse::<f64>().ok()
-    };
-    Ok(fs::read_dir(format!("/proc/{pid}/task"))?.flatten().filter_map(of_thread).sum())
 }
 
 /// Each one's CPU time for an operation, and in all.
