@@ -74,12 +74,19 @@ impl Collector {
     }
 
     pub async fn run(mut self, mut messages: UnboundedReceiver<Message<Request>>) {
-        let mut ticks = tokio::time::interval(if self.plan.cost_limit.is_strict { TICK / 8 } else { TICK });
-        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        let [mut ticks, mut cost_checks] = [TICK, TICK / 8].map(|period| {
+            let mut interval = tokio::time::interval(period);
+            interval.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            interval
+        });
         loop {
+            let is_strict = self.plan.cost_limit.is_strict && !self.recording.stopwatch().is_stopped();
             tokio::select! {
                 biased;
                 _ = ticks.tick() => self.tick(messages.is_empty()),
+                _ = cost_checks.tick(), if is_strict => {
+                    self.check_cost(monotonic_ns());
+                }
                 message = messages.recv() => match message {
                     Some(Message::Batch(mut queued)) => self.take(&mut queued.batch),
                     Some(Message::Request(request)) => request(&mut self),
@@ -132,12 +139,8 @@ impl Collector {
         });
     }
 
-    pub fn tick(&mut self, is_idle: bool) {
-        let now_ns = monotonic_ns();
-        self.tell(Control::Tick { now_ns, is_idle });
-        if self.recording.stopwatch().is_stopped() {
-            return;
-        }
+    /// Gives the recent cost, and ends the trace if that is too high.
+    fn check_cost(&mut self, now_ns: u64) -> f64 {
         let cost = self.source.recent_cost(now_ns);
         if let Some(limit) = self.overhead.passed_limit(&self.plan.cost_limit, now_ns, cost) {
             let advice = self.plan.mode.advice(f64::INFINITY);
@@ -148,6 +151,16 @@ impl Collector {
             }]);
             self.stop(End::TooCostly);
         }
+        cost
+    }
+
+    pub fn tick(&mut self, is_idle: bool) {
+        let now_ns = monotonic_ns();
+        self.tell(Control::Tick { now_ns, is_idle });
+        if self.recording.stopwatch().is_stopped() {
+            return;
+        }
+        let cost = self.check_cost(now_ns);
         if self.looks.wait(Instant::now()).is_zero() {
             self.look(is_idle && self.are_pages_due());
         }
