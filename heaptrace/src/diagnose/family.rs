@@ -1,6 +1,7 @@
 //! Some processes and their descendants, or those of a cgroup: which of them run, and how the others ended.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use heaptrace_os::cgroup::{Group, Groups};
 use heaptrace_os::process;
@@ -93,6 +94,16 @@ impl Family {
                 resident::counters(member.pid).is_none() || process::start_time(member.pid) != *started;
         }
         self.monitor.sample(&self.running());
+    }
+
+    /// A kill is counted, and a process's memory is gone, before the probes see its exit.
+    pub async fn await_exits(&self) {
+        const LONGEST: Duration = Duration::from_secs(5);
+        let (mut ending, begun) = (Vec::from_iter(self.members.keys().copied()), Instant::now());
+        while !ending.is_empty() && begun.elapsed() < LONGEST {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+            ending.retain(|pid| process::is_ending(*pid));
+        }
     }
 
     /// With no probe, only the cgroup's count tells of a kill. The kernel picks the largest process.

@@ -269,6 +269,9 @@ impl Watch {
     }
 
     pub async fn conclude(&mut self) -> Result<Profile> {
+        if self.has_ended {
+            self.family.await_exits().await;
+        }
         self.add_followed().await;
         self.traces.each(Tracer::stop).await?;
         let elapsed = self.begun.elapsed();

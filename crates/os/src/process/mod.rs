@@ -52,6 +52,20 @@ pub fn is_unchanged_fork(pid: u32) -> bool {
     stat(pid).is_some_and(|stat| stat.flags & StatFlags::PF_FORKNOEXEC.bits() != 0)
 }
 
+/// The process has been killed or has begun to exit, and is not yet through with that.
+pub fn is_ending(pid: u32) -> bool {
+    stat(pid).is_some_and(|stat| {
+        let has = |flag: StatFlags| stat.flags & flag.bits() != 0;
+        let is_killed = has(StatFlags::PF_SIGNALED) || stat.signal & 1 << (libc::SIGKILL - 1) != 0;
+        // A main thread can be a zombie while the others go on.
+        if stat.state == 'Z' {
+            is_killed && stat.num_threads > 1
+        } else {
+            is_killed || has(StatFlags::PF_EXITING)
+        }
+    })
+}
+
 /// The two have one address space, as after `vfork`.
 pub fn share_memory(one: u32, other: u32) -> bool {
     const KCMP_VM: i32 = 1;
