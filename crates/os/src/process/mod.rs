@@ -54,15 +54,11 @@ pub fn is_unchanged_fork(pid: u32) -> bool {
 
 /// The process has been killed or has begun to exit, and is not yet through with that.
 pub fn is_ending(pid: u32) -> bool {
-    stat(pid).is_some_and(|stat| {
-        let has = |flag: StatFlags| stat.flags & flag.bits() != 0;
-        let is_killed = has(StatFlags::PF_SIGNALED) || stat.signal & 1 << (libc::SIGKILL - 1) != 0;
-        // A main thread can be a zombie while the others go on.
-        if stat.state == 'Z' {
-            is_killed && stat.num_threads > 1
-        } else {
-            is_killed || has(StatFlags::PF_EXITING)
-        }
+    let is_killed = Status::read(pid).is_ok_and(|it| it.is_killed);
+    // A main thread can be a zombie while the others go on.
+    stat(pid).is_some_and(|stat| match stat.state {
+        'Z' => is_killed && stat.num_threads > 1,
+        _ => is_killed || stat.flags & StatFlags::PF_EXITING.bits() != 0,
     })
 }
 

@@ -30,6 +30,8 @@ pub struct Status {
     pub switches: [u64; 2],
     /// A signal waits that the thread does not block, and that has a handler.
     pub has_signal_to_handle: bool,
+    /// The process has been sent SIGKILL. A thread alone gets that when another runs a new program.
+    pub is_killed: bool,
     pub sizes: Sizes,
 }
 
@@ -88,6 +90,7 @@ impl Status {
             shadow_stack: field("x86_Thread_features").contains("shstk"),
             switches: ["voluntary_ctxt_switches", "nonvoluntary_ctxt_switches"].map(last),
             has_signal_to_handle: unblocked & signals("SigCgt") != 0,
+            is_killed: signals("ShdPnd") & 1 << (libc::SIGKILL - 1) != 0,
             sizes: Sizes {
                 address_space: bytes("VmSize"),
                 data: bytes("VmData"),
@@ -160,5 +163,7 @@ mod tests {
         assert!(Status::parse("State:\tI (idle)\nSeccomp:\t0\n").kernel_thread);
         assert_eq!(Status::parse("Name:\ta\\\\n\\nb \n").name, "a\\n\nb ");
         assert!(Status::parse("State:\tZ (zombie)\n").dead);
+        let is_killed = |line| Status::parse(&format!("{line}:\t0000000000000100\n")).is_killed;
+        assert_eq!(["ShdPnd", "SigPnd"].map(is_killed), [true, false]);
     }
 }

@@ -16,9 +16,10 @@ use crate::memory::pages;
 use crate::process::Sizes;
 use crate::procfs::Proc;
 
-/// `None` once the process has given up its memory.
+/// `None` once the process has given up its memory, or has been killed: the kernel may then take that before it exits.
 pub fn counters(pid: u32) -> Option<Counters> {
-    let Sizes { anonymous, files, shared, swapped, .. } = Proc::live(pid)?.status().ok()?.sizes;
+    let status = Proc::live(pid)?.status().ok().filter(|it| !it.is_killed)?;
+    let Sizes { anonymous, files, shared, swapped, .. } = status.sizes;
     let shared = if shared == 0 { 0 } else { shared.saturating_sub(pages::agent_bytes(pid)?) };
     Some(Counters { anonymous, files, shared, swapped }).filter(|it| it.bytes() > 0)
 }
