@@ -4,7 +4,7 @@ mod counts;
 mod host_only_servers;
 mod lifecycle;
 mod no_probes;
-mod unharmed;
+pub mod unharmed;
 
 use std::fs;
 

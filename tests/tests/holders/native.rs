@@ -6,6 +6,7 @@ use heaptrace_tests::counted::{program, ready};
 use heaptrace_tests::{Program, heaptrace, require_guest, run};
 
 use super::*;
+use crate::fast::unharmed::start_patched;
 
 fn cxx(flags: &[&str]) -> Result<Command> {
     Program::cxx("holders.cpp").flags(flags).command()
@@ -113,9 +114,7 @@ fn a_vast_reservation_is_passed_over() -> Result<()> {
 
 #[test]
 fn host_only_jemallocs_heap_is_read_while_threads_take_and_free_extents() -> Result<()> {
-    let program =
-        Program::cxx("patched.cpp").flags(["-O2", "-g", "-std=c++17", "-fno-builtin", "-ljemalloc"]);
-    let process = ready(program.command()?.arg("storm"))?;
+    let process = start_patched("storm", &["-ljemalloc"])?;
     for _ in 0..10 {
         let report = census(&process, &[])?;
         assert!(!holders(&report).is_empty(), "{}", summary(&report));
