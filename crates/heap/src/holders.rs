@@ -31,6 +31,12 @@ const LITTLE_FOR_GO: u64 = 1 << 20;
 /// A JVM or Node.js has up to this much beside its heap for its own work. Their native holders would only distract.
 const MUCH_BESIDE_A_RUNTIME: u64 = 96 << 20;
 
+/// A reading that has lost more than one of so many objects to a collection is taken again.
+const FEW_LOST: u64 = 500;
+const TRIES: usize = 6;
+/// No further try begins after this time. A long reading meets a collection every time.
+const TIME_FOR_TRIES: Duration = Duration::from_secs(10);
+
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 struct UnknownRuntime(String);
@@ -49,6 +55,7 @@ pub struct Reading {
     pub is_glibcs: bool,
     /// Of the blocks that were asked about and reached: the address, the size, and the index of the holder if it is listed.
     pub blocks: Vec<(u64, u64, Option<usize>)>,
+    lost_elements: u64,
 }
 
 impl Survey {
@@ -100,8 +107,8 @@ impl Survey {
             }
         }
         let status = live.proc().status()?;
-        let reading =
-            self.read(&live, true, Options { counted_pages: &counted_pages, blocks, deadline }, progress);
+        let options = Options { counted_pages: &counted_pages, blocks, deadline };
+        let reading = best_of_tries(|| self.read(&live, true, options, progress));
         ensure!(!live.has_exited(), "process {pid} exited while it was read");
         let mut reading = reading?;
         let (coverage, sizes) = (&mut reading.census.holdings.reading, status.sizes);
@@ -150,6 +157,7 @@ impl Survey {
                 Err(_) => census.warnings.push(Warning::UnknownAllocator),
             }
         }
+        let lost_elements = outcomes.iter().map(|it| it.lost_elements).sum();
         let blocks = add_up(&mut census, outcomes);
         let reading = &mut census.holdings.reading;
         (reading.unix_ms, reading.leaves_out_malloc) = (unix_ms, !reads_malloc);
@@ -172,7 +180,7 @@ impl Survey {
             census.command.split(' ').next().and_then(|it| it.rsplit('/').next()).unwrap_or_default().into();
         census.holdings.collector = collector.or(census.holdings.collector);
         census.rank(Default::default());
-        Ok(Reading { census, is_glibcs, blocks })
+        Ok(Reading { census, is_glibcs, blocks, lost_elements })
     }
 
     /// Reads malloc's heap, with that of Python or Go. Also tells whether glibc's is the only one.
@@ -243,6 +251,21 @@ impl Survey {
         };
         Ok((outcome, is_glibcs))
     }
+}
+
+/// Reads until one reading has lost next to nothing. Failing that, it gives the one that has lost least.
+fn best_of_tries(mut read: impl FnMut() -> Result<Reading>) -> Result<Reading> {
+    let (end, mut best) = (Instant::now() + TIME_FOR_TRIES, read()?);
+    for _ in 1..TRIES {
+        if best.lost_elements <= best.census.totals.count / FEW_LOST || Instant::now() > end {
+            break;
+        }
+        match read() {
+            Err(error) if error.is::<OutOfTime>() => break,
+            again => best = std::cmp::min_by_key(best, again?, |it| it.lost_elements),
+        }
+    }
+    Ok(best)
 }
 
 /// Puts the heaps of one process together. Returns [`Reading::blocks`].

@@ -82,6 +82,7 @@ pub(super) fn list(mut ledger: Ledger, context: &mut Context) -> Outcome {
         },
         collectable_bytes: ledger.collectable_bytes,
         is_outrun: ledger.is_outrun,
+        lost_elements: ledger.lost_elements,
         roots,
         types: name(ledger.groups, context),
         blocks,

@@ -27,6 +27,7 @@ pub(super) struct Ledger<'a> {
     moving: HashMap<(NodeId, TypeId), Share>,
     moving_collections: HashMap<(NodeId, Step), (Collection, u64)>,
     pub is_outrun: bool,
+    pub lost_elements: u64,
 }
 
 #[derive(Default)]
@@ -57,6 +58,7 @@ impl<'a> Ledger<'a> {
             moving,
             moving_collections,
             is_outrun: false,
+            lost_elements: 0,
             memory,
             counted_pages,
             wanted,

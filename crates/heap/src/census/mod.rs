@@ -64,6 +64,11 @@ pub(crate) trait Heap {
         false
     }
 
+    /// It changes with each collection, if that frees objects and moves none.
+    fn last_collection(&mut self, _: &mut Context) -> u64 {
+        0
+    }
+
     /// It frees an object with its last reference. So one that nothing refers to was leaked, and only cycles are garbage.
     fn counts_references(&self) -> bool {
         false
@@ -191,6 +196,8 @@ pub(crate) struct Outcome {
     pub collectable_bytes: u64,
     /// The collector never left the time to read all the objects that it moves.
     pub is_outrun: bool,
+    /// The elements of large tables that were replaced and collected before they could be counted.
+    pub lost_elements: u64,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -208,6 +215,7 @@ pub(crate) fn take(
     let ledger = walk::walk(heap, context, options, counted, progress)?;
     let mut outcome = holders::list(ledger, context);
     let reading = &mut outcome.holdings.reading;
-    (reading.processes, reading.changed_count, reading.unread_bytes) = (1, context.changed, context.unread);
+    (reading.processes, reading.changed_count, reading.unread_bytes) =
+        (1, context.changed + outcome.lost_elements, context.unread);
     Ok(outcome)
 }

@@ -94,23 +94,71 @@ impl Runtime {
     }
 
     fn take(mut self) -> Holdings {
-        let core = Sample { segments: vec![(4096, vec![0; 8])], ..Sample::new(8, false) }.core();
-        let mut context = Context {
-            reader: Reader::new(&core, false).unwrap(),
-            labels: Labels::default(),
-            changed: 0,
-            unread: 0,
-        };
-        let options =
-            Options { counted_pages: &Bitmap::default(), blocks: &HashSet::default(), deadline: None };
-        Holdings::sum(vec![
-            take(&mut self, &mut context, options, Marks::default(), &Progress::default()).unwrap().holdings,
-        ])
+        Holdings::sum(vec![outcome(&mut self).holdings])
     }
 
     fn holders(self) -> Vec<(String, u64)> {
         self.take().holders.into_iter().map(|it| (it.path, it.amount.bytes)).collect()
     }
+}
+
+fn outcome(heap: &mut impl Heap) -> Outcome {
+    let core = Sample { segments: vec![(4096, vec![0; 8])], ..Sample::new(8, false) }.core();
+    let reader = Reader::new(&core, false).unwrap();
+    let mut context = Context { reader, labels: Labels::default(), changed: 0, unread: 0 };
+    let options = Options { counted_pages: &Bitmap::default(), blocks: &HashSet::default(), deadline: None };
+    take(heap, &mut context, options, Marks::default(), &Progress::default()).unwrap()
+}
+
+/// Its first object is a table, which gets the `later` elements once it has been read.
+struct Collected {
+    runtime: Runtime,
+    later: Vec<(&'static str, usize)>,
+    /// A collection runs at that moment.
+    collects: bool,
+    collections: u64,
+}
+
+impl Heap for Collected {
+    fn roots(&mut self, context: &mut Context) -> Vec<Root> {
+        self.runtime.roots(context)
+    }
+
+    fn object(&mut self, context: &mut Context, address: u64, hint: Hint) -> Option<Object> {
+        self.runtime.object(context, address, hint)
+    }
+
+    fn references(&mut self, context: &mut Context, object: &Object, visitor: &mut Visitor) {
+        self.runtime.references(context, object, visitor);
+        if object.address == address(0) {
+            self.runtime.objects[0].2 = self.later.clone();
+            self.collections += u64::from(self.collects);
+        }
+    }
+
+    fn last_collection(&mut self, _: &mut Context) -> u64 {
+        self.collections
+    }
+}
+
+#[test]
+fn elements_that_a_collection_takes_from_under_the_reading_are_counted_as_lost() {
+    let lost = |first: &dyn Fn(usize) -> usize, later: &dyn Fn(usize) -> usize, collects| {
+        let mut runtime = Runtime::with_server();
+        (0..2000).for_each(|_| _ = runtime.add("Job", 200, &[]));
+        let elements = |of: &dyn Fn(usize) -> usize| Vec::from_iter((0..1000).map(|it| ("[]", 1 + of(it))));
+        runtime.objects[0].2 = elements(first);
+        let found = outcome(&mut Collected { runtime, later: elements(later), collects, collections: 0 });
+        assert_eq!(found.holdings.reading.changed_count, found.lost_elements);
+        found.lost_elements
+    };
+    let (all_new, reused) = (|index| 1000 + index, |index| index % 800);
+    let freed = |index| if index < 300 { 5000 + index } else { index };
+    assert_eq!(lost(&reused, &all_new, true), 200);
+    assert_eq!(lost(&freed, &all_new, true), 300);
+    assert_eq!(lost(&|index| index, &all_new, true), 0, "garbage that still stood was counted");
+    assert_eq!(lost(&reused, &reused, true), 0, "the table has some elements twice");
+    assert_eq!(lost(&reused, &all_new, false), 0, "nothing is freed without a collection");
 }
 
 fn expected<const N: usize>(holders: [(&str, u64); N]) -> [(String, u64); N] {

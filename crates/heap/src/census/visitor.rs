@@ -50,6 +50,8 @@ pub(crate) struct Visitor<'a> {
     /// The size and the slot of the largest arrays that have been counted.
     pub(super) arrays: Vec<(u64, u64)>,
     pub(super) slots: Slots,
+    /// How many references have been taken to be followed.
+    pub(super) taken: u64,
 }
 
 impl<'a> Visitor<'a> {
@@ -61,6 +63,7 @@ impl<'a> Visitor<'a> {
             is_moving: false,
             is_new: true,
             slots: Slots::default(),
+            taken: 0,
             ledger,
             stage,
             credit,
@@ -120,6 +123,7 @@ impl<'a> Visitor<'a> {
 
     #[inline(always)]
     fn push(&mut self, item: Item) {
+        self.taken += 1;
         match self.stage {
             Stage::Near | Stage::Links => {
                 std::hint::cold_path();

@@ -42,6 +42,8 @@ const SMALL: u64 = 1 << 10;
 /// until few more turn up.
 const WORTH_TWO_READINGS: u64 = 64 << 10;
 const WORTH_MORE_READINGS: u64 = 1000;
+/// A table may lose one of so many elements.
+const FEW_LOST: u64 = 50;
 
 type Found = (Object, Size, Credit);
 
@@ -277,6 +279,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                 break;
             }
             self.context.reader.forget();
+            let (collection, taken) = (self.heap.last_collection(self.context), self.visitor.taken);
             self.read(&object, credit);
             self.context.reader.forget_page(item.reference.slot & !MOVING);
             let is_replaced = self.latest(item).is_some_and(|latest| self.resolve(latest).is_some());
@@ -286,7 +289,9 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
                 // An element can move from where the reading has yet to come to where it has been.
                 // But where garbage stays as it was, an element would count beside the one that has replaced it.
                 let lingers = object.is_collectable && !self.heap.counts_references();
-                if self.has_run && self.visitor.size.bytes >= WORTH_TWO_READINGS && !lingers {
+                if lingers {
+                    self.follow_elements(&object, credit, self.visitor.taken - taken, collection)?;
+                } else if self.has_run && self.visitor.size.bytes >= WORTH_TWO_READINGS {
                     self.context.reader.forget();
                     self.read_again(&object, credit);
                 }
@@ -295,6 +300,29 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         }
         self.drain()?;
         self.follow_links_again()
+    }
+
+    /// Follows the `count` references of a table that was read after that `collection`, and notes how many were lost.
+    ///
+    /// After the next collection, the memory of an element that was replaced can be free, or be that of a later element.
+    /// Elements can also be alike by design, so only as many count as lost as have been replaced.
+    fn follow_elements(&mut self, table: &Object, credit: Credit, count: u64, collection: u64) -> Result<()> {
+        let (missed, few) = (count.saturating_sub(self.drain_counting(credit.node)?), count / FEW_LOST);
+        if missed <= few || self.heap.last_collection(self.context) == collection {
+            return Ok(());
+        }
+        self.context.reader.forget();
+        self.read_again(table, credit);
+        let mut replaced = 0;
+        while let Some(Item { reference, .. }) = self.visitor.frontier.pop() {
+            self.tick()?;
+            let object = self.heap.object(self.context, reference.address, reference.hint);
+            let marks = &mut self.visitor.ledger.marks;
+            replaced +=
+                u64::from(object.is_some_and(|it| it.claim == Claim::Sure && !marks.contains(it.start)));
+        }
+        self.visitor.ledger.lost_elements += if replaced > few { missed.min(replaced) } else { 0 };
+        Ok(())
     }
 
     fn read_again(&mut self, object: &Object, credit: Credit) {
@@ -409,13 +437,20 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     }
 
     pub fn drain(&mut self) -> Result<()> {
+        self.drain_counting(NodeId::MAX).map(drop)
+    }
+
+    /// Returns how many new objects the references from `parent` have led to.
+    fn drain_counting(&mut self, parent: NodeId) -> Result<u64> {
+        let mut found = 0;
         while let Some(item) = self.visitor.frontier.pop() {
             self.tick()?;
             if let Some((object, credit)) = self.resolve_inline(item) {
+                found += u64::from(item.parent == parent);
                 self.visit(&object, credit);
             }
         }
-        Ok(())
+        Ok(found)
     }
 
     /// `None` if there is no new object, or if the reference has to wait.

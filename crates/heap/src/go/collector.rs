@@ -9,15 +9,18 @@ use super::process::Process;
 use super::word;
 use crate::reader::Reader;
 
+pub(super) struct Controller {
+    percent: i32,
+    limit: i64,
+    goal_at: u64,
+    /// The address of the count of bytes that the last collection marked.
+    pub marked_at: u64,
+}
+
 impl Process {
     /// `runtime.gcController` has no descriptor. It starts with GOGC, GOMEMLIMIT, and the least goal, which is 4 MiB at
     /// a GOGC of 100.
-    pub(super) fn collector(
-        &self,
-        reader: &mut Reader,
-        holdings: &Holdings,
-        all_bytes: u64,
-    ) -> Option<Collector> {
+    pub(super) fn controller(&self, reader: &mut Reader) -> Option<Controller> {
         let (start, percent, limit) =
             self.image.variables(&["runtime.gcinit", "runtime.gcControllerCommit"]).find_map(|start| {
                 let percent = i32::from_le_bytes(reader.array(start)?);
@@ -27,7 +30,17 @@ impl Process {
             })?;
         // The bytes that were marked come ten words after the goal.
         let goal_at = start + 8 * [13, 6, 9][(self.image.program.minor as usize - 19).min(2)];
-        let (goal, marked) = (word(reader, goal_at)?, word(reader, goal_at + 80)?);
+        Some(Controller { percent, limit, goal_at, marked_at: goal_at + 80 })
+    }
+
+    pub(super) fn collector(
+        &self,
+        reader: &mut Reader,
+        holdings: &Holdings,
+        all_bytes: u64,
+    ) -> Option<Collector> {
+        let Controller { percent, limit, goal_at, marked_at } = self.controller(reader)?;
+        let (goal, marked) = (word(reader, goal_at)?, word(reader, marked_at)?);
         let (memory, limit) = (reader.memory, (limit < i64::MAX).then_some(limit as u64));
         let (garbage_bytes, live_bytes) =
             (holdings.garbage.bytes, all_bytes.saturating_sub(holdings.garbage.bytes));

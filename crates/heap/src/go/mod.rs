@@ -30,6 +30,7 @@ use heaptrace_binary::runtime::go::short_name;
 use heaptrace_binary::types::Types;
 use heaptrace_profile::census::Kind;
 
+use self::collector::Controller;
 use self::globals::Variable;
 use self::guess::Guesses;
 use self::layouts::{Layouts, Target};
@@ -71,6 +72,7 @@ pub(crate) struct GoHeap<'a> {
     guesses: Guesses,
     variables: Vec<Variable>,
     stacks: Stacks,
+    controller: Option<Controller>,
     /// By the first word of an interface: what its second points to, and the descriptor of the interface or zero.
     dynamic: HashMap<u64, Option<(Hint, u64)>>,
     /// What a report calls those collections.
@@ -97,7 +99,21 @@ impl<'a> GoHeap<'a> {
         let stacks = Stacks::new(
             Unwinder::new(&mut process, &mut context.reader).context("its goroutines have unknown fields")?,
         );
-        Ok(Self { process, native, types, data, layouts, guesses, variables, stacks, dynamic, slice, map })
+        let controller = process.controller(&mut context.reader);
+        Ok(Self {
+            process,
+            native,
+            types,
+            data,
+            layouts,
+            guesses,
+            variables,
+            stacks,
+            controller,
+            dynamic,
+            slice,
+            map,
+        })
     }
 
     /// Adds the goroutines and the state of the collector.
@@ -150,6 +166,10 @@ impl Heap for GoHeap<'_> {
             Target::Variable => self.of_variable(context, object.address, visitor),
             Target::Text => {}
         }
+    }
+
+    fn last_collection(&mut self, context: &mut Context) -> u64 {
+        self.controller.as_ref().and_then(|it| context.reader.memory.word(it.marked_at)).unwrap_or(0)
     }
 
     fn unmarked(
