@@ -204,6 +204,12 @@ impl Paths {
         move |node| self.ancestors(node).filter(|it| starts.contains(it)).last()
     }
 
+    /// The node, and those just above it that have its type: the first objects of a list or a tree.
+    pub fn alike(&self, node: NodeId) -> impl Iterator<Item = NodeId> {
+        let type_id = self.nodes[node as usize].type_id;
+        self.ancestors(node).take_while(move |it| self.nodes[*it].type_id == type_id).map(|it| it as NodeId)
+    }
+
     /// From the node itself up, without the top.
     pub fn ancestors(&self, node: NodeId) -> impl Iterator<Item = usize> {
         let all = std::iter::successors(Some(node as usize), |at| Some(self.nodes[*at].parent as usize));

@@ -209,9 +209,8 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         }
         self.has_run = self.has_run || (!followed.is_empty() && self.context.reader.memory.has_run());
         // All the ways into a list or a tree can go stale together, so it is entered again from its start.
-        let starts = HashSet::from_iter(
-            left.linked.iter().map(|item| item.parent).take(MOST_CHANGING).filter(|_| self.has_run),
-        );
+        let linked = left.linked.iter().take(MOST_CHANGING).filter(|_| self.has_run);
+        let starts = HashSet::from_iter(linked.flat_map(|it| self.visitor.ledger.paths.alike(it.parent)));
         let mut changes = vec![false; followed.len()];
         for look in 0..if self.has_run && has_time { LOOKS } else { 0 } {
             // On a busy machine the target can be off its processor for all the quick looks.

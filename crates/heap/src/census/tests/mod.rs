@@ -1,6 +1,10 @@
 //! A made-up runtime, whose objects have exact types and named fields.
 
+mod changes;
+
+use heaptrace_os::core_file::Core;
 use heaptrace_os::core_file::sample::Sample;
+use heaptrace_os::memory::Memory;
 use heaptrace_profile::census::Kind;
 use heaptrace_profile::testing::seeded;
 use proptest::prelude::*;
@@ -34,7 +38,7 @@ impl Heap for Runtime {
     }
 
     fn object(&mut self, context: &mut Context, address: u64, _: Hint) -> Option<Object> {
-        let (name, bytes, fields) = self.objects.get((address >> 4) as usize - 1)?;
+        let (name, bytes, fields) = self.objects.get(((address >> 4) as usize).checked_sub(1)?)?;
         let breadth = if fields.len() > 100 { Breadth::Many } else { Breadth::Few };
         let type_id = context.labels.type_named(name, Kind::Class);
         Some(Object {
@@ -94,7 +98,7 @@ impl Runtime {
     }
 
     fn take(mut self) -> Holdings {
-        Holdings::sum(vec![outcome(&mut self).holdings])
+        Holdings::sum(vec![outcome(&mut self, &empty_core()).holdings])
     }
 
     fn holders(self) -> Vec<(String, u64)> {
@@ -102,63 +106,15 @@ impl Runtime {
     }
 }
 
-fn outcome(heap: &mut impl Heap) -> Outcome {
-    let core = Sample { segments: vec![(4096, vec![0; 8])], ..Sample::new(8, false) }.core();
-    let reader = Reader::new(&core, false).unwrap();
+fn empty_core() -> Core {
+    Sample { segments: vec![(4096, vec![0; 8])], ..Sample::new(8, false) }.core()
+}
+
+fn outcome(heap: &mut impl Heap, memory: &dyn Memory) -> Outcome {
+    let reader = Reader::new(memory, memory.has_run()).unwrap();
     let mut context = Context { reader, labels: Labels::default(), changed: 0, unread: 0 };
     let options = Options { counted_pages: &Bitmap::default(), blocks: &HashSet::default(), deadline: None };
     take(heap, &mut context, options, Marks::default(), &Progress::default()).unwrap()
-}
-
-/// Its first object is a table, which gets the `later` elements once it has been read.
-struct Collected {
-    runtime: Runtime,
-    later: Vec<(&'static str, usize)>,
-    /// A collection runs at that moment.
-    collects: bool,
-    collections: u64,
-}
-
-impl Heap for Collected {
-    fn roots(&mut self, context: &mut Context) -> Vec<Root> {
-        self.runtime.roots(context)
-    }
-
-    fn object(&mut self, context: &mut Context, address: u64, hint: Hint) -> Option<Object> {
-        self.runtime.object(context, address, hint)
-    }
-
-    fn references(&mut self, context: &mut Context, object: &Object, visitor: &mut Visitor) {
-        self.runtime.references(context, object, visitor);
-        if object.address == address(0) {
-            self.runtime.objects[0].2 = self.later.clone();
-            self.collections += u64::from(self.collects);
-        }
-    }
-
-    fn last_collection(&mut self, _: &mut Context) -> u64 {
-        self.collections
-    }
-}
-
-#[test]
-fn elements_that_a_collection_takes_from_under_the_reading_are_counted_as_lost() {
-    let lost = |first: &dyn Fn(usize) -> usize, later: &dyn Fn(usize) -> usize, collects| {
-        let mut runtime = Runtime::with_server();
-        (0..2000).for_each(|_| _ = runtime.add("Job", 200, &[]));
-        let elements = |of: &dyn Fn(usize) -> usize| Vec::from_iter((0..1000).map(|it| ("[]", 1 + of(it))));
-        runtime.objects[0].2 = elements(first);
-        let found = outcome(&mut Collected { runtime, later: elements(later), collects, collections: 0 });
-        assert_eq!(found.holdings.reading.changed_count, found.lost_elements);
-        found.lost_elements
-    };
-    let (all_new, reused) = (|index| 1000 + index, |index| index % 800);
-    let freed = |index| if index < 300 { 5000 + index } else { index };
-    assert_eq!(lost(&reused, &all_new, true), 200);
-    assert_eq!(lost(&freed, &all_new, true), 300);
-    assert_eq!(lost(&|index| index, &all_new, true), 0, "garbage that still stood was counted");
-    assert_eq!(lost(&reused, &reused, true), 0, "the table has some elements twice");
-    assert_eq!(lost(&reused, &all_new, false), 0, "nothing is freed without a collection");
 }
 
 fn expected<const N: usize>(holders: [(&str, u64); N]) -> [(String, u64); N] {
