@@ -222,10 +222,15 @@ fn is_group(service: &Service, name: &str) -> bool {
     names.iter().any(|it: &String| service.path.file_name() == Some(it.as_ref()))
 }
 
+/// Empty if it cannot be read.
+fn program_file(pid: u32) -> PathBuf {
+    Proc::of(pid).executable().read_link().unwrap_or_default()
+}
+
 /// The processes with this name that descend from no other such.
 fn programs(name: &str) -> Vec<u32> {
     let has_name = |pid: &u32| {
-        let (proc, file) = (Proc::of(*pid), Proc::of(*pid).executable().read_link().unwrap_or_default());
+        let (proc, file) = (Proc::of(*pid), program_file(*pid));
         // The kernel keeps 15 bytes.
         let is_short =
             proc.name().is_some_and(|it| it.eq_ignore_ascii_case(&name.as_bytes()[..name.len().min(15)]));
@@ -242,7 +247,7 @@ fn programs(name: &str) -> Vec<u32> {
 fn similar_name(name: &str) -> Option<String> {
     let services = Service::all().into_iter().map(|it| it.name.trim_end_matches(".service").to_owned());
     // The kernel cuts a long name short, and the file has all of it.
-    let file = |pid| Some(Proc::of(pid).executable().read_link().ok()?.file_name()?.to_str()?.to_owned());
+    let file = |pid| Some(program_file(pid).file_name()?.to_str()?.to_owned());
     let names = |pid| Some([file(pid), Some(find(pid).ok()?.name)]);
     let programs = procfs::pids().into_iter().filter_map(names).flatten().flatten();
     let distance = |it: &str| {

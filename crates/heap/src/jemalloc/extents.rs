@@ -209,11 +209,10 @@ pub fn decode(descriptors: &[Descriptor], page_bits: u32) -> Option<Heap> {
     let decoder = Decoder { layout, quantum, spare, page_bits };
     let extent = |it: &Descriptor| decoder.extent(it);
     // While a thread takes or frees an extent, that is active and has no class. It says nothing against the layout.
-    let is_changing = |it: &Descriptor| layout.state(it) == 0 && size_of_class(it).is_none();
-    let settled = || descriptors.iter().filter(|it| !is_changing(it));
+    let settled = || descriptors.iter().filter(|it| layout.state(it) != 0 || size_of_class(it).is_some());
     let unread: u64 = settled().filter(|it| extent(it).is_none()).map(|it| it.size).sum();
     let is_known = 2 * agreeing(&layout) > layout.slabs(descriptors).count()
-        && unread <= active().filter(|it| !is_changing(it)).map(|it| it.size).sum::<u64>() / 16;
+        && unread <= settled().filter(|it| layout.state(it) == 0).map(|it| it.size).sum::<u64>() / 16;
     let mut extents: Vec<Extent> = descriptors.iter().filter_map(extent).collect();
     extents.sort_unstable_by_key(|extent| extent.range.start);
     extents.dedup_by(|next, kept| next.range.start < kept.range.end);
