@@ -209,8 +209,10 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         }
         self.has_run = self.has_run || (!followed.is_empty() && self.context.reader.memory.has_run());
         // All the ways into a list or a tree can go stale together, so it is entered again from its start.
-        let linked = left.linked.iter().take(MOST_CHANGING).filter(|_| self.has_run);
-        let starts = HashSet::from_iter(linked.flat_map(|it| self.visitor.ledger.paths.alike(it.parent)));
+        // Where replaced objects stay as they were, the last of them will do, and a new start would count beside the old.
+        let depth = if self.may_be_reused() { usize::MAX } else { self.has_run.into() };
+        let starts_of = |item: &Item| self.visitor.ledger.paths.alike(item.parent).take(depth);
+        let starts = HashSet::from_iter(left.linked.iter().take(MOST_CHANGING).flat_map(starts_of));
         let mut changes = vec![false; followed.len()];
         for look in 0..if self.has_run && has_time { LOOKS } else { 0 } {
             // On a busy machine the target can be off its processor for all the quick looks.
@@ -404,11 +406,13 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             let latest = self.latest(item).unwrap_or(item);
             self.visitor.frontier.push(latest);
             self.drain()?;
-            deep_tries += usize::from(self.visitor.revisited.take().is_none() || self.held_back.is_none());
+            let has_joined = self.visitor.revisited.take().is_none();
+            deep_tries += usize::from(has_joined || self.held_back.is_none());
             // A variable that only ever has something small and new has one of those, not all that were seen.
             let bytes = |found: &[Found]| found.iter().map(|(_, size, _)| size.bytes).sum::<u64>();
             best = self.held_back.take().filter(|it| bytes(it) > bytes(&best)).unwrap_or(best);
-            if deep_tries == 2 {
+            // Unless memory is reused, a try that has joined what was counted has missed nothing.
+            if deep_tries == 2 || (has_joined && !self.may_be_reused()) {
                 break;
             }
         }
