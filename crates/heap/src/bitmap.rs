@@ -131,6 +131,10 @@ impl Marks {
         self.0[(address >> 3 & 1) as usize].insert(address >> 4)
     }
 
+    pub fn remove(&mut self, address: u64) {
+        self.0[(address >> 3 & 1) as usize].remove(address >> 4);
+    }
+
     pub fn clear_from(&mut self, address: u64) {
         self.0.iter_mut().for_each(|it| it.clear_from(address >> 4));
     }

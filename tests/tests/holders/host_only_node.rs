@@ -36,6 +36,11 @@ fn the_three_largest_are_right_in_twenty_runs_while_the_collector_runs() -> Resu
         assert_holders(report, "", &truth);
         assert_eq!(report["reading"]["is_outrun"], false);
     }
+    // V8 makes the bodies of the short-lived events in its old space, where the dead ones must not add up.
+    let mut newest =
+        Vec::from_iter(reports.iter().map(|it| holder(it, "holders.js:newest")["bytes"].as_u64()));
+    newest.sort();
+    assert!(newest[10] < Some(truth["holders.js:newest"] * 101 / 100), "{newest:?} {truth:?}");
     Ok(())
 }
 

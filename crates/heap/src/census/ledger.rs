@@ -9,6 +9,10 @@ use super::{Collection, MOVING, NOWHERE, Object, Step, TypeId};
 use crate::bitmap::{Bitmap, Marks};
 use crate::reader::{MAY_BE_UNTOUCHED, PAGE};
 
+/// Each pass reads the provisional objects anew, so the old ones among them must be few and small.
+const MOST_HELD_BY_MOVING: usize = 1 << 12;
+const LARGEST_PROVISIONAL: u64 = 1 << 10;
+
 pub(super) struct Ledger<'a> {
     memory: &'a dyn Memory,
     counted_pages: Bitmap,
@@ -23,7 +27,9 @@ pub(super) struct Ledger<'a> {
     /// The address and the size of each wanted block that was met.
     pub blocks: Vec<(u64, u64, NodeId)>,
     pub collectable_bytes: u64,
-    /// What the objects that move have added to all that. It is taken back when they have moved.
+    /// The old objects that moving ones have led to, each with whether it was counted as provisional.
+    held_by_moving: HashMap<u64, bool>,
+    /// What the provisional objects have added to all that. It is taken back after a collection.
     moving: HashMap<(NodeId, TypeId), Share>,
     moving_collections: HashMap<(NodeId, Step), (Collection, u64)>,
     pub is_outrun: bool,
@@ -55,6 +61,7 @@ impl<'a> Ledger<'a> {
     ) -> Self {
         let (groups, collections, blocks, collectable_bytes, moving, moving_collections) = Default::default();
         Self {
+            held_by_moving: HashMap::default(),
             moving,
             moving_collections,
             is_outrun: false,
@@ -104,9 +111,10 @@ impl<'a> Ledger<'a> {
 
     #[inline(always)]
     pub fn count(&mut self, object: &Object, size: Size, credit: Credit, is_reached: bool) {
+        let is_provisional = self.is_provisional(object);
         let node = &mut self.paths.nodes[credit.node as usize];
         node.untouched += size.untouched;
-        if object.start & MOVING != 0 {
+        if is_provisional {
             let share = self.moving.entry((credit.node, object.type_id)).or_default();
             share.size = Size {
                 bytes: share.size.bytes + size.bytes,
@@ -142,15 +150,32 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    pub fn add_collection(&mut self, place: (NodeId, Step), collection: Collection, is_moving: bool) {
-        let all = if is_moving { &mut self.moving_collections } else { &mut self.collections };
+    /// An old object that only a young one holds dies with that, though it stays where it is.
+    #[inline(never)]
+    pub fn note_held_by_moving(&mut self, address: u64) {
+        if self.held_by_moving.len() < MOST_HELD_BY_MOVING && !self.marks.contains(address) {
+            self.held_by_moving.entry(address).or_default();
+        }
+    }
+
+    /// It counts only until the next collection.
+    #[inline(always)]
+    pub fn is_provisional(&mut self, object: &Object) -> bool {
+        object.start & MOVING != 0
+            || (!self.held_by_moving.is_empty()
+                && object.bytes <= LARGEST_PROVISIONAL
+                && self.held_by_moving.get_mut(&object.start).map(|it| *it = true).is_some())
+    }
+
+    pub fn add_collection(&mut self, place: (NodeId, Step), collection: Collection, is_provisional: bool) {
+        let all = if is_provisional { &mut self.moving_collections } else { &mut self.collections };
         add_lengths(
             all.entry(place).or_insert((collection, 0)),
             (collection, collection.length.unwrap_or(0)),
         );
     }
 
-    /// As if no object that moves had been met.
+    /// As if no provisional object had been met.
     pub fn forget_moving(&mut self) {
         for ((node, type_id), share) in self.moving.drain() {
             let node = &mut self.paths.nodes[node as usize];
@@ -163,6 +188,9 @@ impl<'a> Ledger<'a> {
         }
         self.moving_collections.clear();
         self.marks.clear_from(MOVING);
+        for (address, _) in self.held_by_moving.drain().filter(|(_, is_counted)| *is_counted) {
+            self.marks.remove(address);
+        }
     }
 
     pub fn keep_moving(&mut self) {

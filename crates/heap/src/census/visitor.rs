@@ -37,7 +37,7 @@ pub(crate) struct Visitor<'a> {
     /// The object's.
     pub(super) credit: Credit,
     pub(super) size: Size,
-    pub(super) is_moving: bool,
+    pub(super) is_provisional: bool,
     /// Several references of one level may have led to it.
     pub(super) is_new: bool,
     pub(super) next_level: Vec<Item>,
@@ -60,7 +60,7 @@ impl<'a> Visitor<'a> {
             Default::default();
         let (stage, frontier) = (Stage::Near, Frontier::new());
         Self {
-            is_moving: false,
+            is_provisional: false,
             is_new: true,
             slots: Slots::default(),
             taken: 0,
@@ -167,7 +167,7 @@ impl<'a> Visitor<'a> {
             && !self.is_second_reading
             && self.is_new
         {
-            self.ledger.add_collection((self.credit.node, step), collection, self.is_moving);
+            self.ledger.add_collection((self.credit.node, step), collection, self.is_provisional);
         }
     }
 
@@ -181,6 +181,9 @@ impl<'a> Visitor<'a> {
             reference.step = Step::INSIDE;
         }
         self.slots.remember(Item { reference, parent: self.credit.node });
+        if reference.slot & !reference.address & MOVING != 0 {
+            self.ledger.note_held_by_moving(reference.address);
+        }
         let is_new = self.revisited.is_some()
             || self.stage == Stage::Links
             || !self.ledger.marks.contains(reference.address);

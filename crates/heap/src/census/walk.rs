@@ -406,13 +406,11 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
             let latest = self.latest(item).unwrap_or(item);
             self.visitor.frontier.push(latest);
             self.drain()?;
-            let has_joined = self.visitor.revisited.take().is_none();
-            deep_tries += usize::from(has_joined || self.held_back.is_none());
+            deep_tries += usize::from(self.visitor.revisited.take().is_none() || self.held_back.is_none());
             // A variable that only ever has something small and new has one of those, not all that were seen.
             let bytes = |found: &[Found]| found.iter().map(|(_, size, _)| size.bytes).sum::<u64>();
             best = self.held_back.take().filter(|it| bytes(it) > bytes(&best)).unwrap_or(best);
-            // Unless memory is reused, a try that has joined what was counted has missed nothing.
-            if deep_tries == 2 || (has_joined && !self.may_be_reused()) {
+            if deep_tries == 2 {
                 break;
             }
         }
@@ -519,8 +517,8 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     #[inline(always)]
     fn read(&mut self, object: &Object, credit: Credit) -> bool {
         let visitor = &mut self.visitor;
-        (visitor.credit, visitor.size, visitor.is_moving) =
-            (credit, Size::default(), object.start & MOVING != 0);
+        (visitor.credit, visitor.size, visitor.is_provisional) =
+            (credit, Size::default(), visitor.ledger.is_provisional(object));
         let is_new = visitor.ledger.marks.insert(object.start);
         visitor.is_new = is_new;
         // Then later references to it need no look at the object.
