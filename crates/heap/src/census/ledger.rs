@@ -50,6 +50,8 @@ struct Share {
 pub(super) struct Size {
     pub bytes: u64,
     untouched: u64,
+    /// It counts only until the next collection.
+    pub is_provisional: bool,
 }
 
 impl<'a> Ledger<'a> {
@@ -111,15 +113,12 @@ impl<'a> Ledger<'a> {
 
     #[inline(always)]
     pub fn count(&mut self, object: &Object, size: Size, credit: Credit, is_reached: bool) {
-        let is_provisional = self.is_provisional(object);
         let node = &mut self.paths.nodes[credit.node as usize];
         node.untouched += size.untouched;
-        if is_provisional {
+        if size.is_provisional {
             let share = self.moving.entry((credit.node, object.type_id)).or_default();
-            share.size = Size {
-                bytes: share.size.bytes + size.bytes,
-                untouched: share.size.untouched + size.untouched,
-            };
+            share.size.bytes += size.bytes;
+            share.size.untouched += size.untouched;
             share.count += u64::from(size.bytes > 0);
             share.whole_count += u64::from(size.bytes > 0 && !credit.is_inside);
             share.collectable_bytes += if object.is_collectable { size.bytes } else { 0 };
@@ -158,13 +157,18 @@ impl<'a> Ledger<'a> {
         }
     }
 
-    /// It counts only until the next collection.
+    /// The empty size of an object that is about to be read. It settles whether the object is provisional.
     #[inline(always)]
-    pub fn is_provisional(&mut self, object: &Object) -> bool {
-        object.start & MOVING != 0
-            || (!self.held_by_moving.is_empty()
-                && object.bytes <= LARGEST_PROVISIONAL
-                && self.held_by_moving.get_mut(&object.start).map(|it| *it = true).is_some())
+    pub fn begin(&mut self, object: &Object) -> Size {
+        let mut is_provisional = object.start & MOVING != 0;
+        if !is_provisional
+            && !self.held_by_moving.is_empty()
+            && object.bytes <= LARGEST_PROVISIONAL
+            && let Some(is_counted) = self.held_by_moving.get_mut(&object.start)
+        {
+            (*is_counted, is_provisional) = (true, true);
+        }
+        Size { is_provisional, ..Size::default() }
     }
 
     pub fn add_collection(&mut self, place: (NodeId, Step), collection: Collection, is_provisional: bool) {

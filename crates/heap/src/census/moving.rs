@@ -3,8 +3,8 @@
 //! The heap sets [`MOVING`] in the address of each object that the next collection may move. Such an address is good until
 //! that collection, which the reader notices. What stays good is the slot that had it, if that is in an old object or
 //! outside the heap. So those slots are kept. After a collection, all that the moving objects added to the ledger is taken
-//! back, and they are followed again from the slots. The old objects keep their marks, so each pass has less to do, until
-//! one fits between two collections.
+//! back, and they are followed again from the slots. So are a few small old objects that they led to. The other old
+//! objects keep their marks, so each pass has less to do, until one fits between two collections.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};

@@ -37,7 +37,6 @@ pub(crate) struct Visitor<'a> {
     /// The object's.
     pub(super) credit: Credit,
     pub(super) size: Size,
-    pub(super) is_provisional: bool,
     /// Several references of one level may have led to it.
     pub(super) is_new: bool,
     pub(super) next_level: Vec<Item>,
@@ -60,7 +59,6 @@ impl<'a> Visitor<'a> {
             Default::default();
         let (stage, frontier) = (Stage::Near, Frontier::new());
         Self {
-            is_provisional: false,
             is_new: true,
             slots: Slots::default(),
             taken: 0,
@@ -167,7 +165,7 @@ impl<'a> Visitor<'a> {
             && !self.is_second_reading
             && self.is_new
         {
-            self.ledger.add_collection((self.credit.node, step), collection, self.is_provisional);
+            self.ledger.add_collection((self.credit.node, step), collection, self.size.is_provisional);
         }
     }
 

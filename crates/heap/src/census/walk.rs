@@ -209,10 +209,13 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
         }
         self.has_run = self.has_run || (!followed.is_empty() && self.context.reader.memory.has_run());
         // All the ways into a list or a tree can go stale together, so it is entered again from its start.
-        // Where replaced objects stay as they were, the last of them will do, and a new start would count beside the old.
-        let depth = if self.may_be_reused() { usize::MAX } else { self.has_run.into() };
-        let starts_of = |item: &Item| self.visitor.ledger.paths.alike(item.parent).take(depth);
-        let starts = HashSet::from_iter(left.linked.iter().take(MOST_CHANGING).flat_map(starts_of));
+        let parents = left.linked.iter().map(|item| item.parent).take(MOST_CHANGING).filter(|_| self.has_run);
+        let starts: HashSet<_> = if self.may_be_reused() {
+            parents.flat_map(|parent| self.visitor.ledger.paths.alike(parent)).collect()
+        } else {
+            // Replaced objects still lead on, and a newer first object would count beside the old one.
+            parents.collect()
+        };
         let mut changes = vec![false; followed.len()];
         for look in 0..if self.has_run && has_time { LOOKS } else { 0 } {
             // On a busy machine the target can be off its processor for all the quick looks.
@@ -517,8 +520,7 @@ impl<H: Heap> Walk<'_, '_, '_, H> {
     #[inline(always)]
     fn read(&mut self, object: &Object, credit: Credit) -> bool {
         let visitor = &mut self.visitor;
-        (visitor.credit, visitor.size, visitor.is_provisional) =
-            (credit, Size::default(), visitor.ledger.is_provisional(object));
+        (visitor.credit, visitor.size) = (credit, visitor.ledger.begin(object));
         let is_new = visitor.ledger.marks.insert(object.start);
         visitor.is_new = is_new;
         // Then later references to it need no look at the object.
